@@ -29,7 +29,10 @@ if TYPE_CHECKING:
     from fedsim.exchange.round import Round as Round
     from fedsim.exchange.updates import Updates as Updates
     from fedsim.exhibits import Chart as Chart
+    from fedsim.exhibits import Graph as Graph
+    from fedsim.exhibits import Note as Note
     from fedsim.exhibits import Table as Table
+    from fedsim.exhibits import Tree as Tree
     from fedsim.parts import Parts as Parts
     from fedsim.parts import Weights as Weights
     from fedsim.store.result import Run as Run
@@ -54,7 +57,10 @@ _HOMES = {
     "Round": "exchange.round",
     "Updates": "exchange.updates",
     "Chart": "exhibits",
+    "Graph": "exhibits",
+    "Note": "exhibits",
     "Table": "exhibits",
+    "Tree": "exhibits",
     "Parts": "parts",
     "Weights": "parts",
     "Run": "store.result",

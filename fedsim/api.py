@@ -71,11 +71,17 @@ def load(folder: Folder) -> "Run | Comparison":
     return Comparison(Path(folder))
 
 
-def predict(run: Run | Folder, data: Any, *, overrides: Overrides = ()) -> "pandas.DataFrame":
-    """A run's predictions for new rows, which may come in any form that `data.source` takes."""
+def predict(
+    run: Run | Folder, data: Any, *, client: str | None = None, overrides: Overrides = ()
+) -> "pandas.DataFrame":
+    """A run's predictions for new rows, which may come in any form that `data.source` takes.
+
+    With `client`, they are those of that client's own model.
+    """
     import pandas
 
-    return pandas.DataFrame(predicting.predict(run if isinstance(run, Run) else Run(Path(run)), data, overrides))
+    opened, name = run if isinstance(run, Run) else Run(Path(run)), None if client is None else str(client)
+    return pandas.DataFrame(predicting.predict(opened, data, overrides, name))
 
 
 def run_watched(document: Document, out: Path | None, resume: bool, watched: Watched, report: bool) -> Run:

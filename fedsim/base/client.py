@@ -1,5 +1,7 @@
 """The client half of a method."""
 
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
@@ -31,6 +33,8 @@ class Client:
     """The model when the scenario names none. Without it, the data decides."""
     personalised = False
     """Whether `metrics.accuracy` is the mean over the clients' own models."""
+    outputs: tuple[str, ...] = ()
+    """The names of the files and folders that `export` adds to the run folder."""
 
     def setup(self) -> None:
         """Prepare, once `model` and `train` are set. Raise ValueError to refuse the scenario."""
@@ -79,6 +83,9 @@ class Client:
             part = slice(start, start + _SCORED_AT_ONCE)
             task.count(self.predict(weights, rows.x[part]), rows.y[part], statistics)
         return Scores.of(task, statistics)
+
+    def export(self, instruction: Parts, state: Parts, data: ClientData, folder: Path) -> None:
+        """Write this client's share of `outputs`, after the last round. The instruction is that of an evaluation."""
 
     def bind(self, model: Model, train: TrainSettings) -> None:
         """Called by the framework, once."""

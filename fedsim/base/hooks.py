@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -52,6 +52,13 @@ def plan_evaluation(strategy: "Strategy", round: Round, statistics: Weights | No
         instructions = {client: _checked(strategy.instruct_evaluation(round, client)) for client in round.clients}
     summed = {STATISTICS: Part(statistics, "sum", weighted=False)} if statistics else {}
     return Exchange("evaluate", round, instructions, {FIGURES: Part()} | summed)
+
+
+def describe_client(strategy: "Strategy", round: Round, client: str) -> dict[str, Any]:
+    try:
+        return dict(strategy.describe(round, client))
+    except CODE_FAILURES as error:
+        raise RunError(f"{type(strategy).__name__}.describe failed: {describe(error)}") from error
 
 
 def aggregate(strategy: "Strategy", exchange: Exchange, tally: Tally) -> Weights:

@@ -3,6 +3,7 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -15,7 +16,7 @@ from fedsim.base.hosting import FlowerHosting
 from fedsim.exchange.messages import Part, Reading
 from fedsim.exchange.round import Round
 from fedsim.exchange.updates import Updates
-from fedsim.exhibits import Table
+from fedsim.exhibits import Cell, Exhibit
 from fedsim.parts import WEIGHTS, Parts, Weights
 
 
@@ -35,12 +36,18 @@ class Strategy(FlowerStrategy):
     """Whether a client that trains is given every client's training rows, as only a simulation can."""
     reads: Reading = "each"
     """How `aggregate` reads the weights. A subclass that overrides `aggregate` starts again from `each`."""
+    outputs: tuple[str, ...] = ()
+    """The names of the files and folders that `export` adds to the run folder."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         deciding = next(base for base in cls.__mro__ if vars(base).keys() & {"reads", "aggregate"})
         if "reads" not in vars(deciding):
             cls.reads = "each"
+
+    def defaults(self) -> dict[str, Any]:
+        """Values, by dotted key, for settings that the scenario leaves out."""
+        return {}
 
     def setup(self, round: Round) -> None:
         """Make the starting state, before round 1. Raise ValueError to refuse the scenario."""
@@ -66,9 +73,16 @@ class Strategy(FlowerStrategy):
     def aggregate(self, updates: Updates) -> Weights | None:
         """The change to add to the global model, or None for no change."""
 
-    def report(self, round: Round) -> Sequence[Table]:
+    def report(self, round: Round) -> Sequence[Exhibit]:
         """The method's own tables and charts. It is called once, after the last round, with the final model."""
         return ()
+
+    def describe(self, round: Round, client: str) -> dict[str, Cell]:
+        """More columns for a client's row of clients.csv."""
+        return {}
+
+    def export(self, round: Round, folder: Path) -> None:
+        """Write `outputs` into an empty folder, after the last round."""
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint keeps of this strategy."""

@@ -139,13 +139,14 @@ def predict(
             metavar="[KEY=VALUE]...", help="How to read it, such as data.dates=day-first.", show_default=False
         ),
     ] = None,
+    client: Annotated[str | None, typer.Option(metavar="NAME", help="Use this client's own model.")] = None,
 ) -> None:
     """Apply a run's preparation and model to new rows, and print CSV."""
     from fedsim.csv_text import csv_text
     from fedsim.engine import predicting
     from fedsim.store.result import Run
 
-    columns = predicting.predict(Run(folder), data, overrides or ())
+    columns = predicting.predict(Run(folder), data, overrides or (), client)
     sys.stdout.buffer.write(csv_text(columns, zip(*columns.values(), strict=True)).encode())
 
 

@@ -82,6 +82,8 @@ def _block(values: dict[str, Any]) -> str:
 
 
 def _task(preparation: Preparation) -> str:
+    if preparation.task == "none":
+        return "none: the rows have no label"
     if preparation.text:
         return f"the next of {len(preparation.characters) - 2} characters in {preparation.text!r}"
     if not preparation.classes:
@@ -137,7 +139,8 @@ def _mix(partition: Partition, client: str) -> str:
     preparation = partition.dataset.preparation
     y = partition.dataset.train.y.numpy()[partition.train.of(partition.clients.numbers[client])]
     if not preparation.classes:
-        return "" if preparation.text else f"mean {y.mean() * preparation.target_spread + preparation.target_mean:.4g}"
+        is_number = preparation.task == "regression"
+        return f"mean {y.mean() * preparation.target_spread + preparation.target_mean:.4g}" if is_number else ""
     counts = np.bincount(y)
     present = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
     return _some([f"{preparation.classes[label]!r}: {counts[label] / len(y):.0%}" for label in present], _LABELS_SHOWN)

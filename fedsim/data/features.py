@@ -34,6 +34,8 @@ class Feature(BaseModel):
     categories: list[str] = []
     marks_missing: bool = False
     """Whether the last input says that the cell is empty."""
+    is_raw: bool = False
+    """Whether the one input is the number as written, a date's day or a category's place, and NaN where empty."""
 
     def encode(self, table: Table, rows: Indices, out: NDArray[Any]) -> None:
         """Write the inputs of some rows into `out`, which is zero."""
@@ -43,10 +45,16 @@ class Feature(BaseModel):
             hashed = _hash_words([texts[row] for row in rows], self.width).tocoo()
             out[hashed.row, hashed.col] = _TEXT_LENGTH * hashed.data
             return
+        if self.is_raw and self.kind != "categorical":
+            out[:, 0] = _values(table, key, self.kind)[rows]
+            return
         if self.kind == "categorical":
             found = table.categories(key)
             places = {value: place for place, value in enumerate(self.categories)}
             own = np.array([*(places.get(value, ABSENT) for value in found.keys), ABSENT])[found.codes[rows]]
+            if self.is_raw:
+                out[:, 0] = np.where(own == ABSENT, np.nan, own)
+                return
             known = np.flatnonzero(own != ABSENT)  # a category that training never saw sets no input
             out[known, own[known]] = 1
             is_missing = found.codes[rows] == ABSENT
@@ -106,6 +114,8 @@ def _infer_kind(table: Table, key: str, holdings: Holdings) -> Kind | None:
 
 def _fit(table: Table, key: str, kind: Kind, settings: DataSettings, holdings: Holdings) -> Feature:
     name = table.header(key)
+    if settings.task == "none":
+        return _as_written(table, key, kind, holdings)
     if kind == "text":
         return Feature(name=name, kind=kind, width=settings.text_features)
     if kind == "categorical":
@@ -125,6 +135,16 @@ def _fit(table: Table, key: str, kind: Kind, settings: DataSettings, holdings: H
     is_missing = np.isnan(values)
     has_gaps = bool(is_missing.any() and is_missing[holdings.rows].any())
     return Feature(name=name, kind=kind, width=1 + has_gaps, mean=mean, spread=spread, marks_missing=has_gaps)
+
+
+def _as_written(table: Table, key: str, kind: Kind, holdings: Holdings) -> Feature:
+    name = table.header(key)
+    if kind in ("categorical", "text"):
+        found = table.categories(key)
+        categories = [found.keys[place] for place in np.flatnonzero(holdings.counts(found.codes, len(found.keys)))]
+        return Feature(name=name, kind="categorical", width=1, categories=categories, is_raw=True)
+    mean, spread = holdings.mean_and_spread(_values(table, key, kind))
+    return Feature(name=name, kind=kind, width=1, mean=mean, spread=spread, is_raw=True)
 
 
 def _values(table: Table, key: str, kind: Kind) -> NDArray[np.float64]:

@@ -88,6 +88,9 @@ def _partitioner(choice: PartitionChoice, origin: Origin, document: Document) ->
 
 def _read_labels(table: Table, data: DataSettings) -> tuple[Table, Labels]:
     """It fills in `data.label`."""
+    if data.task == "none":
+        data.label = None
+        return table, Labels(data.task, np.zeros(len(table), np.int64))
     if data.task == "next-character":
         if len(data.text) != 1 or table.has_arrays:
             raise SettingError("data.text", "next-character learns from one column of text. Name exactly one.")

@@ -18,6 +18,7 @@ from fedsim.tasks import IGNORED, Task
 from fedsim.tasks.classification import Classification
 from fedsim.tasks.next_character import NextCharacter
 from fedsim.tasks.regression import Regression
+from fedsim.tasks.unlabelled import Unlabelled
 
 START, UNKNOWN = "", "\N{REPLACEMENT CHARACTER}"
 _MAX_CHARACTERS = 1000
@@ -43,6 +44,8 @@ class Preparation(BaseModel):
     characters: list[str] = []
 
     def make_task(self) -> Task:
+        if self.task == "none":
+            return Unlabelled()
         if self.task == "regression":
             return Regression(self.target_mean, self.target_spread)
         if self.task == "next-character":

@@ -46,7 +46,8 @@ def prepare(table: Table, labels: Labels, assignment: Assignment, settings: Sett
     else:
         preparation.features = fit_features(table, _reserved(table, settings, site), data, holdings)
         preparation.shape = [sum(feature.width for feature in preparation.features)]
-        audit(table, preparation.features, labels, holdings.rows)
+        if labels.task != "none":
+            audit(table, preparation.features, labels, holdings.rows)
         x = preparation.encode_features(table, order, dtype)
 
     if data.normalize is not None and not table.has_arrays:

@@ -9,7 +9,7 @@ from fedsim.data.partition import Partition
 from fedsim.engine.federation import Federation
 from fedsim.errors import CODE_FAILURES, describe
 from fedsim.exchange.round import Round
-from fedsim.exhibits import Table
+from fedsim.exhibits import Exhibit, stored
 from fedsim.randomness import keyed_globals
 
 logger = logging.getLogger("fedsim")
@@ -22,7 +22,7 @@ _QUARTERS = 4
 def collect_details(federation: Federation) -> dict[str, Any]:
     """Its size does not grow with the clients or the classes."""
     partition = federation.partition
-    has_labels = partition.dataset.train.y.ndim == 1  # not so for text, whose targets are its own characters
+    has_labels = partition.dataset.preparation.task in ("classification", "regression")
     return {"clients": len(partition.clients), "label_mix": _label_mix(partition) if has_labels else None}
 
 
@@ -46,10 +46,10 @@ def collect_exhibits(federation: Federation, round: Round) -> list[dict[str, Any
     try:
         with keyed_globals(round.seed, "report", round=round.number):
             exhibits = list(federation.strategy.report(round))
-        if not all(isinstance(exhibit, Table) for exhibit in exhibits):
-            raise TypeError("it must return a list of fedsim.Table and fedsim.Chart")
+        if not all(isinstance(exhibit, Exhibit) for exhibit in exhibits):
+            raise TypeError("it must return a list of exhibits, such as fedsim.Table and fedsim.Chart")
     except CODE_FAILURES as error:
         name = type(federation.strategy).__name__
         logger.warning("%s.report failed, so the report lacks its tables and charts: %s.", name, describe(error))
         return []
-    return [vars(exhibit) for exhibit in exhibits]
+    return [stored(exhibit) for exhibit in exhibits]

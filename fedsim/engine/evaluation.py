@@ -55,7 +55,12 @@ def evaluate(federation: Federation, dispatch: Dispatch, round: Round, each_clie
             figures = task.figures({name: sums[prefix + name] for name in task.no_statistics()})
             over_clients |= {f"row_{prefix}{name}": as_figure(value) for name, value in figures.items()}
         curve = task.curve(sums)
-    rows = [_row_of(federation, client, by_client.get(client, {})) for client in round.clients]
+    rows = [
+        _row_of(
+            federation, client, by_client.get(client, {}) | hooks.describe_client(federation.strategy, round, client)
+        )
+        for client in round.clients
+    ]
     return Evaluation(headline, over_clients, rows, curve)
 
 
@@ -87,7 +92,7 @@ def _over_clients(name: str, figures: list[float | None], rows: list[int]) -> Fi
     return {key: as_figure(value) for key, value in summary.items()}
 
 
-def _row_of(federation: Federation, client: str, figures: Figures) -> dict[str, Any]:
+def _row_of(federation: Federation, client: str, figures: dict[str, Any]) -> dict[str, Any]:
     partition, concepts = federation.partition, federation.settings.partition.concepts
     row = {"client": client, "train_rows": partition.train_rows(client), "test_rows": partition.test_rows(client)}
     if partition.dataset.validation:

@@ -11,7 +11,7 @@ from fedsim.base.strategy import Strategy
 from fedsim.data.loading import load_partition
 from fedsim.data.partition import Partition
 from fedsim.data.preparation import Preparation
-from fedsim.engine.method import build_strategy, resolve_method
+from fedsim.engine.method import Method, build_method
 from fedsim.errors import SettingError, blaming
 from fedsim.exchange.round import Round
 from fedsim.models.estimator import Estimator
@@ -20,7 +20,7 @@ from fedsim.parts import Weights, tensors_sha256
 from fedsim.randomness import keyed_globals
 from fedsim.runtimes.plan import Plan, make_plan
 from fedsim.scenario import plugins, schema
-from fedsim.scenario.document import Document
+from fedsim.scenario.document import Document, with_defaults
 from fedsim.scenario.schema import Settings, TrainSettings
 from fedsim.store.identity import Identity
 
@@ -39,12 +39,16 @@ class Federation:
     def is_personalised(self) -> bool:
         return self.strategy.personalised or self.client.personalised
 
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*self.strategy.outputs, *self.client.outputs]))
+
     def initial_weights(self) -> Weights:
         return self.client.model.initial_weights() if self.strategy.has_global_model else {}
 
     def round(self, number: int, weights: Weights) -> Round:
         cohort, buffers = int(self.settings.clients_per_round), frozenset(self.client.model.buffers)
-        return Round(number, weights, self.partition.clients, cohort, self.settings.seed, buffers)
+        return Round(number, weights, self.partition.clients, cohort, self.settings.seed, buffers, self.client.model)
 
     @cached_property
     def identity(self) -> Identity:
@@ -68,22 +72,21 @@ def build_federation(
     """`earlier` is the resolved scenario of the run to resume. What it left to a default keeps the value it had."""
     with document.locating():
         settings = schema.validate(document.values)
+        method = build_method(settings, document)
+        with blaming("strategy", "reading its defaults"):
+            settings = schema.validate(with_defaults(document.values, method.strategy.defaults()))
         for key, value in (earlier["runtime"] if earlier else autos or {}).items():
             if getattr(settings.runtime, key) == "auto":
                 setattr(settings.runtime, key, value)
         schedule = settings.train.schedule
         if schedule.name != "constant" and schedule.horizon is None:
             schedule.horizon = (earlier and earlier["train"]["schedule"]["horizon"]) or settings.rounds
-        return _build(settings, document)
+        return _build(settings, document, method)
 
 
-def _build(settings: Settings, document: Document) -> Federation:
+def _build(settings: Settings, document: Document, method: Method) -> Federation:
     seed, dtype = settings.seed, getattr(torch, settings.runtime.precision)
-    strategy_plugin, client_plugin = resolve_method(settings, document)
-    with keyed_globals(seed, "build method"):
-        client: Client = client_plugin.build()
-        strategy = build_strategy(strategy_plugin, client)
-
+    strategy, client, strategy_plugin, client_plugin = method
     loaded = load_partition(settings, document)
     partition, preparation = loaded.partition, loaded.partition.dataset.preparation
     cohort = _cohort_size(settings, len(partition.clients))
@@ -122,6 +125,8 @@ def _wants_small_steps(preparation: Preparation) -> bool:
 def _check_trainable(model: Model, client: Client, settings: Settings, usual_lr: float) -> None:
     if client.overrides("work"):
         return
+    if model.preparation.task == "none" and not client.overrides("loss"):
+        raise SettingError("data.task", "it is none, so there is nothing to learn. Remove it, and name a data.label.")
     if not model.parameters:
         raise SettingError("model", f"{settings.model.name} has nothing to train. Name a model, such as mlp.")
     if not isinstance(model.module, Estimator):

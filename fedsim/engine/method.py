@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 
@@ -10,11 +10,26 @@ from fedsim.base.client import Client
 from fedsim.base.stock import StockStrategy
 from fedsim.base.strategy import Strategy
 from fedsim.errors import SettingError
+from fedsim.randomness import keyed_globals
 from fedsim.registry import KINDS
 from fedsim.scenario import plugins
 from fedsim.scenario.document import Document
 from fedsim.scenario.plugins import Code, Plugin
 from fedsim.scenario.schema import Settings
+
+
+class Method(NamedTuple):
+    strategy: Strategy
+    client: Client
+    strategy_plugin: Plugin
+    client_plugin: Plugin
+
+
+def build_method(settings: Settings, document: Document) -> Method:
+    strategy_plugin, client_plugin = resolve_method(settings, document)
+    with keyed_globals(settings.seed, "build method"):
+        client: Client = client_plugin.build()
+        return Method(build_strategy(strategy_plugin, client), client, strategy_plugin, client_plugin)
 
 
 def resolve_method(settings: Settings, document: Document) -> tuple[Plugin, Plugin]:

@@ -16,9 +16,10 @@ from fedsim.data.readers.images import FILE
 from fedsim.data.sources import find_origin
 from fedsim.data.spelling import name_key
 from fedsim.data.table import Table
+from fedsim.engine.restoring import restore_client, restore_method
 from fedsim.errors import InputError, SettingError, blaming
-from fedsim.models.model import Model
-from fedsim.scenario import plugins, schema
+from fedsim.parts import Weights
+from fedsim.scenario import schema
 from fedsim.scenario.document import Overrides, read_document
 from fedsim.scenario.schema import DataSettings
 from fedsim.store.folder import SCENARIO
@@ -29,14 +30,15 @@ _ROWS_AT_ONCE = 1024
 _READING_KEYS = ("data.columns", "data.sheet", "data.encoding", "data.decimal", "data.dates")
 
 
-def predict(run: Run, data: Any, overrides: Overrides = ()) -> dict[str, Any]:
+def predict(run: Run, data: Any, overrides: Overrides = (), client_name: str | None = None) -> dict[str, Any]:
     """The output's columns, with a value for each row of the data, in its order."""
-    if run.model is None:
-        raise InputError(f"{run.path}: this run has no model to predict with. Name another run.")
+    if not run.weights and client_name is None:
+        fix = "Name a client with --client." if run.is_personalised else "Name another run."
+        raise InputError(f"{run.path}: this run has no model to predict with. {fix}")
     if run.status != "finished":
         logger.warning("%s is %s, so this is its model after round %d.", run.path, run.status, run.rounds)
-    if run.summary.get("personalised"):
-        logger.warning("%s is personalised, and this is the shared model, not any client's own.", run.path)
+    if run.is_personalised and client_name is None:
+        logger.warning("%s is personalised, and this is the shared model; --client gives a client's own.", run.path)
     document, preparation = read_document(run.path / SCENARIO, overrides), run.preparation
     if fixed := sorted(document.overridden - set(_READING_KEYS)):
         raise InputError(
@@ -44,22 +46,25 @@ def predict(run: Run, data: Any, overrides: Overrides = ()) -> dict[str, Any]:
         )
     with document.locating():
         settings = schema.validate(document.values)
-        client: Client = plugins.resolve("client", settings.client, "", document).build()
-        client.bind(Model(run.model, preparation.make_task()), settings.train)
+        client, weights = restore_client(run, settings, document), run.weights
+        if client_name is not None:
+            restored = restore_method(run, settings, document, client, client_name)
+            with blaming("client", f"finding the model of {client_name}"):
+                weights = restored.weights_of(client, client_name)
+    if not weights:
+        raise InputError(f"{run.path}: this run has no model to predict with. Name another run.")
     table = _read(data, settings.data, preparation)
     rows, dtype = np.arange(len(table)), settings.runtime.precision
     with blaming("predict", "running the model"), torch.no_grad():
         if preparation.text:
-            outputs = _after_each_text(client, run, table)
+            outputs = _after_each_text(client, weights, table)
         else:
             x = (
                 _arrays(table, preparation, dtype)
                 if table.has_arrays
                 else preparation.encode_features(table, rows, dtype)
             )
-            outputs = torch.cat(
-                [client.predict(run.weights, part) for part in torch.from_numpy(x).split(_ROWS_AT_ONCE)]
-            )
+            outputs = torch.cat([client.predict(weights, part) for part in torch.from_numpy(x).split(_ROWS_AT_ONCE)])
     files = {FILE: table.texts(FILE)} if table.has_arrays and FILE in table.sheets[0].cells else {}
     return files | client.model.task.predictions(outputs)
 
@@ -92,8 +97,8 @@ def _arrays(table: Table, preparation: Preparation, dtype: str) -> Any:
     return x
 
 
-def _after_each_text(client: Client, run: Run, table: Table) -> Tensor:
-    preparation = run.preparation
+def _after_each_text(client: Client, weights: Weights, table: Table) -> Tensor:
+    preparation = client.model.preparation
     texts = table.texts(table.key(str(preparation.text), "the model needs"))
     windows = (torch.tensor([numbers[-preparation.shape[0] :]]) for numbers in preparation.encode_characters(texts))
-    return torch.stack([client.predict(run.weights, window)[0, -1] for window in windows])
+    return torch.stack([client.predict(weights, window)[0, -1] for window in windows])

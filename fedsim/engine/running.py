@@ -11,6 +11,7 @@ import torch
 
 from fedsim.data.pooling import pooled
 from fedsim.engine.details import collect_details, collect_exhibits
+from fedsim.engine.exporting import export, refuse_to_replace
 from fedsim.engine.federation import Federation, build_federation
 from fedsim.engine.journal import Journal, StrategyRecorder
 from fedsim.engine.loop import Record, RoundLoop
@@ -67,6 +68,7 @@ def run_document(
 def run_federation(federation: Federation, folder: RunFolder, observer: Observer) -> None:
     settings, recorder = federation.settings, StrategyRecorder(federation.strategy)
     if folder.checkpoint.is_new:
+        refuse_to_replace(federation, folder.path)
         state = ServerState(0, federation.initial_weights(), recorder.snapshot())
     else:
         state = _resume(federation, folder)
@@ -86,8 +88,10 @@ def run_federation(federation: Federation, folder: RunFolder, observer: Observer
         observer.started(federation, folder.path, state.round)
         resolve_name(RUNTIMES[settings.runtime.name].target)(sites, loop.run)
         metrics = journal.state.figures | loop.final.headline | loop.final.over_clients
-        if exhibits := collect_exhibits(federation, federation.round(journal.state.round, journal.state.weights)):
+        last = federation.round(journal.state.round, journal.state.weights)
+        if exhibits := collect_exhibits(federation, last):
             folder.write_details(details | {"exhibits": exhibits})
+        export(federation, sites, last, folder.path)
         folder.write_model(journal.state)
         folder.write_table(CLIENTS, loop.final.clients)
         folder.write_table(CURVES, loop.final.curve)

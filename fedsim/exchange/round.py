@@ -3,12 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import SupportsFloat
+from typing import TYPE_CHECKING, SupportsFloat
 
 import numpy as np
 
 from fedsim.parts import Weights
 from fedsim.randomness import stream
+
+if TYPE_CHECKING:
+    from fedsim.models.model import Model
 
 RESERVED_FIGURES = frozenset(
     {"round", "seconds", "clock", "clients", "bytes_up", "bytes_down", "train_loss", "dropped"}
@@ -27,6 +30,8 @@ class Round:
     seed: int = 0
     buffers: frozenset[str] = frozenset()
     """The weights that are no parameters, such as BatchNorm's statistics."""
+    model: "Model | None" = None
+    """The network, and in `preparation` the data's columns and classes. Flower's own loop gives none."""
     figures: dict[str, float | None] = field(default_factory=dict, init=False)
     stopped: bool = field(default=False, init=False)
 

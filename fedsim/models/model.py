@@ -22,9 +22,10 @@ class Model:
     module and never travel; a tied parameter appears once.
     """
 
-    def __init__(self, module: nn.Module, task: Task) -> None:
+    def __init__(self, module: nn.Module, preparation: Preparation) -> None:
         self.module = module
-        self.task = task
+        self.preparation = preparation
+        self.task = preparation.make_task()
         self.parameters = tuple(name for name, tensor in module.named_parameters() if tensor.requires_grad)
         persistent = module.state_dict().keys()
         self.buffers = tuple(name for name, _ in module.named_buffers() if name in persistent)
@@ -64,7 +65,7 @@ def build_model(plugin: Plugin, preparation: Preparation, seed: int, dtype: torc
                 tensor.data = tensor.data.to(dtype)
         if list(module.parameters()):
             _try_out(module, name, torch.zeros(2, *shape, dtype=torch.int64 if preparation.text else dtype), task)
-    return Model(module, task)
+    return Model(module, preparation)
 
 
 def _try_out(module: nn.Module, name: str, x: Tensor, task: Task) -> None:

@@ -36,13 +36,13 @@ def lines(axes: Axes, curves: Mapping[str, Curve], x: str, y: str, target: float
             handles.append(None)
             continue
         kept = _evenly(np.size(curve.x), _POINTS_AT_MOST)
-        xs, ys, colour = _floats(curve.x)[kept], _floats(curve.y)[kept], _colour(place)
+        xs, ys, shade = _floats(curve.x)[kept], _floats(curve.y)[kept], colour(place)
         marker = "o" if len(kept) < 8 else ""
-        handles += axes.plot(xs, ys, color=colour, linestyle=_DASHES[place % len(_DASHES)], marker=marker, ms=3)
+        handles += axes.plot(xs, ys, color=shade, linestyle=_DASHES[place % len(_DASHES)], marker=marker, ms=3)
         heights += ys[np.isfinite(ys)].tolist()
         if curve.margin is not None:
             margin = _floats(curve.margin)[kept]
-            axes.fill_between(xs, ys - margin, ys + margin, color=colour, alpha=0.13, linewidth=0)
+            axes.fill_between(xs, ys - margin, ys + margin, color=shade, alpha=0.13, linewidth=0)
     if heights and (span := max(heights) - min(heights)):  # one wide band must not flatten the curves
         axes.set_ylim(min(heights) - 0.06 * span, max(heights) + 0.06 * span)
     if target is not None:
@@ -62,13 +62,13 @@ def label_mix(axes: Axes, clients: Sequence[str], labels: Sequence[str], rows: A
     ends = shares.cumsum(axis=1)
     edges = np.arange(len(clients) + 1) - 0.5
     handles = [
-        axes.stairs(end, edges, baseline=end - share, orientation="horizontal", fill=True, color=_colour(place), lw=0)
+        axes.stairs(end, edges, baseline=end - share, orientation="horizontal", fill=True, color=colour(place), lw=0)
         for place, (share, end) in enumerate(zip(shares.T, ends.T, strict=True))
     ]
     axes.hlines(edges, 0, 1, color="white", linewidth=1.5 if len(clients) <= NAMED_AT_MOST else 0.3)
     axes.set_xlim(0, 1)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    _name_rows(axes, clients)
+    name_rows(axes, clients)
     _finish(axes, "share of training rows", "client", handles, labels, grid=None)
 
 
@@ -83,14 +83,14 @@ def dots(axes: Axes, rows: Sequence[str], series: Mapping[str, tuple[Any, Any]],
         errors = None if margins is None else _floats(margins)
         marker = _MARKERS[place % len(_MARKERS)]
         handles.append(
-            axes.errorbar(_floats(values), heights, xerr=errors, fmt=marker, color=_colour(place), ms=3.5, lw=1)[0]
+            axes.errorbar(_floats(values), heights, xerr=errors, fmt=marker, color=colour(place), ms=3.5, lw=1)[0]
         )
     if zero:
         axes.axvline(0, color="#57606a", linewidth=0.8)
     for row in range(0, len(rows), 2):
         axes.axhspan(row - 0.5, row + 0.5, color="#f3f5f7", linewidth=0, zorder=0)
     axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
-    _name_rows(axes, rows)
+    name_rows(axes, rows)
     _finish(axes, x, "", handles, list(series), grid="x")
 
 
@@ -106,6 +106,28 @@ def ranked(axes: Axes, series: Mapping[str, ArrayLike], y: str, zero: bool = Fal
 
 def exhibit(axes: Axes, chart: Chart) -> None:
     """A method's own chart."""
+    if chart.kind == "histogram":
+        _histogram(axes, {name: _floats(values) for name, values in list(chart.columns.items())[: len(_COLOURS)]})
+    else:
+        _series(axes, chart)
+    if chart.mark is not None:
+        axes.axvline(chart.mark, color=colour(1), linewidth=1.3)
+    if chart.log:
+        axes.set_yscale("log", nonpositive="mask")
+        axes.autoscale(axis="y")
+
+
+def _histogram(axes: Axes, series: Mapping[str, NDArray[np.float64]]) -> None:
+    known = [values[np.isfinite(values)] for values in series.values()]
+    edges = np.histogram_bin_edges(np.concatenate(known), bins=30)
+    handles = [
+        axes.stairs(np.histogram(values, edges)[0], edges, fill=True, color=colour(2 * place), alpha=0.75)
+        for place, values in enumerate(known)
+    ]
+    _finish(axes, next(iter(series)) if len(series) == 1 else "", "count", handles, list(series))
+
+
+def _series(axes: Axes, chart: Chart) -> None:
     (x, first), *others = chart.columns.items()
     series = {name: _floats(values) for name, values in others}
     y = next(iter(series)) if len(series) == 1 else ""
@@ -120,14 +142,14 @@ def exhibit(axes: Axes, chart: Chart) -> None:
     elif chart.kind == "scatter":
         kept = _evenly(len(first), _POINTS_AT_MOST)
         for place, values in enumerate(series.values()):
-            handles.append(axes.scatter(_floats(first)[kept], values[kept], s=9, color=_colour(place)))
+            handles.append(axes.scatter(_floats(first)[kept], values[kept], s=9, color=colour(place)))
         _finish(axes, x, y, handles, list(series))
     else:
         kept, height = _evenly(len(first), 3 * NAMED_AT_MOST), 0.8 / len(series)
         for place, values in enumerate(series.values()):
             starts = np.arange(len(kept)) - 0.4 + place * height
-            handles.append(axes.barh(starts, values[kept], height, align="edge", color=_colour(place)))
-        _name_rows(axes, [first[row] for row in kept])
+            handles.append(axes.barh(starts, values[kept], height, align="edge", color=colour(place)))
+        name_rows(axes, [first[row] for row in kept])
         _finish(axes, y, x, handles, list(series), grid="x")
 
 
@@ -138,10 +160,10 @@ def _heatmap(axes: Axes, rows: Sequence[object], series: Mapping[str, NDArray[np
     axes.figure.colorbar(axes.imshow(values, aspect="auto", interpolation="none"), ax=axes)
     ticks = _evenly(len(across), 10)
     axes.set_xticks(ticks, [one_line(names[across[tick]], 12) for tick in ticks], rotation=90)
-    _name_rows(axes, [rows[row] for row in down])
+    name_rows(axes, [rows[row] for row in down])
 
 
-def _name_rows(axes: Axes, names: Sequence[object]) -> None:
+def name_rows(axes: Axes, names: Sequence[object]) -> None:
     ticks = _evenly(len(names), NAMED_AT_MOST if len(names) <= NAMED_AT_MOST else 8)
     axes.set_yticks(ticks, [one_line(names[tick], 16) for tick in ticks])
     axes.set_ylim(len(names) - 0.5, -0.5)
@@ -176,5 +198,5 @@ def _floats(values: Any) -> NDArray[np.float64]:
     return np.asarray(values, dtype=np.float64)  # None becomes NaN, which is not drawn
 
 
-def _colour(place: int) -> str:
+def colour(place: int) -> str:
     return _COLOURS[place % len(_COLOURS)]

@@ -25,19 +25,21 @@ def write_run_report(run: Run) -> Path:
     fingerprint = [f"It gives the model with SHA-256 {run.model_sha256}."] * (
         run.status == "finished" and run.model_sha256 is not None
     )
+    own, conclusion = list(sections.method_exhibits(run, "From the method", "method")), sections.conclusion(run)
     parts = [
+        *(own if conclusion else ()),  # the evidence follows the conclusion
         *_learning(run, metric),
         _clients(run, metric),
         *_traffic(run.history),
         sections.dropped_clients({"": run}),
-        *sections.method_exhibits(run, "From the method", "method"),
+        *(() if conclusion else own),
         *_final_figures(run),
         sections.repeating("run", run.path, run.summary.get("versions", {}), *fingerprint),
     ]
     notes = [str(run.summary["error"])] if "error" in run.summary else []
     if run.status != "finished":
         notes.append(f"To go on: {wording.command('run', run.path / 'scenario.yaml', '--out', run.path, '--resume')}")
-    return write_page(Page(f"fedsim run: {run.path.name}", _lead(run, metric), parts, notes), run.path)
+    return write_page(Page(f"fedsim run: {run.path.name}", conclusion or _lead(run, metric), parts, notes), run.path)
 
 
 def _lead(run: Run, metric: str | None) -> str:

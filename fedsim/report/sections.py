@@ -1,15 +1,18 @@
 """The sections that the reports of a run and of a comparison share."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from fedsim import exhibits
-from fedsim.exhibits import Chart, Table
-from fedsim.report import charts, wording
+from fedsim.exhibits import Chart, Exhibit, Graph, Note, Table, Tree
+from fedsim.report import charts, diagrams, wording
 from fedsim.report.page import ROWS_AT_MOST, Figure, Listing, Section
 from fedsim.store.folder import SCENARIO
 from fedsim.store.result import Run
+
+_DRAWN: dict[type[Exhibit], Callable[..., None]] = {Chart: charts.exhibit, Graph: diagrams.graph, Tree: diagrams.tree}
 
 
 def label_mix(run: Run, remark: str = "", suffix: str = "") -> Iterator[Figure]:
@@ -45,15 +48,30 @@ def dropped_clients(runs: Mapping[str, Run]) -> Section:
 
 
 def method_exhibits(run: Run, title: str, prefix: str) -> Iterator[Section]:
-    figures, tables = [], []
-    for place, exhibit in enumerate(map(exhibits.restore, run.details.get("exhibits", ())), start=1):
-        if isinstance(exhibit, Chart):
+    text, figures, tables = [], [], []
+    for place, exhibit in enumerate(_exhibits(run), start=1):
+        if isinstance(exhibit, Note):
+            text += [exhibit.text] * (not exhibit.conclusion)
+        elif type(exhibit) in _DRAWN:
             name = f"{prefix}-{place}-{wording.slug(exhibit.title)}".rstrip("-")
-            figures.append(Figure(name, exhibit.title, exhibit.caption, partial(charts.exhibit, chart=exhibit)))
-        else:
+            figures.append(Figure(name, exhibit.title, exhibit.caption, partial(_draw, exhibit)))
+        elif isinstance(exhibit, Table):
             tables.append(exhibit)
-    if figures or tables:
-        yield Section(title, figures=figures, tables=tables)
+    if text or figures or tables:
+        yield Section(title, text, figures, tables)
+
+
+def conclusion(run: Run) -> str:
+    """The method's own summing up, if it gave one."""
+    return " ".join(exhibit.text for exhibit in _exhibits(run) if isinstance(exhibit, Note) and exhibit.conclusion)
+
+
+def _exhibits(run: Run) -> Iterator[Exhibit]:
+    return map(exhibits.restore, run.details.get("exhibits", ()))
+
+
+def _draw(exhibit: Exhibit, axes: Any) -> None:
+    _DRAWN[type(exhibit)](axes, exhibit)
 
 
 def repeating(verb: str, folder: Path, versions: Mapping[str, str], *remarks: str) -> Section:

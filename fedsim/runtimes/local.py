@@ -33,7 +33,7 @@ class _LocalRuntime:
         self._workers = workers
         self._chain = Chain.of(sites.client.model, sites.partition.dataset.shape)
         self._has_explained = False
-        self._explain(sites.plan.obstacle)
+        self._explain(sites.plan.obstacle if sites.client.model.parameters else None)
 
     def dispatch(self, exchange: Exchange) -> Iterator[Tally]:
         def prepare(chunk: list[str]) -> Job[Outcome]:

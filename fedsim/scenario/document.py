@@ -96,6 +96,19 @@ def dotted(values: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def with_defaults(values: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy that has each default where it had no value."""
+    values = dict(values)
+    for key, default in defaults.items():
+        *parents, last = key.split(".")
+        block = values
+        for parent in parents:
+            block[parent] = block = dict(block.get(parent) or {})
+        if block.get(last) is None:
+            block[last] = long_form(key, default)
+    return values
+
+
 def _with_parents(key: str) -> list[str]:
     words = key.split(".")
     return [".".join(words[:length]) for length in range(len(words), 0, -1)]

@@ -71,8 +71,8 @@ class DataSettings(Block):
         description="A named set, a file, a folder, a pattern, a list of files, or `./file.py:function`."
     )
     label: Name | None = Field(default=None, description="The column to predict. Default: one called `label` or `y`.")
-    task: Literal["classification", "regression", "next-character"] | None = Field(
-        default=None, description="Default: inferred from the label."
+    task: Literal["classification", "regression", "next-character", "none"] | None = Field(
+        default=None, description="Default: inferred from the label. `none` reads rows with no label, unscaled."
     )
     test: Annotated[Any, AfterValidator(_share_or_source)] = Field(
         default=None, description="A share, or other data. Default: the source's own test split, else 0.2."

@@ -29,6 +29,8 @@ SCENARIO, ROUNDS, CLIENTS, SUMMARY = "scenario.yaml", "rounds.jsonl", "clients.c
 MODEL, CHECKPOINT = "model.safetensors", "checkpoint/state.sqlite"
 PREPARATION, CURVES = "preparation.json", "curves.csv"
 DETAILS, REPORT, FIGURES = "details.json", "report.html", "figures"
+_WRITTEN = (SCENARIO, ROUNDS, CLIENTS, SUMMARY, MODEL, PREPARATION, CURVES, DETAILS, REPORT, FIGURES)
+OWN_NAMES = (*_WRITTEN, "checkpoint")
 _RUNS = Path("runs")
 _LOCK = "checkpoint/lock"
 _RESERVE = "checkpoint/reserve"
@@ -144,8 +146,7 @@ def holds_checkpoint(path: Path) -> bool:
 @contextmanager
 def claim(path: Path, resume: bool) -> Iterator[RunFolder]:
     """Lock a folder for one run. Nothing that it holds is changed before `RunFolder.begin`."""
-    written = (SCENARIO, ROUNDS, CLIENTS, SUMMARY, MODEL, PREPARATION, CURVES, DETAILS, REPORT, FIGURES)
-    in_the_way = [name for name in written if os.path.lexists(path / name)]
+    in_the_way = [name for name in _WRITTEN if os.path.lexists(path / name)]
     if not holds_checkpoint(path):
         _refuse_to_overwrite(path, in_the_way)
     with ExitStack() as stack:

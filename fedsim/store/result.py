@@ -15,7 +15,7 @@ from fedsim.csv_text import as_written
 from fedsim.data.preparation import Preparation
 from fedsim.errors import InputError
 from fedsim.exchange.round import RESERVED_FIGURES
-from fedsim.models.model import build_model
+from fedsim.models.model import Model, build_model
 from fedsim.parts import Weights, tensors_sha256
 from fedsim.scenario import plugins, schema
 from fedsim.scenario.document import read_document
@@ -127,8 +127,10 @@ class Run:
     @cached_property
     def model(self) -> nn.Module | None:
         """The global model in evaluation mode. For a model of the user's own, this runs their file."""
-        if not self.weights:
-            return None
+        return self.build_model().module.eval() if self.weights else None
+
+    def build_model(self) -> Model:
+        """The run's network, with the global weights if there are any."""
         document = read_document(self.path / folder.SCENARIO, self._given_model)
         with document.locating():
             settings = schema.validate(document.values)
@@ -138,12 +140,13 @@ class Run:
         shapes = [
             {name: tensor.shape for name, tensor in own.items()} for own in (model.initial_weights(), self.weights)
         ]
-        if shapes[0] != shapes[1]:
+        if self.weights and shapes[0] != shapes[1]:
             raise InputError(
                 f"{self.path}: {plugin.code.name} no longer fits the weights. Restore it, or use .weights."
             )
         model.module.load_state_dict(self.weights, strict=False)  # frozen and tied tensors are not stored
-        return model.module.eval()
+        model.module.eval()
+        return model
 
     def _read_summary(self) -> dict[str, Any]:
         try:

@@ -81,7 +81,12 @@ def test_new_copies_a_scenario_and_never_overwrites():
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[needs_data("mnist")] * (name == "mcmahan")) for name in shipped.scenarios()]
+    "name",  # each paper's own tests run its scenario
+    [
+        pytest.param(name, marks=[needs_data("mnist")] * (name == "mcmahan"))
+        for name in shipped.scenarios()
+        if "/" not in name
+    ],
 )
 def test_every_shipped_scenario_runs(name):
     history = fedsim.run(name, overrides={"rounds": 3}).history

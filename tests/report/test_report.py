@@ -106,7 +106,7 @@ def test_rare_labels_are_counted_together():
         (lambda: [Table("t", {"a": [1], "b": [1, 2]})], "columns of equal length"),
         (lambda: [Chart("t", {"a": [1], "b": ["text"]})], "column of numbers"),
         (lambda: [Chart("t", {"a": [1], "b": [1]}, kind="pie")], "not 'pie'"),
-        (lambda: ["text"], "must return a list of fedsim.Table"),
+        (lambda: ["text"], "must return a list of exhibits"),
     ],
 )
 def test_a_faulty_hook_costs_only_its_exhibits(exhibits, message, caplog):

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import yaml
 from torch import nn
 
 from fedsim import Client, Reply, Round
@@ -8,13 +9,16 @@ from fedsim.clients import ScaffoldClient
 from fedsim.strategies import REGISTRY, Scaffold
 from fedsim.testing import CHECKS, check_strategy
 
-from support import refusal, run, sites, tensor, updates_of
+from support import ROOT, refusal, run, sites, tensor, updates_of
 
 
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("name", REGISTRY)
 def test_conformance(name, check):
-    check_strategy(name, check)
+    """A method that cannot run the suite's own scenario has its changes in conformance/NAME.yaml."""
+    path = ROOT / "tests" / "strategies" / "conformance" / f"{name}.yaml"
+    overrides = yaml.safe_load(path.read_text()) if path.is_file() else {}
+    check_strategy({"name": name} | overrides.pop("strategy", {}), check, overrides=overrides)
 
 
 def test_scaffold_server_over_two_rounds():

@@ -1,0 +1,49 @@
+"""The files that a method adds to its run folder."""
+
+import os
+import shutil
+from pathlib import Path
+
+from fedsim.engine.federation import Federation
+from fedsim.errors import CODE_FAILURES, InputError, RunError, describe
+from fedsim.exchange.round import Round
+from fedsim.parts import copy_parts
+from fedsim.randomness import keyed_globals
+from fedsim.runtimes.sites import Sites
+from fedsim.store.folder import OWN_NAMES
+
+_STAGING = "checkpoint/export"
+
+
+def refuse_to_replace(federation: Federation, folder: Path) -> None:
+    for name in federation.outputs:
+        if name in OWN_NAMES or name != Path(name).name or name.startswith("."):
+            raise InputError(f"the method lists {name!r} under `outputs`. List plain names that no run folder has.")
+        if os.path.lexists(folder / name):
+            raise InputError(f"{folder}: it already holds {name}, which a run would overwrite. Choose another --out.")
+
+
+def export(federation: Federation, sites: Sites, round: Round, folder: Path) -> None:
+    """The method writes into an empty folder, so a failure leaves no half-written file among the results."""
+    if not federation.outputs:
+        return
+    staging, strategy, client = folder / _STAGING, federation.strategy, federation.client
+    shutil.rmtree(staging, ignore_errors=True)
+    (made := staging / "new").mkdir(parents=True)
+    try:
+        with keyed_globals(round.seed, "export", round=round.number):
+            strategy.export(round, made)
+            for name in round.clients if client.outputs else ():
+                instruction = copy_parts(strategy.instruct_evaluation(round, name))
+                data = sites.partition.data_of(name, round.number)
+                client.export(instruction, sites.states.get(name).restore(), data, made)
+    except OSError:
+        raise
+    except CODE_FAILURES as error:
+        raise RunError(f"writing {', '.join(federation.outputs)} failed: {describe(error)}") from error
+    for name in federation.outputs:
+        if os.path.lexists(folder / name):  # from before the run was extended
+            (folder / name).rename(staging / f"old {name}")
+        if (made / name).exists():
+            (made / name).rename(folder / name)
+    shutil.rmtree(staging)

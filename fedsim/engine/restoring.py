@@ -1,0 +1,60 @@
+"""A run's method as it stood after the last round, rebuilt from the folder alone."""
+
+from contextlib import closing
+from dataclasses import dataclass
+
+from fedsim.base.client import Client
+from fedsim.base.strategy import Strategy
+from fedsim.engine.method import build_strategy
+from fedsim.errors import InputError, blaming, brief, suggest
+from fedsim.exchange.round import Round
+from fedsim.parts import Parts, Weights, copy_parts
+from fedsim.randomness import keyed_globals
+from fedsim.roster import Roster
+from fedsim.scenario import plugins
+from fedsim.scenario.document import Document
+from fedsim.scenario.schema import Settings
+from fedsim.store import folder
+from fedsim.store.checkpoint import Checkpoint
+from fedsim.store.client_states import ClientStates
+from fedsim.store.result import Run
+from fedsim.store.server_state import ServerState
+
+
+@dataclass(frozen=True)
+class Restored:
+    strategy: Strategy
+    round: Round
+    state: Parts
+    """Of the client that was asked for."""
+
+    def weights_of(self, client: Client, name: str) -> Weights:
+        """The weights that this client was evaluated with."""
+        return client.begin(copy_parts(self.strategy.instruct_evaluation(self.round, name)), self.state)
+
+
+def restore_client(run: Run, settings: Settings, document: Document) -> Client:
+    client: Client = plugins.resolve("client", settings.client, "", document).build()
+    client.bind(run.build_model(), settings.train)
+    return client
+
+
+def restore_method(run: Run, settings: Settings, document: Document, client: Client, name: str | None) -> Restored:
+    if run.status != "finished" or not folder.holds_checkpoint(run.path):
+        raise InputError(f"{run.path}: this needs a finished run with its {folder.CHECKPOINT}. Finish or restore it.")
+    clients = Roster(run.clients["client"])
+    if name is not None and name not in clients:
+        raise InputError(f"{run.path}: the run has no client {brief(name)}. {suggest(name, clients[:40])}")
+    with closing(Checkpoint(run.path / folder.CHECKPOINT)) as checkpoint:
+        server = ServerState.read(checkpoint)
+        state = {} if name is None else ClientStates(checkpoint, 0).get(name).restore()
+    strategy, model = build_strategy(plugins.resolve("strategy", settings.strategy, "", document), client), client.model
+
+    def round(number: int, weights: Weights) -> Round:
+        cohort = int(settings.clients_per_round)
+        return Round(number, weights, clients, cohort, settings.seed, frozenset(model.buffers), model)
+
+    with blaming("strategy", "loading the checkpoint"), keyed_globals(settings.seed, "setup"):
+        strategy.setup(round(0, model.initial_weights() if strategy.has_global_model else {}))
+        strategy.load_state_dict({key: value.restore() for key, value in server.strategy.items()})
+    return Restored(strategy, round(server.round, server.weights), state)
