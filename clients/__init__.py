@@ -9,6 +9,9 @@ REGISTRY = {
     "proximal": Entry("fedsim.clients.proximal:ProximalClient", "FedProx's client"),
     "scaffold": Entry("fedsim.clients.scaffold:ScaffoldClient", "SCAFFOLD's client, which keeps a control variate"),
     "local": Entry("fedsim.clients.local:LocalClient", "Trains a model of its own, and sends nothing"),
+    "adapter": Entry("fedsim.clients.adapters:AdapterClient", "Trains a LoRA adapter, beside frozen ones"),
+    "routed-adapter": Entry("fedsim.clients.adapters:RoutedClient", "Mixes LoRA adapters with a router"),
+    "dual-adapter": Entry("fedsim.clients.adapters:DualClient", "Trains a global LoRA adapter, then a private one"),
 }
 
 

@@ -8,6 +8,8 @@ from fedsim.training.plain import Trained
 class LocalClient(Client):
     """Goes on from its own last weights, and sends none."""
 
+    keeps_private = True
+
     def begin(self, instruction: Parts, state: Parts) -> Weights:
         if WEIGHTS not in state:
             state[WEIGHTS] = self.model.initial_weights()

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 from fedsim.csv_text import csv_text
 
 Cell = str | float | None
-ChartKind = Literal["line", "scatter", "bar", "heatmap", "histogram"]
+ChartKind = Literal["line", "scatter", "bar", "heatmap", "groups", "histogram"]
 
 
 class Exhibit:
@@ -64,7 +64,7 @@ class Chart(Table):
         self.kind, self.mark, self.log = kind, None if mark is None else _finite(mark), bool(log)
         if kind not in get_args(ChartKind):
             raise ValueError(f"a chart's kind is one of {', '.join(get_args(ChartKind))}, not {kind!r}")
-        numeric = list(self.columns.values())[kind in ("bar", "heatmap") :]
+        numeric = list(self.columns.values())[kind in ("bar", "heatmap", "groups") :]
         is_enough = self.rows and (len(self.columns) >= 2 or kind == "histogram")
         if not is_enough or any(isinstance(value, str) for values in numeric for value in values):
             raise ValueError(f"{title!r} needs a first column, and at least one column of numbers to draw")
@@ -101,6 +101,13 @@ class Tree(Exhibit):
         is_in_order = all(max(merge[:2]) < node for node, merge in enumerate(self.merges, start=len(self.leaves)))
         if not self.leaves or joined != list(range(2 * len(self.leaves) - 2)) or not is_in_order:
             raise ValueError(f"{title!r} needs merges that join all its leaves into one tree")
+
+    def order(self) -> list[int]:
+        """The leaves' numbers, in an order in which no branches cross."""
+        members = [[leaf] for leaf in range(len(self.leaves))]
+        for first, second, _ in self.merges:
+            members.append(members[first] + members[second])
+        return members[-1]
 
 
 _FORMS: dict[str, type[Exhibit]] = {form.__name__.lower(): form for form in (Note, Table, Chart, Graph, Tree)}

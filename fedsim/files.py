@@ -1,6 +1,8 @@
 """File operations that several parts of the framework share."""
 
 import os
+import re
+from hashlib import sha256
 from pathlib import Path
 
 
@@ -20,6 +22,13 @@ def write_atomically(path: Path, content: bytes) -> None:
 def absolute(text: str | os.PathLike[str], folder: Path) -> Path:
     """The path that a user means by `text`, written in `folder`."""
     return (folder / os.path.expanduser(text)).resolve()
+
+
+def safe_name(text: str) -> str:
+    """A user's text as one file name on any system. What cannot stand in one is written as %XX."""
+    unsafe = r'[\x00-\x1f\x7f<>:"/\\|?*%]|^[. ]|[. ]$|^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$)).'
+    name = re.sub(unsafe, lambda found: f"%{ord(found[0]):02X}", text, flags=re.IGNORECASE)
+    return name if len(name.encode()) <= 200 else f"{name[:40]}-{sha256(text.encode()).hexdigest()[:16]}"
 
 
 def from_here(path: Path) -> Path:

@@ -34,12 +34,17 @@ def keyed_globals(seed: int, purpose: str, client: str = "", round: int = 0) -> 
     torch_state, numpy_state, python_state = torch.get_rng_state(), np.random.get_state(), random.getstate()
     number = int(stream(seed, purpose, client, round).integers(2**63))
     torch.default_generator.manual_seed(number)
+    cuda_state = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    if cuda_state is not None:
+        torch.cuda.manual_seed(number)
     np.random.seed([number % 2**32, number >> 32])
     random.seed(number)
     try:
         yield
     finally:
         torch.set_rng_state(torch_state)
+        if cuda_state is not None:
+            torch.cuda.set_rng_state(cuda_state)
         np.random.set_state(numpy_state)
         random.setstate(python_state)
 
@@ -47,4 +52,5 @@ def keyed_globals(seed: int, purpose: str, client: str = "", round: int = 0) -> 
 def globals_position() -> object:
     """A value that changes whenever one of the global generators is drawn from."""
     numpy_state: Any = np.random.get_state()
-    return torch.get_rng_state().numpy().tobytes(), numpy_state[1].tobytes(), numpy_state[2:], random.getstate()
+    devices = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    return [state.numpy().tobytes() for state in devices], numpy_state[1].tobytes(), numpy_state[2:], random.getstate()

@@ -43,7 +43,11 @@ class Kind:
 KINDS = {
     "strategy": Kind("strategies", "fedsim.strategies"),
     "client": Kind("clients", "fedsim.clients"),
-    "model": Kind("models", "fedsim.models", provided=("inputs", "outputs", "shape", "task")),
+    "model": Kind(
+        "models",
+        "fedsim.models",
+        provided=("inputs", "outputs", "shape", "task", "encoder", "preparation", "placement"),
+    ),
     "partition": Kind("partitions", "fedsim.data", provided=("labels", "rng")),
     "callback": Kind("callbacks", "fedsim.callbacks"),
 }

@@ -17,6 +17,14 @@ REGISTRY = {
     ),
     "local": Entry("fedsim.strategies.local:Local", "A reference: each client alone"),
     "centralized": Entry("fedsim.strategies.centralized:Centralized", "A reference: all the clients' rows pooled"),
+    "fedtreelora": Entry(
+        "fedsim.strategies.lora.fedtreelora:FedTreeLoRA", "LoRA shared block by block along a tree (Bian et al. 2026)"
+    ),
+    "fedavg-lora": Entry("fedsim.strategies.lora.baselines:FedAvgLora", "One averaged LoRA adapter"),
+    "fedsa": Entry("fedsim.strategies.lora.baselines:FedSA", "LoRA's A is averaged, and B is private"),
+    "feddpa": Entry("fedsim.strategies.lora.baselines:FedDPA", "A global LoRA adapter and a private one"),
+    "fedalt": Entry("fedsim.strategies.lora.baselines:FedALT", "A private LoRA adapter, routed with the others' mean"),
+    "fedlease": Entry("fedsim.strategies.lora.fedlease:FedLEASE", "A LoRA expert for each cluster, and routers"),
 }
 
 

@@ -1,21 +1,22 @@
 """The client half of a method."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedsim.base.scoring import Scores, with_validation
 from fedsim.data.rows import ClientData, Rows
+from fedsim.data.tokens import RESPONSE
 from fedsim.errors import blaming
 from fedsim.exchange.messages import Reply
 from fedsim.models.model import Model
 from fedsim.parts import WEIGHTS, Parts, Weights
 from fedsim.scenario.schema import TrainSettings
+from fedsim.tasks.generation import Generation
 from fedsim.training import plain
 from fedsim.training.plain import Trained
-
-_SCORED_AT_ONCE = 1024
 
 
 class Client:
@@ -35,6 +36,10 @@ class Client:
     """Whether `metrics.accuracy` is the mean over the clients' own models."""
     outputs: tuple[str, ...] = ()
     """The names of the files and folders that `export` adds to the run folder."""
+    keeps_private = False
+    """Whether it keeps to itself the parameters that a model marks as private."""
+    unsavable: str | None = None
+    """Why its weights cannot be saved in the model's own format, such as peft's."""
 
     def setup(self) -> None:
         """Prepare, once `model` and `train` are set. Raise ValueError to refuse the scenario."""
@@ -55,6 +60,10 @@ class Client:
     def penalty(self, weights: Weights, instruction: Parts, state: Parts) -> Tensor | None:
         """A term that is added to each batch's mean loss and left out of `train_loss`. Pure, like `loss`."""
         return None
+
+    def parameter_groups(self, names: list[str], lr: float, instruction: Parts) -> list[dict[str, Any]]:
+        """The optimiser's groups as in torch.optim, with names under `params`. What no group names stays frozen."""
+        return [{"params": names}]
 
     def reply(self, trained: Trained, instruction: Parts, state: Parts) -> Parts:
         """The parts to send after training. This is also the place to update `state`."""
@@ -79,10 +88,17 @@ class Client:
         task = self.model.task
         statistics = task.no_statistics()
         self.model.module.eval()
-        for start in range(0, len(rows), _SCORED_AT_ONCE):
-            part = slice(start, start + _SCORED_AT_ONCE)
+        packaged = self.model.packaged
+        for part in self.model.passes(rows.x, self.train):
             task.count(self.predict(weights, rows.x[part]), rows.y[part], statistics)
+            if packaged and isinstance(task, Generation):
+                references = [packaged.encoder.decode(ids[marks == RESPONSE].tolist()) for ids, marks in rows.x[part]]
+                task.count_texts(packaged.generate(weights, rows.x[part]), references, statistics)
         return Scores.of(task, statistics)
+
+    def report(self, state: Parts) -> Any:
+        """What this client shows of its state after the last round. The strategy finds it in `round.reports`."""
+        return None
 
     def export(self, instruction: Parts, state: Parts, data: ClientData, folder: Path) -> None:
         """Write this client's share of `outputs`, after the last round. The instruction is that of an evaluation."""

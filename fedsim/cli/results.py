@@ -45,7 +45,7 @@ def describe_run(run: Run) -> str:
 def describe_federation(label: str, federation: Federation) -> str:
     settings, partition, plan = federation.settings, federation.partition, federation.plan
     data, sizes = partition.dataset, partition.train.sizes
-    weights = federation.client.model.initial_weights()
+    weights, packaged = federation.client.model.initial_weights(), federation.client.model.packaged
     parameters = sum(weights[name].numel() for name in federation.client.model.parameters)
     path = f"up to {count(plan.chunk, 'client')} in a batch" if plan.is_batched else "one client at a time"
     shifted = settings.partition.model_dump(exclude_defaults=True, exclude_none=True)
@@ -55,9 +55,12 @@ def describe_federation(label: str, federation: Federation) -> str:
         "data": f"{settings.data.source}: {len(data.train):,} training{validation} and {len(data.test):,} test rows "
         f"of shape {data.shape}",
         "task": _task(data.preparation),
+        **({"tokens": _tokens(data.preparation)} if data.preparation.tokenized else {}),
         "partition": f"{_block(shifted)}: {sizes.min():,} to {sizes.max():,} training rows "
         f"a client, median {np.median(sizes):,.0f}",
         "model": f"{_block(settings.model.model_dump())}: {count(parameters, 'parameter')}",
+        **(packaged.facts(settings.train) if packaged else {}),
+        **({"export": f"none, because {federation.client.unsavable}"} if federation.client.unsavable else {}),
         "train": _block({"name": train.pop("optimizer", "sgd")} | train),
         "strategy": _block(settings.strategy.model_dump()),
         "client": _block(settings.client.model_dump()),
@@ -77,11 +80,13 @@ def _aligned(lines: dict[str, str], *heading: tuple[str, str]) -> list[str]:
 
 
 def _block(values: dict[str, Any]) -> str:
-    options = ", ".join(f"{key}={value}" for key, value in values.items() if key != "name")
+    options = ", ".join(f"{key}={value}" for key, value in values.items() if key != "name" and value is not None)
     return f"{values['name']} ({options})" if options else str(values["name"])
 
 
 def _task(preparation: Preparation) -> str:
+    if preparation.task == "generation":
+        return "generation of " + (repr(preparation.label) if preparation.label else "the assistant's turns")
     if preparation.task == "none":
         return "none: the rows have no label"
     if preparation.text:
@@ -91,6 +96,11 @@ def _task(preparation: Preparation) -> str:
         return f"regression of {preparation.label!r}: {spread}"
     positive = "" if preparation.positive is None else f"; {preparation.classes[preparation.positive]!r} is positive"
     return f"classification of {preparation.label!r}: {_some(list(map(repr, preparation.classes)), 12)}{positive}"
+
+
+def _tokens(preparation: Preparation) -> str:
+    columns, cut = " and ".join(map(repr, preparation.tokenized)), count(preparation.truncated_rows, "row")
+    return f"from {columns}: up to {preparation.shape[-1]:,} a row; {cut} cut"
 
 
 def _some(items: list[str], most: int) -> str:

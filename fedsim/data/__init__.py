@@ -13,6 +13,7 @@ NAMED_SETS = {
     "digits": Entry("fedsim.data.named:DIGITS", "1,797 handwritten digits, 8 x 8; comes with scikit-learn"),
     "wine": Entry("fedsim.data.named:WINE", "178 wines, 13 measurements, 3 cultivars; comes with scikit-learn"),
     "diabetes": Entry("fedsim.data.named:DIABETES", "442 patients, a regression; comes with scikit-learn"),
+    "tickets": Entry("fedsim.data.named:TICKETS", "1,024 made-up support tickets from 8 offices; needs no download"),
     "mnist": Entry("fedsim.data.named:MNIST", "70,000 handwritten digits, 28 x 28"),
     "fashion_mnist": Entry("fedsim.data.named:FASHION_MNIST", "70,000 pictures of clothes, 28 x 28"),
     "femnist": Entry("fedsim.data.named:FEMNIST", "Handwritten digits and letters, a client for each of 3,400 writers"),

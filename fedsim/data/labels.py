@@ -69,6 +69,20 @@ def read_labels(table: Table, key: str, settings: DataSettings) -> tuple[Table, 
     return table.take(codes != ABSENT), Labels(task, codes[codes != ABSENT], classes)
 
 
+def read_responses(table: Table, key: str) -> tuple[Table, Labels]:
+    """The rows that have a response. Any text is one, also `none`, so only an empty cell is missing."""
+    keep = _report_unlabelled(table, key, np.array([not text for text in table.texts(key)]))
+    return table.take(keep), Labels("generation", np.zeros(np.count_nonzero(keep), np.int64))
+
+
+def is_free_text(table: Table, key: str) -> bool:
+    """Whether a column has too many different wordings to be classes."""
+    values, is_text = table.parse_numbers(key)
+    sizes = np.bincount(table.categories(key).codes + 1)[1:]
+    is_worded = is_text.sum() > np.count_nonzero(~np.isnan(values))
+    return bool(is_worded and np.count_nonzero(sizes == 1) > max(_FEW, len(table) / 10))
+
+
 def _exactly(text: str) -> str:
     return value_key(text) if is_number(text) else text
 

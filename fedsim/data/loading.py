@@ -1,12 +1,12 @@
 """From a scenario's `data` and `partition` blocks to each client's prepared rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from fedsim.data.assigning import Assigner
-from fedsim.data.labels import Labels, read_labels
+from fedsim.data.labels import Labels, is_free_text, read_labels, read_responses
 from fedsim.data.partition import Partition
 from fedsim.data.preparing import prepare
 from fedsim.data.readers.objects import like_training
@@ -14,6 +14,7 @@ from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet
 from fedsim.data.sources import Origin, find_origin, read_source
 from fedsim.data.spelling import name_key
 from fedsim.data.table import Table
+from fedsim.data.tokens import MESSAGES, USUAL_RESPONSES, Encoder
 from fedsim.errors import SettingError, suggest
 from fedsim.registry import KINDS
 from fedsim.scenario import plugins
@@ -34,7 +35,8 @@ class Loaded:
     code: dict[str, str]
 
 
-def load_partition(settings: Settings, document: Document) -> Loaded:
+def load_partition(settings: Settings, document: Document, encoder: Encoder | None = None) -> Loaded:
+    """`encoder` is that of a model which prepares its own inputs."""
     origin = find_origin("data.source", settings.data.source, document.folder_of("data.source"))
     defaults = origin.named.defaults if origin.named else {}
     data = settings.data.model_copy(
@@ -42,7 +44,10 @@ def load_partition(settings: Settings, document: Document) -> Loaded:
     )
     plugin = _partitioner(settings.partition, origin, document)
     site = plugin.arguments.get("column") or plugin.arguments.get("partition_by")
-    reading = reading_for(data, [data.label or _USUAL_LABELS[0]], [site, data.group, *data.text, *data.categorical])
+    worded = [site, data.group, data.messages, *data.text, *data.categorical]
+    reading = reading_for(data, [data.label or _USUAL_LABELS[0]], worded + [data.label] * (data.task == "generation"))
+    if encoder and encoder.image_side and not data.image_size:
+        reading = replace(reading, image_shape=(encoder.image_side,) * 2)
 
     source, origins = read_source(origin, reading), [origin]
     data.source, test_sheets = origin.stored, source.test if data.test is None else []
@@ -53,12 +58,16 @@ def load_partition(settings: Settings, document: Document) -> Loaded:
         given = read_source(origins[1], like_training(reading, source.sheets))
         data.test, test_sheets = origins[1].stored, given.test or given.sheets
 
-    table, labels = _read_labels(Table([*source.sheets, *test_sheets], data.decimal, data.dates), data)
+    table = Table([*source.sheets, *test_sheets], data.decimal, data.dates)
+    if _is_generation(table, data, encoder):
+        table, labels = _read_responses(table, data)
+    else:
+        table, labels = _read_labels(table, data)
     data.task = labels.task  # type: ignore[assignment]
     is_given_test = table.sheet_of_row >= len(source.sheets)
     _check_test_labels(labels, is_given_test, source.sheets, test_sheets)
     assignment = Assigner(table, labels, is_given_test, data, settings.seed).assign(plugin)
-    partition = prepare(table, labels, assignment, settings.model_copy(update={"data": data}), site)
+    partition = prepare(table, labels, assignment, settings.model_copy(update={"data": data}), site, encoder)
 
     digests = [plugin.digests(), *(found.code.digests() for found in origins if found.code)]
     choice = PartitionChoice.model_validate(plugin.resolved.model_dump() | settings.partition.shifts())
@@ -84,6 +93,44 @@ def _partitioner(choice: PartitionChoice, origin: Origin, document: Document) ->
     if natural and (choice.name == "site" or (choice.name is None and not options)):
         choice = PartitionChoice.model_validate({"name": "site", "column": natural} | options)
     return plugins.resolve("partition", choice, KINDS["partition"].default, document)
+
+
+def _is_generation(table: Table, data: DataSettings, encoder: Encoder | None) -> bool:
+    is_stated = data.task == "generation" or data.messages is not None
+    if data.messages and data.task not in (None, "generation"):
+        raise SettingError("data.messages", f"dialogues are for generation, but data.task is {data.task}. Remove one.")
+    if encoder is None or encoder.image_side:
+        if is_stated:
+            raise SettingError("model", "generation needs a language model. Use `pretrained`, with a causal model.")
+        return False
+    if is_stated or data.task or data.labels or table.has_arrays:
+        return is_stated
+    columns = table.sheets[0].cells
+    label = data.label or next((name for name in (*_USUAL_LABELS, *USUAL_RESPONSES) if name in columns), None)
+    if label is None:
+        return MESSAGES in columns
+    return (data.label is None and label in USUAL_RESPONSES) or is_free_text(
+        table, table.key(label, "data.label names")
+    )
+
+
+def _read_responses(table: Table, data: DataSettings) -> tuple[Table, Labels]:
+    """It fills in `data.label` or `data.messages`."""
+    first = table.sheets[0]
+    if data.messages and (data.label or data.text):
+        raise SettingError(
+            "data.messages", "the dialogues hold prompts and responses. Remove data.text and data.label."
+        )
+    if not data.messages:
+        data.label = data.label or next(
+            (name for name in (*USUAL_RESPONSES, *_USUAL_LABELS) if name in first.cells), None
+        )
+    if data.label:
+        return read_responses(table, table.key(data.label, "data.label names"))
+    if not data.messages and MESSAGES not in first.cells:
+        raise SettingError("data.label", f"name the column of responses. {suggest('', first.headers.values())}")
+    data.messages = data.messages or MESSAGES
+    return table, Labels("generation", np.zeros(len(table), np.int64))
 
 
 def _read_labels(table: Table, data: DataSettings) -> tuple[Table, Labels]:

@@ -16,6 +16,7 @@ from fedsim.data.published import Published
 from fedsim.data.readers.arrays import array_sheet
 from fedsim.data.readers.paths import read_path
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Source, make_sheet
+from fedsim.data.tickets import tickets
 from fedsim.errors import InputError, import_optional
 
 
@@ -89,6 +90,7 @@ def _files(address: str, checksums: dict[str, str]) -> tuple[Published, ...]:
 DIGITS = NamedSet(bundled=_digits)
 WINE = NamedSet(bundled=lambda: _scikit_table("wine"), defaults={"label": "target"})
 DIABETES = NamedSet(bundled=lambda: _scikit_table("diabetes", scaled=False), defaults={"label": "target"})
+TICKETS = NamedSet(bundled=tickets, defaults={"text": ["text"]}, site_column="office")
 MNIST = NamedSet(
     _idx_files(
         "https://ossci-datasets.s3.amazonaws.com/mnist/",  # PyTorch's mirror; the authors' site no longer serves it

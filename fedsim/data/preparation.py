@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from pydantic import BaseModel
 
-from fedsim.data import sheet
+from fedsim.data import sheet, tokens
 from fedsim.data.features import Feature
 from fedsim.data.rows import Indices
 from fedsim.data.summaries import Holdings, usable_spread
@@ -16,6 +16,7 @@ from fedsim.data.table import Table
 from fedsim.errors import InputError
 from fedsim.tasks import IGNORED, Task
 from fedsim.tasks.classification import Classification
+from fedsim.tasks.generation import Generation
 from fedsim.tasks.next_character import NextCharacter
 from fedsim.tasks.regression import Regression
 from fedsim.tasks.unlabelled import Unlabelled
@@ -42,8 +43,17 @@ class Preparation(BaseModel):
     text: str | None = None
     """The column of a next-character task."""
     characters: list[str] = []
+    tokenized: list[str] = []
+    """The columns that a model's own tokenizer reads."""
+    has_messages: bool = False
+    """Whether that is one column of dialogues."""
+    truncated_rows: int = 0
+    rows_per_client: float = 0.0
+    """The mean number of training rows."""
 
     def make_task(self) -> Task:
+        if self.task == "generation":
+            return Generation()
         if self.task == "none":
             return Unlabelled()
         if self.task == "regression":
@@ -63,6 +73,18 @@ class Preparation(BaseModel):
             feature.encode(table, rows, x[:, start : start + feature.width])
             start += feature.width
         return x
+
+    def encode_tokens(
+        self, table: Table, rows: Indices, encoder: tokens.Encoder, with_response: bool
+    ) -> tuple[NDArray[np.int32], int]:
+        """The inputs, and how many rows were cut."""
+        if self.task != "generation":
+            return tokens.encode_texts(table, self.tokenized, rows, encoder)
+        if self.has_messages:
+            dialogues = tokens.read_messages(table, self.tokenized[0], with_response)
+        else:
+            dialogues = tokens.read_instructions(table, self.tokenized, self.label if with_response else None)
+        return tokens.encode_dialogues(table, dialogues, rows, encoder)
 
     def fit_arrays(self, training: NDArray[Any], holdings: Holdings) -> None:
         """`training` holds the rows of `holdings`, in that order."""

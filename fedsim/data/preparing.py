@@ -1,12 +1,13 @@
 """Fitting the preparation to the clients' training rows, and applying it to every row."""
 
+import logging
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedsim.data import shifts
+from fedsim.data import shifts, tokens
 from fedsim.data.assigning import Assignment
 from fedsim.data.audit import audit
 from fedsim.data.features import fit_features
@@ -18,11 +19,16 @@ from fedsim.data.spelling import name_key
 from fedsim.data.splitting import TEST, TRAIN, VALIDATION
 from fedsim.data.summaries import Holdings
 from fedsim.data.table import Table
+from fedsim.data.tokens import Encoder
 from fedsim.errors import SettingError, suggest
 from fedsim.scenario.schema import Settings
 
+logger = logging.getLogger("fedsim")
 
-def prepare(table: Table, labels: Labels, assignment: Assignment, settings: Settings, site: str | None) -> Partition:
+
+def prepare(
+    table: Table, labels: Labels, assignment: Assignment, settings: Settings, site: str | None, encoder: Encoder | None
+) -> Partition:
     """`site` is the column that the clients come from. It fills in `settings.data.normalize`."""
     data, shift, dtype = settings.data, settings.partition, settings.runtime.precision
     order = stable_order(assignment.sides)  # training rows first, so that each side is one slice
@@ -40,6 +46,9 @@ def prepare(table: Table, labels: Labels, assignment: Assignment, settings: Sett
         preparation.fit_characters([texts[row] for row in holdings.rows])
         x, y, text_of_window = preparation.encode_windows([texts[row] for row in order])
         sides, owners = sides[text_of_window], owners[text_of_window]
+    elif encoder and not encoder.image_side:
+        x = _tokenize(table, preparation, order, settings, site, encoder)
+        y = tokens.answers(x) if labels.task == "generation" else y
     elif table.has_arrays:
         x = np.require(table.arrays(order), dtype, ["C", "W"])
         preparation.shape = list(x.shape[1:])
@@ -50,6 +59,13 @@ def prepare(table: Table, labels: Labels, assignment: Assignment, settings: Sett
             audit(table, preparation.features, labels, holdings.rows)
         x = preparation.encode_features(table, order, dtype)
 
+    preparation.rows_per_client = np.count_nonzero(sides == TRAIN) / len(assignment.clients)
+
+    if encoder and encoder.image_side:
+        _check_images(table, x, data.normalize)
+        data.normalize = False
+    if shift.noise and x.dtype.kind == "i":
+        raise SettingError("partition.noise", "tokens are no numbers to add noise to. Remove it.")
     if data.normalize is not None and not table.has_arrays:
         raise SettingError("data.normalize", "it is for images and arrays; a table is always scaled. Remove it.")
     if table.has_arrays and (data.text or data.categorical):
@@ -73,6 +89,29 @@ def prepare(table: Table, labels: Labels, assignment: Assignment, settings: Sett
     )
     dataset = Dataset(train, validation, test, preparation, tuple(data.augment))
     return Partition(dataset, assignment.clients, np.split(owners, edges), settings.seed)
+
+
+def _tokenize(
+    table: Table, preparation: Preparation, order: Indices, settings: Settings, site: str | None, encoder: Encoder
+) -> NDArray[Any]:
+    preparation.tokenized = tokens.text_columns(table, settings.data, _reserved(table, settings, site))
+    preparation.has_messages = settings.data.messages is not None
+    x, preparation.truncated_rows = preparation.encode_tokens(table, order, encoder, with_response=True)
+    preparation.shape = list(x.shape[1:])
+    if cut := preparation.truncated_rows:
+        logger.warning("%s of %s rows are cut to model.max_tokens.", f"{cut:,}", f"{len(x):,}")
+    return x
+
+
+def _check_images(table: Table, x: NDArray[Any], normalize: bool | None) -> None:
+    if x.ndim != 4 or x.shape[1] not in (1, 3) or x.min() < 0 or x.max() > 1:
+        raise SettingError(
+            "model.path",
+            f"it is a model of grey or colour images with pixels from 0 to 1, or whole numbers up to 255, "
+            f"and {table.origin} holds something else. Name another model, or convert the data.",
+        )
+    if normalize:
+        raise SettingError("data.normalize", "the model scales its own pixels. Remove it.")
 
 
 def _reserved(table: Table, settings: Settings, site: str | None) -> set[str]:

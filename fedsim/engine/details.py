@@ -10,7 +10,9 @@ from fedsim.engine.federation import Federation
 from fedsim.errors import CODE_FAILURES, describe
 from fedsim.exchange.round import Round
 from fedsim.exhibits import Exhibit, stored
+from fedsim.parts import copy_parts
 from fedsim.randomness import keyed_globals
+from fedsim.runtimes.sites import Sites
 
 logger = logging.getLogger("fedsim")
 
@@ -41,10 +43,12 @@ def _label_mix(partition: Partition) -> dict[str, Any]:
     return {"clients": [partition.clients[number] for number in numbers], "labels": names, "rows": rows.tolist()}
 
 
-def collect_exhibits(federation: Federation, round: Round) -> list[dict[str, Any]]:
+def collect_exhibits(federation: Federation, sites: Sites, round: Round) -> list[dict[str, Any]]:
     """A fault in the hook costs its exhibits, not the finished run."""
     try:
         with keyed_globals(round.seed, "report", round=round.number):
+            for client in round.clients if federation.client.overrides("report") else ():
+                round.reports |= copy_parts({client: federation.client.report(sites.states.get(client).restore())})
             exhibits = list(federation.strategy.report(round))
         if not all(isinstance(exhibit, Exhibit) for exhibit in exhibits):
             raise TypeError("it must return a list of exhibits, such as fedsim.Table and fedsim.Chart")

@@ -7,12 +7,14 @@ from pathlib import Path
 from fedsim.engine.federation import Federation
 from fedsim.errors import CODE_FAILURES, InputError, RunError, describe
 from fedsim.exchange.round import Round
+from fedsim.files import safe_name
 from fedsim.parts import copy_parts
 from fedsim.randomness import keyed_globals
 from fedsim.runtimes.sites import Sites
 from fedsim.store.folder import OWN_NAMES
 
 _STAGING = "checkpoint/export"
+_GLOBAL = "global"
 
 
 def refuse_to_replace(federation: Federation, folder: Path) -> None:
@@ -28,15 +30,20 @@ def export(federation: Federation, sites: Sites, round: Round, folder: Path) -> 
     if not federation.outputs:
         return
     staging, strategy, client = folder / _STAGING, federation.strategy, federation.client
+    packaged = None if client.unsavable else client.model.packaged
     shutil.rmtree(staging, ignore_errors=True)
     (made := staging / "new").mkdir(parents=True)
     try:
         with keyed_globals(round.seed, "export", round=round.number):
             strategy.export(round, made)
-            for name in round.clients if client.outputs else ():
-                instruction = copy_parts(strategy.instruct_evaluation(round, name))
-                data = sites.partition.data_of(name, round.number)
-                client.export(instruction, sites.states.get(name).restore(), data, made)
+            if packaged and not federation.is_personalised:
+                packaged.save(round.weights, made / packaged.output / _GLOBAL)
+                packaged = None
+            for name in round.clients if client.outputs or packaged else ():
+                instruction, state = copy_parts(strategy.instruct_evaluation(round, name)), sites.states.get(name)
+                client.export(instruction, state.restore(), sites.partition.data_of(name, round.number), made)
+                if packaged:
+                    packaged.save(client.begin(instruction, state.restore()), made / packaged.output / safe_name(name))
     except OSError:
         raise
     except CODE_FAILURES as error:

@@ -15,7 +15,7 @@ from fedsim.engine.method import Method, build_method
 from fedsim.errors import SettingError, blaming
 from fedsim.exchange.round import Round
 from fedsim.models.estimator import Estimator
-from fedsim.models.model import Model, build_model
+from fedsim.models.model import Model, build_model, choose_device, encoder_of, packaged_class
 from fedsim.parts import Weights, tensors_sha256
 from fedsim.randomness import keyed_globals
 from fedsim.runtimes.plan import Plan, make_plan
@@ -41,7 +41,9 @@ class Federation:
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([*self.strategy.outputs, *self.client.outputs]))
+        packaged = self.client.model.packaged
+        saved = [packaged.output] if packaged and not self.client.unsavable else []
+        return tuple(dict.fromkeys([*self.strategy.outputs, *self.client.outputs, *saved]))
 
     def initial_weights(self) -> Weights:
         return self.client.model.initial_weights() if self.strategy.has_global_model else {}
@@ -74,7 +76,8 @@ def build_federation(
         settings = schema.validate(document.values)
         method = build_method(settings, document)
         with blaming("strategy", "reading its defaults"):
-            settings = schema.validate(with_defaults(document.values, method.strategy.defaults()))
+            values = with_defaults(document.values, method.strategy.defaults())
+        settings = schema.validate(with_defaults(values, _model_defaults(schema.validate(values), document)))
         for key, value in (earlier["runtime"] if earlier else autos or {}).items():
             if getattr(settings.runtime, key) == "auto":
                 setattr(settings.runtime, key, value)
@@ -84,15 +87,24 @@ def build_federation(
         return _build(settings, document, method)
 
 
+def _model_defaults(settings: Settings, document: Document) -> dict[str, Any]:
+    packaged = settings.model.name is not None and packaged_class(
+        plugins.resolve("model", settings.model, "", document)
+    )
+    return packaged.defaults(settings.train) if packaged else {}
+
+
 def _build(settings: Settings, document: Document, method: Method) -> Federation:
-    seed, dtype = settings.seed, getattr(torch, settings.runtime.precision)
+    seed = settings.seed
     strategy, client, strategy_plugin, client_plugin = method
-    loaded = load_partition(settings, document)
+    default_model = client.default_model or ("lstm" if settings.data.task == "next-character" else "mlp")
+    model_plugin = plugins.resolve("model", settings.model, default_model, document)
+    if encoder := encoder_of(model_plugin):
+        model_plugin = model_plugin.pin(encoder.pinned())
+    loaded = load_partition(settings, document, encoder)
     partition, preparation = loaded.partition, loaded.partition.dataset.preparation
     cohort = _cohort_size(settings, len(partition.clients))
-    default_model = client.default_model or ("lstm" if preparation.text else "mlp")
-    model_plugin = plugins.resolve("model", settings.model, default_model, document)
-    model = build_model(model_plugin, preparation, seed, dtype)
+    model = build_model(model_plugin, preparation, seed, settings.runtime)
     usual_lr = 0.03 if _wants_small_steps(preparation) else TrainSettings().lr
     if "lr" not in settings.train.model_fields_set:
         settings.train.lr = usual_lr
@@ -101,7 +113,8 @@ def _build(settings: Settings, document: Document, method: Method) -> Federation
         client.bind(model, settings.train)
 
     plan = make_plan(settings.runtime, client, partition, cohort)
-    runtime = {"chunk": plan.chunk, "threads": plan.threads, "workers": plan.workers, "device": "cpu"}
+    runtime: dict[str, Any] = {"chunk": plan.chunk, "threads": plan.threads, "workers": plan.workers}
+    runtime["device"] = choose_device(model_plugin, settings.runtime)
     chosen = {"strategy": strategy_plugin, "client": client_plugin, "model": model_plugin}
     resolved = {key: plugin.resolved for key, plugin in chosen.items()} | {
         "data": loaded.data,
@@ -123,6 +136,10 @@ def _wants_small_steps(preparation: Preparation) -> bool:
 
 
 def _check_trainable(model: Model, client: Client, settings: Settings, usual_lr: float) -> None:
+    if model.packaged and model.packaged.private and not client.keeps_private:
+        raise SettingError(
+            "model.head", f"{type(client).__name__} cannot keep a part of the model to itself. Use shared or frozen."
+        )
     if client.overrides("work"):
         return
     if model.preparation.task == "none" and not client.overrides("loss"):

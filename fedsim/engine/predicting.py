@@ -18,6 +18,7 @@ from fedsim.data.spelling import name_key
 from fedsim.data.table import Table
 from fedsim.engine.restoring import restore_client, restore_method
 from fedsim.errors import InputError, SettingError, blaming
+from fedsim.models.model import Model
 from fedsim.parts import Weights
 from fedsim.scenario import schema
 from fedsim.scenario.document import Overrides, read_document
@@ -26,7 +27,6 @@ from fedsim.store.folder import SCENARIO
 from fedsim.store.result import Run
 
 logger = logging.getLogger("fedsim")
-_ROWS_AT_ONCE = 1024
 _READING_KEYS = ("data.columns", "data.sheet", "data.encoding", "data.decimal", "data.dates")
 
 
@@ -54,24 +54,29 @@ def predict(run: Run, data: Any, overrides: Overrides = (), client_name: str | N
     if not weights:
         raise InputError(f"{run.path}: this run has no model to predict with. Name another run.")
     table = _read(data, settings.data, preparation)
-    rows, dtype = np.arange(len(table)), settings.runtime.precision
+    packaged = client.model.packaged
     with blaming("predict", "running the model"), torch.no_grad():
         if preparation.text:
             outputs = _after_each_text(client, weights, table)
         else:
-            x = (
-                _arrays(table, preparation, dtype)
-                if table.has_arrays
-                else preparation.encode_features(table, rows, dtype)
-            )
-            outputs = torch.cat([client.predict(weights, part) for part in torch.from_numpy(x).split(_ROWS_AT_ONCE)])
+            x = _inputs(client.model, table, settings.runtime.precision)
+            parts = client.model.passes(x, settings.train)
+            order = torch.cat([torch.arange(len(x))[part] for part in parts]).argsort()
+            if packaged and preparation.task == "generation":
+                texts = [text for part in parts for text in packaged.generate(weights, x[part])]
+                return {"prediction": [texts[place] for place in order.tolist()]}
+            outputs = torch.cat([client.predict(weights, x[part]) for part in parts])[order]
     files = {FILE: table.texts(FILE)} if table.has_arrays and FILE in table.sheets[0].cells else {}
     return files | client.model.task.predictions(outputs)
 
 
 def _read(data: Any, settings: DataSettings, preparation: Preparation) -> Table:
     worded = [feature.name for feature in preparation.features if feature.kind != "numeric"]
-    reading = reading_for(settings, [feature.name for feature in preparation.features], [preparation.text, *worded])
+    reading = reading_for(
+        settings,
+        [feature.name for feature in preparation.features],
+        [preparation.text, *preparation.tokenized, *worded],
+    )
     image_shape = tuple(preparation.shape) if len(preparation.shape) == 3 else ()
     reading = replace(reading, optional=name_key(preparation.label or ""), image_shape=image_shape)
     try:
@@ -81,11 +86,22 @@ def _read(data: Any, settings: DataSettings, preparation: Preparation) -> Table:
     if source.test:
         logger.info("The data has a test split, so the predictions are for that.")
     table = Table(source.test or source.sheets, settings.decimal, settings.dates)
-    is_table = bool(preparation.features or preparation.text)
+    is_table = bool(preparation.features or preparation.text or preparation.tokenized)
     if table.has_arrays == is_table:
         forms = ("arrays or images", "a table") if is_table else ("a table", "arrays or images")
         raise InputError(f"{table.origin}: it holds {forms[0]}, but the run was trained on {forms[1]}. Give the same.")
     return table
+
+
+def _inputs(model: Model, table: Table, dtype: str) -> Tensor:
+    preparation, rows = model.preparation, np.arange(len(table))
+    if model.packaged and preparation.tokenized:
+        x, cut = preparation.encode_tokens(table, rows, model.packaged.encoder, with_response=False)
+        if cut:
+            logger.warning("%d of %d rows are cut to model.max_tokens.", cut, len(x))
+    else:
+        x = _arrays(table, preparation, dtype) if table.has_arrays else preparation.encode_features(table, rows, dtype)
+    return torch.from_numpy(x)
 
 
 def _arrays(table: Table, preparation: Preparation, dtype: str) -> Any:

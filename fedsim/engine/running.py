@@ -56,13 +56,20 @@ def run_document(
         if path and holds_checkpoint(path):
             folder = stack.enter_context(claim(path, resume))
             stored = folder.stored_identity()
-            federation = build_federation(document, stored.settings if stored else None, autos)
+            federation = _loaded(build_federation(document, stored.settings if stored else None, autos), document)
         else:  # bad input should leave no folder behind
-            federation = build_federation(document, autos=autos)
+            federation = _loaded(build_federation(document, autos=autos), document)
             folder = stack.enter_context(claim(path or new_folder(document.name), resume))
         run_federation(federation, folder, observer)
         model = (document.values.get("model") or {}).get("name")
         return Run(folder.path, None if isinstance(model, str) else model)
+
+
+def _loaded(federation: Federation, document: Document) -> Federation:
+    if packaged := federation.client.model.packaged:
+        with document.locating(), blaming("model", "loading the weights"):
+            packaged.load()
+    return federation
 
 
 def run_federation(federation: Federation, folder: RunFolder, observer: Observer) -> None:
@@ -89,7 +96,7 @@ def run_federation(federation: Federation, folder: RunFolder, observer: Observer
         resolve_name(RUNTIMES[settings.runtime.name].target)(sites, loop.run)
         metrics = journal.state.figures | loop.final.headline | loop.final.over_clients
         last = federation.round(journal.state.round, journal.state.weights)
-        if exhibits := collect_exhibits(federation, last):
+        if exhibits := collect_exhibits(federation, sites, last):
             folder.write_details(details | {"exhibits": exhibits})
         export(federation, sites, last, folder.path)
         folder.write_model(journal.state)

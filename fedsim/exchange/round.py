@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, SupportsFloat
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import numpy as np
 
@@ -33,6 +33,8 @@ class Round:
     model: "Model | None" = None
     """The network, and in `preparation` the data's columns and classes. Flower's own loop gives none."""
     figures: dict[str, float | None] = field(default_factory=dict, init=False)
+    reports: dict[str, Any] = field(default_factory=dict, init=False)
+    """In `Strategy.report`, what each client's own `report` gave."""
     stopped: bool = field(default=False, init=False)
 
     def rng(self, purpose: str) -> np.random.Generator:

@@ -8,5 +8,6 @@ REGISTRY = {
     "cnn": Entry("fedsim.models.networks:cnn", "Convolutions with max pooling, then fully connected layers"),
     "resnet18": Entry("fedsim.models.resnet:resnet18", "ResNet-18, with BatchNorm or GroupNorm"),
     "lstm": Entry("fedsim.models.lstm:CharacterLstm", "A character LSTM, for the task next-character"),
+    "pretrained": Entry("fedsim.models.pretrained.network:Pretrained", "A transformers model with LoRA adapters"),
     "none": Entry("fedsim.models.networks:none", "No model, for a method that trains none"),
 }

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from numpy.typing import ArrayLike, NDArray
 
@@ -131,8 +132,8 @@ def _series(axes: Axes, chart: Chart) -> None:
     (x, first), *others = chart.columns.items()
     series = {name: _floats(values) for name, values in others}
     y = next(iter(series)) if len(series) == 1 else ""
-    if chart.kind == "heatmap":
-        _heatmap(axes, first, series)
+    if chart.kind in ("heatmap", "groups"):
+        _heatmap(axes, first, series, is_categorical=chart.kind == "groups")
         axes.set_ylabel(one_line(x, 40))
         return
     series = dict(list(series.items())[: len(_COLOURS)])
@@ -153,13 +154,24 @@ def _series(axes: Axes, chart: Chart) -> None:
         _finish(axes, y, x, handles, list(series), grid="x")
 
 
-def _heatmap(axes: Axes, rows: Sequence[object], series: Mapping[str, NDArray[np.float64]]) -> None:
+def _heatmap(
+    axes: Axes, rows: Sequence[object], series: Mapping[str, NDArray[np.float64]], is_categorical: bool
+) -> None:
     names = list(series)
     down, across = _evenly(len(rows), _POINTS_AT_MOST), _evenly(len(names), _POINTS_AT_MOST)
     values = np.column_stack([series[names[column]][down] for column in across])
-    axes.figure.colorbar(axes.imshow(values, aspect="auto", interpolation="none"), ax=axes)
+    if is_categorical:
+        shades = ListedColormap(_COLOURS)
+        axes.imshow(values % shades.N, cmap=shades, vmin=-0.5, vmax=shades.N - 0.5, aspect="auto", interpolation="none")
+        axes.vlines(np.arange(1, len(across)) - 0.5, -0.5, len(down) - 0.5, color="white", linewidth=1)
+        for (row, column), value in np.ndenumerate(values) if max(values.shape) <= NAMED_AT_MOST else ():
+            axes.text(column, row, f"{value:g}", color="white", fontsize=7, ha="center", va="center")
+    else:
+        axes.figure.colorbar(axes.imshow(values, aspect="auto", interpolation="none"), ax=axes)
     ticks = _evenly(len(across), 10)
-    axes.set_xticks(ticks, [one_line(names[across[tick]], 12) for tick in ticks], rotation=90)
+    axes.set_xticks(
+        ticks, [one_line(names[across[tick]], 12) for tick in ticks], rotation=90 * (max(map(len, names)) > 3)
+    )
     name_rows(axes, [rows[row] for row in down])
 
 

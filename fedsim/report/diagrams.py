@@ -35,10 +35,8 @@ def graph(axes: Axes, exhibit: Graph) -> None:
 
 def tree(axes: Axes, exhibit: Tree) -> None:
     """Leaves down the side, and each merge at its height across."""
-    members = [[leaf] for leaf in range(len(exhibit.leaves))]
-    for first, second, _ in exhibit.merges:
-        members.append(members[first] + members[second])
-    at = {leaf: (0.0, float(row)) for row, leaf in enumerate(members[-1])}
+    order = exhibit.order()
+    at = {leaf: (0.0, float(row)) for row, leaf in enumerate(order)}
     lines = []
     for node, (first, second, height) in enumerate(exhibit.merges, start=len(exhibit.leaves)):
         lines.append([at[first], (height, at[first][1]), (height, at[second][1]), at[second]])
@@ -46,4 +44,4 @@ def tree(axes: Axes, exhibit: Tree) -> None:
     axes.add_collection(LineCollection(lines, linewidths=1.1, colors=colour(0)))
     axes.set_xlim(0, 1.04 * max((height for *_, height in exhibit.merges), default=0) or 1)
     axes.set_xlabel("distance")
-    name_rows(axes, [exhibit.leaves[leaf] for leaf in members[-1]])
+    name_rows(axes, [exhibit.leaves[leaf] for leaf in order])

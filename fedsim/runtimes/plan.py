@@ -55,7 +55,7 @@ def make_plan(settings: RuntimeSettings, client: Client, partition: Partition, c
 
     side_by_side = math.ceil(cohort / chunk) if is_batched and not survey.draws else 1
     useful = client_bytes * (min(chunk, cohort) if is_batched else 1) // _BYTES_PER_THREAD
-    if client.overrides("work"):
+    if client.overrides("work") or client.model.packaged:
         useful = cores()  # its size is unknown
     threads = max(min(cores() // side_by_side, useful), 1) if settings.threads == "auto" else settings.threads
     workers = max(min(cores() // threads, side_by_side), 1) if settings.workers == "auto" else settings.workers
@@ -63,8 +63,12 @@ def make_plan(settings: RuntimeSettings, client: Client, partition: Partition, c
 
 
 def _obstacle(client: Client, survey: _Survey) -> str | None:
-    if client.overrides("work"):
-        return f"{type(client).__name__} has its own `work`"
+    if client.model.packaged:
+        return client.model.packaged.obstacle
+    if own_hook := next(filter(client.overrides, ("work", "parameter_groups")), None):
+        return f"{type(client).__name__} has its own `{own_hook}`"
+    if client.train.micro_batch:
+        return "train.micro_batch limits the rows in memory"
     if isinstance(client.model.module, Estimator):
         return "a scikit-learn estimator fits itself"
     if any(isinstance(layer, nn.RNNBase) for layer in client.model.module.modules()):
@@ -73,7 +77,7 @@ def _obstacle(client: Client, survey: _Survey) -> str | None:
 
 
 def _survey(model: Model, two_rows: Tensor) -> _Survey:
-    if not model.names:
+    if not model.names or model.packaged:
         return _Survey()
     values = [two_rows[0].numel()]
 

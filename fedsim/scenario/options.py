@@ -2,19 +2,24 @@
 
 import inspect
 import json
+import os
 import sys
 import typing
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
-from fedsim.errors import SettingError, brief
+from fedsim.errors import SettingError, brief, suggest
 from fedsim.files import absolute
-from fedsim.scenario.schema import explain
+from fedsim.scenario.schema import Block, explain
 
 _EMPTY = inspect.Parameter.empty
+_MAY_BE_PATH = "a path if it exists or starts like one"
+
+NameOrPath = Annotated[str, _MAY_BE_PATH]
+"""An option that becomes an absolute path where it is one."""
 
 
 def parameters_of(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
@@ -61,13 +66,29 @@ def check_option(key: str, parameter: inspect.Parameter, value: Any, folder: Pat
         adapter = TypeAdapter(list[parameter.annotation], config=ConfigDict(arbitrary_types_allowed=True))  # type: ignore[name-defined]
         (argument,) = adapter.validate_json(f"[{text}]", strict=True)
     except ValidationError as error:
-        raise SettingError(key, explain(error.errors())) from None
+        raise _refusal(key, parameter, error.errors()) from None
     except PydanticUserError:  # a type that pydantic cannot check is left to the constructor
         return value, value
     if isinstance(argument, Path):
         argument = absolute(argument, folder)
         return argument, str(argument)
+    may_be_path = _MAY_BE_PATH in getattr(parameter.annotation, "__metadata__", ())
+    if may_be_path and (value.startswith((".", "~", "/")) or os.path.exists(absolute(value, folder))):
+        return (str(absolute(value, folder)),) * 2
     return argument, value
+
+
+def _refusal(key: str, parameter: inspect.Parameter, problems: list[Any]) -> SettingError:
+    """At the inner key, where the option is a block of its own."""
+    forms = typing.get_args(getattr(parameter.annotation, "__origin__", None)) or [parameter.annotation]
+    block = next((form for form in forms if inspect.isclass(form) and issubclass(form, Block)), None)
+    first = min(problems, key=lambda problem: problem["type"] != "extra_forbidden")
+    if block is None or len(first["loc"]) < 2:
+        return SettingError(key, explain(problems))
+    inner = first["loc"][1]
+    if first["type"] == "extra_forbidden":
+        return SettingError(f"{key}.{inner}", f"unknown key. {suggest(str(inner), block.model_fields)}")
+    return SettingError(f"{key}.{inner}", explain([problem for problem in problems if problem["loc"][1] == inner]))
 
 
 def stored_default(parameter: inspect.Parameter) -> dict[str, Any]:

@@ -48,6 +48,11 @@ class Plugin:
     def digests(self) -> dict[str, str]:
         return self.code.digests()
 
+    def pin(self, options: dict[str, Any]) -> "Plugin":
+        """With options whose values were found out, such as the version that a name stands for today."""
+        resolved = Choice.model_validate(self.resolved.model_dump() | options)
+        return Plugin(self.key, self.code, self.arguments | options, resolved)
+
 
 def find_code(key: str, name: Any, folder: Path, place: str = "") -> Code:
     """Find a registered name, `file.py:Name` or `package.module:Name`. A class or function stands for itself."""

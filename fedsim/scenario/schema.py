@@ -71,7 +71,7 @@ class DataSettings(Block):
         description="A named set, a file, a folder, a pattern, a list of files, or `./file.py:function`."
     )
     label: Name | None = Field(default=None, description="The column to predict. Default: one called `label` or `y`.")
-    task: Literal["classification", "regression", "next-character", "none"] | None = Field(
+    task: Literal["classification", "regression", "next-character", "generation", "none"] | None = Field(
         default=None, description="Default: inferred from the label. `none` reads rows with no label, unscaled."
     )
     test: Annotated[Any, AfterValidator(_share_or_source)] = Field(
@@ -87,6 +87,7 @@ class DataSettings(Block):
     )
     positive: Name | None = Field(default=None, description="The label of interest. Default: the second of two.")
     text: Names = Field(default=[], description="Columns of free text.")
+    messages: Name | None = Field(default=None, description="A column of dialogues, each a list of `{role, content}`.")
     categorical: Names = Field(default=[], description="Columns to read as categories even if they hold numbers.")
     drop: Names = Field(default=[], description="Columns to ignore.")
     columns: Names = Field(default=[], description="The names of the columns, for files with no header.")
@@ -151,6 +152,9 @@ class TrainSettings(Block):
     )
     schedule: Schedule = Field(default=Schedule(), description="The learning rate over the rounds.")
     batch_size: Count | Literal["full"] = Field(default=10, description="Rows in a step.")
+    micro_batch: Count | None = Field(
+        default=None, description="Rows in memory at once. A step accumulates the gradients of such parts."
+    )
     epochs: Annotated[int, Field(ge=1, le=100_000)] = Field(
         default=1, description="Passes over a client's rows in a round."
     )
@@ -211,7 +215,9 @@ class RuntimeSettings(Block):
     chunk: Count | Literal["auto"] = Field(
         default="auto", description="Clients that train as one batch. It can change the last digits."
     )
-    device: Literal["auto", "cpu"] = Field(default="auto", description="Where the tensors are.")
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        default="auto", description="Where a `pretrained` backbone runs. Other models run on the CPU."
+    )
     precision: Literal["float32", "float64"] = Field(default="float32", description="Of the data and the weights.")
     vectorize: bool = Field(default=True, description="`false` trains one client at a time.")
     state_memory_mb: Annotated[float, Field(ge=0)] = Field(

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import safetensors.torch
-import torch
 from safetensors import SafetensorError
 from torch import nn
 
@@ -135,8 +134,10 @@ class Run:
         with document.locating():
             settings = schema.validate(document.values)
             plugin = plugins.resolve("model", settings.model, "", document)
-            dtype = getattr(torch, settings.runtime.precision)
-            model = build_model(plugin, self.preparation, settings.seed, dtype)
+            settings.runtime.device = (
+                "auto" if settings.runtime.device == "cuda" else "cpu"
+            )  # this machine may have none
+            model = build_model(plugin, self.preparation, settings.seed, settings.runtime)
         shapes = [
             {name: tensor.shape for name, tensor in own.items()} for own in (model.initial_weights(), self.weights)
         ]

@@ -9,7 +9,21 @@ IGNORED = -100
 """A target that only pads a window."""
 
 LOWER_IS_BETTER = frozenset({"loss", "rmse", "mae", "perplexity"})
-HIGHER_IS_BETTER = frozenset({"accuracy", "macro_f1", "auc", "sensitivity", "specificity", "pr_auc", "r2"})
+HIGHER_IS_BETTER = frozenset(
+    {
+        "accuracy",
+        "macro_f1",
+        "auc",
+        "sensitivity",
+        "specificity",
+        "pr_auc",
+        "r2",
+        "rouge1",
+        "rouge2",
+        "rougeL",
+        "token_accuracy",
+    }
+)
 
 Statistics = dict[str, Tensor]
 """Counts and sums in float64. Those of several clients add up to those of all their rows."""

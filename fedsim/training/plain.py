@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -39,23 +39,37 @@ def trainable_names(start: Weights, model: Model) -> list[str]:
     return [name for name, tensor in start.items() if name not in model.buffers and tensor.is_floating_point()]
 
 
-def train(client: "Client", instruction: Parts, state: Parts, data: ClientData) -> Trained:
+def train(client: "Client", instruction: Parts, state: Parts, data: ClientData, steps: int | None = None) -> Trained:
+    """`steps` replaces the scenario's own number of epochs or steps."""
+    settings = client.train.model_copy(update={"steps": steps}) if steps else client.train
     weights, lr = map_tensors(own, client.begin(instruction, state)), client.train.lr_in(data.round)
     module = client.model.module.train()
     if isinstance(module, Estimator):
         return _fit_estimator(client, module, weights, data)
-    parameters = [weights[name].requires_grad_() for name in trainable_names(weights, client.model)]
-    optimizer = _optimizer(parameters, client.train, lr)
+    groups = [
+        group | {"params": [weights[name].requires_grad_() for name in group["params"]]}
+        for group in client.parameter_groups(trainable_names(weights, client.model), lr, instruction)
+    ]
+    optimizer = _optimizer(groups, settings, lr)
     steps, rows, total = 0, 0, 0.0
-    for batch in _batches(data, client.train):
-        with torch.enable_grad(), _tolerating_one_row(module, batch):
-            loss = client.loss(weights, batch, instruction, state).mean()
-            penalty = client.penalty(weights, instruction, state)
-            optimizer.zero_grad()
-            (loss if penalty is None else loss + penalty).backward()
+    for batch in _batches(data, settings):
+        optimizer.zero_grad()
+        for number, part in enumerate(_parts(batch, settings.micro_batch)):
+            with torch.enable_grad(), _tolerating_one_row(module, part):
+                loss = client.loss(weights, part, instruction, state).mean()
+                penalty = None if number else client.penalty(weights, instruction, state)
+                share = loss if part is batch else loss * (len(part) / len(batch))
+                (share if penalty is None else share + penalty).backward()
+            total += loss.item() * len(part)
         optimizer.step()
-        steps, rows, total = steps + 1, rows + len(batch), total + loss.item() * len(batch)
+        steps, rows = steps + 1, rows + len(batch)
     return Trained(map_tensors(Tensor.detach, weights), steps, lr, total / rows, data)
+
+
+def _parts(batch: Rows, size: int | None) -> list[Rows]:
+    if size is None or size >= len(batch):
+        return [batch]
+    return [Rows(x, y) for x, y in zip(batch.x.split(size), batch.y.split(size), strict=True)]
 
 
 def _batches(data: ClientData, settings: TrainSettings) -> Iterator[Rows]:
@@ -66,7 +80,7 @@ def _batches(data: ClientData, settings: TrainSettings) -> Iterator[Rows]:
         yield vary(batch, numbers[: len(batch)], data.augment) if data.augment else batch
 
 
-def _optimizer(parameters: list[Tensor], settings: TrainSettings, lr: float) -> torch.optim.Optimizer:
+def _optimizer(parameters: list[dict[str, Any]], settings: TrainSettings, lr: float) -> torch.optim.Optimizer:
     if settings.optimizer == "sgd":
         return torch.optim.SGD(parameters, lr, settings.momentum, weight_decay=settings.weight_decay)
     adam = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam

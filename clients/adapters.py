@@ -1,0 +1,134 @@
+"""The clients of the methods that personalise LoRA adapters. The mixing itself is in models/pretrained/experts.py."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from fedsim.base.client import Client
+from fedsim.base.scoring import Scores
+from fedsim.data.rows import ClientData
+from fedsim.errors import SettingError
+from fedsim.exchange.messages import Reply
+from fedsim.models.model import Model
+from fedsim.models.pretrained.experts import FROZEN_A, ROUTER, SHARE, A, B, as_frozen, is_frozen, share_name
+from fedsim.models.pretrained.network import Pretrained
+from fedsim.parts import WEIGHTS, Parts, Weights
+from fedsim.training import plain
+from fedsim.training.plain import Trained
+
+FROZEN, TASK = "frozen", "task"
+"""The parts of an instruction besides `weights`: experts to hold still, and a JSON object with these keys:
+
+    send        the endings of the names of the tensors to send back
+    warm_to     train alone until this many rounds of warm-up are done; `equal_steps` gives all the same steps
+    share       where the trained expert's share starts; `share_lr` is the rate of its logit, or 0 to fix it
+    evaluate    use the model of the last training; `also` scores that model beside the one received
+"""
+_LAST, _WARMED = "last", "warmed"
+
+
+def adapters_of(model: Model | None) -> Pretrained:
+    if model is None or not isinstance(model.module, Pretrained):
+        raise SettingError(
+            "model", "this method trains LoRA adapters. Use `model: {name: pretrained, path: HUB_NAME_OR_FOLDER}`."
+        )
+    return model.module
+
+
+def new_routers(adapters: Pretrained, scores: int) -> Weights:
+    dtype = next(adapters.parameters()).dtype
+    return {
+        matrix.name + ROUTER: nn.Linear(matrix.inputs, scores, bias=False, dtype=dtype).weight.detach()
+        for matrix in adapters.matrices
+    }
+
+
+class AdapterClient(Client):
+    """Goes on from its last model, with whatever the server sends put in its place. So all the rest is private."""
+
+    keeps_private = True
+
+    def setup(self) -> None:
+        adapters_of(self.model)
+
+    def begin(self, instruction: Parts, state: Parts) -> Weights:
+        task, last = instruction[TASK], state.get(_LAST, {})
+        if task.get("evaluate") and last:
+            return dict(last)
+        kept = {name: tensor for name, tensor in last.items() if not is_frozen(name)}
+        weights = self.model.initial_weights() | kept | instruction.get(WEIGHTS, {}) | instruction.get(FROZEN, {})
+        return self.gates(weights, task) | weights
+
+    def gates(self, weights: Weights, task: dict[str, Any]) -> Weights:
+        """Starting values for what mixes the experts."""
+        return {
+            share_name(matrix.block): weights[matrix.name + A].new_tensor(task["share"]).logit()
+            for matrix in adapters_of(self.model).matrices
+            if matrix.name + FROZEN_A in weights
+        }
+
+    def parameter_groups(self, names: list[str], lr: float, instruction: Parts) -> list[dict[str, Any]]:
+        groups: list[dict[str, Any]] = [{"params": [n for n in names if not is_frozen(n) and not n.startswith(SHARE)]}]
+        shares, share_lr = [name for name in names if name.startswith(SHARE)], instruction[TASK].get("share_lr")
+        return groups + [{"params": shares, "lr": share_lr, "weight_decay": 0.0}] * bool(shares and share_lr)
+
+    def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
+        task, steps = instruction[TASK], None
+        if "warm_to" in task:  # a client that has missed rounds of the warm-up makes them up
+            rounds, state[_WARMED] = task["warm_to"] - state.get(_WARMED, 0), task["warm_to"]
+            if rounds <= 0:
+                return Reply(_to_send(self.begin(instruction, state), task), len(data.train))
+            rows = round(self.model.preparation.rows_per_client) if task["equal_steps"] else len(data.train)
+            steps = rounds * (self.train.steps or self.train.epochs * math.ceil(rows / self.train.batch_rows(rows)))
+        trained = plain.train(self, instruction, state, data, steps)
+        return Reply(self.reply(trained, instruction, state), len(data.train), trained.loss)
+
+    def reply(self, trained: Trained, instruction: Parts, state: Parts) -> Parts:
+        state[_LAST] = trained.weights
+        return _to_send(trained.weights, instruction[TASK])
+
+    def evaluate(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
+        figures = super().evaluate(instruction, state, data)
+        if (prefix := instruction[TASK].get("also")) and isinstance(figures, Scores):
+            own = self.score(self.begin(instruction | {TASK: {"evaluate": True}}, state), data.test)
+            figures.update({prefix + name: own[name] for name in (self.model.task.main_figure, "loss") if name in own})
+        return figures
+
+    def report(self, state: Parts) -> dict[str, float]:
+        """The trained expert's share in each block that has one."""
+        shares = {name: logit for name, logit in state.get(_LAST, {}).items() if name.startswith(SHARE)}
+        return {name.removeprefix(SHARE): float(logit.sigmoid()) for name, logit in shares.items()}
+
+
+class RoutedClient(AdapterClient):
+    """Mixes its experts token by token. Unless the server sends routers, it draws its own, with a score an expert."""
+
+    unsavable = "a router mixes the experts for each token, which no LoRA adapter can; use `fedsim predict --client`"
+
+    def gates(self, weights: Weights, task: dict[str, Any]) -> Weights:
+        others = next((len(tensor) for name, tensor in weights.items() if name.endswith(FROZEN_A)), 0)
+        if not others or any(name.endswith(ROUTER) for name in weights):
+            return {}
+        routers = new_routers(adapters_of(self.model), 1 + others)
+        # A client that has not trained yet mixes equally, so that its figures and predictions repeat.
+        return {name: torch.zeros_like(router) for name, router in routers.items()} if task.get("evaluate") else routers
+
+
+class DualClient(AdapterClient):
+    """Trains the global adapter alone and sends it. Then it freezes that, and trains its private one in the mix."""
+
+    def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
+        shared = plain.train(self, instruction, state, data)
+        factors = {name for name in shared.weights if name.endswith((A, B))}
+        head = {name: shared.weights[name] for name in self.model.names if name not in factors}
+        mixed = {WEIGHTS: head, FROZEN: as_frozen([shared.weights]), TASK: instruction[TASK]}
+        personal = plain.train(self, mixed, state, data)
+        state[_LAST] = personal.weights
+        return Reply(_to_send(shared.weights, instruction[TASK]), len(data.train), personal.loss)
+
+
+def _to_send(weights: Weights, task: dict[str, Any]) -> Parts:
+    sent = {name: tensor for name, tensor in weights.items() if name.endswith(tuple(task["send"]))}
+    return {WEIGHTS: sent} if sent else {}

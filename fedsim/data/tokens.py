@@ -1,0 +1,148 @@
+"""Text as the tokens of a model that brings its own tokenizer."""
+
+import json
+import logging
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim.data import sheet
+from fedsim.data.rows import Indices
+from fedsim.data.table import Table
+from fedsim.errors import InputError, SettingError, brief, suggest
+from fedsim.scenario.schema import DataSettings
+from fedsim.tasks import IGNORED
+
+logger = logging.getLogger("fedsim")
+
+PADDING = -1
+PROMPT, EARLIER, RESPONSE = range(3)
+"""The marks of a dialogue's tokens: what the model is given, its earlier turns, and its last one."""
+MESSAGES = "messages"
+USUAL_RESPONSES = ("output", "response", "completion", "answer")
+_USUAL_TEXTS = ("instruction", "prompt", "question", "text", "sentence")
+_USUAL_CONTEXTS = ("input", "context")
+_ROWS_AT_ONCE = 4096
+
+Dialogue = list[dict[str, str]]
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    marks: list[int]
+    """For each token, which text of a pair it is from, or its part in a dialogue."""
+    is_cut: bool
+
+
+class Encoder:
+    """How a model wants its inputs. One with an `image_side` takes images in [0, 1], and no text."""
+
+    image_side: int | None = None
+
+    def pinned(self) -> dict[str, Any]:
+        """The model's options as they turned out, for the resolved scenario."""
+        return {}
+
+    def encode_texts(self, columns: Sequence[Sequence[str]]) -> list[Tokens]:
+        """One column, or the two of a pair."""
+        raise NotImplementedError
+
+    def encode_dialogues(self, dialogues: Sequence[Dialogue]) -> list[Tokens]:
+        raise NotImplementedError
+
+    def decode(self, ids: Sequence[int]) -> str:
+        raise NotImplementedError
+
+
+def text_columns(table: Table, data: DataSettings, reserved: Collection[str]) -> list[str]:
+    """The columns that the model reads: those of `data.text`, or else those with the usual names."""
+    if table.has_arrays:
+        raise SettingError("model.path", f"it is a model of text, but {table.origin} holds arrays. Name another.")
+    first = table.sheets[0]
+    free = {key: header for key, header in first.headers.items() if key not in reserved}
+    usual = [[name for name in names if name in free][:1] for names in (_USUAL_TEXTS, _USUAL_CONTEXTS)]
+    names = [data.messages] if data.messages else data.text or usual[0] + usual[1] * (data.task == "generation")
+    if not names:
+        raise SettingError("data.text", f"name the column of {first.origin} to read. {suggest('', free.values())}")
+    if len(names) > 2 and data.task != "generation":
+        raise SettingError("data.text", f"it names {len(names)} columns, but the model reads one text or a pair.")
+    keys = [table.key(name, f"data.{'messages' if data.messages else 'text'} names") for name in names]
+    if unused := [header for key, header in free.items() if key not in keys]:
+        logger.info("The model reads only %s, and not %s.", brief(list(names)), brief(unused))
+    return [table.header(key) for key in keys]
+
+
+def encode_texts(table: Table, columns: list[str], rows: Indices, encoder: Encoder) -> tuple[NDArray[np.int32], int]:
+    """(rows, 2, tokens) with each token's id and mark, and how many rows were cut."""
+    texts = [table.texts(table.key(name, "the model needs")) for name in columns]
+    return _stacked(
+        table, [encoder.encode_texts([[own[row] for row in part] for own in texts]) for part in _parts(rows)]
+    )
+
+
+def encode_dialogues(
+    table: Table, dialogues: list[Dialogue], rows: Indices, encoder: Encoder
+) -> tuple[NDArray[np.int32], int]:
+    return _stacked(table, [encoder.encode_dialogues([dialogues[row] for row in part]) for part in _parts(rows)])
+
+
+def answers(x: NDArray[np.int32]) -> NDArray[np.int64]:
+    """The tokens that the model is to give, moved to the front of each row. None predicts the very first."""
+    ids, is_answer = x[:, 0, 1:], x[:, 1, 1:] != PROMPT
+    order = np.argsort(~is_answer, axis=1, kind="stable")[:, : is_answer.sum(axis=1).max()]
+    return np.where(np.take_along_axis(is_answer, order, 1), np.take_along_axis(ids, order, 1), IGNORED).astype(
+        np.int64
+    )
+
+
+def read_instructions(table: Table, columns: list[str], response: str | None) -> list[Dialogue]:
+    """The columns, one paragraph each, as the user's turn."""
+    texts = zip(*(table.texts(table.key(name, "the model needs")) for name in columns), strict=True)
+    dialogues = [[{"role": "user", "content": "\n\n".join(filter(None, row))}] for row in texts]
+    for dialogue, text in zip(
+        dialogues, table.texts(table.key(response, "data.label names")) if response else (), strict=False
+    ):
+        dialogue.append({"role": "assistant", "content": text})
+    return dialogues
+
+
+def read_messages(table: Table, column: str, needs_response: bool) -> list[Dialogue]:
+    """A cell is a list of {role, content}, or that list as JSON text."""
+    key = table.key(column, "the model needs")
+    cells = [cell for own in table.sheets for cell in own.cells[key].to_pylist()]
+    dialogues = []
+    for row, cell in enumerate(cells):
+        try:
+            turns = json.loads(cell) if isinstance(cell, str) else cell
+            dialogue = [{"role": turn["role"], "content": turn["content"]} for turn in turns]
+            is_sound = bool(dialogue) and all(isinstance(text, str) for turn in dialogue for text in turn.values())
+        except (ValueError, TypeError, KeyError, RecursionError):
+            is_sound = False
+        place = f"{table.where(row)}, column {column!r}" if not is_sound or needs_response else ""
+        if not is_sound:
+            raise InputError(f'{place}: not a dialogue. Write it as [{{"role": "user", "content": "Hello"}}, ...].')
+        if needs_response and (len(dialogue) < 2 or dialogue[-1]["role"] != "assistant"):
+            raise InputError(f"{place}: there is nothing to learn. End it with a prompt and an assistant's turn.")
+        dialogues.append(dialogue)
+    return dialogues
+
+
+def _parts(rows: Indices) -> list[list[int]]:
+    return [rows[start : start + _ROWS_AT_ONCE].tolist() for start in range(0, len(rows), _ROWS_AT_ONCE)]
+
+
+def _stacked(table: Table, parts: list[list[Tokens]]) -> tuple[NDArray[np.int32], int]:
+    rows = [row for part in parts for row in part]
+    width = max(len(row.ids) for row in rows)
+    if len(rows) * width * 8 > sheet.MAX_BYTES:
+        raise InputError(
+            f"{table.origin}: {len(rows):,} rows of up to {width:,} tokens would pass the limit of "
+            f"{sheet.MAX_BYTES >> 30} GiB. Use fewer rows, or lower model.max_tokens."
+        )
+    x = np.zeros((len(rows), 2, width), np.int32)
+    x[:, 0] = PADDING
+    for place, row in enumerate(rows):
+        x[place, :, : len(row.ids)] = row.ids, row.marks
+    return x, sum(row.is_cut for row in rows)

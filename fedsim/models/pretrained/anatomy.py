@@ -1,0 +1,95 @@
+"""A transformer's blocks, matrices and head, found from its modules and not from a list of architectures."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from fedsim.errors import SettingError, suggest
+
+_QUERY_OR_VALUE = re.compile(r"(query|value|[qv])(_proj|_lin)?|w[qv]")
+_FUSED = re.compile(r"c_attn|query_key_value|w?qkv(_proj)?|in_proj", re.IGNORECASE)
+ALL = "all"
+
+
+@dataclass(frozen=True)
+class Matrix:
+    name: str
+    inputs: int
+    outputs: int
+    has_bias: bool
+    is_transposed: bool
+    """GPT-2 stores its matrices as inputs by outputs."""
+    block: int | None
+    """From 0 at the input. None outside the blocks."""
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    blocks: tuple[str, ...]
+    matrices: tuple[Matrix, ...]
+    """Those in the blocks."""
+    head: tuple[Matrix, ...]
+    """A classifier's layers after the backbone. A language model's output layer is part of the backbone."""
+    parameters: int
+
+    @classmethod
+    def of(cls, network: Any, has_head: bool) -> "Anatomy":
+        blocks = _blocks(network)
+        places = {name: place for place, name in enumerate(blocks)}
+        backbone = set(network.base_model.modules())
+        matrices, head = [], []
+        for name, module in network.named_modules():
+            if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D":
+                is_transposed = not isinstance(module, nn.Linear)
+                sides = (module.nx, module.nf) if is_transposed else (module.in_features, module.out_features)
+                prefixes = (name[: dot.start()] for dot in re.finditer(r"\.", name))
+                block = next((places[prefix] for prefix in prefixes if prefix in places), None)
+                matrix = Matrix(name, *sides, module.bias is not None, is_transposed, block)
+                if block is not None:
+                    matrices.append(matrix)
+                elif has_head and module not in backbone:
+                    head.append(matrix)
+        if not matrices:
+            raise SettingError(
+                "model.path",
+                f"{type(network).__name__} has no blocks of linear layers for LoRA to adapt. Name a transformer.",
+            )
+        parameters = sum(tensor.numel() for tensor in network.parameters())
+        return cls(tuple(blocks), tuple(matrices), tuple(head), parameters)
+
+    def targets(self, wanted: Sequence[str] | str | None) -> tuple[Matrix, ...]:
+        """A name matches the end of a matrix's path. By default query and value, or the matrix that holds both."""
+        if wanted == ALL:
+            return self.matrices
+        known = list(dict.fromkeys(_last(matrix.name) for matrix in self.matrices))
+        if not wanted:
+            wanted = [*filter(_QUERY_OR_VALUE.fullmatch, known)] or [*filter(_FUSED.fullmatch, known)]
+        if not wanted:
+            raise SettingError("model.lora.targets", f"no matrix looks like a query. {suggest('', known)}")
+        chosen: set[Matrix] = set()
+        for name in [wanted] if isinstance(wanted, str) else wanted:
+            matches = {matrix for matrix in self.matrices if f".{matrix.name}".endswith(f".{name}")}
+            if not matches:
+                raise SettingError(
+                    "model.lora.targets", f"the model's blocks have no matrix {name!r}. They have: {', '.join(known)}."
+                )
+            chosen |= matches
+        return tuple(matrix for matrix in self.matrices if matrix in chosen)
+
+
+def _blocks(network: nn.Module) -> list[str]:
+    """The members of the outermost lists of modules, in the order in which the model holds them."""
+    lists: list[str] = []
+    blocks: list[str] = []
+    for name, module in network.named_modules():
+        if isinstance(module, nn.ModuleList) and not name.startswith(tuple(lists)):
+            lists.append(f"{name}.")
+            blocks += [f"{name}.{place}" for place in range(len(module))]
+    return blocks
+
+
+def _last(name: str) -> str:
+    return name.rpartition(".")[2]

@@ -1,0 +1,189 @@
+"""The frozen network, held once in a process. It keeps nothing of any client: a call brings its own weights."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import dropout, linear
+from torch.utils.checkpoint import checkpoint
+
+from fedsim.errors import SettingError, import_optional
+from fedsim.models.pretrained import experts
+from fedsim.models.pretrained.anatomy import Anatomy, Matrix
+from fedsim.models.pretrained.source import Source
+from fedsim.parts import Weights
+from fedsim.randomness import keyed_globals
+
+logger = logging.getLogger("fedsim")
+
+CAUSAL, TEXT_CLASSIFIER, IMAGE_CLASSIFIER = "CausalLM", "SequenceClassification", "ImageClassification"
+
+
+@dataclass(frozen=True)
+class Design:
+    """All that decides the frozen network."""
+
+    source: Source
+    kind: str
+    outputs: int | None
+    padding: int | None
+    dtype: torch.dtype
+    bits: int | None
+    device: str
+
+    def auto_class(self) -> Any:
+        import transformers
+
+        return getattr(transformers, f"AutoModelFor{self.kind}")
+
+    def config(self) -> Any:
+        changes = {"num_labels": self.outputs, "pad_token_id": self.padding}
+        return self.source.config(**{key: value for key, value in changes.items() if value is not None})
+
+    def anatomy(self) -> Anatomy:
+        """From the configuration alone, so that a model too large for this machine can still be checked."""
+        config = self.config()
+        if type(config) not in self.auto_class()._model_mapping:
+            raise SettingError(
+                "model.path", f"transformers has no {self.kind} form of a {config.model_type} model. Name another."
+            )
+        with torch.device("meta"):
+            return Anatomy.of(self.auto_class().from_config(config), has_head=self.kind != CAUSAL)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One pass through the backbone."""
+
+    weights: Mapping[str, Tensor]
+    scale: float
+    dropout: float = 0.0
+    checkpointing: bool = False
+    real: Tensor | None = None
+    """The places of the tokens that are no padding, in the flattened batch."""
+    shape: tuple[int, ...] = ()
+    """(rows, tokens), where `real` is given."""
+    places: Tensor | None = None
+    """For each row, the tokens whose next-token scores are wanted."""
+
+
+# Not an attribute: threads share the backbone, and a checkpointed block runs again after the call has returned.
+_call: ContextVar[Call] = ContextVar("call")
+
+
+@contextmanager
+def calling(call: Call) -> Iterator[None]:
+    token = _call.set(call)
+    try:
+        yield
+    finally:
+        _call.reset(token)
+
+
+class Backbone:
+    def __init__(self, design: Design, anatomy: Anatomy) -> None:
+        options: dict[str, Any] = {"config": design.config(), "dtype": design.dtype, "ignore_mismatched_sizes": True}
+        if design.bits:
+            options |= {"quantization_config": _quantization(design, anatomy), "device_map": design.device}
+        with keyed_globals(0, "backbone"):  # for layers that the checkpoint lacks
+            network, found = design.source.read(design.auto_class(), "weights", output_loading_info=True, **options)
+        self.network = (network if design.bits else network.to(design.device)).requires_grad_(False)
+        mismatched = [key[0] if isinstance(key, tuple) else key for key in found["mismatched_keys"]]
+        self.invented = self._invented({*found["missing_keys"], *mismatched}, design, anatomy)
+        for matrix in anatomy.matrices:
+            _wrap(network.get_submodule(matrix.name), partial(_adapted, matrix))
+        for matrix in anatomy.head:
+            _wrap(network.get_submodule(matrix.name), partial(_head, matrix))
+        for block in anatomy.blocks:
+            _wrap(network.get_submodule(block), _block)
+        if design.kind == CAUSAL:
+            _wrap(network.get_output_embeddings(), _at_places)
+
+    def in_mode(self, training: bool) -> Any:
+        if self.network.training != training:
+            self.network.train(training)
+            for module in self.network.modules():
+                if getattr(module, "track_running_stats", False):  # they would carry one client's rows to the next
+                    module.eval()
+        return self.network
+
+    def tensors_under(self, module: str) -> Weights:
+        return {f"{module}.{name}": tensor for name, tensor in self.network.get_submodule(module).state_dict().items()}
+
+    def _invented(self, missing: set[str], design: Design, anatomy: Anatomy) -> tuple[str, ...]:
+        """Layers of the backbone with random values, such as BERT's pooler in some checkpoints. Exports hold them."""
+        if lacking := sorted(key for key in missing if key.startswith(tuple(f"{block}." for block in anatomy.blocks))):
+            raise SettingError(
+                "model.path",
+                f"the weights of {design.source.path} lack {lacking[0]}, or hold it in another shape. "
+                "Name a whole model of this architecture.",
+            )
+        head = {matrix.name.partition(".")[0] for matrix in anatomy.head}
+        modules = sorted({key.rpartition(".")[0] for key in missing if key.partition(".")[0] not in head})
+        if modules:
+            logger.warning("%s has no weights for %s, so they are random.", design.source.path, ", ".join(modules))
+        return tuple(modules)
+
+
+shared_backbone = lru_cache(maxsize=1)(Backbone)
+
+
+def _quantization(design: Design, anatomy: Anatomy) -> Any:
+    import_optional("bitsandbytes", "model.bits")
+    from transformers import BitsAndBytesConfig
+
+    skipped = [matrix.name for matrix in anatomy.head] or None
+    if design.bits == 8:
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=skipped)
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=design.dtype, llm_int8_skip_modules=skipped
+    )
+
+
+def _wrap(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """The module keeps its name and its attributes, which the model's own code may read."""
+    module.forward = partial(wrapper, module.forward)
+
+
+def _adapted(matrix: Matrix, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    call = _call.get()
+    real = call.real if x.shape[:-1] == call.shape else None
+    if real is not None:  # padding never reaches a real token, so it need not be multiplied
+        x = x.flatten(0, 1).index_select(0, real)
+    y = forward(x)
+    if (a := call.weights.get(matrix.name + experts.A)) is not None:
+        inputs = dropout(x.to(a.dtype), call.dropout) if call.dropout else x.to(a.dtype)
+        y = y.add(experts.change(call.weights, matrix, inputs), alpha=call.scale).to(y.dtype)
+    if real is None:
+        return y
+    return y.new_zeros(call.shape[0] * call.shape[1], y.shape[1]).index_copy_(0, real, y).unflatten(0, call.shape)
+
+
+def _head(matrix: Matrix, forward: object, x: Tensor) -> Tensor:
+    weights = _call.get().weights
+    weight = weights[f"{matrix.name}.weight"]
+    return linear(x.to(weight.dtype), weight, weights.get(f"{matrix.name}.bias"))
+
+
+def _block(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    call = _call.get()
+    if not call.checkpointing:
+        return forward(*arguments, **options)
+
+    def repeatable(*arguments: Any) -> Any:
+        with calling(call):
+            return forward(*arguments, **options)
+
+    return checkpoint(repeatable, *arguments, use_reentrant=False)
+
+
+def _at_places(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    """Scores over the vocabulary at every token would take more memory than all the rest."""
+    places = _call.get().places
+    return forward(hidden if places is None else hidden.take_along_dim(places[..., None], dim=1))

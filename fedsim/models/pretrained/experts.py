@@ -1,0 +1,90 @@
+"""A matrix's adapter: one LoRA expert that trains, alone or mixed with frozen ones.
+
+The weights say which. For a matrix M in block l they may hold:
+
+    M.lora_A, M.lora_B        the trained expert: (rank, inputs) and (outputs, rank)
+    M.frozen_A, M.frozen_B    other experts, stacked along a first axis
+    share.l                   the logit of the trained expert's share; the others divide the rest equally
+    M.router                  in place of a share, (scores, inputs): a mix for each token
+
+A router's last scores are the frozen experts', one each, and all the earlier ones are the trained expert's. Each
+token keeps as many of its highest scores as there are experts.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, pad
+
+from fedsim.models.pretrained.anatomy import Matrix
+from fedsim.parts import Weights
+
+A, B = ".lora_A", ".lora_B"
+FROZEN_A, FROZEN_B = ".frozen_A", ".frozen_B"
+ROUTER, SHARE = ".router", "share."
+
+
+def share_name(block: int | None) -> str:
+    return f"{SHARE}{block}"
+
+
+def as_frozen(experts: Sequence[Mapping[str, Tensor]]) -> Weights:
+    """Some adapters' factors, stacked under the names of frozen experts."""
+    return {
+        name.removesuffix(own) + frozen: torch.stack([expert[name] for expert in experts])
+        for own, frozen in ((A, FROZEN_A), (B, FROZEN_B))
+        for name in (experts[0] if experts else ())
+        if name.endswith(own)
+    }
+
+
+def is_frozen(name: str) -> bool:
+    return name.endswith((FROZEN_A, FROZEN_B))
+
+
+def change(weights: Mapping[str, Tensor], matrix: Matrix, x: Tensor) -> Tensor:
+    """The sum over experts of gate * B A x, without LoRA's scale. All the experts go through two products."""
+    a, b = _side_by_side(weights, matrix)
+    inner = linear(x, a)
+    gates = _gates(weights, matrix, x)
+    return linear(inner if gates is None else inner * gates, b)
+
+
+def merged(weights: Mapping[str, Tensor], matrices: Sequence[Matrix]) -> Weights:
+    """One plain adapter of a higher rank with the same outputs. No matrix may have a router."""
+    factors = {}
+    for matrix in matrices:
+        if matrix.name + ROUTER in weights and matrix.name + FROZEN_A in weights:
+            raise ValueError("a mix that depends on the token is not one LoRA adapter")
+        (a, b), gates = _side_by_side(weights, matrix), _gates(weights, matrix, torch.empty(0))
+        factors[matrix.name] = a, b if gates is None else b * gates
+    rank = max(len(a) for a, _ in factors.values())
+    plain = {}
+    for name, (a, b) in factors.items():
+        # Rows of zeros in A as well as B would get no gradient if the adapter is trained further.
+        plain |= {name + A: a.repeat(rank // len(a), 1), name + B: pad(b, (0, rank - len(a)))}
+    return plain
+
+
+def _side_by_side(weights: Mapping[str, Tensor], matrix: Matrix) -> tuple[Tensor, Tensor]:
+    a, b = weights[matrix.name + A], weights[matrix.name + B]
+    if matrix.name + FROZEN_A not in weights:
+        return a, b
+    return torch.cat([a, *weights[matrix.name + FROZEN_A]]), torch.cat([b, *weights[matrix.name + FROZEN_B]], dim=1)
+
+
+def _gates(weights: Mapping[str, Tensor], matrix: Matrix, x: Tensor) -> Tensor | None:
+    """A factor for each of the side-by-side ranks. An expert on its own has none, which pins its share at 1."""
+    if matrix.name + FROZEN_A not in weights:
+        return None
+    others, rank, _ = weights[matrix.name + FROZEN_A].shape
+    if matrix.name + ROUTER in weights:
+        scores = linear(x, weights[matrix.name + ROUTER])
+        best = scores.topk(others + 1)
+        kept = torch.zeros_like(scores).scatter(-1, best.indices, best.values.softmax(dim=-1))
+        gates = torch.cat([kept[..., :-others].sum(dim=-1, keepdim=True), kept[..., -others:]], dim=-1)
+    else:
+        share = weights[share_name(matrix.block)].sigmoid().reshape(1)
+        gates = torch.cat([share, ((1 - share) / others).expand(others)])
+    return gates.repeat_interleave(rank, dim=-1)

@@ -1,0 +1,103 @@
+"""Where a pretrained model comes from: a name on the hub or a folder, pinned to one version."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from fedsim.errors import InputError, SettingError, describe
+
+_SAMPLED_BYTES = 1 << 16
+_FINGERPRINT = "files-"
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str
+    revision: str
+    """A commit on the hub, or a fingerprint of a folder's files."""
+
+    @property
+    def commit(self) -> str | None:
+        return None if self.revision.startswith(_FINGERPRINT) else self.revision
+
+    def read(self, auto_class: Any, what: str, **options: Any) -> Any:
+        """Code that comes with a model is never run."""
+        with _fetching(self.path, what):
+            return auto_class.from_pretrained(self.path, revision=self.commit, trust_remote_code=False, **options)
+
+    def config(self, **changes: Any) -> Any:
+        from transformers import AutoConfig
+
+        return self.read(AutoConfig, "configuration", **changes)
+
+
+def find_source(path: str, revision: str | None) -> Source:
+    if not os.path.isabs(path):
+        return Source(path, _commit(path, revision))
+    if not Path(path, "config.json").is_file():
+        found = "it has no config.json" if os.path.isdir(path) else "there is no such folder"
+        hint = " It holds an adapter, which belongs in model.init." * Path(path, "adapter_config.json").is_file()
+        raise SettingError("model.path", f"{path}: {found}.{hint} Name a folder that save_pretrained wrote.")
+    fingerprint = _fingerprint(Path(path))
+    if revision not in (None, fingerprint):
+        raise SettingError(
+            "model.revision", f"the files in {path} are not those of {revision}. Restore them, or remove this key."
+        )
+    return Source(path, fingerprint)
+
+
+@lru_cache(maxsize=16)
+def _commit(name: str, revision: str | None) -> str:
+    from transformers.utils.hub import cached_file
+
+    with _fetching(name, "configuration"):
+        file = cached_file(name, "config.json", revision=revision)
+        if file is None:
+            raise FileNotFoundError("it has no config.json")
+    return Path(file).parent.name  # the hub's cache keeps a folder for each commit
+
+
+def _fingerprint(folder: Path) -> str:
+    """From each file's size and a few stretches of it, because the weights may be many gigabytes."""
+    digest = sha256()
+    for path in sorted(folder.iterdir()):
+        if path.name == "config.json" or path.suffix in (".safetensors", ".bin"):
+            size = path.stat().st_size
+            digest.update(f"{path.name} {size}".encode())
+            with path.open("rb") as file:
+                for eighth in range(9):
+                    file.seek(max(size - _SAMPLED_BYTES, 0) * eighth // 8)
+                    digest.update(file.read(_SAMPLED_BYTES))
+    return _FINGERPRINT + digest.hexdigest()[:16]
+
+
+@contextmanager
+def _fetching(path: str, what: str) -> Iterator[None]:
+    """One message in place of the library's reports, progress bars and tracebacks."""
+    from transformers.utils import logging as their_logging
+
+    level, had_bars = their_logging.get_verbosity(), their_logging.is_progress_bar_enabled()
+    their_logging.set_verbosity(logging.CRITICAL)
+    their_logging.disable_progress_bar()
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        fix = (
+            "Save the model and its tokenizer there again."
+            if os.path.isabs(path)
+            else "Check the name and the network, run `hf auth login` if it is gated, or name a folder that holds it."
+        )
+        cause = describe(error).rstrip(".")
+        raise SettingError("model.path", f"cannot load the {what} of {path} ({cause}). {fix}") from error
+    finally:
+        their_logging.set_verbosity(level)
+        if had_bars:
+            their_logging.enable_progress_bar()

@@ -1,0 +1,57 @@
+"""A response to each prompt: scored token by token, and by ROUGE on what the model writes itself."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedsim.tasks import Statistics
+from fedsim.tasks.next_character import NextCharacter
+
+ROUGES = ("rouge1", "rouge2", "rougeL")
+# The library's own words are ASCII only, which would score most languages 0. Chinese and Japanese have no spaces.
+_WORD = re.compile(
+    r"[\u3040-\u30ff\u3400-\u9fff]|(?:(?![\u3040-\u30ff\u3400-\u9fff])[^\W_]|[\u0300-\u036f\u0900-\u0dff])+"
+)
+
+
+class _Words:
+    def tokenize(self, text: str) -> list[str]:
+        return _WORD.findall(text.lower())
+
+
+class Generation(NextCharacter):
+    """`outputs` covers only the batch's longest response, so the targets are cut to it."""
+
+    main_figure = "rouge1"
+
+    def __init__(self) -> None:
+        super().__init__([])
+
+    def criterion(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return super().criterion(outputs, targets[:, : outputs.shape[1]])
+
+    def no_statistics(self) -> Statistics:
+        return super().no_statistics() | {"rouge": torch.zeros(1 + len(ROUGES), dtype=torch.float64)}
+
+    def count(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> None:
+        super().count(outputs, targets[:, : outputs.shape[1]], statistics)
+
+    def count_texts(self, written: Sequence[str], references: Sequence[str], statistics: Statistics) -> None:
+        from rouge_score.rouge_scorer import RougeScorer
+
+        scorer = RougeScorer(ROUGES, tokenizer=_Words())
+        for text, reference in zip(written, references, strict=True):
+            scores = scorer.score(reference, text)
+            statistics["rouge"] += torch.tensor([1, *(scores[name].fmeasure for name in ROUGES)], dtype=torch.float64)
+
+    def figures(self, statistics: Statistics) -> dict[str, float]:
+        rows, *sums = statistics["rouge"].tolist()
+        by_token = super().figures(statistics)
+        rouges = {name: total / rows for name, total in zip(ROUGES, sums, strict=True) if rows}
+        return rouges | {"token_accuracy" if name == "accuracy" else name: value for name, value in by_token.items()}
+
+    def predictions(self, outputs: Tensor) -> dict[str, Any]:
+        raise NotImplementedError("a response is generated, not read from scores")

@@ -1,0 +1,93 @@
+"""The baselines of FedTreeLoRA that need no warm-up."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from fedsim.clients.adapters import adapters_of
+from fedsim.exchange.messages import Part, Reading
+from fedsim.exchange.round import Round
+from fedsim.exchange.updates import Updates
+from fedsim.models.pretrained.experts import A, B, as_frozen
+from fedsim.parts import WEIGHTS, Parts, Weights
+from fedsim.strategies.fedavg import FedAvg
+from fedsim.strategies.lora.uploads import UploadStrategy, instruction
+
+
+class FedAvgLora(FedAvg):
+    """A and B are averaged separately, so the result is not the mean of the clients' products BA."""
+
+    client = "adapter"
+    reads: Reading = "sum"
+
+    def __init__(
+        self,
+        weighted: Annotated[bool, Field(description="Whether a client counts by its examples, or once.")] = True,
+        finetune: Annotated[
+            bool, Field(description="Give each client its model after its last local training, not the average.")
+        ] = False,
+    ) -> None:
+        self.weighted, self.personalised = weighted, finetune
+
+    def setup(self, round: Round) -> None:
+        adapters = adapters_of(round.model)
+        self.send = [A, B, *(name for name in adapters.head_names if name not in adapters.private)]
+        self.personalised |= bool(adapters.private)
+
+    def instruct(self, round: Round, client: str) -> Parts:
+        return instruction(self._shared(round), {}, send=self.send)
+
+    def instruct_evaluation(self, round: Round, client: str) -> Parts:
+        task = {"evaluate": True} if self.personalised else {"also": "finetuned_"}
+        return instruction(self._shared(round), {}, **task)
+
+    def expects(self, round: Round) -> dict[str, Part]:
+        return {WEIGHTS: Part(self._shared(round), self.reads, self.weighted)}
+
+    def _shared(self, round: Round) -> Weights:
+        return {name: tensor for name, tensor in round.weights.items() if name.endswith(tuple(self.send))}
+
+
+class _SharedMean(UploadStrategy):
+    """Everyone is sent the example-weighted mean of the last cohort's uploads."""
+
+    def setup(self, round: Round) -> None:
+        super().setup(round)
+        self.shared = self._start
+
+    def expects(self, round: Round) -> dict[str, Part]:
+        return {WEIGHTS: Part(self._start, "sum")}
+
+    def aggregate(self, updates: Updates) -> None:
+        self.shared = {name: self.shared[name] + change for name, change in updates.mean().items()}
+        self.uploads |= {client: {} for client in updates.clients}
+
+
+class FedSA(_SharedMean):
+    """Guo et al. 2025 (arXiv:2410.01463): A and B train, A is averaged, and B stays with its client."""
+
+    factors = (A,)
+
+    def instruct(self, round: Round, client: str) -> Parts:
+        return instruction(self.shared, {}, send=self.send())
+
+
+class FedDPA(_SharedMean):
+    """Yang et al. 2024 (arXiv:2403.19211): a global adapter and a private one. Ours mixes them half and half,
+    where the paper chooses the mix for each test input."""
+
+    client = "dual-adapter"
+
+    def instruct(self, round: Round, client: str) -> Parts:
+        return instruction(self.shared, {}, send=self.send(), share=0.5)
+
+
+class FedALT(UploadStrategy):
+    """Bian et al. (github.com/jmbian/FedALT): a client's adapter is never overwritten. A private router mixes it
+    with the frozen mean of all the other clients' adapters."""
+
+    client = "routed-adapter"
+
+    def instruct(self, round: Round, client: str) -> Parts:
+        others = [name for name in self.uploads if name != client]
+        return instruction(self.shared_head(), as_frozen([self.mean(others, self._factors)]), send=self.send())

@@ -1,0 +1,131 @@
+"""FedTreeLoRA: Bian et al. 2026 (arXiv:2603.13282). docs/fedtreelora.md says what is the paper's and what is ours."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from fedsim.errors import SettingError
+from fedsim.exchange.round import Round
+from fedsim.exhibits import Cell, Exhibit
+from fedsim.models.pretrained.experts import A, B, as_frozen
+from fedsim.parts import Parts, Weights
+from fedsim.strategies.lora import showing, tree
+from fedsim.strategies.lora.uploads import instruction
+from fedsim.strategies.lora.warmup import WarmUpStrategy
+
+WarmUp = Annotated[
+    NonNegativeInt, Field(description="Rounds in which each client trains alone. They count in `rounds`.")
+]
+EqualSteps = Annotated[bool, Field(description="In the warm-up, every client takes the steps of one of the mean size.")]
+Joins = Annotated[dict[str, PositiveInt] | None, Field(description="By name, the round in which a late client joins.")]
+
+
+class FedTreeLoRA(WarmUpStrategy):
+    """Clients share broadly in early blocks and narrowly in late ones, along one tree.
+
+    In each block a client trains its group's mean adapter, mixed with the frozen mean of everybody else's:
+    h = W0 x + s (lam B_cluster A_cluster x + (1 - lam) B_external A_external x).
+    """
+
+    outputs = ("sharing.csv", "splits.csv")
+
+    def __init__(
+        self,
+        warmup: WarmUp = 5,
+        tau: Annotated[NonNegativeFloat, Field(description="The silhouette that a first split must beat.")] = 0.05,
+        window: Annotated[
+            PositiveInt, Field(description="K: a block has at most K - 1 more groups than the last.")
+        ] = 4,
+        distance: Annotated[tree.Distance, Field(description="Between two clients' B matrices.")] = "frobenius",
+        lam: Annotated[float, Field(gt=0, le=1, description="The cluster expert's share at the start.")] = 0.8,
+        lam_lr: Annotated[NonNegativeFloat, Field(description="The learning rate of that share's logit.")] = 0.05,
+        gate: Annotated[
+            float | None, Field(description="Split nothing if the tree's two halves are this alike, such as 0.65.")
+        ] = None,
+        fixed_c: Annotated[PositiveInt | None, Field(description="Ablation: this many groups in every block.")] = None,
+        independent: Annotated[bool, Field(description="Ablation: cluster each block without the tree.")] = False,
+        cluster_only: Annotated[bool, Field(description="Ablation: no external expert.")] = False,
+        equal_steps: EqualSteps = True,
+        joins: Joins = None,
+    ) -> None:
+        super().__init__(warmup, equal_steps, joins or {})
+        if fixed_c and independent:
+            raise SettingError("strategy.fixed_c", "it cuts the one tree, which `independent` does without. Keep one.")
+        self.tau, self.window, self.distance, self.gate = tau, window, distance, gate
+        self.lam, self.lam_lr = lam, lam_lr
+        self.fixed_c, self.independent, self.cluster_only = fixed_c, independent, cluster_only or lam == 1
+
+    def setup(self, round: Round) -> None:
+        if (self.fixed_c or 0) > len(round.clients):
+            raise SettingError("strategy.fixed_c", f"there are only {len(round.clients)} clients. Lower it.")
+        self.merges: list[list[float]] = []
+        self.halves: tree.Partition = []
+        self.partitions: list[tree.Partition] = []
+        self.scores: list[dict[int, float]] = []
+        self.likeness: float | None = None
+        super().setup(round)
+
+    def form_groups(self, round: Round) -> None:
+        features, count = self.features(), len(self.members)
+        layers = [tree.distances(rows, self.distance) for rows in features]
+        self.merges = tree.build_tree(np.mean(layers, axis=0))
+        self.halves = tree.cut_tree(self.merges, min(2, count))
+        self.likeness = tree.likeness(features, self.halves)
+        if self.fixed_c:
+            cuts = [tree.Cut(tree.cut_tree(self.merges, min(self.fixed_c, count)), {})] * len(layers)
+        elif self.independent:
+            cuts = tree.independent_cuts(layers, self.tau, self.window)
+        else:
+            cuts = tree.nested_cuts(self.merges, layers, self.tau, self.window)
+        self.partitions = [[0] * count if self.is_gated() else list(cut.groups) for cut in cuts]
+        self.scores = [cut.scores for cut in cuts]
+        round.record(groups=max(self.finest()) + 1, **({} if self.likeness is None else {"likeness": self.likeness}))
+
+    def is_gated(self) -> bool:
+        return self.gate is not None and self.likeness is not None and self.likeness >= self.gate
+
+    def place(self, round: Round) -> None:
+        """Ours: down the cuts, into the nearest of the groups that its last one divides into."""
+        layers = [tree.distances(rows, self.distance)[-1] for rows in self.features()]
+        overall, everyone = np.mean(layers, axis=0), range(len(self.halves))
+        among: Sequence[int] = everyone
+        for groups, own in zip(self.partitions, layers, strict=True):
+            group = tree.nearest_group(groups, *((own, everyone) if self.independent else (overall, among)))
+            among = [member for member in everyone if groups[member] == group]
+            groups.append(group)
+        self.halves.append(tree.nearest_group(self.halves, overall, among))
+
+    def instruct_member(self, round: Round, member: int) -> Parts:
+        cluster, external = dict(self.shared_head()), {}
+        for layer, groups in enumerate(self.partitions):
+            experts = self.once((layer, groups[member]), lambda: self.experts(layer, groups[member]))  # noqa: B023
+            cluster |= {name: tensor for name, tensor in experts.items() if name in self._start}
+            external |= {name: tensor for name, tensor in experts.items() if name not in self._start}
+        return instruction(cluster, external, send=self.send(), share=self.lam, share_lr=self.lam_lr)
+
+    def experts(self, layer: int, group: int) -> Weights:
+        """One block's cluster expert and, unless the group is everyone, its external expert."""
+        names = [name + factor for name in self._matrices[layer] for factor in (A, B)]
+        inside = {client for client, own in zip(self.members, self.partitions[layer], strict=True) if own == group}
+        outside = set() if self.cluster_only else set(self.members) - inside
+        return self.mean(inside, names) | as_frozen([self.mean(outside, names)] if outside else [])
+
+    def finest(self) -> tree.Partition:
+        return tree.numbered(list(zip(*self.partitions, strict=True)))
+
+    def describe(self, round: Round, client: str) -> dict[str, Cell]:
+        if client not in self.members:
+            return {"group": None, "half": None}
+        member = self.members.index(client)
+        return {"group": self.finest()[member], "half": self.halves[member]}
+
+    def report(self, round: Round) -> Sequence[Exhibit]:
+        return showing.exhibits(self, self._blocks, round)
+
+    def export(self, round: Round, folder: Path) -> None:
+        if self.members:
+            showing.sharing(self, self._blocks).write_csv(folder / "sharing.csv")
+            showing.splits(self, self._blocks).write_csv(folder / "splits.csv")
