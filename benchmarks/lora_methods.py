@@ -92,8 +92,8 @@ def table(folder: Path, scenario: dict[str, Any], warmup: int, seeds: tuple[int,
 
 
 def trec(folder: Path) -> None:
-    """640 of the training questions over 8 clients at Dirichlet 0.5. The 500 test questions are dealt alike."""
-    pd.read_csv(DATA / "trec/train.csv").sample(640, random_state=0).to_csv(folder / "trec.csv", index=False)
+    """400 of the training questions over 8 clients at Dirichlet 0.5. The 500 test questions are dealt alike."""
+    pd.read_csv(DATA / "trec/train.csv").sample(400, random_state=0).to_csv(folder / "trec.csv", index=False)
     scenario = {
         "data": {"source": str(folder / "trec.csv"), "test": str(DATA / "trec/test.csv"), "drop": ["fine_label"]},
         "partition": {"name": "dirichlet", "clients": 8, "alpha": 0.5},
@@ -116,22 +116,22 @@ def majority_rate(scenario: dict[str, Any], seed: int) -> float:
 
 
 def flan(folder: Path) -> None:
-    """Four clients, two for each of two of FLAN's tasks, with 16 training and 24 test rows each."""
+    """Four clients, two for each of two of FLAN's tasks, with 16 training and 16 test rows each."""
     rows = pd.read_json(DATA / "flan/dataset1_train.jsonl.gz", lines=True)
     rows = rows[
         rows["task"].isin(["trec", "fix_punct"]) & (rows["instruction"].str.len() + rows["output"].str.len() < 220)
     ]
-    rows = rows.groupby("task").sample(80, random_state=0)
+    rows = rows.groupby("task").sample(64, random_state=0)
     rows["client"] = rows["task"] + np.resize(["-a", "-b"], len(rows))
     rows[["client", "instruction", "output"]].to_json(folder / "flan.jsonl", orient="records", lines=True)
     scenario = {
-        "data": {"source": str(folder / "flan.jsonl"), "test": 0.6},
+        "data": {"source": str(folder / "flan.jsonl"), "test": 0.5},
         "partition": {"name": "site", "column": "client"},
         "model": {"name": "pretrained", "path": "HuggingFaceTB/SmolLM2-135M", "max_tokens": 96},
         "train": {"optimizer": "adamw", "lr": 3e-3, "batch_size": 4},
-        "rounds": 4,
+        "rounds": 3,
     }
-    table(folder, scenario, 2, (0,), "rouge1")
+    table(folder, scenario, 1, (0,), "rouge1")
     untrained = run(folder, "untrained", scenario, 0, rounds=1, train={"lr": 0, "steps": 1, "batch_size": 4})
     row("no training", *[untrained.clients["rouge1"].mean()] * 2, untrained.clients["rouge1"].min(), "")
 

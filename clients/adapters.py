@@ -58,7 +58,8 @@ class AdapterClient(Client):
         if task.get("evaluate") and last:
             return dict(last)
         kept = {name: tensor for name, tensor in last.items() if not is_frozen(name)}
-        weights = self.model.initial_weights() | kept | instruction.get(WEIGHTS, {}) | instruction.get(FROZEN, {})
+        sent: Weights = instruction.get(WEIGHTS, {}) | instruction.get(FROZEN, {})
+        weights = self.model.initial_weights() | kept | sent
         return self.gates(weights, task) | weights
 
     def gates(self, weights: Weights, task: dict[str, Any]) -> Weights:

@@ -146,7 +146,8 @@ def _survives_a_bad_client(subject: _Subject) -> None:
     if federation.strategy.pools_rows:
         return  # there is no client to leave out
     partition = federation.partition
-    partition.dataset.train.x[partition.train.of(0)] = torch.nan
+    x = partition.dataset.train.x
+    x[partition.train.of(0)] = torch.nan if x.is_floating_point() else torch.iinfo(x.dtype).max  # no token
     run = subject.execute(federation)
     _require(all(tensor.isfinite().all() for tensor in run.weights.values()), "one client's NaN reached the model.")
 

@@ -52,8 +52,8 @@ def describe_federation(label: str, federation: Federation) -> str:
     validation = f", {len(data.validation):,} validation" if data.validation else ""
     train = settings.train.model_dump(exclude_defaults=True) | settings.train.model_dump(include={"lr", "batch_size"})
     lines = {
-        "data": f"{settings.data.source}: {len(data.train):,} training{validation} and {len(data.test):,} test rows "
-        f"of shape {data.shape}",
+        "data": f"{settings.data.source}: {len(data.train):,} training{validation} and {len(data.test):,} test rows"
+        + f" of shape {data.shape}" * (not data.preparation.tokenized),
         "task": _task(data.preparation),
         **({"tokens": _tokens(data.preparation)} if data.preparation.tokenized else {}),
         "partition": f"{_block(shifted)}: {sizes.min():,} to {sizes.max():,} training rows "

@@ -43,6 +43,8 @@ class Survey:
     finished: set[str] = field(default_factory=set)
     threads: int = 1
     warnings: set[str] = field(default_factory=set)
+    unsavable: dict[str, str] = field(default_factory=dict)
+    """By arm, why it saves no model in the model's own format."""
 
 
 def run_comparison(
@@ -81,11 +83,13 @@ def check_comparison(document: Document) -> tuple[Federation, list[str]]:
     expansion = expand(document)
     cells, settings = expansion.design.cells, expansion.settings
     with sharing_sources():
-        _survey(expansion, [], None, resume=False)
+        survey = _survey(expansion, [], None, resume=False)
         with held_warnings():
             first = build_federation(expansion.documents[cells[0].folder])
     arms = wording.one_line(", ".join(settings.arms), 2000)
-    return first, [f"This is the first of {len(cells):,} runs. Every arm is valid: {arms}.", *expansion.design.notes]
+    notes = [f"The arm {arm} exports nothing, because {reason}." for arm, reason in survey.unsavable.items()]
+    notes += expansion.design.notes
+    return first, [f"This is the first of {len(cells):,} runs. Every arm is valid: {arms}.", *notes]
 
 
 def _survey(expansion: Expansion, own: list[Cell], path: Path | None, resume: bool) -> Survey:
@@ -103,6 +107,7 @@ def _survey(expansion: Expansion, own: list[Cell], path: Path | None, resume: bo
                 else:
                     continue
             built.add(cell.variant)
+            survey.unsavable |= {cell.arm: reason} if (reason := federation.client.unsavable) else {}
             survey.resolved[cell.folder] = federation.settings.model_dump()
             survey.threads = max(survey.threads, federation.plan.threads)
     for warning in dict.fromkeys(warnings):

@@ -88,7 +88,7 @@ def encode_dialogues(
     return _stacked(table, [encoder.encode_dialogues([dialogues[row] for row in part]) for part in _parts(rows)])
 
 
-def answers(x: NDArray[np.int32]) -> NDArray[np.int64]:
+def answers(x: NDArray[Any]) -> NDArray[np.int64]:
     """The tokens that the model is to give, moved to the front of each row. None predicts the very first."""
     ids, is_answer = x[:, 0, 1:], x[:, 1, 1:] != PROMPT
     order = np.argsort(~is_answer, axis=1, kind="stable")[:, : is_answer.sum(axis=1).max()]

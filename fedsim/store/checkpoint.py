@@ -38,8 +38,8 @@ class Checkpoint:
         )
 
     def write(self, name: str, snapshot: Snapshot) -> None:
-        content = memoryview(snapshot.pack())
-        pieces = (content[start : start + _PIECE] for start in range(0, len(content), _PIECE))
+        parts = map(memoryview, snapshot.pack_in_parts())
+        pieces = (part[start : start + _PIECE] for part in parts for start in range(0, len(part), _PIECE))
         self._database.execute("DELETE FROM snapshots WHERE name = ?", (name,))
         self._database.executemany(
             "INSERT INTO snapshots VALUES (?, ?, ?, ?)",

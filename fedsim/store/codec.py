@@ -1,8 +1,8 @@
-"""Nested state as a safetensors file, with no pickle: the tensors, and a JSON outline that says where each goes."""
+"""Nested state in safetensors files, with no pickle: the tensors, and a JSON outline that says where each goes."""
 
 import json
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor
 from fedsim.parts import own
 
 _OUTLINE = "outline"
+_PART_BYTES = 1024**2
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, ArrayRecord)}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
@@ -30,7 +31,7 @@ class Snapshot:
 
     @classmethod
     def of(cls, value: Any) -> "Snapshot":
-        """Raises TypeError for a value that cannot be stored."""
+        """Raises TypeError for a value that cannot be stored. A snapshot within it is restored as its value."""
         tensors: list[Tensor] = []
         try:
             return cls(_outline(value, tensors), tensors)
@@ -45,12 +46,29 @@ class Snapshot:
         return sum(tensor.nbytes for tensor in self.tensors) + len(json.dumps(self.outline))
 
     def pack(self) -> bytes:
-        outline = torch.frombuffer(bytearray(json.dumps(self.outline).encode()), dtype=torch.uint8)
-        return safetensors.torch.save({_OUTLINE: outline} | {str(n): tensor for n, tensor in enumerate(self.tensors)})
+        return b"".join(self.pack_in_parts())
+
+    def pack_in_parts(self) -> Iterator[bytes]:
+        """Safetensors files to put end to end, so that writing a large state does not hold it again in memory."""
+        part = {_OUTLINE: torch.frombuffer(bytearray(json.dumps(self.outline).encode()), dtype=torch.uint8)}
+        size = 0
+        for place, tensor in enumerate(self.tensors):
+            if size >= _PART_BYTES:
+                yield safetensors.torch.save(part)
+                part, size = {}, 0
+            part[str(place)], size = tensor, size + tensor.nbytes
+        yield safetensors.torch.save(part)
 
     @classmethod
     def unpack(cls, content: bytes) -> "Snapshot":
-        tensors = safetensors.torch.load(content)
+        tensors, start = {}, 0
+        while start < len(content):
+            header_end = start + 8 + int.from_bytes(content[start : start + 8], "little")
+            end = header_end + max(
+                entry["data_offsets"][1] for entry in json.loads(content[start + 8 : header_end]).values()
+            )
+            tensors.update(safetensors.torch.load(content[start:end]))
+            start = end
         outline = json.loads(tensors.pop(_OUTLINE).numpy().tobytes())
         return cls(outline, [tensors[str(place)] for place in range(len(tensors))])
 
@@ -63,6 +81,10 @@ def _outline(value: Any, tensors: list[Tensor]) -> Any:
     if isinstance(value, Tensor) and not value.is_sparse and not isinstance(value, torch.nn.Parameter):
         tensors.append(own(value))
         return ["tensor", len(tensors) - 1]
+    if kind is Snapshot:  # it never changes, so its tensors need no copy
+        first = len(tensors)
+        tensors += value.tensors
+        return ["snapshot", value.outline, first]
     if kind is np.str_:
         return str(value)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
@@ -86,6 +108,8 @@ def _rebuild(outline: Any, tensor_at: Callable[[int], Tensor]) -> Any:
     kind, content, *detail = outline
     if kind == "tensor":
         return tensor_at(content)
+    if kind == "snapshot":
+        return _rebuild(content, lambda place: tensor_at(detail[0] + place))
     if kind in _COLLECTIONS:
         return _COLLECTIONS[kind](_rebuild(item, tensor_at) for item in content)
     if kind in _MAPPINGS:

@@ -21,8 +21,7 @@ class ServerState:
     """For early stopping: the `round`, `loss` and `weights` of the best evaluation so far."""
 
     def write(self, checkpoint: Checkpoint) -> None:
-        strategy = {name: snapshot.restore() for name, snapshot in self.strategy.items()}
-        checkpoint.write("server", Snapshot.of(vars(self) | {"strategy": strategy}))
+        checkpoint.write("server", Snapshot.of(dict(vars(self))))
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "ServerState":

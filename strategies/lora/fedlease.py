@@ -12,9 +12,8 @@ from fedsim.exhibits import Cell
 from fedsim.models.pretrained.experts import ROUTER, as_frozen
 from fedsim.parts import WEIGHTS, Parts, Weights
 from fedsim.strategies.lora import tree
-from fedsim.strategies.lora.fedtreelora import EqualSteps, Joins, WarmUp
 from fedsim.strategies.lora.uploads import instruction
-from fedsim.strategies.lora.warmup import WarmUpStrategy
+from fedsim.strategies.lora.warmup import EqualSteps, Joins, WarmUp, WarmUpStrategy
 
 
 class FedLEASE(WarmUpStrategy):
@@ -28,7 +27,7 @@ class FedLEASE(WarmUpStrategy):
 
     def __init__(
         self,
-        warmup: WarmUp = 5,
+        warmup: Annotated[WarmUp, Field(ge=1)] = 5,
         max_experts: Annotated[int, Field(ge=2, description="The most clusters that are tried.")] = 4,
         equal_steps: EqualSteps = True,
         joins: Joins = None,
@@ -43,7 +42,7 @@ class FedLEASE(WarmUpStrategy):
         super().setup(round)
 
     def form_groups(self, round: Round) -> None:
-        apart = self._distances()
+        apart = np.mean([tree.distances(rows, "cosine") for rows in self.features()], axis=0)
         counts = range(2, min(len(apart), self.max_experts + 1))
         self.groups = tree.best_cut(tree.build_tree(apart), apart, counts, tau=0).groups
         experts = max(self.groups) + 1
@@ -52,7 +51,8 @@ class FedLEASE(WarmUpStrategy):
         round.record(groups=experts)
 
     def place(self, round: Round) -> None:
-        self.groups.append(tree.nearest_group(self.groups, self._distances()[-1], range(len(self.groups))))
+        apart = np.mean([tree.distances_to_last(rows, "cosine") for rows in self.features()], axis=0)
+        self.groups.append(tree.nearest_group(self.groups, apart, range(len(self.groups))))
 
     def instruct_member(self, round: Round, member: int) -> Parts:
         own, experts = self.groups[member], [self._expert(group) for group in range(max(self.groups) + 1)]
@@ -74,6 +74,3 @@ class FedLEASE(WarmUpStrategy):
     def _expert(self, group: int) -> Weights:
         inside = [client for client, own in zip(self.members, self.groups, strict=True) if own == group]
         return self.once(group, lambda: self.mean(inside, [*self._factors, *self.routers]))
-
-    def _distances(self) -> tree.Matrix:
-        return np.asarray(np.mean([tree.distances(rows, "cosine") for rows in self.features()], axis=0))

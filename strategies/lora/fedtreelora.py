@@ -1,11 +1,12 @@
 """FedTreeLoRA: Bian et al. 2026 (arXiv:2603.13282). docs/fedtreelora.md says what is the paper's and what is ours."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from fedsim.errors import SettingError
 from fedsim.exchange.round import Round
@@ -14,13 +15,7 @@ from fedsim.models.pretrained.experts import A, B, as_frozen
 from fedsim.parts import Parts, Weights
 from fedsim.strategies.lora import showing, tree
 from fedsim.strategies.lora.uploads import instruction
-from fedsim.strategies.lora.warmup import WarmUpStrategy
-
-WarmUp = Annotated[
-    NonNegativeInt, Field(description="Rounds in which each client trains alone. They count in `rounds`.")
-]
-EqualSteps = Annotated[bool, Field(description="In the warm-up, every client takes the steps of one of the mean size.")]
-Joins = Annotated[dict[str, PositiveInt] | None, Field(description="By name, the round in which a late client joins.")]
+from fedsim.strategies.lora.warmup import EqualSteps, Joins, WarmUp, WarmUpStrategy
 
 
 class FedTreeLoRA(WarmUpStrategy):
@@ -89,7 +84,7 @@ class FedTreeLoRA(WarmUpStrategy):
 
     def place(self, round: Round) -> None:
         """Ours: down the cuts, into the nearest of the groups that its last one divides into."""
-        layers = [tree.distances(rows, self.distance)[-1] for rows in self.features()]
+        layers = [tree.distances_to_last(rows, self.distance) for rows in self.features()]
         overall, everyone = np.mean(layers, axis=0), range(len(self.halves))
         among: Sequence[int] = everyone
         for groups, own in zip(self.partitions, layers, strict=True):
@@ -99,9 +94,9 @@ class FedTreeLoRA(WarmUpStrategy):
         self.halves.append(tree.nearest_group(self.halves, overall, among))
 
     def instruct_member(self, round: Round, member: int) -> Parts:
-        cluster, external = dict(self.shared_head()), {}
+        cluster, external = dict(self.shared_head()), Weights()
         for layer, groups in enumerate(self.partitions):
-            experts = self.once((layer, groups[member]), lambda: self.experts(layer, groups[member]))  # noqa: B023
+            experts = self.once((layer, groups[member]), partial(self.experts, layer, groups[member]))
             cluster |= {name: tensor for name, tensor in experts.items() if name in self._start}
             external |= {name: tensor for name, tensor in experts.items() if name not in self._start}
         return instruction(cluster, external, send=self.send(), share=self.lam, share_lr=self.lam_lr)

@@ -41,19 +41,19 @@ def exhibits(method: "FedTreeLoRA", blocks: Sequence[int], round: Round) -> list
     columns = {"block": [block + 1 for block in blocks], "groups": [max(groups) + 1 for groups in method.partitions]}
     scores = {f"score of {count}": [scores.get(count, "") for scores in method.scores] for count in counts}
     caption = "The silhouette of each number of groups that was considered; one group scores tau. splits.csv has all."
-    return [*shown, Table("Each block's scores", columns | scores, caption)]  # type: ignore[operator]
+    return [*shown, Table("Each block's scores", columns | scores, caption)]
 
 
 def sharing(method: "FedTreeLoRA", blocks: Sequence[int]) -> Table:
     layers = {f"block_{block + 1}": groups for block, groups in zip(blocks, method.partitions, strict=True)}
-    return Table("", {"client": method.members} | layers)  # type: ignore[operator]
+    return Table("", {"client": method.members} | layers)
 
 
 def splits(method: "FedTreeLoRA", blocks: Sequence[int]) -> Table:
     rows = [
-        (block + 1, count, score, int(count == max(groups) + 1))
+        (block + 1, count, scores.get(count), int(count == max(groups) + 1))
         for block, groups, scores in zip(blocks, method.partitions, method.scores, strict=True)
-        for count, score in (scores or {max(groups) + 1: None}).items()
+        for count in scores or [max(groups) + 1]
     ]
     return Table("", dict(zip(("block", "groups", "score", "chosen"), zip(*rows, strict=True), strict=True)))
 

@@ -39,6 +39,10 @@ def distances(rows: Matrix, kind: Distance) -> Matrix:
     return np.where(apart < 1e-12, 0, apart)
 
 
+def distances_to_last(rows: Matrix, kind: Distance) -> Matrix:
+    return np.array([distances(rows[[row, -1]], kind)[0, 1] for row in range(len(rows))])
+
+
 def build_tree(apart: Matrix) -> list[list[float]]:
     """Average linkage. A merge is two nodes and their distance; merge i makes node N + i."""
     from scipy.cluster.hierarchy import linkage

@@ -2,10 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from fedsim.clients.adapters import adapters_of
 from fedsim.errors import SettingError, suggest
@@ -15,6 +17,12 @@ from fedsim.exchange.updates import Updates
 from fedsim.models.pretrained.experts import B
 from fedsim.parts import Parts, Weights
 from fedsim.strategies.lora.uploads import UploadStrategy, instruction
+
+WarmUp = Annotated[
+    NonNegativeInt, Field(description="Rounds in which each client trains alone. They count in `rounds`.")
+]
+EqualSteps = Annotated[bool, Field(description="In the warm-up, every client takes the steps of one of the mean size.")]
+Joins = Annotated[dict[str, PositiveInt] | None, Field(description="By name, the round in which a late client joins.")]
 
 
 class WarmUpStrategy(UploadStrategy):
@@ -55,7 +63,6 @@ class WarmUpStrategy(UploadStrategy):
         self.warm: dict[str, Weights] = {}
         """Each client's B at the end of its warm-up."""
         if not self.warmup:
-            self.uploads = dict.fromkeys(founders, self._start)
             self._admit(round, founders)
 
     def select(self, round: Round) -> Sequence[str]:
@@ -104,7 +111,8 @@ class WarmUpStrategy(UploadStrategy):
 
     def _admit(self, round: Round, arrivals: list[str]) -> None:
         for client in arrivals:
-            self.warm[client] = {name: tensor for name, tensor in self.uploads[client].items() if name.endswith(B)}
+            upload = self.uploads.get(client, self._start)
+            self.warm[client] = {name: tensor for name, tensor in upload.items() if name.endswith(B)}
             if self.members:
                 self.members.append(client)
                 self.place(round)
@@ -112,3 +120,5 @@ class WarmUpStrategy(UploadStrategy):
             self.members = [client for client in round.clients if client in self.warm]
             self.founders = len(self.members)
             self.form_groups(round)
+        if len(self.members) == len(round.clients):  # nobody is left to place
+            self.warm = {client: {} for client in self.members}

@@ -10,6 +10,7 @@ from fedsim.strategies import REGISTRY, Scaffold
 from fedsim.testing import CHECKS, check_strategy
 
 from support import ROOT, refusal, run, sites, tensor, updates_of
+from tiny_models import texts, tiny_model
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -17,7 +18,11 @@ from support import ROOT, refusal, run, sites, tensor, updates_of
 def test_conformance(name, check):
     """A method that cannot run the suite's own scenario has its changes in conformance/NAME.yaml."""
     path = ROOT / "tests" / "strategies" / "conformance" / f"{name}.yaml"
-    overrides = yaml.safe_load(path.read_text()) if path.is_file() else {}
+    text = path.read_text() if path.is_file() else "{}"
+    if "TINY_MODEL" in text:
+        texts().to_csv("texts.csv", index=False)
+        text = text.replace("TINY_MODEL", tiny_model()).replace("TINY_TEXTS", "texts.csv")
+    overrides = yaml.safe_load(text)
     check_strategy({"name": name} | overrides.pop("strategy", {}), check, overrides=overrides)
 
 

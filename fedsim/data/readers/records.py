@@ -24,7 +24,11 @@ def column_of(values: Sequence[Any]) -> pa.Array:
             return pa.array(values, from_pandas=True)
         except (pa.ArrowException, OverflowError):
             pass
-    return pa.array([None if value is None else str(value) for value in values], pa.large_string())
+    return pa.array([None if value is None else _as_text(value) for value in values], pa.large_string())
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(value, default=str, skipkeys=True) if isinstance(value, list | dict) else str(value)
 
 
 def read_excel(path: Path, reading: Reading) -> Sheet:

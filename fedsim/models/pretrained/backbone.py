@@ -48,7 +48,19 @@ class Design:
 
     def anatomy(self) -> Anatomy:
         """From the configuration alone, so that a model too large for this machine can still be checked."""
+        import transformers
+
         config = self.config()
+        # transformers gives BERT a causal form too, which would read the response that it is to predict.
+        sees_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+            config, "is_decoder", False
+        )
+        if self.kind == CAUSAL and (sees_ahead or config.is_encoder_decoder):
+            raise SettingError(
+                "model.path",
+                f"the task is generation, and {config.model_type} is no causal language model. "
+                "Name one, or set data.task to classification.",
+            )
         if type(config) not in self.auto_class()._model_mapping:
             raise SettingError(
                 "model.path", f"transformers has no {self.kind} form of a {config.model_type} model. Name another."
@@ -162,7 +174,7 @@ def _adapted(matrix: Matrix, forward: Callable[[Tensor], Tensor], x: Tensor) -> 
         y = y.add(experts.change(call.weights, matrix, inputs), alpha=call.scale).to(y.dtype)
     if real is None:
         return y
-    return y.new_zeros(call.shape[0] * call.shape[1], y.shape[1]).index_copy_(0, real, y).unflatten(0, call.shape)
+    return y.new_zeros(call.shape[0] * call.shape[1], y.shape[1]).index_copy_(0, real, y).view(*call.shape, -1)
 
 
 def _head(matrix: Matrix, forward: object, x: Tensor) -> Tensor:

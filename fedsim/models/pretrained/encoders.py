@@ -134,11 +134,11 @@ class ImageEncoder(SourceEncoder):
 
         self.source, self.processor = source, source.read(AutoImageProcessor, "image processor")
         size = self.processor.crop_size if getattr(self.processor, "do_center_crop", False) else self.processor.size
-        self.image_side = int(size.get("height") or size.get("shortest_edge"))
+        self.image_side = self._side = int(size.get("height") or size.get("shortest_edge"))
 
     def pixels(self, x: Tensor) -> Tensor:
         """Images in [0, 1], at the model's size and scale. The whole image is kept, where a processor may crop."""
-        side = (self.image_side, self.image_side)
+        side = (self._side, self._side)
         x = x if x.shape[2:] == side else interpolate(x, side, mode="bilinear", antialias=True)
         x = x.expand(-1, 3, -1, -1) if x.shape[1] == 1 else x
         if not getattr(self.processor, "do_normalize", False):

@@ -60,7 +60,7 @@ def merged(weights: Mapping[str, Tensor], matrices: Sequence[Matrix]) -> Weights
         (a, b), gates = _side_by_side(weights, matrix), _gates(weights, matrix, torch.empty(0))
         factors[matrix.name] = a, b if gates is None else b * gates
     rank = max(len(a) for a, _ in factors.values())
-    plain = {}
+    plain: Weights = {}
     for name, (a, b) in factors.items():
         # Rows of zeros in A as well as B would get no gradient if the adapter is trained further.
         plain |= {name + A: a.repeat(rank // len(a), 1), name + B: pad(b, (0, rank - len(a)))}

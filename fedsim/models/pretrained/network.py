@@ -113,7 +113,8 @@ class Pretrained(Packaged):
     @staticmethod
     def defaults(train: TrainSettings) -> dict[str, Any]:
         usual = {} if "optimizer" in train.model_fields_set else {"train.optimizer": "adamw", "train.lr": 3e-3}
-        return usual | {"train.batch_size": 16, "rounds": 25}
+        # Reading a client's state from disk costs nothing beside one of its steps.
+        return usual | {"train.batch_size": 16, "rounds": 25, "runtime.state_memory_mb": 0}
 
     def load(self) -> None:
         self._backbone()
@@ -121,8 +122,9 @@ class Pretrained(Packaged):
     def run(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
         """A causal model gives scores only where a response's token is next: (rows, longest response, vocabulary)."""
         network, x = self._backbone().in_mode(self.training), x.to(self._design.device)
+        layout: dict[str, Any] = {}
         if isinstance(self.encoder, ImageEncoder):
-            inputs, layout = {"pixel_values": self.encoder.pixels(x).to(self._design.dtype)}, {}
+            inputs = {"pixel_values": self.encoder.pixels(x).to(self._design.dtype)}
         else:
             inputs, layout = self._token_inputs(x)
         training = {"dropout": self._dropout, "checkpointing": self._checkpointing} if self.training else {}
