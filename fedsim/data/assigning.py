@@ -111,6 +111,19 @@ class Assigner:
             owners[sides == side] = deal_alike(owners[is_training], strata[is_training], strata[sides == side], rng)
 
 
+def without_siteless_rows(table: Table, column: str) -> Table:
+    """For unlabelled rows, where a gap in the sites' column is a missing value like any other."""
+    key = name_key(column)
+    if any(key not in sheet.cells for sheet in table.sheets):
+        return table
+    has_site = table.categories(key, missing=()).codes != ABSENT
+    if has_site.all() or not has_site[table.sheet_of_row == 0].any():
+        return table  # with no site at all, the error that follows says more than a count
+    message = "%s, column %r: the row has no site. Rows left out for that: %d."
+    logger.warning(message, table.where(int(has_site.argmin())), table.header(key), np.count_nonzero(~has_site))
+    return table.take(has_site)
+
+
 def _sites_by_file(table: Table, is_given_test: NDArray[np.bool_]) -> tuple[list[str], Indices]:
     sheets: dict[str, Sheet] = {}
     for number in np.flatnonzero(np.bincount(table.sheet_of_row[~is_given_test])):

@@ -75,7 +75,8 @@ def fit_features(table: Table, reserved: Collection[str], settings: DataSettings
         _fit(table, key, kind, settings, holdings) for key, kind in sorted(_kinds(table, reserved, settings, holdings))
     ]
     if not features:
-        raise InputError(f"{table.origin}: no column is left to learn from. Check data.drop, and the file's separator.")
+        keys = "data.keep and data.drop" if settings.keep else "data.drop"
+        raise InputError(f"{table.origin}: no column is left to learn from. Check {keys}, and the file's separator.")
     return features
 
 
@@ -86,6 +87,8 @@ def _kinds(
     stated |= {table.key(name, "data.categorical names"): "categorical" for name in settings.categorical}
     training = table.sheets[: table.sheet_of_row[holdings.rows[-1]] + 1]
     sheet_with = {key: sheet for sheet in training for key in sheet.cells if key not in reserved}
+    if kept := {table.key(name, "the scenario names") for name in settings.keep}:
+        sheet_with = {key: sheet for key, sheet in sheet_with.items() if key in kept}
     for key, sheet in sheet_with.items():
         table.key(sheet.headers[key], f"{sheet.origin} has; add it, or list it under data.drop")
         if kind := stated.get(key) or _infer_kind(table, key, holdings):
