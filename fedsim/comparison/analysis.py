@@ -115,6 +115,8 @@ class Analysis:
         return len(trial.runs), -math.inf if estimate.mean is None else sign * estimate.mean
 
     def _default_target(self, first: Trial) -> float | None:
+        if not self.measure.is_ranked:
+            return None
         ends = [curve.iloc[-1] for curve in map(self.measure.curve, first.runs.values()) if len(curve)]
         end = Estimate.of(ends).mean
         return None if end is None else float(f"{end - self.measure.sign * _TARGET_SHORTFALL * abs(end):.3g}")

@@ -12,6 +12,9 @@ from fedsim.errors import InputError, suggest
 from fedsim.report import wording
 from fedsim.store.result import Run
 
+_WITHOUT_DIRECTION = {"p_value"}
+"""A test with a smaller p-value is not the better one: it may be wrong."""
+
 
 @dataclass(frozen=True)
 class Measure:
@@ -20,6 +23,8 @@ class Measure:
     """1 where higher is better, and -1 where lower is."""
     by_rows: bool
     """A personalised run's `accuracy` is a mean over clients. Beside one, every arm's is taken over all test rows."""
+    is_ranked: bool
+    """Whether one value is better than another, so that there is a best arm and a target to reach."""
 
     @classmethod
     def of(cls, design: Design, runs: Sequence[Run]) -> "Measure":
@@ -31,7 +36,8 @@ class Measure:
             )
         name = design.metric or next(filter(None, (run.headline for run in runs)), "accuracy")
         is_lower_better = wording.is_lower_better(name) if design.better == "auto" else design.better == "lower"
-        return cls(name, -1 if is_lower_better else 1, any(run.is_personalised for run in runs))
+        is_ranked = design.better != "auto" or name not in _WITHOUT_DIRECTION
+        return cls(name, -1 if is_lower_better else 1, any(run.is_personalised for run in runs), is_ranked)
 
     @property
     def plain_name(self) -> str:

@@ -48,7 +48,7 @@ def write_comparison_report(analysis: Analysis, path: Path) -> None:
 def _learning(analysis: Analysis, group: Group, suffix: str) -> Iterator[Figure]:
     measure = analysis.measure
     by_round = {line.chosen.arm: _mean_curve(analysis, line.chosen) for line in group.lines}
-    if not any(len(curve) for curve in by_round.values()):
+    if not measure.is_ranked or not any(len(curve) for curve in by_round.values()):
         return
     draw = partial(charts.lines, y=measure.plain_name, target=group.target)
     curves = {arm: Curve(mean.index, mean["y"], mean["margin"]) for arm, mean in by_round.items()}
@@ -87,7 +87,7 @@ def _sites(
     seed, run = next(iter(reference.runs.items()))
     figures = list(sections.label_mix(run, f", for seed {seed}", suffix))
     if reference.arm not in sites:
-        yield Section(f"Site by site{where}", figures=figures)
+        yield from [Section(f"Site by site{where}", figures=figures)] * bool(figures)
         return
     clients = sites[reference.arm].index
     # Every arm is listed, with or without figures, so that it keeps its colour.

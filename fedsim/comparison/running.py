@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,7 @@ def run_comparison(
         _check_folder(path, may_exist=resume or shard is not None)
     with sharing_sources() as sources:
         survey = _survey(expansion, own, path, resume)
+        expansion = _with_rounds(expansion, survey)
         path = path or new_folder(document.name)
         with _writing(path):
             _begin(path, expansion, scenario_text(document, expansion, survey.resolved), resume)
@@ -109,6 +110,14 @@ def _survey(expansion: Expansion, own: list[Cell], path: Path | None, resume: bo
         logger.warning("%s", warning)
     survey.warnings = set(warnings)
     return survey
+
+
+def _with_rounds(expansion: Expansion, survey: Survey) -> Expansion:
+    """Only a built cell knows its rounds, because a strategy may have a default of its own."""
+    cells = expansion.design.cells
+    rounds = {cell.variant: survey.resolved[cell.folder]["rounds"] for cell in cells if cell.folder in survey.resolved}
+    design = replace(expansion.design, cells=[replace(cell, rounds=rounds[cell.variant]) for cell in cells])
+    return replace(expansion, design=design)
 
 
 def _share_of(cells: list[Cell], shard: str | None, out: Path | None) -> list[Cell]:

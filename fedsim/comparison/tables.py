@@ -120,8 +120,11 @@ def verdict(analysis: Analysis) -> str:
     known = [line for line in group.lines if line.value.mean is not None]
     if not known:
         return f"No run has given its {measure.name}."
-    best = max(known, key=lambda line: measure.sign * (line.value.mean or 0))
     where = f"With {group.condition}, " if group.condition else ""
+    if not measure.is_ranked:
+        values = [f"{wording.number(line.value.mean)} for {line.chosen.arm}" for line in known]
+        return f"{where}{measure.name} is {_listed(values)}."
+    best = max(known, key=lambda line: measure.sign * (line.value.mean or 0))
     text = f"{where}{best.chosen.arm} has {'the best ' * bool(others)}{measure.name}, {best.value.text()}"
     sides: dict[str, list[str]] = {"better than": [], "worse than": [], "not clearly different from": []}
     for line in others:
