@@ -1,7 +1,7 @@
 """The text that `run` and `check` print."""
 
 import re
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -10,8 +10,9 @@ from fedsim.data.partition import Partition
 from fedsim.data.preparation import Preparation
 from fedsim.engine.federation import Federation
 from fedsim.errors import brief
+from fedsim.exhibits import Exhibit, Note, restore
 from fedsim.files import from_here
-from fedsim.report.wording import count
+from fedsim.report.wording import count, one_line
 from fedsim.store.result import Run
 
 _CLIENTS_SHOWN = 20
@@ -30,7 +31,9 @@ def shown(value: float | None) -> str:
 def describe_run(run: Run) -> str:
     metrics, main = run.metrics, run.preparation.make_task().main_figure
     is_detail = re.compile(r"(row|client|worst_client|validation)_").match
-    lines = {name: shown(value) for name, value in metrics.items() if not is_detail(name)}
+    # Without a task, the figures are the method's own, and one that is whole is a count.
+    as_text = shown if main else _shown_or_count
+    lines = {name: as_text(value) for name, value in metrics.items() if not is_detail(name)}
     lines |= {name: shown(metrics[name]) for name in [f"validation_{main}"] if name in metrics}
     if f"worst_client_{main}" in metrics:
         mean, worst, spread = (shown(metrics[key % main]) for key in ("client_%s", "worst_client_%s", "client_%s_std"))
@@ -39,7 +42,16 @@ def describe_run(run: Run) -> str:
         lines = {name: shown(value) for name, value in metrics.items() if value is not None}
     if run.model_sha256:
         lines["model_sha256"] = run.model_sha256
-    return "\n".join([f"Finished {count(run.rounds, 'round')} in {from_here(run.path)}", *_aligned(lines)])
+    said = [one_line(note.text, 2000) for note in map(restore, run.details.get("exhibits", ())) if _concludes(note)]
+    return "\n".join([f"Finished {count(run.rounds, 'round')} in {from_here(run.path)}", *_aligned(lines), *said])
+
+
+def _concludes(exhibit: Exhibit) -> TypeGuard[Note]:
+    return isinstance(exhibit, Note) and exhibit.conclusion
+
+
+def _shown_or_count(value: float | None) -> str:
+    return f"{value:.0f}" if value in (0, 1) else shown(value)
 
 
 def describe_federation(label: str, federation: Federation) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fedsim.base.strategy import Strategy
 from fedsim.data.partition import Partition
 from fedsim.engine.federation import Federation
 from fedsim.errors import CODE_FAILURES, describe
@@ -42,14 +43,21 @@ def _label_mix(partition: Partition) -> dict[str, Any]:
 
 
 def collect_exhibits(federation: Federation, round: Round) -> list[dict[str, Any]]:
+    """Those of `report`, and then those of `report_pooled`, which a run without the clients' rows must leave out."""
+    clients = (federation.partition.data_of(client, round.number) for client in round.clients)
+    strategy = federation.strategy
+    return _exhibits_of(strategy, "report", round) + _exhibits_of(strategy, "report_pooled", round, clients)
+
+
+def _exhibits_of(strategy: Strategy, hook: str, round: Round, *more: object) -> list[dict[str, Any]]:
     """A fault in the hook costs its exhibits, not the finished run."""
     try:
-        with keyed_globals(round.seed, "report", round=round.number):
-            exhibits = list(federation.strategy.report(round))
+        with keyed_globals(round.seed, hook, round=round.number):
+            exhibits = list(getattr(strategy, hook)(round, *more))
         if not all(isinstance(exhibit, Exhibit) for exhibit in exhibits):
             raise TypeError("it must return a list of exhibits, such as fedsim.Table and fedsim.Chart")
     except CODE_FAILURES as error:
-        name = type(federation.strategy).__name__
-        logger.warning("%s.report failed, so the report lacks its tables and charts: %s.", name, describe(error))
+        name = type(strategy).__name__
+        logger.warning("%s.%s failed, so the report lacks its tables and charts: %s.", name, hook, describe(error))
         return []
     return [stored(exhibit) for exhibit in exhibits]
