@@ -1,0 +1,70 @@
+"""The client of FedIT and its baselines. It answers a plan: which columns to test, and which summary to make."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedsim.base.client import Client
+from fedsim.clients.independence.baselines import fisher_term, kernel_products, pooled_spearman
+from fedsim.clients.independence.moments import SELECTING, SHARED_MOMENTS, site_moments
+from fedsim.clients.independence.sample import KEY_PURPOSE, Floats, Prepared, Variable, prepare
+from fedsim.data.rows import ClientData
+from fedsim.exchange.messages import Reply
+from fedsim.parts import Parts
+
+PLAN, PLACE, SHARES = "plan", "place", "shares"
+"""The parts of an instruction. Without `shares`, the site's weight in each test, it asks for a selection."""
+SELECTION, SUMMARY, ROWS, STANDING = "selection", "summary", "rows", "standing"
+"""The parts of a reply."""
+
+_SUMMARIES: dict[str, Callable[..., Any]] = {
+    "moments": site_moments,
+    "fisher": fisher_term,
+    "kernel": kernel_products,
+    "spearman": lambda sample, key: pooled_spearman(sample),
+}
+
+
+def blank_reply(plan: dict[str, Any], is_selecting: bool) -> Parts:
+    """Every part has a row for each test. A test's reply holds only what is to be added up over the sites."""
+    widths = {SUMMARY: plan["width"], ROWS: 2, STANDING: plan["sites"]}
+    return {
+        name: torch.zeros(len(plan["tests"]), width, dtype=torch.float64)
+        for name, width in ({SELECTION: SHARED_MOMENTS + 1} if is_selecting else widths).items()
+    }
+
+
+def columns_of(table: Floats, plan: dict[str, Any], test: Sequence[list[int]]) -> tuple[Variable, Variable, Floats]:
+    """x, y and the given columns of one of the plan's tests."""
+    x, y = (Variable(table[:, side].astype(np.float64), [plan["categories"][n] for n in side]) for side in test)
+    return x, y, table[:, plan["given"]].astype(np.float64)
+
+
+class IndependenceClient(Client):
+    default_model = "none"
+
+    def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
+        plan, table = instruction[PLAN], data.train.x.numpy()
+        # Kept, because a second round must test the very rows that the first did not select on.
+        key = state.setdefault("key", int(data.rng(KEY_PURPOSE).integers(2**63)))
+        parts = blank_reply(plan, is_selecting=SHARES not in instruction)
+        arrays = {name: tensor.numpy() for name, tensor in parts.items()}
+        for number, test in enumerate(plan["tests"]):
+            site = prepare(*columns_of(table, plan, test), plan["selection"], key)
+            rows = {name: array[number] for name, array in arrays.items()}
+            if SHARES in instruction:
+                _summarise(site, plan, key, float(instruction[SHARES][number]), instruction[PLACE], rows)
+            elif site.selecting:
+                rows[SELECTION][:] = site_moments(site.selecting, 0, plan["options"]["basis"], key, SELECTING)
+        return Reply(parts, len(data.train))
+
+
+def _summarise(site: Prepared, plan: dict[str, Any], key: int, share: float, place: int, out: Parts) -> None:
+    # Each site writes in a place of its own, so the sum names those left out and shows nothing else of any one.
+    out[STANDING][place] = site.standing
+    out[ROWS][1] = site.missing
+    if site.tested and share:
+        out[ROWS][0] = len(site.tested)
+        out[SUMMARY][:] = share * np.asarray(_SUMMARIES[plan["summary"]](site.tested, key=key, **plan["options"]))

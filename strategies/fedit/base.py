@@ -1,0 +1,222 @@
+"""What FedIT and its baselines share: the options, the messages, and what becomes of the p-values."""
+
+import logging
+import math
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from fedsim.base.strategy import Strategy
+from fedsim.clients.independence.client import PLACE, PLAN, ROWS, SHARES, STANDING, SUMMARY, blank_reply
+from fedsim.clients.independence.moments import Basis
+from fedsim.clients.independence.sample import Floats, Standing
+from fedsim.data.rows import ClientData
+from fedsim.errors import InputError, SettingError
+from fedsim.exchange.messages import Part
+from fedsim.exchange.round import Round
+from fedsim.exchange.updates import Updates
+from fedsim.exhibits import Cell, Exhibit
+from fedsim.parts import Parts
+from fedsim.scenario.schema import Names
+from fedsim.strategies.fedit import pooling, reporting
+from fedsim.strategies.fedit.findings import Findings
+from fedsim.strategies.fedit.question import ask
+
+logger = logging.getLogger("fedsim")
+
+PAIRS = "pairs.csv"
+_MOST_SHUFFLES = 20_000_000
+"""Over all pairs. A site's reply has a number for each."""
+_NAMED_AT_MOST = 5
+_REMEDIES = {
+    Standing.TOO_SMALL_TO_SPLIT: "Use variant S, which does not split the rows, or change strategy.selection.",
+    Standing.THIN_STRATA: "A stratum is one exact value of the given columns, so give fewer, or group their values.",
+}
+
+
+class IndependenceTest(Strategy):
+    """A test whose sites each send one array, which the server only adds up."""
+
+    client = "independence"
+    has_global_model = False
+    outputs = (PAIRS,)
+    title: str
+    """What the report calls it."""
+    assumptions = reporting.ASSUMPTIONS
+
+    def __init__(
+        self,
+        x: Annotated[
+            Names | None, Field(description="A column, or several. With no `x` and `y`, all pairs are tested.")
+        ] = None,
+        y: Annotated[Names | None, Field(description="The column or columns to test against `x`.")] = None,
+        given: Annotated[
+            Names | None, Field(description="Columns to hold fixed: their values make the strata.")
+        ] = None,
+        columns: Annotated[
+            Names | None, Field(description="With no `x` and `y`, those to screen. Default: all.")
+        ] = None,
+        alpha: Annotated[
+            float, Field(ge=1e-9, lt=1, description="The level, or a screening's false discovery rate.")
+        ] = 0.05,
+    ) -> None:
+        if bool(x) != bool(y):
+            raise SettingError(
+                "strategy.x" if y else "strategy.y", "missing. Name both x and y, or neither to screen all pairs."
+            )
+        self.x, self.y, self.given, self.columns, self.alpha = x or [], y or [], given or [], columns or [], alpha
+
+    @abstractmethod
+    def request(self, round: Round) -> dict[str, Any]:
+        """The `summary` that the sites make, its `options` and its `width`."""
+
+    @abstractmethod
+    def decide(self, summary: Floats, sites: int) -> tuple[Floats, float]:
+        """From one test's sum over the sites: the statistic followed by those of any shuffles, and the p-value."""
+
+    def defaults(self) -> dict[str, Any]:
+        named = self.x + self.y or self.columns
+        return {
+            "rounds": 1,
+            "data.task": "none",
+            "data.test": 0,
+            "data.keep": named + self.given if named else [],
+            "model": "none",
+            "runtime.precision": "float64",
+            "runtime.chunk": 1,  # a screening's replies are large
+        }
+
+    def setup(self, round: Round) -> None:
+        if round.model is None:
+            raise ValueError("it needs the table's column names, which only a fedsim scenario gives")
+        question = self.question = ask(round.model.preparation, self.x, self.y, self.given, self.columns)
+        self.places = {client: place for place, client in enumerate(round.clients)}
+        self.plan: dict[str, Any] = {name: getattr(question, name) for name in ("tests", "given", "categories")}
+        self.plan |= {"sites": len(self.places), "selection": 0} | self.request(round)
+        self.weights = np.ones((len(question.tests), len(self.places)))
+        self.findings: Findings | None = None
+        if question.passed_over:
+            logger.warning("%s", reporting.passed_over(question))
+
+    def instruct(self, round: Round, client: str) -> Parts:
+        place = self.places[client]
+        return {PLAN: self.plan, PLACE: place, SHARES: torch.tensor(self.weights[:, place])}
+
+    def instruct_evaluation(self, round: Round, client: str) -> Parts:
+        return {}
+
+    def expects(self, round: Round) -> dict[str, Part]:
+        return {name: Part(like, "sum", weighted=False) for name, like in blank_reply(self.plan, False).items()}
+
+    def aggregate(self, updates: Updates) -> None:
+        summaries = updates.part(SUMMARY).sum().numpy()
+        counts, standing = (updates.part(name).sum().round().long().numpy() for name in (ROWS, STANDING))
+        if self.pools_rows:  # one client has answered for all
+            standing = standing.max(axis=1, keepdims=True).repeat(len(self.places), axis=1)
+        sites = np.count_nonzero((standing == Standing.USED) & (self.weights > 0), axis=1)
+        decided = {test: self.decide(summaries[test], int(sites[test])) for test in np.flatnonzero(sites).tolist()}
+        width = max((len(values) for values, _ in decided.values()), default=1)
+        statistics, p_values = np.full((len(sites), width), np.nan), np.full(len(sites), np.nan)
+        for test, (values, p_value) in decided.items():
+            statistics[test], p_values[test] = values, p_value
+        rows, missing = counts.T
+        self.findings = Findings(
+            self.question, self.alpha, list(self.places), statistics, p_values, rows, missing, standing, self.weights
+        )
+        _announce(self.findings, updates.round)
+        updates.round.stop()
+
+    def report(self, round: Round) -> Sequence[Exhibit]:
+        return list(reporting.exhibits(self.findings, self.title, self.assumptions)) if self.findings else ()
+
+    def report_pooled(self, round: Round, clients: Iterable[ClientData]) -> Sequence[Exhibit]:
+        if self.findings is None or self.pools_rows:
+            return ()
+        return pooling.exhibits(self.findings, self.title, self.plan, [data.train.x.numpy() for data in clients])
+
+    def describe(self, round: Round, client: str) -> dict[str, Cell]:
+        if self.findings is None:
+            return {}
+        place, found = self.places[client], self.findings
+        if self.question.is_screening:
+            return {"pairs": int(found.is_used[:, place].sum()), "left_out": found.why_left_out(client)}
+        weight = float(found.weights[0, place] * found.is_used[0, place])
+        return {"weight": weight, "left_out": found.why_left_out(client)}
+
+    def export(self, round: Round, folder: Path) -> None:
+        if self.findings:
+            reporting.pairs_table(self.findings).write_csv(folder / PAIRS)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only what the rounds have changed; `setup` makes the rest again."""
+        found = vars(self.findings) if self.findings else {}
+        names = ("sites", "statistics", "p_values", "rows", "missing", "standing")
+        return {"weights": self.weights, "found": {name: found[name] for name in names if found}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.weights = state["weights"]
+        if state["found"]:
+            self.findings = Findings(self.question, self.alpha, weights=self.weights, **state["found"])
+
+
+class PermutationTest(IndependenceTest):
+    """One whose sites shuffle their rows."""
+
+    def __init__(
+        self,
+        permutations: Annotated[
+            int, Field(ge=1, description="Shuffles of each site's rows. A screening raises it to pairs / alpha.")
+        ] = 199,
+        basis: Annotated[Basis, Field(description="The features of the ranks. `cosine` sees fast waves.")] = "sine",
+        **question: Any,
+    ) -> None:
+        super().__init__(**question)
+        self.permutations, self.basis = permutations, basis
+
+    def shuffling(self) -> dict[str, Any]:
+        """The options for the sites, with enough permutations for a single dependent pair to be found."""
+        pairs, permutations = len(self.question.tests), self.permutations
+        if self.question.is_screening:
+            permutations = max(permutations, math.ceil(pairs / self.alpha))
+        elif 1 / (permutations + 1) > self.alpha:
+            raise SettingError(
+                "strategy.permutations",
+                f"with {permutations:,}, the smallest p-value is 1/{permutations + 1:,}, so nothing could be found at "
+                f"alpha {self.alpha:g}. Raise it to {math.ceil(1 / self.alpha) - 1:,} or more.",
+            )
+        if pairs * permutations > _MOST_SHUFFLES:
+            raise SettingError(
+                "strategy.permutations",
+                f"{permutations:,} for each pair make {pairs * permutations:,} shuffles, over the limit of "
+                f"{_MOST_SHUFFLES:,}. Lower it, raise strategy.alpha, or list fewer in strategy.columns.",
+            )
+        if permutations > self.permutations:
+            logger.info("Screening %s pairs takes %s permutations of each.", f"{pairs:,}", f"{permutations:,}")
+        return {"permutations": permutations, "basis": self.basis}
+
+
+def _announce(found: Findings, round: Round) -> None:
+    """Record the figures and name the sites that are left out, or fail if that is all of them."""
+    reasons = [
+        f"Site {site} is left out: {found.why_left_out(site)}." for site in list(found.left_out)[:_NAMED_AT_MOST]
+    ]
+    if (more := len(found.left_out) - _NAMED_AT_MOST) > 0:
+        reasons.append(f"So are {more:,} more.")
+    if not found.is_used.any():
+        remedies = [remedy for standing, remedy in _REMEDIES.items() if (found.standing == standing).any()]
+        subject = "any pair" if found.question.is_screening else found.question.pair(0)
+        remedy = remedies[0] if remedies else "Test other columns, or give the sites more rows."
+        raise InputError(f"no site remains to test {subject}. {' '.join(reasons)} {remedy}")
+    for line in reasons:
+        logger.warning("%s", line)
+    round.record(p_value=np.nanmin(found.q_values))
+    if found.question.is_screening:
+        round.record(pairs=found.is_used.any(axis=1).sum(), dependent_pairs=found.is_dependent.sum())
+    else:
+        round.record(statistic=found.statistics[0, 0], rows=found.rows[0], missing_rows=found.missing[0])
+    round.record(sites=found.is_used.any(axis=0).sum())

@@ -1,0 +1,79 @@
+"""Which columns are tested against which."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fedsim.clients.independence.sample import MOST_CATEGORIES
+from fedsim.data.preparation import Preparation
+from fedsim.data.spelling import name_key
+from fedsim.errors import SettingError, brief, suggest
+
+MOST_PAIRS = 1000
+
+
+@dataclass(frozen=True)
+class Question:
+    """Columns are named by their places in `names`."""
+
+    names: list[str]
+    categories: list[int]
+    """For each column, how many categories it has, or 0 if it holds quantities."""
+    tests: list[tuple[list[int], list[int]]]
+    """The columns of x and of y."""
+    given: list[int]
+    is_screening: bool
+    passed_over: list[str]
+    """The columns that a screening leaves aside, for their many categories."""
+
+    def label(self, columns: Sequence[int]) -> str:
+        names = ", ".join(self.names[column] for column in columns)
+        return names if len(columns) == 1 else f"({names})"
+
+    def pair(self, test: int) -> str:
+        return " and ".join(map(self.label, self.tests[test]))
+
+    def columns(self, test: int) -> list[str]:
+        return [self.names[column] for side in self.tests[test] for column in side]
+
+
+def ask(preparation: Preparation, x: list[str], y: list[str], given: list[str], columns: list[str]) -> Question:
+    """One test of x against y or, with neither, one for each pair of `columns`."""
+    if preparation.task != "none":
+        raise SettingError("data.task", "a test of independence has no label. Remove it, or make it none.")
+    if len(preparation.shape) != 1:
+        raise SettingError("data.source", "a test of independence needs columns, not images. Give a table.")
+    # The columns of an array are called 0, 1, 2, ...
+    names = [feature.name for feature in preparation.features] or list(map(str, range(preparation.shape[0])))
+    categories = [len(feature.categories) for feature in preparation.features] or [0] * len(names)
+    if x:
+        places = _find(names, {"x": x, "y": y, "given": given})
+        return Question(names, categories, [(places["x"], places["y"])], places["given"], False, [])
+    places = _find(names, {"columns": columns, "given": given})
+    others = [place for place in range(len(names)) if place not in places["given"]]
+    screened = places["columns"] or [place for place in others if categories[place] <= MOST_CATEGORIES]
+    if not 1 <= (pairs := len(screened) * (len(screened) - 1) // 2) <= MOST_PAIRS:
+        raise SettingError(
+            "strategy.columns",
+            f"there are {pairs:,} pairs of columns, and a screening takes 1 to {MOST_PAIRS:,}. "
+            "List 2 to 45 columns here, or name strategy.x and strategy.y.",
+        )
+    tests = [([first], [second]) for first, second in itertools.combinations(screened, 2)]
+    passed_over = [] if columns else [names[place] for place in others if place not in screened]
+    return Question(names, categories, tests, places["given"], True, passed_over)
+
+
+def _find(names: list[str], options: dict[str, list[str]]) -> dict[str, list[int]]:
+    places = {name_key(name): place for place, name in enumerate(names)}
+    seen: dict[str, str] = {}
+    for option, name in ((option, name) for option, listed in options.items() for name in listed):
+        if (key := name_key(name)) not in places:
+            raise SettingError(
+                f"strategy.{option}",
+                f"{brief(name)} is not among the columns read. It must have values, and be neither the sites' column "
+                f"nor left out by data.drop or data.keep. {suggest(name, names[:40])}",
+            )
+        if key in seen:
+            raise SettingError(f"strategy.{option}", f"{brief(name)} is already in strategy.{seen[key]}. Name it once.")
+        seen[key] = option
+    return {option: [places[name_key(name)] for name in listed] for option, listed in options.items()}

@@ -1,0 +1,2 @@
+partition: {name: iid, clients: 5}
+strategy: {x: [alcohol], y: [hue]}
