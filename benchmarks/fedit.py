@@ -1,6 +1,6 @@
-"""The figures of docs/fedit.md: python benchmarks/fedit.py [power] [level] [wine] [sachs] [speed]
+"""The figures of docs/fedit.md: python benchmarks/fedit.py [commands] [growth] [power] [level] [wine] [sachs]
 
-`sachs` and the last line of `speed` need FEDSIM_DATA to hold sachs/sachs.csv and sachs/edges.csv.
+`sachs` and the last line of `commands` need FEDSIM_DATA to hold sachs/sachs.csv and sachs/edges.csv.
 """
 
 import os
@@ -154,16 +154,9 @@ def timed(folder: str, *arguments: str) -> None:
     print(f"{spent}, {usage.ru_maxrss / 1e6:.2f} GB: fedsim run {' '.join(arguments)}", flush=True)
 
 
-def speed() -> None:
-    rng, before = np.random.default_rng(0), None
-    for rows, repeats in ((1000, 20), (10_000, 10), (100_000, 3), (1_000_000, 1)):
-        site, seconds = tuple(rng.normal(size=(2, rows))), []
-        for _ in range(repeats):
-            started = time.process_time()
-            independence_test([site])
-            seconds.append(time.process_time() - started)
-        growth, before = f", {min(seconds) / before:.1f} times the last" if before else "", min(seconds)
-        print(f"{rows:>9,} rows: {before:.3f} s of CPU{growth}", flush=True)
+def commands() -> None:
+    """Run first: a child's peak memory is never below that of its parent."""
+    rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         timed(folder, "papers/fedit")
         table = pd.DataFrame(rng.normal(size=(1_001_000, 2)), columns=["a", "b"]).round(6)
@@ -175,7 +168,19 @@ def speed() -> None:
             )
 
 
+def growth() -> None:
+    rng, before = np.random.default_rng(0), None
+    for rows, repeats in ((1000, 20), (10_000, 10), (100_000, 2), (1_000_000, 2)):
+        site, seconds = tuple(rng.normal(size=(2, rows))), []
+        for _ in range(repeats):
+            started = time.process_time()
+            independence_test([site])
+            seconds.append(time.process_time() - started)
+        ratio, before = f", {min(seconds) / before:.1f} times the last" if before else "", min(seconds)
+        print(f"{rows:>9,} rows: {before:.3f} s of CPU{ratio}", flush=True)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (power, level, wine, sachs, speed)}
+    parts = {part.__name__: part for part in (commands, growth, power, level, wine, sachs)}
     for name in sys.argv[1:] or [name for name in parts if name != "sachs" or SACHS.is_dir()]:
         parts[name]()

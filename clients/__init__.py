@@ -9,6 +9,9 @@ REGISTRY = {
     "proximal": Entry("fedsim.clients.proximal:ProximalClient", "FedProx's client"),
     "scaffold": Entry("fedsim.clients.scaffold:ScaffoldClient", "SCAFFOLD's client, which keeps a control variate"),
     "local": Entry("fedsim.clients.local:LocalClient", "Trains a model of its own, and sends nothing"),
+    "independence": Entry(
+        "fedsim.clients.independence.client:IndependenceClient", "Summarises its rows for a test of independence"
+    ),
 }
 
 

@@ -7,7 +7,6 @@ from hashlib import sha256
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.random.bit_generator import ISeedSequence
 
 
@@ -31,6 +30,8 @@ def stream(seed: int, purpose: str, client: str = "", round: int = 0) -> np.rand
 @contextmanager
 def keyed_globals(seed: int, purpose: str, client: str = "", round: int = 0) -> Iterator[None]:
     """Seed the global generators of torch, numpy and Python for foreign code, and put them back afterwards."""
+    import torch  # here, so that `stream` loads without it
+
     torch_state, numpy_state, python_state = torch.get_rng_state(), np.random.get_state(), random.getstate()
     number = int(stream(seed, purpose, client, round).integers(2**63))
     torch.default_generator.manual_seed(number)
@@ -46,5 +47,7 @@ def keyed_globals(seed: int, purpose: str, client: str = "", round: int = 0) -> 
 
 def globals_position() -> object:
     """A value that changes whenever one of the global generators is drawn from."""
+    import torch
+
     numpy_state: Any = np.random.get_state()
     return torch.get_rng_state().numpy().tobytes(), numpy_state[1].tobytes(), numpy_state[2:], random.getstate()

@@ -17,6 +17,12 @@ REGISTRY = {
     ),
     "local": Entry("fedsim.strategies.local:Local", "A reference: each client alone"),
     "centralized": Entry("fedsim.strategies.centralized:Centralized", "A reference: all the clients' rows pooled"),
+    "fedit": Entry("fedsim.strategies.fedit.strategy:FedIT", "A test of independence across sites (Ren et al. 2026)"),
+    "fuit": Entry("fedsim.strategies.fedit.baselines:FUIT", "A kernel test of independence (Li et al. 2024)"),
+    "fisher": Entry("fedsim.strategies.fedit.baselines:Fisher", "Each site's own test of independence, combined"),
+    "pooled-spearman": Entry(
+        "fedsim.strategies.fedit.baselines:PooledSpearman", "A reference: Spearman's test on all the rows pooled"
+    ),
 }
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from fedsim.errors import CODE_FAILURES, RunError, brief, describe
+from fedsim.errors import CODE_FAILURES, InputError, RunError, brief, describe
 from fedsim.exchange.messages import FIGURES, STATISTICS, Exchange, Part
 from fedsim.exchange.round import Round
 from fedsim.exchange.tally import Tally
@@ -27,6 +27,8 @@ def _calling(strategy: "Strategy", hook: str, round: Round) -> Iterator[None]:
     try:
         with keyed_globals(round.seed, hook, round=round.number):
             yield
+    except InputError:  # the strategy's own word on data that only the replies could show to be unfit
+        raise
     except CODE_FAILURES as error:
         cause = str(error) if isinstance(error, _Misuse) else f"failed: {describe(error)}"
         raise RunError(f"round {round.number}: {type(strategy).__name__}.{hook} {cause}") from error

@@ -13,6 +13,7 @@ from flwr.serverapp.strategy import Strategy as FlowerStrategy
 
 from fedsim.base.client import Client
 from fedsim.base.hosting import FlowerHosting
+from fedsim.data.rows import ClientData
 from fedsim.exchange.messages import Part, Reading
 from fedsim.exchange.round import Round
 from fedsim.exchange.updates import Updates
@@ -75,6 +76,10 @@ class Strategy(FlowerStrategy):
 
     def report(self, round: Round) -> Sequence[Exhibit]:
         """The method's own tables and charts. It is called once, after the last round, with the final model."""
+        return ()
+
+    def report_pooled(self, round: Round, clients: Iterable[ClientData]) -> Sequence[Exhibit]:
+        """More exhibits, from every client's rows. Only a simulation calls it, so no result may depend on it."""
         return ()
 
     def describe(self, round: Round, client: str) -> dict[str, Cell]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.data.assigning import Assigner
+from fedsim.data.assigning import Assigner, without_siteless_rows
 from fedsim.data.labels import Labels, read_labels
 from fedsim.data.partition import Partition
 from fedsim.data.preparing import prepare
@@ -53,7 +53,8 @@ def load_partition(settings: Settings, document: Document) -> Loaded:
         given = read_source(origins[1], like_training(reading, source.sheets))
         data.test, test_sheets = origins[1].stored, given.test or given.sheets
 
-    table, labels = _read_labels(Table([*source.sheets, *test_sheets], data.decimal, data.dates), data)
+    table = Table([*source.sheets, *test_sheets], data.decimal, data.dates)
+    table, labels = _read_labels(without_siteless_rows(table, site) if site and data.task == "none" else table, data)
     data.task = labels.task  # type: ignore[assignment]
     is_given_test = table.sheet_of_row >= len(source.sheets)
     _check_test_labels(labels, is_given_test, source.sheets, test_sheets)

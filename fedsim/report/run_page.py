@@ -26,11 +26,13 @@ def write_run_report(run: Run) -> Path:
         run.status == "finished" and run.model_sha256 is not None
     )
     own, conclusion = list(sections.method_exhibits(run, "From the method", "method")), sections.conclusion(run)
+    # A method that gives its figures once, such as a statistical test, has no curves.
+    is_one_shot = bool(conclusion) and metric in run.history and run.history[metric].count() == 1 and not run.weights
     parts = [
         *(own if conclusion else ()),  # the evidence follows the conclusion
-        *_learning(run, metric),
+        *(() if is_one_shot else _learning(run, metric)),
         _clients(run, metric),
-        *_traffic(run.history),
+        *_traffic(run.history, is_drawn=not is_one_shot),
         sections.dropped_clients({"": run}),
         *(() if conclusion else own),
         *_final_figures(run),
@@ -111,7 +113,7 @@ def _clients(run: Run, metric: str | None) -> Section:
     return Section("Clients", figures=figures, tables=[Table("", columns, caption)])
 
 
-def _traffic(history: pandas.DataFrame) -> Iterator[Section]:
+def _traffic(history: pandas.DataFrame, is_drawn: bool) -> Iterator[Section]:
     if history.empty:
         return
     up, down = history["bytes_up"].cumsum(), history["bytes_down"].cumsum()
@@ -123,7 +125,7 @@ def _traffic(history: pandas.DataFrame) -> Iterator[Section]:
     curves = {"to the server": Curve(history["round"], up), "to the clients": Curve(history["round"], down)}
     draw = partial(charts.lines, curves=curves, x="round", y="bytes so far")
     figure = Figure("traffic", "Bytes sent", "Payloads of the training messages.", draw)
-    yield Section("Traffic", [f"The clients sent {sent} and received {received}. {time}"], [figure])
+    yield Section("Traffic", [f"The clients sent {sent} and received {received}. {time}"], [figure] * is_drawn)
 
 
 def _final_figures(run: Run) -> Iterator[Section]:

@@ -89,6 +89,7 @@ class DataSettings(Block):
     text: Names = Field(default=[], description="Columns of free text.")
     categorical: Names = Field(default=[], description="Columns to read as categories even if they hold numbers.")
     drop: Names = Field(default=[], description="Columns to ignore.")
+    keep: Names = Field(default=[], description="The only columns to read as inputs. Default: all.")
     columns: Names = Field(default=[], description="The names of the columns, for files with no header.")
     sheet: Name | None = Field(default=None, description="A workbook's sheet. Default: the one that has the label.")
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = Field(
