@@ -12,6 +12,9 @@ REGISTRY = {
     "adapter": Entry("fedsim.clients.adapters:AdapterClient", "Trains a LoRA adapter, beside frozen ones"),
     "routed-adapter": Entry("fedsim.clients.adapters:RoutedClient", "Mixes LoRA adapters with a router"),
     "dual-adapter": Entry("fedsim.clients.adapters:DualClient", "Trains a global LoRA adapter, then a private one"),
+    "independence": Entry(
+        "fedsim.clients.independence.client:IndependenceClient", "Summarises its rows for a test of independence"
+    ),
 }
 
 

@@ -25,6 +25,12 @@ REGISTRY = {
     "feddpa": Entry("fedsim.strategies.lora.baselines:FedDPA", "A global LoRA adapter and a private one"),
     "fedalt": Entry("fedsim.strategies.lora.baselines:FedALT", "A private LoRA adapter, routed with the others' mean"),
     "fedlease": Entry("fedsim.strategies.lora.fedlease:FedLEASE", "A LoRA expert for each cluster, and routers"),
+    "fedit": Entry("fedsim.strategies.fedit.strategy:FedIT", "A test of independence across sites (Ren et al. 2026)"),
+    "fuit": Entry("fedsim.strategies.fedit.baselines:FUIT", "A kernel test of independence (Li et al. 2024)"),
+    "fisher": Entry("fedsim.strategies.fedit.baselines:Fisher", "Each site's own test of independence, combined"),
+    "pooled-spearman": Entry(
+        "fedsim.strategies.fedit.baselines:PooledSpearman", "A reference: Spearman's test on all the rows pooled"
+    ),
 }
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.data.assigning import Assigner
+from fedsim.data.assigning import Assigner, without_siteless_rows
 from fedsim.data.labels import Labels, is_free_text, read_labels, read_responses
 from fedsim.data.partition import Partition
 from fedsim.data.preparing import prepare
@@ -59,6 +59,8 @@ def load_partition(settings: Settings, document: Document, encoder: Encoder | No
         data.test, test_sheets = origins[1].stored, given.test or given.sheets
 
     table = Table([*source.sheets, *test_sheets], data.decimal, data.dates)
+    if site and data.task == "none":
+        table = without_siteless_rows(table, site)
     if _is_generation(table, data, encoder):
         table, labels = _read_responses(table, data)
     else:

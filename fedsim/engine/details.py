@@ -1,10 +1,13 @@
 """What a report needs and the other files do not hold: who has which labels, and the method's own exhibits."""
 
 import logging
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from fedsim.base.strategy import Strategy
 from fedsim.data.partition import Partition
 from fedsim.engine.federation import Federation
 from fedsim.errors import CODE_FAILURES, describe
@@ -44,16 +47,30 @@ def _label_mix(partition: Partition) -> dict[str, Any]:
 
 
 def collect_exhibits(federation: Federation, sites: Sites, round: Round) -> list[dict[str, Any]]:
+    """Those of `report`, and then those of `report_pooled`, which a run without the clients' rows must leave out."""
+    strategy, client = federation.strategy, federation.client
+
+    def report() -> Sequence[Exhibit]:
+        for name in round.clients if client.overrides("report") else ():
+            round.reports |= copy_parts({name: client.report(sites.states.get(name).restore())})
+        return strategy.report(round)
+
+    rows = (federation.partition.data_of(name, round.number) for name in round.clients)
+    pooled = partial(strategy.report_pooled, round, rows)
+    return _exhibits_of(strategy, "report", round, report) + _exhibits_of(strategy, "report_pooled", round, pooled)
+
+
+def _exhibits_of(
+    strategy: Strategy, hook: str, round: Round, call: Callable[[], Sequence[Exhibit]]
+) -> list[dict[str, Any]]:
     """A fault in the hook costs its exhibits, not the finished run."""
     try:
-        with keyed_globals(round.seed, "report", round=round.number):
-            for client in round.clients if federation.client.overrides("report") else ():
-                round.reports |= copy_parts({client: federation.client.report(sites.states.get(client).restore())})
-            exhibits = list(federation.strategy.report(round))
+        with keyed_globals(round.seed, hook, round=round.number):
+            exhibits = list(call())
         if not all(isinstance(exhibit, Exhibit) for exhibit in exhibits):
             raise TypeError("it must return a list of exhibits, such as fedsim.Table and fedsim.Chart")
     except CODE_FAILURES as error:
-        name = type(federation.strategy).__name__
-        logger.warning("%s.report failed, so the report lacks its tables and charts: %s.", name, describe(error))
+        name = type(strategy).__name__
+        logger.warning("%s.%s failed, so the report lacks its tables and charts: %s.", name, hook, describe(error))
         return []
     return [stored(exhibit) for exhibit in exhibits]
