@@ -9,6 +9,11 @@ REGISTRY = {
     "proximal": Entry("fedsim.clients.proximal:ProximalClient", "FedProx's client"),
     "scaffold": Entry("fedsim.clients.scaffold:ScaffoldClient", "SCAFFOLD's client, which keeps a control variate"),
     "local": Entry("fedsim.clients.local:LocalClient", "Trains a model of its own, and sends nothing"),
+    "dsgd": Entry("fedsim.clients.dsgd:DsgdClient", "Keeps its own model, and mixes it with its neighbours'"),
+    "gradient-tracking": Entry(
+        "fedsim.clients.gradient_tracking:TrackingClient", "As dsgd, with its gradient corrected towards the mean"
+    ),
+    "klevel": Entry("fedsim.clients.klevel.client:KLevelClient", "One node of a K-level problem"),
 }
 
 

@@ -17,6 +17,13 @@ REGISTRY = {
     ),
     "local": Entry("fedsim.strategies.local:Local", "A reference: each client alone"),
     "centralized": Entry("fedsim.strategies.centralized:Centralized", "A reference: all the clients' rows pooled"),
+    "dsgd": Entry("fedsim.strategies.dsgd:Dsgd", "No server: train, then mix with the neighbours (Lian et al. 2017)"),
+    "gradient-tracking": Entry(
+        "fedsim.strategies.gradient_tracking:GradientTracking", "No server: follow the network's mean gradient"
+    ),
+    "klevel": Entry(
+        "fedsim.strategies.klevel.strategy:KLevel", "Nested problems over a graph (after Zhang et al. 2026)"
+    ),
 }
 
 

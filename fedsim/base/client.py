@@ -1,5 +1,6 @@
 """The client half of a method."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -61,9 +62,15 @@ class Client:
         return {WEIGHTS: trained.weights}
 
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
-        """A client's whole round. Override it where the work is not gradient descent; that is never batched."""
+        """A client's whole round. Override it where the work is not gradient descent."""
         trained = plain.train(self, instruction, state, data)
         return Reply(self.reply(trained, instruction, state), len(data.train), trained.loss)
+
+    def work_together(
+        self, instructions: Sequence[Parts], states: Sequence[Parts], data: Sequence[ClientData]
+    ) -> Sequence[Reply]:
+        """`work` for a whole chunk, with the same results. Override both to batch it; if this raises, `work` runs."""
+        return [self.work(*each) for each in zip(instructions, states, data, strict=True)]
 
     def evaluate(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
         """This client's figures on its test and validation rows. Changes to `state` are not kept."""
@@ -92,6 +99,12 @@ class Client:
         vars(self).update(model=model, train=train)  # not setattr: a client may be a frozen dataclass
         with blaming("client", f"setting up {type(self).__name__}"):
             self.setup()
+
+    @property
+    def works_together(self) -> bool:
+        """Whether it has its own `work_together`, and no subclass has changed `work` since."""
+        latest = next(base for base in type(self).__mro__ if vars(base).keys() & {"work", "work_together"})
+        return latest is not Client and "work_together" in vars(latest)
 
     def overrides(self, *hooks: str) -> bool:
         """Whether a subclass has replaced any of these hooks. The runtimes choose their path by it."""

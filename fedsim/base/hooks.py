@@ -27,6 +27,8 @@ def _calling(strategy: "Strategy", hook: str, round: Round) -> Iterator[None]:
     try:
         with keyed_globals(round.seed, hook, round=round.number):
             yield
+    except RunError as error:  # the strategy ends the run in its own words
+        raise RunError(f"round {round.number}: {error}") from error
     except CODE_FAILURES as error:
         cause = str(error) if isinstance(error, _Misuse) else f"failed: {describe(error)}"
         raise RunError(f"round {round.number}: {type(strategy).__name__}.{hook} {cause}") from error

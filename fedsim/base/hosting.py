@@ -35,6 +35,8 @@ class FlowerHosting:
         min_nodes: int = 1,
         timeout: float = 3600,
     ) -> None:
+        if strategy.uses_topology:
+            raise RunError("Flower's own loop has no topology. Run this strategy in a scenario with `runtime: flower`.")
         self._strategy = strategy
         self._seed = seed
         self._clients_per_round = clients_per_round

@@ -34,6 +34,8 @@ class Strategy(FlowerStrategy):
     """Without one, `round.weights` is empty and the run stores no model."""
     pools_rows = False
     """Whether a client that trains is given every client's training rows, as only a simulation can."""
+    uses_topology = False
+    """Whether it follows the scenario's `topology`, through `round.mixing`."""
     reads: Reading = "each"
     """How `aggregate` reads the weights. A subclass that overrides `aggregate` starts again from `each`."""
     outputs: tuple[str, ...] = ()
@@ -51,6 +53,9 @@ class Strategy(FlowerStrategy):
 
     def setup(self, round: Round) -> None:
         """Make the starting state, before round 1. Raise ValueError to refuse the scenario."""
+
+    def equip(self, client: Client, round: Round) -> None:
+        """Hand the client half those options that both halves need, after `setup`. Never hand it state."""
 
     def select(self, round: Round) -> Sequence[str]:
         """The clients that take part. By default a uniform sample, the same for every strategy at one seed."""

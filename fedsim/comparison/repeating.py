@@ -20,9 +20,11 @@ def scenario_text(document: Document, expansion: Expansion, resolved: Mapping[st
         written = dotted(expansion.documents[folder].values)
         for key, value in dotted(settings).items():
             taken.add(key)
-            for before, after in zip(_listed(written.get(key)), _listed(value), strict=False):
-                if isinstance(before, str) and isinstance(after, str) and os.path.isabs(after):
-                    paths[key, before] = after
+            # A block may have been written as its name alone, and a file of edges as the topology's name.
+            for place in {key, key.removesuffix(".name"), key.replace("topology.edges", "topology.name")}:
+                for before, after in zip(_listed(written.get(place)), _listed(value), strict=False):
+                    if isinstance(before, str) and isinstance(after, str) and os.path.isabs(after):
+                        paths[place, before] = after
 
     def pin(key: str, value: Any) -> Any:
         value = long_form(key, value)

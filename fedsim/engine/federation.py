@@ -1,8 +1,9 @@
 """Everything that a scenario describes, built and checked but not yet run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -23,6 +24,10 @@ from fedsim.scenario import plugins, schema
 from fedsim.scenario.document import Document, with_defaults
 from fedsim.scenario.schema import Settings, TrainSettings
 from fedsim.store.identity import Identity
+from fedsim.topology.resolving import file_digests, refuse_unused, resolve_topology
+
+if TYPE_CHECKING:
+    from fedsim.topology.schedule import Topology
 
 
 @dataclass
@@ -34,6 +39,7 @@ class Federation:
     client: Client
     plan: Plan
     code: dict[str, str]
+    topology: "Topology | None" = None
 
     @property
     def is_personalised(self) -> bool:
@@ -48,7 +54,8 @@ class Federation:
 
     def round(self, number: int, weights: Weights) -> Round:
         cohort, buffers = int(self.settings.clients_per_round), frozenset(self.client.model.buffers)
-        return Round(number, weights, self.partition.clients, cohort, self.settings.seed, buffers, self.client.model)
+        seed, model, dtype = self.settings.seed, self.client.model, getattr(torch, self.settings.runtime.precision)
+        return Round(number, weights, self.partition.clients, cohort, seed, buffers, model, self.topology, dtype)
 
     @cached_property
     def identity(self) -> Identity:
@@ -87,6 +94,9 @@ def build_federation(
 def _build(settings: Settings, document: Document, method: Method) -> Federation:
     seed, dtype = settings.seed, getattr(torch, settings.runtime.precision)
     strategy, client, strategy_plugin, client_plugin = method
+    if settings.topology and not strategy.uses_topology:
+        refuse_unused(strategy_plugin.code.name, document)
+    settings.topology = resolve_topology(settings.topology, document) if strategy.uses_topology else None
     loaded = load_partition(settings, document)
     partition, preparation = loaded.partition, loaded.partition.dataset.preparation
     cohort = _cohort_size(settings, len(partition.clients))
@@ -110,10 +120,22 @@ def _build(settings: Settings, document: Document, method: Method) -> Federation
         "runtime": settings.runtime.model_copy(update=runtime),
     }
     code = loaded.code | {path: digest for plugin in chosen.values() for path, digest in plugin.digests().items()}
-    federation = Federation(settings.model_copy(update=resolved), partition, strategy, client, plan, code)
+    topology = build_topology(settings, partition.clients)
+    code |= file_digests(topology.settings) if topology else {}
+    federation = Federation(settings.model_copy(update=resolved), partition, strategy, client, plan, code, topology)
     with blaming("strategy", f"setting up {strategy_plugin.code.name}"), keyed_globals(seed, "setup"):
-        strategy.setup(federation.round(0, federation.initial_weights()))
+        strategy.setup(start := federation.round(0, federation.initial_weights()))
+        strategy.equip(client, start)
     return federation
+
+
+def build_topology(settings: Settings, clients: Sequence[str]) -> "Topology | None":
+    """The graph of a resolved scenario, if it has one."""
+    if settings.topology is None:
+        return None
+    from fedsim.topology.schedule import Topology  # networkx is slow to import
+
+    return Topology(settings.topology, clients, settings.seed)
 
 
 def _wants_small_steps(preparation: Preparation) -> bool:

@@ -36,6 +36,9 @@ class RoundLoop:
         started = time.perf_counter()
         while journal.state.round < settings.rounds and not journal.state.stopped:
             round = federation.round(journal.state.round + 1, journal.state.weights)
+            every, patience = settings.evaluate.every, settings.evaluate.patience
+            is_due = every > 0 and round.number % every == 0
+            round.is_evaluated = is_due or round.number == settings.rounds
             exchange = hooks.plan_training(federation.strategy, round)
             weights, record = self._train(exchange, dispatch)
             figures = journal.state.figures | round.figures
@@ -45,8 +48,6 @@ class RoundLoop:
             record = {"round": round.number, "seconds": time.perf_counter() - started} | record | round.figures
 
             is_last = round.stopped or round.number == settings.rounds
-            every, patience = settings.evaluate.every, settings.evaluate.patience
-            is_due = every > 0 and round.number % every == 0
             if is_last or is_due:
                 evaluation = evaluate(federation, dispatch, federation.round(round.number, weights), each_client=False)
                 record |= evaluation.headline | evaluation.over_clients
@@ -81,4 +82,6 @@ class RoundLoop:
         }
         if self._federation.strategy.pools_rows:  # the rows are at the server, so no model travels
             record |= {"bytes_up": 0, "bytes_down": 0}
+        if (along_edges := exchange.round.edge_bytes) is not None:  # what one client sends, another receives
+            record |= {"bytes_up": along_edges, "bytes_down": along_edges}
         return weights, record | ({"dropped": tally.dropped} if tally.dropped else {})

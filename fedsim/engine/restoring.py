@@ -3,8 +3,11 @@
 from contextlib import closing
 from dataclasses import dataclass
 
+import torch
+
 from fedsim.base.client import Client
 from fedsim.base.strategy import Strategy
+from fedsim.engine.federation import build_topology
 from fedsim.engine.method import build_strategy
 from fedsim.errors import InputError, blaming, brief, suggest
 from fedsim.exchange.round import Round
@@ -49,12 +52,14 @@ def restore_method(run: Run, settings: Settings, document: Document, client: Cli
         server = ServerState.read(checkpoint)
         state = {} if name is None else ClientStates(checkpoint, 0).get(name).restore()
     strategy, model = build_strategy(plugins.resolve("strategy", settings.strategy, "", document), client), client.model
+    topology, dtype = build_topology(settings, clients), getattr(torch, settings.runtime.precision)
 
     def round(number: int, weights: Weights) -> Round:
         cohort = int(settings.clients_per_round)
-        return Round(number, weights, clients, cohort, settings.seed, frozenset(model.buffers), model)
+        return Round(number, weights, clients, cohort, settings.seed, frozenset(model.buffers), model, topology, dtype)
 
     with blaming("strategy", "loading the checkpoint"), keyed_globals(settings.seed, "setup"):
-        strategy.setup(round(0, model.initial_weights() if strategy.has_global_model else {}))
+        strategy.setup(start := round(0, model.initial_weights() if strategy.has_global_model else {}))
+        strategy.equip(client, start)
         strategy.load_state_dict({key: value.restore() for key, value in server.strategy.items()})
     return Restored(strategy, round(server.round, server.weights), state)

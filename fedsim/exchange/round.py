@@ -1,17 +1,20 @@
 """The server's view of the round in progress."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, SupportsFloat
 
 import numpy as np
+import torch
 
 from fedsim.parts import Weights
 from fedsim.randomness import stream
 
 if TYPE_CHECKING:
     from fedsim.models.model import Model
+    from fedsim.topology.mixing import Mixing
+    from fedsim.topology.schedule import Topology
 
 RESERVED_FIGURES = frozenset(
     {"round", "seconds", "clock", "clients", "bytes_up", "bytes_down", "train_loss", "dropped"}
@@ -32,12 +35,26 @@ class Round:
     """The weights that are no parameters, such as BatchNorm's statistics."""
     model: "Model | None" = None
     """The network, and in `preparation` the data's columns and classes. Flower's own loop gives none."""
+    topology: "Topology | None" = None
+    """The scenario's graph, for a strategy that `uses_topology`."""
+    dtype: torch.dtype = torch.float32
+    """The scenario's `runtime.precision`."""
+    is_evaluated: bool = field(default=False, init=False)
+    """Whether an evaluation is due after this round, for figures that are too costly for every round."""
+    edge_bytes: int | None = field(default=None, init=False)
+    """What the nodes sent each other. A strategy that only relays sets it, and it replaces the server's traffic."""
     figures: dict[str, float | None] = field(default_factory=dict, init=False)
     stopped: bool = field(default=False, init=False)
 
     def rng(self, purpose: str) -> np.random.Generator:
         """A generator that depends only on the seed, the purpose and the round."""
         return stream(self.seed, purpose, round=self.number)
+
+    def mixing(self, present: Iterable[str] | None = None) -> "Mixing":
+        """This round's graph and its weights, among all the clients or only those present."""
+        if self.topology is None:
+            raise ValueError("the round has no graph; set `uses_topology = True` on the strategy")
+        return self.topology.mixing(self.number, self.clients if present is None else present)
 
     def record(self, **figures: SupportsFloat) -> None:
         """Add the method's own figures to this round's line. The latest of each is also a final metric."""

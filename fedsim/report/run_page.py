@@ -120,7 +120,7 @@ def _traffic(history: pandas.DataFrame) -> Iterator[Section]:
         yield Section("Traffic", [f"No model travelled. {time}"])
         return
     sent, received = (wording.size_in_bytes(total.iloc[-1]) for total in (up, down))
-    curves = {"to the server": Curve(history["round"], up), "to the clients": Curve(history["round"], down)}
+    curves = {"from the clients": Curve(history["round"], up), "to the clients": Curve(history["round"], down)}
     draw = partial(charts.lines, curves=curves, x="round", y="bytes so far")
     figure = Figure("traffic", "Bytes sent", "Payloads of the training messages.", draw)
     yield Section("Traffic", [f"The clients sent {sent} and received {received}. {time}"], [figure])

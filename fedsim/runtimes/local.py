@@ -11,6 +11,7 @@ from fedsim.exchange.messages import Exchange, Failure
 from fedsim.exchange.tally import Tally, tally_replies
 from fedsim.runtimes.batching import train_chunk
 from fedsim.runtimes.sites import Dispatch, Seeding, Sites, perform
+from fedsim.runtimes.together import work_chunk
 from fedsim.runtimes.workers import Job, Workers
 from fedsim.store.codec import Snapshot
 from fedsim.training.chain import Chain
@@ -53,6 +54,8 @@ class _LocalRuntime:
         if self._sites.plan.is_batched and exchange.task == "train":
             try:
                 with seeding(round.seed, "train cohort", views[0].client, round.number):
+                    if client.works_together:
+                        return *work_chunk(client, exchange, views, stored), None
                     return *train_chunk(client, self._chain, exchange, views, stored), None
             except CannotBatch as error:
                 obstacle = str(error)

@@ -63,6 +63,8 @@ def make_plan(settings: RuntimeSettings, client: Client, partition: Partition, c
 
 
 def _obstacle(client: Client, survey: _Survey) -> str | None:
+    if client.works_together:
+        return None
     if client.overrides("work"):
         return f"{type(client).__name__} has its own `work`"
     if isinstance(client.model.module, Estimator):

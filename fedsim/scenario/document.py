@@ -17,7 +17,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 
 # The key that a block's short form stands for: `strategy: x` is `strategy: {name: x}`.
 SHORT_FORMS = {"data": "source"} | dict.fromkeys(
-    ("partition", "model", "strategy", "client", "runtime", "train.schedule"), "name"
+    ("partition", "model", "strategy", "client", "topology", "runtime", "train.schedule"), "name"
 )
 
 
@@ -115,6 +115,8 @@ def _with_parents(key: str) -> list[str]:
 
 
 def long_form(key: str, value: Any) -> Any:
+    if key == "topology" and isinstance(value, list):
+        return {"edges": value}
     if isinstance(value, dict):
         is_nested = any(short.startswith(f"{key}.") for short in SHORT_FORMS)
         return {inner: long_form(f"{key}.{inner}", item) for inner, item in value.items()} if is_nested else value

@@ -32,6 +32,9 @@ def scenario_schema() -> Schema:
 
 def _allow_short_forms(keys: Schema, prefix: str = "") -> None:
     for key, block in keys.items():
+        if prefix + key in SHORT_FORMS and "anyOf" in block:  # an optional block, which is null in a resolved scenario
+            block["anyOf"].append({"type": "string"})
+            continue
         if "properties" in block:
             block.pop("default", None)
             _allow_short_forms(block["properties"], f"{prefix}{key}.")

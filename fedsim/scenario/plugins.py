@@ -3,7 +3,7 @@
 import copy
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 
 from fedsim.errors import SettingError, blaming, brief, suggest
 from fedsim.files import absolute
-from fedsim.registry import KINDS
+from fedsim.registry import KINDS, Entry
 from fedsim.scenario import options, user_code
 from fedsim.scenario.document import Document
 from fedsim.scenario.schema import Choice
@@ -28,6 +28,13 @@ class Code:
 
     def digests(self) -> dict[str, str]:
         return user_code.code_digests(self.target, self.file)
+
+
+@dataclass(frozen=True, eq=False)
+class Pluggable:
+    """Annotates an option that itself names code, with options of its own. The argument is then a `Plugin`."""
+
+    entries: Mapping[str, Entry]
 
 
 @dataclass(frozen=True)
@@ -46,10 +53,11 @@ class Plugin:
             return self.code.target(**asked, **self.arguments)
 
     def digests(self) -> dict[str, str]:
-        return self.code.digests()
+        inner = [argument.digests() for argument in self.arguments.values() if isinstance(argument, Plugin)]
+        return reduce(dict.__or__, inner, self.code.digests())
 
 
-def find_code(key: str, name: Any, folder: Path, place: str = "") -> Code:
+def find_code(key: str, name: Any, folder: Path, place: str = "", entries: Mapping[str, Entry] | None = None) -> Code:
     """Find a registered name, `file.py:Name` or `package.module:Name`. A class or function stands for itself."""
     if key == "model" and user_code.is_built_model(name):
         return Code(user_code.reference_to(name), lambda: copy.deepcopy(name))
@@ -64,10 +72,10 @@ def find_code(key: str, name: Any, folder: Path, place: str = "") -> Code:
     if name.endswith(".py"):
         raise SettingError(place, f"{name} names a file but nothing in it. Write {name}:Name.")
     if not colon:
-        kind = KINDS[key]
-        entry = kind.built_in().get(name) or kind.entries().get(name)
-        if entry is None:
-            hint = suggest(name, kind.entries())
+        if entries is None:
+            entries = KINDS[key].built_in() if name in KINDS[key].built_in() else KINDS[key].entries()
+        if (entry := entries.get(name)) is None:
+            hint = suggest(name, entries)
             raise SettingError(place, f"there is no {key} {brief(name)}. {hint} Your own is ./file.py:Name.")
         with blaming(place, f"importing {entry.target}"):
             return Code(name, resolve_name(entry.target))
@@ -97,7 +105,8 @@ def configure(key: str, code: Code, choice: Choice, document: Document) -> Plugi
     """Check a block's options against the arguments of its code."""
     with blaming(key, f"reading the arguments of {code.name}"):
         parameters = options.parameters_of(code.target)
-    parameters = {name: parameter for name, parameter in parameters.items() if name not in KINDS[key].provided}
+    provided = KINDS[key].provided if key in KINDS else ()
+    parameters = {name: parameter for name, parameter in parameters.items() if name not in provided}
     given = choice.model_extra or {}
     for name in given:
         if name not in parameters and f"{key}.{name}" not in document.inherited:
@@ -105,7 +114,11 @@ def configure(key: str, code: Code, choice: Choice, document: Document) -> Plugi
     arguments, stored = {}, {}
     for name, parameter in parameters.items():
         place = f"{key}.{name}"
-        if name in given:
+        marks = [mark for mark in getattr(parameter.annotation, "__metadata__", ()) if isinstance(mark, Pluggable)]
+        if marks:
+            arguments[name] = _inner_plugin(place, given.get(name), parameter.default, marks[0], document)
+            stored[name] = arguments[name].resolved.model_dump()
+        elif name in given:
             arguments[name], stored[name] = options.check_option(
                 place, parameter, given[name], document.folder_of(place)
             )
@@ -114,6 +127,12 @@ def configure(key: str, code: Code, choice: Choice, document: Document) -> Plugi
         else:
             stored |= options.stored_default(parameter)
     return Plugin(key, code, arguments, Choice.model_validate(stored | {"name": code.name}))
+
+
+def _inner_plugin(key: str, value: Any, default: Any, mark: Pluggable, document: Document) -> Plugin:
+    choice = Choice.model_validate(value if isinstance(value, dict) else {"name": value})
+    name, folder = default if choice.name is None else choice.name, document.folder_of(f"{key}.name")
+    return configure(key, find_code(key.rpartition(".")[2], name, folder, key, mark.entries), choice, document)
 
 
 def resolve(key: str, choice: Choice, default: str, document: Document) -> Plugin:

@@ -1,7 +1,7 @@
 """The keys of a scenario. docs/scenario.md describes them."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -188,6 +188,22 @@ class TrainSettings(Block):
         return self.lr * self.schedule.factor(round)
 
 
+class TopologySettings(Block):
+    name: str | None = Field(
+        default=None, description="`ring`, `torus`, `star`, `complete`, `random`, or a file of edges. Default: `ring`."
+    )
+    edges: str | list[list[Name]] | None = Field(
+        default=None, description="Your own graph: a table with the columns `source` and `target`, or pairs of clients."
+    )
+    p: Annotated[float, Field(gt=0, le=1)] | None = Field(
+        default=None, description="The chance of each edge of `random`. Default: 2 ln(N) / N for N clients."
+    )
+    redraw: Count | None = Field(
+        default=None, description="Rounds after which `random` is drawn anew, or the clients change places in a shape."
+    )
+    link_loss: Share = Field(default=0.0, description="The chance that an edge is down in a round.")
+
+
 class EvaluateSettings(Block):
     every: Annotated[int, Field(ge=0)] = Field(
         default=1, description="Rounds between evaluations; 0 for only at the end."
@@ -260,6 +276,9 @@ class Settings(Block):
     client: Choice = Field(
         default=Choice(), description="The client half of the method. Default: the one that the strategy names."
     )
+    topology: TopologySettings | None = Field(
+        default=None, description="Who talks to whom, for a strategy with no server model."
+    )
     evaluate: EvaluateSettings = Field(default=EvaluateSettings(), description="When the model is measured.")
     runtime: RuntimeSettings = Field(default=RuntimeSettings(), description="Where and how the clients' work is done.")
     compare: CompareSettings = Field(
@@ -321,7 +340,8 @@ def _descend(location: tuple[int | str, ...]) -> tuple[str, type[Block]]:
 
 def _inner_block(block: type[Block], key: str) -> type[Block] | None:
     annotation = block.model_fields[key].annotation if key in block.model_fields else None
-    return annotation if isinstance(annotation, type) and issubclass(annotation, Block) else None
+    forms = (annotation, *get_args(annotation))  # a block may be optional
+    return next((form for form in forms if isinstance(form, type) and issubclass(form, Block)), None)
 
 
 def _key_hint(word: str, block: type[Block]) -> str:

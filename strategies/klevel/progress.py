@@ -1,0 +1,45 @@
+"""A K-level run's curves, against rounds and against gradient evaluations."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim.exchange.round import Round
+from fedsim.exhibits import Chart
+
+Traces = dict[str, NDArray[np.float64]]
+"""By figure, rows of (round, gradient evaluations, value)."""
+
+_TITLES = {"objective": "Objective", "consensus_error": "Consensus error", "relative_error": "Distance to the optimum"}
+_CAPTIONS = {
+    "objective": "The top level's loss.",
+    "consensus_error": "The mean squared distance of the nodes' top variables from their mean.",
+    "relative_error": "Of the nodes' mean, as a share of the optimum's length.",
+}
+_SPACING = 0.01
+_SUSPECT_GROWTH = 10
+
+
+def extend(traces: Traces, round: Round, evaluations: int) -> None:
+    """Points thin out to one for each hundredth of the rounds so far, because they are in every checkpoint."""
+    for name in _TITLES:
+        if (value := round.figures.get(name)) is not None:
+            rows = traces.get(name, np.empty((0, 3)))
+            is_crowded = len(rows) > 1 and rows[-1, 0] - rows[-2, 0] < _SPACING * rows[-1, 0]
+            traces[name] = np.vstack([rows[:-1] if is_crowded else rows, [round.number, evaluations, value]])
+
+
+def has_grown(traces: Traces) -> bool:
+    """Whether the objective ended far above where it began, as it does when a run diverges too slowly to be stopped."""
+    objective = traces.get("objective", np.zeros((1, 3)))[:, 2]
+    return bool(objective[-1] > _SUSPECT_GROWTH * abs(objective[0]) > 0)
+
+
+def charts(traces: Traces) -> Iterator[Chart]:
+    for name, title in _TITLES.items():
+        if name in traces and traces[name][:, 2].any():
+            *axes, values = traces[name].T
+            is_log = name != "objective"
+            for axis, places in zip(("round", "gradient evaluations"), axes, strict=True):
+                yield Chart(f"{title} by {axis}", {axis: places, title.lower(): values}, _CAPTIONS[name], log=is_log)

@@ -1,0 +1,184 @@
+"""Decentralized K-level optimization, after Zhang et al., ICML 2026.
+
+Only the paper's abstract was at hand, so every formula and default is this project's own.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from pydantic import Field, PositiveFloat
+
+from fedsim.base.client import Client
+from fedsim.clients.klevel.client import CENTRE, MEASURE, MESSAGE, STATUS, KLevelClient
+from fedsim.clients.klevel.hierarchy import Hierarchy
+from fedsim.clients.klevel.problem import Problem, Scope
+from fedsim.clients.klevel.problems import PROBLEMS
+from fedsim.clients.klevel.recipe import Recipe, Variant
+from fedsim.errors import RunError, SettingError, blaming
+from fedsim.exchange.messages import Part
+from fedsim.exchange.round import Round
+from fedsim.exchange.updates import Updates
+from fedsim.exhibits import Cell, Exhibit, Note
+from fedsim.parts import Parts, Weights, own
+from fedsim.randomness import keyed_globals
+from fedsim.roster import Roster
+from fedsim.scenario.plugins import Pluggable, Plugin
+from fedsim.scenario.schema import Count
+from fedsim.strategies.klevel import progress
+from fedsim.strategies.peers import Peers, consensus_error
+
+logger = logging.getLogger("fedsim")
+
+VARIABLES = "variables.safetensors"
+_POINTS = "points"
+Rates = PositiveFloat | list[PositiveFloat]
+
+
+class KLevel(Peers):
+    """Relays the nodes' messages and watches their mean. `KLevelClient` has the iteration."""
+
+    client = "klevel"
+    outputs = (VARIABLES,)
+
+    def __init__(
+        self,
+        problem: Annotated[
+            Any,
+            Pluggable(PROBLEMS),
+            Field(description=f"{', '.join(f'`{name}`' for name in PROBLEMS)} or `./file.py:Name`, with its options."),
+        ] = "weighting",
+        variant: Annotated[Variant, Field(description="The method, `vr`, or one of its baselines.")] = "vr",
+        scope: Annotated[Scope | None, Field(description="Of the lower levels. Default: the problem's.")] = None,
+        a: Annotated[float, Field(gt=0, le=1, description="The weight of a new batch in the estimate.")] = 0.1,
+        lr_y: Annotated[Rates, Field(description="The lower levels' step size. The top's is `train.lr`.")] = 0.1,
+        lr_z: Annotated[Rates, Field(description="The step size of their linear systems.")] = 0.1,
+        decay: Annotated[
+            Count | None, Field(description="Steps shrink by (1 + t / decay)^(-1/3), and `a` by the square of that.")
+        ] = None,
+        first_batches: Annotated[int, Field(ge=1, le=10_000, description="Batches in a node's first estimate.")] = 1,
+    ) -> None:
+        self._make_problem: Callable[[], Any] = problem.build if isinstance(problem, Plugin) else problem
+        self._scope = scope
+        self._recipe = Recipe(variant, a, lr_y, lr_z, decay, first_batches)
+
+    def defaults(self) -> dict[str, Any]:
+        usual = {"rounds": 1000, "train.lr": 0.01, "train.batch_size": 16, "evaluate.every": 10}
+        return usual | self._problem().defaults()
+
+    def setup(self, round: Round) -> None:
+        super().setup(round)
+        hierarchy = self._hierarchy = self._build(round)
+        if self._recipe.variant == "plugin" and not hierarchy.is_composition:
+            raise SettingError(
+                "strategy.variant", "plugin is for compositions, and this problem minimises at a lower level. Use dsgd."
+            )
+        self._blank = self._recipe.blank_message(hierarchy)
+        self._optimum = self._find_optimum()
+        self.start_observing(round, {_POINTS: hierarchy.start[: self._recipe.shared(hierarchy)]})
+        self.evaluations = 0
+        self.traces: progress.Traces = {}
+        # A model that the nodes do not share is each node's own.
+        place = hierarchy.model_level
+        self.has_global_model = place is not None and place < len(self._means())
+        self.personalised = place is not None and not self.has_global_model
+
+    def equip(self, client: Client, round: Round) -> None:
+        assert isinstance(client, KLevelClient)
+        client.follow(self._build(round), self._recipe)
+
+    def instruct(self, round: Round, client: str) -> Parts:
+        is_central = self._recipe.variant == "centralized"
+        mail = {CENTRE: self.observed[_POINTS][0].clone()} if is_central else super().instruct(round, client)
+        return mail | ({MEASURE: True} if round.is_evaluated else {})
+
+    def expects(self, round: Round) -> dict[str, Part]:
+        return {MESSAGE: Part(self._blank), STATUS: Part()}
+
+    def aggregate(self, updates: Updates) -> Weights | None:
+        round, hierarchy = updates.round, self._hierarchy
+        statuses = list(updates.part(STATUS).each().values())
+        for status in statuses:
+            if "stop" in status:
+                raise RunError(status["stop"])
+        if self._recipe.variant == "centralized":
+            self.observed[_POINTS][:] = updates.part(MESSAGE).mean()[0]
+            round.edge_bytes = len(updates) * self._blank.nbytes
+        else:
+            self.observe(round, self.relay(updates, MESSAGE), {_POINTS: updates.part(MESSAGE).stacked()[:, 0]})
+        self.evaluations += sum(status["evaluations"] for status in statuses)
+        self._record(round, [status["measured"] for status in statuses if "measured" in status])
+        if not self.has_global_model or (place := hierarchy.model_level) is None:
+            return None
+        means = hierarchy.variables.tensors(place, self._means()[place])
+        return {name: mean - round.weights[name] for name, mean in means.items()}
+
+    def describe(self, round: Round, client: str) -> dict[str, Cell]:
+        return dict(self._at_the_mean(self._hierarchy.problem.describe, client))
+
+    def report(self, round: Round) -> Sequence[Exhibit]:
+        graph = () if self._recipe.variant == "centralized" else super().report(round)
+        exhibits = [*self._at_the_mean(self._hierarchy.problem.report), *graph, *progress.charts(self.traces)]
+        if progress.has_grown(self.traces):
+            top = self._hierarchy.variables.names[0]
+            doubt = f"The objective has grown over tenfold, so level 1 ({top}) may be diverging slowly. Lower train.lr."
+            logger.warning("%s", doubt)
+            exhibits.insert(0, Note(doubt, conclusion=True))
+        return exhibits
+
+    def export(self, round: Round, folder: Path) -> None:
+        variables = self._hierarchy.variables
+        tensors = {
+            f"{variables.names[place]}.{name}".rstrip("."): own(tensor)
+            for place, mean in enumerate(self._means())
+            for name, tensor in variables.tensors(place, mean).items()
+        }
+        (folder / VARIABLES).write_bytes(safetensors.torch.save(tensors))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The private attributes follow from the scenario."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def _problem(self) -> Problem:
+        problem = self._make_problem()
+        if not isinstance(problem, Problem):
+            raise SettingError(
+                "strategy.problem", f"{type(problem).__name__} is no problem. Subclass fedsim.clients.klevel.Problem."
+            )
+        return problem
+
+    def _build(self, round: Round) -> Hierarchy:
+        """Each half builds its own from the scenario, and the key gives both the same start."""
+        with blaming("strategy.problem", "setting it up"), keyed_globals(round.seed, "problem"):
+            problem = self._problem()
+            given = {"nodes": Roster(round.clients), "model": round.model, "seed": round.seed, "dtype": round.dtype}
+            vars(problem).update(given, scope=self._scope or problem.scope)
+            if problem.scope not in ("global", "local"):
+                raise ValueError(f"its scope is {problem.scope!r}. Make it 'global' or 'local'")
+            return Hierarchy(problem)
+
+    def _find_optimum(self) -> torch.Tensor | None:
+        with blaming("strategy.problem", "finding its optimum"):
+            optimum = self._hierarchy.problem.optimum()
+            return None if optimum is None else self._hierarchy.variables.flatten(0, optimum).detach()
+
+    def _means(self) -> Sequence[torch.Tensor]:
+        return self._hierarchy.values(self.observed[_POINTS].mean(dim=0))
+
+    def _at_the_mean(self, hook: Callable[..., Any], *arguments: Any) -> Any:
+        self._hierarchy.variables.train(False)
+        return self._hierarchy.variables.call(hook, self._means(), *arguments)
+
+    def _record(self, round: Round, measured: list[dict[str, float | None]]) -> None:
+        if measured:
+            means = {name: float(np.array([each.get(name) for each in measured], float).mean()) for name in measured[0]}
+            round.record(**self._at_the_mean(self._hierarchy.problem.figures, means))
+        tops = self.observed[_POINTS][:, : self._hierarchy.top]
+        if self._optimum is not None:
+            round.record(relative_error=(tops.mean(dim=0) - self._optimum).norm() / (self._optimum.norm() or 1))
+        round.record(consensus_error=consensus_error([tops]), gradient_evaluations=self.evaluations)
+        progress.extend(self.traces, round, self.evaluations)
