@@ -15,6 +15,11 @@ REGISTRY = {
     "independence": Entry(
         "fedsim.clients.independence.client:IndependenceClient", "Summarises its rows for a test of independence"
     ),
+    "dsgd": Entry("fedsim.clients.dsgd:DsgdClient", "Keeps its own model, and mixes it with its neighbours'"),
+    "gradient-tracking": Entry(
+        "fedsim.clients.gradient_tracking:TrackingClient", "As dsgd, with its gradient corrected towards the mean"
+    ),
+    "klevel": Entry("fedsim.clients.klevel.client:KLevelClient", "One node of a K-level problem"),
 }
 
 

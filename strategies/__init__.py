@@ -31,6 +31,13 @@ REGISTRY = {
     "pooled-spearman": Entry(
         "fedsim.strategies.fedit.baselines:PooledSpearman", "A reference: Spearman's test on all the rows pooled"
     ),
+    "dsgd": Entry("fedsim.strategies.dsgd:Dsgd", "No server: train, then mix with the neighbours (Lian et al. 2017)"),
+    "gradient-tracking": Entry(
+        "fedsim.strategies.gradient_tracking:GradientTracking", "No server: follow the network's mean gradient"
+    ),
+    "klevel": Entry(
+        "fedsim.strategies.klevel.strategy:KLevel", "Nested problems over a graph (after Zhang et al. 2026)"
+    ),
 }
 
 

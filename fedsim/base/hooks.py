@@ -29,6 +29,8 @@ def _calling(strategy: "Strategy", hook: str, round: Round) -> Iterator[None]:
             yield
     except InputError:  # the strategy's own word on data that only the replies could show to be unfit
         raise
+    except RunError as error:  # the strategy ends the run in its own words
+        raise RunError(f"round {round.number}: {error}") from error
     except CODE_FAILURES as error:
         cause = str(error) if isinstance(error, _Misuse) else f"failed: {describe(error)}"
         raise RunError(f"round {round.number}: {type(strategy).__name__}.{hook} {cause}") from error

@@ -65,6 +65,8 @@ def make_plan(settings: RuntimeSettings, client: Client, partition: Partition, c
 def _obstacle(client: Client, survey: _Survey) -> str | None:
     if client.model.packaged:
         return client.model.packaged.obstacle
+    if client.works_together:
+        return None
     if own_hook := next(filter(client.overrides, ("work", "parameter_groups")), None):
         return f"{type(client).__name__} has its own `{own_hook}`"
     if client.train.micro_batch:
