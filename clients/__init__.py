@@ -9,6 +9,7 @@ REGISTRY = {
     "proximal": Entry("fedsim.clients.proximal:ProximalClient", "FedProx's client"),
     "scaffold": Entry("fedsim.clients.scaffold:ScaffoldClient", "SCAFFOLD's client, which keeps a control variate"),
     "local": Entry("fedsim.clients.local:LocalClient", "Trains a model of its own, and sends nothing"),
+    "sparse": Entry("fedsim.clients.sparse:SparseClient", "Adds an L1 penalty on the weight matrices"),
 }
 
 

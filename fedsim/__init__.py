@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fedsim.api import run as run
     from fedsim.base.client import Client as Client
     from fedsim.base.strategy import Strategy as Strategy
+    from fedsim.base.wrapper import Wrapper as Wrapper
     from fedsim.callbacks.callback import Callback as Callback
     from fedsim.comparison.result import Comparison as Comparison
     from fedsim.data.rows import ClientData as ClientData
@@ -30,9 +31,11 @@ if TYPE_CHECKING:
     from fedsim.exchange.updates import Updates as Updates
     from fedsim.exhibits import Chart as Chart
     from fedsim.exhibits import Graph as Graph
+    from fedsim.exhibits import Images as Images
     from fedsim.exhibits import Note as Note
     from fedsim.exhibits import Table as Table
     from fedsim.exhibits import Tree as Tree
+    from fedsim.exhibits import Words as Words
     from fedsim.parts import Parts as Parts
     from fedsim.parts import Weights as Weights
     from fedsim.store.result import Run as Run
@@ -46,6 +49,7 @@ _HOMES = {
     "run": "api",
     "Client": "base.client",
     "Strategy": "base.strategy",
+    "Wrapper": "base.wrapper",
     "Callback": "callbacks.callback",
     "Comparison": "comparison.result",
     "ClientData": "data.rows",
@@ -58,9 +62,11 @@ _HOMES = {
     "Updates": "exchange.updates",
     "Chart": "exhibits",
     "Graph": "exhibits",
+    "Images": "exhibits",
     "Note": "exhibits",
     "Table": "exhibits",
     "Tree": "exhibits",
+    "Words": "exhibits",
     "Parts": "parts",
     "Weights": "parts",
     "Run": "store.result",

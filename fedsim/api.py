@@ -72,16 +72,22 @@ def load(folder: Folder) -> "Run | Comparison":
 
 
 def predict(
-    run: Run | Folder, data: Any, *, client: str | None = None, overrides: Overrides = ()
+    run: Run | Folder,
+    data: Any,
+    *,
+    client: str | None = None,
+    overrides: Overrides = (),
+    explain: bool = False,
+    top: int = 5,
 ) -> "pandas.DataFrame":
     """A run's predictions for new rows, which may come in any form that `data.source` takes.
 
-    With `client`, they are those of that client's own model.
+    With `client`, they are those of that client's own model. `explain` adds each row's `top` features.
     """
     import pandas
 
     opened, name = run if isinstance(run, Run) else Run(Path(run)), None if client is None else str(client)
-    return pandas.DataFrame(predicting.predict(opened, data, overrides, name))
+    return pandas.DataFrame(predicting.predict(opened, data, overrides, name, top if explain else None))
 
 
 def run_watched(document: Document, out: Path | None, resume: bool, watched: Watched, report: bool) -> Run:

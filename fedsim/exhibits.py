@@ -103,7 +103,28 @@ class Tree(Exhibit):
             raise ValueError(f"{title!r} needs merges that join all its leaves into one tree")
 
 
-_FORMS: dict[str, type[Exhibit]] = {form.__name__.lower(): form for form in (Note, Table, Chart, Graph, Tree)}
+class Images(Exhibit):
+    """Small heat maps side by side. Each is a named matrix, shaded from zero to its own largest value."""
+
+    def __init__(self, title: str, images: Mapping[str, Iterable[Iterable[float]]], caption: str = "") -> None:
+        super().__init__(title, caption)
+        self.images = {str(name): [list(map(_finite, row)) for row in rows] for name, rows in images.items()}
+        widths = [{len(row) for row in rows} for rows in self.images.values()]
+        if not widths or any(len(found) != 1 or 0 in found for found in widths):
+            raise ValueError(f"{title!r} needs at least one image, each with rows of equal length")
+
+
+class Words(Exhibit):
+    """Named lines of (word, weight). A word is highlighted by its weight, and a negative one in another colour."""
+
+    def __init__(self, title: str, lines: Mapping[str, Iterable[Sequence[Any]]], caption: str = "") -> None:
+        super().__init__(title, caption)
+        self.lines = {str(name): [(str(word), _finite(by)) for word, by in words] for name, words in lines.items()}
+
+
+_FORMS: dict[str, type[Exhibit]] = {
+    form.__name__.lower(): form for form in (Note, Table, Chart, Graph, Tree, Images, Words)
+}
 
 
 def stored(exhibit: Exhibit) -> dict[str, Any]:

@@ -17,6 +17,14 @@ REGISTRY = {
     ),
     "local": Entry("fedsim.strategies.local:Local", "A reference: each client alone"),
     "centralized": Entry("fedsim.strategies.centralized:Centralized", "A reference: all the clients' rows pooled"),
+    "xfedalign": Entry(
+        "fedsim.strategies.xfedalign:XFedAlign", "Feature importances that agree across sites (Wasif et al. 2026)"
+    ),
+    "local-xai": Entry("fedsim.strategies.xfedalign:LocalXai", "A baseline: each site's own integrated gradients"),
+    "fedattr-agg": Entry(
+        "fedsim.strategies.xfedalign:FedAttrAgg", "A baseline: the median of the sites' integrated gradients"
+    ),
+    "fed-xai": Entry("fedsim.strategies.xfedalign:FedXai", "A baseline: a sparse linear model that explains itself"),
 }
 
 

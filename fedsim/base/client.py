@@ -1,5 +1,6 @@
 """The client half of a method."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ from fedsim.base.scoring import Scores, with_validation
 from fedsim.data.rows import ClientData, Rows
 from fedsim.errors import blaming
 from fedsim.exchange.messages import Reply
+from fedsim.exchange.queries import TOPIC
 from fedsim.models.model import Model
 from fedsim.parts import WEIGHTS, Parts, Weights
 from fedsim.scenario.schema import TrainSettings
@@ -16,6 +18,9 @@ from fedsim.training import plain
 from fedsim.training.plain import Trained
 
 _SCORED_AT_ONCE = 1024
+
+Answer = Callable[["Client", Parts, Parts, ClientData], Parts]
+"""A site's side of a query: the parts to send, from its client, the instruction, its state and its data."""
 
 
 class Client:
@@ -35,6 +40,8 @@ class Client:
     """Whether `metrics.accuracy` is the mean over the clients' own models."""
     outputs: tuple[str, ...] = ()
     """The names of the files and folders that `export` adds to the run folder."""
+    queries: Mapping[str, Answer] = {}
+    """Set by the framework to the strategy's, so that any client can answer them."""
 
     def setup(self) -> None:
         """Prepare, once `model` and `train` are set. Raise ValueError to refuse the scenario."""
@@ -86,6 +93,10 @@ class Client:
 
     def export(self, instruction: Parts, state: Parts, data: ClientData, folder: Path) -> None:
         """Write this client's share of `outputs`, after the last round. The instruction is that of an evaluation."""
+
+    def answer(self, instruction: Parts, state: Parts, data: ClientData) -> Parts:
+        """Called by the framework for a query. Changes to `state` are not kept."""
+        return self.queries[instruction.pop(TOPIC)](self, instruction, state, data)
 
     def bind(self, model: Model, train: TrainSettings) -> None:
         """Called by the framework, once."""

@@ -23,7 +23,7 @@ class _Misuse(Exception):
 
 
 @contextmanager
-def _calling(strategy: "Strategy", hook: str, round: Round) -> Iterator[None]:
+def calling(strategy: "Strategy", hook: str, round: Round) -> Iterator[None]:
     try:
         with keyed_globals(round.seed, hook, round=round.number):
             yield
@@ -33,14 +33,14 @@ def _calling(strategy: "Strategy", hook: str, round: Round) -> Iterator[None]:
 
 
 def plan_training(strategy: "Strategy", round: Round) -> Exchange:
-    with _calling(strategy, "select", round):
+    with calling(strategy, "select", round):
         cohort = list(strategy.select(round))
         _check_cohort(cohort, round.clients)
-    with _calling(strategy, "instruct", round):
+    with calling(strategy, "instruct", round):
         instructions = {client: _checked(strategy.instruct(round, client)) for client in cohort}
         exchange = Exchange("train", round, instructions, {})
         _ = exchange.bytes_down  # measuring fails on a part that cannot be sent
-    with _calling(strategy, "expects", round):
+    with calling(strategy, "expects", round):
         exchange.expected.update(strategy.expects(round))
         if not all(isinstance(declared, Part) for declared in exchange.expected.values()):
             raise _Misuse("must return a dict of fedsim.Part.")
@@ -48,7 +48,7 @@ def plan_training(strategy: "Strategy", round: Round) -> Exchange:
 
 
 def plan_evaluation(strategy: "Strategy", round: Round, statistics: Weights | None = None) -> Exchange:
-    with _calling(strategy, "instruct_evaluation", round):
+    with calling(strategy, "instruct_evaluation", round):
         instructions = {client: _checked(strategy.instruct_evaluation(round, client)) for client in round.clients}
     summed = {STATISTICS: Part(statistics, "sum", weighted=False)} if statistics else {}
     return Exchange("evaluate", round, instructions, {FIGURES: Part()} | summed)
@@ -64,7 +64,7 @@ def describe_client(strategy: "Strategy", round: Round, client: str) -> dict[str
 def aggregate(strategy: "Strategy", exchange: Exchange, tally: Tally) -> Weights:
     """The global model after this exchange."""
     weights = exchange.round.weights
-    with _calling(strategy, "aggregate", exchange.round):
+    with calling(strategy, "aggregate", exchange.round):
         change = strategy.aggregate(Updates(exchange, tally))
         if change is None:
             return weights

@@ -2,7 +2,7 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,11 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 
-from fedsim.base.client import Client
+from fedsim.base.client import Answer, Client
+from fedsim.base.explaining import NewRows
 from fedsim.base.hosting import FlowerHosting
 from fedsim.exchange.messages import Part, Reading
+from fedsim.exchange.queries import Ask
 from fedsim.exchange.round import Round
 from fedsim.exchange.updates import Updates
 from fedsim.exhibits import Cell, Exhibit
@@ -38,6 +40,8 @@ class Strategy(FlowerStrategy):
     """How `aggregate` reads the weights. A subclass that overrides `aggregate` starts again from `each`."""
     outputs: tuple[str, ...] = ()
     """The names of the files and folders that `export` adds to the run folder."""
+    queries: Mapping[str, Answer] = {}
+    """What `follow_up` and `conclude` may ask: by topic, the function that answers at a site."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -73,6 +77,12 @@ class Strategy(FlowerStrategy):
     def aggregate(self, updates: Updates) -> Weights | None:
         """The change to add to the global model, or None for no change."""
 
+    def follow_up(self, round: Round, cohort: Sequence[str], ask: Ask) -> None:
+        """With `queries`, ask clients more after `aggregate`. `round.weights` is the new model; `cohort` counted."""
+
+    def conclude(self, round: Round, ask: Ask) -> None:
+        """Measure the final model. No checkpoint keeps what this changes, and its traffic is not counted."""
+
     def report(self, round: Round) -> Sequence[Exhibit]:
         """The method's own tables and charts. It is called once, after the last round, with the final model."""
         return ()
@@ -83,6 +93,10 @@ class Strategy(FlowerStrategy):
 
     def export(self, round: Round, folder: Path) -> None:
         """Write `outputs` into an empty folder, after the last round."""
+
+    def explain(self, round: Round, rows: NewRows) -> dict[str, Any] | None:
+        """More columns for `fedsim predict --explain`, or None if the method has no explanations."""
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint keeps of this strategy."""

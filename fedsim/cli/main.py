@@ -140,13 +140,15 @@ def predict(
         ),
     ] = None,
     client: Annotated[str | None, typer.Option(metavar="NAME", help="Use this client's own model.")] = None,
+    explain: Annotated[bool, typer.Option("--explain", help="Add each row's top features.")] = False,
+    top: Annotated[int, typer.Option(metavar="N", min=1, help="How many features --explain gives.")] = 5,
 ) -> None:
     """Apply a run's preparation and model to new rows, and print CSV."""
     from fedsim.csv_text import csv_text
     from fedsim.engine import predicting
     from fedsim.store.result import Run
 
-    columns = predicting.predict(Run(folder), data, overrides or (), client)
+    columns = predicting.predict(Run(folder), data, overrides or (), client, top if explain else None)
     sys.stdout.buffer.write(csv_text(columns, zip(*columns.values(), strict=True)).encode())
 
 

@@ -20,6 +20,8 @@ def scenario_text(document: Document, expansion: Expansion, resolved: Mapping[st
         written = dotted(expansion.documents[folder].values)
         for key, value in dotted(settings).items():
             taken.add(key)
+            if key.removesuffix(".name") in written:  # a nested block in its short form
+                key = key.removesuffix(".name")
             for before, after in zip(_listed(written.get(key)), _listed(value), strict=False):
                 if isinstance(before, str) and isinstance(after, str) and os.path.isabs(after):
                     paths[key, before] = after

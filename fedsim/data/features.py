@@ -12,6 +12,7 @@ from fedsim.data.cells import looks_like_dates
 from fedsim.data.rows import Indices
 from fedsim.data.summaries import Holdings
 from fedsim.data.table import ABSENT, Table
+from fedsim.data.words import hash_words
 from fedsim.errors import InputError
 from fedsim.scenario.schema import DataSettings
 
@@ -42,7 +43,7 @@ class Feature(BaseModel):
         key = table.key(self.name, "the model needs")
         if self.kind == "text":
             texts = table.texts(key)
-            hashed = _hash_words([texts[row] for row in rows], self.width).tocoo()
+            hashed = hash_words([texts[row] for row in rows], self.width).tocoo()
             out[hashed.row, hashed.col] = _TEXT_LENGTH * hashed.data
             return
         if self.is_raw and self.kind != "categorical":
@@ -149,11 +150,3 @@ def _as_written(table: Table, key: str, kind: Kind, holdings: Holdings) -> Featu
 
 def _values(table: Table, key: str, kind: Kind) -> NDArray[np.float64]:
     return table.dates(key) if kind == "date" else table.numbers(key, ", or list the column under data.categorical")
-
-
-def _hash_words(texts: list[str], width: int) -> Any:
-    """Words and pairs of words. Hashing needs no vocabulary, so no site has to reveal one."""
-    from sklearn.feature_extraction.text import HashingVectorizer
-
-    options = {"ngram_range": (1, 2), "token_pattern": r"\w+", "strip_accents": "unicode", "binary": True}
-    return HashingVectorizer(n_features=width, alternate_sign=False, **options).transform(texts)

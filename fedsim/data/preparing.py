@@ -71,7 +71,9 @@ def prepare(table: Table, labels: Labels, assignment: Assignment, settings: Sett
         Rows(torch.from_numpy(inputs), torch.from_numpy(targets))
         for inputs, targets in zip(np.split(x, edges), np.split(y, edges), strict=True)
     )
-    dataset = Dataset(train, validation, test, preparation, tuple(data.augment))
+    prose = {each.name: table.texts(name_key(each.name)) for each in preparation.features if each.kind == "text"}
+    written = {name: [column[row] for row in holdings.rows] for name, column in prose.items()}
+    dataset = Dataset(train, validation, test, preparation, tuple(data.augment), written)
     return Partition(dataset, assignment.clients, np.split(owners, edges), settings.seed)
 
 

@@ -1,6 +1,6 @@
 """Prepared rows, and one client's view of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +48,8 @@ class Dataset:
     test: Rows
     preparation: "Preparation"
     augment: tuple[str, ...] = ()
+    texts: dict[str, list[str]] = field(default_factory=dict)
+    """Each text column of the training rows, as written."""
 
     @property
     def classes(self) -> list[Any]:
@@ -83,6 +85,11 @@ class ClientData:
     @cached_property
     def test(self) -> Rows:
         return self._partition.dataset.test.take(self._partition.test.of(self._number))
+
+    def texts(self, column: str) -> list[str]:
+        """A text column of `train`, as written."""
+        texts = self._partition.dataset.texts[column]
+        return [texts[row] for row in self._train_rows]
 
     def rng(self, purpose: str) -> np.random.Generator:
         """A generator that depends only on the seed, the purpose, this client and this round."""

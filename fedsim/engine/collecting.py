@@ -18,7 +18,7 @@ def collect(exchange: Exchange, tallies: Iterable[Tally], quorum: int) -> Tally:
         total.add(tally)
     number, asked = exchange.round.number, len(exchange.instructions)
     dropped = [(client, total.dropped[client]) for client in exchange.instructions if client in total.dropped]
-    activity = "the evaluation" if exchange.task == "evaluate" else "training"
+    activity = {"train": "training", "evaluate": "the evaluation", "query": "a query"}[exchange.task]
     if len(total.examples) < quorum:
         count = f"only {len(total.examples)} of {asked} replies are good, under the quorum of {quorum}"
         client, reason = dropped[0]

@@ -48,7 +48,8 @@ class Federation:
 
     def round(self, number: int, weights: Weights) -> Round:
         cohort, buffers = int(self.settings.clients_per_round), frozenset(self.client.model.buffers)
-        return Round(number, weights, self.partition.clients, cohort, self.settings.seed, buffers, self.client.model)
+        seed, planned = self.settings.seed, self.settings.rounds
+        return Round(number, weights, self.partition.clients, cohort, seed, buffers, self.client.model, planned)
 
     @cached_property
     def identity(self) -> Identity:

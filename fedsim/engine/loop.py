@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from fedsim.base import hooks
+from fedsim.engine.asking import Asking
 from fedsim.engine.collecting import collect
 from fedsim.engine.evaluation import Evaluation, evaluate
 from fedsim.engine.federation import Federation
@@ -61,7 +63,10 @@ class RoundLoop:
             self._on_round(record)
         journal.save()
         last = federation.round(journal.state.round, journal.state.weights)
-        self.final = final or evaluate(federation, dispatch, last, each_client=True)
+        (asking := Asking(federation.strategy, last, dispatch)).conclude()
+        if final is None or asking.has_asked:  # the answers may add to the clients' rows
+            final = evaluate(federation, dispatch, last, each_client=True)
+        self.final = replace(final, headline=final.headline | last.figures)
 
     def _train(self, exchange: Exchange, dispatch: Dispatch) -> tuple[Weights, Record]:
         """The model after one exchange, and the exchange's figures. A cohort under the quorum is an empty round."""
@@ -72,6 +77,12 @@ class RoundLoop:
             tally = collect(exchange, dispatch(exchange), quorum)
             self._journal.states.withdraw(tally.dropped)
             weights = hooks.aggregate(self._federation.strategy, exchange, tally)
+            after = self._federation.round(exchange.round.number, weights)
+            asking = Asking(self._federation.strategy, after, dispatch)
+            asking.follow_up([client for client in exchange.instructions if client in tally.examples])
+            exchange.round.figures |= after.figures
+            exchange.round.stopped |= after.stopped
+            tally.bytes_up, bytes_down = tally.bytes_up + asking.bytes_up, bytes_down + asking.bytes_down
         record = {
             "clock": 0.0,  # simulated seconds; a device with no stated speed takes none
             "clients": len(tally.examples),

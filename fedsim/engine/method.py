@@ -1,6 +1,7 @@
 """Finding and building a scenario's strategy and client."""
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,13 +30,19 @@ def build_method(settings: Settings, document: Document) -> Method:
     strategy_plugin, client_plugin = resolve_method(settings, document)
     with keyed_globals(settings.seed, "build method"):
         client: Client = client_plugin.build()
-        return Method(build_strategy(strategy_plugin, client), client, strategy_plugin, client_plugin)
+        strategy = build_strategy(strategy_plugin, client)
+    if strategy.queries:
+        vars(client)["queries"] = strategy.queries  # not setattr: a client may be a frozen dataclass
+    return Method(strategy, client, strategy_plugin, client_plugin)
 
 
 def resolve_method(settings: Settings, document: Document) -> tuple[Plugin, Plugin]:
     """The strategy and the client. A client that is only a base of the strategy's own gives way to it."""
     name = KINDS["strategy"].default if settings.strategy.name is None else settings.strategy.name
-    strategy = _find("strategy", name, FlowerStrategy, document)
+    plugin = plugins.configure(
+        "strategy", _find("strategy", name, FlowerStrategy, document), settings.strategy, document
+    )
+    strategy = _innermost(plugin).code
     needed = _find("client", getattr(strategy.target, "client", Strategy.client), Client, document)
     client = needed if settings.client.name is None else _find("client", settings.client.name, Client, document)
     if client.target is not needed.target and (
@@ -48,29 +55,38 @@ def resolve_method(settings: Settings, document: Document) -> tuple[Plugin, Plug
             f"{strategy.name} needs the client {needed.name}, and {client.name} does not extend it. "
             f"Subclass {needed.target.__name__}, or remove the client key.",
         )
-    return (
-        plugins.configure("strategy", strategy, settings.strategy, document),
-        plugins.configure("client", client, settings.client, document),
-    )
+    return plugin, plugins.configure("client", client, settings.client, document)
 
 
 def build_strategy(plugin: Plugin, client: Client) -> Strategy:
-    strategy = plugin.build()
+    strategy = plugin.build(**{name: build_strategy(inner, client) for name, inner in plugin.inner.items()})
     return strategy if isinstance(strategy, Strategy) else StockStrategy(strategy, type(client) is Client)
+
+
+def _innermost(plugin: Plugin) -> Plugin:
+    """The strategy that trains, inside any wrappers."""
+    _check_kind(plugin.key, plugin.code, FlowerStrategy)
+    return _innermost(plugin.inner["base"]) if "base" in plugin.inner else plugin
 
 
 def _is_left_over(client: Code, document: Document) -> bool:
     """A resolved scenario names its strategy's built-in client, which must not outlive an override of the strategy."""
     is_built_in = client.name in KINDS["client"].built_in()
-    return is_built_in and "strategy.name" in document.replaced and "client.name" not in document.replaced
+    keys = document.replaced | {f"{key}.name" for key in document.overridden if key.endswith(".base")}
+    is_replaced = any(re.fullmatch(r"strategy(\.base)*\.name", key) for key in keys)
+    return is_built_in and is_replaced and "client.name" not in document.replaced
 
 
 def _find(key: str, name: Any, base: type, document: Document) -> Code:
     code = plugins.find_code(key, name, document.folder_of(f"{key}.name"))
+    _check_kind(key, code, base)
+    return code
+
+
+def _check_kind(key: str, code: Code, base: type) -> None:
     if not _extends(code.target, base):
         wanted = "fedsim.Client" if base is Client else "fedsim.Strategy or of flwr.serverapp.strategy.Strategy"
-        raise SettingError(key, f"{code.name} is not a {key}. Name a subclass of {wanted}.")
-    return code
+        raise SettingError(key, f"{code.name} is not a {key.partition('.')[0]}. Name a subclass of {wanted}.")
 
 
 def _extends(target: Callable[..., Any], base: Any) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fedsim.base.client import Client
+from fedsim.base.explaining import NewRows
 from fedsim.data.loading import reading_for
 from fedsim.data.preparation import Preparation
 from fedsim.data.readers.images import FILE
@@ -17,7 +18,7 @@ from fedsim.data.sources import find_origin
 from fedsim.data.spelling import name_key
 from fedsim.data.table import Table
 from fedsim.engine.restoring import restore_client, restore_method
-from fedsim.errors import InputError, SettingError, blaming
+from fedsim.errors import InputError, SettingError, blaming, brief
 from fedsim.parts import Weights
 from fedsim.scenario import schema
 from fedsim.scenario.document import Overrides, read_document
@@ -30,8 +31,12 @@ _ROWS_AT_ONCE = 1024
 _READING_KEYS = ("data.columns", "data.sheet", "data.encoding", "data.decimal", "data.dates")
 
 
-def predict(run: Run, data: Any, overrides: Overrides = (), client_name: str | None = None) -> dict[str, Any]:
-    """The output's columns, with a value for each row of the data, in its order."""
+def predict(
+    run: Run, data: Any, overrides: Overrides = (), client_name: str | None = None, top: int | None = None
+) -> dict[str, Any]:
+    """The output's columns, with a value for each row of the data, in its order. `top` asks for explanations."""
+    if top is not None and (type(top) is not int or top < 1):
+        raise InputError(f"top: it is {brief(top)}. Make it a whole number above 0.")
     if not run.weights and client_name is None:
         fix = "Name a client with --client." if run.is_personalised else "Name another run."
         raise InputError(f"{run.path}: this run has no model to predict with. {fix}")
@@ -47,8 +52,9 @@ def predict(run: Run, data: Any, overrides: Overrides = (), client_name: str | N
     with document.locating():
         settings = schema.validate(document.values)
         client, weights = restore_client(run, settings, document), run.weights
-        if client_name is not None:
+        if client_name is not None or top:
             restored = restore_method(run, settings, document, client, client_name)
+        if client_name is not None:
             with blaming("client", f"finding the model of {client_name}"):
                 weights = restored.weights_of(client, client_name)
     if not weights:
@@ -66,7 +72,22 @@ def predict(run: Run, data: Any, overrides: Overrides = (), client_name: str | N
             )
             outputs = torch.cat([client.predict(weights, part) for part in torch.from_numpy(x).split(_ROWS_AT_ONCE)])
     files = {FILE: table.texts(FILE)} if table.has_arrays and FILE in table.sheets[0].cells else {}
-    return files | client.model.task.predictions(outputs)
+    columns = files | client.model.task.predictions(outputs)
+    if not top:
+        return columns
+    explained = None
+    if not preparation.text:
+        prose = [feature.name for feature in preparation.features if feature.kind == "text"]
+        texts = {name: table.texts(name_key(name)) for name in prose}
+        with blaming("predict", "explaining the predictions"):
+            given = NewRows(torch.from_numpy(x), outputs, texts, top, client_name, run.path)
+            explained = restored.strategy.explain(restored.round, given)
+    if explained is None:
+        raise InputError(
+            f"{run.path}: its strategy, {settings.strategy.name}, gives no explanations. "
+            "Leave out --explain, or train with one that does; `fedsim list strategies` shows them."
+        )
+    return columns | explained
 
 
 def _read(data: Any, settings: DataSettings, preparation: Preparation) -> Table:

@@ -52,7 +52,7 @@ def restore_method(run: Run, settings: Settings, document: Document, client: Cli
 
     def round(number: int, weights: Weights) -> Round:
         cohort = int(settings.clients_per_round)
-        return Round(number, weights, clients, cohort, settings.seed, frozenset(model.buffers), model)
+        return Round(number, weights, clients, cohort, settings.seed, frozenset(model.buffers), model, settings.rounds)
 
     with blaming("strategy", "loading the checkpoint"), keyed_globals(settings.seed, "setup"):
         strategy.setup(round(0, model.initial_weights() if strategy.has_global_model else {}))

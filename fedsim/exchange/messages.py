@@ -12,7 +12,7 @@ from fedsim.errors import brief
 from fedsim.exchange.round import Round
 from fedsim.parts import WEIGHTS, Parts, Weights, json_text, part_bytes, tensors_of
 
-Task = Literal["train", "evaluate"]
+Task = Literal["train", "evaluate", "query"]
 Reading = Literal["sum", "each"]
 
 FIGURES, STATISTICS = "figures", "statistics"

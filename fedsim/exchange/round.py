@@ -32,6 +32,8 @@ class Round:
     """The weights that are no parameters, such as BatchNorm's statistics."""
     model: "Model | None" = None
     """The network, and in `preparation` the data's columns and classes. Flower's own loop gives none."""
+    planned: int | None = None
+    """The scenario's `rounds`, which a resumed run may have raised. Flower's own loop gives none."""
     figures: dict[str, float | None] = field(default_factory=dict, init=False)
     stopped: bool = field(default=False, init=False)
 

@@ -149,7 +149,7 @@ def _series(axes: Axes, chart: Chart) -> None:
         for place, values in enumerate(series.values()):
             starts = np.arange(len(kept)) - 0.4 + place * height
             handles.append(axes.barh(starts, values[kept], height, align="edge", color=colour(place)))
-        name_rows(axes, [first[row] for row in kept])
+        name_rows(axes, [first[row] for row in kept], length=26)
         _finish(axes, y, x, handles, list(series), grid="x")
 
 
@@ -163,9 +163,9 @@ def _heatmap(axes: Axes, rows: Sequence[object], series: Mapping[str, NDArray[np
     name_rows(axes, [rows[row] for row in down])
 
 
-def name_rows(axes: Axes, names: Sequence[object]) -> None:
+def name_rows(axes: Axes, names: Sequence[object], length: int = 16) -> None:
     ticks = _evenly(len(names), NAMED_AT_MOST if len(names) <= NAMED_AT_MOST else 8)
-    axes.set_yticks(ticks, [one_line(names[tick], 16) for tick in ticks])
+    axes.set_yticks(ticks, [one_line(names[tick], length) for tick in ticks])
     axes.set_ylim(len(names) - 0.5, -0.5)
     _grow(axes, 0.14 * max(len(ticks) - 12, 0))
 

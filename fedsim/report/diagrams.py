@@ -1,14 +1,15 @@
-"""Graphs and trees."""
+"""Graphs, trees and images."""
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
-from fedsim.exhibits import Graph, Tree
+from fedsim.exhibits import Graph, Images, Tree
 from fedsim.report.charts import NAMED_AT_MOST, colour, name_rows
 from fedsim.report.wording import one_line
 
 _EDGES_AT_MOST = 2000
+_IMAGES_AT_MOST = 20
 
 
 def graph(axes: Axes, exhibit: Graph) -> None:
@@ -31,6 +32,20 @@ def graph(axes: Axes, exhibit: Graph) -> None:
     axes.set_aspect("equal")
     axes.margins(0.08)
     axes.set_axis_off()
+
+
+def images(axes: Axes, exhibit: Images) -> None:
+    shown = list(exhibit.images.items())[:_IMAGES_AT_MOST]
+    across = min(len(shown), 4 if len(shown) <= 12 else 5)
+    figure, place = axes.figure, axes.get_subplotspec()
+    assert place is not None
+    grid = place.subgridspec(-(-len(shown) // across), across)
+    axes.remove()
+    for number, (name, rows) in enumerate(shown):
+        panel = figure.add_subplot(grid[number])
+        panel.imshow(rows, cmap="magma", vmin=0, interpolation="none")
+        panel.set_title(one_line(name, 48 // across), fontsize=8, pad=2)
+        panel.set_axis_off()
 
 
 def tree(axes: Axes, exhibit: Tree) -> None:

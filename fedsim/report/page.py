@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import jinja2
 
 import fedsim
-from fedsim.exhibits import Cell, Table
+from fedsim.exhibits import Cell, Table, Words
 from fedsim.files import write_atomically
 from fedsim.report import wording
 from fedsim.report.drawing import render
@@ -44,6 +44,7 @@ class Section:
     figures: Sequence[Figure] = ()
     tables: Sequence[Table] = ()
     listings: Sequence[Listing] = ()
+    words: Sequence[Words] = ()
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,22 @@ def write_page(page: Page, folder: Path) -> Path:
         write_atomically(folder / FIGURES / f"{figure.name}.pdf", pdf)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["cell"] = _cell
+    environment.filters["highlighted"] = _highlighted
     template = environment.from_string(resources.files("fedsim.report").joinpath("page.html").read_text("utf-8"))
     html = template.render(
         page=page, drawings=drawings, figures=FIGURES, rows_at_most=ROWS_AT_MOST, version=fedsim.__version__
     )
     write_atomically(folder / REPORT, html.encode(errors="replace"))
     return folder / REPORT
+
+
+def _highlighted(words: Sequence[tuple[str, float]]) -> list[tuple[str, str]]:
+    """Each word with its background, which is strongest for the line's heaviest."""
+    heaviest = max((abs(weight) for _, weight in words), default=0) or 1
+    return [
+        (word, f"{'#56b4e9' if weight < 0 else '#e69f00'}{round(220 * (abs(weight) / heaviest)):02x}")
+        for word, weight in words[:ROWS_AT_MOST]
+    ]
 
 
 def _cell(value: Cell) -> str:

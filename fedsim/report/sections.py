@@ -6,13 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from fedsim import exhibits
-from fedsim.exhibits import Chart, Exhibit, Graph, Note, Table, Tree
+from fedsim.exhibits import Chart, Exhibit, Graph, Images, Note, Table, Tree, Words
 from fedsim.report import charts, diagrams, wording
 from fedsim.report.page import ROWS_AT_MOST, Figure, Listing, Section
 from fedsim.store.folder import SCENARIO
 from fedsim.store.result import Run
 
-_DRAWN: dict[type[Exhibit], Callable[..., None]] = {Chart: charts.exhibit, Graph: diagrams.graph, Tree: diagrams.tree}
+_DRAWN: dict[type[Exhibit], Callable[..., None]] = {
+    Chart: charts.exhibit,
+    Graph: diagrams.graph,
+    Tree: diagrams.tree,
+    Images: diagrams.images,
+}
 
 
 def label_mix(run: Run, remark: str = "", suffix: str = "") -> Iterator[Figure]:
@@ -48,7 +53,7 @@ def dropped_clients(runs: Mapping[str, Run]) -> Section:
 
 
 def method_exhibits(run: Run, title: str, prefix: str) -> Iterator[Section]:
-    text, figures, tables = [], [], []
+    text, figures, tables, words = [], [], [], []
     for place, exhibit in enumerate(_exhibits(run), start=1):
         if isinstance(exhibit, Note):
             text += [exhibit.text] * (not exhibit.conclusion)
@@ -57,8 +62,10 @@ def method_exhibits(run: Run, title: str, prefix: str) -> Iterator[Section]:
             figures.append(Figure(name, exhibit.title, exhibit.caption, partial(_draw, exhibit)))
         elif isinstance(exhibit, Table):
             tables.append(exhibit)
-    if text or figures or tables:
-        yield Section(title, text, figures, tables)
+        elif isinstance(exhibit, Words):
+            words.append(exhibit)
+    if text or figures or tables or words:
+        yield Section(title, text, figures, tables, words=words)
 
 
 def conclusion(run: Run) -> str:

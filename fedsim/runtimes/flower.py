@@ -55,4 +55,5 @@ def client_app(sites: Sites) -> ClientApp:
 
     app.train()(partial(answer, "train"))
     app.evaluate()(partial(answer, "evaluate"))
+    app.query()(partial(answer, "query"))
     return app

@@ -53,6 +53,8 @@ def perform(
         with seeding(seed, task, data.client, data.round):
             if task == "train":
                 return client.work(instruction, state, data), snapshot_state(state)
+            if task == "query":
+                return Reply(client.answer(instruction, state, data), examples=1), None
             figures = client.evaluate(instruction, state, data)
         numbers = {name: as_figure(value) for name, value in figures.items()}
         return Reply({FIGURES: numbers, STATISTICS: statistics_part(client.model.task, figures)}, examples=1), None

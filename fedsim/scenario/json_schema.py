@@ -5,6 +5,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter
+from pydantic.fields import FieldInfo
 
 from fedsim.registry import KINDS, Entry
 from fedsim.scenario import options
@@ -43,7 +44,9 @@ def _allow_short_forms(keys: Schema, prefix: str = "") -> None:
 def _options_rule(key: str, name: str, entry: Entry, shared: Schema) -> Schema:
     properties: Schema = {option: {} for option in shared}
     for option, parameter in options.parameters_of(resolve_name(entry.target)).items():
-        if option not in KINDS[key].provided:
+        if kind := options.nested_kind(parameter):
+            properties[option] = _nested_block(kind, parameter.annotation)
+        elif option not in KINDS[key].provided:
             properties[option] = {}
             with suppress(PydanticUserError):  # a type that YAML cannot write has no schema
                 generated = TypeAdapter(parameter.annotation).json_schema()
@@ -54,6 +57,13 @@ def _options_rule(key: str, name: str, entry: Entry, shared: Schema) -> Schema:
         "if": {"properties": {"name": {"const": name}}, "required": ["name"]},
         "then": {"properties": properties, "additionalProperties": False},
     }
+
+
+def _nested_block(kind: str, annotation: Any) -> Schema:
+    """Its own options are left open, because a block may nest without end."""
+    description = next((mark.description for mark in annotation.__metadata__ if isinstance(mark, FieldInfo)), "")
+    forms = [{"type": "string"}, {"type": "object"}]
+    return {"anyOf": forms, "description": description, "default": KINDS[kind].default}
 
 
 def _inlined(node: Any, definitions: Schema) -> Any:

@@ -5,6 +5,7 @@ import json
 import sys
 import typing
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,18 @@ from fedsim.files import absolute
 from fedsim.scenario.schema import explain
 
 _EMPTY = inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Nested:
+    """In an argument's annotation: the option is a `{name: ...}` block of this kind, by default the kind's default."""
+
+    kind: str
+
+
+def nested_kind(parameter: inspect.Parameter) -> str | None:
+    marks = getattr(parameter.annotation, "__metadata__", ())
+    return next((mark.kind for mark in marks if isinstance(mark, Nested)), None)
 
 
 def parameters_of(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -2,9 +2,10 @@
 
 import copy
 import inspect
+import operator
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
 from pkgutil import resolve_name
@@ -37,6 +38,8 @@ class Plugin:
     arguments: dict[str, Any]
     resolved: Choice
     """The block with every option filled in."""
+    inner: dict[str, "Plugin"] = field(default_factory=dict)
+    """The options that are blocks themselves. The caller builds them, and provides them to `build`."""
 
     def build(self, **provided: Any) -> Any:
         """Call the code with its options, and with those of the `provided` values that it asks for."""
@@ -46,7 +49,8 @@ class Plugin:
             return self.code.target(**asked, **self.arguments)
 
     def digests(self) -> dict[str, str]:
-        return self.code.digests()
+        inner = (plugin.digests() for plugin in self.inner.values())
+        return reduce(operator.or_, inner, self.code.digests())
 
 
 def find_code(key: str, name: Any, folder: Path, place: str = "") -> Code:
@@ -95,17 +99,21 @@ def _attribute(place: str, module: object, attribute: str, home: str) -> Any:
 
 def configure(key: str, code: Code, choice: Choice, document: Document) -> Plugin:
     """Check a block's options against the arguments of its code."""
+    provided = KINDS[key].provided if key in KINDS else ()
     with blaming(key, f"reading the arguments of {code.name}"):
         parameters = options.parameters_of(code.target)
-    parameters = {name: parameter for name, parameter in parameters.items() if name not in KINDS[key].provided}
+    parameters = {name: parameter for name, parameter in parameters.items() if name not in provided}
     given = choice.model_extra or {}
     for name in given:
         if name not in parameters and f"{key}.{name}" not in document.inherited:
             raise SettingError(f"{key}.{name}", f"{code.name} has no such option. {suggest(name, parameters)}")
-    arguments, stored = {}, {}
+    arguments, stored, inner = {}, {}, {}
     for name, parameter in parameters.items():
         place = f"{key}.{name}"
-        if name in given:
+        if kind := options.nested_kind(parameter):
+            inner[name] = _resolve_nested(place, kind, given.get(name), document)
+            stored[name] = inner[name].resolved.model_dump()
+        elif name in given:
             arguments[name], stored[name] = options.check_option(
                 place, parameter, given[name], document.folder_of(place)
             )
@@ -113,7 +121,13 @@ def configure(key: str, code: Code, choice: Choice, document: Document) -> Plugi
             raise SettingError(place, f"{code.name} needs this option. Add it to the {key} block.")
         else:
             stored |= options.stored_default(parameter)
-    return Plugin(key, code, arguments, Choice.model_validate(stored | {"name": code.name}))
+    return Plugin(key, code, arguments, Choice.model_validate(stored | {"name": code.name}), inner)
+
+
+def _resolve_nested(place: str, kind: str, block: Any, document: Document) -> Plugin:
+    choice = Choice.model_validate(block if isinstance(block, dict) else {"name": block})
+    name = KINDS[kind].default if choice.name is None else choice.name
+    return configure(place, find_code(kind, name, document.folder_of(f"{place}.name"), place), choice, document)
 
 
 def resolve(key: str, choice: Choice, default: str, document: Document) -> Plugin:

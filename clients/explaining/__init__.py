@@ -1,0 +1,1 @@
+"""The sites' half of xFedAlign and its baselines. They answer queries beside any client, and train nothing."""

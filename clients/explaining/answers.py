@@ -1,0 +1,119 @@
+"""A site's answers to the server's three queries. `ASKED` in an instruction holds the query's settings."""
+
+from typing import Literal
+
+import numpy as np
+import torch
+
+from fedsim.base.client import Client
+from fedsim.clients.explaining import artifact, fidelity, membership
+from fedsim.clients.explaining.disagreement import label_shift
+from fedsim.clients.explaining.gradients import class_gradients, integrated_gradients
+from fedsim.clients.explaining.site import Site
+from fedsim.clients.explaining.surrogate import Fitting, Surrogate, agreement, fit_surrogate, softmax
+from fedsim.clients.explaining.tables import Array, example_maps, normalise
+from fedsim.clients.explaining.vocabulary import name_features
+from fedsim.data.rows import ClientData
+from fedsim.exchange.round import as_figure
+from fedsim.parts import Parts, Weights
+
+ASKED, TABLES = "explaining", "explaining-tables"
+Maps = Literal["example", "class", "input", "random", "gradients"]
+AREAS = "deletion_auc", "insertion_auc", "deletion_auc_own", "insertion_auc_own"
+_FIDELITY_ROWS = 128
+_MEASURED_ROWS = 5000
+
+
+def send_artifact(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
+    """Steps 2 and 4 of the method. This is all that a site sends in a round."""
+    site, asked = Site(client, instruction, state, data), instruction[ASKED]
+    surrogate, x = _surrogate(site, Fitting(**asked["fitting"]))
+    sizes = artifact.sparsify(site.layout.importances(surrogate.weights, x), asked["top_k"], asked["clip"])
+    if asked["sigma"]:
+        # Whoever knows the run's seed could subtract noise that follows from it.
+        rng = np.random.default_rng() if asked["is_secret"] else data.rng("artifact noise")
+        sizes = artifact.add_noise(sizes, asked["sigma"], rng)
+    return {"artifact": artifact.pack(sizes, asked["top_k"])}
+
+
+def send_table(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
+    """The site's own table in full, from a `surrogate`, from `gradients`, or from a linear model's `weights`."""
+    site, asked = Site(client, instruction, state, data), instruction[ASKED]
+    layout, figures = site.layout, {}
+    if asked["source"] == "gradients":
+        sizes, directions = class_gradients(site)
+    else:
+        if asked["source"] == "surrogate":
+            surrogate, x = _surrogate(site, Fitting(**asked["fitting"]))
+            weights, (unseen, _) = surrogate.weights, site.sample(data.test or data.train, _MEASURED_ROWS, "agreement")
+            figures["agreement"] = as_figure(agreement(surrogate(unseen), site.scores(unseen)))
+        else:
+            weights, x = site.weights[asked["matrix"]].numpy(), data.train.x.flatten(1).numpy()
+        sizes, directions = layout.importances(weights, x), layout.directions(weights)
+    table = {"sizes": normalise(sizes), "directions": directions.astype(np.int8), "held": site.class_shares() > 0}
+    return {"table": {name: torch.from_numpy(values) for name, values in table.items()}, "figures": figures}
+
+
+def send_measures(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
+    """How good the final tables are on the site's test rows, and what else the report needs."""
+    site, asked = Site(client, instruction, state, data), instruction[ASKED]
+    figures = _fidelity(site, instruction[TABLES], asked["maps"]) if len(data.test) else {}
+    changes = np.zeros((2, site.layout.count))
+    if asked["local_steps"]:
+        x, y = site.sample(data.train, _MEASURED_ROWS, "label shift")
+        shift = label_shift(site, x, y, Fitting(**asked["fitting"]), asked["local_steps"])
+        figures |= {"label_shift": shift.distance, "label_shift_by_chance": shift.by_chance}
+        changes[:] = shift.gains, shift.reversals
+    return {
+        "figures": {name: as_figure(value) for name, value in figures.items()},
+        "membership": torch.tensor(_membership(site)),
+        "changes": torch.from_numpy(changes),
+        "words": _words(site, set(asked["unnamed"]), asked["word_rows"]),
+    }
+
+
+def _surrogate(site: Site, fitting: Fitting) -> tuple[Surrogate, Array]:
+    x, _ = site.sample(site.data.train, fitting.steps * fitting.batch_size, "surrogate")
+    return fit_surrogate(x, site.scores(x), fitting), x
+
+
+def _fidelity(site: Site, tables: Weights, kind: Maps) -> dict[str, float]:
+    """Rows cannot go to other sites' tables, so a sample of the tables comes here, and each row takes one in turn."""
+    x, _ = site.sample(site.data.test, _FIDELITY_ROWS, "fidelity")
+    predicted, magnitudes = site.scores(x).argmax(axis=1), site.layout.magnitudes(x)
+
+    def areas(maps: Array) -> list[float]:
+        return list(map(fidelity.area, fidelity.curves(site.scores, x, maps, site.layout, site.data.rng("ties"))))
+
+    if kind in ("example", "class"):
+        turns = np.arange(len(x)) % len(tables["sample"])
+        by_row = tables["sample"].numpy()[turns, predicted], tables["own"].numpy()[predicted]
+        found = [
+            area for rows in by_row for area in areas(example_maps(rows, magnitudes) if kind == "example" else rows)
+        ]
+    elif kind == "gradients":
+        found = 2 * areas(integrated_gradients(site, x, predicted))
+    else:
+        found = 2 * areas(magnitudes if kind == "input" else np.zeros_like(magnitudes))  # ties fall at random
+    return dict(zip(AREAS, found, strict=True)) | {"test_rows": len(site.data.test)}
+
+
+def _membership(site: Site) -> tuple[int, int, int]:
+    if not len(site.data.test):
+        return 0, 0, 0
+    samples = [site.sample(rows, _MEASURED_ROWS, "membership") for rows in (site.data.train, site.data.test)]
+    paired = membership.matched(*(np.zeros(len(y)) if site.layout.is_regression else y for _, y in samples))
+    signals = (membership.signals(site.scores(x), y)[rows] for (x, y), rows in zip(samples, paired, strict=True))
+    return membership.guess_members(*signals)
+
+
+def _words(site: Site, wanted: set[int], least_rows: int) -> list[tuple[int, str]]:
+    if not wanted:
+        return []
+    scores = site.scores(site.data.train.x.numpy())
+    outputs = scores if site.layout.is_regression else softmax(scores)
+    return [
+        named
+        for column, features in site.layout.texts.items()
+        for named in sorted(name_features(site.data.texts(column), outputs, features, wanted, least_rows).items())
+    ]

@@ -1,0 +1,84 @@
+"""Whether a site's own labels would teach the model something else. This is a fedsim extension.
+
+A surrogate of the global model never sees a label. So the site trains a copy on its own labels, fits a second
+surrogate, and measures how far that is from the first. A small site's copy moves far whatever its labels, so it does
+the same with labels drawn from the global model.
+"""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.base.client import Client
+from fedsim.clients.explaining.site import Site
+from fedsim.clients.explaining.surrogate import Fitting, fit_surrogate, softmax
+from fedsim.clients.explaining.tables import Array, jsd, normalise
+from fedsim.data.rows import Rows
+from fedsim.models.estimator import Estimator
+from fedsim.parts import WEIGHTS, Weights
+from fedsim.scenario.schema import Schedule
+from fedsim.training import plain
+
+_ESTIMATOR_PASSES = 5
+
+
+@dataclass(frozen=True)
+class Shift:
+    distance: float
+    by_chance: float
+    gains: Array
+    """For each feature, the share of importance that the site's labels add to it."""
+    reversals: Array
+    """For each feature, the share that they turn to the opposite direction."""
+
+
+def label_shift(site: Site, x: Array, y: Array, fitting: Fitting, steps: int) -> Shift:
+    teacher, shares = site.scores(x), site.class_shares()
+    copies = (_trained(site, x, labels, steps) for labels in (y, _drawn_labels(site, teacher, y)))
+    first, own, chance = (
+        _signed_table(site, x, scores, fitting)
+        for scores in (teacher, *(site.scores(x, weights) for weights in copies))
+    )
+    (first_for, first_against), (own_for, own_against) = np.split(first, 2, axis=1), np.split(own, 2, axis=1)
+    gains = site.layout.total(own_for + own_against - first_for - first_against)
+    reversals = site.layout.total(np.minimum(first_for, own_against) + np.minimum(first_against, own_for))
+    return Shift(
+        float(shares @ jsd(own, first)), float(shares @ jsd(chance, first)), shares @ gains, shares @ reversals
+    )
+
+
+def _signed_table(site: Site, x: Array, scores: Array, fitting: Fitting) -> Array:
+    """Evidence for and against as separate entries, because |W| would not notice swapped labels.
+
+    The entries are squared, so that many small weights that are only noise do not outweigh a few large ones.
+    """
+    weights = fit_surrogate(x, scores, fitting).weights * x.std(axis=0)
+    return normalise(np.concatenate([weights.clip(min=0), weights.clip(max=0)], axis=1) ** 2)
+
+
+def _drawn_labels(site: Site, teacher: Array, y: Array) -> Array:
+    rng = site.data.rng("labels by chance")
+    if site.layout.is_regression:
+        return np.asarray(teacher[:, 0] + rng.permutation(y - teacher[:, 0]), y.dtype)
+    return np.asarray(rng.multinomial(1, softmax(teacher)).argmax(axis=1))
+
+
+class _Plain(Client):
+    """The site's own way to predict, without what its method adds to hold it near the others."""
+
+    def __init__(self, client: Client, steps: int) -> None:
+        self._client = client
+        steps = min(steps, _ESTIMATOR_PASSES) if isinstance(client.model.module, Estimator) else steps
+        self.bind(client.model, client.train.model_copy(update={"steps": steps, "schedule": Schedule()}))
+
+    def predict(self, weights: Weights, x: Tensor) -> Tensor:
+        return self._client.predict(weights, x)
+
+
+def _trained(site: Site, x: Array, y: Array, steps: int) -> Weights:
+    data = copy.copy(site.data)
+    data.train = Rows(torch.from_numpy(x).reshape(-1, *site.data.train.x.shape[1:]), torch.from_numpy(y))
+    return plain.train(_Plain(site.client, steps), {WEIGHTS: site.weights}, {}, data).weights

@@ -1,0 +1,90 @@
+"""Which of a model's inputs make up each feature that a reader would name."""
+
+import math
+
+import numpy as np
+
+from fedsim.clients.explaining.tables import Array
+from fedsim.data.preparation import Preparation
+
+_MOST_CHANNELS = 4
+
+
+class Layout:
+    """A feature is a table's column, one hashed input of a text column, a pixel, or an entry of any other array."""
+
+    def __init__(self, preparation: Preparation) -> None:
+        shape = preparation.shape
+        self.classes = [str(label) for label in preparation.classes or [preparation.label]]
+        """A regression has one row, named after its target."""
+        self.is_regression = not preparation.classes
+        self.image = (shape[1], shape[2]) if len(shape) == 3 and shape[0] <= _MOST_CHANNELS else None
+        self.columns: dict[int, str] = {}
+        """The table's columns that are one feature each."""
+        self.texts: dict[str, range] = {}
+        """The features of each text column."""
+        self._shape = shape
+        self._categorical = []
+        widths: list[int] = []
+        for column in preparation.features:
+            if column.kind == "text":
+                self.texts[column.name] = range(len(widths), len(widths) + column.width)
+                widths += [1] * column.width
+            else:
+                self._categorical += [len(widths)] * (column.kind == "categorical")
+                self.columns[len(widths)] = column.name
+                widths.append(column.width)
+        self.count = len(widths) or math.prod(self.image or shape)
+        self._widths = np.array(widths or [1] * self.count)
+        self._starts = np.cumsum(self._widths) - self._widths
+        self.feature_of = np.resize(np.repeat(np.arange(self.count), self._widths), math.prod(shape))
+        """For each input. An image's channels follow one another."""
+        self.is_word = np.zeros(self.count, bool)
+        for features in self.texts.values():
+            self.is_word[features] = True
+
+    def total(self, values: Array) -> Array:
+        """(rows, inputs) summed to (rows, features)."""
+        if len(self.feature_of) == self.count:
+            return values
+        summed: Array = (
+            values.reshape(len(values), -1, self.count).sum(axis=1)
+            if self.image
+            else np.add.reduceat(values, self._starts, axis=1)
+        )
+        return summed
+
+    def magnitudes(self, x: Array) -> Array:
+        """|x| by feature. A category that is set has 1."""
+        lengths: Array = np.sqrt(self.total(np.square(x, dtype=np.float64)))
+        return lengths
+
+    def importances(self, weights: Array, x: Array) -> Array:
+        """|W| by feature, from a linear model's (classes, inputs).
+
+        A sum would favour columns of many categories. So a column of several inputs gets the standard deviation of
+        its term over the rows `x`, which is what |w| is for a standardised number.
+        """
+        sizes = self.total(np.abs(weights, dtype=np.float64))
+        for feature in np.flatnonzero(self._widths > 1):
+            inputs = slice(self._starts[feature], self._starts[feature] + self._widths[feature])
+            sizes[:, feature] = (x[:, inputs] @ weights[:, inputs].T).std(axis=0)
+        return sizes
+
+    def directions(self, weights: Array) -> Array:
+        """1 where more of a feature speaks for a class, -1 where against, and 0 for categories, which have no more."""
+        signs: Array = np.sign(self.total(weights) if self.image else weights[:, self._starts])
+        signs[:, self._categorical] = 0
+        return signs
+
+    def name(self, feature: int, word: str | None = None) -> str:
+        if feature in self.columns:
+            return self.columns[feature]
+        for column, features in self.texts.items():
+            if feature in features:
+                if word is None:
+                    return f"{column} #{feature - features.start}"
+                return word if len(self.texts) + len(self.columns) == 1 else f"{column}: {word}"
+        if self.image:
+            return "row {} col {}".format(*divmod(feature, self.image[1]))
+        return f"x[{' '.join(map(str, np.unravel_index(feature, self._shape)))}]"

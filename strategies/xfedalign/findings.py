@@ -1,0 +1,95 @@
+"""What the sites' answers about the final model add up to."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fedsim.clients.explaining.answers import AREAS
+from fedsim.clients.explaining.layout import Layout
+from fedsim.clients.explaining.membership import advantage
+from fedsim.clients.explaining.tables import Array, drifts
+
+LEAST_SHIFT, TIMES_CHANCE, TIMES_OTHERS = 0.05, 2, 2
+SITE_FIGURES = "agreement", *AREAS, "test_rows", "label_shift", "label_shift_by_chance"
+_LONGEST_WORD = 100
+
+
+@dataclass
+class Findings:
+    layout: Layout
+    table: Array
+    """The global one."""
+    own: dict[str, Array]
+    aligned: dict[str, Array]
+    held: dict[str, Array]
+    """Which classes each site has rows of."""
+    directions: Array
+    """1 where the sites on balance find that a feature speaks for a class, and -1 where against."""
+    by_site: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
+    changes: dict[str, Array] = field(default_factory=dict)
+    """The gains and the reversals that each site's labels bring."""
+    figures: dict[str, float] = field(default_factory=dict)
+    _votes: dict[int, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+
+    def add_figures(self, site: str, figures: Any) -> None:
+        for name in SITE_FIGURES if isinstance(figures, dict) else ():
+            if isinstance(figures.get(name), int | float):
+                self.by_site[site][name] = figures[name]
+
+    def add_words(self, site: str, words: Any) -> None:
+        """Sites may see different words in one input. Each votes with the importance that the input has there."""
+        for entry in words if isinstance(words, list) else ():
+            match entry:
+                case [int(feature), str(word)] if 0 <= feature < self.layout.count and self.layout.is_word[feature]:
+                    self._votes[feature][word[:_LONGEST_WORD]] += self.own[site][:, feature].sum()
+
+    def add_membership(self, hits: int, alarms: int, pairs: int) -> None:
+        if pairs > 0 and 0 <= min(hits, alarms) <= max(hits, alarms) <= pairs:
+            self.figures["membership_advantage"], self.figures["membership_margin"] = advantage(hits, alarms, pairs)
+
+    def sum_up(self) -> None:
+        """A figure is a plain mean over the sites that have it, but for the two AUCs over all test rows."""
+        if not self.own:
+            return
+        held = np.stack(list(self.held.values()))
+        for stem, tables in {"drift_before": self.own, "drift": self.aligned}.items():
+            stacked = np.stack(list(tables.values()))
+            for site, drift in zip(tables, drifts(stacked).tolist(), strict=True):
+                self.by_site[site][stem] = drift
+            self.figures[f"{stem}_held"] = drifts(stacked, held).mean()
+        means = {}
+        for name in ("drift_before", "drift", *AREAS, "agreement"):
+            if having := [figures for figures in self.by_site.values() if name in figures]:
+                rows = [max(figures.get("test_rows", 1), 1) for figures in having] if name in AREAS[:2] else None
+                means[name] = float(np.average([figures[name] for figures in having], weights=rows))
+        self.figures = means | self.figures
+        if self.shifts:
+            self.figures["sites_disagreeing"] = len(self.disagreeing)
+
+    @cached_property
+    def shifts(self) -> dict[str, float]:
+        """By site, the largest first."""
+        found = {site: figures["label_shift"] for site, figures in self.by_site.items() if "label_shift" in figures}
+        return dict(sorted(found.items(), key=lambda item: -item[1]))
+
+    @cached_property
+    def disagreeing(self) -> list[str]:
+        """The sites whose labels move the explanation far: outright, against chance, and against the others'."""
+        shifts = self.shifts
+        return [
+            site
+            for site, shift in shifts.items()
+            if len(shifts) > 1
+            and shift > LEAST_SHIFT
+            and shift > TIMES_CHANCE * self.by_site[site].get("label_shift_by_chance", 0)
+            and shift > TIMES_OTHERS * np.median([theirs for other, theirs in shifts.items() if other != site])
+        ]
+
+    def word(self, feature: int) -> str | None:
+        return self._votes[feature].most_common(1)[0][0] if feature in self._votes else None
+
+    def name(self, feature: int) -> str:
+        return self.layout.name(feature, self.word(feature))

@@ -1,0 +1,189 @@
+"""xFedAlign: Wasif et al., Explainable Federated Learning via Global-Local Attribution Alignment, ICML 2026."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from fedsim.base.strategy import Strategy
+from fedsim.clients.explaining import answers, artifact
+from fedsim.clients.explaining.surrogate import Fitting
+from fedsim.clients.explaining.tables import Array, mix, normalise
+from fedsim.errors import SettingError
+from fedsim.exchange.messages import Part
+from fedsim.exchange.queries import Ask
+from fedsim.exchange.round import Round
+from fedsim.exhibits import Exhibit, Note, Table
+from fedsim.parts import Parts
+from fedsim.privacy.accounting import epsilon_spent, noise_for_epsilon
+from fedsim.scenario.schema import Count
+from fedsim.strategies.xfedalign.explainer import Explainer
+from fedsim.strategies.xfedalign.poisoning import PoisonClass, PoisonClients, Poisoning, PoisonStrength
+from fedsim.strategies.xfedalign.prior import Rule, next_prior, warmed
+
+logger = logging.getLogger("fedsim")
+
+Positive = Annotated[float, Field(gt=0, le=1e9)]
+Steps = Annotated[int, Field(ge=0, le=10**6)]
+
+
+class XFedAlign(Explainer):
+    """After each round the sites fit linear surrogates of the new model, and upload sparse tables S_i of them.
+
+    Pi <- Norm((1 - beta_t) median_i S_i + beta_t Pi), and a site's aligned table is (1 - beta_t) E_i + beta_t Pi.
+    We followed the authors' code, not the paper's text; docs/xfedalign.md lists where we depart from it.
+    """
+
+    queries = {**Explainer.queries, "explaining artifact": answers.send_artifact}  # noqa: RUF012
+    checkpointed = "table", "honest_table", "uploads", "allowed", "noise_multiplier", "rejected", "artifact_bytes"
+
+    def __init__(
+        self,
+        top_k: Annotated[Count, Field(description="The features of each class that an upload keeps.")] = 128,
+        clip: Annotated[Positive, Field(description="The greatest Euclidean length of an uploaded row.")] = 5.0,
+        beta: Annotated[float, Field(ge=0, le=1, description="The prior's share of an aligned table.")] = 0.35,
+        warmup: Annotated[Steps, Field(description="The rounds over which `beta` rises.")] = 4,
+        prior: Annotated[Rule, Field(description="How uploads are combined. `uniform` ignores them.")] = "median",
+        every: Annotated[Count, Field(description="Rounds between uploads.")] = 1,
+        temperature: Annotated[Positive, Field(description="Of the surrogate's softmax.")] = 3.0,
+        l1: Annotated[float, Field(ge=0, le=1e9, description="The surrogate's penalty.")] = 1e-4,
+        steps: Annotated[Steps, Field(ge=1, description="The surrogate's steps.")] = 100,
+        batch_size: Annotated[Count, Field(description="The surrogate's rows in a step.")] = 64,
+        lr: Annotated[
+            Positive | Literal["auto"], Field(description="The surrogate's rate. `auto` follows the inputs' scale.")
+        ] = "auto",
+        local_steps: Annotated[
+            Steps, Field(description="A site's training at the end, to find those that disagree. 0 skips it.")
+        ] = 100,
+        epsilon: Annotated[Positive | None, Field(description="The privacy budget of all a site's uploads.")] = None,
+        delta: Annotated[float, Field(gt=0, lt=1, description="With `epsilon`.")] = 1e-5,
+        noise: Annotated[
+            Literal["secret", "seeded"], Field(description="`seeded` noise repeats, and so protects nothing.")
+        ] = "secret",
+        poison_clients: PoisonClients = 0,
+        poison_strength: PoisonStrength = 0.4,
+        poison_class: PoisonClass = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.top_k, self.clip, self.every = top_k, clip, every
+        self.beta, self.warmup, self.rule = beta, warmup, prior
+        self.fitting, self.local_steps = Fitting(temperature, l1, steps, batch_size, lr), local_steps
+        self.epsilon, self.delta, self.is_secret = epsilon, delta, noise == "secret"
+        self._poison = poison_clients, poison_strength, poison_class
+
+    def setup(self, round: Round) -> None:
+        super().setup(round)
+        self.check_size(round.clients_per_round, "clients_per_round")
+        self.poisoning = Poisoning.of(round, self.layout, *self._poison) if self._poison[0] else None
+        self.table = self.honest_table = normalise(np.zeros(self.shape))
+        self.uploads = Counter[str]()
+        self.rejected: dict[str, tuple[int, str]] = {}
+        self.artifact_bytes = 0
+        # Both are checkpointed, so a run that is resumed with more rounds keeps to its first budget.
+        self.allowed, self.noise_multiplier = max((round.planned or 0) // self.every, 1), 0.0
+        if self.epsilon:
+            try:
+                self.noise_multiplier = noise_for_epsilon(self.epsilon, self.delta, self.allowed)
+            except ValueError as error:
+                raise SettingError("strategy.epsilon", f"{error}. Raise it.") from None
+            if self.measured:
+                logger.warning(
+                    "strategy.epsilon covers the uploads only. The final measures, with each site's full table, are "
+                    "sent without noise; strategy.measure=0 withholds them."
+                )
+
+    @property
+    def sigma(self) -> float:
+        return self.noise_multiplier * artifact.sensitivity(self.shape[0], self.clip)
+
+    def follow_up(self, round: Round, cohort: Sequence[str], ask: Ask) -> None:
+        super().follow_up(round, cohort, ask)
+        if round.number % self.every == 0:
+            self._update_prior(round, cohort, ask)
+
+    def conclude(self, round: Round, ask: Ask) -> None:
+        if not self.uploads:  # the run ended before the first upload was due
+            self._update_prior(round, Strategy.select(self, round), ask)
+        super().conclude(round, ask)
+        rejected = sum(count for count, _ in self.rejected.values())
+        round.record(artifact_bytes=self.artifact_bytes, artifacts_rejected=rejected)
+        if self.epsilon:
+            round.record(artifact_epsilon=self._spent(), artifact_sigma=self.sigma)
+
+    def _update_prior(self, round: Round, cohort: Sequence[str], ask: Ask) -> None:
+        sites = [site for site in cohort if not self.epsilon or self.uploads[site] < self.allowed]
+        self.uploads.update(sites)
+        asked = {"fitting": asdict(self.fitting), "top_k": self.top_k, "clip": self.clip}
+        asked |= {"sigma": self.sigma, "is_secret": self.is_secret}
+        expects = {"artifact": Part(artifact.blank(*self.shape, self.top_k))}
+        replies = ask("explaining artifact", {site: self.query(round, site, asked) for site in sites}, expects)
+        if replies.clients:
+            self.artifact_bytes = replies.bytes_up // len(replies)
+        uploads, faults = {}, dict(replies.dropped)
+        for site, received in replies.part("artifact").each().items():
+            try:
+                uploads[site] = artifact.unpack(received, self.layout.count)
+            except ValueError as error:
+                faults[site] = str(error)
+                if site not in self.rejected:
+                    logger.warning("Round %d: the artifact of client %s is rejected: %s.", round.number, site, error)
+        for site, reason in faults.items():
+            count, first = self.rejected.get(site, (0, reason))
+            self.rejected[site] = count + 1, first
+        beta = warmed(self.beta, self.warmup, round.number)
+        if self.poisoning:
+            self.honest_table = next_prior(self.honest_table, list(uploads.values()), beta, self.rule)
+            for site in self.poisoning.clients & uploads.keys():  # it must still fit into an artifact
+                sent = artifact.pack(self.poisoning.poisoned(uploads[site]), self.top_k)
+                uploads[site] = artifact.unpack(sent, self.layout.count)
+        self.table = next_prior(self.table, list(uploads.values()), beta, self.rule)
+
+    def source(self) -> Parts:
+        return {"source": "surrogate", "fitting": asdict(self.fitting)}
+
+    def extra_measures(self) -> Parts:
+        return {"local_steps": self.local_steps, "fitting": asdict(self.fitting)}
+
+    def bring_together(self, round: Round, own: dict[str, Array], honest: bool) -> tuple[Array, dict[str, Array]]:
+        prior, beta = self.honest_table if honest else self.table, warmed(self.beta, self.warmup, round.number)
+        return prior, {site: mix(table, prior, beta) for site, table in own.items()}
+
+    def report(self, round: Round) -> Sequence[Exhibit]:
+        return [*super().report(round), Note(" ".join(self._privacy())), *self._rejections()]
+
+    def _spent(self) -> float:
+        """By the site that has uploaded most. The server knows who took part, so sampling hides nothing."""
+        return epsilon_spent(self.noise_multiplier, self.delta, max(self.uploads.values(), default=0))
+
+    def _privacy(self) -> Iterator[str]:
+        yield f"An upload is {self.artifact_bytes:,} bytes."
+        if not self.epsilon:
+            yield "It carries no noise, so nothing here has a privacy guarantee; strategy.epsilon adds one."
+            return
+        yield (
+            f"Each has Gaussian noise of standard deviation {self.sigma:.3g}, on rows of length at most {self.clip:g}. "
+            f"That gives epsilon {self._spent():.3g} at delta {self.delta:g} over a site's "
+            f"{max(self.uploads.values(), default=0):,} uploads, of {self.allowed:,} allowed. It covers what the "
+            "uploads, and so the global table, add about all of one site's rows, given the model. It does not cover "
+            "the model's weights, the column statistics, or the evaluation, which are sent without noise."
+        )
+        if self.measured:
+            yield (
+                "Nor does it cover the sites' own and aligned tables, their words and their measures, which were "
+                "sent in full; strategy.measure=0 withholds them."
+            )
+        if not self.is_secret:
+            yield "The noise follows from the seed, so it protects nothing from anyone who knows that."
+        if self.sigma > self.clip * np.sqrt(len(self.uploads) / min(self.top_k, self.layout.count)):
+            yield "The noise is too large for this few sites: expect the global table to be mostly noise."
+
+    def _rejections(self) -> Iterator[Table]:
+        if self.rejected:
+            counts, reasons = zip(*self.rejected.values(), strict=True)
+            columns = {"site": self.rejected.keys(), "uploads": counts, "first reason": reasons}
+            yield Table("Rejected artifacts", columns, "The prior was made without them. Their training still counted.")
