@@ -20,6 +20,7 @@ REGISTRY = {
         "fedsim.clients.gradient_tracking:TrackingClient", "As dsgd, with its gradient corrected towards the mean"
     ),
     "klevel": Entry("fedsim.clients.klevel.client:KLevelClient", "One node of a K-level problem"),
+    "sparse": Entry("fedsim.clients.sparse:SparseClient", "Adds an L1 penalty on the weight matrices"),
 }
 
 

@@ -38,6 +38,14 @@ REGISTRY = {
     "klevel": Entry(
         "fedsim.strategies.klevel.strategy:KLevel", "Nested problems over a graph (after Zhang et al. 2026)"
     ),
+    "xfedalign": Entry(
+        "fedsim.strategies.xfedalign:XFedAlign", "Feature importances that agree across sites (Wasif et al. 2026)"
+    ),
+    "local-xai": Entry("fedsim.strategies.xfedalign:LocalXai", "A baseline: each site's own integrated gradients"),
+    "fedattr-agg": Entry(
+        "fedsim.strategies.xfedalign:FedAttrAgg", "A baseline: the median of the sites' integrated gradients"
+    ),
+    "fed-xai": Entry("fedsim.strategies.xfedalign:FedXai", "A baseline: a sparse linear model that explains itself"),
 }
 
 

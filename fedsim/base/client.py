@@ -1,6 +1,6 @@
 """The client half of a method."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,16 @@ from fedsim.data.rows import ClientData, Rows
 from fedsim.data.tokens import RESPONSE
 from fedsim.errors import blaming
 from fedsim.exchange.messages import Reply
+from fedsim.exchange.queries import TOPIC
 from fedsim.models.model import Model
 from fedsim.parts import WEIGHTS, Parts, Weights
 from fedsim.scenario.schema import TrainSettings
 from fedsim.tasks.generation import Generation
 from fedsim.training import plain
 from fedsim.training.plain import Trained
+
+Answer = Callable[["Client", Parts, Parts, ClientData], Parts]
+"""A site's side of a query: the parts to send, from its client, the instruction, its state and its data."""
 
 
 class Client:
@@ -41,6 +45,8 @@ class Client:
     """Whether it keeps to itself the parameters that a model marks as private."""
     unsavable: str | None = None
     """Why its weights cannot be saved in the model's own format, such as peft's."""
+    queries: Mapping[str, Answer] = {}
+    """Set by the framework to the strategy's, so that any client can answer them."""
 
     def setup(self) -> None:
         """Prepare, once `model` and `train` are set. Raise ValueError to refuse the scenario."""
@@ -109,6 +115,10 @@ class Client:
 
     def export(self, instruction: Parts, state: Parts, data: ClientData, folder: Path) -> None:
         """Write this client's share of `outputs`, after the last round. The instruction is that of an evaluation."""
+
+    def answer(self, instruction: Parts, state: Parts, data: ClientData) -> Parts:
+        """Called by the framework for a query. Changes to `state` are not kept."""
+        return self.queries[instruction.pop(TOPIC)](self, instruction, state, data)
 
     def bind(self, model: Model, train: TrainSettings) -> None:
         """Called by the framework, once."""

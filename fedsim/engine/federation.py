@@ -23,6 +23,7 @@ from fedsim.runtimes.plan import Plan, make_plan
 from fedsim.scenario import plugins, schema
 from fedsim.scenario.document import Document, with_defaults
 from fedsim.scenario.schema import Settings, TrainSettings
+from fedsim.models.model import Model
 from fedsim.store.identity import Identity
 from fedsim.topology.resolving import file_digests, refuse_unused, resolve_topology
 
@@ -55,9 +56,7 @@ class Federation:
         return self.client.model.initial_weights() if self.strategy.has_global_model else {}
 
     def round(self, number: int, weights: Weights) -> Round:
-        cohort, buffers = int(self.settings.clients_per_round), frozenset(self.client.model.buffers)
-        seed, model, dtype = self.settings.seed, self.client.model, getattr(torch, self.settings.runtime.precision)
-        return Round(number, weights, self.partition.clients, cohort, seed, buffers, model, self.topology, dtype)
+        return make_round(self.settings, self.partition.clients, self.client.model, self.topology, number, weights)
 
     @cached_property
     def identity(self) -> Identity:
@@ -140,6 +139,14 @@ def _build(settings: Settings, document: Document, method: Method) -> Federation
         strategy.setup(start := federation.round(0, federation.initial_weights()))
         strategy.equip(client, start)
     return federation
+
+
+def make_round(
+    settings: Settings, clients: Sequence[str], model: Model, topology: "Topology | None", number: int, weights: Weights
+) -> Round:
+    cohort, buffers = int(settings.clients_per_round), frozenset(model.buffers)
+    dtype = getattr(torch, settings.runtime.precision)
+    return Round(number, weights, clients, cohort, settings.seed, buffers, model, topology, dtype, settings.rounds)
 
 
 def build_topology(settings: Settings, clients: Sequence[str]) -> "Topology | None":

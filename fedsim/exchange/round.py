@@ -43,6 +43,8 @@ class Round:
     """Whether an evaluation is due after this round, for figures that are too costly for every round."""
     edge_bytes: int | None = field(default=None, init=False)
     """What the nodes sent each other. A strategy that only relays sets it, and it replaces the server's traffic."""
+    planned: int | None = None
+    """The scenario's `rounds`, which a resumed run may have raised. Flower's own loop gives none."""
     figures: dict[str, float | None] = field(default_factory=dict, init=False)
     reports: dict[str, Any] = field(default_factory=dict, init=False)
     """In `Strategy.report`, what each client's own `report` gave."""

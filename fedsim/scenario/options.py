@@ -5,7 +5,8 @@ import json
 import os
 import sys
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +14,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from fedsim.errors import SettingError, brief, suggest
 from fedsim.files import absolute
+from fedsim.registry import Entry
 from fedsim.scenario.schema import Block, explain
 
 _EMPTY = inspect.Parameter.empty
@@ -20,6 +22,21 @@ _MAY_BE_PATH = "a path if it exists or starts like one"
 
 NameOrPath = Annotated[str, _MAY_BE_PATH]
 """An option that becomes an absolute path where it is one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Nested:
+    """In an argument's annotation: the option is itself a `{name: ...}` block."""
+
+    kind: str
+    default: str
+    entries: Mapping[str, Entry] | None = None
+    """The built-in names, for a kind that is the method's own."""
+
+
+def nesting_of(parameter: inspect.Parameter) -> Nested | None:
+    marks = getattr(parameter.annotation, "__metadata__", ())
+    return next((mark for mark in marks if isinstance(mark, Nested)), None)
 
 
 def parameters_of(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:

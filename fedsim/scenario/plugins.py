@@ -2,9 +2,10 @@
 
 import copy
 import inspect
+import operator
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 from pkgutil import resolve_name
@@ -30,13 +31,6 @@ class Code:
         return user_code.code_digests(self.target, self.file)
 
 
-@dataclass(frozen=True, eq=False)
-class Pluggable:
-    """Annotates an option that itself names code, with options of its own. The argument is then a `Plugin`."""
-
-    entries: Mapping[str, Entry]
-
-
 @dataclass(frozen=True)
 class Plugin:
     key: str
@@ -44,22 +38,24 @@ class Plugin:
     arguments: dict[str, Any]
     resolved: Choice
     """The block with every option filled in."""
+    inner: dict[str, "Plugin"] = field(default_factory=dict)
+    """The options that are blocks themselves. `build` passes each as a Plugin, unless it is provided built."""
 
     def build(self, **provided: Any) -> Any:
         """Call the code with its options, and with those of the `provided` values that it asks for."""
         wanted = options.parameters_of(self.code.target)
-        asked = {name: value for name, value in provided.items() if name in wanted}
+        asked = {name: value for name, value in (self.inner | provided).items() if name in wanted}
         with blaming(self.key, f"building {self.code.name}"):
             return self.code.target(**asked, **self.arguments)
 
     def digests(self) -> dict[str, str]:
-        inner = [argument.digests() for argument in self.arguments.values() if isinstance(argument, Plugin)]
-        return reduce(dict.__or__, inner, self.code.digests())
+        inner = (plugin.digests() for plugin in self.inner.values())
+        return reduce(operator.or_, inner, self.code.digests())
 
     def pin(self, options: dict[str, Any]) -> "Plugin":
         """With options whose values were found out, such as the version that a name stands for today."""
         resolved = Choice.model_validate(self.resolved.model_dump() | options)
-        return Plugin(self.key, self.code, self.arguments | options, resolved)
+        return replace(self, arguments=self.arguments | options, resolved=resolved)
 
 
 def find_code(key: str, name: Any, folder: Path, place: str = "", entries: Mapping[str, Entry] | None = None) -> Code:
@@ -108,21 +104,20 @@ def _attribute(place: str, module: object, attribute: str, home: str) -> Any:
 
 def configure(key: str, code: Code, choice: Choice, document: Document) -> Plugin:
     """Check a block's options against the arguments of its code."""
+    provided = KINDS[key].provided if key in KINDS else ()
     with blaming(key, f"reading the arguments of {code.name}"):
         parameters = options.parameters_of(code.target)
-    provided = KINDS[key].provided if key in KINDS else ()
     parameters = {name: parameter for name, parameter in parameters.items() if name not in provided}
     given = choice.model_extra or {}
     for name in given:
         if name not in parameters and f"{key}.{name}" not in document.inherited:
             raise SettingError(f"{key}.{name}", f"{code.name} has no such option. {suggest(name, parameters)}")
-    arguments, stored = {}, {}
+    arguments, stored, inner = {}, {}, {}
     for name, parameter in parameters.items():
         place = f"{key}.{name}"
-        marks = [mark for mark in getattr(parameter.annotation, "__metadata__", ()) if isinstance(mark, Pluggable)]
-        if marks:
-            arguments[name] = _inner_plugin(place, given.get(name), parameter.default, marks[0], document)
-            stored[name] = arguments[name].resolved.model_dump()
+        if nested := options.nesting_of(parameter):
+            inner[name] = _resolve_nested(place, nested, given.get(name), document)
+            stored[name] = inner[name].resolved.model_dump()
         elif name in given:
             arguments[name], stored[name] = options.check_option(
                 place, parameter, given[name], document.folder_of(place)
@@ -131,13 +126,13 @@ def configure(key: str, code: Code, choice: Choice, document: Document) -> Plugi
             raise SettingError(place, f"{code.name} needs this option. Add it to the {key} block.")
         else:
             stored |= options.stored_default(parameter)
-    return Plugin(key, code, arguments, Choice.model_validate(stored | {"name": code.name}))
+    return Plugin(key, code, arguments, Choice.model_validate(stored | {"name": code.name}), inner)
 
 
-def _inner_plugin(key: str, value: Any, default: Any, mark: Pluggable, document: Document) -> Plugin:
-    choice = Choice.model_validate(value if isinstance(value, dict) else {"name": value})
-    name, folder = default if choice.name is None else choice.name, document.folder_of(f"{key}.name")
-    return configure(key, find_code(key.rpartition(".")[2], name, folder, key, mark.entries), choice, document)
+def _resolve_nested(place: str, nested: options.Nested, block: Any, document: Document) -> Plugin:
+    choice = Choice.model_validate(block if isinstance(block, dict) else {"name": block})
+    name, folder = nested.default if choice.name is None else choice.name, document.folder_of(f"{place}.name")
+    return configure(place, find_code(nested.kind, name, folder, place, nested.entries), choice, document)
 
 
 def resolve(key: str, choice: Choice, default: str, document: Document) -> Plugin:

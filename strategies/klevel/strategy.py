@@ -27,7 +27,8 @@ from fedsim.exhibits import Cell, Exhibit, Note
 from fedsim.parts import Parts, Weights, own
 from fedsim.randomness import keyed_globals
 from fedsim.roster import Roster
-from fedsim.scenario.plugins import Pluggable, Plugin
+from fedsim.scenario.options import Nested
+from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import Count
 from fedsim.strategies.klevel import progress
 from fedsim.strategies.peers import Peers, consensus_error
@@ -49,7 +50,7 @@ class KLevel(Peers):
         self,
         problem: Annotated[
             Any,
-            Pluggable(PROBLEMS),
+            Nested("problem", "weighting", PROBLEMS),
             Field(description=f"{', '.join(f'`{name}`' for name in PROBLEMS)} or `./file.py:Name`, with its options."),
         ] = "weighting",
         variant: Annotated[Variant, Field(description="The method, `vr`, or one of its baselines.")] = "vr",
