@@ -50,7 +50,9 @@ def sites(folder: Path, seeds: int = 10) -> None:
             table = pandas.DataFrame(x).add_prefix("c").assign(site=site, label=score > 0)
             scenario = {"data": {"source": table}, "partition": {"name": "site", "column": "site"}, "rounds": 30}
             out = folder / f"{size} {is_odd} {seed}"
-            run = fedsim.run(scenario | {"strategy": {"name": "xfedalign", "every": 30}, "seed": seed}, out, report=False)
+            run = fedsim.run(
+                scenario | {"strategy": {"name": "xfedalign", "every": 30}, "seed": seed}, out, report=False
+            )
             named.append(run.clients["disagrees"] == "yes")
         counts = np.sum(named, axis=0)
         right, others = (counts[4], 4) if is_odd else (0, 5)

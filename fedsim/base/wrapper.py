@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from fedsim.base.client import Client
-from fedsim.data.rows import ClientData
 from fedsim.base.explaining import NewRows
 from fedsim.base.strategy import Strategy
+from fedsim.data.rows import ClientData
 from fedsim.exchange.messages import Part
 from fedsim.exchange.queries import Ask
 from fedsim.exchange.round import Round
@@ -20,7 +20,17 @@ from fedsim.registry import KINDS
 from fedsim.scenario.options import Nested
 
 _OF_BASE = "base/"
-_REBUILT = "base", "client", "personalised", "has_global_model", "pools_rows", "reads", "outputs", "queries", "uses_topology"
+_REBUILT = (
+    "base",
+    "client",
+    "personalised",
+    "has_global_model",
+    "pools_rows",
+    "reads",
+    "outputs",
+    "queries",
+    "uses_topology",
+)
 
 
 class Wrapper(Strategy):
@@ -30,7 +40,12 @@ class Wrapper(Strategy):
     """
 
     def __init__(
-        self, base: Annotated[Strategy, Nested("strategy", KINDS["strategy"].default), Field(description="The strategy that trains the model.")]
+        self,
+        base: Annotated[
+            Strategy,
+            Nested("strategy", KINDS["strategy"].default),
+            Field(description="The strategy that trains the model."),
+        ],
     ) -> None:
         self.base = base
         self.client, self.personalised, self.has_global_model = base.client, base.personalised, base.has_global_model

@@ -23,7 +23,6 @@ from fedsim.runtimes.plan import Plan, make_plan
 from fedsim.scenario import plugins, schema
 from fedsim.scenario.document import Document, with_defaults
 from fedsim.scenario.schema import Settings, TrainSettings
-from fedsim.models.model import Model
 from fedsim.store.identity import Identity
 from fedsim.topology.resolving import file_digests, refuse_unused, resolve_topology
 

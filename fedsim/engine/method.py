@@ -59,7 +59,9 @@ def resolve_method(settings: Settings, document: Document) -> tuple[Plugin, Plug
 
 
 def build_strategy(plugin: Plugin, client: Client) -> Strategy:
-    strategy = plugin.build(**({"base": build_strategy(plugin.inner["base"], client)} if "base" in plugin.inner else {}))
+    strategy = plugin.build(
+        **({"base": build_strategy(plugin.inner["base"], client)} if "base" in plugin.inner else {})
+    )
     return strategy if isinstance(strategy, Strategy) else StockStrategy(strategy, type(client) is Client)
 
 

@@ -69,8 +69,8 @@ def predict(
             parts = client.model.passes(x, settings.train)
             order = torch.cat([torch.arange(len(x))[part] for part in parts]).argsort()
             if packaged and preparation.task == "generation":
-                texts = [text for part in parts for text in packaged.generate(weights, x[part])]
-                return {"prediction": [texts[place] for place in order.tolist()]}
+                written = [text for part in parts for text in packaged.generate(weights, x[part])]
+                return {"prediction": [written[place] for place in order.tolist()]}
             outputs = torch.cat([client.predict(weights, x[part]) for part in parts])[order]
     files = {FILE: table.texts(FILE)} if table.has_arrays and FILE in table.sheets[0].cells else {}
     columns = files | client.model.task.predictions(outputs)

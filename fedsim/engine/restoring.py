@@ -4,7 +4,6 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
-
 from fedsim.base.client import Client
 from fedsim.base.strategy import Strategy
 from fedsim.engine.federation import build_topology, make_round

@@ -38,7 +38,7 @@ class Checkpoint:
         )
 
     def write(self, name: str, snapshot: Snapshot) -> None:
-        parts = map(memoryview, snapshot.pack_in_parts())
+        parts = (memoryview(part) for part in snapshot.pack_in_parts())
         pieces = (part[start : start + _PIECE] for part in parts for start in range(0, len(part), _PIECE))
         self._database.execute("DELETE FROM snapshots WHERE name = ?", (name,))
         self._database.executemany(
