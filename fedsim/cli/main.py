@@ -11,21 +11,12 @@ from typing import Annotated, NoReturn
 import typer
 
 import fedsim
+from fedsim.cli import deploy
+from fedsim.cli.options import CallbackOption, NoReportOption, OverridesArgument, ScenarioArgument
 from fedsim.errors import InputError, RunError, describe
-from fedsim.files import from_here
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-ScenarioArgument = Annotated[str, typer.Argument(help="A YAML file, or a shipped name such as noniid.")]
-OverridesArgument = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as train.lr=0.05.", show_default=False),
-]
-CallbackOption = Annotated[
-    list[str] | None,
-    typer.Option("--callback", metavar="NAME", help="Also log to tensorboard, mlflow or FILE.py:Name."),
-]
-NoReportOption = Annotated[bool, typer.Option("--no-report", help="Do not write report.html and its figures.")]
+app.add_typer(deploy.app, name="deploy")
 
 
 def _show_version(is_asked: bool) -> None:
@@ -55,14 +46,9 @@ def run(
 
     document = read_document(scenario, overrides or ())
 
-    from fedsim.api import run_watched
-    from fedsim.cli import progress, results
-    from fedsim.engine.watching import Watched
+    from fedsim.cli.running import run_and_print
 
-    with progress.reporting() as observer:
-        finished = run_watched(document, out, resume, Watched(observer, callbacks or ()), not no_report)
-    print(results.describe_run(finished))
-    _point_to_report(finished.path)
+    run_and_print(document, out, resume, callbacks or (), not no_report)
 
 
 @app.command()
@@ -76,6 +62,8 @@ def compare(
     no_report: NoReportOption = False,
 ) -> None:
     """Run every arm, grid point and seed of a scenario, and make one table."""
+    from fedsim.cli.running import point_to_report
+
     comparison = fedsim.compare(
         scenario,
         out,
@@ -86,7 +74,7 @@ def compare(
         report=not no_report,
     )
     print(comparison)
-    _point_to_report(comparison.path)
+    point_to_report(comparison.path)
     if comparison.failures:
         label, error = next(iter(comparison.failures.items()))
         raise RunError(
@@ -100,13 +88,6 @@ def report(folder: Annotated[Path, typer.Argument(help="The folder of a run or a
     from fedsim.api import write_report
 
     print(f"Wrote {write_report(folder)}")
-
-
-def _point_to_report(folder: Path) -> None:
-    from fedsim.store.folder import REPORT
-
-    if (path := folder / REPORT).is_file():
-        print(f"Report: {from_here(path)}")
 
 
 @app.command()

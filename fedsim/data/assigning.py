@@ -53,6 +53,11 @@ class Assigner:
         self._deal(owners, sides, [VALIDATION, TEST])
         return Assignment(list(map(str, range(owners.max() + 1))), sides, owners)
 
+    def as_site(self, name: str, sites: list[str]) -> Assignment:
+        """Every row is that of one real site."""
+        owners = np.full(len(self.table), sites.index(name))
+        return Assignment(sites, self._split(sites, np.where(self.is_given_test, ABSENT, owners)), owners)
+
     def _by_site(self, column: str | None) -> Assignment:
         if column is None:
             names, owners = _sites_by_file(self.table, self.is_given_test)

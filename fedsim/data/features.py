@@ -1,7 +1,7 @@
 """A table's feature columns: what kind each is, what it learns from the training rows, and its numbers."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +10,8 @@ from pydantic import BaseModel
 
 from fedsim.data.cells import looks_like_dates
 from fedsim.data.rows import Indices
-from fedsim.data.summaries import Holdings
+from fedsim.data.spelling import in_order, name_key
+from fedsim.data.summaries import Holdings, Kinds
 from fedsim.data.table import ABSENT, Table
 from fedsim.data.words import hash_words
 from fedsim.errors import InputError
@@ -72,18 +73,17 @@ class Feature(BaseModel):
 
 def fit_features(table: Table, reserved: Collection[str], settings: DataSettings, holdings: Holdings) -> list[Feature]:
     """In the order of their keys, so that the order of a file's columns does not matter."""
-    features = [
-        _fit(table, key, kind, settings, holdings) for key, kind in sorted(_kinds(table, reserved, settings, holdings))
-    ]
+    kinds = holdings.pool.kinds(table, _kinds(table, reserved, settings, holdings), len(holdings.rows))
+    for header in [header for header, kind in kinds.values() if kind is None]:
+        logger.warning("%s: column %r has no values, and is not used.", table.origin, header)
+    features = [_fit(table, name, kind, settings, holdings) for _, (name, kind) in sorted(kinds.items()) if kind]
     if not features:
         keys = "data.keep and data.drop" if settings.keep else "data.drop"
         raise InputError(f"{table.origin}: no column is left to learn from. Check {keys}, and the file's separator.")
     return features
 
 
-def _kinds(
-    table: Table, reserved: Collection[str], settings: DataSettings, holdings: Holdings
-) -> Iterator[tuple[str, Kind]]:
+def _kinds(table: Table, reserved: Collection[str], settings: DataSettings, holdings: Holdings) -> Kinds:
     stated: dict[str, Kind] = {table.key(name, "data.text names"): "text" for name in settings.text}
     stated |= {table.key(name, "data.categorical names"): "categorical" for name in settings.categorical}
     training = table.sheets[: table.sheet_of_row[holdings.rows[-1]] + 1]
@@ -92,10 +92,7 @@ def _kinds(
         sheet_with = {key: sheet for key, sheet in sheet_with.items() if key in kept}
     for key, sheet in sheet_with.items():
         table.key(sheet.headers[key], f"{sheet.origin} has; add it, or list it under data.drop")
-        if kind := stated.get(key) or _infer_kind(table, key, holdings):
-            yield key, kind
-        else:
-            logger.warning("%s: column %r has no values, and is not used.", table.origin, table.header(key))
+    return {key: (table.header(key), stated.get(key) or _infer_kind(table, key, holdings)) for key in sheet_with}
 
 
 def _infer_kind(table: Table, key: str, holdings: Holdings) -> Kind | None:
@@ -116,39 +113,36 @@ def _infer_kind(table: Table, key: str, holdings: Holdings) -> Kind | None:
     return "text" if is_prose else "categorical"
 
 
-def _fit(table: Table, key: str, kind: Kind, settings: DataSettings, holdings: Holdings) -> Feature:
-    name = table.header(key)
-    if settings.task == "none":
-        return _as_written(table, key, kind, holdings)
-    if kind == "text":
+def _fit(table: Table, name: str, kind: Kind, settings: DataSettings, holdings: Holdings) -> Feature:
+    key, topic, is_raw = name_key(name), f"column {name!r}", settings.task == "none"
+    if kind == "text" and not is_raw:
         return Feature(name=name, kind=kind, width=settings.text_features)
-    if kind == "categorical":
+    if kind in ("categorical", "text"):
         found = table.categories(key)
         counts = holdings.counts(found.codes, len(found.keys))
-        commonest = np.sort(np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts), MAX_CATEGORIES)])
-        if np.count_nonzero(counts) > MAX_CATEGORIES:
-            message = "%s: column %r has %d categories; only the commonest %d are told apart."
-            logger.warning(message, table.origin, name, np.count_nonzero(counts), MAX_CATEGORIES)
-        has_gaps = bool(counts.sum() < len(holdings.rows))
-        categories = [found.keys[place] for place in commonest]
+        own = {found.keys[place]: int(counts[place]) for place in np.flatnonzero(counts).tolist()}
+        pooled = holdings.pool.categories(f"{topic}: categories", own, key in map(name_key, settings.categorical))
+        if is_raw:
+            return Feature(name=name, kind="categorical", width=1, categories=in_order(pooled), is_raw=True)
+        has_gaps = holdings.count(f"{topic}: gaps", len(holdings.rows) - counts.sum()) > 0
+        categories = _commonest(table, name, pooled)
         return Feature(
             name=name, kind=kind, width=len(categories) + has_gaps, categories=categories, marks_missing=has_gaps
         )
     values = _values(table, key, kind)
-    mean, spread = holdings.mean_and_spread(values)
+    mean, spread = holdings.mean_and_spread(topic, values)
+    if is_raw:
+        return Feature(name=name, kind=kind, width=1, mean=mean, spread=spread, is_raw=True)
     is_missing = np.isnan(values)
-    has_gaps = bool(is_missing.any() and is_missing[holdings.rows].any())
+    has_gaps = holdings.count(f"{topic}: gaps", is_missing[holdings.rows].sum() if is_missing.any() else 0) > 0
     return Feature(name=name, kind=kind, width=1 + has_gaps, mean=mean, spread=spread, marks_missing=has_gaps)
 
 
-def _as_written(table: Table, key: str, kind: Kind, holdings: Holdings) -> Feature:
-    name = table.header(key)
-    if kind in ("categorical", "text"):
-        found = table.categories(key)
-        categories = [found.keys[place] for place in np.flatnonzero(holdings.counts(found.codes, len(found.keys)))]
-        return Feature(name=name, kind="categorical", width=1, categories=categories, is_raw=True)
-    mean, spread = holdings.mean_and_spread(_values(table, key, kind))
-    return Feature(name=name, kind=kind, width=1, mean=mean, spread=spread, is_raw=True)
+def _commonest(table: Table, name: str, counts: Mapping[str, int]) -> list[str]:
+    if len(counts) > MAX_CATEGORIES:
+        message = "%s: column %r has %d categories; only the commonest %d are told apart."
+        logger.warning(message, table.origin, name, len(counts), MAX_CATEGORIES)
+    return in_order(sorted(in_order(counts), key=lambda value: -counts[value])[:MAX_CATEGORIES])
 
 
 def _values(table: Table, key: str, kind: Kind) -> NDArray[np.float64]:

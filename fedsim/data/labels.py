@@ -1,6 +1,8 @@
 """The label column: which task it sets, and each row's class or value."""
 
 import logging
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +11,7 @@ from numpy.typing import NDArray
 
 from fedsim.data.rows import Indices
 from fedsim.data.spelling import in_order, is_number, value_key
+from fedsim.data.summaries import Pool
 from fedsim.data.table import ABSENT, Categories, Table
 from fedsim.errors import InputError, SettingError, suggest
 from fedsim.scenario.schema import DataSettings
@@ -35,21 +38,28 @@ class Labels:
 
 def class_number(classes: list[Any], label: object, key: str) -> int:
     """The class that a scenario key names."""
+    if (place := _place_of(classes, label)) is None:
+        raise SettingError(key, f"there is no label {label!r}. {suggest(str(label), map(str, classes[:40]))}")
+    return place
+
+
+def _place_of(classes: list[Any], label: object) -> int | None:
     for spell in (str, lambda name: value_key(str(name))):
         if spell(label) in (names := [spell(name) for name in classes]):
             return names.index(spell(label))
-    raise SettingError(key, f"there is no label {label!r}. {suggest(str(label), map(str, classes[:40]))}")
+    return None
 
 
-def read_labels(table: Table, key: str, settings: DataSettings) -> tuple[Table, Labels]:
+def read_labels(table: Table, key: str, settings: DataSettings, pool: Pool) -> tuple[Table, Labels]:
     """The rows that have a label, and their labels."""
     task = settings.task or ("classification" if settings.labels else _infer_task(table, key))
+    pool.same("task", task, "Set data.task in the scenario.")
     if task == "regression":
         if settings.labels:
             raise SettingError("data.labels", "a regression has no labels to map. Remove it.")
         values = table.numbers(key, ", or set data.task to classification")
         keep = _report_unlabelled(table, key, np.isnan(values))
-        if np.ptp(values[keep]) == 0:
+        if np.ptp(values[keep]) == 0 and not pool.is_partial:
             raise InputError(f"{table.origin}: {table.header(key)!r} is {values[keep][0]} in every row. Name another.")
         return table.take(keep), Labels(task, values[keep])
     # In arrays and folder names, `a` and `A` are meant as two classes.
@@ -57,7 +67,10 @@ def read_labels(table: Table, key: str, settings: DataSettings) -> tuple[Table, 
     _report_unlabelled(table, key, found.codes == ABSENT)
     _check_last_rows(table, key, found)
     table.note_merged_cases(key, found)
-    codes, classes = _map_labels(found, settings.labels, table.has_arrays)
+    fold = _exactly if table.has_arrays else value_key
+    codes, classes = pool.classes(*_map_labels(found, settings.labels, fold, pool), fold)
+    if pool.is_partial and not (settings.task or settings.labels) and _look_like_amounts(classes):
+        raise SettingError("data.task", f"the sites' {len(classes)} labels could be classes or amounts. Set it.")
     if len(classes) < 2:
         only = f"every label is {classes[0]!r}" if classes else "data.labels leaves no rows"
         raise InputError(f"{table.origin}, column {table.header(key)!r}: {only}. Give rows of at least two classes.")
@@ -92,10 +105,18 @@ def _infer_task(table: Table, key: str) -> str:
     distinct = np.unique(values[~np.isnan(values)])
     if is_text.sum() >= np.count_nonzero(~np.isnan(values)) or len(distinct) <= 2:
         return "classification"
-    if (distinct != np.floor(distinct)).any():
-        return "regression"
-    is_numbering = distinct[0] in (0, 1) and np.ptp(distinct) == len(distinct) - 1 and len(values) >= 5 * len(distinct)
-    return "classification" if len(distinct) <= _FEW or is_numbering else "regression"
+    return "regression" if _are_amounts(distinct, len(values)) else "classification"
+
+
+def _are_amounts(distinct: NDArray[np.float64], rows: float) -> bool:
+    is_numbering = distinct[0] in (0, 1) and np.ptp(distinct) == len(distinct) - 1 and rows >= 5 * len(distinct)
+    return bool((distinct != np.floor(distinct)).any() or not (len(distinct) <= _FEW or is_numbering))
+
+
+def _look_like_amounts(classes: list[Any]) -> bool:
+    """Each site may have few enough values for classes, and all of them together too many."""
+    are_numbers = len(classes) > 2 and not any(isinstance(label, str) for label in classes)
+    return are_numbers and _are_amounts(np.array(classes, float), math.inf)
 
 
 def _report_unlabelled(table: Table, key: str, is_absent: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -118,7 +139,9 @@ def _check_last_rows(table: Table, key: str, found: Categories) -> None:
                 raise table.fault_at(key, int(end - 1), problem)
 
 
-def _map_labels(found: Categories, mapping: dict[str, Any], is_exact: bool) -> tuple[Indices, list[Any]]:
+def _map_labels(
+    found: Categories, mapping: dict[str, Any], fold: Callable[[str], str], pool: Pool
+) -> tuple[Indices, list[Any]]:
     names: list[Any] = [
         (float(key) if "." in key or "e" in key else int(key)) if is_number(key) else found.name(code)
         for code, key in enumerate(found.keys)
@@ -126,12 +149,19 @@ def _map_labels(found: Categories, mapping: dict[str, Any], is_exact: bool) -> t
     if len(set(names)) < len(names):  # 1 and 01
         names = [spellings[0] for spellings in found.spellings]
     renamed = list(names)
-    for left, right in mapping.items():
-        for old, new in [(old, left) for old in right] if isinstance(right, list) else [(left, right)]:
-            renamed[class_number(names, old, "data.labels")] = new
-    fold = _exactly if is_exact else value_key
+    pairs = {
+        str(old): new
+        for left, right in mapping.items()
+        for old, new in ([(old, left) for old in right] if isinstance(right, list) else [(left, right)])
+    }
+    places = {old: _place_of(names, old) for old in pairs}
+    for old in pool.nowhere("labels that data.labels names", pairs, lambda old: places[old] is not None):
+        class_number(names, old, "data.labels")
+    for old, place in places.items():
+        if place is not None:
+            renamed[place] = pairs[old]
     shown = {fold(str(name)): name for name in reversed(renamed) if name is not None}
     keys = in_order(shown)
-    places = {key: place for place, key in enumerate(keys)}
-    recode = np.array([*(ABSENT if name is None else places[fold(str(name))] for name in renamed), ABSENT], np.int64)
+    numbers = {key: number for number, key in enumerate(keys)}
+    recode = np.array([*(ABSENT if name is None else numbers[fold(str(name))] for name in renamed), ABSENT], np.int64)
     return recode[found.codes], [shown[key] for key in keys]

@@ -1,5 +1,6 @@
 """From a scenario's `data` and `partition` blocks to each client's prepared rows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,9 +11,10 @@ from fedsim.data.labels import Labels, is_free_text, read_labels, read_responses
 from fedsim.data.partition import Partition
 from fedsim.data.preparing import prepare
 from fedsim.data.readers.objects import like_training
-from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet
+from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet, Source
 from fedsim.data.sources import Origin, find_origin, read_source
 from fedsim.data.spelling import name_key
+from fedsim.data.summaries import Pool
 from fedsim.data.table import Table
 from fedsim.data.tokens import MESSAGES, USUAL_RESPONSES, Encoder
 from fedsim.errors import SettingError, suggest
@@ -35,8 +37,25 @@ class Loaded:
     code: dict[str, str]
 
 
-def load_partition(settings: Settings, document: Document, encoder: Encoder | None = None) -> Loaded:
+@dataclass(frozen=True)
+class OneSite:
+    """A real site, which loads only its own rows."""
+
+    name: str
+    sites: list[str]
+    pool: Pool
+    admit: Callable[[list[Sheet]], list[Sheet]]
+    """Removes what the site lets nothing read."""
+
+
+Load = Callable[[Settings, Document, Encoder | None], Loaded]
+
+
+def load_partition(
+    settings: Settings, document: Document, encoder: Encoder | None = None, one: OneSite | None = None
+) -> Loaded:
     """`encoder` is that of a model which prepares its own inputs."""
+    pool = one.pool if one else Pool()
     origin = find_origin("data.source", settings.data.source, document.folder_of("data.source"))
     defaults = origin.named.defaults if origin.named else {}
     data = settings.data.model_copy(
@@ -58,18 +77,23 @@ def load_partition(settings: Settings, document: Document, encoder: Encoder | No
         given = read_source(origins[1], like_training(reading, source.sheets))
         data.test, test_sheets = origins[1].stored, given.test or given.sheets
 
+    if one:
+        source, test_sheets = Source(one.admit(source.sheets)), test_sheets and one.admit(test_sheets)
     table = Table([*source.sheets, *test_sheets], data.decimal, data.dates)
-    if site and data.task == "none":
+    pool.same("form", table.form, "Save it as they do.")
+    if site and data.task == "none" and not one:
         table = without_siteless_rows(table, site)
     if _is_generation(table, data, encoder):
+        pool.same("task", "generation", "Set data.task in the scenario.")
         table, labels = _read_responses(table, data)
     else:
-        table, labels = _read_labels(table, data)
+        table, labels = _read_labels(table, data, pool)
     data.task = labels.task  # type: ignore[assignment]
     is_given_test = table.sheet_of_row >= len(source.sheets)
-    _check_test_labels(labels, is_given_test, source.sheets, test_sheets)
-    assignment = Assigner(table, labels, is_given_test, data, settings.seed).assign(plugin)
-    partition = prepare(table, labels, assignment, settings.model_copy(update={"data": data}), site, encoder)
+    _check_test_labels(replace(labels, classes=[]) if one else labels, is_given_test, source.sheets, test_sheets)
+    assigner = Assigner(table, labels, is_given_test, data, settings.seed)
+    assignment = assigner.as_site(one.name, one.sites) if one else assigner.assign(plugin)
+    partition = prepare(table, labels, assignment, settings.model_copy(update={"data": data}), site, encoder, pool)
 
     digests = [plugin.digests(), *(found.code.digests() for found in origins if found.code)]
     choice = PartitionChoice.model_validate(plugin.resolved.model_dump() | settings.partition.shifts())
@@ -135,7 +159,7 @@ def _read_responses(table: Table, data: DataSettings) -> tuple[Table, Labels]:
     return table, Labels("generation", np.zeros(len(table), np.int64))
 
 
-def _read_labels(table: Table, data: DataSettings) -> tuple[Table, Labels]:
+def _read_labels(table: Table, data: DataSettings, pool: Pool) -> tuple[Table, Labels]:
     """It fills in `data.label`."""
     if data.task == "none":
         data.label = None
@@ -154,7 +178,7 @@ def _read_labels(table: Table, data: DataSettings) -> tuple[Table, Labels]:
         hint = "Its labels belong in `y`, or in a folder for each class." if table.has_arrays else suggest("", columns)
         hint += " To predict the text itself, set data.task to next-character." * (len(data.text) == 1)
         raise SettingError("data.label", f"name the column of {first.origin} to predict. {hint}")
-    return read_labels(table, table.key(data.label, "data.label names"), data)
+    return read_labels(table, table.key(data.label, "data.label names"), data, pool)
 
 
 def _check_test_labels(labels: Labels, is_test: Any, training: list[Sheet], test: list[Sheet]) -> None:

@@ -1,10 +1,12 @@
 """Which client holds which prepared rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+import torch
 
-from fedsim.data.rows import ClientData, Dataset, Indices, stable_order
+from fedsim.data.preparation import Preparation
+from fedsim.data.rows import ClientData, Dataset, Indices, Rows, stable_order
 from fedsim.roster import Roster
 
 
@@ -22,6 +24,9 @@ class _Shares:
 
 
 class Partition:
+    is_remote = False
+    """Whether the rows are at real sites, so that only their counts are known here."""
+
     def __init__(self, dataset: Dataset, clients: Sequence[str], owners: Sequence[Indices], seed: int) -> None:
         """`owners` gives the client number of each training, validation and test row."""
         self.dataset = dataset
@@ -40,3 +45,18 @@ class Partition:
 
     def data_of(self, client: str, round: int) -> ClientData:
         return ClientData(client, round, self)
+
+
+class Census(Partition):
+    """What a deployment's server knows of the data. Its dataset has two blank rows, which show a model their form."""
+
+    is_remote = True
+
+    def __init__(
+        self, preparation: Preparation, dtype: torch.dtype, rows: Mapping[str, Sequence[int]], seed: int
+    ) -> None:
+        """`rows` has each client's numbers of training, validation and test rows."""
+        blank = Rows(torch.zeros(2, *preparation.shape, dtype=dtype), torch.zeros(2, dtype=torch.int64))
+        none = blank.take(nobody := np.empty(0, np.int64))
+        super().__init__(Dataset(blank, none, none, preparation), list(rows), [nobody] * 3, seed)
+        self.train.sizes, self.validation.sizes, self.test.sizes = np.array(list(rows.values()), np.int64).T

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from fedsim.data import sheet, tokens
 from fedsim.data.features import Feature
 from fedsim.data.rows import Indices
-from fedsim.data.summaries import Holdings, usable_spread
+from fedsim.data.summaries import Holdings, Pool, usable_spread
 from fedsim.data.table import Table
 from fedsim.errors import InputError
 from fedsim.tasks import IGNORED, Task
@@ -89,11 +89,15 @@ class Preparation(BaseModel):
     def fit_arrays(self, training: NDArray[Any], holdings: Holdings) -> None:
         """`training` holds the rows of `holdings`, in that order."""
         values = training.reshape(len(training), training.shape[1], -1)
-        count = len(values) * values.shape[2]
-        for channel in np.moveaxis(values, 1, 0):
-            mean = holdings.total(channel.sum(axis=1, dtype=np.float64)) / count
-            variance = holdings.total(np.square(channel - np.float64(mean)).sum(axis=1)) / count
-            self.array_mean.append(mean)
+        count = holdings.count("values in a channel", len(values) * values.shape[2])
+        channels = {f"channel {number}": channel for number, channel in enumerate(np.moveaxis(values, 1, 0))}
+        self.array_mean = [
+            holdings.total(f"{name}: sum", channel.sum(axis=1, dtype=np.float64)) / count
+            for name, channel in channels.items()
+        ]
+        holdings.pool.settle()
+        for (name, channel), mean in zip(channels.items(), self.array_mean, strict=True):
+            variance = holdings.total(f"{name}: squares", np.square(channel - np.float64(mean)).sum(axis=1)) / count
             self.array_spread.append(usable_spread(variance, mean) or 1.0)
 
     def normalize(self, x: NDArray[Any]) -> None:
@@ -102,11 +106,12 @@ class Preparation(BaseModel):
             x -= np.reshape(self.array_mean, shape).astype(x.dtype)
             x /= np.reshape(self.array_spread, shape).astype(x.dtype)
 
-    def fit_characters(self, texts: list[str]) -> None:
-        counts = Counter[str]()
+    def fit_characters(self, texts: list[str], pool: Pool) -> None:
+        own = Counter[str]()
         for text in texts:
-            counts.update(text)
-        del counts[UNKNOWN]
+            own.update(text)
+        del own[UNKNOWN]
+        counts = pool.categories("characters", own)
         commonest = sorted(counts, key=lambda character: (-counts[character], character))[:_MAX_CHARACTERS]
         self.characters = [START, UNKNOWN, *sorted(commonest)]
 

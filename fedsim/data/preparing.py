@@ -17,7 +17,7 @@ from fedsim.data.preparation import Preparation
 from fedsim.data.rows import Dataset, Indices, Rows, stable_order
 from fedsim.data.spelling import name_key
 from fedsim.data.splitting import TEST, TRAIN, VALIDATION
-from fedsim.data.summaries import Holdings
+from fedsim.data.summaries import Holdings, Pool
 from fedsim.data.table import Table
 from fedsim.data.tokens import Encoder
 from fedsim.errors import SettingError, suggest
@@ -27,13 +27,19 @@ logger = logging.getLogger("fedsim")
 
 
 def prepare(
-    table: Table, labels: Labels, assignment: Assignment, settings: Settings, site: str | None, encoder: Encoder | None
+    table: Table,
+    labels: Labels,
+    assignment: Assignment,
+    settings: Settings,
+    site: str | None,
+    encoder: Encoder | None,
+    pool: Pool,
 ) -> Partition:
     """`site` is the column that the clients come from. It fills in `settings.data.normalize`."""
     data, shift, dtype = settings.data, settings.partition, settings.runtime.precision
     order = stable_order(assignment.sides)  # training rows first, so that each side is one slice
     sides, owners = assignment.sides[order], assignment.owners[order]
-    holdings = Holdings(order[sides == TRAIN], owners[sides == TRAIN])
+    holdings = Holdings(order[sides == TRAIN], owners[sides == TRAIN], pool)
     values = labels.values
     if shift.concepts > 1:
         values = shifts.shift_concepts(values, assignment.owners, len(labels.classes), shift.concepts)
@@ -43,23 +49,27 @@ def prepare(
     if labels.task == "next-character":
         preparation.shape, preparation.text = [data.window], data.text[0]
         texts = table.texts(name_key(preparation.text))
-        preparation.fit_characters([texts[row] for row in holdings.rows])
+        preparation.fit_characters([texts[row] for row in holdings.rows], pool)
+        pool.settle()
         x, y, text_of_window = preparation.encode_windows([texts[row] for row in order])
         sides, owners = sides[text_of_window], owners[text_of_window]
     elif encoder and not encoder.image_side:
-        x = _tokenize(table, preparation, order, settings, site, encoder)
+        x = _tokenize(table, preparation, order, settings, _reserved(table, settings, site, pool), encoder, holdings)
         y = tokens.answers(x) if labels.task == "generation" else y
     elif table.has_arrays:
         x = np.require(table.arrays(order), dtype, ["C", "W"])
         preparation.shape = list(x.shape[1:])
     else:
-        preparation.features = fit_features(table, _reserved(table, settings, site), data, holdings)
+        preparation.features = fit_features(table, _reserved(table, settings, site, pool), data, holdings)
+        pool.settle()
         preparation.shape = [sum(feature.width for feature in preparation.features)]
         if labels.task != "none":
             audit(table, preparation.features, labels, holdings.rows)
         x = preparation.encode_features(table, order, dtype)
 
-    preparation.rows_per_client = np.count_nonzero(sides == TRAIN) / len(assignment.clients)
+    preparation.rows_per_client = holdings.count("training rows", np.count_nonzero(sides == TRAIN)) / len(
+        assignment.clients
+    )
 
     if encoder and encoder.image_side:
         _check_images(table, x, data.normalize)
@@ -79,6 +89,7 @@ def prepare(
     if data.normalize:
         preparation.fit_arrays(x[: len(holdings.rows)], holdings)
         preparation.normalize(x)
+    pool.settle()
     if shift.noise:
         shifts.add_noise(x, owners, assignment.clients, shift.noise, settings.seed)
 
@@ -94,13 +105,20 @@ def prepare(
 
 
 def _tokenize(
-    table: Table, preparation: Preparation, order: Indices, settings: Settings, site: str | None, encoder: Encoder
+    table: Table,
+    preparation: Preparation,
+    order: Indices,
+    settings: Settings,
+    reserved: set[str],
+    encoder: Encoder,
+    holdings: Holdings,
 ) -> NDArray[Any]:
-    preparation.tokenized = tokens.text_columns(table, settings.data, _reserved(table, settings, site))
+    preparation.tokenized = tokens.text_columns(table, settings.data, reserved)
     preparation.has_messages = settings.data.messages is not None
-    x, preparation.truncated_rows = preparation.encode_tokens(table, order, encoder, with_response=True)
-    preparation.shape = list(x.shape[1:])
-    if cut := preparation.truncated_rows:
+    x, cut = preparation.encode_tokens(table, order, encoder, with_response=True)
+    preparation.truncated_rows = holdings.count("rows cut to model.max_tokens", cut)
+    preparation.shape = [x.shape[1], holdings.pool.largest("tokens in the longest row", x.shape[2])]
+    if cut:
         logger.warning("%s of %s rows are cut to model.max_tokens.", f"{cut:,}", f"{len(x):,}")
     return x
 
@@ -116,13 +134,12 @@ def _check_images(table: Table, x: NDArray[Any], normalize: bool | None) -> None
         raise SettingError("data.normalize", "the model scales its own pixels. Remove it.")
 
 
-def _reserved(table: Table, settings: Settings, site: str | None) -> set[str]:
+def _reserved(table: Table, settings: Settings, site: str | None, pool: Pool) -> set[str]:
     """The columns that are no features."""
     data = settings.data
     headers = {key: header for sheet in table.sheets for key, header in sheet.headers.items()}
-    for name in data.drop:
-        if name_key(name) not in headers:
-            raise SettingError("data.drop", f"{table.origin} has no column {name!r}. {suggest(name, headers.values())}")
+    for name in pool.nowhere("columns that data.drop names", data.drop, lambda name: name_key(name) in headers):
+        raise SettingError("data.drop", f"{table.origin} has no column {name!r}. {suggest(name, headers.values())}")
     return {name_key(name) for name in (data.label, data.group, site, *data.drop) if name}
 
 
@@ -134,7 +151,7 @@ def _targets(preparation: Preparation, values: NDArray[Any], holdings: Holdings,
                 key, f"the task is {preparation.task}, which has no classes. Remove it, or set data.task."
             )
     if preparation.task == "regression":
-        preparation.target_mean, preparation.target_spread = holdings.mean_and_spread(values)
+        preparation.target_mean, preparation.target_spread = holdings.mean_and_spread("the label", values)
         preparation.target_spread = preparation.target_spread or 1.0
         return np.asarray((values - preparation.target_mean) / preparation.target_spread, settings.runtime.precision)
     if positive is not None:
@@ -142,7 +159,10 @@ def _targets(preparation: Preparation, values: NDArray[Any], holdings: Holdings,
     elif len(classes) == 2:
         preparation.positive = 1
     if weights is not None:
-        preparation.class_weights = _class_weights(weights, classes, holdings.counts(values, len(classes)))
+        own = zip(classes, holdings.counts(values, len(classes)), strict=True)
+        counts = [holdings.count(f"label {label!r}: training rows", count) for label, count in own]
+        holdings.pool.settle()
+        preparation.class_weights = _class_weights(weights, classes, np.array(counts))
     return values
 
 

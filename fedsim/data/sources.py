@@ -19,6 +19,8 @@ from fedsim.files import absolute
 from fedsim.randomness import keyed_globals
 from fedsim.scenario.plugins import Code, find_code
 
+AT_THE_SITES = "<the sites' own rows>"
+"""The `data.source` of a deployment."""
 _FUNCTION = re.compile(r"(.*\.py|[\w.]{2,}):[\w.]+|.*\.py")
 Sources = dict[tuple[str, Reading], Source]
 _shared: list[Sources] = []
@@ -81,6 +83,8 @@ def _call(key: str, code: Code, reading: Reading) -> Source:
 
 
 def _refuse(key: str, text: str, path: Path) -> Path:
+    if text == AT_THE_SITES:
+        raise SettingError(key, "the rows are at the sites. Use `fedsim deploy`, or name rows to simulate with.")
     if text.startswith("<"):
         raise SettingError(key, f"the run was given a {text[1:-1]} from Python. Pass it again as an override.")
     if key == "data.test" and not path.suffix:

@@ -56,6 +56,14 @@ class Table:
     def __len__(self) -> int:
         return len(self.sheet_of_row)
 
+    @property
+    def form(self) -> str:
+        """What the sheets of all sites must have in common."""
+        x = self.sheets[0].x
+        return _row_form(self.sheets[0]) + " in whole numbers" * (
+            x is not None and x.ndim == 4 and x.dtype.kind in "iu"
+        )
+
     def take(self, keep: NDArray[np.bool_]) -> "Table":
         if keep.all():
             return self

@@ -27,7 +27,7 @@ _QUARTERS = 4
 def collect_details(federation: Federation) -> dict[str, Any]:
     """Its size does not grow with the clients or the classes."""
     partition = federation.partition
-    has_labels = partition.dataset.preparation.task in ("classification", "regression")
+    has_labels = partition.dataset.preparation.task in ("classification", "regression") and not partition.is_remote
     return {"clients": len(partition.clients), "label_mix": _label_mix(partition) if has_labels else None}
 
 
@@ -51,10 +51,12 @@ def collect_exhibits(federation: Federation, sites: Sites, round: Round) -> list
     strategy, client = federation.strategy, federation.client
 
     def report() -> Sequence[Exhibit]:
-        for name in round.clients if client.overrides("report") else ():
+        for name in round.clients if client.overrides("report") and not federation.partition.is_remote else ():
             round.reports |= copy_parts({name: client.report(sites.states.get(name).restore())})
         return strategy.report(round)
 
+    if federation.partition.is_remote:
+        return _exhibits_of(strategy, "report", round, report)
     rows = (federation.partition.data_of(name, round.number) for name in round.clients)
     pooled = partial(strategy.report_pooled, round, rows)
     return _exhibits_of(strategy, "report", round, report) + _exhibits_of(strategy, "report_pooled", round, pooled)

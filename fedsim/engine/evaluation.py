@@ -34,10 +34,11 @@ class Evaluation:
 
 
 def evaluate(federation: Federation, dispatch: Dispatch, round: Round, each_client: bool) -> Evaluation:
-    headline = {} if federation.is_personalised else _score_global_model(federation, round)
-    if not each_client and not federation.is_personalised:
-        return Evaluation(headline)
     task, partition = federation.client.model.task, federation.partition
+    headline = {} if federation.is_personalised or partition.is_remote else _score_global_model(federation, round)
+    is_global = not federation.is_personalised
+    if is_global and not each_client and not (partition.is_remote and round.weights):
+        return Evaluation(headline)
     exchange = hooks.plan_evaluation(federation.strategy, round, blank_statistics(task))
     tally = collect(exchange, dispatch(exchange), quorum=1)
     by_client: dict[str, Figures] = tally.each[FIGURES]
@@ -55,6 +56,11 @@ def evaluate(federation: Federation, dispatch: Dispatch, round: Round, each_clie
             figures = task.figures({name: sums[prefix + name] for name in task.no_statistics()})
             over_clients |= {f"row_{prefix}{name}": as_figure(value) for name, value in figures.items()}
         curve = task.curve(sums)
+    if is_global and partition.is_remote and round.weights:  # the sites' test rows together are the test set
+        pooled = {name.removeprefix("row_"): value for name, value in over_clients.items() if name.startswith("row_")}
+        headline = {name: value for name, value in pooled.items() if name not in RESERVED_FIGURES}
+        if not each_client:
+            return Evaluation(headline)
     rows = [
         _row_of(
             federation, client, by_client.get(client, {}) | hooks.describe_client(federation.strategy, round, client)
@@ -95,7 +101,7 @@ def _over_clients(name: str, figures: list[float | None], rows: list[int]) -> Fi
 def _row_of(federation: Federation, client: str, figures: dict[str, Any]) -> dict[str, Any]:
     partition, concepts = federation.partition, federation.settings.partition.concepts
     row = {"client": client, "train_rows": partition.train_rows(client), "test_rows": partition.test_rows(client)}
-    if partition.dataset.validation:
+    if partition.validation.sizes.any():
         row["validation_rows"] = partition.validation_rows(client)
     if concepts > 1:
         row["concept"] = partition.clients.numbers[client] % concepts

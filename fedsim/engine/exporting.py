@@ -14,7 +14,7 @@ from fedsim.runtimes.sites import Sites
 from fedsim.store.folder import OWN_NAMES
 
 _STAGING = "checkpoint/export"
-_GLOBAL = "global"
+GLOBAL = "global"
 
 
 def refuse_to_replace(federation: Federation, folder: Path) -> None:
@@ -37,9 +37,10 @@ def export(federation: Federation, sites: Sites, round: Round, folder: Path) -> 
         with keyed_globals(round.seed, "export", round=round.number):
             strategy.export(round, made)
             if packaged and not federation.is_personalised:
-                packaged.save(round.weights, made / packaged.output / _GLOBAL)
+                packaged.save(round.weights, made / packaged.output / GLOBAL)
                 packaged = None
-            for name in round.clients if client.outputs or packaged else ():
+            are_clients_here = not federation.partition.is_remote
+            for name in round.clients if are_clients_here and (client.outputs or packaged) else ():
                 instruction, state = copy_parts(strategy.instruct_evaluation(round, name)), sites.states.get(name)
                 client.export(instruction, state.restore(), sites.partition.data_of(name, round.number), made)
                 if packaged:

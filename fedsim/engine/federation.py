@@ -9,9 +9,10 @@ import torch
 
 from fedsim.base.client import Client
 from fedsim.base.strategy import Strategy
-from fedsim.data.loading import load_partition
+from fedsim.data.loading import Load, load_partition
 from fedsim.data.partition import Partition
 from fedsim.data.preparation import Preparation
+from fedsim.data.tokens import Encoder
 from fedsim.engine.method import Method, build_method
 from fedsim.errors import SettingError, blaming
 from fedsim.exchange.round import Round
@@ -19,9 +20,11 @@ from fedsim.models.estimator import Estimator
 from fedsim.models.model import Model, build_model, choose_device, encoder_of, packaged_class
 from fedsim.parts import Weights, tensors_sha256
 from fedsim.randomness import keyed_globals
+from fedsim.runtimes import DEPLOYMENT
 from fedsim.runtimes.plan import Plan, make_plan
 from fedsim.scenario import plugins, schema
 from fedsim.scenario.document import Document, with_defaults
+from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import Settings, TrainSettings
 from fedsim.store.identity import Identity
 from fedsim.topology.resolving import file_digests, refuse_unused, resolve_topology
@@ -40,6 +43,8 @@ class Federation:
     plan: Plan
     code: dict[str, str]
     topology: "Topology | None" = None
+    agreement: dict[str, Any] | None = None
+    """What a deployment's sites agreed about their data."""
 
     @property
     def is_personalised(self) -> bool:
@@ -68,13 +73,16 @@ class Federation:
             bytearray(repr(tuple(self.partition.clients)).encode()), dtype=torch.uint8
         )
         facts = {"task": data.preparation.task, "shape": list(data.shape), "classes": data.classes}
-        facts["sha256"] = tensors_sha256(tensors)
+        facts["sha256"] = None if self.partition.is_remote else tensors_sha256(tensors)
         settings, preparation = self.settings.model_dump(), data.preparation.model_dump()
-        return Identity(settings, facts, self.code, preparation, self.is_personalised)
+        return Identity(settings, facts, self.code, preparation, self.is_personalised, self.agreement)
 
 
 def build_federation(
-    document: Document, earlier: dict[str, Any] | None = None, autos: dict[str, Any] | None = None
+    document: Document,
+    earlier: dict[str, Any] | None = None,
+    autos: dict[str, Any] | None = None,
+    load: Load = load_partition,
 ) -> Federation:
     """`earlier` is the resolved scenario of the run to resume. What it left to a default keeps the value it had."""
     with document.locating():
@@ -89,7 +97,20 @@ def build_federation(
         schedule = settings.train.schedule
         if schedule.name != "constant" and schedule.horizon is None:
             schedule.horizon = (earlier and earlier["train"]["schedule"]["horizon"]) or settings.rounds
-        return _build(settings, document, method)
+        return _build(settings, document, method, load)
+
+
+def resolve_code(document: Document) -> tuple[dict[str, Any], dict[str, str]]:
+    """The blocks that may name the user's files, resolved with no data, and a digest of each file of code."""
+    settings = schema.validate(document.values)
+    method = build_method(settings, document)
+    with blaming("strategy", "reading its defaults"):
+        settings = schema.validate(with_defaults(document.values, method.strategy.defaults()))
+    model_plugin, _ = _resolve_before_data(settings, document, method)
+    chosen = {"strategy": method.strategy_plugin, "client": method.client_plugin, "model": model_plugin}
+    blocks = {key: plugin.resolved.model_dump() for key, plugin in chosen.items()}
+    code = {path: digest for plugin in chosen.values() for path, digest in plugin.digests().items()}
+    return blocks | {"topology": settings.topology and settings.topology.model_dump()}, code
 
 
 def _model_defaults(settings: Settings, document: Document) -> dict[str, Any]:
@@ -99,17 +120,27 @@ def _model_defaults(settings: Settings, document: Document) -> dict[str, Any]:
     return packaged.defaults(settings.train) if packaged else {}
 
 
-def _build(settings: Settings, document: Document, method: Method) -> Federation:
-    seed = settings.seed
-    strategy, client, strategy_plugin, client_plugin = method
+def _resolve_before_data(settings: Settings, document: Document, method: Method) -> tuple[Plugin, Encoder | None]:
+    """The model's code, and its encoder if it has one. It fills in `settings.topology`."""
+    strategy, client, strategy_plugin, _ = method
+    if settings.runtime.name == DEPLOYMENT and strategy.pools_rows:
+        raise SettingError(
+            "strategy", f"{strategy_plugin.code.name} pools the sites' rows, so it can only be simulated."
+        )
     if settings.topology and not strategy.uses_topology:
         refuse_unused(strategy_plugin.code.name, document)
     settings.topology = resolve_topology(settings.topology, document) if strategy.uses_topology else None
     default_model = client.default_model or ("lstm" if settings.data.task == "next-character" else "mlp")
     model_plugin = plugins.resolve("model", settings.model, default_model, document)
-    if encoder := encoder_of(model_plugin):
-        model_plugin = model_plugin.pin(encoder.pinned())
-    loaded = load_partition(settings, document, encoder)
+    encoder = encoder_of(model_plugin)
+    return model_plugin.pin(encoder.pinned()) if encoder else model_plugin, encoder
+
+
+def _build(settings: Settings, document: Document, method: Method, load: Load) -> Federation:
+    seed = settings.seed
+    strategy, client, strategy_plugin, client_plugin = method
+    model_plugin, encoder = _resolve_before_data(settings, document, method)
+    loaded = load(settings, document, encoder)
     partition, preparation = loaded.partition, loaded.partition.dataset.preparation
     cohort = _cohort_size(settings, len(partition.clients))
     model = build_model(model_plugin, preparation, seed, settings.runtime)

@@ -48,7 +48,10 @@ class StrategyRecorder:
 class Journal:
     """`state`, the clients' accepted states and the history always describe the same whole round."""
 
-    def __init__(self, folder: RunFolder, state: ServerState, states: ClientStates) -> None:
+    def __init__(
+        self, folder: RunFolder, state: ServerState, states: ClientStates, saves_every_round: bool = False
+    ) -> None:
+        self._saves_every_round = saves_every_round
         self.state = state
         self.states = states
         self._folder = folder
@@ -63,7 +66,7 @@ class Journal:
             self._folder.append_round(record)
             self.state = state
             self._is_whole = True
-        if time.monotonic() >= self._due:
+        if self._saves_every_round or time.monotonic() >= self._due:
             self.save()
 
     def save(self) -> None:

@@ -1,23 +1,25 @@
 """A run from start to end: starting or resuming a folder, and leaving it in order however the run ends."""
 
 import sqlite3
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 import torch
 
+from fedsim.base import hooks
 from fedsim.data.pooling import pooled
 from fedsim.engine.details import collect_details, collect_exhibits
 from fedsim.engine.exporting import export, refuse_to_replace
 from fedsim.engine.federation import Federation, build_federation
 from fedsim.engine.journal import Journal, StrategyRecorder
 from fedsim.engine.loop import Record, RoundLoop
+from fedsim.engine.remote import Coordinator
 from fedsim.engine.signals import uninterrupted
 from fedsim.errors import InputError, RunError, blaming, describe
-from fedsim.runtimes import RUNTIMES
+from fedsim.runtimes import DEPLOYMENT, RUNTIMES
 from fedsim.runtimes.sites import Sites
 from fedsim.scenario.document import Document
 from fedsim.store.client_states import ClientStates
@@ -29,12 +31,14 @@ from fedsim.store.folder import (
     holds_checkpoint,
     latest_folder,
     new_folder,
+    refuse_taken,
     summarise,
 )
 from fedsim.store.result import Run
 from fedsim.store.server_state import ServerState
 
 _WRITE_ERRORS = (OSError, sqlite3.Error)
+Coordinating = Callable[[], AbstractContextManager[Coordinator]]
 
 
 class Observer:
@@ -48,31 +52,44 @@ class Observer:
 
 
 def run_document(
-    document: Document, out: Path | None, resume: bool, observer: Observer, autos: dict[str, Any] | None = None
+    document: Document,
+    out: Path | None,
+    resume: bool,
+    observer: Observer,
+    autos: dict[str, Any] | None = None,
+    coordinating: Coordinating | None = None,
 ) -> Run:
     """`autos` gives a new run values for those of the runtime's settings that are `auto`."""
     path = out or (latest_folder(document.name) if resume else None)
+    runtime = document.values.get("runtime")
+    if not coordinating and isinstance(runtime, dict) and runtime.get("name") == DEPLOYMENT:
+        coordinating = resolve_name(RUNTIMES[DEPLOYMENT].target)
     with ExitStack() as stack:
-        if path and holds_checkpoint(path):
-            folder = stack.enter_context(claim(path, resume))
-            stored = folder.stored_identity()
-            federation = _loaded(build_federation(document, stored.settings if stored else None, autos), document)
-        else:  # bad input should leave no folder behind
-            federation = _loaded(build_federation(document, autos=autos), document)
-            folder = stack.enter_context(claim(path or new_folder(document.name), resume))
-        run_federation(federation, folder, observer)
+        # Bad input should leave no folder behind, so a new one is made only after the federation.
+        folder = stack.enter_context(claim(path, resume)) if path and holds_checkpoint(path) else None
+        stored = folder.stored_identity() if folder else None
+        if path and not folder:
+            refuse_taken(path)
+        if coordinator := coordinating and stack.enter_context(coordinating()):
+            federation = coordinator.federation(document, stored, autos)
+        else:
+            federation = with_backbone(build_federation(document, stored.settings if stored else None, autos), document)
+        folder = folder or stack.enter_context(claim(path or new_folder(document.name), resume))
+        run_federation(federation, folder, observer, coordinator)
         model = (document.values.get("model") or {}).get("name")
         return Run(folder.path, None if isinstance(model, str) else model)
 
 
-def _loaded(federation: Federation, document: Document) -> Federation:
+def with_backbone(federation: Federation, document: Document) -> Federation:
     if packaged := federation.client.model.packaged:
         with document.locating(), blaming("model", "loading the weights"):
             packaged.load()
     return federation
 
 
-def run_federation(federation: Federation, folder: RunFolder, observer: Observer) -> None:
+def run_federation(
+    federation: Federation, folder: RunFolder, observer: Observer, coordinator: Coordinator | None = None
+) -> None:
     settings, recorder = federation.settings, StrategyRecorder(federation.strategy)
     if folder.checkpoint.is_new:
         refuse_to_replace(federation, folder.path)
@@ -87,15 +104,21 @@ def run_federation(federation: Federation, folder: RunFolder, observer: Observer
         folder.write_details(details)
     except _WRITE_ERRORS as error:
         raise _cannot_write(folder, error) from error
-    journal = Journal(folder, state, ClientStates(folder.checkpoint, settings.runtime.state_memory_mb * 1e6))
+    states = ClientStates(folder.checkpoint, settings.runtime.state_memory_mb * 1e6)
+    journal = Journal(folder, state, states, saves_every_round=coordinator is not None)
     loop = RoundLoop(federation, journal, recorder, observer.round_ended)
     partition = pooled(federation.partition) if federation.strategy.pools_rows else federation.partition
     sites = Sites(federation.client, partition, journal.states, federation.plan)
     with _recording_failure(federation, folder, journal), _torch_threads(federation.plan.threads):
         observer.started(federation, folder.path, state.round)
-        resolve_name(RUNTIMES[settings.runtime.name].target)(sites, loop.run)
+        if coordinator:
+            coordinator.host(federation, sites, loop.run, folder.path)
+        else:
+            resolve_name(RUNTIMES[settings.runtime.name].target)(sites, loop.run)
         metrics = journal.state.figures | loop.final.headline | loop.final.over_clients
         last = federation.round(journal.state.round, journal.state.weights)
+        if coordinator:
+            last.reports = coordinator.hand_over(sites, hooks.plan_evaluation(federation.strategy, last))
         if exhibits := collect_exhibits(federation, sites, last):
             folder.write_details(details | {"exhibits": exhibits})
         export(federation, sites, last, folder.path)

@@ -10,7 +10,7 @@ from typing import Any
 from fedsim.callbacks.callback import Callback
 from fedsim.engine.federation import Federation
 from fedsim.engine.loop import Record
-from fedsim.engine.running import Observer, run_document
+from fedsim.engine.running import Coordinating, Observer, run_document
 from fedsim.errors import CODE_FAILURES, SettingError, blaming, brief, describe
 from fedsim.scenario import plugins
 from fedsim.scenario.document import Document
@@ -38,14 +38,15 @@ def build_callbacks(given: Callbacks) -> list[Callback]:
 class Watched(Observer):
     """Passes a run's events on to an observer and to callbacks. `path` is set once the run has started."""
 
-    def __init__(self, observer: Observer, callbacks: Callbacks) -> None:
+    def __init__(self, observer: Observer, callbacks: Callbacks, coordinating: Coordinating | None = None) -> None:
+        self._coordinating = coordinating
         self.path: Path | None = None
         self._observer = observer
         self._callbacks = build_callbacks(callbacks)
 
     def run(self, document: Document, out: Path | None, resume: bool, autos: dict[str, Any] | None = None) -> Run:
         try:
-            finished = run_document(document, out, resume, self, autos)
+            finished = run_document(document, out, resume, self, autos, self._coordinating)
         except BaseException as error:
             self._tell("ended", "interrupted" if isinstance(error, KeyboardInterrupt) else "failed", {})
             raise

@@ -2,7 +2,11 @@
 
 from fedsim.registry import Entry
 
+DEPLOYMENT = "deployment"
+"""It gives a `Coordinator`, because its server has no rows."""
+
 RUNTIMES = {
     "local": Entry("fedsim.runtimes.local:host", "This process, with many clients trained as one batch"),
     "flower": Entry("fedsim.runtimes.flower:host", "A Flower ServerApp and ClientApp that exchange messages"),
+    DEPLOYMENT: Entry("fedsim.deployment.rehearsal:rehearsing", "A rehearsal of `fedsim deploy` on loopback"),
 }

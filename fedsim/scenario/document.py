@@ -166,7 +166,7 @@ def _read_file(name: str) -> Document:
             raise InputError(f"{name}: this is a folder. Name a YAML file, such as {path / 'scenario.yaml'}.")
         else:
             raise InputError(f"{name}: no such file, and no shipped scenario of that name. {suggest(path.stem, names)}")
-    values, lines = yaml_text.parse(_read_text(path, name), name)
+    values, lines = yaml_text.parse(read_text(path, name), name)
     if not isinstance(values, dict):
         raise InputError(f"{name}: expected `key: value` lines, found {brief(values)}. Start with `data: digits`.")
     folder = path.parent.resolve()
@@ -174,7 +174,7 @@ def _read_file(name: str) -> Document:
     return Document(values, name=run_name, label=name, folder=folder, lines=lines)
 
 
-def _read_text(path: Path, name: str) -> str:
+def read_text(path: Path, name: str) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(yaml_text.MAX_BYTES + 1)

@@ -220,8 +220,10 @@ class EvaluateSettings(Block):
 
 
 class RuntimeSettings(Block):
-    name: Literal["local", "flower"] = Field(
-        default="local", description="`flower` passes every message through a ServerApp and a ClientApp."
+    name: Literal["local", "flower", "deployment"] = Field(
+        default="local",
+        description="`flower` passes every message through a ServerApp and a ClientApp. "
+        "`deployment` rehearses `fedsim deploy` on loopback.",
     )
     workers: Cores | Literal["auto"] = Field(
         default="auto", description="Chunks that train side by side. It never changes the result."
@@ -239,6 +241,9 @@ class RuntimeSettings(Block):
     vectorize: bool = Field(default=True, description="`false` trains one client at a time.")
     state_memory_mb: Annotated[float, Field(ge=0)] = Field(
         default=1000.0, description="The clients' states beyond this go to disk."
+    )
+    timeout: Annotated[float, Field(gt=0)] = Field(
+        default=3600.0, description="The seconds for which a deployment waits for a site's reply."
     )
 
 

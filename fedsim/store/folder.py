@@ -146,9 +146,8 @@ def holds_checkpoint(path: Path) -> bool:
 @contextmanager
 def claim(path: Path, resume: bool) -> Iterator[RunFolder]:
     """Lock a folder for one run. Nothing that it holds is changed before `RunFolder.begin`."""
-    in_the_way = [name for name in _WRITTEN if os.path.lexists(path / name)]
     if not holds_checkpoint(path):
-        _refuse_to_overwrite(path, in_the_way)
+        refuse_taken(path)
     with ExitStack() as stack:
         try:
             (path / CHECKPOINT).parent.mkdir(parents=True, exist_ok=True)
@@ -161,7 +160,7 @@ def claim(path: Path, resume: bool) -> Iterator[RunFolder]:
             raise _cannot_hold(path, error) from None
         checkpoint = stack.enter_context(closing(Checkpoint(path / CHECKPOINT)))
         if checkpoint.is_new:
-            _refuse_to_overwrite(path, in_the_way)
+            refuse_taken(path)
         elif not resume:
             raise InputError(f"{path}: it already holds a run. Add --resume to continue it, or choose another --out.")
         yield RunFolder(path, checkpoint)
@@ -171,8 +170,9 @@ def _cannot_hold(path: Path, error: OSError) -> InputError:
     return InputError(f"{path}: cannot hold a run: {error.strerror}. Choose another --out.")
 
 
-def _refuse_to_overwrite(path: Path, names: list[str]) -> None:
-    if names:
+def refuse_taken(path: Path) -> None:
+    """For a folder with no checkpoint."""
+    if names := [name for name in _WRITTEN if os.path.lexists(path / name)]:
         raise InputError(
             f"{path}: it already holds {names[0]}, which a run would overwrite, and no checkpoint to resume. "
             "Choose another --out."

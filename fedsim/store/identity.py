@@ -17,17 +17,20 @@ class Identity:
     """A digest for each of the user's files."""
     preparation: dict[str, Any]
     personalised: bool
+    agreement: dict[str, Any] | None = None
+    """What a deployment's sites agreed about their data."""
 
     def changes_since(self, stored: "Identity") -> list[str]:
         before, after = dotted(stored.settings), dotted(self.settings)
         renamed = tuple(
             key.removesuffix("name") for key in after if key.endswith(".name") and after[key] != before.get(key)
         )
+        free = {"rounds", "runtime.timeout"} | ({"quorum"} if self.agreement else set())
         changes = [
             f"{key} was {brief(before.get(key))} and is now {brief(after.get(key))}"
             for key in after | before
             if before.get(key) != after.get(key)
-            and key != "rounds"
+            and key not in free
             and (key.endswith(".name") or not key.startswith(renamed))
         ]
         # Other settings give other rows too; say so only where they do not explain it.

@@ -9,7 +9,7 @@ from sklearn.preprocessing import StandardScaler
 import fedsim
 from fedsim import InputError
 from fedsim.data.splitting import hold_out
-from fedsim.data.summaries import Holdings
+from fedsim.data.summaries import Holdings, Pool
 from fedsim.randomness import stream
 
 from support import by_hospital, federation_of, visits
@@ -57,7 +57,7 @@ def test_nothing_is_learned_from_test_rows():
 def test_the_clients_sums_give_the_pooled_scaling(cells, offset):
     values, owners = map(np.array, zip(*[(-1.0, 0), (1.0, 1), *cells], strict=True))
     scaler = StandardScaler().fit(values[:, None] + offset)
-    mean, spread = Holdings(np.arange(len(values)), owners).mean_and_spread(values + offset)
+    mean, spread = Holdings(np.arange(len(values)), owners, Pool()).mean_and_spread("x", values + offset)
     assert (mean, spread) == pytest.approx((scaler.mean_[0], scaler.scale_[0]), rel=1e-6, abs=1e-9)
 
 

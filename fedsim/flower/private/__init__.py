@@ -1,4 +1,4 @@
-"""Every use of a name that Flower does not publish. Check this file when changing Flower's version."""
+"""Every use of a name that Flower does not publish. Check this package when changing Flower's version."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,12 +16,12 @@ def empty_run() -> Run:
 
 
 @contextmanager
-def server_identity() -> Iterator[None]:
+def server_identity(run_id: int = RUN_ID) -> Iterator[None]:
     """Let `Message(...)` work outside Flower's own programs. An identity that Flower has set is left alone."""
     if TaskIdentity._run_id is not None:
         yield
         return
-    TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = RUN_ID, 1, SERVER_NODE
+    TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = run_id, 1, SERVER_NODE
     try:
         yield
     finally:

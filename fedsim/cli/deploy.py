@@ -1,0 +1,146 @@
+"""The `fedsim deploy` commands."""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedsim.cli.options import CallbackOption, NoReportOption, OverridesArgument, ScenarioArgument
+from fedsim.errors import InputError, RunError
+from fedsim.files import from_here
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run a scenario on real machines.")
+
+KitsArgument = Annotated[Path, typer.Argument(help="The folder that `deploy init` made.")]
+SiteArgument = Annotated[str, typer.Argument(help="The site's name.")]
+
+
+@app.command()
+def init(
+    scenario: ScenarioArgument,
+    address: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where the sites reach the server.")],
+    sites: Annotated[str, typer.Option(metavar="A,B,C", help="The sites' names.")],
+    overrides: OverridesArgument = None,
+    out: Annotated[Path, typer.Option(help="A new folder for the kits.")] = Path("kits"),
+) -> None:
+    """Make a kit for the server and one for each site."""
+    from fedsim.deployment.address import Address
+    from fedsim.scenario.document import read_document
+
+    document, reached = read_document(scenario, overrides or ()), Address.parse(address, "--address")
+
+    from fedsim.deployment import issuing
+    from fedsim.deployment.packing import pack_for_kits
+
+    issuing.check_names(names := [name.strip() for name in sites.split(",")], "--sites")
+    packed = pack_for_kits(document, names)
+    issuing.make_kits(out, packed, reached, names)
+    print(f"Wrote {out}. Each kit has its own key and a README.md. Copy each to its machine by a private route.")
+    if packed.files:
+        print(f"Every kit has a copy of {', '.join(str(from_here(path)) for path in packed.files.values())}.")
+    print(f"  on the coordinator: fedsim deploy server {out / issuing.SERVER}")
+    for name in names:
+        print(f"  at site {name}: fedsim deploy site {out / issuing.SITES / name} --data FILE")
+
+
+@app.command()
+def add(kits: KitsArgument, site: SiteArgument) -> None:
+    """Make a kit for one more site, or a new one for a revoked site."""
+    from fedsim.deployment import issuing, kit
+
+    print(f"Wrote {issuing.add_site(kits, site)}.")
+    print(f"If the server runs from a copy of its kit, copy {kits / issuing.SERVER / kit.ADMITTED / site}.pub there.")
+
+
+@app.command()
+def revoke(
+    kits: Annotated[Path, typer.Argument(help="The kits' folder, or the server's kit.")], site: SiteArgument
+) -> None:
+    """Turn a site's key away, also in a run that is under way."""
+    from fedsim.deployment import issuing
+
+    print(
+        f"{issuing.revoke_site(kits, site)} no longer admits {site}. If the server runs from a copy, revoke it there."
+    )
+
+
+@app.command()
+def renew(kits: KitsArgument) -> None:
+    """Give the server a new certificate. The sites' kits stay as they are."""
+    from fedsim.deployment import issuing
+
+    print(f"Wrote server.crt and server.key in {issuing.renew(kits)}. The server reads them when it starts.")
+
+
+@app.command()
+def server(
+    kit: Annotated[Path, typer.Argument(help="The server's kit.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Such as quorum=2 or runtime.timeout=600.", show_default=False),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder. [default: a new one under runs/]")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in that folder, or the latest.")] = False,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="[default: the kit's port, on every interface]")
+    ] = None,
+    callbacks: CallbackOption = None,
+    no_report: NoReportOption = False,
+) -> None:
+    """Coordinate the sites, and write the run folder."""
+    from fedsim.deployment.address import Address
+    from fedsim.deployment.kit import Kit
+
+    own = Kit.open(kit, "server")
+    with (Address.parse(listen, "--listen") if listen else own.address.to_listen_on()).listen() as listener:
+        from fedsim.cli.running import run_and_print
+        from fedsim.deployment.server import OWN_KEYS, coordinating
+
+        document = own.document(overrides or (), (*OWN_KEYS, "rounds") if resume else OWN_KEYS)
+        run_and_print(document, out, resume, callbacks or (), not no_report, lambda: coordinating(own, listener))
+
+
+@app.command()
+def site(
+    kit: Annotated[Path, typer.Argument(help="This site's kit.")],
+    data: Annotated[str, typer.Option(metavar="FILE", help="This site's rows, in any form that data.source takes.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...", help="How to read it, such as data.dates=day-first.", show_default=False
+        ),
+    ] = None,
+    test: Annotated[str | None, typer.Option(metavar="FILE", help="Test rows, in place of a share of --data.")] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Test the set-up, and list what would leave the site.")
+    ] = False,
+    ca: Annotated[Path | None, typer.Option(metavar="FILE", help="Also trust this certificate authority.")] = None,
+    wait: Annotated[
+        float | None, typer.Option(metavar="SECONDS", min=0, help="Give up on a server that is away. [default: never]")
+    ] = None,
+) -> None:
+    """Take part in the run with this site's own rows."""
+    from fedsim.deployment.connection import Connection
+    from fedsim.deployment.kit import RUNS, SITE_KEY, Kit
+
+    own = Kit.open(kit, "site")
+    own.warn_if_exposed(SITE_KEY)
+    connection = Connection(own, ca, 0 if check else math.inf if wait is None else wait)
+
+    from fedsim.deployment.own_rows import OwnRows
+    from fedsim.deployment.site import Site
+    from fedsim.deployment.trial import describe_site
+
+    rows = OwnRows(own, data, test, overrides or ())
+    if check:
+        print(describe_site(own, rows), flush=True)
+        try:
+            connection.test()
+        except (InputError, RunError) as error:
+            raise type(error)(f"the data fits, but {error}") from None
+        print(f"The server at {own.address} answers. Its certificate, this site's key and this clock are in order.")
+        return
+    rows.read()
+    (worker := Site(own, rows, kit / RUNS)).serve(connection)
+    print("The run has ended." + (f" This site's results are in {from_here(worker.result)}" if worker.result else ""))

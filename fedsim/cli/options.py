@@ -1,0 +1,16 @@
+"""Arguments that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+ScenarioArgument = Annotated[str, typer.Argument(help="A YAML file, or a shipped name such as noniid.")]
+OverridesArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as train.lr=0.05.", show_default=False),
+]
+CallbackOption = Annotated[
+    list[str] | None,
+    typer.Option("--callback", metavar="NAME", help="Also log to tensorboard, mlflow or FILE.py:Name."),
+]
+NoReportOption = Annotated[bool, typer.Option("--no-report", help="Do not write report.html and its figures.")]

@@ -1,0 +1,160 @@
+"""Fitting one preparation to rows that lie at several sites.
+
+A site runs the ordinary loading code several times. Each pass stops where it needs totals that it lacks, and yields
+the site's shares of them. The server only adds shares up, and knows nothing of what they are for.
+"""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
+
+from fedsim.data.rows import Indices
+from fedsim.data.spelling import in_order, name_key
+from fedsim.data.summaries import Kinds, Pool
+from fedsim.data.table import ABSENT, Table
+from fedsim.errors import InputError, brief
+
+logger = logging.getLogger("fedsim")
+
+_IDENTIFYING_ROWS = 10
+_UNSEEN_CLASS = "\N{HORIZONTAL ELLIPSIS}"
+
+
+class Summaries(BaseModel):
+    """One site's shares, or everybody's totals, by topic."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    sums: dict[str, FiniteFloat] = {}
+    counts: dict[str, dict[str, Annotated[int, Field(ge=0, lt=2**53)]]] = {}
+
+    def plus(self, shares: Sequence["Summaries"]) -> "Summaries":
+        """With the totals of further topics. Given in the clients' order, the sums round as a simulation's do."""
+        sums = {
+            topic: float(np.array([share.sums.get(topic, 0.0) for share in shares]).sum())
+            for topic in dict.fromkeys(topic for share in shares for topic in share.sums)
+        }
+        counts: dict[str, Counter[str]] = {}
+        for share in shares:
+            for topic, own in share.counts.items():
+                counts.setdefault(topic, Counter()).update(own)
+        return Summaries(sums=sums | self.sums, counts=counts | self.counts)
+
+
+class Unsettled(Exception):
+    """A pass has gone as far as it can without the other sites."""
+
+
+class SitePool(Pool):
+    """One pass at one site. A category with fewer than `min_count` rows here is never named."""
+
+    is_partial = True
+
+    def __init__(self, origin: str, totals: Summaries, min_count: int = 1, is_alone: bool = False) -> None:
+        """`is_alone` is for a trial with no server, in which the site's own shares stand in for the totals."""
+        self.shares = Summaries()
+        self._origin = origin
+        self._totals = totals
+        self._min_count = min_count
+        self._is_alone = is_alone
+
+    def sum(self, topic: str, shares: NDArray[Any]) -> float:
+        if topic in self._totals.sums:
+            return self._totals.sums[topic]
+        return self.shares.sums.setdefault(topic, float(shares.sum()))
+
+    def categories(self, topic: str, counts: Mapping[str, int], is_stated: bool = True) -> Mapping[str, int]:
+        told = {value: count for value, count in counts.items() if count >= self._min_count}
+        unique = sum(count == 1 for count in told.values())
+        if not is_stated and unique >= _IDENTIFYING_ROWS and 2 * unique > sum(counts.values()):
+            raise InputError(
+                f"{self._origin}: most rows have a value of their own in {topic.rpartition(':')[0]}, as names and ids "
+                "do, and they would leave the site as categories. List it under data.drop, data.text or, if they may "
+                "leave, data.categorical."
+            )
+        return self._count(topic, told)
+
+    def classes(self, codes: Indices, classes: list[Any], fold: Callable[[str], str]) -> tuple[Indices, list[Any]]:
+        sizes = np.bincount(codes[codes != ABSENT], minlength=len(classes)).tolist()
+        for label, size in zip(classes, sizes, strict=True):
+            if size < self._min_count:
+                raise InputError(
+                    f"{self._origin}: only {size} of its rows have the label {label!r}, and this site's min_count is "
+                    f"{self._min_count}. Remove those rows, or have data.labels merge the label with another."
+                )
+        counts = self._count("labels", dict(zip(map(json.dumps, classes), sizes, strict=True)))
+        self.settle()
+        spellings = [json.loads(text) for text in _commonest_first(counts)]
+        shown = {fold(str(label)): label for label in reversed(spellings)}
+        if self._is_alone and len(shown) == 1:
+            shown[_UNSEEN_CLASS] = _UNSEEN_CLASS
+        places = {key: place for place, key in enumerate(in_order(shown))}
+        recode = np.array([*(places[fold(str(label))] for label in classes), ABSENT], np.int64)
+        return recode[codes], [shown[key] for key in places]
+
+    def kinds(self, table: Table, found: Kinds, rows: int) -> Kinds:
+        headers = self._count("columns", {header: 1 for header, _ in found.values()})
+        sites = self._count("sites", {"all": 1})["all"]
+        votes = {
+            key: self._count(f"column {key!r}: kind", {kind: rows} if kind else {}) for key, (_, kind) in found.items()
+        }
+        self.settle()
+        shown = {name_key(header): header for header in reversed(_commonest_first(headers))}
+        for key, header in shown.items():
+            holders = sum(count for other, count in headers.items() if name_key(other) == key)
+            if key not in found and 2 * holders >= sites:
+                table.key(header, f"{holders} of the {sites} sites have")
+            if key in found and 2 * holders < sites:
+                raise InputError(
+                    f"{self._origin}: only {holders} of the {sites} sites have its column {found[key][0]!r}. Remove "
+                    "or rename it, or leave it out of `columns` in limits.yaml."
+                )
+        return {key: (shown[key], _chosen_kind(shown[key], votes[key])) for key in found}
+
+    def same(self, topic: str, value: str, fix: str) -> None:
+        votes = self._count(topic, {value: 1})
+        self.settle()
+        if 2 * votes[value] <= sum(votes.values()):
+            other = next(vote for vote in _commonest_first(votes) if vote != value)
+            raise InputError(f"{self._origin}: its {topic} is {value}, but that of other sites is {other}. {fix}")
+
+    def nowhere(self, topic: str, names: Iterable[str], is_here: Callable[[str], bool]) -> list[str]:
+        if not (own := {name: int(is_here(name)) for name in names}):
+            return []
+        votes = self._count(topic, own)
+        self.settle()
+        return [name for name in own if not votes.get(name) and not self._is_alone]
+
+    def largest(self, topic: str, value: int) -> int:
+        return max(map(int, self._count(topic, {str(value): 1})))
+
+    def is_open(self, topic: str) -> bool:
+        return topic in self.shares.sums and not self._is_alone
+
+    def settle(self) -> None:
+        if (self.shares.sums or self.shares.counts) and not self._is_alone:
+            raise Unsettled
+
+    def _count(self, topic: str, own: dict[str, int]) -> Mapping[str, int]:
+        if topic in self._totals.counts:
+            return self._totals.counts[topic]
+        return self.shares.counts.setdefault(topic, own)
+
+
+def _commonest_first(counts: Mapping[str, int]) -> list[str]:
+    return sorted(counts, key=lambda value: (-counts[value], value))
+
+
+def _chosen_kind(header: str, votes: Mapping[str, int]) -> str | None:
+    if len(votes) < 2:
+        return next(iter(votes), None)
+    # Text before categories, because the values of a text column stay at the sites.
+    kind = next((kind for kind in ("date", "text") if kind in votes), _commonest_first(votes)[0])
+    logger.warning("The sites read column %s as %s. All now read it as %s.", brief(header), " or ".join(votes), kind)
+    return kind

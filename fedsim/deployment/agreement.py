@@ -1,0 +1,87 @@
+"""Before round 1, the server adds up the sites' summaries until each site has prepared its rows alike."""
+
+import logging
+from typing import Any
+
+import torch
+from pydantic import BaseModel, ValidationError
+
+from fedsim.data.loading import Loaded
+from fedsim.data.partition import Census
+from fedsim.deployment import wire
+from fedsim.deployment.switchboard import Switchboard
+from fedsim.deployment.wire import Facts, Progress, Terms
+from fedsim.errors import InputError
+from fedsim.exchange.messages import Failure
+from fedsim.scenario.schema import Settings
+
+logger = logging.getLogger("fedsim")
+
+_MOST_PASSES = 20
+_OF_EACH_SITE = {"label", "tokenized"}  # a site may use another of the usual column names
+
+
+class Agreement(BaseModel):
+    """All that the server ever knows of the data. The checkpoint keeps it."""
+
+    terms: Terms
+    facts: Facts
+    """Of the first site."""
+    rows: dict[str, tuple[int, int, int]]
+
+    def loaded(self, settings: Settings, *_: Any) -> Loaded:
+        dtype = torch.int64 if self.facts.is_integer else getattr(torch, settings.runtime.precision)
+        census = Census(self.facts.preparation, dtype, self.rows, settings.seed)
+        data = type(settings.data).model_validate(settings.data.model_dump() | self.facts.resolved)
+        return Loaded(census, data, settings.partition, {})
+
+
+def agree(board: Switchboard, run: str) -> Agreement:
+    """It needs every site, and waits for one whose file does not fit to come back with a better one."""
+    while not (agreement := _attempt(board, Terms(run=run, sites=board.sites))):
+        pass
+    return agreement
+
+
+def _attempt(board: Switchboard, terms: Terms) -> Agreement | None:
+    processes: dict[str, str] = {}
+    for _ in range(_MOST_PASSES):
+        if (progress := _one_pass(board, terms)) is None:
+            return None
+        if any(processes.setdefault(site, own.process) != own.process for site, own in progress.items()):
+            return None
+        facts = {site: own.facts for site, own in progress.items() if own.facts}
+        if len(facts) == len(progress):
+            return _concluded(terms, facts)
+        terms.totals = terms.totals.plus([own.shares for own in progress.values()])
+    raise InputError("the sites do not come to agree on their data. Run `fedsim deploy site --check` at each.")
+
+
+def _one_pass(board: Switchboard, terms: Terms) -> dict[str, Progress] | None:
+    parts, progress, faults = {wire.TERMS: terms.model_dump()}, {}, {}
+    orders = {site: (board.order(wire.SUMMARISE), parts) for site in terms.sites}
+    for site, answer in board.ask(orders, needed=len(orders)).items():
+        if isinstance(answer, Failure):
+            faults[site] = answer.reason
+            continue
+        try:
+            progress[site] = Progress.model_validate(answer.parts.get(wire.SUMMARISE))
+        except ValidationError:
+            raise InputError(f"site {site}: its summary is malformed. Check its fedsim, or revoke it.") from None
+    if len(faults) == len(orders) and set(faults.values()) == {wire.FAULTS["unfit"]}:
+        raise InputError("no site's data fits the scenario, and each site's own output says why. Correct one of them.")
+    for site, reason in faults.items():
+        logger.warning("Waiting for site %s to start again: %s.", site, reason)
+    return None if faults else progress
+
+
+def _concluded(terms: Terms, facts: dict[str, Facts]) -> Agreement:
+    first, *others = facts
+    for site in others:
+        ours, theirs = (facts[name].preparation.model_dump(exclude=_OF_EACH_SITE) for name in (first, site))
+        if differing := [key for key in ours if ours[key] != theirs[key]]:
+            raise InputError(
+                f"sites {first} and {site} differ in the {differing[0]} of their prepared rows. "
+                "Compare what `fedsim deploy site --check` says at each."
+            )
+    return Agreement(terms=terms, facts=facts[first], rows={site: own.rows for site, own in facts.items()})

@@ -1,0 +1,105 @@
+"""The folder that one machine gets, and what it may trust of it."""
+
+import json
+import logging
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha256
+from pathlib import Path
+from typing import Literal
+from urllib.parse import unquote
+
+from pydantic import BaseModel, ValidationError
+
+import fedsim
+from fedsim.deployment.address import Address
+from fedsim.errors import InputError
+from fedsim.scenario import user_code
+from fedsim.scenario.document import Document, Overrides, read_document
+
+logger = logging.getLogger("fedsim")
+
+KIT_FORMAT = 1
+MANIFEST, SCENARIO, FILES = "kit.json", "scenario.yaml", "files"
+CA, CA_KEY, CERTIFICATE, SERVER_KEY, SITE_KEY = "ca.crt", "ca.key", "server.crt", "server.key", "site.key"
+ADMITTED, LIMITS, RUNS = "admitted", "limits.yaml", "runs"
+Role = Literal["server", "site"]
+
+
+class Manifest(BaseModel):
+    format: int = KIT_FORMAT
+    role: Role
+    address: str
+    site: str = ""
+    sites: list[str] = []
+    """For a site, those that there were when its kit was made."""
+    columns: list[str] = []
+    """Those that the simulated model read."""
+
+
+@dataclass(frozen=True)
+class Kit:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: Path, role: Role) -> "Kit":
+        usual = "KITS/server" if role == "server" else "KITS/sites/NAME"
+        try:
+            written = json.loads((path / MANIFEST).read_bytes())
+            if written["format"] > KIT_FORMAT:
+                raise InputError(f"{path}: a later fedsim made this kit. Upgrade fedsim.")
+            manifest = Manifest.model_validate(written)
+        except OSError:
+            raise InputError(f"{path}: there is no kit here. Name {usual}, which `fedsim deploy init` makes.") from None
+        except (ValueError, ValidationError, KeyError, TypeError, RecursionError):
+            raise InputError(f"{path / MANIFEST}: it is damaged. Copy the kit again.") from None
+        if manifest.role != role:
+            raise InputError(f"{path}: this kit is for `fedsim deploy {manifest.role}`. Use that, or name {usual}.")
+        return cls(path, manifest)
+
+    @cached_property
+    def address(self) -> Address:
+        return Address.parse(self.manifest.address, str(self.path / MANIFEST))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all that decides what a machine computes: fedsim's version, the scenario and the user's files."""
+        files = [path for path in (self.path / FILES).rglob("*") if path.is_file() and not _is_litter(path)]
+        digest = sha256(fedsim.__version__.encode())
+        for name in sorted(path.relative_to(self.path).as_posix() for path in [self.path / SCENARIO, *files]):
+            content = (self.path / name).read_bytes()
+            is_text = name.endswith((".py", ".yaml", ".csv"))  # a copy to Windows may change its line ends
+            digest.update(sha256(name.encode() + (content.replace(b"\r\n", b"\n") if is_text else content)).digest())
+        return digest.hexdigest()
+
+    def document(self, overrides: Overrides, allowed: tuple[str, ...]) -> Document:
+        document = read_document(self.path / SCENARIO, overrides)
+        if fixed := sorted(document.overridden - set(allowed)):
+            raise InputError(
+                f"override {fixed[0]}: every machine must have the same, so change it with a new `fedsim deploy init`. "
+                f"Here only these can change: {', '.join(allowed)}."
+            )
+        user_code.make_importable((self.path / FILES).resolve())
+        document.name = "deployment"
+        return document
+
+    def admitted(self) -> dict[bytes, str]:
+        """A server's sites, by public key. It is read anew each time, so a revocation counts at once."""
+        keys = {}
+        for path in (self.path / ADMITTED).glob("*.pub"):
+            try:
+                keys[path.read_bytes().replace(b"\r\n", b"\n")] = unquote(path.stem)
+            except FileNotFoundError:
+                continue
+        return keys
+
+    def warn_if_exposed(self, name: str) -> None:
+        path = self.path / name
+        if os.name == "posix" and path.exists() and path.stat().st_mode & 0o077 and self.path.stat().st_mode & 0o011:
+            logger.warning("%s: other users of this machine can read it. Run: chmod 600 %s", path, path)
+
+
+def _is_litter(path: Path) -> bool:
+    return path.parent.name == "__pycache__" or path.name in (".DS_Store", "Thumbs.db")

@@ -1,0 +1,106 @@
+"""A site's federation, built from its kit's scenario and its own file."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from fedsim.data.agreeing import SitePool, Summaries, Unsettled
+from fedsim.data.loading import Load, OneSite, load_partition
+from fedsim.data.sheet import Sheet
+from fedsim.data.sources import Sources, sharing_sources
+from fedsim.deployment import kit
+from fedsim.deployment.kit import Kit
+from fedsim.deployment.limits import Limits
+from fedsim.deployment.wire import Facts, Terms
+from fedsim.engine.federation import Federation, build_federation
+from fedsim.engine.running import with_backbone
+from fedsim.errors import InputError
+from fedsim.scenario.document import Overrides
+
+logger = logging.getLogger("fedsim")
+
+OWN_KEYS = (
+    *("data.columns", "data.sheet", "data.encoding", "data.decimal", "data.dates"),
+    *("runtime.threads", "runtime.device"),
+)
+"""The settings that a site may choose for itself."""
+
+
+class OwnRows:
+    def __init__(self, own: Kit, data: str | list[str], test: str | None = None, overrides: Overrides = ()) -> None:
+        self.origin = str(data)
+        self.limits = Limits.read(own.path / kit.LIMITS)
+        self.pool = SitePool(self.origin, Summaries())
+        """That of the latest pass."""
+        self._kit = own
+        self.document = own.document(overrides, OWN_KEYS)
+        self.document.override("data.source", data)
+        if test is not None:
+            self.document.override("data.test", test)
+        self._sources: Sources = {}
+        self._said: set[str] = set()
+
+    def read(self) -> None:
+        """Refuse a file that cannot be read now, and not only once the server is there."""
+        with suppress(Unsettled):
+            self.federation(Terms(run="", sites=self._kit.manifest.sites))
+
+    def federation(self, terms: Terms, is_alone: bool = False) -> Federation:
+        """Raises Unsettled until the terms have every total that the rows need."""
+        self.pool = SitePool(self.origin, terms.totals, self.limits.min_count, is_alone)
+        with sharing_sources(self._sources) as self._sources, self._saying_once(), self._naming_limits():
+            federation = build_federation(self.document, load=self.load(terms))
+        self._sources = self._sources if is_alone else {}
+        return federation if is_alone else with_backbone(federation, self.document)
+
+    def load(self, terms: Terms) -> Load:
+        return partial(load_partition, one=OneSite(self._kit.manifest.site, terms.sites, self.pool, self.admit))
+
+    def admit(self, sheets: list[Sheet]) -> list[Sheet]:
+        return [self.limits.admit(sheet) for sheet in sheets]
+
+    @contextmanager
+    def _saying_once(self) -> Iterator[None]:
+        """Every pass would repeat the warnings of the one before."""
+
+        def is_new(record: logging.LogRecord) -> bool:
+            is_said = record.getMessage() in self._said
+            self._said.add(record.getMessage())
+            return not is_said
+
+        logger.addFilter(is_new)
+        try:
+            yield
+        finally:
+            logger.removeFilter(is_new)
+
+    @contextmanager
+    def _naming_limits(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if self.limits.columns is not None and "column" in str(error):
+                error.add_note(f"Only the columns that {Path(self._kit.path, kit.LIMITS)} lists are read.")
+            raise
+
+
+def columns_read(federation: Federation) -> list[str]:
+    """Apart from the label."""
+    preparation = federation.partition.dataset.preparation
+    return [
+        *(feature.name for feature in preparation.features),
+        *preparation.tokenized,
+        *filter(None, [preparation.text]),
+    ]
+
+
+def facts_of(federation: Federation, site: str) -> Facts:
+    partition = federation.partition
+    return Facts(
+        preparation=partition.dataset.preparation,
+        rows=(partition.train_rows(site), partition.validation_rows(site), partition.test_rows(site)),
+        is_integer=not partition.dataset.train.x.is_floating_point(),
+        resolved=federation.settings.data.model_dump(include={"label", "task", "normalize", "messages"}),
+    )

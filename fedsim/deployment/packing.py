@@ -1,0 +1,121 @@
+"""A scenario as kits carry it: without its data, and with the user's own files beside it."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fedsim.data.sources import AT_THE_SITES, find_origin
+from fedsim.deployment.kit import FILES
+from fedsim.deployment.own_rows import columns_read
+from fedsim.engine.federation import build_federation, resolve_code
+from fedsim.errors import InputError, SettingError, is_users_file
+from fedsim.scenario import schema, yaml_text
+from fedsim.scenario.document import Document
+from fedsim.scenario.schema import Settings
+
+logger = logging.getLogger("fedsim")
+
+_SIMULATED = ("compare", "partition")
+_EACH_MACHINES = ("workers", "vectorize")
+
+
+@dataclass(frozen=True)
+class Packed:
+    scenario: bytes
+    files: dict[str, Path]
+    """By its name in a kit, each file or folder that the scenario needs."""
+    columns: list[str] = field(default_factory=list)
+    """Those that a simulation reads, if the data is at hand."""
+
+
+def pack_for_kits(document: Document, sites: list[str]) -> Packed:
+    document.override("runtime.name", "deployment")
+    with document.locating():
+        settings = schema.validate(document.values)
+        packed = pack(document, settings, len(sites))
+        if settings.quorum > len(sites):
+            raise SettingError("quorum", f"it is {settings.quorum}, but --sites names {len(sites)}. Lower it.")
+    if settings.partition.name not in (None, "site"):
+        logger.warning("The scenario's partition is left aside: each site is one client, with its own rows.")
+    if not isinstance(settings.data.test, float | None):
+        logger.warning(
+            "data.test is left aside: each site holds out a fifth of its rows, or names its own with --test."
+        )
+    return replace(packed, columns=_simulated_columns(document, settings))
+
+
+def _simulated_columns(document: Document, settings: Settings) -> list[str]:
+    """The coordinator needs no data. Where it has some, `--check` can compare a site's columns with it."""
+    try:
+        if find_origin("data.source", settings.data.source, document.folder_of("data.source")).named:
+            return []
+    except SettingError:
+        return []
+    try:
+        return columns_read(build_federation(document))
+    except InputError as error:
+        logger.warning("The kits do not list the columns, because a simulation would stop here: %s", error)
+        return []
+
+
+def pack(document: Document, settings: Settings, sites: int) -> Packed:
+    """Raises SettingError for a scenario that only a simulation can run."""
+    values = {key: value for key, value in document.values.items() if key not in _SIMULATED and value is not None}
+    blocks, code = resolve_code(document)
+    if isinstance(cohort := settings.clients_per_round, int) and cohort > sites:
+        values["clients_per_round"] = "all"
+    values["data"], column = _data_block(document, settings)
+    values["partition"] = {"name": "site", "column": column}
+    runtime = {key: value for key, value in values.get("runtime", {}).items() if key not in _EACH_MACHINES}
+    values["runtime"] = runtime | {"name": "deployment"}
+
+    paths = {Path(path) for path in code if is_users_file(path)}
+    for key, block in blocks.items():
+        name = str(block and block.get("name"))
+        if name.startswith(("<", "__main__")) or "<locals>" in name:
+            raise SettingError(key, "another machine cannot load it from this program. Name it as ./file.py:Name.")
+        _replace_paths(block, paths.add)
+    root = _common_folder(paths)
+    names = {path: (FILES / path.relative_to(root)).as_posix() for path in sorted(paths)}
+    values |= _replace_paths(blocks, lambda path: f"./{names[path]}")
+    return Packed(yaml_text.dump(values).encode(), {name: path for path, name in names.items()})
+
+
+def _data_block(document: Document, settings: Settings) -> tuple[dict[str, Any], str | None]:
+    """With what a named set implies. Also gives the column that names a row's site, which is no input."""
+    written, options = dict(document.values["data"]), (settings.partition.model_extra or {})
+    column = options.get("column") or options.get("partition_by")
+    try:
+        named = find_origin("data.source", settings.data.source, document.folder_of("data.source")).named
+    except SettingError:  # the coordinator needs no data
+        named = None
+    if named:
+        written, column = dict(named.defaults) | written, column or named.site_column
+    if not isinstance(settings.data.test, float):
+        written.pop("test", None)
+    return written | {"source": AT_THE_SITES}, column
+
+
+def _common_folder(paths: set[Path]) -> Path:
+    """Above any package, so that its modules can be imported by their full names."""
+    root = Path(os.path.commonpath([path.parent for path in paths])) if paths else Path()
+    while paths and (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    return root
+
+
+def _replace_paths(value: Any, rename: Callable[[Path], Any]) -> Any:
+    """In a resolved block, every path is absolute."""
+    if isinstance(value, dict):
+        return {key: _replace_paths(item, rename) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_replace_paths(item, rename) for item in value]
+    if not isinstance(value, str):
+        return value
+    home, _, name = value.rpartition(":")
+    path, suffix = (home, f":{name}") if home.endswith(".py") else (value, "")
+    is_path = os.path.isabs(path) and os.path.exists(path) and Path(path).name
+    return f"{rename(Path(path))}{suffix}" if is_path else value

@@ -1,0 +1,148 @@
+"""`runtime: deployment`: kits, a server and sites in processes of their own, all on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from fedsim.data.partition import Census, Partition
+from fedsim.data.sources import find_origin
+from fedsim.deployment import issuing, rehearsed_site
+from fedsim.deployment.address import Address
+from fedsim.deployment.agreement import agree
+from fedsim.deployment.kit import Kit
+from fedsim.deployment.packing import pack
+from fedsim.deployment.server import Server
+from fedsim.deployment.wire import Terms
+from fedsim.engine.federation import Federation, build_federation
+from fedsim.engine.remote import Coordinator
+from fedsim.errors import InputError, RunError, SettingError
+from fedsim.files import safe_name
+from fedsim.runtimes.sites import Dispatch, Sites
+from fedsim.scenario.document import Document
+from fedsim.store.identity import Identity
+
+RESULTS = "sites"
+_STATES = "checkpoint/sites"
+_PROCESSES = 3
+_RUN = "0"
+
+
+class Rehearsal(Server):
+    """The server's side sees only counts, as a real one does. The rows that it read go to the sites as files."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._children: list[subprocess.Popen[bytes]] = []
+
+    def federation(self, document: Document, stored: Identity | None, autos: dict[str, Any] | None) -> Federation:
+        federation = build_federation(document, stored.settings if stored else None, autos)
+        self._is_new, self._partition = stored is None, federation.partition
+        self.requires_everyone = document.values.get("quorum") is None
+        with document.locating():
+            if (count := len(self._partition.clients)) > issuing.MAX_SITES:
+                raise SettingError(
+                    "runtime.name", f"a deployment has at most {issuing.MAX_SITES} sites, not {count:,}."
+                )
+            resolved = federation.identity.settings  # from here on it describes the rows, and not their census
+            # The sites take the rest from the resolved scenario, so that no default can differ from the server's.
+            self._packed = pack(Document(dict(resolved), folder=document.folder), federation.settings, count)
+        federation.partition = _census(self._partition)
+        return federation
+
+    def host(self, federation: Federation, sites: Sites, loop: Callable[[Dispatch], None], folder: Path) -> None:
+        if self._is_new and os.path.lexists(folder / RESULTS):
+            raise InputError(
+                f"{folder}: it already holds {RESULTS}, which a run would overwrite. Choose another --out."
+            )
+        names, scratch = list(self._partition.clients), Path(self.stack.enter_context(tempfile.TemporaryDirectory()))
+        listener = self.stack.enter_context(Address("127.0.0.1", 0).listen())
+        issuing.make_kits(kits := scratch / "kits", self._packed, Address(*listener.getsockname()), names)
+        own, source = Kit.open(kits / issuing.SERVER, "server"), _files_to_read(federation)
+        if source is None:
+            rehearsed_site.deal(self._partition, scratch)
+        self.stack.callback(self._stop_children)
+        admitted = own.admitted()
+        self.open(own, listener, lambda: admitted, self._check_children)
+        self.board.sites = names
+        for first in range(min(len(names), _PROCESSES)):
+            roles = [
+                rehearsed_site.Role(
+                    kit=kits / issuing.SITES / safe_name(name),
+                    runs=folder.absolute() / _STATES / safe_name(name),
+                    results=folder.absolute() / RESULTS / safe_name(name),
+                    source=source,
+                    dealt=scratch,
+                ).model_dump(mode="json")
+                for name in names[first::_PROCESSES]
+            ]
+            self._start_child(json.dumps(roles))
+        self.terms = Terms(run=_RUN, sites=names)
+        if source is not None:
+            agreement = agree(self.board, _RUN)
+            self.terms = agreement.terms
+            if (agreement.facts.preparation.shape, agreement.rows) != _shape_and_rows(self._partition):
+                raise RunError(
+                    "the sites prepare their rows otherwise than a simulation does. "
+                    "State the columns' kinds in data.text and data.categorical."
+                )
+        super().host(federation, sites, loop, folder)
+
+    def _start_child(self, roles: str) -> None:
+        """It ends when its input closes, so not even a kill of this process leaves it behind."""
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        command = [sys.executable, "-P", "-m", rehearsed_site.__name__]
+        self._children.append(child := subprocess.Popen(command, stdin=subprocess.PIPE, env=environment))
+        assert child.stdin
+        child.stdin.write(roles.encode() + b"\n")
+        child.stdin.flush()
+
+    def _check_children(self) -> None:
+        if codes := [code for child in self._children if (code := child.poll())]:
+            self.board.sites = []  # no farewell
+            raise (InputError if codes[0] == 2 else RunError)("a site of the rehearsal has stopped, as it says above.")
+
+    def _stop_children(self) -> None:
+        for child in self._children:
+            with suppress(OSError):
+                assert child.stdin
+                child.stdin.close()
+        for child in self._children:
+            try:
+                child.wait(5)
+            except subprocess.TimeoutExpired:
+                child.kill()
+                child.wait()
+
+
+@contextmanager
+def rehearsing() -> Iterator[Coordinator]:
+    rehearsal = Rehearsal()
+    with rehearsal.stack:
+        yield rehearsal
+
+
+def _shape_and_rows(partition: Partition) -> tuple[list[int], dict[str, tuple[int, int, int]]]:
+    counts = (partition.train_rows, partition.validation_rows, partition.test_rows)
+    rows: dict[str, Any] = {client: tuple(count(client) for count in counts) for client in partition.clients}
+    return partition.dataset.preparation.shape, rows
+
+
+def _census(partition: Partition) -> Census:
+    dataset = partition.dataset
+    return Census(dataset.preparation, dataset.train.x.dtype, _shape_and_rows(partition)[1], partition.seed)
+
+
+def _files_to_read(federation: Federation) -> str | list[str] | None:
+    """The source, where each site can find its own rows in it and split them as the simulation did."""
+    data, choice = federation.settings.data, federation.settings.partition
+    is_shifted = choice.shifts() != type(choice)().shifts()
+    if choice.name != "site" or is_shifted or data.group or not isinstance(data.test, float):
+        return None
+    is_stored = not str(data.source).startswith("<") and not find_origin("data.source", data.source, Path()).code
+    return data.source if is_stored else None

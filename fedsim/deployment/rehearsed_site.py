@@ -1,0 +1,112 @@
+"""A process that plays some of a rehearsal's sites. They are real ones, apart from how each comes by its rows."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from fedsim.data.loading import Load, Loaded
+from fedsim.data.partition import Partition
+from fedsim.data.preparation import Preparation
+from fedsim.data.rows import Dataset, Rows
+from fedsim.data.sheet import Sheet
+from fedsim.data.spelling import name_key, value_key
+from fedsim.data.table import Table
+from fedsim.deployment.connection import Connection
+from fedsim.deployment.kit import Kit
+from fedsim.deployment.own_rows import OwnRows
+from fedsim.deployment.site import Site
+from fedsim.deployment.wire import Terms
+from fedsim.errors import InputError, RunError, describe
+from fedsim.scenario.schema import Settings
+from fedsim.store.codec import Snapshot
+
+
+class Role(BaseModel):
+    kit: Path
+    runs: Path
+    results: Path
+    source: str | list[str] | None
+    """Where the site finds its rows among the others'. Without it they are in `dealt`, already prepared."""
+    dealt: Path
+
+
+def deal(partition: Partition, folder: Path) -> None:
+    """Write each client's rows, for a partition that only a simulation can make."""
+    dataset = partition.dataset
+    for number, client in enumerate(partition.clients):
+        data = partition.data_of(client, 0)
+        own = {
+            "sides": [(rows.x, rows.y) for rows in (data.train, data.validation, data.test)],
+            "texts": {column: data.texts(column) for column in dataset.texts},
+            "preparation": dataset.preparation.model_dump(),
+        }
+        (folder / f"rows-{number}").write_bytes(Snapshot.of(own).pack())
+
+
+class _RehearsedRows(OwnRows):
+    def __init__(self, own: Kit, role: Role) -> None:
+        super().__init__(own, role.source or "")
+        self._name = own.manifest.site
+        self._role = role
+
+    def load(self, terms: Terms) -> Load:
+        def dealt(settings: Settings, *_: Any) -> Loaded:
+            number = terms.sites.index(self._name)
+            own = Snapshot.unpack((self._role.dealt / f"rows-{number}").read_bytes()).restore()
+            train, validation, test = sides = [Rows(*side) for side in own["sides"]]
+            preparation, augment = Preparation(**own["preparation"]), tuple(settings.data.augment)
+            dataset = Dataset(train, validation, test, preparation, augment, own["texts"])
+            partition = Partition(dataset, terms.sites, [np.full(len(rows), number) for rows in sides], settings.seed)
+            return Loaded(partition, settings.data, settings.partition, {})
+
+        return super().load(terms) if self._role.source else dealt
+
+    def admit(self, sheets: list[Sheet]) -> list[Sheet]:
+        if (column := self.document.values["partition"].get("column")) is None:
+            return [sheet for sheet in sheets if sheet.site == self._name]
+        table = Table(sheets)
+        found = table.categories(name_key(column), missing=())
+        return [
+            sheet for sheet in table.take(found.codes == found.keys.index(value_key(self._name))).sheets if sheet.rows
+        ]
+
+
+def _play(role: Role) -> None:
+    try:
+        own = Kit.open(role.kit, "site")
+        Site(own, _RehearsedRows(own, role), role.runs, role.results).serve(Connection(own))
+    except RunError:
+        return  # the server says why
+    except Exception as error:
+        is_input = isinstance(error, InputError)
+        print(f"Site {role.kit.name}: {error if is_input else describe(error)}", file=sys.stderr, flush=True)
+        os._exit(2 if is_input else 1)
+
+
+def _is_own(record: logging.LogRecord) -> bool:
+    """The server has read the same rows, and has said all there is to say of them."""
+    return str(record.msg).startswith("Site %s, round")
+
+
+def _main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which then ends this process
+    handler = logging.StreamHandler()
+    handler.addFilter(_is_own)
+    logging.getLogger("fedsim").addHandler(handler)
+    logging.getLogger("fedsim").propagate = False
+    for role in json.loads(sys.stdin.readline()):
+        threading.Thread(target=_play, args=(Role.model_validate(role),), daemon=True).start()
+    sys.stdin.read()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,190 @@
+"""A site: it prepares its own rows, answers the server with the code in its kit, and keeps what is its own."""
+
+import json
+import logging
+import math
+import secrets
+import threading
+from collections.abc import Callable
+from datetime import UTC, datetime
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, cast, get_args
+
+import torch
+from filelock import FileLock, Timeout
+
+import fedsim
+from fedsim.data.agreeing import Unsettled
+from fedsim.deployment import kit, wire
+from fedsim.deployment.connection import Connection
+from fedsim.deployment.kit import Kit
+from fedsim.deployment.own_rows import OwnRows, facts_of
+from fedsim.deployment.site_result import write_result
+from fedsim.deployment.site_store import SiteStore
+from fedsim.deployment.wire import Fault, Order, Progress, Receipt, Terms
+from fedsim.engine.federation import Federation
+from fedsim.errors import CODE_FAILURES, InputError, RunError, describe
+from fedsim.exchange.messages import FIGURES, Reply, Task, fault_in_form
+from fedsim.flower.private.letters import Letter
+from fedsim.parts import Parts, part_bytes, tensors_of
+from fedsim.randomness import keyed_globals
+from fedsim.runtimes.sites import perform
+from fedsim.store.client_states import EMPTY
+
+logger = logging.getLogger("fedsim")
+
+SENT = "sent.jsonl"
+_ONE_AT_A_TIME = threading.Lock()  # a rehearsal has several sites in a process, and they share its generators
+
+
+class Site:
+    def __init__(self, own: Kit, rows: OwnRows, runs: Path, results: Path | None = None) -> None:
+        """`results` is where the final model goes, if not beside the run's state under `runs`."""
+        self.name = own.manifest.site
+        self.result: Path | None = None
+        self._kit = own
+        self._rows = rows
+        self._runs = runs
+        self._results = results
+        self._process = secrets.token_hex(8)
+        self._ready: tuple[Terms, Federation] | None = None
+        self._store: SiteStore | None = None
+        self._figures: dict[str, Any] = {}
+        self._fault: Fault = "failed"
+
+    def serve(self, connection: Connection) -> None:
+        """Answer the server until the run ends."""
+        try:
+            self._runs.mkdir(parents=True, exist_ok=True, mode=0o700)
+            with FileLock(self._runs / "lock", timeout=0), connection.alive():
+                while self._answer(*connection.receive()):
+                    pass
+        except Timeout:
+            raise InputError(f"{self._kit.path}: another process already runs this kit. Stop it first.") from None
+        except OSError as error:
+            raise RunError(f"{error.filename or self._kit.path}: {error.strerror}. Check the disk.") from None
+
+    def _answer(self, letter: Letter, send: Callable[[Letter, bool], None]) -> bool:
+        def reply(order: Order | None, receipt: Receipt, parts: Parts, insists: bool) -> None:
+            sealed = wire.seal(receipt, parts)
+            self._note(order, receipt, parts, sealed)
+            send(sealed, insists)
+
+        order, self._fault = None, "mismatch"
+        try:
+            order, instruction = self._opened(letter)
+            with _ONE_AT_A_TIME:
+                receipt, parts = self._work(order, instruction)
+        except InputError:
+            reply(order, Receipt(fault=self._fault), {}, False)
+            raise
+        is_last = order.task in (wire.END, wire.FAIL)
+        reply(order, receipt, parts, not is_last)
+        if order.task == wire.FAIL:
+            raise RunError("the run has failed at the server. Start this site again when the coordinator resumes it.")
+        return not is_last
+
+    def _opened(self, letter: Letter) -> tuple[Order, Parts]:
+        try:
+            order, instruction = wire.unseal(Order, letter)
+        except ValueError:
+            raise InputError(
+                f"{self._kit.address}: its messages are not those of fedsim {fedsim.__version__}."
+            ) from None
+        if order.version != fedsim.__version__:
+            raise InputError(
+                f"the server has fedsim {order.version[:20]!r}, and this site {fedsim.__version__}. Install the same."
+            )
+        if order.fingerprint != self._kit.fingerprint:
+            raise InputError(
+                f"{self._kit.path}: its {kit.SCENARIO} or its {kit.FILES}/ differ from the server's. Undo the change, "
+                "or ask the coordinator for the current kit."
+            )
+        return order, instruction
+
+    def _work(self, order: Order, instruction: Parts) -> tuple[Receipt, Parts]:
+        if order.task in (wire.END, wire.FAIL):
+            return Receipt(), {}
+        terms, self._fault = Terms.model_validate(instruction.pop(wire.TERMS)), "unfit"
+        if order.task == wire.SUMMARISE:
+            return Receipt(), {wire.SUMMARISE: self._progress(terms).model_dump()}
+        try:
+            federation = self._prepared(terms)
+        except Unsettled:
+            raise InputError(f"{self._rows.origin}: it is not the data that this run began with. Give that.") from None
+        self._fault = "lost"
+        if self._store is None:
+            self._store = SiteStore(self._runs / terms.run, federation.identity.data["sha256"])
+        stored = self._store.get(order.state)
+        self._store.keep_only(order.state, order.committed)
+        torch.set_num_threads(federation.plan.threads)
+        data = federation.partition.data_of(self.name, order.round)
+        if order.task == wire.FINISH:
+            folder = self._results or self._store.folder
+            try:
+                report = write_result(federation, instruction, stored, data, self._figures, folder)
+            except CODE_FAILURES as error:
+                return self._failure(order, describe(error))
+            self.result = folder
+            return Receipt(), {} if report is None else {wire.FINISH: report}
+        if order.task not in get_args(Task):
+            return self._failure(order, "the server asked for something that fedsim does not do")
+        task, seed = cast(Task, order.task), federation.settings.seed
+        outcome, state = perform(federation.client, task, instruction, stored, data, keyed_globals, seed)
+        if fault := fault_in_form(outcome):
+            has_diverged = (
+                isinstance(outcome, Reply) and isinstance(outcome.loss, float) and not math.isfinite(outcome.loss)
+            )
+            return self._failure(order, fault, "diverged" if has_diverged else "failed")
+        assert isinstance(outcome, Reply)
+        try:
+            for name, part in outcome.parts.items():
+                part_bytes(name, part)
+        except TypeError as error:
+            return self._failure(order, str(error))
+        receipt = Receipt(examples=int(outcome.examples), loss=None if outcome.loss is None else float(outcome.loss))
+        if state is EMPTY:
+            receipt.state = "empty"
+        elif state is not None:
+            self._store.put(order.nonce, state)
+            receipt.state = "new"
+        if task == "evaluate":
+            self._figures = outcome.parts.get(FIGURES, {})
+        elif task == "train":
+            logger.info("round %d%s", order.round, "" if receipt.loss is None else f"  train_loss {receipt.loss:.4f}")
+        return receipt, outcome.parts
+
+    def _progress(self, terms: Terms) -> Progress:
+        try:
+            return Progress(process=self._process, facts=facts_of(self._prepared(terms), self.name))
+        except Unsettled:
+            return Progress(process=self._process, shares=self._rows.pool.shares)
+
+    def _prepared(self, terms: Terms) -> Federation:
+        """The rows and the model are loaded once for a run."""
+        if self._ready is None or self._ready[0] != terms:
+            self._ready = self._store = None
+            if self.name not in terms.sites:
+                raise InputError(f"the run began without site {self.name}. It can join the next one.")
+            self._ready = terms, self._rows.federation(terms)
+        return self._ready[1]
+
+    def _failure(self, order: Order, cause: str, fault: Fault = "failed") -> tuple[Receipt, Parts]:
+        logger.warning(
+            "Site %s, round %d: %s. The server is told only that it %s.", self.name, order.round, cause, fault
+        )
+        return Receipt(fault=fault), {}
+
+    def _note(self, order: Order | None, receipt: Receipt, parts: Parts, sealed: Letter) -> None:
+        """Written before the reply leaves. JSON is given in full, and tensors by their size and digest."""
+        line = {"time": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"}
+        line |= order.model_dump(include={"task", "round"}) if order else {}
+        shown = {
+            name: {"bytes": part_bytes(name, part), "sha256": sha256(sealed.blocks[name]).hexdigest()}
+            if tensors_of(part)
+            else part
+            for name, part in parts.items()
+        }
+        with (self._runs / SENT).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line | receipt.model_dump(exclude_none=True) | {"parts": shown}) + "\n")

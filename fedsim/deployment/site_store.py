@@ -1,0 +1,59 @@
+"""What a site keeps of a run on its own disk: its states, and in the end its model."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+from fedsim.errors import InputError
+from fedsim.files import write_atomically
+from fedsim.store import FORMAT
+from fedsim.store.client_states import EMPTY
+from fedsim.store.codec import Snapshot
+
+_MARK = "site.json"
+
+
+class SiteStore:
+    """Each state has the name that the server gave it. Work never changes one, so a repeated round counts once."""
+
+    def __init__(self, folder: Path, data_digest: str) -> None:
+        self.folder = folder
+        self._states = folder / "state"
+        self._states.mkdir(parents=True, exist_ok=True, mode=0o700)
+        mark: dict[str, Any] = {"format": FORMAT, "data": data_digest}
+        if not (folder / _MARK).exists():
+            write_atomically(folder / _MARK, json.dumps(mark).encode())
+        try:
+            stored = dict(json.loads((folder / _MARK).read_bytes()))
+            is_later = stored["format"] > FORMAT
+        except (ValueError, TypeError, KeyError):
+            raise InputError(f"{folder / _MARK}: it is damaged. Restore it from a copy.") from None
+        if is_later:
+            raise InputError(f"{folder}: a later fedsim wrote it. Upgrade fedsim.")
+        if stored.get("data") != data_digest:
+            raise InputError(
+                f"{folder}: this run began with other rows at this site. Give the same --data, or ask the coordinator "
+                "to start a new run."
+            )
+
+    def get(self, name: str) -> Snapshot:
+        if not name:
+            return EMPTY
+        path = self._states / name
+        content = path.read_bytes() if path.is_file() else b""
+        if len(content) <= 4 or zlib.crc32(content[4:]) != int.from_bytes(content[:4]):
+            raise InputError(
+                f"{path}: the state that the run has reached is missing or damaged. Restore the folder, and see that "
+                "this kit runs on one machine only. Otherwise the coordinator must start a new run."
+            )
+        return Snapshot.unpack(content[4:])
+
+    def put(self, name: str, state: Snapshot) -> None:
+        content = state.pack()
+        write_atomically(self._states / name, zlib.crc32(content).to_bytes(4) + content)
+
+    def keep_only(self, *names: str) -> None:
+        for path in self._states.iterdir():
+            if path.name not in names:
+                path.unlink()

@@ -1,0 +1,68 @@
+"""`deploy site --check`: what would leave a site, worked out with no other site and without sending it."""
+
+from collections.abc import Iterator
+
+from fedsim.base import hooks
+from fedsim.data.agreeing import Summaries
+from fedsim.data.spelling import name_key
+from fedsim.deployment import kit
+from fedsim.deployment.kit import Kit
+from fedsim.deployment.own_rows import OwnRows, columns_read
+from fedsim.deployment.wire import Terms
+from fedsim.engine.federation import Federation
+from fedsim.errors import InputError
+from fedsim.parts import part_bytes, tensors_of
+from fedsim.report.wording import count, size_in_bytes
+
+
+def describe_site(own: Kit, rows: OwnRows) -> str:
+    name = own.manifest.site
+    federation = rows.federation(Terms(run="", sites=own.manifest.sites), is_alone=True)
+    partition, read = federation.partition, columns_read(federation)
+    _compare_columns(own, rows.origin, read)
+    sizes = f"{partition.train_rows(name):,} training, {partition.validation_rows(name):,} validation"
+    lines = [
+        f"Data: {sizes} and {partition.test_rows(name):,} test rows in {rows.origin}.",
+        f"Columns read: {', '.join(map(repr, read)) or 'none'}.",
+        "",
+        "Before round 1, this would leave the site: those three numbers of rows, and",
+        *_summaries(rows.pool.shares),
+        "  (squares are about the mean of all sites; here they are about this site's)",
+        "In a round that it takes part in:",
+        *_replies(federation),
+        "In an evaluation:",
+        "  its figures, such as the accuracy, and the sums behind them, such as its test rows' counts by label",
+        *(["At the end:", "  what its client adds to the report"] if federation.client.overrides("report") else ()),
+        "",
+        f"None of this was sent. {own.path / kit.LIMITS} can narrow it.",
+    ]
+    return "\n".join(lines)
+
+
+def _compare_columns(own: Kit, origin: str, read: list[str]) -> None:
+    here, expected = ({name_key(name): name for name in names} for names in (read, own.manifest.columns))
+    if missing := [name for key, name in expected.items() if key not in here]:
+        raise InputError(f"{origin}: it has no column {missing[0]!r} with values, which the model needs. Add it.")
+    if expected and (extra := [name for key, name in here.items() if key not in expected]):
+        raise InputError(
+            f"{origin}: the model has no use for its column {extra[0]!r}. Remove it, or leave it out of `columns` "
+            f"in {own.path / kit.LIMITS}."
+        )
+
+
+def _summaries(shares: Summaries) -> Iterator[str]:
+    for topic, counts in shares.counts.items():
+        yield f"  {topic}: {', '.join(f'{value!r} ({number:,})' for value, number in counts.items()) or 'none'}"
+    for topic, total in shares.sums.items():
+        yield f"  {topic}: {total:.10g}"
+
+
+def _replies(federation: Federation) -> Iterator[str]:
+    strategy = federation.strategy
+    yield "  its number of training rows, and its mean loss"
+    for name, part in hooks.plan_training(strategy, federation.round(1, federation.initial_weights())).expected.items():
+        tensors, size = tensors_of(part.like), size_in_bytes(part_bytes(name, part.like))
+        form = f"{count(len(tensors), 'tensor')}, {size}" if tensors else "JSON"
+        yield f"  {name!r}: {form} in round 1"
+    for topic in strategy.queries:
+        yield f"  its answer to the method's query {topic!r}"

@@ -1,0 +1,133 @@
+"""What the server and a site say to each other: a head of JSON, and a block of bytes for each large part."""
+
+import json
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
+
+import safetensors.torch
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from safetensors import SafetensorError
+
+from fedsim.data.agreeing import Summaries
+from fedsim.data.preparation import Preparation
+from fedsim.flower.private.letters import Letter
+from fedsim.parts import Parts, as_part, json_text, map_tensors, own, tensors_of
+
+SUMMARISE, FINISH, END, FAIL = "summarise", "finish", "end", "fail"
+"""The tasks beside those of an exchange."""
+TERMS = "fedsim terms"
+"""The part of every instruction that lets a site prepare its rows, whenever it was started."""
+
+Token = Annotated[str, Field(pattern=r"^[0-9a-f-]{0,64}$")]
+"""A name that the server chooses, and that is safe as a file's."""
+Count = Annotated[int, Field(ge=0, lt=2**40)]
+Fault = Literal["failed", "diverged", "unfit", "mismatch", "lost", "limit"]
+FAULTS: dict[Fault, str] = {
+    "failed": "its work failed, and only the site's own output says why",
+    "diverged": "its loss is not a finite number",
+    "unfit": "its data does not fit, and only the site's own output says why",
+    "mismatch": "it has another version of fedsim, or another scenario or code in its kit",
+    "lost": "it has lost its state, or its data has changed",
+    "limit": "it has reached a limit of its own",
+}
+"""All that a site can say of a failure. An exception's text might quote a row."""
+_INLINE_BYTES = 2048
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Order(_Strict):
+    """The head of an instruction."""
+
+    task: str
+    version: str
+    fingerprint: str
+    nonce: Token
+    """Makes the message's name unguessable, and names the state that the work leaves."""
+    round: Count = 0
+    state: Token = ""
+    """The state to start from."""
+    committed: Token = ""
+    """The state that the server's checkpoint names. Any but these two will never be asked for again."""
+
+
+class Receipt(_Strict):
+    """The head of a reply."""
+
+    fault: Fault | None = None
+    examples: int = 1
+    loss: float | None = None
+    state: Literal["unchanged", "empty", "new"] = "unchanged"
+
+
+class Terms(BaseModel):
+    run: Token
+    sites: list[str]
+    totals: Summaries = Summaries()
+
+
+class Facts(BaseModel):
+    """What a site says once its rows are prepared."""
+
+    preparation: Preparation
+    rows: tuple[Annotated[int, Field(gt=0, lt=2**40)], Count, Count]
+    """For training, validation and testing."""
+    is_integer: bool
+    resolved: dict[str, str | bool | None]
+    """The keys of `data` that the rows decided."""
+
+
+class Progress(BaseModel):
+    """A site's answer in one pass of the agreement: its shares, or at last its facts."""
+
+    process: Token
+    """Another one means that the site has restarted, perhaps with other rows."""
+    shares: Summaries = Summaries()
+    facts: Facts | None = None
+
+
+Head = TypeVar("Head", Order, Receipt)
+
+
+class Opened(NamedTuple, Generic[Head]):
+    head: Head
+    parts: Parts
+
+
+class _Cover(_Strict):
+    head: dict[str, Any]
+    parts: dict[str, tuple[Literal["inline", "json", "tensors"], Any]]
+
+
+def seal(head: Order | Receipt, parts: Parts, known: dict[int, bytes] | None = None) -> Letter:
+    """`known` remembers blocks by the identity of their parts, so that a shared part is encoded once."""
+    known, outline, blocks = {} if known is None else known, {}, {}
+    for name, part in parts.items():
+        tensors = tensors_of(part)
+        if id(part) not in known:
+            numbered = tensors and {
+                str(place): tensor for place, tensor in enumerate(map_tensors(own, tensors).values())
+            }
+            known[id(part)] = safetensors.torch.save(numbered) if numbered else json_text(name, part).encode()
+        if tensors is None and len(known[id(part)]) <= _INLINE_BYTES:
+            outline[name] = ("inline", part)
+        else:
+            outline[name] = ("tensors", list(tensors)) if tensors else ("json", None)
+            blocks[name] = known[id(part)]
+    return Letter(json.dumps({"head": head.model_dump(), "parts": outline}).encode(), blocks)
+
+
+def unseal(kind: type[Head], letter: Letter) -> Opened[Head]:
+    """Raises ValueError for anything that `seal` did not make."""
+    try:
+        cover, parts = _Cover.model_validate_json(letter.head), {}
+        for name, (form, content) in cover.parts.items():
+            if form == "tensors":
+                numbered = safetensors.torch.load(letter.blocks[name])
+                parts[name] = as_part({str(key): numbered[str(place)] for place, key in enumerate(content)})
+            else:
+                parts[name] = content if form == "inline" else json.loads(letter.blocks[name])
+        return Opened(kind.model_validate(cover.head), parts)
+    except (ValidationError, ValueError, TypeError, KeyError, RuntimeError, SafetensorError) as error:
+        raise ValueError(f"it is malformed ({type(error).__name__})") from error

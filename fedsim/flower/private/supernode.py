@@ -1,0 +1,95 @@
+"""A SuperNode's connection to a SuperLink: Flower's client, signatures and transfer of objects.
+
+The loop of the `flower-supernode` program is left out, because it fetches code from the server and runs it.
+"""
+
+import math
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
+from flwr.app import Message
+from flwr.app.message import remove_content_from_message
+from flwr.common.constant import HEARTBEAT_MIN_INTERVAL, SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
+from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.proto.fleet_pb2 import ActivateNodeRequest, PullMessagesRequest, PushMessagesRequest
+from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
+from flwr.proto.message_pb2 import PullObjectRequest, PushObjectRequest
+from flwr.proto.node_pb2 import Node
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supernode.fleet_http_client import FleetHttpClient
+from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+
+from fedsim.flower.private.letters import Letter, Parcel, content_of, cut_up, piece_names, put_together
+
+FAST_SECONDS, SLOW_SECONDS = SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
+"""How far a node's clock may be from the server's."""
+_AT_ONCE = 4
+
+
+class SuperNode:
+    """Each method raises httpx's errors, and goes on where it broke off when it is called again."""
+
+    def __init__(self, address: str, trust: ssl.SSLContext, key: EllipticCurvePrivateKey, is_direct: bool) -> None:
+        self._public_key = public_key_to_bytes(key.public_key())
+        signing = NodeAuthHttpInterceptor(key, key.public_key())
+        self._fleet = FleetHttpClient(f"https://{address}", interceptors=[signing], verify=trust)
+        self._fleet.close()
+        self._fleet._client = httpx.Client(verify=trust, timeout=httpx.Timeout(60, connect=10), trust_env=not is_direct)
+        self._node = Node()
+        self._pieces: dict[str, bytes] = {}
+        self._threads = ThreadPoolExecutor(_AT_ONCE)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._fleet.close()
+
+    def activate(self) -> None:
+        request = ActivateNodeRequest(public_key=self._public_key, heartbeat_interval=HEARTBEAT_MIN_INTERVAL)
+        self._node = Node(node_id=self._fleet.ActivateNode(request).node_id)
+
+    def beat(self) -> None:
+        self._fleet.SendNodeHeartbeat(
+            SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=HEARTBEAT_MIN_INTERVAL)
+        )
+
+    def receive(self) -> tuple[Message, Letter] | None:
+        """The next letter, if one comes soon. Pieces that the last one had, such as the same model, are not fetched."""
+        response = self._fleet.PullMessages(PullMessagesRequest(node=self._node))
+        if not response.messages_list:
+            return None
+        message, names = message_from_proto(response.messages_list[0]), piece_names(response.message_object_trees[0])
+        pieces = self._pieces = {name: self._pieces[name] for name in names if name in self._pieces}
+
+        def fetch(name: str) -> bool:
+            request = PullObjectRequest(node=self._node, run_id=message.metadata.run_id, object_id=name)
+            if content := self._fleet.PullObject(request).object_content:
+                pieces[name] = content
+            return bool(content)
+
+        if not all(self._threads.map(fetch, [name for name in names if name not in pieces])):
+            return None  # the server has withdrawn it
+        return message, put_together(message.metadata.message_id, pieces, math.inf)
+
+    def wrap(self, reply: Letter, instruction: Message) -> Parcel:
+        return cut_up(Message(content_of(reply, {}), reply_to=instruction))
+
+    def send(self, parcel: Parcel) -> bool:
+        """Whether the server has the whole reply, or wants no more of it."""
+        envelope = message_to_proto(remove_content_from_message(parcel.message))
+        response = self._fleet.PushMessages(
+            PushMessagesRequest(node=self._node, messages_list=[envelope], message_object_trees=[parcel.tree])
+        )
+
+        def push(name: str) -> bool:
+            request = PushObjectRequest(
+                node=self._node,
+                run_id=parcel.message.metadata.run_id,
+                session_id=response.session_id,
+                object_id=name,
+                object_content=parcel.pieces[name].deflate(),
+            )
+            return bool(self._fleet.PushObject(request).stored)
+
+        return all(self._threads.map(push, dict.fromkeys(response.objects_to_push)))
