@@ -1,10 +1,13 @@
 """Kits, and a server and sites as processes of their own, all on loopback."""
 
 import json
+import math
 import socket
 import subprocess
+import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import yaml
@@ -12,7 +15,13 @@ import yaml
 import fedsim
 from fedsim.deployment import issuing
 from fedsim.deployment.address import Address
+from fedsim.deployment.connection import Connection
+from fedsim.deployment.kit import Kit
+from fedsim.deployment.own_rows import OwnRows
 from fedsim.deployment.packing import pack_for_kits
+from fedsim.deployment.server import coordinating
+from fedsim.deployment.site import Site
+from fedsim.engine.running import Observer, run_document
 from fedsim.scenario.document import read_document
 
 from support import COMMAND, visits
@@ -102,9 +111,103 @@ def machines(*options):
             print(f"{path}:\n{path.read_text()}")
 
 
+class Threads:
+    """A server and sites in this process, which spares each its imports. `errors` has what each one raised."""
+
+    def __init__(self):
+        self.errors, self._threads = {}, []
+
+    def site(self, name, data=None, kit=None, **options):
+        def play():
+            try:
+                own = Kit.open(Path(kit or f"kits/sites/{name}"), "site")
+                rows = OwnRows(own, data or f"rows/{name}.csv", **options)
+                Site(own, rows, own.path / "runs").serve(Connection(own, patience=20))
+            except Exception as error:
+                self.errors[name] = error
+
+        return self.start(play)
+
+    def start(self, work):
+        self._threads.append(thread := threading.Thread(target=work, daemon=True))
+        thread.start()
+        return thread
+
+    def server(self, observer=None, resume=False, **overrides):
+        own = Kit.open(Path("kits/server"), "server")
+        document = own.document(overrides, tuple(overrides))
+        with own.address.listen() as listener:
+            serving = partial(coordinating, own, listener)
+            return run_document(document, Path("deployed"), resume, observer or Observer(), None, serving)
+
+    def everyone(self, *options, **overrides):
+        for name in SITES:
+            self.site(name)
+        try:
+            return self.server(*options, **overrides)
+        finally:
+            self.join()
+
+    def join(self):
+        for thread in self._threads:
+            thread.join(60)
+
+
 def log_of(name):
     return Path(f"{name}.log").read_text()
 
 
 def sent_by(site):
     return [json.loads(line) for line in Path(f"kits/sites/{site}/runs/sent.jsonl").read_text().splitlines()]
+
+
+class Relay:
+    """A link to our own server that can be slow, break once, or act as an HTTP proxy."""
+
+    def __init__(self, target, breaks_after=math.inf, bytes_per_second=math.inf, is_proxy=False):
+        self.carried, self.has_broken, self.requests = 0, False, []
+        self._target, self._breaks_after, self._rate, self._is_proxy = target, breaks_after, bytes_per_second, is_proxy
+        self._listener = Address("127.0.0.1", 0).listen()
+        self.address = Address(*self._listener.getsockname())
+        self._open, self._lock = [], threading.Lock()
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._cut([self._listener, *self._open])
+
+    def _accept(self):
+        with suppress(OSError):
+            while near := self._listener.accept()[0]:
+                if self._is_proxy:
+                    self.requests.append(near.recv(4096))
+                    near.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+                try:
+                    far = socket.create_connection(self._target)
+                except OSError:
+                    near.close()
+                    continue
+                far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._open += [near, far]
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=self._carry, args=ends, daemon=True).start()
+
+    def _carry(self, source, sink):
+        with suppress(OSError):
+            while piece := source.recv(256 * 1024):
+                with self._lock:
+                    self.carried += len(piece)
+                    time.sleep(len(piece) / self._rate)
+                    if self.carried > self._breaks_after and not self.has_broken:
+                        self.has_broken = True
+                        self._cut(list(self._open))
+                sink.sendall(piece)
+        self._cut([source, sink])
+
+    def _cut(self, ends):
+        for end in ends:
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+            end.close()

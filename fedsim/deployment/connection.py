@@ -106,7 +106,7 @@ class Connection:
                 cause = f"it answered with HTTP status {error.response.status_code}"
             except (httpx.HTTPError, ValueError) as error:
                 self._refuse_if_untrusted(error)
-                cause = f"{'the proxy says ' * isinstance(error, httpx.ProxyError)}{error or type(error).__name__}"
+                cause = f"{'the proxy says ' * isinstance(error, httpx.ProxyError)}{str(error).rstrip('.') or type(error).__name__}"
             problem = (
                 f"the server at {self._kit.address} cannot be reached: {cause}. Check that `fedsim deploy server` "
                 "runs, and that a firewall or HTTPS_PROXY lets this machine through."
@@ -138,7 +138,7 @@ class Connection:
     def _refuse_if_untrusted(self, error: BaseException | None) -> None:
         while error and not isinstance(error, ssl.SSLCertVerificationError):
             error = error.__cause__ or error.__context__
-        if not error:
+        if not isinstance(error, ssl.SSLCertVerificationError):
             return
         if error.verify_code in _EXPIRED:
             problem = "has expired, or this machine's date is wrong. Ask the coordinator to run `fedsim deploy renew`"

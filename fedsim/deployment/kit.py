@@ -3,8 +3,10 @@
 import json
 import logging
 import os
+import time
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Literal
@@ -86,19 +88,27 @@ class Kit:
         return document
 
     def admitted(self) -> dict[bytes, str]:
-        """A server's sites, by public key. It is read anew each time, so a revocation counts at once."""
-        keys = {}
-        for path in (self.path / ADMITTED).glob("*.pub"):
-            try:
-                keys[path.read_bytes().replace(b"\r\n", b"\n")] = unquote(path.stem)
-            except FileNotFoundError:
-                continue
-        return keys
+        """A server's sites, by public key. It is read anew whenever the folder changes, so a revocation counts at once."""
+        try:
+            folder = self.path / ADMITTED
+            return _read_keys(folder, folder.stat().st_mtime_ns, int(time.monotonic()))
+        except FileNotFoundError:
+            return {}
 
     def warn_if_exposed(self, name: str) -> None:
         path = self.path / name
         if os.name == "posix" and path.exists() and path.stat().st_mode & 0o077 and self.path.stat().st_mode & 0o011:
             logger.warning("%s: other users of this machine can read it. Run: chmod 600 %s", path, path)
+
+
+@lru_cache(maxsize=1)
+def _read_keys(folder: Path, changed: int, second: int) -> dict[bytes, str]:
+    """The other arguments only end the caching. The second is for file systems whose times are coarse."""
+    keys = {}
+    for path in folder.glob("*.pub"):
+        with suppress(FileNotFoundError):
+            keys[path.read_bytes().replace(b"\r\n", b"\n")] = unquote(path.stem)
+    return keys
 
 
 def _is_litter(path: Path) -> bool:

@@ -78,11 +78,14 @@ class Switchboard:
 
     def _is_missing(self, site: str) -> bool:
         """After the server's own start, every site has the usual time to come back."""
-        return min(self._link.silence(site), time.monotonic() - self._opened) > MISSING_SECONDS
+        silence = self._link.silence(site)
+        return (time.monotonic() - self._opened if silence is None else silence) > MISSING_SECONDS
 
     def _show(self, waiting_since: float) -> None:
         now = time.monotonic()
-        present = frozenset(site for site in self.sites if self._link.silence(site) <= MISSING_SECONDS)
+        present = frozenset(
+            site for site in self.sites if self._link.silence(site) is not None and not self._is_missing(site)
+        )
         if present == self._present and now - max(self._last_line, waiting_since) < _REMINDER_SECONDS:
             return
         self._present, self._last_line = present, now

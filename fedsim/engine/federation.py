@@ -72,7 +72,7 @@ class Federation:
         tensors["clients"] = torch.frombuffer(
             bytearray(repr(tuple(self.partition.clients)).encode()), dtype=torch.uint8
         )
-        facts = {"task": data.preparation.task, "shape": list(data.shape), "classes": data.classes}
+        facts: dict[str, Any] = {"task": data.preparation.task, "shape": list(data.shape), "classes": data.classes}
         facts["sha256"] = None if self.partition.is_remote else tensors_sha256(tensors)
         settings, preparation = self.settings.model_dump(), data.preparation.model_dump()
         return Identity(settings, facts, self.code, preparation, self.is_personalised, self.agreement)

@@ -13,6 +13,7 @@ from fedsim.exchange.round import Round
 from fedsim.parts import Parts, Weights, copy_parts
 from fedsim.randomness import keyed_globals
 from fedsim.roster import Roster
+from fedsim.runtimes import DEPLOYMENT
 from fedsim.scenario import plugins
 from fedsim.scenario.document import Document
 from fedsim.scenario.schema import Settings
@@ -42,6 +43,10 @@ def restore_client(run: Run, settings: Settings, document: Document) -> Client:
 
 
 def restore_method(run: Run, settings: Settings, document: Document, client: Client, name: str | None) -> Restored:
+    if name is not None and settings.runtime.name == DEPLOYMENT:
+        raise InputError(
+            f"{run.path}: --client is for simulations. Each site has its own folder; name that, without it."
+        )
     if run.status != "finished" or not folder.holds_checkpoint(run.path):
         raise InputError(f"{run.path}: this needs a finished run with its {folder.CHECKPOINT}. Finish or restore it.")
     clients = Roster(run.clients["client"])

@@ -1,18 +1,20 @@
-"""Named blocks of bytes as one Flower message. Flower cuts it into objects, each named by its hash."""
+"""Named blocks of bytes as one Flower message. A large block travels as Flower objects, each named by its hash."""
 
-import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
-from flwr.common.constant import FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app.message.arraychunk import ArrayChunk
 from flwr.proto.message_pb2 import ObjectTree
-from flwr.supercore.inflatable import inflatable_object as objects
-from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
+from flwr.supercore.inflatable.inflatable_object import get_object_body
 
 from fedsim.flower.private import set_message_id
 
-PIECE_BYTES: int = FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE
+PIECE_BYTES = 2 * 1024**2
+"""A broken connection costs at most this much."""
+_SMALL_BYTES, _ENCLOSED_BYTES = 32 * 1024, 1024**2
+
+Pieces = dict[str, ArrayChunk]
 
 
 class Letter(NamedTuple):
@@ -22,41 +24,46 @@ class Letter(NamedTuple):
 
 class Parcel(NamedTuple):
     message: Message
-    tree: ObjectTree
-    pieces: dict[str, objects.InflatableObject]
+    pieces: Pieces
+
+    @property
+    def tree(self) -> ObjectTree:
+        children = [ObjectTree(object_id=name) for name in self.pieces]
+        return ObjectTree(object_id=self.message.metadata.message_id, children=children)
 
 
-def content_of(letter: Letter, arrays: dict[int, Array]) -> RecordDict:
-    """`arrays` remembers blocks by their identity, so that one which many letters share is hashed once."""
-    for block in letter.blocks.values():
-        if id(block) not in arrays:
-            arrays[id(block)] = Array("uint8", (len(block),), "bytes", block)
-    blocks = ArrayRecord({name: arrays[id(block)] for name, block in letter.blocks.items()})
-    return RecordDict({"head": ConfigRecord({"head": letter.head}), "blocks": blocks})
+def cut_up(letter: Letter, known: dict[int, list[tuple[str, ArrayChunk]]]) -> tuple[RecordDict, Pieces]:
+    """`known` remembers blocks by their identity, so that one which many letters share is hashed once."""
+    blocks, pieces, room = ConfigRecord(), Pieces(), _ENCLOSED_BYTES
+    for name, block in letter.blocks.items():
+        if len(block) <= min(_SMALL_BYTES, room):  # a request of its own would cost more than it does
+            blocks[name], room = block, room - len(block)
+            continue
+        if id(block) not in known:
+            view = memoryview(block)
+            chunks = (ArrayChunk(view[start : start + PIECE_BYTES]) for start in range(0, len(view), PIECE_BYTES))
+            known[id(block)] = [(chunk.object_id, chunk) for chunk in chunks]
+        blocks[name] = [piece for piece, _ in known[id(block)]]
+        pieces.update(known[id(block)])
+    return RecordDict({"head": ConfigRecord({"head": letter.head}), "blocks": blocks}), pieces
 
 
-def cut_up(message: Message) -> Parcel:
-    with objects.no_object_id_recompute():
-        set_message_id(message, message.object_id)
-        return Parcel(message, objects.get_object_tree(message), objects.get_all_nested_objects(message))
+def addressed(message: Message, pieces: Pieces) -> Parcel:
+    set_message_id(message, message.object_id)
+    return Parcel(message, pieces)
 
 
-def piece_names(tree: ObjectTree) -> list[str]:
-    return list(dict.fromkeys(node.object_id for node in objects.iterate_object_tree(tree)))
-
-
-def put_together(name: str, pieces: dict[str, bytes], limit: float) -> Letter:
+def put_together(message: Message, pieces: Mapping[str, bytes], limit: float) -> Letter:
     """Raises ValueError for anything but a letter of at most about `limit` bytes."""
     try:
-        # An array may list one piece many times, so its size is known only from that list.
-        arrays = (piece for piece in pieces.values() if objects.get_object_type_from_object_content(piece) == "Array")
-        listed = (json.loads(objects.get_object_body(piece, Array))["arraychunk_ids"] for piece in arrays)
-        if sum(max(len(chunks) - 1, 0) for chunks in listed) * PIECE_BYTES > limit:
-            raise ValueError("it is too large")
-        message = inflate_object_from_contents(name, dict(pieces))
-        assert isinstance(message, Message)
-        head, blocks = message.content.config_records["head"]["head"], message.content.array_records["blocks"]
-        assert isinstance(head, bytes)
-        return Letter(head, {key: array.data for key, array in blocks.items()})
-    except Exception as error:  # Flower's parser has no fixed set of errors
-        raise ValueError(f"it is no message of fedsim's ({type(error).__name__})") from error
+        head, listed = message.content.config_records["head"]["head"], message.content.config_records["blocks"]
+        named = {name: list(map(str, block)) for name, block in listed.items() if isinstance(block, list)}
+        # A block may list one piece many times, so the bytes that arrived say nothing of its size.
+        if not isinstance(head, bytes) or sum(len(pieces[piece]) for own in named.values() for piece in own) > limit:
+            raise ValueError
+        blocks = {
+            name: b"".join(get_object_body(pieces[piece], ArrayChunk) for piece in own) for name, own in named.items()
+        }
+    except (ValueError, KeyError) as error:
+        raise ValueError("it is too large, or no message of fedsim's") from error
+    return Letter(head, blocks | {name: block for name, block in listed.items() if isinstance(block, bytes)})

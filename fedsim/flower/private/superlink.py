@@ -11,11 +11,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import anyio.to_thread
 import uvicorn
-from flwr.app import Array, Message
-from flwr.app.message import remove_content_from_message
+from flwr.app import Message
 from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID
 from flwr.proto.message_pb2 import ObjectTree
 from flwr.server.superlink.linkstate.in_memory_linkstate import InMemoryLinkState
@@ -28,16 +28,19 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fedsim.flower.private import server_identity
-from fedsim.flower.private.letters import PIECE_BYTES, Letter, content_of, cut_up, piece_names, put_together
+from fedsim.flower.private.letters import PIECE_BYTES, Letter, addressed, cut_up, put_together
 
 Keys = Callable[[], Mapping[bytes, str]]
 """The site of each public key that is admitted at this moment."""
 
 _ROUTES = {
     f"/v1/fleet/{name}"
-    for name in ("activate-node", "send-node-heartbeat", "pull-messages", "push-messages", "pull-object", "push-object")
+    for name in (
+        *("activate-node", "send-node-heartbeat", "deactivate-node"),
+        *("pull-messages", "push-messages", "pull-object", "push-object"),
+    )
 }
-_LARGEST_REQUEST = PIECE_BYTES + 1024**2
+_LARGEST_REQUEST = 4 * PIECE_BYTES
 _HELD_SECONDS = 10.0
 _LIFETIME = 365 * 24 * 3600.0
 _THREADS = 1000
@@ -50,8 +53,8 @@ class _Post:
     instruction: Message
     limit: float
     is_fetched: bool = False
-    reply: str = ""
-    """The name of a reply that has begun to arrive."""
+    reply: Message | None = None
+    """Its pieces may still be on their way."""
     session: str = ""
     pieces: list[str] = field(default_factory=list)
     received: int = 0
@@ -90,6 +93,10 @@ class _State(InMemoryLinkState):
     def activate_node(self, node_id: int, heartbeat_interval: float) -> bool:
         return True
 
+    def deactivate_node(self, node_id: int) -> bool:
+        self.heard[node_id] = -math.inf
+        return True
+
     def acknowledge_node_heartbeat(self, node_id: int, heartbeat_interval: float) -> bool:
         self.heard[node_id] = time.monotonic()
         return True
@@ -116,14 +123,19 @@ class _State(InMemoryLinkState):
         with self.changed:
             post, name = self.posts.get(message.metadata.src_node_id), message.metadata.message_id
             is_wanted = post and post.instruction.metadata.message_id == message.metadata.reply_to_message_id
-            if not post or not is_wanted or object_tree.object_id != name:
+            is_flat = object_tree.object_id == name and not any(child.children for child in object_tree.children)
+            if not (post and is_wanted and is_flat):
                 self._cleanup_push_session(session_id, cleanup_messages=False)
                 return False, []
-            if post.reply != name:  # the same name again continues an upload that broke off
+            if (
+                not post.reply or post.reply.metadata.message_id != name
+            ):  # the same name again continues an upload that broke off
                 self.drop_reply(post)
             missing = self.preregister_object_tree(object_tree, session_id)
-            post.reply, post.session, post.pieces = name, session_id, piece_names(object_tree)
-            return True, missing
+            post.reply, post.session = message, session_id
+            post.pieces = [child.object_id for child in object_tree.children]
+            self.changed.notify_all()
+            return True, [piece for piece in missing if piece != name]
 
     def store_object(self, run_id: int, session_id: str, object_id: str, object_content: bytes) -> bool:
         with self.changed:
@@ -141,8 +153,9 @@ class _State(InMemoryLinkState):
 
     def drop_reply(self, post: _Post) -> None:
         self._cleanup_push_session(post.session, cleanup_messages=False)
-        self.object_store.delete(post.reply)
-        post.reply, post.session, post.pieces, post.received = "", "", [], 0
+        if post.reply:
+            self.object_store.delete(post.reply.metadata.message_id)
+        post.reply, post.session, post.pieces, post.received = None, "", [], 0
 
 
 class SuperLink:
@@ -152,16 +165,16 @@ class SuperLink:
         self._state = _State(keys)
 
     def post(self, letters: Mapping[str, Letter], reply_limit: float) -> None:
-        state, arrays = self._state, dict[int, Array]()
+        state, known = self._state, dict[int, Any]()
         for site, letter in letters.items():
             self.withdraw(site)
+            content, pieces = cut_up(letter, known)
             with server_identity(state.run_id):
-                message = Message(content_of(letter, arrays), state.node_of(site), "query", ttl=_LIFETIME)
-            parcel = cut_up(message)
+                parcel = addressed(Message(content, state.node_of(site), "query", ttl=_LIFETIME), pieces)
             with state.changed:
-                for name in state.object_store.preregister(state.run_id, parcel.tree):
-                    state.object_store.put(name, parcel.pieces[name].deflate())
-                state.posts[state.node_of(site)] = _Post(remove_content_from_message(message), reply_limit)
+                for name in pieces.keys() & state.object_store.preregister(state.run_id, parcel.tree):
+                    state.object_store.put(name, pieces[name].deflate())
+                state.posts[state.node_of(site)] = _Post(parcel.message, reply_limit)
                 state.changed.notify_all()
 
     def wait(self, sites: list[str], seconds: float) -> list[str]:
@@ -176,12 +189,12 @@ class SuperLink:
         state = self._state
         with state.changed:
             post = state.posts[state.node_of(site)]
-            name, is_too_large = post.reply, post.received > post.limit
+            reply, is_too_large = post.reply, post.received > post.limit
             pieces = {piece: state.object_store.get(piece) or b"" for piece in post.pieces}
             self.withdraw(site)
-        if is_too_large:
+        if is_too_large or not reply:
             raise ValueError(f"it is larger than the limit of {post.limit:,.0f} bytes")
-        return put_together(name, pieces, post.limit)
+        return put_together(reply, pieces, post.limit)
 
     def withdraw(self, site: str) -> None:
         with self._state.changed:
@@ -189,9 +202,12 @@ class SuperLink:
                 self._state.drop_reply(post)
                 self._state.object_store.delete(post.instruction.metadata.message_id)
 
-    def silence(self, site: str) -> float:
-        """The seconds since a site was last heard."""
-        return time.monotonic() - self._state.heard.get(self._state.node_of(site), -math.inf)
+    def silence(self, site: str) -> float | None:
+        """The seconds since a site was last heard: infinite if it has left or is revoked, and None if it never was."""
+        if site not in self._state.keys().values():
+            return math.inf
+        heard = self._state.heard.get(self._state.node_of(site))
+        return None if heard is None else time.monotonic() - heard
 
     def is_working(self, site: str) -> bool:
         post = self._state.posts.get(self._state.node_of(site))

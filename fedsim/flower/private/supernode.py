@@ -6,14 +6,14 @@ The loop of the `flower-supernode` program is left out, because it fetches code 
 import math
 import ssl
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 from flwr.app import Message
-from flwr.app.message import remove_content_from_message
 from flwr.common.constant import HEARTBEAT_MIN_INTERVAL, SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
 from flwr.common.serde import message_from_proto, message_to_proto
-from flwr.proto.fleet_pb2 import ActivateNodeRequest, PullMessagesRequest, PushMessagesRequest
+from flwr.proto.fleet_pb2 import ActivateNodeRequest, DeactivateNodeRequest, PullMessagesRequest, PushMessagesRequest
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.message_pb2 import PullObjectRequest, PushObjectRequest
 from flwr.proto.node_pb2 import Node
@@ -21,7 +21,7 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from fedsim.flower.private.letters import Letter, Parcel, content_of, cut_up, piece_names, put_together
+from fedsim.flower.private.letters import Letter, Parcel, addressed, cut_up, put_together
 
 FAST_SECONDS, SLOW_SECONDS = SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
 """How far a node's clock may be from the server's."""
@@ -43,6 +43,10 @@ class SuperNode:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+        if self._node.node_id:  # so that a quorum does not wait for it
+            self._fleet._client.timeout = httpx.Timeout(2)
+            with suppress(httpx.HTTPError):
+                self._fleet.DeactivateNode(DeactivateNodeRequest(node_id=self._node.node_id))
         self._fleet.close()
 
     def activate(self) -> None:
@@ -59,7 +63,8 @@ class SuperNode:
         response = self._fleet.PullMessages(PullMessagesRequest(node=self._node))
         if not response.messages_list:
             return None
-        message, names = message_from_proto(response.messages_list[0]), piece_names(response.message_object_trees[0])
+        message = message_from_proto(response.messages_list[0])
+        names = [child.object_id for child in response.message_object_trees[0].children]
         pieces = self._pieces = {name: self._pieces[name] for name in names if name in self._pieces}
 
         def fetch(name: str) -> bool:
@@ -70,14 +75,15 @@ class SuperNode:
 
         if not all(self._threads.map(fetch, [name for name in names if name not in pieces])):
             return None  # the server has withdrawn it
-        return message, put_together(message.metadata.message_id, pieces, math.inf)
+        return message, put_together(message, pieces, math.inf)
 
     def wrap(self, reply: Letter, instruction: Message) -> Parcel:
-        return cut_up(Message(content_of(reply, {}), reply_to=instruction))
+        content, pieces = cut_up(reply, {})
+        return addressed(Message(content, reply_to=instruction), pieces)
 
     def send(self, parcel: Parcel) -> bool:
         """Whether the server has the whole reply, or wants no more of it."""
-        envelope = message_to_proto(remove_content_from_message(parcel.message))
+        envelope = message_to_proto(parcel.message)
         response = self._fleet.PushMessages(
             PushMessagesRequest(node=self._node, messages_list=[envelope], message_object_trees=[parcel.tree])
         )
