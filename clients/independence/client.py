@@ -9,12 +9,12 @@ import torch
 from fedsim.base.client import Client
 from fedsim.clients.independence.baselines import fisher_term, kernel_products, pooled_spearman
 from fedsim.clients.independence.moments import SELECTING, SHARED_MOMENTS, site_moments
-from fedsim.clients.independence.sample import KEY_PURPOSE, Floats, Prepared, Variable, prepare
+from fedsim.clients.independence.sample import Floats, Prepared, Variable, prepare
 from fedsim.data.rows import ClientData
 from fedsim.exchange.messages import Reply
 from fedsim.parts import Parts
 
-PLAN, PLACE, SHARES = "plan", "place", "shares"
+PLAN, KEY, PLACE, SHARES = "plan", "key", "place", "shares"
 """The parts of an instruction. Without `shares`, the site's weight in each test, it asks for a selection."""
 SELECTION, SUMMARY, ROWS, STANDING = "selection", "summary", "rows", "standing"
 """The parts of a reply."""
@@ -46,9 +46,8 @@ class IndependenceClient(Client):
     default_model = "none"
 
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
-        plan, table = instruction[PLAN], data.train.x.numpy()
-        # Kept, because a second round must test the very rows that the first did not select on.
-        key = state.setdefault("key", int(data.rng(KEY_PURPOSE).integers(2**63)))
+        # The key is sent, not kept: a site that lost it between rounds would test rows that it had selected on.
+        plan, key, table = instruction[PLAN], instruction[KEY], data.train.x.numpy()
         parts = blank_reply(plan, is_selecting=SHARES not in instruction)
         arrays = {name: tensor.numpy() for name, tensor in parts.items()}
         for number, test in enumerate(plan["tests"]):

@@ -14,8 +14,11 @@ Indices = NDArray[np.int64]
 
 FEWEST_ROWS = 20
 MOST_CATEGORIES = 50
-KEY_PURPOSE = "independence"
-"""A site draws one key under this purpose in round 1, and all its other draws follow from the key."""
+
+
+def site_key(seed: int, site: str) -> int:
+    """All of a site's draws follow from it. It is the same in every round, so that M and ML split the rows once."""
+    return int(stream(seed, "independence", site, 1).integers(2**63))
 
 
 class Standing(IntEnum):
@@ -26,7 +29,8 @@ class Standing(IntEnum):
     TOO_SMALL = 2
     TOO_SMALL_TO_SPLIT = 3
     THIN_STRATA = 4
-    CONSTANT = 5
+    CONSTANT_ONCE_SPLIT = 5
+    CONSTANT = 6
 
 
 def reason(standing: int, columns: Sequence[str]) -> str:
@@ -37,6 +41,7 @@ def reason(standing: int, columns: Sequence[str]) -> str:
         Standing.TOO_SMALL: f"it has under {FEWEST_ROWS} complete rows",
         Standing.TOO_SMALL_TO_SPLIT: f"it has under {FEWEST_ROWS} rows to select on, or under {FEWEST_ROWS} to test",
         Standing.THIN_STRATA: f"it has under {FEWEST_ROWS} rows in strata where both x and y vary",
+        Standing.CONSTANT_ONCE_SPLIT: "x or y is constant in the rows to select on, or in those to test",
     }[Standing(standing)]
 
 
@@ -110,18 +115,16 @@ def prepare(x: Variable, y: Variable, given: Floats, selection: float, key: int)
     missing, parts = len(given) - len(sample), [sample]
     if len(sample) < FEWEST_ROWS:
         return Prepared(Standing.TOO_SMALL, missing)
+    if (is_constant := np.hstack([(side.values == side.values[0]).all(axis=0) for side in (sample.x, sample.y)])).any():
+        return Prepared(Standing.CONSTANT + int(is_constant.argmax()), missing)
     if selection:
         shuffled, count = stream(key, "split").permutation(len(sample)), round(selection * len(sample))
         parts = [sample.take(shuffled[count:]), sample.take(shuffled[:count])]
     if min(map(len, parts)) < FEWEST_ROWS:
         return Prepared(Standing.TOO_SMALL_TO_SPLIT, missing)
-    for part in parts:
-        columns = np.hstack([part.x.values, part.y.values])
-        if (is_constant := (columns == columns[0]).all(axis=0)).any():
-            return Prepared(Standing.CONSTANT + int(is_constant.argmax()), missing)
     parts = [part.informative() for part in parts]
     if min(map(len, parts)) < FEWEST_ROWS:
-        return Prepared(Standing.THIN_STRATA, missing)
+        return Prepared(Standing.THIN_STRATA if given.size else Standing.CONSTANT_ONCE_SPLIT, missing)
     return Prepared(Standing.USED, missing, *parts)
 
 

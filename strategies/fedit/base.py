@@ -12,9 +12,9 @@ import torch
 from pydantic import Field
 
 from fedsim.base.strategy import Strategy
-from fedsim.clients.independence.client import PLACE, PLAN, ROWS, SHARES, STANDING, SUMMARY, blank_reply
+from fedsim.clients.independence.client import KEY, PLACE, PLAN, ROWS, SHARES, STANDING, SUMMARY, blank_reply
 from fedsim.clients.independence.moments import Basis
-from fedsim.clients.independence.sample import Floats, Standing
+from fedsim.clients.independence.sample import Floats, Standing, site_key
 from fedsim.data.rows import ClientData
 from fedsim.errors import InputError, SettingError
 from fedsim.exchange.messages import Part
@@ -35,6 +35,7 @@ _MOST_SHUFFLES = 20_000_000
 _NAMED_AT_MOST = 5
 _REMEDIES = {
     Standing.TOO_SMALL_TO_SPLIT: "Use variant S, which does not split the rows, or change strategy.selection.",
+    Standing.CONSTANT_ONCE_SPLIT: "Use variant S, which does not split the rows.",
     Standing.THIN_STRATA: "A stratum is one exact value of the given columns, so give fewer, or group their values.",
 }
 
@@ -104,8 +105,8 @@ class IndependenceTest(Strategy):
             logger.warning("%s", reporting.passed_over(question))
 
     def instruct(self, round: Round, client: str) -> Parts:
-        place = self.places[client]
-        return {PLAN: self.plan, PLACE: place, SHARES: torch.tensor(self.weights[:, place])}
+        place, key = self.places[client], site_key(round.seed, client)
+        return {PLAN: self.plan, KEY: key, PLACE: place, SHARES: torch.tensor(self.weights[:, place])}
 
     def instruct_evaluation(self, round: Round, client: str) -> Parts:
         return {}

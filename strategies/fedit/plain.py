@@ -16,8 +16,7 @@ from fedsim.clients.independence.moments import (
     permutation_p,
     site_moments,
 )
-from fedsim.clients.independence.sample import KEY_PURPOSE, Floats, Prepared, Variable, prepare, reason
-from fedsim.randomness import stream
+from fedsim.clients.independence.sample import Floats, Prepared, Variable, prepare, reason, site_key
 from fedsim.strategies.fedit.weighting import MOST_SITES_FOR_M, Variant, choose_weights, too_many_for_m
 
 NanPolicy = Literal["raise", "omit"]
@@ -65,7 +64,7 @@ def independence_test(
     if variant == "M" and len(named) > MOST_SITES_FOR_M:
         raise ValueError(too_many_for_m(len(named)))
 
-    keys = {str(name): int(stream(int(seed), KEY_PURPOSE, str(name), 1).integers(2**63)) for name, _ in named}
+    keys = {str(name): site_key(int(seed), str(name)) for name, _ in named}
     prepared: dict[str, Prepared] = {}
     left_out = {}
     for (name, key), (_, arrays) in zip(keys.items(), named, strict=True):

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from fedsim.clients.independence.client import PLAN, SELECTION, blank_reply
+from fedsim.clients.independence.client import KEY, PLAN, SELECTION, blank_reply
 from fedsim.clients.independence.moments import SHARED_MOMENTS, correlation, permutation_p
 from fedsim.clients.independence.sample import Floats
 from fedsim.errors import SettingError
@@ -61,7 +61,8 @@ class FedIT(PermutationTest):
         return self.cohort or super().select(round)
 
     def instruct(self, round: Round, client: str) -> Parts:
-        return {PLAN: self.plan} if self.is_selecting else super().instruct(round, client)
+        parts = super().instruct(round, client)
+        return {name: parts[name] for name in (PLAN, KEY)} if self.is_selecting else parts
 
     def expects(self, round: Round) -> dict[str, Part]:
         if self.is_selecting:

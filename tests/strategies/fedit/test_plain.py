@@ -10,8 +10,9 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
-from fedsim.clients.independence.sample import KEY_PURPOSE
+from fedsim.clients.independence.sample import site_key
 from fedsim.randomness import stream
 from fedsim.strategies.fedit import independence_test
 
@@ -49,6 +50,18 @@ def confounded(rng):
 @pytest.mark.slow
 def test_level_within_strata():
     assert 8 <= BENCH["rejections"](confounded, BENCH["fedit"], 400) <= 35
+
+
+def test_the_observed_statistic_takes_every_place_among_the_shuffles_equally_often():
+    """The whole law of p, not one tail, on small sorted sites with ties and a vector."""
+
+    def place(seed):
+        rng = np.random.default_rng(seed)
+        x, y = rng.integers(4, size=(24, 2)), rng.integers(3, size=24)
+        order = np.lexsort((y, *x.T))
+        return round(5 * independence_test([(x[order], y[order])], permutations=4, seed=seed).pvalue) - 1
+
+    assert stats.chisquare(np.bincount([place(seed) for seed in range(1000)], minlength=5)).pvalue > 0.01
 
 
 def test_pooling_rejects_the_shifted_null():
@@ -93,8 +106,7 @@ def test_the_weights_depend_on_the_selection_rows_alone(variant):
     sites = [noise(150, seed) for seed in range(3)]
     before = independence_test(sites, variant=variant)
     for name, (x, y) in enumerate(sites):
-        key = int(stream(0, KEY_PURPOSE, str(name), 1).integers(2**63))
-        tested = stream(key, "split").permutation(150)[30:]
+        tested = stream(site_key(0, str(name)), "split").permutation(150)[30:]
         y[tested] = x[tested]
     after = independence_test(sites, variant=variant)
     assert after.weights == before.weights
@@ -162,6 +174,7 @@ def test_unfit_sites_are_left_out_and_named():
         ([(np.arange(30), np.arange(31))], {}, r"site 0: the lengths differ \(x has 30, y has 31"),
         ([noise(90)], {"variant": "ML"}, "no site remains.*under 20 rows to select on"),
         ([(np.arange(30), np.ones(30))], {}, "no site remains.*y is constant"),
+        ([(np.arange(100) == 0, np.arange(100))], {"variant": "M"}, "x or y is constant in the rows to select on"),
         ([(*noise(), np.arange(100))], {}, "no site remains.*strata"),
         ([([], [])], {}, "no site remains.*under 20 complete rows"),
         ([noise()] * 13, {"variant": "M"}, "at most 12, not 13"),

@@ -156,6 +156,15 @@ def test_a_site_that_fails_is_left_out_of_every_shuffle(survey, variant, round):
         assert finished.metrics["p_value"] == direct(others, "age", "shoe", variant=variant).pvalue
 
 
+def test_a_site_that_forgets_all_between_the_rounds_still_tests_only_its_other_rows(survey):
+    class Forgetful(IndependenceClient):
+        def work(self, instruction, state, data):
+            return super().work(instruction, {}, data)
+
+    finished = run(client=Forgetful, strategy={"variant": "ML", "y": "shoe"})
+    assert finished.metrics["statistic"] == pytest.approx(direct(survey, "age", "shoe", variant="ML").statistic)
+
+
 def test_a_run_resumes_between_selecting_and_testing():
     halfway = run("out", rounds=1, strategy={"variant": "ML"})
     assert not halfway.metrics
@@ -224,6 +233,7 @@ def test_the_shipped_scenario_shows_both_findings():
     ("within", "pooled_rejects", "rejects", "verdict"),
     [
         ((0.4, 0.001), False, True, pooling.HIDDEN),
+        ((0.0, 0.9), False, True, pooling.NO_TREND),
         ((0.0, 0.9), False, False, pooling.AGREES),
         ((0.1, 0.3), True, False, pooling.MADE),
         ((0.1, 0.01), True, False, pooling.MISSED),
@@ -233,7 +243,15 @@ def test_the_shipped_scenario_shows_both_findings():
     ],
 )
 def test_pooling_is_blamed_only_for_its_own_faults(within, pooled_rejects, rejects, verdict):
-    assert pooling.verdict(Spearman(0.6, 0.0), Spearman(*within), pooled_rejects, rejects, 0.05) == verdict
+    trends = pooling.Trends(Spearman(0.6, 0.0), Spearman(*within), [Spearman(*within), None])
+    assert pooling.verdict(trends, pooled_rejects, rejects, 0.05) == verdict
+
+
+def test_pooling_hides_opposite_trends_and_is_not_blamed_for_a_parabola():
+    x, sign = np.tile(np.linspace(-1, 1, 41).round(2), 2), np.repeat([1, -1], 41)
+    pd.DataFrame({"clinic": sign, "age": x, "opposite": sign * x, "bowl": x**2}).to_csv("survey.csv", index=False)
+    assert "Hidden by pooling: age and opposite" in said(run(strategy={"y": "opposite"}))
+    assert "No clear trend for Spearman to see: age and bowl" in said(run(strategy={"y": "bowl"}))
 
 
 def test_the_report_concludes_and_keeps_names_as_text(survey):
