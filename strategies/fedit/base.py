@@ -95,6 +95,8 @@ class IndependenceTest(Strategy):
     def setup(self, round: Round) -> None:
         if round.model is None:
             raise ValueError("it needs the table's column names, which only a fedsim scenario gives")
+        if round.model.names:
+            raise SettingError("model", "a test of independence trains no model. Remove it, or make it none.")
         question = self.question = ask(round.model.preparation, self.x, self.y, self.given, self.columns)
         self.places = {client: place for place, client in enumerate(round.clients)}
         self.plan: dict[str, Any] = {name: getattr(question, name) for name in ("tests", "given", "categories")}

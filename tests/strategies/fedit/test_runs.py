@@ -295,6 +295,7 @@ def test_an_arrays_columns_are_numbered():
         ({"strategy.permutations": 10**8}, "over the limit of 20,000,000"),
         ({"strategy.alpha": 1e-320} | SCREENING, r"strategy\.alpha"),
         ({"strategy.variant": "M", "partition": {"name": "iid", "clients": 13}}, "at most 12, not 13"),
+        ({"model": "mlp"}, "model: a test of independence trains no model"),
         ({"strategy.columns": "age"} | SCREENING, "there are 0 pairs"),
         ({"data": {"task": "classification", "label": "sex"}}, r"data\.task: a test of independence has no label"),
         ({"strategy": {"variant": "M", "selection": 0.05}}, "no site remains.*20 rows to select on.*Use variant S"),
