@@ -12,9 +12,9 @@ import torch
 from pydantic import Field
 
 from fedsim.base.strategy import Strategy
-from fedsim.clients.independence.client import PLACE, PLAN, ROWS, SHARES, STANDING, SUMMARY, blank_reply
+from fedsim.clients.independence.client import KEY, PLACE, PLAN, ROWS, SHARES, STANDING, SUMMARY, blank_reply
 from fedsim.clients.independence.moments import Basis
-from fedsim.clients.independence.sample import Floats, Standing
+from fedsim.clients.independence.sample import Floats, Standing, site_key
 from fedsim.data.rows import ClientData
 from fedsim.errors import InputError, SettingError
 from fedsim.exchange.messages import Part
@@ -35,6 +35,7 @@ _MOST_SHUFFLES = 20_000_000
 _NAMED_AT_MOST = 5
 _REMEDIES = {
     Standing.TOO_SMALL_TO_SPLIT: "Use variant S, which does not split the rows, or change strategy.selection.",
+    Standing.CONSTANT_ONCE_SPLIT: "Use variant S, which does not split the rows.",
     Standing.THIN_STRATA: "A stratum is one exact value of the given columns, so give fewer, or group their values.",
 }
 
@@ -94,6 +95,8 @@ class IndependenceTest(Strategy):
     def setup(self, round: Round) -> None:
         if round.model is None:
             raise ValueError("it needs the table's column names, which only a fedsim scenario gives")
+        if round.model.names:
+            raise SettingError("model", "a test of independence trains no model. Remove it, or make it none.")
         question = self.question = ask(round.model.preparation, self.x, self.y, self.given, self.columns)
         self.places = {client: place for place, client in enumerate(round.clients)}
         self.plan: dict[str, Any] = {name: getattr(question, name) for name in ("tests", "given", "categories")}
@@ -104,8 +107,8 @@ class IndependenceTest(Strategy):
             logger.warning("%s", reporting.passed_over(question))
 
     def instruct(self, round: Round, client: str) -> Parts:
-        place = self.places[client]
-        return {PLAN: self.plan, PLACE: place, SHARES: torch.tensor(self.weights[:, place])}
+        place, key = self.places[client], site_key(round.seed, client)
+        return {PLAN: self.plan, KEY: key, PLACE: place, SHARES: torch.tensor(self.weights[:, place])}
 
     def instruct_evaluation(self, round: Round, client: str) -> Parts:
         return {}
