@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsim.base.scoring import Scores, with_validation
+from fedsim.base.scoring import Scores, score_sides
 from fedsim.data.rows import ClientData, Rows
 from fedsim.data.tokens import RESPONSE
 from fedsim.errors import blaming
@@ -91,9 +91,7 @@ class Client:
         """This client's figures on its test and validation rows. Changes to `state` are not kept."""
         if not self.model.names:
             return {}
-        weights = self.begin(instruction, state)
-        test = self.score(weights, data.test)
-        return with_validation(test, self.score(weights, data.validation)) if data.validation else test
+        return score_sides(self.score, self.begin(instruction, state), data.test, data.validation)
 
     @torch.no_grad()
     def score(self, weights: Weights, rows: Rows) -> dict[str, float]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from fedsim.errors import CODE_FAILURES, InputError, RunError, brief, describe
-from fedsim.exchange.messages import FIGURES, STATISTICS, Exchange, Part
+from fedsim.exchange.messages import Exchange, Part, expected_figures
 from fedsim.exchange.round import Round
 from fedsim.exchange.tally import Tally
 from fedsim.exchange.updates import Updates
@@ -54,8 +54,7 @@ def plan_training(strategy: "Strategy", round: Round) -> Exchange:
 def plan_evaluation(strategy: "Strategy", round: Round, statistics: Weights | None = None) -> Exchange:
     with calling(strategy, "instruct_evaluation", round):
         instructions = {client: _checked(strategy.instruct_evaluation(round, client)) for client in round.clients}
-    summed = {STATISTICS: Part(statistics, "sum", weighted=False)} if statistics else {}
-    return Exchange("evaluate", round, instructions, {FIGURES: Part()} | summed)
+    return Exchange("evaluate", round, instructions, expected_figures(statistics))
 
 
 def describe_client(strategy: "Strategy", round: Round, client: str) -> dict[str, Any]:

@@ -1,5 +1,8 @@
 """Figures that carry the sums they were computed from."""
 
+from collections.abc import Callable
+
+from fedsim.data.rows import Rows
 from fedsim.parts import Weights
 from fedsim.tasks import Statistics, Task
 
@@ -27,6 +30,13 @@ def with_validation(test: dict[str, float], validation: dict[str, float]) -> dic
     scores = Scores(both)
     scores.statistics = test.statistics | {VALIDATION + name: value for name, value in validation.statistics.items()}
     return scores
+
+
+def score_sides(
+    score: Callable[[Weights, Rows], dict[str, float]], weights: Weights, test: Rows, validation: Rows
+) -> dict[str, float]:
+    figures = score(weights, test)
+    return with_validation(figures, score(weights, validation)) if validation else figures
 
 
 def blank_statistics(task: Task) -> Weights:

@@ -106,7 +106,8 @@ class Connection:
                 cause = f"it answered with HTTP status {error.response.status_code}"
             except (httpx.HTTPError, ValueError) as error:
                 self._refuse_if_untrusted(error)
-                cause = f"{'the proxy says ' * isinstance(error, httpx.ProxyError)}{str(error).rstrip('.') or type(error).__name__}"
+                cause = str(error).rstrip(".") or type(error).__name__
+                cause = f"the proxy says {cause}" if isinstance(error, httpx.ProxyError) else cause
             problem = (
                 f"the server at {self._kit.address} cannot be reached: {cause}. Check that `fedsim deploy server` "
                 "runs, and that a firewall or HTTPS_PROXY lets this machine through."

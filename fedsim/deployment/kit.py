@@ -88,7 +88,7 @@ class Kit:
         return document
 
     def admitted(self) -> dict[bytes, str]:
-        """A server's sites, by public key. It is read anew whenever the folder changes, so a revocation counts at once."""
+        """A server's sites, by public key. It follows the folder, so a revocation counts at once."""
         try:
             folder = self.path / ADMITTED
             return _read_keys(folder, folder.stat().st_mtime_ns, int(time.monotonic()))

@@ -61,8 +61,8 @@ def _simulated_columns(document: Document, settings: Settings) -> list[str]:
         return []
 
 
-def pack(document: Document, settings: Settings, sites: int) -> Packed:
-    """Raises SettingError for a scenario that only a simulation can run."""
+def pack(document: Document, settings: Settings, sites: int, is_local: bool = False) -> Packed:
+    """Raises SettingError for what only a simulation can run. Local kits share folders, which may be large."""
     values = {key: value for key, value in document.values.items() if key not in _SIMULATED and value is not None}
     blocks, code = resolve_code(document)
     if isinstance(cohort := settings.clients_per_round, int) and cohort > sites:
@@ -78,9 +78,10 @@ def pack(document: Document, settings: Settings, sites: int) -> Packed:
         if name.startswith(("<", "__main__")) or "<locals>" in name:
             raise SettingError(key, "another machine cannot load it from this program. Name it as ./file.py:Name.")
         _replace_paths(block, paths.add)
+    paths = {path for path in paths if not (is_local and path.is_dir())}
     root = _common_folder(paths)
     names = {path: (FILES / path.relative_to(root)).as_posix() for path in sorted(paths)}
-    values |= _replace_paths(blocks, lambda path: f"./{names[path]}")
+    values |= _replace_paths(blocks, lambda path: f"./{names[path]}" if path in names else path)
     return Packed(yaml_text.dump(values).encode(), {name: path for path, name in names.items()})
 
 

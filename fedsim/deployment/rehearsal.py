@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -28,7 +29,7 @@ from fedsim.scenario.document import Document
 from fedsim.store.identity import Identity
 
 RESULTS = "sites"
-_STATES = "checkpoint/sites"
+_KITS, _STATES = "checkpoint/kits", "checkpoint/sites"
 _PROCESSES = 3
 _RUN = "0"
 
@@ -51,7 +52,7 @@ class Rehearsal(Server):
                 )
             resolved = federation.identity.settings  # from here on it describes the rows, and not their census
             # The sites take the rest from the resolved scenario, so that no default can differ from the server's.
-            self._packed = pack(Document(dict(resolved), folder=document.folder), federation.settings, count)
+            self._packed = pack(Document(dict(resolved), folder=document.folder), federation.settings, count, True)
         federation.partition = _census(self._partition)
         return federation
 
@@ -62,7 +63,8 @@ class Rehearsal(Server):
             )
         names, scratch = list(self._partition.clients), Path(self.stack.enter_context(tempfile.TemporaryDirectory()))
         listener = self.stack.enter_context(Address("127.0.0.1", 0).listen())
-        issuing.make_kits(kits := scratch / "kits", self._packed, Address(*listener.getsockname()), names)
+        shutil.rmtree(kits := folder.absolute() / _KITS, ignore_errors=True)  # of an earlier start, on another port
+        issuing.make_kits(kits, self._packed, Address(*listener.getsockname()), names)
         own, source = Kit.open(kits / issuing.SERVER, "server"), _files_to_read(federation)
         if source is None:
             rehearsed_site.deal(self._partition, scratch)

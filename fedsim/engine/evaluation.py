@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from fedsim.base import hooks
-from fedsim.base.scoring import PREFIXES, VALIDATION, blank_statistics, with_validation
+from fedsim.base.scoring import PREFIXES, VALIDATION, blank_statistics, score_sides
 from fedsim.engine.collecting import collect
 from fedsim.engine.federation import Federation
 from fedsim.errors import CODE_FAILURES, RunError, describe
-from fedsim.exchange.messages import FIGURES, STATISTICS
+from fedsim.exchange.messages import FIGURES, SCORE_ONLY, STATISTICS, Exchange, expected_figures
 from fedsim.exchange.round import RESERVED_FIGURES, Round, as_figure
-from fedsim.parts import map_tensors, own
+from fedsim.parts import WEIGHTS, map_tensors, own
 from fedsim.randomness import keyed_globals
 from fedsim.runtimes.sites import Dispatch
 from fedsim.tasks import HIGHER_IS_BETTER, LOWER_IS_BETTER
@@ -34,33 +34,16 @@ class Evaluation:
 
 
 def evaluate(federation: Federation, dispatch: Dispatch, round: Round, each_client: bool) -> Evaluation:
-    task, partition = federation.client.model.task, federation.partition
-    headline = {} if federation.is_personalised or partition.is_remote else _score_global_model(federation, round)
-    is_global = not federation.is_personalised
-    if is_global and not each_client and not (partition.is_remote and round.weights):
+    headline: Figures = {}
+    if round.weights and not federation.is_personalised:
+        is_remote = federation.partition.is_remote
+        headline = _score_at_sites(federation, dispatch, round) if is_remote else _score_here(federation, round)
+    if not each_client and not federation.is_personalised:
         return Evaluation(headline)
-    exchange = hooks.plan_evaluation(federation.strategy, round, blank_statistics(task))
-    tally = collect(exchange, dispatch(exchange), quorum=1)
-    by_client: dict[str, Figures] = tally.each[FIGURES]
-    over_clients: Figures = {}
-    for name in dict.fromkeys(name for client in round.clients for name in by_client.get(client, ())):
-        values = {client: figures[name] for client, figures in by_client.items() if name in figures}
-        rows_of = partition.validation_rows if name.startswith(VALIDATION) else partition.test_rows
-        over_clients |= _over_clients(name, list(values.values()), list(map(rows_of, values)))
-        if federation.is_personalised and name not in RESERVED_FIGURES:
-            headline[name] = over_clients[f"client_{name}"]
-
-    curve, sums = [], tally.sums[STATISTICS]
-    if sums["clients"] == len(by_client):  # every client's figures are the task's own
-        for prefix in PREFIXES:
-            figures = task.figures({name: sums[prefix + name] for name in task.no_statistics()})
-            over_clients |= {f"row_{prefix}{name}": as_figure(value) for name, value in figures.items()}
-        curve = task.curve(sums)
-    if is_global and partition.is_remote and round.weights:  # the sites' test rows together are the test set
-        pooled = {name.removeprefix("row_"): value for name, value in over_clients.items() if name.startswith("row_")}
-        headline = {name: value for name, value in pooled.items() if name not in RESERVED_FIGURES}
-        if not each_client:
-            return Evaluation(headline)
+    exchange = hooks.plan_evaluation(federation.strategy, round, blank_statistics(federation.client.model.task))
+    by_client, over_clients, curve = _ask_clients(federation, dispatch, exchange)
+    if federation.is_personalised:
+        headline = {name: over_clients[f"client_{name}"] for name in _names(by_client) if name not in RESERVED_FIGURES}
     rows = [
         _row_of(
             federation, client, by_client.get(client, {}) | hooks.describe_client(federation.strategy, round, client)
@@ -70,16 +53,46 @@ def evaluate(federation: Federation, dispatch: Dispatch, round: Round, each_clie
     return Evaluation(headline, over_clients, rows, curve)
 
 
-def _score_global_model(federation: Federation, round: Round) -> Figures:
-    if not round.weights:
-        return {}
-    data, score = federation.partition.dataset, federation.client.score
+def _ask_clients(
+    federation: Federation, dispatch: Dispatch, exchange: Exchange
+) -> tuple[dict[str, Figures], Figures, list[dict[str, Any]]]:
+    """Each client's figures, their summaries, and the curve."""
+    task, partition = federation.client.model.task, federation.partition
+    tally = collect(exchange, dispatch(exchange), quorum=1)
+    by_client = {client: tally.each[FIGURES][client] for client in partition.clients if client in tally.examples}
+    over_clients: Figures = {}
+    for name in _names(by_client):
+        values = {client: figures[name] for client, figures in by_client.items() if name in figures}
+        rows_of = partition.validation_rows if name.startswith(VALIDATION) else partition.test_rows
+        over_clients |= _over_clients(name, list(values.values()), list(map(rows_of, values)))
+
+    curve, sums = [], tally.sums[STATISTICS]
+    if sums["clients"] == len(by_client):  # every client's figures are the task's own
+        for prefix in PREFIXES:
+            figures = task.figures({name: sums[prefix + name] for name in task.no_statistics()})
+            over_clients |= {f"row_{prefix}{name}": as_figure(value) for name, value in figures.items()}
+        curve = task.curve(sums)
+    return by_client, over_clients, curve
+
+
+def _names(by_client: dict[str, Figures]) -> list[str]:
+    return list(dict.fromkeys(name for figures in by_client.values() for name in figures))
+
+
+def _score_at_sites(federation: Federation, dispatch: Dispatch, round: Round) -> Figures:
+    """The sites' test rows together are the test set."""
+    instructions = {client: {WEIGHTS: round.weights, SCORE_ONLY: True} for client in round.clients}
+    expected = expected_figures(blank_statistics(federation.client.model.task))
+    _, over_clients, _ = _ask_clients(federation, dispatch, Exchange("evaluate", round, instructions, expected))
+    pooled = {name.removeprefix("row_"): value for name, value in over_clients.items() if name.startswith("row_")}
+    return {name: value for name, value in pooled.items() if name not in RESERVED_FIGURES}
+
+
+def _score_here(federation: Federation, round: Round) -> Figures:
+    data = federation.partition.dataset
     try:
         with keyed_globals(round.seed, "score", round=round.number):
-            weights = map_tensors(own, round.weights)
-            figures = with_validation(
-                score(weights, data.test), score(weights, data.validation) if data.validation else {}
-            )
+            figures = score_sides(federation.client.score, map_tensors(own, round.weights), data.test, data.validation)
         return {name: as_figure(value) for name, value in figures.items() if name not in RESERVED_FIGURES}
     except CODE_FAILURES as error:
         raise RunError(f"round {round.number}: scoring the global model failed: {describe(error)}") from error

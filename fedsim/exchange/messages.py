@@ -17,6 +17,8 @@ Reading = Literal["sum", "each"]
 
 FIGURES, STATISTICS = "figures", "statistics"
 """The parts of a reply to an evaluation."""
+SCORE_ONLY = "fedsim score"
+"""Marks an evaluation of the global model itself, by a server that has no test rows."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,11 @@ class Part:
             raise TypeError("`like` must be a tensor, a dict of tensors, or None for JSON")
         if self.like is None and self.read == "sum":
             raise ValueError("a JSON part cannot be read as a sum")
+
+
+def expected_figures(statistics: Weights | None) -> dict[str, Part]:
+    """The parts of a reply to an evaluation."""
+    return {FIGURES: Part()} | ({STATISTICS: Part(statistics, "sum", weighted=False)} if statistics else {})
 
 
 @dataclass

@@ -5,14 +5,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from fedsim.base.client import Client
-from fedsim.base.scoring import statistics_part
+from fedsim.base.scoring import score_sides, statistics_part
 from fedsim.data.partition import Partition
 from fedsim.data.rows import ClientData
 from fedsim.errors import CODE_FAILURES, describe
-from fedsim.exchange.messages import FIGURES, STATISTICS, Exchange, Failure, Reply, Task
+from fedsim.exchange.messages import FIGURES, SCORE_ONLY, STATISTICS, Exchange, Failure, Reply, Task
 from fedsim.exchange.round import as_figure
 from fedsim.exchange.tally import Tally
-from fedsim.parts import Parts, copy_parts
+from fedsim.parts import WEIGHTS, Parts, copy_parts
 from fedsim.runtimes.plan import Plan
 from fedsim.store.client_states import EMPTY, ClientStates
 from fedsim.store.codec import Snapshot
@@ -55,7 +55,10 @@ def perform(
                 return client.work(instruction, state, data), snapshot_state(state)
             if task == "query":
                 return Reply(client.answer(instruction, state, data), examples=1), None
-            figures = client.evaluate(instruction, state, data)
+            if SCORE_ONLY in instruction:
+                figures = score_sides(client.score, instruction[WEIGHTS], data.test, data.validation)
+            else:
+                figures = client.evaluate(instruction, state, data)
         numbers = {name: as_figure(value) for name, value in figures.items()}
         return Reply({FIGURES: numbers, STATISTICS: statistics_part(client.model.task, figures)}, examples=1), None
     except CODE_FAILURES as error:

@@ -126,7 +126,13 @@ class Run:
     @cached_property
     def model(self) -> nn.Module | None:
         """The global model in evaluation mode. For a model of the user's own, this runs their file."""
-        return self.build_model().module.eval() if self.weights else None
+        model = self.build_model() if self.weights else None
+        if model and model.packaged and self.weights.keys() != model.initial_weights().keys():
+            raise InputError(
+                f"{self.path}: this site's model is more than one adapter. Use fedsim.predict, or load "
+                f"{model.packaged.output}/."
+            )
+        return model.module.eval() if model else None
 
     def build_model(self) -> Model:
         """The run's network, with the global weights if there are any."""
@@ -141,7 +147,8 @@ class Run:
         shapes = [
             {name: tensor.shape for name, tensor in own.items()} for own in (model.initial_weights(), self.weights)
         ]
-        if self.weights and shapes[0] != shapes[1]:
+        # A site's pretrained model may mix further adapters with its own.
+        if self.weights and not (shapes[0].items() <= shapes[1].items() if model.packaged else shapes[0] == shapes[1]):
             raise InputError(
                 f"{self.path}: {plugin.code.name} no longer fits the weights. Restore it, or use .weights."
             )

@@ -67,7 +67,7 @@ def test_three_sites_with_their_own_files_give_the_simulations_model():
         running.server()
         assert set(running.codes().values()) == {0}
     assert fedsim.load("deployed").model_sha256 == simulated.model_sha256
-    assert simulated.model_sha256 in log_of("server") and "Sites working: a, b, c." in log_of("server")
+    assert simulated.model_sha256 in log_of("server") and "for a, b, c." in log_of("server")
     assert "This site's results are in kit/runs/" in log_of("a")
 
 
@@ -183,7 +183,7 @@ def test_the_same_across_separate_network_namespaces(monkeypatch):
 
 
 def hospitals(**more):
-    visits(120).query("hospital != 'East'").to_csv("visits.csv", index=False)
+    visits(600).query("hospital != 'East'").to_csv("visits.csv", index=False)
     return by_hospital("visits.csv") | more
 
 
@@ -195,9 +195,9 @@ METHODS = {
     "fedtreelora": lambda: lora_scenario(strategy={"name": "fedtreelora", "warmup": 1, "fixed_c": 2}),
     "xfedalign": lambda: hospitals(strategy="xfedalign", rounds=4),
     "fedit": lambda: {
-        "data": "wine",
-        "partition": {"name": "site", "column": "target"},
-        "strategy": {"name": "fedit", "x": ["alcohol"], "y": ["hue"], "variant": "M"},
+        "data": hospitals()["data"]["source"],
+        "partition": {"name": "site", "column": "hospital"},
+        "strategy": {"name": "fedit", "x": ["age"], "y": ["outcome"], "variant": "M"},
     },
     "klevel": lambda: yaml.safe_load((ROOT / "scenarios/papers/klevel.yaml").read_text()) | {"rounds": 12},
 }
