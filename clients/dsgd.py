@@ -17,7 +17,7 @@ class DsgdClient(Client):
         return mixed
 
     def mix(self, inbox: Inbox, state: Parts) -> None:
-        sent = state.get(MODEL) or self.model.initial_weights()
+        sent = state.get(MODEL) or inbox.start or self.model.initial_weights()
         state[MODEL] = apply_change(sent, inbox.pull_each(MODEL, sent))
 
     def reply(self, trained: Trained, instruction: Parts, state: Parts) -> Parts:

@@ -44,7 +44,8 @@ class TrackingClient(DsgdClient):
         weights = map_tensors(own, start)
         leaves = {name: weights[name].requires_grad_() for name in self.model.parameters}
         self.model.module.eval()
+        size = self.train.micro_batch or (self.train.batch_rows(len(rows)) if self.model.packaged else _ROWS_AT_ONCE)
         with torch.enable_grad():
-            for x, y in zip(rows.x.split(_ROWS_AT_ONCE), rows.y.split(_ROWS_AT_ONCE), strict=True):
+            for x, y in zip(rows.x.split(size), rows.y.split(size), strict=True):
                 (self.loss(weights, Rows(x, y), instruction, state).sum() / len(rows)).backward()
         return {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}

@@ -9,6 +9,8 @@ from fedsim.parts import Parts, Weights, change_dtype
 
 NEIGHBOURS = "neighbours"
 """The part of an instruction that gives each sender's weight."""
+START = "start"
+"""The part of an instruction that gives a node its starting point, until its first reply counts."""
 _FROM = " from neighbour "
 
 
@@ -22,6 +24,7 @@ class Inbox:
 
     def __init__(self, instruction: Parts) -> None:
         self._senders: dict[str, float] = instruction.pop(NEIGHBOURS, {})
+        self.start: Any = instruction.pop(START, None)
         self._mail = {name: instruction.pop(name) for name in list(instruction) if _FROM in name}
 
     def pull(self, part: str, own: Tensor) -> Tensor:
@@ -37,11 +40,11 @@ class Inbox:
         return [self._mail[address(part, sender)] for sender in self._senders]
 
     def _pull(self, theirs: list[Tensor], own: Tensor) -> Tensor:
-        dtype = mixing_dtype(own)
-        if not theirs:
-            return torch.zeros_like(own, dtype=dtype)
-        gaps = torch.stack(theirs).to(dtype).sub_(own.to(dtype)).view(len(theirs), own.numel())
-        return (gaps.new_tensor(list(self._senders.values())) @ gaps).view(own.shape)
+        own = own.to(mixing_dtype(own))
+        total = torch.zeros_like(own)
+        for tensor, weight in zip(theirs, self._senders.values(), strict=True):
+            total.add_(tensor - own, alpha=weight)
+        return total
 
 
 def mixing_dtype(tensor: Tensor) -> torch.dtype:

@@ -1,11 +1,12 @@
 """The relay that stands in for the links of a network with no server."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
 from fedsim.base.strategy import Strategy
-from fedsim.clients.inbox import NEIGHBOURS, address, mixing_dtype
+from fedsim.clients.inbox import NEIGHBOURS, START, address, mixing_dtype
 from fedsim.exchange.round import Round
 from fedsim.exchange.updates import Updates
 from fedsim.exhibits import Exhibit
@@ -23,6 +24,8 @@ class Peers(Strategy):
     uses_topology = True
 
     def setup(self, round: Round) -> None:
+        self.origin: Any = round.weights
+        """What every node starts from."""
         self.inboxes: dict[str, tuple[int, dict[str, float]]] = {}
         """By node, the round that it last replied in, and the weights of its neighbours then."""
         self.messages: dict[tuple[int, str], Parts] = {}
@@ -31,7 +34,9 @@ class Peers(Strategy):
         """What every node holds once it has mixed, along a first axis. It serves the figures, and no node."""
 
     def instruct(self, round: Round, client: str) -> Parts:
-        number, neighbours = self.inboxes.get(client, (0, {}))
+        if client not in self.inboxes:
+            return {START: self.origin}
+        number, neighbours = self.inboxes[client]
         return {NEIGHBOURS: neighbours} | {
             address(name, sender): part for sender in neighbours for name, part in self.messages[number, sender].items()
         }
@@ -52,9 +57,10 @@ class Peers(Strategy):
         return mixing
 
     def start_observing(self, round: Round, start: Weights) -> None:
+        """The rows share their memory until `observe`, because a site runs `setup` too and has no use for them."""
         count = len(round.clients)
         self.observed = {
-            name: tensor.to(mixing_dtype(tensor)).expand(count, *tensor.shape).clone() for name, tensor in start.items()
+            name: tensor.to(mixing_dtype(tensor)).expand(count, *tensor.shape) for name, tensor in start.items()
         }
 
     def observe(self, round: Round, mixing: Mixing, sent: Weights) -> None:
@@ -63,7 +69,8 @@ class Peers(Strategy):
         rows, matrix = torch.tensor([numbers[node] for node in mixing.nodes]), torch.from_numpy(mixing.matrix)
         for name, stack in sent.items():
             held = self.observed[name]
-            held[rows] = (matrix.to(held) @ stack.to(held).reshape(len(rows), -1)).view(stack.shape)
+            mixed = matrix.to(held) @ stack.to(held).reshape(len(rows), -1)
+            self.observed[name] = held.index_copy(0, rows, mixed.view(stack.shape))
 
     def report(self, round: Round) -> Sequence[Exhibit]:
         return [round.topology.exhibit(round.number)] if round.topology else []

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedsim.base.client import Client
-from fedsim.clients.inbox import Inbox
+from fedsim.clients.inbox import START, Inbox
 from fedsim.clients.klevel import divergence
 from fedsim.clients.klevel.hierarchy import Draw, Hierarchy
 from fedsim.clients.klevel.recipe import Recipe
@@ -16,6 +16,7 @@ from fedsim.data.rows import ClientData
 from fedsim.errors import SettingError
 from fedsim.exchange.messages import Reply
 from fedsim.exchange.round import as_figure
+from fedsim.models.estimator import Estimator
 from fedsim.parts import Parts, Weights
 from fedsim.scenario.schema import TrainSettings
 
@@ -55,8 +56,10 @@ class KLevelClient(Client):
     default_model = "linear"
 
     def setup(self) -> None:
+        if self.model.packaged or isinstance(self.model.module, Estimator):
+            raise SettingError("model", "klevel takes second derivatives of a plain torch module. Use linear or mlp.")
         usual = TrainSettings()
-        for key in ("optimizer", "epochs", "steps", "momentum", "weight_decay"):
+        for key in ("optimizer", "epochs", "steps", "momentum", "weight_decay", "micro_batch"):
             if getattr(self.train, key) != getattr(usual, key):
                 raise SettingError(f"train.{key}", "a round of klevel is one plain step at every level. Remove it.")
 
@@ -86,7 +89,7 @@ class KLevelClient(Client):
         hierarchy, place = self._hierarchy, self._hierarchy.model_level
         if place is None:
             return {}
-        point = self._mixed([(instruction, state)])[0, STEPPED] if state else hierarchy.start
+        point = self._mixed([(instruction, state)])[0, STEPPED] if state else self._start(instruction)
         return self.model.initial_weights() | hierarchy.variables.tensors(place, hierarchy.values(point)[place])
 
     def evaluate(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
@@ -114,13 +117,17 @@ class KLevelClient(Client):
         return replies
 
     def _first_step(self, nodes: Sequence[_Node], at_once: bool) -> _Step:
-        points, count = self._hierarchy.start.repeat(len(nodes), 1), self._recipe.first_batches
+        points, count = torch.stack([self._start(node.instruction) for node in nodes]), self._recipe.first_batches
         m = torch.zeros_like(points)
         for number in range(count):
             draws = self._draws(nodes, f"first batches {number}")
             points, found, losses = self._directions(points, draws, at_once)
             m += found / count
         return _Step(points, m, m, losses, draws, count)
+
+    def _start(self, instruction: Parts) -> Tensor:
+        start: Tensor = instruction.get(START, self._hierarchy.start)
+        return torch.cat([instruction[CENTRE], start[self._shared :]]) if CENTRE in instruction else start
 
     def _step(self, nodes: Sequence[_Node], at_once: bool) -> _Step:
         recipe, count = self._recipe, len(nodes)

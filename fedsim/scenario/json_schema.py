@@ -1,5 +1,6 @@
 """The JSON Schema of scenarios. docs/scenario.md is written from it."""
 
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pkgutil import resolve_name
 from typing import Any
@@ -21,14 +22,16 @@ def scenario_schema() -> Schema:
     schema: Schema = _inlined(generated, generated.pop("$defs"))
     keys = schema["properties"]
     for key in keys.keys() & KINDS.keys():
-        entries = KINDS[key].built_in()
-        names = [{"const": name, "description": entry.summary} for name, entry in entries.items()]
-        keys[key]["properties"] |= {"name": {"anyOf": [*names, {"type": "string"}]}}
-        keys[key]["allOf"] = [
-            _options_rule(key, name, entry, keys[key]["properties"]) for name, entry in entries.items()
-        ]
+        _add_names(keys[key], KINDS[key].built_in(), KINDS[key].provided)
     _allow_short_forms(keys)
+    keys["topology"]["anyOf"].append({"type": "array"})  # the edges alone
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "fedsim scenario"} | schema
+
+
+def _add_names(block: Schema, entries: Mapping[str, Entry], provided: Collection[str] = ()) -> None:
+    names = [{"const": name, "description": entry.summary} for name, entry in entries.items()]
+    block["properties"] |= {"name": {"anyOf": [*names, {"type": "string"}]}}
+    block["allOf"] = [_options_rule(name, entry, block["properties"], provided) for name, entry in entries.items()]
 
 
 def _allow_short_forms(keys: Schema, prefix: str = "") -> None:
@@ -44,12 +47,12 @@ def _allow_short_forms(keys: Schema, prefix: str = "") -> None:
             keys[key] = {"description": block.pop("description", ""), "anyOf": [block, short]}
 
 
-def _options_rule(key: str, name: str, entry: Entry, shared: Schema) -> Schema:
+def _options_rule(name: str, entry: Entry, shared: Schema, provided: Collection[str]) -> Schema:
     properties: Schema = {option: {} for option in shared}
     for option, parameter in options.parameters_of(resolve_name(entry.target)).items():
         if nested := options.nesting_of(parameter):
-            properties[option] = _nested_block(nested.default, parameter.annotation)
-        elif option not in KINDS[key].provided:
+            properties[option] = _nested_block(nested, parameter.annotation)
+        elif option not in provided:
             properties[option] = {}
             with suppress(PydanticUserError):  # a type that YAML cannot write has no schema
                 generated = TypeAdapter(parameter.annotation).json_schema()
@@ -62,11 +65,15 @@ def _options_rule(key: str, name: str, entry: Entry, shared: Schema) -> Schema:
     }
 
 
-def _nested_block(default: str, annotation: Any) -> Schema:
-    """Its own options are left open, because a block may nest without end."""
+def _nested_block(nested: options.Nested, annotation: Any) -> Schema:
+    """Only a method's own names have their options listed, because a strategy may nest without end."""
     description = next((mark.description for mark in annotation.__metadata__ if isinstance(mark, FieldInfo)), "")
-    forms = [{"type": "string"}, {"type": "object"}]
-    return {"anyOf": forms, "description": description, "default": default}
+    short: Schema = {"type": "string"}
+    block: Schema = {"type": "object"}
+    if nested.entries:
+        short["examples"], block["properties"] = list(nested.entries), {}
+        _add_names(block, nested.entries)
+    return {"anyOf": [short, block], "description": description, "default": nested.default}
 
 
 def _inlined(node: Any, definitions: Schema) -> Any:

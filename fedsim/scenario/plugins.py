@@ -66,7 +66,8 @@ def find_code(key: str, name: Any, folder: Path, place: str = "", entries: Mappi
         return Code(user_code.reference_to(name), name)
     place = place or f"{key}.name"
     if not isinstance(name, str):
-        raise SettingError(place, f"it is {brief(name)}. Make it a name; `fedsim list` shows them.")
+        hint = "; `fedsim list` shows them" if entries is None else f", such as {next(iter(entries))}"
+        raise SettingError(place, f"it is {brief(name)}. Make it a name{hint}.")
     if name.startswith("<"):
         raise SettingError(place, f"the run was given {name} from Python. Pass it again, or load the run's .weights.")
     home, colon, attribute = name.rpartition(":")

@@ -1,12 +1,12 @@
 # After Zhang et al. 2026: peers on a ring find the sites with bad labels, by three-level optimization
 #   fedsim run papers/klevel        (clients.csv has each site's weight and rank)
 #   fedsim compare papers/klevel
-rounds: 500
+rounds: 300
 data: {source: digits, test: 0.2}
 partition: {name: iid, clients: 8}
 model: linear
 topology: ring
-train: {lr: 3.0, batch_size: 16}  # lr is the top level's step size
+train: {lr: 10.0, batch_size: 16}  # lr is the top level's step size
 strategy:
   name: klevel
   problem: {name: weighting, corrupt: [0, 2, 4, 6]}  # these sites' pre-training labels are shifted by one

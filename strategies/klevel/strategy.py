@@ -52,7 +52,7 @@ class KLevel(Peers):
             Any,
             Nested("problem", "weighting", PROBLEMS),
             Field(description=f"{', '.join(f'`{name}`' for name in PROBLEMS)} or `./file.py:Name`, with its options."),
-        ] = "weighting",
+        ],
         variant: Annotated[Variant, Field(description="The method, `vr`, or one of its baselines.")] = "vr",
         scope: Annotated[Scope | None, Field(description="Of the lower levels. Default: the problem's.")] = None,
         a: Annotated[float, Field(gt=0, le=1, description="The weight of a new batch in the estimate.")] = 0.1,
@@ -78,6 +78,7 @@ class KLevel(Peers):
             raise SettingError(
                 "strategy.variant", "plugin is for compositions, and this problem minimises at a lower level. Use dsgd."
             )
+        self.origin = hierarchy.start
         self._blank = self._recipe.blank_message(hierarchy)
         self._optimum = self._find_optimum()
         self.start_observing(round, {_POINTS: hierarchy.start[: self._recipe.shared(hierarchy)]})
@@ -93,8 +94,9 @@ class KLevel(Peers):
         client.follow(self._build(round), self._recipe)
 
     def instruct(self, round: Round, client: str) -> Parts:
-        is_central = self._recipe.variant == "centralized"
-        mail = {CENTRE: self.observed[_POINTS][0].clone()} if is_central else super().instruct(round, client)
+        mail = super().instruct(round, client)
+        if self._recipe.variant == "centralized":
+            mail[CENTRE] = self.observed[_POINTS][0].clone()
         return mail | ({MEASURE: True} if round.is_evaluated else {})
 
     def expects(self, round: Round) -> dict[str, Part]:
@@ -107,7 +109,8 @@ class KLevel(Peers):
             if "stop" in status:
                 raise RunError(status["stop"])
         if self._recipe.variant == "centralized":
-            self.observed[_POINTS][:] = updates.part(MESSAGE).mean()[0]
+            self.start_observing(round, {_POINTS: updates.part(MESSAGE).mean()[0]})
+            self.inboxes |= {node: (round.number, {}) for node in updates.clients}
             round.edge_bytes = len(updates) * self._blank.nbytes
         else:
             self.observe(round, self.relay(updates, MESSAGE), {_POINTS: updates.part(MESSAGE).stacked()[:, 0]})

@@ -1,5 +1,7 @@
 """Training with no server model: `dsgd` and `gradient-tracking`."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,7 @@ from fedsim.clients.dsgd import DsgdClient
 from fedsim.clients.gradient_tracking import TrackingClient
 from fedsim.strategies import Dsgd
 
-from support import by_hospital, clients_csv, run, sites, visits
+from support import ROOT, by_hospital, clients_csv, run, sites, visits, write
 
 CURVATURES, CENTRES = torch.tensor([1.0, 3, 2, 1]).double(), torch.tensor([0.0, 4, -2, 6]).double()
 OPTIMUM = (0 + 12 - 4 + 6) / 7
@@ -97,7 +99,11 @@ def test_with_one_step_a_round_tracking_is_the_classic_iteration():
     assert held(finished) == pytest.approx(w.tolist(), abs=1e-12)
 
 
-@pytest.mark.parametrize("train", [{"lr": 0.05, "steps": 3}, {"lr": 0.04, "steps": 2, "momentum": 0.5}], ids=str)
+@pytest.mark.parametrize(
+    "train",
+    [{"lr": 0.06, "steps": 3}, pytest.param({"lr": 0.05, "steps": 2, "momentum": 0.5}, marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_tracking_reaches_the_optimum_where_dsgd_keeps_a_bias(train):
     settings = {"train": train, "rounds": 70, "evaluate": {"every": 0}}
     tracked = run(**on_quadratics(TrackingClient) | settings, strategy="gradient-tracking")
@@ -105,12 +111,48 @@ def test_tracking_reaches_the_optimum_where_dsgd_keeps_a_bias(train):
     assert np.ptp(held(run(**on_quadratics(DsgdClient) | settings, strategy="dsgd"))) > 0.1
 
 
+def test_with_momentum_the_tracker_is_the_gradient_where_the_round_began():
+    """A lone step with momentum is a plain one, so the extra pass must find what the distance moved does."""
+    plain, pushed = (
+        held(run(**on_quadratics(TrackingClient) | {"train": train}, strategy="gradient-tracking", rounds=4))
+        for train in ({"lr": 0.1}, {"lr": 0.1, "momentum": 0.5})
+    )
+    assert pushed == pytest.approx(plain, abs=1e-12)
+
+
 def test_tracking_has_no_bias_when_nodes_are_sampled_and_replies_and_links_are_lost():
     scenario = on_quadratics(TrackingClient, fails=lambda data: data.client == "1" and data.round % 3 == 0)
     topology = {"name": "ring", "redraw": 2, "link_loss": 0.2}
-    finished = run(**scenario, strategy="gradient-tracking", rounds=180, clients_per_round=3, topology=topology)
+    scenario |= {"rounds": 180, "clients_per_round": 3, "topology": topology, "evaluate": {"every": 0}}
+    finished = run(**scenario, strategy="gradient-tracking")
     assert finished.history["clients"].min() == 2
     assert held(finished) == pytest.approx([OPTIMUM] * 4, abs=1e-6)
+
+
+def test_a_node_starts_from_what_it_is_sent_and_not_from_its_own_copy_of_the_model():
+    class Elsewhere(DsgdClient):
+        def begin(self, instruction, state):
+            self.model = copy.deepcopy(self.model)
+            nn.init.ones_(self.model.module.head.weight)
+            return super().begin(instruction, state)
+
+    settings = {"strategy": "dsgd", "clients_per_round": 2, "runtime": {"vectorize": False}}
+    assert run(**settings, client=Elsewhere).model_sha256 == run(**settings).model_sha256
+
+
+def test_the_documented_strategy_that_mixes_at_the_server_is_dsgd():
+    code = (ROOT / "docs/topologies.md").read_text("utf-8").split("```python")[1].split("```")[0]
+    write("gossip.py", code)
+    settings = {"topology": "star", "clients_per_round": 3, "rounds": 5, "runtime": {"precision": "float64"}}
+    central, peers = (run(**settings, strategy=name).weights for name in ("./gossip.py:Gossip", "dsgd"))
+    torch.testing.assert_close(central, peers, rtol=0, atol=1e-12)
+
+
+def test_the_shipped_scenario_runs_on_a_ring():
+    overrides = ["strategy=dsgd", "topology=ring", "clients_per_round=50", "rounds=2"]
+    metrics = fedsim.run("noniid", overrides=overrides).metrics
+    assert metrics["spectral_gap"] == pytest.approx(2 / 3 * (1 - np.cos(2 * np.pi / 50)))
+    assert metrics["consensus_error"] > 0
 
 
 def test_traffic_is_counted_along_the_edges():

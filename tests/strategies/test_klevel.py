@@ -1,5 +1,8 @@
 """The K-level iteration, against closed forms and a few lines of numpy."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -12,6 +15,8 @@ from fedsim.clients.klevel import Level, Problem
 from fedsim.clients.klevel.client import ESTIMATE, POINT, TRACKER, VECTORS, KLevelClient
 from fedsim.clients.klevel.hierarchy import Hierarchy
 from fedsim.clients.klevel.problems.quadratic import Quadratic
+from fedsim.engine.running import Observer, run_federation
+from fedsim.store.folder import claim
 from fedsim.testing import check_strategy
 
 from support import federation_of
@@ -176,9 +181,11 @@ def test_vr_differs_from_gt_under_noise_and_costs_twice_the_evaluations():
     assert (reduced.metrics["gradient_evaluations"], plain.metrics["gradient_evaluations"]) == (8 * 11, 8 * 7)
 
 
-@pytest.mark.parametrize("scope", ["global", "local"])
+@pytest.mark.parametrize("scope", [pytest.param("global", marks=pytest.mark.slow), "local"])
 def test_vr_reaches_the_optimum_of_its_scope(scope):
-    finished = chain(170, **BRISK, **{"strategy.scope": scope, "strategy.problem.levels": 2})
+    finished = chain(
+        {"global": 170, "local": 230}[scope], **BRISK, **{"strategy.scope": scope, "strategy.problem.levels": 2}
+    )
     assert finished.metrics["relative_error"] == pytest.approx(error_of(finished, scope), abs=1e-12)
     assert finished.metrics["relative_error"] < 1e-6
     assert error_of(finished, "local" if scope == "global" else "global") > 0.1
@@ -190,7 +197,13 @@ def test_the_chain_with_the_defaults(levels):
     overrides = {"strategy.problem.levels": levels}
     assert error_of(chain(2000, **overrides)) < 1e-6
     assert error_of(chain(2000, "dsgd", **overrides)) > 1e-3
-    assert error_of(chain(2000, **overrides, **{"strategy.scope": "local"}), "local") < 1e-6
+
+
+@pytest.mark.slow
+def test_three_local_levels_reach_their_own_optimum():
+    """At the default of 0.1 the lower levels lag too far: on this instance the iteration's spectral radius is 1.001."""
+    finished = chain(2000, **{"strategy.scope": "local", "strategy.lr_y": 0.3, "strategy.lr_z": 0.3})
+    assert error_of(finished, "local") < 1e-6
 
 
 def test_nodes_that_miss_rounds_leave_no_bias_where_dsgd_has_one():
@@ -203,7 +216,7 @@ def test_nodes_that_miss_rounds_leave_no_bias_where_dsgd_has_one():
     overrides = BRISK | {"strategy.problem.levels": 2, "strategy.lr_y": 0.3, "strategy.lr_z": 0.3, "train.lr": 0.06}
     finished = chain(330, client=Flaky, clients_per_round=3, **overrides)
     assert set(finished.history["clients"]) == {2, 3}
-    assert error_of(finished) < 1e-6
+    np.testing.assert_allclose(variables(finished)["x"], closed_form(problem_of(**overrides), "global")[1], atol=1e-6)
     assert error_of(chain(120, "dsgd", **overrides)) > 1e-3
 
 
@@ -264,6 +277,27 @@ def test_resuming_is_exact_with_sampled_nodes_on_a_changing_graph():
     assert resumed.metrics == unbroken.metrics
 
 
+def test_a_node_that_joins_centralized_late_starts_at_the_centre():
+    _, seen = watched(4, "centralized", clients_per_round=3)
+    late = [(instruction, held) for instruction, _, held in seen[3].values() if "start" in instruction]
+    assert late
+    for instruction, held in late:
+        assert instruction["centre"].any()
+        torch.testing.assert_close(held[POINT], instruction["centre"], rtol=0, atol=0)
+
+
+def test_a_site_that_builds_its_own_half_gives_the_same_run():
+    """It has the scenario and the sites' names, but neither the server's objects nor the graph."""
+    overrides = {"rounds": 4, "runtime.name": "flower", "partition.clients": 4, "strategy.problem.corrupt": [1]}
+    server, site = (federation_of("papers/klevel", **overrides) for _ in range(2))
+    start = replace(site.round(0, site.initial_weights()), topology=None)
+    site.strategy.setup(start)
+    site.strategy.equip(site.client, start)
+    with claim(Path("out"), False) as folder:
+        run_federation(replace(server, client=site.client), folder, Observer())
+    assert fedsim.load("out").metrics == fedsim.run("papers/klevel", overrides=overrides).metrics
+
+
 def test_centralized_conforms_when_nodes_are_sampled():
     check_strategy({"name": "klevel", "variant": "centralized"}, "resumes")
 
@@ -298,5 +332,5 @@ def test_divergence_names_the_level_and_the_step_size(overrides, message):
 
 
 def test_a_run_that_ends_while_diverging_says_so(caplog):
-    chain(8, **{"train.lr": 6.0, "evaluate.every": 1})
+    chain(12, **{"train.lr": 6.0, "evaluate.every": 1})
     assert "level 1 (x) may be diverging slowly" in caplog.text

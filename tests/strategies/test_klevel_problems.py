@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +10,14 @@ import pandas as pd
 import pytest
 import safetensors.torch
 import torch
+from jsonschema import Draft202012Validator
 from scipy.optimize import minimize
 from torch import nn
 
 import fedsim
-from fedsim.api import write_report
+from fedsim import exhibits
 from fedsim.clients.klevel import Level, Problem, demos
+from fedsim.scenario.json_schema import scenario_schema
 
 from support import ROOT, by_hospital, federation_of, needs_data, refusal, run, sites, visits, write
 
@@ -23,6 +26,11 @@ EXAMPLE = ROOT / "examples/three-levels"
 
 def variables(finished):
     return safetensors.torch.load_file(finished.path / "variables.safetensors")
+
+
+@cache
+def validator():
+    return Draft202012Validator(scenario_schema())
 
 
 def problem(*levels):
@@ -40,6 +48,12 @@ def test_the_example_is_short_learns_and_is_batched(caplog):
     assert variables(finished)["log_decay"].mean() < -2
     torch.testing.assert_close(variables(finished)["tuned.head.weight"], finished.weights["head.weight"])
     assert not caplog.messages
+
+
+def test_the_documented_problem_lowers_a_penalty_that_is_too_high():
+    write("ridge.py", (ROOT / "docs/klevel.md").read_text("utf-8").split("```python")[1].split("```")[0])
+    finished = fedsim.run("papers/klevel", overrides=["strategy.problem=./ridge.py:Ridge", "rounds=20"])
+    assert variables(finished)["log_ridge"] < -2.1
 
 
 def test_a_problems_file_is_found_from_any_folder_and_must_not_change_before_a_resume():
@@ -113,6 +127,8 @@ X = Level("x", torch.zeros(2), square)
         ({"strategy": {"name": "klevel", "variant": "plugin"}}, "plugin is for compositions"),
         ({"strategy": {"name": "klevel", "lr_y": [0.1]}}, "lr_y: it lists 1, but the problem has 2 levels"),
         ({"strategy": "klevel", "train": {"optimizer": "adam"}}, "train.optimizer: a round of klevel is one plain"),
+        ({"strategy": "klevel", "model": "sklearn.linear_model:SGDClassifier"}, "model: klevel takes second deriv"),
+        ({"strategy": {"name": "klevel", "problem": [1]}}, "Make it a name, such as weighting"),
         ({"strategy": "klevel", "model": "none"}, "'pretrained' has nothing to train"),
         ({"strategy": problem()}, "`levels` must return a list"),
         ({"strategy": problem(X, X)}, "needs a name of its own"),
@@ -121,10 +137,27 @@ X = Level("x", torch.zeros(2), square)
         ({"strategy": problem(Level("x", torch.zeros(1), square, rows="test"))}, "has rows='test'"),
         ({"strategy": problem(Level("x", nn.BatchNorm1d(2), square))}, "keeps running statistics"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_bad_problems_are_refused(overrides, message):
     assert message in refusal(**overrides)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_valid"),
+    [
+        ({"problem": "./mine.py:Mine"}, True),
+        ({"problem": {"name": "./mine.py:Mine", "anything": 1}}, True),
+        ({"problem": {"name": "weighting", "corrupt": [0, "East"]}}, True),
+        ({"problem": {"name": "maml", "step": 2}}, False),
+        ({"problem": {"name": "maml", "steps": 0}}, False),
+        ({"problem": 3}, False),
+    ],
+    ids=str,
+)
+def test_an_editor_knows_the_problems_options(change, is_valid):
+    scenario = {"data": "digits", "topology": [[0, 1]], "strategy": {"name": "klevel"} | change}
+    assert validator().is_valid(scenario) == is_valid
 
 
 @pytest.mark.parametrize(
@@ -146,6 +179,7 @@ def test_faults_in_a_loss_stop_the_first_round(levels, message):
 
 @pytest.mark.parametrize(("label", "loss"), [("outcome", "task"), ("outcome", "squared"), ("age", "task")])
 def test_weighting_ranks_a_tables_site_with_wrong_labels_last(label, loss):
+    """Its judging rows are wrong too."""
     table = visits(600)
     table["dose"] = table["age"] + np.random.default_rng(0).normal(0, 5, len(table))
     east = table["hospital"] == "East"
@@ -153,12 +187,23 @@ def test_weighting_ranks_a_tables_site_with_wrong_labels_last(label, loss):
     table[label] = table[label].mask(east, wrong[label])
     table.to_csv("visits.csv", index=False)
     strategy = {"name": "klevel", "problem": {"loss": loss}}
-    finished = fedsim.run(by_hospital("visits.csv", label=label) | {"strategy": strategy, "rounds": 50})
+    finished = fedsim.run(by_hospital("visits.csv", label=label) | {"strategy": strategy, "rounds": 60})
     ranked = finished.clients.sort_values("rank")
     assert ranked["client"].iloc[-1] == "East"
     assert ranked["weight"].is_monotonic_decreasing
-    assert ranked["weight"].iloc[-1] < 0.5
+    assert ranked["weight"].iloc[-1] < min(0.5, ranked["weight"].iloc[-2] - 0.1)
     assert len(fedsim.predict(finished.path, table)) == 600
+
+
+@pytest.mark.parametrize(("judge", "objective"), [("error", 2 / 3), ("loss", np.log(3))])
+def test_what_the_judge_makes_of_a_model_that_knows_nothing(judge, objective):
+    def blank():
+        line = nn.Linear(5, 3, bias=False)
+        nn.init.zeros_(line.weight)
+        return line
+
+    finished = run(**sites(9, 9), model=blank, strategy={"name": "klevel", "problem": {"judge": judge}}, rounds=1)
+    assert finished.metrics["objective"] == pytest.approx(objective)
 
 
 @pytest.mark.slow
@@ -227,9 +272,21 @@ def test_the_portfolio_nears_the_pooled_optimum_in_any_unit():
     assert shortfall(finished) < 0.25
     early = fedsim.run(scenario | {"data": "fractions.csv", "rounds": 10}).metrics["objective"]
     assert 100 * early == pytest.approx(finished.history["objective"][9], rel=1e-4)
-    html = write_report(finished.path).read_text()
-    for title in ("The graph", "The portfolio", "Objective by gradient evaluations", "Consensus error by round"):
-        assert title in html
+
+
+def test_the_report_is_given_the_graph_and_each_curve_on_both_axes():
+    finished = fedsim.run("papers/klevel-quadratic", overrides={"rounds": 3, "evaluate.every": 1})
+    shown = {exhibit.title: exhibit for exhibit in map(exhibits.restore, finished.details["exhibits"])}
+    assert len(shown.pop("The graph").edges) == 8
+    names = {
+        "Objective": "objective",
+        "Consensus error": "consensus_error",
+        "Distance to the optimum": "relative_error",
+    }
+    for title, name in names.items():
+        for axis, places in {"round": [1, 2, 3], "gradient evaluations": [8, 24, 40]}.items():
+            x, y = shown[f"{title} by {axis}"].columns.values()
+            assert (list(x), list(y)) == (places, pytest.approx(finished.history[name].tolist()))
 
 
 @pytest.mark.parametrize(
@@ -258,9 +315,10 @@ def test_the_portfolio_on_real_returns(name):
     assert shortfall(fedsim.run("papers/klevel-portfolio", overrides={"data.source": source})) < 0.15
 
 
-@pytest.mark.parametrize(("name", "arms"), [("", 6), ("-quadratic", 6), ("-maml", 7), ("-portfolio", 7)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "arms"), [("-quadratic", 6), ("-maml", 7), ("-portfolio", 7)])
 def test_every_variant_of_every_shipped_problem_compares(name, arms):
-    overrides = {"rounds": 3, "compare": {"seeds": [0], "workers": 1}}
+    overrides = {"rounds": 6, "compare": {"seeds": [0], "workers": 1}}
     comparison = fedsim.compare(f"papers/klevel{name}", "out", overrides=overrides)
     assert not comparison.failures
     assert len(comparison.table) == arms

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Annotated, Any
 
 import torch
-from pydantic import Field, PositiveFloat
+from pydantic import Field
 from torch import Tensor
 
 from fedsim.clients.klevel.problem import Level, Problem, Scope
@@ -20,7 +20,11 @@ class Maml(Problem):
 
     scope: Scope = "local"
 
-    def __init__(self, steps: Annotated[int, Field(ge=1, le=50)] = 3, lr: PositiveFloat = 0.01) -> None:
+    def __init__(
+        self,
+        steps: Annotated[int, Field(ge=1, le=50, description="Adaptation steps. Each is a level.")] = 3,
+        lr: Annotated[float, Field(gt=0, description="Their step size.")] = 0.01,
+    ) -> None:
         self._names = ["start", *(f"step{number}" for number in range(1, steps + 1))]
         self._lr = lr
 

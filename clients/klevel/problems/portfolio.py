@@ -21,7 +21,7 @@ class Portfolio(Problem):
     deviation, so that percent and fractions take the same steps. The figures are in the file's own unit.
     """
 
-    def __init__(self, aversion: Annotated[float, Field(ge=0)] = 1.0) -> None:
+    def __init__(self, aversion: Annotated[float, Field(ge=0, description="The price of risk.")] = 1.0) -> None:
         self._aversion = aversion
 
     def defaults(self) -> dict[str, Any]:

@@ -24,9 +24,9 @@ class Quadratic(Problem):
 
     def __init__(
         self,
-        levels: Annotated[int, Field(ge=1, le=50)] = 3,
-        size: Annotated[int, Field(ge=1, le=200)] = 5,
-        noise: Annotated[float, Field(ge=0)] = 0.0,
+        levels: Annotated[int, Field(ge=1, le=50, description="K, with the top.")] = 3,
+        size: Annotated[int, Field(ge=1, le=200, description="The entries of each variable.")] = 5,
+        noise: Annotated[float, Field(ge=0, description="The deviation of the noise in each direction.")] = 0.0,
     ) -> None:
         self._names = ["x", *(f"y{k}" for k in range(1, levels))]
         self._size = size

@@ -17,19 +17,22 @@ _PRETRAINING, _TUNING, _JUDGING = (0, 140 / 180), (140 / 180, 145 / 180), (145 /
 
 
 class Weighting(Problem):
-    """g_1 = sigmoid(x_n) l(y_1) + ridge ||y_1||^2,   g_2 = l(y_2) + ||y_2 - y_1||^2 / 2,   f = l(y_2) + 5e-5 ||x||^2
+    """g_1 = sigmoid(x_n) l(y_1) + ridge ||y_1||^2,   g_2 = l(y_2) + ||y_2 - y_1||^2 / 2,   f = e(y_2) + 5e-5 ||x||^2
 
-    Each l is the scenario's model on its own share of the site's training rows. `corrupt` names sites whose
-    pre-training labels are spoilt on purpose, to show that they are found.
+    Each is on its own share of the site's training rows. l is the model's loss, and e its chance of a wrong class or
+    its absolute error. A bad site's judging rows are bad too, and l would reward the model for fitting their share;
+    e sides with the majority. `corrupt` spoils some sites' pre-training labels, to show that they are found.
     """
 
     def __init__(
         self,
-        corrupt: tuple[Name, ...] = (),
-        ridge: Annotated[float, Field(gt=0)] = 0.005,
-        loss: Literal["task", "squared"] = "task",
+        corrupt: Annotated[tuple[Name, ...], Field(description="Sites whose labels are spoilt on purpose.")] = (),
+        ridge: Annotated[float, Field(gt=0, description="The penalty on the pre-trained weights.")] = 0.005,
+        loss: Annotated[Literal["task", "squared"], Field(description="`squared` fits one-hot labels.")] = "task",
+        judge: Annotated[Literal["error", "loss"], Field(description="`loss` trusts every judging row.")] = "error",
     ) -> None:
         self._corrupt = corrupt
+        self._judge_by = self._error if judge == "error" else self._fit
         self._ridge = ridge
         self._loss = loss
 
@@ -77,7 +80,7 @@ class Weighting(Problem):
         return exhibits
 
     def _judge(self, v: Any, batch: Any) -> Tensor:
-        loss: Tensor = self._fit(v.tuned, batch.x, batch.y) + 5e-5 * v.logits.square().sum()
+        loss: Tensor = self._judge_by(v.tuned, batch.x, batch.y) + 5e-5 * v.logits.square().sum()
         return loss
 
     def _pretrain(self, v: Any, batch: Any) -> Tensor:
@@ -88,6 +91,12 @@ class Weighting(Problem):
 
     def _tune(self, v: Any, batch: Any) -> Tensor:
         return self._fit(v.tuned, batch.x, batch.y) + (_flat(v.tuned) - _flat(v.pretrained)).square().sum() / 2
+
+    def _error(self, network: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        outputs: Tensor = network(x)
+        if self.model.preparation.classes:
+            return 1 - outputs.softmax(dim=1).gather(1, y[:, None]).mean()
+        return (outputs.reshape(y.shape) - y).abs().mean()
 
     def _fit(self, network: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         outputs = network(x)

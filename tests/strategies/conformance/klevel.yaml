@@ -1,0 +1,3 @@
+partition: {clients: 4}
+clients_per_round: 3
+model: linear
