@@ -9,6 +9,7 @@ train: {lr: 0.01}
 strategy:
   name: klevel
   problem: {name: quadratic, levels: 3, noise: 0.0}
+evaluate: {every: 25}
 runtime: {precision: float64, threads: 1}
 compare:
   seeds: [0, 1, 2]

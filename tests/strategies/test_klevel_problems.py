@@ -187,7 +187,7 @@ def test_weighting_ranks_a_tables_site_with_wrong_labels_last(label, loss):
     table[label] = table[label].mask(east, wrong[label])
     table.to_csv("visits.csv", index=False)
     strategy = {"name": "klevel", "problem": {"loss": loss}}
-    finished = fedsim.run(by_hospital("visits.csv", label=label) | {"strategy": strategy, "rounds": 60})
+    finished = fedsim.run(by_hospital("visits.csv", label=label) | {"strategy": strategy, "rounds": 75})
     ranked = finished.clients.sort_values("rank")
     assert ranked["client"].iloc[-1] == "East"
     assert ranked["weight"].is_monotonic_decreasing
