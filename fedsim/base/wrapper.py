@@ -63,6 +63,7 @@ class Wrapper(Strategy):
 
     def setup(self, round: Round) -> None:
         self.base.setup(round)
+        self.personalised, self.has_global_model = self.base.personalised, self.base.has_global_model
 
     def equip(self, client: Client, round: Round) -> None:
         self.base.equip(client, round)

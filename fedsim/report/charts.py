@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
-from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator, PercentFormatter
 from numpy.typing import ArrayLike, NDArray
 
 from fedsim.exhibits import Chart
@@ -115,6 +115,8 @@ def exhibit(axes: Axes, chart: Chart) -> None:
         axes.axvline(chart.mark, color=colour(1), linewidth=1.3)
     if chart.log:
         axes.set_yscale("log", nonpositive="mask")
+        axes.yaxis.set_major_formatter(LogFormatter())  # the default writes mathematics, which is shown as text here
+        axes.yaxis.set_minor_formatter(LogFormatter())
         axes.autoscale(axis="y")
 
 

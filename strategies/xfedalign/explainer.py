@@ -76,8 +76,6 @@ class Explainer(Wrapper):
         return {"local_steps": 0}
 
     def setup(self, round: Round) -> None:
-        if not self.has_global_model:
-            raise SettingError("strategy.base", "it has no global model to explain. Name another, such as fedavg.")
         if round.model is None:
             raise ValueError("it needs the model and the data's columns, which Flower's own loop does not give")
         _check_explainable(round.model)
@@ -86,6 +84,8 @@ class Explainer(Wrapper):
             if isinstance(round.model.module, Estimator):
                 raise SettingError("model", "an estimator has no gradients to integrate. Use linear or mlp.")
         super().setup(round)
+        if not self.has_global_model:
+            raise SettingError("strategy.base", "it has no global model to explain. Name another, such as fedavg.")
         self.layout = Layout(round.model.preparation)
         self.shape = len(self.layout.classes), self.layout.count
         fitting = min(max(_MEASURED_ENTRIES // (self.shape[0] * self.shape[1]), 2), _MEASURED_SITES)
