@@ -78,6 +78,36 @@ def apply_change(weights: Weights, change: Weights) -> Weights:
     return changed
 
 
+def as_rows(stacks: Weights) -> Tensor:
+    """Tensors that share a first axis as one float64 matrix, in the order of their names."""
+    return torch.cat([stacks[name].reshape(len(stacks[name]), -1).double() for name in sorted(stacks)], dim=1)
+
+
+def as_vector(tensors: Weights) -> Tensor:
+    return as_rows({name: tensor.detach()[None] for name, tensor in tensors.items()})[0]
+
+
+def from_vector(vector: Tensor, like: Weights) -> Weights:
+    """The inverse of `as_vector`, in the vector's type."""
+    names = sorted(like)
+    pieces = dict(zip(names, vector.split([like[name].numel() for name in names]), strict=True))
+    return {name: pieces[name].reshape(tensor.shape) for name, tensor in like.items()}
+
+
+def as_change(values: Weights, like: Weights) -> Weights:
+    """Values in the types that a mean of changes to `like` has."""
+    return {
+        name: value.to(change_dtype(like[name].dtype) if like[name].is_floating_point() else torch.float64)
+        for name, value in values.items()
+    }
+
+
+def shapes_digest(tensors: Weights) -> int:
+    """Equal for tensors whose vectors can be added up. It fits in an int64."""
+    shapes = [[name, list(tensors[name].shape)] for name in sorted(tensors)]
+    return int.from_bytes(sha256(json.dumps(shapes).encode()).digest()[:6])
+
+
 def tensors_sha256(tensors: Mapping[str, Tensor]) -> str:
     """A digest of names, types, shapes and values, whatever their order or memory layout."""
     digest = sha256()

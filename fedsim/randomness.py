@@ -1,5 +1,6 @@
 """Keyed randomness: every draw follows from (seed, purpose, client, round), so no draw shifts another."""
 
+import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from numpy.random.bit_generator import ISeedSequence
+from numpy.typing import NDArray
 
 
 class _Key(ISeedSequence):
@@ -25,6 +27,23 @@ def stream(seed: int, purpose: str, client: str = "", round: int = 0) -> np.rand
     """A fresh generator for one key."""
     key: Any = _Key(seed, purpose, client, round)
     return np.random.Generator(np.random.PCG64(key))
+
+
+class Secret:
+    """Draws from the operating system's cryptographic generator, for what a seed would give away."""
+
+    def random(self, size: int) -> NDArray[np.float64]:
+        """Uniform, strictly between 0 and 1."""
+        return ((np.frombuffer(os.urandom(8 * size), np.uint64) >> np.uint64(12)) + 0.5) / 2**52
+
+    def standard_normal(self, size: int) -> NDArray[np.float64]:
+        """A sum of four draws, because the gaps between one draw's possible values can show what it was added to."""
+        from scipy.special import ndtri
+
+        return np.asarray(sum(ndtri(self.random(size)) for _ in range(4))) / 2
+
+
+Source = np.random.Generator | Secret
 
 
 @contextmanager

@@ -29,14 +29,16 @@ class Part:
     """`sum` lets the replies be added up as they arrive and then forgotten."""
     weighted: bool = True
     """Whether a client counts in the sum by its examples, or once."""
+    opaque: bool = False
+    """Whether its tensors are an encoding, which is kept as it was sent and never added up."""
 
     def __post_init__(self) -> None:
         if self.read not in ("sum", "each"):
             raise ValueError(f"a part is read as 'sum' or 'each', not {self.read!r}")
         if self.like is not None and tensors_of(self.like) is None:
             raise TypeError("`like` must be a tensor, a dict of tensors, or None for JSON")
-        if self.like is None and self.read == "sum":
-            raise ValueError("a JSON part cannot be read as a sum")
+        if (self.like is None or self.opaque) and self.read == "sum":
+            raise ValueError(f"{'an opaque' if self.opaque else 'a JSON'} part cannot be read as a sum")
 
 
 @dataclass
@@ -119,6 +121,9 @@ def _fault_in_part(name: str, part: object, declared: Part) -> str | None:
     for key, tensor in found.items():
         if tensor.shape != wanted[key].shape:
             return f"its tensor {key or name!r} has shape {tuple(tensor.shape)}, not {tuple(wanted[key].shape)}"
-        if tensor.is_complex() or tensor.is_sparse or (tensor.is_floating_point() > wanted[key].is_floating_point()):
+        is_other_type = tensor.is_floating_point() > wanted[key].is_floating_point() or (
+            declared.opaque and tensor.dtype != wanted[key].dtype
+        )
+        if tensor.is_complex() or tensor.is_sparse or is_other_type:
             return f"its tensor {key or name!r} is not a dense one of {wanted[key].dtype}"
     return None

@@ -26,6 +26,10 @@ class Tally:
     each: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By part, then by client, for the parts that are read that way."""
     bytes_up: int = 0
+    bytes_down: int = 0
+    """What was sent besides the exchange's instructions."""
+    summed_loss: float | None = None
+    """The mean loss, where a secure sum has hidden the clients' own."""
 
     def add(self, other: "Tally") -> None:
         """Take over another tally. A float sum depends on the order, so callers keep theirs fixed."""
@@ -33,6 +37,9 @@ class Tally:
         self.losses |= other.losses
         self.dropped |= other.dropped
         self.bytes_up += other.bytes_up
+        self.bytes_down += other.bytes_down
+        if other.summed_loss is not None:
+            self.summed_loss = other.summed_loss
         for part, tensors in other.sums.items():
             if part in self.sums:
                 for name, tensor in tensors.items():
@@ -45,7 +52,7 @@ class Tally:
     def mean_loss(self) -> float | None:
         examples = sum(self.examples[client] for client in self.losses)
         total = math.fsum(loss * self.examples[client] for client, loss in self.losses.items())
-        return total / examples if examples else None
+        return total / examples if examples else self.summed_loss
 
 
 def tally_replies(replies: Mapping[str, Any], exchange: Exchange) -> Tally:
@@ -57,7 +64,7 @@ def tally_replies(replies: Mapping[str, Any], exchange: Exchange) -> Tally:
     stacks = {
         name: _stack_part(name, like, sound, exchange)
         for name, declared in exchange.expected.items()
-        if (like := tensors_of(declared.like))
+        if not declared.opaque and (like := tensors_of(declared.like))
     }
     tally = tally_stacks(
         {client: int(reply.examples) for client, reply in sound.items()},
@@ -107,6 +114,25 @@ def tally_stacks(
     )
     tally.dropped = dropped
     return tally
+
+
+def retally(tally: Tally, changes: dict[str, Weights], expected: dict[str, Part]) -> Tally:
+    """A chunk whose parts were all read as `each`, with other updates. Only the clients in `changes` count."""
+    again = Tally()
+    if changes:
+        by_client = tally.each | {WEIGHTS: changes}
+        stacks: Stacks = {}
+        for part, declared in expected.items():
+            if like := tensors_of(declared.like):
+                values = [tensors_of(by_client[part][client]) or {} for client in changes]
+                stacks[part] = {name: torch.stack([tensors[name] for tensors in values]) for name in like}
+        losses = {client: loss for client, loss in tally.losses.items() if client in changes}
+        again = tally_stacks({client: tally.examples[client] for client in changes}, losses, stacks, expected)
+        for part in expected.keys() - stacks.keys():
+            again.each[part] = {client: by_client[part][client] for client in again.examples}
+    again.dropped |= tally.dropped
+    again.bytes_up, again.bytes_down = tally.bytes_up, tally.bytes_down
+    return again
 
 
 def _add_up(examples: dict[str, int], losses: dict[str, float], stacks: Stacks, expected: dict[str, Part]) -> Tally:

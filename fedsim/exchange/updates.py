@@ -1,11 +1,12 @@
 """The replies of one round, as a strategy reads them."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from fedsim.errors import suggest
+from fedsim.errors import RunError, suggest
 from fedsim.exchange.messages import Exchange, Part
 from fedsim.exchange.tally import Tally
 from fedsim.parts import WEIGHTS, Weights, as_part, map_tensors, tensors_of
@@ -38,15 +39,57 @@ class Updates:
     def part(self, name: str) -> "ReceivedPart":
         if name not in self._expected:
             raise LookupError(f"`expects` declares no part {name!r}. {suggest(name, self._expected)}")
-        return ReceivedPart(name, self._expected[name], self.clients, self._tally)
+        return ReceivedPart(name, self._expected[name], self._count(name), self._tally, self._order())
+
+    def _count(self, name: str) -> float:
+        return sum(self.examples) if self._expected[name].weighted else len(self.clients)
+
+    def _order(self) -> list[str]:
+        return self.clients
+
+
+class Substitute(Updates):
+    """What a wrapper hands its base: the same round, with another mean update and no single client's."""
+
+    def __init__(self, updates: Updates, mean: Weights, count: float | None = None) -> None:
+        """`count` replaces the examples or the clients that `sum` stands for."""
+        vars(self).update(vars(updates))
+        self._total = updates._count(WEIGHTS) if count is None else count
+        self._expected = {WEIGHTS: replace(updates._expected[WEIGHTS], read="sum")}
+        self._tally = Tally(sums={WEIGHTS: {name: step * self._total for name, step in mean.items()}})
+
+    def _count(self, name: str) -> float:
+        return self._total
+
+    def _order(self) -> list[str]:
+        return []
+
+
+class Anonymous(Substitute):
+    """A private mean. Whatever else the replies would tell is gone, so that no strategy can put it in the model."""
+
+    def __init__(self, updates: Updates, mean: Weights, count: float) -> None:
+        super().__init__(updates, mean, count)
+        for name in vars(self).keys() - {"round", "_total", "_expected", "_tally"}:
+            delattr(self, name)
+        self._hidden = {name for name in vars(updates) if not name.startswith("_")}
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name not in vars(self).get("_hidden", ()):
+            raise AttributeError(name)
+        raise RunError(
+            f"the strategy reads updates.{name}, which carry no noise, so client-level privacy hides them. "
+            "Use only updates.mean(), or remove privacy.level."
+        )
 
 
 class ReceivedPart:
     """One part over all the clients. A result is a tensor or a dict of tensors, as the part was declared."""
 
-    def __init__(self, name: str, declared: Part, clients: list[str], tally: Tally) -> None:
+    def __init__(self, name: str, declared: Part, count: float, tally: Tally, clients: list[str]) -> None:
         self._name = name
         self._declared = declared
+        self._count = count
         self._clients = clients
         self._tally = tally
 
@@ -55,8 +98,7 @@ class ReceivedPart:
         return as_part(map_tensors(Tensor.clone, self._sums()))
 
     def mean(self) -> Any:
-        count = sum(self._tally.examples.values()) if self._declared.weighted else len(self._clients)
-        return as_part(map_tensors(lambda total: total / count, self._sums()))
+        return as_part(map_tensors(lambda total: total / self._count, self._sums()))
 
     def each(self) -> dict[str, Any]:
         """Each client's own value."""

@@ -7,6 +7,8 @@ the chance that the protected unit is in a release, drawn independently and in s
 import warnings
 from functools import cache
 
+from fedsim.quiet_opacus import opacus
+
 # Opacus's own orders run from 1.1 to 63, which cannot show an epsilon under 0.1 and is loose for very large ones.
 _ORDERS = [1.01, 1.03, *(1 + tenth / 10 for tenth in range(1, 100)), *range(11, 64), *(2**n for n in range(6, 13))]
 _LEAST_NOISE, _MOST_NOISE = 1e-3, 1e7
@@ -16,9 +18,7 @@ _TOLERANCE = 1e-4
 def epsilon_spent(noise_multiplier: float, delta: float, releases: int, sample_rate: float = 1.0) -> float:
     if not releases:
         return 0.0
-    from opacus.accountants import RDPAccountant
-
-    accountant = RDPAccountant()
+    accountant = opacus().accountants.RDPAccountant()
     accountant.history = [(noise_multiplier, sample_rate, releases)]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Optimal order is the")  # the bound holds at any order

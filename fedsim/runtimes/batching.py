@@ -10,9 +10,10 @@ from torch import Tensor
 
 from fedsim.base.client import Client
 from fedsim.data.rows import ClientData
-from fedsim.exchange.messages import Exchange, Reply, fault_in
+from fedsim.exchange.messages import Exchange, Failure, Reply, fault_in
 from fedsim.exchange.tally import Tally, tally_replies, tally_stacks
 from fedsim.parts import WEIGHTS, Parts, as_part, copy_parts, own, tensors_of
+from fedsim.runtimes.conduct import RESERVED, conduct_of
 from fedsim.runtimes.sites import snapshot_state
 from fedsim.store.codec import Snapshot
 from fedsim.training.batched import Cohort, Member
@@ -26,13 +27,17 @@ def train_chunk(
     client: Client, chain: Chain | None, exchange: Exchange, views: Sequence[ClientData], stored: Mapping[str, Snapshot]
 ) -> tuple[Tally, dict[str, Snapshot]]:
     """The chunk's tally and new states. It raises if any client does, and has then changed nothing."""
-    is_custom = client.overrides(*_HOOKS)
-    loan = _Loan()
+    conduct = conduct_of(client)
+    is_custom = conduct is not None or client.overrides(*_HOOKS)
+    loan, kept = _Loan(), {}
     groups: dict[Hashable, list[Member]] = defaultdict(list)
     forms: dict[int, Hashable] = {}
     for data in views:
         instruction = exchange.instructions[data.client]
         instruction, state = (loan.of(instruction), stored[data.client].restore()) if is_custom else (instruction, {})
+        if conduct:
+            instruction.pop(RESERVED, None)
+            kept[data.client] = state.pop(RESERVED, None)
         start = client.begin(instruction, state)
         if id(start) not in forms:
             forms[id(start)] = form(start)
@@ -40,7 +45,7 @@ def train_chunk(
         groups[forms[id(start)], context].append(Member(data, instruction, state, start))
     tally = Tally()
     for members in groups.values():
-        tally.add(_tally_cohort(client, Cohort(client, members, chain), exchange))
+        tally.add(_tally_cohort(client, Cohort(client, members, chain), exchange, kept))
     if not loan.is_intact():
         raise CannotBatch("the client writes into the tensors of its instruction")
     states = {}
@@ -50,16 +55,17 @@ def train_chunk(
     return tally, states
 
 
-def _tally_cohort(client: Client, cohort: Cohort, exchange: Exchange) -> Tally:
-    names = [member.data.client for member in cohort.members]
+def _tally_cohort(client: Client, cohort: Cohort, exchange: Exchange, kept: Mapping[str, Any]) -> Tally:
+    names, conduct = [member.data.client for member in cohort.members], conduct_of(client)
     usual_reply = Reply({WEIGHTS: cohort.members[0].start}, examples=1)
-    if not client.overrides("begin", "reply") and fault_in(usual_reply, exchange.expected) is None:
+    if not conduct and not client.overrides("begin", "reply") and fault_in(usual_reply, exchange.expected) is None:
         examples, losses = dict(zip(names, cohort.examples, strict=True)), dict(zip(names, cohort.losses, strict=True))
         return tally_stacks(examples, losses, {WEIGHTS: cohort.changes()}, exchange.expected)
-    replies = {
-        member.data.client: Reply(client.reply(trained, member.instruction, member.state), examples, trained.loss)
-        for member, trained, examples in zip(cohort.members, cohort.outcomes(), cohort.examples, strict=True)
-    }
+    replies: dict[str, Reply | Failure] = {}
+    for name, member, trained, rows in zip(names, cohort.members, cohort.outcomes(), cohort.examples, strict=True):
+        replies[name] = reply = Reply(client.reply(trained, member.instruction, member.state), rows, trained.loss)
+        if conduct:
+            replies[name] = conduct.seal(reply, exchange.instructions[name], member.state, kept[name], member.data)
     return tally_replies(replies, exchange)
 
 

@@ -14,6 +14,7 @@ from fedsim.models.estimator import Estimator
 from fedsim.models.model import Model
 from fedsim.parts import map_tensors, own, part_bytes
 from fedsim.randomness import globals_position, keyed_globals
+from fedsim.runtimes.conduct import conduct_of
 from fedsim.scenario.schema import RuntimeSettings
 
 # Constants, not read from the machine: the chunk decides the order of sums, and so the model's hash.
@@ -65,6 +66,9 @@ def make_plan(settings: RuntimeSettings, client: Client, partition: Partition, c
 def _obstacle(client: Client, survey: _Survey) -> str | None:
     if client.model.packaged:
         return client.model.packaged.obstacle
+    conduct = conduct_of(client)
+    if conduct and (conduct.obstacle or client.works_together):
+        return conduct.obstacle or "each reply is encoded on its own"
     if client.works_together:
         return None
     if own_hook := next(filter(client.overrides, ("work", "parameter_groups")), None):

@@ -13,6 +13,7 @@ from fedsim.exchange.messages import FIGURES, STATISTICS, Exchange, Failure, Rep
 from fedsim.exchange.round import as_figure
 from fedsim.exchange.tally import Tally
 from fedsim.parts import Parts, copy_parts
+from fedsim.runtimes.conduct import RESERVED, conduct_of
 from fedsim.runtimes.plan import Plan
 from fedsim.store.client_states import EMPTY, ClientStates
 from fedsim.store.codec import Snapshot
@@ -49,13 +50,24 @@ def perform(
 ) -> tuple[Reply | Failure, Snapshot | None]:
     """One client's reply, and its new state if the task leaves one. The client works on copies throughout."""
     try:
-        instruction, state = copy_parts(instruction), stored.restore()
+        conduct = conduct_of(client)
+        if RESERVED in instruction and conduct is None:
+            return Failure("the server's scenario has privacy settings that this site's lacks"), None
+        if conduct and task == "query" and RESERVED in instruction:
+            return Reply(conduct.answer(instruction, data), examples=1), None
+        given, state = copy_parts(instruction), stored.restore()
+        given.pop(RESERVED, None)
+        kept = state.pop(RESERVED, None) if conduct else None
         with seeding(seed, task, data.client, data.round):
+            if conduct and task == "train":
+                reply = client.work(given, state, conduct.view(instruction, data))
+                sealed = conduct.seal(reply, instruction, state, kept, data)
+                return sealed, None if isinstance(sealed, Failure) else snapshot_state(state)
             if task == "train":
-                return client.work(instruction, state, data), snapshot_state(state)
+                return client.work(given, state, data), snapshot_state(state)
             if task == "query":
-                return Reply(client.answer(instruction, state, data), examples=1), None
-            figures = client.evaluate(instruction, state, data)
+                return Reply(client.answer(given, state, data), examples=1), None
+            figures = client.evaluate(given, state, data)
         numbers = {name: as_figure(value) for name, value in figures.items()}
         return Reply({FIGURES: numbers, STATISTICS: statistics_part(client.model.task, figures)}, examples=1), None
     except CODE_FAILURES as error:

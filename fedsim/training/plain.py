@@ -1,5 +1,6 @@
 """One client's training, with torch's own optimisers. The batched path is tested against this."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from fedsim.models.model import Model
 from fedsim.parts import Parts, Weights, map_tensors, own
 from fedsim.scenario.schema import TrainSettings
 from fedsim.training.batches import PADDING, plan_batches, plan_variations, vary
+from fedsim.training.private import SealedData, count_steps, train_privately
 
 if TYPE_CHECKING:
     from fedsim.base.client import Client
@@ -28,7 +30,7 @@ class Trained:
     steps: int
     lr: float
     loss: float
-    """The mean over every row seen, without the penalty."""
+    """The mean over every row seen, without the penalty. DP-SGD gives NaN."""
     data: ClientData
 
 
@@ -51,6 +53,10 @@ def train(client: "Client", instruction: Parts, state: Parts, data: ClientData, 
         for group in client.parameter_groups(trainable_names(weights, client.model), lr, instruction)
     ]
     optimizer = _optimizer(groups, settings, lr)
+    if isinstance(data, SealedData):
+        steps = count_steps(settings, len(data.train))
+        train_privately(client, weights, optimizer, steps, instruction, state, data)
+        return Trained(map_tensors(Tensor.detach, weights), steps, lr, math.nan, data)
     steps, rows, total = 0, 0, 0.0
     for batch in _batches(data, settings):
         optimizer.zero_grad()

@@ -1,0 +1,1 @@
+"""Privacy, compression and simulated bad clients: options that wrap any strategy for which they are sound."""

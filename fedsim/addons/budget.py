@@ -1,0 +1,110 @@
+"""What both levels of differential privacy share: the noise, the budget and the ledger."""
+
+import logging
+import math
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+from fedsim.addons.addon import Addon
+from fedsim.base.strategy import Strategy
+from fedsim.errors import SettingError
+from fedsim.exchange.queries import Ask
+from fedsim.exchange.round import Round
+from fedsim.exhibits import Exhibit, Note
+from fedsim.privacy.ledger import Ledger
+from fedsim.privacy.prv import Accountant, Releases
+from fedsim.scenario.addons import PrivacySettings
+from fedsim.store.folder import CHECKPOINT
+
+logger = logging.getLogger("fedsim")
+
+LEDGER = PurePath(CHECKPOINT).with_name("privacy.sqlite")
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    clip: float
+    noise: float
+    accountant: Accountant
+    budget: float | None
+    is_secret: bool
+
+    def epsilon(self, cases: Iterable[Releases]) -> float:
+        return self.accountant.epsilon(cases, self.noise)
+
+    def affords(self, releases: Releases) -> bool:
+        return self.budget is None or self.accountant.is_within(self.budget, releases, self.noise)
+
+
+def calibrate(settings: PrivacySettings, planned: set[Releases], first: set[Releases], is_secret: bool) -> Mechanism:
+    """`planned` is what the whole run is to release, and `first` what one round does. It fills in `settings.noise`."""
+    assert settings.clip and settings.delta
+    accountant = Accountant(settings.delta, settings.accountant)
+    if settings.noise is None:
+        assert settings.epsilon
+        try:
+            settings.noise = accountant.noise_for(settings.epsilon, planned)
+        except ValueError as error:
+            raise SettingError("privacy.epsilon", f"{error}. Raise it.") from None
+    mechanism = Mechanism(settings.clip, settings.noise, accountant, settings.epsilon, is_secret)
+    if not all(map(mechanism.affords, first)):
+        raise SettingError(
+            "privacy.epsilon",
+            f"at noise {mechanism.noise:g}, one round already spends {mechanism.epsilon(first):.3g}. "
+            "Raise it, or remove privacy.noise to have the noise found.",
+        )
+    if not all(map(mechanism.affords, planned)):
+        logger.warning(
+            "privacy.epsilon %g does not last for all the rounds at noise %g.", settings.epsilon, settings.noise
+        )
+    return mechanism
+
+
+class Accounted(Addon):
+    _ledger: Ledger
+
+    def __init__(self, base: Strategy, mechanism: Mechanism) -> None:
+        super().__init__(base)
+        self.mechanism = mechanism
+
+    @abstractmethod
+    def spent(self) -> float:
+        """Epsilon so far."""
+
+    @abstractmethod
+    def _can_go_on(self) -> bool:
+        """Whether the budget allows another round."""
+
+    @abstractmethod
+    def _promise(self, round: Round) -> Iterator[str]:
+        """What the guarantee covers, and whom it trusts."""
+
+    def open(self, folder: Path, is_resumed: bool) -> None:
+        self._ledger = Ledger(folder / LEDGER, must_exist=is_resumed)
+
+    def conclude(self, round: Round, ask: Ask) -> None:
+        super().conclude(round, ask)
+        round.record(epsilon=self.spent())
+
+    def report(self, round: Round) -> Sequence[Exhibit]:
+        return [*super().report(round), *map(Note, self._statement(round))]
+
+    def _statement(self, round: Round) -> Iterator[str]:
+        if not math.isfinite(self.spent()):
+            yield "privacy.noise is 0, so the run only clips and has no privacy guarantee."
+            return
+        yield from self._promise(round)
+        if round.planned and round.number < round.planned and not self._can_go_on():
+            yield f"The run stopped early, because another round would have passed epsilon {self.mechanism.budget:g}."
+        yield (
+            "The noise and the sampling came from the operating system's secret source."
+            if self.mechanism.is_secret
+            else "This is a simulation: the noise and the sampling follow from the seed, and whoever knows the seed "
+            "can undo them. Epsilon is what a deployment would give. It does not protect these files."
+        )
+
+    def _figures(self, epsilon: float) -> str:
+        """Rounded up, so that the words never promise more than the figure."""
+        return f"epsilon {math.ceil(epsilon * 1000) / 1000:,} at delta {self.mechanism.accountant.delta:g}"

@@ -1,0 +1,158 @@
+"""DP-SGD (Abadi et al. 2016, arXiv:1607.00133) with Opacus's optimiser.
+
+A model here is a function of its weights, which Opacus's hooks cannot follow. So each row's gradient comes from the
+client's own `loss` on that row alone, which also means that no loss or layer can mix the rows.
+"""
+
+import math
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.data.rows import ClientData, Rows
+from fedsim.parts import Parts, Weights, own
+from fedsim.quiet_opacus import opacus
+from fedsim.randomness import Secret, Source
+from fedsim.scenario.schema import TrainSettings
+from fedsim.training.batches import vary
+
+if TYPE_CHECKING:
+    from fedsim.base.client import Client
+
+_GRADIENT_BYTES = 256 * 1024**2
+"""For the rows' own gradients. A batch that needs more is taken in parts."""
+
+
+def count_steps(settings: TrainSettings, rows: int) -> int:
+    """As many as a round without privacy has."""
+    return settings.steps or settings.epochs * math.ceil(rows / settings.batch_rows(rows))
+
+
+def sampling_rate(settings: TrainSettings, rows: int) -> float:
+    return settings.batch_rows(rows) / rows
+
+
+def _refuse(*_: object) -> NoReturn:
+    raise PermissionError("with privacy.level: example, only DP-SGD may read the rows, and the client reads them too")
+
+
+class _Counted:
+    """Rows of which only the number can be known."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def __len__(self) -> int:
+        return self._count
+
+    x = y = take = property(_refuse)
+
+
+class SealedData(ClientData):
+    """A view whose rows only DP-SGD reads, for a set number of steps. Whatever the client's hooks then send or
+    remember follows from noised gradients."""
+
+    def __init__(self, data: ClientData, clip: float, noise: float, steps: int, is_secret: bool) -> None:
+        self.client, self.round, self.augment = data.client, data.round, data.augment
+        vars(self).update({side: _Counted(len(getattr(data, side))) for side in ("train", "validation", "test")})
+        self._data, self._clip, self._noise, self._steps_left = data, clip, noise, steps
+        self._batch_source: Source = Secret() if is_secret else data.rng("private batches")
+        self._noise_source: Source = Secret() if is_secret else data.rng("private noise")
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        return self._data.rng(purpose)
+
+    texts = _located = _refuse
+
+
+def train_privately(
+    client: "Client",
+    weights: Weights,
+    optimizer: torch.optim.Optimizer,
+    steps: int,
+    instruction: Parts,
+    state: Parts,
+    data: SealedData,
+) -> None:
+    """Moves the optimiser's tensors, which are among `weights`."""
+    if steps > data._steps_left:
+        raise PermissionError("the client trains for more steps than a round has, which its epsilon does not cover")
+    data._steps_left -= steps
+    if isinstance(data._noise_source, Secret):
+        # One more row would shift the other rows' dropout masks in a way that the seed could foretell.
+        torch.manual_seed(secrets.randbits(63))
+    size = client.train.batch_rows(len(data.train))
+    private = opacus().optimizers.DPOptimizer(
+        optimizer, noise_multiplier=data._noise, max_grad_norm=data._clip, expected_batch_size=size
+    )
+    private.add_noise = lambda: _add_noise(private.params, data._noise * data._clip, data._noise_source)
+    gradients = _RowGradients(client, weights, instruction, state)
+    at_once = client.train.micro_batch or max(_GRADIENT_BYTES // sum(leaf.nbytes for leaf in private.params), 1)
+    for batch in _poisson_batches(data, sampling_rate(client.train, len(data.train)), steps):
+        for start in range(0, max(len(batch), 1), at_once):  # an empty batch is a step of noise alone
+            private.zero_grad(set_to_none=True)
+            gradients.attach(Rows(batch.x[start : start + at_once], batch.y[start : start + at_once]))
+            private.signal_skip_step(start + at_once < len(batch))
+            private.pre_step()
+        with torch.enable_grad():  # the penalty reads no row, so it needs neither clipping nor noise
+            penalty = client.penalty(weights, instruction, state)
+            if penalty is not None and penalty.requires_grad:
+                penalty.backward()
+        optimizer.step()
+    private.zero_grad(set_to_none=True)
+
+
+def _poisson_batches(data: SealedData, rate: float, steps: int) -> Iterator[Rows]:
+    rows, source = data._data.train, data._batch_source
+    for _ in range(steps):
+        batch = rows.take(np.flatnonzero(source.random(len(rows)) < rate))
+        if data.augment and len(batch):
+            batch = vary(batch, (source.random(len(batch)) * 2**31).astype(np.int64), data.augment)
+        yield batch
+
+
+def _add_noise(leaves: list[Any], spread: float, source: Source) -> None:
+    """In place of Opacus's own, which draws from a generator that is not cryptographic."""
+    for leaf in leaves:
+        noise = torch.from_numpy(source.standard_normal(leaf.numel())).view(leaf.shape)
+        leaf.grad = (leaf.summed_grad + spread * noise).to(leaf.dtype)
+
+
+class _RowGradients:
+    def __init__(self, client: "Client", weights: Weights, instruction: Parts, state: Parts) -> None:
+        self._client, self._weights, self._context = client, weights, (instruction, state)
+        self._leaves = {name: tensor for name, tensor in weights.items() if tensor.requires_grad}
+        self._can_map = client.model.packaged is None
+
+    def attach(self, rows: Rows) -> None:
+        """Give each trained tensor its `grad_sample`, as Opacus reads it."""
+        for name, stack in self._of(rows).items():
+            # A row that made the update NaN would show that it was in the batch.
+            vars(self._leaves[name])["grad_sample"] = stack.nan_to_num(0, 0, 0)
+
+    def _of(self, rows: Rows) -> Weights:
+        if self._can_map and len(rows):
+            self._can_map = False
+            with suppress(RuntimeError, NotImplementedError):  # the loop below raises whatever is the loss's own fault
+                mapped = torch.vmap(torch.func.grad(self._loss), (None, 0, 0), randomness="different")
+                stacks: Weights = mapped({name: leaf.detach() for name, leaf in self._leaves.items()}, rows.x, rows.y)
+                self._can_map = True
+                return stacks
+        stacks = {name: leaf.new_zeros(len(rows), *leaf.shape) for name, leaf in self._leaves.items()}
+        for place, (x, y) in enumerate(zip(rows.x, rows.y, strict=True)):
+            with torch.enable_grad():
+                loss = self._loss(self._leaves, x, y)
+                found = torch.autograd.grad(loss, list(self._leaves.values()), materialize_grads=True)
+            for stack, gradient in zip(stacks.values(), found, strict=True):
+                stack[place] = gradient
+        return stacks
+
+    def _loss(self, leaves: Weights, x: Tensor, y: Tensor) -> Tensor:
+        # Copies, so that nothing a model writes into its buffers outlives the row.
+        buffers = {name: own(self._weights[name]) for name in self._client.model.buffers}
+        return self._client.loss(self._weights | buffers | leaves, Rows(x[None], y[None]), *self._context).mean()

@@ -1,0 +1,1 @@
+"""Aggregation that a minority of bad clients cannot drag far."""

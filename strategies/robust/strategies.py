@@ -1,0 +1,159 @@
+"""Strategies that hand their base a robust centre of the updates in place of the mean."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveFloat
+from torch import Tensor
+
+from fedsim.base.wrapper import Wrapper
+from fedsim.errors import SettingError
+from fedsim.exchange.messages import Part
+from fedsim.exchange.round import Round
+from fedsim.exchange.updates import Substitute, Updates
+from fedsim.parts import WEIGHTS, Weights, as_change, as_rows, from_vector
+from fedsim.privacy.clipping import clip_rows
+from fedsim.scenario.schema import Count
+from fedsim.strategies.robust import rules
+
+Minority = Annotated[float, Field(ge=0, lt=0.5)]
+
+
+class Robust(Wrapper):
+    """Every client counts once, because a bad one could claim any number of examples. Buffers take the median."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.reads = "each"
+
+    @abstractmethod
+    def centre(self, rows: Tensor) -> Tensor:
+        """One update from a row of parameters for each client."""
+
+    def setup(self, round: Round) -> None:
+        super().setup(round)
+        self.personalised = self.base.personalised
+        self.expects(round)
+
+    def expects(self, round: Round) -> dict[str, Part]:
+        expected = super().expects(round)
+        if others := sorted(expected.keys() - {WEIGHTS}):
+            raise SettingError("strategy.base", f"it also reads {others[0]!r}, which nothing defends. Choose another.")
+        if WEIGHTS not in expected or expected[WEIGHTS].read != "sum" or getattr(self.base, "sends_slices", False):
+            raise SettingError("strategy.base", "it does not step along one mean of whole updates. Choose another.")
+        return {WEIGHTS: replace(expected[WEIGHTS], read="each")}
+
+    def aggregate(self, updates: Updates) -> Weights | None:
+        stacks, buffers, centre = updates.stacked(), updates.round.buffers, {}
+        for is_buffer, rule in ((False, self.centre), (True, rules.median)):
+            if some := {name: stack for name, stack in stacks.items() if (name in buffers) == is_buffer}:
+                centre |= from_vector(rule(as_rows(some)), {name: stack[0] for name, stack in some.items()})
+        return super().aggregate(Substitute(updates, as_change(centre, stacks)))
+
+
+def _count(share: float, clients: int) -> int:
+    return int(share * clients + 1e-9)  # 0.29 x 100 is a little under 29
+
+
+class Median(Robust):
+    """The median of each value: Yin et al. 2018 (arXiv:1803.01498)."""
+
+    def centre(self, rows: Tensor) -> Tensor:
+        return rules.median(rows)
+
+
+class TrimmedMean(Robust):
+    """The mean of each value without its extremes: Yin et al. 2018 (arXiv:1803.01498)."""
+
+    def __init__(
+        self,
+        trim: Annotated[
+            Minority, Field(description="The share of the replies to cut at each end, rounded down.")
+        ] = 0.2,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.trim = trim
+
+    def setup(self, round: Round) -> None:
+        super().setup(round)
+        if self.trim and not _count(self.trim, round.clients_per_round):
+            problem = f"{self.trim:g} of {round.clients_per_round} clients is none of them. Raise it, or use median."
+            raise SettingError("strategy.trim", problem)
+
+    def centre(self, rows: Tensor) -> Tensor:
+        return rules.trimmed_mean(rows, min(_count(self.trim, len(rows)), (len(rows) - 1) // 2))
+
+
+class Krum(Robust):
+    """The one update that is closest to its neighbours: Blanchard et al. 2017 (arXiv:1703.02757)."""
+
+    def __init__(
+        self,
+        bad: Annotated[Minority, Field(description="The share of the replies that may be bad, rounded down.")] = 0.2,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.bad = bad
+
+    def setup(self, round: Round) -> None:
+        super().setup(round)
+        cohort = round.clients_per_round
+        if cohort < (needed := 2 * _count(self.bad, cohort) + 3):
+            problem = (
+                f"Krum then needs {needed} clients a round, and has {cohort}. Lower it, or raise clients_per_round."
+            )
+            raise SettingError("strategy.bad", problem)
+
+    def centre(self, rows: Tensor) -> Tensor:
+        bad = _count(self.bad, len(rows))
+        return rows[rules.krum_order(rows, bad)[: self._kept(len(rows) - bad)]].mean(dim=0)
+
+    def _kept(self, good: int) -> int:
+        return 1
+
+
+class MultiKrum(Krum):
+    """The mean of the updates with Krum's best scores."""
+
+    def __init__(
+        self,
+        keep: Annotated[Count | None, Field(description="How many to average. Default: all but the `bad`.")] = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.keep = keep
+
+    def setup(self, round: Round) -> None:
+        super().setup(round)
+        if self.keep and self.keep > (good := round.clients_per_round - _count(self.bad, round.clients_per_round)):
+            raise SettingError("strategy.keep", f"it is {self.keep}, but only {good} may be good. Lower it to {good}.")
+
+    def _kept(self, good: int) -> int:
+        return min(self.keep or good, good)
+
+
+class GeometricMedian(Robust):
+    """The point with the least sum of distances to the updates: Pillutla et al. 2022 (arXiv:1912.13445)."""
+
+    def centre(self, rows: Tensor) -> Tensor:
+        return rules.geometric_median(rows)
+
+
+class NormClip(Robust):
+    """The mean after long updates are shortened: Sun et al. 2019 (arXiv:1911.07963). The adaptive bound is ours."""
+
+    def __init__(
+        self,
+        clip: Annotated[
+            PositiveFloat | Literal["median"], Field(description="The largest L2 norm, or each round's median norm.")
+        ] = "median",
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.clip = clip
+
+    def centre(self, rows: Tensor) -> Tensor:
+        clip = float(rules.median(rows.norm(dim=1))) if isinstance(self.clip, str) else self.clip
+        return clip_rows(rows, clip).mean(dim=0)
