@@ -34,7 +34,8 @@ class Secret:
 
     def random(self, size: int) -> NDArray[np.float64]:
         """Uniform, strictly between 0 and 1."""
-        return ((np.frombuffer(os.urandom(8 * size), np.uint64) >> np.uint64(12)) + 0.5) / 2**52
+        bits = np.frombuffer(os.urandom(8 * size), np.uint64) >> np.uint64(12)
+        return (bits.astype(np.float64) + 0.5) / 2**52
 
     def standard_normal(self, size: int) -> NDArray[np.float64]:
         """A sum of four draws, because the gaps between one draw's possible values can show what it was added to."""

@@ -21,7 +21,7 @@ from fedsim.addons.site import Site
 from fedsim.base.client import Client
 from fedsim.base.strategy import Strategy
 from fedsim.data.partition import Partition
-from fedsim.errors import blaming
+from fedsim.errors import SettingError, blaming
 from fedsim.exchange.round import Round
 from fedsim.privacy.prv import Releases
 from fedsim.runtimes.conduct import set_conduct
@@ -83,6 +83,7 @@ class Assembly:
             add(Disclosure, privacy, self._client)
         if privacy.audit:
             add(Audit, data, self._client, settings.seed, accounted)
+        add(type(type(strategy).__name__, (Addon,), {}))  # an error in a hook names the outermost class
         return addons
 
     def _calibrate(self) -> Mechanism:
@@ -92,9 +93,13 @@ class Assembly:
             units, noun = clients, "clients"
         else:
             sizes = set(self.partition.train.sizes.tolist()) - {0}  # a deployed site knows only its own
+            if not sizes:
+                raise SettingError(
+                    "privacy.level", "each client's epsilon needs its number of rows, and none is known."
+                )
             visits = math.ceil(settings.rounds * self._cohort / clients)
             planned, first = ({releases_of(settings.train, n, rounds) for n in sizes} for rounds in (visits, 1))
-            units, noun = max(sizes, default=0), "rows at a client"
+            units, noun = max(sizes), "rows at a client"
         if privacy.delta and privacy.delta * units >= 1:
             logger.warning("privacy.delta is no smaller than one in %s %s, so it promises little.", f"{units:,}", noun)
         return calibrate(privacy, planned, first, is_secret=str(settings.runtime.name) == DEPLOYMENT)

@@ -14,7 +14,7 @@ from fedsim.exchange.messages import Exchange, Part
 from fedsim.exchange.queries import Ask
 from fedsim.exchange.round import Round
 from fedsim.exchange.tally import Tally
-from fedsim.exchange.updates import Anonymous, Updates
+from fedsim.exchange.updates import Updates
 from fedsim.parts import WEIGHTS, Weights, as_change, as_vector, from_vector, map_tensors, tensors_of
 from fedsim.privacy.clipping import clip_rows
 from fedsim.privacy.prv import Releases
@@ -78,7 +78,9 @@ class ClientLevel(Accounted):
             if len(updates):
                 total += as_vector(parameters_in(updates.part(WEIGHTS).sum(), round.buffers))
             mean = as_change(map_tensors(torch.zeros_like, whole) | from_vector(total / self._cohort, like), whole)
-            change = super().aggregate(Anonymous(updates, mean, self._cohort))
+            # With only the noised mean to read, no strategy can put anything else of the replies into the model.
+            noised = updates.with_mean(mean, self._cohort).withholding("privacy.level", "clients", "examples", "losses")
+            change = super().aggregate(noised)
         round.record(epsilon=self.spent())
         if not self._can_go_on():
             round.stop()

@@ -9,7 +9,9 @@ from fedsim.base.strategy import Strategy
 from fedsim.exchange.messages import Exchange
 from fedsim.exchange.round import Round, as_figure
 from fedsim.exchange.tally import Tally
+from fedsim.exchange.updates import Updates
 from fedsim.exhibits import Cell
+from fedsim.parts import Weights
 from fedsim.privacy.prv import Releases
 from fedsim.runtimes.sites import Dispatch
 from fedsim.scenario.schema import TrainSettings
@@ -49,6 +51,9 @@ class ExampleLevel(Accounted):
         self._close(exchange.round)
         yield Tally(dropped={client: SPENT for client in exchange.instructions if client not in asked})
         yield from dispatch(with_orders(replace(exchange, instructions=asked), self._orders))
+
+    def aggregate(self, updates: Updates) -> Weights | None:
+        return super().aggregate(updates.withholding("privacy.level", "losses"))
 
     def describe(self, round: Round, client: str) -> dict[str, Cell]:
         return super().describe(round, client) | {

@@ -16,6 +16,7 @@ from fedsim.errors import RunError
 from fedsim.exchange.messages import Exchange, Failure, Part, Reply
 from fedsim.exchange.round import Round
 from fedsim.exchange.tally import Tally
+from fedsim.exchange.updates import Updates
 from fedsim.exhibits import Exhibit, Note
 from fedsim.parts import WEIGHTS, Parts, Weights, as_change, as_vector, from_vector, shapes_digest, tensors_of
 from fedsim.privacy.masking import ADVERTISE, MASK, MOST_SITES, SHARE, Member, Message, SumFailed, add_up, least_sites
@@ -73,6 +74,9 @@ class SecureSum(Addon):
         loss, examples = values[_LOSS].tolist()
         tally.summed_loss = loss / examples if examples else None
         yield tally
+
+    def aggregate(self, updates: Updates) -> Weights | None:
+        return super().aggregate(updates.withholding("privacy.secure_sum", "losses"))
 
     def facts(self) -> dict[str, str]:
         return {"secure sum": f"{least_sites(self._threshold, self._cohort)} of {self._cohort} clients must stay"}

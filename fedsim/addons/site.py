@@ -59,7 +59,7 @@ class Site:
             if not least.affords(releases_of(self.train, len(data.train), self.ledger.rounds.total() + 1)):
                 raise PermissionError(SPENT)
             self.ledger.charge([repr(mechanism.noise)])
-        return SealedData(data, mechanism.clip, mechanism.noise, releases.count, mechanism.is_secret)
+        return SealedData(data, mechanism.clip, mechanism.noise, releases.steps, mechanism.is_secret)
 
     def seal(self, reply: Reply, instruction: Parts, state: Parts, kept: Any, data: ClientData) -> Reply | Failure:
         if self.dp_sgd and isinstance(reply, Reply):

@@ -88,16 +88,15 @@ def check_strategy(settings: Settings, strategy: Strategy, client: Client, expec
             _refuse(key, f"{name} also reads {others[0]!r}, which clipping and noise on the update do not cover. {fix}")
         if option == "client" and not strategy.has_global_model:
             _refuse(key, f"{name} has no global model to add the noise to. {fix}")
-    for key, is_used in {"compression": settings.compression, "attack": attack and alters_updates(attack)}.items():
-        if is_used and (WEIGHTS not in expected or strategy.pools_rows):
-            _refuse(key, f"it acts on updates, and the clients of {name} send none. Remove it.")
-    for key, is_used in {
-        "privacy.audit": privacy and privacy.audit,
-        "attack": attack and attack.name == "backdoor",
-    }.items():
-        is_whole = strategy.has_global_model and client.model.parameters and client.model.preparation.task != "none"
-        if is_used and (not is_whole or strategy.personalised or client.personalised):
-            _refuse(key, f"it measures one global model, and {name} ends with none for all. Remove it.")
+    has_updates = WEIGHTS in expected and not strategy.pools_rows
+    if not has_updates and (settings.compression or (attack and alters_updates(attack))):
+        key = "compression" if settings.compression else "attack"
+        _refuse(key, f"it acts on updates, and the clients of {name} send none. Remove it.")
+    is_trained = strategy.has_global_model and client.model.parameters and client.model.preparation.task != "none"
+    is_audited, is_for_all = privacy and privacy.audit, not (strategy.personalised or client.personalised)
+    if not (is_trained and is_for_all) and (is_audited or (attack and attack.name == "backdoor")):
+        key = "privacy.audit" if is_audited else "attack"
+        _refuse(key, f"it measures one global model, and {name} ends with none for all. Remove it.")
 
 
 def _options(settings: Settings) -> Iterator[tuple[str, str]]:
@@ -138,6 +137,8 @@ def _check_example_level(client: Client) -> None:
         )
     if isinstance(client.model.module, Estimator):
         _refuse("model", "an estimator fits itself, so its gradients cannot be clipped. Use linear or mlp.")
+    if any(tensor.requires_grad and tensor.element_size() < 4 for tensor in client.model.module.parameters()):
+        _refuse("model", "in half precision, rounding could let one row move a step past the clip. Train in float32.")
     _refuse_statistics(client, "it mixes the rows of a batch, so no row has a gradient of its own")
 
 

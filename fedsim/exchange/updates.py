@@ -1,7 +1,8 @@
 """The replies of one round, as a strategy reads them."""
 
+import copy
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
@@ -17,11 +18,13 @@ class Updates:
 
     def __init__(self, exchange: Exchange, tally: Tally) -> None:
         self.round = exchange.round
-        self.clients = [client for client in exchange.instructions if client in tally.examples]
+        self.clients = self._clients = [client for client in exchange.instructions if client in tally.examples]
         self.examples = [tally.examples[client] for client in self.clients]
         self.losses = [tally.losses.get(client) for client in self.clients]
         self._expected = exchange.expected
         self._tally = tally
+        self._count: float | None = None
+        self._withheld: dict[str, str] = {}
 
     def __len__(self) -> int:
         return len(self.clients)
@@ -39,48 +42,39 @@ class Updates:
     def part(self, name: str) -> "ReceivedPart":
         if name not in self._expected:
             raise LookupError(f"`expects` declares no part {name!r}. {suggest(name, self._expected)}")
-        return ReceivedPart(name, self._expected[name], self._count(name), self._tally, self._order())
+        return ReceivedPart(name, self._expected[name], self._count_in(name), self._tally, self._clients)
 
-    def _count(self, name: str) -> float:
-        return sum(self.examples) if self._expected[name].weighted else len(self.clients)
+    def with_mean(self, mean: Weights, count: float | None = None) -> Self:
+        """For a wrapper to hand its base: another mean update, and no other part and no single client's update.
 
-    def _order(self) -> list[str]:
-        return self.clients
+        `count` replaces the examples or the clients that the sum stands for.
+        """
+        other, count = copy.copy(self), self._count_in(WEIGHTS) if count is None else count
+        other._count, other._expected = count, {WEIGHTS: replace(self._expected[WEIGHTS], read="sum")}
+        other._tally = Tally(sums={WEIGHTS: {name: step * count for name, step in mean.items()}})
+        return other
 
+    def withholding(self, key: str, *names: str) -> Self:
+        """A view in which to read these attributes ends the run, because the scenario's `key` hides them."""
+        other = copy.copy(self)
+        other._withheld = self._withheld | dict.fromkeys(names, key)
+        for name in names:
+            vars(other).pop(name, None)
+        return other
 
-class Substitute(Updates):
-    """What a wrapper hands its base: the same round, with another mean update and no single client's."""
+    def _count_in(self, part: str) -> float:
+        if self._count is not None:
+            return self._count
+        return sum(self._tally.examples.values()) if self._expected[part].weighted else len(self._clients)
 
-    def __init__(self, updates: Updates, mean: Weights, count: float | None = None) -> None:
-        """`count` replaces the examples or the clients that `sum` stands for."""
-        vars(self).update(vars(updates))
-        self._total = updates._count(WEIGHTS) if count is None else count
-        self._expected = {WEIGHTS: replace(updates._expected[WEIGHTS], read="sum")}
-        self._tally = Tally(sums={WEIGHTS: {name: step * self._total for name, step in mean.items()}})
+    if not TYPE_CHECKING:  # or any name would pass for an attribute
 
-    def _count(self, name: str) -> float:
-        return self._total
-
-    def _order(self) -> list[str]:
-        return []
-
-
-class Anonymous(Substitute):
-    """A private mean. Whatever else the replies would tell is gone, so that no strategy can put it in the model."""
-
-    def __init__(self, updates: Updates, mean: Weights, count: float) -> None:
-        super().__init__(updates, mean, count)
-        for name in vars(self).keys() - {"round", "_total", "_expected", "_tally"}:
-            delattr(self, name)
-        self._hidden = {name for name in vars(updates) if not name.startswith("_")}
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name not in vars(self).get("_hidden", ()):
-            raise AttributeError(name)
-        raise RunError(
-            f"the strategy reads updates.{name}, which carry no noise, so client-level privacy hides them. "
-            "Use only updates.mean(), or remove privacy.level."
-        )
+        def __getattr__(self, name):
+            if key := vars(self).get("_withheld", {}).get(name):
+                raise RunError(
+                    f"the strategy reads updates.{name}, which {key} hides. Choose another, or remove {key}."
+                )
+            return object.__getattribute__(self, name)
 
 
 class ReceivedPart:

@@ -27,7 +27,7 @@ class Releases(NamedTuple):
     """Gaussian releases, each of which has the protected unit with the chance `rate`, independently and in secret."""
 
     rate: float
-    count: int
+    steps: int
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Accountant:
     def noise_for(self, budget: float, cases: Iterable[Releases]) -> float:
         """The least noise multiplier, to within 0.2%, that keeps every case within the budget. Raises ValueError."""
         noise = 0.0
-        for case in sorted(set(cases), key=lambda case: (-(case.rate**2) * case.count, case)):
+        for case in sorted(set(cases), key=lambda case: (-(case.rate**2) * case.steps, case)):
             if not noise or not self.is_within(budget, case, noise):
                 noise = max(noise, self._least_noise(budget, case))
         return noise
@@ -105,19 +105,19 @@ def _divergences(rate: float, noise: float) -> tuple[Any, Any]:
 
 @lru_cache(maxsize=100_000)
 def _renyi_epsilon(releases: Releases, noise: float, delta: float) -> float:
-    if not releases.count:
+    if not releases.steps:
         return 0.0
     if noise < 1e-100:
         return math.inf
     get_privacy_spent = opacus().accountants.analysis.rdp.get_privacy_spent
     orders, divergences = _divergences(releases.rate, noise)
     with warnings.catch_warnings(action="ignore"):  # of an order at the end of the list, where the bound holds too
-        return max(float(get_privacy_spent(orders=orders, rdp=divergences * releases.count, delta=delta)[0]), 0.0)
+        return max(float(get_privacy_spent(orders=orders, rdp=divergences * releases.steps, delta=delta)[0]), 0.0)
 
 
 def _prv_epsilon(releases: Releases, noise: float, delta: float) -> float:
     prv = opacus().accountants.analysis.prv
-    slack, count = delta / 1000, releases.count
+    slack, count = delta / 1000, releases.steps
     whole, single = _renyi_epsilon(releases, noise, slack / 4), Releases(releases.rate, 1)
     reach = max(whole, _renyi_epsilon(single, noise, slack / (8 * count)), _ERROR) + 3
     mesh = _ERROR / math.sqrt(count * math.log(12 / slack) / 2)

@@ -14,8 +14,9 @@ RESERVED = "fedsim"
 class Conduct(Protocol):
     """What a site does round its client's work, whatever the method: privacy and compression."""
 
-    obstacle: str | None
-    """Why it needs the clients one at a time."""
+    @property
+    def obstacle(self) -> str | None:
+        """Why it needs the clients one at a time."""
 
     def view(self, instruction: Parts, data: ClientData) -> ClientData:
         """The rows as the client may use them in training."""

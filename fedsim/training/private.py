@@ -67,7 +67,11 @@ class SealedData(ClientData):
     def rng(self, purpose: str) -> np.random.Generator:
         return self._data.rng(purpose)
 
-    texts = _located = _refuse
+    def texts(self, column: str) -> NoReturn:
+        _refuse()
+
+    def _located(self) -> NoReturn:
+        _refuse()
 
 
 def train_privately(

@@ -11,7 +11,7 @@ from fedsim.base.wrapper import Wrapper
 from fedsim.errors import SettingError
 from fedsim.exchange.messages import Part
 from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Substitute, Updates
+from fedsim.exchange.updates import Updates
 from fedsim.parts import WEIGHTS, Weights, as_change, as_rows, from_vector
 from fedsim.privacy.clipping import clip_rows
 from fedsim.scenario.schema import Count
@@ -45,11 +45,12 @@ class Robust(Wrapper):
         return {WEIGHTS: replace(expected[WEIGHTS], read="each")}
 
     def aggregate(self, updates: Updates) -> Weights | None:
-        stacks, buffers, centre = updates.stacked(), updates.round.buffers, {}
+        stacks, buffers = updates.stacked(), updates.round.buffers
+        centre: Weights = {}
         for is_buffer, rule in ((False, self.centre), (True, rules.median)):
             if some := {name: stack for name, stack in stacks.items() if (name in buffers) == is_buffer}:
                 centre |= from_vector(rule(as_rows(some)), {name: stack[0] for name, stack in some.items()})
-        return super().aggregate(Substitute(updates, as_change(centre, stacks)))
+        return super().aggregate(updates.with_mean(as_change(centre, stacks)))
 
 
 def _count(share: float, clients: int) -> int:

@@ -166,7 +166,7 @@ class Weighing(FedAvg):
 
 
 def test_a_strategy_sees_nothing_but_the_noised_mean():
-    with pytest.raises(fedsim.RunError, match=r"reads updates.examples, which carry no noise"):
+    with pytest.raises(fedsim.RunError, match=r"reads updates.examples, which privacy.level hides"):
         run(strategy=Weighing, privacy=QUICK)
 
 

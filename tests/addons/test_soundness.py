@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 from sklearn.linear_model import SGDClassifier
+from torch import nn
 
 import fedsim
 from fedsim import Strategy, Wrapper
-from fedsim.comparison.page import against_epsilon
+from fedsim.addons import soundness
+from fedsim.comparison.tradeoff import against_epsilon
 from fedsim.engine.federation import build_federation
 from fedsim.scenario.document import read_document
 from fedsim.strategies import FedAvg
@@ -60,12 +62,39 @@ def test_an_unsound_pair_is_refused_with_the_reason(privacy, others, reason):
     assert reason in refusal(**({"data": "wine", "privacy": privacy} | others))
 
 
+@pytest.mark.parametrize("privacy", [CLIENT, EXAMPLE, SECURE], ids=str)
+def test_a_strategy_that_reads_the_hidden_losses_is_told_so(privacy):
+    class ByLoss(FedAvg):
+        reads = "sum"
+
+        def aggregate(self, updates):
+            self.worst = max(loss or 0 for loss in updates.losses)
+
+    with pytest.raises(fedsim.RunError, match=r"reads updates.losses, which privacy.\w+ hides"):
+        run(data="wine", strategy=ByLoss, privacy=privacy)
+
+
+def test_half_precision_is_refused_for_dp_sgd():
+    class Half(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.bfloat16()).float()
+
+    assert "half precision" in refusal(data="wine", model=Half(13, 3).bfloat16(), privacy=EXAMPLE)
+
+
+def test_an_error_names_the_users_own_strategy():
+    class Broken(FedAvg):
+        def instruct(self, round, client):
+            return 1 / 0
+
+    with pytest.raises(fedsim.RunError, match=r"Broken.instruct failed: ZeroDivisionError"):
+        run(data="wine", strategy=Broken, privacy=SECURE)
+
+
 def test_a_hook_or_a_key_that_nobody_has_thought_through_is_refused(monkeypatch):
     monkeypatch.setattr(Strategy, "shortcut", False, raising=False)
     build(privacy=CLIENT)
     assert "has its own `shortcut`" in refusal(strategy=type("New", (FedAvg,), {"shortcut": True}), privacy=CLIENT)
-    from fedsim.addons import soundness
-
     monkeypatch.setattr(soundness, "_KEYS", set(soundness._KEYS) - {"evaluate"})
     assert "not known to hold under evaluate.every" in refusal(privacy=CLIENT, **{"evaluate.every": 5})
 
