@@ -14,7 +14,7 @@ from fedsim.report.page import Figure, Section
 
 
 def against_epsilon(analysis: Analysis) -> Iterator[Section]:
-    """A curve joins the lines of the table that differ in nothing but their budget or their noise."""
+    """A curve joins one arm over a grid of budgets or noises, or else the arms of one strategy and one level."""
     measure, name = analysis.measure, analysis.measure.name
     points: dict[tuple[str, ...], list[tuple[float, float, float | None, str]]] = {}
     plain: dict[str, float] = {}
@@ -23,7 +23,8 @@ def against_epsilon(analysis: Analysis) -> Iterator[Section]:
             runs, arm = list(line.chosen.runs.values()), line.chosen.arm
             if line.value.mean is None:
                 continue
-            if not all(spent := [run.metrics.get("epsilon") for run in runs]):
+            spent = [run.metrics.get("epsilon") for run in runs]
+            if not all(spent) or not (runs[0].settings.get("privacy") or {}).get("level"):
                 plain[f"{arm} {group.condition}".strip()] = line.value.mean
                 continue
             settings, condition = runs[0].settings, line.chosen.cells[0].condition
