@@ -31,7 +31,7 @@ _MORE_KEYS = {"client": _OWN_FATE, "example": ("devices",), "sum": ("devices", "
 _TRAITS = {
     *("client", "personalised", "has_global_model", "reads", "outputs", "defaults", "setup", "equip", "instruct"),
     *("instruct_evaluation", "expects", "aggregate", "follow_up", "conclude", "report", "report_pooled", "describe"),
-    *("export", "explain", "state_dict", "load_state_dict", "has_server_step", "workload"),
+    *("export", "explain", "state_dict", "load_state_dict", "has_server_step", "workload", "reply_bytes"),
 }
 _MORE_TRAITS = {
     "client": {"instruct_personalising"},
