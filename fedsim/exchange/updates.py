@@ -1,11 +1,13 @@
 """The replies of one round, as a strategy reads them."""
 
-from typing import Any
+import copy
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
-from fedsim.errors import suggest
+from fedsim.errors import RunError, suggest
 from fedsim.exchange.messages import Exchange, Part
 from fedsim.exchange.tally import Tally
 from fedsim.parts import WEIGHTS, Weights, as_part, map_tensors, tensors_of
@@ -16,11 +18,13 @@ class Updates:
 
     def __init__(self, exchange: Exchange, tally: Tally) -> None:
         self.round = exchange.round
-        self.clients = [client for client in exchange.instructions if client in tally.examples]
+        self.clients = self._clients = [client for client in exchange.instructions if client in tally.examples]
         self.examples = [tally.examples[client] for client in self.clients]
         self.losses = [tally.losses.get(client) for client in self.clients]
         self._expected = exchange.expected
         self._tally = tally
+        self._count: float | None = None
+        self._withheld: dict[str, str] = {}
 
     def __len__(self) -> int:
         return len(self.clients)
@@ -38,15 +42,48 @@ class Updates:
     def part(self, name: str) -> "ReceivedPart":
         if name not in self._expected:
             raise LookupError(f"`expects` declares no part {name!r}. {suggest(name, self._expected)}")
-        return ReceivedPart(name, self._expected[name], self.clients, self._tally)
+        return ReceivedPart(name, self._expected[name], self._count_in(name), self._tally, self._clients)
+
+    def with_mean(self, mean: Weights, count: float | None = None) -> Self:
+        """For a wrapper to hand its base: another mean update, and no other part and no single client's update.
+
+        `count` replaces the examples or the clients that the sum stands for.
+        """
+        other, count = copy.copy(self), self._count_in(WEIGHTS) if count is None else count
+        other._count, other._expected = count, {WEIGHTS: replace(self._expected[WEIGHTS], read="sum")}
+        other._tally = Tally(sums={WEIGHTS: {name: step * count for name, step in mean.items()}})
+        return other
+
+    def withholding(self, key: str, *names: str) -> Self:
+        """A view in which to read these attributes ends the run, because the scenario's `key` hides them."""
+        other = copy.copy(self)
+        other._withheld = self._withheld | dict.fromkeys(names, key)
+        for name in names:
+            vars(other).pop(name, None)
+        return other
+
+    def _count_in(self, part: str) -> float:
+        if self._count is not None:
+            return self._count
+        return sum(self._tally.examples.values()) if self._expected[part].weighted else len(self._clients)
+
+    if not TYPE_CHECKING:  # or any name would pass for an attribute
+
+        def __getattr__(self, name):
+            if key := vars(self).get("_withheld", {}).get(name):
+                raise RunError(
+                    f"the strategy reads updates.{name}, which {key} hides. Choose another, or remove {key}."
+                )
+            return object.__getattribute__(self, name)
 
 
 class ReceivedPart:
     """One part over all the clients. A result is a tensor or a dict of tensors, as the part was declared."""
 
-    def __init__(self, name: str, declared: Part, clients: list[str], tally: Tally) -> None:
+    def __init__(self, name: str, declared: Part, count: float, tally: Tally, clients: list[str]) -> None:
         self._name = name
         self._declared = declared
+        self._count = count
         self._clients = clients
         self._tally = tally
 
@@ -55,8 +92,7 @@ class ReceivedPart:
         return as_part(map_tensors(Tensor.clone, self._sums()))
 
     def mean(self) -> Any:
-        count = sum(self._tally.examples.values()) if self._declared.weighted else len(self._clients)
-        return as_part(map_tensors(lambda total: total / count, self._sums()))
+        return as_part(map_tensors(lambda total: total / self._count, self._sums()))
 
     def each(self) -> dict[str, Any]:
         """Each client's own value."""
