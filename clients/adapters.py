@@ -49,6 +49,7 @@ class AdapterClient(Client):
     """Goes on from its last model, with whatever the server sends put in its place. So all the rest is private."""
 
     keeps_private = True
+    allows_dp_sgd = True
 
     def setup(self) -> None:
         adapters_of(self.model)

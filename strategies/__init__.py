@@ -15,6 +15,22 @@ REGISTRY = {
     "scaffold": Entry(
         "fedsim.strategies.scaffold:Scaffold", "Control variates against drift (Karimireddy et al. 2020)"
     ),
+    "median": Entry("fedsim.strategies.robust.strategies:Median", "Robust: each value's median (Yin et al. 2018)"),
+    "trimmed-mean": Entry(
+        "fedsim.strategies.robust.strategies:TrimmedMean", "Robust: the mean without the extremes (Yin et al. 2018)"
+    ),
+    "krum": Entry(
+        "fedsim.strategies.robust.strategies:Krum", "Robust: the most central update (Blanchard et al. 2017)"
+    ),
+    "multi-krum": Entry(
+        "fedsim.strategies.robust.strategies:MultiKrum", "Robust: the mean of the most central updates"
+    ),
+    "geometric-median": Entry(
+        "fedsim.strategies.robust.strategies:GeometricMedian", "Robust: the nearest point to all (Pillutla et al. 2022)"
+    ),
+    "norm-clip": Entry(
+        "fedsim.strategies.robust.strategies:NormClip", "Robust: long updates are shortened (Sun et al. 2019)"
+    ),
     "local": Entry("fedsim.strategies.local:Local", "A reference: each client alone"),
     "centralized": Entry("fedsim.strategies.centralized:Centralized", "A reference: all the clients' rows pooled"),
     "fedtreelora": Entry(

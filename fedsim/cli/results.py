@@ -76,6 +76,7 @@ def describe_federation(label: str, federation: Federation) -> str:
         "train": _block({"name": train.pop("optimizer", "sgd")} | train),
         "strategy": _block(settings.strategy.model_dump()),
         "client": _block(settings.client.model_dump()),
+        **{name: text for addon in federation.addons for name, text in addon.facts().items()},
         "rounds": f"{settings.rounds:,}, with {count(int(settings.clients_per_round), 'client')} each",
         "runtime": f"{settings.runtime.name}: {path}{f', because {plan.obstacle}' if plan.obstacle else ''}; "
         f"{count(plan.workers, 'worker')} of {count(plan.threads, 'thread')}",

@@ -10,6 +10,7 @@ from fedsim.comparison import tables
 from fedsim.comparison.analysis import Analysis, Group, Trial, traffic
 from fedsim.comparison.design import describe_values
 from fedsim.comparison.intervals import Estimate, mean_and_margin
+from fedsim.comparison.tradeoff import against_epsilon
 from fedsim.exchange.round import as_figure
 from fedsim.exhibits import Table
 from fedsim.report import charts, sections
@@ -21,7 +22,7 @@ _SITES_DRAWN = 12
 
 
 def write_comparison_report(analysis: Analysis, path: Path) -> None:
-    parts = [Section("The table", tables=[tables.readable_table(analysis)])]
+    parts = [Section("The table", tables=[tables.readable_table(analysis)]), *against_epsilon(analysis)]
     drawn = list(zip(analysis.groups, analysis.sites, strict=True))[:_GROUPS_DRAWN]
     for place, (group, sites) in enumerate(drawn, start=1):
         suffix, where = (f"-{place}", f", with {group.condition}") if group.condition else ("", "")

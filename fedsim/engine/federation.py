@@ -1,12 +1,14 @@
 """Everything that a scenario describes, built and checked but not yet run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fedsim.addons.addon import Addon
+from fedsim.addons.assembling import Assembly, keep_noise
 from fedsim.base.client import Client
 from fedsim.base.strategy import Strategy
 from fedsim.data.loading import Load, load_partition
@@ -45,6 +47,12 @@ class Federation:
     topology: "Topology | None" = None
     agreement: dict[str, Any] | None = None
     """What a deployment's sites agreed about their data."""
+    addons: list[Addon] = field(default_factory=list)
+
+    @property
+    def quorum(self) -> int:
+        """Client-level privacy noises every round, also one with no reply."""
+        return 0 if self.settings.privacy and self.settings.privacy.level == "client" else self.settings.quorum
 
     @property
     def is_personalised(self) -> bool:
@@ -97,6 +105,7 @@ def build_federation(
         schedule = settings.train.schedule
         if schedule.name != "constant" and schedule.horizon is None:
             schedule.horizon = (earlier and earlier["train"]["schedule"]["horizon"]) or settings.rounds
+        keep_noise(settings, earlier)
         return _build(settings, document, method, load)
 
 
@@ -151,6 +160,8 @@ def _build(settings: Settings, document: Document, method: Method, load: Load) -
     with keyed_globals(seed, "set up client"):
         client.bind(model, settings.train)
 
+    assembly = Assembly(settings, client, partition, cohort, document.inherited)
+    partition = assembly.partition
     plan = make_plan(settings.runtime, client, partition, cohort)
     runtime: dict[str, Any] = {"chunk": plan.chunk, "threads": plan.threads, "workers": plan.workers}
     runtime["device"] = choose_device(model_plugin, settings.runtime)
@@ -168,6 +179,8 @@ def _build(settings: Settings, document: Document, method: Method, load: Load) -
     with blaming("strategy", f"setting up {strategy_plugin.code.name}"), keyed_globals(seed, "setup"):
         strategy.setup(start := federation.round(0, federation.initial_weights()))
         strategy.equip(client, start)
+    federation.addons = assembly.wrap(strategy, start)
+    federation.strategy = [strategy, *federation.addons][-1]
     return federation
 
 

@@ -72,7 +72,7 @@ class RoundLoop:
     def _train(self, exchange: Exchange, dispatch: Dispatch) -> tuple[Weights, Record]:
         """The model after one exchange, and the exchange's figures. A cohort under the quorum is an empty round."""
         weights, tally, bytes_down = exchange.round.weights, Tally(), 0
-        quorum = self._federation.settings.quorum
+        quorum = self._federation.quorum
         if len(exchange.instructions) >= quorum:
             bytes_down = exchange.bytes_down
             tally = collect(exchange, dispatch(exchange), quorum)
@@ -88,7 +88,7 @@ class RoundLoop:
             "clock": 0.0,  # simulated seconds; a device with no stated speed takes none
             "clients": len(tally.examples),
             "bytes_up": tally.bytes_up,
-            "bytes_down": bytes_down,
+            "bytes_down": bytes_down + tally.bytes_down,
             "train_loss": tally.mean_loss(),
         }
         if self._federation.strategy.pools_rows:  # the rows are at the server, so no model travels

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fedsim.base import hooks
+from fedsim.addons.addon import carried
 from fedsim.data.pooling import pooled
 from fedsim.engine.details import collect_details, collect_exhibits
 from fedsim.engine.exporting import export, refuse_to_replace
@@ -20,7 +21,7 @@ from fedsim.engine.remote import Coordinator
 from fedsim.engine.signals import uninterrupted
 from fedsim.errors import InputError, RunError, blaming, describe
 from fedsim.runtimes import DEPLOYMENT, RUNTIMES
-from fedsim.runtimes.sites import Sites
+from fedsim.runtimes.sites import Dispatch, Sites
 from fedsim.scenario.document import Document
 from fedsim.store.client_states import ClientStates
 from fedsim.store.folder import (
@@ -98,6 +99,8 @@ def run_federation(
         state = _resume(federation, folder)
         if _is_finished(federation, folder, state):
             return
+    for addon in federation.addons:
+        addon.open(folder.path, is_resumed=not folder.checkpoint.is_new)
     details = collect_details(federation)
     try:
         folder.begin(federation.identity, state)
@@ -109,12 +112,16 @@ def run_federation(
     loop = RoundLoop(federation, journal, recorder, observer.round_ended)
     partition = pooled(federation.partition) if federation.strategy.pools_rows else federation.partition
     sites = Sites(federation.client, partition, journal.states, federation.plan)
+
+    def run_loop(dispatch: Dispatch) -> None:
+        loop.run(carried(federation.addons, dispatch))
+
     with _recording_failure(federation, folder, journal), _torch_threads(federation.plan.threads):
         observer.started(federation, folder.path, state.round)
         if coordinator:
-            coordinator.host(federation, sites, loop.run, folder.path)
+            coordinator.host(federation, sites, run_loop, folder.path)
         else:
-            resolve_name(RUNTIMES[settings.runtime.name].target)(sites, loop.run)
+            resolve_name(RUNTIMES[settings.runtime.name].target)(sites, run_loop)
         metrics = journal.state.figures | loop.final.headline | loop.final.over_clients
         last = federation.round(journal.state.round, journal.state.weights)
         if coordinator:

@@ -19,6 +19,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 SHORT_FORMS = {"data": "source"} | dict.fromkeys(
     ("partition", "model", "strategy", "client", "topology", "runtime", "train.schedule"), "name"
 )
+SHORT_FORMS |= {"privacy": "level", "attack": "name", "compression": "name"}
 
 
 @dataclass

@@ -3,24 +3,15 @@
 import math
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from fedsim.errors import SettingError, brief, suggest
+from fedsim.scenario.addons import AttackSettings, CompressionSettings, PrivacySettings
+from fedsim.scenario.block import Block as Block
 
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Cores = Annotated[int, Field(ge=1, le=1024)]
-
-
-class Block(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_means_default(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
 
 
 class Choice(Block):
@@ -291,6 +282,9 @@ class Settings(Block):
     topology: TopologySettings | None = Field(
         default=None, description="Who talks to whom, for a strategy with no server model."
     )
+    privacy: PrivacySettings | None = Field(default=None, description="Differential privacy and the secure sum.")
+    attack: AttackSettings | None = Field(default=None, description="Simulated bad clients, to test a defence.")
+    compression: CompressionSettings | None = Field(default=None, description="A shorter encoding of the updates.")
     evaluate: EvaluateSettings = Field(default=EvaluateSettings(), description="When the model is measured.")
     runtime: RuntimeSettings = Field(default=RuntimeSettings(), description="Where and how the clients' work is done.")
     compare: CompareSettings = Field(
