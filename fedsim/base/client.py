@@ -18,6 +18,7 @@ from fedsim.parts import WEIGHTS, Parts, Weights
 from fedsim.scenario.schema import TrainSettings
 from fedsim.tasks.generation import Generation
 from fedsim.training import plain
+from fedsim.training.batches import steps_asked
 from fedsim.training.plain import Trained
 
 Answer = Callable[["Client", Parts, Parts, ClientData], Parts]
@@ -78,7 +79,7 @@ class Client:
 
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
         """A client's whole round. Override it where the work is not gradient descent."""
-        trained = plain.train(self, instruction, state, data)
+        trained = plain.train(self, instruction, state, data, steps_asked(instruction, data, self.train))
         return Reply(self.reply(trained, instruction, state), len(data.train), trained.loss)
 
     def work_together(
@@ -131,6 +132,11 @@ class Client:
         """Whether it has its own `work_together`, and no subclass has changed `work` since."""
         latest = next(base for base in type(self).__mro__ if vars(base).keys() & {"work", "work_together"})
         return latest is not Client and "work_together" in vars(latest)
+
+    @property
+    def follows_steps(self) -> bool:
+        """Whether it takes the number of steps that an instruction asks for, as partial work needs."""
+        return not self.overrides("work")
 
     def overrides(self, *hooks: str) -> bool:
         """Whether a subclass has replaced any of these hooks. The runtimes choose their path by it."""

@@ -25,7 +25,7 @@ class _Misuse(Exception):
 @contextmanager
 def calling(strategy: "Strategy", hook: str, round: Round) -> Iterator[None]:
     try:
-        with keyed_globals(round.seed, hook, round=round.number):
+        with keyed_globals(round.seed, hook, round.draw_key, round.number):
             yield
     except InputError:  # the strategy's own word on data that only the replies could show to be unfit
         raise
@@ -37,18 +37,38 @@ def calling(strategy: "Strategy", hook: str, round: Round) -> Iterator[None]:
 
 
 def plan_training(strategy: "Strategy", round: Round) -> Exchange:
+    return instruct_cohort(strategy, round, select_cohort(strategy, round))
+
+
+def select_cohort(strategy: "Strategy", round: Round) -> list[str]:
     with calling(strategy, "select", round):
         cohort = list(strategy.select(round))
         _check_cohort(cohort, round.clients)
+    return cohort
+
+
+def instruct_cohort(strategy: "Strategy", round: Round, cohort: Sequence[str]) -> Exchange:
     with calling(strategy, "instruct", round):
         instructions = {client: _checked(strategy.instruct(round, client)) for client in cohort}
         exchange = Exchange("train", round, instructions, {})
         _ = exchange.bytes_down  # measuring fails on a part that cannot be sent
+    return declare(strategy, exchange)
+
+
+def declare(strategy: "Strategy", exchange: Exchange) -> Exchange:
+    """The exchange, with the parts that the strategy expects filled in."""
+    round = exchange.round
     with calling(strategy, "expects", round):
         exchange.expected.update(strategy.expects(round))
         if not all(isinstance(declared, Part) for declared in exchange.expected.values()):
             raise _Misuse("must return a dict of fedsim.Part.")
     return exchange
+
+
+def plan_personalising(strategy: "Strategy", round: Round) -> Exchange:
+    with calling(strategy, "instruct_personalising", round):
+        asked = ((client, strategy.instruct_personalising(round, client)) for client in round.clients)
+        return Exchange("train", round, {client: _checked(parts) for client, parts in asked if parts is not None}, {})
 
 
 def plan_evaluation(strategy: "Strategy", round: Round, statistics: Weights | None = None) -> Exchange:

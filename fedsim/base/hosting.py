@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("fedsim")
 
+_STATISTICS = "running_mean", "running_var", "num_batches_tracked"
+"""Flower's records do not say which arrays are buffers, so torch's names for them must."""
+
 
 class FlowerHosting:
     """Translates Flower's four message methods into a strategy's hooks. A client's name is its node id."""
@@ -37,6 +40,10 @@ class FlowerHosting:
     ) -> None:
         if strategy.uses_topology:
             raise RunError("Flower's own loop has no topology. Run this strategy in a scenario with `runtime: flower`.")
+        if strategy.buffer or strategy.sends_slices:
+            raise RunError(
+                "Flower's own loop takes like replies from one cohort. Use a scenario with `runtime: flower`."
+            )
         self._strategy = strategy
         self._seed = seed
         self._clients_per_round = clients_per_round
@@ -81,7 +88,9 @@ class FlowerHosting:
                 raise RunError(f"only {len(nodes)} of the {self._min_nodes} nodes needed have connected.")
             time.sleep(0.1)
         clients = Roster(map(str, nodes))
-        return Round(number, records.from_record(arrays), clients, self._clients_per_round or len(nodes), self._seed)
+        weights = records.from_record(arrays)
+        buffers = frozenset(name for name in weights if name.endswith(_STATISTICS))
+        return Round(number, weights, clients, self._clients_per_round or len(nodes), self._seed, buffers)
 
 
 def _nodes(exchange: Exchange) -> dict[str, int]:

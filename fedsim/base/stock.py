@@ -18,6 +18,7 @@ from fedsim.parts import WEIGHTS, Parts, Weights, apply_change, map_tensors
 
 logger = logging.getLogger("fedsim")
 _MOST_POLLS = 10
+_MINIMA = "min_train_nodes", "min_available_nodes"
 
 
 class StockStrategy(Strategy):
@@ -32,7 +33,7 @@ class StockStrategy(Strategy):
 
     def setup(self, round: Round) -> None:
         self._nodes = dict(zip(round.clients, node_ids(len(round.clients)), strict=True))
-        for option in ("min_train_nodes", "min_available_nodes"):
+        for option in _MINIMA:
             if (needed := self._option(option, 0)) > round.clients_per_round:
                 raise ValueError(
                     f"{option} is {needed}, so Flower would wait for ever on {round.clients_per_round} clients a "
@@ -40,6 +41,8 @@ class StockStrategy(Strategy):
                 )
 
     def select(self, round: Round) -> Sequence[str]:
+        if any(self._option(option, 0) > round.clients_per_round for option in _MINIMA):
+            return []  # too few devices are online
         clients = {self._nodes[client]: client for client in super().select(round)}
         arrays = records.to_record(_without_bfloat16(round.weights))
         with _as_flower_server():

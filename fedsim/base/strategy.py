@@ -44,7 +44,13 @@ class Strategy(FlowerStrategy):
     outputs: tuple[str, ...] = ()
     """The names of the files and folders that `export` adds to the run folder."""
     queries: Mapping[str, Answer] = {}
-    """What `follow_up` and `conclude` may ask: by topic, the function that answers at a site."""
+    """What `select`, `follow_up` and `conclude` may ask: by topic, the function that answers at a site."""
+    buffer: int | None = None
+    """Makes training asynchronous: `clients_per_round` clients work at once, and a round ends at this many replies."""
+    sends_slices = False
+    """Whether a client's `weights` may be the leading corner of each tensor. Zeros fill its update up."""
+    has_server_step = False
+    """Whether `aggregate` is an optimiser already, so that a `server` block is refused."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -64,8 +70,7 @@ class Strategy(FlowerStrategy):
 
     def select(self, round: Round) -> Sequence[str]:
         """The clients that take part. By default a uniform sample, the same for every strategy at one seed."""
-        chosen = round.rng("select").choice(len(round.clients), round.clients_per_round, replace=False)
-        return [round.clients[number] for number in sorted(chosen.tolist())]
+        return round.named(round.rng("select").choice(round.available, round.clients_per_round, replace=False))
 
     def instruct(self, round: Round, client: str) -> Parts:
         """What one client is sent. Hand the same tensors to many clients and they are held once."""
@@ -74,6 +79,15 @@ class Strategy(FlowerStrategy):
     def instruct_evaluation(self, round: Round, client: str) -> Parts:
         """What a client is sent to be evaluated; `round.weights` is then the new model. It must change nothing."""
         return self.instruct(round, client)
+
+    def instruct_personalising(self, round: Round, client: str) -> Parts | None:
+        """For a `personalised` method, a last training before each evaluation. It sends nothing back, and must
+        change no state that later rounds read."""
+        return None
+
+    def workload(self, round: Round, client: str) -> float:
+        """For the clock, the cost of this client's round, where plain training of the whole model is 1."""
+        return 1.0
 
     def expects(self, round: Round) -> dict[str, Part]:
         """The parts of a reply. A client that sends anything else is left out."""

@@ -7,11 +7,14 @@ from typing import Any
 
 from fedsim.base import hooks
 from fedsim.engine.asking import Asking
-from fedsim.engine.collecting import collect
+from fedsim.engine.asynchronous import Asynchronous
 from fedsim.engine.evaluation import Evaluation, evaluate
 from fedsim.engine.federation import Federation
 from fedsim.engine.journal import Journal, StrategyRecorder
+from fedsim.engine.pacing import Pacing
+from fedsim.engine.personalising import personalise
 from fedsim.engine.stopping import watch_validation
+from fedsim.engine.synchronous import Synchronous
 from fedsim.exchange.messages import Exchange
 from fedsim.exchange.tally import Tally
 from fedsim.parts import Weights
@@ -30,6 +33,7 @@ class RoundLoop:
         self._journal = journal
         self._recorder = recorder
         self._on_round = on_round
+        self._pacing = _pacing_of(federation, journal.state)
         self.final = Evaluation({})
 
     def run(self, dispatch: Dispatch) -> None:
@@ -41,17 +45,18 @@ class RoundLoop:
             every, patience = settings.evaluate.every, settings.evaluate.patience
             is_due = every > 0 and round.number % every == 0
             round.is_evaluated = is_due or round.number == settings.rounds
-            exchange = hooks.plan_training(federation.strategy, round)
-            weights, record = self._train(exchange, dispatch)
+            timed = self._pacing.timed(dispatch)
+            weights, record = self._train(self._pacing.plan(round, timed), timed)
             figures = journal.state.figures | round.figures
-            state = ServerState(
-                round.number, weights, self._recorder.snapshot(), figures, round.stopped, journal.state.best
-            )
+            strategy, best = self._recorder.snapshot(), journal.state.best
+            state = ServerState(round.number, weights, strategy, figures, round.stopped, best, self._pacing.state())
             record = {"round": round.number, "seconds": time.perf_counter() - started} | record | round.figures
 
             is_last = round.stopped or round.number == settings.rounds
             if is_last or is_due:
-                evaluation = evaluate(federation, dispatch, federation.round(round.number, weights), each_client=False)
+                after = federation.round(round.number, weights)
+                personalise(federation.strategy, after, dispatch, journal.states)
+                evaluation = evaluate(federation, dispatch, after, each_client=False)
                 record |= evaluation.headline | evaluation.over_clients
                 final = evaluation if is_last and evaluation.clients else None
                 if patience and is_due:  # not the extra last one, which a longer run would not have had
@@ -66,8 +71,10 @@ class RoundLoop:
         last = federation.round(journal.state.round, journal.state.weights)
         (asking := Asking(federation.strategy, last, dispatch)).conclude()
         if final is None or asking.has_asked:  # the answers may add to the clients' rows
+            personalise(federation.strategy, last, dispatch, journal.states)
             final = evaluate(federation, dispatch, last, each_client=True)
-        self.final = replace(final, headline=final.headline | last.figures)
+        rows = [row | self._pacing.describe(row["client"]) for row in final.clients]
+        self.final = replace(final, headline=final.headline | last.figures, clients=rows)
 
     def _train(self, exchange: Exchange, dispatch: Dispatch) -> tuple[Weights, Record]:
         """The model after one exchange, and the exchange's figures. A cohort under the quorum is an empty round."""
@@ -75,8 +82,9 @@ class RoundLoop:
         quorum = self._federation.settings.quorum
         if len(exchange.instructions) >= quorum:
             bytes_down = exchange.bytes_down
-            tally = collect(exchange, dispatch(exchange), quorum)
+            tally = self._pacing.collect(exchange, dispatch)
             self._journal.states.withdraw(tally.dropped)
+        if tally.examples:
             weights = hooks.aggregate(self._federation.strategy, exchange, tally)
             after = self._federation.round(exchange.round.number, weights)
             asking = Asking(self._federation.strategy, after, dispatch)
@@ -95,4 +103,10 @@ class RoundLoop:
             record |= {"bytes_up": 0, "bytes_down": 0}
         if (along_edges := exchange.round.edge_bytes) is not None:  # what one client sends, another receives
             record |= {"bytes_up": along_edges, "bytes_down": along_edges}
-        return weights, record | ({"dropped": tally.dropped} if tally.dropped else {})
+        return weights, self._pacing.close(record | ({"dropped": tally.dropped} if tally.dropped else {}))
+
+
+def _pacing_of(federation: Federation, state: ServerState) -> Pacing:
+    if federation.fleet is None:
+        return Pacing(federation)
+    return (Asynchronous if federation.strategy.buffer else Synchronous)(federation, federation.fleet, state.pacing)

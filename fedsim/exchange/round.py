@@ -7,17 +7,21 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from fedsim.parts import Weights
+from fedsim.parts import Parts, Weights
 from fedsim.randomness import stream
+from fedsim.roster import Roster
 
 if TYPE_CHECKING:
+    from fedsim.exchange.queries import Ask
     from fedsim.models.model import Model
     from fedsim.topology.mixing import Mixing
     from fedsim.topology.schedule import Topology
 
+TIMELINE = "timeline"
 RESERVED_FIGURES = frozenset(
-    {"round", "seconds", "clock", "clients", "bytes_up", "bytes_down", "train_loss", "dropped"}
+    {"round", "seconds", "clock", "clients", "bytes_up", "bytes_down", "train_loss", "dropped", TIMELINE}
 )
 
 
@@ -45,6 +49,22 @@ class Round:
     """What the nodes sent each other. A strategy that only relays sets it, and it replaces the server's traffic."""
     planned: int | None = None
     """The scenario's `rounds`, which a resumed run may have raised. Flower's own loop gives none."""
+    rows: NDArray[np.int64] | None = field(default=None, init=False)
+    """Each client's count of training rows, in the order of `clients`. Flower's own loop gives none."""
+    speeds: NDArray[np.float64] | None = field(default=None, init=False)
+    """Likewise each device's rows a second, in a run on the clock. It is infinite where none is stated."""
+    free: NDArray[np.int64] | None = field(default=None, init=False)
+    """Read it through `available`."""
+    draw: int = field(default=0, init=False)
+    """How often `select` has run in this round. It runs whenever a place is free in an asynchronous one."""
+    ask: "Ask | None" = field(default=None, init=False)
+    """In `select`, the way to put one of the strategy's `queries`."""
+    sent: dict[str, Parts] = field(default_factory=dict, init=False)
+    """In `aggregate`, on the clock: the instruction that each reply answers."""
+    durations: dict[str, float] = field(default_factory=dict, init=False)
+    """Likewise the simulated seconds that each reply took."""
+    staleness: dict[str, int] = field(default_factory=dict, init=False)
+    """With a `buffer`, how many updates the model has had since each reply's instruction."""
     figures: dict[str, float | None] = field(default_factory=dict, init=False)
     reports: dict[str, Any] = field(default_factory=dict, init=False)
     """In `Strategy.report`, what each client's own `report` gave."""
@@ -52,7 +72,23 @@ class Round:
 
     def rng(self, purpose: str) -> np.random.Generator:
         """A generator that depends only on the seed, the purpose and the round."""
-        return stream(self.seed, purpose, round=self.number)
+        return stream(self.seed, purpose, self.draw_key, self.number)
+
+    @property
+    def draw_key(self) -> str:
+        return str(self.draw) if self.free is not None and self.draw else ""
+
+    @property
+    def available(self) -> NDArray[np.int64]:
+        """In `select`, the places in `clients` of those that are online and not at work."""
+        return np.arange(len(self.clients)) if self.free is None else self.free
+
+    def place_of(self, client: str) -> int:
+        return self.clients.numbers[client] if isinstance(self.clients, Roster) else self.clients.index(client)
+
+    def named(self, places: Iterable[int]) -> list[str]:
+        """The clients at these places, in the order of `clients`."""
+        return [self.clients[place] for place in sorted(map(int, places))]
 
     def mixing(self, present: Iterable[str] | None = None) -> "Mixing":
         """This round's graph and its weights, among all the clients or only those present."""

@@ -1,13 +1,15 @@
 """The built-in networks. Each names its last layer `head`."""
 
 from collections import OrderedDict
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 from torch import nn
 
 from fedsim.errors import SettingError
 from fedsim.scenario.schema import Count
+
+Norm = Annotated[Literal["batch"] | None, Field(description="`batch` puts BatchNorm before each ReLU.")]
 
 
 def none() -> nn.Module:
@@ -22,8 +24,9 @@ def mlp(
     inputs: int,
     outputs: int,
     hidden: Annotated[tuple[Count, ...], Field(description="The widths of the hidden layers.")] = (64,),
+    norm: Norm = None,
 ) -> nn.Module:
-    return nn.Sequential(_dense_layers(inputs, hidden, outputs))
+    return nn.Sequential(_dense_layers(inputs, hidden, outputs, norm))
 
 
 def cnn(
@@ -32,6 +35,7 @@ def cnn(
     channels: Annotated[tuple[Count, ...], Field(description="Of each convolution.")] = (16, 32),
     kernel: Annotated[Count, Field(description="The side of each kernel.")] = 5,
     dense: Annotated[tuple[Count, ...], Field(description="The widths of the hidden layers that follow.")] = (128,),
+    norm: Norm = None,
 ) -> nn.Module:
     """A convolution, ReLU and 2 x 2 pooling for each of `channels`. Only images too small without it are padded."""
     depth, *sides = image_shape(shape, "cnn")
@@ -46,10 +50,12 @@ def cnn(
                 f"List at most {number - 1}.",
             )
         layers[f"conv{number}"] = nn.Conv2d(depth, width, kernel, padding=padding)
+        if norm:
+            layers[f"conv{number}_norm"] = nn.BatchNorm2d(width)
         layers[f"conv{number}_relu"] = nn.ReLU()
         layers[f"conv{number}_pool"] = nn.MaxPool2d(2)
         depth = width
-    return nn.Sequential(layers | _dense_layers(depth * sides[0] * sides[1], dense, outputs))
+    return nn.Sequential(layers | _dense_layers(depth * sides[0] * sides[1], dense, outputs, norm))
 
 
 def image_shape(shape: tuple[int, ...], model: str) -> tuple[int, ...]:
@@ -58,10 +64,12 @@ def image_shape(shape: tuple[int, ...], model: str) -> tuple[int, ...]:
     return shape
 
 
-def _dense_layers(inputs: int, hidden: tuple[int, ...], outputs: int) -> OrderedDict[str, nn.Module]:
+def _dense_layers(inputs: int, hidden: tuple[int, ...], outputs: int, norm: Norm) -> OrderedDict[str, nn.Module]:
     layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
     for number, width in enumerate(hidden, start=1):
         layers[f"hidden{number}"] = nn.Linear(inputs, width)
+        if norm:
+            layers[f"hidden{number}_norm"] = nn.BatchNorm1d(width)
         layers[f"hidden{number}_relu"] = nn.ReLU()
         inputs = width
     layers["head"] = nn.Linear(inputs, outputs)

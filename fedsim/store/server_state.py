@@ -19,6 +19,8 @@ class ServerState:
     stopped: bool = False
     best: dict[str, Any] = field(default_factory=dict)
     """For early stopping: the `round`, `loss` and `weights` of the best evaluation so far."""
+    pacing: dict[str, Any] = field(default_factory=dict)
+    """The virtual clock, and the work in flight."""
 
     def write(self, checkpoint: Checkpoint) -> None:
         checkpoint.write("server", Snapshot.of(dict(vars(self))))

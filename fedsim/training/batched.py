@@ -1,6 +1,6 @@
 """Many clients' training as one batch: each step moves every client that still has rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
@@ -12,7 +12,7 @@ from fedsim.data.rows import ClientData, Indices, Rows
 from fedsim.exchange.factored import Stack, dense
 from fedsim.parts import Parts, Weights, change_dtype, own
 from fedsim.scenario.schema import TrainSettings
-from fedsim.training.batches import PADDING, plan_batches, plan_variations, vary
+from fedsim.training.batches import PADDING, plan_batches, plan_variations, steps_asked, vary
 from fedsim.training.chain import Chain
 from fedsim.training.low_rank import CohortWeights, LowRank
 from fedsim.training.mapped import Mapped
@@ -34,14 +34,19 @@ class Member:
 
 
 class _Schedule:
-    """Every member's batches. Members come largest first, so those still training are always the first few."""
+    """Every member's batches. Those with the most come first, so the ones still training are always the first few."""
 
     def __init__(self, members: Sequence[Member], settings: TrainSettings) -> None:
         self._pool = members[0].data._located()[0]
-        rows = [member.data._located()[1] for member in members]
-        self.examples = [len(own) for own in rows]
-        width = settings.batch_rows(self.examples[0])
-        plans = [plan_batches(own, member.data, settings) for own, member in zip(rows, members, strict=True)]
+        planned = []
+        for member in members:
+            rows, steps = member.data._located()[1], steps_asked(member.instruction, member.data, settings)
+            planned.append((plan_batches(rows, member.data, settings, steps), len(rows), member))
+        planned.sort(key=lambda one: (-len(one[0]), -one[1]))
+        plans = [plan for plan, _, _ in planned]
+        self.examples = [count for _, count, _ in planned]
+        self.members = members = [member for _, _, member in planned]
+        width = settings.batch_rows(max(self.examples))
         self.steps = np.array([len(plan) for plan in plans])
         self.most_rows = int(self.steps[0]) * width
         self._starts = np.cumsum(self.steps) - self.steps
@@ -65,7 +70,7 @@ class _Schedule:
             yield batch, torch.from_numpy(self._real[lines, :width])
 
     def _joined(self, plans: list[Indices], width: int) -> Indices:
-        if plans[-1].shape[1] == width:
+        if all(plan.shape[1] == width for plan in plans):
             return np.concatenate(plans)
         joined = np.full((self.steps.sum(), width), PADDING)
         for start, plan in zip(self._starts.tolist(), plans, strict=True):
@@ -76,13 +81,15 @@ class _Schedule:
 class Cohort:
     """Trains members whose weights, instructions and states have one `form`."""
 
-    def __init__(self, client: "Client", members: Sequence[Member], chain: Chain | None) -> None:
-        self.members = sorted(members, key=lambda member: -len(member.data._located()[1]))
+    def __init__(
+        self, client: "Client", members: Sequence[Member], chain: Chain | None, frozen: Collection[str] = ()
+    ) -> None:
         self._client = client
         self._lr = client.train.lr_in(members[0].data.round)
-        self._schedule = _Schedule(self.members, client.train)
-        self.examples = self._schedule.examples
-        trainable = trainable_names(members[0].start, client.model)
+        self._schedule = _Schedule(members, client.train)
+        self.members, self.examples = self._schedule.members, self._schedule.examples
+        self._frozen = frozen
+        trainable = [name for name in trainable_names(members[0].start, client.model) if name not in frozen]
         is_models_own = len(members[0].start) == len(client.model.names)
         self._chain = chain if is_models_own and not client.overrides("loss", "predict") else None
         self._has_penalty = client.overrides("penalty")
@@ -124,7 +131,7 @@ class Cohort:
     def _stack(self, name: str) -> Tensor | LowRank:
         start, rows = self._starts[name], self._schedule.most_rows
         steps_are_outer_products = self._client.train.is_plain_sgd and not self._has_penalty
-        is_matrix = self._chain is not None and name in self._chain.matrices
+        is_matrix = self._chain is not None and name in self._chain.matrices and name not in self._frozen
         if is_matrix and steps_are_outer_products and len(start) == 1 and LowRank.pays(start[0], rows):
             return LowRank(start[0], len(self.members), rows)
         return own(start.expand(len(self.members), *start.shape[1:]))
@@ -155,7 +162,7 @@ class Cohort:
         if self._has_penalty:
             for name, gradient in self._mapped.penalty_gradients(stacks, len(real)).items():
                 gradients[name] = dense(gradients[name]) + gradient if name in gradients else gradient
-        return losses, gradients
+        return losses, {name: gradient for name, gradient in gradients.items() if name not in self._frozen}
 
     def _check_padding(self, stacks: Weights, batch: Rows, real: Tensor) -> None:
         if self._is_padding_checked or real.all():

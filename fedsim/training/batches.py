@@ -5,16 +5,46 @@ import torch
 from torch import Tensor
 
 from fedsim.data.rows import ClientData, Indices, Rows
+from fedsim.parts import Parts
 from fedsim.scenario.schema import TrainSettings
 
 PADDING = -1
 
+STEPS, EPOCHS = "local-steps", "local-epochs"
+"""Parts of an instruction that replace the scenario's own amount of training."""
 
-def plan_batches(rows: Indices, data: ClientData, settings: TrainSettings) -> Indices:
+
+def count_steps(rows: int, settings: TrainSettings) -> int:
+    return settings.steps or settings.epochs * _per_epoch(rows, settings)
+
+
+def steps_asked(instruction: Parts, data: ClientData, settings: TrainSettings) -> int | None:
+    if EPOCHS in instruction and STEPS not in instruction:
+        return int(instruction[EPOCHS]) * _per_epoch(len(data._located()[1]), settings)
+    return instruction.get(STEPS)
+
+
+def rows_in_steps(steps: int, rows: int, settings: TrainSettings) -> int:
+    """How many rows the first `steps` batches hold. The last batch of an epoch may be short."""
+    epochs, rest = divmod(steps, _per_epoch(rows, settings))
+    return epochs * rows + rest * settings.batch_rows(rows)
+
+
+def steps_in_rows(seen: float, rows: int, settings: TrainSettings) -> int:
+    """The most steps whose batches hold no more than `seen` rows."""
+    epochs, rest = divmod(int(seen), rows)
+    return epochs * _per_epoch(rows, settings) + rest // settings.batch_rows(rows)
+
+
+def _per_epoch(rows: int, settings: TrainSettings) -> int:
+    return -(-rows // settings.batch_rows(rows))
+
+
+def plan_batches(rows: Indices, data: ClientData, settings: TrainSettings, steps: int | None = None) -> Indices:
     """The given rows as (steps, batch size), shuffled for each epoch. `PADDING` fills up the short batches."""
     size = settings.batch_rows(len(rows))
     per_epoch = -(-len(rows) // size)
-    steps = settings.steps or settings.epochs * per_epoch
+    steps = steps or settings.steps or settings.epochs * per_epoch
     plan = np.empty((-(-steps // per_epoch), per_epoch * size), np.int64)
     plan[:, : len(rows)], plan[:, len(rows) :] = rows, PADDING
     rng = data.rng("shuffle")

@@ -1,0 +1,1 @@
+"""Simulated devices: how long a client's work takes, and when it is there to do it."""

@@ -1,0 +1,67 @@
+"""The keys that apply to any strategy for which they are sound: `server`, `selection` and `devices`."""
+
+from hashlib import sha256
+
+from fedsim.base.client import Client
+from fedsim.base.optimising import Optimised
+from fedsim.base.strategy import Strategy
+from fedsim.base.wrapper import Wrapper
+from fedsim.data.readers.content import read_bytes
+from fedsim.devices.fleet import Fleet
+from fedsim.errors import SettingError
+from fedsim.files import absolute
+from fedsim.registry import KINDS
+from fedsim.roster import Roster
+from fedsim.scenario import plugins
+from fedsim.scenario.devices import DeviceSettings
+from fedsim.scenario.document import Document
+from fedsim.scenario.schema import Settings
+
+
+def with_options(
+    strategy: Strategy, client: Client, settings: Settings, document: Document
+) -> tuple[Strategy, dict[str, str]]:
+    """The strategy inside its options, and the digests of the files that they name. It resolves them in `settings`."""
+    name, digests = type(inner := _innermost(strategy)).__name__, {}
+    if settings.server:
+        if strategy.has_server_step or strategy.uses_topology or not strategy.has_global_model:
+            cause = "has a server step of its own" if strategy.has_server_step else "has no server model to step"
+            raise SettingError("server", f"{name} {cause}. Remove it, or choose another strategy.")
+        settings.server = settings.server.resolved(document.inherited)
+        strategy = Optimised(strategy, settings.server)
+    if settings.selection.name is not None or settings.selection.model_extra:
+        plugin = plugins.resolve("selection", settings.selection, KINDS["selection"].default, document)
+        if plugin.code.name != KINDS["selection"].default and type(inner).select is not Strategy.select:
+            raise SettingError("selection", f"{name} chooses its own clients. Remove it, or choose another strategy.")
+        strategy, settings.selection, digests = plugin.build(base=strategy), plugin.resolved, plugin.digests()
+        if not isinstance(strategy, Wrapper):
+            raise SettingError("selection", f"{plugin.code.name} is no selection. Name a subclass of fedsim.Wrapper.")
+        vars(client)["queries"] = strategy.queries  # not setattr: a client may be a frozen dataclass
+    if settings.devices and settings.devices.trace:
+        path = absolute(settings.devices.trace, document.folder_of("devices.trace"))
+        settings.devices.trace = str(path)
+        if path.is_file():  # so that a run does not resume on other devices
+            digests[str(path)] = sha256(read_bytes(path)).hexdigest()
+    return strategy, digests
+
+
+def build_fleet(strategy: Strategy, client: Client, settings: Settings, clients: Roster) -> Fleet | None:
+    """None where the rounds need no clock. Pooled rows are at the server, which has no device."""
+    is_wanted = settings.devices or strategy.buffer or settings.selection.name is not None
+    if not is_wanted or strategy.pools_rows:
+        return None
+    devices = settings.devices or DeviceSettings()
+    if devices.partial_work and not client.follows_steps:
+        raise SettingError("devices.partial_work", f"{type(client).__name__} sets its own number of steps. Remove it.")
+    if strategy.buffer and devices.over_select:
+        raise SettingError(
+            "devices.over_select",
+            "an asynchronous strategy waits for no cohort. Remove it, and raise clients_per_round.",
+        )
+    if strategy.buffer and settings.quorum > strategy.buffer:
+        raise SettingError("quorum", f"it is {settings.quorum}, but the server updates at {strategy.buffer}. Lower it.")
+    return Fleet(devices, clients, settings.seed)
+
+
+def _innermost(strategy: Strategy) -> Strategy:
+    return _innermost(strategy.base) if isinstance(strategy, Wrapper) else strategy

@@ -1,0 +1,44 @@
+"""The keys of a scenario's `server` block."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field
+
+from fedsim.errors import SettingError
+from fedsim.scenario.block import Block
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+USUAL: dict[str, dict[str, float]] = {
+    "sgd": {"lr": 1.0},
+    "momentum": {"lr": 1.0, "momentum": 0.9},
+    "adam": {"lr": 0.01, "momentum": 0.9, "beta_2": 0.99, "tau": 1e-3},
+    "yogi": {"lr": 0.01, "momentum": 0.9, "beta_2": 0.99, "tau": 1e-3},
+    "adagrad": {"lr": 0.1, "momentum": 0.0, "tau": 1e-3},
+}
+"""The options that each optimiser takes, with their defaults."""
+
+
+class ServerSettings(Block):
+    name: Literal["sgd", "momentum", "adam", "yogi", "adagrad"] = Field(
+        default="sgd", description="The optimiser that takes the strategy's change as its step."
+    )
+    lr: Annotated[float, Field(gt=0)] | None = Field(
+        default=None, description="Default: 1 for sgd and momentum, 0.01 for adam and yogi, 0.1 for adagrad."
+    )
+    momentum: Decay | None = Field(
+        default=None, description="The decay of the mean change. Default: 0.9, and 0 for adagrad."
+    )
+    beta_2: Decay | None = Field(default=None, description="The decay of its square, for adam and yogi. Default: 0.99.")
+    tau: Annotated[float, Field(gt=0)] | None = Field(
+        default=None, description="Added to the root of that square. Default: 0.001."
+    )
+
+    def resolved(self, inherited: set[str]) -> Self:
+        """With its defaults. `inherited` are the scenario's keys that were written for another optimiser."""
+        given = self.model_dump(exclude_none=True, exclude={"name"})
+        for option in sorted(given.keys() - USUAL[self.name].keys()):
+            if f"server.{option}" not in inherited:
+                raise SettingError(f"server.{option}", f"{self.name} does not take it. Remove it, or set server.name.")
+            del given[option]
+        return type(self)(name=self.name, **USUAL[self.name] | given)
