@@ -1,0 +1,51 @@
+"""The table of docs/baselines.md: the shipped comparison, on a Fashion-MNIST that is cut down to fit a small machine.
+
+    python benchmarks/baselines.py OUT [KEY=VALUE ...]
+
+It keeps the first 12,000 training images and the first 5,000 test images, each averaged down to 14 x 14. It resumes.
+"""
+
+import logging
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas
+
+import fedsim
+from fedsim.engine.federation import build_federation
+from fedsim.scenario.document import read_document
+
+ROWS = {"train": 12_000, "test": 5_000}
+
+
+def write_subsample(folder: Path) -> None:
+    scenario = {"data": "fashion_mnist", "partition": {"clients": 1}, "model": "linear"}
+    data = build_federation(read_document(scenario)).partition.dataset
+    folder.mkdir(parents=True)
+    for side, count in ROWS.items():
+        rows = getattr(data, side)
+        x = rows.x[:count].reshape(count, 1, 14, 2, 14, 2).mean(dim=(3, 5))
+        np.savez(folder / f"{side}.npz", x=x.numpy(), y=rows.y[:count].numpy())
+
+
+def markdown(table: pandas.DataFrame) -> str:
+    """A line for each arm, with accuracy ± half of the 95% interval in points, and the chosen grid point."""
+    lines = []
+    for arm, rows in table.groupby("arm", sort=False):
+        cells = [
+            f"{100 * row['mean']:.1f} ± {100 * (row['mean_high'] - row['mean']):.1f} | {100 * row['worst_client']:.0f}"
+            for _, row in rows.iterrows()
+        ]
+        lines.append(f"| `{arm}` | {' | '.join(cells)} | {'; '.join(rows['chosen'])} |")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    out, overrides = Path(sys.argv[1]), sys.argv[2:]
+    if not (small := out / "fashion-small").is_dir():
+        write_subsample(small)
+    overrides = [f"data.source={small}", "evaluate.every=0", *overrides]
+    comparison = fedsim.compare("baselines", out / "runs", resume=True, overrides=overrides)
+    print(comparison, markdown(comparison.table), sep="\n\n")

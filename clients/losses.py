@@ -1,0 +1,24 @@
+"""A model's loss on a client's own training rows, without training."""
+
+import torch
+from torch import Tensor
+
+from fedsim.base.client import Client
+from fedsim.data.rows import ClientData, Rows
+from fedsim.parts import Parts, Weights
+
+LOSS = "loss"
+
+
+@torch.no_grad()
+def mean_loss(client: Client, weights: Weights, instruction: Parts, state: Parts, data: ClientData) -> Tensor:
+    rows = data.train
+    client.model.module.eval()
+    parts = (Rows(rows.x[part], rows.y[part]) for part in client.model.passes(rows.x, client.train))
+    totals = [client.loss(weights, part, instruction, state).mean().double() * len(part) for part in parts]
+    return torch.stack(totals).sum() / len(rows)
+
+
+def answer_loss(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
+    """The loss of the model that this client would start from."""
+    return {LOSS: mean_loss(client, client.begin(instruction, state), instruction, state, data)}

@@ -1,0 +1,45 @@
+"""The client of MOON: Li, He and Song 2021 (arXiv:2103.16257), equations 3 and 4."""
+
+from torch import Tensor
+from torch.nn.functional import cosine_similarity, softplus
+
+from fedsim.base.client import Client
+from fedsim.data.rows import Rows
+from fedsim.models.layers import trained_layers, with_features
+from fedsim.parts import WEIGHTS, Parts, Weights
+from fedsim.training.plain import Trained
+
+MU, TEMPERATURE = "moon-mu", "moon-temperature"
+_PREVIOUS = "previous"
+
+
+def contrastive_loss(own: Tensor, shared: Tensor, previous: Tensor, temperature: float) -> Tensor:
+    """-log(exp(s_shared) / (exp(s_shared) + exp(s_previous))), where s is the cosine to `own` over the temperature."""
+    return softplus((cosine_similarity(own, previous) - cosine_similarity(own, shared)) / temperature)
+
+
+class MoonClient(Client):
+    """Pulls each row's features towards the global model's, and away from those of its own last model."""
+
+    def setup(self) -> None:
+        *body, self.head = trained_layers(self.model)
+        if not body:
+            raise ValueError("MOON compares hidden features, and this model has one layer. Use mlp or cnn")
+
+    def begin(self, instruction: Parts, state: Parts) -> Weights:
+        state.setdefault(_PREVIOUS, instruction[WEIGHTS])  # then the two cosines are equal, and pull nowhere
+        return super().begin(instruction, state)
+
+    def loss(self, weights: Weights, batch: Rows, instruction: Parts, state: Parts) -> Tensor:
+        outputs, own = with_features(self.model, self.head, weights, batch.x)
+        shared, previous = (
+            with_features(self.model, self.head, fixed, batch.x)[1]
+            for fixed in (instruction[WEIGHTS], state[_PREVIOUS])
+        )
+        contrast = contrastive_loss(own, shared, previous, instruction[TEMPERATURE])
+        total: Tensor = self.model.criterion(outputs, batch.y) + instruction[MU] * contrast
+        return total
+
+    def reply(self, trained: Trained, instruction: Parts, state: Parts) -> Parts:
+        state[_PREVIOUS] = trained.weights
+        return {WEIGHTS: trained.weights}

@@ -1,0 +1,24 @@
+"""The client of FedPer and FedBN."""
+
+from fedsim.base.client import Client
+from fedsim.parts import WEIGHTS, Parts, Weights
+from fedsim.training.plain import Trained
+
+_OWN = "own"
+
+
+class PersonalLayersClient(Client):
+    """Whatever it is not sent is its own: it starts from the common seed, and never travels."""
+
+    keeps_private = True
+
+    def begin(self, instruction: Parts, state: Parts) -> Weights:
+        shared = instruction.get(WEIGHTS, {})
+        if len(shared) < len(self.model.names) and _OWN not in state:
+            state[_OWN] = {name: tensor for name, tensor in self.model.initial_weights().items() if name not in shared}
+        return {name: shared[name] if name in shared else state[_OWN][name] for name in self.model.names}
+
+    def reply(self, trained: Trained, instruction: Parts, state: Parts) -> Parts:
+        shared = instruction.get(WEIGHTS, {})
+        state[_OWN] = {name: tensor for name, tensor in trained.weights.items() if name not in shared}
+        return {WEIGHTS: {name: trained.weights[name] for name in shared}} if shared else {}

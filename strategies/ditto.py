@@ -1,0 +1,29 @@
+"""Ditto: Li et al. 2021 (arXiv:2012.04221), Algorithm 2."""
+
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat
+
+from fedsim.clients.ditto import PULL
+from fedsim.exchange.round import Round
+from fedsim.parts import Parts
+from fedsim.strategies.fedavg import FedAvg
+
+
+class Ditto(FedAvg):
+    """The global model is FedAvg's. A client's own model starts from the first one that it receives."""
+
+    client = "ditto"
+    personalised = True
+
+    def __init__(
+        self,
+        pull: Annotated[NonNegativeFloat, Field(description="The paper's lambda; at 0 a client learns alone.")] = 0.1,
+    ) -> None:
+        self.pull = pull
+
+    def instruct(self, round: Round, client: str) -> Parts:
+        return super().instruct(round, client) | {PULL: self.pull}
+
+    def workload(self, round: Round, client: str) -> float:
+        return 2.0

@@ -1,0 +1,37 @@
+"""FedAsync: Xie, Koyejo and Gupta 2019 (arXiv:1903.03934), Algorithm 1."""
+
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat
+
+from fedsim.exchange.messages import Reading
+from fedsim.exchange.updates import Updates
+from fedsim.parts import WEIGHTS, Weights, change_dtype
+from fedsim.strategies.fedbuff import Discount, discount
+from fedsim.strategies.fedprox import FedProx
+
+
+class FedAsync(FedProx):
+    """x <- (1 - a) x + a x_new for each model as it arrives, where a = alpha (1 + staleness)^-discount."""
+
+    buffer = 1
+    reads: Reading = "sum"
+
+    def __init__(
+        self,
+        alpha: Annotated[float, Field(gt=0, le=1, description="The share of a fresh model in the mix.")] = 0.6,
+        discount: Discount = 0.5,
+        mu: Annotated[NonNegativeFloat, Field(description="The clients' pull towards the model received.")] = 0.005,
+    ) -> None:
+        super().__init__(mu)
+        self.alpha, self.discount = alpha, discount
+
+    def aggregate(self, updates: Updates) -> Weights:
+        round, (client,) = updates.round, updates.clients
+        share, change = self.alpha * discount(round.staleness[client], self.discount), {}
+        for name, update in updates.mean().items():
+            sent, now = (
+                held[name].to(change_dtype(held[name].dtype)) for held in (round.sent[client][WEIGHTS], round.weights)
+            )
+            change[name] = share * (sent - now + update)
+        return change

@@ -1,0 +1,47 @@
+"""FedBuff: Nguyen et al. 2022 (arXiv:2106.06639), Algorithm 1."""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from fedsim.exchange.factored import weighted_sum
+from fedsim.exchange.updates import Updates
+from fedsim.parts import WEIGHTS, Weights
+from fedsim.scenario.schema import Count
+from fedsim.strategies.fedavg import FedAvg
+
+Discount = Annotated[NonNegativeFloat, Field(description="A reply counts by (1 + staleness) to minus this power.")]
+
+
+def discount(staleness: int, power: float) -> float:
+    return float((1 + staleness) ** -power)
+
+
+class FedBuff(FedAvg):
+    """w <- w + server_lr * mean_k (1 + staleness_k)^-discount delta_k, once `buffer` updates have arrived.
+
+    Stale changes to a variance can add up to less than zero, so buffers move towards the clients' own values instead.
+    """
+
+    def __init__(
+        self,
+        buffer: Annotated[Count, Field(description="Replies for each update of the model.")] = 10,
+        server_lr: Annotated[PositiveFloat, Field(description="The factor on the mean update.")] = 1.0,
+        discount: Discount = 0.5,
+        weighted: Annotated[bool, Field(description="Whether a client counts by its examples, or once.")] = True,
+    ) -> None:
+        self.buffer, self.server_lr, self.discount, self.weighted = buffer, server_lr, discount, weighted
+
+    def aggregate(self, updates: Updates) -> Weights:
+        round, change = updates.round, {}
+        sizes = torch.tensor(updates.examples if self.weighted else [1] * len(updates), dtype=torch.float64)
+        discounts = sizes.new_tensor([discount(round.staleness[client], self.discount) for client in updates.clients])
+        shares = sizes / sizes.sum() * discounts
+        for name, stack in updates.stacked().items():
+            if name in round.buffers:
+                sent = torch.stack([round.sent[client][WEIGHTS][name] for client in updates.clients]).to(stack)
+                change[name] = weighted_sum(sent - round.weights[name].to(stack) + stack, shares)
+            else:
+                change[name] = self.server_lr * weighted_sum(stack, shares)
+        return change

@@ -1,0 +1,41 @@
+"""FedDyn: Acar et al. 2021 (arXiv:2111.04263), Algorithm 1."""
+
+from typing import Annotated
+
+from pydantic import Field, PositiveFloat
+
+from fedsim.base.strategy import Strategy
+from fedsim.clients.feddyn import ALPHA
+from fedsim.exchange.messages import Part
+from fedsim.exchange.round import Round
+from fedsim.exchange.updates import Updates
+from fedsim.parts import WEIGHTS, Parts, Weights
+
+
+class FedDyn(Strategy):
+    """h <- h - (alpha / N) sum_k (w_k - w) over the cohort, and w <- mean_k w_k - h / alpha.
+
+    It keeps the drift -h / alpha. As in the paper, every client counts once. Buffers take the plain mean.
+    """
+
+    client = "feddyn"
+    reads = "sum"
+    has_server_step = True
+
+    def __init__(
+        self, alpha: Annotated[PositiveFloat, Field(description="The strength of the clients' penalty.")] = 0.01
+    ) -> None:
+        self.alpha = alpha
+        self.drift: Weights = {}
+
+    def instruct(self, round: Round, client: str) -> Parts:
+        return super().instruct(round, client) | {ALPHA: self.alpha}
+
+    def expects(self, round: Round) -> dict[str, Part]:
+        return {WEIGHTS: Part(round.weights, self.reads, weighted=False)}
+
+    def aggregate(self, updates: Updates) -> Weights:
+        mean, share = updates.mean(), len(updates) / len(updates.round.clients)
+        parameters = [name for name in mean if name not in updates.round.buffers]
+        self.drift = {name: self.drift.get(name, 0) + share * mean[name] for name in parameters}
+        return mean | {name: mean[name] + self.drift[name] for name in parameters}

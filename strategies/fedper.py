@@ -1,0 +1,56 @@
+"""FedPer: Arivazhagan et al. 2019 (arXiv:1912.00818), Algorithms 1 and 2."""
+
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt
+
+from fedsim.exchange.messages import Part, Reading
+from fedsim.exchange.round import Round
+from fedsim.exchange.updates import Updates
+from fedsim.models.layers import trained_layers, weights_of
+from fedsim.models.model import Model
+from fedsim.parts import WEIGHTS, Parts, Weights
+from fedsim.strategies.fedavg import FedAvg
+
+Layers = Annotated[NonNegativeInt, Field(description="How many of the last layers are each client's own; 0 is FedAvg.")]
+
+
+class SharedLayers(FedAvg):
+    """FedAvg on all the weights but the `personal` ones, which stay at their start in the stored model."""
+
+    client = "personal-layers"
+    personalised = True
+    reads: Reading = "sum"
+
+    def choose_personal(self, model: Model) -> list[str]:
+        raise NotImplementedError
+
+    def setup(self, round: Round) -> None:
+        if round.model is None:
+            raise ValueError("it must see the network. Run it in a scenario")
+        self.personal = self.choose_personal(round.model)
+
+    def instruct(self, round: Round, client: str) -> Parts:
+        return {WEIGHTS: shared} if (shared := self._shared(round)) else {}
+
+    def expects(self, round: Round) -> dict[str, Part]:
+        return {WEIGHTS: Part(shared, self.reads)} if (shared := self._shared(round)) else {}
+
+    def aggregate(self, updates: Updates) -> Weights | None:
+        return updates.mean() if self._shared(updates.round) else None
+
+    def _shared(self, round: Round) -> Weights:
+        return {name: tensor for name, tensor in round.weights.items() if name not in self.personal}
+
+
+class FedPer(SharedLayers):
+    """Clients share the body of the network, and train it together with a head of their own."""
+
+    def __init__(self, layers: Layers = 1) -> None:
+        self.layers = layers
+
+    def choose_personal(self, model: Model) -> list[str]:
+        order = trained_layers(model)
+        if self.layers > len(order):
+            raise ValueError(f"the model has {len(order)} layers with parameters. Lower strategy.layers")
+        return weights_of(model, order[len(order) - self.layers :])

@@ -1,0 +1,29 @@
+"""FedAvg, then fine-tuning at each client: Wang et al. 2019 (arXiv:1910.10252)."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from fedsim.clients.finetune import TUNE, TUNED
+from fedsim.exchange.round import Round
+from fedsim.parts import Parts
+from fedsim.strategies.fedavg import FedAvg
+from fedsim.training.batches import EPOCHS
+
+
+class FineTune(FedAvg):
+    """The global model is FedAvg's. Each evaluation tunes it afresh, so a curve shows the result of stopping there."""
+
+    client = "finetune"
+    personalised = True
+
+    def __init__(
+        self, epochs: Annotated[int, Field(ge=0, le=100_000, description="Passes over its own rows; 0 is FedAvg.")] = 1
+    ) -> None:
+        self.epochs = epochs
+
+    def instruct_personalising(self, round: Round, client: str) -> Parts | None:
+        return self.instruct(round, client) | {TUNE: True, EPOCHS: self.epochs} if self.epochs else None
+
+    def instruct_evaluation(self, round: Round, client: str) -> Parts:
+        return self.instruct(round, client) | {TUNED: True}

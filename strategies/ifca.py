@@ -1,0 +1,81 @@
+"""IFCA: Ghosh et al. 2020 (arXiv:2006.04088), Algorithm 1 with option II."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import safetensors.torch
+import torch
+from pydantic import Field
+
+from fedsim.base.strategy import Strategy
+from fedsim.clients.ifca import CHOOSE, CLUSTER, model_part
+from fedsim.exchange.factored import weighted_sum
+from fedsim.exchange.messages import Part
+from fedsim.exchange.round import Round
+from fedsim.exchange.updates import Updates
+from fedsim.exhibits import Exhibit, Table
+from fedsim.parts import WEIGHTS, Parts, apply_change, map_tensors
+
+
+class Ifca(Strategy):
+    """Sends every cluster's model. Each becomes the mean, weighted by examples, of the clients that chose it.
+
+    The first model is the run's usual start, so one cluster is FedAvg. The others have its values in a random order.
+    """
+
+    client = "ifca"
+    personalised = True
+    has_global_model = False
+    outputs = ("clusters",)
+
+    def __init__(
+        self, clusters: Annotated[int, Field(ge=1, le=1000, description="How many models there are; 1 is FedAvg.")] = 2
+    ) -> None:
+        self.clusters = clusters
+
+    def setup(self, round: Round) -> None:
+        if round.model is None:
+            raise ValueError("it must see the network. Run it in a scenario")
+        start = round.model.initial_weights()
+        self.models = [start, *(map_tensors(_shuffled, start) for _ in range(self.clusters - 1))]
+
+    def instruct(self, round: Round, client: str) -> Parts:
+        return {model_part(cluster): weights for cluster, weights in enumerate(self.models)}
+
+    def instruct_personalising(self, round: Round, client: str) -> Parts:
+        return self.instruct(round, client) | {CHOOSE: True}
+
+    def expects(self, round: Round) -> dict[str, Part]:
+        return {WEIGHTS: Part(self.models[0]), CLUSTER: Part()}
+
+    def workload(self, round: Round, client: str) -> float:
+        return 1 + self.clusters / 3  # a forward pass for each model
+
+    def aggregate(self, updates: Updates) -> None:
+        """No `weights` were sent, so each reply is a whole model."""
+        chosen, trained = updates.part(CLUSTER).each().values(), updates.stacked()
+        for cluster, old in enumerate(self.models):
+            sizes = torch.tensor(
+                [n * (own == cluster) for n, own in zip(updates.examples, chosen, strict=True)]
+            ).double()
+            if sizes.any():
+                moved = {
+                    name: weighted_sum(trained[name] - old[name].to(trained[name]), sizes / sizes.sum()) for name in old
+                }
+                self.models[cluster] = apply_change(old, moved)
+
+    def report(self, round: Round) -> Sequence[Exhibit]:
+        members = [[client for client, own in round.reports.items() if own == n] for n in range(self.clusters)]
+        columns = {"cluster": range(self.clusters), "clients": map(len, members), "names": map(", ".join, members)}
+        return [Table("Clusters", columns, "Each client is with the final model that fits its training rows best.")]
+
+    def export(self, round: Round, folder: Path) -> None:
+        (folder / "clusters").mkdir()
+        for cluster, weights in enumerate(self.models):
+            safetensors.torch.save_file(weights, folder / "clusters" / f"{cluster}.safetensors")
+
+
+def _shuffled(tensor: torch.Tensor) -> torch.Tensor:
+    """Another draw from whatever distribution the model's author started it with."""
+    return tensor.flatten()[torch.randperm(tensor.numel())].view(tensor.shape)

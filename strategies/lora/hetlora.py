@@ -1,0 +1,71 @@
+"""HetLoRA: Cho et al. 2024 (arXiv:2401.06432), section 3.2, without its self-pruning of ranks."""
+
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+
+from fedsim.clients.adapters import adapters_of
+from fedsim.exchange.factored import weighted_sum
+from fedsim.exchange.round import Round
+from fedsim.exchange.slices import padded
+from fedsim.exchange.updates import Updates
+from fedsim.exhibits import Cell
+from fedsim.models.pretrained.experts import A, B
+from fedsim.parts import WEIGHTS, Weights
+from fedsim.scenario.schema import Count
+from fedsim.strategies.sizes import Sized, deal
+
+
+class HetLora(Sized):
+    """A client of rank r trains the first r rows of each A and columns of each B. They are padded with zeros and
+    averaged, a client counting by ||B A||_F. Every rank has the model's scale, so truncating keeps the rest as it is.
+    """
+
+    def __init__(
+        self,
+        ranks: Annotated[
+            Annotated[tuple[Count, ...] | dict[str, Count], Field(min_length=1)] | None,
+            Field(
+                description="A list, the highest for the fastest, or by client. Default: the rank, a half, a quarter."
+            ),
+        ] = None,
+        weighting: Annotated[
+            Literal["norm", "examples"], Field(description="`examples` at one rank is `fedavg-lora`.")
+        ] = "norm",
+    ) -> None:
+        self.ranks, self.weighting = ranks, weighting
+
+    def setup(self, round: Round) -> None:
+        full = adapters_of(round.model).rank
+        ranks = deal(self.ranks or [max(full // part, 1) for part in (1, 2, 4)], round)
+        if max(ranks) != full:
+            raise ValueError(f"the highest rank is {max(ranks)}, but the model's is {full}. Set model.lora.rank to it")
+        self.size_of = dict(zip(round.clients, ranks, strict=True))
+        self.shapes = {rank: {name: _shape(name, t, rank) for name, t in round.weights.items()} for rank in set(ranks)}
+
+    def aggregate(self, updates: Updates) -> Weights:
+        round, steps = updates.round, updates.stacked()
+        sent = [padded(self.instruct(round, client)[WEIGHTS], round.weights) for client in updates.clients]
+        trained = {name: torch.stack([start[name] for start in sent]) + stack for name, stack in steps.items()}
+        shares = torch.tensor(updates.examples, dtype=torch.float64)
+        if self.weighting == "norm" and (norms := product_norms(trained)).any():
+            shares = norms
+        return {
+            name: weighted_sum(stack - round.weights[name], shares / shares.sum()) for name, stack in trained.items()
+        }
+
+    def describe(self, round: Round, client: str) -> dict[str, Cell]:
+        return {"rank": self.size_of[client]}
+
+
+def product_norms(stacks: Weights) -> torch.Tensor:
+    """Each client's ||B A||_F over all its matrices, from ||B A||^2 = <B^T B, A A^T> without forming a product."""
+    pairs = [(a.double(), stacks[name.removesuffix(A) + B].double()) for name, a in stacks.items() if name.endswith(A)]
+    return torch.stack([((b.mT @ b) * (a @ a.mT)).sum(dim=(1, 2)) for a, b in pairs]).sum(dim=0).clamp(min=0).sqrt()
+
+
+def _shape(name: str, tensor: torch.Tensor, rank: int) -> list[int]:
+    if name.endswith((A, B)):
+        return [rank, tensor.shape[1]] if name.endswith(A) else [len(tensor), rank]
+    return list(tensor.shape)

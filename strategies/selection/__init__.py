@@ -1,0 +1,12 @@
+"""Ways to choose a round's clients. Each wraps the scenario's strategy, and replaces its `select`."""
+
+from fedsim.registry import Entry
+
+REGISTRY = {
+    "uniform": Entry("fedsim.base.wrapper:Wrapper", "Every available client alike"),
+    "size": Entry("fedsim.strategies.selection.by_size:BySize", "In proportion to training rows (Li et al. 2020)"),
+    "power-of-choice": Entry(
+        "fedsim.strategies.selection.power_of_choice:PowerOfChoice", "The highest losses of a sample (Cho et al. 2022)"
+    ),
+    "oort": Entry("fedsim.strategies.selection.oort:Oort", "Useful rows on fast devices (Lai et al. 2021)"),
+}

@@ -1,0 +1,53 @@
+"""Power-of-choice: Cho, Wang and Joshi 2022 (arXiv:2010.01243), section 4."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+import torch
+from pydantic import Field
+
+from fedsim.base.client import Answer
+from fedsim.base.strategy import Strategy
+from fedsim.clients.losses import LOSS, answer_loss
+from fedsim.exchange.messages import Part
+from fedsim.exchange.round import Round
+from fedsim.scenario.schema import Count
+from fedsim.strategies.selection.by_size import BySize, draw_by_size
+
+_TOPIC = "current loss"
+
+
+class PowerOfChoice(BySize):
+    """Draws candidates by size, asks each for the current model's loss on its rows, and keeps the highest."""
+
+    queries: Mapping[str, Answer] = {_TOPIC: answer_loss}
+
+    def __init__(
+        self,
+        base: Strategy,
+        candidates: Annotated[Count | None, Field(description="Default: twice `clients_per_round`.")] = None,
+    ) -> None:
+        super().__init__(base)
+        self.candidates = candidates
+
+    def setup(self, round: Round) -> None:
+        super().setup(round)
+        if not round.weights or self.uses_topology:
+            raise ValueError(
+                "power-of-choice asks for the loss of a server model, and there is none. Remove `selection`"
+            )
+        if self.candidates and self.candidates < round.clients_per_round:
+            raise ValueError(f"selection.candidates is under the {round.clients_per_round} clients a round. Raise it")
+        self.ratio = self.candidates / round.clients_per_round if self.candidates else 2.0
+
+    def select(self, round: Round) -> Sequence[str]:
+        wanted = round.clients_per_round  # devices can make it more or less than the scenario's
+        drawn = draw_by_size(round, int(self.ratio * wanted + 0.5))
+        if len(drawn) <= wanted:
+            return round.named(drawn)
+        assert round.ask is not None
+        instructions = {client: self.instruct(round, client) for client in round.named(drawn)}
+        answers = round.ask(_TOPIC, instructions, {LOSS: Part(torch.zeros((), dtype=torch.float64))})
+        losses = answers.part(LOSS).each()
+        ranked = sorted(drawn, key=lambda place: -float(losses.get(round.clients[place], -torch.inf)))
+        return round.named(ranked[:wanted])

@@ -1,0 +1,51 @@
+"""What the methods with a model of each client's own size share."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from fedsim.base.strategy import Strategy
+from fedsim.errors import brief, suggest
+from fedsim.exchange.round import Round
+from fedsim.exchange.slices import Shapes, sliced
+from fedsim.parts import WEIGHTS, Parts, Weights
+
+Size = TypeVar("Size", int, float)
+
+
+def deal(sizes: Sequence[Size] | Mapping[str, Size], round: Round) -> list[Size]:
+    """Each client's size. A list goes to equal shares of the clients: the largest to the fastest, else by lot."""
+    if isinstance(sizes, Mapping):
+        if strangers := [name for name in sizes if name not in round.clients]:
+            raise ValueError(
+                f"there is no client {brief(strangers[0])}. {suggest(strangers[0], round.clients[:40])}"[:-1]
+            )
+        if missing := [name for name in round.clients if name not in sizes]:
+            raise ValueError(f"client {missing[0]!r} has no size. Name every client, or give a list")
+        return [sizes[client] for client in round.clients]
+    count, ordered = len(round.clients), sorted(sizes, reverse=True)
+    speeds = np.ones(count) if round.speeds is None else round.speeds
+    ranks = np.lexsort((round.rng("sizes").permutation(count), -speeds)).argsort()
+    return [ordered[rank * len(ordered) // count] for rank in ranks.tolist()]
+
+
+class Sized(Strategy):
+    """Sends each client the leading corner of the model that its size stands for, and evaluates the whole."""
+
+    sends_slices = True
+    shapes: dict[float, Shapes]
+    """By size. A subclass fills it, and `size_of`, in `setup`."""
+    size_of: dict[str, float]
+    _sent: tuple[Weights, dict[float, Weights]] | None = None
+
+    def instruct(self, round: Round, client: str) -> Parts:
+        if self._sent is None or self._sent[0] is not round.weights:  # clients of one size share their tensors
+            self._sent = round.weights, {size: sliced(round.weights, shapes) for size, shapes in self.shapes.items()}
+        return {WEIGHTS: self._sent[1][self.size_of[client]]}
+
+    def instruct_evaluation(self, round: Round, client: str) -> Parts:
+        return {WEIGHTS: round.weights}
+
+    def state_dict(self) -> dict[str, object]:
+        return {}  # `setup` makes it all again
