@@ -16,7 +16,7 @@ class DittoClient(StagedClient):
     """Trains the global model as in FedAvg, and then its own v_k on F_k(v) + (lambda / 2) ||v - w_global||^2."""
 
     def begin(self, instruction: Parts, state: Parts) -> Weights:
-        weights: Weights = state.get(_OWN, instruction[WEIGHTS])
+        weights: Weights = state[_OWN] if _OWN in state else super().begin(instruction, state)
         return weights
 
     def penalty(self, weights: Weights, instruction: Parts, state: Parts) -> Tensor | None:

@@ -15,11 +15,13 @@ from typing import Any
 
 import torch
 
+from fedsim.data.sources import sharing_sources
 from fedsim.engine.federation import Federation, build_federation
 from fedsim.engine.running import Observer, run_federation
 from fedsim.errors import suggest
+from fedsim.exchange.round import Round
 from fedsim.flower.grid import run_apps
-from fedsim.parts import tensors_sha256
+from fedsim.parts import Weights, tensors_sha256
 from fedsim.scenario.document import read_document
 from fedsim.store.folder import claim
 from fedsim.store.result import Run
@@ -43,6 +45,9 @@ class _Subject:
         self._overrides = overrides
         self._folder = folder
         self._runs = 0
+        self._reference: Run | None = None
+        self.handed: list[tuple[Weights, str]] = []
+        """The weights that the reference run gave to each round, with their digest at the time."""
 
     def build(self, **changes: Any) -> Federation:
         document = read_document(_SCENARIO, self._overrides)
@@ -59,6 +64,20 @@ class _Subject:
     def run(self, **changes: Any) -> Run:
         return self.execute(self.build(**changes))
 
+    def reference(self) -> Run:
+        """The run with no change, which several checks compare theirs with."""
+        if self._reference is None:
+            federation = self.build()
+            start_round = federation.round
+
+            def watched_round(number: int, weights: Weights) -> Round:
+                self.handed.append((weights, tensors_sha256(weights)))
+                return start_round(number, weights)
+
+            federation.round = watched_round  # type: ignore[method-assign]
+            self._reference = self.execute(federation)
+        return self._reference
+
 
 def _require(holds: bool, problem: str) -> None:
     if not holds:
@@ -71,12 +90,14 @@ def _require_same(first: Run, second: Run, problem: str) -> None:
 
 def _repeats(subject: _Subject) -> None:
     _require_same(
-        subject.run(), subject.run(), "two runs differ. Draw from round.rng or data.rng, and keep no global state."
+        subject.reference(),
+        subject.run(),
+        "two runs differ. Draw from round.rng or data.rng, and keep no global state.",
     )
 
 
 def _resumes(subject: _Subject) -> None:
-    unbroken = subject.run()
+    unbroken = subject.reference()
     resumed = subject.execute(subject.build(), resume=subject.run(rounds=max(unbroken.rounds // 2, 1)))
     _require_same(
         unbroken,
@@ -87,7 +108,7 @@ def _resumes(subject: _Subject) -> None:
 
 def _any_workers(subject: _Subject) -> None:
     _require_same(
-        subject.run(),
+        subject.reference(),
         subject.run(runtime={"workers": 2}),
         "two workers give another result than one. A client must not keep anything on `self` between calls.",
     )
@@ -117,23 +138,17 @@ def _defined(run: Run) -> dict[str, float]:
 
 def _evaluation_changes_nothing(subject: _Subject) -> None:
     _require_same(
-        subject.run(evaluate={"every": 1}),
+        subject.reference()
+        if subject.reference().settings["evaluate"]["every"] == 1
+        else subject.run(evaluate={"every": 1}),
         subject.run(evaluate={"every": 0}),
         "evaluating more often changes the result. `instruct_evaluation`, by default `instruct`, must change nothing.",
     )
 
 
 def _keeps_inputs_and_types(subject: _Subject) -> None:
-    federation = subject.build()
-    start_round, handed = federation.round, []
-
-    def watched_round(number: int, weights: Any) -> Any:
-        handed.append((weights, tensors_sha256(weights)))
-        return start_round(number, weights)
-
-    federation.round = watched_round  # type: ignore[method-assign]
-    types = {name: tensor.dtype for name, tensor in federation.initial_weights().items()}
-    run = subject.execute(federation)
+    run, handed = subject.reference(), subject.handed
+    types = {name: tensor.dtype for name, tensor in handed[0][0].items()}
     _require(
         all(tensors_sha256(weights) == digest for weights, digest in handed),
         "round.weights was written into. Return the change from `aggregate` instead.",
@@ -177,9 +192,10 @@ def check_strategy(strategy: Any, check: str | None = None, *, overrides: Mappin
     """
     if check is not None and check not in _CHECKS:
         raise ValueError(f"there is no check {check!r}. {suggest(check, CHECKS)}")
-    for name in CHECKS if check is None else [check]:
-        with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, sharing_sources():
+        subject = _Subject({**(overrides or {}), "strategy": strategy}, Path(folder))
+        for name in CHECKS if check is None else [check]:
             try:
-                _CHECKS[name](_Subject({**(overrides or {}), "strategy": strategy}, Path(folder)))
+                _CHECKS[name](subject)
             except AssertionError as error:
                 raise AssertionError(f"{name}: {error}") from None

@@ -57,7 +57,7 @@ class StagedClient(Client):
     ) -> Sequence[Reply]:
         self._check_batching()
         chain = Chain.of(self.model, tuple(self.model.preparation.shape))
-        running = {own.client: self.stages(*pair, own) for *pair, own in zip(instructions, states, data, strict=True)}
+        running = {each[2].client: self.stages(*each) for each in zip(instructions, states, data, strict=True)}
         usual = {own.client: {STEPS: self.steps(sent, own)} for sent, own in zip(instructions, data, strict=True)}
         reached = {client: _advance(stages, None) for client, stages in running.items()}
         while not all(isinstance(stage, Reply) for stage in reached.values()):

@@ -12,9 +12,10 @@ from fedsim.comparison.design import describe_values
 from fedsim.comparison.intervals import Estimate, mean_and_margin
 from fedsim.exchange.round import as_figure
 from fedsim.exhibits import Table
-from fedsim.report import charts, sections
+from fedsim.report import charts, sections, wording
 from fedsim.report.charts import Curve
 from fedsim.report.page import ROWS_AT_MOST, Figure, Page, Section, write_page
+from fedsim.store.result import Run
 
 _GROUPS_DRAWN = 4
 _SITES_DRAWN = 12
@@ -26,7 +27,8 @@ def write_comparison_report(analysis: Analysis, path: Path) -> None:
     for place, (group, sites) in enumerate(drawn, start=1):
         suffix, where = (f"-{place}", f", with {group.condition}") if group.condition else ("", "")
         if figures := list(_learning(analysis, group, suffix)):
-            parts.append(Section(f"Learning curves and traffic{where}", figures=figures))
+            times = list(_simulated_times(analysis, group))
+            parts.append(Section(f"Learning curves and traffic{where}", figures=figures, tables=times))
         parts += _sites(analysis, group, sites, suffix, where)
     labelled = {
         cell.label: analysis.runs[cell.folder] for cell in analysis.design.cells if cell.folder in analysis.runs
@@ -60,6 +62,11 @@ def _learning(analysis: Analysis, group: Group, suffix: str) -> Iterator[Figure]
         curves = {arm: Curve(mean["bytes"], mean["y"], mean["margin"]) for arm, mean in sending.items()}
         caption = "The same curves against the bytes sent both ways, for the arms that send any."
         yield Figure(f"traffic{suffix}", "By traffic", caption, partial(draw, curves=curves, x="bytes so far"))
+    timed = {arm: mean[mean["clock"] > 0] for arm, mean in by_round.items()}
+    if any(len(mean) for mean in timed.values()):
+        curves = {arm: Curve(mean["clock"], mean["y"], mean["margin"]) for arm, mean in timed.items()}
+        caption = "The same curves against each round's mean simulated time, for the arms with devices."
+        yield Figure(f"clock{suffix}", "By the clock", caption, partial(draw, curves=curves, x="simulated seconds"))
     first = group.lines[0].chosen.arm
     if paired := {line.chosen.arm: line.difference for line in group.lines if line.difference}:
         series = {"": ([each.mean for each in paired.values()], [each.margin for each in paired.values()])}
@@ -71,11 +78,32 @@ def _mean_curve(analysis: Analysis, trial: Trial) -> pandas.DataFrame:
     """At the rounds that every seed has, so that a seed that stops early does not bend the mean."""
     runs = trial.runs.values()
     if not runs:
-        return pandas.DataFrame(columns=["y", "margin", "bytes"], dtype=float)
+        return pandas.DataFrame(columns=["y", "margin", "bytes", "clock"], dtype=float)
     values = pandas.concat(map(analysis.measure.curve, runs), axis=1, join="inner")
     mean, margin = mean_and_margin(values)
     sent = pandas.concat(map(traffic, runs), axis=1).mean(axis=1).reindex(values.index)
-    return pandas.DataFrame({"y": mean, "margin": margin, "bytes": sent}, index=values.index)
+    clock = pandas.concat(map(_clock, runs), axis=1).mean(axis=1).reindex(values.index)
+    return pandas.DataFrame({"y": mean, "margin": margin, "bytes": sent, "clock": clock}, index=values.index)
+
+
+def _clock(run: Run) -> "pandas.Series[float]":
+    return run.history.set_index("round")["clock"]
+
+
+def _simulated_times(analysis: Analysis, group: Group) -> Iterator[Table]:
+    measure, rows = analysis.measure, []
+    for line in group.lines:
+        runs = line.chosen.runs.values()
+        if group.target is None or not any(_clock(run).any() for run in runs):
+            continue
+        curves = [measure.sign * (measure.curve(run) - group.target) for run in runs]
+        times = [_clock(run)[gap.index[gap >= 0][0]] for run, gap in zip(runs, curves, strict=True) if (gap >= 0).any()]
+        reached = Estimate.of(times).text() if len(times) == len(runs) else f"{len(times)} of {len(runs)} seeds"
+        rows.append((line.chosen.arm, reached, Estimate.of([_clock(run).iloc[-1] for run in runs]).text()))
+    if rows:
+        names = "arm", f"to {wording.number(group.target)}", "to the end"
+        columns = dict(zip(names, zip(*rows, strict=True), strict=True))
+        yield Table("Simulated seconds", columns, "To the first evaluated round at the target. Mean ± 95% interval.")
 
 
 def _sites(

@@ -50,7 +50,7 @@ class Availability:
     def _cycles(self, time: float) -> Floats:
         """How often each span has repeated. A start is always `start + cycles * period`, so rounding cannot skip it."""
         repeats = self._periods > 0
-        cycles = np.floor(np.divide(time - self._starts, self._periods, np.zeros(len(repeats)), where=repeats))
+        cycles: Floats = np.floor(np.divide(time - self._starts, self._periods, np.zeros(len(repeats)), where=repeats))
         cycles += self._starts + (cycles + 1) * self._periods <= time
         cycles -= self._starts + cycles * self._periods > time
         return cycles

@@ -11,6 +11,7 @@ from fedsim.exchange.round import RESERVED_FIGURES
 from fedsim.exhibits import Table
 from fedsim.report import charts, sections, wording
 from fedsim.report.charts import Curve
+from fedsim.report.device_sections import participation
 from fedsim.report.page import Figure, Page, Section, write_page
 from fedsim.store.result import Run
 from fedsim.tasks import HIGHER_IS_BETTER, LOWER_IS_BETTER
@@ -32,6 +33,7 @@ def write_run_report(run: Run) -> Path:
         *(own if conclusion else ()),  # the evidence follows the conclusion
         *(() if is_one_shot else _learning(run, metric)),
         _clients(run, metric),
+        *participation(run),
         *_traffic(run.history, is_drawn=not is_one_shot),
         sections.dropped_clients({"": run}),
         *(() if conclusion else own),
@@ -81,7 +83,25 @@ def _learning(run: Run, metric: str | None) -> Iterator[Section]:
             stem = f"curve-{len(figures) + 1}-{wording.slug(name)}".rstrip("-")
             figures.append(Figure(stem, name, "By round.", partial(charts.lines, curves=curves, x="round", y=name)))
     if figures:
-        yield Section("Learning curves", figures=figures)
+        yield Section("Learning curves", figures=[*figures, *_against_costs(history, metric)])
+
+
+def _against_costs(history: pandas.DataFrame, metric: str | None) -> Iterator[Figure]:
+    if metric is None or metric not in history:
+        return
+    known = history[metric].notna()
+    costs = {
+        "clock": ("simulated seconds", "By simulated time.", history["clock"]),
+        "bytes": (
+            "bytes so far",
+            "By the bytes sent both ways.",
+            (history["bytes_up"] + history["bytes_down"]).cumsum(),
+        ),
+    }
+    for stem, (axis, caption, spent) in costs.items():
+        if known.sum() > 1 and spent.iloc[-1] > 0:
+            draw = partial(charts.lines, curves={metric: Curve(spent[known], history[metric][known])}, x=axis, y=metric)
+            yield Figure(f"by-{stem}", metric, caption, draw)
 
 
 def _curve(history: pandas.DataFrame, column: str) -> Curve | None:

@@ -3,7 +3,7 @@
 from fedsim.registry import Entry
 
 REGISTRY = {
-    "uniform": Entry("fedsim.base.wrapper:Wrapper", "Every available client alike"),
+    "uniform": Entry("fedsim.strategies.selection.uniform:Uniform", "Every available client alike"),
     "size": Entry("fedsim.strategies.selection.by_size:BySize", "In proportion to training rows (Li et al. 2020)"),
     "power-of-choice": Entry(
         "fedsim.strategies.selection.power_of_choice:PowerOfChoice", "The highest losses of a sample (Cho et al. 2022)"

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.base.wrapper import Wrapper
 from fedsim.exchange.messages import Part
 from fedsim.exchange.round import Round
 from fedsim.exchange.updates import Updates
 from fedsim.parts import Weights
+from fedsim.strategies.selection.uniform import Uniform
 
 
 def draw_by_size(round: Round, count: int) -> NDArray[np.int64]:
@@ -20,7 +20,7 @@ def draw_by_size(round: Round, count: int) -> NDArray[np.int64]:
     return round.rng("select").choice(round.available, min(count, len(rows)), replace=False, p=rows / rows.sum())
 
 
-class BySize(Wrapper):
+class BySize(Uniform):
     """A client's size has counted once it is drawn, so the means over replies are plain ones."""
 
     def select(self, round: Round) -> Sequence[str]:

@@ -7,15 +7,14 @@ from torch import nn
 from fedsim import Client, Reply, Round
 from fedsim.clients import ScaffoldClient
 from fedsim.strategies import REGISTRY, Scaffold
-from fedsim.testing import CHECKS, check_strategy
+from fedsim.testing import check_strategy
 
 from support import ROOT, refusal, run, sites, tensor, updates_of
 from tiny_models import texts, tiny_model
 
 
-@pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("name", REGISTRY)
-def test_conformance(name, check):
+def test_conformance(name):
     """A method that cannot run the suite's own scenario has its changes in conformance/NAME.yaml."""
     path = ROOT / "tests" / "strategies" / "conformance" / f"{name}.yaml"
     text = path.read_text() if path.is_file() else "{}"
@@ -23,7 +22,7 @@ def test_conformance(name, check):
         texts().to_csv("texts.csv", index=False)
         text = text.replace("TINY_MODEL", tiny_model()).replace("TINY_TEXTS", "texts.csv")
     overrides = yaml.safe_load(text)
-    check_strategy({"name": name} | overrides.pop("strategy", {}), check, overrides=overrides)
+    check_strategy({"name": name} | overrides.pop("strategy", {}), overrides=overrides)
 
 
 def test_scaffold_server_over_two_rounds():

@@ -1,0 +1,1 @@
+devices: {speed: {low: 10, high: 100}}

@@ -1,0 +1,1 @@
+model: {name: mlp, norm: batch}

@@ -1,0 +1,1 @@
+strategy: {head_passes: 1}
