@@ -9,7 +9,7 @@ from fedsim.base.strategy import Strategy
 from fedsim.errors import brief, suggest
 from fedsim.exchange.round import Round
 from fedsim.exchange.slices import Shapes, sliced
-from fedsim.parts import WEIGHTS, Parts, Weights
+from fedsim.parts import WEIGHTS, Parts, Weights, part_bytes
 
 Size = TypeVar("Size", int, float)
 
@@ -46,6 +46,9 @@ class Sized(Strategy):
 
     def instruct_evaluation(self, round: Round, client: str) -> Parts:
         return {WEIGHTS: round.weights}
+
+    def reply_bytes(self, round: Round, client: str) -> int:
+        return part_bytes(WEIGHTS, self.instruct(round, client)[WEIGHTS])
 
     def state_dict(self) -> dict[str, object]:
         return {}  # `setup` makes it all again

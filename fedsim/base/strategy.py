@@ -89,6 +89,10 @@ class Strategy(FlowerStrategy):
         """For the clock, the cost of this client's round, where plain training of the whole model is 1."""
         return 1.0
 
+    def reply_bytes(self, round: Round, client: str) -> int | None:
+        """For the clock, the size of this client's reply, if it is not that of the tensors in `expects`."""
+        return None
+
     def expects(self, round: Round) -> dict[str, Part]:
         """The parts of a reply. A client that sends anything else is left out."""
         return {WEIGHTS: Part(round.weights, self.reads)} if round.weights else {}

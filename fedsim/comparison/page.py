@@ -12,7 +12,7 @@ from fedsim.comparison.design import describe_values
 from fedsim.comparison.intervals import Estimate, mean_and_margin
 from fedsim.exchange.round import as_figure
 from fedsim.exhibits import Table
-from fedsim.report import charts, sections, wording
+from fedsim.report import charts, sections
 from fedsim.report.charts import Curve
 from fedsim.report.page import ROWS_AT_MOST, Figure, Page, Section, write_page
 from fedsim.store.result import Run
@@ -101,7 +101,7 @@ def _simulated_times(analysis: Analysis, group: Group) -> Iterator[Table]:
         reached = Estimate.of(times).text() if len(times) == len(runs) else f"{len(times)} of {len(runs)} seeds"
         rows.append((line.chosen.arm, reached, Estimate.of([_clock(run).iloc[-1] for run in runs]).text()))
     if rows:
-        names = "arm", f"to {wording.number(group.target)}", "to the end"
+        names = "arm", f"to {group.target:g}", "to the end"
         columns = dict(zip(names, zip(*rows, strict=True), strict=True))
         yield Table("Simulated seconds", columns, "To the first evaluated round at the target. Mean ± 95% interval.")
 

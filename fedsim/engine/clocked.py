@@ -16,7 +16,7 @@ from fedsim.engine.pacing import Pacing, Record
 from fedsim.exchange.messages import Exchange
 from fedsim.exchange.round import TIMELINE, Round
 from fedsim.exchange.tally import Tally
-from fedsim.parts import WEIGHTS, Parts, part_bytes
+from fedsim.parts import Parts, part_bytes
 from fedsim.randomness import stream
 from fedsim.runtimes.sites import Dispatch
 from fedsim.training.batches import STEPS
@@ -88,7 +88,7 @@ class Clocked(Pacing):
         round.sent = instructions
         round.durations = {visit.client: visit.end - visit.start for visit in self._ended if visit.outcome in COUNTED}
         exchange = hooks.declare(self._strategy, Exchange("train", round, instructions, {}))
-        if len(instructions) >= self._quorum:
+        if len(instructions) >= self.quorum:
             self._sent_bytes -= exchange.bytes_down
         else:
             self._ended = [v._replace(outcome=REJECTED) if v.outcome in COUNTED else v for v in self._ended]
@@ -97,9 +97,9 @@ class Clocked(Pacing):
     def _collect_leniently(self, exchange: Exchange, dispatch: Dispatch) -> Tally:
         """Where chance has left few replies, bad ones cost only the round, until a whole cohort's worth are bad."""
         is_hopeless = len(self._failing | exchange.instructions.keys()) >= exchange.round.clients_per_round
-        tally = self._collect(exchange, dispatch, quorum=int(is_hopeless))
+        tally = self._collect(exchange, dispatch, quorum=min(self.quorum, int(is_hopeless)))
         self._failing = set() if tally.examples else self._failing | tally.dropped.keys()
-        if len(tally.examples) >= self._quorum:
+        if len(tally.examples) >= self.quorum:
             return tally
         return Tally(dropped=tally.dropped | dict.fromkeys(tally.examples, "the good replies were under the quorum"))
 
@@ -109,7 +109,7 @@ class Clocked(Pacing):
         round.stop()
 
     def _jobs(self, exchange: Exchange, workloads: dict[str, float]) -> Iterator[Job]:
-        """A reply is taken to be of its declared size, in which JSON counts as nothing."""
+        """Unless the strategy says otherwise a reply is of its declared size, in which JSON counts as nothing."""
         declared = {name: part.like for name, part in exchange.expected.items() if part.like is not None}
         sizes: dict[int, int] = {}
 
@@ -117,11 +117,12 @@ class Clocked(Pacing):
             sizes.update({id(part): part_bytes(name, part) for name, part in parts.items() if id(part) not in sizes})
             return sum(sizes[id(part)] for part in parts.values())
 
-        is_sliced = self._strategy.sends_slices and exchange.task == "train"
         for client, instruction in exchange.instructions.items():
-            reply = declared | {WEIGHTS: instruction[WEIGHTS]} if is_sliced else declared
+            stated = self._strategy.reply_bytes(exchange.round, client) if exchange.task == "train" else None
             number, rows = self._clients.numbers[client], self._federation.partition.train_rows(client)
-            yield Job(client, number, rows, workloads[client], size(instruction), size(reply))
+            yield Job(
+                client, number, rows, workloads[client], size(instruction), size(declared) if stated is None else stated
+            )
 
     def _dispatch(self, dispatch: Dispatch, exchange: Exchange) -> Iterable[Tally]:
         if exchange.task == "query":  # the server waits for the slowest answer

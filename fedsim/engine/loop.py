@@ -79,12 +79,12 @@ class RoundLoop:
     def _train(self, exchange: Exchange, dispatch: Dispatch) -> tuple[Weights, Record]:
         """The model after one exchange, and the exchange's figures. A cohort under the quorum is an empty round."""
         weights, tally, bytes_down = exchange.round.weights, Tally(), 0
-        quorum = self._federation.settings.quorum
+        quorum = self._pacing.quorum
         if len(exchange.instructions) >= quorum:
             bytes_down = exchange.bytes_down
             tally = self._pacing.collect(exchange, dispatch)
             self._journal.states.withdraw(tally.dropped)
-        if tally.examples:
+        if len(tally.examples) >= quorum:
             weights = hooks.aggregate(self._federation.strategy, exchange, tally)
             after = self._federation.round(exchange.round.number, weights)
             asking = Asking(self._federation.strategy, after, dispatch)

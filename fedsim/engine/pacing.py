@@ -21,7 +21,7 @@ class Pacing:
     def __init__(self, federation: Federation) -> None:
         self._federation = federation
         self._strategy = federation.strategy
-        self._quorum = federation.settings.quorum
+        self.quorum = federation.settings.quorum
         self._selecting = {"bytes_up": 0, "bytes_down": 0}
 
     def timed(self, dispatch: Dispatch) -> Dispatch:
@@ -33,7 +33,7 @@ class Pacing:
         return hooks.instruct_cohort(self._strategy, round, self._select(round, dispatch))
 
     def collect(self, exchange: Exchange, dispatch: Dispatch) -> Tally:
-        return self._collect(exchange, dispatch, self._quorum)
+        return self._collect(exchange, dispatch, self.quorum)
 
     def close(self, record: Record) -> Record:
         """The round's line, with what only the pacing knows."""

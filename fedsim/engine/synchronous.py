@@ -26,7 +26,7 @@ class Synchronous(Clocked):
         if spare:
             self._ended = _first_of(self._ended, wanted, round)
         self._now = max((visit.end for visit in self._ended), default=self._now)
-        if len(sent) < self._quorum and math.isfinite(more := availability.next_return(self._now)):
+        if len(sent) < self.quorum and math.isfinite(more := availability.next_return(self._now)):
             self._now = more  # the strategy has no use for those who are online
         counted = {visit.client for visit in self._ended if visit.outcome in COUNTED}
         return self._arrived(round, {visit.client: parts for visit, parts in sent if visit.client in counted})
@@ -39,7 +39,7 @@ class Synchronous(Clocked):
 
     def _wait_for_quorum(self) -> bool:
         availability, time = self._fleet.availability, self._now
-        while availability.online(time).sum() < self._quorum:
+        while availability.online(time).sum() < max(self.quorum, 1):
             time = availability.next_return(time)
             if time > max(self._now, availability.last_change) + availability.longest_period:
                 return False

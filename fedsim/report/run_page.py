@@ -19,6 +19,7 @@ from fedsim.tasks import HIGHER_IS_BETTER, LOWER_IS_BETTER
 _OVER_CLIENTS = "client_", "row_", "worst_client_"
 _CURVES_AT_MOST = 9
 _CLIENTS_LISTED = 20
+_ONLY_IN_THE_FILE = "upload", "download", "times_asked"
 
 
 def write_run_report(run: Run) -> Path:
@@ -128,7 +129,7 @@ def _clients(run: Run, metric: str | None) -> Section:
         caption = "The worst first. "
     if len(clients) > _CLIENTS_LISTED:
         caption += f"{_CLIENTS_LISTED} of {len(clients):,} clients; clients.csv has them all."
-    names = [name for name in listed.columns if not name.startswith("validation_")]
+    names = [name for name in listed.columns if not name.startswith("validation_") and name not in _ONLY_IN_THE_FILE]
     columns = {name: listed[name].head(_CLIENTS_LISTED) for name in names}
     return Section("Clients", figures=figures, tables=[Table("", columns, caption)])
 

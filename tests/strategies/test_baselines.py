@@ -145,7 +145,10 @@ def test_heterofl_over_two_rounds():
     first, second = 1 + 0.5 / 4 + 0.75 * 3 / 4, 1.75
     narrow, wide = 4 - 2 * first**2, 8 - first**2 - second**2
     expected = tensor(first + first / 8 * (2 * narrow / 4 + 3 * wide / 4), second + second / 8 * wide)
-    finished = solve(named("heterofl", widths={"0": 0.5, "1": 1}), model=Units, **{"train.lr": 0.125})
+    settings = {"model": Units, "train.lr": 0.125, "devices": {"speed": 1, "upload": 8}}
+    finished = solve(named("heterofl", widths={"0": 0.5, "1": 1}), **settings)
+    # Half of the work on one row and 16 bytes; all of it on three rows and 32 bytes.
+    assert [end for _, _, end, _ in finished.history["timeline"][0]] == [0.5 + 2, 3 + 4]
     torch.testing.assert_close(finished.weights["hidden.weight"][:, 0], expected)
     assert finished.history["bytes_up"].tolist() == finished.history["bytes_down"].tolist() == [(2 + 4) * 8] * 2
     assert finished.clients["width"].tolist() == [0.5, 1]
