@@ -8,6 +8,18 @@ REGISTRY = {
     "supervised": Entry("fedsim.base.client:Client", "Gradient descent on the client's rows"),
     "proximal": Entry("fedsim.clients.proximal:ProximalClient", "FedProx's client"),
     "scaffold": Entry("fedsim.clients.scaffold:ScaffoldClient", "SCAFFOLD's client, which keeps a control variate"),
+    "fednova": Entry("fedsim.clients.fednova:FedNovaClient", "Divides its update by its steps"),
+    "feddyn": Entry("fedsim.clients.feddyn:FedDynClient", "FedDyn's client, which keeps its last gradient"),
+    "moon": Entry("fedsim.clients.moon:MoonClient", "Adds MOON's contrastive loss"),
+    "qfedavg": Entry("fedsim.clients.qfedavg:QFedAvgClient", "Also sends the global model's loss"),
+    "finetune": Entry("fedsim.clients.finetune:FineTuneClient", "Keeps a tuned copy of the global model"),
+    "personal-layers": Entry(
+        "fedsim.clients.personal_layers:PersonalLayersClient", "Keeps the layers that it is not sent"
+    ),
+    "fedrep": Entry("fedsim.clients.fedrep:FedRepClient", "Trains its own head, then the shared body"),
+    "ditto": Entry("fedsim.clients.ditto:DittoClient", "Trains the global model, then its own"),
+    "ifca": Entry("fedsim.clients.ifca:IfcaClient", "Trains the model that fits its rows best"),
+    "narrow": Entry("fedsim.clients.narrow:NarrowClient", "Trains a narrower copy of the network"),
     "local": Entry("fedsim.clients.local:LocalClient", "Trains a model of its own, and sends nothing"),
     "adapter": Entry("fedsim.clients.adapters:AdapterClient", "Trains a LoRA adapter, beside frozen ones"),
     "routed-adapter": Entry("fedsim.clients.adapters:RoutedClient", "Mixes LoRA adapters with a router"),

@@ -42,6 +42,7 @@ class Kind:
 
 KINDS = {
     "strategy": Kind("strategies", "fedsim.strategies"),
+    "selection": Kind("selections", "fedsim.strategies.selection", provided=("base",)),
     "client": Kind("clients", "fedsim.clients"),
     "model": Kind(
         "models",

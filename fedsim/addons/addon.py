@@ -14,9 +14,6 @@ from fedsim.parts import WEIGHTS, Parts, Weights, tensors_of
 from fedsim.runtimes.conduct import RESERVED
 from fedsim.runtimes.sites import Dispatch
 
-DEPLOYMENT = "deployment"
-"""The runtime in which the sites are real."""
-
 
 class Addon(Wrapper):
     """A wrapper that also carries the training exchanges. It adds nothing to the checkpoint."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fedsim.addons import soundness
-from fedsim.addons.addon import DEPLOYMENT, Addon
+from fedsim.addons.addon import Addon
 from fedsim.addons.attacks import Attack, poisoned
 from fedsim.addons.audit import Audit
 from fedsim.addons.budget import Accounted, Mechanism, calibrate
@@ -24,6 +24,7 @@ from fedsim.data.partition import Partition
 from fedsim.errors import SettingError, blaming
 from fedsim.exchange.round import Round
 from fedsim.privacy.prv import Releases
+from fedsim.runtimes import DEPLOYMENT
 from fedsim.runtimes.conduct import set_conduct
 from fedsim.scenario.addons import PrivacySettings
 from fedsim.scenario.schema import Settings
@@ -102,7 +103,7 @@ class Assembly:
             units, noun = max(sizes), "rows at a client"
         if privacy.delta and privacy.delta * units >= 1:
             logger.warning("privacy.delta is no smaller than one in %s %s, so it promises little.", f"{units:,}", noun)
-        return calibrate(privacy, planned, first, is_secret=str(settings.runtime.name) == DEPLOYMENT)
+        return calibrate(privacy, planned, first, is_secret=settings.runtime.name == DEPLOYMENT)
 
     def _accounted(self, strategy: Strategy, mechanism: Mechanism) -> Accounted:
         settings, partition, is_secure = self._settings, self.partition, self._privacy.secure_sum

@@ -5,7 +5,6 @@ from typing import NoReturn
 
 from torch import nn
 
-from fedsim.addons.addon import DEPLOYMENT
 from fedsim.addons.attacks import alters_updates
 from fedsim.base.client import Client
 from fedsim.base.strategy import Strategy
@@ -48,13 +47,8 @@ _REASONS = {
 
 def check_settings(settings: Settings, client: Client, cohort: int, clients: int) -> None:
     """What can be told before the strategy is set up."""
-    privacy, is_deployed = settings.privacy, str(settings.runtime.name) == DEPLOYMENT
-    if settings.attack and is_deployed:
-        _refuse("attack", "bad clients are only ever simulated, and this is a deployment. Remove it.")
-    if privacy is None:
+    if (privacy := settings.privacy) is None:
         return
-    if privacy.audit and is_deployed:
-        _refuse("privacy.audit", "it reads training rows at the server. Remove it, or run it in a simulation.")
     for key, option in _options(settings):
         unknown = Settings.model_fields.keys() - set(_KEYS)
         for used, value in dotted(settings.model_dump(include=unknown, exclude_defaults=True)).items():

@@ -30,6 +30,9 @@ _REBUILT = (
     "outputs",
     "queries",
     "uses_topology",
+    "buffer",
+    "sends_slices",
+    "has_server_step",
 )
 
 
@@ -50,6 +53,7 @@ class Wrapper(Strategy):
         self.base = base
         self.client, self.personalised, self.has_global_model = base.client, base.personalised, base.has_global_model
         self.pools_rows, self.reads, self.uses_topology = base.pools_rows, base.reads, base.uses_topology
+        self.buffer, self.sends_slices, self.has_server_step = base.buffer, base.sends_slices, base.has_server_step
         shared = {*base.outputs} & {*self.outputs} or {
             topic for topic, answer in base.queries.items() if self.queries.get(topic, answer) is not answer
         }
@@ -76,6 +80,15 @@ class Wrapper(Strategy):
 
     def instruct_evaluation(self, round: Round, client: str) -> Parts:
         return self.base.instruct_evaluation(round, client)
+
+    def instruct_personalising(self, round: Round, client: str) -> Parts | None:
+        return self.base.instruct_personalising(round, client)
+
+    def workload(self, round: Round, client: str) -> float:
+        return self.base.workload(round, client)
+
+    def reply_bytes(self, round: Round, client: str) -> int | None:
+        return self.base.reply_bytes(round, client)
 
     def expects(self, round: Round) -> dict[str, Part]:
         return self.base.expects(round)

@@ -15,7 +15,7 @@ from fedsim.scenario.document import Document, dotted, long_form, plain
 
 VALIDATION_SHARE = 0.1
 _CELLS_AT_MOST = 10_000
-_TUNED = "train", "strategy", "client", "model"
+_TUNED = "train", "strategy", "client", "model", "server", "selection"
 """The blocks in which the best value is chosen. Choosing among others would be choosing the easiest problem."""
 
 

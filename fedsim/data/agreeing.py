@@ -46,6 +46,18 @@ class Summaries(BaseModel):
                 counts.setdefault(topic, Counter()).update(own)
         return Summaries(sums=sums | self.sums, counts=counts | self.counts)
 
+    def vector(self, layout: "Summaries") -> list[float]:
+        """A number for each of the layout's, and zero for those that are not here."""
+        counts = (self.counts.get(topic, {}).get(value, 0) for topic, own in layout.counts.items() for value in own)
+        return [*(self.sums.get(topic, 0.0) for topic in layout.sums), *counts]
+
+    def filled(self, numbers: Iterable[float]) -> "Summaries":
+        """The same topics and values with other numbers, in the order of `vector`."""
+        given = iter(numbers)
+        sums = {topic: float(next(given)) for topic in self.sums}
+        counts = {topic: {value: round(next(given)) for value in own} for topic, own in self.counts.items()}
+        return Summaries(sums=sums, counts=counts)
+
 
 class Unsettled(Exception):
     """A pass has gone as far as it can without the other sites."""

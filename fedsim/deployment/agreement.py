@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from pydantic import BaseModel, ValidationError
 
+from fedsim.data.agreeing import Summaries
 from fedsim.data.loading import Loaded
 from fedsim.data.partition import Census
 from fedsim.deployment import wire
@@ -13,6 +14,8 @@ from fedsim.deployment.switchboard import Switchboard
 from fedsim.deployment.wire import Facts, Progress, Terms
 from fedsim.errors import InputError
 from fedsim.exchange.messages import Failure
+from fedsim.privacy.masking import ADVERTISE, SumFailed
+from fedsim.privacy.summing import secure_sum
 from fedsim.scenario.schema import Settings
 
 logger = logging.getLogger("fedsim")
@@ -36,14 +39,16 @@ class Agreement(BaseModel):
         return Loaded(census, data, settings.partition, {})
 
 
-def agree(board: Switchboard, run: str) -> Agreement:
+def agree(board: Switchboard, run: str, is_secure: bool) -> Agreement:
     """It needs every site, and waits for one whose file does not fit to come back with a better one."""
-    while not (agreement := _attempt(board, Terms(run=run, sites=board.sites))):
+    if is_secure and len(board.sites) < 2:
+        raise InputError("privacy.secure_sum: it needs two sites or more. Add one, or make kits without it.")
+    while not (agreement := _attempt(board, Terms(run=run, sites=board.sites), is_secure)):
         pass
     return agreement
 
 
-def _attempt(board: Switchboard, terms: Terms) -> Agreement | None:
+def _attempt(board: Switchboard, terms: Terms, is_secure: bool) -> Agreement | None:
     processes: dict[str, str] = {}
     for _ in range(_MOST_PASSES):
         if (progress := _one_pass(board, terms)) is None:
@@ -53,7 +58,12 @@ def _attempt(board: Switchboard, terms: Terms) -> Agreement | None:
         facts = {site: own.facts for site, own in progress.items() if own.facts}
         if len(facts) == len(progress):
             return _concluded(terms, facts)
-        terms.totals = terms.totals.plus([own.shares for own in progress.values()])
+        shares = [own.shares for own in progress.values()]
+        try:
+            terms.totals = terms.totals.plus([_sum_securely(board, Summaries().plus(shares))] if is_secure else shares)
+        except SumFailed as error:
+            logger.warning("The sites' summaries are asked for again: %s.", error)
+            return None
     raise InputError("the sites do not come to agree on their data. Run `fedsim deploy site --check` at each.")
 
 
@@ -73,6 +83,18 @@ def _one_pass(board: Switchboard, terms: Terms) -> dict[str, Progress] | None:
     for site, reason in faults.items():
         logger.warning("Waiting for site %s to start again: %s.", site, reason)
     return None if faults else progress
+
+
+def _sum_securely(board: Switchboard, layout: Summaries) -> Summaries:
+    def ask(phase: str, messages: dict[str, Any]) -> dict[str, Any]:
+        shared = {"phase": phase} | ({"layout": layout.model_dump()} if phase == ADVERTISE else {})
+        orders = {site: (board.order(wire.ADD_UP), shared | {wire.ADD_UP: sent}) for site, sent in messages.items()}
+        answers = board.ask(orders, needed=len(orders))
+        return {
+            site: answer.parts.get(wire.ADD_UP) for site, answer in answers.items() if not isinstance(answer, Failure)
+        }
+
+    return layout.filled(secure_sum(board.sites, len(layout.vector(layout)), ask).values.tolist())
 
 
 def _concluded(terms: Terms, facts: dict[str, Facts]) -> Agreement:

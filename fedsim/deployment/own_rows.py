@@ -10,13 +10,14 @@ from fedsim.data.agreeing import SitePool, Summaries, Unsettled
 from fedsim.data.loading import Load, OneSite, load_partition
 from fedsim.data.sheet import Sheet
 from fedsim.data.sources import Sources, sharing_sources
-from fedsim.deployment import kit
+from fedsim.deployment import ceiling, kit
 from fedsim.deployment.kit import Kit
 from fedsim.deployment.limits import Limits
 from fedsim.deployment.wire import Facts, Terms
 from fedsim.engine.federation import Federation, build_federation
 from fedsim.engine.running import with_backbone
 from fedsim.errors import InputError
+from fedsim.scenario import schema
 from fedsim.scenario.document import Overrides
 
 logger = logging.getLogger("fedsim")
@@ -39,6 +40,11 @@ class OwnRows:
         self.document.override("data.source", data)
         if test is not None:
             self.document.override("data.test", test)
+        with self.document.locating():
+            settings = schema.validate(self.document.values)
+        self.is_masked = bool(settings.privacy and settings.privacy.secure_sum)
+        if self.limits.max_epsilon:
+            ceiling.check_scenario(settings, own.path / kit.LIMITS)
         self._sources: Sources = {}
         self._said: set[str] = set()
 

@@ -86,7 +86,8 @@ class Rehearsal(Server):
             self._start_child(json.dumps(roles))
         self.terms = Terms(run=_RUN, sites=names)
         if source is not None:
-            agreement = agree(self.board, _RUN)
+            privacy = federation.settings.privacy
+            agreement = agree(self.board, _RUN, bool(privacy and privacy.secure_sum))
             self.terms = agreement.terms
             if (agreement.facts.preparation.shape, agreement.rows) != _shape_and_rows(self._partition):
                 raise RunError(

@@ -27,6 +27,7 @@ from fedsim.exchange.tally import Tally, tally_replies
 from fedsim.flower.private.superlink import Keys, SuperLink
 from fedsim.parts import Parts, part_bytes
 from fedsim.runtimes.sites import Dispatch, Sites, snapshot_state
+from fedsim.scenario import schema
 from fedsim.scenario.document import Document
 from fedsim.store.identity import Identity
 
@@ -139,8 +140,14 @@ class KitServer(Server):
         if agreement:  # a resume that is refused should not end the sites
             federation = build_federation(document, stored.settings if stored else None, autos, agreement.loaded)
         else:
+            with document.locating():
+                privacy = schema.validate(document.values).privacy
             self._start(sites)
-            agreement = agree(self.board, f"{datetime.now(UTC):%Y-%m-%d-%H%M}-{secrets.token_hex(3)}")
+            agreement = agree(
+                self.board,
+                f"{datetime.now(UTC):%Y-%m-%d-%H%M}-{secrets.token_hex(3)}",
+                bool(privacy and privacy.secure_sum),
+            )
             federation = build_federation(document, None, autos, agreement.loaded)
         self.terms, federation.agreement = agreement.terms, agreement.model_dump()
         return federation

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from datetime import UTC, datetime
 from hashlib import sha256
+from itertools import repeat
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -15,8 +16,11 @@ import torch
 from filelock import FileLock, Timeout
 
 import fedsim
-from fedsim.data.agreeing import Unsettled
-from fedsim.deployment import kit, wire
+from fedsim.addons.example_level import SPENT
+from fedsim.addons.site import keep_ledger
+from fedsim.data.agreeing import Summaries, Unsettled
+from fedsim.data.rows import ClientData
+from fedsim.deployment import ceiling, kit, wire
 from fedsim.deployment.connection import Connection
 from fedsim.deployment.kit import Kit
 from fedsim.deployment.own_rows import OwnRows, facts_of
@@ -28,13 +32,17 @@ from fedsim.errors import CODE_FAILURES, InputError, RunError, describe
 from fedsim.exchange.messages import FIGURES, Reply, Task, fault_in_form
 from fedsim.flower.private.letters import Letter
 from fedsim.parts import Parts, part_bytes, tensors_of
+from fedsim.privacy.masking import ADVERTISE
+from fedsim.privacy.ring import OUT_OF_RANGE, OutOfRange
+from fedsim.privacy.summing import Summand
 from fedsim.randomness import keyed_globals
 from fedsim.runtimes.sites import perform
 from fedsim.store.client_states import EMPTY
+from fedsim.store.codec import Snapshot
 
 logger = logging.getLogger("fedsim")
 
-SENT = "sent.jsonl"
+SENT, _LEDGER = "sent.jsonl", "privacy.sqlite"
 _ONE_AT_A_TIME = threading.Lock()  # a rehearsal has several sites in a process, and they share its generators
 
 
@@ -51,6 +59,7 @@ class Site:
         self._ready: tuple[Terms, Federation] | None = None
         self._store: SiteStore | None = None
         self._figures: dict[str, Any] = {}
+        self._summand: Summand | None = None
         self._fault: Fault = "failed"
 
     def serve(self, connection: Connection) -> None:
@@ -106,7 +115,10 @@ class Site:
     def _work(self, order: Order, instruction: Parts) -> tuple[Receipt, Parts]:
         if order.task in (wire.END, wire.FAIL):
             return Receipt(), {}
-        terms, self._fault = Terms.model_validate(instruction.pop(wire.TERMS)), "unfit"
+        self._fault = "unfit"
+        if order.task == wire.ADD_UP:
+            return self._add_up(order, instruction)
+        terms = Terms.model_validate(instruction.pop(wire.TERMS))
         if order.task == wire.SUMMARISE:
             return Receipt(), {wire.SUMMARISE: self._progress(terms).model_dump()}
         try:
@@ -116,6 +128,7 @@ class Site:
         self._fault = "lost"
         if self._store is None:
             self._store = SiteStore(self._runs / terms.run, federation.identity.data["sha256"])
+            keep_ledger(federation.client, self._store.folder / _LEDGER)
         stored = self._store.get(order.state)
         self._store.keep_only(order.state, order.committed)
         torch.set_num_threads(federation.plan.threads)
@@ -130,13 +143,22 @@ class Site:
             return Receipt(), {} if report is None else {wire.FINISH: report}
         if order.task not in get_args(Task):
             return self._failure(order, "the server asked for something that fedsim does not do")
-        task, seed = cast(Task, order.task), federation.settings.seed
-        outcome, state = perform(federation.client, task, instruction, stored, data, keyed_globals, seed)
+        return self._perform(order, instruction, federation, stored, data)
+
+    def _perform(
+        self, order: Order, instruction: Parts, federation: Federation, stored: Snapshot, data: ClientData
+    ) -> tuple[Receipt, Parts]:
+        task, settings, cap = cast(Task, order.task), federation.settings, self._rows.limits.max_epsilon
+        if (
+            task == "train"
+            and cap
+            and not ceiling.charge(self._runs / _LEDGER, cap, settings, len(data.train), instruction)
+        ):
+            return self._failure(order, f"training would pass max_epsilon, {cap:g}", "limit")
+        outcome, state = perform(federation.client, task, instruction, stored, data, keyed_globals, settings.seed)
         if fault := fault_in_form(outcome):
-            has_diverged = (
-                isinstance(outcome, Reply) and isinstance(outcome.loss, float) and not math.isfinite(outcome.loss)
-            )
-            return self._failure(order, fault, "diverged" if has_diverged else "failed")
+            return self._failure(order, fault, _kind_of(outcome, fault))
+        assert self._store
         assert isinstance(outcome, Reply)
         try:
             for name, part in outcome.parts.items():
@@ -159,7 +181,23 @@ class Site:
         try:
             return Progress(process=self._process, facts=facts_of(self._prepared(terms), self.name))
         except Unsettled:
-            return Progress(process=self._process, shares=self._rows.pool.shares)
+            shares = self._rows.pool.shares
+            return Progress(process=self._process, shares=shares.filled(repeat(0)) if self._rows.is_masked else shares)
+
+    def _add_up(self, order: Order, instruction: Parts) -> tuple[Receipt, Parts]:
+        """One phase of a secure sum of the latest pass's shares."""
+        if instruction["phase"] == ADVERTISE:
+            numbers = self._rows.pool.shares.vector(Summaries.model_validate(instruction["layout"]))
+            try:
+                self._summand = Summand(self.name, numbers)
+            except OutOfRange as error:
+                raise InputError(f"{self._rows.origin}: in a column's sums, {error}. Use larger units.") from None
+        if self._summand is None:
+            return self._failure(order, "it has restarted inside a secure sum")
+        try:
+            return Receipt(), {wire.ADD_UP: self._summand.answer(instruction["phase"], instruction[wire.ADD_UP])}
+        except (ValueError, KeyError) as error:
+            return self._failure(order, describe(error))
 
     def _prepared(self, terms: Terms) -> Federation:
         """The rows and the model are loaded once for a run."""
@@ -171,9 +209,7 @@ class Site:
         return self._ready[1]
 
     def _failure(self, order: Order, cause: str, fault: Fault = "failed") -> tuple[Receipt, Parts]:
-        logger.warning(
-            "Site %s, round %d: %s. The server is told only that it %s.", self.name, order.round, cause, fault
-        )
+        logger.warning("Site %s, round %d: %s. The server is not told the cause.", self.name, order.round, cause)
         return Receipt(fault=fault), {}
 
     def _note(self, order: Order | None, receipt: Receipt, parts: Parts, sealed: Letter) -> None:
@@ -188,3 +224,9 @@ class Site:
         }
         with (self._runs / SENT).open("a", encoding="utf-8") as file:
             file.write(json.dumps(line | receipt.model_dump(exclude_none=True) | {"parts": shown}) + "\n")
+
+
+def _kind_of(outcome: object, fault: str) -> Fault:
+    if isinstance(outcome, Reply) and isinstance(outcome.loss, float) and not math.isfinite(outcome.loss):
+        return "diverged"
+    return "range" if fault.startswith(OUT_OF_RANGE) else "limit" if SPENT in fault else "failed"

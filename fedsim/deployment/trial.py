@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from fedsim.base import hooks
 from fedsim.data.agreeing import Summaries
 from fedsim.data.spelling import name_key
 from fedsim.deployment import kit
@@ -28,6 +27,7 @@ def describe_site(own: Kit, rows: OwnRows) -> str:
         "Before round 1, this would leave the site: those three numbers of rows, and",
         *_summaries(rows.pool.shares),
         "  (squares are about the mean of all sites; here they are about this site's)",
+        *["  Of these, a secure sum shows the server only the names and all sites' totals."] * rows.is_masked,
         "In a round that it takes part in:",
         *_replies(federation),
         "In an evaluation:",
@@ -58,11 +58,13 @@ def _summaries(shares: Summaries) -> Iterator[str]:
 
 
 def _replies(federation: Federation) -> Iterator[str]:
-    strategy = federation.strategy
-    yield "  its number of training rows, and its mean loss"
-    for name, part in hooks.plan_training(strategy, federation.round(1, federation.initial_weights())).expected.items():
+    strategy, privacy = federation.strategy, federation.settings.privacy
+    yield "  its number of training rows" + ", and its mean loss" * (not privacy or privacy.level != "example")
+    for name, part in strategy.expects(federation.round(1, federation.initial_weights())).items():
         tensors, size = tensors_of(part.like), size_in_bytes(part_bytes(name, part.like))
         form = f"{count(len(tensors), 'tensor')}, {size}" if tensors else "JSON"
         yield f"  {name!r}: {form} in round 1"
+    for addon in federation.addons:
+        yield from (f"  under {name}: {text}" for name, text in addon.facts().items())
     for topic in strategy.queries:
         yield f"  its answer to the method's query {topic!r}"

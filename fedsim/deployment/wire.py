@@ -11,8 +11,9 @@ from fedsim.data.agreeing import Summaries
 from fedsim.data.preparation import Preparation
 from fedsim.flower.private.letters import Letter
 from fedsim.parts import Parts, as_part, json_text, map_tensors, own, tensors_of
+from fedsim.privacy.ring import OUT_OF_RANGE
 
-SUMMARISE, FINISH, END, FAIL = "summarise", "finish", "end", "fail"
+SUMMARISE, ADD_UP, FINISH, END, FAIL = "summarise", "add up", "finish", "end", "fail"
 """The tasks beside those of an exchange."""
 TERMS = "fedsim terms"
 """The part of every instruction that lets a site prepare its rows, whenever it was started."""
@@ -20,14 +21,15 @@ TERMS = "fedsim terms"
 Token = Annotated[str, Field(pattern=r"^[0-9a-f-]{0,64}$")]
 """A name that the server chooses, and that is safe as a file's."""
 Count = Annotated[int, Field(ge=0, lt=2**40)]
-Fault = Literal["failed", "diverged", "unfit", "mismatch", "lost", "limit"]
+Fault = Literal["failed", "diverged", "unfit", "mismatch", "lost", "limit", "range"]
 FAULTS: dict[Fault, str] = {
     "failed": "its work failed, and only the site's own output says why",
     "diverged": "its loss is not a finite number",
     "unfit": "its data does not fit, and only the site's own output says why",
     "mismatch": "it has another version of fedsim, or another scenario or code in its kit",
     "lost": "it has lost its state, or its data has changed",
-    "limit": "it has reached a limit of its own",
+    "limit": "its privacy budget is spent",
+    "range": OUT_OF_RANGE,
 }
 """All that a site can say of a failure. An exception's text might quote a row."""
 _INLINE_BYTES = 2048
@@ -84,6 +86,7 @@ class Progress(BaseModel):
     process: Token
     """Another one means that the site has restarted, perhaps with other rows."""
     shares: Summaries = Summaries()
+    """Under a secure sum, all their numbers are zero."""
     facts: Facts | None = None
 
 

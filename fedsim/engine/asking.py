@@ -26,13 +26,13 @@ class Asking:
     def follow_up(self, cohort: Sequence[str]) -> None:
         if self._strategy.queries:  # keying the generators would slow every other strategy's small rounds
             with hooks.calling(self._strategy, "follow_up", self._round):
-                self._strategy.follow_up(self._round, cohort, self._ask)
+                self._strategy.follow_up(self._round, cohort, self.ask)
 
     def conclude(self) -> None:
         with hooks.calling(self._strategy, "conclude", self._round):
-            self._strategy.conclude(self._round, self._ask)
+            self._strategy.conclude(self._round, self.ask)
 
-    def _ask(self, topic: str, instructions: dict[str, Parts], expects: dict[str, Part]) -> Answers:
+    def ask(self, topic: str, instructions: dict[str, Parts], expects: dict[str, Part]) -> Answers:
         if topic not in self._strategy.queries:
             raise LookupError(f"`queries` has no {topic!r}. {suggest(topic, self._strategy.queries)}")
         addressed = {client: instruction | {TOPIC: topic} for client, instruction in instructions.items()}

@@ -15,7 +15,9 @@ from fedsim.data.loading import Load, load_partition
 from fedsim.data.partition import Partition
 from fedsim.data.preparation import Preparation
 from fedsim.data.tokens import Encoder
+from fedsim.devices.fleet import Fleet
 from fedsim.engine.method import Method, build_method
+from fedsim.engine.options import build_fleet, refuse_simulated, with_options
 from fedsim.errors import SettingError, blaming
 from fedsim.exchange.round import Round
 from fedsim.models.estimator import Estimator
@@ -45,6 +47,7 @@ class Federation:
     plan: Plan
     code: dict[str, str]
     topology: "Topology | None" = None
+    fleet: Fleet | None = None
     agreement: dict[str, Any] | None = None
     """What a deployment's sites agreed about their data."""
     addons: list[Addon] = field(default_factory=list)
@@ -68,7 +71,9 @@ class Federation:
         return self.client.model.initial_weights() if self.strategy.has_global_model else {}
 
     def round(self, number: int, weights: Weights) -> Round:
-        return make_round(self.settings, self.partition.clients, self.client.model, self.topology, number, weights)
+        round = make_round(self.settings, self.partition.clients, self.client.model, self.topology, number, weights)
+        round.rows, round.speeds = self.partition.train.sizes, self.fleet.speed if self.fleet else None
+        return round
 
     @cached_property
     def identity(self) -> Identity:
@@ -116,10 +121,11 @@ def resolve_code(document: Document) -> tuple[dict[str, Any], dict[str, str]]:
     with blaming("strategy", "reading its defaults"):
         settings = schema.validate(with_defaults(document.values, method.strategy.defaults()))
     model_plugin, _ = _resolve_before_data(settings, document, method)
+    _, code = with_options(method.strategy, method.client, settings, document)
     chosen = {"strategy": method.strategy_plugin, "client": method.client_plugin, "model": model_plugin}
     blocks = {key: plugin.resolved.model_dump() for key, plugin in chosen.items()}
-    code = {path: digest for plugin in chosen.values() for path, digest in plugin.digests().items()}
-    return blocks | {"topology": settings.topology and settings.topology.model_dump()}, code
+    code |= {path: digest for plugin in chosen.values() for path, digest in plugin.digests().items()}
+    return blocks | settings.model_dump(include={"topology", "selection"}), code
 
 
 def _model_defaults(settings: Settings, document: Document) -> dict[str, Any]:
@@ -132,10 +138,8 @@ def _model_defaults(settings: Settings, document: Document) -> dict[str, Any]:
 def _resolve_before_data(settings: Settings, document: Document, method: Method) -> tuple[Plugin, Encoder | None]:
     """The model's code, and its encoder if it has one. It fills in `settings.topology`."""
     strategy, client, strategy_plugin, _ = method
-    if settings.runtime.name == DEPLOYMENT and strategy.pools_rows:
-        raise SettingError(
-            "strategy", f"{strategy_plugin.code.name} pools the sites' rows, so it can only be simulated."
-        )
+    if settings.runtime.name == DEPLOYMENT:
+        refuse_simulated(strategy, strategy_plugin.code.name, settings)
     if settings.topology and not strategy.uses_topology:
         refuse_unused(strategy_plugin.code.name, document)
     settings.topology = resolve_topology(settings.topology, document) if strategy.uses_topology else None
@@ -149,6 +153,7 @@ def _build(settings: Settings, document: Document, method: Method, load: Load) -
     seed = settings.seed
     strategy, client, strategy_plugin, client_plugin = method
     model_plugin, encoder = _resolve_before_data(settings, document, method)
+    strategy, options_code = with_options(strategy, client, settings, document)
     loaded = load(settings, document, encoder)
     partition, preparation = loaded.partition, loaded.partition.dataset.preparation
     cohort = _cohort_size(settings, len(partition.clients))
@@ -176,6 +181,8 @@ def _build(settings: Settings, document: Document, method: Method, load: Load) -
     topology = build_topology(settings, partition.clients)
     code |= file_digests(topology.settings) if topology else {}
     federation = Federation(settings.model_copy(update=resolved), partition, strategy, client, plan, code, topology)
+    federation.fleet = build_fleet(strategy, client, settings, partition.clients)
+    federation.code |= options_code
     with blaming("strategy", f"setting up {strategy_plugin.code.name}"), keyed_globals(seed, "setup"):
         strategy.setup(start := federation.round(0, federation.initial_weights()))
         strategy.equip(client, start)

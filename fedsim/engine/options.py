@@ -29,7 +29,7 @@ def with_options(
             raise SettingError("server", f"{name} {cause}. Remove it, or choose another strategy.")
         settings.server = settings.server.resolved(document.inherited)
         strategy = Optimised(strategy, settings.server)
-    if settings.selection.name is not None or settings.selection.model_extra:
+    if settings.selection:
         plugin = plugins.resolve("selection", settings.selection, KINDS["selection"].default, document)
         if plugin.code.name != KINDS["selection"].default and type(inner).select is not Strategy.select:
             raise SettingError("selection", f"{name} chooses its own clients. Remove it, or choose another strategy.")
@@ -47,7 +47,7 @@ def with_options(
 
 def build_fleet(strategy: Strategy, client: Client, settings: Settings, clients: Roster) -> Fleet | None:
     """None where the rounds need no clock. Pooled rows are at the server, which has no device."""
-    is_wanted = settings.devices or strategy.buffer or settings.selection.name is not None
+    is_wanted = settings.devices or strategy.buffer or settings.selection
     if not is_wanted or strategy.pools_rows:
         return None
     devices = settings.devices or DeviceSettings()
@@ -61,6 +61,19 @@ def build_fleet(strategy: Strategy, client: Client, settings: Settings, clients:
     if strategy.buffer and settings.quorum > strategy.buffer:
         raise SettingError("quorum", f"it is {settings.quorum}, but the server updates at {strategy.buffer}. Lower it.")
     return Fleet(devices, clients, settings.seed)
+
+
+def refuse_simulated(strategy: Strategy, name: str, settings: Settings) -> None:
+    """For a deployment."""
+    for key, is_used, cause in (
+        ("strategy", strategy.pools_rows, f"{name} pools the sites' rows"),
+        ("strategy", strategy.buffer, f"{name} is asynchronous on a virtual clock"),
+        ("devices", settings.devices, "it makes up the sites' speeds and absences"),
+        ("attack", settings.attack, "it makes up bad clients"),
+        ("privacy.audit", settings.privacy and settings.privacy.audit, "it reads training rows at the server"),
+    ):
+        if is_used:
+            raise SettingError(key, f"{cause}, which only a simulation does. Remove it for a deployment.")
 
 
 def _innermost(strategy: Strategy) -> Strategy:

@@ -8,6 +8,7 @@ from fedsim.base.client import Client
 from fedsim.base.strategy import Strategy
 from fedsim.engine.federation import build_topology, make_round
 from fedsim.engine.method import build_strategy
+from fedsim.engine.options import with_options
 from fedsim.errors import InputError, blaming, brief, suggest
 from fedsim.exchange.round import Round
 from fedsim.parts import Parts, Weights, copy_parts
@@ -56,6 +57,7 @@ def restore_method(run: Run, settings: Settings, document: Document, client: Cli
         server = ServerState.read(checkpoint)
         state = {} if name is None else ClientStates(checkpoint, 0).get(name).restore()
     strategy, model = build_strategy(plugins.resolve("strategy", settings.strategy, "", document), client), client.model
+    strategy, _ = with_options(strategy, client, settings, document)
     round = partial(make_round, settings, clients, model, build_topology(settings, clients))
 
     with blaming("strategy", "loading the checkpoint"), keyed_globals(settings.seed, "setup"):

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from fedsim.base import hooks
 from fedsim.addons.addon import carried
+from fedsim.base import hooks
 from fedsim.data.pooling import pooled
 from fedsim.engine.details import collect_details, collect_exhibits
 from fedsim.engine.exporting import export, refuse_to_replace

@@ -17,7 +17,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 
 # The key that a block's short form stands for: `strategy: x` is `strategy: {name: x}`.
 SHORT_FORMS = {"data": "source"} | dict.fromkeys(
-    ("partition", "model", "strategy", "client", "topology", "runtime", "train.schedule"), "name"
+    ("partition", "model", "strategy", "client", "server", "selection", "topology", "runtime", "train.schedule"), "name"
 )
 SHORT_FORMS |= {"privacy": "level", "attack": "name", "compression": "name"}
 

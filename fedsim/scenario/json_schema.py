@@ -22,7 +22,8 @@ def scenario_schema() -> Schema:
     schema: Schema = _inlined(generated, generated.pop("$defs"))
     keys = schema["properties"]
     for key in keys.keys() & KINDS.keys():
-        _add_names(keys[key], KINDS[key].built_in(), KINDS[key].provided)
+        block = keys[key].get("anyOf", [keys[key]])[0]  # it may be optional
+        _add_names(block, KINDS[key].built_in(), KINDS[key].provided)
     _allow_short_forms(keys)
     keys["topology"]["anyOf"].append({"type": "array"})  # the edges alone
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "fedsim scenario"} | schema

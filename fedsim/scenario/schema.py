@@ -8,6 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Validat
 from fedsim.errors import SettingError, brief, suggest
 from fedsim.scenario.addons import AttackSettings, CompressionSettings, PrivacySettings
 from fedsim.scenario.block import Block as Block
+from fedsim.scenario.devices import DeviceSettings
+from fedsim.scenario.server import ServerSettings
 
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -279,6 +281,9 @@ class Settings(Block):
     client: Choice = Field(
         default=Choice(), description="The client half of the method. Default: the one that the strategy names."
     )
+    server: ServerSettings | None = Field(default=None, description="An optimiser at the server, for any strategy.")
+    selection: Choice | None = Field(default=None, description="How a round's clients are chosen. Default: `uniform`.")
+    devices: DeviceSettings | None = Field(default=None, description="The clients' speeds, links and absences.")
     topology: TopologySettings | None = Field(
         default=None, description="Who talks to whom, for a strategy with no server model."
     )

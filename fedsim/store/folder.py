@@ -6,6 +6,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -120,8 +121,11 @@ class RunFolder:
         write_atomically(self.path / SUMMARY, (json.dumps(summary, indent=2, allow_nan=False) + "\n").encode())
 
 
+_version = cache(metadata.version)
+
+
 def summarise(status: str, identity: Identity, state: ServerState, metrics: dict[str, Any]) -> dict[str, Any]:
-    libraries = {name: metadata.version(name) for name in ("torch", "flwr", "numpy")}
+    libraries = {name: _version(name) for name in ("torch", "flwr", "numpy")}
     return {
         "format": FORMAT,
         "status": status,

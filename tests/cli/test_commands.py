@@ -80,16 +80,19 @@ def test_new_copies_a_scenario_and_never_overwrites():
     assert Path("mine.yaml").read_text() == "precious"
 
 
+NEEDS = {"mcmahan": "mnist", "baselines": "fashion_mnist"}
+
+
 @pytest.mark.parametrize(
     "name",  # each paper's own tests run its scenario
     [
-        pytest.param(name, marks=[needs_data("mnist")] * (name == "mcmahan"))
+        pytest.param(name, marks=[needs_data(NEEDS[name])] if name in NEEDS else [])
         for name in shipped.scenarios()
         if "/" not in name
     ],
 )
 def test_every_shipped_scenario_runs(name):
-    history = fedsim.run(name, overrides={"rounds": 3}).history
+    history = fedsim.run(name, overrides={"rounds": 3, "evaluate.every": 1}).history
     assert history["loss"].iloc[-1] < history["loss"].iloc[0]
 
 

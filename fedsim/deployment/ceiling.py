@@ -1,0 +1,35 @@
+"""A site's own cap on epsilon. It counts every run from the kit, or a server could pass it by starting anew."""
+
+import json
+from pathlib import Path
+
+from fedsim.addons.example_level import DP_SGD, releases_of
+from fedsim.errors import InputError
+from fedsim.parts import Parts
+from fedsim.privacy.ledger import Ledger
+from fedsim.privacy.prv import Accountant, Releases
+from fedsim.runtimes.conduct import RESERVED
+from fedsim.scenario.schema import Settings
+
+
+def check_scenario(settings: Settings, limits: Path) -> None:
+    if not (settings.privacy and settings.privacy.level == "example"):
+        raise InputError(
+            f"{limits}: max_epsilon is set, and the scenario has no `privacy.level: example`, so no epsilon would hold "
+            "at this site. Ask the coordinator for a kit that has it."
+        )
+
+
+def charge(ledger_path: Path, ceiling: float, settings: Settings, rows: int, instruction: Parts) -> bool:
+    """Record one more round of training, unless it would pass the ceiling."""
+    privacy, ledger = settings.privacy, Ledger(ledger_path)
+    assert privacy and privacy.delta and privacy.noise is not None
+    noise = max(privacy.noise, *instruction.get(RESERVED, {}).get(DP_SGD, [0])[:1])
+    name = json.dumps([noise, *releases_of(settings.train, rows)])
+    spent = [(*json.loads(kind), rounds) for kind, rounds in (*ledger.rounds.items(), (name, 1))]
+    noises, rates, steps, rounds = zip(*spent, strict=True)
+    # Runs may differ. Taking the least noise and the highest rate for them all can only overstate epsilon.
+    releases = Releases(max(rates), sum(each * count for each, count in zip(steps, rounds, strict=True)))
+    if is_allowed := Accountant(privacy.delta, privacy.accountant).is_within(ceiling, releases, min(noises)):
+        ledger.charge([name])
+    return is_allowed
