@@ -1,5 +1,5 @@
 # FedTreeLoRA at the paper's FLAN size, for a GPU: 8-bit LLaMA-2-7B, 8 clients, rank 8
-# The model, clients and rank are the paper's. The other values are ours; docs/fedtreelora.md has the sources.
+# The model, clients, rank and distance are the paper's. The other values are ours.
 # It needs the extra `quantize`, access to the gated model, and rows of instruction, output and client. The paper gives
 # its 8 clients 4 FLAN tasks; github.com/Lydia-yang/FedDPA publishes 8 tasks of 300 training rows to choose from.
 #   fedsim run papers/fedtreelora-flan data.source=flan.jsonl
@@ -15,7 +15,7 @@ model:
   max_tokens: 512
   lora: {rank: 8, alpha: 16, dropout: 0.05}
 train: {optimizer: adamw, lr: 3e-4, batch_size: 16, micro_batch: 4, epochs: 2}
-strategy: {name: fedtreelora, warmup: 5}
+strategy: {name: fedtreelora, warmup: 5, distance: frobenius}
 evaluate: {every: 0}
 compare:
   metric: client_rouge1

@@ -1,12 +1,12 @@
 # FedTreeLoRA at the paper's GLUE size, for a GPU: RoBERTa-large, 20 clients, Dirichlet 0.5, rank 4
-# The model, clients, skew and rank are the paper's. The other values are ours; docs/fedtreelora.md has the sources.
+# The model, clients, skew, rank and distance are the paper's. The other values are ours.
 # For QNLI: data.source=QNLI/train.tsv data.test=QNLI/dev.tsv data.text=[question,sentence]
 rounds: 25
 data: {source: sst2, text: [sentence], label: label}
 partition: {name: dirichlet, clients: 20, alpha: 0.5}
 model: {name: pretrained, path: FacebookAI/roberta-large, max_tokens: 128, lora: {rank: 4, alpha: 16, dropout: 0.05}}
 train: {optimizer: adamw, lr: 3e-3, batch_size: 128, micro_batch: 32, epochs: 2}
-strategy: {name: fedtreelora, warmup: 5}
+strategy: {name: fedtreelora, warmup: 5, distance: frobenius}
 evaluate: {every: 5}
 compare:
   metric: client_accuracy

@@ -84,8 +84,8 @@ def test_sign_flips_ruin_fedavg_and_spare_the_median_and_the_trimmed_mean():
     assert min(accuracy(strategy="median"), accuracy(strategy="trimmed-mean")) > clean - 0.05
 
 
-def test_bad_input_is_refused(deployed):
-    assert "only ever simulated" in refusal(**deployed, attack="sign-flip")
+def test_bad_input_is_refused():
+    assert "only a simulation does" in refusal(runtime="deployment", attack="sign-flip")
     assert "0.1 of 4 clients is none of them" in refusal(attack={"share": 0.1})
     assert "backdoor stamps images" in refusal(data="wine", attack="backdoor")
     assert "attack.target" in refusal(attack={"name": "backdoor", "target": "cat"})
