@@ -1,33 +1,35 @@
-"""A site's answers to the server's three queries. `ASKED` in an instruction holds the query's settings."""
+"""A site's answers to the server's three queries."""
 
 from typing import Literal
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedsim.base.client import Client
 from fedsim.clients.explaining import artifact, fidelity, membership
 from fedsim.clients.explaining.disagreement import label_shift
 from fedsim.clients.explaining.gradients import class_gradients, integrated_gradients
 from fedsim.clients.explaining.site import Site
-from fedsim.clients.explaining.surrogate import Fitting, Surrogate, agreement, fit_surrogate, softmax
+from fedsim.clients.explaining.surrogate import Surrogate, agreement, softmax
 from fedsim.clients.explaining.tables import Array, example_maps, normalise
 from fedsim.clients.explaining.vocabulary import name_features
 from fedsim.data.rows import ClientData
 from fedsim.exchange.round import as_figure
 from fedsim.parts import Parts, Weights
 
-ASKED, TABLES = "explaining", "explaining-tables"
+TABLES = "explaining-tables"
 Maps = Literal["example", "class", "input", "random", "gradients"]
 AREAS = "deletion_auc", "insertion_auc", "deletion_auc_own", "insertion_auc_own"
-_FIDELITY_ROWS = 128
+_FIDELITY_ROWS, _FIDELITY_ROWS_PRETRAINED = 128, 16
+"""Each goes through the model 86 times."""
 _MEASURED_ROWS = 5000
 
 
 def send_artifact(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
     """Steps 2 and 4 of the method. This is all that a site sends in a round."""
-    site, asked = Site(client, instruction, state, data), instruction[ASKED]
-    surrogate, x = _surrogate(site, Fitting(**asked["fitting"]))
+    site = Site(client, instruction, state, data)
+    asked, (surrogate, x) = site.asked, _surrogate(site)
     sizes = artifact.sparsify(site.layout.importances(surrogate.weights, x), asked["top_k"], asked["clip"])
     if asked["sigma"]:
         # Whoever knows the run's seed could subtract noise that follows from it.
@@ -38,17 +40,17 @@ def send_artifact(client: Client, instruction: Parts, state: Parts, data: Client
 
 def send_table(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
     """The site's own table in full, from a `surrogate`, from `gradients`, or from a linear model's `weights`."""
-    site, asked = Site(client, instruction, state, data), instruction[ASKED]
-    layout, figures = site.layout, {}
+    site = Site(client, instruction, state, data)
+    asked, layout, figures = site.asked, site.layout, {}
     if asked["source"] == "gradients":
         sizes, directions = class_gradients(site)
     else:
         if asked["source"] == "surrogate":
-            surrogate, x = _surrogate(site, Fitting(**asked["fitting"]))
-            weights, (unseen, _) = surrogate.weights, site.sample(data.test or data.train, _MEASURED_ROWS, "agreement")
-            figures["agreement"] = as_figure(agreement(surrogate(unseen), site.scores(unseen)))
+            surrogate, x = _surrogate(site)
+            weights, unseen = surrogate.weights, site.sample(data.test or data.train, _MEASURED_ROWS, "agreement").x
+            figures["agreement"] = as_figure(agreement(surrogate(layout.inputs(unseen)), site.scores(unseen)))
         else:
-            weights, x = site.weights[asked["matrix"]].numpy(), data.train.x.flatten(1).numpy()
+            weights, x = site.weights[asked["matrix"]].numpy(), data.train.x
         sizes, directions = layout.importances(weights, x), layout.directions(weights)
     table = {"sizes": normalise(sizes), "directions": directions.astype(np.int8), "held": site.class_shares() > 0}
     return {"table": {name: torch.from_numpy(values) for name, values in table.items()}, "figures": figures}
@@ -56,12 +58,12 @@ def send_table(client: Client, instruction: Parts, state: Parts, data: ClientDat
 
 def send_measures(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
     """How good the final tables are on the site's test rows, and what else the report needs."""
-    site, asked = Site(client, instruction, state, data), instruction[ASKED]
+    site = Site(client, instruction, state, data)
+    asked = site.asked
     figures = _fidelity(site, instruction[TABLES], asked["maps"]) if len(data.test) else {}
     changes = np.zeros((2, site.layout.count))
     if asked["local_steps"]:
-        x, y = site.sample(data.train, _MEASURED_ROWS, "label shift")
-        shift = label_shift(site, x, y, Fitting(**asked["fitting"]), asked["local_steps"])
+        shift = label_shift(site, site.sample(data.train, _MEASURED_ROWS, "label shift"), asked["local_steps"])
         figures |= {"label_shift": shift.distance, "label_shift_by_chance": shift.by_chance}
         changes[:] = shift.gains, shift.reversals
     return {
@@ -72,14 +74,16 @@ def send_measures(client: Client, instruction: Parts, state: Parts, data: Client
     }
 
 
-def _surrogate(site: Site, fitting: Fitting) -> tuple[Surrogate, Array]:
-    x, _ = site.sample(site.data.train, fitting.steps * fitting.batch_size, "surrogate")
-    return fit_surrogate(x, site.scores(x), fitting), x
+def _surrogate(site: Site) -> tuple[Surrogate, Tensor]:
+    fitting = site.asked["fitting"]
+    x = site.sample(site.data.train, fitting["steps"] * fitting["batch_size"], "surrogate").x
+    return site.surrogate(x, site.scores(x)), x
 
 
 def _fidelity(site: Site, tables: Weights, kind: Maps) -> dict[str, float]:
     """Rows cannot go to other sites' tables, so a sample of the tables comes here, and each row takes one in turn."""
-    x, _ = site.sample(site.data.test, _FIDELITY_ROWS, "fidelity")
+    count = _FIDELITY_ROWS_PRETRAINED if site.client.model.packaged else _FIDELITY_ROWS
+    x = site.sample(site.data.test, count, "fidelity").x
     predicted, magnitudes = site.scores(x).argmax(axis=1), site.layout.magnitudes(x)
 
     def areas(maps: Array) -> list[float]:
@@ -92,7 +96,7 @@ def _fidelity(site: Site, tables: Weights, kind: Maps) -> dict[str, float]:
             area for rows in by_row for area in areas(example_maps(rows, magnitudes) if kind == "example" else rows)
         ]
     elif kind == "gradients":
-        found = 2 * areas(integrated_gradients(site, x, predicted))
+        found = 2 * areas(site.layout.total(integrated_gradients(site, x, predicted)))
     else:
         found = 2 * areas(magnitudes if kind == "input" else np.zeros_like(magnitudes))  # ties fall at random
     return dict(zip(AREAS, found, strict=True)) | {"test_rows": len(site.data.test)}
@@ -102,15 +106,16 @@ def _membership(site: Site) -> tuple[int, int, int]:
     if not len(site.data.test):
         return 0, 0, 0
     samples = [site.sample(rows, _MEASURED_ROWS, "membership") for rows in (site.data.train, site.data.test)]
-    paired = membership.matched(*(np.zeros(len(y)) if site.layout.is_regression else y for _, y in samples))
-    signals = (membership.signals(site.scores(x), y)[rows] for (x, y), rows in zip(samples, paired, strict=True))
+    labels = (np.zeros(len(rows)) if site.layout.is_regression else rows.y.numpy() for rows in samples)
+    paired = (rows.take(places) for rows, places in zip(samples, membership.matched(*labels), strict=True))
+    signals = (membership.signals(site.scores(rows.x), rows.y.numpy()) for rows in paired)
     return membership.guess_members(*signals)
 
 
 def _words(site: Site, wanted: set[int], least_rows: int) -> list[tuple[int, str]]:
     if not wanted:
         return []
-    scores = site.scores(site.data.train.x.numpy())
+    scores = site.scores(site.data.train.x)
     outputs = scores if site.layout.is_regression else softmax(scores)
     return [
         named

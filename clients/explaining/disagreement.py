@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedsim.base.client import Client
 from fedsim.clients.explaining.site import Site
-from fedsim.clients.explaining.surrogate import Fitting, fit_surrogate, softmax
+from fedsim.clients.explaining.surrogate import softmax
 from fedsim.clients.explaining.tables import Array, jsd, normalise
 from fedsim.data.rows import Rows
 from fedsim.models.estimator import Estimator
@@ -35,11 +35,14 @@ class Shift:
     """For each feature, the share that they turn to the opposite direction."""
 
 
-def label_shift(site: Site, x: Array, y: Array, fitting: Fitting, steps: int) -> Shift:
+def label_shift(site: Site, rows: Rows, steps: int) -> Shift:
+    x, y = rows.x, rows.y.numpy()
     teacher, shares = site.scores(x), site.class_shares()
+    inputs = site.layout.inputs(x)
+    spreads = np.sqrt(((inputs**2).mean(axis=0) - inputs.mean(axis=0) ** 2).clip(min=0))  # sparse rows have no std
     copies = (_trained(site, x, labels, steps) for labels in (y, _drawn_labels(site, teacher, y)))
     first, own, chance = (
-        _signed_table(site, x, scores, fitting)
+        _signed_table(site, x, scores, spreads)
         for scores in (teacher, *(site.scores(x, weights) for weights in copies))
     )
     (first_for, first_against), (own_for, own_against) = np.split(first, 2, axis=1), np.split(own, 2, axis=1)
@@ -50,12 +53,12 @@ def label_shift(site: Site, x: Array, y: Array, fitting: Fitting, steps: int) ->
     )
 
 
-def _signed_table(site: Site, x: Array, scores: Array, fitting: Fitting) -> Array:
+def _signed_table(site: Site, x: Tensor, scores: Array, spreads: Array) -> Array:
     """Evidence for and against as separate entries, because |W| would not notice swapped labels.
 
     The entries are squared, so that many small weights that are only noise do not outweigh a few large ones.
     """
-    weights = fit_surrogate(x, scores, fitting).weights * x.std(axis=0)
+    weights = site.surrogate(x, scores).weights * spreads
     return normalise(np.concatenate([weights.clip(min=0), weights.clip(max=0)], axis=1) ** 2)
 
 
@@ -78,7 +81,7 @@ class _Plain(Client):
         return self._client.predict(weights, x)
 
 
-def _trained(site: Site, x: Array, y: Array, steps: int) -> Weights:
+def _trained(site: Site, x: Tensor, y: Array, steps: int) -> Weights:
     data = copy.copy(site.data)
-    data.train = Rows(torch.from_numpy(x).reshape(-1, *site.data.train.x.shape[1:]), torch.from_numpy(y))
+    data.train = Rows(x, torch.from_numpy(y))
     return plain.train(_Plain(site.client, steps), {WEIGHTS: site.weights}, {}, data).weights

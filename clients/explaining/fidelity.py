@@ -1,9 +1,11 @@
 """Deletion and insertion curves: whether the features that a map ranks first are those that the model uses."""
 
+from collections.abc import Callable
+
 import numpy as np
+from torch import Tensor
 
 from fedsim.clients.explaining.layout import Layout
-from fedsim.clients.explaining.site import Scorer
 from fedsim.clients.explaining.surrogate import softmax
 from fedsim.clients.explaining.tables import Array
 
@@ -11,20 +13,25 @@ STEPS = 20
 
 
 def curves(
-    scores: Scorer, x: Array, maps: Array, layout: Layout, rng: np.random.Generator, steps: int = STEPS
+    scores: Callable[[Tensor], Array],
+    x: Tensor,
+    maps: Array,
+    layout: Layout,
+    rng: np.random.Generator,
+    steps: int = STEPS,
 ) -> tuple[Array, Array]:
-    """The mean probability of the predicted class with each row's top features set to zero, and with only them.
+    """The mean probability of the predicted class with each row's top features removed, and with only them.
 
     Ties fall at random, and only the words that a text has are counted. A regression has no probability, so it is
     scored by exp(-d^2 / 2), where d is the move of its standardised prediction.
     """
     is_present = ~layout.is_word | (layout.magnitudes(x) > 0)
     order = np.lexsort((rng.random(maps.shape), -maps, ~is_present), axis=1)
-    ranks, counts = order.argsort(axis=1)[:, layout.feature_of], is_present.sum(axis=1, keepdims=True)
+    ranks, counts = order.argsort(axis=1), is_present.sum(axis=1, keepdims=True)
     whole = scores(x)
 
     def confidence(kept: Array) -> float:
-        outputs = scores(x * kept)
+        outputs = scores(layout.keeping(x, kept))
         if layout.is_regression:
             return float(np.exp(-np.square(outputs - whole) / 2).mean())
         return float(softmax(outputs)[np.arange(len(x)), whole.argmax(axis=1)].mean())

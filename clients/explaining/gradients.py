@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedsim.clients.explaining.site import Site
 from fedsim.clients.explaining.tables import Array
@@ -11,17 +12,18 @@ _ROWS_PER_CLASS = 30
 _POINTS_AT_ONCE = 320
 
 
-def integrated_gradients(site: Site, x: Array, classes: Array) -> Array:
-    """The signed attributions (rows, features) of one class's score for each row, from a baseline of zero."""
+def integrated_gradients(site: Site, x: Tensor, classes: Array) -> Array:
+    """The signed attributions (rows, inputs) of one class's score for each row, from a baseline of zero."""
     from captum.attr import IntegratedGradients
 
-    found = IntegratedGradients(site.forward).attribute(
-        torch.from_numpy(x),
-        target=torch.from_numpy(classes),
-        n_steps=_STEPS,
-        internal_batch_size=max(_POINTS_AT_ONCE, len(x)),
-    )
-    return site.layout.total(found.detach().double().numpy())
+    points = 1 if site.client.model.packaged else _POINTS_AT_ONCE
+    found, targets = torch.empty_like(x), torch.from_numpy(classes)
+    for part in site.client.model.passes(x, site.client.train):
+        rows = x[part]
+        found[part] = IntegratedGradients(site.forward).attribute(
+            rows, target=targets[part], n_steps=_STEPS, internal_batch_size=max(points, len(rows))
+        )
+    return found.detach().flatten(1).double().numpy()
 
 
 def class_gradients(site: Site) -> tuple[Array, Array]:
@@ -30,7 +32,7 @@ def class_gradients(site: Site) -> tuple[Array, Array]:
     sizes, slopes = np.zeros((len(layout.classes), layout.count)), np.zeros((len(layout.classes), train.x[0].numel()))
     for label in np.flatnonzero(site.class_shares()):
         rows = train if layout.is_regression else train.take(np.flatnonzero(train.y == label))
-        x, _ = site.sample(rows, _ROWS_PER_CLASS, f"gradients of class {label}")
+        x = site.sample(rows, _ROWS_PER_CLASS, f"gradients of class {label}").x
         found = integrated_gradients(site, x, np.full(len(x), label))
-        sizes[label], slopes[label] = np.abs(found).mean(axis=0), (found[:, layout.feature_of] * x).sum(axis=0)
+        sizes[label], slopes[label] = np.abs(layout.total(found)).mean(axis=0), (found * layout.inputs(x)).sum(axis=0)
     return sizes, layout.directions(slopes)

@@ -3,11 +3,15 @@
 import math
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from fedsim.clients.explaining.tables import Array
+from fedsim.clients.explaining.tables import Array, Inputs
 from fedsim.data.preparation import Preparation
 
 _MOST_CHANNELS = 4
+_MOST_SQUARES = 32
+"""Along an image's side. Among more, the few that each site uploads would seldom be the same."""
 
 
 class Layout:
@@ -18,7 +22,10 @@ class Layout:
         self.classes = [str(label) for label in preparation.classes or [preparation.label]]
         """A regression has one row, named after its target."""
         self.is_regression = not preparation.classes
-        self.image = (shape[1], shape[2]) if len(shape) == 3 and shape[0] <= _MOST_CHANNELS else None
+        is_image = len(shape) == 3 and shape[0] <= _MOST_CHANNELS
+        self.square = -(-max(shape[1:]) // _MOST_SQUARES) if is_image else 1
+        """The side of the squares of pixels that are one feature each."""
+        self.image = (-(-shape[1] // self.square), -(-shape[2] // self.square)) if is_image else None
         self.columns: dict[int, str] = {}
         """The table's columns that are one feature each."""
         self.texts: dict[str, range] = {}
@@ -37,29 +44,35 @@ class Layout:
         self.count = len(widths) or math.prod(self.image or shape)
         self._widths = np.array(widths or [1] * self.count)
         self._starts = np.cumsum(self._widths) - self._widths
-        self.feature_of = np.resize(np.repeat(np.arange(self.count), self._widths), math.prod(shape))
-        """For each input. An image's channels follow one another."""
+        self._feature_of = np.repeat(np.arange(self.count), self._widths)
+        if self.image:
+            _, down, across = np.indices(shape, sparse=True)
+            squares = down // self.square * self.image[1] + across // self.square
+            self._feature_of = np.broadcast_to(squares, shape).ravel()
         self.is_word = np.zeros(self.count, bool)
         for features in self.texts.values():
             self.is_word[features] = True
 
+    def inputs(self, x: Tensor, least_rows: int = 1) -> Inputs:
+        """What a surrogate sees of some rows."""
+        return x.flatten(1).numpy()
+
+    def keeping(self, x: Tensor, kept: Array) -> Tensor:
+        """The rows with only the features that `kept` marks for each. The others are zero."""
+        return x * torch.from_numpy(kept[:, self._feature_of]).reshape(x.shape)
+
     def total(self, values: Array) -> Array:
         """(rows, inputs) summed to (rows, features)."""
-        if len(self.feature_of) == self.count:
+        if len(self._feature_of) == self.count:
             return values
-        summed: Array = (
-            values.reshape(len(values), -1, self.count).sum(axis=1)
-            if self.image
-            else np.add.reduceat(values, self._starts, axis=1)
-        )
-        return summed
+        return np.stack([np.bincount(self._feature_of, row) for row in values])
 
-    def magnitudes(self, x: Array) -> Array:
+    def magnitudes(self, x: Tensor) -> Array:
         """|x| by feature. A category that is set has 1."""
-        lengths: Array = np.sqrt(self.total(np.square(x, dtype=np.float64)))
+        lengths: Array = np.sqrt(self.total(np.square(self.inputs(x), dtype=np.float64)))
         return lengths
 
-    def importances(self, weights: Array, x: Array) -> Array:
+    def importances(self, weights: Array, x: Tensor) -> Array:
         """|W| by feature, from a linear model's (classes, inputs).
 
         A sum would favour columns of many categories. So a column of several inputs gets the standard deviation of
@@ -68,7 +81,7 @@ class Layout:
         sizes = self.total(np.abs(weights, dtype=np.float64))
         for feature in np.flatnonzero(self._widths > 1):
             inputs = slice(self._starts[feature], self._starts[feature] + self._widths[feature])
-            sizes[:, feature] = (x[:, inputs] @ weights[:, inputs].T).std(axis=0)
+            sizes[:, feature] = (x[:, inputs].numpy() @ weights[:, inputs].T).std(axis=0)
         return sizes
 
     def directions(self, weights: Array) -> Array:
@@ -86,5 +99,5 @@ class Layout:
                     return f"{column} #{feature - features.start}"
                 return word if len(self.texts) + len(self.columns) == 1 else f"{column}: {word}"
         if self.image:
-            return "row {} col {}".format(*divmod(feature, self.image[1]))
+            return "row {} col {}".format(*(self.square * place for place in divmod(feature, self.image[1])))
         return f"x[{' '.join(map(str, np.unravel_index(feature, self._shape)))}]"

@@ -1,47 +1,55 @@
 """The model that a site is asked to explain, and the rows that it looks at."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedsim.base.client import Client
 from fedsim.clients.explaining.layout import Layout
+from fedsim.clients.explaining.surrogate import Fitting, Surrogate, fit_surrogate
 from fedsim.clients.explaining.tables import Array
+from fedsim.clients.explaining.tokens import TokenLayout
 from fedsim.data.rows import ClientData, Rows
+from fedsim.models.model import Model
 from fedsim.parts import Parts, Weights
 
-NEEDS_NUMBERS = "its inputs are token ids, and a weight on an id means nothing"
-_ROWS_AT_ONCE = 1024
+ASKED = "explaining"
+"""The part of an instruction that holds a query's settings."""
+_MOST_INPUTS = 2**26
 
-Scorer = Callable[[Array], Array]
-"""From (rows, inputs) to (rows, classes), with one column for a regression."""
+
+def layout_of(model: Model) -> Layout:
+    if model.packaged and model.preparation.tokenized:
+        return TokenLayout(model.preparation, model.packaged.encoder)
+    return Layout(model.preparation)
 
 
 class Site:
     def __init__(self, client: Client, instruction: Parts, state: Parts, data: ClientData) -> None:
-        if not data.train.x.is_floating_point():
-            raise ValueError(f"the model cannot be explained: {NEEDS_NUMBERS}")
-        self.client, self.data = client, data
+        self.client, self.data, self.asked = client, data, instruction[ASKED]
         self.weights = client.begin(instruction, state)
-        self.layout = Layout(client.model.preparation)
+        self.layout = layout_of(client.model)
 
     def forward(self, x: Tensor, weights: Weights | None = None) -> Tensor:
-        """The scores for flat inputs, by default under the weights that the site was sent."""
+        """(rows, classes), with one column for a regression. By default under the weights that the site was sent."""
         self.client.model.module.eval()
-        outputs = self.client.predict(weights or self.weights, x.reshape(-1, *self.data.train.x.shape[1:]))
+        outputs = self.client.predict(weights or self.weights, x)
         return outputs.reshape(len(x), -1)[:, : len(self.layout.classes)]
 
     @torch.no_grad()
-    def scores(self, x: Array, weights: Weights | None = None) -> Array:
-        parts = [self.forward(part, weights) for part in torch.from_numpy(x).split(_ROWS_AT_ONCE)]
-        return torch.cat(parts).double().numpy()
+    def scores(self, x: Tensor, weights: Weights | None = None) -> Array:
+        scores = torch.empty(len(x), len(self.layout.classes), dtype=torch.float64)
+        for part in self.client.model.passes(x, self.client.train):
+            scores[part] = self.forward(x[part], weights).double()
+        return scores.numpy()
 
-    def sample(self, rows: Rows, at_most: int, purpose: str) -> tuple[Array, Array]:
-        """Flat inputs and targets, in a random order."""
-        taken = rows.take(self.data.rng(purpose).permutation(len(rows))[:at_most])
-        return taken.x.flatten(1).numpy(), taken.y.numpy()
+    def surrogate(self, x: Tensor, scores: Array) -> Surrogate:
+        return fit_surrogate(self.layout.inputs(x, self.asked["word_rows"]), scores, Fitting(**self.asked["fitting"]))
+
+    def sample(self, rows: Rows, at_most: int, purpose: str) -> Rows:
+        """In a random order. Of large images it takes fewer, because the surrogate copies them."""
+        count = min(at_most, -(-_MOST_INPUTS // rows.x[0].numel()))
+        return rows.take(self.data.rng(purpose).permutation(len(rows))[:count])
 
     def class_shares(self) -> Array:
         if self.layout.is_regression:

@@ -1,13 +1,16 @@
 """A linear model that imitates a network on one site's inputs."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
 
-from fedsim.clients.explaining.tables import Array
+from fedsim.clients.explaining.tables import Array, Inputs
 
 _POWER_ROWS, _POWER_STEPS = 256, 6
+_SPARSE_SHARE, _SPARSE_WIDTH = 0.05, 1000
+"""Wide rows with few inputs set, such as words, are multiplied many times as fast in sparse form."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Surrogate:
     """(classes, inputs)"""
     bias: Array
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Inputs) -> Array:
         outputs: Array = x @ self.weights.T + self.bias
         return outputs
 
@@ -36,43 +39,79 @@ def softmax(scores: Array, axis: int = 1) -> Array:
     return shares
 
 
-def fit_surrogate(x: Array, teacher: Array, fitting: Fitting) -> Surrogate:
+class _Centred:
+    """Rows less a mean. Sparse ones stay sparse, and the mean is taken off in each product."""
+
+    def __init__(self, rows: Inputs, mean: Array) -> None:
+        is_dense = isinstance(rows, np.ndarray)
+        self._rows, self._mean = (rows - mean, None) if is_dense else (rows, mean)
+        self._columns = self._rows.T
+
+    def outputs(self, weights: Array) -> Array:
+        """W x^T"""
+        products: Array = weights @ self._columns if self._mean is None else (self._rows @ weights.T).T
+        return products if self._mean is None else products - (weights @ self._mean)[:, None]
+
+    def sums(self, errors: Array) -> Array:
+        """errors x"""
+        products: Array = errors @ self._rows if self._mean is None else (self._columns @ errors.T).T
+        return products if self._mean is None else products - errors.sum(axis=1, keepdims=True) * self._mean
+
+
+def fit_surrogate(x: Inputs, teacher: Array, fitting: Fitting) -> Surrogate:
     """SGD from zero on mean(max_c p_c KL(p || q)) + l1 sum |W|, where p and q are softmaxes at the temperature.
 
     A teacher of one output is a regression, and its loss is half the squared error. The batches are consecutive
     rows, so shuffle them first. The gradient is written out, because autograd would cost five times the arithmetic.
     """
-    is_regression = teacher.shape[1] == 1
+    width, is_regression = x.shape[1], teacher.shape[1] == 1
     temperature = 1 if is_regression else fitting.temperature
-    # Otherwise a column that is constant at this site would act as a second bias, and look important.
-    mean = x.mean(axis=0)
-    x, teacher = x - mean, teacher.astype(x.dtype)
+    x, used = _compact(x)
+    # Without centring, a column that is constant at this site would act as a second bias, and look important.
+    mean, teacher = x.mean(axis=0, dtype=np.float64).astype(x.dtype), teacher.astype(x.dtype)
     targets = teacher if is_regression else softmax(teacher / temperature)
     emphasis = np.ones_like(teacher) if is_regression else targets.max(axis=1, keepdims=True) / temperature
     lr = fitting.lr
     if lr == "auto":  # a softmax's curvature is at most 1 / 2
-        lr = (1 if is_regression else 2) * temperature**2 / _curvature(x, fitting.batch_size)
-    count = -(-len(x) // fitting.batch_size)
+        lr = (1 if is_regression else 2) * temperature**2 / _curvature(x, mean, fitting.batch_size)
+    count = -(-len(teacher) // fitting.batch_size)
+    edges = [len(teacher) * number // count for number in range(count + 1)]
     # The loop holds W / T and puts the classes first, which spares numpy work in every step.
     batches = [
-        (rows, wanted.T.copy(), scale.T * (lr / temperature / len(rows)))
-        for rows, wanted, scale in zip(*(np.array_split(part, count) for part in (x, targets, emphasis)), strict=True)
+        (_Centred(x[a:b], mean), targets[a:b].T.copy(), emphasis[a:b].T * (lr / temperature / (b - a)))
+        for a, b in pairwise(edges)
     ]
     weights, bias = np.zeros((teacher.shape[1], x.shape[1]), x.dtype), np.zeros((teacher.shape[1], 1), x.dtype)
     shrink = lr * fitting.l1 / temperature
     for step in range(fitting.steps):
         rows, wanted, scale = batches[step % count]
-        outputs = weights @ rows.T + bias
+        outputs = rows.outputs(weights) + bias
         errors = ((outputs if is_regression else softmax(outputs, axis=0)) - wanted) * scale
-        weights -= errors @ rows
+        weights -= rows.sums(errors)
         bias -= errors.sum(axis=1, keepdims=True)
         weights -= weights.clip(-shrink, shrink)  # the proximal step, which gives exact zeros
-    return Surrogate(temperature * weights, temperature * (bias[:, 0] - weights @ mean))
+    whole = np.zeros((len(weights), width), x.dtype)
+    whole[:, used] = temperature * weights
+    return Surrogate(whole, temperature * (bias[:, 0] - weights @ mean))
 
 
-def _curvature(x: Array, batch_size: int) -> float:
+def _compact(x: Inputs) -> tuple[Inputs, Array | slice]:
+    """Sparse where that pays, and then without the inputs that no row sets. Also gives which inputs are left."""
+    if isinstance(x, np.ndarray):
+        if x.shape[1] < _SPARSE_WIDTH or np.count_nonzero(is_set := x != 0) > _SPARSE_SHARE * x.size:
+            return x, slice(None)
+        from scipy.sparse import csr_array
+
+        places = np.divmod(np.flatnonzero(is_set), x.shape[1])
+        x = csr_array((x[places], places), x.shape)
+    used = np.unique(x.indices[x.data != 0])
+    return x[:, used], used
+
+
+def _curvature(x: Inputs, mean: Array, batch_size: int) -> float:
     """About the largest eigenvalue of a batch's x^T x / n, with the bias as one more input."""
     sample = x[:_POWER_ROWS]
+    sample = (sample if isinstance(sample, np.ndarray) else sample.toarray()) - mean
     lengths = np.einsum("ij,ij->i", sample, sample)
     direction, largest = sample[lengths.argmax()], 0.0
     for _ in range(_POWER_STEPS):

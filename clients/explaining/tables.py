@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Inputs = Any
+"""(rows, inputs), as an array or as scipy's `csr_array`."""
 
 
 def normalise(values: Array, empty: Array | float | None = None) -> Array:

@@ -45,6 +45,11 @@ def predict(
     if run.is_personalised and client_name is None:
         logger.warning("%s is personalised, and this is the shared model; --client gives a client's own.", run.path)
     document, preparation = read_document(run.path / SCENARIO, overrides), run.preparation
+    if top and preparation.task not in ("classification", "regression"):
+        raise InputError(
+            f"{run.path}: its task is {preparation.task}, and only a class or a number can be explained. "
+            "Leave out --explain."
+        )
     if fixed := sorted(document.overridden - set(_READING_KEYS)):
         raise InputError(
             f"override {fixed[0]}: the run has fixed it. Only these can change: {', '.join(_READING_KEYS)}."
@@ -76,13 +81,10 @@ def predict(
     columns = files | client.model.task.predictions(outputs)
     if not top:
         return columns
-    explained = None
-    if not preparation.text:
-        prose = [feature.name for feature in preparation.features if feature.kind == "text"]
-        texts = {name: table.texts(name_key(name)) for name in prose}
-        with blaming("predict", "explaining the predictions"):
-            given = NewRows(x, outputs, texts, top, client_name, run.path)
-            explained = restored.strategy.explain(restored.round, given)
+    prose = [feature.name for feature in preparation.features if feature.kind == "text"]
+    texts = {name: table.texts(name_key(name)) for name in prose}
+    with blaming("predict", "explaining the predictions"):
+        explained = restored.strategy.explain(restored.round, NewRows(x, outputs, texts, top, client_name, run.path))
     if explained is None:
         raise InputError(
             f"{run.path}: its strategy, {settings.strategy.name}, gives no explanations. "

@@ -12,11 +12,10 @@ from pydantic import Field
 from fedsim.base.explaining import NewRows
 from fedsim.base.wrapper import Wrapper
 from fedsim.clients.explaining import answers
-from fedsim.clients.explaining.answers import ASKED, TABLES, Maps
-from fedsim.clients.explaining.layout import Layout
-from fedsim.clients.explaining.site import NEEDS_NUMBERS
+from fedsim.clients.explaining.answers import TABLES, Maps
+from fedsim.clients.explaining.site import ASKED, layout_of
 from fedsim.clients.explaining.tables import Array, drifts, leading, normalise
-from fedsim.errors import CODE_FAILURES, SettingError, import_optional
+from fedsim.errors import SettingError, import_optional
 from fedsim.exchange.messages import Part
 from fedsim.exchange.queries import Ask
 from fedsim.exchange.round import Round
@@ -24,6 +23,7 @@ from fedsim.exhibits import Cell, Exhibit
 from fedsim.models.estimator import Estimator
 from fedsim.models.model import Model
 from fedsim.parts import Parts
+from fedsim.scenario.schema import Count
 from fedsim.strategies.xfedalign import files, showing
 from fedsim.strategies.xfedalign.findings import Findings
 from fedsim.strategies.xfedalign.poisoning import Poisoning
@@ -39,9 +39,7 @@ Measure = Annotated[
     Annotated[int, Field(ge=0)] | Literal["auto"],
     Field(description="How many sites send their full tables and measures at the end. `auto` is all, up to 200."),
 ]
-WordRows = Annotated[
-    int, Field(ge=0, description="A site names a word only if this many of its texts have it. 0 names none.")
-]
+WordRows = Annotated[Count, Field(description="A site reveals a word only if this many of its texts have it.")]
 _MEASURED_SITES, _MEASURED_ENTRIES = 200, 5_000_000
 _MOST_ENTRIES = 100_000_000
 _NAMED_PER_CLASS = 128
@@ -82,17 +80,17 @@ class Explainer(Wrapper):
             raise ValueError("it needs the model and the data's columns, which Flower's own loop does not give")
         _check_explainable(round.model)
         if self.maps == "gradients" or self.source()["source"] == "gradients":
-            import_optional("captum", "integrated gradients")
-            if isinstance(round.model.module, Estimator):
-                raise SettingError("model", "an estimator has no gradients to integrate. Use linear or mlp.")
+            _check_gradients(round.model)
         super().setup(round)
-        self.layout = Layout(round.model.preparation)
+        self.layout = layout_of(round.model)
         self.shape = len(self.layout.classes), self.layout.count
         fitting = min(max(_MEASURED_ENTRIES // (self.shape[0] * self.shape[1]), 2), _MEASURED_SITES)
         count = min(fitting if self.measure == "auto" else self.measure, len(round.clients))
         self.check_size(count, "strategy.measure")
         chosen = np.sort(round.rng("measured sites").permutation(len(round.clients))[:count])
         self.measured = [round.clients[number] for number in chosen.tolist()]
+        # A personalised base has its clients described in every evaluation, long before anything is found.
+        self.findings = Findings(self.layout, normalise(np.zeros(self.shape)), {}, {}, {}, np.zeros(self.shape))
 
     def check_size(self, sites: int, key: str) -> None:
         classes, features = self.shape
@@ -100,7 +98,7 @@ class Explainer(Wrapper):
             raise SettingError(
                 key,
                 f"{sites:,} tables of {classes:,} classes and {features:,} features pass the limit of "
-                f"{_MOST_ENTRIES:,} entries. Lower it, or lower data.image_size or data.text_features.",
+                f"{_MOST_ENTRIES:,} entries. Lower it, or use fewer classes or features.",
             )
 
     def conclude(self, round: Round, ask: Ask) -> None:
@@ -117,7 +115,7 @@ class Explainer(Wrapper):
 
     def query(self, round: Round, site: str, asked: Parts) -> Parts:
         """A site explains the model that it would be evaluated with."""
-        return self.instruct_evaluation(round, site) | {ASKED: asked}
+        return self.instruct_evaluation(round, site) | {ASKED: asked | {"word_rows": self.word_rows}}
 
     def _gather_tables(self, round: Round, ask: Ask) -> Findings:
         like = {
@@ -143,8 +141,8 @@ class Explainer(Wrapper):
         for (site, table), own in zip(found.aligned.items(), tensors, strict=True):
             sample = torch.stack([tensors[place] for place in rng.permutation(len(tensors))[:_TABLES_SCORED]])
             top = np.unique(leading(np.concatenate([found.table, table]), _NAMED_PER_CLASS))
-            unnamed = top[self.layout.is_word[top]].tolist() if self.word_rows else []
-            asked = {"maps": self.maps, "unnamed": unnamed, "word_rows": self.word_rows} | self.extra_measures()
+            unnamed = top[self.layout.is_word[top]].tolist() if self.layout.texts else []
+            asked = {"maps": self.maps, "unnamed": unnamed} | self.extra_measures()
             instructions[site] = self.query(round, site, asked) | {TABLES: {"own": own, "sample": sample}}
         expects = {
             "figures": Part(),
@@ -182,25 +180,24 @@ class Explainer(Wrapper):
 
 
 def _check_explainable(model: Model) -> None:
-    if model.preparation.task == "none" or not model.names:
+    task = model.preparation.task
+    if task == "none" or not model.names:
         raise SettingError("strategy", "it explains a model's predictions. Name a data.label and a model.")
-    if model.preparation.text or _takes_only_integers(model):
+    if task not in ("classification", "regression"):
         raise SettingError(
             "strategy",
-            f"it cannot explain this model: {NEEDS_NUMBERS}. For text, name its columns in data.text and use "
-            "the model mlp or linear.",
+            f"it explains one class or number for each row, and the task {task} predicts a sequence. "
+            "Name another strategy, or a data.label that is a class.",
         )
 
 
-def _takes_only_integers(model: Model) -> bool:
-    """The server has no rows to look at, so it tries the model."""
-
-    def takes(dtype: torch.dtype) -> bool:
-        try:
-            with torch.no_grad():
-                model.module.eval()(torch.zeros(2, *model.preparation.shape, dtype=dtype))
-        except CODE_FAILURES:
-            return False
-        return True
-
-    return not takes(torch.float32) and not takes(torch.float64) and takes(torch.int64)
+def _check_gradients(model: Model) -> None:
+    if model.preparation.tokenized:
+        raise SettingError(
+            "strategy",
+            "integrated gradients need inputs that are numbers, and this model reads tokens. "
+            "Use xfedalign, and `maps` other than gradients.",
+        )
+    if isinstance(model.module, Estimator):
+        raise SettingError("model", "an estimator has no gradients to integrate. Use linear or mlp.")
+    import_optional("captum", "integrated gradients")

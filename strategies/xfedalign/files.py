@@ -18,7 +18,9 @@ from fedsim.strategies.xfedalign.findings import Findings
 NAMES: tuple[str, ...] = "attributions.csv", "own_attributions.csv", "attributions.safetensors"
 _ALIGNED, _OWN, _TENSORS = NAMES
 GLOBAL = "global"
-_ROWS_AT_ONCE = 256
+_ENTRIES_AT_ONCE = 2**22
+_NEGLIGIBLE = 1e-7
+"""The most importance that the words left out of a row of a CSV file hold together."""
 
 
 def write(found: Findings, folder: Path) -> None:
@@ -27,8 +29,8 @@ def write(found: Findings, folder: Path) -> None:
     while labels.get(GLOBAL) in {GLOBAL, *found.own}:  # a site of that name must not pass for the prior
         labels[GLOBAL] += " (site)"
     aligned, own = ({labels[site]: table for site, table in each.items()} for each in (found.aligned, found.own))
-    _write_csv(folder / _ALIGNED, {GLOBAL: found.table} | aligned, found.layout.classes, names)
-    _write_csv(folder / _OWN, own, found.layout.classes, names)
+    _write_csv(folder / _ALIGNED, {GLOBAL: found.table} | aligned, found.layout, names)
+    _write_csv(folder / _OWN, own, found.layout, names)
     tables = {GLOBAL: found.table} | {_key(site): table for site, table in found.aligned.items()}
     (folder / _TENSORS).write_bytes(safetensors.numpy.save(tables))
 
@@ -37,13 +39,14 @@ def _key(site: str) -> str:
     return f"site/{site}"
 
 
-def _write_csv(path: Path, tables: dict[str, Array], classes: list[str], names: list[str]) -> None:
-    """Within a class, the most important first."""
+def _write_csv(path: Path, tables: dict[str, Array], layout: Layout, names: list[str]) -> None:
+    """Within a class, the most important first. Most of a vocabulary has no importance, and is left out."""
+    least = layout.is_word * _NEGLIGIBLE / layout.count
     rows = (
         (site, label, names[feature], f"{row[feature]:.8g}")
         for site, table in tables.items()
-        for label, row, order in zip(classes, table.tolist(), leading(table, len(names)).tolist(), strict=True)
-        for feature in order
+        for label, row, order in zip(layout.classes, table, leading(table, len(names)), strict=True)
+        for feature in order[row[order] >= least[order]].tolist()
     )
     path.write_bytes(csv_text(("client", "class", "feature", "importance"), rows).encode())
 
@@ -51,11 +54,11 @@ def _write_csv(path: Path, tables: dict[str, Array], classes: list[str], names: 
 def explain_rows(layout: Layout, rows: NewRows) -> dict[str, Any]:
     """`feature_N` and `importance_N` from each row's map. A text's words come from the row itself."""
     table, top = _read_table(rows, layout), min(rows.top, layout.count)
-    x = rows.x.flatten(1).numpy()
+    x, at_once = rows.x, -(-_ENTRIES_AT_ONCE // max(layout.count, rows.x[0].numel()))
     predicted = rows.outputs.reshape(len(x), -1)[:, : len(table)].argmax(dim=1).numpy()
     columns: dict[str, list[Any]] = {f"{kind}_{n + 1}": [] for n in range(top) for kind in ("feature", "importance")}
-    for start in range(0, len(x), _ROWS_AT_ONCE):
-        part = slice(start, start + _ROWS_AT_ONCE)
+    for start in range(0, len(x), at_once):
+        part = slice(start, start + at_once)
         maps = example_maps(table[predicted[part]], layout.magnitudes(x[part]))
         for row, (shares, order) in enumerate(zip(maps, leading(maps, top).tolist(), strict=True), start):
             words: dict[int, str] = {}

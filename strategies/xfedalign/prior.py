@@ -31,6 +31,6 @@ def next_prior(prior: Array, uploads: Sequence[Array], beta: float, rule: Rule =
 def coarsen(table: Array, image: tuple[int, int], side: int) -> Array:
     """Each pixel as the mean of its square of side x side."""
     down, across = np.indices(image) // side
-    square = (down * image[1] + across).ravel()
+    square = (down * (across.max() + 1) + across).ravel()
     means: Array = np.stack([np.bincount(square, row) / np.bincount(square) for row in table])
     return means[:, square]

@@ -9,7 +9,6 @@ from fedsim.exhibits import Cell, Chart, Exhibit, Images, Note, Table, Words
 from fedsim.strategies.xfedalign.findings import LEAST_SHIFT, TIMES_CHANCE, TIMES_OTHERS, Findings
 
 _BARS, _CLASSES_CHARTED, _CLASSES_SHOWN, _WORDS, _SITES = 15, 6, 20, 25, 20
-_IMAGE_SIDE = 64
 _MAPS = {
     "example": "each row's own map",
     "class": "the class's table alone",
@@ -28,7 +27,7 @@ def exhibits(found: Findings, sites: int, word_rows: int, maps: str) -> Iterator
         yield from _heat_maps(found, found.layout.image)
     elif not found.layout.is_word.all():
         yield from _bars(found)
-    if found.layout.texts:
+    if found.layout.is_word.any():
         yield _words(found, word_rows)
     if found.shifts:
         yield from _sites(found)
@@ -40,7 +39,8 @@ def _reliance(found: Findings) -> str:
         return "No feature stands out in the global table."
     if found.layout.image:
         half = int(np.searchsorted(np.sort(overall)[::-1].cumsum(), 0.5)) + 1
-        return f"Half of what the model relies on lies in {half:,} of the {len(overall):,} pixels."
+        unit = "pixels" if (side := found.layout.square) == 1 else f"squares of {side} by {side} pixels"
+        return f"Half of what the model relies on lies in {half:,} of the {len(overall):,} {unit}."
     return f"The model relies most on {_listed([found.name(feature) for feature in leading(overall, 3).tolist()])}."
 
 
@@ -132,11 +132,7 @@ def _more_classes(found: Findings, shown: int) -> str:
 
 def _heat_maps(found: Findings, image: tuple[int, int]) -> Iterator[Images]:
     def picture(row: Array) -> Array:
-        step = -(-max(image) // _IMAGE_SIDE)
-        pixels = row.reshape(image)
-        for axis, side in enumerate(image):
-            pixels = np.add.reduceat(pixels, np.arange(0, side, step), axis)
-        return (pixels / (pixels.max() or 1)).round(3)
+        return (row / (row.max() or 1)).reshape(image).round(3)
 
     classes = {label: picture(found.table[row]) for label, row in _shown_classes(found, _CLASSES_SHOWN).items()}
     caption = "The global table. A bright pixel counts, for the class or against it."
@@ -151,12 +147,10 @@ def _words(found: Findings, word_rows: int) -> Words:
     for label, row in _shown_classes(found, _CLASSES_SHOWN).items():
         top = features[leading(found.table[row, features], _WORDS)].tolist()
         lines[label] = [(found.name(at), found.table[row, at] * (found.directions[row, at] or 1)) for at in top]
-    revealed = (
-        f"Texts stay at their sites. A site names a word only if at least {word_rows} of its texts have it"
-        if word_rows and found.own
-        else "No site was asked to name a word"
+    caption = (
+        f"Orange speaks for, and blue against. A site reveals a word only if at least {word_rows} of its texts have it."
+        + " A hashed input that no site named has a number." * bool(found.layout.texts)
     )
-    caption = f"Orange speaks for, and blue against. {revealed}; a hashed input that none named has a number."
     return Words("The words that count most", lines, caption + _more_classes(found, _CLASSES_SHOWN))
 
 
