@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -34,15 +35,34 @@ def on_mnist(folder: Path) -> pandas.DataFrame:
     return fedsim.compare("papers/xfedalign", folder / "mnist", overrides=overrides, report=False).cells
 
 
+def claims(cells: pandas.DataFrame) -> pandas.DataFrame:
+    """Whether each claim holds at each seed."""
+    wide = cells.pivot(index="seed", columns="arm")
+    drift, deletion, insertion, trigger = (
+        wide[name] for name in ("drift", "deletion_auc", "insertion_auc", "trigger_mass")
+    )
+    held = {
+        "FedAvg's model": wide["model_sha256"]["xfedalign"] == wide["model_sha256"]["fedavg"],
+        "drift under beta 0's": drift["xfedalign"] < drift["beta 0"],
+        "beta 0's drift under local-xai's": drift["beta 0"] < drift["local-xai"],
+        "the median resists": trigger["poisoned median"] < trigger["poisoned mean"],
+    }
+    for ours, other in product(("xfedalign", "xfedalign table"), ("random", "local-xai table")):
+        held[f"{ours} beats {other}"] = (deletion[ours] < deletion[other]) & (insertion[ours] > insertion[other])
+    return pandas.DataFrame(held)
+
+
 def mnist(folder: Path) -> None:
-    by_arm = on_mnist(folder).groupby("arm", sort=False)[MEASURES]
+    cells = on_mnist(folder)
+    by_arm = cells.groupby("arm", sort=False)[MEASURES]
+    print("Seeds at which each claim holds", claims(cells).sum().to_string(), sep="\n")
     print("Means over seeds", by_arm.mean().round(3).to_string(na_rep=""), sep="\n")
     print("Standard deviations", by_arm.std().round(3).to_string(na_rep=""), sep="\n")
 
 
 def sites(folder: Path, seeds: int = 10) -> None:
     """How often the odd site of five is named, and how often another is. 3 of 20 columns decide the label."""
-    for size, is_odd in ((size, is_odd) for size in (60, 300) for is_odd in (True, False)):
+    for size, is_odd in product((60, 300), (True, False)):
         named = []
         for seed in range(seeds):
             x, site = np.random.default_rng(seed).normal(size=(5 * size, 20)), np.arange(5 * size) // size

@@ -52,7 +52,7 @@ def send_table(client: Client, instruction: Parts, state: Parts, data: ClientDat
         else:
             weights, x = site.weights[asked["matrix"]].numpy(), data.train.x
         sizes, directions = layout.importances(weights, x), layout.directions(weights)
-    table = {"sizes": normalise(sizes), "directions": directions.astype(np.int8), "held": site.class_shares() > 0}
+    table = {"sizes": normalise(sizes), "directions": directions, "held": site.class_shares() > 0}
     return {"table": {name: torch.from_numpy(values) for name, values in table.items()}, "figures": figures}
 
 
@@ -64,8 +64,9 @@ def send_measures(client: Client, instruction: Parts, state: Parts, data: Client
     changes = np.zeros((2, site.layout.count))
     if asked["local_steps"]:
         shift = label_shift(site, site.sample(data.train, _MEASURED_ROWS, "label shift"), asked["local_steps"])
-        figures |= {"label_shift": shift.distance, "label_shift_by_chance": shift.by_chance}
-        changes[:] = shift.gains, shift.reversals
+        if np.isfinite(shift.distance + shift.by_chance):  # a copy that diverged says nothing about the labels
+            figures |= {"label_shift": shift.distance, "label_shift_by_chance": shift.by_chance}
+            changes[:] = shift.gains, shift.reversals
     return {
         "figures": {name: as_figure(value) for name, value in figures.items()},
         "membership": torch.tensor(_membership(site)),

@@ -86,9 +86,14 @@ class Layout:
 
     def directions(self, weights: Array) -> Array:
         """1 where more of a feature speaks for a class, -1 where against, and 0 for categories, which have no more."""
-        signs: Array = np.sign(self.total(weights) if self.image else weights[:, self._starts])
+        slopes = self.total(weights) if self.image else weights[:, self._starts]
+        signs: Array = (slopes > 0).astype(np.int8) - (slopes < 0)
         signs[:, self._categorical] = 0
         return signs
+
+    def word(self, feature: int) -> str | None:
+        """The word of a feature, where no site has to reveal it."""
+        return None
 
     def name(self, feature: int, word: str | None = None) -> str:
         if feature in self.columns:

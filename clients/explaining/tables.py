@@ -14,9 +14,8 @@ def normalise(values: Array, empty: Array | float | None = None) -> Array:
     """Norm(v) = |v| / sum |v| along the last axis. A row of zeros becomes `empty`, by default uniform."""
     sizes = np.abs(values, dtype=np.float64)
     totals = sizes.sum(axis=-1, keepdims=True)
-    return np.where(
-        totals > 0, sizes / np.where(totals > 0, totals, 1), 1 / sizes.shape[-1] if empty is None else empty
-    )
+    is_empty = totals == 0  # not so for NaN, which must show
+    return np.where(is_empty, 1 / sizes.shape[-1] if empty is None else empty, sizes / np.where(is_empty, 1, totals))
 
 
 def mix(table: Array, other: Array, share: float) -> Array:

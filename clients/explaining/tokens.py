@@ -43,6 +43,9 @@ class TokenLayout(Layout):
         rows[~stays.any(axis=1), 0, 0] = self._filler
         return torch.from_numpy(rows)
 
+    def word(self, feature: int) -> str:
+        return self._words[feature]
+
     def name(self, feature: int, word: str | None = None) -> str:
         return self._words[feature]
 

@@ -170,7 +170,7 @@ def _heatmap(
         axes.figure.colorbar(axes.imshow(values, aspect="auto", interpolation="none"), ax=axes)
     ticks = _evenly(len(across), 10)
     axes.set_xticks(
-        ticks, [one_line(names[across[tick]], 12) for tick in ticks], rotation=90 * (max(map(len, names)) > 3)
+        ticks, [one_line(names[across[tick]], 16) for tick in ticks], rotation=90 * (max(map(len, names)) > 3)
     )
     name_rows(axes, [rows[row] for row in down])
 

@@ -89,7 +89,7 @@ class Findings:
         ]
 
     def word(self, feature: int) -> str | None:
-        return self._votes[feature].most_common(1)[0][0] if feature in self._votes else None
+        return self._votes[feature].most_common(1)[0][0] if feature in self._votes else self.layout.word(feature)
 
     def name(self, feature: int) -> str:
         return self.layout.name(feature, self.word(feature))

@@ -8,7 +8,10 @@ from fedsim.clients.explaining.tables import Array, leading
 from fedsim.exhibits import Cell, Chart, Exhibit, Images, Note, Table, Words
 from fedsim.strategies.xfedalign.findings import LEAST_SHIFT, TIMES_CHANCE, TIMES_OTHERS, Findings
 
-_BARS, _CLASSES_CHARTED, _CLASSES_SHOWN, _WORDS, _SITES = 15, 6, 20, 25, 20
+_BARS, _CLASSES_CHARTED, _CLASSES_SHOWN, _WORDS, _SITES = 15, 6, 20, 15, 20
+_CLASSES_SUMMED_UP = 4
+_LOW_AGREEMENT = 0.75
+_LARGE_SHARE, _TIMES_GLOBAL = 0.1, 4
 _MAPS = {
     "example": "each row's own map",
     "class": "the class's table alone",
@@ -23,6 +26,7 @@ def exhibits(found: Findings, sites: int, word_rows: int, maps: str) -> Iterator
     if len(found.own) < sites:
         yield Note(f"{len(found.own):,} of the {sites:,} sites were measured; strategy.measure sets how many.")
     yield from map(Note, _measures(found.figures, maps, found.layout.is_regression))
+    yield from map(Note, _minority(found))
     if found.layout.image:
         yield from _heat_maps(found, found.layout.image)
     elif not found.layout.is_word.all():
@@ -36,12 +40,35 @@ def exhibits(found: Findings, sites: int, word_rows: int, maps: str) -> Iterator
 def _reliance(found: Findings) -> str:
     overall = found.table.mean(axis=0)
     if np.ptp(overall) < 1e-12 < overall.size - 1:
-        return "No feature stands out in the global table."
+        return "No feature stands out in the global table. If the model has learned, lower strategy.l1 or raise top_k."
     if found.layout.image:
         half = int(np.searchsorted(np.sort(overall)[::-1].cumsum(), 0.5)) + 1
         unit = "pixels" if (side := found.layout.square) == 1 else f"squares of {side} by {side} pixels"
         return f"Half of what the model relies on lies in {half:,} of the {len(overall):,} {unit}."
+    if found.layout.is_word.all() and (clauses := list(_words_for(found))):
+        return f"The strongest words are {'; '.join(clauses)}."
     return f"The model relies most on {_listed([found.name(feature) for feature in leading(overall, 3).tolist()])}."
+
+
+def _words_for(found: Findings) -> Iterator[str]:
+    for label, row in list(zip(found.layout.classes, found.table * found.directions, strict=True))[:_CLASSES_SUMMED_UP]:
+        words = dict.fromkeys(found.word(feature) for feature in leading(row, _WORDS).tolist() if row[feature] > 0)
+        if quoted := [f"\N{LEFT DOUBLE QUOTATION MARK}{word}\N{RIGHT DOUBLE QUOTATION MARK}" for word in words if word]:
+            yield f"{_listed(quoted[:3])} for {'a higher ' * found.layout.is_regression}{label}"
+
+
+def _minority(found: Findings) -> Iterator[str]:
+    """The median drops what only a few sites see, so say what it dropped."""
+    overall, lost = found.table.mean(axis=0), []
+    for site, table in found.own.items():
+        own = table.mean(axis=0)
+        is_lost = (own > _LARGE_SHARE) & (own > _TIMES_GLOBAL * overall)
+        lost += [(own[feature], site, feature) for feature in np.flatnonzero(is_lost).tolist()]
+    if clauses := [
+        f"{found.name(feature)} has {share:.0%} at site {site} and {overall[feature]:.0%} overall"
+        for share, site, feature in sorted(lost, reverse=True)[:3]
+    ]:
+        yield f"The global table plays down what counts at only a few sites: {'; '.join(clauses)}."
 
 
 def _verdict(found: Findings) -> str:
@@ -75,6 +102,8 @@ def _measures(figures: dict[str, float], maps: str, is_regression: bool) -> Iter
         yield (
             f"The importances are those of a linear surrogate at each site, which {how}. They show what the model "
             "responds to, not what causes the label, and features that go together share their importance."
+            + " That agreement is low, so read them as a rough sketch."
+            * (figures["agreement"] < _LOW_AGREEMENT)
         )
     if "drift" in figures:
         yield (
@@ -143,10 +172,16 @@ def _heat_maps(found: Findings, image: tuple[int, int]) -> Iterator[Images]:
 
 
 def _words(found: Findings, word_rows: int) -> Words:
-    features, lines = np.flatnonzero(found.layout.is_word), {}
+    layout, lines = found.layout, {}
+    columns = layout.texts or {"": range(layout.count)}
     for label, row in _shown_classes(found, _CLASSES_SHOWN).items():
-        top = features[leading(found.table[row, features], _WORDS)].tolist()
-        lines[label] = [(found.name(at), found.table[row, at] * (found.directions[row, at] or 1)) for at in top]
+        weights = found.table[row] * np.where(found.directions[row] < 0, -1, 1)
+        for column, features in columns.items():
+            top = [features[place] for place in leading(found.table[row, features], _WORDS).tolist()]
+            words = [(found.word(feature) or found.name(feature), weights[feature]) for feature in top]
+            lines[f"{label}, {column}" if len(columns) > 1 else label] = [
+                (word, weight) for word, weight in words if abs(weight) > 1 / layout.count
+            ]
     caption = (
         f"Orange speaks for, and blue against. A site reveals a word only if at least {word_rows} of its texts have it."
         + " A hashed input that no site named has a number." * bool(found.layout.texts)

@@ -1,0 +1,1 @@
+strategy: {steps: 3, local_steps: 2, measure: 2}
