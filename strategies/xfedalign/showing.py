@@ -1,6 +1,7 @@
 """The findings as exhibits: bars for columns, heat maps for pixels, and highlighted words."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -9,8 +10,8 @@ from fedsim.exhibits import Cell, Chart, Exhibit, Images, Note, Table, Words
 from fedsim.strategies.xfedalign.findings import LEAST_SHIFT, TIMES_CHANCE, TIMES_OTHERS, Findings
 
 _BARS, _CLASSES_CHARTED, _CLASSES_SHOWN, _WORDS, _SITES = 15, 6, 20, 15, 20
-_CLASSES_SUMMED_UP = 4
-_LOW_AGREEMENT = 0.75
+_CLASSES_NAMED = 4
+_LOW_AGREEMENT, _LEAST_GAP = 0.75, 0.02
 _LARGE_SHARE, _TIMES_GLOBAL = 0.1, 4
 _MAPS = {
     "example": "each row's own map",
@@ -46,15 +47,22 @@ def _reliance(found: Findings) -> str:
         unit = "pixels" if (side := found.layout.square) == 1 else f"squares of {side} by {side} pixels"
         return f"Half of what the model relies on lies in {half:,} of the {len(overall):,} {unit}."
     if found.layout.is_word.all() and (clauses := list(_words_for(found))):
-        return f"The strongest words are {'; '.join(clauses)}."
+        return f"Numbers and stop words aside, the strongest words are {'; '.join(clauses)}."
     return f"The model relies most on {_listed([found.name(feature) for feature in leading(overall, 3).tolist()])}."
 
 
 def _words_for(found: Findings) -> Iterator[str]:
-    for label, row in list(zip(found.layout.classes, found.table * found.directions, strict=True))[:_CLASSES_SUMMED_UP]:
-        words = dict.fromkeys(found.word(feature) for feature in leading(row, _WORDS).tolist() if row[feature] > 0)
-        if quoted := [f"\N{LEFT DOUBLE QUOTATION MARK}{word}\N{RIGHT DOUBLE QUOTATION MARK}" for word in words if word]:
+    for label, row in islice(zip(found.layout.classes, found.table * found.directions, strict=True), _CLASSES_NAMED):
+        words = (found.word(feature) for feature in leading(row, 2 * _WORDS).tolist() if row[feature] > 0)
+        if quoted := [f'"{word}"' for word in dict.fromkeys(words) if word and _is_telling(word)]:
             yield f"{_listed(quoted[:3])} for {'a higher ' * found.layout.is_regression}{label}"
+
+
+def _is_telling(term: str) -> bool:
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+    words = (word for word in term.lower().split() if len(word.encode()) > 1 and word not in ENGLISH_STOP_WORDS)
+    return any(word[0].isalpha() for word in words)
 
 
 def _minority(found: Findings) -> Iterator[str]:
@@ -114,8 +122,10 @@ def _measures(figures: dict[str, float], maps: str, is_regression: bool) -> Iter
     if "deletion_auc" in figures:
         yield (
             f"With features ranked by {_MAPS[maps]}, the deletion AUC is {figures['deletion_auc']:.3f} (lower is "
-            f"better) and the insertion AUC is {figures['insertion_auc']:.3f} (higher is better). A random ranking "
-            "makes the two about equal."
+            f"better) and the insertion AUC is {figures['insertion_auc']:.3f} (higher is better). With many features, "
+            "a random ranking makes the two about equal."
+            + " This one may be no better: compare it with strategy.maps=random."
+            * (figures["insertion_auc"] < figures["deletion_auc"] + _LEAST_GAP)
         )
     if "membership_advantage" in figures:
         yield (
