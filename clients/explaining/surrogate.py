@@ -44,7 +44,8 @@ class _Centred:
 
     def __init__(self, rows: Inputs, mean: Array) -> None:
         is_dense = isinstance(rows, np.ndarray)
-        self._rows, self._mean = (rows - mean, None) if is_dense else (rows, mean)
+        self._rows = rows - mean if is_dense else rows
+        self._mean: Array | None = None if is_dense else mean
         self._columns = self._rows.T
 
     def outputs(self, weights: Array) -> Array:
