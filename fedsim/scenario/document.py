@@ -19,7 +19,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 SHORT_FORMS = {"data": "source"} | dict.fromkeys(
     ("partition", "model", "strategy", "client", "server", "selection", "topology", "runtime", "train.schedule"), "name"
 )
-SHORT_FORMS |= {"privacy": "level", "attack": "name", "compression": "name"}
+SHORT_FORMS |= {"strategy.base": "name", "privacy": "level", "attack": "name", "compression": "name"}
 
 
 @dataclass

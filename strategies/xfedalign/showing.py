@@ -1,6 +1,7 @@
 """The findings as exhibits: bars for columns, heat maps for pixels, and highlighted words."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -8,8 +9,10 @@ from fedsim.clients.explaining.tables import Array, leading
 from fedsim.exhibits import Cell, Chart, Exhibit, Images, Note, Table, Words
 from fedsim.strategies.xfedalign.findings import LEAST_SHIFT, TIMES_CHANCE, TIMES_OTHERS, Findings
 
-_BARS, _CLASSES_CHARTED, _CLASSES_SHOWN, _WORDS, _SITES = 15, 6, 20, 25, 20
-_IMAGE_SIDE = 64
+_BARS, _CLASSES_CHARTED, _CLASSES_SHOWN, _WORDS, _SITES = 15, 6, 20, 15, 20
+_CLASSES_NAMED = 4
+_LOW_AGREEMENT, _LEAST_GAP = 0.75, 0.02
+_LARGE_SHARE, _TIMES_GLOBAL = 0.1, 4
 _MAPS = {
     "example": "each row's own map",
     "class": "the class's table alone",
@@ -24,11 +27,12 @@ def exhibits(found: Findings, sites: int, word_rows: int, maps: str) -> Iterator
     if len(found.own) < sites:
         yield Note(f"{len(found.own):,} of the {sites:,} sites were measured; strategy.measure sets how many.")
     yield from map(Note, _measures(found.figures, maps, found.layout.is_regression))
+    yield from map(Note, _minority(found))
     if found.layout.image:
         yield from _heat_maps(found, found.layout.image)
     elif not found.layout.is_word.all():
         yield from _bars(found)
-    if found.layout.texts:
+    if found.layout.is_word.any():
         yield _words(found, word_rows)
     if found.shifts:
         yield from _sites(found)
@@ -37,11 +41,42 @@ def exhibits(found: Findings, sites: int, word_rows: int, maps: str) -> Iterator
 def _reliance(found: Findings) -> str:
     overall = found.table.mean(axis=0)
     if np.ptp(overall) < 1e-12 < overall.size - 1:
-        return "No feature stands out in the global table."
+        return "No feature stands out in the global table. If the model has learned, lower strategy.l1 or raise top_k."
     if found.layout.image:
         half = int(np.searchsorted(np.sort(overall)[::-1].cumsum(), 0.5)) + 1
-        return f"Half of what the model relies on lies in {half:,} of the {len(overall):,} pixels."
+        unit = "pixels" if (side := found.layout.square) == 1 else f"squares of {side} by {side} pixels"
+        return f"Half of what the model relies on lies in {half:,} of the {len(overall):,} {unit}."
+    if found.layout.is_word.all() and (clauses := list(_words_for(found))):
+        return f"Numbers and stop words aside, the strongest words are {'; '.join(clauses)}."
     return f"The model relies most on {_listed([found.name(feature) for feature in leading(overall, 3).tolist()])}."
+
+
+def _words_for(found: Findings) -> Iterator[str]:
+    for label, row in islice(zip(found.layout.classes, found.table * found.directions, strict=True), _CLASSES_NAMED):
+        words = (found.word(feature) for feature in leading(row, 2 * _WORDS).tolist() if row[feature] > 0)
+        if quoted := [f'"{word}"' for word in dict.fromkeys(words) if word and _is_telling(word)]:
+            yield f"{_listed(quoted[:3])} for {'a higher ' * found.layout.is_regression}{label}"
+
+
+def _is_telling(term: str) -> bool:
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+    words = (word for word in term.lower().split() if len(word.encode()) > 1 and word not in ENGLISH_STOP_WORDS)
+    return any(word[0].isalpha() for word in words)
+
+
+def _minority(found: Findings) -> Iterator[str]:
+    """The median drops what only a few sites see, so say what it dropped."""
+    overall, lost = found.table.mean(axis=0), []
+    for site, table in found.own.items():
+        own = table.mean(axis=0)
+        is_lost = (own > _LARGE_SHARE) & (own > _TIMES_GLOBAL * overall)
+        lost += [(own[feature], site, feature) for feature in np.flatnonzero(is_lost).tolist()]
+    if clauses := [
+        f"{found.name(feature)} has {share:.0%} at site {site} and {overall[feature]:.0%} overall"
+        for share, site, feature in sorted(lost, reverse=True)[:3]
+    ]:
+        yield f"The global table plays down what counts at only a few sites: {'; '.join(clauses)}."
 
 
 def _verdict(found: Findings) -> str:
@@ -75,6 +110,8 @@ def _measures(figures: dict[str, float], maps: str, is_regression: bool) -> Iter
         yield (
             f"The importances are those of a linear surrogate at each site, which {how}. They show what the model "
             "responds to, not what causes the label, and features that go together share their importance."
+            + " That agreement is low, so read them as a rough sketch."
+            * (figures["agreement"] < _LOW_AGREEMENT)
         )
     if "drift" in figures:
         yield (
@@ -85,8 +122,10 @@ def _measures(figures: dict[str, float], maps: str, is_regression: bool) -> Iter
     if "deletion_auc" in figures:
         yield (
             f"With features ranked by {_MAPS[maps]}, the deletion AUC is {figures['deletion_auc']:.3f} (lower is "
-            f"better) and the insertion AUC is {figures['insertion_auc']:.3f} (higher is better). A random ranking "
-            "makes the two about equal."
+            f"better) and the insertion AUC is {figures['insertion_auc']:.3f} (higher is better). With many features, "
+            "a random ranking makes the two about equal."
+            + " This one may be no better: compare it with strategy.maps=random."
+            * (figures["insertion_auc"] < figures["deletion_auc"] + _LEAST_GAP)
         )
     if "membership_advantage" in figures:
         yield (
@@ -132,11 +171,7 @@ def _more_classes(found: Findings, shown: int) -> str:
 
 def _heat_maps(found: Findings, image: tuple[int, int]) -> Iterator[Images]:
     def picture(row: Array) -> Array:
-        step = -(-max(image) // _IMAGE_SIDE)
-        pixels = row.reshape(image)
-        for axis, side in enumerate(image):
-            pixels = np.add.reduceat(pixels, np.arange(0, side, step), axis)
-        return (pixels / (pixels.max() or 1)).round(3)
+        return (row / (row.max() or 1)).reshape(image).round(3)
 
     classes = {label: picture(found.table[row]) for label, row in _shown_classes(found, _CLASSES_SHOWN).items()}
     caption = "The global table. A bright pixel counts, for the class or against it."
@@ -147,16 +182,20 @@ def _heat_maps(found: Findings, image: tuple[int, int]) -> Iterator[Images]:
 
 
 def _words(found: Findings, word_rows: int) -> Words:
-    features, lines = np.flatnonzero(found.layout.is_word), {}
+    layout, lines = found.layout, {}
+    columns = layout.texts or {"": range(layout.count)}
     for label, row in _shown_classes(found, _CLASSES_SHOWN).items():
-        top = features[leading(found.table[row, features], _WORDS)].tolist()
-        lines[label] = [(found.name(at), found.table[row, at] * (found.directions[row, at] or 1)) for at in top]
-    revealed = (
-        f"Texts stay at their sites. A site names a word only if at least {word_rows} of its texts have it"
-        if word_rows and found.own
-        else "No site was asked to name a word"
+        weights = found.table[row] * np.where(found.directions[row] < 0, -1, 1)
+        for column, features in columns.items():
+            top = [features[place] for place in leading(found.table[row, features], _WORDS).tolist()]
+            words = [(found.word(feature) or found.name(feature), weights[feature]) for feature in top]
+            lines[f"{label}, {column}" if len(columns) > 1 else label] = [
+                (word, weight) for word, weight in words if abs(weight) > 1 / layout.count
+            ]
+    caption = (
+        f"Orange speaks for, and blue against. A site reveals a word only if at least {word_rows} of its texts have it."
+        + " A hashed input that no site named has a number." * bool(found.layout.texts)
     )
-    caption = f"Orange speaks for, and blue against. {revealed}; a hashed input that none named has a number."
     return Words("The words that count most", lines, caption + _more_classes(found, _CLASSES_SHOWN))
 
 
