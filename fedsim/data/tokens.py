@@ -55,6 +55,10 @@ class Encoder:
     def decode(self, ids: Sequence[int]) -> str:
         raise NotImplementedError
 
+    def vocabulary(self) -> list[str]:
+        """The text of each token, by id. It is empty for those that only frame or pad a text."""
+        raise NotImplementedError
+
 
 def text_columns(table: Table, data: DataSettings, reserved: Collection[str]) -> list[str]:
     """The columns that the model reads: those of `data.text`, or else those with the usual names."""

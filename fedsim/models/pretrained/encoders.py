@@ -71,6 +71,9 @@ class TextEncoder(SourceEncoder):
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.processor.decode(list(ids), skip_special_tokens=True)).strip()
 
+    def vocabulary(self) -> list[str]:
+        return [self.decode([token]) for token in range(len(self.processor))]
+
     @staticmethod
     def shortened(prompt: list[Any], room: int) -> list[Any]:
         """A prompt loses its middle, so that the template's two ends stay."""
