@@ -10,7 +10,6 @@ from functools import cached_property, lru_cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Literal
-from urllib.parse import unquote
 
 from pydantic import BaseModel, ValidationError
 
@@ -107,7 +106,7 @@ def _read_keys(folder: Path, changed: int, second: int) -> dict[bytes, str]:
     keys = {}
     for path in folder.glob("*.pub"):
         with suppress(FileNotFoundError):
-            keys[path.read_bytes().replace(b"\r\n", b"\n")] = unquote(path.stem)
+            keys[path.read_bytes().replace(b"\r\n", b"\n")] = path.stem
     return keys
 
 

@@ -16,7 +16,8 @@ from fedsim.data.sources import find_origin
 from fedsim.deployment import issuing, rehearsed_site
 from fedsim.deployment.address import Address
 from fedsim.deployment.agreement import agree
-from fedsim.deployment.kit import Kit
+from fedsim.deployment.certificates import public_pem, read_key
+from fedsim.deployment.kit import SITE_KEY, Kit
 from fedsim.deployment.packing import pack
 from fedsim.deployment.server import Server
 from fedsim.deployment.wire import Terms
@@ -69,13 +70,14 @@ class Rehearsal(Server):
         if source is None:
             rehearsed_site.deal(self._partition, scratch)
         self.stack.callback(self._stop_children)
-        admitted = own.admitted()
+        site_kits = {name: kits / issuing.SITES / safe_name(name) for name in names}
+        admitted = {public_pem(read_key(path / SITE_KEY)): name for name, path in site_kits.items()}
         self.open(own, listener, lambda: admitted, self._check_children)
         self.board.sites = names
         for first in range(min(len(names), _PROCESSES)):
             roles = [
                 rehearsed_site.Role(
-                    kit=kits / issuing.SITES / safe_name(name),
+                    kit=site_kits[name],
                     runs=folder.absolute() / _STATES / safe_name(name),
                     results=folder.absolute() / RESULTS / safe_name(name),
                     source=source,
