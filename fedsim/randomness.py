@@ -35,13 +35,13 @@ class Secret:
     def random(self, size: int) -> NDArray[np.float64]:
         """Uniform, strictly between 0 and 1."""
         bits = np.frombuffer(os.urandom(8 * size), np.uint64) >> np.uint64(12)
-        return (bits.astype(np.float64) + 0.5) / 2**52
+        return np.asarray((bits + 0.5) / 2**52, np.float64)
 
     def standard_normal(self, size: int) -> NDArray[np.float64]:
         """A sum of four draws, because the gaps between one draw's possible values can show what it was added to."""
         from scipy.special import ndtri
 
-        return np.asarray(sum(ndtri(self.random(size)) for _ in range(4))) / 2
+        return np.asarray(sum(ndtri(self.random(size)) for _ in range(4)) / 2, np.float64)
 
 
 Source = np.random.Generator | Secret
