@@ -12,8 +12,9 @@ from fedsim.addons.codecs import Codec, Quantizer, TopK
 from fedsim.base.strategy import Strategy
 from fedsim.errors import SettingError
 from fedsim.exchange.messages import Exchange, Part
+from fedsim.exchange.round import Round
 from fedsim.exchange.tally import Tally, retally
-from fedsim.parts import WEIGHTS, Weights, as_vector, change_dtype, from_vector, shapes_digest
+from fedsim.parts import WEIGHTS, Weights, as_vector, change_dtype, from_vector, part_bytes, shapes_digest, tensors_of
 from fedsim.runtimes.sites import Dispatch
 from fedsim.scenario.addons import CompressionSettings
 
@@ -66,7 +67,7 @@ class Compression(Addon):
             return
         require_weights_sent(exchange, "compression")
         like, buffers = declared_weights(exchange), exchange.round.buffers
-        blank = self._codec.blank(_size(parameters_in(like, buffers))) | _besides(like, buffers, self._codec.dtype)
+        blank = self._blank(like, buffers)
         expected = read_singly(exchange.expected) | {WEIGHTS: Part(blank, opaque=True)}
         for tally in dispatch(replace(exchange, expected=expected)):
             changes = {}
@@ -77,6 +78,16 @@ class Compression(Addon):
                     tally.dropped[client] = f"its compressed update cannot be read: {error}"
             yield retally(tally, changes, exchange.expected)
 
+    def reply_bytes(self, round: Round, client: str) -> int | None:
+        """A reply of a stated size is taken to shrink as a whole one does."""
+        stated, declared = super().reply_bytes(round, client), self.expects(round)
+        if WEIGHTS not in declared:
+            return stated
+        sizes = {name: part_bytes(name, part.like) for name, part in declared.items() if part.like is not None}
+        whole = sum(sizes.values())
+        sizes[WEIGHTS] = part_bytes(WEIGHTS, self._blank(tensors_of(declared[WEIGHTS].like) or {}, round.buffers))
+        return sum(sizes.values()) * (whole if stated is None else stated) // whole
+
     def facts(self) -> dict[str, str]:
         codec = self._codec
         kept = (
@@ -85,6 +96,9 @@ class Compression(Addon):
             else f"{codec.bits} bits a value"
         )
         return {"compression": kept}
+
+    def _blank(self, like: Weights, buffers: Collection[str]) -> Weights:
+        return self._codec.blank(_size(parameters_in(like, buffers))) | _besides(like, buffers, self._codec.dtype)
 
     def _decode(self, payload: Weights, shapes: Tensor, like: Weights, buffers: Collection[str]) -> Weights:
         if payload[_SHAPES] != shapes:

@@ -15,7 +15,8 @@ from fedsim.parts import Weights
 from fedsim.privacy.prv import Releases
 from fedsim.runtimes.sites import Dispatch
 from fedsim.scenario.schema import TrainSettings
-from fedsim.training.private import count_steps, sampling_rate
+from fedsim.training.batches import count_steps
+from fedsim.training.private import sampling_rate
 
 DP_SGD = "dp-sgd"
 """In a site's orders: the noise, the rate and the steps that the server has charged it for."""
@@ -23,7 +24,7 @@ SPENT = "its privacy budget is spent"
 
 
 def releases_of(train: TrainSettings, rows: int, rounds: int = 1) -> Releases:
-    return Releases(sampling_rate(train, rows), rounds * count_steps(train, rows))
+    return Releases(sampling_rate(train, rows), rounds * count_steps(rows, train))
 
 
 class ExampleLevel(Accounted):

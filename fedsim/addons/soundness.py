@@ -20,13 +20,13 @@ from fedsim.scenario.schema import Settings
 # What has been thought through, as beginnings of dotted keys and as names on `Strategy`.
 _KEYS = (
     *("seed", "rounds", "clients_per_round", "quorum", "data", "partition", "model", "train", "strategy", "client"),
-    *("topology", "evaluate", "runtime", "compare", "privacy", "attack", "compression", "server"),
+    *("topology", "evaluate", "runtime", "compare", "privacy", "attack", "compression", "server", "selection"),
 )
 # Under these, whether one client's reply counts depends on no other client.
 _OWN_FATE = tuple(
     f"devices.{key}" for key in ("speed", "upload", "download", "dropout", "deadline", "partial_work", "period")
 )
-_MORE_KEYS = {"client": _OWN_FATE, "example": ("devices",), "sum": ("devices", "selection")}
+_MORE_KEYS = {"client": _OWN_FATE, "example": ("devices",), "sum": ("devices",)}
 _TRAITS = {
     *("client", "personalised", "has_global_model", "reads", "outputs", "defaults", "setup", "equip", "instruct"),
     *("instruct_evaluation", "expects", "aggregate", "follow_up", "conclude", "report", "report_pooled", "describe"),

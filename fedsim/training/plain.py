@@ -15,8 +15,8 @@ from fedsim.models.estimator import Estimator
 from fedsim.models.model import Model
 from fedsim.parts import Parts, Weights, map_tensors, own
 from fedsim.scenario.schema import TrainSettings
-from fedsim.training.batches import PADDING, plan_batches, plan_variations, vary
-from fedsim.training.private import SealedData, count_steps, train_privately
+from fedsim.training.batches import PADDING, count_steps, plan_batches, plan_variations, vary
+from fedsim.training.private import SealedData, train_privately
 
 if TYPE_CHECKING:
     from fedsim.base.client import Client
@@ -54,7 +54,7 @@ def train(client: "Client", instruction: Parts, state: Parts, data: ClientData, 
     ]
     optimizer = _optimizer(groups, settings, lr)
     if isinstance(data, SealedData):
-        steps = count_steps(settings, len(data.train))
+        steps = count_steps(len(data.train), settings)
         train_privately(client, weights, optimizer, steps, instruction, state, data)
         return Trained(map_tensors(Tensor.detach, weights), steps, lr, math.nan, data)
     steps, rows, total = 0, 0, 0.0

@@ -4,7 +4,6 @@ A model here is a function of its weights, which Opacus's hooks cannot follow. S
 client's own `loss` on that row alone, which also means that no loss or layer can mix the rows.
 """
 
-import math
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
@@ -26,11 +25,6 @@ if TYPE_CHECKING:
 
 _GRADIENT_BYTES = 256 * 1024**2
 """For the rows' own gradients. A batch that needs more is taken in parts."""
-
-
-def count_steps(settings: TrainSettings, rows: int) -> int:
-    """As many as a round without privacy has."""
-    return settings.steps or settings.epochs * math.ceil(rows / settings.batch_rows(rows))
 
 
 def sampling_rate(settings: TrainSettings, rows: int) -> float:

@@ -40,7 +40,7 @@ class Robust(Wrapper):
         expected = super().expects(round)
         if others := sorted(expected.keys() - {WEIGHTS}):
             raise SettingError("strategy.base", f"it also reads {others[0]!r}, which nothing defends. Choose another.")
-        if WEIGHTS not in expected or expected[WEIGHTS].read != "sum" or getattr(self.base, "sends_slices", False):
+        if WEIGHTS not in expected or expected[WEIGHTS].read != "sum" or self.base.sends_slices:
             raise SettingError("strategy.base", "it does not step along one mean of whole updates. Choose another.")
         return {WEIGHTS: replace(expected[WEIGHTS], read="each")}
 
