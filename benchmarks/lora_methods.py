@@ -5,14 +5,19 @@ It needs wordnet/, trec/ and flan/ under $FEDSIM_DATA. Runs that FOLDER already 
 
 import os
 import sys
+from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
 from sklearn.metrics import adjusted_rand_score
 
 import fedsim
+from fedsim.store.checkpoint import Checkpoint
+from fedsim.store.folder import CHECKPOINT
+from fedsim.store.server_state import ServerState
+from fedsim.strategies.lora import tree as tree_of
 
 DATA = Path(os.environ["FEDSIM_DATA"])
 SEEDS = 0, 1, 2
@@ -77,6 +82,22 @@ def planted(folder: Path) -> None:
         for seed in SEEDS:
             gated = run(folder, name, glosses(folder, seed, groups), seed, strategy=tree | {"gate": 0.65}, rounds=3)
             row(name, seed, f"{gated.metrics['likeness']:.2f}", profile(gated))
+    row("seed", *get_args(tree_of.Distance))
+    for seed in range(7):
+        gated = run(folder, "planted", glosses(folder, seed, 2), seed, strategy=tree | {"gate": 0.65}, rounds=3)
+        row(seed, *(f"{recovery(gated, distance):.2f}" for distance in get_args(tree_of.Distance)))
+
+
+def recovery(warmed: fedsim.Run, distance: tree_of.Distance) -> float:
+    """The two-way cut's adjusted Rand index. The warm-up does not depend on the distance, so one run serves all."""
+    with closing(Checkpoint(warmed.path / CHECKPOINT)) as checkpoint:
+        uploads = ServerState.read(checkpoint).strategy["uploads"].restore()
+    layers = []
+    for block in range(6):
+        names = [name for name in uploads["0"] if name.endswith("lora_B") and f"layer.{block}." in name]
+        rows = [np.concatenate([uploads[str(client)][name].flatten() for name in names]) for client in range(8)]
+        layers.append(tree_of.distances(np.array(rows, float), distance))
+    return adjusted_rand_score(np.arange(8) // 4, tree_of.cut_tree(tree_of.build_tree(np.mean(layers, axis=0)), 2))
 
 
 def table(folder: Path, scenario: dict[str, Any], warmup: int, seeds: tuple[int, ...], metric: str) -> list[fedsim.Run]:

@@ -34,7 +34,9 @@ class FedTreeLoRA(WarmUpStrategy):
         window: Annotated[
             PositiveInt, Field(description="K: a block has at most K - 1 more groups than the last.")
         ] = 4,
-        distance: Annotated[tree.Distance, Field(description="Between two clients' B matrices.")] = "cosine",
+        distance: Annotated[
+            tree.Distance, Field(description="Between two clients' B. The paper's is `frobenius`; `centred` is ours.")
+        ] = "centred",
         lam: Annotated[float, Field(gt=0, le=1, description="The cluster expert's share at the start.")] = 0.8,
         lam_lr: Annotated[NonNegativeFloat, Field(description="The learning rate of that share's logit.")] = 0.05,
         gate: Annotated[

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-Distance = Literal["frobenius", "cosine"]
+Distance = Literal["centred", "cosine", "frobenius"]
 Matrix = NDArray[np.float64]
 Partition = list[int]
 
@@ -35,11 +35,14 @@ def distances(rows: Matrix, kind: Distance) -> Matrix:
 
     if kind == "frobenius":
         return np.asarray(squareform(pdist(rows)))
-    apart = 1 - cosines(rows)
+    # What all clients learn alike says nothing of their groups, and can be most of B.
+    apart = 1 - cosines(rows - rows.mean(axis=0) if kind == "centred" else rows)
     return np.where(apart < 1e-12, 0, apart)
 
 
 def distances_to_last(rows: Matrix, kind: Distance) -> Matrix:
+    if kind == "centred":
+        return distances_to_last(rows - rows.mean(axis=0), "cosine")
     return np.array([distances(rows[[row, -1]], kind)[0, 1] for row in range(len(rows))])
 
 

@@ -37,7 +37,7 @@ def test_the_worked_example():
 
 
 @settings(max_examples=20)
-@given(st.integers(0, 999), st.integers(1, 10), st.integers(1, 5), st.sampled_from(["frobenius", "cosine"]))
+@given(st.integers(0, 999), st.integers(1, 10), st.integers(1, 5), st.sampled_from(["frobenius", "cosine", "centred"]))
 def test_cuts_only_refine_and_by_at_most_the_window(seed, clients, window, distance):
     before = [0] * clients
     for cut in plan(random_features(seed, clients), window=window, distance=distance):
@@ -47,7 +47,7 @@ def test_cuts_only_refine_and_by_at_most_the_window(seed, clients, window, dista
         before = cut.groups
 
 
-@pytest.mark.parametrize("distance", ["frobenius", "cosine"])
+@pytest.mark.parametrize("distance", ["frobenius", "cosine", "centred"])
 def test_nothing_splits_at_tau_one_or_window_one_or_equal_b(distance):
     assert counts(plan(FIXTURE, tau=1, distance=distance)) == counts(plan(FIXTURE, window=1)) == [1, 1, 1]
     for value in (0.0, 0.3):
@@ -75,3 +75,10 @@ def test_likeness_by_hand():
     rows = np.array([[1.0, 0], [2, 0], [0, 1], [1, 1]])
     assert tree.likeness([rows], [0, 0, 1, 1]) == pytest.approx((0.5**0.5 / 2) / ((1 + 0.5**0.5) / 2))
     assert tree.likeness([rows[:2]], [0, 1]) is None
+
+
+def test_the_centred_distance_ignores_what_all_clients_share():
+    rows = np.array([[1.0, 0], [-1, 0], [0, 3], [0, -3]])
+    wanted = [[0, 2, 1, 1], [2, 0, 1, 1], [1, 1, 0, 2], [1, 1, 2, 0]]
+    np.testing.assert_allclose(tree.distances(rows + 50, "centred"), wanted, atol=1e-12)
+    np.testing.assert_allclose(tree.distances_to_last(rows + 50, "centred"), wanted[-1], atol=1e-12)
