@@ -29,7 +29,7 @@ def with_options(
             raise SettingError("server", f"{name} {cause}. Remove it, or choose another strategy.")
         settings.server = settings.server.resolved(document.inherited)
         strategy = Optimised(strategy, settings.server)
-    if settings.selection.name is not None or settings.selection.model_extra:
+    if settings.selection:
         plugin = plugins.resolve("selection", settings.selection, KINDS["selection"].default, document)
         if plugin.code.name != KINDS["selection"].default and type(inner).select is not Strategy.select:
             raise SettingError("selection", f"{name} chooses its own clients. Remove it, or choose another strategy.")
@@ -47,7 +47,7 @@ def with_options(
 
 def build_fleet(strategy: Strategy, client: Client, settings: Settings, clients: Roster) -> Fleet | None:
     """None where the rounds need no clock. Pooled rows are at the server, which has no device."""
-    is_wanted = settings.devices or strategy.buffer or settings.selection.name is not None
+    is_wanted = settings.devices or strategy.buffer or settings.selection
     if not is_wanted or strategy.pools_rows:
         return None
     devices = settings.devices or DeviceSettings()
