@@ -30,14 +30,15 @@ def write_subsample(folder: Path) -> None:
 
 
 def markdown(table: pandas.DataFrame) -> str:
-    """A line for each arm, with accuracy ± half of the 95% interval in points, and the chosen grid point."""
+    """A line for each arm: under each skew its accuracy and its difference from FedAvg, then the points chosen."""
     lines = []
-    for arm, rows in table.groupby("arm", sort=False):
-        cells = [
-            f"{100 * row['mean']:.1f} ± {100 * (row['mean_high'] - row['mean']):.1f} | {100 * row['worst_client']:.0f}"
-            for _, row in rows.iterrows()
-        ]
-        lines.append(f"| `{arm}` | {' | '.join(cells)} | {'; '.join(rows['chosen'])} |")
+    for arm, rows in table[table["seeds"] > 0].groupby("arm", sort=False):
+        cells = []
+        for row in rows.itertuples():
+            gain = f"{100 * row.difference:+.1f} ± {100 * (row.difference_high - row.difference):.1f}"
+            cells += [f"{100 * row.mean:.1f}", "" if pandas.isna(row.difference) else gain]
+        option, values = zip(*(chosen.split("=") for chosen in rows["chosen"]), strict=True)
+        lines.append(f"| {arm} | {' | '.join(cells)} | `{option[0].rpartition('.')[2]}` {', '.join(values)} |")
     return "\n".join(lines)
 
 
