@@ -53,7 +53,8 @@ def test_flower_accepts_the_app(tmp_path):
 
 
 @needs_data("mnist")
-@pytest.mark.parametrize(("partition", "paper"), [("iid", 87), pytest.param("shards", 664, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("partition", "paper"), [("iid", 87), ("shards", 664)])
 def test_mcmahans_rounds_to_97_percent(partition, paper):
     rounds_to_target = runpy.run_path(str(ROOT / "benchmarks/mcmahan.py"))["rounds_to_target"]
     assert rounds_to_target(partition, {}) <= 1.5 * paper
@@ -64,7 +65,8 @@ def data_example(name, *overrides):
 
 
 @needs_data("adult")
-@pytest.mark.parametrize("overrides", [["model=linear"], pytest.param([], marks=pytest.mark.slow)], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("overrides", [["model=linear"], []], ids=str)
 def test_adult_is_within_a_point_of_pooled_logistic_regression(overrides):
     folder = Path(os.environ["FEDSIM_DATA"], "adult")
     train, test = (pd.read_csv(folder / f"{split}.csv.gz", skipinitialspace=True) for split in ("train", "test"))

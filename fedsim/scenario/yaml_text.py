@@ -45,7 +45,9 @@ class _Composer(yaml.SafeLoader):
 class _Dumper(yaml.SafeDumper):
     def represent_str(self, data: str) -> Any:
         looks_typed = any(pattern.match(data) for pattern, _ in _SCALARS.values())
-        return self.represent_scalar(_STANDARD + "str", data, style="'" if looks_typed else None)
+        # Unless it is escaped, U+0085 is written as a line end and read back as a space.
+        style = '"' if "\x85" in data else "'" if looks_typed else None
+        return self.represent_scalar(_STANDARD + "str", data, style=style)
 
     def ignore_aliases(self, data: Any) -> bool:
         return True

@@ -56,7 +56,7 @@ def test_refusals(text, message):
         parse(text, "f")
 
 
-TRICKY = st.sampled_from(["1e-3", "no", "010", "", "null", "a: b", "<<", ".inf", "C:\\x.py:Y"])
+TRICKY = st.sampled_from(["1e-3", "no", "010", "", "null", "a: b", "<<", ".inf", "C:\\x.py:Y", "a\x85b", "a\u2028b"])
 SCALARS = st.none() | st.booleans() | st.integers(-(10**20), 10**20) | st.floats(allow_nan=False) | st.text() | TRICKY
 
 

@@ -61,6 +61,9 @@ def play(strategy, round, uploads):
     strategy.aggregate(fedsim.Updates(exchange, tally_replies(replies, exchange)))
 
 
+PAPERS = tree(distance="frobenius")
+
+
 def planted(number, start, a_seed=0):
     """Nothing in the first block's B, halves in the second, and pairs in the third."""
     upload = scrambled(start, 100 * a_seed + number)
@@ -73,10 +76,10 @@ def planted(number, start, a_seed=0):
 
 
 def test_the_plan_reads_only_b_and_the_experts_add_up_to_everyone():
-    federation, round, uploads = with_uploads(tree(), planted)
+    federation, round, uploads = with_uploads(PAPERS, planted)
     strategy = federation.strategy
     assert strategy.partitions == [[0] * 8, [0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 1, 1, 2, 2, 3, 3]]
-    assert with_uploads(tree(), lambda number, start: planted(number, start, 1))[0].strategy.scores == strategy.scores
+    assert with_uploads(PAPERS, lambda number, start: planted(number, start, 1))[0].strategy.scores == strategy.scores
     sent = {client: strategy.instruct(round, client) for client in round.clients}
     for name, cluster in sent["s2"]["weights"].items():
         inside = [8, 4, 2][int(name.split(".")[3])]
@@ -89,7 +92,7 @@ def test_the_plan_reads_only_b_and_the_experts_add_up_to_everyone():
 
 
 def test_an_absent_client_counts_with_its_last_upload():
-    federation, _, uploads = with_uploads(tree(), planted)
+    federation, _, uploads = with_uploads(PAPERS, planted)
     second, newer = federation.round(2, {}), scrambled(uploads["s0"], 7)
     play(federation.strategy, second, {"s0": newer})
     name = "bert.encoder.layer.2.attention.self.query.lora_A"
