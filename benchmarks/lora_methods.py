@@ -83,7 +83,7 @@ def planted(folder: Path) -> None:
             gated = run(folder, name, glosses(folder, seed, groups), seed, strategy=tree | {"gate": 0.65}, rounds=3)
             row(name, seed, f"{gated.metrics['likeness']:.2f}", profile(gated))
     row("seed", *get_args(tree_of.Distance))
-    for seed in range(7):
+    for seed in range(6):
         gated = run(folder, "planted", glosses(folder, seed, 2), seed, strategy=tree | {"gate": 0.65}, rounds=3)
         row(seed, *(f"{recovery(gated, distance):.2f}" for distance in get_args(tree_of.Distance)))
 

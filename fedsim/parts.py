@@ -13,6 +13,7 @@ Parts = dict[str, Any]
 
 WEIGHTS = "weights"
 """The one part that is a change to a model."""
+_JSON = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
 
 
 def tensors_of(part: object) -> Weights | None:
@@ -35,7 +36,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], tensors: Weights) -> Weigh
 
 def json_text(name: str, part: object) -> str:
     try:
-        return json.dumps(part, allow_nan=False, separators=(",", ":"))
+        return _JSON.encode(part)
     except (TypeError, ValueError) as error:
         raise TypeError(f"part {name!r} is not a tensor, a dict of tensors or finite JSON: {error}") from None
 

@@ -2,8 +2,9 @@
 
 import os
 import random
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from hashlib import sha256
 from typing import Any
 
@@ -47,27 +48,51 @@ class Secret:
 Source = np.random.Generator | Secret
 
 
+_borrowing = threading.local()
+
+
 @contextmanager
-def keyed_globals(seed: int, purpose: str, client: str = "", round: int = 0) -> Iterator[None]:
-    """Seed the global generators of torch, numpy and Python for foreign code, and put them back afterwards."""
+def _putting_back(is_borrowed: bool) -> Iterator[None]:
     import torch  # here, so that `stream` loads without it
 
-    torch_state, numpy_state, python_state = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    number = int(stream(seed, purpose, client, round).integers(2**63))
-    torch.default_generator.manual_seed(number)
+    torch_state, python_state = torch.get_rng_state(), random.getstate()
+    numpy_state: Any = np.random.get_state()
     cuda_state = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-    if cuda_state is not None:
-        torch.cuda.manual_seed(number)
-    np.random.seed([number % 2**32, number >> 32])
-    random.seed(number)
+    before, _borrowing.is_on = getattr(_borrowing, "is_on", False), is_borrowed
     try:
         yield
     finally:
+        _borrowing.is_on = before
         torch.set_rng_state(torch_state)
         if cuda_state is not None:
             torch.cuda.set_rng_state(cuda_state)
-        np.random.set_state(numpy_state)
+        np.random.set_state((numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]))  # a list is thrice as quick
         random.setstate(python_state)
+
+
+def borrowed_globals() -> AbstractContextManager[None]:
+    """For our own code, which draws only inside `keyed_globals`. The generators are put back once, at the end."""
+    return _putting_back(is_borrowed=True)
+
+
+@contextmanager
+def keyed_globals(seed: int, purpose: str, client: str = "", round: int = 0) -> Iterator[None]:
+    """Seed the global generators of torch, numpy and Python for foreign code, and put them back afterwards."""
+    import torch
+
+    is_borrowed = getattr(_borrowing, "is_on", False)
+    with nullcontext() if is_borrowed else _putting_back(is_borrowed=False):
+        number = int(stream(seed, purpose, client, round).integers(2**63))
+        torch.default_generator.manual_seed(number)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed(number)
+        np.random.seed([number % 2**32, number >> 32])
+        random.seed(number)
+        _borrowing.is_on = False  # the foreign code does need its generators back from any block inside this one
+        try:
+            yield
+        finally:
+            _borrowing.is_on = is_borrowed
 
 
 def globals_position() -> object:

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import stats
 
-from fedsim.randomness import globals_position, keyed_globals, stream
+from fedsim.randomness import borrowed_globals, globals_position, keyed_globals, stream
 
 DRAWS = [lambda: torch.rand(1).item(), np.random.rand, np.random.randn, random.random]
 
@@ -32,3 +32,18 @@ def test_global_generators_are_keyed_inside_and_untouched_outside(draw):
             assert globals_position() != inside
     assert values[0] == values[1] != values[2]
     assert globals_position() == before
+
+
+def test_borrowing_changes_no_draw_and_gives_the_generators_back():
+    def draws():
+        with keyed_globals(1, "outer"):
+            first = np.random.randn()
+            with keyed_globals(1, "inner"):
+                inner = np.random.randn(), torch.rand(()).item()
+            return first, inner, np.random.randn(), torch.rand(()).item()
+
+    np.random.randn()  # leaves half a pair cached
+    plain, position = draws(), globals_position()
+    with borrowed_globals():
+        assert draws() == draws() == plain
+    assert globals_position() == position

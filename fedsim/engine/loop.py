@@ -18,6 +18,7 @@ from fedsim.engine.synchronous import Synchronous
 from fedsim.exchange.messages import Exchange
 from fedsim.exchange.tally import Tally
 from fedsim.parts import Weights
+from fedsim.randomness import borrowed_globals
 from fedsim.runtimes.sites import Dispatch
 from fedsim.store.server_state import ServerState
 
@@ -46,7 +47,8 @@ class RoundLoop:
             is_due = every > 0 and round.number % every == 0
             round.is_evaluated = is_due or round.number == settings.rounds
             timed = self._pacing.timed(dispatch)
-            weights, record = self._train(self._pacing.plan(round, timed), timed)
+            with borrowed_globals():
+                weights, record = self._train(self._pacing.plan(round, timed), timed)
             figures = journal.state.figures | round.figures
             strategy, best = self._recorder.snapshot(), journal.state.best
             state = ServerState(round.number, weights, strategy, figures, round.stopped, best, self._pacing.state())

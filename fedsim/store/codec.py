@@ -12,11 +12,13 @@ import safetensors.torch
 import torch
 from flwr.app import Array, ArrayRecord
 from torch import Tensor
+from torch.nn import Parameter
 
 from fedsim.parts import own
 
 _OUTLINE = "outline"
 _PART_BYTES = 1024**2
+_SCALARS = frozenset({type(None), bool, int, float, str})
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, ArrayRecord)}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
@@ -76,9 +78,13 @@ class Snapshot:
 def _outline(value: Any, tensors: list[Tensor]) -> Any:
     """JSON scalars stand for themselves; anything else is [kind, ...]."""
     kind = type(value)
-    if value is None or kind in (bool, int, float, str):
+    if kind in _SCALARS:
         return value
-    if isinstance(value, Tensor) and not value.is_sparse and not isinstance(value, torch.nn.Parameter):
+    if kind in _COLLECTIONS.values():
+        return [kind.__name__, [_outline(item, tensors) for item in value]]
+    if kind in _MAPPINGS.values():
+        return [kind.__name__, [[_outline(key, tensors), _outline(item, tensors)] for key, item in value.items()]]
+    if (kind is Tensor or (isinstance(value, Tensor) and not isinstance(value, Parameter))) and not value.is_sparse:
         tensors.append(own(value))
         return ["tensor", len(tensors) - 1]
     if kind is Snapshot:  # it never changes, so its tensors need no copy
@@ -91,12 +97,8 @@ def _outline(value: Any, tensors: list[Tensor]) -> Any:
         return ["ndarray" if kind is np.ndarray else "scalar", _outline(torch.from_numpy(np.array(value)), tensors)]
     if kind is Array:
         return ["Array", _outline(value.numpy(), tensors)]
-    if kind in _COLLECTIONS.values():
-        return [kind.__name__, [_outline(item, tensors) for item in value]]
     if kind is deque:
         return ["deque", _outline(list(value), tensors), value.maxlen]
-    if kind in _MAPPINGS.values():
-        return [kind.__name__, [[_outline(key, tensors), _outline(item, tensors)] for key, item in value.items()]]
     if kind is defaultdict and value.default_factory in _FACTORIES.values():
         return ["defaultdict", _outline(dict(value), tensors), value.default_factory.__name__]
     raise TypeError(f"a {kind.__name__} cannot be stored; use tensors, arrays, numbers and text, in lists and dicts")
