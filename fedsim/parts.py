@@ -58,7 +58,7 @@ def copy_parts(parts: Parts) -> Parts:
 
 def own(tensor: Tensor) -> Tensor:
     """A contiguous copy outside any graph."""
-    return tensor.detach().clone(memory_format=torch.contiguous_format)
+    return (tensor.detach() if tensor.requires_grad else tensor).clone(memory_format=torch.contiguous_format)
 
 
 def change_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -36,7 +36,9 @@ class Variables:
         """One level's tensors by name, where a lone tensor has the empty name."""
         shapes = self._shapes[place]
         pieces = flat.split([shape.numel() for shape in shapes.values()]) if len(shapes) > 1 else [flat]
-        return {name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}
+        pairs = zip(shapes.items(), pieces, strict=True)
+        # Even a view that changes nothing is a step for both backward passes.
+        return {name: piece if len(shape) == 1 else piece.view(shape) for (name, shape), piece in pairs}
 
     def flatten(self, place: int, value: Any) -> Tensor:
         """The inverse of `tensors`. A module's value may also be a list, in the order of its parameters."""

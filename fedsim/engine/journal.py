@@ -84,6 +84,7 @@ class Journal:
 
     def salvage(self) -> None:
         """After a failure, save the last whole round. Where writing is what failed, go back to the checkpoint."""
+        self._is_whole &= self.states.is_intact
         try:
             if self._is_whole:
                 self.save()

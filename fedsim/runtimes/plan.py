@@ -20,6 +20,7 @@ from fedsim.scenario.schema import RuntimeSettings
 # Constants, not read from the machine: the chunk decides the order of sums, and so the model's hash.
 _CHUNK_BYTES = 16 * 1024**2
 _LARGEST_CHUNK = 128
+_PACKAGED_CHUNK = 8  # its clients take turns, so a larger chunk would only hold more replies
 _BYTES_PER_THREAD = 1024**2
 
 
@@ -51,7 +52,7 @@ def make_plan(settings: RuntimeSettings, client: Client, partition: Partition, c
 
     batch_rows = client.train.batch_rows(int(partition.train.sizes.max()))
     client_bytes = max(part_bytes("", client.model.initial_weights()) + batch_rows * survey.bytes_per_row, 1)
-    fitting = min(max(_CHUNK_BYTES // client_bytes, 1), _LARGEST_CHUNK)
+    fitting = min(max(_CHUNK_BYTES // client_bytes, 1), _PACKAGED_CHUNK if client.model.packaged else _LARGEST_CHUNK)
     chunk = math.ceil(cohort / math.ceil(cohort / fitting)) if settings.chunk == "auto" else settings.chunk
 
     side_by_side = math.ceil(cohort / chunk) if is_batched and not survey.draws else 1

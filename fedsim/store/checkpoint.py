@@ -40,7 +40,7 @@ class Checkpoint:
     def write(self, name: str, snapshot: Snapshot) -> None:
         parts = (memoryview(part) for part in snapshot.pack_in_parts())
         pieces = (part[start : start + _PIECE] for part in parts for start in range(0, len(part), _PIECE))
-        self._database.execute("DELETE FROM snapshots WHERE name = ?", (name,))
+        self.delete(name)
         self._database.executemany(
             "INSERT INTO snapshots VALUES (?, ?, ?, ?)",
             ((name, number, zlib.crc32(piece), piece) for number, piece in enumerate(pieces)),
@@ -51,6 +51,13 @@ class Checkpoint:
         if not pieces or any(not isinstance(piece, bytes) or zlib.crc32(piece) != crc32 for crc32, piece in pieces):
             raise self._damaged(f"{name!r} is missing, or its checksum is wrong")
         return Snapshot.unpack(b"".join(piece for _, piece in pieces))
+
+    def delete(self, name: str) -> None:
+        self._database.execute("DELETE FROM snapshots WHERE name = ?", (name,))
+
+    def rename(self, old: str, new: str) -> None:
+        self.delete(new)
+        self._database.execute("UPDATE snapshots SET name = ? WHERE name = ?", (new, old))
 
     def names(self, prefix: str) -> list[str]:
         found = self._query("SELECT piece, name FROM snapshots WHERE piece = 0 AND name GLOB ?", f"{prefix}*")
