@@ -82,9 +82,10 @@ def stock_seconds(rounds: int) -> float:
                 "flower-supernode", *local, str(free_port()), "--superlink", f"127.0.0.1:{port}", "--node-config", rows
             )
         submit = ["flwr", "run", "app", "own", "-c", f"folder='{Path.cwd()}' rounds={rounds}"]
-        deadline, times = time.time() + 900, Path("times")
+        deadline, times = time.time() + 60, Path("times")
         while subprocess.run(submit, env=environment, stdout=log, stderr=log, check=False).returncode:
             assert time.time() < deadline, log_of("stock")
+        deadline += 600
         while not times.exists() or times.read_text().count("\n") <= rounds:
             assert time.time() < deadline, log_of("stock")
             time.sleep(0.5)
@@ -95,7 +96,7 @@ def rounds() -> None:
     write_digits(1797)
     make_kits(SCENARIO | {"rounds": 30})
     ours = float(np.median(np.diff([end for end, _ in deploy(SITES)])))
-    theirs = stock_seconds(4)
+    theirs = stock_seconds(3)
     print(
         f"A round with evaluation: fedsim {ours:.2f} s, stock Flower {theirs:.1f} s, {theirs / ours:.0f} times as long."
     )
