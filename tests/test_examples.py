@@ -96,6 +96,7 @@ def test_the_diabetes_regression_stops_early():
 
 
 @needs_data("shakespeare")
+@pytest.mark.slow
 def test_a_client_for_each_role():
     finished = data_example("shakespeare", "rounds=10")
     assert len(clients_csv(finished)) == 292  # 299 spellings, of which 7 differ from another only in case or spaces

@@ -51,6 +51,7 @@ def returning(**values):
     return Returning
 
 
+@pytest.mark.slow
 def test_runs_repeat_in_fresh_processes_with_any_workers():
     write(
         "logged.py",

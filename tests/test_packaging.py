@@ -43,5 +43,6 @@ def test_a_wheel_built_from_the_sdist_runs_in_an_empty_folder():
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
+@pytest.mark.slow
 def test_a_git_url_runs_in_an_empty_folder():
     assert run_installed(f"git+{ROOT.as_uri()}").startswith("Finished 2 rounds")

@@ -37,6 +37,7 @@ def without_times(folder):
     return [row | {"seconds": None} for row in read_csv(f"{folder}/compare.csv")]
 
 
+@pytest.mark.slow
 def test_the_shipped_comparison_in_two_processes_equals_single_runs():
     scenario = ROOT / "scenarios/compare.yaml"
     done = command("compare", scenario, "rounds=2", "compare.workers=2", "--out", "out")
@@ -90,6 +91,7 @@ def test_a_killed_comparison_resumes_to_the_same_table(stop):
     assert without_times("out") == without_times("unbroken")
 
 
+@pytest.mark.slow
 def test_a_cell_that_fails_or_dies_does_not_lose_the_others():
     write("faulty.py", FAULTY)
     arms = "{dies: {strategy: 'faulty.py:Dies'}, diverges: {train.lr: 1e38}, a: {}, b: {}}"

@@ -224,12 +224,10 @@ def stop_after(rounds, number, arguments):
 
 
 @posix_only
-@pytest.mark.parametrize(
-    ("strategy", "last"),
-    [("scaffold", 200), *(pytest.param(name, 400, marks=pytest.mark.slow) for name in ("fedavg", "scaffold"))],
-)
-def test_signals_and_kills_leave_a_run_that_resumes(strategy, last):
-    overrides = [f"strategy={strategy}", f"rounds={last}", "runtime={workers: 2, chunk: 4}"]
+@pytest.mark.parametrize("strategy", ["fedavg", "scaffold"])
+@pytest.mark.slow
+def test_signals_and_kills_leave_a_run_that_resumes(strategy):
+    overrides = [f"strategy={strategy}", "rounds=400", "runtime={workers: 2, chunk: 4}"]
     stops = [(0, signal.SIGKILL, -9), (20, signal.SIGINT, 130), (70, signal.SIGKILL, -9), (120, signal.SIGTERM, 143)]
     for rounds, number, expected in stops:
         code, stderr = stop_after(rounds, number, ["noniid", *overrides])
@@ -237,7 +235,7 @@ def test_signals_and_kills_leave_a_run_that_resumes(strategy, last):
         assert "Traceback" not in stderr
         stopped = fedsim.load("out")
         assert stopped.status == "interrupted"
-        assert len(stopped.history) == stopped.rounds < last
+        assert len(stopped.history) == stopped.rounds < 400
         assert stopped.model is not None
     resumed, unbroken = (fedsim.run("noniid", out, resume=True, overrides=overrides) for out in ("out", "unbroken"))
     assert resumed.model_sha256 == unbroken.model_sha256
@@ -245,7 +243,8 @@ def test_signals_and_kills_leave_a_run_that_resumes(strategy, last):
 
 
 @posix_only
-@pytest.mark.parametrize("budget", [pytest.param(0, marks=pytest.mark.slow), 1000])
+@pytest.mark.parametrize("budget", [0, 1000])
+@pytest.mark.slow
 def test_a_full_disk_fails_the_run_and_keeps_the_checkpoint(budget):
     import resource
 
