@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedsim.cli.options import CallbackOption, NoReportOption, OverridesArgument, ScenarioArgument
+from fedsim.cli.options import CallbackOption, NoReportOption, OverridesArgument, ReadingArgument, ScenarioArgument
 from fedsim.errors import InputError, RunError
 from fedsim.files import from_here
 
@@ -105,12 +105,7 @@ def server(
 def site(
     kit: Annotated[Path, typer.Argument(help="This site's kit.")],
     data: Annotated[str, typer.Option(metavar="FILE", help="This site's rows, in any form that data.source takes.")],
-    overrides: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[KEY=VALUE]...", help="How to read it, such as data.dates=day-first.", show_default=False
-        ),
-    ] = None,
+    overrides: ReadingArgument = None,
     test: Annotated[str | None, typer.Option(metavar="FILE", help="Test rows, in place of a share of --data.")] = None,
     check: Annotated[
         bool, typer.Option("--check", help="Test the set-up, and list what would leave the site.")

@@ -12,7 +12,7 @@ import typer
 
 import fedsim
 from fedsim.cli import deploy
-from fedsim.cli.options import CallbackOption, NoReportOption, OverridesArgument, ScenarioArgument
+from fedsim.cli.options import CallbackOption, NoReportOption, OverridesArgument, ReadingArgument, ScenarioArgument
 from fedsim.errors import InputError, RunError, describe
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -114,12 +114,7 @@ def check(scenario: ScenarioArgument, overrides: OverridesArgument = None) -> No
 def predict(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
     data: Annotated[str, typer.Argument(help="New rows, in any form that data.source takes.")],
-    overrides: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[KEY=VALUE]...", help="How to read it, such as data.dates=day-first.", show_default=False
-        ),
-    ] = None,
+    overrides: ReadingArgument = None,
     client: Annotated[str | None, typer.Option(metavar="NAME", help="Use this client's own model.")] = None,
     explain: Annotated[bool, typer.Option("--explain", help="Add each row's top features.")] = False,
     top: Annotated[int, typer.Option(metavar="N", min=1, help="How many features --explain gives.")] = 5,

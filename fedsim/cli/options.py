@@ -9,6 +9,10 @@ OverridesArgument = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as train.lr=0.05.", show_default=False),
 ]
+ReadingArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="How to read it, such as data.dates=day-first.", show_default=False),
+]
 CallbackOption = Annotated[
     list[str] | None,
     typer.Option("--callback", metavar="NAME", help="Also log to tensorboard, mlflow or FILE.py:Name."),

@@ -25,6 +25,8 @@ from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import DataSettings, PartitionChoice, Settings
 
 DEFAULT_TEST_SHARE = 0.2
+READING_KEYS = ("data.columns", "data.sheet", "data.encoding", "data.decimal", "data.dates")
+"""The settings that say how one file is written, and so may differ from file to file."""
 _USUAL_LABELS = ("label", ARRAY_LABEL)
 
 

@@ -43,6 +43,9 @@ class Partition:
     def test_rows(self, client: str) -> int:
         return int(self.test.sizes[self.clients.numbers[client]])
 
+    def row_counts(self, client: str) -> tuple[int, int, int]:
+        return self.train_rows(client), self.validation_rows(client), self.test_rows(client)
+
     def data_of(self, client: str, round: int) -> ClientData:
         return ClientData(client, round, self)
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from fedsim.data.agreeing import SitePool, Summaries, Unsettled
-from fedsim.data.loading import Load, OneSite, load_partition
+from fedsim.data.loading import READING_KEYS, Load, OneSite, load_partition
 from fedsim.data.sheet import Sheet
 from fedsim.data.sources import Sources, sharing_sources
 from fedsim.deployment import ceiling, kit
@@ -22,10 +22,7 @@ from fedsim.scenario.document import Overrides
 
 logger = logging.getLogger("fedsim")
 
-OWN_KEYS = (
-    *("data.columns", "data.sheet", "data.encoding", "data.decimal", "data.dates"),
-    *("runtime.threads", "runtime.device"),
-)
+OWN_KEYS = (*READING_KEYS, "runtime.threads", "runtime.device")
 """The settings that a site may choose for itself."""
 
 
@@ -106,7 +103,7 @@ def facts_of(federation: Federation, site: str) -> Facts:
     partition = federation.partition
     return Facts(
         preparation=partition.dataset.preparation,
-        rows=(partition.train_rows(site), partition.validation_rows(site), partition.test_rows(site)),
+        rows=partition.row_counts(site),
         is_integer=not partition.dataset.train.x.is_floating_point(),
         resolved=federation.settings.data.model_dump(include={"label", "task", "normalize", "messages"}),
     )

@@ -12,6 +12,7 @@ from fedsim.deployment.kit import FILES
 from fedsim.deployment.own_rows import columns_read
 from fedsim.engine.federation import build_federation, resolve_code
 from fedsim.errors import InputError, SettingError, is_users_file
+from fedsim.runtimes import DEPLOYMENT
 from fedsim.scenario import schema, yaml_text
 from fedsim.scenario.document import Document
 from fedsim.scenario.schema import Settings
@@ -32,7 +33,7 @@ class Packed:
 
 
 def pack_for_kits(document: Document, sites: list[str]) -> Packed:
-    document.override("runtime.name", "deployment")
+    document.override("runtime.name", DEPLOYMENT)
     with document.locating():
         settings = schema.validate(document.values)
         packed = pack(document, settings, len(sites))
@@ -70,7 +71,7 @@ def pack(document: Document, settings: Settings, sites: int, is_local: bool = Fa
     values["data"], column = _data_block(document, settings)
     values["partition"] = {"name": "site", "column": column}
     runtime = {key: value for key, value in values.get("runtime", {}).items() if key not in _EACH_MACHINES}
-    values["runtime"] = runtime | {"name": "deployment"}
+    values["runtime"] = runtime | {"name": DEPLOYMENT}
 
     paths = {Path(path) for path in code if is_users_file(path)}
     for key, block in blocks.items():

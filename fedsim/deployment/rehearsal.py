@@ -133,8 +133,7 @@ def rehearsing() -> Iterator[Coordinator]:
 
 
 def _shape_and_rows(partition: Partition) -> tuple[list[int], dict[str, tuple[int, int, int]]]:
-    counts = (partition.train_rows, partition.validation_rows, partition.test_rows)
-    rows: dict[str, Any] = {client: tuple(count(client) for count in counts) for client in partition.clients}
+    rows = {client: partition.row_counts(client) for client in partition.clients}
     return partition.dataset.preparation.shape, rows
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedsim.base.client import Client
 from fedsim.base.explaining import NewRows
-from fedsim.data.loading import reading_for
+from fedsim.data.loading import READING_KEYS, reading_for
 from fedsim.data.preparation import Preparation
 from fedsim.data.readers.images import FILE
 from fedsim.data.sources import find_origin
@@ -28,7 +28,6 @@ from fedsim.store.folder import SCENARIO
 from fedsim.store.result import Run
 
 logger = logging.getLogger("fedsim")
-_READING_KEYS = ("data.columns", "data.sheet", "data.encoding", "data.decimal", "data.dates")
 
 
 def predict(
@@ -50,9 +49,9 @@ def predict(
             f"{run.path}: its task is {preparation.task}, and only a class or a number can be explained. "
             "Leave out --explain."
         )
-    if fixed := sorted(document.overridden - set(_READING_KEYS)):
+    if fixed := sorted(document.overridden - set(READING_KEYS)):
         raise InputError(
-            f"override {fixed[0]}: the run has fixed it. Only these can change: {', '.join(_READING_KEYS)}."
+            f"override {fixed[0]}: the run has fixed it. Only these can change: {', '.join(READING_KEYS)}."
         )
     with document.locating():
         settings = schema.validate(document.values)
