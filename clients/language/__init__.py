@@ -1,0 +1,1 @@
+"""Papers on language models, each a federation of one."""
