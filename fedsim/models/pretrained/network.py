@@ -4,6 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -147,19 +148,38 @@ class Pretrained(Packaged):
         ids = torch.tensor(
             [[PADDING] * (width - len(prompt)) + prompt for prompt in prompts], device=self._design.device
         )
-        own = network.generation_config.eos_token_id
-        ends = sorted({encoder.processor.eos_token_id, *(own if isinstance(own, list) else [own])} - {None})
         config = GenerationConfig(
             max_new_tokens=room,
             do_sample=False,
             repetition_penalty=1.0,
             pad_token_id=encoder.padding,
-            eos_token_id=ends,
+            eos_token_id=self.ends(),
         )
         with calling(Call(self._on_device(weights), self._scale)):
             is_real = ids != PADDING
             answers = network.generate(ids.where(is_real, encoder.padding), config, attention_mask=is_real.long())
         return [encoder.decode(answer[width:].tolist()) for answer in answers]
+
+    @property
+    def is_causal(self) -> bool:
+        return self._design.kind == CAUSAL
+
+    def ends(self) -> list[int]:
+        """The tokens at which a response stops."""
+        own = self.frozen_network().generation_config.eos_token_id
+        return sorted({self.encoder.processor.eos_token_id, *(own if isinstance(own, list) else [own])} - {None})
+
+    def frozen_network(self) -> Any:
+        """transformers' own model, which the whole process shares. It runs only inside `adapted`."""
+        return self._backbone().network
+
+    def adapted(self, weights: Mapping[str, Tensor], is_real: Tensor, dropout: bool) -> AbstractContextManager[None]:
+        """For one pass of `frozen_network` over a batch whose padding is where `is_real` is false."""
+        self._backbone().in_mode(dropout)
+        options: dict[str, Any] = {"checkpointing": self._checkpointing and torch.is_grad_enabled()}
+        if (~is_real).float().mean() >= _WORTH_SKIPPING:
+            options |= {"real": is_real.flatten().nonzero()[:, 0], "shape": tuple(is_real.shape)}
+        return calling(Call(self._on_device(weights), self._scale, self._dropout * dropout, **options))
 
     def save(self, weights: Weights, folder: Path) -> None:
         backbone, tensors = self._backbone(), dict(self.named_parameters()) | weights

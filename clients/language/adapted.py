@@ -1,0 +1,71 @@
+"""A scenario's `pretrained` model as a causal one: its adapter, its tokenizer and its rows."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fedsim.clients.language.causal import Causal
+from fedsim.data.tokens import PADDING, RESPONSE, Dialogue
+from fedsim.errors import SettingError
+from fedsim.models.model import Model
+from fedsim.models.pretrained.encoders import TextEncoder
+from fedsim.models.pretrained.network import Pretrained
+
+
+class Examples(NamedTuple):
+    prompts: list[list[int]]
+    responses: list[list[int]]
+
+
+class Adapted:
+    """Make one in a client's `setup`. The backbone loads at its first use."""
+
+    def __init__(self, model: Model, rows_at_once: int = 32) -> None:
+        network = model.packaged
+        if not isinstance(network, Pretrained) or not network.is_causal:
+            raise SettingError(
+                "model",
+                "this client needs a causal language model. Write {name: pretrained, path: NAME}, and set data.task "
+                "to generation.",
+            )
+        assert isinstance(network.encoder, TextEncoder)
+        self.pretrained, self.encoder, self._rows_at_once = network, network.encoder, rows_at_once
+
+    def under(self, weights: Mapping[str, Tensor], dropout: bool = False) -> Causal:
+        """The model with these adapter weights, which a gradient reaches. With `{}` it is the base model."""
+        pretrained = self.pretrained
+        return Causal(
+            pretrained.frozen_network(),
+            lambda layout: pretrained.adapted(weights, layout.positions >= 0, dropout),
+            self._rows_at_once,
+        )
+
+    def asking(self, prompts: Sequence[str]) -> list[list[int]]:
+        """Each text as a user's turn, up to where the assistant begins."""
+        return self.dialogues([[{"role": "user", "content": prompt}] for prompt in prompts]).prompts
+
+    def exchanges(self, prompts: Sequence[str], responses: Sequence[str]) -> Examples:
+        """As the rows of `data` are tokenised: in the chat template, with an end token, cut to `max_tokens`."""
+        return self.dialogues(
+            [
+                [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
+                for prompt, response in zip(prompts, responses, strict=True)
+            ]
+        )
+
+    def dialogues(self, dialogues: Sequence[Dialogue]) -> Examples:
+        rows = self.encoder.encode_dialogues(dialogues) if dialogues else []
+        starts = [len(row.ids) - row.marks.count(RESPONSE) for row in rows]
+        return Examples(
+            [row.ids[:start] for row, start in zip(rows, starts, strict=True)],
+            [row.ids[start:] for row, start in zip(rows, starts, strict=True)],
+        )
+
+
+def examples_of(x: Tensor) -> Examples:
+    """The prompts and the last responses of prepared rows."""
+    return Examples(
+        [ids[(ids != PADDING) & (marks != RESPONSE)].tolist() for ids, marks in x],
+        [ids[marks == RESPONSE].tolist() for ids, marks in x],
+    )

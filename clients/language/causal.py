@@ -1,0 +1,197 @@
+"""Scoring, writing and looking inside with a causal language model, on lists of token ids."""
+
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+
+Ids = Sequence[int]
+
+
+class Layout(NamedTuple):
+    """What one pass through the network holds."""
+
+    rows: Tensor
+    """For each line of the batch, its place in the list that the caller gave."""
+    positions: Tensor
+    """(lines, tokens): each token's place in its own sequence, and -1 for padding."""
+
+
+class Step(NamedTuple):
+    """One token of each completion that is still being written."""
+
+    rows: Tensor
+    number: int
+    hidden: Tensor
+    """What entered the output layer."""
+    probabilities: Tensor
+    """The distribution that `tokens` were drawn from."""
+    tokens: Tensor
+
+
+class Completion(NamedTuple):
+    ids: list[int]
+    """With the end token, if one came."""
+    log_probs: list[float]
+    """Under the distribution that was drawn from, so after temperature and bans."""
+
+
+@dataclass(frozen=True)
+class Causal:
+    """Any causal model of transformers or peft. Scores over the vocabulary are computed only where they are read.
+
+    Sequences of like length go through together, and results come back in the caller's order. `around` is entered
+    for each pass. The network's mode, and so its dropout, is left as it is.
+    """
+
+    network: Any
+    around: Callable[[Layout], AbstractContextManager[Any]] = nullcontext
+    rows_at_once: int = 32
+
+    def log_probs(self, prompts: Sequence[Ids], completions: Sequence[Ids]) -> Tensor:
+        """(rows, longest completion): each token's log-probability, then zeros. It has a gradient."""
+        # The last token predicts nothing, so it need not go in.
+        inputs = [[*prompt, *completion[:-1]] for prompt, completion in zip(prompts, completions, strict=True)]
+        found: dict[int, Tensor] = {}
+        for rows in self._groups(inputs, prompts):
+            ids, positions = self._padded([inputs[row] for row in rows])
+            lengths = [len(completions[row]) for row in rows]
+            first = positions.new_tensor([len(prompts[row]) - 1 for row in rows])[:, None]
+            is_read = (positions >= first) & (positions < first + first.new_tensor(lengths)[:, None])
+            logits, _, _ = self._pass(ids, Layout(torch.tensor(rows), positions), positions >= 0, is_read)
+            targets = ids.new_tensor([token for row in rows for token in completions[row]])
+            found |= zip(rows, (-cross_entropy(logits, targets, reduction="none")).cpu().split(lengths), strict=True)
+        return pad_sequence([found[row] for row in range(len(inputs))], batch_first=True)
+
+    def next_logits(self, prompts: Sequence[Ids]) -> Tensor:
+        """(rows, vocabulary): the scores of the token after each prompt."""
+        found: dict[int, Tensor] = {}
+        for rows in self._groups(prompts, prompts):
+            ids, positions = self._padded([prompts[row] for row in rows])
+            is_last = positions == positions.amax(dim=1, keepdim=True)
+            logits, _, _ = self._pass(ids, Layout(torch.tensor(rows), positions), positions >= 0, is_last)
+            found |= zip(rows, logits.cpu(), strict=True)
+        return torch.stack([found[row] for row in range(len(prompts))])
+
+    def hidden(self, sequences: Sequence[Ids], layer: int = -1) -> list[Tensor]:
+        """(tokens, width) for each sequence. Layer 0 is the embedding, and -1 is what the output layer reads."""
+        found: dict[int, Tensor] = {}
+        for rows in self._groups(sequences, sequences):
+            ids, positions = self._padded([sequences[row] for row in rows])
+            layout, is_real = Layout(torch.tensor(rows), positions), positions >= 0
+            _, _, outputs = self._pass(ids, layout, is_real, torch.zeros_like(is_real), output_hidden_states=True)
+            states = _widened(outputs.hidden_states[layer]).cpu()
+            found |= {row: own[: len(sequences[row])] for row, own in zip(rows, states, strict=True)}
+        return [found[row] for row in range(len(sequences))]
+
+    @torch.no_grad()
+    def generate(
+        self,
+        prompts: Sequence[Ids],
+        max_tokens: int,
+        ends: Collection[int] = (),
+        *,
+        rng: np.random.Generator | None = None,
+        temperature: float = 1.0,
+        copies: int = 1,
+        banned: Collection[int] = (),
+        watch: Callable[[Step], None] | None = None,
+    ) -> list[Completion]:
+        """Greedily or, with `rng`, by sampling. Each row has its own draws, so its neighbours do not change it.
+
+        A prompt is read once for all its `copies`, which follow one another in the result and in `Step.rows`.
+        """
+        total = len(prompts) * copies
+        draws = None if rng is None else torch.from_numpy(rng.random((total, max_tokens)))
+        written = [Completion([], []) for _ in range(total)]
+        stops = torch.tensor(list(ends), dtype=torch.int64)
+        for group in self._groups(prompts, prompts, max(self.rows_at_once // copies, 1)):
+            ids, positions = self._padded([prompts[row] for row in group], side="left")
+            seen, rows = positions >= 0, torch.tensor(group)
+            is_last = positions == positions[:, -1:]
+            logits, hidden, outputs = self._pass(ids, Layout(rows, positions), seen, is_last, use_cache=True)
+            name = "cache" if "cache" in outputs else "past_key_values"  # transformers 5 knows it by either
+            cache, lines = outputs[name], torch.arange(len(group)).repeat_interleave(copies)
+            logits, hidden = logits[lines], hidden[lines]
+            rows = rows[lines] * copies + torch.arange(copies).repeat(len(group))
+            for number in range(max_tokens):
+                logits[:, list(banned)] = -torch.inf
+                probabilities = (logits if temperature == 1 else logits / temperature).softmax(dim=1)
+                tokens = logits.argmax(dim=1) if draws is None else _drawn(probabilities, draws[rows, number])
+                chances = probabilities.gather(1, tokens[:, None])[:, 0].log()
+                for row, token, chance in zip(rows.tolist(), tokens.tolist(), chances.tolist(), strict=True):
+                    written[row].ids.append(token)
+                    written[row].log_probs.append(chance)
+                if watch:
+                    watch(Step(rows, number, hidden, probabilities, tokens))
+                goes_on = ~torch.isin(tokens.cpu(), stops)
+                if number == max_tokens - 1 or not goes_on.any():
+                    break
+                rows, lines = rows[goes_on], lines[goes_on]
+                if not torch.equal(lines, torch.arange(len(seen))):
+                    cache.reorder_cache(lines.to(seen.device))
+                positions, now = positions[lines, -1:] + 1, seen.new_ones(len(lines), 1)
+                seen, layout = torch.cat([seen[lines], now], dim=1), Layout(rows // copies, positions)
+                logits, hidden, _ = self._pass(
+                    tokens[goes_on, None], layout, seen, now, use_cache=True, **{name: cache}
+                )
+                lines = torch.arange(len(rows))
+        return written
+
+    def _groups(self, sequences: Sequence[Ids], prompts: Sequence[Ids], size: int | None = None) -> list[list[int]]:
+        if not all(map(len, prompts)):
+            raise ValueError("a prompt has no tokens, so nothing predicts what follows it")
+        order, size = sorted(range(len(sequences)), key=lambda row: len(sequences[row])), size or self.rows_at_once
+        return [order[start : start + size] for start in range(0, len(order), size)]
+
+    def _padded(self, sequences: Sequence[Ids], side: str = "right") -> tuple[Tensor, Tensor]:
+        ids = pad_sequence([torch.tensor(own) for own in sequences], True, 0, side)
+        positions = pad_sequence([torch.arange(len(own)) for own in sequences], True, -1, side)
+        return ids.to(self.network.device), positions.to(self.network.device)
+
+    def _pass(
+        self, ids: Tensor, layout: Layout, seen: Tensor, is_read: Tensor, **options: Any
+    ) -> tuple[Tensor, Tensor, Any]:
+        """The scores and the last hidden states where `is_read`, and all that the network returned."""
+        inputs = {"input_ids": ids, "attention_mask": seen.long(), "position_ids": layout.positions.clamp(min=0)}
+        with self.around(layout), _reading(self.network.get_output_embeddings(), is_read) as hidden:
+            outputs = self.network(**inputs, **{"use_cache": False} | options)
+        return _widened(outputs.logits[0]), _widened(hidden[0]), outputs
+
+
+def mask_of(completions: Sequence[Ids]) -> Tensor:
+    """True where `log_probs` holds a token."""
+    lengths = torch.tensor([len(completion) for completion in completions])
+    return torch.arange(int(lengths.max())) < lengths[:, None]
+
+
+@contextmanager
+def _reading(head: torch.nn.Module, is_read: Tensor) -> Iterator[list[Tensor]]:
+    """Narrow the output layer's input, and so keep whatever the model does to its scores afterwards."""
+    thread, hidden = threading.get_ident(), []
+
+    def narrow(_: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor] | None:
+        if threading.get_ident() != thread:  # threads share a network
+            return None
+        hidden.append(inputs[0][is_read])
+        return (hidden[0][None],)
+
+    with head.register_forward_pre_hook(narrow):
+        yield hidden
+
+
+def _widened(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def _drawn(probabilities: Tensor, uniforms: Tensor) -> Tensor:
+    """By the inverse of the cumulative distribution, which needs one number for each token drawn."""
+    cumulative = probabilities.cumsum(dim=1, dtype=torch.float64)
+    return torch.searchsorted(cumulative, uniforms.to(cumulative)[:, None] * cumulative[:, -1:], right=True)[:, 0]
