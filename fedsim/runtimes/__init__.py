@@ -4,6 +4,7 @@ from fedsim.registry import Entry
 
 DEPLOYMENT = "deployment"
 """It gives a `Coordinator`, because its server has no rows."""
+RAY = "ray"
 
 RUNTIMES = {
     "local": Entry("fedsim.runtimes.local:host", "This process, with many clients trained as one batch"),

@@ -14,6 +14,7 @@ from fedsim.models.estimator import Estimator
 from fedsim.models.model import Model
 from fedsim.parts import map_tensors, own, part_bytes
 from fedsim.randomness import globals_position, keyed_globals
+from fedsim.runtimes import RAY
 from fedsim.runtimes.conduct import conduct_of
 from fedsim.scenario.schema import RuntimeSettings
 
@@ -46,7 +47,7 @@ class _Survey:
 def make_plan(settings: RuntimeSettings, client: Client, partition: Partition, cohort: int) -> Plan:
     """Fill in each `auto`. Neither the chunk nor the threads depend on the workers."""
     survey = _survey(client.model, partition.dataset.train.x[[0, -1]])
-    is_wanted = settings.name == "local" and settings.vectorize
+    is_wanted = settings.name in ("local", RAY) and settings.vectorize
     obstacle = _obstacle(client, survey) if is_wanted else None
     is_batched = is_wanted and obstacle is None
 
@@ -55,7 +56,8 @@ def make_plan(settings: RuntimeSettings, client: Client, partition: Partition, c
     fitting = min(max(_CHUNK_BYTES // client_bytes, 1), _PACKAGED_CHUNK if client.model.packaged else _LARGEST_CHUNK)
     chunk = math.ceil(cohort / math.ceil(cohort / fitting)) if settings.chunk == "auto" else settings.chunk
 
-    side_by_side = math.ceil(cohort / chunk) if is_batched and not survey.draws else 1
+    # Ray's workers are processes, which share neither the interpreter nor the global generators.
+    side_by_side = math.ceil(cohort / chunk) if settings.name == RAY or (is_batched and not survey.draws) else 1
     useful = client_bytes * (min(chunk, cohort) if is_batched else 1) // _BYTES_PER_THREAD
     if client.overrides("work") or client.model.packaged:
         useful = cores()  # its size is unknown
