@@ -126,7 +126,7 @@ class DualClient(AdapterClient):
         factors = {name for name in shared.weights if name.endswith((A, B))}
         head = {name: shared.weights[name] for name in self.model.names if name not in factors}
         mixed = {WEIGHTS: head, FROZEN: as_frozen([shared.weights]), TASK: instruction[TASK]}
-        personal = plain.train(self, mixed, state, data)
+        personal = plain.train(self, mixed, state, data, slot="personal")
         state[_LAST] = personal.weights
         return Reply(_to_send(shared.weights, instruction[TASK]), len(data.train), personal.loss)
 

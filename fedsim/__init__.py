@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from fedsim.comparison.result import Comparison as Comparison
     from fedsim.data.rows import ClientData as ClientData
     from fedsim.data.rows import Rows as Rows
+    from fedsim.data.written import AsWritten as AsWritten
     from fedsim.errors import InputError as InputError
     from fedsim.errors import RunError as RunError
     from fedsim.exchange.messages import Part as Part
@@ -56,6 +57,7 @@ _HOMES = {
     "Comparison": "comparison.result",
     "ClientData": "data.rows",
     "Rows": "data.rows",
+    "AsWritten": "data.written",
     "InputError": "errors",
     "RunError": "errors",
     "Part": "exchange.messages",

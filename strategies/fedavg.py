@@ -12,4 +12,4 @@ class FedAvg(Strategy):
     reads: Reading = "sum"
 
     def aggregate(self, updates: Updates) -> Weights | None:
-        return updates.mean()
+        return updates.mean() if updates.round.weights else None

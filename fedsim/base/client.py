@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -10,9 +11,12 @@ from torch import Tensor
 from fedsim.base.scoring import Scores, score_sides
 from fedsim.data.rows import ClientData, Rows
 from fedsim.data.tokens import RESPONSE
+from fedsim.data.written import AsWritten
 from fedsim.errors import blaming
 from fedsim.exchange.messages import Reply
 from fedsim.exchange.queries import TOPIC
+from fedsim.exchange.round import Round
+from fedsim.exhibits import Exhibit
 from fedsim.models.model import Model
 from fedsim.parts import WEIGHTS, Parts, Weights
 from fedsim.scenario.schema import TrainSettings
@@ -46,11 +50,20 @@ class Client:
     """Whether it keeps to itself the parameters that a model marks as private."""
     unsavable: str | None = None
     """Why its weights cannot be saved in the model's own format, such as peft's."""
+    reads: AsWritten | None = None
+    """Set it, here or in the constructor, to have the rows as the user wrote them in `rows.cells`."""
     queries: Mapping[str, Answer] = {}
     """Set by the framework to the strategy's, so that any client can answer them."""
 
+    def defaults(self) -> dict[str, Any]:
+        """Values, by dotted key, for settings that the scenario and the strategy leave out."""
+        return {}
+
     def setup(self) -> None:
         """Prepare, once `model` and `train` are set. Raise ValueError to refuse the scenario."""
+
+    def check(self, rows: Rows) -> None:
+        """Raise InputError for unfit rows. It is called before the run, with all the rows here of each side."""
 
     def begin(self, instruction: Parts, state: Parts) -> Weights:
         """The weights that this client trains from, and is evaluated with."""
@@ -99,6 +112,8 @@ class Client:
         """The figures of some weights on some rows. The server uses it for the global model too."""
         task = self.model.task
         statistics = task.no_statistics()
+        if self.reads and not self.reads.prepared:
+            return {}
         self.model.module.eval()
         packaged = self.model.packaged
         for part in self.model.passes(rows.x, self.train):
@@ -107,6 +122,23 @@ class Client:
                 references = [packaged.encoder.decode(ids[marks == RESPONSE].tolist()) for ids, marks in rows.x[part]]
                 task.count_texts(packaged.generate(weights, rows.x[part]), references, statistics)
         return Scores.of(task, statistics)
+
+    def measure(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
+        """The method's own figures, at each evaluation. `combine` makes them metrics. It must leave `state` alone."""
+        return {}
+
+    def combine(self, figures: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+        """At the server: the federation's figures, from what each client's `measure` gave. By default their means."""
+        names = dict.fromkeys(name for own in figures.values() for name in own)
+        return {name: fmean(own[name] for own in figures.values() if name in own) for name in names}
+
+    def exhibits(self, instruction: Parts, state: Parts, data: ClientData) -> Sequence[Exhibit]:
+        """This client's tables and charts for the report, after the last round. A real site never sends them."""
+        return ()
+
+    def exhibits_of_all(self, round: Round) -> Sequence[Exhibit]:
+        """At the server: tables and charts from the final `round.weights`, and every client's `report`."""
+        return ()
 
     def report(self, state: Parts) -> Any:
         """What this client shows of its state after the last round. The strategy finds it in `round.reports`."""

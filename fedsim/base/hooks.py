@@ -13,6 +13,7 @@ from fedsim.exchange.tally import Tally
 from fedsim.exchange.updates import Updates
 from fedsim.parts import WEIGHTS, Parts, Weights, apply_change
 from fedsim.randomness import keyed_globals
+from fedsim.training.optimizing import AFRESH
 
 if TYPE_CHECKING:
     from fedsim.base.strategy import Strategy
@@ -68,7 +69,8 @@ def declare(strategy: "Strategy", exchange: Exchange) -> Exchange:
 def plan_personalising(strategy: "Strategy", round: Round) -> Exchange:
     with calling(strategy, "instruct_personalising", round):
         asked = ((client, strategy.instruct_personalising(round, client)) for client in round.clients)
-        return Exchange("train", round, {client: _checked(parts) for client, parts in asked if parts is not None}, {})
+        instructions = {client: _checked(parts) | {AFRESH: True} for client, parts in asked if parts is not None}
+        return Exchange("train", round, instructions, {})
 
 
 def plan_evaluation(strategy: "Strategy", round: Round, statistics: Weights | None = None) -> Exchange:

@@ -1,5 +1,6 @@
 """A client whose round is several trainings, with decisions between them."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Generator, Hashable, Sequence
 from typing import Any
@@ -47,9 +48,9 @@ class StagedClient(Client):
 
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
         stages, usual = self.stages(instruction, state, data), self.steps(instruction, data)
-        stage = _advance(stages, None)
+        stage, slots = _advance(stages, None), map(str, itertools.count())
         while not isinstance(stage, Reply):
-            stage = _advance(stages, plain.train(self, stage, {}, data, stage.get(STEPS, usual)))
+            stage = _advance(stages, plain.train(self, stage, {}, data, stage.get(STEPS, usual), next(slots), state))
         return stage
 
     def work_together(

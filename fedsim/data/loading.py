@@ -12,11 +12,12 @@ from fedsim.data.partition import Partition
 from fedsim.data.preparing import prepare
 from fedsim.data.readers.objects import like_training
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet, Source
-from fedsim.data.sources import Origin, find_origin, read_source
+from fedsim.data.sources import Origin, find_origin, read_source, with_arguments
 from fedsim.data.spelling import name_key
 from fedsim.data.summaries import Pool
 from fedsim.data.table import Table
 from fedsim.data.tokens import MESSAGES, USUAL_RESPONSES, Encoder
+from fedsim.data.written import AsWritten
 from fedsim.errors import SettingError, suggest
 from fedsim.registry import KINDS
 from fedsim.scenario import plugins
@@ -50,25 +51,33 @@ class OneSite:
     """Removes what the site lets nothing read."""
 
 
-Load = Callable[[Settings, Document, Encoder | None], Loaded]
+Load = Callable[[Settings, Document, Encoder | None, AsWritten | None], Loaded]
 
 
 def load_partition(
-    settings: Settings, document: Document, encoder: Encoder | None = None, one: OneSite | None = None
+    settings: Settings,
+    document: Document,
+    encoder: Encoder | None = None,
+    reads: AsWritten | None = None,
+    one: OneSite | None = None,
 ) -> Loaded:
-    """`encoder` is that of a model which prepares its own inputs."""
+    """`encoder` is that of a model which prepares its own inputs, and `reads` is the client's."""
     pool = one.pool if one else Pool()
     origin = find_origin("data.source", settings.data.source, document.folder_of("data.source"))
     defaults = origin.named.defaults if origin.named else {}
     data = settings.data.model_copy(
         update={key: value for key, value in defaults.items() if key not in settings.data.model_fields_set}
     )
+    origin, data.options = with_arguments(origin, settings, document)
     plugin = _partitioner(settings.partition, origin, document)
     site = plugin.arguments.get("column") or plugin.arguments.get("partition_by")
     worded = [site, data.group, data.messages, *data.text, *data.categorical]
     reading = reading_for(data, [data.label or _USUAL_LABELS[0]], worded + [data.label] * (data.task == "generation"))
     if encoder and encoder.image_side and not data.image_size:
         reading = replace(reading, image_shape=(encoder.image_side,) * 2)
+    if reads:
+        wanted = (reading.wanted if reads.prepared else reading.verbatim) + tuple(map(name_key, reads.columns))
+        reading = replace(reading, wanted=wanted, as_written=True, files=reads.files)
 
     source, origins = read_source(origin, reading), [origin]
     data.source, test_sheets = origin.stored, source.test if data.test is None else []
@@ -83,9 +92,13 @@ def load_partition(
         source, test_sheets = Source(one.admit(source.sheets)), test_sheets and one.admit(test_sheets)
     table = Table([*source.sheets, *test_sheets], data.decimal, data.dates)
     pool.same("form", table.form, "Save it as they do.")
-    if site and data.task == "none" and not one:
+    for column in reads.columns if reads else ():
+        table.key(column, "the method reads")
+    if site and data.task == "none" and not one and not reads:
         table = without_siteless_rows(table, site)
-    if _is_generation(table, data, encoder):
+    if reads and not reads.prepared:
+        labels = _no_labels(table, data)
+    elif _is_generation(table, data, encoder):
         pool.same("task", "generation", "Set data.task in the scenario.")
         table, labels = _read_responses(table, data)
     else:
@@ -95,7 +108,8 @@ def load_partition(
     _check_test_labels(replace(labels, classes=[]) if one else labels, is_given_test, source.sheets, test_sheets)
     assigner = Assigner(table, labels, is_given_test, data, settings.seed)
     assignment = assigner.as_site(one.name, one.sites) if one else assigner.assign(plugin)
-    partition = prepare(table, labels, assignment, settings.model_copy(update={"data": data}), site, encoder, pool)
+    settings = settings.model_copy(update={"data": data})
+    partition = prepare(table, labels, assignment, settings, site, encoder, pool, reads)
 
     digests = [plugin.digests(), *(found.code.digests() for found in origins if found.code)]
     choice = PartitionChoice.model_validate(plugin.resolved.model_dump() | settings.partition.shifts())
@@ -140,6 +154,13 @@ def _is_generation(table: Table, data: DataSettings, encoder: Encoder | None) ->
     return (data.label is None and label in USUAL_RESPONSES) or is_free_text(
         table, table.key(label, "data.label names")
     )
+
+
+def _no_labels(table: Table, data: DataSettings) -> Labels:
+    """For a client that reads everything itself. `generation` only tells a pretrained model which head to have."""
+    if data.task not in (None, "none", "generation"):
+        raise SettingError("data.task", f"it is {data.task}, but the method reads the rows in its own way. Remove it.")
+    return Labels(data.task or "none", np.zeros(len(table), np.int64))
 
 
 def _read_responses(table: Table, data: DataSettings) -> tuple[Table, Labels]:

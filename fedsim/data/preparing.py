@@ -20,6 +20,7 @@ from fedsim.data.splitting import TEST, TRAIN, VALIDATION
 from fedsim.data.summaries import Holdings, Pool
 from fedsim.data.table import Table
 from fedsim.data.tokens import Encoder
+from fedsim.data.written import AsWritten, Written
 from fedsim.errors import SettingError, suggest
 from fedsim.scenario.schema import Settings
 
@@ -34,6 +35,7 @@ def prepare(
     site: str | None,
     encoder: Encoder | None,
     pool: Pool,
+    reads: AsWritten | None = None,
 ) -> Partition:
     """`site` is the column that the clients come from. It fills in `settings.data.normalize`."""
     data, shift, dtype = settings.data, settings.partition, settings.runtime.precision
@@ -46,13 +48,15 @@ def prepare(
     preparation = Preparation(task=labels.task, shape=[], label=data.label, classes=labels.classes)
     y = _targets(preparation, values, holdings, settings)[order]
 
-    if labels.task == "next-character":
+    if reads and not reads.prepared and not table.has_arrays:
+        x, preparation.shape = np.zeros((len(order), 1), dtype), [1]
+    elif labels.task == "next-character":
         preparation.shape, preparation.text = [data.window], data.text[0]
         texts = table.texts(name_key(preparation.text))
         preparation.fit_characters([texts[row] for row in holdings.rows], pool)
         pool.settle()
         x, y, text_of_window = preparation.encode_windows([texts[row] for row in order])
-        sides, owners = sides[text_of_window], owners[text_of_window]
+        sides, owners, order = sides[text_of_window], owners[text_of_window], order[text_of_window]
     elif encoder and not encoder.image_side:
         x = _tokenize(table, preparation, order, settings, _reserved(table, settings, site, pool), encoder, holdings)
         y = tokens.answers(x) if labels.task == "generation" else y
@@ -71,7 +75,7 @@ def prepare(
         assignment.clients
     )
 
-    if encoder and encoder.image_side:
+    if encoder and encoder.image_side and not (reads and not reads.prepared):
         _check_images(table, x, data.normalize)
         data.normalize = False
     if shift.noise and x.dtype.kind == "i":
@@ -95,12 +99,13 @@ def prepare(
 
     edges = np.searchsorted(sides, [VALIDATION, TEST])
     train, validation, test = (
-        Rows(torch.from_numpy(inputs), torch.from_numpy(targets))
-        for inputs, targets in zip(np.split(x, edges), np.split(y, edges), strict=True)
+        Rows(torch.from_numpy(inputs), torch.from_numpy(targets), Written(table, rows) if reads else None)
+        for inputs, targets, rows in zip(np.split(x, edges), np.split(y, edges), np.split(order, edges), strict=True)
     )
     prose = {each.name: table.texts(name_key(each.name)) for each in preparation.features if each.kind == "text"}
     written = {name: [column[row] for row in holdings.rows] for name, column in prose.items()}
-    dataset = Dataset(train, validation, test, preparation, tuple(data.augment), written)
+    fingerprint = Written(table, order).fingerprint(reads) if reads else ""
+    dataset = Dataset(train, validation, test, preparation, tuple(data.augment), written, fingerprint)
     return Partition(dataset, assignment.clients, np.split(owners, edges), settings.seed)
 
 

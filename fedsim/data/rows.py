@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,11 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedsim.files import safe_name
 from fedsim.randomness import stream
 
 if TYPE_CHECKING:
     from fedsim.data.partition import Partition
     from fedsim.data.preparation import Preparation
+    from fedsim.data.written import Written
 
 Indices = NDArray[np.int64]
 
@@ -30,6 +33,8 @@ class Rows:
 
     x: Tensor
     y: Tensor
+    written: "Written | None" = None
+    """The same rows as the user wrote them, for a client that `reads` them."""
 
     def __len__(self) -> int:
         return len(self.y)
@@ -38,7 +43,14 @@ class Rows:
         """A copy of some rows. The axes of `indices` become the leading axes."""
         index = torch.as_tensor(indices)
         x, y = (values.index_select(0, index.flatten()).unflatten(0, index.shape) for values in (self.x, self.y))
-        return Rows(x, y)
+        return Rows(x, y, None if self.written is None else self.written.take(index.numpy()))
+
+    @property
+    def cells(self) -> "Written":
+        """`written`, for a client that has asked for it."""
+        if self.written is None:
+            raise LookupError("the rows are not kept as written; set the client's `reads` to a fedsim.AsWritten")
+        return self.written
 
 
 @dataclass(frozen=True)
@@ -50,6 +62,12 @@ class Dataset:
     augment: tuple[str, ...] = ()
     texts: dict[str, list[str]] = field(default_factory=dict)
     """Each text column of the training rows, as written."""
+    fingerprint: str = ""
+    """Of the rows' `written`."""
+
+    @property
+    def sides(self) -> tuple[Rows, Rows, Rows]:
+        return self.train, self.validation, self.test
 
     @property
     def classes(self) -> list[Any]:
@@ -90,6 +108,12 @@ class ClientData:
         """A text column of `train`, as written."""
         texts = self._partition.dataset.texts[column]
         return [texts[row] for row in self._train_rows]
+
+    def own_folder(self, folder: Path) -> Path:
+        """Where `export` writes this client's files: `folder` if it is the only client, or else a folder inside it."""
+        own = folder if len(self._partition.clients) == 1 else folder / safe_name(self.client)
+        own.mkdir(parents=True, exist_ok=True)
+        return own
 
     def rng(self, purpose: str) -> np.random.Generator:
         """A generator that depends only on the seed, the purpose, this client and this round."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,10 @@ class Reading:
     decimal: str | None = None
     image_shape: tuple[int, ...] = ()
     """(height, width), or (channels, height, width)."""
+    as_written: bool = False
+    """Whether every column is verbatim, and lists and objects keep their exact form, as JSON text."""
+    files: tuple[str, ...] = ()
+    """Suffixes of files that are listed, not read."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,10 @@ class Sheet:
     """Images or vectors. With them the columns are labels and sites, and no features."""
     may_be_cut: bool = False
     """Whether the file ends without a line end."""
+    untrimmed: dict[str, pa.Array] = field(default_factory=dict)
+    """The text columns that had spaces around a cell, with them."""
+    folder: Path | None = None
+    """That of its file."""
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
     def take(self, keep: NDArray[np.bool_]) -> "Sheet":
@@ -60,6 +69,7 @@ class Sheet:
             self,
             rows=len(kept),
             cells={key: cells.take(kept) for key, cells in self.cells.items()},
+            untrimmed={key: cells.take(kept) for key, cells in self.untrimmed.items()},
             place=lambda row: place(int(kept[row])),
             x=None if self.x is None else self.x[kept],
             may_be_cut=self.may_be_cut and bool(keep[-1]),
@@ -77,22 +87,29 @@ def make_sheet(origin: str, site: str, columns: Iterable[tuple[str, Any]], rows:
     """A sheet from named Arrow columns, without its blank rows and its blank unnamed columns."""
     cells: dict[str, pa.Array] = {}
     headers: dict[str, str] = {}
+    untrimmed: dict[str, pa.Array] = {}
     is_filled = np.zeros(rows, bool) if more.get("x") is None else np.ones(rows, bool)
-    for number, (header, values) in enumerate(columns, start=1):
+    for number, (header, given) in enumerate(columns, start=1):
         if number > MAX_COLUMNS:
             raise InputError(f"{origin}: it has over {MAX_COLUMNS:,} columns, the limit. Save it as an .npz file.")
-        values = _simplified(values)
+        values = _simplified(given)
         if not header.strip() and values.null_count == rows:
             continue
         header = header.strip() or f"column {number}"
         if (key := name_key(header)) in cells:
             raise InputError(f"{origin}: two columns are called {header!r}. Rename one of them.")
         cells[key], headers[key] = values, header
+        if given.type in (pa.string(), pa.large_string()) and _text_bytes(given) != _text_bytes(values):
+            untrimmed[key] = given.combine_chunks() if isinstance(given, pa.ChunkedArray) else given
         if not is_filled.all():
             is_filled |= values.is_valid().to_numpy(zero_copy_only=False)
     if not is_filled.any():
         raise InputError(f"{origin}: it holds no rows of data. Save it again with its rows.")
-    return Sheet(origin, site, rows, cells, headers, **more).take(is_filled)
+    return Sheet(origin, site, rows, cells, headers, untrimmed=untrimmed, **more).take(is_filled)
+
+
+def _text_bytes(values: Any) -> int:
+    return int(pc.sum(pc.binary_length(values)).as_py() or 0)
 
 
 def _simplified(values: Any) -> pa.Array:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -17,10 +17,15 @@ from fedsim.data.sheet import Reading, Source
 from fedsim.errors import SettingError, blaming, suggest
 from fedsim.files import absolute
 from fedsim.randomness import keyed_globals
+from fedsim.scenario.document import Document
+from fedsim.scenario.options import check_option, parameters_of
 from fedsim.scenario.plugins import Code, find_code
+from fedsim.scenario.schema import Settings
 
 AT_THE_SITES = "<the sites' own rows>"
 """The `data.source` of a deployment."""
+_RUN_SEED = "run_seed"
+"""The argument by which a function asks for the scenario's seed, so that each seed has other rows."""
 _FUNCTION = re.compile(r"(.*\.py|[\w.]{2,}):[\w.]+|.*\.py")
 Sources = dict[tuple[str, Reading], Source]
 _shared: list[Sources] = []
@@ -34,6 +39,8 @@ class Origin:
     named: NamedSet | None = None
     code: Code | None = None
     is_in_memory: bool = False
+    arguments: str = ""
+    """Those of a function, as text."""
 
 
 @contextmanager
@@ -48,7 +55,7 @@ def sharing_sources(known: Sources | None = None) -> Iterator[Sources]:
 
 def read_source(origin: Origin, reading: Reading) -> Source:
     memo = _shared[-1] if _shared and not origin.is_in_memory else {}
-    if (key := (str(origin.stored), reading)) not in memo:
+    if (key := (f"{origin.stored}{origin.arguments}", reading)) not in memo:
         memo[key] = origin.read(reading)
     return memo[key]
 
@@ -56,7 +63,7 @@ def read_source(origin: Origin, reading: Reading) -> Source:
 def find_origin(key: str, value: Any, folder: Path) -> Origin:
     if callable(value) or (isinstance(value, str) and _FUNCTION.fullmatch(value)):
         code = find_code("data", value, folder, place=key)
-        return Origin(code.name, partial(_call, key, code), code=code)
+        return Origin(code.name, partial(_call, key, code, {}), code=code)
     if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
         parts = [find_origin(key, item, folder) for item in value]
         return Origin([str(part.stored) for part in parts], partial(_read_together, parts))
@@ -72,14 +79,31 @@ def find_origin(key: str, value: Any, folder: Path) -> Origin:
     return Origin(str(path), partial(read_path, path))
 
 
+def with_arguments(origin: Origin, settings: Settings, document: Document) -> tuple[Origin, dict[str, Any]]:
+    """The source with `data.options`, and those as they are stored. They lapse when an override replaces it."""
+    key = "data.options"
+    parameters = parameters_of(origin.code.target) if origin.code else {}
+    arguments: dict[str, Any] = {_RUN_SEED: settings.seed} if parameters.pop(_RUN_SEED, None) else {}
+    stored = {}
+    for name, value in settings.data.options.items():
+        place = f"{key}.{name}"
+        if name in parameters:
+            arguments[name], stored[name] = check_option(place, parameters[name], value, document.folder_of(place))
+        elif document.is_overridden(place) or not document.is_overridden("data.source"):
+            raise SettingError(place, f"{origin.stored} has no such option. {suggest(name, parameters)}")
+    if origin.code and arguments:
+        origin = replace(origin, read=partial(_call, "data.source", origin.code, arguments), arguments=repr(arguments))
+    return origin, stored
+
+
 def _read_together(parts: list[Origin], reading: Reading) -> Source:
     return Source([sheet for part in parts for sheet in part.read(reading).sheets])
 
 
-def _call(key: str, code: Code, reading: Reading) -> Source:
+def _call(key: str, code: Code, arguments: dict[str, Any], reading: Reading) -> Source:
     # One key for every seed: the seed varies the split and the training, not the data.
     with blaming(key, f"calling {code.name}"), keyed_globals(0, "data function"):
-        return read_object(code.target(), code.name, reading)
+        return read_object(code.target(**arguments), code.name, reading)
 
 
 def _refuse(key: str, text: str, path: Path) -> Path:

@@ -98,6 +98,7 @@ def _data_block(document: Document, settings: Settings) -> tuple[dict[str, Any],
         written, column = dict(named.defaults) | written, column or named.site_column
     if not isinstance(settings.data.test, float):
         written.pop("test", None)
+    written.pop("options", None)
     return written | {"source": AT_THE_SITES}, column
 
 

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from fedsim.data.rows import Dataset, Rows
 from fedsim.data.sheet import Sheet
 from fedsim.data.spelling import name_key, value_key
 from fedsim.data.table import Table
+from fedsim.data.written import Written
 from fedsim.deployment.connection import Connection
 from fedsim.deployment.kit import Kit
 from fedsim.deployment.own_rows import OwnRows
@@ -43,11 +45,14 @@ def deal(partition: Partition, folder: Path) -> None:
     dataset = partition.dataset
     for number, client in enumerate(partition.clients):
         data = partition.data_of(client, 0)
-        own = {
+        own: dict[str, Any] = {
             "sides": [(rows.x, rows.y) for rows in (data.train, data.validation, data.test)],
             "texts": {column: data.texts(column) for column in dataset.texts},
             "preparation": dataset.preparation.model_dump(),
         }
+        if (written := dataset.train.written) is not None:
+            rows = np.concatenate([side.cells.rows for side in (data.train, data.validation, data.test)])
+            own["written"] = Written(written.table, rows).stored(), str(written.table.sheets[0].folder or Path.cwd())
         (folder / f"rows-{number}").write_bytes(Snapshot.of(own).pack())
 
 
@@ -61,7 +66,13 @@ class _RehearsedRows(OwnRows):
         def dealt(settings: Settings, *_: Any) -> Loaded:
             number = terms.sites.index(self._name)
             own = Snapshot.unpack((self._role.dealt / f"rows-{number}").read_bytes()).restore()
-            train, validation, test = sides = [Rows(*side) for side in own["sides"]]
+            sides = [Rows(*side) for side in own["sides"]]
+            if "written" in own:
+                cells, folder = own["written"]
+                written = Written.restored(f"the rows of {self._name}", cells, Path(folder), settings.data.decimal)
+                places = np.split(written.rows, np.cumsum([len(side) for side in sides[:-1]]))
+                sides = [replace(side, written=written.take(each)) for side, each in zip(sides, places, strict=True)]
+            train, validation, test = sides
             preparation, augment = Preparation(**own["preparation"]), tuple(settings.data.augment)
             dataset = Dataset(train, validation, test, preparation, augment, own["texts"])
             partition = Partition(dataset, terms.sites, [np.full(len(rows), number) for rows in sides], settings.seed)

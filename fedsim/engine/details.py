@@ -1,5 +1,6 @@
 """What a report needs and the other files do not hold: who has which labels, and the method's own exhibits."""
 
+import copy
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.base.strategy import Strategy
 from fedsim.data.partition import Partition
 from fedsim.engine.federation import Federation
 from fedsim.errors import CODE_FAILURES, describe
 from fedsim.exchange.round import Round
-from fedsim.exhibits import Exhibit, stored
+from fedsim.exhibits import Exhibit, Note, stored
 from fedsim.parts import copy_parts
 from fedsim.randomness import keyed_globals
 from fedsim.runtimes.sites import Sites
@@ -20,6 +20,7 @@ from fedsim.runtimes.sites import Sites
 logger = logging.getLogger("fedsim")
 
 _CLIENTS_AT_MOST = 60
+_EXHIBITORS_AT_MOST = 4
 _LABELS_AT_MOST = 10
 _QUARTERS = 4
 
@@ -47,7 +48,7 @@ def _label_mix(partition: Partition) -> dict[str, Any]:
 
 
 def collect_exhibits(federation: Federation, sites: Sites, round: Round) -> list[dict[str, Any]]:
-    """Those of `report`, and then those of `report_pooled`, which a run without the clients' rows must leave out."""
+    """Those that the server makes, and then those that need the clients' rows, which a deployment leaves out."""
     strategy, client = federation.strategy, federation.client
 
     def report() -> Sequence[Exhibit]:
@@ -55,16 +56,31 @@ def collect_exhibits(federation: Federation, sites: Sites, round: Round) -> list
             round.reports |= copy_parts({name: client.report(sites.states.get(name).restore())})
         return strategy.report(round)
 
+    def of_client(name: str) -> Sequence[Exhibit]:
+        instruction, state = copy_parts(strategy.instruct_evaluation(round, name)), sites.states.get(name).restore()
+        exhibits = client.exhibits(instruction, state, sites.partition.data_of(name, round.number))
+        return exhibits if len(round.clients) == 1 else [_named_for(name, exhibit) for exhibit in exhibits]
+
+    found = _exhibits_of(strategy, "report", round, report)
+    found += _exhibits_of(client, "exhibits_of_all", round, partial(client.exhibits_of_all, round))
     if federation.partition.is_remote:
-        return _exhibits_of(strategy, "report", round, report)
+        return found
+    for name in round.clients[:_EXHIBITORS_AT_MOST] if client.overrides("exhibits") else ():
+        found += _exhibits_of(client, "exhibits", round, partial(of_client, name))
     rows = (federation.partition.data_of(name, round.number) for name in round.clients)
     pooled = partial(strategy.report_pooled, round, rows)
-    return _exhibits_of(strategy, "report", round, report) + _exhibits_of(strategy, "report_pooled", round, pooled)
+    return found + _exhibits_of(strategy, "report_pooled", round, pooled)
 
 
-def _exhibits_of(
-    strategy: Strategy, hook: str, round: Round, call: Callable[[], Sequence[Exhibit]]
-) -> list[dict[str, Any]]:
+def _named_for(client: str, exhibit: Exhibit) -> Exhibit:
+    if isinstance(exhibit, Note):
+        return Note(f"Client {client}: {exhibit.text}")
+    named = copy.copy(exhibit)
+    named.title = f"Client {client}: {exhibit.title}"
+    return named
+
+
+def _exhibits_of(owner: object, hook: str, round: Round, call: Callable[[], Sequence[Exhibit]]) -> list[dict[str, Any]]:
     """A fault in the hook costs its exhibits, not the finished run."""
     try:
         with keyed_globals(round.seed, hook, round=round.number):
@@ -72,7 +88,7 @@ def _exhibits_of(
         if not all(isinstance(exhibit, Exhibit) for exhibit in exhibits):
             raise TypeError("it must return a list of exhibits, such as fedsim.Table and fedsim.Chart")
     except CODE_FAILURES as error:
-        name = type(strategy).__name__
+        name = type(owner).__name__
         logger.warning("%s.%s failed, so the report lacks its tables and charts: %s.", name, hook, describe(error))
         return []
     return [stored(exhibit) for exhibit in exhibits]

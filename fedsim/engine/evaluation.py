@@ -1,7 +1,7 @@
 """The figures of the global model, and of each client on its own rows."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from fedsim.base.scoring import PREFIXES, VALIDATION, blank_statistics, score_si
 from fedsim.engine.collecting import collect
 from fedsim.engine.federation import Federation
 from fedsim.errors import CODE_FAILURES, RunError, describe
-from fedsim.exchange.messages import FIGURES, SCORE_ONLY, STATISTICS, Exchange, expected_figures
+from fedsim.exchange.messages import FIGURES, MEASURE, SCORE_ONLY, STATISTICS, Exchange, expected_figures
 from fedsim.exchange.round import RESERVED_FIGURES, Round, as_figure
 from fedsim.parts import WEIGHTS, map_tensors, own
 from fedsim.randomness import keyed_globals
@@ -31,19 +31,24 @@ class Evaluation:
     """The rows of clients.csv."""
     curve: list[dict[str, Any]] = field(default_factory=list)
     """The rows of curves.csv."""
+    measured: dict[str, Figures] = field(default_factory=dict)
+    """What each client's `measure` gave."""
 
 
-def evaluate(federation: Federation, dispatch: Dispatch, round: Round, each_client: bool) -> Evaluation:
-    headline: Figures = {}
-    if round.weights and not federation.is_personalised:
-        is_remote = federation.partition.is_remote
-        headline = _score_at_sites(federation, dispatch, round) if is_remote else _score_here(federation, round)
+def evaluate(
+    federation: Federation, dispatch: Dispatch, round: Round, each_client: bool, known: Evaluation | None = None
+) -> Evaluation:
+    """`known` is an evaluation of the same round without `each_client`, whose work need not be done again."""
+    known = known or _evaluate_whole(federation, dispatch, round)
     if not each_client and not federation.is_personalised:
-        return Evaluation(headline)
+        return known
+    headline = known.headline
     exchange = hooks.plan_evaluation(federation.strategy, round, blank_statistics(federation.client.model.task))
     by_client, over_clients, curve = _ask_clients(federation, dispatch, exchange)
     if federation.is_personalised:
-        headline = {name: over_clients[f"client_{name}"] for name in _names(by_client) if name not in RESERVED_FIGURES}
+        means = {name: over_clients[f"client_{name}"] for name in _names(by_client) if name not in RESERVED_FIGURES}
+        headline = means | headline
+    by_client = {client: figures | known.measured.get(client, {}) for client, figures in by_client.items()}
     rows = [
         _row_of(
             federation, client, by_client.get(client, {}) | hooks.describe_client(federation.strategy, round, client)
@@ -51,6 +56,27 @@ def evaluate(federation: Federation, dispatch: Dispatch, round: Round, each_clie
         for client in round.clients
     ]
     return Evaluation(headline, over_clients, rows, curve)
+
+
+def _evaluate_whole(federation: Federation, dispatch: Dispatch, round: Round) -> Evaluation:
+    headline: Figures = {}
+    if round.weights and not federation.is_personalised:
+        is_remote = federation.partition.is_remote
+        headline = _score_at_sites(federation, dispatch, round) if is_remote else _score_here(federation, round)
+    if not federation.client.overrides("measure"):
+        return Evaluation(headline)
+    exchange = hooks.plan_evaluation(federation.strategy, round, blank_statistics(federation.client.model.task))
+    exchange = replace(exchange, instructions={c: sent | {MEASURE: True} for c, sent in exchange.instructions.items()})
+    tally = collect(exchange, dispatch(exchange), quorum=1)
+    measured = {client: tally.each[FIGURES][client] for client in round.clients if client in tally.examples}
+    try:
+        combined = federation.client.combine(
+            {c: {name: math.nan if v is None else v for name, v in own.items()} for c, own in measured.items()}
+        )
+        headline |= {name: as_figure(value) for name, value in combined.items() if name not in RESERVED_FIGURES}
+    except CODE_FAILURES as error:
+        raise RunError(f"round {round.number}: combining the clients' figures failed: {describe(error)}") from error
+    return Evaluation(headline, measured=measured)
 
 
 def _ask_clients(

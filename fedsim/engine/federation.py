@@ -87,6 +87,7 @@ class Federation:
         )
         facts: dict[str, Any] = {"task": data.preparation.task, "shape": list(data.shape), "classes": data.classes}
         facts["sha256"] = None if self.partition.is_remote else tensors_sha256(tensors)
+        facts |= {"written": data.fingerprint} if data.fingerprint else {}
         settings, preparation = self.settings.model_dump(), data.preparation.model_dump()
         return Identity(settings, facts, self.code, preparation, self.is_personalised, self.agreement)
 
@@ -101,8 +102,7 @@ def build_federation(
     with document.locating():
         settings = schema.validate(document.values)
         method = build_method(settings, document)
-        with blaming("strategy", "reading its defaults"):
-            values = with_defaults(document.values, method.strategy.defaults())
+        values = with_defaults(document.values, method.defaults())
         settings = schema.validate(with_defaults(values, _model_defaults(schema.validate(values), document)))
         for key, value in (earlier["runtime"] if earlier else autos or {}).items():
             if getattr(settings.runtime, key) == "auto":
@@ -118,8 +118,7 @@ def resolve_code(document: Document) -> tuple[dict[str, Any], dict[str, str]]:
     """The blocks that may name the user's files, resolved with no data, and a digest of each file of code."""
     settings = schema.validate(document.values)
     method = build_method(settings, document)
-    with blaming("strategy", "reading its defaults"):
-        settings = schema.validate(with_defaults(document.values, method.strategy.defaults()))
+    settings = schema.validate(with_defaults(document.values, method.defaults()))
     model_plugin, _ = _resolve_before_data(settings, document, method)
     _, code = with_options(method.strategy, method.client, settings, document)
     chosen = {"strategy": method.strategy_plugin, "client": method.client_plugin, "model": model_plugin}
@@ -154,7 +153,7 @@ def _build(settings: Settings, document: Document, method: Method, load: Load) -
     strategy, client, strategy_plugin, client_plugin = method
     model_plugin, encoder = _resolve_before_data(settings, document, method)
     strategy, options_code = with_options(strategy, client, settings, document)
-    loaded = load(settings, document, encoder)
+    loaded = load(settings, document, encoder, client.reads)
     partition, preparation = loaded.partition, loaded.partition.dataset.preparation
     cohort = _cohort_size(settings, len(partition.clients))
     model = build_model(model_plugin, preparation, seed, settings.runtime)
@@ -164,6 +163,9 @@ def _build(settings: Settings, document: Document, method: Method, load: Load) -
     _check_trainable(model, client, settings, usual_lr)
     with keyed_globals(seed, "set up client"):
         client.bind(model, settings.train)
+    for rows in () if partition.is_remote else filter(len, partition.dataset.sides):
+        with blaming("client", "checking the rows"):
+            client.check(rows)
 
     assembly = Assembly(settings, client, partition, cohort, document.inherited)
     partition = assembly.partition

@@ -39,7 +39,7 @@ class RoundLoop:
 
     def run(self, dispatch: Dispatch) -> None:
         federation, journal, settings = self._federation, self._journal, self._federation.settings
-        final = None
+        final = known = None
         started = time.perf_counter()
         while journal.state.round < settings.rounds and not journal.state.stopped:
             round = federation.round(journal.state.round + 1, journal.state.weights)
@@ -61,6 +61,7 @@ class RoundLoop:
                 evaluation = evaluate(federation, dispatch, after, each_client=False)
                 record |= evaluation.headline | evaluation.over_clients
                 final = evaluation if is_last and evaluation.clients else None
+                known = evaluation if is_last and not (final or patience) else None
                 if patience and is_due:  # not the extra last one, which a longer run would not have had
                     state = watch_validation(
                         state, evaluation.headline, patience * every, not federation.is_personalised
@@ -74,7 +75,7 @@ class RoundLoop:
         (asking := Asking(federation.strategy, last, dispatch)).conclude()
         if final is None or asking.has_asked:  # the answers may add to the clients' rows
             personalise(federation.strategy, last, dispatch, journal.states)
-            final = evaluate(federation, dispatch, last, each_client=True)
+            final = evaluate(federation, dispatch, last, each_client=True, known=None if asking.has_asked else known)
         rows = [row | self._pacing.describe(row["client"]) for row in final.clients]
         self.final = replace(final, headline=final.headline | last.figures, clients=rows)
 

@@ -10,7 +10,7 @@ from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from fedsim.base.client import Client
 from fedsim.base.stock import StockStrategy
 from fedsim.base.strategy import Strategy
-from fedsim.errors import SettingError
+from fedsim.errors import SettingError, blaming
 from fedsim.randomness import keyed_globals
 from fedsim.registry import KINDS
 from fedsim.scenario import plugins
@@ -24,6 +24,12 @@ class Method(NamedTuple):
     client: Client
     strategy_plugin: Plugin
     client_plugin: Plugin
+
+    def defaults(self) -> dict[str, Any]:
+        with blaming("client", "reading its defaults"):
+            defaults = self.client.defaults()
+        with blaming("strategy", "reading its defaults"):
+            return defaults | self.strategy.defaults()
 
 
 def build_method(settings: Settings, document: Document) -> Method:

@@ -19,6 +19,8 @@ FIGURES, STATISTICS = "figures", "statistics"
 """The parts of a reply to an evaluation."""
 SCORE_ONLY = "fedsim score"
 """Marks an evaluation of the global model itself, by a server that has no test rows."""
+MEASURE = "fedsim measure"
+"""Marks an evaluation that asks for the method's own figures."""
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ class Intake:
 
     def __init__(self, sites: Sites) -> None:
         self._states = sites.states
-        self._has_explained = False
+        self._has_explained = len(sites.partition.clients) == 1  # one client has nobody to be batched with
         self._explain(sites.plan.obstacle if sites.client.model.parameters else None)
 
     def take(self, outcome: Outcome) -> Tally:

@@ -69,6 +69,8 @@ def make_plan(settings: RuntimeSettings, client: Client, partition: Partition, c
 def _obstacle(client: Client, survey: _Survey) -> str | None:
     if client.model.packaged:
         return client.model.packaged.obstacle
+    if client.train.keep_optimizer:
+        return "train.keep_optimizer gives each client an optimiser of its own"
     conduct = conduct_of(client)
     if conduct and (conduct.obstacle or client.works_together):
         return conduct.obstacle or "each reply is encoded on its own"
@@ -76,6 +78,8 @@ def _obstacle(client: Client, survey: _Survey) -> str | None:
         return None
     if own_hook := next(filter(client.overrides, ("work", "parameter_groups")), None):
         return f"{type(client).__name__} has its own `{own_hook}`"
+    if client.reads:
+        return f"{type(client).__name__} reads its rows as written"
     if client.train.micro_batch:
         return "train.micro_batch limits the rows in memory"
     if isinstance(client.model.module, Estimator):

@@ -9,7 +9,7 @@ from fedsim.base.scoring import score_sides, statistics_part
 from fedsim.data.partition import Partition
 from fedsim.data.rows import ClientData
 from fedsim.errors import CODE_FAILURES, describe
-from fedsim.exchange.messages import FIGURES, SCORE_ONLY, STATISTICS, Exchange, Failure, Reply, Task
+from fedsim.exchange.messages import FIGURES, MEASURE, SCORE_ONLY, STATISTICS, Exchange, Failure, Reply, Task
 from fedsim.exchange.round import as_figure
 from fedsim.exchange.tally import Tally
 from fedsim.parts import WEIGHTS, Parts, copy_parts
@@ -69,6 +69,8 @@ def perform(
                 return Reply(client.answer(given, state, data), examples=1), None
             if SCORE_ONLY in given:
                 figures = score_sides(client.score, given[WEIGHTS], data.test, data.validation)
+            elif given.pop(MEASURE, False):
+                figures = client.measure(given, state, data)
             else:
                 figures = client.evaluate(given, state, data)
         numbers = {name: as_figure(value) for name, value in figures.items()}

@@ -63,6 +63,7 @@ class DataSettings(Block):
     source: Any = Field(
         description="A named set, a file, a folder, a pattern, a list of files, or `./file.py:function`."
     )
+    options: dict[str, Any] = Field(default={}, description="The arguments of a `source` that is a function.")
     label: Name | None = Field(default=None, description="The column to predict. Default: one called `label` or `y`.")
     task: Literal["classification", "regression", "next-character", "generation", "none"] | None = Field(
         default=None, description="Default: inferred from the label. `none` reads rows with no label, unscaled."
@@ -139,7 +140,10 @@ class Schedule(Block):
 
 
 class TrainSettings(Block):
-    optimizer: Literal["sgd", "adam", "adamw"] = Field(default="sgd", description="It starts afresh in each round.")
+    optimizer: Literal["sgd", "adam", "adamw"] = Field(default="sgd", description="The clients' optimiser.")
+    keep_optimizer: bool = Field(
+        default=False, description="Whether a client keeps the optimiser's state from round to round."
+    )
     lr: Annotated[float, Field(ge=0)] = Field(
         default=0.1,
         description="The learning rate. Default: 0.001 for adam and adamw, 0.03 for sgd on a table or a regression.",

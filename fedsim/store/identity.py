@@ -31,6 +31,7 @@ class Identity:
             for key in after | before
             if before.get(key) != after.get(key)
             and key not in free
+            and (key in before or after[key] is not False)  # a switch that is newer than the run
             and (key.endswith(".name") or not key.startswith(renamed))
         ]
         # Other settings give other rows too; say so only where they do not explain it.

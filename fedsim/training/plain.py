@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from fedsim.models.model import Model
 from fedsim.parts import Parts, Weights, map_tensors, own
 from fedsim.scenario.schema import TrainSettings
 from fedsim.training.batches import PADDING, count_steps, plan_batches, plan_variations, vary
+from fedsim.training.optimizing import AFRESH, optimizing
 from fedsim.training.private import SealedData, train_privately
 
 if TYPE_CHECKING:
@@ -41,24 +42,47 @@ def trainable_names(start: Weights, model: Model) -> list[str]:
     return [name for name, tensor in start.items() if name not in model.buffers and tensor.is_floating_point()]
 
 
-def train(client: "Client", instruction: Parts, state: Parts, data: ClientData, steps: int | None = None) -> Trained:
-    """`steps` replaces the scenario's own number of epochs or steps."""
+def train(
+    client: "Client",
+    instruction: Parts,
+    state: Parts,
+    data: ClientData,
+    steps: int | None = None,
+    slot: str = "",
+    keeper: Parts | None = None,
+) -> Trained:
+    """`steps` replaces the scenario's own number of epochs or steps.
+
+    Of several trainings in a round, each names a `slot` for a kept optimiser, which lies in `keeper` or else `state`.
+    """
     settings = client.train.model_copy(update={"steps": steps}) if steps else client.train
     weights, lr = map_tensors(own, client.begin(instruction, state)), client.train.lr_in(data.round)
     module = client.model.module.train()
     if isinstance(module, Estimator):
         return _fit_estimator(client, module, weights, data)
-    groups = [
-        group | {"params": [weights[name].requires_grad_() for name in group["params"]]}
-        for group in client.parameter_groups(trainable_names(weights, client.model), lr, instruction)
-    ]
-    optimizer = _optimizer(groups, settings, lr)
-    if isinstance(data, SealedData):
-        steps = count_steps(len(data.train), settings)
-        train_privately(client, weights, optimizer, steps, instruction, state, data)
-        return Trained(map_tensors(Tensor.detach, weights), steps, lr, math.nan, data)
+    groups = client.parameter_groups(trainable_names(weights, client.model), lr, instruction)
+    keeper = {} if AFRESH in instruction else state if keeper is None else keeper
+    with optimizing(weights, settings, keeper, lr, groups, slot) as optimizer:
+        if isinstance(data, SealedData):
+            steps, loss = count_steps(len(data.train), settings), math.nan
+            train_privately(client, weights, optimizer, steps, instruction, state, data)
+        else:
+            steps, loss = _descend(client, weights, optimizer, batches(data, settings), instruction, state)
+    return Trained(map_tensors(Tensor.detach, weights), steps, lr, loss, data)
+
+
+def _descend(
+    client: "Client",
+    weights: Weights,
+    optimizer: torch.optim.Optimizer,
+    batches: Iterator[Rows],
+    instruction: Parts,
+    state: Parts,
+) -> tuple[int, float]:
+    """The number of steps, and the mean loss."""
+    module, settings = client.model.module, client.train
     steps, rows, total = 0, 0, 0.0
-    for batch in _batches(data, settings):
+    for batch in batches:
         optimizer.zero_grad()
         for number, part in enumerate(_parts(batch, settings.micro_batch)):
             with torch.enable_grad(), _tolerating_one_row(module, part):
@@ -69,28 +93,22 @@ def train(client: "Client", instruction: Parts, state: Parts, data: ClientData, 
             total += loss.item() * len(part)
         optimizer.step()
         steps, rows = steps + 1, rows + len(batch)
-    return Trained(map_tensors(Tensor.detach, weights), steps, lr, total / rows, data)
+    return steps, total / rows
 
 
 def _parts(batch: Rows, size: int | None) -> list[Rows]:
     if size is None or size >= len(batch):
         return [batch]
-    return [Rows(x, y) for x, y in zip(batch.x.split(size), batch.y.split(size), strict=True)]
+    return [batch.take(places) for places in torch.arange(len(batch)).split(size)]
 
 
-def _batches(data: ClientData, settings: TrainSettings) -> Iterator[Rows]:
+def batches(data: ClientData, settings: TrainSettings) -> Iterator[Rows]:
+    """Those of one round, in order."""
     plan = plan_batches(np.arange(len(data.train)), data, settings)
     variations = plan_variations(plan, data) if data.augment else plan
     for rows, numbers in zip(plan, variations, strict=True):
         batch = data.train.take(rows[rows != PADDING])
-        yield vary(batch, numbers[: len(batch)], data.augment) if data.augment else batch
-
-
-def _optimizer(parameters: list[dict[str, Any]], settings: TrainSettings, lr: float) -> torch.optim.Optimizer:
-    if settings.optimizer == "sgd":
-        return torch.optim.SGD(parameters, lr, settings.momentum, weight_decay=settings.weight_decay)
-    adam = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
-    return adam(parameters, lr, weight_decay=settings.weight_decay)
+        yield replace(batch, x=vary(batch, numbers[: len(batch)], data.augment).x) if data.augment else batch
 
 
 def _tolerating_one_row(module: nn.Module, batch: Rows) -> ExitStack:
@@ -109,7 +127,7 @@ def _tolerating_one_row(module: nn.Module, batch: Rows) -> ExitStack:
 
 def _fit_estimator(client: "Client", module: Estimator, start: Weights, data: ClientData) -> Trained:
     """An estimator has its own batches and step sizes, so it gets a whole epoch at a time."""
-    epochs = list(_batches(data, client.train.model_copy(update={"batch_size": "full"})))
+    epochs = list(batches(data, client.train.model_copy(update={"batch_size": "full"})))
     weights = module.fit(start, [(rows.x, rows.y) for rows in epochs], int(data.rng("estimator").integers(2**31)))
     loss = client.model.criterion(client.predict(weights, data.train.x), data.train.y).mean().item()
     return Trained(weights, len(epochs), 0.0, loss, data)

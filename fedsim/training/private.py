@@ -44,7 +44,7 @@ class _Counted:
     def __len__(self) -> int:
         return self._count
 
-    x = y = take = property(_refuse)
+    x = y = take = written = property(_refuse)
 
 
 class SealedData(ClientData):

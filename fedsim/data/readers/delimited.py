@@ -61,7 +61,11 @@ def _survey(sample: str, reading: Reading) -> tuple[str, list[list[str]], list[i
 def _plain_numbers(names: list[str], grid: list[list[str]], reading: Reading) -> set[int]:
     """Columns that Arrow may try to read as floats, which is several times as fast as going through text."""
     rows = [row for row in grid if len(row) == len(names)]
-    if reading.decimal == "," or any(_COMMA_NUMBER.fullmatch(cell) for row in rows for cell in row):
+    if (
+        reading.as_written
+        or reading.decimal == ","
+        or any(_COMMA_NUMBER.fullmatch(cell) for row in rows for cell in row)
+    ):
         return set()
     return {
         number

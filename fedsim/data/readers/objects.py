@@ -12,7 +12,7 @@ import torch
 
 from fedsim.data.readers.arrays import array_sheet
 from fedsim.data.readers.images import load_images
-from fedsim.data.readers.records import column_of
+from fedsim.data.readers.records import column_of, read_records
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet, Source, make_sheet
 from fedsim.errors import InputError, describe
 
@@ -46,6 +46,8 @@ def _read_split(value: Any, origin: str, reading: Reading) -> Sheet:
         return make_sheet(origin, "data", columns, len(value), place=lambda row: f"index {value.index[row]}")
     if "datasets" in libraries and hasattr(value, "column_names") and hasattr(value, "__len__"):
         return _from_hugging_face(value, origin, reading)
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return read_records({f"item {number}": row for number, row in enumerate(value, 1)}, origin, "data", reading)
     try:
         if isinstance(value, torch.utils.data.Dataset):
             is_stream = isinstance(value, torch.utils.data.IterableDataset)

@@ -3,11 +3,13 @@
 import glob
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from fedsim.data.readers import arrays, images, records
 from fedsim.data.readers.content import stem_of, suffix_of
 from fedsim.data.readers.delimited import read_delimited
+from fedsim.data.readers.files import files_in, has_suffix, list_files
 from fedsim.data.readers.objects import TEST_NAMES, like_training, read_object
 from fedsim.data.sheet import Reading, Sheet, Source
 from fedsim.errors import InputError, import_optional
@@ -35,7 +37,10 @@ def matches(path: Path) -> list[Path]:
 def read_path(path: Path, reading: Reading) -> Source:
     if path.is_dir():
         return _read_folder(path, reading)
-    return Source([sheet for match in matches(path) for sheet in _read_entry(match, reading)])
+    found = matches(path)
+    if listed := [match for match in found if has_suffix(match, reading.files) and match.is_file()]:
+        return Source([list_files(Path(os.path.commonpath([match.parent for match in listed])), listed)])
+    return Source([sheet for match in found for sheet in _read_entry(match, reading)])
 
 
 def _reader_for(path: Path) -> Reader | None:
@@ -49,9 +54,9 @@ def _read_entry(path: Path, reading: Reading) -> list[Sheet]:
         return [images.read_images(path.parent, [path], reading)]
     reader = _reader_for(path) or _ON_REQUEST.get(suffix_of(path))
     if reader is None:
-        known = ", ".join([*_READERS, *_ON_REQUEST])
+        known = ", ".join([*_READERS, *_ON_REQUEST, *reading.files])
         raise InputError(f"{path}: there is no reader for its suffix. Save it as one of {known}.")
-    return [reader(path, reading)]
+    return [replace(reader(path, reading), folder=path.parent)]
 
 
 def _read_folder(folder: Path, reading: Reading) -> Source:
@@ -71,11 +76,14 @@ def _read_folder(folder: Path, reading: Reading) -> Source:
         training = _read_entry(splits["train"], reading)
         test = next((splits[name] for name in TEST_NAMES if name in splits), None)
         return Source(training, _read_entry(test, like_training(reading, training)) if test else [])
+    if listed := files_in(folder, reading.files):
+        return Source([list_files(folder, listed)])
     pictures = images.image_files(folder)
     if len(pictures) > len(files):
         return Source([images.read_images(folder, pictures, reading)])
     if not files:
-        raise InputError(f"{folder}: it holds no tables, .npz files or images. Name a data file, or a pattern.")
+        wanted = f"{' or '.join(reading.files)} files" if reading.files else "tables, .npz files or images"
+        raise InputError(f"{folder}: it holds no {wanted}. Name a data file, or a pattern.")
     return Source([sheet for path in files for sheet in _read_entry(path, reading)])
 
 

@@ -16,10 +16,12 @@ from fedsim.data.sheet import Reading, Sheet, make_sheet
 from fedsim.errors import InputError, suggest
 
 
-def column_of(values: Sequence[Any]) -> pa.Array:
+def column_of(values: Sequence[Any], as_written: bool = False) -> pa.Array:
     """Python values as one column. Mixed types become text, which is then read as a CSV's would be."""
     values = [None if isinstance(value, str) and not value else value for value in values]
-    if len({type(value) for value in values} - {type(None), float}) <= 1:
+    types = {type(value) for value in values} - {type(None), float}
+    # Arrow would give every object the keys of all the others, and make 1 into 1.0 beside a float.
+    if len(types) <= 1 and not (as_written and types & {list, dict}):
         try:
             return pa.array(values, from_pandas=True)
         except (pa.ArrowException, OverflowError):
@@ -28,7 +30,8 @@ def column_of(values: Sequence[Any]) -> pa.Array:
 
 
 def _as_text(value: Any) -> str:
-    return json.dumps(value, default=str, skipkeys=True) if isinstance(value, list | dict) else str(value)
+    is_nested = isinstance(value, list | dict)
+    return json.dumps(value, default=str, skipkeys=True, ensure_ascii=False) if is_nested else str(value)
 
 
 def read_excel(path: Path, reading: Reading) -> Sheet:
@@ -84,12 +87,17 @@ def read_json(path: Path, reading: Reading) -> Sheet:
     else:
         lines = enumerate(io.StringIO(text, newline=None), start=1)
         records = {f"line {number}": _parse_json(line.strip(), path, number) for number, line in lines if line.strip()}
+    return read_records(records, str(path), stem_of(path), reading)
+
+
+def read_records(records: dict[str, Any], origin: str, site: str, reading: Reading) -> Sheet:
+    """A dict for each row, by what a message calls its place."""
     for place, record in records.items():
         if not isinstance(record, dict):
-            raise InputError(f'{path}, {place}: not an object. Write each row as one, such as {{"age": 5}}.')
+            raise InputError(f'{origin}, {place}: not an object. Write each row as one, such as {{"age": 5}}.')
     places, names = list(records), dict.fromkeys(name for record in records.values() for name in record)
-    columns = ((name, column_of([record.get(name) for record in records.values()])) for name in names)
-    return make_sheet(str(path), stem_of(path), columns, len(records), place=places.__getitem__)
+    columns = ((name, column_of([row.get(name) for row in records.values()], reading.as_written)) for name in names)
+    return make_sheet(origin, site, columns, len(records), place=places.__getitem__)
 
 
 def _parse_json(text: str, path: Path, first_line: int) -> Any:

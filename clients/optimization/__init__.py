@@ -1,0 +1,1 @@
+"""Papers on optimization, each a federation of one."""

@@ -1,0 +1,32 @@
+"""Files that the client opens itself, as a row for each."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from fedsim.data.sheet import Sheet, make_sheet
+
+PATH = "path"
+
+
+def has_suffix(path: Path, suffixes: Sequence[str]) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(tuple(suffixes))
+
+
+def files_in(folder: Path, suffixes: Sequence[str]) -> list[Path]:
+    """At any depth, without the hidden ones."""
+    found = (path for path in folder.rglob("*") if has_suffix(path, suffixes) and path.is_file()) if suffixes else ()
+    return sorted(path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts))
+
+
+def list_files(folder: Path, files: Iterable[Path]) -> Sheet:
+    """`file` is the name below `folder`, and the column `folder` the first folder in that name."""
+    names = [path.relative_to(folder) for path in files]
+    columns = {
+        PATH: [str(folder / name) for name in names],
+        "file": [name.as_posix() for name in names],
+        "folder": [name.parts[0] if len(name.parts) > 1 else "" for name in names],
+    }
+    arrays = ((header, pa.array(values)) for header, values in columns.items())
+    return make_sheet(str(folder), folder.name, arrays, len(names), place=lambda row: names[row].as_posix())

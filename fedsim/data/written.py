@@ -1,0 +1,145 @@
+"""Rows as the user wrote them, for a client that interprets them itself."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from hashlib import file_digest, sha256
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fedsim.data.readers.files import PATH
+from fedsim.data.readers.records import column_of
+from fedsim.data.rows import Indices
+from fedsim.data.sheet import Sheet
+from fedsim.data.spelling import name_key
+from fedsim.data.table import Table
+from fedsim.errors import InputError
+from fedsim.files import absolute
+
+_PURPOSE = "the method reads"
+
+
+@dataclass(frozen=True)
+class AsWritten:
+    """A client's `reads`. It gives all of the client's `Rows` a `written`."""
+
+    columns: tuple[str, ...] = ()
+    """Those that every file must have. Any others can be read too."""
+    files: tuple[str, ...] = ()
+    """Suffixes, such as `.wav`, of files that no reader opens. Each is a row with `path`, `file` and `folder`."""
+    paths: tuple[str, ...] = ()
+    """Columns of a table that name files, whose content then counts as part of the data."""
+    prepared: bool = False
+    """Whether the usual `x` and `y` are made too. If not, a table needs no label, and both are zeros."""
+
+
+@dataclass(frozen=True)
+class Written:
+    """Some rows of a table. Column names ignore letter case, and a bad cell raises an InputError with its place."""
+
+    table: Table
+    rows: Indices
+    """Each row's number in the source, which is the order in which they were written."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __contains__(self, column: str) -> bool:
+        return all(name_key(column) in sheet.cells for sheet in self.table.sheets)
+
+    @property
+    def origin(self) -> str:
+        """What a message calls the source."""
+        return self.table.origin
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that every file has."""
+        return [header for header in self.table.sheets[0].headers.values() if header in self]
+
+    def take(self, places: Indices | Sequence[int]) -> "Written":
+        return replace(self, rows=self.rows[np.asarray(places, np.int64).reshape(-1)])
+
+    def numbers(self, column: str) -> NDArray[np.float64]:
+        """Unscaled and unrounded, with NaN for an empty cell."""
+        return self.table.numbers(self.table.key(column, _PURPOSE))[self.rows]
+
+    def texts(self, column: str) -> list[str]:
+        """With their leading and trailing spaces. An empty cell is empty text, and a list or object is its JSON."""
+        return [_as_text(cell) for cell in self._cells(column)]
+
+    def values(self, column: str) -> list[Any]:
+        """Lists and dicts for cells that hold them, also as JSON text; None for an empty cell; else the cell itself."""
+        return [_unpacked(cell) for cell in self._cells(column)]
+
+    def paths(self, column: str = PATH) -> list[Path]:
+        """The files that a column names. A relative name starts from the folder of its table."""
+        folders = (self.table.locate(row)[0].folder or Path.cwd() for row in self.rows.tolist())
+        return [absolute(text.strip(), folder) for text, folder in zip(self.texts(column), folders, strict=True)]
+
+    def where(self, place: int) -> str:
+        """The file and line of one of these rows."""
+        return self.table.where(int(self.rows[place]))
+
+    def fault(self, place: int, column: str, problem: str) -> InputError:
+        """An error to raise. It gives the file, line, column and value, and then `problem`: "is no list. Write..."."""
+        return self.table.fault_at(self.table.key(column, _PURPOSE), int(self.rows[place]), problem)
+
+    def fingerprint(self, reads: AsWritten) -> str:
+        """Of the cells, and of the content of the files that they name."""
+        digest = sha256(json.dumps(self.stored(), default=str).encode())
+        for column in dict.fromkeys([*reads.paths, *[PATH] * bool(reads.files)]):
+            for place, path in enumerate(self.paths(column) if column in self else ()):
+                try:
+                    with path.open("rb") as file:
+                        digest.update(file_digest(file, "sha256").digest())
+                except OSError as error:
+                    raise self.fault(place, column, f"cannot be read: {error.strerror}. Check the path.") from None
+        return digest.hexdigest()
+
+    def stored(self) -> dict[str, list[Any]]:
+        """The cells as numbers, text and None."""
+        columns = {column: self._cells(column) for column in self.columns}
+        return {
+            column: [cell if isinstance(cell, int | float | None) else _as_text(cell) for cell in cells]
+            for column, cells in columns.items()
+        }
+
+    @classmethod
+    def restored(cls, origin: str, stored: dict[str, list[Any]], folder: Path, decimal: str | None) -> "Written":
+        headers, rows = {name_key(column): column for column in stored}, max(map(len, stored.values()), default=0)
+        cells = {key: column_of(stored[column]) for key, column in headers.items()}
+        texts = {key: each.cast(pa.large_string()) for key, each in cells.items() if pa.types.is_string(each.type)}
+        return cls(
+            Table([Sheet(origin, origin, rows, cells | texts, headers, folder=folder)], decimal), np.arange(rows)
+        )
+
+    def _cells(self, column: str) -> list[Any]:
+        key, numbers = self.table.key(column, _PURPOSE), self.table.sheet_of_row[self.rows]
+        found: list[Any] = [None] * len(self)
+        for number in np.unique(numbers).tolist():
+            sheet, places = self.table.sheets[number], np.flatnonzero(numbers == number)
+            own = self.rows[places] - np.searchsorted(self.table.sheet_of_row, number)
+            cells = sheet.untrimmed.get(key, sheet.cells[key]).take(own).to_pylist()
+            for place, cell in zip(places.tolist(), cells, strict=True):
+                found[place] = cell
+        return found
+
+
+def _as_text(cell: Any) -> str:
+    if isinstance(cell, list | dict):
+        return json.dumps(cell, default=str, ensure_ascii=False)
+    return "" if cell is None else str(cell)
+
+
+def _unpacked(cell: Any) -> Any:
+    if not isinstance(cell, str):
+        return cell
+    try:
+        return json.loads(cell) if cell.lstrip().startswith(("[", "{")) else cell if cell.strip() else None
+    except (ValueError, RecursionError):
+        return cell
