@@ -17,6 +17,8 @@ class FedDynClient(Client):
     It keeps the drift d_k = -g_k / alpha, which makes the two terms one square: (alpha / 2) ||w - x + d_k||^2.
     """
 
+    begins_as_sent = True
+
     def begin(self, instruction: Parts, state: Parts) -> Weights:
         if _DRIFT not in state:
             state[_DRIFT] = {name: torch.zeros_like(instruction[WEIGHTS][name]) for name in self.model.parameters}

@@ -21,6 +21,8 @@ def contrastive_loss(own: Tensor, shared: Tensor, previous: Tensor, temperature:
 class MoonClient(Client):
     """Pulls each row's features towards the global model's, and away from those of its own last model."""
 
+    begins_as_sent = True
+
     def setup(self) -> None:
         *body, self.head = trained_layers(self.model)
         if not body:

@@ -2,12 +2,17 @@
 
 import csv
 import io
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 _FORMULA = re.compile(r"[=+\-@\t\r].", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?[0-9]*\.?[0-9]+")
+_ROWS_AT_ONCE = 10_000
+
+Columns = dict[str, Any]
+"""A table too long to hold as rows: by name, a sequence of cells or a numpy array."""
 
 
 def csv_text(columns: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
@@ -16,6 +21,22 @@ def csv_text(columns: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
     writer.writerow(map(_as_text, columns))
     writer.writerows(map(_as_text, row) for row in rows)
     return text.getvalue()
+
+
+def csv_parts(columns: Columns) -> Iterator[str]:
+    """The text of a long table, a part at a time. In an array, a number that is not finite is an empty cell."""
+    yield csv_text(columns, ())
+    for start in range(0, len(next(iter(columns.values()))), _ROWS_AT_ONCE):
+        text, cells = io.StringIO(), (_cells(column[start : start + _ROWS_AT_ONCE]) for column in columns.values())
+        csv.writer(text, lineterminator="\n").writerows(zip(*cells, strict=True))
+        yield text.getvalue()
+
+
+def _cells(column: Any) -> Iterable[Any]:
+    kind = column.dtype.kind if hasattr(column, "dtype") else "O"
+    if kind == "f":
+        return [value if math.isfinite(value) else None for value in column.tolist()]
+    return column.tolist() if kind in "iu" else map(_as_text, column)
 
 
 def as_written(cell: str) -> str:

@@ -44,6 +44,9 @@ class Client:
     """The model when the scenario names none. Without it, the data decides."""
     personalised = False
     """Whether `metrics.accuracy` is the mean over the clients' own models."""
+    begins_as_sent = True
+    """Whether `begin` gives just the instruction's weights, so that many clients can be scored in one pass. A subclass
+    that overrides `begin` starts again from False."""
     outputs: tuple[str, ...] = ()
     """The names of the files and folders that `export` adds to the run folder."""
     keeps_private = False
@@ -54,6 +57,12 @@ class Client:
     """Set it, here or in the constructor, to have the rows as the user wrote them in `rows.cells`."""
     queries: Mapping[str, Answer] = {}
     """Set by the framework to the strategy's, so that any client can answer them."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        deciding = next(base for base in cls.__mro__ if vars(base).keys() & {"begins_as_sent", "begin"})
+        if "begins_as_sent" not in vars(deciding):
+            cls.begins_as_sent = False
 
     def defaults(self) -> dict[str, Any]:
         """Values, by dotted key, for settings that the scenario and the strategy leave out."""

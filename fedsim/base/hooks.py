@@ -11,7 +11,7 @@ from fedsim.exchange.messages import Exchange, Part, expected_figures
 from fedsim.exchange.round import Round
 from fedsim.exchange.tally import Tally
 from fedsim.exchange.updates import Updates
-from fedsim.parts import WEIGHTS, Parts, Weights, apply_change
+from fedsim.parts import WEIGHTS, Parts, Weights, apply_change, tensors_of
 from fedsim.randomness import keyed_globals
 from fedsim.training.optimizing import AFRESH
 
@@ -73,10 +73,29 @@ def plan_personalising(strategy: "Strategy", round: Round) -> Exchange:
         return Exchange("train", round, instructions, {})
 
 
-def plan_evaluation(strategy: "Strategy", round: Round, statistics: Weights | None = None) -> Exchange:
+def plan_evaluation(
+    strategy: "Strategy", round: Round, statistics: Weights | None = None, clients: Sequence[str] | None = None
+) -> Exchange:
     with calling(strategy, "instruct_evaluation", round):
-        instructions = {client: _checked(strategy.instruct_evaluation(round, client)) for client in round.clients}
+        asked = round.clients if clients is None else clients
+        instructions = {client: _checked(strategy.instruct_evaluation(round, client)) for client in asked}
     return Exchange("evaluate", round, instructions, expected_figures(statistics))
+
+
+def common_weights(strategy: "Strategy", round: Round) -> Weights | None:
+    """The weights that every client would be sent to be evaluated, if those are the same tensors for all."""
+    with calling(strategy, "instruct_evaluation", round):
+        first = tensors_of(_checked(strategy.instruct_evaluation(round, round.clients[0])).get(WEIGHTS))
+        for client in round.clients[1:] if first else ():
+            sent = strategy.instruct_evaluation(round, client)
+            weights = sent.get(WEIGHTS) if isinstance(sent, dict) else None
+            if weights is not first and _identities(weights) != _identities(first):
+                return None
+    return first
+
+
+def _identities(part: object) -> dict[str, int]:
+    return {name: id(tensor) for name, tensor in (tensors_of(part) or {}).items()}
 
 
 def describe_client(strategy: "Strategy", round: Round, client: str) -> dict[str, Any]:

@@ -70,7 +70,7 @@ class Strategy(FlowerStrategy):
 
     def select(self, round: Round) -> Sequence[str]:
         """The clients that take part. By default a uniform sample, the same for every strategy at one seed."""
-        return round.named(round.rng("select").choice(round.available, round.clients_per_round, replace=False))
+        return round.sample(round.clients_per_round)
 
     def instruct(self, round: Round, client: str) -> Parts:
         """What one client is sent. Hand the same tensors to many clients and they are held once."""

@@ -10,7 +10,7 @@ from fedsim.data.rows import ClientData, Dataset, Indices, Rows, stable_order
 from fedsim.roster import Roster
 
 
-class _Shares:
+class Shares:
     """Row numbers grouped by owner, in flat arrays however many clients there are. A negative owner is nobody."""
 
     def __init__(self, owners: Indices, clients: int) -> None:
@@ -22,6 +22,9 @@ class _Shares:
     def of(self, number: int) -> Indices:
         return self.rows[self._edges.item(number) : self._edges.item(number + 1)]
 
+    def of_several(self, first: int, end: int) -> Indices:
+        return self.rows[self._edges.item(first) : self._edges.item(end)]
+
 
 class Partition:
     is_remote = False
@@ -32,7 +35,7 @@ class Partition:
         self.dataset = dataset
         self.seed = seed
         self.clients = Roster(clients)
-        self.train, self.validation, self.test = (_Shares(part, len(clients)) for part in owners)
+        self.train, self.validation, self.test = (Shares(part, len(clients)) for part in owners)
 
     def train_rows(self, client: str) -> int:
         return int(self.train.sizes.item(self.clients.numbers[client]))

@@ -4,12 +4,12 @@ import copy
 
 import numpy as np
 
-from fedsim.data.partition import Partition, _Shares
+from fedsim.data.partition import Partition, Shares
 from fedsim.data.rows import Indices
 
 
-class _Everything(_Shares):
-    def __init__(self, shares: _Shares) -> None:
+class _Everything(Shares):
+    def __init__(self, shares: Shares) -> None:
         self.rows = np.sort(shares.rows)
         self.sizes = np.full_like(shares.sizes, len(self.rows))
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
+Numbers = NDArray[np.int64]
 Span = tuple[float, float]
 """From a start up to, but not including, an end."""
 
@@ -14,7 +15,10 @@ Span = tuple[float, float]
 class Availability:
     """Spans of time by client number, each repeated every `period` if it has one. A client without any is always on."""
 
-    def __init__(self, clients: int, spans: Mapping[int, tuple[Iterable[Span], float | None]]) -> None:
+    def __init__(
+        self, clients: int, spans: Mapping[int, tuple[Iterable[Span], float | None]], regular: Floats | None = None
+    ) -> None:
+        """`regular` has a row of client, start, end and period for each of many more clients with one span."""
         self._always = np.ones(clients, bool)
         rows = []
         for client, (own, period) in spans.items():
@@ -22,38 +26,49 @@ class Availability:
             self._always[client] = period is not None and any(end - start >= period for start, end in joined)
             rows += [] if self._always[client] else [(client, start, end, period or 0) for start, end in joined]
         table = np.array(rows, float).reshape(-1, 4)
+        if regular is not None:
+            self._always[regular[:, 0].astype(int)] = False
+            table = np.concatenate([table, regular[regular[:, 1] < regular[:, 2]]])
+        table = table[np.argsort(table[:, 0], kind="stable")]
         self._owners, self._starts, self._periods = table[:, 0].astype(int), table[:, 1], table[:, 3]
         self._ends = table[:, 2]
+        self._edges = np.concatenate([[0], np.cumsum(np.bincount(self._owners, minlength=clients))])
         self.longest_period = float(self._periods.max(initial=0))
         self.last_change = float(self._starts.max(initial=0))
         """No client comes online for the first time after this."""
-        self._last: tuple[float, Floats] | None = None
 
-    def until(self, time: float) -> Floats:
-        """When each client next goes offline. For one that is offline already it is `time`."""
-        if self._last is None or self._last[0] != time:
-            until, shift = np.where(self._always, np.inf, time), self._cycles(time) * self._periods
-            has_begun = self._starts + shift <= time
-            np.maximum.at(until, self._owners[has_begun], (self._ends + shift)[has_begun])
-            self._last = time, until
-        return self._last[1]
+    def until(self, time: float, clients: Numbers | None = None) -> Floats:
+        """When each of these clients, or of all, next goes offline. For one that is offline already it is `time`."""
+        clients = np.arange(len(self._always)) if clients is None else clients
+        until = np.where(self._always[clients], np.inf, time)
+        if not len(self._owners):
+            return until
+        counts = self._edges[clients + 1] - self._edges[clients]
+        asker = np.repeat(np.arange(len(clients)), counts)
+        spans = np.arange(len(asker)) + (self._edges[clients] - np.cumsum(counts) + counts)[asker]
+        starts, periods = self._starts[spans], self._periods[spans]
+        shift = _cycles(time, starts, periods) * periods
+        has_begun = starts + shift <= time
+        np.maximum.at(until, asker[has_begun], (self._ends[spans] + shift)[has_begun])
+        return until
 
-    def online(self, time: float) -> Mask:
-        return self.until(time) > time
+    def online(self, time: float, clients: Numbers | None = None) -> Mask:
+        return self.until(time, clients) > time
 
     def next_return(self, time: float, among: Mask | None = None) -> float:
         """The first moment after `time` at which a client comes online, or infinity."""
-        starts = self._starts + (self._cycles(time) + 1) * self._periods
+        starts = self._starts + (_cycles(time, self._starts, self._periods) + 1) * self._periods
         is_ahead = starts > time if among is None else (starts > time) & among[self._owners]
         return float(starts[is_ahead].min(initial=np.inf))
 
-    def _cycles(self, time: float) -> Floats:
-        """How often each span has repeated. A start is always `start + cycles * period`, so rounding cannot skip it."""
-        repeats = self._periods > 0
-        cycles: Floats = np.floor(np.divide(time - self._starts, self._periods, np.zeros(len(repeats)), where=repeats))
-        cycles += self._starts + (cycles + 1) * self._periods <= time
-        cycles -= self._starts + cycles * self._periods > time
-        return cycles
+
+def _cycles(time: float, starts: Floats, periods: Floats) -> Floats:
+    """How often each span has repeated. A start is always `start + cycles * period`, so rounding cannot skip it."""
+    repeats = periods > 0
+    cycles: Floats = np.floor(np.divide(time - starts, periods, np.zeros(len(repeats)), where=repeats))
+    cycles += starts + (cycles + 1) * periods <= time
+    cycles -= starts + cycles * periods > time
+    return cycles
 
 
 def _joined(spans: Iterable[Span], period: float | None) -> list[Span]:

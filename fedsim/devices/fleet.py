@@ -1,18 +1,21 @@
 """Every client's device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedsim.devices.availability import Availability, Floats, Span
+from fedsim.csv_text import Columns
+from fedsim.devices.availability import Availability, Floats, Numbers
 from fedsim.devices.trace import Trace, read_trace
 from fedsim.randomness import stream
 from fedsim.scenario.devices import CHANCES, RATES, DeviceSettings
 
 _USUAL_PERIOD = 3600.0
+_KEYED_BY_NAME = 10_000
+"""Later clients share one generator, because making one for each would take most of a minute for a million."""
 
 
 class Fleet:
@@ -20,47 +23,57 @@ class Fleet:
 
     def __init__(self, settings: DeviceSettings, clients: Sequence[str], seed: int) -> None:
         self.settings = settings
-        self.tiers = _dealt_tiers(settings.tiers, len(clients), seed) if settings.tiers else []
+        names = sorted(settings.tiers or ())
+        tier_of = _dealt_tiers(settings.tiers, len(clients), seed) if settings.tiers else np.zeros(len(clients), int)
+        self.tiers: list[str] = np.array(names, object)[tier_of].tolist() if names else []
         trace = read_trace(Path(settings.trace), clients, settings.period) if settings.trace else Trace()
+        members = [np.flatnonzero(tier_of == place) for place in range(len(names) or 1)]
         figures: dict[str, Floats] = {}
         for key in (*RATES, *CHANCES):
-            usual = getattr(settings, key)
-            forms = [settings.tiers[tier].get(key, usual) for tier in self.tiers] or [usual] * len(clients)
-            figures[key] = np.array([_drawn(form, key, clients, n, seed) for n, form in enumerate(forms)], float)
+            usual, figures[key] = getattr(settings, key), np.empty(len(clients))
+            forms = [settings.tiers[name].get(key, usual) for name in names] or [usual]
+            for form, numbers in zip(forms, members, strict=True):
+                figures[key][numbers] = _drawn(form, key, clients, numbers, seed)
             for number, value in trace.figures.get(key, {}).items():
                 figures[key][number] = value
         self.speed, self.upload, self.download = (figures[key] for key in RATES)
         self.dropout = figures["dropout"]
 
-        period = settings.period or _USUAL_PERIOD
-        spans: dict[int, tuple[list[Span], float | None]] = {}
-        for number in np.flatnonzero(figures["availability"] < 1).tolist():
-            start = period * stream(seed, "availability", clients[number]).random()
-            spans[number] = [(start, start + period * figures["availability"][number])], period
-        spans |= {number: (own, settings.period) for number, own in trace.spans.items()}
-        self.availability = Availability(len(clients), spans)
+        period, shares = settings.period or _USUAL_PERIOD, figures["availability"]
+        shares[list(trace.spans)] = 1
+        numbers = np.flatnonzero(shares < 1)
+        starts = period * _draws(np.random.Generator.random, "availability", clients, numbers, seed)
+        regular = np.column_stack([numbers, starts, starts + period * shares[numbers], np.full(len(numbers), period)])
+        spans = {number: (own, settings.period) for number, own in trace.spans.items()}
+        self.availability = Availability(len(clients), spans, regular)
 
-    def describe(self, number: int) -> dict[str, Any]:
+    def describe(self) -> Columns:
         """Columns for clients.csv."""
-        rates = {key: float(getattr(self, key)[number]) for key in RATES}
-        tier = {"tier": self.tiers[number]} if self.tiers else {}
-        return tier | {key: rate for key, rate in rates.items() if math.isfinite(rate)}
+        rates = {key: getattr(self, key) for key in RATES}
+        tier = {"tier": self.tiers} if self.tiers else {}
+        return tier | {key: rate for key, rate in rates.items() if np.isfinite(rate).any()}
 
 
-def _dealt_tiers(tiers: dict[str, Any], clients: int, seed: int) -> list[str]:
-    """In the stated shares, to the nearest client, and in a random order."""
-    names = sorted(tiers)
-    shares = np.array([tiers[name]["share"] for name in names], float)
+def _dealt_tiers(tiers: dict[str, Any], clients: int, seed: int) -> Numbers:
+    """Places among the sorted names: in the stated shares, to the nearest client, and in a random order."""
+    shares = np.array([tiers[name]["share"] for name in sorted(tiers)], float)
     counts = np.diff(np.rint(np.cumsum(shares) / shares.sum() * clients).astype(int), prepend=0)
-    return [names[place] for place in stream(seed, "tiers").permutation(np.repeat(np.arange(len(names)), counts))]
+    return stream(seed, "tiers").permutation(np.repeat(np.arange(len(tiers)), counts))
 
 
-def _drawn(form: Any, key: str, clients: Sequence[str], number: int, seed: int) -> float:
+def _drawn(form: Any, key: str, clients: Sequence[str], numbers: Numbers, seed: int) -> Any:
     if form is None:
         return math.inf
-    if isinstance(form, dict):
-        rng = stream(seed, key, clients[number])
-        if "low" in form:
-            return float(form["low"] * (form["high"] / form["low"]) ** rng.random())
-        return float(form["median"] * rng.lognormal(0, form["sigma"]))
-    return float(form[number % len(form)] if isinstance(form, list) else form)
+    if not isinstance(form, dict):
+        return np.array(form, float)[numbers % len(form)] if isinstance(form, list) else float(form)
+    if "low" in form:
+        draws = _draws(np.random.Generator.random, key, clients, numbers, seed).tolist()
+        return [form["low"] * (form["high"] / form["low"]) ** draw for draw in draws]  # numpy's power rounds otherwise
+    return form["median"] * _draws(lambda rng, size: rng.lognormal(0, form["sigma"], size), key, clients, numbers, seed)
+
+
+def _draws(draw: Callable[..., Any], key: str, clients: Sequence[str], numbers: Numbers, seed: int) -> Floats:
+    """One for each of these ascending client numbers. No draw depends on how many clients follow."""
+    named, rest = np.split(numbers, [np.searchsorted(numbers, _KEYED_BY_NAME)])
+    own = [draw(stream(seed, key, clients[number]), None) for number in named.tolist()]
+    return np.concatenate([own, draw(stream(seed, key), rest[-1] + 1)[rest] if len(rest) else []])

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from fedsim.devices.availability import Span
 from fedsim.devices.fleet import Fleet
 from fedsim.scenario.schema import TrainSettings
 from fedsim.training.batches import count_steps, rows_in_steps, steps_in_rows
@@ -38,9 +39,13 @@ def transfer_seconds(fleet: Fleet, job: Job) -> float:
 
 
 def plan_visit(
-    fleet: Fleet, job: Job, train: TrainSettings, start: float, luck: tuple[float, float]
+    fleet: Fleet, job: Job, train: TrainSettings, online: Span, luck: tuple[float, float]
 ) -> tuple[Visit, int | None]:
-    """The visit, and its steps if it does only some. `luck` is two uniform draws: whether it drops out, and when."""
+    """The visit, and its steps if it does only some.
+
+    `online` runs from now until the client goes offline. `luck` is two uniform draws: whether it drops out, and when.
+    """
+    start, leaves = online
     deadline, transfer = fleet.settings.deadline, transfer_seconds(fleet, job)
     per_row = job.workload / float(fleet.speed[job.number])
     seconds = transfer + per_row * rows_in_steps(count_steps(job.rows, train), job.rows, train)
@@ -54,7 +59,6 @@ def plan_visit(
     ends = [(start + (min(seconds, deadline) if deadline else seconds), outcome)]
     if luck[0] < fleet.dropout[job.number]:
         ends.insert(0, (start + luck[1] * seconds, DROPPED))
-    leaves = float(fleet.availability.until(start)[job.number])
     ends.insert(0 if leaves <= start else len(ends), (leaves, OFFLINE))
     end, outcome = min(ends, key=lambda ending: ending[0])
     return Visit(job.client, start, end, outcome), steps if outcome == PARTIAL else None

@@ -46,15 +46,15 @@ class Asynchronous(Clocked):
         arrived: list[_Flight] = []
         while len(arrived) < buffer:
             due = min((flight.visit.end for flight in self._flights), default=math.inf)
-            places, free = round.clients_per_round - len(self._flights), idle & availability.online(self._now)
-            if places > 0 and free.any() and not (arrived and due <= self._now):  # replies that are due come first
+            places, free = round.clients_per_round - len(self._flights), self._online(self._now, idle)
+            if places > 0 and not (arrived and due <= self._now) and free.count(1):  # replies that are due come first
                 if sent := self._send(round, dispatch, places, free):
                     idle[[self._clients.numbers[visit.client] for visit, _ in sent]] = False
                     self._launch(round, sent)
                     continue
-                idle[free] = False  # the strategy has no use for them
+                idle[free.places] = False  # the strategy has no use for them
             # Nobody is worth waiting for while replies lie unused and no work is under way.
-            is_waiting = places > 0 and (self._flights or not self._ended)
+            is_waiting = places > 0 and due > self._now and (self._flights or not self._ended)
             back = availability.next_return(self._now, idle) if is_waiting else math.inf
             if back < due:
                 self._now = back
@@ -65,7 +65,7 @@ class Asynchronous(Clocked):
                 arrived += [flight] * (flight.visit.outcome in COUNTED)
             else:
                 break
-        if not self._ended and not availability.online(self._now).any():
+        if not self._ended and not self._online(self._now).count(1):
             self._give_up(round)
         return self._land(round, arrived)
 

@@ -3,16 +3,20 @@
 import logging
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from fedsim.base import hooks
-from fedsim.devices.availability import Mask
+from fedsim.csv_text import Columns
+from fedsim.devices.availability import Mask, Numbers
 from fedsim.devices.fleet import Fleet
+from fedsim.devices.turns import Turns
 from fedsim.devices.visits import COUNTED, REJECTED, Job, Visit, plan_visit, transfer_seconds
 from fedsim.engine.federation import Federation
 from fedsim.engine.pacing import Pacing, Record
+from fedsim.exchange.candidates import Candidates
 from fedsim.exchange.messages import Exchange
 from fedsim.exchange.round import TIMELINE, Round
 from fedsim.exchange.tally import Tally
@@ -35,8 +39,7 @@ class Clocked(Pacing):
         self._fleet = fleet
         self._clients = federation.partition.clients
         self._now: float = stored.get("clock", 0.0)
-        self._counts = stored["counts"].copy() if stored else np.zeros((len(self._clients), 2), np.int64)
-        """How often each client was asked, and how often its reply counted."""
+        self._turns = Turns(len(self._clients), stored)
         self._failing: set[str] = set(stored.get("failing", ()))
         """The clients that have replied badly since the last good reply."""
         self._ended: list[Visit] = []
@@ -49,37 +52,49 @@ class Clocked(Pacing):
     def close(self, record: Record) -> Record:
         record, rejected = super().close(record), record.get("dropped", ())
         visits = [visit._replace(outcome=REJECTED) if visit.client in rejected else visit for visit in self._ended]
-        for visit in visits:
-            self._counts[self._clients.numbers[visit.client], 1] += visit.outcome in COUNTED
+        self._turns.close([self._clients.numbers[visit.client] for visit in visits if visit.outcome in COUNTED])
         if not self._strategy.uses_topology:  # its traffic is that along the edges
             record["bytes_down"] += self._sent_bytes
         self._ended, self._sent_bytes = [], 0
         return record | {"clock": self._now, TIMELINE: list(map(list, visits))}
 
     def state(self) -> dict[str, Any]:
-        return {"clock": self._now, "counts": self._counts.copy(), "failing": sorted(self._failing)}
+        return {"clock": self._now, "failing": sorted(self._failing)} | self._turns.state()
 
-    def describe(self, client: str) -> dict[str, Any]:
-        number = self._clients.numbers[client]
-        asked, counted = self._counts[number].tolist()
-        return self._fleet.describe(number) | {"times_asked": asked, "times_counted": counted}
+    def describe(self) -> Columns:
+        asked, counted = self._turns.totals().T
+        return self._fleet.describe() | {"times_asked": asked, "times_counted": counted}
 
-    def _send(self, round: Round, dispatch: Dispatch, count: int, free: Mask) -> list[tuple[Visit, Parts]]:
+    def _numbers(self, clients: Iterable[str]) -> Numbers:
+        return np.array([self._clients.numbers[client] for client in clients], np.int64)
+
+    def _online(self, time: float, among: Mask | None = None) -> Candidates:
+        def are_free(numbers: Numbers) -> Mask:
+            online = self._fleet.availability.online(time, numbers)
+            return online if among is None else online & among[numbers]
+
+        return Candidates(len(self._clients), are_free)
+
+    def _send(self, round: Round, dispatch: Dispatch, count: int, free: Candidates) -> list[tuple[Visit, Parts]]:
         """Have the strategy choose up to `count` of the `free` clients, and set them to work."""
-        usual, round.free = round.clients_per_round, np.flatnonzero(free)
-        round.clients_per_round = min(count, len(round.free))
+        usual, round.free = round.clients_per_round, free
+        round.clients_per_round = free.count(count)
         cohort = self._select(round, dispatch)
         if self._strategy.buffer:  # a client cannot work twice at once; in a cohort, one that is offline is just lost
-            cohort = [client for client in cohort if free[self._clients.numbers[client]]][:count]
+            cohort = list(compress(cohort, free.among(self._numbers(cohort))))[:count]
         round.clients_per_round, round.free, round.draw = usual, None, round.draw + 1
         exchange, sent = hooks.instruct_cohort(self._strategy, round, cohort), []
         with hooks.calling(self._strategy, "workload", round):
             jobs = list(self._jobs(exchange, {client: self._strategy.workload(round, client) for client in cohort}))
-        for job in jobs:
+        train, leaving = (
+            self._federation.settings.train,
+            self._fleet.availability.until(self._now, self._numbers(cohort)),
+        )
+        for job, leaves in zip(jobs, leaving.tolist(), strict=True):
             whether, when = stream(round.seed, "drop out", job.client, round.number).random(2).tolist()
-            visit, steps = plan_visit(self._fleet, job, self._federation.settings.train, self._now, (whether, when))
+            visit, steps = plan_visit(self._fleet, job, train, (self._now, leaves), (whether, when))
             sent.append((visit, exchange.instructions[job.client] | ({STEPS: steps} if steps else {})))
-            self._counts[job.number, 0] += 1
+            self._turns.ask(job.number)
         self._sent_bytes += exchange.bytes_down
         return sent
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from fedsim.errors import RunError
 from fedsim.exchange.messages import Exchange
+from fedsim.exchange.spilling import Spill
 from fedsim.exchange.tally import Tally
 
 logger = logging.getLogger("fedsim")
@@ -13,9 +14,14 @@ _NAMED_AT_MOST = 5
 
 def collect(exchange: Exchange, tallies: Iterable[Tally], quorum: int) -> Tally:
     """Add up the chunks in their fixed order. Too few good replies end the run."""
-    total = Tally()
+    total, overflow = Tally(), exchange.round.overflow
+    spill = Spill(overflow) if overflow else None
     for tally in tallies:
         total.add(tally)
+        if spill:
+            spill.admit(tally.each, total.each)
+    if spill and spill.hand_back(total.each):
+        total.spill = spill
     number, asked = exchange.round.number, len(exchange.instructions)
     dropped = [(client, total.dropped[client]) for client in exchange.instructions if client in total.dropped]
     activity = {"train": "training", "evaluate": "the evaluation", "query": "a query"}[exchange.task]

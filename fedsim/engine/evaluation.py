@@ -1,24 +1,33 @@
 """The figures of the global model, and of each client on its own rows."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedsim.base import hooks
 from fedsim.base.scoring import PREFIXES, VALIDATION, blank_statistics, score_sides
+from fedsim.csv_text import Columns
 from fedsim.engine.collecting import collect
 from fedsim.engine.federation import Federation
+from fedsim.engine.scoring_together import ClientFigures, score_together
 from fedsim.errors import CODE_FAILURES, RunError, describe
 from fedsim.exchange.messages import FIGURES, MEASURE, SCORE_ONLY, STATISTICS, Exchange, expected_figures
 from fedsim.exchange.round import RESERVED_FIGURES, Round, as_figure
+from fedsim.exchange.tally import Tally
 from fedsim.parts import WEIGHTS, map_tensors, own
 from fedsim.randomness import keyed_globals
 from fedsim.runtimes.sites import Dispatch
 from fedsim.tasks import HIGHER_IS_BETTER, LOWER_IS_BETTER
 
 Figures = dict[str, float | None]
+
+_ASKED_AT_ONCE = 20_000
 
 
 @dataclass(frozen=True)
@@ -27,8 +36,8 @@ class Evaluation:
     """The global model's figures on the whole test set or, for a personalised method, the means over clients."""
     over_clients: Figures = field(default_factory=dict)
     """`client_NAME`, `row_NAME`, `worst_client_NAME` and `client_NAME_std`."""
-    clients: list[dict[str, Any]] = field(default_factory=list)
-    """The rows of clients.csv."""
+    clients: Columns = field(default_factory=dict)
+    """The columns of clients.csv."""
     curve: list[dict[str, Any]] = field(default_factory=list)
     """The rows of curves.csv."""
     measured: dict[str, Figures] = field(default_factory=dict)
@@ -42,20 +51,17 @@ def evaluate(
     known = known or _evaluate_whole(federation, dispatch, round)
     if not each_client and not federation.is_personalised:
         return known
-    headline = known.headline
-    exchange = hooks.plan_evaluation(federation.strategy, round, blank_statistics(federation.client.model.task))
-    by_client, over_clients, curve = _ask_clients(federation, dispatch, exchange)
+    headline, blank = known.headline, blank_statistics(federation.client.model.task)
+    figures = score_together(federation, round) or _ask_clients(
+        federation, dispatch, partial(hooks.plan_evaluation, federation.strategy, round, blank)
+    )
+    over_clients, curve = _summaries(federation, figures)
     if federation.is_personalised:
-        means = {name: over_clients[f"client_{name}"] for name in _names(by_client) if name not in RESERVED_FIGURES}
+        means = {name: over_clients[f"client_{name}"] for name in figures.columns if name not in RESERVED_FIGURES}
         headline = means | headline
-    by_client = {client: figures | known.measured.get(client, {}) for client, figures in by_client.items()}
-    rows = [
-        _row_of(
-            federation, client, by_client.get(client, {}) | hooks.describe_client(federation.strategy, round, client)
-        )
-        for client in round.clients
-    ]
-    return Evaluation(headline, over_clients, rows, curve)
+    for client, measured in known.measured.items():
+        figures.enter(round.place_of(client), measured)
+    return Evaluation(headline, over_clients, _client_table(federation, round, figures), curve)
 
 
 def _evaluate_whole(federation: Federation, dispatch: Dispatch, round: Round) -> Evaluation:
@@ -80,36 +86,48 @@ def _evaluate_whole(federation: Federation, dispatch: Dispatch, round: Round) ->
 
 
 def _ask_clients(
-    federation: Federation, dispatch: Dispatch, exchange: Exchange
-) -> tuple[dict[str, Figures], Figures, list[dict[str, Any]]]:
-    """Each client's figures, their summaries, and the curve."""
+    federation: Federation, dispatch: Dispatch, plan: Callable[[Sequence[str]], Exchange]
+) -> ClientFigures:
+    clients, total = federation.partition.clients, Tally()
+    figures = ClientFigures(len(clients), {})
+    exchanges = math.ceil(len(clients) / _ASKED_AT_ONCE)
+    for first, end in pairwise(len(clients) * place // exchanges for place in range(exchanges + 1)):
+        exchange = plan(clients[first:end])
+        tally = collect(exchange, dispatch(exchange), quorum=1)
+        for number, client in enumerate(clients[first:end], first):
+            figures.enter(number, tally.each[FIGURES].get(client, {}))
+        figures.counted += len(tally.examples)
+        total.add(Tally(sums=tally.sums))
+    figures.statistics = total.sums[STATISTICS]
+    return figures
+
+
+def _summaries(federation: Federation, figures: ClientFigures) -> tuple[Figures, list[dict[str, Any]]]:
+    """The figures over the clients, and the curve."""
     task, partition = federation.client.model.task, federation.partition
-    tally = collect(exchange, dispatch(exchange), quorum=1)
-    by_client = {client: tally.each[FIGURES][client] for client in partition.clients if client in tally.examples}
     over_clients: Figures = {}
-    for name in _names(by_client):
-        values = {client: figures[name] for client, figures in by_client.items() if name in figures}
-        rows_of = partition.validation_rows if name.startswith(VALIDATION) else partition.test_rows
-        over_clients |= _over_clients(name, list(values.values()), list(map(rows_of, values)))
+    for name, column in figures.columns.items():
+        has_it, side = ~np.isnan(column), partition.validation if name.startswith(VALIDATION) else partition.test
+        over_clients |= _over_clients(name, column[has_it], side.sizes[has_it])
 
-    curve, sums = [], tally.sums[STATISTICS]
-    if sums["clients"] == len(by_client):  # every client's figures are the task's own
+    curve, sums = [], figures.statistics
+    if sums["clients"] == figures.counted:  # every client's figures are the task's own
         for prefix in PREFIXES:
-            figures = task.figures({name: sums[prefix + name] for name in task.no_statistics()})
-            over_clients |= {f"row_{prefix}{name}": as_figure(value) for name, value in figures.items()}
+            pooled = task.figures({name: sums[prefix + name] for name in task.no_statistics()})
+            over_clients |= {f"row_{prefix}{name}": as_figure(value) for name, value in pooled.items()}
         curve = task.curve(sums)
-    return by_client, over_clients, curve
-
-
-def _names(by_client: dict[str, Figures]) -> list[str]:
-    return list(dict.fromkeys(name for figures in by_client.values() for name in figures))
+    return over_clients, curve
 
 
 def _score_at_sites(federation: Federation, dispatch: Dispatch, round: Round) -> Figures:
     """The sites' test rows together are the test set."""
-    instructions = {client: {WEIGHTS: round.weights, SCORE_ONLY: True} for client in round.clients}
     expected = expected_figures(blank_statistics(federation.client.model.task))
-    _, over_clients, _ = _ask_clients(federation, dispatch, Exchange("evaluate", round, instructions, expected))
+
+    def plan(clients: Sequence[str]) -> Exchange:
+        instructions = {client: {WEIGHTS: round.weights, SCORE_ONLY: True} for client in clients}
+        return Exchange("evaluate", round, instructions, expected)
+
+    over_clients, _ = _summaries(federation, _ask_clients(federation, dispatch, plan))
     pooled = {name.removeprefix("row_"): value for name, value in over_clients.items() if name.startswith("row_")}
     return {name: value for name, value in pooled.items() if name not in RESERVED_FIGURES}
 
@@ -124,12 +142,12 @@ def _score_here(federation: Federation, round: Round) -> Figures:
         raise RunError(f"round {round.number}: scoring the global model failed: {describe(error)}") from error
 
 
-def _over_clients(name: str, figures: list[float | None], rows: list[int]) -> Figures:
+def _over_clients(name: str, figures: NDArray[np.float64], rows: NDArray[np.int64]) -> Figures:
     """A value that is not finite makes all of these None: leaving that client out would flatter the result."""
-    values = np.array(figures, float)
+    values = np.where(np.isfinite(figures), figures, np.nan)
     summary = {
         f"client_{name}": math.fsum(values) / len(values),
-        f"row_{name}": math.fsum(values * rows) / sum(rows) if any(rows) else math.nan,
+        f"row_{name}": math.fsum(values * rows) / rows.sum() if rows.any() else math.nan,
     }
     if name in HIGHER_IS_BETTER | LOWER_IS_BETTER:
         summary[f"worst_client_{name}"] = values.min() if name in HIGHER_IS_BETTER else values.max()
@@ -137,11 +155,22 @@ def _over_clients(name: str, figures: list[float | None], rows: list[int]) -> Fi
     return {key: as_figure(value) for key, value in summary.items()}
 
 
-def _row_of(federation: Federation, client: str, figures: dict[str, Any]) -> dict[str, Any]:
-    partition, concepts = federation.partition, federation.settings.partition.concepts
-    row = {"client": client, "train_rows": partition.train_rows(client), "test_rows": partition.test_rows(client)}
+def _client_table(federation: Federation, round: Round, figures: ClientFigures) -> Columns:
+    partition, concepts, count = federation.partition, federation.settings.partition.concepts, figures.clients
+    table: Columns = {
+        "client": partition.clients,
+        "train_rows": partition.train.sizes,
+        "test_rows": partition.test.sizes,
+    }
     if partition.validation.sizes.any():
-        row["validation_rows"] = partition.validation_rows(client)
+        table["validation_rows"] = partition.validation.sizes
     if concepts > 1:
-        row["concept"] = partition.clients.numbers[client] % concepts
-    return row | figures | row
+        table["concept"] = np.arange(count) % concepts
+    described: Columns = {}
+    for number, client in enumerate(round.clients):
+        for name, cell in hooks.describe_client(federation.strategy, round, client).items():
+            if name not in described:
+                own = figures.columns.get(name)
+                described[name] = [None] * count if own is None else list(map(as_figure, own))
+            described[name][number] = cell
+    return table | figures.columns | described | table

@@ -54,6 +54,8 @@ class Journal:
         self._saves_every_round = saves_every_round
         self.state = state
         self.states = states
+        self.scratch_folder = folder.checkpoint.path.parent
+        """For files that pass memory. The system's own temporary folder may itself be in memory."""
         self._folder = folder
         self._saved_round = state.round
         self._due = 0.0

@@ -3,6 +3,7 @@
 from typing import Any
 
 from fedsim.base import hooks
+from fedsim.csv_text import Columns
 from fedsim.engine.asking import Asking
 from fedsim.engine.collecting import collect
 from fedsim.engine.federation import Federation
@@ -45,7 +46,7 @@ class Pacing:
         """What a checkpoint keeps. No later round changes it."""
         return {}
 
-    def describe(self, client: str) -> dict[str, Any]:
+    def describe(self) -> Columns:
         """More columns for clients.csv."""
         return {}
 

@@ -130,7 +130,7 @@ def run_federation(
             folder.write_details(details | {"exhibits": exhibits})
         export(federation, sites, last, folder.path)
         folder.write_model(journal.state)
-        folder.write_table(CLIENTS, loop.final.clients)
+        folder.write_columns(CLIENTS, loop.final.clients)
         folder.write_table(CURVES, loop.final.curve)
         folder.write_summary(summarise("finished", federation.identity, journal.state, metrics))
 

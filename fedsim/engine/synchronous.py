@@ -21,7 +21,7 @@ class Synchronous(Clocked):
             self._fleet.availability,
         )
         spare = math.ceil(wanted * extra - 1e-9)  # 10 x 0.3 is a little over 3
-        sent = self._send(round, dispatch, wanted + spare, availability.online(self._now))
+        sent = self._send(round, dispatch, wanted + spare, self._online(self._now))
         self._ended = [visit for visit, _ in sent]
         if spare:
             self._ended = _first_of(self._ended, wanted, round)
@@ -39,7 +39,8 @@ class Synchronous(Clocked):
 
     def _wait_for_quorum(self) -> bool:
         availability, time = self._fleet.availability, self._now
-        while availability.online(time).sum() < max(self.quorum, 1):
+        needed = max(self.quorum, 1)
+        while self._online(time).count(needed) < needed:
             time = availability.next_return(time)
             if time > max(self._now, availability.last_change) + availability.longest_period:
                 return False

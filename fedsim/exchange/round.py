@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fedsim.exchange.candidates import Candidates
+from fedsim.exchange.spilling import Overflow
 from fedsim.parts import Parts, Weights
 from fedsim.randomness import stream
 from fedsim.roster import Roster
@@ -53,8 +55,10 @@ class Round:
     """Each client's count of training rows, in the order of `clients`. Flower's own loop gives none."""
     speeds: NDArray[np.float64] | None = field(default=None, init=False)
     """Likewise each device's rows a second, in a run on the clock. It is infinite where none is stated."""
-    free: NDArray[np.int64] | None = field(default=None, init=False)
-    """Read it through `available`."""
+    free: Candidates | None = field(default=None, init=False)
+    """Read it through `available` or `sample`."""
+    overflow: Overflow | None = field(default=None, init=False)
+    """When and where the replies go to disk."""
     draw: int = field(default=0, init=False)
     """How often `select` has run in this round. It runs whenever a place is free in an asynchronous one."""
     ask: "Ask | None" = field(default=None, init=False)
@@ -81,7 +85,12 @@ class Round:
     @property
     def available(self) -> NDArray[np.int64]:
         """In `select`, the places in `clients` of those that are online and not at work."""
-        return np.arange(len(self.clients)) if self.free is None else self.free
+        return np.arange(len(self.clients)) if self.free is None else self.free.places
+
+    def sample(self, count: int, purpose: str = "select") -> list[str]:
+        """A uniform sample of the available clients. Unlike `available`, it does not cost by the population."""
+        rng = self.rng(purpose)
+        return self.named(self.free.draw(rng, count) if self.free else rng.choice(len(self.clients), count, False))
 
     def place_of(self, client: str) -> int:
         return self.clients.numbers[client] if isinstance(self.clients, Roster) else self.clients.index(client)

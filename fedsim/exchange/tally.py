@@ -9,6 +9,7 @@ import torch
 
 from fedsim.exchange.factored import Stack, dense, weighted_sum
 from fedsim.exchange.messages import Exchange, Part, Reply, fault_in
+from fedsim.exchange.spilling import Spill
 from fedsim.parts import WEIGHTS, Weights, as_part, change_dtype, copy_parts, part_bytes, tensors_of
 
 Stacks = dict[str, dict[str, Stack]]
@@ -30,6 +31,8 @@ class Tally:
     """What was sent besides the exchange's instructions."""
     summed_loss: float | None = None
     """The mean loss, where a secure sum has hidden the clients' own."""
+    spill: Spill | None = None
+    """Where the tensors in `each` lie, if they have passed their budget."""
 
     def add(self, other: "Tally") -> None:
         """Take over another tally. A float sum depends on the order, so callers keep theirs fixed."""

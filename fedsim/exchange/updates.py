@@ -35,7 +35,7 @@ class Updates:
         return mean
 
     def stacked(self) -> Weights:
-        """Each tensor's updates along a leading axis, in the order of `clients`."""
+        """Each tensor's updates along a leading axis, in the order of `clients`. Large ones are mapped from disk."""
         stacked: Weights = self.part(WEIGHTS).stacked()
         return stacked
 
@@ -103,6 +103,8 @@ class ReceivedPart:
     def stacked(self) -> Any:
         names = self._sums().keys()
         values = [tensors_of(value) or {} for value in self.each().values()]
+        if spill := self._tally.spill:
+            return as_part({name: spill.stack(self._name, name, self._clients) for name in names})
         return as_part({name: torch.stack([tensors[name] for tensors in values]) for name in names})
 
     def _sums(self) -> Weights:

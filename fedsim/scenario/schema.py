@@ -239,6 +239,9 @@ class RuntimeSettings(Block):
     state_memory_mb: Annotated[float, Field(ge=0)] = Field(
         default=1000.0, description="The clients' states beyond this go to disk."
     )
+    update_memory_mb: Annotated[float, Field(ge=0)] = Field(
+        default=250.0, description="A round's updates go to disk beyond this, where a strategy reads each of them."
+    )
     timeout: Annotated[float, Field(gt=0)] = Field(
         default=3600.0, description="The seconds for which a deployment waits for a site's reply."
     )
@@ -272,7 +275,7 @@ class CompareSettings(Block):
 
 class Settings(Block):
     seed: Annotated[int, Field(ge=0)] = Field(default=0, description="Every random draw follows from it.")
-    rounds: Count = Field(default=100, description="The only setting that `--resume` may change.")
+    rounds: Count = Field(default=100, description="`--resume` may change it, and the memory budgets.")
     clients_per_round: Count | Literal["all"] = Field(default="all", description="The size of the cohort.")
     quorum: Count = Field(default=1, description="A round with fewer good replies ends the run.")
     data: DataSettings = Field(description="The rows, and how to read them.")

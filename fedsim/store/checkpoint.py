@@ -9,7 +9,7 @@ from fedsim.errors import InputError
 from fedsim.store import FORMAT
 from fedsim.store.codec import Snapshot
 
-_PIECE = 64 * 1024**2  # SQLite limits the size of one value
+_PIECE = 1024**2  # a change to a large value rewrites only the pieces that hold it
 
 
 class Checkpoint:
@@ -38,13 +38,15 @@ class Checkpoint:
         )
 
     def write(self, name: str, snapshot: Snapshot) -> None:
+        """Over the earlier value, because SQLite then leaves alone the pages that would be the same."""
         parts = (memoryview(part) for part in snapshot.pack_in_parts())
         pieces = (part[start : start + _PIECE] for part in parts for start in range(0, len(part), _PIECE))
-        self.delete(name)
-        self._database.executemany(
-            "INSERT INTO snapshots VALUES (?, ?, ?, ?)",
+        count = self._database.executemany(
+            "INSERT INTO snapshots VALUES (?, ?, ?, ?) "
+            "ON CONFLICT (name, piece) DO UPDATE SET crc32 = excluded.crc32, content = excluded.content",
             ((name, number, zlib.crc32(piece), piece) for number, piece in enumerate(pieces)),
-        )
+        ).rowcount
+        self._database.execute("DELETE FROM snapshots WHERE name = ? AND piece >= ?", (name, count))
 
     def read(self, name: str) -> Snapshot:
         pieces = list(self._query("SELECT crc32, content FROM snapshots WHERE name = ? ORDER BY piece", name))

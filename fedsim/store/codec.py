@@ -18,6 +18,7 @@ from fedsim.parts import own
 
 _OUTLINE = "outline"
 _PART_BYTES = 1024**2
+_BYTES_PER_TENSOR, _BYTES_PER_CHARACTER = 500, 8
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, ArrayRecord)}
@@ -45,7 +46,9 @@ class Snapshot:
 
     @cached_property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors) + len(json.dumps(self.outline))
+        """Roughly its memory. For a small state that is mostly Python's and torch's own objects."""
+        tensors = sum(tensor.nbytes + _BYTES_PER_TENSOR for tensor in self.tensors)
+        return tensors + _BYTES_PER_CHARACTER * len(json.dumps(self.outline)) + _BYTES_PER_TENSOR
 
     def pack(self) -> bytes:
         return b"".join(self.pack_in_parts())
@@ -55,7 +58,7 @@ class Snapshot:
         part = {_OUTLINE: torch.frombuffer(bytearray(json.dumps(self.outline).encode()), dtype=torch.uint8)}
         size = 0
         for place, tensor in enumerate(self.tensors):
-            if size >= _PART_BYTES:
+            if size + tensor.nbytes >= _PART_BYTES:  # a large tensor has a part to itself, which changes only with it
                 yield safetensors.torch.save(part)
                 part, size = {}, 0
             part[str(place)], size = tensor, size + tensor.nbytes

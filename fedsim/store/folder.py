@@ -15,7 +15,7 @@ import safetensors.torch
 from filelock import FileLock, Timeout
 
 import fedsim
-from fedsim.csv_text import csv_text
+from fedsim.csv_text import Columns, csv_parts, csv_text
 from fedsim.errors import InputError
 from fedsim.files import write_atomically
 from fedsim.parts import map_tensors, own, tensors_sha256
@@ -107,6 +107,9 @@ class RunFolder:
     def write_table(self, name: str, rows: list[dict[str, Any]]) -> None:
         if rows:
             write_csv(self.path / name, rows)
+
+    def write_columns(self, name: str, columns: Columns) -> None:
+        write_atomically(self.path / name, map(str.encode, csv_parts(columns)))
 
     def write_details(self, details: dict[str, Any]) -> None:
         write_atomically(self.path / DETAILS, json.dumps(details, allow_nan=False).encode())

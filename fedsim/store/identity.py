@@ -25,7 +25,8 @@ class Identity:
         renamed = tuple(
             key.removesuffix("name") for key in after if key.endswith(".name") and after[key] != before.get(key)
         )
-        free = {"rounds", "runtime.timeout"} | ({"quorum"} if self.agreement else set())
+        free = {"rounds", "runtime.timeout", "runtime.state_memory_mb", "runtime.update_memory_mb"}
+        free |= {"quorum"} if self.agreement else set()
         changes = [
             f"{key} was {brief(before.get(key))} and is now {brief(after.get(key))}"
             for key in after | before

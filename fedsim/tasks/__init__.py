@@ -3,7 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+import numpy as np
 from torch import Tensor
+
+from fedsim.tasks.grouped import Floats, Sizes
 
 IGNORED = -100
 """A target that only pads a window."""
@@ -53,6 +56,18 @@ class Task(ABC):
     @abstractmethod
     def figures(self, statistics: Statistics) -> dict[str, float]:
         """Every figure that the rows define; none for no rows."""
+
+    def figures_of_each(self, outputs: Tensor, targets: Tensor, sizes: Sizes) -> dict[str, Floats]:
+        """The `figures` of several clients, whose rows lie one after another. NaN stands for an undefined one."""
+        found: dict[str, Floats] = {}
+        for place, own in enumerate(zip(outputs.split(sizes.tolist()), targets.split(sizes.tolist()), strict=True)):
+            if sizes[place]:
+                self.count(*own, statistics := self.no_statistics())
+                for name, value in self.figures(statistics).items():
+                    if name not in found:
+                        found[name] = np.full(len(sizes), np.nan)
+                    found[name][place] = value
+        return found
 
     @abstractmethod
     def predictions(self, outputs: Tensor) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from fedsim.tasks import Statistics, Task
+from fedsim.tasks.grouped import Floats, Sizes, owners_of, ratio, sums_of
 
 _VECTOR = 16
 """A softmax over fewer values than a processor's vector holds is several times slower."""
@@ -49,8 +50,7 @@ class Classification(Task):
         statistics["loss"] -= scores.gather(1, targets[:, None]).sum()
         tallied = (targets, predicted, targets[predicted == targets])
         statistics["counts"] += torch.stack([values.bincount(minlength=self.outputs) for values in tallied])
-        position = (scores.exp().logit().nan_to_num(0) / _LOG_ODDS).clamp(-1, 1).add(1) * (self._bins / 2)
-        cells = (2 * classes + (targets[:, None] == classes)) * self._bins + position.long().clamp(max=self._bins - 1)
+        cells = (2 * classes + (targets[:, None] == classes)) * self._bins + self._bins_of(scores)
         histograms = statistics["histograms"]
         histograms += cells.flatten().bincount(minlength=histograms.numel()).view_as(histograms)
 
@@ -78,6 +78,40 @@ class Classification(Task):
                 figures["pr_auc"] = np.diff(true, prepend=0) @ (true / (true + false)) / true[-1]
         return {name: float(value) for name, value in figures.items()}
 
+    def figures_of_each(self, outputs: Tensor, targets: Tensor, sizes: Sizes) -> dict[str, Floats]:
+        """Ranks take the place of the histograms, which would be far larger than a small client's rows."""
+        scores, y, classes = self._log_probabilities(outputs), targets.numpy(), self.outputs
+        guess, rows = scores.argmax(dim=1).numpy(), sizes[:, None]
+        first_pair = owners_of(sizes) * classes  # of a client and a class
+
+        def by_class(labels: Sizes, values: Any = None) -> NDArray[Any]:
+            return np.bincount(first_pair + labels, values, len(sizes) * classes).reshape(-1, classes)
+
+        actual, predicted, hits = by_class(y), by_class(guess), by_class(y, guess == y)
+        is_own = y[:, None] == np.arange(classes)
+        f1 = np.nan_to_num(ratio(2 * hits, actual + predicted))
+        figures = {
+            "accuracy": ratio(hits.sum(axis=1), sizes),
+            "loss": ratio(-sums_of(scores.numpy()[is_own], sizes), sizes),
+            "macro_f1": ratio(f1.sum(axis=1), np.count_nonzero(actual + predicted, axis=1)),
+        }
+        # One sorted array holds every pair's scores, each pair in a range of its own.
+        keys = (first_pair[:, None] + np.arange(classes)) * self._bins + self._bins_of(scores).numpy()
+        own, others, lowest = keys[is_own], np.sort(keys[~is_own]), (first_pair + y) * self._bins
+        below, up_to = (np.searchsorted(others, own + tie) - np.searchsorted(others, lowest) for tie in (0, 1))
+        aucs = ratio(by_class(y, (below + up_to) / 2), actual * (rows - actual))
+        is_contested = ~np.isnan(aucs)
+        figures["auc"] = ratio(np.nansum(aucs, axis=1), is_contested.sum(axis=1))
+        if (positive := self._positive) is not None:
+            figures["sensitivity"] = ratio(hits[:, positive], actual[:, positive])
+            figures["specificity"] = 1 - ratio((predicted - hits)[:, positive], sizes - actual[:, positive])
+            true, false = (
+                np.searchsorted(ranked, lowest + self._bins) - np.searchsorted(ranked, own)
+                for ranked in (np.sort(own), others)
+            )
+            figures["pr_auc"] = ratio(by_class(y, true / (true + false)), actual * is_contested)[:, positive]
+        return figures
+
     def curve(self, statistics: Statistics) -> list[dict[str, Any]]:
         if self._positive is None or not statistics["histograms"][self._positive].sum(dim=1).all():
             return []
@@ -94,6 +128,10 @@ class Classification(Task):
         scores = self._log_probabilities(outputs)
         columns: dict[str, Any] = {"prediction": [self._classes[number] for number in scores.argmax(dim=1).tolist()]}
         return columns | {f"p_{label}": p.numpy() for label, p in zip(self._classes, scores.exp().T, strict=True)}
+
+    def _bins_of(self, scores: Tensor) -> Tensor:
+        position = (scores.exp().logit().nan_to_num(0) / _LOG_ODDS).clamp(-1, 1).add(1) * (self._bins / 2)
+        return position.long().clamp(max=self._bins - 1)
 
     def _log_probabilities(self, outputs: Tensor) -> Tensor:
         return outputs[:, : self.outputs].double().log_softmax(dim=1)

@@ -3,10 +3,14 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedsim.tasks import Statistics, Task
+from fedsim.tasks.grouped import Floats, Sizes, ratio, sums_of
+
+_LEAST_VARIATION = 1e-12
 
 
 class Regression(Task):
@@ -27,9 +31,7 @@ class Regression(Task):
         return {"sums": torch.zeros(5, dtype=torch.float64)}
 
     def count(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> None:
-        y = targets.double()
-        error = outputs.reshape(y.shape) - y
-        statistics["sums"] += torch.stack([torch.ones_like(y), y, y.square(), error.square(), error.abs()]).sum(dim=1)
+        statistics["sums"] += _terms(outputs, targets).sum(dim=1)
 
     def figures(self, statistics: Statistics) -> dict[str, float]:
         rows, total, squares, squared_error, absolute_error = statistics["sums"].tolist()
@@ -41,7 +43,25 @@ class Regression(Task):
             "mae": self._spread * absolute_error / rows,
         }
         variation = squares - total**2 / rows
-        return figures | ({"r2": 1 - squared_error / variation} if variation > 1e-12 * squares else {})
+        return figures | ({"r2": 1 - squared_error / variation} if variation > _LEAST_VARIATION * squares else {})
+
+    def figures_of_each(self, outputs: Tensor, targets: Tensor, sizes: Sizes) -> dict[str, Floats]:
+        rows, total, squares, squared_error, absolute_error = (
+            sums_of(term, sizes) for term in _terms(outputs, targets).numpy()
+        )
+        variation = squares - ratio(total**2, rows)
+        return {
+            "rmse": self._spread * np.sqrt(ratio(squared_error, rows)),
+            "loss": ratio(squared_error, rows) / 2,
+            "mae": ratio(self._spread * absolute_error, rows),
+            "r2": 1 - ratio(squared_error, np.where(variation > _LEAST_VARIATION * squares, variation, 0)),
+        }
 
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
         return {"prediction": (outputs.double().flatten() * self._spread + self._mean).numpy()}
+
+
+def _terms(outputs: Tensor, targets: Tensor) -> Tensor:
+    y = targets.double()
+    error = outputs.reshape(y.shape) - y
+    return torch.stack([torch.ones_like(y), y, y.square(), error.square(), error.abs()])

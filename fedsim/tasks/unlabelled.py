@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fedsim.tasks import Statistics, Task
+from fedsim.tasks.grouped import Floats, Sizes
 
 
 class Unlabelled(Task):
@@ -25,6 +26,9 @@ class Unlabelled(Task):
         statistics["rows"] += len(targets)
 
     def figures(self, statistics: Statistics) -> dict[str, float]:
+        return {}
+
+    def figures_of_each(self, outputs: Tensor, targets: Tensor, sizes: Sizes) -> dict[str, Floats]:
         return {}
 
     def predictions(self, outputs: Tensor) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Strategies that hand their base a robust centre of the updates in place of the mean."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -11,6 +12,7 @@ from fedsim.base.wrapper import Wrapper
 from fedsim.errors import SettingError
 from fedsim.exchange.messages import Part
 from fedsim.exchange.round import Round
+from fedsim.exchange.spilling import by_columns
 from fedsim.exchange.updates import Updates
 from fedsim.parts import WEIGHTS, Weights, as_change, as_rows, from_vector
 from fedsim.privacy.clipping import clip_rows
@@ -22,6 +24,9 @@ Minority = Annotated[float, Field(ge=0, lt=0.5)]
 
 class Robust(Wrapper):
     """Every client counts once, because a bad one could claim any number of examples. Buffers take the median."""
+
+    treats_values_apart = False
+    """Whether `centre` may be given some columns at a time, so that a cohort need not fit in memory."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -46,11 +51,19 @@ class Robust(Wrapper):
 
     def aggregate(self, updates: Updates) -> Weights | None:
         stacks, buffers = updates.stacked(), updates.round.buffers
+        parameters = {name: stack for name, stack in stacks.items() if name not in buffers}
         centre: Weights = {}
-        for is_buffer, rule in ((False, self.centre), (True, rules.median)):
-            if some := {name: stack for name, stack in stacks.items() if (name in buffers) == is_buffer}:
-                centre |= from_vector(rule(as_rows(some)), {name: stack[0] for name, stack in some.items()})
+        if self.treats_values_apart:
+            centre = {name: _by_value(self.centre, stack) for name, stack in parameters.items()}
+        elif parameters:
+            like = {name: stack[0] for name, stack in parameters.items()}
+            centre = from_vector(self.centre(as_rows(parameters)), like)
+        centre |= {name: _by_value(rules.median, stack) for name, stack in stacks.items() if name in buffers}
         return super().aggregate(updates.with_mean(as_change(centre, stacks)))
+
+
+def _by_value(rule: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
+    return by_columns(lambda columns: rule(columns.double()), stack)
 
 
 def _count(share: float, clients: int) -> int:
@@ -60,12 +73,16 @@ def _count(share: float, clients: int) -> int:
 class Median(Robust):
     """The median of each value: Yin et al. 2018 (arXiv:1803.01498)."""
 
+    treats_values_apart = True
+
     def centre(self, rows: Tensor) -> Tensor:
         return rules.median(rows)
 
 
 class TrimmedMean(Robust):
     """The mean of each value without its extremes: Yin et al. 2018 (arXiv:1803.01498)."""
+
+    treats_values_apart = True
 
     def __init__(
         self,

@@ -85,7 +85,7 @@ def test_a_large_value_is_stored_in_pieces_and_counts_only_once_committed(checkp
     assert checkpoint.read("x").restore().tolist() == list(range(1000))
 
 
-@given(st.lists(st.tuples(st.sampled_from("abcd"), st.integers(0, 9), st.booleans())), st.sampled_from([0, 150, 1e9]))
+@given(st.lists(st.tuples(st.sampled_from("abcd"), st.integers(0, 9), st.booleans())), st.sampled_from([0, 2500, 1e9]))
 def test_the_store_acts_as_a_dict_at_any_budget(checkpoint, steps, budget):
     checkpoint.rollback()
     states, expected = ClientStates(checkpoint, budget), {}

@@ -1,0 +1,121 @@
+"""Many clients' figures from one pass of one model over all their rows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedsim.base import hooks
+from fedsim.base.client import Client
+from fedsim.base.scoring import VALIDATION, Scores, blank_statistics
+from fedsim.data.partition import Shares
+from fedsim.data.rows import Indices, Rows
+from fedsim.engine.federation import Federation
+from fedsim.errors import CODE_FAILURES
+from fedsim.exchange.round import Round
+from fedsim.parts import Weights, map_tensors, own
+from fedsim.randomness import globals_position, keyed_globals
+
+FEWEST_CLIENTS = 201
+"""A deployment can have one less, and its figures equal its simulation's to the last digit."""
+_VALUES_AT_ONCE = 2**19
+
+
+@dataclass
+class ClientFigures:
+    clients: int
+    statistics: Weights
+    """Added up over the clients, as in a reply to an evaluation."""
+    counted: int = 0
+    columns: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+    """In the order of the clients. NaN where a client lacks the figure, and infinite where it is not finite."""
+
+    def column(self, name: str) -> NDArray[np.float64]:
+        if name not in self.columns:
+            self.columns[name] = np.full(self.clients, np.nan)
+        return self.columns[name]
+
+    def enter(self, number: int, figures: dict[str, float | None]) -> None:
+        for name, value in figures.items():
+            self.column(name)[number] = np.inf if value is None else value
+
+
+class _NotTogether(Exception):
+    """The clients might get other figures on their own."""
+
+
+def score_together(federation: Federation, round: Round) -> ClientFigures | None:
+    """What asking each client would give. None unless they are many, and all score one model in the usual way."""
+    client, partition = federation.client, federation.partition
+    is_wanted = len(round.clients) >= FEWEST_CLIENTS and federation.settings.runtime.vectorize
+    is_usual = client.begins_as_sent and not client.overrides("evaluate", "score") and not client.reads
+    if not is_wanted or not is_usual or partition.is_remote or client.model.packaged:
+        return None
+    figures = ClientFigures(len(round.clients), blank_statistics(client.model.task), len(round.clients))
+    figures.statistics["clients"] += figures.counted
+    if not client.model.names:
+        return figures
+    if (weights := hooks.common_weights(federation.strategy, round)) is None:
+        return None
+    weights, data = map_tensors(own, weights), partition.dataset
+    client.model.module.eval()
+    try:
+        with keyed_globals(round.seed, "score together", round=round.number), torch.no_grad():
+            position = globals_position()
+            _score_side(client, weights, data.test, partition.test, "", figures)
+            _score_side(client, weights, data.validation, partition.validation, VALIDATION, figures)
+            return figures if globals_position() == position else None
+    except (_NotTogether, *CODE_FAILURES):  # asking each client names the one at fault
+        return None
+
+
+def _score_side(client: Client, weights: Weights, pool: Rows, shares: Shares, prefix: str, into: ClientFigures) -> None:
+    if not len(shares.rows):
+        return
+    task, sample = client.model.task, pool.take(shares.rows[:64]).x
+    outputs = _outputs(client, weights, sample)
+    _require_separate_rows(client, weights, sample, outputs)
+    most_rows = max(_VALUES_AT_ONCE // max(sample[0].numel() // 16, outputs[0].numel()), 1)
+    statistics = {name: into.statistics[prefix + name] for name in task.no_statistics()}
+    for first, end in _groups(shares.sizes, most_rows):
+        rows = pool.take(shares.of_several(first, end))
+        if not len(rows):
+            continue
+        if end - first == 1:  # it may have more rows than fit at once
+            scores = client.score(weights, rows)
+            assert isinstance(scores, Scores)
+            found = {name: np.array([value]) for name, value in scores.items()}
+            for name, sums in scores.statistics.items():
+                statistics[name] += sums
+        else:
+            outputs = _outputs(client, weights, rows.x)
+            task.count(outputs, rows.y, statistics)
+            found = task.figures_of_each(outputs, rows.y, shares.sizes[first:end])
+        if not all(sums.isfinite().all() for sums in statistics.values()):
+            raise _NotTogether
+        for name, values in found.items():
+            if not np.isnan(values).all():
+                into.column(prefix + name)[first:end] = values
+
+
+def _outputs(client: Client, weights: Weights, x: Tensor) -> Tensor:
+    return torch.cat([client.predict(weights, x[part]) for part in client.model.passes(x, client.train)])
+
+
+def _require_separate_rows(client: Client, weights: Weights, x: Tensor, outputs: Tensor) -> None:
+    """A layer that normalises over its batch even in evaluation would let one client's rows change another's."""
+    half = max(len(x) // 2, 1)
+    if not torch.allclose(_outputs(client, weights, x[:half]), outputs[:half], atol=1e-5 * float(outputs.abs().max())):
+        raise _NotTogether
+
+
+def _groups(sizes: Indices, most_rows: int) -> Iterator[tuple[int, int]]:
+    """Runs of clients that have at most so many rows together, unless a run is one client."""
+    ends, first = np.cumsum(sizes.clip(min=1)), 0
+    while first < len(sizes):
+        end = max(int(np.searchsorted(ends, (ends[first - 1] if first else 0) + most_rows, "right")), first + 1)
+        yield first, end
+        first = end
