@@ -13,6 +13,7 @@ Parts = dict[str, Any]
 
 WEIGHTS = "weights"
 """The one part that is a change to a model."""
+_DIGESTED_AT_ONCE = 2**21
 _JSON = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
 
 
@@ -113,8 +114,11 @@ def tensors_sha256(tensors: Mapping[str, Tensor]) -> str:
     """A digest of names, types, shapes and values, whatever their order or memory layout."""
     digest = sha256()
     for name in sorted(tensors):
-        tensor = tensors[name].detach().contiguous()
+        tensor = tensors[name]
         digest.update(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode())
-        if tensor.numel():
-            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        rows = len(tensor) if tensor.ndim else 1
+        step = max(_DIGESTED_AT_ONCE * rows // max(tensor.numel(), 1), 1)  # rows of data may be on disk
+        for start in range(0, rows if tensor.numel() else 0, step):
+            part = tensor[start : start + step] if tensor.ndim else tensor
+            digest.update(part.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

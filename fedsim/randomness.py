@@ -3,7 +3,7 @@
 import os
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from hashlib import sha256
 from typing import Any
@@ -28,6 +28,19 @@ def stream(seed: int, purpose: str, client: str = "", round: int = 0) -> np.rand
     """A fresh generator for one key."""
     key: Any = _Key(seed, purpose, client, round)
     return np.random.Generator(np.random.PCG64(key))
+
+
+def keys_of(seed: int, purpose: str, clients: Iterable[str]) -> NDArray[np.uint64]:
+    """A random word for each client, for `scrambled`. It costs a tenth of a `stream`, which counts for a million."""
+    return np.frombuffer(b"".join(_Key(seed, purpose, client, 0).digest[:8] for client in clients), "<u8")
+
+
+def scrambled(keys: NDArray[np.uint64], counters: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """Each key's draw of that number, from the generator SplitMix64 of Steele et al. 2014."""
+    words = keys + (counters + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        words = (words ^ (words >> np.uint64(shift))) * np.uint64(factor)
+    return words
 
 
 class Secret:

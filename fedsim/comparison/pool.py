@@ -25,7 +25,8 @@ _SECONDS_TO_STOP = 60
 
 def run_side_by_side(jobs: Sequence[Job], count: int, sources: Sources) -> Iterator[tuple[Job, Outcome]]:
     """Each job's outcome as it ends. `sources` is the data that this process has read, so that no other need."""
-    packed = cloudpickle.dumps(sources)  # a sheet holds functions, which plain pickle refuses
+    sent = {key: source for key, source in sources.items() if not source.is_mapped}  # each maps those for itself
+    packed = cloudpickle.dumps(sent)  # a sheet holds functions, which plain pickle refuses
     workers = [_Worker(packed) for _ in range(count)]
     idle = deque(workers)
 

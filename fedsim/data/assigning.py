@@ -9,18 +9,23 @@ from numpy.typing import NDArray
 
 from fedsim.data.foreign import is_flower_partitioner, owners_from_flower
 from fedsim.data.labels import Labels
+from fedsim.data.partition import Shares
 from fedsim.data.partitioners import Sites, group_rows
 from fedsim.data.rows import Indices
 from fedsim.data.sheet import Sheet
 from fedsim.data.spelling import in_order, name_key
-from fedsim.data.splitting import TEST, TRAIN, VALIDATION, deal_alike, hold_out
+from fedsim.data.splitting import TEST, TRAIN, VALIDATION, deal_alike, hold_out, hold_out_of_each
 from fedsim.data.table import ABSENT, Table
 from fedsim.errors import InputError, SettingError
-from fedsim.randomness import keyed_globals, stream
+from fedsim.randomness import keyed_globals, keys_of, stream
 from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import DataSettings
 
 logger = logging.getLogger("fedsim")
+
+_SPLIT_ONE_BY_ONE = 100_000
+"""More sites than this are split together, by the same rule and with other draws."""
+_SPLIT_AT_ONCE = 2**18
 
 
 @dataclass(frozen=True)
@@ -77,9 +82,13 @@ class Assigner:
     def _split(self, names: list[str], owners: Indices) -> Indices:
         """Each site splits its own rows, keyed by its name, as it would on its own machine."""
         settings, groups = self.settings, self._groups()
-        sides = np.where(self.is_given_test, TEST, TRAIN)
+        sides = np.where(self.is_given_test, np.int8(TEST), np.int8(TRAIN))
         shares = {TEST: settings.test if isinstance(settings.test, float) else 0, VALIDATION: settings.validation}
-        for rows in group_rows(owners):
+        are_many = len(names) > _SPLIT_ONE_BY_ONE and groups is None
+        for side, share in shares.items() if are_many else ():
+            if share:
+                self._hold_out_of_all(names, owners, sides, side, share)
+        for rows in () if are_many else group_rows(owners):
             if owners[rows[0]] == ABSENT:
                 continue
             rng = stream(self.seed, "test split", names[owners[rows[0]]])
@@ -92,6 +101,12 @@ class Assigner:
             if shares[side] and not (sides == side).any():
                 logger.warning("%s holds out no rows, because each site has only one row or one group.", key)
         return sides
+
+    def _hold_out_of_all(self, names: list[str], owners: Indices, sides: Indices, side: int, share: float) -> None:
+        left = Shares(np.where(sides == TRAIN, owners, ABSENT), len(names))
+        for first, end in left.runs(_SPLIT_AT_ONCE):
+            rows, keys = left.of_several(first, end), keys_of(self.seed, f"split {side}", names[first:end])
+            sides[rows[hold_out_of_each(self.labels.values[rows], left.sizes[first:end], keys, share)]] = side
 
     def _groups(self) -> Indices | None:
         if self.settings.group is None:

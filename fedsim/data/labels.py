@@ -79,7 +79,8 @@ def read_labels(table: Table, key: str, settings: DataSettings, pool: Pool) -> t
             f"{table.origin}, column {table.header(key)!r}: it has {len(classes):,} classes, and the limit is "
             f"{MAX_CLASSES:,}. Name another column in data.label, or merge classes with data.labels."
         )
-    return table.take(codes != ABSENT), Labels(task, codes[codes != ABSENT], classes)
+    keep = codes != ABSENT
+    return table.take(keep), Labels(task, codes if keep.all() else codes[keep], classes)
 
 
 def read_responses(table: Table, key: str) -> tuple[Table, Labels]:

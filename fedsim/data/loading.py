@@ -28,6 +28,7 @@ from fedsim.scenario.schema import DataSettings, PartitionChoice, Settings
 DEFAULT_TEST_SHARE = 0.2
 READING_KEYS = ("data.columns", "data.sheet", "data.encoding", "data.decimal", "data.dates")
 """The settings that say how one file is written, and so may differ from file to file."""
+_WHERE_LABELS_BELONG = "Its labels belong in `y`, in y.npy beside x.npy, or in a folder for each class."
 _USUAL_LABELS = ("label", ARRAY_LABEL)
 
 
@@ -106,8 +107,12 @@ def load_partition(
     data.task = labels.task  # type: ignore[assignment]
     is_given_test = table.sheet_of_row >= len(source.sheets)
     _check_test_labels(replace(labels, classes=[]) if one else labels, is_given_test, source.sheets, test_sheets)
+    if table.has_arrays:
+        table.forget()
     assigner = Assigner(table, labels, is_given_test, data, settings.seed)
     assignment = assigner.as_site(one.name, one.sites) if one else assigner.assign(plugin)
+    if table.has_arrays:
+        table.forget()
     settings = settings.model_copy(update={"data": data})
     partition = prepare(table, labels, assignment, settings, site, encoder, pool, reads)
 
@@ -198,7 +203,7 @@ def _read_labels(table: Table, data: DataSettings, pool: Pool) -> tuple[Table, L
     data.label = data.label or next((name for name in _USUAL_LABELS if name in first.cells), None)
     if data.label is None:
         columns = list(first.headers.values())[:40]
-        hint = "Its labels belong in `y`, or in a folder for each class." if table.has_arrays else suggest("", columns)
+        hint = _WHERE_LABELS_BELONG if table.has_arrays else suggest("", columns)
         hint += " To predict the text itself, set data.task to next-character." * (len(data.text) == 1)
         raise SettingError("data.label", f"name the column of {first.origin} to predict. {hint}")
     return read_labels(table, table.key(data.label, "data.label names"), data, pool)

@@ -1,6 +1,6 @@
 """Which client holds which prepared rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -15,8 +15,9 @@ class Shares:
 
     def __init__(self, owners: Indices, clients: int) -> None:
         self.owners = owners
-        self.rows = stable_order(owners)[np.count_nonzero(owners < 0) :]
-        self.sizes = np.bincount(owners[owners >= 0], minlength=clients)
+        strangers = np.count_nonzero(owners < 0)
+        self.sizes = np.bincount(owners[owners >= 0] if strangers else owners, minlength=clients)
+        self.rows = stable_order(owners)[strangers:]
         self._edges = np.concatenate([[0], np.cumsum(self.sizes)])
 
     def of(self, number: int) -> Indices:
@@ -24,6 +25,14 @@ class Shares:
 
     def of_several(self, first: int, end: int) -> Indices:
         return self.rows[self._edges.item(first) : self._edges.item(end)]
+
+    def runs(self, most_rows: int) -> Iterator[tuple[int, int]]:
+        """Ranges of clients that have at most so many rows together, unless a range is one client."""
+        ends, first = np.cumsum(self.sizes.clip(min=1)), 0
+        while first < len(ends):
+            end = max(int(np.searchsorted(ends, (ends[first - 1] if first else 0) + most_rows, "right")), first + 1)
+            yield first, end
+            first = end
 
 
 class Partition:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from pydantic import BaseModel
 
 from fedsim.data import sheet, tokens
 from fedsim.data.features import Feature
+from fedsim.data.inputs import Deferred, in_blocks
 from fedsim.data.rows import Indices
 from fedsim.data.summaries import Holdings, Pool, usable_spread
 from fedsim.data.table import Table
@@ -86,19 +88,23 @@ class Preparation(BaseModel):
             dialogues = tokens.read_instructions(table, self.tokenized, self.label if with_response else None)
         return tokens.encode_dialogues(table, dialogues, rows, encoder)
 
-    def fit_arrays(self, training: NDArray[Any], holdings: Holdings) -> None:
-        """`training` holds the rows of `holdings`, in that order."""
-        values = training.reshape(len(training), training.shape[1], -1)
-        count = holdings.count("values in a channel", len(values) * values.shape[2])
-        channels = {f"channel {number}": channel for number, channel in enumerate(np.moveaxis(values, 1, 0))}
-        self.array_mean = [
-            holdings.total(f"{name}: sum", channel.sum(axis=1, dtype=np.float64)) / count
-            for name, channel in channels.items()
-        ]
+    def fit_arrays(self, x: NDArray[Any] | Deferred, holdings: Holdings) -> None:
+        """`x` begins with the rows of `holdings`, in that order."""
+        channels, rows = self.shape[0], len(holdings.rows)
+        count = holdings.count("values in a channel", rows * math.prod(self.shape[1:]))
+
+        def means(topic: str, of_rows: Callable[[NDArray[Any]], NDArray[Any]]) -> list[float]:
+            shares = np.zeros((channels, holdings.owners.max() + 1))
+            for span, block in in_blocks(x, rows):
+                for own, values in zip(shares, of_rows(block.reshape(len(block), channels, -1)).T, strict=True):
+                    np.add.at(own, holdings.owners[span], values)
+            return [holdings.pool.sum(f"channel {number}: {topic}", own) / count for number, own in enumerate(shares)]
+
+        centres = means("sum", lambda values: values.sum(axis=2, dtype=np.float64))
         holdings.pool.settle()
-        for (name, channel), mean in zip(channels.items(), self.array_mean, strict=True):
-            variance = holdings.total(f"{name}: squares", np.square(channel - np.float64(mean)).sum(axis=1)) / count
-            self.array_spread.append(usable_spread(variance, mean) or 1.0)
+        variances = means("squares", lambda values: np.square(values - np.array(centres)[:, None]).sum(axis=2))
+        self.array_mean = centres  # only now, because deferred rows follow it as they are read
+        self.array_spread = [usable_spread(*pair) or 1.0 for pair in zip(variances, centres, strict=True)]
 
     def normalize(self, x: NDArray[Any]) -> None:
         if self.array_mean:

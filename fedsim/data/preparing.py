@@ -1,16 +1,18 @@
 """Fitting the preparation to the clients' training rows, and applying it to every row."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedsim.data import shifts, tokens
+from fedsim.data import sheet, shifts, tokens
 from fedsim.data.assigning import Assignment
 from fedsim.data.audit import audit
 from fedsim.data.features import fit_features
+from fedsim.data.inputs import Deferred, Inputs, in_blocks
 from fedsim.data.labels import Labels, class_number
 from fedsim.data.partition import Partition
 from fedsim.data.preparation import Preparation
@@ -41,13 +43,15 @@ def prepare(
     data, shift, dtype = settings.data, settings.partition, settings.runtime.precision
     order = stable_order(assignment.sides)  # training rows first, so that each side is one slice
     sides, owners = assignment.sides[order], assignment.owners[order]
-    holdings = Holdings(order[sides == TRAIN], owners[sides == TRAIN], pool)
+    training = np.count_nonzero(sides == TRAIN)
+    holdings = Holdings(order[:training], owners[:training], pool)
     values = labels.values
     if shift.concepts > 1:
         values = shifts.shift_concepts(values, assignment.owners, len(labels.classes), shift.concepts)
     preparation = Preparation(task=labels.task, shape=[], label=data.label, classes=labels.classes)
     y = _targets(preparation, values, holdings, settings)[order]
 
+    x: Any
     if reads and not reads.prepared and not table.has_arrays:
         x, preparation.shape = np.zeros((len(order), 1), dtype), [1]
     elif labels.task == "next-character":
@@ -61,8 +65,7 @@ def prepare(
         x = _tokenize(table, preparation, order, settings, _reserved(table, settings, site, pool), encoder, holdings)
         y = tokens.answers(x) if labels.task == "generation" else y
     elif table.has_arrays:
-        x = np.require(table.arrays(order), dtype, ["C", "W"])
-        preparation.shape = list(x.shape[1:])
+        x = _arrays(table, order, preparation, settings)
     else:
         preparation.features = fit_features(table, _reserved(table, settings, site, pool), data, holdings)
         pool.settle()
@@ -78,35 +81,60 @@ def prepare(
     if encoder and encoder.image_side and not (reads and not reads.prepared):
         _check_images(table, x, data.normalize)
         data.normalize = False
-    if shift.noise and x.dtype.kind == "i":
+    if shift.noise and x[:1].dtype.kind == "i":
         raise SettingError("partition.noise", "tokens are no numbers to add noise to. Remove it.")
     if data.normalize is not None and not table.has_arrays:
         raise SettingError("data.normalize", "it is for images and arrays; a table is always scaled. Remove it.")
     if table.has_arrays and (data.text or data.categorical):
         raise SettingError("data.text" if data.text else "data.categorical", "arrays have no such columns. Remove it.")
-    if data.augment and x.ndim != 4:
+    if data.augment and x[:1].ndim != 4:
         raise SettingError("data.augment", "only images can be cropped and flipped. Remove it.")
     if shift.rotate:
         shifts.rotate(x, owners, len(assignment.clients), shift.rotate)
     if data.normalize is None and table.has_arrays:
-        data.normalize = x.ndim == 4 and x.shape[1] == 3
+        data.normalize = len(preparation.shape) == 3 and preparation.shape[0] == 3
     if data.normalize:
-        preparation.fit_arrays(x[: len(holdings.rows)], holdings)
-        preparation.normalize(x)
+        preparation.fit_arrays(x, holdings)
+        if not isinstance(x, Deferred):
+            preparation.normalize(x)
     pool.settle()
     if shift.noise:
         shifts.add_noise(x, owners, assignment.clients, shift.noise, settings.seed)
 
     edges = np.searchsorted(sides, [VALIDATION, TEST])
     train, validation, test = (
-        Rows(torch.from_numpy(inputs), torch.from_numpy(targets), Written(table, rows) if reads else None)
-        for inputs, targets, rows in zip(np.split(x, edges), np.split(y, edges), np.split(order, edges), strict=True)
+        Rows(inputs, torch.from_numpy(targets), Written(table, rows) if reads else None)
+        for inputs, targets, rows in zip(_sides(x, edges), np.split(y, edges), np.split(order, edges), strict=True)
     )
     prose = {each.name: table.texts(name_key(each.name)) for each in preparation.features if each.kind == "text"}
     written = {name: [column[row] for row in holdings.rows] for name, column in prose.items()}
     fingerprint = Written(table, order).fingerprint(reads) if reads else ""
     dataset = Dataset(train, validation, test, preparation, tuple(data.augment), written, fingerprint)
     return Partition(dataset, assignment.clients, np.split(owners, edges), settings.seed)
+
+
+def _arrays(table: Table, order: Indices, preparation: Preparation, settings: Settings) -> NDArray[Any] | Deferred:
+    """It fills in `preparation.shape`."""
+    inputs, shift, precision = Inputs(table.sheets), settings.partition, settings.runtime.precision
+    preparation.shape = list(inputs.row_shape)
+    x = Deferred(inputs, order, precision, preparation.normalize)
+    if inputs.should_stay and not (shift.rotate or shift.noise):
+        return x
+    if inputs.should_stay and len(x) * x[:1].nbytes > sheet.MAX_BYTES:
+        raise SettingError(
+            "partition.rotate" if shift.rotate else "partition.noise",
+            f"it needs all the rows in memory, and they pass the limit of {sheet.MAX_BYTES >> 30} GiB. Remove it.",
+        )
+    whole = np.empty((len(x), *inputs.row_shape), precision)
+    for span, block in in_blocks(x):
+        whole[span] = block
+    return whole
+
+
+def _sides(x: NDArray[Any] | Deferred, edges: Indices) -> list[torch.Tensor]:
+    if isinstance(x, Deferred):
+        return [replace(x, rows=rows).tensor() for rows in np.split(x.rows, edges)]
+    return list(map(torch.from_numpy, np.split(x, edges)))
 
 
 def _tokenize(
@@ -128,8 +156,9 @@ def _tokenize(
     return x
 
 
-def _check_images(table: Table, x: NDArray[Any], normalize: bool | None) -> None:
-    if x.ndim != 4 or x.shape[1] not in (1, 3) or x.min() < 0 or x.max() > 1:
+def _check_images(table: Table, x: NDArray[Any] | Deferred, normalize: bool | None) -> None:
+    is_image = x[:1].ndim == 4 and x[:1].shape[1] in (1, 3)
+    if not is_image or any(block.min() < 0 or block.max() > 1 for _, block in in_blocks(x)):
         raise SettingError(
             "model.path",
             f"it is a model of grey or colour images with pixels from 0 to 1, or whole numbers up to 255, "

@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fedsim.data import mapping
 from fedsim.data.spelling import name_key
 from fedsim.errors import InputError
 
 MAX_BYTES = 16 * 1024**3
-"""For one file unpacked, and for all the rows once prepared."""
+"""For one file unpacked, and for all the rows once prepared. Arrays that are mapped from disk have no limit."""
 MAX_COLUMNS = 20_000
 ARRAY_LABEL = "y"
 
@@ -59,6 +60,8 @@ class Sheet:
     """The text columns that had spaces around a cell, with them."""
     folder: Path | None = None
     """That of its file."""
+    rows_of_x: NDArray[np.int64] | None = None
+    """Those that remain, if some have been left out. `x` itself may be too large to copy."""
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
     def take(self, keep: NDArray[np.bool_]) -> "Sheet":
@@ -71,7 +74,7 @@ class Sheet:
             cells={key: cells.take(kept) for key, cells in self.cells.items()},
             untrimmed={key: cells.take(kept) for key, cells in self.untrimmed.items()},
             place=lambda row: place(int(kept[row])),
-            x=None if self.x is None else self.x[kept],
+            rows_of_x=kept if self.rows_of_x is None else self.rows_of_x[kept],
             may_be_cut=self.may_be_cut and bool(keep[-1]),
         )
 
@@ -81,6 +84,10 @@ class Source:
     sheets: list[Sheet]
     test: list[Sheet] = field(default_factory=list)
     """The publisher's own test split."""
+
+    @property
+    def is_mapped(self) -> bool:
+        return any(sheet.x is not None and mapping.is_mapped(sheet.x) for sheet in (*self.sheets, *self.test))
 
 
 def make_sheet(origin: str, site: str, columns: Iterable[tuple[str, Any]], rows: int, **more: Any) -> Sheet:

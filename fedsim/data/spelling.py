@@ -1,5 +1,6 @@
 """When two spellings mean the same name or value."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -24,9 +25,9 @@ def value_key(text: str) -> str:
 
 
 def is_number(key: str) -> bool:
-    return "," not in key and _NUMBER.fullmatch(key) is not None
+    return (key.isascii() and key.isdigit()) or ("," not in key and _NUMBER.fullmatch(key) is not None)
 
 
 def in_order(keys: Iterable[str]) -> list[str]:
     """Numbers by value, then words."""
-    return sorted(keys, key=lambda key: (0, float(key), key) if is_number(key) else (1, 0, key))
+    return sorted(sorted(keys), key=lambda key: float(key) if is_number(key) else math.inf)

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from fedsim.data.partitioners import group_rows
 from fedsim.data.rows import Indices, stable_order
+from fedsim.randomness import scrambled
 
 TRAIN, VALIDATION, TEST = range(3)
 
@@ -22,6 +23,21 @@ def hold_out(strata: Indices, groups: Indices | None, share: float, rng: np.rand
         by_stratum = shuffled[stable_order(strata[shuffled])]
         # Even steps through sorted rows give each stratum its share to within one row.
         is_held[by_stratum[(np.arange(wanted) * total + rng.integers(total)) // wanted]] = True
+    return is_held
+
+
+def hold_out_of_each(strata: Indices, sizes: Indices, keys: NDArray[np.uint64], share: float) -> NDArray[np.bool_]:
+    """`hold_out` for many sites, whose rows lie one after another. A site's key alone decides its draws."""
+    site, starts = np.repeat(np.arange(len(sizes)), sizes), np.cumsum(sizes) - sizes
+    draws = scrambled(keys[site], np.arange(len(site)) - starts[site] + 1) >> np.uint64(40)
+    ranks = strata if strata.dtype.kind == "i" else np.unique(strata, return_inverse=True)[1]
+    by_stratum = stable_order((site * (ranks.max(initial=0) + 1) + ranks << 24) + draws.astype(np.int64))
+    wanted = np.minimum(np.rint(share * sizes).astype(np.int64).clip(min=1), (sizes - 1).clip(min=0))
+    offsets = (scrambled(keys, np.zeros_like(sizes)) % sizes.clip(min=1).astype(np.uint64)).astype(np.int64)
+    holder = np.repeat(np.arange(len(sizes)), wanted)
+    steps = np.arange(len(holder)) - (np.cumsum(wanted) - wanted)[holder]
+    is_held = np.zeros(len(site), bool)
+    is_held[by_stratum[starts[holder] + (steps * sizes[holder] + offsets[holder]) // wanted[holder]]] = True
     return is_held
 
 

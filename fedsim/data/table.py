@@ -2,7 +2,6 @@
 
 import logging
 import unicodedata
-from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +26,7 @@ class Categories:
     codes: Indices
     """Each row's place in `keys`, or ABSENT."""
     keys: list[str]
-    spellings: list[list[str]]
+    spellings: list[tuple[str, ...]]
     """How each key is written, the commonest first."""
 
     def name(self, code: int) -> str:
@@ -41,7 +40,9 @@ class Table:
         self.sheets = list(sheets)
         self.origin = sheets[0].origin
         self.has_arrays = sheets[0].x is not None
-        self.sheet_of_row = np.repeat(np.arange(len(sheets)), [sheet.rows for sheet in sheets])
+        sizes = [sheet.rows for sheet in sheets]
+        # Zeros take no memory until they are written to.
+        self.sheet_of_row = np.repeat(np.arange(len(sizes)), sizes) if sizes[1:] else np.zeros(sizes[0], np.int64)
         self._decimal, self._dates = decimal, dates
         self._parsed: dict[tuple[str, str], cells.Parsed] = {}
         self._categories: dict[object, Categories] = {}
@@ -128,18 +129,26 @@ class Table:
             self._categories[asked] = self._categorise(key, missing, fold)
         return self._categories[asked]
 
+    def forget(self) -> None:
+        """Free the columns that have been interpreted so far. With millions of rows they take much of the memory."""
+        self._parsed.clear()
+        self._categories.clear()
+        for sheet in self.sheets:
+            sheet.memo.clear()
+        pa.default_memory_pool().release_unused()
+
     def _categorise(self, key: str, missing: Collection[str], fold: Callable[[str], str]) -> Categories:
         encoded = pa.chunked_array([cells.distinct_cells(sheet, key) for sheet in self.sheets]).combine_chunks()
         written, codes = encoded.dictionary.to_pylist(), encoded.indices.fill_null(ABSENT).to_numpy()
-        counts = np.bincount(codes + 1, minlength=len(written) + 1)[1:].tolist()
-        folded = [fold(text) for text in written]
-        spellings: dict[str, Counter[str]] = defaultdict(Counter)
-        for text, value, count in zip(written, folded, counts, strict=True):
-            spellings[value][text] += count
+        commonest_first = np.argsort(-np.bincount(codes + 1, minlength=len(written) + 1)[1:], kind="stable")
+        folded = [text if (value := fold(text)) == text else value for text in written]  # so that one copy is held
+        spellings: dict[str, tuple[str, ...]] = {}
+        for place in commonest_first.tolist():
+            spellings[folded[place]] = (*spellings.get(folded[place], ()), written[place])
         keys = in_order(value for value in spellings if value not in missing)
         places = {value: place for place, value in enumerate(keys)}
         recode = np.array([*(places.get(value, ABSENT) for value in folded), ABSENT], np.int64)
-        return Categories(recode[codes], keys, [[text for text, _ in spellings[k].most_common()] for k in keys])
+        return Categories(recode[codes], keys, [spellings[value] for value in keys])
 
     def note_merged_cases(self, key: str, found: Categories) -> None:
         """For labels and sites, where `a` and `A` might have been meant as two."""
@@ -149,16 +158,6 @@ class Table:
         if pairs:
             message = "%s, column %r: values that differ only in letter case count as one, such as %r and %r."
             logger.info(message, self.origin, self.header(key), *pairs[0])
-
-    def arrays(self, rows: Indices) -> NDArray[Any]:
-        """Some rows of `x`. Images whose values are whole numbers from 0 to 255 are scaled to [0, 1]."""
-        blocks = [sheet.x for sheet in self.sheets if sheet.x is not None and sheet.rows]
-        are_pixels = [x.ndim == 4 and x.dtype.kind in "iu" and x.min() >= 0 and x.max() <= 255 for x in blocks]
-        if any(are_pixels) and not all(are_pixels):
-            odd = [sheet.origin for sheet in self.sheets if sheet.rows][are_pixels.index(False)]
-            raise InputError(f"{odd}: its x is not whole numbers from 0 to 255, as the others' is. Save them alike.")
-        x = _joined(blocks)[rows]
-        return np.divide(x, 255, dtype=np.float32) if all(are_pixels) else x
 
     def _parse(self, kind: str, key: str, read: Callable[[Sheet], cells.Parsed]) -> cells.Parsed:
         if (kind, key) not in self._parsed:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fedsim.base.client import Client
 from fedsim.base.explaining import NewRows
+from fedsim.data.inputs import Inputs
 from fedsim.data.loading import READING_KEYS, reading_for
 from fedsim.data.preparation import Preparation
 from fedsim.data.readers.images import FILE
@@ -127,7 +128,7 @@ def _inputs(model: Model, table: Table, dtype: str) -> Tensor:
 
 
 def _arrays(table: Table, preparation: Preparation, dtype: str) -> Any:
-    x = np.require(table.arrays(np.arange(len(table))), dtype, ["C", "W"])
+    x = Inputs(table.sheets).take(np.arange(len(table)), dtype)
     if list(x.shape[1:]) != preparation.shape:
         wanted = tuple(preparation.shape)
         raise InputError(f"{table.origin}: a row has shape {x.shape[1:]}, but the model takes {wanted}. Reshape it.")

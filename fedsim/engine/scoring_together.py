@@ -1,6 +1,5 @@
 """Many clients' figures from one pass of one model over all their rows."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +11,7 @@ from fedsim.base import hooks
 from fedsim.base.client import Client
 from fedsim.base.scoring import VALIDATION, Scores, blank_statistics
 from fedsim.data.partition import Shares
-from fedsim.data.rows import Indices, Rows
+from fedsim.data.rows import Rows
 from fedsim.engine.federation import Federation
 from fedsim.errors import CODE_FAILURES
 from fedsim.exchange.round import Round
@@ -80,7 +79,7 @@ def _score_side(client: Client, weights: Weights, pool: Rows, shares: Shares, pr
     _require_separate_rows(client, weights, sample, outputs)
     most_rows = max(_VALUES_AT_ONCE // max(sample[0].numel() // 16, outputs[0].numel()), 1)
     statistics = {name: into.statistics[prefix + name] for name in task.no_statistics()}
-    for first, end in _groups(shares.sizes, most_rows):
+    for first, end in shares.runs(most_rows):
         rows = pool.take(shares.of_several(first, end))
         if not len(rows):
             continue
@@ -110,12 +109,3 @@ def _require_separate_rows(client: Client, weights: Weights, x: Tensor, outputs:
     half = max(len(x) // 2, 1)
     if not torch.allclose(_outputs(client, weights, x[:half]), outputs[:half], atol=1e-5 * float(outputs.abs().max())):
         raise _NotTogether
-
-
-def _groups(sizes: Indices, most_rows: int) -> Iterator[tuple[int, int]]:
-    """Runs of clients that have at most so many rows together, unless a run is one client."""
-    ends, first = np.cumsum(sizes.clip(min=1)), 0
-    while first < len(sizes):
-        end = max(int(np.searchsorted(ends, (ends[first - 1] if first else 0) + most_rows, "right")), first + 1)
-        yield first, end
-        first = end

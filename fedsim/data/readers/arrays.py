@@ -1,46 +1,120 @@
-"""Arrays of inputs with their labels: `.npz` files, IDX files, and arrays in memory."""
+"""Arrays of inputs with their labels: `.npz` and `.npy` files, IDX files, and arrays in memory."""
 
+import glob
 import math
+import re
+import struct
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fedsim.data import sheet
+from fedsim.data import mapping, sheet
 from fedsim.data.readers.content import read_bytes
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet, make_sheet
+from fedsim.data.spelling import name_key
 from fedsim.errors import InputError
 
 _SAVE = "Save it with numpy.savez(path, x=inputs, y=labels)."
+_SAVE_APART = "Save it with numpy.save: the inputs as x.npy, and the labels beside them as y.npy."
+_X = re.compile(r"(?<![^\W_])x(?![^\W_])", re.IGNORECASE)
+_DAMAGE = OSError, ValueError, EOFError, MemoryError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error
+_ZIP_LENGTHS = 26
+"""Where a member's header has the lengths of its name and its extra field, which its content follows."""
+_LARGEST = float(np.finfo(np.float32).max)
 _CHANNELS = (1, 3, 4)
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
 def read_npz(path: Path, reading: Reading) -> Sheet:
+    with _reading(path, ".npz", _SAVE), zipfile.ZipFile(path) as archive:
+        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        if "x" not in members:
+            raise InputError(f"{path}: it holds {sorted(members)[:10]}, but must hold 'x' and 'y'. {_SAVE}")
+        used = {name: member for name, member in members.items() if name.lower() in ("x", "y", *reading.wanted)}
+        is_mapped = used["x"].compress_type == zipfile.ZIP_STORED and used["x"].file_size > mapping.LARGE
+        mapped = used.pop("x") if is_mapped else None
+        if sum(member.file_size for member in used.values()) > sheet.MAX_BYTES:
+            raise InputError(
+                f"{path}: it unpacks to over {sheet.MAX_BYTES >> 30} GiB, the limit. Use fewer rows, or save it with "
+                "numpy.savez, which does not compress, so that x can stay on disk."
+            )
+        arrays = {"x": _mapped_member(path, archive, mapped)} if mapped else {}
+        for name, member in used.items():
+            with archive.open(member) as file:
+                arrays[name] = np.lib.format.read_array(file, allow_pickle=False)
+    return array_sheet(str(path), path.stem, arrays.pop("x"), arrays)
+
+
+def _mapped_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
+    with archive.open(member) as packed:
+        while packed.read(2**22):  # at its end, zipfile tests the checksum
+            pass
+    with path.open("rb") as file:
+        file.seek(member.header_offset + _ZIP_LENGTHS)
+        start = sum(struct.unpack("<HH", file.read(4))) + file.tell()
+    return _mapped(path, start, start + member.file_size)
+
+
+def _mapped(path: Path, start: int, end: int) -> NDArray[Any]:
+    """The array that these bytes of a file hold in numpy's format."""
+    with path.open("rb") as file:
+        file.seek(start)
+        is_first = np.lib.format.read_magic(file) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(file)
+        if dtype.hasobject:
+            raise ValueError("it needs allow_pickle")
+        if (size := math.prod(shape) * dtype.itemsize) > end - file.tell():
+            raise ValueError(f"its header promises {size:,} bytes of values, and it has {end - file.tell():,}")
+        order: Any = "F" if is_fortran else "C"
+        if size <= mapping.LARGE:
+            return np.frombuffer(file.read(size), dtype).reshape(shape, order=order)
+        return np.asarray(np.memmap(path, dtype, "r", file.tell(), shape, order))
+
+
+def is_npy_inputs(path: Path) -> bool:
+    return path.suffix.lower() == ".npy" and _X.search(path.stem) is not None
+
+
+def npy_name(path: Path) -> str:
+    """What is left of its name without the x: `train` for x_train.npy, and the folder's name for x.npy."""
+    return _X.sub("", path.stem, 1).strip("-_. ") or path.parent.name
+
+
+def read_npy(path: Path, reading: Reading) -> Sheet:
+    """Inputs, with each column from the file beside them that has the column's name in place of the x."""
+    files = {"x": path}
+    if found := _X.search(path.stem):
+        before, after = path.stem[: found.start()], path.name[found.end() :]
+        for other in sorted(path.parent.glob(f"{glob.escape(before)}*{glob.escape(after)}")):
+            column = other.name.removeprefix(before).removesuffix(after)
+            if other != path and name_key(column) in (ARRAY_LABEL, *reading.wanted):
+                files[column] = other
+    arrays = {}
+    for name, file in files.items():
+        with _reading(file, ".npy", _SAVE_APART):
+            arrays[name] = _mapped(file, 0, file.stat().st_size)
+    return array_sheet(str(path), npy_name(path), arrays.pop("x"), arrays)
+
+
+@contextmanager
+def _reading(path: Path, form: str, fix: str) -> Iterator[None]:
     try:
-        with zipfile.ZipFile(path) as archive:
-            members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-            if "x" not in members:
-                raise InputError(f"{path}: it holds {sorted(members)[:10]}, but must hold 'x' and 'y'. {_SAVE}")
-            used = {name: member for name, member in members.items() if name.lower() in ("x", "y", *reading.wanted)}
-            if sum(member.file_size for member in used.values()) > sheet.MAX_BYTES:
-                raise sheet.too_large(path)
-            arrays = {}
-            for name, member in used.items():
-                with archive.open(member) as file:
-                    arrays[name] = np.lib.format.read_array(file, allow_pickle=False)
-    except (OSError, ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        yield
+    except _DAMAGE as error:
         if "allow_pickle" in str(error):
             raise InputError(
                 f"{path}: it holds Python objects, which are unsafe to load. Save x.astype(float) and y.astype(str)."
             ) from None
-        raise InputError(f"{path}: not a whole, readable .npz file ({error}). {_SAVE}") from None
-    return array_sheet(str(path), path.stem, arrays.pop("x"), arrays)
+        raise InputError(f"{path}: not a whole, readable {form} file ({error}). {fix}") from None
 
 
 def is_idx_images(path: Path) -> bool:
@@ -70,11 +144,13 @@ def array_sheet(origin: str, site: str, x: NDArray[Any], columns: Mapping[str, A
         raise InputError(f"{origin}: x holds {x.dtype.name} values. Convert them to real numbers.")
     if x.ndim == 0 or x.size == 0:
         raise InputError(f"{origin}: x has shape {x.shape}, so it holds no values. Put the rows on its first axis.")
-    if x.dtype.kind == "f":
-        rows = x.reshape(len(x), -1)
-        usable = np.maximum(rows.max(axis=1), -rows.min(axis=1)).astype(np.float64) <= float(np.finfo(np.float32).max)
-        if not usable.all():
-            raise InputError(f"{origin}: x[{usable.argmin()}] holds NaN or infinity. Fill it in, or remove that row.")
+    done = 0
+    for block in mapping.blocks(x) if x.dtype.kind == "f" else ():
+        if not -_LARGEST <= float(block.min()) <= float(block.max()) <= _LARGEST:
+            usable = (np.abs(block.reshape(len(block), -1), dtype=np.float64) <= _LARGEST).all(axis=1)
+            row = done + usable.argmin()
+            raise InputError(f"{origin}: x[{row}] holds NaN or infinity. Fill it in, or remove that row.")
+        done += len(block)
     named = [(name, _as_column(origin, name, values, x)) for name, values in columns.items()]
     return make_sheet(origin, site, named, len(x), x=_channels_first(x), **{"place": "index {}".format} | more)
 
@@ -91,7 +167,9 @@ def _as_column(origin: str, name: str, values: Any, x: NDArray[Any]) -> pa.Array
         if values.dtype.kind == "S":
             values = np.char.decode(values, "utf-8", "backslashreplace")
         is_numeric = values.dtype.kind in "biuf"
-        values = pa.array(values.astype(values.dtype.newbyteorder("=")) if is_numeric else values.astype(str))
+        values = pa.array(
+            values.astype(values.dtype.newbyteorder("="), copy=False) if is_numeric else values.astype(str)
+        )
     if len(values) != len(x):
         raise InputError(f"{origin}: x has shape {x.shape}, but {name} has {len(values)} values. Give one a row.")
     return values

@@ -24,6 +24,7 @@ _READERS: dict[str, Reader] = {
 }
 # A folder's notes and settings have these suffixes too, so such a file is read only when it is asked for.
 _ON_REQUEST: dict[str, Reader] = {".txt": read_delimited, ".test": read_delimited, ".json": records.read_json}
+_ON_REQUEST |= {".npy": arrays.read_npy}
 
 
 def matches(path: Path) -> list[Path]:
@@ -40,10 +41,14 @@ def read_path(path: Path, reading: Reading) -> Source:
     found = matches(path)
     if listed := [match for match in found if has_suffix(match, reading.files) and match.is_file()]:
         return Source([list_files(Path(os.path.commonpath([match.parent for match in listed])), listed)])
+    if any(map(arrays.is_npy_inputs, found)):  # the other arrays are their columns
+        found = [match for match in found if match.suffix.lower() != ".npy" or arrays.is_npy_inputs(match)]
     return Source([sheet for match in found for sheet in _read_entry(match, reading)])
 
 
 def _reader_for(path: Path) -> Reader | None:
+    if arrays.is_npy_inputs(path):
+        return arrays.read_npy
     return arrays.read_idx if arrays.is_idx_images(path) else _READERS.get(suffix_of(path))
 
 
@@ -88,4 +93,6 @@ def _read_folder(folder: Path, reading: Reading) -> Source:
 
 
 def _split_name(path: Path) -> str:
+    if arrays.is_npy_inputs(path):
+        return arrays.npy_name(path).lower()
     return (path.name.partition("-images")[0] if arrays.is_idx_images(path) else stem_of(path)).lower()

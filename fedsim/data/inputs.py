@@ -1,0 +1,141 @@
+"""The inputs of a table of arrays, prepared as they are read, so that large ones are never copied."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.data import mapping
+from fedsim.data.mapping import Array
+from fedsim.data.partitioners import group_rows
+from fedsim.data.rows import Indices
+from fedsim.data.sheet import Sheet
+from fedsim.errors import InputError
+
+_ABOUT_FORM = frozenset(
+    {"shape", "dtype", "ndim", "device", "layout", "requires_grad", "is_cpu", "is_sparse", "nbytes", "itemsize"}
+    | {"__len__", "size", "dim", "numel", "element_size", "is_floating_point", "is_complex"}
+)
+
+
+class Inputs:
+    """The sheets' `x` as one run of rows. Images whose values are whole numbers from 0 to 255 are scaled to [0, 1]."""
+
+    def __init__(self, sheets: Sequence[Sheet]) -> None:
+        filled = [sheet for sheet in sheets if sheet.rows]
+        self._parts = [(sheet.x, sheet.rows_of_x) for sheet in filled if sheet.x is not None]
+        self._starts = np.cumsum([0, *(sheet.rows for sheet in filled)])
+        self.row_shape: tuple[int, ...] = self._parts[0][0].shape[1:]
+        are_pixels = [_are_pixels(x) for x, _ in self._parts]
+        if any(are_pixels) and not all(are_pixels):
+            odd = filled[are_pixels.index(False)].origin
+            raise InputError(f"{odd}: its x is not whole numbers from 0 to 255, as the others' is. Save them alike.")
+        self._are_pixels = all(are_pixels)
+
+    @property
+    def should_stay(self) -> bool:
+        """Whether to leave the rows where they are. Whole numbers in memory are converted once, which is quicker."""
+        is_large = int(self._starts[-1]) * math.prod(self.row_shape) > mapping.LARGE
+        return is_large and any(mapping.is_mapped(x) or x.dtype.kind == "f" for x, _ in self._parts)
+
+    def take(self, rows: Indices, dtype: str) -> Array:
+        """A copy that may be written to."""
+        if len(self._parts) == 1:
+            return np.require(self._of_part(0, rows), dtype, ["C", "W"])
+        found, parts = np.empty((len(rows), *self.row_shape), dtype), np.searchsorted(self._starts, rows, "right") - 1
+        for places in group_rows(parts):
+            part = parts[places[0]]
+            found[places] = self._of_part(part, rows[places] - self._starts[part])
+        return found
+
+    def _of_part(self, part: int, rows: Indices) -> Array:
+        x, kept = self._parts[part]
+        found = mapping.gather(x, rows if kept is None else kept[rows])
+        return np.divide(found, 255, dtype=np.float32) if self._are_pixels else found
+
+
+def _are_pixels(x: Array) -> bool:
+    if x.ndim != 4 or x.dtype.kind not in "iu":
+        return False
+    return x.dtype == np.uint8 or all(block.min() >= 0 and block.max() <= 255 for block in mapping.blocks(x))
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Some of those rows in an order, and what is still to be done to them. A slice of it is an array."""
+
+    inputs: Inputs
+    rows: Indices
+    precision: str
+    finish: Callable[[Array], None]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, places: slice | Indices) -> Array:
+        x = self.inputs.take(self.rows[places], self.precision)
+        self.finish(x)
+        return x
+
+    def tensor(self) -> Tensor:
+        shell = torch.tensor(torch.nan, dtype=getattr(torch, self.precision)).expand(len(self), *self.inputs.row_shape)
+        tensor = shell.as_subclass(_DeferredTensor)
+        tensor.source = self
+        return tensor
+
+
+def in_blocks(x: Array | Deferred, rows: int | None = None) -> Iterator[tuple[slice, Array]]:
+    """All the rows, or the first so many, a few megabytes at a time."""
+    rows = len(x) if rows is None else rows
+    for span in mapping.spans(rows, x[:1].shape[1:]):
+        span = slice(span.start, min(span.stop, rows))
+        yield span, x[span]
+
+
+class _DeferredTensor(Tensor):
+    """It has a tensor's form and no values. Indexing its rows reads those; any other use first reads them all."""
+
+    source: Deferred
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if (function.__self__.__name__ if name == "__get__" else name) in _ABOUT_FORM:
+                return function(*args, **kwargs)
+            if name == "index_select" and len(args) == 3 and args[1] == 0:
+                return args[0]._rows(args[2])
+            if name == "__getitem__" and isinstance(args[0], cls) and _names_rows(args[1]):
+                return args[0]._rows(args[1])
+            is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+            if is_in_place and isinstance(args[0], cls):
+                raise TypeError("these rows are too large to copy, and so cannot be written to")
+            return function(*_whole(args), **{key: _whole(value) for key, value in kwargs.items()})
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Deferred.tensor, (self.source,)
+
+    def _rows(self, index: Any) -> Tensor:
+        if isinstance(index, slice):
+            return torch.from_numpy(self.source[index])
+        places = np.asarray(index)
+        places = np.flatnonzero(places) if places.dtype == bool else places.astype(np.int64, copy=False)
+        return torch.from_numpy(self.source[places.reshape(-1)]).reshape(*places.shape, *self.shape[1:])
+
+
+def _names_rows(index: object) -> bool:
+    if isinstance(index, Tensor | np.ndarray):
+        return index.ndim == 1 or "bool" not in str(index.dtype)
+    return type(index) in (int, slice) or (isinstance(index, list) and all(type(item) is int for item in index))
+
+
+def _whole(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(_whole(item) for item in value)
+    if not isinstance(value, _DeferredTensor):
+        return value
+    return value._rows(slice(None))
