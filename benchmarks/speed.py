@@ -1,13 +1,13 @@
 """Seconds per round of fedsim beside its peers, on the same rows, networks and starting weights.
 
-    python benchmarks/speed.py PEERS.py [--repeats 3] [--rounds 20] [--peers pfl loop floor]
+    python benchmarks/speed.py PEERS.py [--repeats 3] [--workloads tiny mlp] [--without flower]
 
-PEERS.py is the yardstick: it defines the workloads and runs them on the other tools. Every measurement is a fresh
-process, and the tools take turns so that a slow spell of the machine falls on all of them. Exits 1 on a missed target.
+PEERS.py is the yardstick: it defines the three main workloads and runs them on the other tools. Every measurement is a
+fresh process, and the tools take turns so that a slow spell of the machine falls on all of them. Flower starts Ray, so
+it runs in a network namespace with loopback only, which needs root. Exits 1 on a missed target.
 """
 
 import argparse
-import itertools
 import json
 import os
 import runpy
@@ -16,126 +16,199 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
-from fedsim import Round
-from fedsim.engine.federation import build_federation
-from fedsim.engine.running import Observer, run_document
-from fedsim.scenario.document import read_document
-from fedsim.strategies import FedAvg
-
-TARGETS = {"tiny": 8.0, "mlp": 2.0, "cnn": 1.5}
-"""How many times as fast as pfl-research."""
 ACCURACY_MARGIN = 0.01
 """fedsim shuffles each client's rows and the plain loop does not, so the two cannot agree exactly."""
+LOOPBACK_ONLY = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+FLOWER_ROUNDS = 3
 
 
-class Ticks(Observer):
+@dataclass(frozen=True)
+class Workload:
+    network: str
+    speed_ups: dict[str, float] = field(default_factory=dict)
+    """The tools to measure, and how many times as fast as each fedsim must be."""
+    sizes: tuple[int, int] | None = None
+    """Clients, and clients a round, where they are not the yardstick's."""
+    rounds: int = 20
+
+
+def _main(network: str, against_pfl: float) -> Workload:
+    return Workload(network, {"floor": 1 / 1.5, "dirichlet": 0, "pfl": against_pfl, "loop": 0, "flower": 0})
+
+
+WORKLOADS = {
+    "tiny": _main("tiny", 12),
+    "mlp": _main("mlp", 4),
+    "cnn": _main("cnn", 2.5),
+    "own module": Workload("own module", {"loop": 1}, (1000, 100), 10),
+    **{f"{name}, 600 rows": Workload(name, {"loop": 1}, (100, 10), 6) for name in ("tiny", "mlp", "cnn")},
+    "resnet18": Workload("resnet18", {"loop": 1}, (1000, 4), 3),
+}
+RAGGED_LIMIT = 1.5
+"""`dirichlet` is fedsim with clients of unequal size. Its time is scaled to the same number of rows."""
+
+
+class OwnModule(nn.Module):
+    """The `mlp` network as a user might write it."""
+
     def __init__(self) -> None:
-        self.times: list[float] = []
+        super().__init__()
+        self.first, self.second, self.head = nn.Linear(784, 200), nn.Linear(200, 200), nn.Linear(200, 10)
 
-    def round_ended(self, record: dict[str, Any]) -> None:
-        self.times.append(time.perf_counter())
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(torch.relu(self.second(self.first(x.view(len(x), -1)).relu())))
 
 
-def time_fedsim(yardstick: Path, workload: str, data: Path) -> dict[str, Any]:
+def load_yardstick(path: Path, workload: Workload) -> dict[str, Any]:
+    from fedsim.models.resnet import resnet18
+
+    peers = runpy.run_path(str(path))
+    peers["MODELS"].update({"own module": OwnModule, "resnet18": lambda: resnet18((1, 28, 28), 10)})
+    if workload.sizes:
+        peers["WORKLOADS"][workload.network] = workload.sizes
+    return peers
+
+
+def time_fedsim(peers: dict[str, Any], name: str, data: Path, is_ragged: bool) -> dict[str, Any]:
     """Default runtime settings. The time runs from one round's end to the next, so it includes the run folder."""
-    peers = runpy.run_path(str(yardstick))
-    clients, cohort = peers["WORKLOADS"][workload]
+    from fedsim import Round
+    from fedsim.engine.running import Observer, run_document
+    from fedsim.scenario.document import read_document
+    from fedsim.strategies import FedAvg
+
+    clients, cohort = peers["WORKLOADS"][name]
+    ticks, shares = [], []
 
     def network() -> Any:
         torch.manual_seed(0)
-        return peers["MODELS"][workload]()
+        return peers["MODELS"][name]()
 
     network()
     draws = torch.Generator().set_state(torch.get_rng_state())
+
+    class Ticks(Observer):
+        def round_ended(self, record: dict[str, Any]) -> None:
+            ticks.append(time.perf_counter())
 
     class PlainLoopsCohorts(FedAvg):
         """Draws as the yardstick's plain loop does, so that the two see the same rows in every round."""
 
         def select(self, round: Round) -> list[str]:
-            return [round.clients[number] for number in torch.randperm(clients, generator=draws)[:cohort].tolist()]
+            numbers = torch.randperm(clients, generator=draws)[:cohort].numpy()
+            shares.append(round.rows[numbers].mean() / round.rows.mean())
+            return [round.clients[number] for number in numbers.tolist()]
 
+    partition = {"name": "dirichlet", "alpha": 0.3} if is_ragged else {"name": "iid", "shuffle": False}
     scenario = {
         "rounds": peers["ROUNDS"],
         "clients_per_round": cohort,
         "data": {"source": str(data), "test": 0},
-        "partition": {"name": "iid", "clients": clients, "shuffle": False},
+        "partition": partition | {"clients": clients},
         "model": network,
         "strategy": PlainLoopsCohorts,
         "train": {"lr": peers["LR"], "batch_size": peers["BATCH"]},
         "evaluate": {"every": 0},
     }
-    ticks = Ticks()
     with tempfile.TemporaryDirectory() as folder:
-        run = run_document(read_document(scenario), Path(folder), False, ticks)
+        run = run_document(read_document(scenario), Path(folder), False, Ticks())
         model = network()
         model.load_state_dict(run.weights)
+    seconds = statistics.median(np.diff(ticks) / shares[1:])
+    if is_ragged or name not in ("tiny", "mlp", "cnn"):
+        return {"seconds_per_round": seconds}
     x, y = peers["load"](data, 10)
-    return {
-        "seconds_per_round": statistics.median(after - before for before, after in itertools.pairwise(ticks.times)),
-        "accuracy": (model(x[0]).argmax(1) == y[0]).float().mean().item(),
-    }
+    return {"seconds_per_round": seconds, "accuracy": (model(x[0]).argmax(1) == y[0]).float().mean().item()}
 
 
-def measure(tool: str, workload: str, yardstick: Path, data: Path, rounds: int) -> dict[str, Any]:
-    arguments = (
-        [__file__, yardstick, "--one", workload, data] if tool == "fedsim" else [yardstick, tool, workload, data]
-    )
-    command = [sys.executable, *map(str, arguments)]
+def time_loop(peers: dict[str, Any], name: str, data: Path) -> dict[str, Any]:
+    """The yardstick's own plain loop, on a workload that it does not list."""
+    torch.manual_seed(0)
+    ticks: list[float] = []
+    peers["run_loop"](peers["MODELS"][name](), name, data, lambda: ticks.append(time.perf_counter()))
+    return {"seconds_per_round": statistics.median(np.diff(ticks))}
+
+
+def measure(tool: str, name: str, yardstick: Path, data: Path) -> dict[str, Any]:
+    workload = WORKLOADS[name]
+    is_ours = tool in ("fedsim", "dirichlet") or workload.sizes
+    arguments = [__file__, yardstick, "--one", tool, name, data] if is_ours else [yardstick, tool, name, data]
+    command = [*LOOPBACK_ONLY * (tool == "flower"), sys.executable, *map(str, arguments)]
+    rounds = FLOWER_ROUNDS if tool == "flower" else workload.rounds
     done = subprocess.run(command, env=os.environ | {"ROUNDS": str(rounds)}, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"{tool} failed on {workload}:\n{done.stderr[-2000:]}")
-    return dict(json.loads(done.stdout.splitlines()[-1]))
+        sys.exit(f"{tool} failed on {name}:\n{done.stderr[-2000:]}")
+    found = dict(json.loads([line for line in done.stdout.splitlines() if line.startswith("{")][-1]))
+    return found | {"accuracy": found.get("accuracy") if rounds == workload.rounds else None}
 
 
-def compare(yardstick: Path, tools: list[str], repeats: int, rounds: int) -> bool:
-    print("| Workload | Tool | Seconds per round | Range | fedsim's speed-up | Accuracy |\n|---|---|---|---|---|---|")
-    misses = []
-    with tempfile.TemporaryDirectory() as folder:
-        data, rows = (
-            Path(folder, "mnist.npz"),
-            build_federation(read_document({"data": "mnist"})).partition.dataset.train,
+def compare(name: str, yardstick: Path, data: Path, without: list[str], repeats: int) -> list[str]:
+    """Print a workload's lines of the table, and return its missed targets."""
+    targets = {tool: least for tool, least in WORKLOADS[name].speed_ups.items() if tool not in without}
+    tools = ["fedsim", *targets]
+    turns = [{tool: measure(tool, name, yardstick, data) for tool in tools} for _ in range(repeats)]
+    times = {tool: [turn[tool]["seconds_per_round"] for turn in turns] for tool in tools}
+    ratios = {tool: statistics.median(times[tool]) / statistics.median(times["fedsim"]) for tool in tools}
+    accuracy = {tool: turns[0][tool]["accuracy"] for tool in tools}
+    for tool in tools:
+        print(
+            f"| {name} | {tool} | {statistics.median(times[tool]):.3f} "
+            f"| {min(times[tool]):.3f}-{max(times[tool]):.3f} | {ratios[tool]:.2f} "
+            f"| {'' if accuracy[tool] is None else format(accuracy[tool], '.3f')} |",
+            flush=True,
         )
-        np.savez(data, x=rows.x.numpy(), y=rows.y.numpy())
-        for workload, target in TARGETS.items():
-            turns = [{tool: measure(tool, workload, yardstick, data, rounds) for tool in tools} for _ in range(repeats)]
-            times = {tool: [turn[tool]["seconds_per_round"] for turn in turns] for tool in tools}
-            ratios = {tool: statistics.median(times[tool]) / statistics.median(times["fedsim"]) for tool in tools}
-            accuracy = {tool: turns[0][tool]["accuracy"] for tool in tools}
-            for tool in tools:
-                print(
-                    f"| {workload} | {tool} | {statistics.median(times[tool]):.3f} "
-                    f"| {min(times[tool]):.3f}-{max(times[tool]):.3f} | {ratios[tool]:.1f} "
-                    f"| {'' if accuracy[tool] is None else format(accuracy[tool], '.3f')} |",
-                    flush=True,
-                )
-            if ratios.get("pfl", target) < target:
-                misses.append(f"{workload} is {ratios['pfl']:.2f} times as fast as pfl, not {target}")
-            if accuracy["fedsim"] < accuracy.get("loop", 0) - ACCURACY_MARGIN:
-                misses.append(f"{workload} learns less than the plain loop")
-    print("\nMissed: " + "; ".join(misses) if misses else "\nEvery target that was measured is met.")
-    return not misses
+    misses = [
+        f"{name} is {ratios[tool]:.2f} times as fast as {tool}, not {least:.2f}"
+        for tool, least in targets.items()
+        if ratios[tool] < least
+    ]
+    if ratios.get("dirichlet", 0) > RAGGED_LIMIT:
+        misses.append(f"{name} costs {ratios['dirichlet']:.2f} times as much with unequal clients")
+    if accuracy.get("loop") and accuracy["fedsim"] < accuracy["loop"] - ACCURACY_MARGIN:
+        misses.append(f"{name} learns less than the plain loop")
+    return misses
+
+
+def write_mnist(path: Path) -> None:
+    from fedsim.engine.federation import build_federation
+    from fedsim.scenario.document import read_document
+
+    rows = build_federation(read_document({"data": "mnist"})).partition.dataset.train
+    np.savez(path, x=rows.x.numpy(), y=rows.y.numpy())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("yardstick", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--peers", nargs="*", default=["pfl", "loop", "floor"])
-    parser.add_argument("--one", nargs=2, metavar=("WORKLOAD", "DATA"), help=argparse.SUPPRESS)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--without", nargs="+", default=[], metavar="TOOL")
+    parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if not options.yardstick.is_file():
         parser.error(f"there is no file {options.yardstick}")
     if options.one:
-        print(json.dumps(time_fedsim(options.yardstick, options.one[0], Path(options.one[1]))))
-    elif not compare(options.yardstick, ["fedsim", *options.peers], options.repeats, options.rounds):
-        sys.exit(1)
+        tool, workload, data = options.one[0], WORKLOADS[options.one[1]], Path(options.one[2])
+        given = load_yardstick(options.yardstick, workload), workload.network, data
+        print(json.dumps(time_loop(*given) if tool == "loop" else time_fedsim(*given, tool == "dirichlet")))
+        return
+    print("| Workload | Tool | Seconds per round | Range | Over fedsim's | Accuracy |\n|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        write_mnist(data := Path(folder, "mnist.npz"))
+        misses = [
+            miss
+            for name in options.workloads
+            for miss in compare(name, options.yardstick.resolve(), data, options.without, options.repeats)
+        ]
+    print("\nMissed: " + "; ".join(misses) if misses else "\nEvery target that was measured is met.")
+    sys.exit(bool(misses))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The clients of the methods that personalise LoRA adapters. The mixing itself is in models/pretrained/experts.py."""
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,10 @@ from fedsim.models.pretrained.experts import FROZEN_A, ROUTER, SHARE, A, B, as_f
 from fedsim.models.pretrained.network import Pretrained
 from fedsim.parts import WEIGHTS, Parts, Weights
 from fedsim.training import plain
+from fedsim.training.batched import Member
+from fedsim.training.batches import STEPS, count_steps
 from fedsim.training.plain import Trained
+from fedsim.training.shared_pass import train_sharing
 
 FROZEN, TASK = "frozen", "task"
 """The parts of an instruction besides `weights`: experts to hold still, and a JSON object with these keys:
@@ -77,15 +80,34 @@ class AdapterClient(Client):
         return groups + [{"params": shares, "lr": share_lr, "weight_decay": 0.0}] * bool(shares and share_lr)
 
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
-        task, steps = instruction[TASK], None
-        if "warm_to" in task:  # a client that has missed rounds of the warm-up makes them up
-            rounds, state[_WARMED] = task["warm_to"] - state.get(_WARMED, 0), task["warm_to"]
-            if rounds <= 0:
-                return Reply(_to_send(self.begin(instruction, state), task), len(data.train))
-            rows = round(self.model.preparation.rows_per_client) if task["equal_steps"] else len(data.train)
-            steps = rounds * (self.train.steps or self.train.epochs * math.ceil(rows / self.train.batch_rows(rows)))
+        steps = self._steps(instruction[TASK], state, data)
+        if steps == 0:
+            return Reply(_to_send(self.begin(instruction, state), instruction[TASK]), len(data.train))
         trained = plain.train(self, instruction, state, data, steps)
         return Reply(self.reply(trained, instruction, state), len(data.train), trained.loss)
+
+    def work_together(
+        self, instructions: Sequence[Parts], states: Sequence[Parts], data: Sequence[ClientData]
+    ) -> Sequence[Reply]:
+        members, replies = [], {}
+        for instruction, state, own in zip(instructions, states, data, strict=True):
+            steps, start = self._steps(instruction[TASK], state, own), self.begin(instruction, state)
+            if steps == 0:
+                replies[own.client] = Reply(_to_send(start, instruction[TASK]), len(own.train))
+            else:
+                members.append(Member(own, instruction | {STEPS: steps}, state, start))
+        for member, trained in zip(members, train_sharing(self, members), strict=True):
+            parts = self.reply(trained, member.instruction, member.state)
+            replies[member.data.client] = Reply(parts, len(member.data.train), trained.loss)
+        return [replies[own.client] for own in data]
+
+    def _steps(self, task: dict[str, Any], state: Parts, data: ClientData) -> int | None:
+        """None for an ordinary round. A client that has missed rounds of the warm-up makes them up."""
+        if "warm_to" not in task:
+            return None
+        rounds, state[_WARMED] = task["warm_to"] - state.get(_WARMED, 0), task["warm_to"]
+        rows = round(self.model.preparation.rows_per_client) if task["equal_steps"] else len(data.train)
+        return int(max(rounds, 0)) * count_steps(rows, self.train)
 
     def reply(self, trained: Trained, instruction: Parts, state: Parts) -> Parts:
         state[_LAST] = trained.weights

@@ -19,6 +19,8 @@ def squared_distance(weights: Weights, anchor: Weights, names: Iterable[str]) ->
 class ProximalClient(Client):
     """Minimises F_k(w) + (mu / 2) ||w - w_global||^2."""
 
+    is_portable = True
+
     def penalty(self, weights: Weights, instruction: Parts, state: Parts) -> Tensor:
         mu: float = instruction[MU]
         return mu / 2 * squared_distance(weights, instruction[WEIGHTS], self.model.parameters)

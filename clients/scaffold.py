@@ -14,6 +14,7 @@ class ScaffoldClient(Client):
     """Steps along g - c_i + c, then sets c_i' = c_i - c + (x - y) / (steps * lr)."""
 
     begins_as_sent = True
+    is_portable = True
 
     def setup(self) -> None:
         if self.train.optimizer != "sgd" or self.train.momentum or not self.train.lr:

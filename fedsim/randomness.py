@@ -64,21 +64,28 @@ Source = np.random.Generator | Secret
 _borrowing = threading.local()
 
 
+def _accelerators() -> list[Any]:
+    """The modules of torch whose devices have a generator of their own."""
+    import torch
+
+    return [torch.cuda] if torch.cuda.is_initialized() else [torch.mps] if torch.backends.mps.is_available() else []
+
+
 @contextmanager
 def _putting_back(is_borrowed: bool) -> Iterator[None]:
     import torch  # here, so that `stream` loads without it
 
     torch_state, python_state = torch.get_rng_state(), random.getstate()
     numpy_state: Any = np.random.get_state()
-    cuda_state = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    device_states = [(device, device.get_rng_state()) for device in _accelerators()]
     before, _borrowing.is_on = getattr(_borrowing, "is_on", False), is_borrowed
     try:
         yield
     finally:
         _borrowing.is_on = before
         torch.set_rng_state(torch_state)
-        if cuda_state is not None:
-            torch.cuda.set_rng_state(cuda_state)
+        for device, state in device_states:
+            device.set_rng_state(state)
         np.random.set_state((numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]))  # a list is thrice as quick
         random.setstate(python_state)
 
@@ -97,8 +104,8 @@ def keyed_globals(seed: int, purpose: str, client: str = "", round: int = 0) -> 
     with nullcontext() if is_borrowed else _putting_back(is_borrowed=False):
         number = int(stream(seed, purpose, client, round).integers(2**63))
         torch.default_generator.manual_seed(number)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed(number)
+        for device in _accelerators():
+            device.manual_seed(number)
         np.random.seed([number % 2**32, number >> 32])
         random.seed(number)
         _borrowing.is_on = False  # the foreign code does need its generators back from any block inside this one
@@ -113,5 +120,5 @@ def globals_position() -> object:
     import torch
 
     numpy_state: Any = np.random.get_state()
-    devices = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    devices = [torch.get_rng_state(), *(device.get_rng_state() for device in _accelerators())]
     return [state.numpy().tobytes() for state in devices], numpy_state[1].tobytes(), numpy_state[2:], random.getstate()

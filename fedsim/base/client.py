@@ -53,6 +53,8 @@ class Client:
     """Whether it keeps to itself the parameters that a model marks as private."""
     unsavable: str | None = None
     """Why its weights cannot be saved in the model's own format, such as peft's."""
+    is_portable = False
+    """Whether its own `loss`, `penalty` and `predict` work on any device, so that `device: auto` may use one."""
     reads: AsWritten | None = None
     """Set it, here or in the constructor, to have the rows as the user wrote them in `rows.cells`."""
     queries: Mapping[str, Answer] = {}
@@ -125,8 +127,9 @@ class Client:
             return {}
         self.model.module.eval()
         packaged = self.model.packaged
+        weights = self.model.visit(weights)
         for part in self.model.passes(rows.x, self.train):
-            task.count(self.predict(weights, rows.x[part]), rows.y[part], statistics)
+            task.count(self.predict(weights, self.model.visit(rows.x[part])).cpu(), rows.y[part], statistics)
             if packaged and isinstance(task, Generation):
                 references = [packaged.encoder.decode(ids[marks == RESPONSE].tolist()) for ids, marks in rows.x[part]]
                 task.count_texts(packaged.generate(weights, rows.x[part]), references, statistics)
@@ -171,6 +174,13 @@ class Client:
         """Whether it has its own `work_together`, and no subclass has changed `work` since."""
         latest = next(base for base in type(self).__mro__ if vars(base).keys() & {"work", "work_together"})
         return latest is not Client and "work_together" in vars(latest)
+
+    @property
+    def computes_anywhere(self) -> bool:
+        """Whether the class that last changed how it computes has said `is_portable`."""
+        hooks = {"loss", "penalty", "predict", "work"}
+        latest = next(base for base in type(self).__mro__ if vars(base).keys() & hooks)
+        return latest is Client or bool(vars(latest).get("is_portable"))
 
     @property
     def follows_steps(self) -> bool:

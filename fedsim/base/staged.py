@@ -15,7 +15,6 @@ from fedsim.parts import Parts
 from fedsim.training import plain
 from fedsim.training.batched import Cohort, Member
 from fedsim.training.batches import STEPS, count_steps, steps_asked
-from fedsim.training.chain import Chain
 from fedsim.training.mapped import CannotBatch, form
 from fedsim.training.plain import Trained
 from fedsim.training.sampling import count_rows
@@ -57,7 +56,6 @@ class StagedClient(Client):
         self, instructions: Sequence[Parts], states: Sequence[Parts], data: Sequence[ClientData]
     ) -> Sequence[Reply]:
         self._check_batching()
-        chain = Chain.of(self.model, tuple(self.model.preparation.shape))
         running = {each[2].client: self.stages(*each) for each in zip(instructions, states, data, strict=True)}
         usual = {own.client: {STEPS: self.steps(sent, own)} for sent, own in zip(instructions, data, strict=True)}
         reached = {client: _advance(stages, None) for client, stages in running.items()}
@@ -68,7 +66,7 @@ class StagedClient(Client):
                     stage = usual[own.client] | stage
                     groups[form(stage)].append(Member(own, stage, {}, self.begin(stage, {})))
             for members in groups.values():
-                for trained in Cohort(self, members, chain, members[0].instruction.get(FROZEN, ())).outcomes():
+                for trained in Cohort(self, members, members[0].instruction.get(FROZEN, ())).outcomes():
                     reached[trained.data.client] = _advance(running[trained.data.client], trained)
         return [reply for reply in reached.values() if isinstance(reply, Reply)]
 
@@ -80,6 +78,8 @@ class StagedClient(Client):
         """The runtime leaves these checks to a client that batches itself."""
         if type(self).parameter_groups is not StagedClient.parameter_groups:
             raise CannotBatch(f"{type(self).__name__} has its own `parameter_groups`")
+        if self.model.packaged:
+            raise CannotBatch("they take turns on one backbone")
         if self.train.micro_batch:
             raise CannotBatch("train.micro_batch limits the rows in memory")
         if self.model.buffers or any(isinstance(layer, nn.RNNBase) for layer in self.model.module.modules()):

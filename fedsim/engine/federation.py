@@ -21,7 +21,7 @@ from fedsim.engine.options import build_fleet, refuse_simulated, with_options
 from fedsim.errors import SettingError, blaming
 from fedsim.exchange.round import Round
 from fedsim.models.estimator import Estimator
-from fedsim.models.model import Model, build_model, choose_device, encoder_of, packaged_class
+from fedsim.models.model import Model, build_model, encoder_of, packaged_class
 from fedsim.parts import Weights, tensors_sha256
 from fedsim.randomness import keyed_globals
 from fedsim.runtimes import DEPLOYMENT
@@ -156,6 +156,8 @@ def _build(settings: Settings, document: Document, method: Method, load: Load) -
     loaded = load(settings, document, encoder, client.reads)
     partition, preparation = loaded.partition, loaded.partition.dataset.preparation
     cohort = _cohort_size(settings, len(partition.clients))
+    if settings.runtime.device == "auto" and not (client.computes_anywhere or packaged_class(model_plugin)):
+        settings.runtime.device = "cpu"
     model = build_model(model_plugin, preparation, seed, settings.runtime)
     usual_lr = 0.03 if _wants_small_steps(preparation) else TrainSettings().lr
     if "lr" not in settings.train.model_fields_set:
@@ -171,7 +173,7 @@ def _build(settings: Settings, document: Document, method: Method, load: Load) -
     partition = assembly.partition
     plan = make_plan(settings.runtime, client, partition, cohort)
     runtime: dict[str, Any] = {"chunk": plan.chunk, "threads": plan.threads, "workers": plan.workers}
-    runtime["device"] = choose_device(model_plugin, settings.runtime)
+    runtime["device"] = model.accelerator.device
     chosen = {"strategy": strategy_plugin, "client": client_plugin, "model": model_plugin}
     resolved = {key: plugin.resolved for key, plugin in chosen.items()} | {
         "data": loaded.data,

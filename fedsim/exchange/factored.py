@@ -33,5 +33,5 @@ def dense(stack: Stack) -> Tensor:
 def weighted_sum(stack: Stack, scale: Tensor) -> Tensor:
     if isinstance(stack, Factored):
         return stack.weighted_sum(scale)
-    values = stack if stack.is_floating_point() else stack.double()
+    values = stack if stack.is_floating_point() else stack.cpu().double()
     return (scale.to(values) @ values.reshape(len(stack), stack[0].numel())).reshape(stack.shape[1:])

@@ -144,10 +144,10 @@ def _add_up(examples: dict[str, int], losses: dict[str, float], stacks: Stacks, 
     for part, tensors in stacks.items():
         declared = expected[part]
         scale = counts if declared.weighted else torch.ones_like(counts)
-        tally.sums[part] = {name: weighted_sum(stack, scale) for name, stack in tensors.items()}
+        tally.sums[part] = {name: weighted_sum(stack, scale).cpu() for name, stack in tensors.items()}
         tally.bytes_up += len(examples) * part_bytes(part, declared.like)
         if declared.read == "each":
-            whole = {name: dense(stack) for name, stack in tensors.items()}
+            whole = {name: dense(stack).cpu() for name, stack in tensors.items()}
             tally.each[part] = {
                 client: as_part({name: stack[place] for name, stack in whole.items()})
                 for place, client in enumerate(examples)

@@ -1,6 +1,7 @@
 """A network as a function of its weights."""
 
 import inspect
+import logging
 import math
 from collections.abc import Mapping, Sequence
 
@@ -8,15 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.data.preparation import Preparation
-from fedsim.data.tokens import PADDING, Encoder
-from fedsim.errors import SettingError, blaming
+from fedsim.data.tokens import Encoder
+from fedsim.errors import CODE_FAILURES, SettingError, blaming, describe
+from fedsim.models.accelerator import CPU, Accelerator, Held, choose_device
 from fedsim.models.estimator import Estimator
 from fedsim.models.packaged import Packaged, Placement
+from fedsim.models.recording import Operation
 from fedsim.parts import Weights, own
 from fedsim.randomness import keyed_globals
 from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import RuntimeSettings, TrainSettings
 from fedsim.tasks import Task
+
+logger = logging.getLogger("fedsim")
 
 _ROWS_AT_ONCE = 1024
 
@@ -28,8 +33,12 @@ class Model:
     module and never travel; a tied parameter appears once.
     """
 
-    def __init__(self, module: nn.Module, preparation: Preparation) -> None:
+    def __init__(self, module: nn.Module, preparation: Preparation, accelerator: Accelerator | None = None) -> None:
         self.module = module
+        self.accelerator = accelerator or Accelerator()
+        self.operations: list[Operation] | None = None
+        """Its training pass, where a run has recorded one."""
+        self._visiting: Weights | None = None
         self.packaged = module if isinstance(module, Packaged) else None
         self.preparation = preparation
         self.task = preparation.make_task()
@@ -40,25 +49,39 @@ class Model:
         self.has_tied_weights = len(persistent) > len(self.buffers) + len(list(module.parameters()))
 
     def __call__(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
+        """The outputs are on the device of `x`."""
         if self.packaged:
-            return self.packaged.run(weights, x)
-        given = {name: weights[name] for name in self.names}
-        outputs: Tensor = torch.func.functional_call(self.module, given, (x,), tie_weights=self.has_tied_weights)
-        if self.buffers and isinstance(weights, dict):
-            weights.update(given)  # a module may replace a buffer instead of writing into it
-        return outputs
+            with self.accelerator.computing():
+                return self.packaged.run(weights, x)
+        given = {name: weights[name] for name in self.names} | ({} if x.is_cpu else self._fixed_on_device())
+        with self.accelerator.computing():
+            outputs: Tensor = torch.func.functional_call(self.module, given, (x,), tie_weights=self.has_tied_weights)
+        if self.buffers and isinstance(weights, dict):  # a module may replace a buffer instead of writing into it
+            weights.update({name: given[name] for name in self.buffers})
+        return outputs.float() if outputs.dtype == self.accelerator.autocast else outputs
 
     def passes(self, x: Tensor, train: TrainSettings) -> Sequence[slice | Tensor]:
         """The rows in groups that fit in memory without gradients. Texts of like length go together."""
         if self.packaged is None:
             return [slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(x), _ROWS_AT_ONCE)]
-        lengths = torch.zeros(len(x)) if x.is_floating_point() else (x[:, 0] != PADDING).sum(dim=1)
         rows = 2 * (train.micro_batch or train.batch_rows(_ROWS_AT_ONCE))
-        return lengths.argsort(stable=True).split(rows) if len(x) else []
+        return self.packaged.lengths(x).argsort(stable=True).split(rows) if len(x) else []
 
     def criterion(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss of each row."""
         return self.task.criterion(outputs, targets)
+
+    def visit(self, value: Held) -> Held:
+        """With its tensors where the network computes. A packaged network fetches its own."""
+        return value if self.packaged else self.accelerator.put(value)
+
+    def _fixed_on_device(self) -> Weights:
+        if self._visiting is None:
+            tensors = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
+            self._visiting = self.accelerator.put(
+                {name: one for name, one in tensors.items() if name not in self.names}
+            )
+        return self._visiting
 
     def initial_weights(self) -> Weights:
         state = self.module.state_dict()
@@ -76,23 +99,14 @@ def encoder_of(plugin: Plugin) -> Encoder | None:
         return packaged.make_encoder(plugin.arguments) if packaged else None
 
 
-def choose_device(plugin: Plugin, runtime: RuntimeSettings) -> str:
-    if runtime.device == "cpu" or (runtime.device == "auto" and not packaged_class(plugin)):
-        return "cpu"
-    if not packaged_class(plugin):
-        raise SettingError("runtime.device", f"{plugin.code.name} runs only on the CPU. Remove it.")
-    if runtime.device == "cuda" and not torch.cuda.is_available():
-        raise SettingError("runtime.device", "torch finds no CUDA device here. Set it to cpu or auto.")
-    return "cuda" if torch.cuda.is_available() else "cpu"
-
-
 def build_model(plugin: Plugin, preparation: Preparation, seed: int, runtime: RuntimeSettings) -> Model:
     task, shape, name = preparation.make_task(), tuple(preparation.shape), plugin.code.name
     dtype = getattr(torch, runtime.precision)
     facts = {"inputs": math.prod(shape), "outputs": task.outputs, "shape": shape, "task": preparation.task}
     facts |= {"encoder": encoder_of(plugin), "preparation": preparation}
+    accelerator = Accelerator(choose_device(runtime), getattr(torch, runtime.autocast) if runtime.autocast else None)
     with keyed_globals(seed, "initial weights"):
-        module = plugin.build(**facts, placement=Placement(dtype, choose_device(plugin, runtime)))
+        module = plugin.build(**facts, placement=Placement(dtype, accelerator.device))
         if hasattr(module, "partial_fit"):
             with blaming("model", f"fitting {name}"):
                 module = Estimator(module, math.prod(shape), len(preparation.classes))
@@ -104,9 +118,30 @@ def build_model(plugin: Plugin, preparation: Preparation, seed: int, runtime: Ru
         for tensor in (*module.parameters(), *module.buffers()):
             if tensor.dtype in (torch.float32, torch.float64):  # half precision is the author's choice, and stays
                 tensor.data = tensor.data.to(dtype)
-        if list(module.parameters()) and not isinstance(module, Packaged):
-            _try_out(module, name, torch.zeros(2, *shape, dtype=torch.int64 if preparation.text else dtype), task)
-    return Model(module, preparation)
+        if isinstance(module, Packaged):
+            return Model(module, preparation, accelerator)
+        x = torch.zeros(2, *shape, dtype=torch.int64 if preparation.text else dtype)
+        if list(module.parameters()):
+            _try_out(module, name, x, task)
+        model = Model(module, preparation, accelerator)
+        if not accelerator.is_cpu and (fault := _fault_on_device(model, x)):
+            if runtime.device != "auto":
+                raise SettingError("runtime.device", f"{name} cannot use {runtime.device}: {fault}. Set it to cpu.")
+            if model.parameters:
+                logger.warning("Using the CPU, because %s cannot use %s: %s.", name, accelerator.device, fault)
+            accelerator.device = CPU
+    return model
+
+
+def _fault_on_device(model: Model, x: Tensor) -> str | None:
+    if not model.parameters or isinstance(model.module, Estimator):
+        return "it is no torch network"
+    try:
+        with torch.no_grad():
+            model(model.visit(model.initial_weights()), model.visit(x)).cpu()
+    except CODE_FAILURES as error:
+        return describe(error).rstrip(".")
+    return None
 
 
 def _try_out(module: nn.Module, name: str, x: Tensor, task: Task) -> None:

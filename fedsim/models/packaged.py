@@ -1,14 +1,14 @@
 """A network that the framework cannot look inside, and that therefore speaks for itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fedsim.data.tokens import Encoder
+from fedsim.data.tokens import PADDING, Encoder
 from fedsim.parts import Weights
 from fedsim.scenario.schema import TrainSettings
 
@@ -23,8 +23,10 @@ class Packaged(nn.Module, ABC):
     `encoder`, the data's `preparation` and its `placement`."""
 
     encoder: Encoder
-    obstacle: str
-    """Why its clients cannot be batched."""
+    obstacle: str | None = "they take turns on one network"
+    """Why several clients cannot share a pass. Without one, it has `run_each`."""
+    tokens_in_a_pass = 0
+    """The size, with padding, beyond which sharing a pass gains nothing."""
     output: str
     """The folder of a run that `save` fills."""
     private: tuple[str, ...] = ()
@@ -47,6 +49,14 @@ class Packaged(nn.Module, ABC):
     @abstractmethod
     def run(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
         """The outputs under some weights, which may hold more tensors than its own parameters."""
+
+    def run_each(self, weights: Sequence[Mapping[str, Tensor]], x: Sequence[Tensor]) -> Tensor:
+        """The outputs of several batches end to end, each under its own weights, from one pass."""
+        raise NotImplementedError
+
+    def lengths(self, x: Tensor) -> Tensor:
+        """Each row's number of tokens. An image counts as one."""
+        return torch.ones(len(x)) if x.is_floating_point() else (x[:, 0] != PADDING).sum(dim=1)
 
     @abstractmethod
     def generate(self, weights: Mapping[str, Tensor], x: Tensor) -> list[str]:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,14 +17,16 @@ from fedsim.runtimes.conduct import RESERVED, conduct_of
 from fedsim.runtimes.sites import snapshot_state
 from fedsim.store.codec import Snapshot
 from fedsim.training.batched import Cohort, Member
-from fedsim.training.chain import Chain
 from fedsim.training.mapped import CannotBatch, form
+from fedsim.training.plain import Trained
+from fedsim.training.sampling import count_rows
+from fedsim.training.shared_pass import train_sharing
 
 _HOOKS = ("begin", "predict", "loss", "penalty", "reply")
 
 
 def train_chunk(
-    client: Client, chain: Chain | None, exchange: Exchange, views: Sequence[ClientData], stored: Mapping[str, Snapshot]
+    client: Client, exchange: Exchange, views: Sequence[ClientData], stored: Mapping[str, Snapshot]
 ) -> tuple[Tally, dict[str, Snapshot]]:
     """The chunk's tally and new states. It raises if any client does, and has then changed nothing."""
     conduct = conduct_of(client)
@@ -45,7 +47,7 @@ def train_chunk(
         groups[forms[id(start)], context].append(Member(data, instruction, state, start))
     tally = Tally()
     for members in groups.values():
-        tally.add(_tally_cohort(client, Cohort(client, members, chain), exchange, kept))
+        tally.add(_tally_group(client, members, exchange, kept))
     if not loan.is_intact():
         raise CannotBatch("the client writes into the tensors of its instruction")
     states = {}
@@ -55,16 +57,25 @@ def train_chunk(
     return tally, states
 
 
-def _tally_cohort(client: Client, cohort: Cohort, exchange: Exchange, kept: Mapping[str, Any]) -> Tally:
-    names, conduct = [member.data.client for member in cohort.members], conduct_of(client)
-    usual_reply = Reply({WEIGHTS: cohort.members[0].start}, examples=1)
-    if not conduct and not client.overrides("begin", "reply") and fault_in(usual_reply, exchange.expected) is None:
-        examples, losses = dict(zip(names, cohort.examples, strict=True)), dict(zip(names, cohort.losses, strict=True))
-        return tally_stacks(examples, losses, {WEIGHTS: cohort.changes()}, exchange.expected)
+def _tally_group(client: Client, members: list[Member], exchange: Exchange, kept: Mapping[str, Any]) -> Tally:
+    if client.model.packaged:
+        return _tally_replies(client, members, train_sharing(client, members), exchange, kept)
+    cohort, usual_reply = Cohort(client, members), Reply({WEIGHTS: members[0].start}, examples=1)
+    if conduct_of(client) or client.overrides("begin", "reply") or fault_in(usual_reply, exchange.expected):
+        return _tally_replies(client, cohort.members, cohort.outcomes(), exchange, kept)
+    names = [member.data.client for member in cohort.members]
+    examples, losses = dict(zip(names, cohort.examples, strict=True)), dict(zip(names, cohort.losses, strict=True))
+    return tally_stacks(examples, losses, {WEIGHTS: cohort.changes()}, exchange.expected)
+
+
+def _tally_replies(
+    client: Client, members: Sequence[Member], outcomes: Iterable[Trained], exchange: Exchange, kept: Mapping[str, Any]
+) -> Tally:
     replies: dict[str, Reply | Failure] = {}
-    for name, member, trained, rows in zip(names, cohort.members, cohort.outcomes(), cohort.examples, strict=True):
-        replies[name] = reply = Reply(client.reply(trained, member.instruction, member.state), rows, trained.loss)
-        if conduct:
+    for member, trained in zip(members, outcomes, strict=True):
+        name, parts = member.data.client, client.reply(trained, member.instruction, member.state)
+        replies[name] = reply = Reply(parts, count_rows(member.data), trained.loss)
+        if conduct := conduct_of(client):
             replies[name] = conduct.seal(reply, exchange.instructions[name], member.state, kept[name], member.data)
     return tally_replies(replies, exchange)
 

@@ -1,18 +1,22 @@
 """The work on one chunk of a cohort. Threads and Ray's workers both do it here, so they give the same bits."""
 
 import logging
+import math
+
+import torch
 
 from fedsim.base.client import Client
 from fedsim.data.partition import Partition
+from fedsim.data.rows import ClientData
 from fedsim.errors import CODE_FAILURES, describe
 from fedsim.exchange.messages import Exchange, Failure
 from fedsim.exchange.tally import Tally, tally_replies
+from fedsim.models.accelerator import is_out_of_memory
 from fedsim.runtimes.batching import train_chunk
 from fedsim.runtimes.plan import Plan
 from fedsim.runtimes.sites import Seeding, Sites, perform
 from fedsim.runtimes.together import work_chunk
 from fedsim.store.codec import Snapshot
-from fedsim.training.chain import Chain
 from fedsim.training.mapped import CannotBatch
 
 logger = logging.getLogger("fedsim")
@@ -25,7 +29,7 @@ class ChunkRunner:
     def __init__(self, client: Client, partition: Partition, plan: Plan) -> None:
         self._partition = partition
         self._plan = plan
-        self._chain = Chain.of(client.model, partition.dataset.shape)
+        _keep_freed_memory()
 
     def run(self, exchange: Exchange, stored: dict[str, Snapshot], client: Client, seeding: Seeding) -> Outcome:
         """Each chunk tries the batched path afresh, so that a resumed run takes the paths that an unbroken one does."""
@@ -35,9 +39,7 @@ class ChunkRunner:
         if self._plan.is_batched and exchange.task == "train":
             try:
                 with seeding(round.seed, "train cohort", views[0].client, round.number):
-                    if client.works_together:
-                        return *work_chunk(client, exchange, views, stored), None
-                    return *train_chunk(client, self._chain, exchange, views, stored), None
+                    return *_within_memory(client, exchange, views, stored), None
             except CannotBatch as error:
                 obstacle = str(error)
             except CODE_FAILURES as error:
@@ -52,6 +54,32 @@ class ChunkRunner:
         if any(isinstance(reply, Failure) for reply in replies.values()):
             obstacle = None  # the fault was a client's own, and its warning says so
         return tally_replies(replies, exchange), states, obstacle
+
+
+def _keep_freed_memory() -> None:
+    """Once it has freed a block this large, glibc reuses a step's memory instead of mapping new pages for the next."""
+    torch.empty(31 * 1024**2, dtype=torch.uint8)
+
+
+def _within_memory(
+    client: Client, exchange: Exchange, views: list[ClientData], stored: dict[str, Snapshot]
+) -> tuple[Tally, dict[str, Snapshot]]:
+    """The chunk as one batch or, once memory has run out, in halves of the size that did not fit."""
+    accelerator, train = client.model.accelerator, work_chunk if client.works_together else train_chunk
+    while True:
+        size, tally = min(accelerator.most_clients or len(views), len(views)), Tally()
+        states: dict[str, Snapshot] = {}
+        try:
+            for start in range(0, len(views), size):
+                part, new_states = train(client, exchange, views[start : start + size], stored)
+                tally.add(part)
+                states |= new_states
+            return tally, states
+        except (RuntimeError, MemoryError) as error:
+            if size == 1 or not is_out_of_memory(error):
+                raise
+        accelerator.most_clients = fewer = math.ceil(size / 2)
+        logger.warning("%d clients at once ran out of memory; trying %d. Set runtime.chunk to avoid this.", size, fewer)
 
 
 class Intake:

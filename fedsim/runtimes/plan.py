@@ -12,17 +12,25 @@ from fedsim.data.partition import Partition
 from fedsim.errors import blaming
 from fedsim.models.estimator import Estimator
 from fedsim.models.model import Model
+from fedsim.models.recording import record
 from fedsim.parts import map_tensors, own, part_bytes
 from fedsim.randomness import globals_position, keyed_globals
 from fedsim.runtimes import RAY
 from fedsim.runtimes.conduct import conduct_of
 from fedsim.scenario.schema import RuntimeSettings
+from fedsim.training.batches import count_steps
+from fedsim.training.low_rank import LowRank
+from fedsim.training.replay import Replay
 
 # Constants, not read from the machine: the chunk decides the order of sums, and so the model's hash.
-_CHUNK_BYTES = 16 * 1024**2
+_CHUNK_BYTES = 8 * 1024**2  # a worker's share of a processor's last cache
 _LARGEST_CHUNK = 128
-_PACKAGED_CHUNK = 8  # its clients take turns, so a larger chunk would only hold more replies
+_ACCELERATOR_SCALE = 128
+_PACKAGED_CHUNK = 8
+_WORTH_SHARING = 4  # clients in one pass of a packaged network
+_BYTES_PER_WORKER = 8 * 1024**2  # below this, clients that train one at a time would wait for the interpreter
 _BYTES_PER_THREAD = 1024**2
+_MOST_RECORDED = 256
 
 
 @dataclass(frozen=True)
@@ -45,30 +53,65 @@ class _Survey:
 
 
 def make_plan(settings: RuntimeSettings, client: Client, partition: Partition, cohort: int) -> Plan:
-    """Fill in each `auto`. Neither the chunk nor the threads depend on the workers."""
-    survey = _survey(client.model, partition.dataset.train.x[[0, -1]])
-    is_wanted = settings.name in ("local", RAY) and settings.vectorize
-    obstacle = _obstacle(client, survey) if is_wanted else None
-    is_batched = is_wanted and obstacle is None
-
+    """Fill in each `auto`, and record the model's operations. Neither chunk nor threads depend on the workers."""
+    model, rows = client.model, partition.dataset.train.x
+    survey = _survey(model, rows[[0, -1]])
     batch_rows = client.train.batch_rows(int(partition.train.sizes.max()))
-    client_bytes = max(part_bytes("", client.model.initial_weights()) + batch_rows * survey.bytes_per_row, 1)
-    fitting = min(max(_CHUNK_BYTES // client_bytes, 1), _PACKAGED_CHUNK if client.model.packaged else _LARGEST_CHUNK)
-    chunk = math.ceil(cohort / math.ceil(cohort / fitting)) if settings.chunk == "auto" else settings.chunk
+    is_wanted = settings.name in ("local", RAY) and settings.vectorize
+    obstacle = _obstacle(client, survey) or _packaged_obstacle(client, rows, batch_rows) if is_wanted else None
+    is_batched = is_wanted and obstacle is None
+    if is_batched and model.parameters and not model.packaged:
+        model.operations = record(model.module, model.parameters, rows[0], min(batch_rows, _MOST_RECORDED))
 
+    usual_rows = math.ceil(partition.train.sizes.mean())
+    client_bytes = max(_weight_bytes(client, usual_rows) + batch_rows * survey.bytes_per_row, 1)
+    chunk = _chunk(model, client_bytes, cohort) if settings.chunk == "auto" else settings.chunk
+
+    is_long = is_wanted and client_bytes >= _BYTES_PER_WORKER and not client.overrides("work")
+    suits_threads = (is_batched or is_long) and not survey.draws and model.accelerator.is_cpu
     # Ray's workers are processes, which share neither the interpreter nor the global generators.
-    side_by_side = math.ceil(cohort / chunk) if settings.name == RAY or (is_batched and not survey.draws) else 1
+    side_by_side = math.ceil(cohort / chunk) if settings.name == RAY or suits_threads else 1
     useful = client_bytes * (min(chunk, cohort) if is_batched else 1) // _BYTES_PER_THREAD
-    if client.overrides("work") or client.model.packaged:
+    if client.overrides("work") or model.packaged:
         useful = cores()  # its size is unknown
     threads = max(min(cores() // side_by_side, useful), 1) if settings.threads == "auto" else settings.threads
     workers = max(min(cores() // threads, side_by_side), 1) if settings.workers == "auto" else settings.workers
     return Plan(chunk, threads, workers, is_batched, obstacle)
 
 
+def _chunk(model: Model, client_bytes: int, cohort: int) -> int:
+    """Equal chunks that fit the cache. Several come in an even number, which leaves no worker of two idle."""
+    scale = 1 if model.accelerator.is_cpu else _ACCELERATOR_SCALE
+    most = _PACKAGED_CHUNK * min(scale, 8) if model.packaged else _LARGEST_CHUNK * min(scale, 16)
+    chunks = math.ceil(cohort / min(max(_CHUNK_BYTES * scale // client_bytes, 1), most))
+    return math.ceil(cohort / (chunks + chunks % 2 if chunks > 1 and not model.packaged else chunks))
+
+
+def _weight_bytes(client: Client, rows: int) -> int:
+    """Of one client of this many rows, with each matrix in the form that it will train in."""
+    model, weights = client.model, client.model.initial_weights()
+    total = part_bytes("", weights)
+    if model.operations and client.train.is_plain_sgd and not client.overrides("loss", "predict", "penalty"):
+        seen = count_steps(rows, client.train) * client.train.batch_rows(rows)
+        for name, inputs in Replay(model, model.operations).matrices.items():
+            if LowRank.pays(matrix := weights[name], seen * inputs):
+                total -= matrix.nbytes - seen * inputs * sum(matrix.shape) * matrix.element_size()
+    return total
+
+
+def _packaged_obstacle(client: Client, rows: Tensor, batch_rows: int) -> str | None:
+    if (network := client.model.packaged) is None:
+        return None
+    if own_hook := next(filter(client.overrides, ("loss", "penalty", "predict")), None):
+        return f"{type(client).__name__} has its own `{own_hook}`"
+    if client.train.micro_batch:
+        return "train.micro_batch limits the rows in memory"
+    tokens = batch_rows * network.lengths(rows).float().mean()
+    is_small = _WORTH_SHARING * tokens <= network.tokens_in_a_pass
+    return network.obstacle or (None if is_small else "one client's batch keeps the backbone busy")
+
+
 def _obstacle(client: Client, survey: _Survey) -> str | None:
-    if client.model.packaged:
-        return client.model.packaged.obstacle
     if client.train.keep_optimizer:
         return "train.keep_optimizer gives each client an optimiser of its own"
     conduct = conduct_of(client)
@@ -91,7 +134,7 @@ def _obstacle(client: Client, survey: _Survey) -> str | None:
 
 def _survey(model: Model, two_rows: Tensor) -> _Survey:
     if not model.names or model.packaged:
-        return _Survey()
+        return _Survey(draws=model.packaged is not None)
     values = [two_rows[0].numel()]
 
     def count(module: nn.Module, inputs: object, output: object) -> None:

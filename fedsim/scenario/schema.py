@@ -231,8 +231,11 @@ class RuntimeSettings(Block):
     chunk: Count | Literal["auto"] = Field(
         default="auto", description="Clients that train as one batch. It can change the last digits."
     )
-    device: Literal["auto", "cpu", "cuda"] = Field(
-        default="auto", description="Where a `pretrained` backbone runs. Other models run on the CPU."
+    device: Literal["auto", "cpu", "cuda", "mps"] = Field(
+        default="auto", description="Where networks train and are scored. `auto` takes CUDA or MPS where present."
+    )
+    autocast: Literal["bfloat16"] | None = Field(
+        default=None, description="Do a network's products in this type. Weights and sums keep `precision`."
     )
     precision: Literal["float32", "float64"] = Field(default="float32", description="Of the data and the weights.")
     vectorize: bool = Field(default=True, description="`false` trains one client at a time.")

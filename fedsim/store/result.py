@@ -140,9 +140,8 @@ class Run:
         with document.locating():
             settings = schema.validate(document.values)
             plugin = plugins.resolve("model", settings.model, "", document)
-            settings.runtime.device = (
-                "auto" if settings.runtime.device == "cuda" else "cpu"
-            )  # this machine may have none
+            if settings.runtime.device != "cpu":
+                settings.runtime.device = "auto"  # this machine may have none
             model = build_model(plugin, self.preparation, settings.seed, settings.runtime)
         shapes = [
             {name: tensor.shape for name, tensor in own.items()} for own in (model.initial_weights(), self.weights)

@@ -1,8 +1,8 @@
 """Many clients' training as one batch: each step moves every client that still has rows."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 import numpy as np
 import torch
@@ -13,11 +13,11 @@ from fedsim.exchange.factored import Stack, dense
 from fedsim.parts import Parts, Weights, change_dtype, own
 from fedsim.scenario.schema import TrainSettings
 from fedsim.training.batches import PADDING, plan_batches, plan_variations, steps_asked, vary
-from fedsim.training.chain import Chain
 from fedsim.training.low_rank import CohortWeights, LowRank
 from fedsim.training.mapped import Mapped
 from fedsim.training.optimizers import CohortOptimizer
 from fedsim.training.plain import Trained, trainable_names
+from fedsim.training.replay import Replay
 
 if TYPE_CHECKING:
     from fedsim.base.client import Client
@@ -31,6 +31,13 @@ class Member:
     instruction: Parts
     state: Parts
     start: Weights
+
+
+class Gradients(Protocol):
+    """One way to differentiate a cohort's step."""
+
+    def gradients(self, weights: CohortWeights, batch: Rows, scale: Tensor) -> tuple[Tensor, dict[str, Stack]]:
+        """Each row's loss, and each client's gradient of `sum(scale * loss)`. Both are (clients, rows)."""
 
 
 class _Schedule:
@@ -51,23 +58,37 @@ class _Schedule:
         self.most_rows = int(self.steps[0]) * width
         self._starts = np.cumsum(self.steps) - self.steps
         plan = self._joined(plans, width)
-        self._real = plan != PADDING
-        self.rows_seen = np.add.reduceat(self._real.sum(axis=1), self._starts)
+        real = plan != PADDING
+        self._counts = real.sum(axis=1)
+        self._scale = real / self._counts[:, None]
         # Padding is a real row of the same client at weight zero, so that it is as finite as the batch is.
-        self._rows = np.where(self._real, plan, plan[:, :1])
+        self._rows = np.where(real, plan, plan[:, :1])
         self._augment = members[0].data.augment
         if self._augment:
             self._variations = self._joined(list(map(plan_variations, plans, [one.data for one in members])), width)
 
     def __iter__(self) -> Iterator[tuple[Rows, Tensor]]:
-        """Each step's batch as (clients, rows, ...), and which of its rows are real."""
-        for step in range(self.steps[0]):
-            lines = self._starts[self.steps > step] + step
-            width = self._real[lines].sum(axis=1).max()
+        """Each step's batch as (clients, rows, ...), and each row's share of its client's batch; 0 for padding."""
+        for lines, width in self._lines():
             batch = self._pool.take(self._rows[lines, :width])
             if self._augment:
                 batch = vary(batch, self._variations[lines, :width], self._augment)
-            yield batch, torch.from_numpy(self._real[lines, :width])
+            yield batch, torch.from_numpy(self._scale[lines, :width])
+
+    def mean_losses(self, losses: Sequence[Tensor]) -> list[float]:
+        """Each member's mean over the rows that it saw, from every step's loss of each row."""
+        sums = np.empty(len(self._rows))
+        for (lines, width), of_step in zip(self._lines(), losses, strict=True):
+            sums[lines] = np.sum(of_step.cpu().double().numpy(), axis=1, where=self._scale[lines, :width] > 0)
+        means: list[float] = (
+            np.add.reduceat(sums, self._starts) / np.add.reduceat(self._counts, self._starts)
+        ).tolist()
+        return means
+
+    def _lines(self) -> Iterator[tuple[Indices, int]]:
+        for step in range(self.steps[0]):
+            lines = self._starts[self.steps > step] + step
+            yield lines, self._counts[lines].max()
 
     def _joined(self, plans: list[Indices], width: int) -> Indices:
         if all(plan.shape[1] == width for plan in plans):
@@ -81,25 +102,23 @@ class _Schedule:
 class Cohort:
     """Trains members whose weights, instructions and states have one `form`."""
 
-    def __init__(
-        self, client: "Client", members: Sequence[Member], chain: Chain | None, frozen: Collection[str] = ()
-    ) -> None:
-        self._client = client
+    def __init__(self, client: "Client", members: Sequence[Member], frozen: Collection[str] = ()) -> None:
+        self._client, model = client, client.model
         self._lr = client.train.lr_in(members[0].data.round)
         self._schedule = _Schedule(members, client.train)
         self.members, self.examples = self._schedule.members, self._schedule.examples
         self._frozen = frozen
-        trainable = [name for name in trainable_names(members[0].start, client.model) if name not in frozen]
-        is_models_own = len(members[0].start) == len(client.model.names)
-        self._chain = chain if is_models_own and not client.overrides("loss", "predict") else None
+        trainable = [name for name in trainable_names(members[0].start, model) if name not in frozen]
+        is_models_own = len(members[0].start) == len(model.names) and not client.overrides("loss", "predict")
+        self._replay = Replay(model, model.operations) if model.operations and is_models_own else None
         self._has_penalty = client.overrides("penalty")
-        reads_context = self._has_penalty or client.overrides("loss")
-        contexts = [(member.instruction, member.state) if reads_context else ({}, {}) for member in self.members]
+        contexts: list[tuple[Parts, Parts]] = [({}, {})] * len(members)
+        if self._has_penalty or client.overrides("loss"):
+            contexts = model.visit([(member.instruction, member.state) for member in self.members])
         self._mapped = Mapped(client, contexts, trainable)
-        self._starts = {name: self._start_of(name) for name in members[0].start}
+        self._starts = {name: model.visit(self._start_of(name)) for name in members[0].start}
         self._weights: CohortWeights = {name: self._stack(name) for name in self._starts}
-        self._is_padding_checked = False
-        self.losses = self._train()
+        self.losses = self._train(self._replay or self._mapped)
 
     def changes(self) -> dict[str, Stack]:
         """Trained minus starting weights. It reuses the weights' memory, so it is the last call."""
@@ -115,7 +134,7 @@ class Cohort:
     def outcomes(self) -> Iterator[Trained]:
         """What the plain loop would have returned for each member."""
         stacks = {
-            name: dense(stack.change()).add_(stack.start) if isinstance(stack, LowRank) else stack
+            name: (dense(stack.change()).add_(stack.start) if isinstance(stack, LowRank) else stack).contiguous().cpu()
             for name, stack in self._weights.items()
         }
         for place, member in enumerate(self.members):
@@ -129,46 +148,28 @@ class Cohort:
         return (tensors[0][None] if is_shared else torch.stack(tensors)).detach()
 
     def _stack(self, name: str) -> Tensor | LowRank:
-        start, rows = self._starts[name], self._schedule.most_rows
-        steps_are_outer_products = self._client.train.is_plain_sgd and not self._has_penalty
-        is_matrix = self._chain is not None and name in self._chain.matrices and name not in self._frozen
-        if is_matrix and steps_are_outer_products and len(start) == 1 and LowRank.pays(start[0], rows):
-            return LowRank(start[0], len(self.members), rows)
-        return own(start.expand(len(self.members), *start.shape[1:]))
+        start, replay = self._starts[name], self._replay
+        if replay and name in replay.matrices and name not in self._frozen and len(start) == 1:
+            rows = self._schedule.most_rows * replay.matrices[name]
+            if self._client.train.is_plain_sgd and not self._has_penalty and LowRank.pays(start[0], rows):
+                return LowRank(start[0], len(self.members), rows)
+        stack = start.expand(len(self.members), *start.shape[1:])
+        if replay and name in replay.kernels:  # with the channels last, as the values are
+            return own(stack.movedim(2, -1)).movedim(-1, 2)
+        return own(stack)
 
-    def _train(self) -> list[float]:
-        optimizer = CohortOptimizer(self._weights, self._client.train, self._lr)
-        totals = torch.zeros(len(self.members), dtype=torch.float64)
-        self._client.model.module.train()
+    def _train(self, source: Gradients) -> list[float]:
+        model, optimizer = self._client.model, CohortOptimizer(self._weights, self._client.train, self._lr)
+        stacks = cast(Weights, self._weights)  # the low-rank form is not used with a penalty
+        losses = []
+        model.module.train()
         with torch.enable_grad():
-            for batch, real in self._schedule:
-                losses, gradients = self._gradients(batch, real)
-                optimizer.step(gradients)
-                totals[: len(real)] += (losses * real).sum(dim=1)
-        means: list[float] = (totals / torch.from_numpy(self._schedule.rows_seen)).tolist()
-        return means
-
-    def _gradients(self, batch: Rows, real: Tensor) -> tuple[Tensor, Mapping[str, Stack]]:
-        scale = real.double()
-        scale /= scale.sum(dim=1, keepdim=True)
-        stacks = cast(Weights, self._weights)  # the low-rank form is only used with a chain and no penalty
-        gradients: dict[str, Stack]
-        if self._chain:
-            losses, gradients = self._chain.gradients(self._weights, batch, scale)
-        else:
-            losses, found = self._mapped.loss_gradients(stacks, batch, scale)
-            gradients = dict(found)
-            self._check_padding(stacks, batch, real)
-        if self._has_penalty:
-            for name, gradient in self._mapped.penalty_gradients(stacks, len(real)).items():
-                gradients[name] = dense(gradients[name]) + gradient if name in gradients else gradient
-        return losses, {name: gradient for name, gradient in gradients.items() if name not in self._frozen}
-
-    def _check_padding(self, stacks: Weights, batch: Rows, real: Tensor) -> None:
-        if self._is_padding_checked or real.all():
-            return
-        counts = real.sum(dim=1)
-        # Padding repeats the first row, which a batch of one row might not notice. So prefer a longer one.
-        place = int(torch.where(counts < real.shape[1], counts, 0).argmax())
-        self._mapped.check_rows_are_independent(stacks, place, Rows(batch.x[place], batch.y[place]), int(counts[place]))
-        self._is_padding_checked = bool(counts[place] > 1)
+            for batch, scale in self._schedule:
+                of_rows, found = source.gradients(self._weights, model.visit(batch), scale)
+                gradients = {name: gradient for name, gradient in found.items() if name not in self._frozen}
+                if self._has_penalty:
+                    optimizer.step_with_penalty(gradients, self._mapped.penalty_gradients(stacks, len(scale)))
+                else:
+                    optimizer.step(gradients)
+                losses.append(of_rows)
+        return self._schedule.mean_losses(losses)

@@ -6,6 +6,11 @@ from torch import Tensor
 from fedsim.exchange.factored import Factored
 
 
+def batched_linear(inputs: Tensor, matrices: Tensor) -> Tensor:
+    """Each client's inputs times its own matrix, transposed."""
+    return inputs.bmm(matrices.mT)
+
+
 class LowRank:
     """After plain SGD a client's matrix is `start - lr * D.T @ H`, for its inputs H and output gradients D so far.
 
@@ -13,7 +18,7 @@ class LowRank:
     """
 
     def __init__(self, start: Tensor, clients: int, rows: int) -> None:
-        self.start = start
+        self.start, self.dtype = start, start.dtype
         self._left = start.new_empty(clients, rows, start.shape[0])
         self._right = start.new_empty(clients, rows, start.shape[1])
         self._rows = 0
@@ -23,20 +28,18 @@ class LowRank:
         """Whether the factors for this many rows are smaller than the matrix."""
         return rows * sum(start.shape) < start.numel()
 
-    def linear(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
-        """The layer's outputs for the first `len(inputs)` clients."""
+    def linear(self, inputs: Tensor) -> Tensor:
+        """The layer's outputs, without a bias, for the first `len(inputs)` clients."""
         outputs = inputs @ self.start.T
-        if bias is not None:
-            outputs = outputs + bias[:, None]
         if not self._rows:
             return outputs
         left, right = (factor[: len(inputs), : self._rows] for factor in (self._left, self._right))
-        return torch.baddbmm(outputs, inputs @ right.mT, left)
+        return torch.baddbmm(outputs, batched_linear(inputs, right), left)
 
     def descend(self, gradient: Factored, lr: float) -> None:
         """One step for the first `len(gradient)` clients; the others have finished."""
         active, new = len(gradient), slice(self._rows, self._rows + gradient.left.shape[1])
-        torch.mul(gradient.left, -lr, out=self._left[:active, new])
+        self._left[:active, new] = gradient.left * -lr
         self._right[:active, new] = gradient.right
         if active < len(self._left):
             self._left[active:, new] = 0

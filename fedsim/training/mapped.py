@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 
 from fedsim.data.rows import Rows
+from fedsim.exchange.factored import Stack
 from fedsim.parts import Parts, Weights
+from fedsim.training.low_rank import CohortWeights
 
 if TYPE_CHECKING:
     from fedsim.base.client import Client
@@ -34,17 +36,24 @@ class Mapped:
         self._trainable = trainable
         self._varying: list[Tensor] = []
         self._template = self._merge(contexts)
+        self._is_padding_checked = False
 
-    def loss_gradients(self, weights: Weights, batch: Rows, scale: Tensor) -> tuple[Tensor, Weights]:
-        """Each row's loss, and each client's gradient of `sum(scale * loss)`. Both are (clients, rows)."""
-
+    def gradients(self, weights: CohortWeights, batch: Rows, scale: Tensor) -> tuple[Tensor, dict[str, Stack]]:
         def one(own: Weights, context: Any, x: Tensor, y: Tensor) -> Tensor:
             return self._client.loss(own, Rows(x, y), *context)
 
-        leaves, losses = self._map(one, weights, len(scale), batch.x, batch.y)
+        stacks = cast(Weights, weights)  # only a replay has the low-rank form
+        leaves, losses = self._map(one, stacks, len(scale), batch.x, batch.y)
         if losses.shape != scale.shape:
             raise CannotBatch("`loss` does not return one value for each row")
-        return losses.detach(), self._gradients(losses, leaves, scale.to(losses))
+        gradients: dict[str, Stack] = {**self._gradients(losses, leaves, scale.to(losses))}
+        if not self._is_padding_checked and not scale.all():
+            counts = scale.count_nonzero(dim=1)
+            # Padding repeats the first row, which a batch of one row might not notice. So prefer a longer one.
+            place = int(torch.where(counts < scale.shape[1], counts, 0).argmax())
+            self._check_rows_are_independent(stacks, place, Rows(batch.x[place], batch.y[place]), int(counts[place]))
+            self._is_padding_checked = bool(counts[place] > 1)
+        return losses.detach(), gradients
 
     def penalty_gradients(self, weights: Weights, clients: int) -> Weights:
         def one(own: Weights, context: Any) -> Tensor:
@@ -54,7 +63,7 @@ class Mapped:
         leaves, penalties = self._map(one, weights, clients)
         return self._gradients(penalties, leaves, torch.ones_like(penalties))
 
-    def check_rows_are_independent(self, weights: Weights, place: int, padded: Rows, rows: int) -> None:
+    def _check_rows_are_independent(self, weights: Weights, place: int, padded: Rows, rows: int) -> None:
         """Padding is sound only if it leaves the real rows' losses as they were. Try that on one client."""
         own = {name: stack[place] for name, stack in weights.items()}
         self._client.model.module.eval()  # so that dropout does not tell the two apart
@@ -64,7 +73,7 @@ class Mapped:
                 for batch in (padded, Rows(padded.x[:rows], padded.y[:rows]))
             )
         self._client.model.module.train()
-        rounding = torch.finfo(without.dtype).eps ** 0.7
+        rounding = torch.finfo(self._client.model.accelerator.autocast or without.dtype).eps ** 0.7
         if not torch.allclose(with_padding[:rows], without, rtol=rounding, atol=rounding, equal_nan=True):
             raise CannotBatch("a row's loss depends on the other rows of its batch")
 
@@ -99,7 +108,7 @@ class Mapped:
         if isinstance(first, Tensor):
             self._varying.append(torch.stack(list(values)))
         elif type(first) in (int, float) and len(set(values)) > 1:
-            self._varying.append(torch.tensor(values, dtype=torch.float64))
+            self._varying.append(self._client.model.visit(torch.tensor(values, dtype=torch.float64)))
         else:
             return first
         return _Varying(len(self._varying) - 1)

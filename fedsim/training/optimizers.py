@@ -37,6 +37,16 @@ class CohortOptimizer:
                 rule = self._sgd if self._settings.optimizer == "sgd" else self._adam
                 rule(name, stack[: len(gradient)], dense(gradient))
 
+    @torch.no_grad()
+    def step_with_penalty(self, gradients: Mapping[str, Stack], penalties: Mapping[str, Tensor]) -> None:
+        """Plain SGD can take the two in turn, which spares forming a factored gradient."""
+        if self._settings.is_plain_sgd:
+            self.step(gradients)
+            self.step(penalties)
+            return
+        both = {name: dense(gradients[name]) + one if name in gradients else one for name, one in penalties.items()}
+        self.step({**gradients, **both})
+
     def _moment(self, name: str, order: int, weights: Tensor) -> Tensor:
         if (name, order) not in self._moments:
             self._moments[name, order] = torch.zeros_like(weights)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.data.rows import ClientData, Rows
+from fedsim.models.accelerator import CPU, Accelerator, moved
 from fedsim.models.estimator import Estimator
 from fedsim.models.model import Model
 from fedsim.parts import Parts, Weights, map_tensors, own
@@ -60,6 +61,10 @@ def train(
     module = client.model.module.train()
     if isinstance(module, Estimator):
         return _fit_estimator(client, module, weights, data)
+    # DP-SGD draws its noise on the CPU, and a kept optimiser's state lies there.
+    visits = not (isinstance(data, SealedData) or settings.keep_optimizer)
+    visit = client.model.visit if visits else Accelerator().put
+    weights = visit(weights)
     groups = client.parameter_groups(trainable_names(weights, client.model), lr, instruction)
     keeper = {} if AFRESH in instruction else state if keeper is None else keeper
     with optimizing(weights, settings, keeper, lr, groups, slot) as optimizer:
@@ -67,8 +72,9 @@ def train(
             steps, loss = count_steps(len(data.train), settings), math.nan
             train_privately(client, weights, optimizer, steps, instruction, state, data)
         else:
-            steps, loss = _descend(client, weights, optimizer, batches(data, settings), instruction, state)
-    return Trained(map_tensors(Tensor.detach, weights), steps, lr, loss, data)
+            context = visit((instruction, state)) if client.overrides("loss", "penalty") else (instruction, state)
+            steps, loss = _descend(client, weights, optimizer, map(visit, batches(data, settings)), *context)
+    return Trained(moved(map_tensors(Tensor.detach, weights), CPU), steps, lr, loss, data)
 
 
 def _descend(

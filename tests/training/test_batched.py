@@ -8,9 +8,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from fedsim import Client, Reply
-from fedsim.runtimes import local
+from fedsim.runtimes import chunk
 from fedsim.strategies import FedAvg
-from fedsim.training.chain import Chain
 from fedsim.training.low_rank import LowRank
 
 from support import build, run, sites
@@ -50,23 +49,6 @@ MODELS = {
     "unusual": unusual_chain,
     "module": Residual,
 }
-
-
-@pytest.fixture
-def agree(monkeypatch):
-    """Asserts that both paths give one model, and that the batched one never fell back."""
-
-    def check(runtime=None, **overrides):
-        runtime = {"precision": "float64"} | (runtime or {})
-        plain = run(runtime=runtime | {"vectorize": False}, **overrides)
-        with monkeypatch.context() as patch:
-            patch.setattr(Client, "work", lambda *arguments: pytest.fail("the plain loop was used"))
-            batched = run(runtime=runtime, **overrides)
-        torch.testing.assert_close(batched.weights, plain.weights, rtol=0, atol=1e-10)
-        assert list(batched.history["train_loss"]) == pytest.approx(list(plain.history["train_loss"]), abs=1e-10)
-        assert list(batched.history["bytes_up"]) == list(plain.history["bytes_up"])
-
-    return check
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -115,10 +97,8 @@ def test_other_tasks_and_plans(agree, overrides, model):
 
 def test_the_tuned_forms_are_the_ones_tested_above(monkeypatch):
     federation = sites(*RAGGED, shape=(2, 8, 8))
-    chains = {
-        name: Chain.of(build(**federation, model=model).client.model, (2, 8, 8)) for name, model in MODELS.items()
-    }
-    assert [name for name, chain in chains.items() if chain is None] == ["module"]
+    recorded = {name: build(**federation, model=model).client.model.operations for name, model in MODELS.items()}
+    assert [name for name, operations in recorded.items() if operations is None] == ["module"]
     shapes, change = [], LowRank.change
     monkeypatch.setattr(LowRank, "change", lambda self: shapes.append(self.start.shape) or change(self))
     run(**federation, model=MODELS["wide"], train={"batch_size": 4, "epochs": 2}, rounds=1)
@@ -239,7 +219,7 @@ def test_what_cannot_be_batched_takes_the_plain_loop_and_says_why_once(overrides
 
 
 def test_the_batched_path_is_the_default(monkeypatch):
-    cohorts, train_chunk = [], local.train_chunk
-    monkeypatch.setattr(local, "train_chunk", lambda *given: cohorts.append(len(given[3])) or train_chunk(*given))
+    cohorts, train_chunk = [], chunk.train_chunk
+    monkeypatch.setattr(chunk, "train_chunk", lambda *given: cohorts.append(len(given[2])) or train_chunk(*given))
     run()
     assert cohorts == [4, 4, 4]

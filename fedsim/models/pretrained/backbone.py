@@ -1,7 +1,7 @@
 """The frozen network, held once in a process. It keeps nothing of any client: a call brings its own weights."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -73,7 +73,8 @@ class Design:
 class Call:
     """One pass through the backbone."""
 
-    weights: Mapping[str, Tensor]
+    weights: Sequence[Mapping[str, Tensor]]
+    """Of each client whose rows are in the batch, in their order."""
     scale: float
     dropout: float = 0.0
     checkpointing: bool = False
@@ -83,6 +84,18 @@ class Call:
     """(rows, tokens), where `real` is given."""
     places: Tensor | None = None
     """For each row, the tokens whose next-token scores are wanted."""
+    rows_of_each: Sequence[int] = ()
+    tokens_of_each: Sequence[int] = ()
+    """Without padding. Both are given only for several clients."""
+
+    def by_client(self, x: Tensor, is_packed: bool, own: Callable[[Mapping[str, Tensor], Tensor], Tensor]) -> Tensor:
+        """`own` on each client's weights and its share of `x`, which has a line for each row or for each token."""
+        if len(self.weights) == 1:
+            return own(self.weights[0], x)
+        if not is_packed and len(x) != sum(self.rows_of_each):
+            raise ValueError("the backbone has a layer whose inputs are not in the order of the rows")
+        shares = x.split(list(self.tokens_of_each if is_packed else self.rows_of_each))
+        return torch.cat([own(weights, share) for weights, share in zip(self.weights, shares, strict=True)])
 
 
 # Not an attribute: threads share the backbone, and a checkpointed block runs again after the call has returned.
@@ -169,18 +182,21 @@ def _adapted(matrix: Matrix, forward: Callable[[Tensor], Tensor], x: Tensor) -> 
     if real is not None:  # padding never reaches a real token, so it need not be multiplied
         x = x.flatten(0, 1).index_select(0, real)
     y = forward(x)
-    if (a := call.weights.get(matrix.name + experts.A)) is not None:
+    if (a := call.weights[0].get(matrix.name + experts.A)) is not None:
         inputs = dropout(x.to(a.dtype), call.dropout) if call.dropout else x.to(a.dtype)
-        y = y.add(experts.change(call.weights, matrix, inputs), alpha=call.scale).to(y.dtype)
+        change = call.by_client(inputs, real is not None, lambda weights, own: experts.change(weights, matrix, own))
+        y = y.add(change, alpha=call.scale).to(y.dtype)
     if real is None:
         return y
     return y.new_zeros(call.shape[0] * call.shape[1], y.shape[1]).index_copy_(0, real, y).view(*call.shape, -1)
 
 
 def _head(matrix: Matrix, forward: object, x: Tensor) -> Tensor:
-    weights = _call.get().weights
-    weight = weights[f"{matrix.name}.weight"]
-    return linear(x.to(weight.dtype), weight, weights.get(f"{matrix.name}.bias"))
+    def own(weights: Mapping[str, Tensor], rows: Tensor) -> Tensor:
+        weight = weights[f"{matrix.name}.weight"]
+        return linear(rows.to(weight.dtype), weight, weights.get(f"{matrix.name}.bias"))
+
+    return _call.get().by_client(x, False, own)
 
 
 def _block(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -38,6 +38,7 @@ logger = logging.getLogger("fedsim")
 
 _WORTH_SKIPPING = 0.1
 """The share of padding from which leaving it out of the products saves more than the copies cost."""
+_TOKENS_IN_A_PASS = {"cpu": 768, "accelerator": 16384}
 
 
 class Lora(Block):
@@ -48,7 +49,7 @@ class Lora(Block):
 
 
 class Pretrained(Packaged):
-    obstacle = "they take turns on one backbone"
+    obstacle = None
     output = "adapters"
     encoder: SourceEncoder
 
@@ -92,6 +93,9 @@ class Pretrained(Packaged):
             device=placement.device,
         )
         self._anatomy = self._design.anatomy()
+        self.tokens_in_a_pass = _TOKENS_IN_A_PASS.get(placement.device, _TOKENS_IN_A_PASS["accelerator"])
+        if checkpointing or bits or encoder.image_side:  # the first two ask for little memory
+            self.obstacle = "they take turns on one backbone"
         lora, earlier = lora or Lora(), read_adapter(init) if init else None
         self.matrices = self._anatomy.targets(lora.targets or (earlier.matrices if earlier else None))
         self.rank = lora.rank or (earlier.rank if earlier else 8 if kind == CAUSAL else 4)
@@ -122,14 +126,21 @@ class Pretrained(Packaged):
 
     def run(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
         """A causal model gives scores only where a response's token is next: (rows, longest response, vocabulary)."""
-        network, x = self._backbone().in_mode(self.training), x.to(self._design.device)
+        return self.run_each([weights], [x])
+
+    def run_each(self, weights: Sequence[Mapping[str, Tensor]], x: Sequence[Tensor]) -> Tensor:
+        network, rows = self._backbone().in_mode(self.training), torch.cat(list(x)).to(self._design.device)
         layout: dict[str, Any] = {}
         if isinstance(self.encoder, ImageEncoder):
-            inputs = {"pixel_values": self.encoder.pixels(x).to(self._design.dtype)}
+            inputs = {"pixel_values": self.encoder.pixels(rows).to(self._design.dtype)}
         else:
-            inputs, layout = self._token_inputs(x)
+            inputs, layout = self._token_inputs(rows)
         training = {"dropout": self._dropout, "checkpointing": self._checkpointing} if self.training else {}
-        with calling(Call(self._on_device(weights), self._scale, **training, **layout)):  # type: ignore[arg-type]
+        if len(x) > 1:
+            layout["rows_of_each"] = [len(own) for own in x]
+            layout["tokens_of_each"] = [int(self.lengths(own).sum()) for own in x]
+        call = Call([self._on_device(own) for own in weights], self._scale, **training, **layout)  # type: ignore[arg-type]
+        with calling(call):
             scores: Tensor = network(**inputs).logits
         return scores.to("cpu", next(self.parameters()).dtype)
 
@@ -155,7 +166,7 @@ class Pretrained(Packaged):
             pad_token_id=encoder.padding,
             eos_token_id=self.ends(),
         )
-        with calling(Call(self._on_device(weights), self._scale)):
+        with calling(Call([self._on_device(weights)], self._scale)):
             is_real = ids != PADDING
             answers = network.generate(ids.where(is_real, encoder.padding), config, attention_mask=is_real.long())
         return [encoder.decode(answer[width:].tolist()) for answer in answers]
@@ -179,7 +190,7 @@ class Pretrained(Packaged):
         options: dict[str, Any] = {"checkpointing": self._checkpointing and torch.is_grad_enabled()}
         if (~is_real).float().mean() >= _WORTH_SKIPPING:
             options |= {"real": is_real.flatten().nonzero()[:, 0], "shape": tuple(is_real.shape)}
-        return calling(Call(self._on_device(weights), self._scale, self._dropout * dropout, **options))
+        return calling(Call([self._on_device(weights)], self._scale, self._dropout * dropout, **options))
 
     def save(self, weights: Weights, folder: Path) -> None:
         backbone, tensors = self._backbone(), dict(self.named_parameters()) | weights

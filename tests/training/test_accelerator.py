@@ -1,0 +1,107 @@
+"""torch's `lazy` device stands in for a GPU: it computes on the CPU, but refuses to mix its tensors with the CPU's."""
+
+import pytest
+import torch
+from torch import nn
+
+import fedsim
+from fedsim.models import accelerator, model
+from fedsim.runtimes import chunk
+from fedsim.scenario.schema import RuntimeSettings
+
+from support import build, refusal, run, sites
+
+RAGGED = (1, 3, 7, 6)
+
+
+@pytest.fixture(scope="module")
+def lazy_backend():
+    pytest.importorskip("torch._lazy.ts_backend").init()
+
+
+@pytest.fixture
+def on_device(lazy_backend, monkeypatch):
+    monkeypatch.setattr(model, "choose_device", lambda runtime: "cpu" if runtime.device == "cpu" else "lazy")
+
+
+class Fixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen, self.head = nn.Linear(5, 4).requires_grad_(False), nn.Linear(4, 3)
+        self.register_buffer("gain", torch.ones(4) * 2, persistent=False)
+
+    def forward(self, x):
+        return self.head(self.frozen(x) * self.gain)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"model": {"name": "mlp", "hidden": [40, 40]}},
+        {"model": "linear", "strategy": "scaffold", "runtime.vectorize": False},
+        {"model": Fixed, "runtime.vectorize": False},
+    ],
+    ids=["low rank", "state", "frozen"],
+)
+def test_a_device_gives_the_cpus_model(on_device, overrides, caplog):
+    scenario = sites(*RAGGED) | {"rounds": 2, "train": {"batch_size": 4}, "data.test": 0} | overrides
+    assert build(**scenario).settings.runtime.device == "lazy"
+    here, there = run(**scenario, **{"runtime.device": "cpu"}), run(**scenario)
+    torch.testing.assert_close(there.weights, here.weights)
+    assert not caplog.messages
+
+
+def test_auto_keeps_code_that_may_not_travel_on_the_cpu(on_device, caplog):
+    class Constant(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + torch.ones(3)
+
+    class OwnLoss(fedsim.Client):
+        def loss(self, weights, batch, instruction, state):
+            return super().loss(weights, batch, instruction, state)
+
+    assert build(**sites(*RAGGED), client=OwnLoss).settings.runtime.device == "cpu"
+    assert not caplog.messages
+    assert build(**sites(*RAGGED), model=lambda: Constant(5, 3)).settings.runtime.device == "cpu"
+    assert "Using the CPU, because" in caplog.text
+    assert "cannot use cuda" in refusal(**sites(*RAGGED), model=lambda: Constant(5, 3), **{"runtime.device": "cuda"})
+
+
+@pytest.mark.parametrize(
+    ("cuda", "mps", "precision", "chosen"),
+    [(1, 1, "float32", "cuda"), (0, 1, "float32", "mps"), (0, 1, "float64", "cpu"), (0, 0, "float32", "cpu")],
+)
+def test_auto_takes_what_is_present(monkeypatch, cuda, mps, precision, chosen):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(cuda))
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: bool(mps))
+    assert accelerator.choose_device(RuntimeSettings(precision=precision)) == chosen
+
+
+def test_a_device_that_is_absent_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    assert "finds no MPS device" in refusal(**{"runtime.device": "mps"})
+
+
+@pytest.mark.parametrize("overrides", [{"model": "mlp"}, {"model": Fixed}, {"runtime.vectorize": False}], ids=range(3))
+def test_bfloat16_rounds_the_products_and_keeps_the_weights(overrides, caplog):
+    scenario = sites(*RAGGED) | {"rounds": 2, "train": {"batch_size": 4}} | overrides
+    exact, rounded = run(**scenario), run(**scenario, **{"runtime.autocast": "bfloat16"})
+    assert exact.model_sha256 != rounded.model_sha256
+    torch.testing.assert_close(rounded.weights, exact.weights, rtol=0, atol=0.01)
+    assert not caplog.messages
+
+
+def test_chunks_are_halved_until_they_fit(monkeypatch, caplog):
+    scenario = sites(*[4] * 7) | {"rounds": 2, "runtime.precision": "float64"}
+    whole, tried, train_chunk = run(**scenario), [], chunk.train_chunk
+
+    def at_most_two(client, exchange, views, stored):
+        tried.append(len(views))
+        if len(views) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return train_chunk(client, exchange, views, stored)
+
+    monkeypatch.setattr(chunk, "train_chunk", at_most_two)
+    torch.testing.assert_close(run(**scenario).weights, whole.weights, rtol=0, atol=1e-12)
+    assert tried == [7, 4, 2, 2, 2, 1, 2, 2, 2, 1]
+    assert ["ran out of memory" in message for message in caplog.messages] == [True, True]
