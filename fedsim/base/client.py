@@ -28,6 +28,9 @@ from fedsim.training.plain import Trained
 Answer = Callable[["Client", Parts, Parts, ClientData], Parts]
 """A site's side of a query: the parts to send, from its client, the instruction, its state and its data."""
 
+_PROMISES = {"begins_as_sent": ("begin",), "is_portable": ("loss", "penalty", "predict", "score", "work")}
+"""What a class says of its hooks, which a subclass that replaces one must say again."""
+
 
 class Client:
     """Supervised training by gradient descent, in steps that a subclass can replace.
@@ -53,8 +56,9 @@ class Client:
     """Whether it keeps to itself the parameters that a model marks as private."""
     unsavable: str | None = None
     """Why its weights cannot be saved in the model's own format, such as peft's."""
-    is_portable = False
-    """Whether its own `loss`, `penalty` and `predict` work on any device, so that `device: auto` may use one."""
+    is_portable = True
+    """Whether it computes on any device, so that `runtime.device: auto` may use one. A subclass that overrides `loss`,
+    `penalty`, `predict`, `score` or `work` starts again from False."""
     reads: AsWritten | None = None
     """Set it, here or in the constructor, to have the rows as the user wrote them in `rows.cells`."""
     queries: Mapping[str, Answer] = {}
@@ -62,9 +66,10 @@ class Client:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        deciding = next(base for base in cls.__mro__ if vars(base).keys() & {"begins_as_sent", "begin"})
-        if "begins_as_sent" not in vars(deciding):
-            cls.begins_as_sent = False
+        for promise, hooks in _PROMISES.items():
+            deciding = next(base for base in cls.__mro__ if vars(base).keys() & {promise, *hooks})
+            if promise not in vars(deciding):
+                setattr(cls, promise, False)
 
     def defaults(self) -> dict[str, Any]:
         """Values, by dotted key, for settings that the scenario and the strategy leave out."""
@@ -174,13 +179,6 @@ class Client:
         """Whether it has its own `work_together`, and no subclass has changed `work` since."""
         latest = next(base for base in type(self).__mro__ if vars(base).keys() & {"work", "work_together"})
         return latest is not Client and "work_together" in vars(latest)
-
-    @property
-    def computes_anywhere(self) -> bool:
-        """Whether the class that last changed how it computes has said `is_portable`."""
-        hooks = {"loss", "penalty", "predict", "work"}
-        latest = next(base for base in type(self).__mro__ if vars(base).keys() & hooks)
-        return latest is Client or bool(vars(latest).get("is_portable"))
 
     @property
     def follows_steps(self) -> bool:

@@ -156,7 +156,7 @@ def _build(settings: Settings, document: Document, method: Method, load: Load) -
     loaded = load(settings, document, encoder, client.reads)
     partition, preparation = loaded.partition, loaded.partition.dataset.preparation
     cohort = _cohort_size(settings, len(partition.clients))
-    if settings.runtime.device == "auto" and not (client.computes_anywhere or packaged_class(model_plugin)):
+    if settings.runtime.device == "auto" and not (client.is_portable or packaged_class(model_plugin)):
         settings.runtime.device = "cpu"
     model = build_model(model_plugin, preparation, seed, settings.runtime)
     usual_lr = 0.03 if _wants_small_steps(preparation) else TrainSettings().lr

@@ -233,7 +233,6 @@ def test_init_starts_from_an_exported_adapter():
         ({"data.task": "generation"}, "bert is no causal language model"),
         ({"model": "mlp", "data.task": "generation"}, "generation needs a language model"),
         ({"model": "mlp", "strategy": "fedtreelora"}, "this method trains LoRA adapters"),
-        ({"model": "mlp", "runtime.device": "cuda"}, "runs only on the CPU"),
     ],
 )
 def test_bad_settings_get_one_clear_message(overrides, message):
