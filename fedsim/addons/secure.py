@@ -3,7 +3,7 @@
 A site trains first and answers with its keys, so the other three phases follow at once and few sites are lost in them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -159,9 +159,7 @@ class Members:
             words = ring_for(orders["double"]).encode(vector.numpy(), min(orders["sites"], MOST_SITES))
         except OutOfRange as error:
             return Failure(str(error))
-        for other, (number, _) in self._members.copy().items():  # those of a simulation's dropouts
-            if number != round:
-                self._members.pop(other, None)
+        self._forget_all_but(round)
         self._members[site] = round, (member := Member(site, words, self._threshold))
         return Reply({SECURE: member.advertise()}, reply.examples)
 
@@ -172,3 +170,17 @@ class Members:
         if phase == MASK:
             return {SECURE: torch.from_numpy(member.mask(message).view(np.int64))}
         return {SECURE: member.share(message) if phase == SHARE else self._members.pop(site)[1].unmask(message)}
+
+    def release(self, sites: Iterable[str]) -> dict[str, tuple[int, Member]]:
+        """For a simulation whose phases run in different processes. A real site never calls it."""
+        return {site: self._members.pop(site) for site in sites if site in self._members}
+
+    def adopt(self, members: dict[str, tuple[int, Member]]) -> None:
+        if members:
+            self._members |= members
+            self._forget_all_but(max(round for round, _ in members.values()))
+
+    def _forget_all_but(self, round: int) -> None:
+        for other, (number, _) in self._members.copy().items():  # those of a simulation's dropouts
+            if number != round:
+                self._members.pop(other, None)

@@ -1,6 +1,7 @@
 """A site's half of the options. It follows the site's own scenario, and orders can only make it more careful."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -89,6 +90,13 @@ class Site:
         if self.members is None:
             raise PermissionError(_OTHER_SCENARIO)
         return self.members.answer(data.client, instruction[RESERVED], instruction[SECURE])
+
+    def release(self, clients: Iterable[str]) -> dict[str, Any]:
+        return self.members.release(clients) if self.members else {}
+
+    def adopt(self, memory: dict[str, Any]) -> None:
+        if self.members:
+            self.members.adopt(memory)
 
 
 def keep_ledger(client: Client, path: Path) -> None:

@@ -60,6 +60,7 @@ def describe_federation(label: str, federation: Federation) -> str:
     weights, packaged = federation.client.model.initial_weights(), federation.client.model.packaged
     parameters = sum(weights[name].numel() for name in federation.client.model.parameters)
     path = f"up to {count(plan.chunk, 'client')} in a batch" if plan.is_batched else "one client at a time"
+    workers = "the cluster's workers" if (asked := settings.runtime.workers) == "auto" else count(asked, "worker")
     shifted = settings.partition.model_dump(exclude_defaults=True, exclude_none=True)
     validation = f", {len(data.validation):,} validation" if data.validation else ""
     train = settings.train.model_dump(exclude_defaults=True) | settings.train.model_dump(include={"lr", "batch_size"})
@@ -79,7 +80,7 @@ def describe_federation(label: str, federation: Federation) -> str:
         **{name: text for addon in federation.addons for name, text in addon.facts().items()},
         "rounds": f"{settings.rounds:,}, with {count(int(settings.clients_per_round), 'client')} each",
         "runtime": f"{settings.runtime.name}: {path}{f', because {plan.obstacle}' if plan.obstacle else ''}; "
-        f"{count(plan.workers, 'worker')} of {count(plan.threads, 'thread')}",
+        f"{workers} of {count(plan.threads, 'thread')}",
     }
     return "\n".join(
         [f"{label} is valid", *_aligned(lines), *_column_table(data.preparation), "", *_client_table(partition)]

@@ -34,8 +34,12 @@ class Job:
             try:
                 Watched(Observer(), self.callbacks).run(self.document, self.path, resume=True, autos=self.autos)
             except Exception as error:
-                return Outcome(str(error) if isinstance(error, RunError | InputError) else describe(error), warnings)
+                return Outcome(wording_of(error), warnings)
         return Outcome(None, warnings)
+
+
+def wording_of(error: Exception) -> str:
+    return str(error) if isinstance(error, RunError | InputError) else describe(error)
 
 
 @contextmanager

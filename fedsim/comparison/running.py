@@ -15,6 +15,7 @@ from fedsim.comparison import result
 from fedsim.comparison.design import DESIGN, Cell, holds_comparison
 from fedsim.comparison.expansion import Expansion, expand, naming
 from fedsim.comparison.job import Job, Outcome, held_warnings
+from fedsim.comparison.on_ray import run_on_ray
 from fedsim.comparison.pool import run_side_by_side
 from fedsim.comparison.repeating import scenario_text
 from fedsim.comparison.result import Comparison
@@ -25,8 +26,11 @@ from fedsim.engine.watching import Callbacks, build_callbacks
 from fedsim.errors import InputError, RunError, brief
 from fedsim.files import write_atomically
 from fedsim.report import wording
+from fedsim.runtimes import RAY
 from fedsim.runtimes.plan import cores
+from fedsim.runtimes.ray.connection import require_answer
 from fedsim.scenario.document import Document
+from fedsim.scenario.schema import RuntimeSettings
 from fedsim.store.folder import CHECKPOINT, SCENARIO, holds_checkpoint, latest_folder, new_folder
 from fedsim.store.result import Run
 
@@ -45,6 +49,8 @@ class Survey:
     warnings: set[str] = field(default_factory=set)
     unsavable: dict[str, str] = field(default_factory=dict)
     """By arm, why it saves no model in the model's own format."""
+    on_ray: dict[str, RuntimeSettings] = field(default_factory=dict)
+    """By folder, like `resolved`."""
 
 
 def run_comparison(
@@ -58,6 +64,9 @@ def run_comparison(
         _check_folder(path, may_exist=resume or shard is not None)
     with sharing_sources() as sources:
         survey = _survey(expansion, own, path, resume)
+        with document.locating():
+            for address in {runtime.address for runtime in survey.on_ray.values()}:
+                require_answer(address)
         expansion = _with_rounds(expansion, survey)
         path = path or new_folder(document.name)
         with _writing(path):
@@ -68,7 +77,7 @@ def run_comparison(
             "Writing %s: %s runs%s", path, f"{len(own)} of {len(expansion.documents)}" if shard else len(own), done
         )
         try:
-            with closing(_outcomes(expansion, waiting, path, callbacks, survey.threads, sources)) as outcomes:
+            with closing(_outcomes(expansion, waiting, path, callbacks, survey, sources)) as outcomes:
                 failures = _follow(outcomes, {path / cell.folder: cell for cell in waiting}, survey.warnings)
         except KeyboardInterrupt as interrupt:
             interrupt.add_note(f"{path} keeps what is done; --resume continues from there.")
@@ -110,7 +119,10 @@ def _survey(expansion: Expansion, own: list[Cell], path: Path | None, resume: bo
             built.add(cell.variant)
             survey.unsavable |= {cell.arm: reason} if (reason := federation.client.unsavable) else {}
             survey.resolved[cell.folder] = federation.settings.model_dump()
-            survey.threads = max(survey.threads, federation.plan.threads)
+            if federation.settings.runtime.name == RAY:
+                survey.on_ray[cell.folder] = federation.settings.runtime
+            else:
+                survey.threads = max(survey.threads, federation.plan.threads)
     for warning in dict.fromkeys(warnings):
         logger.warning("%s", warning)
     survey.warnings = set(warnings)
@@ -174,6 +186,23 @@ def _begin(path: Path, expansion: Expansion, scenario: str, resume: bool) -> Non
 
 
 def _outcomes(
+    expansion: Expansion, cells: list[Cell], path: Path, callbacks: Callbacks, survey: Survey, sources: Sources
+) -> Generator[tuple[Job, Outcome]]:
+    """The cells that run here, and then those of each cluster."""
+    runtimes = {cell.variant: runtime for cell in expansion.design.cells if (runtime := survey.on_ray.get(cell.folder))}
+    here = [cell for cell in cells if cell.variant not in runtimes]
+    yield from _outcomes_here(expansion, here, path, callbacks, survey.threads, sources)
+    clusters: dict[tuple[str | None, str], list[Cell]] = {}
+    for cell in cells:
+        if runtime := runtimes.get(cell.variant):
+            clusters.setdefault((runtime.address, runtime.device), []).append(cell)
+    for group in clusters.values():
+        jobs = [Job(expansion.documents[cell.folder], path / cell.folder, callbacks, {}) for cell in group]
+        widest = max((runtimes[cell.variant] for cell in group), key=lambda runtime: int(runtime.threads))
+        yield from run_on_ray(jobs, widest, expansion.settings.workers)
+
+
+def _outcomes_here(
     expansion: Expansion, cells: list[Cell], path: Path, callbacks: Callbacks, threads: int, sources: Sources
 ) -> Generator[tuple[Job, Outcome]]:
     # A cell keeps the threads that it would have alone, because they can change its hash. Its workers cannot.

@@ -24,8 +24,9 @@ from fedsim.models.estimator import Estimator
 from fedsim.models.model import Model, build_model, encoder_of, packaged_class
 from fedsim.parts import Weights, tensors_sha256
 from fedsim.randomness import keyed_globals
-from fedsim.runtimes import DEPLOYMENT
+from fedsim.runtimes import DEPLOYMENT, RAY
 from fedsim.runtimes.plan import Plan, make_plan
+from fedsim.runtimes.ray.connection import check_ray
 from fedsim.scenario import plugins, schema
 from fedsim.scenario.document import Document, with_defaults
 from fedsim.scenario.plugins import Plugin
@@ -104,8 +105,10 @@ def build_federation(
         method = build_method(settings, document)
         values = with_defaults(document.values, method.defaults())
         settings = schema.validate(with_defaults(values, _model_defaults(schema.validate(values), document)))
+        check_ray(settings.runtime, document.inherited)
         for key, value in (earlier["runtime"] if earlier else autos or {}).items():
-            if getattr(settings.runtime, key) == "auto":
+            is_left_to_ray = key in ("address", "workers") and settings.runtime.name == RAY
+            if getattr(settings.runtime, key) == "auto" and not is_left_to_ray:
                 setattr(settings.runtime, key, value)
         schedule = settings.train.schedule
         if schedule.name != "constant" and schedule.horizon is None:
@@ -172,7 +175,8 @@ def _build(settings: Settings, document: Document, method: Method, load: Load) -
     assembly = Assembly(settings, client, partition, cohort, document.inherited)
     partition = assembly.partition
     plan = make_plan(settings.runtime, client, partition, cohort)
-    runtime: dict[str, Any] = {"chunk": plan.chunk, "threads": plan.threads, "workers": plan.workers}
+    runtime: dict[str, Any] = {"chunk": plan.chunk, "threads": plan.threads}
+    runtime |= {} if settings.runtime.name == RAY else {"workers": plan.workers}  # only the cluster can say
     runtime["device"] = model.accelerator.device
     chosen = {"strategy": strategy_plugin, "client": client_plugin, "model": model_plugin}
     resolved = {key: plugin.resolved for key, plugin in chosen.items()} | {

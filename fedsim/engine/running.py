@@ -21,6 +21,7 @@ from fedsim.engine.remote import Coordinator
 from fedsim.engine.signals import uninterrupted
 from fedsim.errors import InputError, RunError, blaming, describe
 from fedsim.runtimes import DEPLOYMENT, RUNTIMES
+from fedsim.runtimes.ray.connection import require_answer
 from fedsim.runtimes.sites import Dispatch, Sites
 from fedsim.scenario.document import Document
 from fedsim.store.client_states import ClientStates
@@ -75,6 +76,8 @@ def run_document(
             federation = coordinator.federation(document, stored, autos)
         else:
             federation = with_backbone(build_federation(document, stored.settings if stored else None, autos), document)
+            with document.locating():
+                require_answer(federation.settings.runtime.address)
         folder = folder or stack.enter_context(claim(path or new_folder(document.name), resume))
         run_federation(federation, folder, observer, coordinator)
         model = (document.values.get("model") or {}).get("name")
@@ -82,15 +85,19 @@ def run_document(
 
 
 def with_backbone(federation: Federation, document: Document) -> Federation:
-    if packaged := federation.client.model.packaged:
-        with document.locating(), blaming("model", "loading the weights"):
-            packaged.load()
+    with document.locating():
+        federation.client.model.load()
     return federation
 
 
 def run_federation(
-    federation: Federation, folder: RunFolder, observer: Observer, coordinator: Coordinator | None = None
+    federation: Federation,
+    folder: RunFolder,
+    observer: Observer,
+    coordinator: Coordinator | None = None,
+    runtime: str | None = None,
 ) -> None:
+    """`runtime` hosts the run in place of the scenario's, as when a cluster's worker has the whole of it."""
     settings, recorder = federation.settings, StrategyRecorder(federation.strategy)
     if folder.checkpoint.is_new:
         refuse_to_replace(federation, folder.path)
@@ -111,7 +118,7 @@ def run_federation(
     journal = Journal(folder, state, states, saves_every_round=coordinator is not None)
     loop = RoundLoop(federation, journal, recorder, observer.round_ended)
     partition = pooled(federation.partition) if federation.strategy.pools_rows else federation.partition
-    sites = Sites(federation.client, partition, journal.states, federation.plan)
+    sites = Sites(federation.client, partition, journal.states, federation.plan, settings)
 
     def run_loop(dispatch: Dispatch) -> None:
         loop.run(carried(federation.addons, dispatch))
@@ -121,7 +128,7 @@ def run_federation(
         if coordinator:
             coordinator.host(federation, sites, run_loop, folder.path)
         else:
-            resolve_name(RUNTIMES[settings.runtime.name].target)(sites, run_loop)
+            resolve_name(RUNTIMES[runtime or settings.runtime.name].target)(sites, run_loop)
         metrics = journal.state.figures | loop.final.headline | loop.final.over_clients
         last = federation.round(journal.state.round, journal.state.weights)
         if coordinator:

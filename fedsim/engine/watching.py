@@ -53,6 +53,16 @@ class Watched(Observer):
         self._tell("ended", finished.status, finished.metrics)
         return finished
 
+    def replay(self, path: Path, settings: dict[str, Any], rounds_before: int, records: Sequence[Record]) -> None:
+        """Tell the callbacks of a run that has ended on another machine, and whose folder is now here."""
+        self.path = path
+        self._tell("started", path, settings, rounds_before)
+        for record in records:
+            self._tell("round_ended", record)
+        if self._callbacks:
+            ended = Run(path)
+            self._tell("ended", ended.status, ended.metrics)
+
     def started(self, federation: Federation, path: Path, rounds_done: int) -> None:
         self.path = path
         self._observer.started(federation, path, rounds_done)

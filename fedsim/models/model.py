@@ -60,6 +60,12 @@ class Model:
             weights.update({name: given[name] for name in self.buffers})
         return outputs.float() if outputs.dtype == self.accelerator.autocast else outputs
 
+    def load(self) -> None:
+        """Fetch what a packaged network needs to run, once in each process."""
+        if self.packaged:
+            with blaming("model", "loading the weights"):
+                self.packaged.load()
+
     def passes(self, x: Tensor, train: TrainSettings) -> Sequence[slice | Tensor]:
         """The rows in groups that fit in memory without gradients. Texts of like length go together."""
         if self.packaged is None:

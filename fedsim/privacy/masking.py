@@ -37,6 +37,7 @@ Ask = Callable[[str, dict[str, Message]], Iterable[tuple[str, Any]]]
 """Sends one phase's message to each site, and gives the sites that reply with their replies."""
 
 _NONCE = bytes(12)  # each key encrypts one message
+_KEYS = "_box_key", "_mask_key"
 _BOX_BYTES = 2 * SHARE_BYTES + 16
 
 
@@ -58,6 +59,13 @@ class Member:
         self._box_key, self._mask_key = (X25519PrivateKey.from_private_bytes(os.urandom(32)) for _ in range(2))
         self._seed = os.urandom(32)
         self._phases = iter(PHASES)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A simulated site moves between a cluster's workers, and the library's keys cannot."""
+        return vars(self) | {name: vars(self)[name].private_bytes_raw() for name in _KEYS}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state | {name: X25519PrivateKey.from_private_bytes(state[name]) for name in _KEYS})
 
     def advertise(self) -> Message:
         self._enter(ADVERTISE)

@@ -9,5 +9,6 @@ RAY = "ray"
 RUNTIMES = {
     "local": Entry("fedsim.runtimes.local:host", "This process, with many clients trained as one batch"),
     "flower": Entry("fedsim.runtimes.flower:host", "A Flower ServerApp and ClientApp that exchange messages"),
+    RAY: Entry("fedsim.runtimes.ray.runtime:host", "Worker processes on a Ray cluster, or on this machine"),
     DEPLOYMENT: Entry("fedsim.deployment.rehearsal:rehearsing", "A rehearsal of `fedsim deploy` on loopback"),
 }

@@ -1,5 +1,6 @@
 """The place where a scenario's options act at a site, on every runtime."""
 
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from fedsim.base.client import Client
@@ -26,6 +27,12 @@ class Conduct(Protocol):
 
     def answer(self, instruction: Parts, data: ClientData) -> Parts:
         """The reply to a query that has a `RESERVED` part."""
+
+    def release(self, clients: Iterable[str]) -> dict[str, Any]:
+        """Give up what it remembers of these clients outside their state, for another process to `adopt`."""
+
+    def adopt(self, memory: dict[str, Any]) -> None:
+        """Take over what `release` gave."""
 
 
 def conduct_of(client: Client) -> Conduct | None:

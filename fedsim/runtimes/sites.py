@@ -15,6 +15,7 @@ from fedsim.exchange.tally import Tally
 from fedsim.parts import WEIGHTS, Parts, copy_parts
 from fedsim.runtimes.conduct import RESERVED, conduct_of
 from fedsim.runtimes.plan import Plan
+from fedsim.scenario.schema import Settings
 from fedsim.store.client_states import EMPTY, ClientStates
 from fedsim.store.codec import Snapshot
 
@@ -31,6 +32,7 @@ class Sites:
     partition: Partition
     states: ClientStates
     plan: Plan
+    settings: Settings
 
     def chunks(self, exchange: Exchange) -> Iterator[list[str]]:
         """The cohort in groups of like size. They fix the order of every sum, so no runtime makes its own."""

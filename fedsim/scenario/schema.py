@@ -217,10 +217,13 @@ class EvaluateSettings(Block):
 
 
 class RuntimeSettings(Block):
-    name: Literal["local", "flower", "deployment"] = Field(
+    name: Literal["local", "flower", "ray", "deployment"] = Field(
         default="local",
         description="`flower` passes every message through a ServerApp and a ClientApp. "
-        "`deployment` rehearses `fedsim deploy` on loopback.",
+        "`ray` gives the chunks to worker processes. `deployment` rehearses `fedsim deploy` on loopback.",
+    )
+    address: str | None = Field(
+        default=None, description="The Ray cluster to join, as `HOST:PORT` or `auto`. Default: a Ray of its own."
     )
     workers: Cores | Literal["auto"] = Field(
         default="auto", description="Chunks that train side by side. It never changes the result."
@@ -246,7 +249,7 @@ class RuntimeSettings(Block):
         default=250.0, description="A round's updates go to disk beyond this, where a strategy reads each of them."
     )
     timeout: Annotated[float, Field(gt=0)] = Field(
-        default=3600.0, description="The seconds for which a deployment waits for a site's reply."
+        default=3600.0, description="The seconds for which a deployment waits for a site's reply, and Ray for a worker."
     )
 
 

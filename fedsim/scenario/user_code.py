@@ -73,11 +73,11 @@ def code_digests(target: Any, named_file: Path | None = None) -> dict[str, str]:
             source = path.read_bytes()
             digests[str(path)] = sha256(source).hexdigest()
             if is_users_file(str(path)):
-                pending += [(found, root) for found in _imported_files(source, path, root)]
+                pending += [(found, root) for found in imported_files(source, path, root)]
     return digests
 
 
-def _imported_files(source: bytes, path: Path, root: Path) -> Iterator[Path]:
+def imported_files(source: bytes, path: Path, root: Path) -> Iterator[Path]:
     """The files under `root` that a file imports. They are read, not run, so imports inside functions count too."""
     try:
         tree = ast.parse(source)

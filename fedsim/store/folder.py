@@ -33,7 +33,7 @@ DETAILS, REPORT, FIGURES = "details.json", "report.html", "figures"
 _WRITTEN = (SCENARIO, ROUNDS, CLIENTS, SUMMARY, MODEL, PREPARATION, CURVES, DETAILS, REPORT, FIGURES)
 OWN_NAMES = (*_WRITTEN, "checkpoint")
 _RUNS = Path("runs")
-_LOCK = "checkpoint/lock"
+LOCK = "checkpoint/lock"
 _RESERVE = "checkpoint/reserve"
 
 
@@ -158,7 +158,7 @@ def claim(path: Path, resume: bool) -> Iterator[RunFolder]:
     with ExitStack() as stack:
         try:
             (path / CHECKPOINT).parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path / _LOCK, timeout=0))
+            stack.enter_context(FileLock(path / LOCK, timeout=0))
         except Timeout:
             raise InputError(
                 f"{path}: another run is writing this folder. Wait for it, or choose another --out."

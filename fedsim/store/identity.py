@@ -22,10 +22,13 @@ class Identity:
 
     def changes_since(self, stored: "Identity") -> list[str]:
         before, after = dotted(stored.settings), dotted(self.settings)
+        if {before.get("runtime.name"), after.get("runtime.name")} == {"local", "ray"}:  # they give the same bits
+            before["runtime.name"] = after["runtime.name"]
         renamed = tuple(
             key.removesuffix("name") for key in after if key.endswith(".name") and after[key] != before.get(key)
         )
         free = {"rounds", "runtime.timeout", "runtime.state_memory_mb", "runtime.update_memory_mb"}
+        free |= {"runtime.workers", "runtime.address"}
         free |= {"quorum"} if self.agreement else set()
         changes = [
             f"{key} was {brief(before.get(key))} and is now {brief(after.get(key))}"

@@ -122,6 +122,8 @@ class Pretrained(Packaged):
         return usual | {"train.batch_size": 16, "rounds": 25, "runtime.state_memory_mb": 0}
 
     def load(self) -> None:
+        if (source := self._design.source).commit is None:  # on a cluster's node, the folder may be another
+            find_source(source.path, source.revision)
         self._backbone()
 
     def run(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:

@@ -1,0 +1,73 @@
+"""An exchange cut up for workers: what several chunks need, which travels once, and each chunk's own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fedsim.exchange.messages import Exchange
+from fedsim.parts import Parts
+
+_EVERY_CHUNK = -1
+
+
+class _Place(NamedTuple):
+    """Stands in for one of the common values."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Common:
+    blank: Exchange
+    """With no instructions, and only what a site may know of the round."""
+    values: list[Any]
+
+    def exchange_with(self, instructions: dict[str, Parts]) -> Exchange:
+        """What was one object in the whole exchange is one again, because training chooses its path by that."""
+        seen: dict[int, Any] = {}
+
+        def restored(value: Any) -> Any:
+            if isinstance(value, _Place):
+                return self.values[value.number]
+            if isinstance(value, dict) and id(value) not in seen:
+                seen[id(value)] = {key: restored(item) for key, item in value.items()}
+            return seen.get(id(value), value)
+
+        return replace(self.blank, instructions=restored(instructions))
+
+
+class Division:
+    def __init__(self, exchange: Exchange, chunks: Sequence[Sequence[str]]) -> None:
+        self._exchange = exchange
+        self._homes: dict[int, int] = {}
+        self._places: dict[int, _Place] = {}
+        blank = replace(exchange, round=replace(exchange.round, clients=(), model=None, topology=None), instructions={})
+        self.common = Common(blank, [])
+        self._visit(exchange.round.weights, _EVERY_CHUNK)
+        for number, chunk in enumerate(chunks):
+            for client in chunk:
+                self._visit(exchange.instructions[client], number)
+
+    def instructions_of(self, chunk: Sequence[str]) -> dict[str, Parts]:
+        seen: dict[int, Any] = {}
+
+        def lightened(value: Any) -> Any:
+            if id(value) in self._places:
+                return self._places[id(value)]
+            if isinstance(value, dict) and id(value) not in seen:
+                seen[id(value)] = {key: lightened(item) for key, item in value.items()}
+            return seen.get(id(value), value)
+
+        return {client: lightened(self._exchange.instructions[client]) for client in chunk}
+
+    def _visit(self, value: Any, home: int) -> None:
+        if not isinstance(value, dict | list | Tensor) or self._homes.get(id(value)) in (home, _EVERY_CHUNK):
+            return
+        home = self._homes[id(value)] = _EVERY_CHUNK if id(value) in self._homes else home
+        if home == _EVERY_CHUNK:
+            self._places[id(value)] = _Place(len(self.common.values))
+            self.common.values.append(value)
+        for item in value.values() if isinstance(value, dict) else ():
+            self._visit(item, home)

@@ -1,0 +1,50 @@
+"""A value that holds a dataset, on its way to workers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+
+from fedsim.data.rows import Dataset
+from fedsim.errors import RunError, describe
+from fedsim.runtimes.ray import arrays
+from fedsim.runtimes.ray.cluster import Cluster, Ref
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Parcel(Generic[Value]):
+    """The rows travel apart from the rest, so that a node's workers and a comparison's cells can share them."""
+
+    fetch: Callable[[Ref], Any]
+    rows: Ref
+    rest: Ref
+
+    def open(self, shares_rows: bool) -> Value:
+        """Shared rows stay in the node's memory, and must never reach the user's code except as copies."""
+        rows = list(map(arrays.viewed if shares_rows else arrays.copied, self.fetch(self.rows)))
+        with arrays.travelling_apart(rows):
+            value: Value = self.fetch(self.rest)
+        return value
+
+
+def put_rows(cluster: Cluster, dataset: Dataset) -> Ref:
+    return cluster.put(list(map(arrays.layout_of, _tensors_of(dataset))))
+
+
+def wrap(cluster: Cluster, value: Value, dataset: Dataset, rows: Ref) -> Parcel[Value]:
+    """`rows` is what `put_rows` gave for this dataset, or for an equal one."""
+    try:
+        with arrays.travelling_apart(_tensors_of(dataset)):
+            return Parcel(cluster.fetch, rows, cluster.put(value))
+    except Exception as error:
+        raise RunError(
+            f"the method or the model cannot be sent to Ray's workers: {describe(error.__cause__ or error)}. "
+            "Keep no open file, lock or connection on it, or set runtime to local."
+        ) from error
+
+
+def _tensors_of(dataset: Dataset) -> list[Tensor]:
+    return [tensor for rows in dataset.sides for tensor in (rows.x, rows.y)]
