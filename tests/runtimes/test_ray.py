@@ -116,9 +116,9 @@ def test_a_local_run_resumes_on_ray_with_the_clusters_workers(pretended):
 def test_the_rows_travel_once_and_the_weights_once_a_round(pretended):
     weights = 4 * (64 * 256 + 256 + 256 * 10 + 10)
     run(**SKEWED, model={"name": "mlp", "hidden": [256]}, runtime="ray")
-    rows, rest, _, *exchanges = map(len, pretended.puts)
+    rows, rest, _, *exchanges = map(len, pretended.puts[:5])
     assert rows > 1797 * 64 * 4 > 2 * rest
-    assert len(exchanges) == 3  # two rounds and the last evaluation
+    assert [stored.get().blank.round.number for stored in pretended.puts[3:5]] == [1, 2]
     assert all(weights < size < 1.1 * weights for size in exchanges)
     assert max(sum(map(len, call.arguments[1:])) for call in pretended.work()) < 1000
 

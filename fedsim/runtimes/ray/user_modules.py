@@ -39,8 +39,9 @@ def _loaded() -> Iterator[tuple[str, Path, Path]]:
     """Each module's name, its file, and the folder that its imports start from."""
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")  # getattr would wake a lazy module
-        is_source = isinstance(file, str) and file.endswith(".py") and name.partition(".")[0] != "fedsim"
-        if is_source and os.path.isfile(file) and is_users_file(file):
+        if not isinstance(file, str) or not file.endswith(".py") or name.partition(".")[0] == "fedsim":
+            continue
+        if is_users_file(file) and os.path.isfile(file):
             folders = Path(file).absolute().parents
             depth = name.count(".") + file.endswith(_PACKAGE)
             yield name, Path(file).absolute(), folders[min(depth, len(folders) - 1)]
