@@ -13,7 +13,6 @@ import pytest
 from fedsim.runtimes.ray import arrays, connection, user_modules
 from fedsim.runtimes.ray.cluster import Actor, WorkerLost
 
-
 _REDUCERS = ChainMap(
     dict.fromkeys(arrays.KINDS, lambda value: (arrays.put_together, (arrays.take_apart(value),))),
     cloudpickle.Pickler.dispatch_table,

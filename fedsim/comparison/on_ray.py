@@ -117,7 +117,8 @@ class _Cells:
 
     def _rows_of(self, federation: Federation) -> Ref:
         """The arms of one seed mostly have the same rows, which then reach each node once."""
-        digest = federation.identity.data["sha256"]
+        data = federation.settings.data  # mapped rows travel as their files have them
+        digest = f"{data.source} {data.test} {federation.identity.data['sha256']}"
         self._rows[digest] = self._rows.pop(digest, None) or put_rows(self._cluster, federation.partition.dataset)
         if len(self._rows) > _DATASETS_KEPT:
             self._rows.popitem(last=False)

@@ -42,6 +42,10 @@ class Inputs:
         is_large = int(self._starts[-1]) * math.prod(self.row_shape) > mapping.LARGE
         return is_large and any(mapping.is_mapped(x) or x.dtype.kind == "f" for x, _ in self._parts)
 
+    @property
+    def arrays(self) -> list[Array]:
+        return [x for x, _ in self._parts]
+
     def take(self, rows: Indices, dtype: str) -> Array:
         """A copy that may be written to."""
         if len(self._parts) == 1:
@@ -94,6 +98,11 @@ def in_blocks(x: Array | Deferred, rows: int | None = None) -> Iterator[tuple[sl
     for span in mapping.spans(rows, x[:1].shape[1:]):
         span = slice(span.start, min(span.stop, rows))
         yield span, x[span]
+
+
+def values_behind(tensor: Tensor) -> Sequence[Tensor | Array]:
+    """The tensor itself, or the arrays that it reads from."""
+    return tensor.source.inputs.arrays if isinstance(tensor, _DeferredTensor) else [tensor]
 
 
 class _DeferredTensor(Tensor):

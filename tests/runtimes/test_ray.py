@@ -123,6 +123,16 @@ def test_the_rows_travel_once_and_the_weights_once_a_round(pretended):
     assert max(sum(map(len, call.arguments[1:])) for call in pretended.work()) < 1000
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_mapped_rows_travel_once_as_the_file_has_them(order, pretended, monkeypatch):
+    monkeypatch.setattr("fedsim.data.mapping.LARGE", 800)
+    np.save("x.npy", np.random.default_rng(0).integers(256, size=(200, 1, 30, 30), dtype=np.uint8).copy(order))
+    np.save("y.npy", np.arange(200) % 3)
+    assert_same(run(data="x.npy", rounds=1, runtime="ray"), run(data="x.npy", rounds=1))
+    rows, rest = map(len, pretended.puts[:2])
+    assert (rows // 10_000, rest < 100_000) == (18, True)
+
+
 def test_what_clients_share_is_shared_again_at_the_worker():
     shared, own, weights = torch.ones(9), torch.zeros(9), {"w": torch.ones(3)}
     pair = {"shared": shared, "own": own}
@@ -144,7 +154,7 @@ def test_what_clients_share_is_shared_again_at_the_worker():
 def test_a_tensor_arrives_with_its_values_and_strides(shape_and_order, dtype):
     shape, order = shape_and_order
     tensor = torch.arange(2 * int(np.prod(shape))).reshape(2, *shape).to(dtype)[1].permute(order)
-    for arrived in (Stored.of(tensor).get(), arrays.viewed(arrays.layout_of(tensor))):
+    for arrived in (Stored.of(tensor).get(), arrays.opened(arrays.layout_of(tensor), is_shared=True)):
         torch.testing.assert_close(arrived, tensor, rtol=0, atol=0, check_stride=True)
 
 

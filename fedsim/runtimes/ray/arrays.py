@@ -15,29 +15,30 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-KINDS = Tensor, np.ndarray
+KINDS = Tensor, np.ndarray, np.memmap
+Values = Tensor | NDArray[Any]
 Pieces = tuple[Any, ...]
 """A function, its arguments, and perhaps a state to give its result."""
-Layout = tuple[Any, torch.dtype, tuple[int, ...], tuple[int, ...]]
-"""A tensor's bytes, type, shape and strides."""
+Layout = tuple[Any, Any, tuple[int, ...], tuple[int, ...]]
+"""The bytes, type, shape and strides of a tensor or an array."""
 
-_apart: ContextVar[Sequence[Tensor]] = ContextVar("apart", default=())
+_apart: ContextVar[Sequence[Values]] = ContextVar("apart", default=())
 
 
 @contextmanager
-def travelling_apart(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Within a value that is sent or received in this block, these tensors are only their places in the list."""
-    token = _apart.set(tensors)
+def travelling_apart(large: Sequence[Values]) -> Iterator[None]:
+    """Within a value that is sent or received in this block, these are only their places in the list."""
+    token = _apart.set(large)
     try:
         yield
     finally:
         _apart.reset(token)
 
 
-def take_apart(value: Tensor | NDArray[Any]) -> Pieces:
-    for place, tensor in enumerate(_apart.get()):
-        if tensor is value:
-            return _tensor_at, (place,)
+def take_apart(value: Values) -> Pieces:
+    for place, large in enumerate(_apart.get()):
+        if large is value:
+            return _large_at, (place,)
     if isinstance(value, Tensor) and _is_plain(value):
         return copied, (layout_of(value),)
     return tuple(value.__reduce_ex__(4))  # from protocol 5, numpy would keep Ray's read-only buffer
@@ -51,10 +52,13 @@ def put_together(pieces: Pieces) -> Any:
     return value
 
 
-def layout_of(tensor: Tensor) -> Layout:
+def layout_of(values: Values) -> Layout:
     """Strides are kept where they leave no gaps, because torch chooses kernels by them, and so the last digits."""
-    is_dense = tensor.is_contiguous() or tensor.permute(tensor.dim_order()).is_contiguous()
-    dense = tensor if is_dense else tensor.contiguous()
+    if isinstance(values, np.ndarray):
+        array = values if values.flags.f_contiguous else np.ascontiguousarray(values)
+        return PickleBuffer(array.ravel("K").view(np.uint8).data), array.dtype, array.shape, array.strides
+    is_dense = values.is_contiguous() or values.permute(values.dim_order()).is_contiguous()
+    dense = values if is_dense else values.contiguous()
     return PickleBuffer(_bytes_of(dense).data), dense.dtype, tuple(dense.shape), dense.stride()
 
 
@@ -65,10 +69,12 @@ def copied(layout: Layout) -> Tensor:
     return tensor
 
 
-def viewed(layout: Layout) -> Tensor:
-    """A tensor in the node's shared memory, which nothing may write to."""
+def opened(layout: Layout, is_shared: bool) -> Values:
+    """A shared tensor stays in the node's memory, and nothing may write to it. So does any array."""
     content, dtype, shape, strides = layout
-    if 0 in shape:
+    if isinstance(dtype, np.dtype):
+        return np.ndarray(shape, dtype, np.frombuffer(content, np.uint8), strides=strides)
+    if 0 in shape or not is_shared:
         return copied(layout)
     with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors, and says so
         return torch.from_numpy(np.frombuffer(content, np.uint8)).view(dtype).as_strided(shape, strides)
@@ -83,5 +89,5 @@ def _is_plain(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.layout == torch.strided and not is_special
 
 
-def _tensor_at(place: int) -> Tensor:
+def _large_at(place: int) -> Values:
     return _apart.get()[place]

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from torch import Tensor
-
+from fedsim.data.inputs import values_behind
 from fedsim.data.rows import Dataset
 from fedsim.errors import RunError, describe
 from fedsim.runtimes.ray import arrays
@@ -24,20 +23,20 @@ class Parcel(Generic[Value]):
 
     def open(self, shares_rows: bool) -> Value:
         """Shared rows stay in the node's memory, and must never reach the user's code except as copies."""
-        rows = list(map(arrays.viewed if shares_rows else arrays.copied, self.fetch(self.rows)))
+        rows = [arrays.opened(layout, shares_rows) for layout in self.fetch(self.rows)]
         with arrays.travelling_apart(rows):
             value: Value = self.fetch(self.rest)
         return value
 
 
 def put_rows(cluster: Cluster, dataset: Dataset) -> Ref:
-    return cluster.put(list(map(arrays.layout_of, _tensors_of(dataset))))
+    return cluster.put(list(map(arrays.layout_of, _values_of(dataset))))
 
 
 def wrap(cluster: Cluster, value: Value, dataset: Dataset, rows: Ref) -> Parcel[Value]:
     """`rows` is what `put_rows` gave for this dataset, or for an equal one."""
     try:
-        with arrays.travelling_apart(_tensors_of(dataset)):
+        with arrays.travelling_apart(_values_of(dataset)):
             return Parcel(cluster.fetch, rows, cluster.put(value))
     except Exception as error:
         raise RunError(
@@ -46,5 +45,7 @@ def wrap(cluster: Cluster, value: Value, dataset: Dataset, rows: Ref) -> Parcel[
         ) from error
 
 
-def _tensors_of(dataset: Dataset) -> list[Tensor]:
-    return [tensor for rows in dataset.sides for tensor in (rows.x, rows.y)]
+def _values_of(dataset: Dataset) -> list[arrays.Values]:
+    """Each once, although the sides of a mapped dataset read from the same arrays."""
+    found = (values for rows in dataset.sides for tensor in (rows.x, rows.y) for values in values_behind(tensor))
+    return list({id(values): values for values in found}.values())
