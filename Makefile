@@ -23,6 +23,9 @@ lint: $(READY)
 
 bench: $(READY) .peers/pfl
 	PYTHONPATH=.peers $(BIN)/python benchmarks/speed.py $(PEERS)
+	$(BIN)/python benchmarks/lora_speed.py
+	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/cluster.py $(PEERS)
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/reports.py

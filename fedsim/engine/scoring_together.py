@@ -101,7 +101,8 @@ def _score_side(client: Client, weights: Weights, pool: Rows, shares: Shares, pr
 
 
 def _outputs(client: Client, weights: Weights, x: Tensor) -> Tensor:
-    return torch.cat([client.predict(weights, x[part]) for part in client.model.passes(x, client.train)])
+    visit, passes = client.model.visit, client.model.passes(x, client.train)
+    return torch.cat([client.predict(visit(weights), visit(x[part])).cpu() for part in passes])
 
 
 def _require_separate_rows(client: Client, weights: Weights, x: Tensor, outputs: Tensor) -> None:

@@ -19,6 +19,8 @@ class Factored:
 
     def weighted_sum(self, scale: Tensor) -> Tensor:
         """The sum over clients as one product, without forming any client's matrix."""
+        if (scale == scale[0]).all():
+            return (self.left.flatten(0, 1).T @ self.right.flatten(0, 1)).mul_(scale[0].item())
         return (self.left * scale.to(self.left)[:, None, None]).flatten(0, 1).T @ self.right.flatten(0, 1)
 
 

@@ -23,7 +23,9 @@ from fedsim.training.low_rank import LowRank
 from fedsim.training.replay import Replay
 
 # Constants, not read from the machine: the chunk decides the order of sums, and so the model's hash.
-_CHUNK_BYTES = 8 * 1024**2  # a worker's share of a processor's last cache
+_CHUNK_BYTES = 24 * 1024**2  # about a processor's last cache
+_PASSES_OVER_VALUES = 3  # a step touches its activations that much more often than its weights
+_UNEVEN = 0.25  # a spread of the clients' sizes, over their mean
 _LARGEST_CHUNK = 128
 _ACCELERATOR_SCALE = 128
 _PACKAGED_CHUNK = 8
@@ -64,8 +66,11 @@ def make_plan(settings: RuntimeSettings, client: Client, partition: Partition, c
         model.operations = record(model.module, model.parameters, rows[0], min(batch_rows, _MOST_RECORDED))
 
     usual_rows = math.ceil(partition.train.sizes.mean())
-    client_bytes = max(_weight_bytes(client, usual_rows) + batch_rows * survey.bytes_per_row, 1)
-    chunk = _chunk(model, client_bytes, cohort) if settings.chunk == "auto" else settings.chunk
+    weight_bytes, value_bytes = _weight_bytes(client, usual_rows), batch_rows * survey.bytes_per_row
+    client_bytes, chunk = weight_bytes + value_bytes, settings.chunk
+    if chunk == "auto":
+        is_uneven = partition.train.sizes.std() > _UNEVEN * usual_rows
+        chunk = _chunk(model, max(weight_bytes + _PASSES_OVER_VALUES * value_bytes, 1), cohort, is_uneven)
 
     is_long = is_wanted and client_bytes >= _BYTES_PER_WORKER and not client.overrides("work")
     suits_threads = (is_batched or is_long) and not survey.draws and model.accelerator.is_cpu
@@ -79,12 +84,17 @@ def make_plan(settings: RuntimeSettings, client: Client, partition: Partition, c
     return Plan(chunk, threads, workers, is_batched, obstacle)
 
 
-def _chunk(model: Model, client_bytes: int, cohort: int) -> int:
-    """Equal chunks that fit the cache. Several come in an even number, which leaves no worker of two idle."""
+def _chunk(model: Model, client_bytes: int, cohort: int, is_uneven: bool) -> int:
+    """Equal chunks that fit the cache. Several come in an even number, which leaves no worker of two idle.
+
+    Of two chunks of uneven clients, the first would have most of the rows. Four can be shared out fairly.
+    """
     scale = 1 if model.accelerator.is_cpu else _ACCELERATOR_SCALE
     most = _PACKAGED_CHUNK * min(scale, 8) if model.packaged else _LARGEST_CHUNK * min(scale, 16)
     chunks = math.ceil(cohort / min(max(_CHUNK_BYTES * scale // client_bytes, 1), most))
-    return math.ceil(cohort / (chunks + chunks % 2 if chunks > 1 and not model.packaged else chunks))
+    if chunks > 1 and not model.packaged:
+        chunks = max(chunks + chunks % 2, 4 if is_uneven else 2)
+    return math.ceil(cohort / chunks)
 
 
 def _weight_bytes(client: Client, rows: int) -> int:

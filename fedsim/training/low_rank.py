@@ -34,12 +34,13 @@ class LowRank:
         if not self._rows:
             return outputs
         left, right = (factor[: len(inputs), : self._rows] for factor in (self._left, self._right))
-        return torch.baddbmm(outputs, batched_linear(inputs, right), left)
+        likeness = batched_linear(inputs, right)
+        return outputs.baddbmm_(likeness, left.to(likeness.dtype))  # under autocast, the products have another type
 
     def descend(self, gradient: Factored, lr: float) -> None:
         """One step for the first `len(gradient)` clients; the others have finished."""
         active, new = len(gradient), slice(self._rows, self._rows + gradient.left.shape[1])
-        self._left[:active, new] = gradient.left * -lr
+        torch.mul(gradient.left, -lr, out=self._left[:active, new])
         self._right[:active, new] = gradient.right
         if active < len(self._left):
             self._left[active:, new] = 0
