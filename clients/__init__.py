@@ -32,6 +32,19 @@ REGISTRY = {
         "fedsim.clients.gradient_tracking:TrackingClient", "As dsgd, with its gradient corrected towards the mean"
     ),
     "klevel": Entry("fedsim.clients.klevel.client:KLevelClient", "One node of a K-level problem"),
+    "float-networks": Entry(
+        "fedsim.clients.optimization.float_networks.client:CompilingClient", "Compiles its table into hidden units"
+    ),
+    "float-fitting": Entry(
+        "fedsim.clients.optimization.float_networks.client:FittingClient", "Trains on a table's values and gradients"
+    ),
+    "inverse-optimization": Entry(
+        "fedsim.clients.optimization.inverse.client:ChoiceClient", "Replays its log of offers and choices"
+    ),
+    "shampoo": Entry(
+        "fedsim.clients.optimization.shampoo.client:GradientWatcher", "Sets its gradients beside Shampoo's rate"
+    ),
+    "shampoo-rate": Entry("fedsim.clients.optimization.shampoo.rate:RateClient", "That rate, with known constants"),
     "sparse": Entry("fedsim.clients.sparse:SparseClient", "Adds an L1 penalty on the weight matrices"),
 }
 

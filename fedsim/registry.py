@@ -40,6 +40,8 @@ class Kind:
         return entries
 
 
+OPTIMIZER = "train.optimizer"
+
 KINDS = {
     "strategy": Kind("strategies", "fedsim.strategies"),
     "selection": Kind("selections", "fedsim.strategies.selection", provided=("base",)),
@@ -50,6 +52,7 @@ KINDS = {
         provided=("inputs", "outputs", "shape", "task", "encoder", "preparation", "placement"),
     ),
     "partition": Kind("partitions", "fedsim.data", provided=("labels", "rng")),
+    OPTIMIZER: Kind("optimizers", "fedsim.clients.optimizers", provided=("params", "lr", "weight_decay")),
     "callback": Kind("callbacks", "fedsim.callbacks"),
 }
 

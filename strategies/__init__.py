@@ -72,6 +72,14 @@ REGISTRY = {
     "klevel": Entry(
         "fedsim.strategies.klevel.strategy:KLevel", "Nested problems over a graph (after Zhang et al. 2026)"
     ),
+    "float-networks": Entry(
+        "fedsim.strategies.optimization.float_networks:FloatNetworks",
+        "A network with a table's exact values and gradients (after Park et al. 2026)",
+    ),
+    "inverse-optimization": Entry(
+        "fedsim.strategies.optimization.inverse:InverseOptimization",
+        "A ranking from observed choices (Oki and Sakaue 2026)",
+    ),
     "xfedalign": Entry(
         "fedsim.strategies.xfedalign:XFedAlign", "Feature importances that agree across sites (Wasif et al. 2026)"
     ),

@@ -10,7 +10,9 @@ from fedsim.base.strategy import Strategy
 from fedsim.base.wrapper import Wrapper
 from fedsim.exchange.updates import Updates
 from fedsim.parts import Weights
+from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.server import ServerSettings
+from fedsim.training.optimizing import remembering
 
 Moments = dict[str, tuple[Tensor, ...]]
 Rule = dict[str, Any]
@@ -47,14 +49,29 @@ def _step(
 class Optimised(Wrapper):
     """Any strategy under the scenario's `server` block."""
 
-    def __init__(self, base: Strategy, settings: ServerSettings) -> None:
+    def __init__(self, base: Strategy, settings: ServerSettings, plugin: Plugin | None = None) -> None:
+        """`plugin` is a torch optimiser, for which minus the strategy's change is the gradient."""
         super().__init__(base)
         self.rule = settings.model_dump()
-        self.moments: Moments = {}
+        self.moments: dict[str, Any] = {}
+        self.plugin = plugin
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in super().state_dict().items() if name != "plugin"}
 
     def aggregate(self, updates: Updates) -> Weights | None:
         change = self.base.aggregate(updates)
         if not isinstance(change, dict):
             return change
-        step, self.moments = server_step(self.rule, self.moments, change, updates.round.buffers)
-        return step
+        if self.plugin is None:
+            step, self.moments = server_step(self.rule, self.moments, change, updates.round.buffers)
+            return step
+        weights = updates.round.weights
+        stepped = {name: weights[name].clone() for name in change if name not in updates.round.buffers}
+        for name, tensor in stepped.items():
+            tensor.grad = -change[name].to(tensor.dtype)
+        if stepped:
+            optimizer = self.plugin.build(params=list(stepped.values()), lr=self.rule["lr"])
+            with remembering(optimizer, stepped, self.moments):
+                optimizer.step()
+        return change | {name: tensor - weights[name] for name, tensor in stepped.items()}

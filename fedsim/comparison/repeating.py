@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 from fedsim.comparison.expansion import Expansion
@@ -49,8 +50,8 @@ def scenario_text(document: Document, expansion: Expansion, resolved: Mapping[st
         return {key: pin_grid(value or {}) if key == "grid" else pin(key, value) for key, value in block.items()}
 
     values = pin_block({key: value for key, value in document.values.items() if key != "compare"})
-    for block, _, option in (key.partition(".") for key in document.inherited - taken):
-        values[block].pop(option, None)
+    for *blocks, option in (key.split(".") for key in document.inherited - taken):
+        reduce(lambda block, word: block.get(word) or {}, blocks, values).pop(option, None)
     compare = expansion.settings
     values["compare"] = {
         "arms": {arm: pin_block(block or {}) for arm, block in compare.arms.items()},

@@ -127,7 +127,9 @@ def resolve_code(document: Document) -> tuple[dict[str, Any], dict[str, str]]:
     chosen = {"strategy": method.strategy_plugin, "client": method.client_plugin, "model": model_plugin}
     blocks = {key: plugin.resolved.model_dump() for key, plugin in chosen.items()}
     code |= {path: digest for plugin in chosen.values() for path, digest in plugin.digests().items()}
-    return blocks | settings.model_dump(include={"topology", "selection"}), code
+    if not isinstance(optimizer := settings.train.optimizer, str):
+        blocks["train"] = (document.values.get("train") or {}) | {"optimizer": optimizer.model_dump()}
+    return blocks | settings.model_dump(include={"topology", "selection", "server"}), code
 
 
 def _model_defaults(settings: Settings, document: Document) -> dict[str, Any]:

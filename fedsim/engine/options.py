@@ -1,4 +1,4 @@
-"""The keys that apply to any strategy for which they are sound: `server`, `selection` and `devices`."""
+"""The keys that apply to any strategy for which they are sound: `server`, `selection`, `devices` and the optimiser."""
 
 from hashlib import sha256
 
@@ -15,6 +15,7 @@ from fedsim.roster import Roster
 from fedsim.scenario import plugins
 from fedsim.scenario.devices import DeviceSettings
 from fedsim.scenario.document import Document
+from fedsim.scenario.optimizers import resolve_optimizer, resolve_server
 from fedsim.scenario.schema import Settings
 
 
@@ -22,18 +23,21 @@ def with_options(
     strategy: Strategy, client: Client, settings: Settings, document: Document
 ) -> tuple[Strategy, dict[str, str]]:
     """The strategy inside its options, and the digests of the files that they name. It resolves them in `settings`."""
-    name, digests = type(inner := _innermost(strategy)).__name__, {}
+    name = type(inner := _innermost(strategy)).__name__
+    digests = resolve_optimizer(settings.train, document)
     if settings.server:
         if strategy.has_server_step or strategy.uses_topology or not strategy.has_global_model:
             cause = "has a server step of its own" if strategy.has_server_step else "has no server model to step"
             raise SettingError("server", f"{name} {cause}. Remove it, or choose another strategy.")
-        settings.server = settings.server.resolved(document.inherited)
-        strategy = Optimised(strategy, settings.server)
+        settings.server, optimizer = resolve_server(settings.server, document)
+        strategy = Optimised(strategy, settings.server, optimizer)
+        digests |= optimizer.digests() if optimizer else {}
     if settings.selection:
         plugin = plugins.resolve("selection", settings.selection, KINDS["selection"].default, document)
         if plugin.code.name != KINDS["selection"].default and type(inner).select is not Strategy.select:
             raise SettingError("selection", f"{name} chooses its own clients. Remove it, or choose another strategy.")
-        strategy, settings.selection, digests = plugin.build(base=strategy), plugin.resolved, plugin.digests()
+        strategy, settings.selection = plugin.build(base=strategy), plugin.resolved
+        digests |= plugin.digests()
         if not isinstance(strategy, Wrapper):
             raise SettingError("selection", f"{plugin.code.name} is no selection. Name a subclass of fedsim.Wrapper.")
         vars(client)["queries"] = strategy.queries  # not setattr: a client may be a frozen dataclass

@@ -124,6 +124,8 @@ def _packaged_obstacle(client: Client, rows: Tensor, batch_rows: int) -> str | N
 def _obstacle(client: Client, survey: _Survey) -> str | None:
     if client.train.keep_optimizer:
         return "train.keep_optimizer gives each client an optimiser of its own"
+    if not isinstance(client.train.optimizer, str):
+        return f"the optimiser {client.train.optimizer.name} has no batched form"
     conduct = conduct_of(client)
     if conduct and (conduct.obstacle or client.works_together):
         return conduct.obstacle or "each reply is encoded on its own"

@@ -19,7 +19,13 @@ Overrides = Sequence[str] | Mapping[str, Any]
 SHORT_FORMS = {"data": "source"} | dict.fromkeys(
     ("partition", "model", "strategy", "client", "server", "selection", "topology", "runtime", "train.schedule"), "name"
 )
-SHORT_FORMS |= {"strategy.base": "name", "privacy": "level", "attack": "name", "compression": "name"}
+SHORT_FORMS |= {
+    "strategy.base": "name",
+    "train.optimizer": "name",
+    "privacy": "level",
+    "attack": "name",
+    "compression": "name",
+}
 
 
 @dataclass

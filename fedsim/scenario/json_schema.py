@@ -21,8 +21,9 @@ def scenario_schema() -> Schema:
     generated = Settings.model_json_schema()
     schema: Schema = _inlined(generated, generated.pop("$defs"))
     keys = schema["properties"]
-    for key in keys.keys() & KINDS.keys():
-        block = keys[key].get("anyOf", [keys[key]])[0]  # it may be optional
+    nodes = keys | {f"train.{key}": node for key, node in keys["train"]["properties"].items()}
+    for key in nodes.keys() & KINDS.keys():
+        block = nodes[key].get("anyOf", [nodes[key]])[0]  # it may be optional
         _add_names(block, KINDS[key].built_in(), KINDS[key].provided)
     _allow_short_forms(keys)
     keys["topology"]["anyOf"].append({"type": "array"})  # the edges alone
@@ -38,7 +39,7 @@ def _add_names(block: Schema, entries: Mapping[str, Entry], provided: Collection
 def _allow_short_forms(keys: Schema, prefix: str = "") -> None:
     for key, block in keys.items():
         if prefix + key in SHORT_FORMS and "anyOf" in block:  # an optional block, which is null in a resolved scenario
-            block["anyOf"].append({"type": "string"})
+            block["anyOf"] += [{"type": "string"}] * ({"type": "string"} not in block["anyOf"])
             continue
         if "properties" in block:
             block.pop("default", None)

@@ -103,9 +103,9 @@ def _attribute(place: str, module: object, attribute: str, home: str) -> Any:
     raise SettingError(place, f"{home} has no class or function {brief(attribute)}. {hint}")
 
 
-def configure(key: str, code: Code, choice: Choice, document: Document) -> Plugin:
+def configure(key: str, code: Code, choice: Choice, document: Document, provided: tuple[str, ...] = ()) -> Plugin:
     """Check a block's options against the arguments of its code."""
-    provided = KINDS[key].provided if key in KINDS else ()
+    provided = KINDS[key].provided if key in KINDS else provided
     with blaming(key, f"reading the arguments of {code.name}"):
         parameters = options.parameters_of(code.target)
     parameters = {name: parameter for name, parameter in parameters.items() if name not in provided}

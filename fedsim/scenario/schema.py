@@ -139,14 +139,27 @@ class Schedule(Block):
         return self.floor + (1 - self.floor) * height
 
 
+BATCHED_OPTIMIZERS = ("sgd", "adam", "adamw")
+"""They have no options, and stay plain names in the settings."""
+
+
+def as_optimizer(value: Any) -> Any:
+    """The name of a batched optimiser, and otherwise a block."""
+    block = value if isinstance(value, dict) else dict(value) if isinstance(value, Choice) else {"name": value}
+    return block["name"] if len(block) == 1 and block.get("name") in BATCHED_OPTIMIZERS else block
+
+
 class TrainSettings(Block):
-    optimizer: Literal["sgd", "adam", "adamw"] = Field(default="sgd", description="The clients' optimiser.")
+    optimizer: Annotated[Choice | str, BeforeValidator(as_optimizer)] = Field(
+        default="sgd", description="The clients' optimiser: a name, or any of torch's kind as `package.module:Name`."
+    )
     keep_optimizer: bool = Field(
         default=False, description="Whether a client keeps the optimiser's state from round to round."
     )
     lr: Annotated[float, Field(ge=0)] = Field(
         default=0.1,
-        description="The learning rate. Default: 0.001 for adam and adamw, 0.03 for sgd on a table or a regression.",
+        description="The learning rate. Default: the optimiser's own, such as 0.001 for adam; "
+        "0.03 for sgd on a table or a regression.",
     )
     schedule: Schedule = Field(default=Schedule(), description="The learning rate over the rounds.")
     batch_size: Count | Literal["full"] = Field(default=10, description="Rows in a step.")
@@ -165,15 +178,19 @@ class TrainSettings(Block):
         default=None, description="`balanced`, or a weight for each label that should not have 1."
     )
 
+    _plugin: Any = None
+
     @model_validator(mode="after")
     def _fit_the_optimizer(self) -> Self:
-        if self.optimizer != "sgd" and self.momentum:
-            raise SettingError("train.momentum", f"only sgd takes it. Remove it to use {self.optimizer}.")
+        name = self.optimizer if isinstance(self.optimizer, str) else self.optimizer.name or "sgd"
+        if name != "sgd" and self.momentum:
+            own = "" if name in BATCHED_OPTIMIZERS else " Its own options go under train.optimizer."
+            raise SettingError("train.momentum", f"only sgd takes it. Remove it to use {name}.{own}")
         if self.steps and self.epochs != 1:
             raise SettingError("train.steps", f"it replaces train.epochs, which is {self.epochs}. Keep one of them.")
-        if self.optimizer != "sgd" and "lr" not in self.model_fields_set:
+        if name in ("adam", "adamw") and "lr" not in self.model_fields_set:
             self.lr = 1e-3
-        if self.optimizer == "adamw" and "weight_decay" not in self.model_fields_set:
+        if name == "adamw" and "weight_decay" not in self.model_fields_set:
             self.weight_decay = 0.01
         return self
 

@@ -1,10 +1,10 @@
 """The keys of a scenario's `server` block."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
-from fedsim.errors import SettingError
+from fedsim.errors import SettingError, suggest
 from fedsim.scenario.block import Block
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -20,8 +20,12 @@ USUAL: dict[str, dict[str, float]] = {
 
 
 class ServerSettings(Block):
-    name: Literal["sgd", "momentum", "adam", "yogi", "adagrad"] = Field(
-        default="sgd", description="The optimiser that takes the strategy's change as its step."
+    model_config = ConfigDict(extra="allow")
+
+    name: Any = Field(
+        default="sgd",
+        description="The optimiser that takes the strategy's change as its step: `sgd`, `momentum`, `adam`, `yogi`, "
+        "`adagrad`, or any other that `train.optimizer` takes, with its options.",
     )
     lr: Annotated[float, Field(gt=0)] | None = Field(
         default=None, description="Default: 1 for sgd and momentum, 0.01 for adam and yogi, 0.1 for adagrad."
@@ -39,6 +43,8 @@ class ServerSettings(Block):
         given = self.model_dump(exclude_none=True, exclude={"name"})
         for option in sorted(given.keys() - USUAL[self.name].keys()):
             if f"server.{option}" not in inherited:
-                raise SettingError(f"server.{option}", f"{self.name} does not take it. Remove it, or set server.name.")
+                is_known = option in type(self).model_fields
+                fix = "Remove it, or set server.name." if is_known else suggest(option, USUAL[self.name])
+                raise SettingError(f"server.{option}", f"{self.name} does not take it. {fix}")
             del given[option]
         return type(self)(name=self.name, **USUAL[self.name] | given)

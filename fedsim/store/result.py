@@ -18,6 +18,7 @@ from fedsim.models.model import Model, build_model
 from fedsim.parts import Weights, tensors_sha256
 from fedsim.scenario import plugins, schema
 from fedsim.scenario.document import read_document
+from fedsim.scenario.schema import as_optimizer
 from fedsim.store import FORMAT, folder, notebook
 from fedsim.store.checkpoint import Checkpoint
 from fedsim.store.identity import Identity
@@ -72,7 +73,9 @@ class Run:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """scenario.yaml, with every setting resolved."""
-        return read_document(self.path / folder.SCENARIO).values
+        values = read_document(self.path / folder.SCENARIO).values
+        values["train"]["optimizer"] = as_optimizer(values["train"]["optimizer"])
+        return values
 
     @cached_property
     def details(self) -> dict[str, Any]:

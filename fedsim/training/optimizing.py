@@ -33,21 +33,39 @@ def optimizing(
     groups = [{"params": list(tensors)}] if groups is None else groups
     trained = {name: tensors[name].requires_grad_() for group in groups for name in group["params"]}
     optimizer = _build([{**group, "params": [trained[n] for n in group["params"]]} for group in groups], settings, lr)
-    if not settings.keep_optimizer:
+    kept = state.setdefault(OPTIMIZER, {}).setdefault(slot, {}) if settings.keep_optimizer else {}
+    with remembering(optimizer, trained, kept):
         yield optimizer
-        return
+
+
+@contextmanager
+def remembering(optimizer: torch.optim.Optimizer, trained: Mapping[str, Tensor], kept: Parts) -> Iterator[None]:
+    """The optimiser starts from the state in `kept`, and leaves its own there."""
     # Not `load_state_dict`, which matches tensors by their order and rounds the state to their precision.
-    kept = state.setdefault(OPTIMIZER, {}).setdefault(slot, {})
     for name, tensor in trained.items():
         if name in kept and kept[name][0] == tuple(tensor.shape):
             optimizer.state[tensor] = kept[name][1]
-    yield optimizer
+    yield
     for name, tensor in trained.items():
         kept[name] = tuple(tensor.shape), dict(optimizer.state.get(tensor, {}))
 
 
 def _build(groups: list[dict[str, Any]], settings: TrainSettings, lr: float) -> torch.optim.Optimizer:
     if settings.optimizer == "sgd":
-        return torch.optim.SGD(groups, lr, settings.momentum, weight_decay=settings.weight_decay)
-    adam = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
-    return adam(groups, lr, weight_decay=settings.weight_decay)
+        return sgd([{"momentum": settings.momentum} | group for group in groups], lr, settings.weight_decay)
+    if isinstance(settings.optimizer, str):
+        return (adamw if settings.optimizer == "adamw" else adam)(groups, lr, settings.weight_decay)
+    built: torch.optim.Optimizer = settings._plugin.build(params=groups, lr=lr, weight_decay=settings.weight_decay)
+    return built
+
+
+def sgd(params: list[Any], lr: float, weight_decay: float = 0.0) -> torch.optim.Optimizer:
+    return torch.optim.SGD(params, lr, weight_decay=weight_decay)
+
+
+def adam(params: list[Any], lr: float = 1e-3, weight_decay: float = 0.0) -> torch.optim.Optimizer:
+    return torch.optim.Adam(params, lr, weight_decay=weight_decay)
+
+
+def adamw(params: list[Any], lr: float = 1e-3, weight_decay: float = 0.01) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(params, lr, weight_decay=weight_decay)

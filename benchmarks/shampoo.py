@@ -1,0 +1,71 @@
+"""Shampoo's rate where the constants are known, and a problem with the structure that Shampoo assumes.
+
+python benchmarks/shampoo.py
+"""
+
+import os
+import tempfile
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+import fedsim
+from fedsim.clients.optimization.shampoo import Shampoo
+
+HORIZONS = 256, 1024, 4096
+RATES = 0.03, 0.1, 0.3, 1, 3, 10, 30
+OPTIMIZERS = {
+    "shampoo": Shampoo,
+    "shampoo, left": partial(Shampoo, side="left"),
+    "shampoo, right": partial(Shampoo, side="right"),
+    "adamw": partial(torch.optim.AdamW, weight_decay=0),
+    "sgd": partial(torch.optim.SGD, momentum=0.9, dampening=0.9),
+}
+
+
+def rate(optimizer: object, seed: int) -> tuple[list[float], float]:
+    """The mean nuclear norm as a share of the bound at each horizon, and its slope in a log-log plot."""
+    metrics = []
+    for steps in HORIZONS:
+        overrides = {"seed": seed, "train.optimizer": optimizer, "data.options.steps": steps}
+        with tempfile.TemporaryDirectory() as folder:
+            metrics.append(fedsim.run("papers/shampoo-rate", folder, overrides=overrides).metrics)
+    slope = np.polyfit(np.log(HORIZONS), np.log([each["mean_nuclear_norm"] for each in metrics]), 1)[0]
+    return [each["share_of_bound"] for each in metrics], slope
+
+
+def final_loss(make: Callable[..., torch.optim.Optimizer], lr: float, seed: int, steps: int = 300) -> float:
+    """Of <X - T, A (X - T) B> / 2, where A and B have eigenvalues from 0.01 to 1."""
+    normal = partial(torch.randn, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    bases = (torch.linalg.qr(normal(size, size))[0] for size in (16, 8))
+    left, right = (basis * torch.logspace(-2, 0, len(basis)) @ basis.T for basis in bases)
+    error = -normal(16, 8)
+    optimizer = make([error], lr)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = lr * (1 - step / steps)
+        error.grad = left @ error @ right + 1e-4 * normal(16, 8)
+        optimizer.step()
+    return (error * (left @ error @ right)).sum().nan_to_num(torch.inf).item() / 2
+
+
+def best_loss(name: str, seed: int) -> tuple[float, float]:
+    return min((final_loss(OPTIMIZERS[name], lr, seed), lr) for lr in RATES)
+
+
+def main() -> None:
+    os.environ["FEDSIM_REPORT"] = "0"
+    print("| Optimiser | " + " | ".join(f"K = {steps}" for steps in HORIZONS) + " | Slope |\n" + "|---" * 5 + "|")
+    for optimizer in [*({"name": "shampoo", "side": side} for side in ("both", "left", "right")), "sgd"]:
+        shares, slopes = zip(*(rate(optimizer, seed) for seed in range(3)), strict=True)
+        cells = [f"{min(values):.2f} to {max(values):.2f}" for values in (*zip(*shares, strict=True), slopes)]
+        print(f"| {optimizer} | {' | '.join(cells)} |", flush=True)
+    print("\nThe next problem favours Shampoo by design.\n\n| Optimiser | Final loss | Best rates |\n|---|---|---|")
+    for name in OPTIMIZERS:
+        losses, rates = zip(*(best_loss(name, seed) for seed in range(4)), strict=True)
+        print(f"| {name} | {', '.join(f'{loss:.1e}' for loss in losses)} | {rates} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

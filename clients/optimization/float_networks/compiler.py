@@ -1,0 +1,64 @@
+"""From a table to a network, which is checked on that table before anyone gets it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedsim.clients.optimization.float_networks.constructions import compile_point
+from fedsim.clients.optimization.float_networks.network import Block, check_size, concatenate
+from fedsim.clients.optimization.float_networks.targets import Floats, RowError, Targets
+
+_ROWS_AT_ONCE = 1024
+
+
+def compile_network(inputs: Any, values: Any, gradients: Any, upstream: Any = 1.0) -> nn.Sequential:
+    """`Linear` and `ReLU` layers whose output at each row's input is its value, and for which autograd, given the
+    row's `upstream` as the output's gradient, returns the row's gradient. All is exact in float32.
+
+    Rows may share an input if their `upstream` differs. Raises RowError, a ValueError, for a row that cannot be met.
+    """
+    return concatenate(compile_blocks(Targets.of(inputs, values, gradients, upstream)))
+
+
+def compile_blocks(targets: Targets) -> list[Block]:
+    """A network for each distinct input."""
+    points, size = targets.by_point(), targets.inputs.shape[1]
+    check_size([size, 3 * size * len(points), (1 + size) * len(points)])
+    blocks = [compile_point(targets, rows) for rows in points]
+    values, gradients = answers(concatenate(blocks), targets)
+    for row in np.flatnonzero((values != targets.values) | (gradients != targets.gradients).any(axis=1)).tolist():
+        if (torch.tensor(2.0**-126) / 2).item() == 0:
+            raise ValueError("subnormal numbers are flushed to zero. Call torch.set_flush_denormal(False).")
+        found = f"{values[row]} with the gradient {gradients[row].tolist()}"
+        raise RowError(row, "value", f"came out as {found}, which is not exact. Rescale or remove the row.")
+    return blocks
+
+
+def differentiate(network: Callable[[Tensor], Tensor], inputs: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    """The outputs for (rows, d) inputs, and autograd's gradient of each row's loss with respect to its input."""
+    with torch.enable_grad(), torch.autocast(inputs.device.type, enabled=False):
+        outputs = network(x := inputs.detach().requires_grad_())[:, 0]
+        return outputs.detach(), torch.autograd.grad(outputs, x, upstream)[0]
+
+
+def answers(network: nn.Sequential, targets: Targets) -> tuple[Floats, Floats]:
+    """`differentiate` on a table, in the network's precision, and then rounded to float32."""
+    inputs, upstream = (
+        torch.from_numpy(each).to(next(network.parameters())) for each in (targets.inputs, targets.upstream)
+    )
+    parts = [
+        differentiate(network, *part)
+        for part in zip(inputs.split(_ROWS_AT_ONCE), upstream.split(_ROWS_AT_ONCE), strict=True)
+    ]
+    values, gradients = (torch.cat(pieces).float().numpy() for pieces in zip(*parts, strict=True))
+    return values, gradients
+
+
+def upstream_of(loss: Callable[[Tensor], Tensor], values: Any) -> Tensor:
+    """The derivative of an elementwise loss at the values, as autograd rounds it. A formula may round otherwise."""
+    outputs = torch.as_tensor(values, dtype=torch.float32).detach().requires_grad_()
+    with torch.enable_grad():
+        return torch.autograd.grad(loss(outputs).sum(), outputs)[0]

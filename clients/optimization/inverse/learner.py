@@ -1,0 +1,87 @@
+"""A learner that recommends, sees what was chosen, and keeps the comparisons that the choice implies."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, get_args
+
+import numpy as np
+
+from fedsim.clients.optimization.inverse import estimates
+from fedsim.clients.optimization.inverse.sets import Action, FeasibleSet
+from fedsim.randomness import stream
+
+Rule = Literal["centroid", "topological", "gradient"]
+OnCycle = Literal["restart", "skip"]
+MAX_ITEMS = 200
+
+
+def mistake_bound(items: int, rule: Rule = "centroid", corruptions: int = 0) -> float:
+    """However long the run. A mistake of the exact centroid leaves at most 1 - 1/e of the d! orders."""
+    if rule == "gradient":
+        return math.inf
+    clean = math.lgamma(items + 1) / -math.log(1 - 1 / math.e) if rule == "centroid" else items * (items - 1) / 2
+    return (corruptions + 1) * math.floor(clean) + 2 * corruptions
+
+
+def difference(chosen: Action, recommended: Action) -> dict[str, int]:
+    return {item: chosen.get(item, 0) - recommended.get(item, 0) for item in {**chosen, **recommended}}
+
+
+class Learner:
+    """The paper's `centroid` and `topological` learners, and online `gradient` descent as a baseline.
+
+    Comparisons that form a cycle prove an observation false. The paper's answer is to `restart` with none; `skip`
+    drops the latest instead. Among items of equal estimate, the earlier in `items` ranks higher.
+    """
+
+    def __init__(
+        self, items: Iterable[str], rule: Rule = "centroid", on_cycle: OnCycle = "restart", seed: int = 0
+    ) -> None:
+        self.items, self.rule, self.on_cycle, self.seed = list(dict.fromkeys(items)), rule, on_cycle, seed
+        if rule not in get_args(Rule) or on_cycle not in get_args(OnCycle):
+            raise ValueError(f"choose `rule` from {get_args(Rule)}, and `on_cycle` from {get_args(OnCycle)}")
+        if len(self.items) > MAX_ITEMS:
+            raise ValueError(f"there are {len(self.items):,} items, and the limit is {MAX_ITEMS}. Merge or drop some")
+        self.above = np.zeros((len(self.items),) * 2, bool)
+        self.worth = np.zeros(len(self.items))
+        self.steps = self.cycles = self.last_cycle = 0
+        self._estimate()
+
+    @property
+    def ranking(self) -> list[str]:
+        """The items, best first."""
+        return [self.items[place] for place in np.argsort(-self.worth.round(12), kind="stable")]
+
+    def recommend(self, offer: FeasibleSet) -> Action:
+        return offer.best(self.ranking)
+
+    def observe(self, offer: FeasibleSet, chosen: Action) -> None:
+        if chosen not in offer:
+            raise ValueError(f"{dict(chosen)} is not one of the actions on offer")
+        self.learn(offer.comparisons(chosen), difference(chosen, self.recommend(offer)))
+
+    def learn(self, comparisons: Iterable[Sequence[str]], push: Mapping[str, float]) -> None:
+        """One step, from pairs (better, worse). Only `gradient` reads `push`, the choice less the recommendation."""
+        self.steps += 1
+        if self.rule == "gradient":
+            moved = self.worth + np.array([push.get(item, 0) for item in self.items]) / math.sqrt(self.steps)
+            self.worth = moved / max(float(np.linalg.norm(moved)), 1)
+            return
+        above, places = self.above.copy(), {item: place for place, item in enumerate(self.items)}
+        for better, worse in ((places[first], places[second]) for first, second in comparisons):
+            if not above[better, worse]:
+                higher, lower = above[:, better].copy(), above[worse].copy()
+                higher[better] = lower[worse] = True
+                above |= np.outer(higher, lower)
+        if above.diagonal().any():
+            self.cycles, self.last_cycle = self.cycles + 1, self.steps
+            above = np.zeros_like(above) if self.on_cycle == "restart" else self.above
+        if not np.array_equal(above, self.above):
+            self.above = above
+            self._estimate()
+
+    def _estimate(self) -> None:
+        if self.rule == "topological":
+            self.worth = estimates.topological(self.above)
+        elif self.rule == "centroid":
+            self.worth = estimates.centroid(self.above, stream(self.seed, "centroid", round=self.steps))

@@ -1,0 +1,19 @@
+# A ReLU network with exactly the values and autograd gradients of a table (after Park et al. 2026)
+#   fedsim run papers/float-networks                          (512 neighbouring floats)
+#   fedsim run papers/float-networks data.source=table.csv    (the columns x, value and gradient)
+data: {source: "fedsim.clients.optimization.float_networks.demos:table", options: {kind: random}}
+partition: {name: iid, clients: 1}
+strategy: float-networks
+runtime: {threads: 1}
+compare:
+  seeds: [0]
+  metric: exact
+  better: higher
+  arms:
+    compiled: {}
+    cast to float64: {runtime.precision: float64}
+    trained mlp:
+      strategy: fedavg
+      client: float-fitting
+      rounds: 10
+      train: {optimizer: adam, lr: 0.01, schedule: cosine, batch_size: full, steps: 100, keep_optimizer: true}

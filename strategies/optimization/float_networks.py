@@ -1,0 +1,105 @@
+"""One network that is exact on every client's table, after Park, Park and Hwang 2026 (arXiv:2605.01702)."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import safetensors.torch
+from pydantic import Field
+from torch import nn
+
+from fedsim.base.strategy import Strategy
+from fedsim.clients.optimization.float_networks.client import BLOCKS, INPUTS, ROWS, SEND_ROWS
+from fedsim.clients.optimization.float_networks.compiler import compile_blocks
+from fedsim.clients.optimization.float_networks.network import Block, average, concatenate, from_json, to_json
+from fedsim.clients.optimization.float_networks.targets import Targets
+from fedsim.errors import InputError
+from fedsim.exchange.messages import Part
+from fedsim.exchange.round import Round
+from fedsim.exchange.updates import Updates
+from fedsim.exhibits import Exhibit, Table
+from fedsim.parts import Parts
+
+NETWORK = "network.safetensors"
+
+
+class FloatNetworks(Strategy):
+    """Joins the clients' hidden units. At most one point's units are active at any input, so none disturbs another."""
+
+    client = "float-networks"
+    has_global_model = False
+    outputs = (NETWORK,)
+
+    def __init__(
+        self,
+        merge: Annotated[
+            Literal["concatenate", "pool", "average"],
+            Field(
+                description="`pool` compiles the clients' rows at the server, for clients that share points. "
+                "`average` takes the mean of their weights, to show that it fails."
+            ),
+        ] = "concatenate",
+    ) -> None:
+        self.merge = merge
+        self.received: dict[str, Any] = {}
+        self.inputs: list[str] = []
+        self.blocks: list[Any] = []
+
+    def defaults(self) -> dict[str, Any]:
+        return {"rounds": 1}
+
+    def instruct(self, round: Round, client: str) -> Parts:
+        return {SEND_ROWS: True} if self.merge == "pool" else {}
+
+    def instruct_evaluation(self, round: Round, client: str) -> Parts:
+        return {BLOCKS: self.blocks}
+
+    def expects(self, round: Round) -> dict[str, Part]:
+        return {INPUTS: Part(), ROWS if self.merge == "pool" else BLOCKS: Part()}
+
+    def aggregate(self, updates: Updates) -> None:
+        for client, inputs in updates.part(INPUTS).each().items():
+            self.inputs = self.inputs or inputs
+            if inputs != self.inputs:
+                raise InputError(f"client {client} has the inputs {inputs}, and others {self.inputs}. Name them alike.")
+        self.received |= updates.part(ROWS if self.merge == "pool" else BLOCKS).each()
+        try:
+            blocks = self._merged({client: self.received[client] for client in sorted(self.received)})
+            concatenate(blocks)  # each client's share may be small enough, and the whole too large
+        except ValueError as error:
+            raise InputError(f"the clients' tables together: {error}") from None
+        self.blocks = list(map(to_json, blocks))
+
+    def report(self, round: Round) -> Sequence[Exhibit]:
+        layers = [layer for layer in self._network() if isinstance(layer, nn.Linear)]
+        columns = {
+            "layer": range(1, len(layers) + 1),
+            "units": [layer.out_features for layer in layers],
+            "weights that are not 0": [layer.weight.count_nonzero() for layer in layers],
+        }
+        return [Table("The network", columns, f"Its inputs are {', '.join(self.inputs)}. {NETWORK} holds it.")]
+
+    def export(self, round: Round, folder: Path) -> None:
+        content = safetensors.torch.save(self._network().state_dict(), {INPUTS: json.dumps(self.inputs)})
+        (folder / NETWORK).write_bytes(content)
+
+    def _network(self) -> nn.Sequential:
+        return concatenate(list(map(from_json, self.blocks)))
+
+    def _merged(self, received: dict[str, Any]) -> list[Block]:
+        if self.merge == "pool":
+            return compile_blocks(Targets.of(*map(np.concatenate, zip(*received.values(), strict=True))))
+        networks = {client: list(map(from_json, blocks)) for client, blocks in received.items()}
+        if self.merge == "average":
+            return average(list(networks.values()))
+        holders: dict[tuple[float, ...], str] = {}
+        for client, blocks in networks.items():
+            for (_, biases), *_ in blocks:
+                point = tuple((-biases[: len(self.inputs)]).tolist())
+                if (other := holders.setdefault(point, client)) != client:
+                    raise ValueError(
+                        f"clients {other} and {client} both hold the input {list(point)}. Set strategy.merge to pool."
+                    )
+        return [block for blocks in networks.values() for block in blocks]
