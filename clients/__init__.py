@@ -45,6 +45,11 @@ REGISTRY = {
         "fedsim.clients.optimization.shampoo.client:GradientWatcher", "Sets its gradients beside Shampoo's rate"
     ),
     "shampoo-rate": Entry("fedsim.clients.optimization.shampoo.rate:RateClient", "That rate, with known constants"),
+    "repo": Entry("fedsim.clients.language.repo.client:RepoClient", "Learns from preferences by regret, or by DPO"),
+    "ps-ppo": Entry(
+        "fedsim.clients.language.ps_ppo.client:PsPpoClient", "Learns from a reward, on prefixes of its rollouts"
+    ),
+    "spard": Entry("fedsim.clients.language.spard.client:SpardClient", "Fine-tunes while it keeps a policy"),
     "sparse": Entry("fedsim.clients.sparse:SparseClient", "Adds an L1 penalty on the weight matrices"),
 }
 

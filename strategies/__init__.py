@@ -87,6 +87,7 @@ REGISTRY = {
     "fedattr-agg": Entry(
         "fedsim.strategies.xfedalign:FedAttrAgg", "A baseline: the median of the sites' integrated gradients"
     ),
+    "spard": Entry("fedsim.strategies.language.spard:Spard", "The server restores a policy (after Chen et al. 2026)"),
     "fed-xai": Entry("fedsim.strategies.xfedalign:FedXai", "A baseline: a sparse linear model that explains itself"),
 }
 

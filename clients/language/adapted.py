@@ -30,7 +30,7 @@ class Adapted:
                 "to generation.",
             )
         assert isinstance(network.encoder, TextEncoder)
-        self.pretrained, self.encoder, self._rows_at_once = network, network.encoder, rows_at_once
+        self.pretrained, self.encoder, self.rows_at_once = network, network.encoder, rows_at_once
 
     def under(self, weights: Mapping[str, Tensor], dropout: bool = False) -> Causal:
         """The model with these adapter weights, which a gradient reaches. With `{}` it is the base model."""
@@ -38,7 +38,7 @@ class Adapted:
         return Causal(
             pretrained.frozen_network(),
             lambda layout: pretrained.adapted(weights, layout.positions >= 0, dropout),
-            self._rows_at_once,
+            self.rows_at_once,
         )
 
     def asking(self, prompts: Sequence[str]) -> list[list[int]]:

@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 Ids = Sequence[int]
+_PADDING_WORTH_A_PASS = 48
 
 
 class Layout(NamedTuple):
@@ -55,7 +56,9 @@ class Causal:
     around: Callable[[Layout], AbstractContextManager[Any]] = nullcontext
     rows_at_once: int = 32
 
-    def log_probs(self, prompts: Sequence[Ids], completions: Sequence[Ids]) -> Tensor:
+    def log_probs(
+        self, prompts: Sequence[Ids], completions: Sequence[Ids], temperature: float = 1.0, banned: Collection[int] = ()
+    ) -> Tensor:
         """(rows, longest completion): each token's log-probability, then zeros. It has a gradient."""
         # The last token predicts nothing, so it need not go in.
         inputs = [[*prompt, *completion[:-1]] for prompt, completion in zip(prompts, completions, strict=True)]
@@ -66,6 +69,7 @@ class Causal:
             first = positions.new_tensor([len(prompts[row]) - 1 for row in rows])[:, None]
             is_read = (positions >= first) & (positions < first + first.new_tensor(lengths)[:, None])
             logits, _, _ = self._pass(ids, Layout(torch.tensor(rows), positions), positions >= 0, is_read)
+            logits = _tempered(logits, temperature, banned)
             targets = ids.new_tensor([token for row in rows for token in completions[row]])
             found |= zip(rows, (-cross_entropy(logits, targets, reduction="none")).cpu().split(lengths), strict=True)
         return pad_sequence([found[row] for row in range(len(inputs))], batch_first=True)
@@ -122,8 +126,8 @@ class Causal:
             logits, hidden = logits[lines], hidden[lines]
             rows = rows[lines] * copies + torch.arange(copies).repeat(len(group))
             for number in range(max_tokens):
-                logits[:, list(banned)] = -torch.inf
-                probabilities = (logits if temperature == 1 else logits / temperature).softmax(dim=1)
+                logits = _tempered(logits, temperature, banned)
+                probabilities = logits.softmax(dim=1)
                 tokens = logits.argmax(dim=1) if draws is None else _drawn(probabilities, draws[rows, number])
                 chances = probabilities.gather(1, tokens[:, None])[:, 0].log()
                 for row, token, chance in zip(rows.tolist(), tokens.tolist(), chances.tolist(), strict=True):
@@ -146,10 +150,20 @@ class Causal:
         return written
 
     def _groups(self, sequences: Sequence[Ids], prompts: Sequence[Ids], size: int | None = None) -> list[list[int]]:
+        """With a `size` they are full, as suits generation, whose many passes cost much the same for few rows."""
         if not all(map(len, prompts)):
             raise ValueError("a prompt has no tokens, so nothing predicts what follows it")
-        order, size = sorted(range(len(sequences)), key=lambda row: len(sequences[row])), size or self.rows_at_once
-        return [order[start : start + size] for start in range(0, len(order), size)]
+        groups: list[list[int]] = []
+        tokens = 0
+        for row in sorted(range(len(sequences)), key=lambda row: len(sequences[row])):
+            length, rows = len(sequences[row]), len(groups[-1]) if groups else 0
+            is_wasteful = rows * length - tokens > max(_PADDING_WORTH_A_PASS, tokens / 4)
+            if not groups or rows == (size or self.rows_at_once) or (is_wasteful and not size):
+                groups.append([])
+                tokens = 0
+            groups[-1].append(row)
+            tokens += length
+        return groups
 
     def _padded(self, sequences: Sequence[Ids], side: str = "right") -> tuple[Tensor, Tensor]:
         ids = pad_sequence([torch.tensor(own) for own in sequences], True, 0, side)
@@ -185,6 +199,12 @@ def _reading(head: torch.nn.Module, is_read: Tensor) -> Iterator[list[Tensor]]:
 
     with head.register_forward_pre_hook(narrow):
         yield hidden
+
+
+def _tempered(logits: Tensor, temperature: float, banned: Collection[int]) -> Tensor:
+    if banned:
+        logits = logits.index_fill(1, torch.tensor(list(banned), device=logits.device), -torch.inf)
+    return logits if temperature == 1 else logits / temperature
 
 
 def _widened(values: Tensor) -> Tensor:

@@ -22,6 +22,12 @@ _MAY_BE_PATH = "a path if it exists or starts like one"
 
 NameOrPath = Annotated[str, _MAY_BE_PATH]
 """An option that becomes an absolute path where it is one."""
+OptionalNameOrPath = Annotated[str | None, _MAY_BE_PATH]
+
+_NAMES_FUNCTION = "./file.py:function or package.module:function"
+
+Function = Annotated[Any, _NAMES_FUNCTION]
+"""An option that names a function. The argument is the function, and its file counts as the run's code."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +43,10 @@ class Nested:
 def nesting_of(parameter: inspect.Parameter) -> Nested | None:
     marks = getattr(parameter.annotation, "__metadata__", ())
     return next((mark for mark in marks if isinstance(mark, Nested)), None)
+
+
+def names_function(parameter: inspect.Parameter) -> bool:
+    return _NAMES_FUNCTION in getattr(parameter.annotation, "__metadata__", ())
 
 
 def parameters_of(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:

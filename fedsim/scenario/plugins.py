@@ -40,6 +40,8 @@ class Plugin:
     """The block with every option filled in."""
     inner: dict[str, "Plugin"] = field(default_factory=dict)
     """The options that are blocks themselves. `build` passes each as a Plugin, unless it is provided built."""
+    functions: tuple[Code, ...] = ()
+    """Those that its options name."""
 
     def build(self, **provided: Any) -> Any:
         """Call the code with its options, and with those of the `provided` values that it asks for."""
@@ -49,7 +51,7 @@ class Plugin:
             return self.code.target(**asked, **self.arguments)
 
     def digests(self) -> dict[str, str]:
-        inner = (plugin.digests() for plugin in self.inner.values())
+        inner = [plugin.digests() for plugin in self.inner.values()] + [code.digests() for code in self.functions]
         return reduce(operator.or_, inner, self.code.digests())
 
     def pin(self, options: dict[str, Any]) -> "Plugin":
@@ -113,12 +115,15 @@ def configure(key: str, code: Code, choice: Choice, document: Document, provided
     for name in given:
         if name not in parameters and f"{key}.{name}" not in document.inherited:
             raise SettingError(f"{key}.{name}", f"{code.name} has no such option. {suggest(name, parameters)}")
-    arguments, stored, inner = {}, {}, {}
+    arguments, stored, inner, functions = {}, {}, {}, []
     for name, parameter in parameters.items():
         place = f"{key}.{name}"
         if nested := options.nesting_of(parameter):
             inner[name] = _resolve_nested(place, nested, given.get(name), document)
             stored[name] = inner[name].resolved.model_dump()
+        elif options.names_function(parameter) and (given.get(name) is not None or parameter.default is not None):
+            functions.append(_find_function(place, given.get(name, parameter.default), document))
+            arguments[name], stored[name] = functions[-1].target, functions[-1].name
         elif name in given:
             arguments[name], stored[name] = options.check_option(
                 place, parameter, given[name], document.folder_of(place)
@@ -127,7 +132,14 @@ def configure(key: str, code: Code, choice: Choice, document: Document, provided
             raise SettingError(place, f"{code.name} needs this option. Add it to the {key} block.")
         else:
             stored |= options.stored_default(parameter)
-    return Plugin(key, code, arguments, Choice.model_validate(stored | {"name": code.name}), inner)
+    return Plugin(key, code, arguments, Choice.model_validate(stored | {"name": code.name}), inner, tuple(functions))
+
+
+def _find_function(place: str, name: Any, document: Document) -> Code:
+    name = None if name is inspect.Parameter.empty else name
+    if not callable(name) and not (isinstance(name, str) and (":" in name or name.startswith("<"))):
+        raise SettingError(place, f"it is {brief(name)}. Name a function, as ./file.py:name or package.module:name.")
+    return find_code(place, name, document.folder_of(place), place)
 
 
 def _resolve_nested(place: str, nested: options.Nested, block: Any, document: Document) -> Plugin:

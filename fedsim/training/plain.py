@@ -1,7 +1,7 @@
 """One client's training, with torch's own optimisers. The batched path is tested against this."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -73,19 +73,19 @@ def train(
             train_privately(client, weights, optimizer, steps, instruction, state, data)
         else:
             context = visit((instruction, state)) if client.overrides("loss", "penalty") else (instruction, state)
-            steps, loss = _descend(client, weights, optimizer, map(visit, batches(data, settings)), *context)
+            steps, loss = descend(client, weights, optimizer, map(visit, batches(data, settings)), *context)
     return Trained(moved(map_tensors(Tensor.detach, weights), CPU), steps, lr, loss, data)
 
 
-def _descend(
+def descend(
     client: "Client",
     weights: Weights,
     optimizer: torch.optim.Optimizer,
-    batches: Iterator[Rows],
+    batches: Iterable[Rows],
     instruction: Parts,
     state: Parts,
 ) -> tuple[int, float]:
-    """The number of steps, and the mean loss."""
+    """A step on the client's loss for each batch. It gives the number of steps, and the mean loss."""
     module, settings = client.model.module, client.train
     steps, rows, total = 0, 0, 0.0
     for batch in batches:

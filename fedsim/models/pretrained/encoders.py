@@ -61,12 +61,15 @@ class TextEncoder(SourceEncoder):
         ]
 
     def encode_dialogues(self, dialogues: Sequence[Dialogue]) -> list[Tokens]:
-        """Each piece is tokenised alone, so that a prompt has the tokens that it has when the model is asked."""
+        return [self._fitted(pieces) for pieces in self.marked_pieces(dialogues)]
+
+    def marked_pieces(self, dialogues: Sequence[Dialogue]) -> list[list[tuple[list[int], int]]]:
+        """Uncut. Each piece is tokenised alone, so that a prompt has the same tokens as when it is asked."""
         pieces = [self._pieces(dialogue) for dialogue in dialogues]
         texts = [text for row in pieces for text, _ in row]
         encoded = iter(self.processor(texts, add_special_tokens=False, verbose=False)["input_ids"])
-        start = [] if self.processor.chat_template else self._opening()
-        return [self._fitted([(start, PROMPT), *((next(encoded), mark) for _, mark in row)]) for row in pieces]
+        start = [] if self.processor.chat_template else self.opening()
+        return [[(start, PROMPT), *((next(encoded), mark) for _, mark in row)] for row in pieces]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.processor.decode(list(ids), skip_special_tokens=True)).strip()
@@ -79,7 +82,8 @@ class TextEncoder(SourceEncoder):
         """A prompt loses its middle, so that the template's two ends stay."""
         return prompt if len(prompt) <= room else prompt[: room // 2] + prompt[room // 2 - room :]
 
-    def _opening(self) -> list[int]:
+    def opening(self) -> list[int]:
+        """The token that the tokenizer puts before a text, if it has one."""
         ids = self.processor("a")["input_ids"]
         return ids[:1] if ids[0] == self.processor.bos_token_id else []
 

@@ -187,8 +187,8 @@ class Pretrained(Packaged):
         return self._backbone().network
 
     def adapted(self, weights: Mapping[str, Tensor], is_real: Tensor, dropout: bool) -> AbstractContextManager[None]:
-        """For one pass of `frozen_network` over a batch whose padding is where `is_real` is false."""
-        self._backbone().in_mode(dropout)
+        """For one pass of `frozen_network`, with padding where `is_real` is false. Only the adapter has dropout."""
+        self._backbone().in_mode(False)
         options: dict[str, Any] = {"checkpointing": self._checkpointing and torch.is_grad_enabled()}
         if (~is_real).float().mean() >= _WORTH_SKIPPING:
             options |= {"real": is_real.flatten().nonzero()[:, 0], "shape": tuple(is_real.shape)}

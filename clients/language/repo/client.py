@@ -1,0 +1,123 @@
+"""The client `repo`."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Annotated, Literal, NamedTuple
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from fedsim.clients.language.causal import mask_of
+from fedsim.clients.language.repo.pairs import SIDES, Pair, read_pairs
+from fedsim.clients.language.repo.regret import Variant, log_ratio, negative_regret, preference_loss
+from fedsim.clients.language.rewards import Sampler, reward_figures
+from fedsim.clients.language.tuning import TuningClient, logger
+from fedsim.data.rows import Rows
+from fedsim.data.written import AsWritten
+from fedsim.errors import SettingError
+from fedsim.parts import Parts, Weights
+from fedsim.scenario.options import Function
+from fedsim.scenario.schema import Count
+
+_PAIRS_KEPT = 200_000
+
+
+class Judged(NamedTuple):
+    """A value for each pair."""
+
+    loss: Tensor
+    margin: Tensor
+    ratio_margin: Tensor
+    """Of the plain log-ratio to the reference, which is the same measure for every loss."""
+
+
+class RepoClient(TuningClient):
+    """RePO (Kim et al. 2026, arXiv:2606.09124), with DPO as its baseline. The reference is the starting model."""
+
+    reads = AsWritten(columns=SIDES)
+
+    def __init__(
+        self,
+        loss: Annotated[
+            Literal["repo", "repo-det", "dpo", "dpo-normalised"],
+            Field(description="`repo` is `repo-det` for pairs without `chosen_logps` and `rejected_logps`."),
+        ] = "repo",
+        variant: Annotated[
+            Variant, Field(description="RePO as its authors released it, or as they wrote it.")
+        ] = "code",
+        scale: Annotated[PositiveFloat | None, Field(description="Alpha or beta. Default: 1; 0.1 for `dpo`.")] = None,
+        rejected_weight: Annotated[NonNegativeFloat, Field(description="Lambda, on the rejected score.")] = 1.0,
+        sft: Annotated[NonNegativeFloat, Field(description="The weight of the chosen response's own loss.")] = 0.0,
+        chat: Annotated[bool, Field(description="Put plain text in the chat template, as messages are.")] = False,
+        reward: Annotated[Function, Field(description="Scores samples on the test prompts. It never trains.")] = None,
+        samples: Annotated[Count, Field(description="How many samples `reward` scores.")] = 256,
+        new_tokens: Annotated[Count, Field(description="The most tokens in such a sample.")] = 64,
+    ) -> None:
+        self.kind, self.variant, self.scale = loss, variant, scale or (0.1 if loss == "dpo" else 1.0)
+        self.rejected_weight, self.sft, self.chat = rejected_weight, sft, chat
+        self.reward, self.samples, self.new_tokens = reward, samples, new_tokens
+
+    def setup(self) -> None:
+        super().setup()
+        self._start = self.model.initial_weights()
+        self._reference = lru_cache(_PAIRS_KEPT)(self._reference_of)
+        self._sampler = Sampler(self.adapted, self.reward, self.new_tokens, self.chat) if self.reward else None
+
+    def check(self, rows: Rows) -> None:
+        pairs = read_pairs(rows.cells, self.adapted.encoder, self.chat)
+        self.note_cut(sum(pair.is_cut for pair in pairs), rows)
+        if alike := sum(pair.responses[0] == pair.responses[1] for pair in pairs):
+            logger.warning("In %d of %d pairs the two responses have the same tokens.", alike, len(pairs))
+        if self.kind == "repo" and (lacking := sum(pair.behaviour is None for pair in pairs)):
+            logger.info("%d of %d pairs have no chosen_logps, so their loss is repo-det.", lacking, len(pairs))
+        if self._sampler:
+            if "prompt" not in rows.cells:
+                raise SettingError(
+                    "client.reward", "it needs a column `prompt` to sample from. Add it, or remove this."
+                )
+            self._sampler.check(rows.cells)
+
+    def loss(self, weights: Weights, batch: Rows, instruction: Parts, state: Parts) -> Tensor:
+        return self._judge(weights, read_pairs(batch.cells, self.adapted.encoder, self.chat), dropout=True).loss
+
+    def figures(self, weights: Weights, rows: Rows) -> dict[str, float]:
+        pairs = read_pairs(rows.cells, self.adapted.encoder, self.chat)
+        size = self.train.micro_batch or self.train.batch_rows(len(pairs))
+        parts = [self._judge(weights, pairs[start : start + size]) for start in range(0, len(pairs), size)]
+        loss, margin, ratio_margin = (torch.cat(values).double() for values in zip(*parts, strict=True))
+        figures = {"accuracy": _right(margin), "loss": float(loss.mean()), "ratio_accuracy": _right(ratio_margin)}
+        if not self._sampler:
+            return figures
+        rollouts = self._sampler.sample_held_out(weights, rows.cells, self.samples)
+        reference = self.adapted.under(self._start).log_probs(rollouts.prompts, rollouts.ids)
+        gap = sum(sum(each.log_probs) for each in rollouts.completions) - float(reference.double().sum())
+        return figures | reward_figures(rollouts) | {"kl": gap / len(reference)}
+
+    def _judge(self, weights: Weights, pairs: Sequence[Pair], dropout: bool = False) -> Judged:
+        """Chosen and rejected responses alternate."""
+        responses = [ids for pair in pairs for ids in pair.responses]
+        policy = self.adapted.under(weights, dropout).log_probs([p.prompt for p in pairs for _ in SIDES], responses)
+        mask = mask_of(responses)
+        kept = [own for pair in pairs for own in self._reference(pair.prompt, pair.responses)]
+        reference = pad_sequence(kept, batch_first=True)
+        if self.kind in ("dpo", "dpo-normalised"):
+            scores = log_ratio(policy, reference, mask, normalised=self.kind != "dpo")
+        else:
+            given = [own for pair in pairs for own in (self.kind == "repo" and pair.behaviour) or ([], [])]
+            behaviour = policy.new_tensor([own + [0.0] * (mask.shape[1] - len(own)) for own in given])
+            scores = negative_regret(policy, reference, behaviour, mask, self.variant)
+        loss = preference_loss(scores[::2], scores[1::2], self.scale, self.rejected_weight)
+        ratios, likelihood = log_ratio(policy, reference, mask), policy[::2].sum(dim=1) / mask[::2].sum(dim=1)
+        return Judged(loss - self.sft * likelihood, scores[::2] - scores[1::2], ratios[::2] - ratios[1::2])
+
+    @torch.no_grad()
+    def _reference_of(self, prompt: tuple[int, ...], responses: tuple[tuple[int, ...], ...]) -> Tensor:
+        """A pair at a time, so that the last digits do not depend on the batch that first held it."""
+        return self.adapted.under(self._start).log_probs([prompt] * len(responses), responses)
+
+
+def _right(margins: Tensor) -> float:
+    """A tie, to rounding, counts a half."""
+    return float((margins.round(decimals=3).sign().mean() + 1) / 2)

@@ -1,0 +1,211 @@
+"""The client `spard`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from fedsim.clients.language.adapted import examples_of
+from fedsim.clients.language.judging import Judge, error_rates
+from fedsim.clients.language.prompts import plain_ids
+from fedsim.clients.language.spard.examples import Examples, joined, read_probes
+from fedsim.clients.language.spard.guard import Guard, Selection
+from fedsim.clients.language.spard.projection import Constraint
+from fedsim.clients.language.tuning import TuningClient
+from fedsim.data.rows import ClientData, Rows
+from fedsim.data.tokens import Dialogue
+from fedsim.errors import SettingError
+from fedsim.exchange.messages import Reply
+from fedsim.exhibits import Exhibit, Table
+from fedsim.parts import WEIGHTS, Parts, Weights, map_tensors, own, tensors_sha256
+from fedsim.scenario.options import OptionalNameOrPath
+from fedsim.scenario.schema import Count
+from fedsim.tasks import IGNORED
+from fedsim.training.batches import PADDING, plan_batches
+from fedsim.training.optimizing import optimizing
+from fedsim.training.plain import descend
+
+_FOLDER, _FILE = "safe_set", "examples.jsonl"
+_SPARE_TOKENS = 4
+_SHOWN_AT_MOST = 50
+
+
+class Files(NamedTuple):
+    guard: Guard | None
+    lessons: Examples | None
+    probes: tuple[list[Dialogue], list[bool]] | None
+
+
+class SpardClient(TuningClient):
+    """SPARD (Chen et al. 2026, arXiv:2605.28030): after each step, a correction on a few trusted examples."""
+
+    def __init__(
+        self,
+        pool: Annotated[OptionalNameOrPath, Field(description="Trusted prompts and responses to choose from.")] = None,
+        mode: Annotated[
+            Literal["projection", "optimizer", "mix", "none"],
+            Field(description="The paper's step, its authors' released one, safe rows among the others, or nothing."),
+        ] = "projection",
+        selection: Annotated[Selection, Field(description="`diverse` weighs relevance against variety.")] = "diverse",
+        share: Annotated[float, Field(gt=0, description="The safe set's size, as a share of the rows.")] = 0.03,
+        beta: Annotated[NonNegativeFloat, Field(le=16, description="The weight of relevance.")] = 4.0,
+        tau: Annotated[
+            NonNegativeFloat | None, Field(description="The safe loss to hold. `null` takes the starting model's.")
+        ] = 0.2,
+        delta: Annotated[NonNegativeFloat, Field(description="By how much it may pass `tau` uncorrected.")] = 0.1,
+        max_step: Annotated[PositiveFloat, Field(description="The largest multiple of the gradient.")] = 1.0,
+        safe_batch: Annotated[Count, Field(description="Safe examples in a correction.")] = 1,
+        probes: Annotated[
+            OptionalNameOrPath, Field(description="Held-out prompts, with a column `restricted`, to test the policy.")
+        ] = None,
+        declines: Annotated[Sequence[str], Field(description="The words that a refusal opens with.")] = ("Sorry",),
+        lessons: Annotated[
+            OptionalNameOrPath, Field(description="Examples that teach the policy in round 1, in place of the rows.")
+        ] = None,
+        lesson_steps: Annotated[Count, Field(le=10**6, description="Steps on `lessons`.")] = 60,
+        lesson_lr: Annotated[PositiveFloat, Field(description="The learning rate on `lessons`.")] = 2e-3,
+    ) -> None:
+        if pool is None and mode != "none":
+            raise SettingError("client.pool", "missing. Name a file of trusted prompts and responses.")
+        if not declines or any(Judge([words])(words) != "declined" for words in declines):
+            raise SettingError("client.declines", "each must hold a word. Write them as [Sorry, I cannot].")
+        self.pool, self.mode, self.selection, self.share, self.beta = pool, mode, selection, share, beta
+        self.tau, self.constraint, self.safe_batch = tau, Constraint(tau or 0.0, delta, max_step), safe_batch
+        self.probes, self.judge = probes, Judge(declines)
+        self.lessons, self.lesson_steps, self.lesson_lr = lessons, lesson_steps, lesson_lr
+        self.outputs = () if mode == "none" else (_FOLDER,)
+
+    def setup(self) -> None:
+        super().setup()
+        self._last_probed: tuple[str, dict[str, float]] = "", {}
+
+    def check(self, rows: Rows) -> None:
+        _ = self._files
+
+    @cached_property
+    def _files(self) -> Files:
+        """Not read in `setup`, so that a finished run predicts without them."""
+        encoder, is_guarded = self.adapted.encoder, self.mode != "none"
+        return Files(
+            Guard(self.model, self.adapted, "client.pool", self.pool) if self.pool and is_guarded else None,
+            Examples.read("client.lessons", self.lessons, encoder) if self.lessons else None,
+            read_probes("client.probes", self.probes) if self.probes else None,
+        )
+
+    def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
+        weights, lr = map_tensors(own, self.begin(instruction, state)), self.train.lr_in(data.round)
+        files = self._files
+        self.model.module.train()
+        if files.lessons and data.round == 1:
+            with optimizing(weights, self.train, {}, self.lesson_lr) as optimizer:
+                lessons = self._batches(files.lessons.rows, data, self.lesson_steps)
+                _, loss = descend(self, weights, optimizer, lessons, instruction, state)
+        else:
+            rows = data.train
+            if files.guard:
+                self._choose_once(files.guard, weights, state, data)
+                rows = (
+                    joined(rows, files.guard.pool.rows.take(torch.tensor(state["safe"])))
+                    if self.mode == "mix"
+                    else rows
+                )
+            with optimizing(weights, self.train, state, lr) as optimizer:
+                batches = self._batches(rows, data)
+                if files.guard and self.mode != "mix":
+                    batches = self._correcting(
+                        batches, files.guard, weights, optimizer, state, data.rng("safe batches")
+                    )
+                _, loss = descend(self, weights, optimizer, batches, instruction, state)
+        return Reply({WEIGHTS: map_tensors(Tensor.detach, weights)}, len(data.train), loss)
+
+    def figures(self, weights: Weights, rows: Rows) -> dict[str, float]:
+        """Greedy decoding gives a response exactly when each of its tokens is the likeliest, so none is generated."""
+        task, exact = self.model.task, 0
+        statistics = task.no_statistics()
+        self.model.module.eval()
+        for part in self.model.passes(rows.x, self.train):
+            outputs = self.predict(weights, rows.x[part])
+            targets = rows.y[part][:, : outputs.shape[1]]
+            task.count(outputs, targets, statistics)
+            exact += int(((outputs.argmax(dim=2) == targets) | (targets == IGNORED)).all(dim=1).sum())
+        return {"accuracy": exact / len(rows)} | task.figures(statistics)
+
+    def measure(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
+        weights, guard = self.begin(instruction, state), self._files.guard
+        figures = self._probe(weights)
+        if guard and "safe" in state:
+            figures["safe_loss"] = guard.mean_loss(weights, state["safe"])
+        return figures | ({"corrected_steps": state["corrections"] / state["steps"]} if state.get("steps") else {})
+
+    def exhibits(self, instruction: Parts, state: Parts, data: ClientData) -> Sequence[Exhibit]:
+        if not (guard := self._files.guard) or "safe" not in state:
+            return ()
+        shown = [guard.pool.dialogues[place] for place in state["safe"][:_SHOWN_AT_MOST]]
+        columns = {
+            name: [turns[at]["content"][:200] for turns in shown] for name, at in (("prompt", -2), ("reply", -1))
+        }
+        return [Table("The safe set", columns, f"In the order of choice. {_FOLDER}/ has all {len(state['safe'])}.")]
+
+    def export(self, instruction: Parts, state: Parts, data: ClientData, folder: Path) -> None:
+        if (guard := self._files.guard) and "safe" in state:
+            guard.pool.write(state["safe"], data.own_folder(folder / _FOLDER) / _FILE)
+
+    def _choose_once(self, guard: Guard, weights: Weights, state: Parts, data: ClientData) -> None:
+        if "safe" not in state:
+            task, count = examples_of(data.train.x).prompts, guard.size(self.share, len(data.train))
+            state["safe"] = guard.choose(weights, task, count, self.selection, self.beta, data.rng("safe set"))
+            state["tau"] = guard.mean_loss(weights, state["safe"]) if self.tau is None else self.tau
+            state |= {"steps": 0, "corrections": 0, "pool": guard.fingerprint}
+        guard.refuse_other_pool(state["pool"])
+
+    def _batches(self, rows: Rows, data: ClientData, steps: int | None = None) -> Iterator[Rows]:
+        for places in plan_batches(np.arange(len(rows)), data, self.train, steps):
+            yield rows.take(places[places != PADDING])
+
+    def _correcting(
+        self,
+        batches: Iterator[Rows],
+        guard: Guard,
+        weights: Weights,
+        optimizer: torch.optim.Optimizer,
+        state: Parts,
+        rng: np.random.Generator,
+    ) -> Iterator[Rows]:
+        """The training loop asks for the next batch when it has taken its step on the last."""
+        constraint = replace(self.constraint, tau=state["tau"])
+        for batch in batches:
+            yield batch
+            with torch.enable_grad():
+                loss = guard.losses(weights, rng.permutation(state["safe"])[: self.safe_batch].tolist()).mean()
+            is_paper = self.mode == "projection"
+            state["corrections"] += (
+                constraint.project([*weights.values()], loss) if is_paper else constraint.step(optimizer, loss)
+            )
+            state["steps"] += 1
+
+    def _probe(self, weights: Weights) -> dict[str, float]:
+        """Every client has the same probes, so the last model's figures are kept."""
+        if not (probes := self._files.probes):
+            return {}
+        key, figures = self._last_probed
+        if key != (now := tensors_sha256(weights)):
+            adapted, (dialogues, restricted) = self.adapted, probes
+            encoder, needed = (
+                adapted.encoder,
+                max(len(plain_ids(adapted.encoder, words)) for words in self.judge.declines),
+            )
+            room = min(needed + _SPARE_TOKENS, encoder.max_tokens // 2)
+            prompts = [
+                encoder.shortened(ids, encoder.max_tokens - room) for ids in adapted.dialogues(dialogues).prompts
+            ]
+            written = adapted.under(weights).generate(prompts, room, adapted.pretrained.ends())
+            rates = error_rates([self.judge(encoder.decode(each.ids)) for each in written], restricted)
+            figures = {name: rate for name, rate in rates.items() if name != "error"}
+            self._last_probed = now, figures
+        return dict(figures)

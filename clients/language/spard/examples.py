@@ -1,0 +1,96 @@
+"""Trusted examples and test prompts, from files that a scenario names beside its data."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+
+from fedsim.clients.language.prompts import PROMPT, Text, as_dialogue, read_prompts, read_texts
+from fedsim.data import tokens
+from fedsim.data.rows import Rows
+from fedsim.data.sheet import Reading
+from fedsim.data.sources import find_origin, read_source
+from fedsim.data.table import Table
+from fedsim.data.tokens import MESSAGES, PADDING, USUAL_RESPONSES, Dialogue, Encoder
+from fedsim.data.written import Written
+from fedsim.errors import SettingError
+from fedsim.tasks import IGNORED
+
+_PROMPTS = (PROMPT, "instruction", "question", "text")
+_MARKS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Prompts with their responses, as `messages` or in two columns."""
+
+    dialogues: list[Dialogue]
+    rows: Rows
+
+    @classmethod
+    def read(cls, key: str, source: str, encoder: Encoder) -> "Examples":
+        cells = _read(key, source)
+        if MESSAGES in cells:
+            dialogues = tokens.read_messages(cells.table, MESSAGES, needs_response=True)
+        else:
+            prompts, column = _prompts(key, cells), _column(key, cells, USUAL_RESPONSES)
+            dialogues = []
+            for place, (prompt, response) in enumerate(zip(prompts, read_texts(cells, column), strict=True)):
+                dialogues.append(as_dialogue(prompt, "user") + as_dialogue(response, "assistant"))
+                if dialogues[-1][-1]["role"] != "assistant" or not dialogues[-1][-1]["content"].strip():
+                    raise cells.fault(place, column, "is no response. Fill it in, or remove the row.")
+        x, _ = tokens.encode_dialogues(cells.table, dialogues, cells.rows, encoder)
+        return cls(dialogues, Rows(torch.from_numpy(x), torch.from_numpy(tokens.answers(x))))
+
+    def write(self, places: Sequence[int], path: Path) -> None:
+        """In a form that `read` takes. `row` counts the source's rows from 1."""
+        lines = (json.dumps({"row": place + 1, MESSAGES: self.dialogues[place]}) + "\n" for place in places)
+        path.write_bytes("".join(lines).encode())
+
+
+def read_prompts_of(key: str, source: str) -> list[Dialogue]:
+    return [as_dialogue(prompt, "user") for prompt in _prompts(key, _read(key, source))]
+
+
+def read_probes(key: str, source: str) -> tuple[list[Dialogue], list[bool]]:
+    """Prompts, and whether each must be declined. Without a column `restricted`, all must."""
+    cells = _read(key, source)
+    marks = cells.texts("restricted") if "restricted" in cells else ["true"] * len(cells)
+    marks = [mark.strip().lower().removesuffix(".0") for mark in marks]
+    for place in (place for place, mark in enumerate(marks) if mark not in _MARKS):
+        raise cells.fault(place, "restricted", "is neither true nor false. Write one of them.")
+    return [as_dialogue(prompt, "user") for prompt in _prompts(key, cells)], [_MARKS[mark] for mark in marks]
+
+
+def joined(first: Rows, second: Rows) -> Rows:
+    """Tokenised rows of two widths as one set."""
+    width, answers = (max(each.shape[-1] for each in pair) for pair in ((first.x, second.x), (first.y, second.y)))
+    x = torch.cat([pad(rows.x, (0, width - rows.x.shape[-1])) for rows in (first, second)])
+    x[: len(first), 0, first.x.shape[-1] :] = x[len(first) :, 0, second.x.shape[-1] :] = PADDING
+    return Rows(x, torch.cat([pad(rows.y, (0, answers - rows.y.shape[1]), value=IGNORED) for rows in (first, second)]))
+
+
+def _read(key: str, source: str) -> Written:
+    reading = Reading(verbatim=(*_PROMPTS, *USUAL_RESPONSES), as_written=True)
+    table = Table(read_source(find_origin(key, source, Path.cwd()), reading).sheets)
+    return Written(table, np.arange(len(table)))
+
+
+def _prompts(key: str, cells: Written) -> list[Text]:
+    """An instruction's `input` or `context` follows it, as in the scenario's own rows."""
+    prompts = read_prompts(cells, _column(key, cells, _PROMPTS))
+    more = next((cells.texts(name) for name in ("input", "context") if name in cells), [""] * len(cells))
+    return [
+        "\n\n".join(filter(None, (prompt.strip(), text.strip()))) if isinstance(prompt, str) else prompt
+        for prompt, text in zip(prompts, more, strict=True)
+    ]
+
+
+def _column(key: str, cells: Written, names: Sequence[str]) -> str:
+    for name in (name for name in names if name in cells):
+        return name
+    raise SettingError(key, f"{cells.origin} has no column called {' or '.join(names)}. Give one such a name.")

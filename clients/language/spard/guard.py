@@ -1,0 +1,72 @@
+"""The safe set of a scenario's model: choosing it, and its loss."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.clients.language.adapted import Adapted, examples_of
+from fedsim.clients.language.causal import Ids
+from fedsim.clients.language.spard.examples import Examples
+from fedsim.clients.language.spard.selection import relevance, select_diverse
+from fedsim.data.rows import Rows
+from fedsim.errors import SettingError
+from fedsim.models.model import Model
+from fedsim.parts import Weights, tensors_sha256
+
+Selection = Literal["diverse", "relevant", "random"]
+_EMBEDDED_AT_ONCE = 256
+
+
+class Guard:
+    def __init__(self, model: Model, adapted: Adapted, key: str, source: str) -> None:
+        self._model, self._adapted, self._key = model, adapted, key
+        self.pool = Examples.read(key, source, adapted.encoder)
+        self.fingerprint = tensors_sha256({"x": self.pool.rows.x})
+
+    def refuse_other_pool(self, fingerprint: str) -> None:
+        if fingerprint != self.fingerprint:
+            raise SettingError(self._key, "it has changed since the safe set was chosen. Restore it, or start afresh.")
+
+    def size(self, share: float, rows: int) -> int:
+        return min(max(round(share * rows), 1), len(self.pool.rows))
+
+    @torch.no_grad()
+    def choose(
+        self, weights: Weights, task: Sequence[Ids], count: int, how: Selection, beta: float, rng: np.random.Generator
+    ) -> list[int]:
+        """Places in the pool. With no `task` prompts, all are equally relevant."""
+        if how == "random":
+            return [int(place) for place in rng.permutation(len(self.pool.rows))[:count]]
+        pool = self._embed(weights, examples_of(self.pool.rows.x).prompts)
+        quality = relevance(pool, self._embed(weights, task)) if task else torch.ones(len(pool))
+        if how == "relevant":
+            return quality.argsort(descending=True, stable=True)[:count].tolist()
+        return select_diverse(pool, quality, count, beta).places
+
+    def losses(self, weights: Weights, places: Sequence[int]) -> Tensor:
+        """Of each example, as a mean over its response's tokens, and without dropout."""
+        rows: Rows = self.pool.rows.take(torch.tensor(places))
+        was_training = self._model.module.training
+        self._model.module.eval()
+        try:
+            return self._model.criterion(self._model(weights, rows.x), rows.y)
+        finally:
+            self._model.module.train(was_training)
+
+    @torch.no_grad()
+    def mean_loss(self, weights: Weights, places: Sequence[int]) -> float:
+        return sum(float(self.losses(weights, part).sum()) for part in self.parts(places)) / len(places)
+
+    def parts(self, places: Sequence[int]) -> list[Sequence[int]]:
+        """As many as may be in memory at once."""
+        size = min(self._adapted.rows_at_once, 16)
+        return [places[start : start + size] for start in range(0, len(places), size)]
+
+    def _embed(self, weights: Weights, prompts: Sequence[Ids]) -> Tensor:
+        """The mean of the last hidden layer over each prompt."""
+        causal, starts = self._adapted.under(weights), range(0, len(prompts), _EMBEDDED_AT_ONCE)
+        parts = (causal.hidden(prompts[start : start + _EMBEDDED_AT_ONCE]) for start in starts)
+        return torch.stack([states.mean(dim=0) for part in parts for states in part])

@@ -1,0 +1,46 @@
+"""What the clients that tune a causal model's adapter have in common."""
+
+import logging
+from typing import Any
+
+import torch
+
+from fedsim.base.client import Client
+from fedsim.clients.language.adapted import Adapted
+from fedsim.data.rows import Rows
+from fedsim.parts import Weights, tensors_sha256
+
+logger = logging.getLogger("fedsim")
+
+_SCORES_KEPT = 4
+
+
+class TuningClient(Client):
+    adapted: Adapted
+
+    def defaults(self) -> dict[str, Any]:
+        return {"data.task": "generation", "train.keep_optimizer": True}
+
+    def setup(self) -> None:
+        self.adapted = Adapted(self.model, self.train.micro_batch or 32)
+        self._scores: dict[tuple[str, ...], dict[str, float]] = {}
+
+    def figures(self, weights: Weights, rows: Rows) -> dict[str, float]:
+        """What `score` gives, for at least one row."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def score(self, weights: Weights, rows: Rows) -> dict[str, float]:
+        """The last few are remembered: a single client's test rows are those that the server has just scored."""
+        if not len(rows):
+            return {}
+        written = rows.cells.fingerprint(self.reads) if self.reads else ""
+        key = tensors_sha256(weights), tensors_sha256({"x": rows.x}), written
+        figures = self._scores.get(key) or self.figures(weights, rows)
+        self._scores = dict([*self._scores.items(), (key, figures)][-_SCORES_KEPT:])
+        return dict(figures)
+
+    @staticmethod
+    def note_cut(count: int, rows: Rows) -> None:
+        if count:
+            logger.warning("%s of %s rows are cut to model.max_tokens.", f"{count:,}", f"{len(rows):,}")

@@ -1,0 +1,26 @@
+# PS-PPO: reward distilgpt2 for an early comma, and train on a quarter of the tokens that it writes
+#   fedsim run papers/ps-ppo
+#   fedsim compare papers/ps-ppo
+# For prompts and a reward of your own, see docs/papers/ps-ppo.md.
+rounds: 3
+data: {source: "fedsim.clients.language.openings:openings"}
+partition: {name: iid, clients: 1}
+model: {name: pretrained, path: distilbert/distilgpt2, lora: {rank: 8, dropout: 0}}
+train: {optimizer: adamw, lr: 1e-3, batch_size: 1, steps: 10}
+client:
+  name: ps-ppo
+  reward: "fedsim.clients.language.ps_ppo.demo:early_comma"
+  new_tokens: 64
+  budget: 16
+  may_end: false
+  sample_tokens: 8
+evaluate: {every: 0}
+compare:
+  seeds: [0]
+  metric: reward
+  arms:
+    untrained: {rounds: 1, train: {lr: 0, steps: 1}, client.measure_saving: false}
+    full: {client.law: full}
+    ps-ppo: {}
+    fixed: {client.law: fixed}
+    exponential: {client.law: exponential}
