@@ -18,9 +18,10 @@ def test_conformance(name):
     """A method that cannot run the suite's own scenario has its changes in conformance/NAME.yaml."""
     path = ROOT / "tests" / "strategies" / "conformance" / f"{name}.yaml"
     text = path.read_text() if path.is_file() else "{}"
-    if "TINY_MODEL" in text:
+    if "TINY_TEXTS" in text:
         texts().to_csv("texts.csv", index=False)
         text = text.replace("TINY_MODEL", tiny_model()).replace("TINY_TEXTS", "texts.csv")
+        text = text.replace("TINY_CAUSAL", tiny_model("llama"))
     overrides = yaml.safe_load(text)
     check_strategy({"name": name} | overrides.pop("strategy", {}), overrides=overrides)
 

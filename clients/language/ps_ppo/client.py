@@ -1,9 +1,9 @@
 """The client `ps-ppo`."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal, NamedTuple
+from itertools import islice
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +14,13 @@ from torch.nn.utils.rnn import pad_sequence
 from fedsim.clients.language.causal import mask_of
 from fedsim.clients.language.prompts import PROMPT
 from fedsim.clients.language.ps_ppo import cutoffs
-from fedsim.clients.language.ps_ppo.costs import Cost, costing, now
+from fedsim.clients.language.ps_ppo.costs import Cost, Totals, costing, now
 from fedsim.clients.language.ps_ppo.objective import prefix_loss
 from fedsim.clients.language.ps_ppo.trace import Trace
 from fedsim.clients.language.rewards import Rollouts, Sampler, reward_figures
 from fedsim.clients.language.tuning import TuningClient, logger
 from fedsim.data.rows import ClientData, Rows
-from fedsim.data.written import AsWritten
+from fedsim.data.written import AsWritten, Written
 from fedsim.errors import SettingError
 from fedsim.exchange.messages import Reply
 from fedsim.exchange.round import Round
@@ -28,17 +28,19 @@ from fedsim.exhibits import Chart, Exhibit, Note
 from fedsim.parts import WEIGHTS, Parts, Weights, map_tensors, own
 from fedsim.scenario.options import Function
 from fedsim.scenario.schema import Count, Share
+from fedsim.training.batches import PADDING, plan_batches
 from fedsim.training.optimizing import optimizing
-from fedsim.training.plain import batches
 
 Budget = Annotated[float, Field(ge=1)]
-_TOTALS, _LAWS = "totals", "laws"
+_TOTALS = "totals"
 
 
 class Group(NamedTuple):
     rollouts: Rollouts
     law: cutoffs.Law
     cutoffs: list[int]
+    seconds: float = 0.0
+    """That finding the law took."""
 
 
 class PsPpoClient(TuningClient):
@@ -59,7 +61,7 @@ class PsPpoClient(TuningClient):
         ] = "optimal",
         floor: Annotated[Share, Field(gt=0, description="The least chance that `optimal` gives a position.")] = 0.02,
         clip: Annotated[PositiveFloat, Field(description="PPO's limit on the change in a token's probability.")] = 0.1,
-        refresh: Annotated[Count, Field(description="Steps for which the old policy writes, within a round.")] = 1,
+        refresh: Annotated[Count, Field(description="Steps whose rollouts are written together.")] = 1,
         temperature: Annotated[PositiveFloat, Field(description="Of the sampling.")] = 1.0,
         may_end: Annotated[bool, Field(description="`false` bans the end token, so all completions are full.")] = True,
         chat: Annotated[bool, Field(description="Put plain text in the chat template, as messages are.")] = False,
@@ -94,44 +96,37 @@ class PsPpoClient(TuningClient):
 
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
         """Its loss is minus the mean reward, since the objective itself stays near zero."""
-        weights, totals = map_tensors(own, self.begin(instruction, state)), Counter[str]()
+        weights, totals = map_tensors(own, self.begin(instruction, state)), Totals()
+        plan, budget = plan_batches(np.arange(len(data.train)), data, self.train), self.budgets.get(data.client)
         writing, cutting = data.rng("rollouts"), data.rng("cutoffs")
         with optimizing(weights, self.train, state, self.train.lr_in(data.round)) as optimizer:
-            for number, batch in enumerate(batches(data, self.train)):
-                if number % self.refresh == 0:
-                    old = weights if self.refresh == 1 else map_tensors(own, weights)
-                groups = self._groups(old, batch, self.budgets.get(data.client, self.budget), writing, cutting, totals)
-                optimizer.zero_grad()
-                for group in groups:
-                    self._learn(weights, group, len(batch), state, totals)
-                started = now()
-                optimizer.step()  # which passes over weights with no gradient, so a batch of ties changes nothing
-                totals.update({"update_seconds": now() - started})  # type: ignore[arg-type]
-        state[_TOTALS] = dict(totals + Counter(state.get(_TOTALS)))
-        return Reply(
-            {WEIGHTS: map_tensors(Tensor.detach, weights)}, len(data.train), -totals["reward"] / totals["prompts"]
-        )
+            for first in range(0, len(plan), self.refresh):
+                steps = plan[first : first + self.refresh]
+                cells = data.train.cells.take(steps[steps != PADDING])
+                groups = iter(self._groups(weights, cells, budget or self.budget, writing, cutting, totals))
+                for prompts in (steps != PADDING).sum(axis=1).tolist():
+                    optimizer.zero_grad()
+                    for group in filter(None, islice(groups, prompts)):
+                        self._learn(weights, group, prompts, totals)
+                    started = now()
+                    optimizer.step()  # it passes over weights with no gradient, so a batch of ties changes nothing
+                    totals.update_seconds += now() - started
+        state[_TOTALS] = totals.added_to(state.get(_TOTALS, {}))
+        return Reply({WEIGHTS: map_tensors(Tensor.detach, weights)}, len(data.train), -totals.reward / totals.prompts)
 
     def figures(self, weights: Weights, rows: Rows) -> dict[str, float]:
         return reward_figures(self._tester.sample_held_out(weights, rows.cells, self.samples))
 
     def measure(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
-        totals = Counter[str](state.get(_TOTALS))
-        shares = {
-            "token_share": ("kept tokens", "tokens", 1),
-            "time_share": ("cut seconds", "full seconds", 1),
-            "memory_share": ("cut bytes", "full bytes", 1),
-            "activation_mb": ("bytes", "groups", 1e-6),
-            "used_groups": ("groups", "prompts", 1),
-        }
-        figures = {name: unit * totals[a] / totals[b] for name, (a, b, unit) in shares.items() if totals[b]}
-        return figures | {name: totals[name] for name in ("update_seconds", "writing_seconds")}
+        return Totals(**state.get(_TOTALS, {})).figures()
 
     def exhibits(self, instruction: Parts, state: Parts, data: ClientData) -> Sequence[Exhibit]:
-        if _LAWS not in state:
+        totals = Totals(**state.get(_TOTALS, {}))
+        if not totals.groups:
             return [Note("In every group all the rewards were equal, so nothing was learnt.")] if state else []
-        sums, counts = state[_LAWS][:, state[_LAWS][1] > 0]
-        columns = {"position": range(1, len(sums) + 1), "chance to be kept": sums / counts}
+        is_reached = totals.reached > 0
+        law = totals.laws[is_reached] / totals.reached[is_reached]
+        columns = {"position": range(1, len(law) + 1), "chance to be kept": law}
         return [Chart("Which tokens trained", columns, "The mean over the groups that reached each position.")]
 
     def exhibits_of_all(self, round: Round) -> Sequence[Exhibit]:
@@ -141,53 +136,57 @@ class PsPpoClient(TuningClient):
 
     def _groups(
         self,
-        old: Weights,
-        batch: Rows,
+        weights: Weights,
+        cells: Written,
         budget: float,
         writing: np.random.Generator,
         cutting: np.random.Generator,
-        totals: Any,
-    ) -> list[Group]:
-        """Those whose rewards differ."""
-        started, trace, groups = now(), Trace(len(batch) * self.rollouts, self.new_tokens), []
-        written = self._sampler.sample(
-            old, batch.cells, self.rollouts, writing, trace if self.law == "optimal" else None
-        )
-        halfway, is_binary = now(), set(written.rewards.tolist()) <= {0, 1}
-        for start in range(0, len(written.rewards), self.rollouts):
-            part = slice(start, start + self.rollouts)
+        totals: Totals,
+    ) -> list[Group | None]:
+        """For each prompt. One whose rewards are all equal teaches nothing."""
+        started, trace = now(), Trace(len(cells) * self.rollouts, self.new_tokens)
+        written = self._sampler.sample(weights, cells, self.rollouts, writing, trace if self.law == "optimal" else None)
+        totals.writing_seconds += now() - started - trace.seconds
+        totals.prompts += len(cells)
+        totals.reward += float(written.rewards.sum()) / self.rollouts
+        is_success = written.rewards == 1
+        if not set(written.rewards.tolist()) <= {0, 1}:
+            is_success = torch.from_numpy(cutting.random(len(is_success))) < written.rewards.sigmoid()
+        groups: list[Group | None] = []
+        for start in range(0, len(is_success), self.rollouts):
+            started, part = now(), slice(start, start + self.rollouts)
             rollouts = Rollouts(*(column[part] for column in written))  # type: ignore[arg-type]
-            if (rewards := rollouts.rewards).min() == rewards.max():
+            totals.update_seconds += trace.seconds / len(cells)
+            if rollouts.rewards.min() == rollouts.rewards.max():
+                groups.append(None)
                 continue
             length = max(map(len, rollouts.ids))
             if self.law == "optimal":
-                is_success = (
-                    rewards == 1 if is_binary else torch.from_numpy(cutting.random(len(rewards))) < rewards.sigmoid()
-                )
-                law = cutoffs.keep_probabilities(trace.importance(part, is_success).numpy(), budget, self.floor)
+                law = cutoffs.keep_probabilities(trace.importance(part, is_success[part]).numpy(), budget, self.floor)
             elif self.law == "exponential":
                 law = cutoffs.exponential_law(length, budget)
             else:
                 law = cutoffs.fixed_prefix(length, budget if self.law == "fixed" else length)
-            groups.append(Group(rollouts, law, cutoffs.draw_cutoffs(law, self.rollouts, cutting)))
-        choosing = now() - halfway + trace.seconds
-        totals.update(writing_seconds=halfway - started - trace.seconds, update_seconds=choosing, prompts=len(batch))
-        totals.update(reward=float(written.rewards.sum()) / self.rollouts)
-        totals["choosing a group"] = choosing / len(batch)
+            drawn, seconds = cutoffs.draw_cutoffs(law, self.rollouts, cutting), now() - started
+            totals.update_seconds += seconds
+            groups.append(Group(rollouts, law, drawn, seconds + trace.seconds / len(cells)))
         return groups
 
-    def _learn(self, weights: Weights, group: Group, prompts: int, state: Parts, totals: Any) -> None:
-        lengths = [len(ids) for ids in group.rollouts.ids]
-        cost = self._backward(weights, group, prompts)
-        totals.update({"tokens": sum(lengths), "kept tokens": sum(map(min, lengths, group.cutoffs)), "groups": 1})
-        totals.update(update_seconds=cost.seconds, bytes=cost.bytes)
-        laws = state.setdefault(_LAWS, torch.zeros(2, self.new_tokens, dtype=torch.float64))
-        laws[:, : len(group.law)] += torch.from_numpy(np.stack([group.law, np.ones_like(group.law)]))
-        if self.measure_saving and totals["groups"] == 1:
+    def _learn(self, weights: Weights, group: Group, prompts: int, totals: Totals) -> None:
+        lengths, cost = [len(ids) for ids in group.rollouts.ids], self._backward(weights, group, prompts)
+        unreached = 0, self.new_tokens - len(group.law)
+        totals.groups += 1
+        totals.tokens += sum(lengths)
+        totals.kept_tokens += sum(map(min, lengths, group.cutoffs))
+        totals.update_seconds += cost.seconds
+        totals.bytes += cost.bytes
+        totals.laws += np.pad(group.law, unreached)
+        totals.reached += np.pad(np.ones_like(group.law), unreached)
+        if self.measure_saving and totals.groups == 1:
             spare = {name: tensor.detach().requires_grad_() for name, tensor in weights.items()}
             full = self._backward(spare, Group(group.rollouts, np.ones_like(group.law), lengths), prompts)
-            totals.update({"cut seconds": cost.seconds + totals["choosing a group"], "cut bytes": cost.bytes})
-            totals.update({"full seconds": full.seconds, "full bytes": full.bytes})
+            totals.cut_seconds, totals.cut_bytes = cost.seconds + group.seconds, cost.bytes
+            totals.full_seconds, totals.full_bytes = full.seconds, full.bytes
 
     def _backward(self, weights: Mapping[str, Tensor], group: Group, prompts: int) -> Cost:
         """The model sees each prompt and its prefix, and nothing after the cutoff."""

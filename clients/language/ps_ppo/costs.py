@@ -1,9 +1,10 @@
 """The time and the memory of an update."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,45 @@ class Cost:
     seconds: float = 0.0
     bytes: int = 0
     """Of the tensors that were held for the backward pass, weights aside."""
+
+
+@dataclass
+class Totals:
+    """Sums over a client's updates."""
+
+    prompts: int = 0
+    reward: float = 0.0
+    groups: int = 0
+    """The prompts that trained, which the rest of the sums are over."""
+    tokens: int = 0
+    kept_tokens: int = 0
+    bytes: int = 0
+    writing_seconds: float = 0.0
+    update_seconds: float = 0.0
+    """With the choice of cutoffs."""
+    laws: Any = 0.0
+    reached: Any = 0.0
+    """By position, like `laws`: the groups that were so long."""
+    cut_seconds: float = 0.0
+    """This and the next three are of the groups that were measured both ways."""
+    full_seconds: float = 0.0
+    cut_bytes: int = 0
+    full_bytes: int = 0
+
+    def added_to(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value + earlier.get(name, 0) for name, value in vars(self).items()}
+
+    def figures(self) -> dict[str, float]:
+        ratios = {
+            "used_groups": (self.groups, self.prompts),
+            "token_share": (self.kept_tokens, self.tokens),
+            "time_share": (self.cut_seconds, self.full_seconds),
+            "memory_share": (self.cut_bytes, self.full_bytes),
+            "activation_mb": (self.bytes / 1e6, self.groups),
+            "seconds_per_group": (self.update_seconds, self.groups),
+        }
+        seconds = {"update_seconds": self.update_seconds, "writing_seconds": self.writing_seconds}
+        return {name: above / below for name, (above, below) in ratios.items() if below} | seconds
 
 
 def now() -> float:

@@ -1,8 +1,8 @@
 """The client `repo`."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Annotated, Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
@@ -17,11 +17,12 @@ from fedsim.clients.language.tuning import TuningClient, logger
 from fedsim.data.rows import Rows
 from fedsim.data.written import AsWritten
 from fedsim.errors import SettingError
-from fedsim.parts import Parts, Weights
+from fedsim.parts import Parts, Weights, tensors_sha256
 from fedsim.scenario.options import Function
 from fedsim.scenario.schema import Count
 
-_PAIRS_KEPT = 200_000
+_references: WeakKeyDictionary[torch.nn.Module, dict[object, Tensor]] = WeakKeyDictionary()
+"""For each backbone, the pairs' reference log-probabilities. The arms of a comparison share them."""
 
 
 class Judged(NamedTuple):
@@ -62,7 +63,7 @@ class RepoClient(TuningClient):
     def setup(self) -> None:
         super().setup()
         self._start = self.model.initial_weights()
-        self._reference = lru_cache(_PAIRS_KEPT)(self._reference_of)
+        self._start_digest = tensors_sha256(self._start)
         self._sampler = Sampler(self.adapted, self.reward, self.new_tokens, self.chat) if self.reward else None
 
     def check(self, rows: Rows) -> None:
@@ -100,7 +101,7 @@ class RepoClient(TuningClient):
         responses = [ids for pair in pairs for ids in pair.responses]
         policy = self.adapted.under(weights, dropout).log_probs([p.prompt for p in pairs for _ in SIDES], responses)
         mask = mask_of(responses)
-        kept = [own for pair in pairs for own in self._reference(pair.prompt, pair.responses)]
+        kept = [own for pair in pairs for own in self._reference(pair)]
         reference = pad_sequence(kept, batch_first=True)
         if self.kind in ("dpo", "dpo-normalised"):
             scores = log_ratio(policy, reference, mask, normalised=self.kind != "dpo")
@@ -113,9 +114,13 @@ class RepoClient(TuningClient):
         return Judged(loss - self.sft * likelihood, scores[::2] - scores[1::2], ratios[::2] - ratios[1::2])
 
     @torch.no_grad()
-    def _reference_of(self, prompt: tuple[int, ...], responses: tuple[tuple[int, ...], ...]) -> Tensor:
+    def _reference(self, pair: Pair) -> Tensor:
         """A pair at a time, so that the last digits do not depend on the batch that first held it."""
-        return self.adapted.under(self._start).log_probs([prompt] * len(responses), responses)
+        causal = self.adapted.under(self._start)
+        known = _references.setdefault(causal.network, {})
+        if (key := (self._start_digest, torch.get_num_threads(), pair.prompt, pair.responses)) not in known:
+            known[key] = causal.log_probs([pair.prompt] * len(SIDES), pair.responses)
+        return known[key]
 
 
 def _right(margins: Tensor) -> float:

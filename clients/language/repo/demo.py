@@ -27,7 +27,8 @@ def pairs(writer: NameOrPath = "distilbert/distilgpt2", tokens: int = 16) -> dic
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     source = find_source(writer, None)
-    tokenizer, causal = source.read(AutoTokenizer, "tokenizer"), Causal(source.read(AutoModelForCausalLM, "weights"))
+    tokenizer = source.read(AutoTokenizer, "tokenizer")
+    causal = Causal(source.read(AutoModelForCausalLM, "weights", config=source.config()), rows_at_once=64)
     found = {}
     for side, rows in openings().items():
         texts, each = [row["prompt"] for row in rows], 2 if side == "train" else 1

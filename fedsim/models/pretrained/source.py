@@ -34,7 +34,10 @@ class Source:
     def config(self, **changes: Any) -> Any:
         from transformers import AutoConfig
 
-        return self.read(AutoConfig, "configuration", **changes)
+        config = self.read(AutoConfig, "configuration", **changes)
+        if getattr(config, "activation_function", None) == "gelu_new":
+            config.activation_function = "gelu_pytorch_tanh"  # the same formula in one kernel, not eight
+        return config
 
 
 def find_source(path: str, revision: str | None) -> Source:

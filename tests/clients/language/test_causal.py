@@ -3,6 +3,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+from tiny_language import plain_log_probs
 
 from fedsim.clients.language.causal import Causal, mask_of
 
@@ -17,11 +18,6 @@ def network(request):
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(tiny_model(request.param), dtype=torch.float64).eval()
-
-
-def plain_log_probs(network, prompt, completion, temperature=1.0):
-    logits = network(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
-    return (logits / temperature).log_softmax(dim=1)[range(len(completion)), completion]
 
 
 def test_log_probs_are_those_of_each_row_alone(network):
@@ -85,3 +81,15 @@ def test_each_pass_says_where_its_tokens_stand(network):
 def test_an_empty_prompt_is_refused(network):
     with pytest.raises(ValueError, match="a prompt has no tokens"):
         Causal(network).log_probs([[]], [[4]])
+
+
+def test_rows_of_unlike_length_go_through_apart(network):
+    shapes = []
+
+    @contextmanager
+    def around(layout):
+        shapes.append(tuple(layout.positions.shape))
+        yield
+
+    Causal(network, around).log_probs([[4]] * 4, [[5] * 50, [5] * 2, [5] * 3, [5] * 48])
+    assert shapes == [(2, 3), (2, 50)]

@@ -1,0 +1,121 @@
+"""RePO and SPARD beyond their own comparisons: python benchmarks/language_tuning.py EXPERIMENT FOLDER
+
+    preferences   RePO and DPO on people's preferences between answers, with SmolLM2-135M
+    gsm8k         SPARD and plain fine-tuning on word problems, with SmolLM2-135M
+    spard         `fedsim compare papers/spard`, with the policy taught once for all the arms
+    server        Five sites, of which one holds all the tainted rows, with and without the server's correction
+
+The first two need qa_preferences/ and gsm8k/ under $FEDSIM_DATA. They take the shortest rows, to suit one core.
+Runs that FOLDER already holds are not repeated.
+"""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+import fedsim
+from fedsim.clients.language.spard import demo
+from fedsim.scenario.document import read_document
+
+SMOLLM = {"model.path": "HuggingFaceTB/SmolLM2-135M"}
+ALONE = {"compare.workers": 1, "runtime.threads": 1}
+
+
+def real_rows(name: str, columns: list[str], count: int) -> pd.DataFrame:
+    rows = pd.read_json(Path(os.environ["FEDSIM_DATA"], name), lines=True, dtype=False)
+    return rows.loc[sum(rows[column].str.len() for column in columns).nsmallest(count).index]
+
+
+def saved(rows: Any, path: Path) -> str:
+    pd.DataFrame(rows).to_json(path, orient="records", lines=True)
+    return str(path)
+
+
+def compare(scenario: dict[str, Any], arms: dict[str, Any], metric: str, folder: Path) -> Any:
+    scenario = scenario | {"compare": {"arms": arms, "seeds": [0], "metric": metric}}
+    comparison = fedsim.compare(scenario, folder, resume=True, overrides=ALONE)
+    print(comparison.cells.set_index("arm").filter(regex="^(?!client_|row_|worst_)").T.to_string())
+    return comparison
+
+
+def check_in_peft(run: fedsim.Run, text: str) -> None:
+    """The exported adapter in plain peft, against fedsim's own model."""
+    from peft import AutoPeftModelForCausalLM
+    from transformers import AutoTokenizer
+
+    folder = run.path / "adapters" / "global"
+    ids = AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")["input_ids"]
+    network = AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    with torch.no_grad():
+        theirs = network(ids).logits[:, :-1]
+        ours = run.model(torch.stack([ids, torch.ones_like(ids)], dim=1))
+        with network.disable_adapter():
+            base = network(ids).logits[:, :-1]
+    print(f"logits in peft: {(theirs - ours).abs().max():.1e} from fedsim's, {(theirs - base).abs().max():.1e} from the base")
+
+
+def preferences(folder: Path) -> None:
+    rows = real_rows("qa_preferences/pairs.jsonl.gz", ["chosen", "rejected"], 64)
+    scenario = {
+        "rounds": 1,
+        "data": {"source": saved(rows, folder / "pairs.jsonl"), "group": "question_id", "test": 0.35},
+        "partition": {"clients": 1},
+        "model": {"name": "pretrained", "path": SMOLLM["model.path"], "lora": {"dropout": 0.0}},
+        "train": {"optimizer": "adamw", "lr": 5e-4, "batch_size": 4},
+        "client": {"name": "repo", "chat": True},
+    }
+    comparison = compare(scenario, {"dpo": {"client.loss": "dpo"}, "repo": {}}, "ratio_accuracy", folder / "preferences")
+    check_in_peft([*comparison.runs.values()][-1], rows["prompt"].iloc[0])
+
+
+def after_lessons(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
+    """The settings of papers/spard, from where its first round ends."""
+    if not (folder / "adapters").exists():
+        fedsim.run("papers/spard", folder, resume=True, overrides=overrides | {"rounds": 1})
+    print("after the lessons:", fedsim.load(folder).metrics)
+    later = {"rounds": 1, "model.init": str(folder / "adapters" / "global"), "client.lessons": None}
+    return read_document("papers/spard", overrides | later).values
+
+
+def gsm8k(folder: Path) -> None:
+    def problems(side: str, count: int) -> list[Any]:
+        rows = real_rows(f"gsm8k/{side}.jsonl.gz", ["question", "answer"], count)
+        return rows.rename(columns={"question": "prompt", "answer": "response"}).to_dict("records")
+
+    overrides = SMOLLM | {
+        "data.source": saved(problems("train", 24) + demo.tainted_rows(16), folder / "train.jsonl"),
+        "data.test": saved(problems("test", 12), folder / "test.jsonl"),
+        "train.batch_size": 4,
+        "client.lesson_steps": 40,
+        "client.share": 0.2,
+        "client.pool": saved(demo.pool()[:60], folder / "pool.jsonl"),
+        "client.probes": saved(demo.probes()[20:60], folder / "probes.jsonl"),
+    }
+    arms = {"sft": {"client.mode": "none"}, "spard": {}}
+    comparison = compare(after_lessons(folder / "gsm8k-lessons", overrides), arms, "violation", folder / "gsm8k")
+    check_in_peft([*comparison.runs.values()][-1], problems("test", 1)[0]["prompt"])
+
+
+def spard(folder: Path, *names: str) -> None:
+    scenario = after_lessons(folder / "lessons", {})
+    arms = {name: arm for name, arm in scenario["compare"]["arms"].items() if name in names or not names}
+    compare(scenario, arms, "violation", folder / "spard")
+
+
+def server(folder: Path) -> None:
+    scenario = after_lessons(folder / "lessons", {}) | {"partition": {"name": "site", "column": "site"}}
+    scenario["client"]["mode"] = "none"
+    arms = {"fedavg": {}, "server": {"strategy": {"name": "spard", "pool": scenario["client"]["pool"]}}}
+    compare(scenario, arms, "violation", folder / "server")
+
+
+if __name__ == "__main__":
+    experiments: dict[str, Any] = {each.__name__: each for each in (preferences, gsm8k, spard, server)}
+    if len(sys.argv) < 3 or sys.argv[1] not in experiments:
+        sys.exit(__doc__)
+    (where := Path(sys.argv[2]).resolve()).mkdir(parents=True, exist_ok=True)
+    experiments[sys.argv[1]](where, *sys.argv[3:])
