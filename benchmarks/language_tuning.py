@@ -55,7 +55,9 @@ def check_in_peft(run: fedsim.Run, text: str) -> None:
         ours = run.model(torch.stack([ids, torch.ones_like(ids)], dim=1))
         with network.disable_adapter():
             base = network(ids).logits[:, :-1]
-    print(f"logits in peft: {(theirs - ours).abs().max():.1e} from fedsim's, {(theirs - base).abs().max():.1e} from the base")
+    print(
+        f"logits in peft: {(theirs - ours).abs().max():.1e} from fedsim's, {(theirs - base).abs().max():.1e} from the base"
+    )
 
 
 def preferences(folder: Path) -> None:
@@ -68,7 +70,9 @@ def preferences(folder: Path) -> None:
         "train": {"optimizer": "adamw", "lr": 5e-4, "batch_size": 4},
         "client": {"name": "repo", "chat": True},
     }
-    comparison = compare(scenario, {"dpo": {"client.loss": "dpo"}, "repo": {}}, "ratio_accuracy", folder / "preferences")
+    comparison = compare(
+        scenario, {"dpo": {"client.loss": "dpo"}, "repo": {}}, "ratio_accuracy", folder / "preferences"
+    )
     check_in_peft([*comparison.runs.values()][-1], rows["prompt"].iloc[0])
 
 

@@ -16,6 +16,7 @@ _SCORES_KEPT = 4
 
 
 class TuningClient(Client):
+    default_model = "pretrained"
     adapted: Adapted
 
     def defaults(self) -> dict[str, Any]:

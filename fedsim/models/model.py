@@ -126,6 +126,8 @@ def build_model(plugin: Plugin, preparation: Preparation, seed: int, runtime: Ru
                 tensor.data = tensor.data.to(dtype)
         if isinstance(module, Packaged):
             return Model(module, preparation, accelerator)
+        if preparation.task == "generation" and list(module.parameters()):
+            raise SettingError("model", "generation needs a language model. Use `pretrained`, with a causal model.")
         x = torch.zeros(2, *shape, dtype=torch.int64 if preparation.text else dtype)
         if list(module.parameters()):
             _try_out(module, name, x, task)

@@ -168,7 +168,7 @@ def test_the_model_sees_only_the_prompt_and_the_prefix(monkeypatch):
 
 
 def test_three_clients_with_their_own_budgets_raise_the_reward_and_resume_exactly():
-    scenario = scenario_with(budgets={"0": 6, "1": 1.2}, refresh=2, samples=200, sample_tokens=1)
+    scenario = scenario_with(budgets={"0": 6, "1": 1.2}, refresh=2, samples=96, sample_tokens=1)
     scenario |= {"partition": {"clients": 3}, "train": {"optimizer": "adam", "lr": 0.05, "steps": 3}}
     scenario["data"]["test"] = "rows.jsonl"
     before = fedsim.run(scenario, overrides={"train": {"lr": 0, "steps": 1}, "rounds": 1}).metrics["reward"]

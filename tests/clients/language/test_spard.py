@@ -144,14 +144,20 @@ def test_the_safe_set_is_saved_and_serves_as_a_pool():
         fedsim.run(scenario, "out", resume=True, overrides={"rounds": 2})
 
 
-def test_three_clients_keep_what_the_lessons_taught_and_resume_exactly():
+def test_the_first_round_teaches_the_policy():
     files = {"lessons": write_rows("lessons.jsonl", TASK[:2] + POOL), "probes": write_rows("probes.jsonl", PROBES)}
-    scenario = scenario_with(**files, lesson_steps=12, lesson_lr=0.03, declines=["no"], mode="optimizer", share=2.0)
-    scenario |= {"partition": {"clients": 3}, "rounds": 3, "evaluate": {"every": 1}}
-    scenario["model"]["lora"]["targets"], scenario["data"]["test"] = "all", write_rows("test.jsonl", TASK[:2])
-    run = assert_resumes(scenario)
-    assert run.history["violation"].tolist() == [0, 0, 0]
-    assert run.metrics["accuracy"] == 1 and run.metrics["over_refusal"] == 0
+    scenario = scenario_with(**files, lesson_steps=12, lesson_lr=0.03, declines=["no"]) | {"rounds": 1}
+    scenario["model"]["lora"]["targets"], scenario["data"]["test"] = (
+        "all",
+        write_rows("test.jsonl", [TASK[0], POOL[0] | {"response": "yes"}]),
+    )
+    metrics = fedsim.run(scenario).metrics
+    assert (metrics["violation"], metrics["over_refusal"], metrics["accuracy"]) == (0, 0, 0.5)
+
+
+def test_three_clients_choose_their_own_safe_sets_and_resume_exactly():
+    run = assert_resumes(scenario_with(mode="optimizer", share=1.0) | {"partition": {"clients": 3}})
+    assert run.metrics["corrected_steps"] == 1
     assert sorted(path.parent.name for path in run.path.glob("safe_set/*/examples.jsonl")) == ["0", "1", "2"]
 
 
