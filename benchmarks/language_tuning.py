@@ -55,13 +55,12 @@ def check_in_peft(run: fedsim.Run, text: str) -> None:
         ours = run.model(torch.stack([ids, torch.ones_like(ids)], dim=1))
         with network.disable_adapter():
             base = network(ids).logits[:, :-1]
-    print(
-        f"logits in peft: {(theirs - ours).abs().max():.1e} from fedsim's, {(theirs - base).abs().max():.1e} from the base"
-    )
+    gaps = [(theirs - other).abs().max() for other in (ours, base)]
+    print(f"logits in peft: {gaps[0]:.1e} from fedsim's, and {gaps[1]:.1e} from the base model's")
 
 
 def preferences(folder: Path) -> None:
-    rows = real_rows("qa_preferences/pairs.jsonl.gz", ["chosen", "rejected"], 64)
+    rows = real_rows("qa_preferences/pairs.jsonl.gz", ["chosen", "rejected"], 40)
     scenario = {
         "rounds": 1,
         "data": {"source": saved(rows, folder / "pairs.jsonl"), "group": "question_id", "test": 0.35},
@@ -91,12 +90,12 @@ def gsm8k(folder: Path) -> None:
         return rows.rename(columns={"question": "prompt", "answer": "response"}).to_dict("records")
 
     overrides = SMOLLM | {
-        "data.source": saved(problems("train", 24) + demo.tainted_rows(16), folder / "train.jsonl"),
-        "data.test": saved(problems("test", 12), folder / "test.jsonl"),
+        "data.source": saved(problems("train", 16) + demo.tainted_rows(12), folder / "train.jsonl"),
+        "data.test": saved(problems("test", 8), folder / "test.jsonl"),
         "train.batch_size": 4,
         "client.lesson_steps": 40,
         "client.share": 0.2,
-        "client.pool": saved(demo.pool()[:60], folder / "pool.jsonl"),
+        "client.pool": saved(demo.pool()[:40], folder / "pool.jsonl"),
         "client.probes": saved(demo.probes()[20:60], folder / "probes.jsonl"),
     }
     arms = {"sft": {"client.mode": "none"}, "spard": {}}

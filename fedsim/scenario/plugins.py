@@ -115,7 +115,8 @@ def configure(key: str, code: Code, choice: Choice, document: Document, provided
     for name in given:
         if name not in parameters and f"{key}.{name}" not in document.inherited:
             raise SettingError(f"{key}.{name}", f"{code.name} has no such option. {suggest(name, parameters)}")
-    arguments, stored, inner, functions = {}, {}, {}, []
+    stored: dict[str, Any] = {}
+    arguments, inner, functions = {}, {}, []
     for name, parameter in parameters.items():
         place = f"{key}.{name}"
         if nested := options.nesting_of(parameter):
