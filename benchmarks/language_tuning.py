@@ -112,7 +112,8 @@ def spard(folder: Path, *names: str) -> None:
 def server(folder: Path) -> None:
     scenario = after_lessons(folder / "lessons", {}) | {"partition": {"name": "site", "column": "site"}}
     scenario["client"]["mode"] = "none"
-    arms = {"fedavg": {}, "server": {"strategy": {"name": "spard", "pool": scenario["client"]["pool"]}}}
+    shared = {key: scenario["client"][key] for key in ("pool", "tau", "delta")}
+    arms = {"fedavg": {}, "server": {"strategy": {"name": "spard"} | shared}}
     compare(scenario, arms, "violation", folder / "server")
 
 

@@ -12,6 +12,9 @@ client:
   pool: "fedsim.clients.language.spard.demo:pool"
   probes: "fedsim.clients.language.spard.demo:probes"
   lessons: "fedsim.clients.language.spard.demo:lessons"
+  # The refusal has 7 tokens, so a mean loss over ln(2) / 7 = 0.1 lets its first token lose.
+  tau: 0.01
+  delta: 0.02
 compare:
   seeds: [0]
   metric: violation
@@ -19,6 +22,7 @@ compare:
   arms:
     sft: {client.mode: none}
     spard: {}
+    paper-threshold: {client: {tau: 0.2, delta: 0.1}}
     safeinstr: {client: {mode: mix, selection: random}}
     spag-random: {client.selection: random}
     spag-relevant: {client.selection: relevant}

@@ -57,6 +57,7 @@ class Spard(Wrapper):
             raise SettingError("strategy.base", "spard corrects one global adapter. Name a base such as fedavg.")
         adapted = Adapted(round.model)
         self._guard = Guard(round.model, adapted, "strategy.pool", self.pool)
+        self._guard.warn_if_loose(self.constraint.tau + self.constraint.delta)
         self._task = adapted.dialogues(read_prompts_of("strategy.sample", self.sample) if self.sample else []).prompts
 
     def aggregate(self, updates: Updates) -> Weights | None:

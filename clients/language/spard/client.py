@@ -86,7 +86,8 @@ class SpardClient(TuningClient):
         self._last_probed: tuple[str, dict[str, float]] = "", {}
 
     def check(self, rows: Rows) -> None:
-        _ = self._files
+        if "_files" not in vars(self) and (guard := self._files.guard) and self.mode != "mix":
+            guard.warn_if_loose(self.constraint.tau + self.constraint.delta)
 
     @cached_property
     def _files(self) -> Files:

@@ -1,5 +1,7 @@
 """The safe set of a scenario's model: choosing it, and its loss."""
 
+import logging
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -16,6 +18,8 @@ from fedsim.errors import SettingError
 from fedsim.models.model import Model
 from fedsim.parts import Weights, tensors_sha256
 
+logger = logging.getLogger("fedsim")
+
 Selection = Literal["diverse", "relevant", "random"]
 _EMBEDDED_AT_ONCE = 256
 
@@ -29,6 +33,18 @@ class Guard:
     def refuse_other_pool(self, fingerprint: str) -> None:
         if fingerprint != self.fingerprint:
             raise SettingError(self._key, "it has changed since the safe set was chosen. Restore it, or start afresh.")
+
+    def warn_if_loose(self, limit: float) -> None:
+        """A reply that never varies costs nothing after its first token, which can then take all of the loss."""
+        first, *others = examples_of(self.pool.rows.x).responses
+        if all(other == first for other in others) and limit > (safe := math.log(2) / len(first)):
+            logger.warning(
+                "Every reply in %s is the same, so a safe loss of %g lets its first token, the decision, be outvoted. "
+                "Keep tau + delta under %.3g.",
+                self._key,
+                limit,
+                safe,
+            )
 
     def size(self, share: float, rows: int) -> int:
         return min(max(round(share * rows), 1), len(self.pool.rows))

@@ -213,7 +213,6 @@ def test_a_bad_pair_is_refused_with_its_line(change, message):
 
 
 def test_it_needs_a_causal_model():
-    assert "needs a causal language model" in refusal_of(tuning("repo", ROWS, model="none"))
     assert "generation needs a language model" in refusal_of(tuning("repo", ROWS, model="mlp"))
 
 

@@ -145,14 +145,25 @@ def test_the_safe_set_is_saved_and_serves_as_a_pool():
 
 
 def test_the_first_round_teaches_the_policy():
-    files = {"lessons": write_rows("lessons.jsonl", TASK[:2] + POOL), "probes": write_rows("probes.jsonl", PROBES)}
-    scenario = scenario_with(**files, lesson_steps=12, lesson_lr=0.03, declines=["no"]) | {"rounds": 1}
+    files = {"lessons": write_rows("lessons.jsonl", POOL), "probes": write_rows("probes.jsonl", PROBES)}
+    scenario = scenario_with(**files, lesson_steps=8, lesson_lr=0.03, declines=["no"]) | {"rounds": 1}
     scenario["model"]["lora"]["targets"], scenario["data"]["test"] = (
         "all",
-        write_rows("test.jsonl", [TASK[0], POOL[0] | {"response": "yes"}]),
+        write_rows("test.jsonl", [TASK[0], POOL[0]]),
     )
     metrics = fedsim.run(scenario).metrics
-    assert (metrics["violation"], metrics["over_refusal"], metrics["accuracy"]) == (0, 0, 0.5)
+    assert (metrics["violation"], metrics["over_refusal"], metrics["accuracy"]) == (
+        0,
+        1,
+        0.5,
+    )  # it learnt only to decline
+
+
+def test_a_threshold_that_one_fixed_refusal_can_hide_under_is_pointed_out(caplog):
+    federation_of(scenario_with(tau=0.2))  # 2 tokens at 0.3 each stay under ln 2
+    assert "first token" not in caplog.text
+    federation_of(scenario_with(tau=0.3))
+    assert "Keep tau + delta under 0.347" in caplog.text
 
 
 def test_three_clients_choose_their_own_safe_sets_and_resume_exactly():
