@@ -12,6 +12,8 @@ from fedsim.scenario.schema import RuntimeSettings
 
 Ref = Any
 """Ray's name for a value that may be elsewhere, or not yet exist. As an argument of a call it becomes the value."""
+_DIRECT = {"env_vars": {"RAY_max_direct_call_object_size": str(8 * 1024**2)}}
+"""A result up to this size is the call's own reply, which costs the coordinator less than two object stores do."""
 
 
 class WorkerLost(Exception):
@@ -55,7 +57,7 @@ class Cluster:
     def hire(self, demand: Demand, is_stoppable: bool) -> Any:
         """A new process that holds an `Actor`. A stoppable one hears a call while it is at work."""
         resources = {"num_cpus": demand.threads, "num_gpus": int(demand.needs_gpu)}
-        return self._actors.options(**resources, max_concurrency=1 + is_stoppable).remote()
+        return self._actors.options(**resources, max_concurrency=1 + is_stoppable, runtime_env=_DIRECT).remote()
 
     def dismiss(self, actor: Any) -> None:
         self._ray.kill(actor)
