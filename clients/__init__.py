@@ -50,6 +50,15 @@ REGISTRY = {
         "fedsim.clients.language.ps_ppo.client:PsPpoClient", "Learns from a reward, on prefixes of its rollouts"
     ),
     "spard": Entry("fedsim.clients.language.spard.client:SpardClient", "Fine-tunes while it keeps a policy"),
+    "branch-and-cut": Entry(
+        "fedsim.clients.optimization.branch_and_cut.client:BranchAndCut",
+        "Counts the trees of a branching or cut score (Cheng and Basu 2026)",
+    ),
+    "learned-branching": Entry(
+        "fedsim.clients.optimization.branch_and_cut.imitation:LearnedBranching",
+        "Fits a linear score to strong branching, and counts its trees",
+    ),
+    "sarl": Entry("fedsim.clients.optimization.sarl.client:Sector", "Learns to keep aircraft apart (Gu et al. 2026)"),
     "sparse": Entry("fedsim.clients.sparse:SparseClient", "Adds an L1 penalty on the weight matrices"),
 }
 

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from fedsim.exhibits import Images as Images
     from fedsim.exhibits import Note as Note
     from fedsim.exhibits import Table as Table
+    from fedsim.exhibits import Tracks as Tracks
     from fedsim.exhibits import Tree as Tree
     from fedsim.exhibits import Words as Words
     from fedsim.parts import Parts as Parts
@@ -69,6 +70,7 @@ _HOMES = {
     "Images": "exhibits",
     "Note": "exhibits",
     "Table": "exhibits",
+    "Tracks": "exhibits",
     "Tree": "exhibits",
     "Words": "exhibits",
     "Parts": "parts",

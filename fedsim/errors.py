@@ -68,12 +68,13 @@ def _holds_libraries(folder: Path) -> bool:
     )
 
 
-def import_optional(package: str, user: str) -> Any:
-    """A package that only some data needs."""
+def import_optional(package: str, user: str, extra: str | None = None) -> Any:
+    """A package that only some data or some method needs. `extra` is the one of ours that brings it."""
     try:
         return import_module(package)
     except ImportError:
-        raise InputError(f"{user}: this needs the package {package}. Install it: pip install {package}") from None
+        fix = f"In fedsim's folder, run: pip install '.[{extra}]'" if extra else f"Install it: pip install {package}"
+        raise InputError(f"{user}: this needs the package {package}. {fix}") from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -90,6 +90,24 @@ class Graph(Exhibit):
             raise ValueError(f"{title!r} needs nodes, edges between them only, and a place for each or for none")
 
 
+class Tracks(Exhibit):
+    """Named paths of (x, y) points, with both axes at one scale. A dot starts each, and `marks` are crosses."""
+
+    def __init__(
+        self,
+        title: str,
+        paths: Mapping[str, Iterable[Sequence[float]]],
+        caption: str = "",
+        marks: Iterable[Sequence[float]] = (),
+        unit: str = "",
+    ) -> None:
+        super().__init__(title, caption)
+        self.paths = {str(name): [(_finite(x), _finite(y)) for x, y in points] for name, points in paths.items()}
+        self.marks, self.unit = [(_finite(x), _finite(y)) for x, y in marks], str(unit)
+        if not self.paths or not all(self.paths.values()):
+            raise ValueError(f"{title!r} needs at least one path, each with at least one point")
+
+
 class Tree(Exhibit):
     """A dendrogram. A merge is two node numbers and a height, as in the rows of scipy's `linkage`."""
 
@@ -130,7 +148,7 @@ class Words(Exhibit):
 
 
 _FORMS: dict[str, type[Exhibit]] = {
-    form.__name__.lower(): form for form in (Note, Table, Chart, Graph, Tree, Images, Words)
+    form.__name__.lower(): form for form in (Note, Table, Chart, Graph, Tracks, Tree, Images, Words)
 }
 
 

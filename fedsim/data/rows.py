@@ -104,6 +104,21 @@ class ClientData:
     def test(self) -> Rows:
         return self._partition.dataset.test.take(self._partition.test.of(self._number))
 
+    @property
+    def place(self) -> int:
+        """This client's place among all the clients, from 0."""
+        return self._number
+
+    @property
+    def seed(self) -> int:
+        """The scenario's, for draws that must not depend on which client holds a row."""
+        return self._partition.seed
+
+    @property
+    def judged(self) -> Rows:
+        """`test`, or `train` where no client has test rows. So no total over clients mixes the two."""
+        return self.test if len(self._partition.dataset.test) else self.train
+
     def texts(self, column: str) -> list[str]:
         """A text column of `train`, as written."""
         texts = self._partition.dataset.texts[column]

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
-from fedsim.exhibits import Graph, Images, Tree
+from fedsim.exhibits import Graph, Images, Tracks, Tree
 from fedsim.report.charts import NAMED_AT_MOST, colour, name_rows
 from fedsim.report.wording import one_line
 
@@ -46,6 +46,17 @@ def images(axes: Axes, exhibit: Images) -> None:
         panel.imshow(rows, cmap="magma", vmin=0, interpolation="none")
         panel.set_title(one_line(name, 48 // across), fontsize=8, pad=2)
         panel.set_axis_off()
+
+
+def tracks(axes: Axes, exhibit: Tracks) -> None:
+    for place, (name, points) in enumerate(exhibit.paths.items()):
+        axes.plot(*zip(*points, strict=True), color=colour(place), lw=1, marker="o", markevery=[0], ms=3)
+        if len(exhibit.paths) <= NAMED_AT_MOST:
+            axes.annotate(one_line(name, 12), points[0], xytext=(3, 3), textcoords="offset points", fontsize=7)
+    if exhibit.marks:
+        axes.plot(*zip(*exhibit.marks, strict=True), "kx", ms=6)
+    axes.set_aspect("equal", adjustable="datalim")
+    axes.set(xlabel=one_line(exhibit.unit, 40), ylabel=one_line(exhibit.unit, 36))
 
 
 def tree(axes: Axes, exhibit: Tree) -> None:

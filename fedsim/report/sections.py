@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsim import exhibits
-from fedsim.exhibits import Chart, Exhibit, Graph, Images, Note, Table, Tree, Words
+from fedsim.exhibits import Chart, Exhibit, Graph, Images, Note, Table, Tracks, Tree, Words
 from fedsim.report import charts, diagrams, wording
 from fedsim.report.page import ROWS_AT_MOST, Figure, Listing, Section
 from fedsim.store.folder import SCENARIO
@@ -15,6 +15,7 @@ from fedsim.store.result import Run
 _DRAWN: dict[type[Exhibit], Callable[..., None]] = {
     Chart: charts.exhibit,
     Graph: diagrams.graph,
+    Tracks: diagrams.tracks,
     Tree: diagrams.tree,
     Images: diagrams.images,
 }

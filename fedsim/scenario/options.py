@@ -38,6 +38,8 @@ class Nested:
     default: str
     entries: Mapping[str, Entry] | None = None
     """The built-in names, for a kind that is the method's own."""
+    takes: int = 0
+    """How many arguments the method calls it with. A plain function has them first, and its options after them."""
 
 
 def nesting_of(parameter: inspect.Parameter) -> Nested | None:

@@ -6,7 +6,7 @@ import operator
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -49,6 +49,13 @@ class Plugin:
         asked = {name: value for name, value in (self.inner | provided).items() if name in wanted}
         with blaming(self.key, f"building {self.code.name}"):
             return self.code.target(**asked, **self.arguments)
+
+    def function(self) -> Callable[..., Any]:
+        """For a `Nested` option that `takes` arguments: a function with its options set, or an instance of a class."""
+        if inspect.isclass(self.code.target):
+            instance: Callable[..., Any] = self.build()
+            return instance
+        return partial(self.code.target, **self.arguments) if self.arguments else self.code.target
 
     def digests(self) -> dict[str, str]:
         inner = [plugin.digests() for plugin in self.inner.values()] + [code.digests() for code in self.functions]
@@ -105,12 +112,15 @@ def _attribute(place: str, module: object, attribute: str, home: str) -> Any:
     raise SettingError(place, f"{home} has no class or function {brief(attribute)}. {hint}")
 
 
-def configure(key: str, code: Code, choice: Choice, document: Document, provided: tuple[str, ...] = ()) -> Plugin:
-    """Check a block's options against the arguments of its code."""
+def configure(
+    key: str, code: Code, choice: Choice, document: Document, provided: tuple[str, ...] = (), takes: int = 0
+) -> Plugin:
+    """Check a block's options against the arguments of its code, less the first `takes` of a function."""
     provided = KINDS[key].provided if key in KINDS else provided
     with blaming(key, f"reading the arguments of {code.name}"):
         parameters = options.parameters_of(code.target)
-    parameters = {name: parameter for name, parameter in parameters.items() if name not in provided}
+    named = list(parameters.items())[0 if inspect.isclass(code.target) else takes :]
+    parameters = {name: parameter for name, parameter in named if name not in provided}
     given = choice.model_extra or {}
     for name in given:
         if name not in parameters and f"{key}.{name}" not in document.inherited:
@@ -146,7 +156,9 @@ def _find_function(place: str, name: Any, document: Document) -> Code:
 def _resolve_nested(place: str, nested: options.Nested, block: Any, document: Document) -> Plugin:
     choice = Choice.model_validate(block if isinstance(block, dict) else {"name": block})
     name, folder = nested.default if choice.name is None else choice.name, document.folder_of(f"{place}.name")
-    return configure(place, find_code(nested.kind, name, folder, place, nested.entries), choice, document)
+    return configure(
+        place, find_code(nested.kind, name, folder, place, nested.entries), choice, document, takes=nested.takes
+    )
 
 
 def resolve(key: str, choice: Choice, default: str, document: Document) -> Plugin:

@@ -1,0 +1,84 @@
+"""A mixed-integer linear program, and the cuts that may be added to it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+
+INTEGRALITY = 1e-6
+FLOOR = 1e-6
+
+
+class Cuts(NamedTuple):
+    """Inequalities `matrix @ x <= limit` that every integer solution keeps."""
+
+    matrix: Any
+    """A scipy sparse array."""
+    limit: Floats
+    names: tuple[str, ...]
+
+    def take(self, places: Sequence[int]) -> "Cuts":
+        rows = list(places)
+        return Cuts(self.matrix[rows], self.limit[rows], tuple(self.names[row] for row in rows))
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Optimise `objective @ x + offset` under `row_lower <= matrix @ x <= row_upper` and `lower <= x <= upper`."""
+
+    objective: Floats
+    matrix: Any
+    """A scipy sparse array."""
+    row_lower: Floats
+    row_upper: Floats
+    lower: Floats
+    upper: Floats
+    is_integer: NDArray[np.bool_]
+    names: tuple[str, ...]
+    maximize: bool = True
+    offset: float = 0.0
+    pool: Cuts | None = None
+    budget: int = 0
+    """How many cuts of the pool are added."""
+    floor: float = FLOOR
+    """The least drop that strong branching counts, eta."""
+
+    @classmethod
+    def binary(cls, objective: Any, matrix: Any, limit: Any, names: Sequence[str] = ()) -> "Problem":
+        """Maximise `objective @ x` over binary x with `matrix @ x <= limit`."""
+        gain, rows, limit = (
+            np.asarray(objective, float),
+            sparse.csr_array(matrix, dtype=float),
+            np.asarray(limit, float),
+        )
+        count = len(gain)
+        if rows.shape != (len(limit), count):
+            raise ValueError(f"the matrix has shape {rows.shape}, for {len(limit)} limits and {count} variables")
+        names = tuple(names) or tuple(f"x{number}" for number in range(1, count + 1))
+        below = np.full(len(limit), -np.inf)
+        return cls(gain, rows, below, limit, np.zeros(count), np.ones(count), np.ones(count, bool), names)
+
+    @property
+    def gain(self) -> Floats:
+        """The objective, turned so that more is better."""
+        return self.objective if self.maximize else -self.objective
+
+    def stated(self, gain: float) -> float:
+        """A value of `gain`, as the problem's own objective."""
+        return (gain if self.maximize else -gain) + self.offset
+
+    def with_cuts(self, cuts: Cuts) -> "Problem":
+        return replace(
+            self,
+            matrix=sparse.vstack([self.matrix, cuts.matrix], format="csr"),
+            row_lower=np.append(self.row_lower, np.full(len(cuts.limit), -np.inf)),
+            row_upper=np.append(self.row_upper, cuts.limit),
+            pool=None,
+            budget=0,
+        )

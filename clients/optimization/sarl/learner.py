@@ -1,0 +1,104 @@
+"""DDPG with one replay buffer for all aircraft."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedsim.clients.optimization.sarl.airspace import Airspace, Outcome
+from fedsim.clients.optimization.sarl.networks import Agent
+from fedsim.clients.optimization.sarl.shield import Shielding
+from fedsim.clients.optimization.sarl.traffic import Flights
+
+_BEFORE = ("own", "neighbours", "mask")
+_AFTER = tuple(f"next_{name}" for name in _BEFORE)
+
+
+@dataclass(frozen=True)
+class Learning:
+    actor_lr: Annotated[float, Field(gt=0, description="Adam's rate for the actor.")] = 1e-4
+    critic_lr: Annotated[float, Field(gt=0, description="Adam's rate for the critic.")] = 1e-3
+    discount: Annotated[float, Field(ge=0, le=1, description="Of a reward one step later.")] = 0.99
+    target_rate: Annotated[float, Field(gt=0, le=1, description="How far the targets follow in an update.")] = 0.01
+    batch_size: Annotated[int, Field(ge=1, le=65_536, description="Transitions in an update.")] = 256
+    updates_per_episode: Annotated[int, Field(ge=1, le=10_000, description="Updates for each episode flown.")] = 10
+    buffer: Annotated[int, Field(ge=1, le=1_000_000, description="The latest transitions that are kept.")] = 50_000
+    noise: Annotated[float, Field(ge=0, description="The deviation of the noise on a command, in training.")] = 0.2
+    reward_scale: Annotated[float, Field(gt=0, description="What the critic's rewards are multiplied by.")] = 0.01
+
+
+class Learner:
+    """Trains an agent in place. `state_dict` holds all that it remembers beside the agent's weights."""
+
+    def __init__(self, agent: Agent, settings: Learning | None = None, shielding: Shielding = "standard") -> None:
+        self.agent, self.settings, self.shielding = agent, settings or Learning(), shielding
+        self.of_actor, self.of_critic = list(agent.actor.parameters()), list(agent.critic.parameters())
+        self.of_targets = [*agent.target_actor.parameters(), *agent.target_critic.parameters()]
+        self.actor_optimizer = torch.optim.Adam(self.of_actor, self.settings.actor_lr, fused=True)
+        self.critic_optimizer = torch.optim.Adam(self.of_critic, self.settings.critic_lr, fused=True)
+        self.replay: dict[str, Tensor] = {}
+
+    def learn(self, flights: Flights, rng: np.random.Generator) -> tuple[int, float]:
+        """Fly these episodes side by side, then update. Gives the transitions collected and the critic's mean loss."""
+        collected = self.collect(flights, rng)
+        losses = [self.update(rng) for _ in range(len(flights) * self.settings.updates_per_episode)]
+        return collected, float(np.mean(losses))
+
+    def collect(self, flights: Flights, rng: np.random.Generator) -> int:
+        """The buffer gets the action before the shield, so the critic learns what asking for it costs."""
+        sky, steps = Airspace(flights, self.shielding), []
+        while not sky.is_over:
+            seen = sky.seen
+            actions = self.agent.actor.act(seen, rng, self.settings.noise)
+            step = sky.step(actions)
+            goes_on = (step.outcome == Outcome.OPEN) | (step.outcome == Outcome.UNFINISHED)
+            steps.append((*seen, *step.seen, actions, step.reward, goes_on))
+        for name, parts in zip(
+            (*_BEFORE, *_AFTER, "action", "reward", "goes_on"), zip(*steps, strict=True), strict=True
+        ):
+            new = torch.from_numpy(np.concatenate(parts))[-self.settings.buffer :]
+            new = new.to(self.of_actor[0]) if new.is_floating_point() else new
+            old = self.replay.get(name, new[:0])
+            self.replay[name] = torch.cat([old[max(0, len(old) + len(new) - self.settings.buffer) :], new])
+        return sum(len(step[-1]) for step in steps)
+
+    def update(self, rng: np.random.Generator) -> float:
+        """One step of the critic, the actor and their targets. Gives the critic's loss."""
+        agent, settings, count = self.agent, self.settings, self.settings.batch_size
+        drawn = torch.from_numpy(rng.integers(len(self.replay["reward"]), size=count))
+        batch = {name: values.index_select(0, drawn) for name, values in self.replay.items()}
+        before, after = [batch[name] for name in _BEFORE], [batch[name] for name in _AFTER]
+        with torch.no_grad():
+            following = agent.target_actor(*after, agent.actor.gumbel(rng, count))
+            future = agent.target_critic(agent.target_critic.view(*after), following) * batch["goes_on"]
+            wanted = settings.reward_scale * batch["reward"] + settings.discount * future
+        loss = torch.nn.functional.mse_loss(agent.critic(agent.critic.view(*before), batch["action"]), wanted)
+        _descend(self.critic_optimizer, loss, self.of_critic)
+
+        with torch.no_grad():
+            viewed = agent.critic.view(*before)
+        relaxed = agent.actor(*before, agent.actor.gumbel(rng, count), soft=True)
+        _descend(self.actor_optimizer, -agent.critic(viewed, relaxed).mean(), self.of_actor)
+
+        with torch.no_grad():
+            for target, source in zip(self.of_targets, self.of_actor + self.of_critic, strict=True):
+                target.lerp_(source, settings.target_rate)
+        return loss.item()
+
+    def state_dict(self) -> dict[str, Any]:
+        moments = [list(each.state_dict()["state"].values()) for each in (self.actor_optimizer, self.critic_optimizer)]
+        return {"replay": self.replay, "moments": moments}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.replay = dict(state["replay"])
+        for optimizer, moments in zip((self.actor_optimizer, self.critic_optimizer), state["moments"], strict=True):
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": dict(enumerate(moments))})
+
+
+def _descend(optimizer: torch.optim.Optimizer, loss: Tensor, parameters: list[torch.nn.Parameter]) -> None:
+    for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+        parameter.grad = gradient.contiguous()  # the fused step reads memory in order
+    optimizer.step()

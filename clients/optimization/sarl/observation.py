@@ -1,0 +1,49 @@
+"""What an aircraft sees, and where each number stands. Angles enter as sine and cosine."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim.clients.optimization.sarl.traffic import CRUISE_KT, KM_PER_S_PER_KT, Flags, Floats, Integers
+
+OWN_SIZE, NEIGHBOUR_SIZE, NEIGHBOURS = 20, 15, 5
+RANGE_KM = 50.0
+KT_SCALE, MIDDLE_FT, FT_SCALE, OFF_LEVEL_SCALE = 50.0, 20_500, 500.0, 3000.0
+
+# An aircraft's own numbers and a neighbour's begin alike.
+POSITION, SPEED, ALTITUDE, HEADING = slice(0, 2), 2, 3, slice(4, 6)
+# Its own.
+ROUTE, SHARE_FLOWN, CROSS_TRACK, GOAL_BEARING, TURN_TO_GOAL = slice(6, 10), 10, 11, slice(12, 14), slice(14, 16)
+OFF_LEVEL, GOAL_AHEAD_AND_RIGHT = 16, slice(18, 20)
+# A neighbour's. Its last three numbers are padding.
+SAME_LEVEL, PRIORITY, OFFSET, BEARING = 6, 7, slice(8, 10), slice(10, 12)
+
+Features = NDArray[np.float32]
+
+
+class Observation(NamedTuple):
+    """A row for each aircraft in the air."""
+
+    own: Features
+    """(aircraft, 20)"""
+    neighbours: Features
+    """(aircraft, 5, 15), nearest first. Zeros stand where there is none."""
+    mask: Flags
+    """(aircraft, 5): which neighbours are real."""
+
+    def take(self, rows: Integers) -> "Observation":
+        return Observation(self.own[rows], self.neighbours[rows], self.mask[rows])
+
+
+def position_km(features: Features) -> Floats:
+    return np.asarray(features[..., POSITION].astype(float) * RANGE_KM)
+
+
+def velocity_km_per_s(features: Features) -> Floats:
+    knots = features[..., SPEED, None].astype(float) * KT_SCALE + CRUISE_KT
+    return np.asarray(features[..., HEADING] * knots * KM_PER_S_PER_KT)
+
+
+def altitude_ft(features: Features) -> Floats:
+    return np.asarray(np.rint(features[..., ALTITUDE].astype(float) * FT_SCALE) + MIDDLE_FT)
