@@ -311,14 +311,15 @@ def test_every_strategy_gives_the_local_result_by_chunks_and_as_a_cell(name):
     "options",
     [
         {"privacy": {"level": "example", "noise": 1.0, "clip": 1.0}},
-        {"privacy": {"level": "client", "noise": 1.0, "clip": 1.0, "secure_sum": True}},
+        {"privacy": {"level": "client", "noise": 1.0, "clip": 1.0, "secure_sum": True}, "clients_per_round": 9},
         {"attack": {"name": "label-flip", "share": 0.3}},
         {"strategy": "fedbuff"},
         {"strategy": "centralized"},
     ],
 )
 def test_the_options_give_the_local_result(options):
-    assert_same(run(**SKEWED, **options, runtime="ray"), run(**SKEWED, **options))
+    scenario = SKEWED | options
+    assert_same(run(**scenario, runtime="ray"), run(**scenario))
 
 
 @pytest.mark.slow

@@ -182,4 +182,5 @@ def test_workers_load_a_pretrained_model():
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
     globals()[sys.argv[1]].body()
