@@ -142,6 +142,7 @@ def test_a_ray_of_its_own_keeps_to_loopback_and_ends_on_ctrl_c():
     listening = {each.laddr.ip for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN}
     assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert not [each for each in living() if any(word.endswith("dashboard.py") for word in each.cmdline())]
+    assert process.poll() is None, process.communicate()[1].decode()
     os.killpg(process.pid, signal.SIGINT)
     said = process.communicate()[1].decode()
     assert (process.returncode, "Traceback" in said, "--resume continues" in said) == (130, False, True), said
@@ -164,6 +165,7 @@ def test_ctrl_c_brings_the_cells_home():
         process_group=0,
     )
     until(lambda: sum(rounds_in(each) > 0 for each in Path("scratch").iterdir()) == 2 or process.poll() is not None)
+    assert process.poll() is None, process.communicate()[1].decode()
     os.killpg(process.pid, signal.SIGINT)
     said = process.communicate()[1].decode()
     assert (process.returncode, "Traceback" in said) == (130, False), said
