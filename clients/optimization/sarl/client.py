@@ -21,7 +21,7 @@ from fedsim.clients.optimization.sarl.timetable import Timetable, read_timetable
 from fedsim.clients.optimization.sarl.traffic import MOST_FLIGHTS, Flights
 from fedsim.data.rows import ClientData, Rows
 from fedsim.data.written import AsWritten, Written
-from fedsim.errors import SettingError, blaming
+from fedsim.errors import InputError, SettingError, blaming
 from fedsim.exchange.messages import Reply
 from fedsim.exhibits import Exhibit, Note
 from fedsim.parts import WEIGHTS, Parts, Weights
@@ -33,6 +33,8 @@ SEED = "traffic_seed"
 FLIGHTS = "flights"
 _HOME = "fedsim.clients.optimization.sarl"
 _EPISODES_WITH_TRACKS = 20
+_MOST_PAIRS = 25_000_000
+"""Of aircraft, over the episodes that fly side by side. A step then needs about a gigabyte."""
 PILOTS = {
     "learned": Entry(f"{_HOME}.client:learned", "The scenario's model, which the sectors train"),
     "scripted": Entry(f"{_HOME}.flying:scripted", "Turns to the goal, and does nothing else"),
@@ -100,11 +102,18 @@ class Sector(Learning, Client):
 
     def check(self, rows: Rows) -> None:
         if SEED in rows.cells:
-            _seeds(rows.cells)
+            count, aircraft = len(_seeds(rows.cells)), int(np.max([*np.ravel(self.aircraft), *self.test_aircraft]))
+            first = rows.cells.take([0])
         else:
             refuse_split_episodes(rows.cells)
-        flights = self._timetable(rows.cells, self._aircraft(0)).flights
+            (count, aircraft), first = read_timetable(rows.cells).flights.exists.shape, rows.cells
+        if (count := max(count, self.episodes)) * aircraft**2 > _MOST_PAIRS:
+            raise InputError(
+                f"{rows.cells.origin}: {count:,} episodes of up to {aircraft} aircraft are too many to fly at once. "
+                f"Keep the data's episodes, and client.episodes, to {_MOST_PAIRS // aircraft**2:,}."
+            )
         if self.fixed_policy:
+            flights = self._timetable(first, self._aircraft(0)).flights
             with blaming("client.pilot", f"flying {self.pilot.code.name}"):
                 fly(self.fixed_policy, flights[:1], self.shield)
 

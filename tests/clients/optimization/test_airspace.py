@@ -183,8 +183,12 @@ def test_the_buffer_has_the_unshielded_action_and_the_penalty_on_its_own_step():
     assert learner.replay["goes_on"].logical_not().sum() == 2
 
 
-def test_an_update_moves_the_targets_by_their_rate_and_the_buffer_keeps_the_latest():
-    learner, rng = Learner(agent(), Learning(batch_size=16, buffer=30, target_rate=0.25)), np.random.default_rng(0)
+@pytest.mark.parametrize("parts", [{}, {"graph": False}, {"experts": False}], ids=str)
+def test_an_update_moves_the_targets_by_their_rate_and_the_buffer_keeps_the_latest(parts):
+    learner, rng = (
+        Learner(agent(**parts), Learning(batch_size=16, buffer=30, target_rate=0.25)),
+        np.random.default_rng(0),
+    )
     assert learner.collect(head_on(32), rng) > 30 == len(learner.replay["reward"])
     before = {name: tensor.clone() for name, tensor in learner.agent.state_dict().items()}
     learner.update(rng)

@@ -109,6 +109,10 @@ def test_an_episode_is_never_thinned_by_the_test_split():
     assert "some flights of this episode are held out" in refusal(data={"source": "flights.csv", "test": 0.3})
 
 
+def test_traffic_that_would_fill_the_memory_is_refused():
+    assert "101 episodes of up to 500 aircraft" in refusal(client={"test_aircraft": [500], "episodes": 101})
+
+
 @pytest.mark.slow
 def test_conformance(short_flights):
     data = {"source": "fedsim.clients.optimization.sarl.client:episodes", "options": {"count": 2}}
