@@ -260,7 +260,7 @@ class RuntimeSettings(Block):
     precision: Literal["float32", "float64"] = Field(default="float32", description="Of the data and the weights.")
     vectorize: bool = Field(default=True, description="`false` trains one client at a time.")
     state_memory_mb: Annotated[float, Field(ge=0)] = Field(
-        default=1000.0, description="The clients' states beyond this go to disk."
+        default=500.0, description="The clients' states beyond this go to disk."
     )
     update_memory_mb: Annotated[float, Field(ge=0)] = Field(
         default=250.0, description="A round's updates go to disk beyond this, where a strategy reads each of them."
