@@ -108,10 +108,14 @@ def _fill_empty_clients(owners: Indices, clients: int, rng: np.random.Generator)
     sizes = np.bincount(owners, minlength=clients)
     if sizes.all():
         return owners
-    donors = [(-len(rows), int(owners[rows[0]]), rng.permutation(rows)) for rows in group_rows(owners)]
+    order, starts = stable_order(owners), np.cumsum(sizes) - sizes
+    for donor in np.flatnonzero(sizes > 1):
+        rng.shuffle(order[starts[donor] : starts[donor] + sizes[donor]])
+    # Each donor is one number, which sorts by falling size and then by client.
+    donors = (np.arange(clients) - sizes * clients)[sizes > 1].tolist()
     heapq.heapify(donors)
     for client in np.flatnonzero(sizes == 0):
-        size, donor, rows = donors[0]
-        owners[rows[-1]] = client
-        heapq.heapreplace(donors, (size + 1, donor, rows[:-1]))
+        negated_size, donor = divmod(donors[0], clients)
+        owners[order[starts[donor] - negated_size - 1]] = client
+        heapq.heapreplace(donors, donors[0] + clients)
     return owners
