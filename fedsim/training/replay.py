@@ -55,7 +55,7 @@ class _Step:
         value, is_grouped = self._values[place]
         if is_grouped:
             return value
-        by_row = value.unflatten(0, (self._clients, self._rows)).movedim((0, 2), (-2, -1))
+        by_row = torch.unflatten(value, 0, (self._clients, self._rows)).movedim((0, 2), (-2, -1))
         return by_row.flatten(-2).contiguous().movedim(-1, 1)
 
     def do(self, operation: Operation) -> None:
