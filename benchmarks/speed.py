@@ -27,7 +27,8 @@ from torch import Tensor, nn
 ACCURACY_MARGIN = 0.01
 """fedsim shuffles each client's rows and the plain loop does not, so the two cannot agree exactly."""
 LOOPBACK_ONLY = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-FLOWER_ROUNDS = 3
+FLOWER_ROUNDS = 4
+"""It has no target and takes minutes, so it gets one short run."""
 
 
 @dataclass(frozen=True)
@@ -153,8 +154,11 @@ def compare(name: str, yardstick: Path, data: Path, without: list[str], repeats:
     """Print a workload's lines of the table, and return its missed targets."""
     targets = {tool: least for tool, least in WORKLOADS[name].speed_ups.items() if tool not in without}
     tools = ["fedsim", *targets]
-    turns = [{tool: measure(tool, name, yardstick, data) for tool in tools} for _ in range(repeats)]
-    times = {tool: [turn[tool]["seconds_per_round"] for turn in turns] for tool in tools}
+    turns = [
+        {tool: measure(tool, name, yardstick, data) for tool in tools if tool != "flower" or not repeat}
+        for repeat in range(repeats)
+    ]
+    times = {tool: [turn[tool]["seconds_per_round"] for turn in turns if tool in turn] for tool in tools}
     ratios = {tool: statistics.median(times[tool]) / statistics.median(times["fedsim"]) for tool in tools}
     accuracy = {tool: turns[0][tool]["accuracy"] for tool in tools}
     for tool in tools:

@@ -160,8 +160,8 @@ def _resume(federation: Federation, folder: RunFolder) -> ServerState:
     assert stored is not None
     if changes := federation.identity.changes_since(stored):
         raise InputError(
-            f"{folder.path}: cannot resume, because {'; '.join(changes)}. Only `rounds` may change: "
-            "undo the rest, or choose another --out."
+            f"{folder.path}: cannot resume, because {'; '.join(changes)}. Only `rounds`, the workers and the "
+            "memory budgets may change: undo the rest, or choose another --out."
         )
     state = ServerState.read(folder.checkpoint)
     if federation.settings.rounds < state.round:
