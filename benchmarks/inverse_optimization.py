@@ -36,14 +36,17 @@ def main() -> None:
         counts = [(replay(worst_case(items, rule), rule=rule)[0] > 0).sum() for rule in ("topological", "centroid")]
         print(f"| {items} | {counts[0]} | {counts[1]} | {mistake_bound(items)} |", flush=True)
     print("\n| False | Learner | Mistakes | Regret | Cycles | Last mistake | Bound |\n" + "|---" * 7 + "|")
-    for false in (0, 2, 8):
+    for false, within in ((0, 1000), (2, 1000), (8, 1000), (2, 10)):
         for name, options in LEARNERS.items():
-            runs = [replay(choices(corruptions=false, run_seed=seed), **options) for seed in range(5)]
+            runs = [replay(choices(corruptions=false, within=within, run_seed=seed), **options) for seed in range(5)]
             mistakes, cycles = [int((regrets > 0).sum()) for regrets, _ in runs], [each.cycles for _, each in runs]
             regret = np.mean([regrets.sum() for regrets, _ in runs])
             last = max(np.flatnonzero(regrets)[-1] + 1 for regrets, _ in runs)
             bound = mistake_bound(10, options.get("rule", "centroid"), false) if "on_cycle" not in options else ""
-            print(f"| {false} | {name} | {mistakes} | {regret:.1f} | {cycles} | {last} | {bound} |", flush=True)
+            print(
+                f"| {false} of {within} | {name} | {mistakes} | {regret:.1f} | {cycles} | {last} | {bound} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -16,14 +16,18 @@ def choices(
     items: Items = 10,
     rows: Annotated[int, Field(ge=2, le=10**6)] = 2000,
     corruptions: Annotated[int, Field(ge=0)] = 2,
+    within: Annotated[int, Field(ge=1)] | None = None,
     run_seed: int = 0,
 ) -> list[dict[str, Any]]:
-    """An agent takes the best 2 of 4 random items. On `corruptions` rows of the first half it takes the worst 2."""
-    if corruptions > rows // 2:
-        raise ValueError("the corruptions must fit into the first half of the rows")
+    """An agent takes the best 2 of 4 random items. On `corruptions` rows it takes the worst 2.
+
+    Those lie `within` so many rows of the start, by default half of all.
+    """
+    if corruptions > (within := min(within or rows // 2, rows)):
+        raise ValueError(f"{corruptions} corruptions do not fit into {within} rows. Lower them, or raise `within`")
     rng, names = stream(run_seed, "choices"), _names(items)
     worth, log = dict(zip(names, rng.random(items).tolist(), strict=True)), []
-    false = set(stream(run_seed, "corruptions").permutation(rows // 2)[:corruptions].tolist())
+    false = set(stream(run_seed, "corruptions").permutation(within)[:corruptions].tolist())
     for row in range(rows):
         offered = sorted(names[place] for place in rng.choice(items, 4, replace=False))
         chosen = sorted(offered, key=worth.__getitem__, reverse=row not in false)[:2]
