@@ -30,14 +30,15 @@ def write_run_report(run: Run) -> Path:
     own, conclusion = list(sections.method_exhibits(run, "From the method", "method")), sections.conclusion(run)
     # A method that gives its figures once, such as a statistical test, has no curves.
     is_one_shot = bool(conclusion) and metric in run.history and run.history[metric].count() == 1 and not run.weights
+    is_own_first = bool(conclusion) or _is_alone(run)
     parts = [
-        *(own if conclusion else ()),  # the evidence follows the conclusion
+        *(own if is_own_first else ()),  # the evidence follows the conclusion
         *(() if is_one_shot else _learning(run, metric)),
-        _clients(run, metric),
+        *(() if _is_alone(run) else [_clients(run, metric)]),
         *participation(run),
         *_traffic(run.history, is_drawn=not is_one_shot),
         sections.dropped_clients({"": run}),
-        *(() if conclusion else own),
+        *(() if is_own_first else own),
         *_final_figures(run),
         sections.repeating("run", run.path, run.summary.get("versions", {}), *fingerprint),
     ]
@@ -47,10 +48,18 @@ def write_run_report(run: Run) -> Path:
     return write_page(Page(f"fedsim run: {run.path.name}", conclusion or _lead(run, metric), parts, notes), run.path)
 
 
+def _is_alone(run: Run) -> bool:
+    return run.details.get("clients") == 1
+
+
 def _lead(run: Run, metric: str | None) -> str:
     settings = run.settings
     strategy, source = (PurePath(str(name)).name for name in (settings["strategy"]["name"], settings["data"]["source"]))
-    subject = f"{strategy} on {source}" + (f", with {run.details['clients']:,} clients," if run.details else "")
+    if _is_alone(run):  # with nothing to average, the method is the client's
+        method = settings["client"]["name"] if strategy == "fedavg" else strategy
+        subject = f"{PurePath(str(method)).name} on {source}"
+    else:
+        subject = f"{strategy} on {source}" + (f", with {run.details['clients']:,} clients," if run.details else "")
     rounds = wording.count(run.rounds, "round")
     if run.status != "finished":
         seen = run.history[metric].dropna().tolist() if metric and metric in run.history else []
@@ -61,7 +70,7 @@ def _lead(run: Run, metric: str | None) -> str:
         return f"{subject} finished {rounds}, with no figure on test rows."
     scope = " as the mean over the clients' own models" if run.is_personalised else ""
     worst = run.worst_client(metric, wording.is_lower_better(metric))
-    tail = "" if worst is None else f"; the worst client has {wording.number(worst)}"
+    tail = "" if worst is None or _is_alone(run) else f"; the worst client has {wording.number(worst)}"
     return f"{subject} reached {metric} {wording.number(run.metrics[metric])}{scope} in {rounds}{tail}."
 
 
@@ -72,7 +81,7 @@ def _learning(run: Run, metric: str | None) -> Iterator[Section]:
     own = [
         name for name in own if not name.startswith("validation_") and name not in HIGHER_IS_BETTER | LOWER_IS_BETTER
     ]
-    names = dict.fromkeys([metric, "loss", *own])
+    names = dict.fromkeys([metric, "loss", *(name for name in own if history[name].count() > 1)])
     figures: list[Figure] = []
     for name in filter(None, names):
         if name in history:

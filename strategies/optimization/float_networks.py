@@ -19,7 +19,7 @@ from fedsim.errors import InputError
 from fedsim.exchange.messages import Part
 from fedsim.exchange.round import Round
 from fedsim.exchange.updates import Updates
-from fedsim.exhibits import Exhibit, Table
+from fedsim.exhibits import Exhibit, Note, Table
 from fedsim.parts import Parts
 
 NETWORK = "network.safetensors"
@@ -79,7 +79,10 @@ class FloatNetworks(Strategy):
             "units": [layer.out_features for layer in layers],
             "weights that are not 0": [layer.weight.count_nonzero() for layer in layers],
         }
-        return [Table("The network", columns, f"Its inputs are {', '.join(self.inputs)}. {NETWORK} holds it.")]
+        made = "The clients' weights were averaged, which ruins exactness." if self.merge == "average" else ""
+        made = made or f"A ReLU network was compiled for {len(self.blocks):,} points, and checked on them in float32."
+        caption = f"Its inputs, in order: {', '.join(self.inputs)}. {NETWORK} holds it."
+        return [Note(made, conclusion=True), Table("The network", columns, caption)]
 
     def export(self, round: Round, folder: Path) -> None:
         content = safetensors.torch.save(self._network().state_dict(), {INPUTS: json.dumps(self.inputs)})

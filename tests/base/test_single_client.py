@@ -161,3 +161,20 @@ def test_files_are_rows_whose_content_is_part_of_the_data():
     write("files/south/c.mps", "changed")
     with pytest.raises(fedsim.InputError, match=r"the data in .*files has changed"):
         fedsim.run(by_site | {"rounds": 3}, "out", resume=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("paper", "overrides"),
+    [
+        ("float-networks", ["data.options.points=8"]),
+        ("inverse-optimization", ["data.options.rows=8"]),
+        ("shampoo", ["rounds=2", "train.optimizer={name: shampoo, side: left}", "train.keep_optimizer=true"]),
+    ],
+)
+def test_real_sites_give_what_a_simulation_does(paper, overrides):
+    settings = [*overrides, "partition.clients=2", "runtime.vectorize=false"]
+    simulated = fedsim.run(f"papers/{paper}", overrides=settings)
+    deployed = fedsim.run(f"papers/{paper}", overrides=[*settings, "runtime.name=deployment"])
+    assert deployed.model_sha256 == simulated.model_sha256
+    assert deployed.metrics == pytest.approx(simulated.metrics)
