@@ -1,10 +1,11 @@
-"""Shampoo's rate where the constants are known, and a problem with the structure that Shampoo assumes.
+"""Shampoo's rate where the constants are known, a problem with the structure that it assumes, and a step's cost.
 
 python benchmarks/shampoo.py
 """
 
 import os
 import tempfile
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -13,6 +14,7 @@ import torch
 
 import fedsim
 from fedsim.clients.optimization.shampoo import Shampoo
+from fedsim.models.networks import mlp
 
 HORIZONS = 256, 1024, 4096
 RATES = 0.03, 0.1, 0.3, 1, 3, 10, 30
@@ -54,6 +56,25 @@ def best_loss(name: str, seed: int) -> tuple[float, float]:
     return min((final_loss(OPTIMIZERS[name], lr, seed), lr) for lr in RATES)
 
 
+def step_milliseconds(make: Callable[..., torch.optim.Optimizer], steps: int = 20) -> float:
+    """The CPU time of a whole step of `papers/shampoo-mnist`, on random images."""
+    model, x, y = mlp(784, 10), torch.rand(500, 784), torch.randint(10, (500,))
+    optimizer, started = make(model.parameters(), 0.01), time.process_time()
+    for _ in range(steps):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    return 1000 * (time.process_time() - started) / steps
+
+
+def time_steps() -> None:
+    torch.set_num_threads(1)
+    step_milliseconds(OPTIMIZERS["adamw"])  # the first steps load code
+    print("\n| Optimiser | CPU milliseconds a step |\n|---|---|")
+    for name, make in (OPTIMIZERS | {"shampoo, interval 10": partial(Shampoo, interval=10)}).items():
+        print(f"| {name} | {step_milliseconds(make):.1f} |", flush=True)
+
+
 def main() -> None:
     os.environ["FEDSIM_REPORT"] = "0"
     print("| Optimiser | " + " | ".join(f"K = {steps}" for steps in HORIZONS) + " | Slope |\n" + "|---" * 5 + "|")
@@ -65,6 +86,7 @@ def main() -> None:
     for name in OPTIMIZERS:
         losses, rates = zip(*(best_loss(name, seed) for seed in range(4)), strict=True)
         print(f"| {name} | {', '.join(f'{loss:.1e}' for loss in losses)} | {rates} |", flush=True)
+    time_steps()
 
 
 if __name__ == "__main__":

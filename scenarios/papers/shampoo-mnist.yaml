@@ -13,7 +13,7 @@ compare:
   arms:
     adamw: {train.optimizer: adamw, grid: {train.lr: [0.01, 0.03, 0.1]}}
     two-sided: {grid: {train.lr: [0.1, 0.3, 1.0]}}
-    two-sided, roots every 10 steps: {train.optimizer.interval: 10, grid: {train.lr: [0.03, 0.1, 0.3]}}
+    two-sided, interval 10: {train.optimizer.interval: 10, grid: {train.lr: [0.1, 0.3, 1.0]}}
     left: {train.optimizer.side: left, grid: {train.lr: [0.1, 0.3, 1.0]}}
     sgd: {train.optimizer: sgd, train.momentum: 0.9, grid: {train.lr: [0.1, 0.3, 1.0]}}
     adamw, 10 times the steps: {train.optimizer: adamw, train.steps: 180, grid: {train.lr: [0.003, 0.01, 0.03]}}

@@ -8,7 +8,7 @@ partition: {name: iid, clients: 1}
 model: {name: mlp, hidden: [64]}
 client: {name: shampoo, every: 5}
 train: {optimizer: sgd, lr: 1.0, batch_size: 64, steps: 1}
-server: {name: shampoo, lr: 0.03}
+server: {name: shampoo, lr: 0.1}
 evaluate: {every: 10}
 runtime: {threads: 1}
 compare:
@@ -18,5 +18,5 @@ compare:
     adamw: {server: adamw, grid: {server.lr: [0.01, 0.03, 0.1]}}
     two-sided: {grid: {server.lr: [0.03, 0.1, 0.3]}}
     left: {server.side: left, grid: {server.lr: [0.03, 0.1, 0.3]}}
-    right: {server.side: right, grid: {server.lr: [0.03, 0.1, 0.3]}}
+    right: {server.side: right, grid: {server.lr: [0.01, 0.03, 0.1]}}
     sgd: {server: momentum, grid: {server.lr: [0.03, 0.1, 0.3]}}

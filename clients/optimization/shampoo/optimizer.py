@@ -40,7 +40,7 @@ class Shampoo(torch.optim.Optimizer):
         momentum: Annotated[float, Field(ge=0, lt=1, description="The decay of the mean gradient.")] = 0.9,
         beta_2: Annotated[float, Field(ge=0, lt=1, description="The decay of the preconditioners.")] = 0.9,
         eps: Annotated[float, Field(ge=0, description="Added to their eigenvalues: a squared gradient.")] = 1e-12,
-        interval: Annotated[int, Field(ge=1, description="Steps between two computations of their roots.")] = 1,
+        interval: Annotated[int, Field(ge=1, description="Steps between two computations of their eigenvectors.")] = 1,
         max_side: Annotated[
             int, Field(ge=1, description="A longer side leaves the whole exponent to the other.")
         ] = 1024,
@@ -96,43 +96,39 @@ def left_exponent(rows: int, columns: int, side: str | float, max_side: int) -> 
 
 
 def _direction(gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
-    is_due = state.get("step", 0) % group["interval"] == 0
     state["step"] = state.get("step", 0) + 1
     state["mean"] = direction = torch.lerp(gradient, state.get("mean", torch.zeros_like(gradient)), group["momentum"])
     left = left_exponent(len(gradient), gradient.shape[1], group["side"], group["max_side"])
     # The right side is the left side of the transpose, and two transposes end where they began.
     for name, exponent in (("left", left), ("right", 0.5 - left)):
         if exponent:
-            blocks = zip(gradient.split(group["max_side"]), direction.split(group["max_side"]), strict=True)
-            direction = torch.cat(
-                [
-                    _root(own, exponent, state, f"{name} {number}", group, is_due) @ block
-                    for number, (own, block) in enumerate(blocks)
-                ]
-            )
+            blocks = list(direction.split(size := group["max_side"]))
+            for number, own in enumerate(gradient.split(size)):
+                values, vectors = _spectrum(own, state, f"{name} {number}", group)
+                values = values.clamp(min=0) + group["eps"]
+                scales = torch.where(values == 0, 0, values**-exponent)
+                blocks[number] = vectors @ (scales[:, None] * (vectors.mT @ blocks[number]))
+            direction = torch.cat(blocks)
         gradient, direction = gradient.mT, direction.mT
     return direction
 
 
-def _root(
-    gradient: Tensor, exponent: float, state: dict[str, Any], key: str, group: dict[str, Any], is_due: bool
-) -> Tensor:
-    """Takes the gradient into one preconditioner P, and gives (P + eps I)^-exponent."""
+def _spectrum(gradient: Tensor, state: dict[str, Any], key: str, group: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Takes the gradient into one preconditioner, and gives its eigenvalues and eigenvectors."""
     if key not in state:
         state[key] = gradient.new_zeros(len(gradient), len(gradient))
-    moment = state[key].addmm_(gradient, gradient.mT, beta=group["beta_2"], alpha=1 - group["beta_2"])
-    root: Tensor | None = None if is_due else state.get(f"{key} root")
-    if root is None:
-        root = _inverse_power(moment, exponent, group["eps"])
-        if group["interval"] > 1:
-            state[f"{key} root"] = root
-    return root
-
-
-def _inverse_power(moment: Tensor, exponent: float, eps: float) -> Tensor:
-    if not moment.isfinite().all():  # eigh would raise, where other optimisers pass the NaN on
-        return torch.full_like(moment, math.nan)
-    values, vectors = torch.linalg.eigh(moment)
-    values = values.clamp(min=0) + eps
-    root: Tensor = (vectors * torch.where(values > 0, values**-exponent, 0)) @ vectors.mT
-    return root
+    decay, interval = group["beta_2"], group["interval"]
+    moment = state[key].addmm_(gradient, gradient.mT, beta=decay, alpha=1 - decay)
+    if (state["step"] - 1) % interval and f"{key} values" in state:
+        # Only the vectors may be old. An old value of 0 would magnify a gradient in a new direction without bound.
+        vectors = state[f"{key} vectors"]
+        values = torch.lerp((vectors.mT @ gradient).square().sum(dim=1), state[f"{key} values"], decay)
+    elif moment.isfinite().all():
+        values, vectors = torch.linalg.eigh(moment)
+    else:  # eigh would raise, where other optimisers pass the NaN on
+        values, vectors = moment.diagonal(), torch.full_like(moment, math.nan)
+    if interval > 1:
+        # One layout, so that a state that was saved and loaded rounds alike.
+        vectors = state[f"{key} vectors"] = vectors.contiguous()
+        state[f"{key} values"] = values
+    return values, vectors

@@ -109,6 +109,15 @@ def test_a_saved_state_goes_on_bit_for_bit_in_float32(interval):
     assert torch.equal(optimizer.state[weights]["left 0"], resumed.state[copied]["left 0"])
 
 
+def test_old_eigenvectors_get_new_eigenvalues():
+    gradients = torch.diag_embed(tensor(2, 0, 1, 3, 0, 1).view(3, 2))  # the second direction is new in step 2
+    assert_close(directions(gradients, interval=5), directions(gradients))
+
+
+def test_a_gradient_that_is_not_finite_is_passed_on():
+    assert directions(torch.full((1, 2, 2), math.inf)).isnan().all()
+
+
 def test_vectors_kernels_and_long_sides():
     gradients = normal(3, 4, 6)
     assert_close(directions(gradients.view(3, 4, 2, 3)).view(3, 4, 6), directions(gradients))
