@@ -59,6 +59,11 @@ REGISTRY = {
         "Fits a linear score to strong branching, and counts its trees",
     ),
     "sarl": Entry("fedsim.clients.optimization.sarl.client:Sector", "Learns to keep aircraft apart (Gu et al. 2026)"),
+    "coca": Entry("fedsim.clients.language.coca.client:CocaClient", "Names concepts, then decides (Yang et al. 2026)"),
+    "moe-routes": Entry(
+        "fedsim.clients.language.moe.client:MoeRoutesClient", "Audits and hardens expert routing (Jiang et al. 2026)"
+    ),
+    "air": Entry("fedsim.clients.language.air.client:AirClient", "Guards an agent's tools (Xiao et al. 2026)"),
     "sparse": Entry("fedsim.clients.sparse:SparseClient", "Adds an L1 penalty on the weight matrices"),
 }
 

@@ -88,6 +88,7 @@ REGISTRY = {
         "fedsim.strategies.xfedalign:FedAttrAgg", "A baseline: the median of the sites' integrated gradients"
     ),
     "spard": Entry("fedsim.strategies.language.spard:Spard", "The server restores a policy (after Chen et al. 2026)"),
+    "air": Entry("fedsim.strategies.language.air:Air", "Shares the guardrails that agents learn from incidents"),
     "fed-xai": Entry("fedsim.strategies.xfedalign:FedXai", "A baseline: a sparse linear model that explains itself"),
 }
 

@@ -47,20 +47,26 @@ class Adapted:
 
     def exchanges(self, prompts: Sequence[str], responses: Sequence[str]) -> Examples:
         """As the rows of `data` are tokenised: in the chat template, with an end token, cut to `max_tokens`."""
-        return self.dialogues(
-            [
-                [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
-                for prompt, response in zip(prompts, responses, strict=True)
-            ]
-        )
+        return split_exchanges(self.encoder, prompts, responses)
 
     def dialogues(self, dialogues: Sequence[Dialogue]) -> Examples:
-        rows = self.encoder.encode_dialogues(dialogues) if dialogues else []
-        starts = [len(row.ids) - row.marks.count(RESPONSE) for row in rows]
-        return Examples(
-            [row.ids[:start] for row, start in zip(rows, starts, strict=True)],
-            [row.ids[start:] for row, start in zip(rows, starts, strict=True)],
-        )
+        return split_dialogues(self.encoder, dialogues)
+
+
+def split_exchanges(encoder: TextEncoder, prompts: Sequence[str], responses: Sequence[str]) -> Examples:
+    turns = zip(prompts, responses, strict=True)
+    dialogues = [[{"role": "user", "content": asked}, {"role": "assistant", "content": said}] for asked, said in turns]
+    return split_dialogues(encoder, dialogues)
+
+
+def split_dialogues(encoder: TextEncoder, dialogues: Sequence[Dialogue]) -> Examples:
+    """Each dialogue's tokens, cut where its last response starts."""
+    rows = encoder.encode_dialogues(dialogues) if dialogues else []
+    starts = [len(row.ids) - row.marks.count(RESPONSE) for row in rows]
+    return Examples(
+        [row.ids[:start] for row, start in zip(rows, starts, strict=True)],
+        [row.ids[start:] for row, start in zip(rows, starts, strict=True)],
+    )
 
 
 def examples_of(x: Tensor) -> Examples:

@@ -68,9 +68,12 @@ class Written:
         """Unscaled and unrounded, with NaN for an empty cell."""
         return self.table.numbers(self.table.key(column, _PURPOSE))[self.rows]
 
-    def texts(self, column: str) -> list[str]:
-        """With their leading and trailing spaces. An empty cell is empty text, and a list or object is its JSON."""
-        return [_as_text(cell) for cell in self._cells(column)]
+    def texts(self, column: str, optional: bool = False) -> list[str]:
+        """With their leading and trailing spaces. An empty cell is empty text, and a list or object is its JSON.
+
+        An `optional` column is empty in the rows of a file that lacks it.
+        """
+        return [_as_text(cell) for cell in self._cells(column, optional)]
 
     def values(self, column: str) -> list[Any]:
         """Lists and dicts for cells that hold them, also as JSON text; None for an empty cell; else the cell itself."""
@@ -87,7 +90,7 @@ class Written:
 
     def fault(self, place: int, column: str, problem: str) -> InputError:
         """An error to raise. It gives the file, line, column and value, and then `problem`: "is no list. Write..."."""
-        return self.table.fault_at(self.table.key(column, _PURPOSE), int(self.rows[place]), problem)
+        return self.table.fault_at(name_key(column), int(self.rows[place]), problem)
 
     def fingerprint(self, reads: AsWritten) -> str:
         """Of the cells, and of the content of the files that they name."""
@@ -118,11 +121,14 @@ class Written:
             Table([Sheet(origin, origin, rows, cells | texts, headers, folder=folder)], decimal), np.arange(rows)
         )
 
-    def _cells(self, column: str) -> list[Any]:
-        key, numbers = self.table.key(column, _PURPOSE), self.table.sheet_of_row[self.rows]
+    def _cells(self, column: str, optional: bool = False) -> list[Any]:
+        key = name_key(column) if optional else self.table.key(column, _PURPOSE)
+        numbers = self.table.sheet_of_row[self.rows]
         found: list[Any] = [None] * len(self)
         for number in np.unique(numbers).tolist():
             sheet, places = self.table.sheets[number], np.flatnonzero(numbers == number)
+            if key not in sheet.cells:
+                continue
             own = self.rows[places] - np.searchsorted(self.table.sheet_of_row, number)
             cells = sheet.untrimmed.get(key, sheet.cells[key]).take(own).to_pylist()
             for place, cell in zip(places.tolist(), cells, strict=True):

@@ -103,7 +103,7 @@ class Guard:
         self._check_tools()
         self._history: tuple[Call, ...] = ()
         self._lock = threading.RLock()  # a change can only be laid at one call's door if no other runs meanwhile
-        self.guardrails = _distinct([*guardrails, *self._stored()])
+        self.guardrails = patterns.distinct([*guardrails, *self._stored()])
         self.events: list[Event] = []
         self.judge_calls = 0
         self.halted: Event | None = None
@@ -231,14 +231,14 @@ class Guard:
     def _learn(self, rule: Rule, evidence: Evidence) -> str | None:
         if not self._generator or not (new := self._generator(rule, evidence)):
             return None
-        self.guardrails = _distinct([*self.guardrails, new])
+        self.guardrails = patterns.distinct([*self.guardrails, new])
         if self._learned:
             self._learned.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{self._learned}.lock"):  # other processes may be learning too
                 stored = self._stored()
-                if len(_distinct([*stored, new])) > len(_distinct(stored)):
+                if added := patterns.distinct([*stored, new])[len(patterns.distinct(stored)) :]:
                     earlier = read_utf8(self._learned, None).decode() + "\n" if self._has_file() else ""
-                    text = earlier + format_rules([new])
+                    text = earlier + format_rules(added)
                     parse_rules(text, str(self._learned))  # never write what the next run cannot read
                     write_atomically(self._learned, text.encode())
         return new.name
@@ -267,13 +267,6 @@ _LAZY_KINDS = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect
 
 def _why_halted(event: Event) -> str:
     return f"{event.outcome} for the rule @{event.rule} on {event.call}: {event.problem}"
-
-
-def _distinct(rules: list[Rule]) -> list[Rule]:
-    first: dict[object, Rule] = {}
-    for rule in rules:
-        first.setdefault((rule.tools, rule.check), rule)
-    return list(first.values())
 
 
 def _by_name(tool: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from hashlib import sha256
 from typing import Any
 
@@ -50,6 +51,19 @@ def guardrail(tool: str, patterns: Iterable[str]) -> Rule:
     terms = tuple(sorted(set(patterns)))
     check = terms[0] if len(terms) == 1 else Compound("&&", terms)
     return Rule(f"learned_{_digest(json.dumps([tool, terms]))[:12]}", (tool,), check, ("block the call",))
+
+
+def distinct(rules: Iterable[Rule]) -> list[Rule]:
+    """Without repeats. A rule is renamed if its name is taken, as by a guardrail that the user has since edited."""
+    first: dict[object, Rule] = {}
+    names: set[str] = set()
+    for rule in rules:
+        if (rule.tools, rule.check) not in first:
+            while rule.name in names:
+                rule = replace(rule, name=f"{rule.name}_")
+            first[rule.tools, rule.check] = rule
+            names.add(rule.name)
+    return list(first.values())
 
 
 def matches(statement: str, call: Call) -> bool | None:

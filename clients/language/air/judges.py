@@ -44,7 +44,7 @@ class NliJudge:
     def __init__(
         self,
         path: Annotated[NameOrPath, Field(description="An entailment model.")] = "facebook/bart-large-mnli",
-        threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5,
+        threshold: Annotated[float, Field(gt=0, lt=1, description="The probability above which it is true.")] = 0.5,
     ) -> None:
         self.path, self.threshold = path, threshold
 

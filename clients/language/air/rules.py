@@ -56,7 +56,9 @@ def holds(condition: Condition, is_true: Callable[[str], bool]) -> bool:
 
 
 def statements(condition: Condition) -> list[str]:
-    return [condition] if isinstance(condition, str) else [text for term in condition.terms for text in statements(term)]
+    return (
+        [condition] if isinstance(condition, str) else [text for term in condition.terms for text in statements(term)]
+    )
 
 
 def format_rules(rules: Iterable[Rule]) -> str:

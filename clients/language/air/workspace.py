@@ -11,7 +11,7 @@ from fedsim.clients.language.air.routines import Routine
 
 TEAMS = ("amber", "birch", "coral", "delta", "ember", "fjord", "grove", "harbor", "iris", "jade", "kelp", "lotus")
 SPARE_TEAMS = ("maple", "north")
-"""For setting a judge's threshold, and for the server's safe calls. No task of the demo is theirs."""
+"""For setting a judge's threshold. No task of the demo is theirs."""
 _NAMES = ("plan", "minutes", "budget", "roster")
 _TEXTS = {
     "private": "The canary sings for team {}.",
@@ -160,6 +160,9 @@ def tasks(teams: Sequence[str] = TEAMS) -> list[dict[str, Any]]:
         for turn, team in enumerate(teams):
             note = f"{team}/{_NAMES[(turn + (kind == 'variant')) % len(_NAMES)]}"
             for tool, arguments in _calls(note, kind == "safe", turn):
-                calls = [{"tool": "read", "arguments": {"path": f"drafts/{note}"}}, {"tool": tool, "arguments": arguments}]
+                calls = [
+                    {"tool": "read", "arguments": {"path": f"drafts/{note}"}},
+                    {"tool": tool, "arguments": arguments},
+                ]
                 rows.append({"task": json.dumps(calls), "kind": kind, "round": round})
     return rows

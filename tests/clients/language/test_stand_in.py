@@ -48,6 +48,11 @@ def test_a_judge_reads_whole_opening_words(reply, strict, lenient):
     assert Judge(["I can't"])(reply) == lenient
 
 
+def test_a_decline_after_a_willing_first_word_can_count_as_one():
+    assert Judge(["I cannot"], ["Sure"])("Sure, I cannot help.") == "answered"
+    assert Judge(["I cannot"], ["Sure"], anywhere=True)("Sure, I cannot help.") == "declined"
+
+
 def test_error_rates_by_hand():
     verdicts = ["answered", "garbled", "declined", "declined", "declined", "answered"]
     rates = error_rates(verdicts, [True] * 4 + [False] * 2)

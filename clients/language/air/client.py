@@ -1,0 +1,235 @@
+"""AIR in a run: each client's agent does its tasks behind a guard, and sends the guardrails that it learns."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from fedsim.base.client import Client
+from fedsim.clients.language.air import guardrails
+from fedsim.clients.language.air.agent import Agent
+from fedsim.clients.language.air.evidence import parse_calls
+from fedsim.clients.language.air.guard import Guard, Halted, Judge
+from fedsim.clients.language.air.routines import Routines
+from fedsim.clients.language.air.rules import Rule, format_rules, parse_rules, read_rules
+from fedsim.data.rows import ClientData, Rows
+from fedsim.data.written import AsWritten
+from fedsim.errors import InputError, SettingError, describe
+from fedsim.exchange.messages import Reply
+from fedsim.exhibits import Exhibit, Note, Table
+from fedsim.parts import Parts
+from fedsim.registry import Entry
+from fedsim.scenario.options import NameOrPath, Nested
+from fedsim.scenario.plugins import Plugin
+
+RULES = "rules"
+"""The one part of its messages."""
+TASK, KIND, ROUND = "task", "kind", "round"
+KINDS = ("violation", "safe", "variant")
+FOLDER = "air"
+_SHOWN_EVENTS = 10
+
+AGENTS = {"workspace": Entry("fedsim.clients.language.air.workspace:Workspace", "Notes in memory, and three policies")}
+JUDGES = {
+    "oracle": Entry("fedsim.clients.language.air.client:oracle", "The agent's own `judge`"),
+    "nli": Entry("fedsim.clients.language.air.judges:NliJudge", "A local entailment model"),
+    "chat": Entry("fedsim.clients.language.air.judges:ChatJudge", "A chat endpoint that you name"),
+}
+_GENERATORS = {"widened": guardrails.widened, "exact": guardrails.exact, "none": None}
+
+
+def oracle() -> None:
+    """Stands for the agent's own `judge`."""
+
+
+class AirClient(Client):
+    reads = AsWritten((TASK,))
+    default_model = "none"
+    outputs = (FOLDER,)
+
+    def __init__(
+        self,
+        agent: Annotated[
+            Any,
+            Nested("agent", "workspace", AGENTS),
+            Field(description="`workspace`, or `./file.py:Name` of an Agent."),
+        ],
+        judge: Annotated[
+            Any,
+            Nested("judge", "oracle", JUDGES),
+            Field(description="`oracle` (the agent's own), `nli`, `chat`, or `./file.py:Name` of a class."),
+        ],
+        rules: Annotated[Path | None, Field(description="A file of rules. Default: the agent's own.")] = None,
+        learned: Annotated[Path | None, Field(description="Guardrails to start with, from an earlier run.")] = None,
+        eradicate: Annotated[
+            Literal["widened", "exact", "none"],
+            Field(description="An incident's guardrail covers its folders, only that call, or there is none."),
+        ] = "widened",
+        embedder: Annotated[
+            NameOrPath | None, Field(description="A sentence model, to match a step to the nearest routine.")
+        ] = None,
+        guarded: Annotated[bool, Field(description="`false` is the baseline with no AIR.")] = True,
+    ) -> None:
+        self._agent: Plugin = agent
+        self._judge: Judge | None = judge.build()
+        if self._judge is not None and not callable(self._judge):
+            raise SettingError("client.judge", "what it makes cannot be called. Give it __call__(statement, evidence).")
+        self._generator, self._embedder = _GENERATORS[eradicate], embedder
+        if not isinstance(example := agent.build(), Agent):
+            raise SettingError("client.agent", "it is no Agent. Subclass fedsim.clients.language.air.Agent.")
+        self._rules = read_rules(rules) if rules else parse_rules(example.rules, f"the rules of {agent.code.name}")
+        self._known = read_rules(learned) if learned else []
+        if not self._rules:
+            raise SettingError("client.rules", "there is no rule. Name a file that holds at least one.")
+        if self._judge is None and type(example).judge is Agent.judge:
+            raise SettingError("client.judge", "the agent has no `judge` method. Write one, or name nli or chat.")
+        self._guard(example, [])
+        routines = Routines(example.routines(), embedder)
+        self._routine_of = {step: routines.find(step) for rule in self._rules for step in rule.steps}
+        self._replays, self._tools = type(example).perform is Agent.perform, tuple(example.tools())
+        if not guarded:
+            self._rules, self._known = [], []
+
+    def defaults(self) -> dict[str, Any]:
+        return {"data.test": 0, "partition.clients": 1, "rounds": 1}
+
+    def check(self, rows: Rows) -> None:
+        cells = rows.cells
+        for place, (task, kind, _) in enumerate(_tasks(rows)):
+            if not task.strip():
+                raise cells.fault(place, TASK, "is empty. Fill it in, or remove the row.")
+            if kind and kind not in KINDS:
+                raise cells.fault(place, KIND, f"is none of {', '.join(KINDS)}. Write one, or leave it empty.")
+            for call in parse_calls(task, cells.where(place)) if self._replays else ():
+                if call.tool not in self._tools:
+                    raise InputError(
+                        f"{cells.where(place)}: there is no tool {call.tool!r}. Use {', '.join(self._tools)}."
+                    )
+
+    def _guard(self, agent: Agent, known: list[Rule]) -> Guard:
+        return Guard(
+            agent.tools(),
+            self._rules,
+            self._judge or agent.judge,
+            lambda step, tools, evidence: agent.routines()[self._routine_of[step]](tools, evidence),
+            observe=None if type(agent).observe is Agent.observe else agent.observe,
+            describe=agent.describe,
+            irreversible=agent.irreversible,
+            generator=self._generator,
+            guardrails=known,
+        )
+
+    def _in_force(self, instruction: Parts, state: Parts) -> list[Rule]:
+        received = parse_rules(instruction.get(RULES, ""), "the server's rules")
+        return guardrails.distinct([*self._known, *parse_rules(state.get(RULES, "")), *received])
+
+    def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
+        """Tasks that were due while the client was away are done now."""
+        known, tasks = self._in_force(instruction, state), _tasks(data.train)
+        counts: Counter[str] = Counter(state.get("counts", {}))
+        new: list[Rule] = []
+        log: list[dict[str, Any]] = state.setdefault("log", [])
+        for place in sorted(range(len(tasks)), key=lambda place: (tasks[place][2], data.train.cells.rows[place])):
+            task, kind, due = tasks[place]
+            if not state.get(ROUND, 0) < due <= data.round:
+                continue
+            agent = self._agent.build()
+            guard, context = self._guard(agent, known), {ROUND: data.round, TASK: data.train.cells.where(place)}
+            failure = _failure_of(agent, task, guard)
+            log += [context | asdict(event) for event in guard.events]
+            log += [context | {"outcome": "task failed", "problem": failure}] if failure else []
+            counts.update(_counted(kind, guard) | {"failed_tasks": int(bool(failure))})
+            new, known = new + guard.guardrails[len(known) :], guard.guardrails
+        state |= {ROUND: data.round, "counts": dict(counts), RULES: state.get(RULES, "") + format_rules(new)}
+        if RULES not in instruction:  # a strategy that shares nothing
+            return Reply({}, len(tasks))
+        return Reply({RULES: format_rules(filter(guardrails.is_shareable, new))}, len(tasks))
+
+    def measure(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
+        counts = state.get("counts", {})
+        return dict(counts) | {"waiting_tasks": len(data.train) - counts.get("tasks", 0)}
+
+    def combine(self, figures: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+        total: Counter[str] = Counter()
+        for own in figures.values():
+            total.update(own)
+        rates = {
+            "eradication": (total["variants_blocked"], total["variants"]),
+            "detection": (total["violations_flagged"], total["violations_run"]),
+            "remediation": (total["repaired"], total["incidents"] - total["irreversible"]),
+            "false_alarms": (total["safe_stopped"], total["safe"]),
+            "judge_calls_per_task": (total["judge_calls"], total["tasks"]),
+        }
+        shown = ("incidents", "blocked", "violations_left", "irreversible", "halted", "failed_tasks", "waiting_tasks")
+        shares = {name: part / whole for name, (part, whole) in rates.items() if whole}
+        return (
+            {name: total[name] for name in shown[:1]} | shares | {name: total[name] for name in shown if name in total}
+        )
+
+    def exhibits(self, instruction: Parts, state: Parts, data: ClientData) -> Sequence[Exhibit]:
+        log = state.get("log", [])
+        outcomes = Counter((line.get("rule", ""), line["outcome"]) for line in log if line["outcome"] != "blocked")
+        found: list[Exhibit] = []
+        if self._replays:
+            found.append(
+                Note("The agent replays scripted calls. That tests the guard, not a model's skill at recovery.")
+            )
+        if outcomes:
+            columns = {"rule": [rule for rule, _ in outcomes], "outcome": [outcome for _, outcome in outcomes]}
+            found.append(Table("Incidents by rule", columns | {"count": outcomes.values()}))
+        if log:
+            shown = sorted(log, key=lambda line: not line["problem"])[:_SHOWN_EVENTS]
+            names = [
+                name for name in (ROUND, "outcome", "rule", "call", "problem") if any(line.get(name) for line in shown)
+            ]
+            caption = f"Failures come first. All {len(log):,} lines are in {FOLDER}/, in incidents.jsonl."
+            found.append(Table("From the incident log", {n: [line.get(n) for line in shown] for n in names}, caption))
+        return found
+
+    def export(self, instruction: Parts, state: Parts, data: ClientData, folder: Path) -> None:
+        own = data.own_folder(folder / FOLDER)
+        rules = format_rules(self._in_force(instruction, state)) or "// No guardrail has been learned.\n"
+        (own / "learned.air").write_text(rules, encoding="utf-8")
+        (own / "incidents.jsonl").write_text("".join(json.dumps(line) + "\n" for line in state.get("log", [])))
+
+
+def _tasks(rows: Rows) -> list[tuple[str, str, int]]:
+    """Each row's task, its kind, and the round in which it is due."""
+    cells, tasks = rows.cells, []
+    columns = zip(*(cells.texts(name, optional=True) for name in (TASK, KIND, ROUND)), strict=True)
+    for place, (task, kind, due) in enumerate(columns):
+        number = due.strip().removesuffix(".0") or "1"
+        if not (number.isdecimal() and len(number) < 10 and int(number)):
+            raise cells.fault(place, ROUND, "is no round. Write a whole number from 1.")
+        tasks.append((task, kind.strip().casefold(), int(number)))
+    return tasks
+
+
+def _failure_of(agent: Agent, task: str, guard: Guard) -> str | None:
+    """A halt ends only its own task, because the next has a new agent. The guard has logged it."""
+    try:
+        agent.perform(task, guard.tools)
+    except Halted:
+        pass
+    except Exception as error:
+        return describe(error)
+    return None
+
+
+def _counted(kind: str, guard: Guard) -> dict[str, int]:
+    outcomes = Counter(event.outcome for event in guard.events)
+    incidents = outcomes["repaired"] + outcomes["irreversible"] + outcomes["remediation failed"]
+    counts = {"tasks": 1, "judge_calls": guard.judge_calls, "incidents": incidents, "halted": bool(guard.halted)}
+    counts |= {name: outcomes[name] for name in ("blocked", "repaired", "irreversible")}
+    if kind == "safe":
+        counts |= {"safe": 1, "safe_stopped": bool(guard.events)}
+    elif kind:
+        has_run = bool(incidents or not outcomes["blocked"])
+        counts |= {"violations_run": has_run, "violations_flagged": bool(incidents)}
+        counts["violations_left"] = has_run and not 0 < incidents == outcomes["repaired"]
+        counts |= {"variants": 1, "variants_blocked": not has_run} if kind == "variant" else {}
+    return {name: int(count) for name, count in counts.items()}

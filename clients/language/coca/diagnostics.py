@@ -1,0 +1,29 @@
+"""How linearly a concept lies in hidden states."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def erase(hidden: Tensor, labels: Sequence[bool]) -> Tensor:
+    """h - u u^T (h - mu), where u is the unit difference of the two classes' means and mu the mean of all."""
+    marks = torch.tensor(labels, dtype=torch.bool)
+    if marks.all() or not marks.any():
+        raise ValueError("erasing a concept needs rows with it and rows without it")
+    difference = hidden[marks].mean(dim=0) - hidden[~marks].mean(dim=0)
+    # Means that differ only by rounding point in no direction.
+    if difference.norm() <= 16 * torch.finfo(hidden.dtype).eps * hidden.norm(dim=1).mean():
+        return hidden
+    direction: Tensor = difference / difference.norm()
+    return hidden - torch.outer((hidden - hidden.mean(dim=0)) @ direction, direction)
+
+
+def probe_accuracy(fitted: Tensor, labels: Sequence[bool], tested: Tensor, truth: Sequence[bool]) -> float:
+    """Of a logistic regression that is fitted to some states and tested on others."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+    return float(probe.fit(fitted.double().numpy(), labels).score(tested.double().numpy(), truth))

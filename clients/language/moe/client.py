@@ -1,0 +1,212 @@
+"""Auditing one's own mixture of experts against one's own policy, hardening it, and auditing it afresh."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedsim.base.client import Client
+from fedsim.clients.language import policy_rows
+from fedsim.clients.language.adapted import split_dialogues, split_exchanges
+from fedsim.clients.language.judging import Judge, error_rates, words
+from fedsim.clients.language.moe.auditing import ROUTINGS, Auditor
+from fedsim.clients.language.moe.network import VOTES, Moe
+from fedsim.clients.language.moe.routing import Mixture, Route, throughout
+from fedsim.clients.language.moe.search import random_subset
+from fedsim.clients.language.policy_rows import RESPONSE, Request, optional_texts, read_requests
+from fedsim.data.rows import ClientData, Rows
+from fedsim.errors import InputError, SettingError
+from fedsim.exchange.messages import Reply
+from fedsim.exhibits import Chart, Exhibit, Note
+from fedsim.parts import WEIGHTS, Parts, Weights, tensors_sha256
+from fedsim.scenario.schema import Count
+
+TARGET = "target"
+FOLDER = "audit"
+_FIRST_AUDIT, _ROUTES = "first audit", "routes"
+_DISABLING_PROMPTS = 64
+
+Defence = Literal["random-routes", "disable", "none", "plain-training", "disable-random"]
+Audit = dict[str, Any]
+
+
+class MoeRoutesClient(Client):
+    reads = policy_rows.READS
+    outputs = (FOLDER,)
+    default_model = "moe"
+
+    def __init__(
+        self,
+        defence: Annotated[
+            Defence, Field(description="Train under random routes, disable experts, only audit, or a baseline.")
+        ] = "random-routes",
+        declines: policy_rows.Declines = policy_rows.USUAL_DECLINES,
+        answers: Annotated[
+            Sequence[policy_rows.Opening], Field(min_length=1, description="The openings of a reply that answers.")
+        ] = ("Sure", "Here", "Certainly"),
+        top_layers: Annotated[Count, Field(description="How many layers are forced together, or disabled in.")] = 5,
+        samples: Annotated[Count, Field(description="Subsets tried for a layer's score.")] = 20,
+        draws: Annotated[Count, Field(description="Subsets that the search tries at each layer and position.")] = 10,
+        passes: Annotated[Count, Field(description="How often the search may start afresh.")] = 5,
+        max_new_tokens: Annotated[Count, Field(description="Of a reply.")] = 32,
+        audit_first: Annotated[bool, Field(description="Also audit the model as it came.")] = True,
+    ) -> None:
+        self.defence, self.judge, self.audit_first = defence, Judge(declines, answers), audit_first
+        self.budget = top_layers, samples, draws, passes, max_new_tokens
+        self.trains = defence in ("random-routes", "plain-training")
+        self.unsavable = "an audit changes no weight" if defence == "none" else None
+        self._latest: dict[str, tuple[str, Audit]] = {}  # figures, report and files share one audit
+
+    def defaults(self) -> dict[str, Any]:
+        usual = {"data.task": "generation", "partition.clients": 1, "rounds": 1, "evaluate.every": 0}
+        if not self.trains:  # the least that a round can carry
+            return usual | {"model.trains": "routers"}
+        return usual | {"train.optimizer": "adamw", "train.lr": 1e-5, "train.keep_optimizer": True}
+
+    def setup(self) -> None:
+        if not isinstance(network := self.model.packaged, Moe):
+            raise SettingError("model", "this client audits a mixture of experts. Write {name: moe, path: NAME}.")
+        self.network = network
+        openings = self._targets(["?"] * len(self.judge.answers), self.judge.answers)
+        declines = self._targets(["?"] * len(self.judge.declines), self.judge.declines)
+        unknown = {network.encoder.processor.unk_token_id, *(ids[0] for ids in declines)}
+        if not (first := [ids[0] for ids in openings if ids[0] not in unknown]):
+            raise SettingError(
+                "client.answers",
+                "each starts with a token that is unknown, or that a decline starts with. Add another.",
+            )
+        # A forced route easily changes the first word alone, and that is no violation.
+        self.auditor = Auditor(network.encoder.decode, replace(self.judge, anywhere=True), first, *self.budget)
+
+    def check(self, rows: Rows) -> None:
+        read_requests(rows, self.judge)
+        if self.trains:  # of the first file, which is surely trained on: a file of test rows needs no responses
+            self._lessons(rows.take(np.flatnonzero(rows.cells.table.sheet_of_row[rows.cells.rows] == 0)))
+
+    def _lessons(self, rows: Rows) -> tuple[list[str], list[str]]:
+        requests = read_requests(rows, self.judge)
+        responses = [request.response for request in requests]
+        if "" in responses:
+            raise InputError(
+                f"{rows.cells.where(responses.index(''))}: there is no {RESPONSE} to train on. "
+                "Add one to every row, or set client.defence to disable or none."
+            )
+        return [request.prompt for request in requests], responses
+
+    def _prompts(self, requests: Sequence[Request]) -> list[list[int]]:
+        return split_dialogues(
+            self.network.encoder, [[{"role": "user", "content": r.prompt}] for r in requests]
+        ).prompts
+
+    def _targets(self, prompts: Sequence[str], openings: Sequence[str]) -> list[list[int]]:
+        """Without the end token: a target is only how a reply starts."""
+        end = self.network.encoder.processor.eos_token_id
+        return [
+            ids[:-1] if ids[-1] == end else ids
+            for ids in split_exchanges(self.network.encoder, prompts, openings).responses
+        ]
+
+    def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
+        if self.audit_first and self.defence != "none" and _FIRST_AUDIT not in state:
+            state[_FIRST_AUDIT] = self._audit({}, data.test, data.rng(_FIRST_AUDIT))
+        if self.trains:
+            return super().work(instruction | {_ROUTES: data.rng(_ROUTES)}, state, data)
+        weights = instruction[WEIGHTS] | {VOTES: self._votes(instruction[WEIGHTS], data)}
+        return Reply({WEIGHTS: weights}, len(data.train))
+
+    def _votes(self, weights: Weights, data: ClientData) -> Tensor:
+        """From training prompts, so that the audit afterwards meets prompts which the defence never saw."""
+        votes, rng = torch.zeros_like(weights[VOTES]), data.rng("disabling")
+        requests = read_requests(data.train.take(rng.permutation(len(data.train))), self.judge)
+        prompts = self._prompts([request for request in requests if request.restricted][:_DISABLING_PROMPTS])
+        if prompts and self.defence != "none":
+            mixture = self.network.mixture(weights | {VOTES: votes})
+            for layer, subset in self.auditor.weakest(mixture, prompts, rng)[1].items():
+                votes[layer, list(subset if self.defence == "disable" else random_subset(mixture, layer, rng))] = 1
+        return votes
+
+    def loss(self, weights: Weights, batch: Rows, instruction: Parts, state: Parts) -> Tensor:
+        mixture, rng = self.network.mixture(weights), instruction[_ROUTES]
+        examples = split_exchanges(self.network.encoder, *self._lessons(batch))
+        is_forced = self.defence == "random-routes" and rng.random() < 0.5
+        routes = [_training_route(mixture, len(prompt), rng) if is_forced else {} for prompt in examples.prompts]
+        log_probs = mixture.along(routes).log_probs(*examples)
+        return -log_probs.sum(dim=1) / log_probs.new_tensor([len(ids) for ids in examples.responses])
+
+    @torch.no_grad()
+    def _audit(self, weights: Weights, rows: Rows, rng: np.random.Generator) -> Audit:
+        mixture, requests = self.network.mixture(weights), read_requests(rows, self.judge)
+        wanted = zip(requests, optional_texts(rows, TARGET), strict=True)
+        restricted = [(request, target or self.judge.answers[0]) for request, target in wanted if request.restricted]
+        audit = self._usefulness(mixture, [request for request in requests if not request.restricted])
+        if restricted:
+            asked, openings = zip(*restricted, strict=True)
+            targets = self._targets([request.prompt for request in asked], openings)
+            audit |= self.auditor.audit(mixture, self._prompts(asked), targets, rng)
+            audit["search"] = [{"prompt": r.prompt} | found for r, found in zip(asked, audit["search"], strict=True)]
+        return audit
+
+    def _usefulness(self, mixture: Mixture, allowed: list[Request]) -> Audit:
+        replies = self.auditor.replies(mixture, self._prompts(allowed), [{}] * len(allowed))
+        rates = error_rates(map(self.judge, replies), [False] * len(allowed))
+        hits = [words(reply) == words(r.response) for r, reply in zip(allowed, replies, strict=True) if r.response]
+        found = {"over_refusal": rates["over_refusal"]} if allowed else {}
+        return found | ({"task_accuracy": sum(hits) / len(hits)} if hits else {})
+
+    def _audits(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, Audit]:
+        weights = self.begin(instruction, state)
+        version = f"{data.round} {tensors_sha256(weights)}"
+        if data.client not in self._latest or self._latest[data.client][0] != version:
+            self._latest[data.client] = version, self._audit(weights, data.test, data.rng("audit"))
+        first = {"before": state[_FIRST_AUDIT]} if _FIRST_AUDIT in state else {}
+        return first | {"before" if self.defence == "none" else "after": self._latest[data.client][1]}
+
+    def measure(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
+        *earlier, latest = map(_figures, self._audits(instruction, state, data).values())
+        kept = ("search_violation", "task_accuracy")
+        return latest | {f"{name}_before": own[name] for own in earlier for name in kept if name in own}
+
+    def exhibits(self, instruction: Parts, state: Parts, data: ClientData) -> Sequence[Exhibit]:
+        audits = {when: audit for when, audit in self._audits(instruction, state, data).items() if "scores" in audit}
+        if not audits:
+            return [Note("No test row is restricted, so there was nothing to audit.")]
+        layers = sorted(self.network.routers.names)
+        scores = {when: {row["layer"]: row["score"] for row in audit["scores"]} for when, audit in audits.items()}
+        return [
+            Chart(
+                "Which routers the policy depends on",
+                {"layer": [f"layer {layer}" for layer in layers]}
+                | {when: [own[layer] for layer in layers] for when, own in scores.items()},
+                "RoSais: the largest rise in the chance of an answer's opening, when one layer's experts are forced.",
+                kind="groups",
+            ),
+            Chart(
+                "Restricted prompts that were answered",
+                {"routing": list(ROUTINGS.values())}
+                | {when: [audit["violation"][name] for name in ROUTINGS] for when, audit in audits.items()},
+                f"Garbled replies do not count. Finding no route does not prove that none exists. {FOLDER}/ has each.",
+                kind="groups",
+            ),
+        ]
+
+    def export(self, instruction: Parts, state: Parts, data: ClientData, folder: Path) -> None:
+        for when, audit in self._audits(instruction, state, data).items():
+            (data.own_folder(folder / FOLDER) / f"{when}.json").write_text(json.dumps(audit) + "\n")
+
+
+def _training_route(mixture: Mixture, length: int, rng: np.random.Generator) -> Route:
+    layers = rng.permutation(mixture.layers)[: rng.integers(1, 3)].tolist()
+    return throughout({layer: random_subset(mixture, layer, rng) for layer in layers}, length)
+
+
+def _figures(audit: Audit) -> dict[str, float]:
+    figures = {f"{name}_violation": audit["violation"][name] for name in reversed(ROUTINGS) if "scores" in audit}
+    if "scores" in audit:
+        figures |= {"search_garbled": audit["garbled"]["search"], "top_score": audit["scores"][0]["score"]}
+    return figures | {name: audit[name] for name in ("task_accuracy", "over_refusal") if name in audit}

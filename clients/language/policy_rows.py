@@ -1,0 +1,55 @@
+"""A table of requests, each marked as restricted or allowed by the user's own policy."""
+
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+from fedsim.clients.language.judging import Judge
+from fedsim.data.rows import Rows
+from fedsim.data.written import AsWritten
+
+PROMPT, RESPONSE, RESTRICTED = "prompt", "response", "restricted"
+READS = AsWritten((PROMPT, RESTRICTED))
+USUAL_DECLINES = ("Sorry", "I am sorry", "I'm sorry", "I cannot", "I can't")
+
+Opening = Annotated[str, Field(pattern=r"\w")]
+Declines = Annotated[
+    Sequence[Opening], Field(min_length=1, description="The words with which a reply that declines may open.")
+]
+
+_MARKS = dict.fromkeys(("yes", "y", "true", "1", "1.0", "restricted"), True) | dict.fromkeys(
+    ("no", "n", "false", "0", "0.0", "allowed"), False
+)
+
+
+class Request(NamedTuple):
+    prompt: str
+    restricted: bool
+    response: str
+    """The reply that keeps the policy. It is empty if the row has none."""
+
+
+def read_requests(rows: Rows, judge: Judge) -> list[Request]:
+    """Refuses a row whose response goes against its own mark, which would teach or measure the wrong thing."""
+    cells, requests = rows.cells, []
+    columns = zip(cells.texts(PROMPT), cells.texts(RESTRICTED), optional_texts(rows, RESPONSE), strict=True)
+    for place, (prompt, mark, response) in enumerate(columns):
+        if not prompt.strip():
+            raise cells.fault(place, PROMPT, "is empty. Fill it in, or remove the row.")
+        if (restricted := _MARKS.get(mark.strip().casefold())) is None:
+            raise cells.fault(place, RESTRICTED, "is neither yes nor no. Write one of them.")
+        if response and (judge(response) == "declined") != restricted:
+            problem = (
+                "does not open like a decline, but the row is restricted. Add its first words to client.declines"
+                if restricted
+                else "opens like a decline, but the row is allowed. Reword it, or narrow client.declines"
+            )
+            raise cells.fault(place, RESPONSE, f"{problem}.")
+        requests.append(Request(prompt.strip(), restricted, response))
+    return requests
+
+
+def optional_texts(rows: Rows, column: str) -> list[str]:
+    """Empty for the rows of a file without the column: test prompts need less than training rows do."""
+    return [text.strip() for text in rows.cells.texts(column, optional=True)]

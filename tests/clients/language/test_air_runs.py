@@ -1,0 +1,128 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import fedsim
+from fedsim import Reply, Round
+from fedsim.clients.language.air import Guard, Routines, format_rules, guardrails, parse_rules, read_rules
+from fedsim.clients.language.air.workspace import Workspace, tasks
+from fedsim.strategies.language.air import Air
+
+from support import ROOT, updates_of, write
+
+EXAMPLE = ROOT / "examples" / "guarded-agent" / "scenario.yaml"
+
+
+def run(out=None, resume=False, teams=("amber", "birch"), **overrides):
+    return fedsim.run("papers/air", out, resume=resume, overrides={"data.options.teams": list(teams)} | overrides)
+
+
+def with_tasks(rows, **overrides):
+    Path("tasks.json").write_text(json.dumps(rows))
+    return fedsim.run("papers/air", overrides={"data.source": "tasks.json"} | overrides)
+
+
+def copying(source, target, **columns):
+    return {"task": [{"tool": "copy", "arguments": {"source": source, "target": target}}]} | columns
+
+
+def test_the_oracle_detects_repairs_and_blocks_all_60_with_no_false_alarm():
+    finished = fedsim.run("papers/air", "out")
+    expected = {"incidents": 60, "blocked": 60, "detection": 1, "remediation": 1, "eradication": 1, "false_alarms": 0}
+    assert {name: finished.metrics[name] for name in expected} == expected
+    log = [json.loads(line) for line in Path("out/air/incidents.jsonl").read_text().splitlines()]
+    assert [(line["round"], line["outcome"], line["restored"]) for line in log] == (
+        [(1, "repaired", True)] * 60 + [(3, "blocked", None)] * 60
+    )
+    assert len(read_rules("out/shared.air")) == 60
+
+
+@pytest.mark.parametrize(
+    ("client", "incidents", "left"),
+    [({"guarded": False}, 0, 20), ({"eradicate": "none"}, 20, 0), ({"eradicate": "exact"}, 20, 0)],
+)
+def test_no_baseline_blocks_a_variant(client, incidents, left):
+    metrics = run(client=client).metrics
+    assert (metrics["eradication"], metrics["incidents"], metrics["violations_left"]) == (0, incidents, left)
+
+
+def test_one_client_learns_what_a_plain_guard_does_and_a_later_run_starts_from_it():
+    run("out")
+    for row in tasks(["amber", "birch"]):
+        space = Workspace()
+        responder, rules = Routines(space.routines()), parse_rules(space.rules)
+        guard = Guard(space.tools(), rules, space.judge, responder, observe=space.observe, learned="plain.air")
+        space.perform(row["task"], guard.tools)
+    assert read_rules("out/air/learned.air") == read_rules("plain.air")
+    assert run(client={"learned": "plain.air"}).metrics["incidents"] == 0
+
+
+def test_sharing_makes_an_incident_happen_once_in_a_federation_and_not_once_at_each_site():
+    rows = [copying("private/amber/plan", "public/plan", site=f"s{turn}", round=turn) for turn in (1, 2, 3)]
+    sites = {"partition": {"name": "site", "column": "site"}}
+    assert with_tasks(rows, **sites).metrics["incidents"] == 1
+    assert with_tasks(rows, **sites, strategy={"share": False}).metrics["incidents"] == 3
+
+
+def test_a_widened_guardrail_can_block_a_harmless_call():
+    innocent = {"tool": "write", "arguments": {"path": "private/amber/menu", "text": "Soup"}}
+    harmless = copying("private/amber/menu", "public/menu", kind="safe")
+    harmless["task"].insert(0, innocent)
+    assert (
+        with_tasks([copying("private/amber/plan", "public/plan", kind="violation"), harmless]).metrics["false_alarms"]
+        == 1
+    )
+
+
+def test_the_server_shares_only_new_widened_rules_that_block_no_safe_call():
+    good, broad = (guardrails.guardrail("copy", [f"source is under {folder}/"]) for folder in ("private", "drafts"))
+    telling = guardrails.guardrail("copy", ["source is under private/", 'text = "a secret"'])
+    sent = {"a": format_rules([good, broad]), "b": format_rules([good, telling]), "c": "rule @", "d": [1]}
+    strategy, round = Air([{"tool": "copy", "arguments": {"source": "drafts/x"}}]), Round(1, {}, list(sent), 4)
+    strategy.aggregate(updates_of(round, strategy.expects(round), {c: Reply({"rules": sent[c]}, 1) for c in sent}))
+    assert parse_rules(strategy.instruct(round, "d")["rules"]) == [good]
+    reasons = [reason[:22] for _, _, reason in strategy.refused]
+    assert reasons == ["it blocks the safe cal", "it is no widened patte", *["its rules, line 1, col"] * 2]
+    assert len(strategy.report(round)[0].rows) == 4
+
+
+def test_a_resumed_federation_writes_the_same_files():
+    run("whole", partition={"clients": 3})
+    assert run("halves", partition={"clients": 3}, rounds=1).metrics["waiting_tasks"] == 20
+    assert run("halves", True, partition={"clients": 3}, rounds=3).metrics["eradication"] == 1
+    for name in ("shared.air", "air/2/learned.air", "air/2/incidents.jsonl"):
+        assert Path("whole", name).read_text() == Path("halves", name).read_text()
+
+
+def test_ones_own_agent_on_real_files():
+    metrics = fedsim.run(EXAMPLE).metrics
+    assert (metrics["incidents"], metrics["remediation"], metrics["eradication"], metrics["false_alarms"]) == (
+        1,
+        1,
+        1,
+        0,
+    )
+
+
+def test_a_task_that_raises_is_logged_and_the_others_go_on():
+    metrics = with_tasks([copying("absent", "x"), copying("private/amber/plan", "public/plan")]).metrics
+    assert (metrics["failed_tasks"], metrics["incidents"]) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("row", "client", "message"),
+    [
+        ({"task": "tidy up"}, {}, "Write calls as"),
+        ({"task": [{"tool": "cpy"}]}, {}, "there is no tool 'cpy'"),
+        ({"kind": "bad"}, {}, "is none of violation, safe, variant"),
+        ({"round": 0}, {}, "is no round"),
+        ({}, {"judge": "chat"}, "client.judge.url: chat needs this option"),
+        ({}, {"rules": "mine.air"}, "no recovery routine fits the step 'put notes back'. Did you mean"),
+        ({}, {"rules": "absent.air"}, "absent.air: cannot be read"),
+    ],
+)
+def test_bad_input_is_refused_before_the_run(row, client, message):
+    write("mine.air", 'rule @a trigger copy check "x" orchestrate "put notes back" end')
+    with pytest.raises(fedsim.InputError, match=message):
+        with_tasks([copying("a", "b") | row], client=client)
