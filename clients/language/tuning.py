@@ -7,7 +7,9 @@ import torch
 
 from fedsim.base.client import Client
 from fedsim.clients.language.adapted import Adapted
+from fedsim.clients.language.prompts import prompt_ids, read_prompts
 from fedsim.data.rows import Rows
+from fedsim.data.written import Written
 from fedsim.parts import Weights, tensors_sha256
 
 logger = logging.getLogger("fedsim")
@@ -18,6 +20,8 @@ _SCORES_KEPT = 4
 class TuningClient(Client):
     default_model = "pretrained"
     adapted: Adapted
+    chat = False
+    """Whether a prompt of plain text goes through the chat template."""
 
     def defaults(self) -> dict[str, Any]:
         return {"data.task": "generation", "train.keep_optimizer": True}
@@ -25,6 +29,14 @@ class TuningClient(Client):
     def setup(self) -> None:
         self.adapted = Adapted(self.model, self.train.micro_batch or 32)
         self._scores: dict[tuple[str, ...], dict[str, float]] = {}
+
+    def predict_written(self, weights: Weights, cells: Written) -> dict[str, Any]:
+        """Each prompt's greedy completion, as for any causal model."""
+        encoder = self.adapted.encoder
+        room = encoder.max_tokens // 2
+        prompts = [encoder.shortened(prompt_ids(encoder, each, self.chat), room) for each in read_prompts(cells)]
+        written = self.adapted.under(weights).generate(prompts, room, self.adapted.pretrained.ends())
+        return {"prediction": [encoder.decode(each.ids) for each in written]}
 
     def figures(self, weights: Weights, rows: Rows) -> dict[str, float]:
         """What `score` gives, for at least one row."""

@@ -11,8 +11,8 @@ from torch import Tensor
 from fedsim.base.scoring import Scores, score_sides
 from fedsim.data.rows import ClientData, Rows
 from fedsim.data.tokens import RESPONSE
-from fedsim.data.written import AsWritten
-from fedsim.errors import blaming
+from fedsim.data.written import AsWritten, Written
+from fedsim.errors import InputError, blaming
 from fedsim.exchange.messages import Reply
 from fedsim.exchange.queries import TOPIC
 from fedsim.exchange.round import Round
@@ -89,6 +89,10 @@ class Client:
     def predict(self, weights: Weights, x: Tensor) -> Tensor:
         """The model's outputs for each row."""
         return self.model(weights, x)
+
+    def predict_written(self, weights: Weights, cells: Written) -> dict[str, Any]:
+        """The columns of `fedsim predict`, for a client that reads a table in its own way."""
+        raise InputError(f"{type(self).__name__} makes no predictions. Use the files in the run's folder.")
 
     def loss(self, weights: Weights, batch: Rows, instruction: Parts, state: Parts) -> Tensor:
         """The loss of each row. It must be a pure function, because many clients run through it at once."""

@@ -18,6 +18,7 @@ from fedsim.data.readers.images import FILE
 from fedsim.data.sources import find_origin
 from fedsim.data.spelling import name_key
 from fedsim.data.table import Table
+from fedsim.data.written import Written
 from fedsim.engine.restoring import restore_client, restore_method
 from fedsim.errors import InputError, SettingError, blaming, brief
 from fedsim.models.model import Model
@@ -64,9 +65,12 @@ def predict(
                 weights = restored.weights_of(client, client_name)
     if not weights:
         raise InputError(f"{run.path}: this run has no model to predict with. Name another run.")
-    table = _read(data, settings.data, preparation)
+    is_own = bool(client.reads and not client.reads.prepared and preparation.shape == [1])
+    table = _read(data, settings.data, preparation, is_own)
     packaged = client.model.packaged
     with blaming("predict", "running the model"), torch.no_grad():
+        if is_own:
+            return client.predict_written(weights, Written(table, np.arange(len(table))))
         if preparation.text:
             outputs = _after_each_text(client, weights, table)
         else:
@@ -93,7 +97,7 @@ def predict(
     return columns | explained
 
 
-def _read(data: Any, settings: DataSettings, preparation: Preparation) -> Table:
+def _read(data: Any, settings: DataSettings, preparation: Preparation, as_written: bool) -> Table:
     worded = [feature.name for feature in preparation.features if feature.kind != "numeric"]
     reading = reading_for(
         settings,
@@ -101,7 +105,9 @@ def _read(data: Any, settings: DataSettings, preparation: Preparation) -> Table:
         [preparation.text, *preparation.tokenized, *worded],
     )
     image_shape = tuple(preparation.shape) if len(preparation.shape) == 3 else ()
-    reading = replace(reading, optional=name_key(preparation.label or ""), image_shape=image_shape)
+    reading = replace(
+        reading, optional=name_key(preparation.label or ""), image_shape=image_shape, as_written=as_written
+    )
     try:
         source = find_origin("data", str(data) if isinstance(data, Path) else data, Path.cwd()).read(reading)
     except SettingError as error:
@@ -109,7 +115,7 @@ def _read(data: Any, settings: DataSettings, preparation: Preparation) -> Table:
     if source.test:
         logger.info("The data has a test split, so the predictions are for that.")
     table = Table(source.test or source.sheets, settings.decimal, settings.dates)
-    is_table = bool(preparation.features or preparation.text or preparation.tokenized)
+    is_table = as_written or bool(preparation.features or preparation.text or preparation.tokenized)
     if table.has_arrays == is_table:
         forms = ("arrays or images", "a table") if is_table else ("a table", "arrays or images")
         raise InputError(f"{table.origin}: it holds {forms[0]}, but the run was trained on {forms[1]}. Give the same.")

@@ -166,6 +166,13 @@ def test_three_sites_learn_the_preference_and_resume_exactly():
     assert metrics["ratio_accuracy"] >= 0.75 and metrics["kl"] != 0 and 0 <= metrics["reward"] <= 1
 
 
+def test_a_run_completes_new_prompts_as_its_adapter_does_in_peft():
+    run = fedsim.run(tuning("repo", ROWS, rounds=1), "out")
+    found = fedsim.predict("out", write_rows("new.jsonl", [{"prompt": "say two"}]))
+    written = in_peft(run).generate(torch.tensor([ids("say two")]), max_new_tokens=32, do_sample=False)[0, 2:]
+    assert found["prediction"].tolist() == [" ".join(WORDS[token - 4] for token in written.tolist() if token > END)]
+
+
 def test_every_layout_of_trl_gives_the_same_tokens():
     user, good, bad = (
         {"role": role, "content": text}
