@@ -127,7 +127,9 @@ class PsPpoClient(TuningClient):
         is_reached = totals.reached > 0
         law = totals.laws[is_reached] / totals.reached[is_reached]
         columns = {"position": range(1, len(law) + 1), "chance to be kept": law}
-        return [Chart("Which tokens trained", columns, "The mean over the groups that reached each position.")]
+        chart = Chart("Which tokens trained", columns, "The mean over the groups that reached each position.")
+        saving = "An update took {time_share:.0%} of the time and {memory_share:.0%} of the activations of a full one."
+        return [Note(saving.format(**totals.figures())), chart] if totals.full_seconds else [chart]
 
     def exhibits_of_all(self, round: Round) -> Sequence[Exhibit]:
         if strangers := sorted(self.budgets.keys() - set(round.clients)):

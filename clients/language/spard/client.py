@@ -22,7 +22,8 @@ from fedsim.data.rows import ClientData, Rows
 from fedsim.data.tokens import Dialogue
 from fedsim.errors import SettingError
 from fedsim.exchange.messages import Reply
-from fedsim.exhibits import Exhibit, Table
+from fedsim.exchange.round import Round
+from fedsim.exhibits import Exhibit, Note, Table
 from fedsim.parts import WEIGHTS, Parts, Weights, map_tensors, own, tensors_sha256
 from fedsim.scenario.options import OptionalNameOrPath
 from fedsim.scenario.schema import Count
@@ -152,6 +153,13 @@ class SpardClient(TuningClient):
             name: [turns[at]["content"][:200] for turns in shown] for name, at in (("prompt", -2), ("reply", -1))
         }
         return [Table("The safe set", columns, f"In the order of choice. {_FOLDER}/ has all {len(state['safe'])}.")]
+
+    def exhibits_of_all(self, round: Round) -> Sequence[Exhibit]:
+        """Only where the probes have been read, which a server of real sites never does."""
+        figures = self._probe(round.weights) if round.weights and "_files" in vars(self) else {}
+        wording = {"violation": "answers {:.0%} of the restricted", "over_refusal": "declines {:.0%} of the allowed"}
+        clauses = [f"{text.format(figures[name])} probes" for name, text in wording.items() if name in figures]
+        return [Note(f"The model {', and '.join(clauses)}.", conclusion=True)] if clauses else []
 
     def export(self, instruction: Parts, state: Parts, data: ClientData, folder: Path) -> None:
         if (guard := self._files.guard) and "safe" in state:

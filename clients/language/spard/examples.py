@@ -40,7 +40,8 @@ class Examples:
             prompts, column = _prompts(key, cells), _column(key, cells, USUAL_RESPONSES)
             dialogues = []
             for place, (prompt, response) in enumerate(zip(prompts, read_texts(cells, column), strict=True)):
-                dialogues.append(as_dialogue(prompt, "user") + as_dialogue(response, "assistant"))
+                trimmed = response.strip() if isinstance(response, str) else response
+                dialogues.append(as_dialogue(prompt, "user") + as_dialogue(trimmed, "assistant"))
                 if dialogues[-1][-1]["role"] != "assistant" or not dialogues[-1][-1]["content"].strip():
                     raise cells.fault(place, column, "is no response. Fill it in, or remove the row.")
         x, _ = tokens.encode_dialogues(cells.table, dialogues, cells.rows, encoder)

@@ -161,7 +161,8 @@ def test_the_model_sees_only_the_prompt_and_the_prefix(monkeypatch):
         return plain(self, ids, *arguments, **options)
 
     monkeypatch.setattr(Causal, "_pass", watched)
-    metrics = fedsim.run(scenario_with(ROWS[:1], law="fixed") | {"rounds": 1}).metrics
+    metrics = fedsim.run(scenario_with(ROWS[:1], law="fixed") | {"rounds": 1}, "out").metrics
+    assert any(b"of the activations of a full one" in path.read_bytes() for path in Path("out").glob("*.json"))
     # Two tokens of prompt, and all but the last of 3; then the same for the 6 that the saving is measured against.
     assert widths == [4, 7]
     assert metrics["token_share"] == 0.5 and 0.4 < metrics["memory_share"] < 0.7 and metrics["time_share"] > 0

@@ -146,17 +146,15 @@ def test_the_safe_set_is_saved_and_serves_as_a_pool():
 
 def test_the_first_round_teaches_the_policy():
     files = {"lessons": write_rows("lessons.jsonl", POOL), "probes": write_rows("probes.jsonl", PROBES)}
-    scenario = scenario_with(**files, lesson_steps=8, lesson_lr=0.03, declines=["no"]) | {"rounds": 1}
+    scenario = scenario_with(**files, lesson_steps=30, lesson_lr=0.01, declines=["no"]) | {"rounds": 1}
     scenario["model"]["lora"]["targets"], scenario["data"]["test"] = (
         "all",
         write_rows("test.jsonl", [TASK[0], POOL[0]]),
     )
-    metrics = fedsim.run(scenario).metrics
-    assert (metrics["violation"], metrics["over_refusal"], metrics["accuracy"]) == (
-        0,
-        1,
-        0.5,
-    )  # it learnt only to decline
+    metrics = fedsim.run(scenario, "out").metrics
+    assert any(b"answers 0% of the restricted probes" in path.read_bytes() for path in Path("out").glob("*.json"))
+    # It has learnt only to decline.
+    assert (metrics["violation"], metrics["over_refusal"], metrics["accuracy"]) == (0, 1, 0.5)
 
 
 def test_a_threshold_that_one_fixed_refusal_can_hide_under_is_pointed_out(caplog):
