@@ -117,8 +117,15 @@ class Moe(Packaged):
         return [self.encoder.decode(completion.ids) for completion in written]
 
     def save(self, weights: Weights, folder: Path) -> None:
-        network = self.frozen_network()
-        network.save_pretrained(folder, state_dict=network.state_dict() | self._changed(weights))
+        from transformers.utils import logging as their_logging
+
+        network, had_bars = self.frozen_network(), their_logging.is_progress_bar_enabled()
+        their_logging.disable_progress_bar()
+        try:
+            network.save_pretrained(folder, state_dict=network.state_dict() | self._changed(weights))
+        finally:
+            if had_bars:
+                their_logging.enable_progress_bar()
         self.encoder.save(folder)
         (folder / DISABLED_FILE).write_text(json.dumps(self.disabled(weights)) + "\n")
 
