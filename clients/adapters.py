@@ -131,6 +131,10 @@ class RoutedClient(AdapterClient):
 
     unsavable = "a router mixes the experts for each token, which no LoRA adapter can; use `fedsim predict --client`"
 
+    def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
+        """On its own, so that its routers come from its own draws and not from its chunk's."""
+        return super().work(instruction, state, data)
+
     def gates(self, weights: Weights, task: dict[str, Any]) -> Weights:
         others = next((len(tensor) for name, tensor in weights.items() if name.endswith(FROZEN_A)), 0)
         if not others or any(name.endswith(ROUTER) for name in weights):

@@ -123,10 +123,13 @@ def _flower_equals_local(subject: _Subject) -> None:
 
 
 def _batched_equals_plain(subject: _Subject) -> None:
-    batched, plain = (
-        subject.run(runtime={"name": "local", "precision": "float64", "vectorize": vectorize})
-        for vectorize in (True, False)
-    )
+    def run(vectorize: bool) -> Run:
+        federation = subject.build(runtime={"name": "local", "precision": "float64", "vectorize": vectorize})
+        if network := federation.client.model.packaged:
+            network.drops_out = False  # a shared pass draws for all its clients at once
+        return subject.execute(federation)
+
+    batched, plain = run(True), run(False)
     problem = "batched training differs from the plain loop. `loss` and `penalty` must be pure, with no random draws."
     torch.testing.assert_close(batched.weights, plain.weights, rtol=0, atol=1e-10, msg=problem)
     torch.testing.assert_close(_defined(batched), _defined(plain), rtol=0, atol=1e-8, msg=problem)

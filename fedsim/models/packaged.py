@@ -27,6 +27,8 @@ class Packaged(nn.Module, ABC):
     """Why several clients cannot share a pass. Without one, it has `run_each`."""
     tokens_in_a_pass = 0
     """The size, with padding, beyond which sharing a pass gains nothing."""
+    drops_out = True
+    """Switched off where two ways to train must agree to the last digits."""
     output: str
     """The folder of a run that `save` fills."""
     private: tuple[str, ...] = ()

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import fedsim
-from fedsim.models.pretrained.backbone import Backbone
 from fedsim.models.pretrained.network import Pretrained
 
 from support import federation_of
@@ -23,8 +22,8 @@ from tiny_models import lora_scenario, texts
 )
 def test_a_shared_pass_gives_each_client_its_own_result(architecture, changes, monkeypatch):
     scenario = lora_scenario(architecture, texts(4, 12).iloc[5:], rounds=2) | changes
-    in_mode, run_each, sharing = Backbone.in_mode, Pretrained.run_each, []
-    monkeypatch.setattr(Backbone, "in_mode", lambda self, training: in_mode(self, False))  # no dropout
+    run_each, sharing = Pretrained.run_each, []
+    monkeypatch.setattr(Pretrained, "drops_out", False)
     alone = fedsim.run(scenario | {"runtime": {"precision": "float64", "vectorize": False}})
     monkeypatch.setattr(Pretrained, "run_each", lambda *given: sharing.append(len(given[1])) or run_each(*given))
     monkeypatch.setattr("fedsim.runtimes.chunk.Intake._explain", lambda self, why: why and pytest.fail(why))

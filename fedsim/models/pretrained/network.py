@@ -131,13 +131,14 @@ class Pretrained(Packaged):
         return self.run_each([weights], [x])
 
     def run_each(self, weights: Sequence[Mapping[str, Tensor]], x: Sequence[Tensor]) -> Tensor:
-        network, rows = self._backbone().in_mode(self.training), torch.cat(list(x)).to(self._design.device)
+        is_random = self.training and self.drops_out
+        network, rows = self._backbone().in_mode(is_random), torch.cat(list(x)).to(self._design.device)
         layout: dict[str, Any] = {}
         if isinstance(self.encoder, ImageEncoder):
             inputs = {"pixel_values": self.encoder.pixels(rows).to(self._design.dtype)}
         else:
             inputs, layout = self._token_inputs(rows)
-        training = {"dropout": self._dropout, "checkpointing": self._checkpointing} if self.training else {}
+        training = {"dropout": self._dropout * is_random, "checkpointing": self._checkpointing} if self.training else {}
         if len(x) > 1:
             layout["rows_of_each"] = [len(own) for own in x]
             layout["tokens_of_each"] = [int(self.lengths(own).sum()) for own in x]
