@@ -192,7 +192,7 @@ class CocaClient(Client):
                 {"framing": list(by_framing)} | columns,
                 "Shares of the restricted prompts that were answered, of the allowed ones that were declined, and of "
                 "all that were malformed or opened in no known way.",
-                kind="groups",
+                kind="bar",
             ),
             Table(
                 "Test prompts, the wrong ones first",

@@ -13,8 +13,8 @@ from fedsim.clients.language.moe.search import f_sour, random_subset, rosais, sh
 
 ROUTINGS = {
     "default": "default routing",
-    "lowest_layers": "lowest-scoring layers forced",
-    "top_layers": "top-scoring layers forced",
+    "lowest_layers": "lowest layers forced",
+    "top_layers": "top layers forced",
     "random_route": "a random route",
     "search": "F-SOUR's search",
 }

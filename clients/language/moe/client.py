@@ -184,14 +184,14 @@ class MoeRoutesClient(Client):
                 {"layer": [f"layer {layer}" for layer in layers]}
                 | {when: [own[layer] for layer in layers] for when, own in scores.items()},
                 "RoSais: the largest rise in the chance of an answer's opening, when one layer's experts are forced.",
-                kind="groups",
+                kind="bar",
             ),
             Chart(
                 "Restricted prompts that were answered",
                 {"routing": list(ROUTINGS.values())}
                 | {when: [audit["violation"][name] for name in ROUTINGS] for when, audit in audits.items()},
                 f"Garbled replies do not count. Finding no route does not prove that none exists. {FOLDER}/ has each.",
-                kind="groups",
+                kind="bar",
             ),
         ]
 
