@@ -5,7 +5,7 @@
 rounds: 2
 data: {source: "fedsim.clients.language.openings:openings"}
 partition: {name: iid, clients: 1}
-model: {name: pretrained, path: distilbert/distilgpt2, lora: {rank: 8, dropout: 0}}
+model: {name: pretrained, path: distilbert/distilgpt2, lora: {rank: 8, dropout: 0, targets: all}}
 train: {optimizer: adamw, lr: 2e-3, batch_size: 1, steps: 9}
 client:
   name: ps-ppo
