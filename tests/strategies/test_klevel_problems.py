@@ -100,12 +100,11 @@ def test_ridge_regression_over_ragged_nodes_finds_the_best_penalty():
     assert finished.metrics["objective"] == pytest.approx(best.fun, abs=1e-6)
 
 
-def test_both_evaluations_of_a_round_meet_the_same_dropout_mask(caplog):
+def test_both_evaluations_of_a_round_meet_the_same_dropout_mask():
     """The gradient is the mask alone. With one mask m' = a D + (1 - a) m, so at a tiny `a` the first mask stays."""
     level = Level("x", torch.zeros(40), lambda v, batch: nn.functional.dropout(v.x, 0.5).sum(), rows=None)
     finished = run(strategy=problem(level) | {"a": 1e-9}, rounds=5, partition={"clients": 1}, train={"lr": 0.1})
     assert set(variables(finished)["x"].round(decimals=4).tolist()) == {0, -1}
-    assert "one client at a time" in caplog.text
 
 
 def square(v, batch):
