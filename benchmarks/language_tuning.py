@@ -113,7 +113,7 @@ def server(folder: Path) -> None:
     scenario = after_lessons(folder / "lessons", {}) | {"partition": {"name": "site", "column": "site"}}
     scenario["client"]["mode"] = "none"
     shared = {key: scenario["client"][key] for key in ("pool", "tau", "delta")}
-    arms = {"fedavg": {}, "server": {"strategy": {"name": "spard"} | shared, "client.name": "spard"}}
+    arms = {"fedavg": {}, "server": {"strategy": {"name": "spard"} | shared}}
     compare(scenario, arms, "violation", folder / "server")
 
 

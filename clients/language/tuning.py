@@ -19,6 +19,7 @@ _SCORES_KEPT = 4
 
 class TuningClient(Client):
     default_model = "pretrained"
+    stands_alone = True
     adapted: Adapted
     chat = False
     """Whether a prompt of plain text goes through the chat template."""

@@ -52,6 +52,8 @@ class Client:
     that overrides `begin` starts again from False."""
     outputs: tuple[str, ...] = ()
     """The names of the files and folders that `export` adds to the run folder."""
+    stands_alone = False
+    """Whether a built-in client is a method by itself, and so outlives an override of the strategy."""
     keeps_private = False
     """Whether it keeps to itself the parameters that a model marks as private."""
     unsavable: str | None = None

@@ -79,7 +79,7 @@ def _innermost(plugin: Plugin) -> Plugin:
 
 def _is_left_over(client: Code, document: Document) -> bool:
     """A resolved scenario names its strategy's built-in client, which must not outlive an override of the strategy."""
-    is_built_in = client.name in KINDS["client"].built_in()
+    is_built_in = client.name in KINDS["client"].built_in() and not getattr(client.target, "stands_alone", False)
     keys = document.replaced | {f"{key}.name" for key in document.overridden if key.endswith(".base")}
     is_replaced = any(re.fullmatch(r"strategy(\.base)*\.name", key) for key in keys)
     return is_built_in and is_replaced and "client.name" not in document.replaced

@@ -173,7 +173,7 @@ def test_three_clients_choose_their_own_safe_sets_and_resume_exactly():
 def test_the_server_corrects_the_mean_until_the_constraint_holds():
     scenario = scenario_with(mode="none") | {"partition": {"clients": 3}, "rounds": 1}
     server = {"name": "spard", "pool": "pool.jsonl", "sample": "rows.jsonl", "size": 2, "tau": 1.5, "delta": 0.2}
-    run = fedsim.run(scenario | {"strategy": server}, "out")
+    run = fedsim.run(scenario, "out", overrides={"strategy": server})
     assert run.metrics["server_safe_loss"] <= 1.7 < run.metrics["uncorrected_safe_loss"]
     assert 1 <= run.metrics["server_corrections"] < 20
     saved = [json.loads(line)["messages"] for line in (run.path / "server_safe_set.jsonl").read_text().splitlines()]
