@@ -38,7 +38,7 @@ class Workload:
     """The tools to measure, and how many times as fast as each fedsim must be."""
     sizes: tuple[int, int] | None = None
     """Clients, and clients a round, where they are not the yardstick's."""
-    rounds: int = 20
+    rounds: int = 12
 
 
 def _main(network: str, against_pfl: float) -> Workload:
