@@ -44,6 +44,7 @@ class Answer(NamedTuple):
 
 
 class CocaClient(Client):
+    stands_alone = True
     reads = policy_rows.READS
     outputs = (FOLDER,)
 

@@ -37,6 +37,7 @@ Audit = dict[str, Any]
 
 
 class MoeRoutesClient(Client):
+    stands_alone = True
     reads = policy_rows.READS
     outputs = (FOLDER,)
     default_model = "moe"

@@ -60,6 +60,7 @@ def _choices(entries: Mapping[str, Entry]) -> Any:
 class TreeCounter(Client):
     """All but the choice of a branching score. The results stay in its state, so no tree is grown twice."""
 
+    stands_alone = True
     cuts: Annotated[Any, Nested("cut score", "efficacy", CUTS, takes=2), _choices(CUTS)]
     budget: Annotated[
         int | None, Field(ge=0, description="Cuts added at the root. Default: a family's blocks, and 10 for a file.")

@@ -60,6 +60,7 @@ class Sector(Learning, Client):
     Its buffer and Adam's moments stay in its state.
     """
 
+    stands_alone = True
     pilot: Annotated[
         Any,
         Nested("pilot", "learned", PILOTS, takes=1),

@@ -28,6 +28,8 @@ class GradientWatcher(Client):
     change in the gradient for a change in the weights.
     """
 
+    stands_alone = True
+
     def __init__(
         self,
         every: Annotated[Count, Field(description="Rounds between two measurements of the gradient.")] = 1,

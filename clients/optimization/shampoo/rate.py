@@ -54,6 +54,7 @@ class Bowl(nn.Module):
 class RateClient(Client):
     """Follows the noise-free gradient at every step. Shampoo and SGD are tuned to a round's steps."""
 
+    stands_alone = True
     default_model = f"{__name__}:Bowl"
 
     def setup(self) -> None:
