@@ -23,7 +23,7 @@ from fedsim.training.low_rank import LowRank
 from fedsim.training.replay import Replay
 
 # Constants, not read from the machine: the chunk decides the order of sums, and so the model's hash.
-_CHUNK_BYTES = 24 * 1024**2  # about a processor's last cache
+_CHUNK_BYTES = 48 * 1024**2  # with values counted as below, about what a last cache holds
 _PASSES_OVER_VALUES = 3  # a step touches its activations that much more often than its weights
 _UNEVEN = 0.25  # a spread of the clients' sizes, over their mean
 _LARGEST_CHUNK = 128

@@ -2,11 +2,11 @@
 #   fedsim run papers/ps-ppo
 #   fedsim compare papers/ps-ppo
 # For prompts and a reward of your own, see docs/papers/ps-ppo.md.
-rounds: 2
+rounds: 5
 data: {source: "fedsim.clients.language.openings:openings"}
 partition: {name: iid, clients: 1}
 model: {name: pretrained, path: distilbert/distilgpt2, lora: {rank: 8, dropout: 0, targets: all}}
-train: {optimizer: adamw, lr: 2e-3, batch_size: 1, steps: 9}
+train: {optimizer: adamw, lr: 1e-3, batch_size: 1, steps: 6}
 client:
   name: ps-ppo
   reward: "fedsim.clients.language.ps_ppo.demo:early_comma"
