@@ -1,6 +1,6 @@
 """Seconds per round of fedsim beside its peers, on the same rows, networks and starting weights.
 
-    python benchmarks/speed.py PEERS.py [--repeats 3] [--workloads tiny mlp] [--without flower]
+    python benchmarks/speed.py PEERS.py [--repeats 3] [--rounds 20] [--workloads tiny mlp] [--without flower]
 
 PEERS.py is the yardstick: it defines the three main workloads and runs them on the other tools. Every measurement is a
 fresh process, and the tools take turns so that a slow spell of the machine falls on all of them. Flower starts Ray, so
@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ class Workload:
     """The tools to measure, and how many times as fast as each fedsim must be."""
     sizes: tuple[int, int] | None = None
     """Clients, and clients a round, where they are not the yardstick's."""
-    rounds: int = 12
+    rounds: int = 20
 
 
 def _main(network: str, against_pfl: float) -> Workload:
@@ -192,6 +192,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("yardstick", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=20, help="at most, in a run")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--without", nargs="+", default=[], metavar="TOOL")
     parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
@@ -203,6 +204,7 @@ def main() -> None:
         given = load_yardstick(options.yardstick, workload), workload.network, data
         print(json.dumps(time_loop(*given) if tool == "loop" else time_fedsim(*given, tool == "dirichlet")))
         return
+    WORKLOADS.update({name: replace(one, rounds=min(one.rounds, options.rounds)) for name, one in WORKLOADS.items()})
     print("| Workload | Tool | Seconds per round | Range | Over fedsim's | Accuracy |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         write_mnist(data := Path(folder, "mnist.npz"))
