@@ -77,7 +77,9 @@ def logits_of(finished, client, data):
     settings = schema.validate(document.values)
     own = restore_client(finished, settings, document)
     weights = restore_method(finished, settings, document, own, client).weights_of(own, client)
-    x = _inputs(own.model, _read(data, settings.data, finished.preparation), "float32") if data is not None else None
+    x = None
+    if data is not None:
+        x = _inputs(own.model, _read(data, settings.data, finished.preparation, as_written=False), "float32")
     return lambda rows=x: own.predict(weights, rows).detach()
 
 
