@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+import yaml
 
 from fedsim.randomness import keyed_globals
 
@@ -98,6 +99,17 @@ def lora_scenario(architecture="bert", table=None, **changes):
         "train": {"lr": 0.02, "batch_size": 4},
         "evaluate": {"every": 0},
     } | changes
+
+
+def conformance_overrides(name):
+    """A method that cannot run the suite's own scenario has its changes in conformance/NAME.yaml."""
+    path = Path(__file__).parent / "strategies" / "conformance" / f"{name}.yaml"
+    text = path.read_text() if path.is_file() else "{}"
+    if "TINY_TEXTS" in text:
+        texts().to_csv("texts.csv", index=False)
+        text = text.replace("TINY_MODEL", tiny_model()).replace("TINY_TEXTS", "texts.csv")
+        text = text.replace("TINY_CAUSAL", tiny_model("llama"))
+    return yaml.safe_load(text)
 
 
 def scrambled(weights, seed=0):

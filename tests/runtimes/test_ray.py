@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -25,8 +24,8 @@ from fedsim.scenario.user_code import load_file
 from fedsim.strategies import REGISTRY
 
 from pretend_ray import Stored, cluster  # noqa: F401
-from support import ROOT, compare, refusal, run, write
-from tiny_models import lora_scenario, texts, tiny_model
+from support import compare, refusal, run, write
+from tiny_models import conformance_overrides, lora_scenario
 
 pytestmark = pytest.mark.usefixtures("cluster")
 SKEWED = {"partition": {"name": "dirichlet", "clients": 9}, "clients_per_round": 7, "rounds": 2, "runtime.chunk": 2}
@@ -293,13 +292,8 @@ def test_a_failed_cell_is_named_and_the_others_go_on(pretended):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", REGISTRY)
 def test_every_strategy_gives_the_local_result_by_chunks_and_as_a_cell(name):
-    path = ROOT / "tests" / "strategies" / "conformance" / f"{name}.yaml"
-    text = path.read_text() if path.is_file() else "{}"
-    if "TINY_MODEL" in text:
-        texts().to_csv("texts.csv", index=False)
-        text = text.replace("TINY_MODEL", tiny_model()).replace("TINY_TEXTS", "texts.csv")
     scenario = {"rounds": 2, "data": "digits", "partition": {"clients": 8}, "strategy": name, "runtime": {"chunk": 3}}
-    overrides = yaml.safe_load(text) or {}
+    overrides = conformance_overrides(name)
     local = fedsim.run(scenario, overrides=overrides)
     assert_same(fedsim.run(scenario, overrides=overrides | {"runtime.name": "ray"}), local)
     fedsim.compare(scenario, "cells", overrides=overrides | {"runtime.name": "ray", "compare.seeds": [0, 1]})

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-import yaml
 from torch import nn
 
 from fedsim import Client, Reply, Round
@@ -9,20 +8,13 @@ from fedsim.clients import ScaffoldClient
 from fedsim.strategies import REGISTRY, Scaffold
 from fedsim.testing import check_strategy
 
-from support import ROOT, refusal, run, sites, tensor, updates_of
-from tiny_models import texts, tiny_model
+from support import refusal, run, sites, tensor, updates_of
+from tiny_models import conformance_overrides
 
 
 @pytest.mark.parametrize("name", REGISTRY)
 def test_conformance(name):
-    """A method that cannot run the suite's own scenario has its changes in conformance/NAME.yaml."""
-    path = ROOT / "tests" / "strategies" / "conformance" / f"{name}.yaml"
-    text = path.read_text() if path.is_file() else "{}"
-    if "TINY_TEXTS" in text:
-        texts().to_csv("texts.csv", index=False)
-        text = text.replace("TINY_MODEL", tiny_model()).replace("TINY_TEXTS", "texts.csv")
-        text = text.replace("TINY_CAUSAL", tiny_model("llama"))
-    overrides = yaml.safe_load(text)
+    overrides = conformance_overrides(name)
     check_strategy({"name": name} | overrides.pop("strategy", {}), overrides=overrides)
 
 

@@ -1,6 +1,6 @@
 model: {name: pretrained, path: TINY_CAUSAL, lora: {rank: 2, dropout: 0}}
 data: {source: TINY_TEXTS, text: [text], label: label, drop: [site, second]}
-partition: {clients: 3, alpha: 100.0}
+partition: {name: dirichlet, clients: 3, alpha: 100.0}
 clients_per_round: 2
 rounds: 2
 train: {steps: 1}
