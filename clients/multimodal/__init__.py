@@ -1,0 +1,1 @@
+"""Papers on vision, audio and representations, each a federation of one."""

@@ -1,0 +1,1 @@
+"""The server halves of the papers on vision, audio and representations."""
