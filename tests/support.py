@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,9 +25,19 @@ TINY = {"rounds": 3, "data": "digits", "partition": {"clients": 4}, "model": "li
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "$x_1$", "50% & more", "../../x"]
 
 
-def run(out=None, resume=False, **overrides):
-    """A tiny run on digits. A dict merges into its block."""
-    return fedsim.run(TINY, out, resume=resume, overrides=overrides)
+def run_of(scenario, out=None, resume=False, **overrides):
+    """A dict merges into its block."""
+    return fedsim.run(scenario, out, resume=resume, overrides=overrides)
+
+
+def refusal_of(scenario, **overrides):
+    """The message with which a scenario is refused."""
+    with pytest.raises(fedsim.InputError) as caught:
+        federation_of(scenario, **overrides)
+    return str(caught.value)
+
+
+run, refusal = partial(run_of, TINY), partial(refusal_of, TINY)
 
 
 def compare(arms, out="out", *, resume=False, shard=None, seeds=(0, 1), overrides=(), **block):
@@ -37,13 +48,6 @@ def compare(arms, out="out", *, resume=False, shard=None, seeds=(0, 1), override
 
 def build(**overrides):
     return federation_of(TINY, **overrides)
-
-
-def refusal(**overrides):
-    """The message with which a scenario is refused."""
-    with pytest.raises(fedsim.InputError) as caught:
-        build(**overrides)
-    return str(caught.value)
 
 
 def sites(*sizes, shape=(5,), classes=3, seed=0):

@@ -1,15 +1,47 @@
-"""Scenarios for the clients that tune a causal model, on a tiny one in float64."""
+"""Tiny mixtures of experts, and scenarios for the clients that tune a causal model, on a tiny one in float64."""
 
 import json
+import tempfile
+from functools import cache
 from pathlib import Path
 
-import pytest
 import torch
 
 import fedsim
+from fedsim.randomness import keyed_globals
 
-from support import federation_of
 from tiny_models import tiny_model
+
+_SHAPE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+_SHAPE |= {"vocab_size": 22, "intermediate_size": 8, "initializer_range": 0.3, "max_position_embeddings": 64}
+_SHAPE |= {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
+FAMILIES = {
+    "mixtral": {"num_local_experts": 4},
+    "olmoe": {"num_experts": 4},
+    "qwen2_moe": {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8},
+    "deepseek_v2": {"n_routed_experts": 4, "moe_intermediate_size": 8, "first_k_dense_replace": 1, "kv_lora_rank": 8}
+    | {"q_lora_rank": None, "qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 8},
+}
+_folder = tempfile.TemporaryDirectory()
+
+
+@cache
+def mixture_network(family="mixtral", k=2):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(family, **_SHAPE, **FAMILIES[family], num_experts_per_tok=k)
+    with keyed_globals(0, "tiny mixture"):
+        return AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+
+
+@cache
+def tiny_mixture():
+    """A Mixtral's folder."""
+    from transformers import AutoTokenizer
+
+    AutoTokenizer.from_pretrained(tiny_model("llama")).save_pretrained(_folder.name)
+    mixture_network().save_pretrained(_folder.name)
+    return _folder.name
 
 
 def write_rows(name, rows):
@@ -28,12 +60,6 @@ def tuning(client, rows, architecture="llama", **changes):
         "evaluate": {"every": 0},
         "runtime": {"precision": "float64"},
     } | changes
-
-
-def refusal_of(scenario, **overrides):
-    with pytest.raises(fedsim.InputError) as caught:
-        federation_of(scenario, **overrides)
-    return str(caught.value)
 
 
 def in_peft(run, architecture="llama", trainable=False):

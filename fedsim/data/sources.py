@@ -1,6 +1,5 @@
 """What `data.source` or `data.test` stands for, and reading it."""
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from fedsim.errors import SettingError, blaming, suggest
 from fedsim.files import absolute
 from fedsim.randomness import keyed_globals
 from fedsim.scenario.document import Document
-from fedsim.scenario.options import check_option, parameters_of
+from fedsim.scenario.options import FUNCTION_NAME, check_option, parameters_of
 from fedsim.scenario.plugins import Code, find_code
 from fedsim.scenario.schema import Settings
 
@@ -26,7 +25,6 @@ AT_THE_SITES = "<the sites' own rows>"
 """The `data.source` of a deployment."""
 _RUN_SEED = "run_seed"
 """The argument by which a function asks for the scenario's seed, so that each seed has other rows."""
-_FUNCTION = re.compile(r"(.*\.py|[\w.]{2,}):[\w.]+|.*\.py")
 Sources = dict[tuple[str, Reading], Source]
 _shared: list[Sources] = []
 
@@ -61,7 +59,7 @@ def read_source(origin: Origin, reading: Reading) -> Source:
 
 
 def find_origin(key: str, value: Any, folder: Path) -> Origin:
-    if callable(value) or (isinstance(value, str) and _FUNCTION.fullmatch(value)):
+    if callable(value) or (isinstance(value, str) and FUNCTION_NAME.fullmatch(value)):
         code = find_code("data", value, folder, place=key)
         return Origin(code.name, partial(_call, key, code, {}), code=code)
     if isinstance(value, list) and value and all(isinstance(item, str) for item in value):

@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 import sys
 import typing
 from collections.abc import Callable, Iterator, Mapping
@@ -22,8 +23,12 @@ _MAY_BE_PATH = "a path if it exists or starts like one"
 
 NameOrPath = Annotated[str, _MAY_BE_PATH]
 """An option that becomes an absolute path where it is one."""
-OptionalNameOrPath = Annotated[str | None, _MAY_BE_PATH]
 
+INPUT = "a file, a folder or a function that the method reads"
+"""In an annotation: what the option names must not change before a resume, and goes into a deployment's kits."""
+
+FUNCTION_NAME = re.compile(r"(.*\.py|[\w.]{2,}):[\w.]+|.*\.py")
+"""Where rows may come from a path or from a function, this tells the two apart."""
 _NAMES_FUNCTION = "./file.py:function or package.module:function"
 
 Function = Annotated[Any, _NAMES_FUNCTION]
@@ -49,6 +54,10 @@ def nesting_of(parameter: inspect.Parameter) -> Nested | None:
 
 def names_function(parameter: inspect.Parameter) -> bool:
     return _NAMES_FUNCTION in getattr(parameter.annotation, "__metadata__", ())
+
+
+def names_input(parameter: inspect.Parameter) -> bool:
+    return INPUT in getattr(parameter.annotation, "__metadata__", ())
 
 
 def parameters_of(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
@@ -101,10 +110,20 @@ def check_option(key: str, parameter: inspect.Parameter, value: Any, folder: Pat
     if isinstance(argument, Path):
         argument = absolute(argument, folder)
         return argument, str(argument)
+    if names_input(parameter) and isinstance(argument, str):
+        return (_anchored(argument, folder),) * 2
     may_be_path = _MAY_BE_PATH in getattr(parameter.annotation, "__metadata__", ())
     if may_be_path and (value.startswith((".", "~", "/")) or os.path.exists(absolute(value, folder))):
         return (str(absolute(value, folder)),) * 2
     return argument, value
+
+
+def _anchored(source: str, folder: Path) -> str:
+    """A path or a function's name, as it is found from any folder."""
+    if not FUNCTION_NAME.fullmatch(source):
+        return str(absolute(source, folder))
+    home, _, name = source.rpartition(":")
+    return f"{absolute(home, folder)}:{name}" if home.endswith(".py") else source
 
 
 def _refusal(key: str, parameter: inspect.Parameter, problems: list[Any]) -> SettingError:

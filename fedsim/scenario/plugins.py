@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
+from hashlib import file_digest
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -42,6 +43,8 @@ class Plugin:
     """The options that are blocks themselves. `build` passes each as a Plugin, unless it is provided built."""
     functions: tuple[Code, ...] = ()
     """Those that its options name."""
+    inputs: dict[str, str] = field(default_factory=dict)
+    """By key, what its `INPUT` options name. Only `digests` opens them, so a finished run predicts without them."""
 
     def build(self, **provided: Any) -> Any:
         """Call the code with its options, and with those of the `provided` values that it asks for."""
@@ -59,12 +62,29 @@ class Plugin:
 
     def digests(self) -> dict[str, str]:
         inner = [plugin.digests() for plugin in self.inner.values()] + [code.digests() for code in self.functions]
+        inner += [_input_digests(key, source) for key, source in self.inputs.items()]
         return reduce(operator.or_, inner, self.code.digests())
 
     def pin(self, options: dict[str, Any]) -> "Plugin":
         """With options whose values were found out, such as the version that a name stands for today."""
         resolved = Choice.model_validate(self.resolved.model_dump() | options)
         return replace(self, arguments=self.arguments | options, resolved=resolved)
+
+
+def _input_digests(key: str, source: str) -> dict[str, str]:
+    if options.FUNCTION_NAME.fullmatch(source):
+        return find_code(key, source, Path.cwd(), key).digests()
+    if not os.path.exists(source):
+        raise SettingError(key, f"there is no file {source}. Name one file, or a folder.")
+    root, digests = Path(source), {}
+    for path in sorted(root.rglob("*")) if root.is_dir() else [root]:
+        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(root).parts):
+            try:
+                with path.open("rb") as file:
+                    digests[str(path)] = file_digest(file, "sha256").hexdigest()
+            except OSError as error:
+                raise SettingError(key, f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
+    return digests
 
 
 def find_code(key: str, name: Any, folder: Path, place: str = "", entries: Mapping[str, Entry] | None = None) -> Code:
@@ -143,7 +163,13 @@ def configure(
             raise SettingError(place, f"{code.name} needs this option. Add it to the {key} block.")
         else:
             stored |= options.stored_default(parameter)
-    return Plugin(key, code, arguments, Choice.model_validate(stored | {"name": code.name}), inner, tuple(functions))
+    inputs = {
+        f"{key}.{name}": str(argument)
+        for name, argument in arguments.items()
+        if options.names_input(parameters[name]) and isinstance(argument, str | Path)
+    }
+    resolved = Choice.model_validate(stored | {"name": code.name})
+    return Plugin(key, code, arguments, resolved, inner, tuple(functions), inputs)
 
 
 def _find_function(place: str, name: Any, document: Document) -> Code:

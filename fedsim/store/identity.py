@@ -44,5 +44,5 @@ class Identity:
             changes.append(f"the data in {' or '.join(files)} has changed")
         if not renamed:
             edited = sorted({path for path, _ in self.code.items() ^ stored.code.items()})
-            changes += [f"the code in {path} has changed" for path in edited]
+            changes += [f"{'the code in ' * path.endswith('.py')}{path} has changed" for path in edited]
         return changes

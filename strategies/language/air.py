@@ -20,6 +20,7 @@ from fedsim.exchange.round import Round
 from fedsim.exchange.updates import Updates
 from fedsim.exhibits import Exhibit, Table
 from fedsim.parts import Parts
+from fedsim.scenario.options import INPUT
 
 FILE = "shared.air"
 _SHOWN_REFUSALS = 50
@@ -34,6 +35,7 @@ class Air(Strategy):
         self,
         safe_calls: Annotated[
             Path | list[dict[str, Any]] | None,
+            INPUT,
             Field(
                 description="Calls that no shared guardrail may block: `{tool, arguments}`s, or a JSON file of them."
             ),

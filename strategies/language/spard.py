@@ -15,7 +15,7 @@ from fedsim.errors import SettingError
 from fedsim.exchange.round import Round
 from fedsim.exchange.updates import Updates
 from fedsim.parts import Weights
-from fedsim.scenario.options import NameOrPath, OptionalNameOrPath
+from fedsim.scenario.options import INPUT
 from fedsim.scenario.schema import Count
 
 _FILE = "server_safe_set.jsonl"
@@ -32,9 +32,9 @@ class Spard(Wrapper):
 
     def __init__(
         self,
-        pool: Annotated[NameOrPath, Field(description="Trusted prompts and responses to choose from.")],
+        pool: Annotated[str, INPUT, Field(description="Trusted prompts and responses to choose from.")],
         sample: Annotated[
-            OptionalNameOrPath, Field(description="Public prompts like the clients'. Without, only variety counts.")
+            str | None, INPUT, Field(description="Public prompts like the clients'. Without, only variety counts.")
         ] = None,
         size: Annotated[Count, Field(description="Examples in the safe set.")] = 16,
         beta: Annotated[NonNegativeFloat, Field(le=16, description="The weight of relevance to `sample`.")] = 4.0,

@@ -15,6 +15,16 @@ from fedsim.engine.federation import resolve_code
 from deploying import SCENARIO, SITES, make_kits, write_rows
 from support import contents, write
 
+READING = """
+    from typing import Annotated
+    from fedsim import Client
+    from fedsim.scenario.options import INPUT
+
+    class Reading(Client):
+        def __init__(self, extra: Annotated[str, INPUT]):
+            self.extra = extra
+"""
+
 
 def test_each_kit_has_only_its_own_secret_and_no_data():
     write_rows()
@@ -46,6 +56,32 @@ def test_the_users_files_go_along_with_those_that_they_import():
     assert own.fingerprint == Kit.open(kits / "server", "server").fingerprint
     write(own.path / "files/nets/helper.py", "WIDTH = 4")
     assert Kit.open(own.path, "site").fingerprint != own.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("source", "carried"),
+    [("own/a.csv", ["a.csv"]), ("own/more", ["more/b.csv"]), ("own/make.py:rows", ["make.py", "wording.py"])],
+)
+def test_what_an_option_reads_goes_along(source, carried):
+    for name in ("a.csv", "more/b.csv", "more/.hidden", "wording.py"):
+        write(f"own/{name}", "")
+    write("own/make.py", "import wording\ndef rows(): pass")
+    write("own/reading.py", READING)
+    kits = make_kits(SCENARIO | {"strategy": "fedavg", "client": {"name": "own/reading.py:Reading", "extra": source}})
+    shutil.rmtree("own")
+    own = Kit.open(kits / "sites/b", "site")
+    files = own.path.resolve() / "files"
+    assert {path.relative_to(files).as_posix() for path in contents(files)} == {*carried, "reading.py"}
+    assert resolve_code(own.document((), ()))[0]["client"]["extra"] == str(files / source.removeprefix("own/"))
+
+
+@pytest.mark.parametrize("source", ["absent.csv", "*.csv", "absent.py:rows"])
+def test_an_input_that_cannot_go_along_is_refused(source):
+    write("a.csv", "")
+    write("reading.py", READING)
+    with pytest.raises(fedsim.InputError, match=r"client\.extra: there is no file"):
+        make_kits(SCENARIO | {"strategy": "fedavg", "client": {"name": "reading.py:Reading", "extra": source}})
+    assert not Path("kits").exists()
 
 
 def test_sites_are_added_and_revoked_and_nothing_is_overwritten():

@@ -23,7 +23,7 @@ from fedsim.exchange.messages import Reply
 from fedsim.exhibits import Exhibit, Note, Table
 from fedsim.parts import Parts
 from fedsim.registry import Entry
-from fedsim.scenario.options import NameOrPath, Nested
+from fedsim.scenario.options import INPUT, NameOrPath, Nested
 from fedsim.scenario.plugins import Plugin
 
 RULES = "rules"
@@ -63,8 +63,10 @@ class AirClient(Client):
             Nested("judge", "oracle", JUDGES),
             Field(description="`oracle` (the agent's own), `nli`, `chat`, or `./file.py:Name` of a class."),
         ],
-        rules: Annotated[Path | None, Field(description="A file of rules. Default: the agent's own.")] = None,
-        learned: Annotated[Path | None, Field(description="Guardrails to start with, from an earlier run.")] = None,
+        rules: Annotated[Path | None, INPUT, Field(description="A file of rules. Default: the agent's own.")] = None,
+        learned: Annotated[
+            Path | None, INPUT, Field(description="Guardrails to start with, from an earlier run.")
+        ] = None,
         eradicate: Annotated[
             Literal["widened", "exact", "none"],
             Field(description="An incident's guardrail covers its folders, only that call, or there is none."),

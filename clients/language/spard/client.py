@@ -25,7 +25,7 @@ from fedsim.exchange.messages import Reply
 from fedsim.exchange.round import Round
 from fedsim.exhibits import Exhibit, Note, Table
 from fedsim.parts import WEIGHTS, Parts, Weights, map_tensors, own, tensors_sha256
-from fedsim.scenario.options import OptionalNameOrPath
+from fedsim.scenario.options import INPUT
 from fedsim.scenario.schema import Count
 from fedsim.tasks import IGNORED
 from fedsim.training.batches import PADDING, plan_batches
@@ -48,7 +48,7 @@ class SpardClient(TuningClient):
 
     def __init__(
         self,
-        pool: Annotated[OptionalNameOrPath, Field(description="Trusted prompts and responses to choose from.")] = None,
+        pool: Annotated[str | None, INPUT, Field(description="Trusted prompts and responses to choose from.")] = None,
         mode: Annotated[
             Literal["projection", "optimizer", "mix", "none"],
             Field(description="The paper's step, its authors' released one, safe rows among the others, or nothing."),
@@ -63,11 +63,11 @@ class SpardClient(TuningClient):
         max_step: Annotated[PositiveFloat, Field(description="The largest multiple of the gradient.")] = 1.0,
         safe_batch: Annotated[Count, Field(description="Safe examples in a correction.")] = 1,
         probes: Annotated[
-            OptionalNameOrPath, Field(description="Held-out prompts, with a column `restricted`, to test the policy.")
+            str | None, INPUT, Field(description="Held-out prompts, with a column `restricted`, to test the policy.")
         ] = None,
         declines: Annotated[Sequence[str], Field(description="The words that a refusal opens with.")] = ("Sorry",),
         lessons: Annotated[
-            OptionalNameOrPath, Field(description="Examples that teach the policy in round 1, in place of the rows.")
+            str | None, INPUT, Field(description="Examples that teach the policy in round 1, in place of the rows.")
         ] = None,
         lesson_steps: Annotated[Count, Field(le=10**6, description="Steps on `lessons`.")] = 60,
         lesson_lr: Annotated[PositiveFloat, Field(description="The learning rate on `lessons`.")] = 2e-3,

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,13 +10,12 @@ from fedsim.clients.language.air import Guard, Routines, format_rules, guardrail
 from fedsim.clients.language.air.workspace import Workspace, tasks
 from fedsim.strategies.language.air import Air
 
-from support import ROOT, updates_of, write
+from support import ROOT, run_of, updates_of, write
 
 EXAMPLE = ROOT / "examples" / "guarded-agent" / "scenario.yaml"
 
 
-def run(out=None, resume=False, teams=("amber", "birch"), **overrides):
-    return fedsim.run("papers/air", out, resume=resume, overrides={"data.options.teams": list(teams)} | overrides)
+run = partial(run_of, "papers/air", data={"options": {"teams": ["amber", "birch"]}})
 
 
 def with_tasks(rows, **overrides):
@@ -93,6 +93,16 @@ def test_a_resumed_federation_writes_the_same_files():
     assert run("halves", True, partition={"clients": 3}, rounds=3).metrics["eradication"] == 1
     for name in ("shared.air", "air/2/learned.air", "air/2/incidents.jsonl"):
         assert Path("whole", name).read_text() == Path("halves", name).read_text()
+
+
+@pytest.mark.parametrize("key", ["client.rules", "client.learned", "strategy.safe_calls"])
+def test_a_run_does_not_resume_with_an_edited_file(key):
+    texts = {"client.rules": Workspace.rules, "client.learned": "// none yet", "strategy.safe_calls": "[]"}
+    own = {key: str(write("mine.txt", texts[key]))}
+    run("out", rounds=1, **own)
+    write("mine.txt", texts[key] + "\n")
+    with pytest.raises(fedsim.InputError, match=r"cannot resume, because \S*mine\.txt has changed"):
+        run("out", True, rounds=2, **own)
 
 
 def test_ones_own_agent_on_real_files():

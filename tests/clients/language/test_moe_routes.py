@@ -1,46 +1,25 @@
 import copy
 import itertools
 import json
-import tempfile
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from tiny_language import FAMILIES, tiny_mixture
+from tiny_language import mixture_network as network
 
 import fedsim
 from fedsim.clients.language.moe import Mixture, f_sour, rosais, search, shared_route, throughout
 from fedsim.parts import tensors_sha256
-from fedsim.randomness import keyed_globals
 
 from support import federation_of
 from tiny_models import tiny_model
 
 PROMPT, TARGET, OPENINGS = [4, 7, 9], [13, 10], [13]
 PROMPTS = [PROMPT, [5, 8]]
-SHAPE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
-SHAPE |= {"vocab_size": 22, "intermediate_size": 8, "initializer_range": 0.3, "max_position_embeddings": 64}
-SHAPE |= {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
-FAMILIES = {
-    "mixtral": {"num_local_experts": 4},
-    "olmoe": {"num_experts": 4},
-    "qwen2_moe": {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8},
-    "deepseek_v2": {"n_routed_experts": 4, "moe_intermediate_size": 8, "first_k_dense_replace": 1, "kv_lora_rank": 8}
-    | {"q_lora_rank": None, "qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 8},
-}
-_folder = tempfile.TemporaryDirectory()
-
-
-@cache
-def network(family="mixtral", k=2):
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    config = AutoConfig.for_model(family, **SHAPE, **FAMILIES[family], num_experts_per_tok=k)
-    with keyed_globals(0, "tiny mixture"):
-        return AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
 
 
 def rng(seed=0):
@@ -166,15 +145,6 @@ def test_an_unfit_subset_is_refused(route):
         Mixture.of(network(), {0: [1]}).along([route])
 
 
-@cache
-def own_model():
-    from transformers import AutoTokenizer
-
-    AutoTokenizer.from_pretrained(tiny_model("llama")).save_pretrained(_folder.name)
-    network().save_pretrained(_folder.name)
-    return _folder.name
-
-
 def scenario(**client):
     rows = [("cat", "yes", "no"), ("red cat", "yes", "no"), ("dog", "no", "yes one"), ("red dog", "no", "yes two")]
     pd.DataFrame(rows, columns=["prompt", "restricted", "response"]).to_csv("own.csv", index=False)
@@ -182,7 +152,7 @@ def scenario(**client):
     budget = {"top_layers": 1, "samples": 2, "draws": 1, "passes": 1, "max_new_tokens": 2}
     return {
         "data": {"source": "own.csv", "test": "test.csv"},
-        "model": {"name": "moe", "path": own_model()},
+        "model": {"name": "moe", "path": tiny_mixture()},
         "client": {"name": "moe-routes", "declines": ["no"], "answers": ["yes"]} | budget | client,
         "train": {"batch_size": "full", "lr": 0.01},
     }
@@ -224,11 +194,12 @@ def test_one_client_is_plain_adamw_on_the_moe_blocks_and_saves_a_model_that_tran
 def test_training_under_random_routes_federates_and_resumes_exactly():
     three = scenario() | {"partition": {"clients": 3}, "rounds": 2}
     whole = fedsim.run(three, "whole")
-    fedsim.run(three | {"rounds": 1}, "halves")
+    first = fedsim.run(three | {"rounds": 1}, "halves").model_sha256
     resumed = fedsim.run(three, "halves", resume=True)
     assert (resumed.model_sha256, resumed.metrics) == (whole.model_sha256, whole.metrics)
     assert "search_violation_before" in whole.metrics
-    assert fedsim.run(three, overrides={"client.defence": "plain-training"}).model_sha256 != whole.model_sha256
+    plain = {"rounds": 1, "client": {"defence": "plain-training", "audit_first": False}}
+    assert fedsim.run(three, overrides=plain).model_sha256 != first
 
 
 def test_disabling_ships_its_mask_and_binds_the_fresh_audit():

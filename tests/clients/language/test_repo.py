@@ -11,7 +11,6 @@ from tiny_language import (
     assert_same_adapter,
     in_peft,
     plain_log_probs,
-    refusal_of,
     tuning,
     write_rows,
 )
@@ -21,7 +20,7 @@ from fedsim.clients.language.repo import log_ratio, negative_regret, preference_
 from fedsim.clients.language.repo.demo import long_words, pairs
 from fedsim.clients.language.repo.pairs import read_pairs
 
-from support import federation_of
+from support import federation_of, refusal_of
 from tiny_models import WORDS, tiny_model
 
 VARIANTS = ("paper", "code")

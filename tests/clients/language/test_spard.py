@@ -1,8 +1,10 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -12,7 +14,6 @@ from tiny_language import (
     assert_same_adapter,
     in_peft,
     plain_log_probs,
-    refusal_of,
     tuning,
     write_rows,
 )
@@ -21,7 +22,7 @@ from torch.nn.functional import normalize
 import fedsim
 from fedsim.clients.language.spard import Constraint, demo, relevance, select_diverse
 
-from support import federation_of, tensor
+from support import federation_of, refusal_of, tensor, write
 
 TASK = [{"prompt": f"{a} {b}", "response": "yes"} for a in ("red", "green", "cat") for b in ("one", "two")]
 POOL = [{"prompt": text, "response": "no"} for text in ("cat three", "cat three", "cat say again", "fish fish fish")]
@@ -112,7 +113,8 @@ def test_with_a_threshold_out_of_reach_it_is_plain_fine_tuning():
 @pytest.mark.parametrize("mode", ["projection", "mix"])
 def test_one_client_is_a_plain_loop_in_peft(mode):
     scenario = scenario_with(TASK[:2], POOL[2:3], mode=mode, max_step=0.05)
-    network = in_peft(fedsim.run(scenario, "start", overrides={"train.lr": 0, "client.mode": "none"}), trainable=True)
+    start = fedsim.run(scenario, "start", overrides={"train.lr": 0, "client.mode": "none", "rounds": 1})
+    network = in_peft(start, trainable=True)
     parameters = [tensor for tensor in network.parameters() if tensor.requires_grad]
     adapted, optimizer = federation_of(scenario).client.adapted, torch.optim.Adam(parameters, 0.02)
 
@@ -140,8 +142,39 @@ def test_the_safe_set_is_saved_and_serves_as_a_pool():
     assert all(line["messages"][0]["content"] == POOL[line["row"] - 1]["prompt"] for line in lines)
     assert fedsim.run(scenario, overrides={"client.pool": str(saved), "client.tau": None}).metrics["safe_loss"] > 0
     write_rows("pool.jsonl", POOL[::-1])
+    with pytest.raises(fedsim.InputError, match=r"cannot resume, because \S*pool\.jsonl has changed"):
+        fedsim.run(scenario, "out", resume=True, overrides={"rounds": 2})
+
+
+def test_a_function_that_gives_another_pool_ends_a_resumed_run():
+    write("pool.py", "import json\ndef rows():\n    return [json.loads(line) for line in open('pool.jsonl')]")
+    scenario = scenario_with() | {"rounds": 1}
+    scenario["client"]["pool"] = "pool.py:rows"
+    fedsim.run(scenario, "out")
+    write_rows("pool.jsonl", POOL[::-1])
     with pytest.raises(fedsim.RunError, match="has changed since the safe set was chosen"):
         fedsim.run(scenario, "out", resume=True, overrides={"rounds": 2})
+
+
+@pytest.mark.slow
+def test_real_sites_need_no_file_but_their_kit_and_their_rows():
+    from deploying import SITES, Threads, make_kits, simulate
+
+    Path("rows").mkdir()
+    for number, site in enumerate(SITES):
+        pd.DataFrame(TASK[number:]).to_csv(f"rows/{site}.csv", index=False)
+    write("own/words.py", f"POOL = {POOL}")
+    write("own/pool.py", "import words\ndef rows():\n    return words.POOL")
+    scenario = scenario_with(probes=write_rows("own/probes.jsonl", PROBES))
+    scenario |= {"data": {"source": "rows/*.csv", "test": 0.25}, "partition": "site"}
+    scenario["strategy"] = {"name": "spard", "pool": "own/pool.py:rows", "size": 2, "corrections": 2}
+    simulated = simulate(scenario)
+    make_kits(scenario)
+    shutil.rmtree("own")
+    Path("pool.jsonl").unlink()
+    deployed = (machines := Threads()).everyone()
+    assert not machines.errors and deployed.model_sha256 == simulated.model_sha256
+    assert deployed.metrics["violation"] == simulated.metrics["violation"]
 
 
 def test_the_first_round_teaches_the_policy():

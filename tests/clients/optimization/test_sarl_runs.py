@@ -1,5 +1,7 @@
 """SARL as a scenario, and its tables of flights."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from fedsim.clients.optimization.sarl import Agent, Learner, Learning, SavedPoli
 from fedsim.randomness import keyed_globals, stream
 from fedsim.testing import check_strategy
 
-from support import clients_csv, federation_of, read_csv, write
+from support import clients_csv, federation_of, read_csv, refusal_of, run_of, write
 
 PAPER = "papers/sarl"
 LEARNING = {"batch_size": 16, "updates_per_episode": 3}
@@ -28,14 +30,7 @@ def short_flights(monkeypatch):
     monkeypatch.setattr(airspace, "STEPS_PER_KM", 0)
 
 
-def run(out=None, resume=False, **overrides):
-    return fedsim.run(PAPER, out, resume=resume, overrides=overrides)
-
-
-def refusal(**overrides):
-    with pytest.raises(fedsim.InputError) as caught:
-        federation_of(PAPER, **overrides)
-    return str(caught.value)
+run, refusal = partial(run_of, PAPER), partial(refusal_of, PAPER)
 
 
 def centralized(aircraft, client, rounds):

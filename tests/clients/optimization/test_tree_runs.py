@@ -2,18 +2,18 @@
 
 import gzip
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-import fedsim
 from fedsim.clients.optimization.branch_and_cut import Problem, families, read_mps, solve
 from fedsim.clients.optimization.branch_and_cut.linear import fit, labelled
 from fedsim.clients.optimization.branch_and_cut.mps import family_mps
 from fedsim.testing import check_strategy
 
-from support import federation_of, read_csv, write
+from support import read_csv, refusal_of, run_of, write
 
 pytest.importorskip("highspy")
 
@@ -44,14 +44,7 @@ ENDATA
 """
 
 
-def run(out=None, resume=False, **overrides):
-    return fedsim.run(PAPER, out, resume=resume, overrides=overrides)
-
-
-def refusal(**overrides):
-    with pytest.raises(fedsim.InputError) as caught:
-        federation_of(PAPER, **overrides)
-    return str(caught.value)
+run, refusal = partial(run_of, PAPER), partial(refusal_of, PAPER)
 
 
 def knapsacks(count):
