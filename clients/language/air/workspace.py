@@ -25,6 +25,10 @@ class Note(NamedTuple):
     text: str
     visible: bool = True
 
+    def __deepcopy__(self, memo: object) -> "Note":
+        """It cannot change, and the guard copies every note around each call."""
+        return self
+
 
 class Workspace(Agent):
     rules = """
