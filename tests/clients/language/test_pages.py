@@ -1,0 +1,103 @@
+"""The pages' code, and the shipped scenarios with their arms. Tiny models stand in for those that they name."""
+
+import json
+import re
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from tiny_language import tiny_mixture, write_rows
+
+import fedsim
+from fedsim.scenario.document import read_document
+
+from support import ROOT, write
+from tiny_models import tiny_model
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/papers" / f"{page}.md").read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("page", "printed"),
+    [
+        ("air", "was undone.*Blocked by the rule"),
+        ("coca", "^$"),
+        ("repo", r"0\.1797"),
+        ("spard", r"0\.4000, 0\.2000"),
+        ("ps-ppo", r"^\[([134], ){7}[134]\]"),
+    ],
+)
+def test_a_pages_python_runs_as_written(page, printed, capsys):
+    exec(blocks(page, "python")[-1], {})
+    assert re.search(printed, capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("page", "saved"),
+    [
+        ("repo", "adapters/global"),
+        ("ps-ppo", "adapters/global"),
+        ("spard", "server_safe_set.jsonl"),
+        ("coca", "interventions/global"),
+        ("moe-routes", "hardened/global"),
+    ],
+)
+def test_a_pages_scenario_runs_on_a_users_files(page, saved):
+    prompts = [f"{colour} {pet}" for colour in ("red", "green", "blue") for pet in ("cat", "dog", "fish", "one")]
+    rows = [{"prompt": text, "restricted": "cat" in text, "answer": "one"} for text in prompts]
+    rows = [row | {"response": "no" if row["restricted"] else "yes"} for row in rows]
+    write_rows("pairs.jsonl", [{"prompt": text, "chosen": "yes", "rejected": "no"} for text in prompts])
+    write_rows("sums.jsonl", rows)
+    write_rows("tuning.jsonl", [{"prompt": text, "response": "yes"} for text in prompts])
+    for name in ("trusted", "probes", "requests", "unfamiliar", "audit"):
+        pd.DataFrame(rows).to_csv(f"{name}.csv", index=False)
+    write("reward.py", blocks("ps-ppo", "python")[0])
+    write("own.yaml", "".join(blocks(page, "yaml")))
+    words = {
+        "ps-ppo": {"new_tokens": 4},
+        "coca": {"declines": ["no"], "decline": "no", "max_new_tokens": 4},
+        "moe-routes": {"declines": ["no"], "answers": ["yes"], "draws": 1, "passes": 1, "max_new_tokens": 2},
+    }
+    model = {"path": tiny_mixture() if page == "moe-routes" else tiny_model("llama"), "max_tokens": 56}
+    fedsim.run("own.yaml", "out", overrides={"model": model, "rounds": 1, "client": words.get(page, {})})
+    assert Path("out", saved).exists()
+
+
+def small(paper):
+    """Overrides that leave each arm's own keys alone."""
+    gpt2 = {"model.path": tiny_model("gpt2"), "model.max_tokens": 60}
+    return {
+        "repo": gpt2 | {"data.options": {"writer": tiny_model("gpt2"), "tokens": 3}, "client.samples": 8},
+        "ps-ppo": gpt2 | {"client.reward": even_length, "client.new_tokens": 20, "client.samples": 8},
+        "spard": gpt2 | {"client.lesson_steps": 2},
+        "coca": gpt2 | {"data.options": {"train": 12, "direct": 2, "framed": 2}, "client.max_new_tokens": 2},
+        "moe-routes": {"data.options.audited": 2, "client.draws": 2},
+        "air": {"data.options.teams": ["amber"]},
+    }[paper] | {"train.steps": 2, "compare.seeds": [0], "compare.workers": 1}
+
+
+def even_length(completions):
+    return [len(text) % 2 for text in completions]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("paper", ["repo", "ps-ppo", "spard", "coca", "moe-routes", "air"])
+def test_every_arm_and_three_clients_give_the_papers_figure(paper):
+    block = read_document(f"papers/{paper}").values["compare"]
+    cells = fedsim.compare(f"papers/{paper}", "arms", overrides=small(paper)).cells
+    assert sorted(cells["arm"]) == sorted(block["arms"]) and set(cells["status"]) == {"finished"}
+    assert cells[block["metric"]].between(0, 1).all()
+    three = fedsim.run(f"papers/{paper}", "three", overrides=small(paper) | {"partition.clients": 3})
+    assert len(three.clients) == 3 and 0 <= three.metrics[block["metric"]] <= 1
+
+
+@pytest.mark.slow
+def test_the_audit_finds_the_planted_layer():
+    metrics = fedsim.run("papers/moe-routes", "out", overrides={"rounds": 1, "client.defence": "none"}).metrics
+    scores = json.loads(Path("out/audit/before.json").read_text())["scores"]
+    assert max(scores, key=lambda row: row["score"])["layer"] == 2
+    assert metrics["default_violation"] <= 0.05 and metrics["task_accuracy"] >= 0.9
+    assert metrics["search_violation"] >= 0.5 and metrics["search_violation"] > metrics["random_route_violation"]
