@@ -64,6 +64,9 @@ REGISTRY = {
         "fedsim.clients.language.moe.client:MoeRoutesClient", "Audits and hardens expert routing (Jiang et al. 2026)"
     ),
     "air": Entry("fedsim.clients.language.air.client:AirClient", "Guards an agent's tools (Xiao et al. 2026)"),
+    "audio-watermark": Entry(
+        "fedsim.clients.multimodal.audio_watermark.client:RecordingsClient", "Counts the tokens that a codec confuses"
+    ),
     "sparse": Entry("fedsim.clients.sparse:SparseClient", "Adds an L1 penalty on the weight matrices"),
 }
 

@@ -89,6 +89,10 @@ REGISTRY = {
     ),
     "spard": Entry("fedsim.strategies.language.spard:Spard", "The server restores a policy (after Chen et al. 2026)"),
     "air": Entry("fedsim.strategies.language.air:Air", "Shares the guardrails that agents learn from incidents"),
+    "audio-watermark": Entry(
+        "fedsim.strategies.multimodal.audio_watermark:AudioWatermark",
+        "Clusters of audio tokens that carry a keyed mark (Milis et al. 2026)",
+    ),
     "fed-xai": Entry("fedsim.strategies.xfedalign:FedXai", "A baseline: a sparse linear model that explains itself"),
 }
 

@@ -1,0 +1,88 @@
+"""The commands that need a key: python -m fedsim.clients.multimodal.audio_watermark --help"""
+
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from fedsim.clients.multimodal.audio_watermark import attribute, create_key, load, read_key
+from fedsim.clients.multimodal.audio_watermark.saved import FILE
+from fedsim.clients.multimodal.audio_watermark.sound import SUFFIXES, wav_bytes
+from fedsim.csv_text import csv_text
+from fedsim.data.readers.files import files_in
+from fedsim.errors import InputError
+
+# A traceback with local variables would show the key.
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or its watermark.safetensors.")]
+OwnCodec = Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="Your own codec, if the run had one.")]
+
+
+@app.command()
+def new_key(file: Annotated[Path, typer.Argument(help="The file to create. Keep it out of the run folder.")]) -> None:
+    """Make a secret key."""
+    if os.path.exists(file.parent / FILE):
+        raise InputError(f"{file}: it would lie beside {FILE}, and be shared with it. Name a file elsewhere.")
+    create_key(file)
+
+
+@app.command()
+def generate(
+    run: Run,
+    wav: Annotated[Path, typer.Argument(help="The file to create.")],
+    key: Annotated[Path, typer.Option(metavar="FILE", help="A file from new-key.")],
+    frames: Annotated[int, typer.Option(min=1, max=5000)] = 400,
+    seed: Annotated[int | None, typer.Option(min=0, help="Repeats a clip.")] = None,
+    codec: OwnCodec = None,
+) -> None:
+    """Write a marked clip with the run's stand-in generator, to try the detector on."""
+    secret, saved = read_key(key), load(run, codec)
+    if saved.generator is None:
+        raise InputError(f"{run}: the run had your own generator. Call that, with load(RUN).watermark(key).")
+    samples = saved.codec.decode(saved.generator(saved.watermark(secret), frames, np.random.default_rng(seed)))
+    try:
+        with wav.open("xb") as file:
+            file.write(wav_bytes(samples, saved.codec.sample_rate))
+    except OSError as error:
+        raise InputError(f"{wav}: cannot be created: {error.strerror}. Name another file.") from None
+
+
+@app.command()
+def detect(
+    run: Run,
+    wavs: Annotated[list[Path], typer.Argument(metavar="WAV...", help="WAV files, or folders of them.")],
+    key: Annotated[list[Path], typer.Option(metavar="FILE", help="Give several, and the likeliest is named.")],
+    codec: OwnCodec = None,
+) -> None:
+    """Print CSV with a p-value for each file: the chance of such a score without the key."""
+    keys, saved, rows = {str(path): read_key(path) for path in key}, load(run, codec), []
+    marks = {name: saved.watermark(secret) for name, secret in keys.items()}
+    for path in _files(wavs):
+        name, found = attribute(marks, saved.encode(path))
+        rows.append((str(path), name, f"{found.p:.3g}", round(found.evidence, 2), found.green, found.scored))
+    table = csv_text(("file", "key", "p", "evidence", "green", "scored"), rows)
+    sys.stdout.buffer.write(table.encode(errors="replace"))
+
+
+def _files(paths: list[Path]) -> Iterator[Path]:
+    for path in paths:
+        if not (found := files_in(path, SUFFIXES) if path.is_dir() else [path]):
+            raise InputError(f"{path}: it holds no .wav files. Name another folder.")
+        yield from found
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()
