@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -18,8 +19,9 @@ import numpy as np
 
 import fedsim
 from fedsim.clients.multimodal.audio_watermark import Detection, load
+from fedsim.clients.multimodal.audio_watermark.edits import with_noise
 from fedsim.clients.multimodal.audio_watermark.sound import read_wav
-from fedsim.clients.multimodal.audio_watermark.trials import LEVEL, NO_KEY
+from fedsim.clients.multimodal.audio_watermark.trials import LEVEL, NO_KEY, Bench
 
 VOICES = ("en-us", "en-gb+f2", "en-gb-scotland+m3", "en-us+f4", "en-029+m7", "en-gb-x-rp+f3")
 ARMS = {
@@ -107,11 +109,18 @@ def fsdd(folder):
         measure(f"{speaker} alone", folder, settings | {"strategy.only": speaker, "strategy.clips": 0})
 
 
+def two_edits(samples, rate, rng):
+    return {"clean": samples, "noise": with_noise(samples, 20, rng)}
+
+
 def mimi(folder):
-    codec = {"name": "pretrained", "path": "kyutai/mimi"}
-    settings = by_speaker() | {"strategy": {"codec": codec, "clips": 10, "frames": 50}, "client.noise": None}
-    for arm in ("raw tokens", "clusters"):
-        measure(f"mimi, {arm}", folder, settings | ARMS[arm])
+    """The recordings pass through Mimi once, and both marks are tried with that run's generator."""
+    strategy = {"codec": {"name": "pretrained", "path": "kyutai/mimi"}, "resolution": 1, "clips": 0}
+    saved = load(measure("mimi", folder, by_speaker() | {"strategy": strategy, "client.noise": None}).path)
+    bench, mark = Bench(saved.codec, saved.generator, two_edits, frames=50, seed=0), saved.watermark(NO_KEY)
+    for arm, clusters in {"raw tokens": np.indices(mark.clusters.shape)[1], "clusters": mark.clusters}.items():
+        _, heard = bench.run(replace(mark, clusters=clusters), clips=10)
+        print(arm, {edit: float(np.median([each.evidence for each in found])) for edit, found in heard.items()})
 
 
 if __name__ == "__main__":

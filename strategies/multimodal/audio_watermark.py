@@ -178,7 +178,8 @@ class AudioWatermark(Strategy):
             round.record(entropy=saved.generator.entropy())
         if not self.clips:
             return
-        bench = Bench(saved.codec, self._own_generator or saved.generator, self.edits, self.frames, round.seed)
+        generator: Any = self._own_generator or saved.generator
+        bench = Bench(saved.codec, generator, self.edits, self.frames, round.seed)
         generated, self._heard = bench.run(mark, self.clips)
         round.record(green_rate=sum(each.green for each in generated) / max(sum(each.scored for each in generated), 1))
         for edit, found in self._heard.items():
@@ -286,7 +287,7 @@ class AudioWatermark(Strategy):
         if not self._heard:
             return ()
         found = self._heard.values()
-        evidence = {"edit": list(self._heard), "median evidence": list(map(_evidence, found))}
+        evidence: dict[str, Any] = {"edit": list(self._heard), "median evidence": list(map(_evidence, found))}
         columns = evidence | {
             "share detected": list(map(_detected, found)),
             "median distinct trials": [median(each.scored for each in clips) for clips in found],

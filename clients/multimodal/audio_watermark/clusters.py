@@ -1,8 +1,9 @@
 """Clusters of the tokens that a codec confuses when it decodes and encodes again."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import product
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -79,7 +80,8 @@ def largest_share(counts: Counts, clusters: Clusters) -> float:
     return float(np.bincount(clusters, counts.sum(axis=1)).max() / counts.sum())
 
 
-class Candidate(NamedTuple):
+@dataclass(frozen=True)
+class Candidate:
     min_count: int
     resolution: float
     clusters: Clusters

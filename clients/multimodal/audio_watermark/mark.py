@@ -85,7 +85,7 @@ class Watermark:
             raise ValueError(f"the history must hold one stream's tokens, from 0 to {self.vocabulary - 1}")
         trials = np.empty((own.max() + 1, self.context + 2), np.int64)
         trials[:, :-1], trials[:, -1] = [stream, *own[last]], np.arange(len(trials))
-        return self.delta * self.are_green(trials)[own].astype(np.float64)
+        return np.where(self.are_green(trials)[own], float(self.delta), 0.0)
 
     def trials(self, tokens: ArrayLike) -> Tokens:
         """The distinct rows of (stream, context, cluster) in a clip. The key plays no part in them."""
