@@ -5,7 +5,7 @@ data: {source: "fedsim.clients.multimodal.audio_watermark.babble:utterances", te
 partition: {name: iid, clients: 1}
 # The small codec is too faithful to confuse many tokens by itself. The paper has no noise, and a resolution near 1.
 client: {name: audio-watermark, noise: 20}
-strategy: {name: audio-watermark, codec: mel, generator: bigram, resolution: 8}
+strategy: {name: audio-watermark, codec: {name: mel}, generator: bigram, resolution: 8}
 runtime: {threads: 1}
 compare:
   seeds: [0, 1, 2]
