@@ -63,6 +63,8 @@ class Client:
     `penalty`, `predict`, `score` or `work` starts again from False."""
     reads: AsWritten | None = None
     """Set it, here or in the constructor, to have the rows as the user wrote them in `rows.cells`."""
+    shares_rows = False
+    """Whether every client has all the rows, and the partition only says how many clients there are."""
     queries: Mapping[str, Answer] = {}
     """Set by the framework to the strategy's, so that any client can answer them."""
 

@@ -165,6 +165,10 @@ def _no_labels(table: Table, data: DataSettings) -> Labels:
     """For a client that reads everything itself. `generation` only tells a pretrained model which head to have."""
     if data.task not in (None, "none", "generation"):
         raise SettingError("data.task", f"it is {data.task}, but the method reads the rows in its own way. Remove it.")
+    key = name_key(data.label or ARRAY_LABEL)
+    if table.has_arrays and all(key in sheet.cells for sheet in table.sheets):
+        # Nothing predicts these classes, but the splits and a label skew follow them.
+        return Labels(data.task or "none", np.unique(table.categories(key).codes, return_inverse=True)[1])
     return Labels(data.task or "none", np.zeros(len(table), np.int64))
 
 

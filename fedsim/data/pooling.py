@@ -1,4 +1,4 @@
-"""A partition in which whoever trains has every client's training rows."""
+"""Partitions in which each client has every client's rows."""
 
 import copy
 
@@ -10,7 +10,7 @@ from fedsim.data.rows import Indices
 
 class _Everything(Shares):
     def __init__(self, shares: Shares) -> None:
-        self.rows = np.sort(shares.rows)
+        self.owners, self.rows = shares.owners, np.sort(shares.rows)
         self.sizes = np.full_like(shares.sizes, len(self.rows))
 
     def of(self, number: int) -> Indices:
@@ -21,4 +21,11 @@ def pooled(partition: Partition) -> Partition:
     """Each client keeps its own test and validation rows, and none of those are trained on."""
     view = copy.copy(partition)
     view.train = _Everything(partition.train)
+    return view
+
+
+def shared(partition: Partition) -> Partition:
+    """For clients that differ by what they see of a row. Each has all the rows of each side, in one order."""
+    view = pooled(partition)
+    view.validation, view.test = _Everything(partition.validation), _Everything(partition.test)
     return view

@@ -83,7 +83,7 @@ def prepare(
         data.normalize = False
     if shift.noise and x[:1].dtype.kind == "i":
         raise SettingError("partition.noise", "tokens are no numbers to add noise to. Remove it.")
-    if data.normalize is not None and not table.has_arrays:
+    if data.normalize is not None and not table.has_arrays and (data.normalize or not reads or reads.prepared):
         raise SettingError("data.normalize", "it is for images and arrays; a table is always scaled. Remove it.")
     if table.has_arrays and (data.text or data.categorical):
         raise SettingError("data.text" if data.text else "data.categorical", "arrays have no such columns. Remove it.")

@@ -1,7 +1,7 @@
 """Rows as the user wrote them, for a client that interprets them itself."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from hashlib import file_digest, sha256
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedsim.data.readers.files import PATH
@@ -79,6 +80,22 @@ class Written:
         """Lists and dicts for cells that hold them, also as JSON text; None for an empty cell; else the cell itself."""
         return [_unpacked(cell) for cell in self._cells(column)]
 
+    def vectors(self, column: str) -> NDArray[np.float64]:
+        """A matrix, from cells that each hold a list of finite numbers of one length."""
+        packed = self._packed(column)
+        cells = self.values(column) if packed is None else packed.take(self.rows).to_numpy(zero_copy_only=False)
+        vectors: list[NDArray[np.float64]] = []
+        for place, cell in enumerate(cells):
+            is_numbers = isinstance(cell, list) and all(type(n) in (int, float) and abs(n) < 1e150 for n in cell)
+            cell = np.asarray(cell if is_numbers or isinstance(cell, np.ndarray) else [], np.float64)
+            if not len(cell) or not np.isfinite(cell).all():
+                raise self.fault(place, column, "is no list of finite numbers. Write it as [0.1, -2, 3].")
+            if vectors and len(cell) != len(vectors[0]):
+                problem = f"has {len(cell)} numbers, and another row {len(vectors[0])}. Give every row as many."
+                raise self.fault(place, column, problem)
+            vectors.append(cell)
+        return np.stack(vectors) if vectors else np.empty((0, 0))
+
     def paths(self, column: str = PATH) -> list[Path]:
         """The files that a column names. A relative name starts from the folder of its table."""
         folders = (self.table.locate(row)[0].folder or Path.cwd() for row in self.rows.tolist())
@@ -94,7 +111,12 @@ class Written:
 
     def fingerprint(self, reads: AsWritten) -> str:
         """Of the cells, and of the content of the files that they name."""
-        digest = sha256(json.dumps(self.stored(), default=str).encode())
+        packed = {column: cells for column in self.columns if (cells := self._packed(column)) is not None}
+        digest = sha256(json.dumps(self.stored(without=packed), default=str).encode())
+        for column, cells in packed.items():  # as text, a column of embeddings would take minutes
+            digest.update(column.encode())
+            for values in (pc.list_value_length(own := cells.take(self.rows)), own.flatten()):
+                digest.update(values.to_numpy(zero_copy_only=False).tobytes())
         for column in dict.fromkeys([*reads.paths, *[PATH] * bool(reads.files)]):
             for place, path in enumerate(self.paths(column) if column in self else ()):
                 try:
@@ -104,9 +126,9 @@ class Written:
                     raise self.fault(place, column, f"cannot be read: {error.strerror}. Check the path.") from None
         return digest.hexdigest()
 
-    def stored(self) -> dict[str, list[Any]]:
+    def stored(self, without: Container[str] = ()) -> dict[str, list[Any]]:
         """The cells as numbers, text and None."""
-        columns = {column: self._cells(column) for column in self.columns}
+        columns = {column: self._cells(column) for column in self.columns if column not in without}
         return {
             column: [cell if isinstance(cell, int | float | None) else _as_text(cell) for cell in cells]
             for column, cells in columns.items()
@@ -120,6 +142,14 @@ class Written:
         return cls(
             Table([Sheet(origin, origin, rows, cells | texts, headers, folder=folder)], decimal), np.arange(rows)
         )
+
+    def _packed(self, column: str) -> Any:
+        """The whole column, if every file stores it alike as lists of floats."""
+        first, *others = (sheet.cells[self.table.key(column, _PURPOSE)] for sheet in self.table.sheets)
+        is_list = isinstance(first.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+        if not is_list or not pa.types.is_floating(first.type.value_type) or any(o.type != first.type for o in others):
+            return None
+        return pa.concat_arrays([first, *others]) if others else first
 
     def _cells(self, column: str, optional: bool = False) -> list[Any]:
         key = name_key(column) if optional else self.table.key(column, _PURPOSE)

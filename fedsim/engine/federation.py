@@ -13,6 +13,7 @@ from fedsim.base.client import Client
 from fedsim.base.strategy import Strategy
 from fedsim.data.loading import Load, load_partition
 from fedsim.data.partition import Partition
+from fedsim.data.pooling import shared
 from fedsim.data.preparation import Preparation
 from fedsim.data.tokens import Encoder
 from fedsim.devices.fleet import Fleet
@@ -143,7 +144,7 @@ def _resolve_before_data(settings: Settings, document: Document, method: Method)
     """The model's code, and its encoder if it has one. It fills in `settings.topology`."""
     strategy, client, strategy_plugin, _ = method
     if settings.runtime.name == DEPLOYMENT:
-        refuse_simulated(strategy, strategy_plugin.code.name, settings)
+        refuse_simulated(strategy, client, strategy_plugin.code.name, settings)
     if settings.topology and not strategy.uses_topology:
         refuse_unused(strategy_plugin.code.name, document)
     settings.topology = resolve_topology(settings.topology, document) if strategy.uses_topology else None
@@ -160,6 +161,7 @@ def _build(settings: Settings, document: Document, method: Method, load: Load) -
     strategy, options_code = with_options(strategy, client, settings, document)
     loaded = load(settings, document, encoder, client.reads)
     partition, preparation = loaded.partition, loaded.partition.dataset.preparation
+    partition = shared(partition) if client.shares_rows else partition
     cohort = _cohort_size(settings, len(partition.clients))
     if settings.runtime.device == "auto" and not (client.is_portable or packaged_class(model_plugin)):
         settings.runtime.device = "cpu"

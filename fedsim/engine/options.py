@@ -67,11 +67,12 @@ def build_fleet(strategy: Strategy, client: Client, settings: Settings, clients:
     return Fleet(devices, clients, settings.seed)
 
 
-def refuse_simulated(strategy: Strategy, name: str, settings: Settings) -> None:
+def refuse_simulated(strategy: Strategy, client: Client, name: str, settings: Settings) -> None:
     """For a deployment."""
     for key, is_used, cause in (
         ("strategy", strategy.pools_rows, f"{name} pools the sites' rows"),
         ("strategy", strategy.buffer, f"{name} is asynchronous on a virtual clock"),
+        ("client", client.shares_rows, "it gives every site the same rows in one order"),
         ("devices", settings.devices, "it makes up the sites' speeds and absences"),
         ("attack", settings.attack, "it makes up bad clients"),
         ("privacy.audit", settings.privacy and settings.privacy.audit, "it reads training rows at the server"),

@@ -23,6 +23,7 @@ _MAY_BE_PATH = "a path if it exists or starts like one"
 
 NameOrPath = Annotated[str, _MAY_BE_PATH]
 """An option that becomes an absolute path where it is one."""
+NamesOrPaths = Annotated[list[str | None] | None, _MAY_BE_PATH]
 
 INPUT = "a file, a folder or a function that the method reads"
 """In an annotation: what the option names must not change before a resume, and goes into a deployment's kits."""
@@ -112,9 +113,8 @@ def check_option(key: str, parameter: inspect.Parameter, value: Any, folder: Pat
         return argument, str(argument)
     if names_input(parameter) and isinstance(argument, str):
         return (_anchored(argument, folder),) * 2
-    may_be_path = _MAY_BE_PATH in getattr(parameter.annotation, "__metadata__", ())
-    if may_be_path and (value.startswith((".", "~", "/")) or os.path.exists(absolute(value, folder))):
-        return (str(absolute(value, folder)),) * 2
+    if _MAY_BE_PATH in getattr(parameter.annotation, "__metadata__", ()):
+        return (_located(value, folder),) * 2
     return argument, value
 
 
@@ -124,6 +124,13 @@ def _anchored(source: str, folder: Path) -> str:
         return str(absolute(source, folder))
     home, _, name = source.rpartition(":")
     return f"{absolute(home, folder)}:{name}" if home.endswith(".py") else source
+
+
+def _located(value: Any, folder: Path) -> Any:
+    if isinstance(value, list):
+        return [_located(item, folder) for item in value]
+    is_path = value is not None and (value.startswith((".", "~", "/")) or os.path.exists(absolute(value, folder)))
+    return str(absolute(value, folder)) if is_path else value
 
 
 def _refusal(key: str, parameter: inspect.Parameter, problems: list[Any]) -> SettingError:

@@ -178,3 +178,70 @@ def test_real_sites_give_what_a_simulation_does(paper, overrides):
     deployed = fedsim.run(f"papers/{paper}", overrides=[*settings, "runtime.name=deployment"])
     assert deployed.model_sha256 == simulated.model_sha256
     assert deployed.metrics == pytest.approx(simulated.metrics)
+
+
+class SeesEveryRow(fedsim.Client):
+    default_model = "none"
+    reads = fedsim.AsWritten()
+    shares_rows = True
+
+    def work(self, instruction, state, data):
+        return fedsim.Reply({}, len(data.train))
+
+
+def written_rows(source, **more):
+    return federation_of(
+        {"data": {"source": source, "test": 0}, "client": SeesEveryRow, "partition": {"clients": 1}}, **more
+    )
+
+
+def test_clients_that_share_rows_each_have_every_side_whole_and_cannot_be_deployed():
+    changes = {"data.test": 0.2, "data.validation": 0.25, "partition.clients": 3}
+    pd.DataFrame({"n": range(20)}).to_csv("rows.csv", index=False)
+    partition = written_rows("rows.csv", **changes).partition
+    for client in partition.clients:
+        data = partition.data_of(client, 1)
+        assert partition.row_counts(client) == (12, 4, 4)
+        for own, whole in zip((data.train, data.validation, data.test), partition.dataset.sides, strict=True):
+            assert own.cells.texts("n") == whole.cells.texts("n")
+    with pytest.raises(fedsim.InputError, match="same rows in one order, which only a simulation does"):
+        written_rows("rows.csv", runtime="deployment")
+
+
+@pytest.mark.parametrize("source", ["m.npz", "arrays", "m.parquet", "m.csv", "m.jsonl"])
+def test_a_column_of_vectors_reads_alike_from_every_format_and_counts_in_the_fingerprint(source):
+    def read(matrix):
+        Path("arrays").mkdir(exist_ok=True)
+        np.savez("m.npz", v=matrix.astype(">f4"), name=["a", "b"])
+        np.save("arrays/v.npy", np.asfortranarray(matrix))
+        table = pd.DataFrame({"v": matrix.tolist(), "name": ["a", "b"]})
+        table.to_parquet("m.parquet"), table.to_csv("m.csv"), table.to_json("m.jsonl", orient="records", lines=True)
+        return written_rows(source).partition.dataset
+
+    first, second = read(np.array([[1, 2.5, -3], [4, 5, 6]])), read(np.array([[1, 2.5, -3], [4, 5, 7]]))
+    assert first.train.cells.take([1, 0]).vectors("V").tolist() == [[4, 5, 6], [1, 2.5, -3]]
+    assert first.fingerprint != second.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"v": np.ones((3, 2)), "w": np.ones((2, 2))}, "m.npz: w has 2 rows, but v has 3"),
+        ({"v": np.ones((3, 2, 2))}, r"v holds float64 values in the shape \(3, 2, 2\)"),
+        ({"v": np.array([[1, 2], [3, np.nan]])}, "m.npz, index 1, column 'v': .* is no list of finite numbers"),
+        ({"v": ["[1, 2]", "[1]"]}, "index 1, column 'v': '.1.' has 1 numbers, and another row 2"),
+        ({"v": ["[1, 2]", "[1 2]"]}, "index 1, column 'v': '.1 2.' is no list of finite numbers"),
+        ({"v": np.array([{}, {}])}, "holds Python objects"),
+    ],
+)
+def test_unfit_vectors_are_refused_with_their_place(arrays, message):
+    np.savez("m.npz", **arrays)
+    with pytest.raises(fedsim.InputError, match=message):
+        written_rows("m.npz").partition.dataset.train.cells.vectors("v")
+
+
+def test_a_label_skew_follows_the_classes_of_arrays_that_nothing_predicts():
+    np.savez("a.npz", x=np.zeros((12, 2)), y=np.arange(12) % 3)
+    partition = written_rows("a.npz", partition={"name": "shards", "clients": 3, "per_client": 1}).partition
+    labels = np.array(partition.dataset.train.cells.texts("y"))
+    assert sorted("".join(labels[partition.train.owners == client]) for client in range(3)) == ["0000", "1111", "2222"]

@@ -6,7 +6,7 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
@@ -36,6 +36,10 @@ _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0
 def read_npz(path: Path, reading: Reading) -> Sheet:
     with _reading(path, ".npz", _SAVE), zipfile.ZipFile(path) as archive:
         members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        if "x" not in members and reading.as_written:
+            if sum(member.file_size for member in members.values()) > sheet.MAX_BYTES:
+                raise sheet.too_large(path)
+            return _table_of(path, {name: _member(archive, member) for name, member in members.items()})
         if "x" not in members:
             raise InputError(f"{path}: it holds {sorted(members)[:10]}, but must hold 'x' and 'y'. {_SAVE}")
         used = {name: member for name, member in members.items() if name.lower() in ("x", "y", *reading.wanted)}
@@ -47,10 +51,49 @@ def read_npz(path: Path, reading: Reading) -> Sheet:
                 "numpy.savez, which does not compress, so that x can stay on disk."
             )
         arrays = {"x": _mapped_member(path, archive, mapped)} if mapped else {}
-        for name, member in used.items():
-            with archive.open(member) as file:
-                arrays[name] = np.lib.format.read_array(file, allow_pickle=False)
+        arrays |= {name: _member(archive, member) for name, member in used.items()}
     return array_sheet(str(path), path.stem, arrays.pop("x"), arrays)
+
+
+def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
+    with archive.open(member) as file:
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def read_columns(folder: Path, files: Sequence[Path]) -> Sheet:
+    """A table with a column from each `.npy` file."""
+    if sum(file.stat().st_size for file in files) > sheet.MAX_BYTES:
+        raise sheet.too_large(folder)
+    arrays = {}
+    for file in files:
+        with _reading(file, ".npy", "Save it with numpy.save."):
+            arrays[file.stem] = _mapped(file, 0, file.stat().st_size)
+    return _table_of(folder, arrays)
+
+
+def _table_of(path: Path, arrays: Mapping[str, NDArray[Any]]) -> Sheet:
+    """A matrix becomes a column whose cells are its rows."""
+    columns: dict[str, pa.Array] = {}
+    rows = 0
+    for name, values in arrays.items():
+        is_matrix = values.ndim == 2 and values.shape[1] > 1
+        if values.ndim not in (1, 2) or not values.size or (is_matrix and values.dtype.kind not in "biuf"):
+            raise InputError(
+                f"{path}: {name} holds {values.dtype.name} values in the shape {values.shape}. "
+                "Give one value, or one vector of real numbers, for each row."
+            )
+        if columns and len(values) != rows:
+            raise InputError(
+                f"{path}: {name} has {len(values):,} rows, but {next(iter(columns))} has {rows:,}. "
+                "Give every array the same rows, in one order."
+            )
+        rows = len(values)
+        if is_matrix:
+            flat = values.astype(np.float32 if values.itemsize <= 4 else np.float64, copy=False).ravel()
+            columns[name] = pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
+        else:
+            columns[name] = _as_column(str(path), name, values, values)
+    return make_sheet(str(path), path.stem, columns.items(), rows, place="index {}".format)
 
 
 def _mapped_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:

@@ -86,6 +86,9 @@ def _read_folder(folder: Path, reading: Reading) -> Source:
     pictures = images.image_files(folder)
     if len(pictures) > len(files):
         return Source([images.read_images(folder, pictures, reading)])
+    columns = [path for path in entries if path.suffix.lower() == ".npy" and path.is_file()]
+    if columns and reading.as_written and not files:
+        return Source([arrays.read_columns(folder, columns)])
     if not files:
         wanted = f"{' or '.join(reading.files)} files" if reading.files else "tables, .npz files or images"
         raise InputError(f"{folder}: it holds no {wanted}. Name a data file, or a pattern.")

@@ -143,9 +143,9 @@ class ImageEncoder(SourceEncoder):
         size = self.processor.crop_size if getattr(self.processor, "do_center_crop", False) else self.processor.size
         self.image_side = self._side = int(size.get("height") or size.get("shortest_edge"))
 
-    def pixels(self, x: Tensor) -> Tensor:
+    def pixels(self, x: Tensor, size: int | None = None) -> Tensor:
         """Images in [0, 1], at the model's size and scale. The whole image is kept, where a processor may crop."""
-        side = (self._side, self._side)
+        side = (size or self._side,) * 2
         x = x if x.shape[2:] == side else interpolate(x, side, mode="bilinear", antialias=True)
         x = x.expand(-1, 3, -1, -1) if x.shape[1] == 1 else x
         if not getattr(self.processor, "do_normalize", False):
