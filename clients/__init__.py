@@ -41,6 +41,14 @@ REGISTRY = {
     "inverse-optimization": Entry(
         "fedsim.clients.optimization.inverse.client:ChoiceClient", "Replays its log of offers and choices"
     ),
+    "gcpa": Entry("fedsim.clients.multimodal.gcpa.client:EncoderClient", "Maps its encoders into a shared space"),
+    "vq-spectrum": Entry(
+        "fedsim.clients.multimodal.vq_spectrum.client:CodebookClient",
+        "Trains a quantised autoencoder with a penalty on its codebook (Zhang et al. 2026)",
+    ),
+    "codebook-report": Entry(
+        "fedsim.clients.multimodal.vq_spectrum.report:CodebookReport", "Reports the spectra of existing codebooks"
+    ),
     "shampoo": Entry(
         "fedsim.clients.optimization.shampoo.client:GradientWatcher", "Sets its gradients beside Shampoo's rate"
     ),

@@ -80,6 +80,7 @@ REGISTRY = {
         "fedsim.strategies.optimization.inverse:InverseOptimization",
         "A ranking from observed choices (Oki and Sakaue 2026)",
     ),
+    "gcpa": Entry("fedsim.strategies.multimodal.gcpa:Gcpa", "One shared space for many encoders (Achara et al. 2026)"),
     "xfedalign": Entry(
         "fedsim.strategies.xfedalign:XFedAlign", "Feature importances that agree across sites (Wasif et al. 2026)"
     ),

@@ -9,6 +9,9 @@ REGISTRY = {
     "resnet18": Entry("fedsim.models.resnet:resnet18", "ResNet-18, with BatchNorm or GroupNorm"),
     "lstm": Entry("fedsim.models.lstm:CharacterLstm", "A character LSTM, for the task next-character"),
     "pretrained": Entry("fedsim.models.pretrained.network:Pretrained", "A transformers model with LoRA adapters"),
+    "vq-autoencoder": Entry(
+        "fedsim.clients.multimodal.vq_spectrum.network:Autoencoder", "Convolutions around a vector quantizer"
+    ),
     "reft": Entry("fedsim.clients.language.coca.network:Reft", "A causal model with LoReFT edits of its hidden states"),
     "moe": Entry("fedsim.clients.language.moe.network:Moe", "A mixture of experts whose MoE blocks train"),
     "planted-moe": Entry("fedsim.clients.language.moe.demo:PlantedMoe", "A tiny Mixtral with a planted weak layer"),

@@ -1,0 +1,125 @@
+"""A client that holds one or more encoders. It sends only its mapped embeddings of the shared items."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedsim.base.client import Client
+from fedsim.clients.multimodal.gcpa.procrustes import Map, procrustes
+from fedsim.clients.multimodal.gcpa.spaces import Space, find_spaces
+from fedsim.clients.multimodal.gcpa.universe import FOLDER, Universe
+from fedsim.data.rows import ClientData, Rows
+from fedsim.data.written import AsWritten
+from fedsim.errors import SettingError
+from fedsim.exchange.messages import Reply
+from fedsim.parts import Parts
+from fedsim.randomness import stream
+from fedsim.scenario.options import NamesOrPaths
+from fedsim.scenario.schema import Name
+
+HELD, SLOTS, WIDTH, CONSENSUS, PROJECTIONS, MAPPED = "held", "slots", "width", "consensus", "projections", "mapped"
+OPENING, HELD_OUT, SHARES_SPACE = "opening", "held out", "shares space"
+SIDES = ("train", "validation", "test")
+Side = Annotated[int, Field(ge=1, le=4096)]
+
+
+class EncoderClient(Client):
+    """The server tells it which encoders are its own. Their embeddings are computed once, and kept in its state."""
+
+    default_model = "none"
+    shares_rows = True
+    reads = AsWritten()
+    outputs = (FOLDER,)
+
+    def __init__(
+        self,
+        encoders: Annotated[
+            NamesOrPaths, Field(description="Models on the hub or in folders; null for a column of embeddings.")
+        ] = None,
+        columns: Annotated[
+            list[Name] | Name | None,
+            Field(description="What each encoder reads. Default: the columns of embeddings, the images, or `text`."),
+        ] = None,
+        image_size: Annotated[
+            list[Side | None] | Side | None, Field(description="The side at which each sees images. Default: its own.")
+        ] = None,
+        shuffled: Annotated[
+            float, Field(ge=0, le=1, description="A test: the share of the last encoder's training rows to mismatch.")
+        ] = 0.0,
+    ) -> None:
+        self.encoders, self.columns = encoders, [columns] if isinstance(columns, str) else columns
+        self.sizes, self.shuffled = image_size if isinstance(image_size, list) else [image_size], shuffled
+
+    def defaults(self) -> dict[str, Any]:
+        return {"data.normalize": False}
+
+    def check(self, rows: Rows) -> None:
+        if self.model.preparation.array_mean:
+            raise SettingError("data.normalize", "each encoder scales its own pixels. Remove it.")
+        if label := self.model.preparation.label:
+            rows.cells.table.key(label, "data.label names")
+        for space in self.spaces(rows):
+            space.check(rows)
+
+    def spaces(self, rows: Rows) -> list[Space]:
+        return find_spaces(rows.cells, self.encoders, self.columns, self.sizes)
+
+    def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
+        if HELD not in instruction:  # the server is training the correction
+            return Reply({}, len(data.train))
+        spaces = self.spaces(data.train)
+        for space in spaces:
+            if space.name in instruction[HELD] and space.name not in state:
+                state[space.name] = self._prepared(space, instruction[WIDTH], data, is_last=space is spaces[-1])
+        for own in state.values() if CONSENSUS in instruction else ():
+            own["map"]["rotation"] = procrustes(own["train"], instruction[CONSENSUS])
+        return Reply({MAPPED: _mapped(instruction, state, "train")}, len(data.train))
+
+    def export(self, instruction: Parts, state: Parts, data: ClientData, folder: Path) -> None:
+        if instruction[SHARES_SPACE]:
+            Universe({name: _map(name, instruction, state) for name in state}).save(folder / FOLDER)
+
+    def _prepared(self, space: Space, width: int, data: ClientData, is_last: bool) -> dict[str, Any]:
+        sides = dict(zip(SIDES, space.embed([getattr(data, side) for side in SIDES]), strict=True))
+        fitted = Map.prepare(sides["train"], width)
+        sides = {side: fitted.standardised(embeddings) for side, embeddings in sides.items()}
+        if is_last:
+            rows = stream(data.seed, "mismatch").permutation(len(data.train))[: round(self.shuffled * len(data.train))]
+            sides["train"][rows] = sides["train"][rows].roll(1, dims=0)
+        return sides | {"map": dict(vars(fitted))}
+
+
+def open_spaces(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
+    """Answers the server's first question: which encoders are there, and how wide are this client's?"""
+    assert isinstance(client, EncoderClient)
+    spaces, first = client.spaces(data.train), data.train.take(torch.tensor([0]))
+    own = spaces[data.place :: instruction["clients"]]
+    opening = {
+        "names": [space.name for space in spaces],
+        "widths": {space.name: space.embed([first])[0].shape[1] for space in own},
+        "rows": {side: len(getattr(data, side)) for side in SIDES},
+    }
+    return {OPENING: opening}
+
+
+def send_held_out(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
+    """The mapped validation and test items, and every item's class if they have one."""
+    cells = data.train.cells
+    label = client.model.preparation.label or next((name for name in ("label", "y") if name in cells), None)
+    labels = {side: getattr(data, side).cells.texts(label) for side in SIDES} if label else {}
+    return {HELD_OUT: {side: _mapped(instruction, state, side) for side in SIDES[1:]}, "labels": labels}
+
+
+def _map(name: str, instruction: Parts, state: Parts) -> Map:
+    """A baseline's projection comes from the server."""
+    own = Map(**state[name]["map"])
+    return own.turned(instruction.get(PROJECTIONS, {}).get(name, own.rotation))
+
+
+def _mapped(instruction: Parts, state: Parts, side: str) -> Tensor:
+    """Every client's part has one shape, so zeros fill the slots of one that holds fewer encoders."""
+    own = [state[name][side] @ _map(name, instruction, state).rotation for name in instruction[HELD]]
+    return torch.stack(own + [torch.zeros_like(own[0])] * (instruction[SLOTS] - len(own)))

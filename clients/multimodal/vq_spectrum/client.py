@@ -1,0 +1,185 @@
+"""Training a quantised autoencoder with the codebook penalty of Zhang et al. 2026."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from fedsim.base.client import Client
+from fedsim.clients.multimodal.vq_spectrum.quantizer import Quantized, Quantizer
+from fedsim.clients.multimodal.vq_spectrum.report import SPECTRUM, in_words, spectrum_chart, spectrum_table
+from fedsim.clients.multimodal.vq_spectrum.spectrum import Spectrum, correlation, overlap
+from fedsim.data.rows import ClientData, Rows
+from fedsim.data.written import AsWritten
+from fedsim.errors import InputError, SettingError
+from fedsim.exchange.round import Round
+from fedsim.exhibits import Exhibit, Images, Note
+from fedsim.parts import Parts, Weights
+
+_FOLDER = "autoencoder"
+_PENALTIES = {"spectrum": overlap, "correlation": correlation}
+_VALUES_AT_ONCE, _LATENTS_AT_MOST, _SHOWN = 2**18, 2**16, 8
+_CODEBOOK, _LATENTS = "codebook", "encoder outputs"
+
+
+class CodebookClient(Client):
+    """L1 + commitment + weight * R. The authors' code counts the commitment twice; here it counts once.
+
+    The model is any network that returns its input's shape and holds one `Quantizer`.
+    """
+
+    default_model = "vq-autoencoder"
+    stands_alone = True
+    reads = AsWritten()
+    outputs = (_FOLDER,)
+
+    def __init__(
+        self,
+        weight: Annotated[float, Field(ge=0, description="λ, the weight of the penalty.")] = 1e-3,
+        form: Annotated[
+            Literal["spectrum", "correlation"], Field(description="`correlation` decorrelates the columns instead.")
+        ] = "spectrum",
+        commitment: Annotated[float, Field(ge=0, description="The weight of the commitment loss.")] = 1.0,
+    ) -> None:
+        self.weight, self.form, self.commitment = weight, form, commitment
+
+    def setup(self) -> None:
+        if self.model.preparation.array_mean:
+            raise SettingError("data.normalize", "the autoencoder takes pixels from 0 to 1. Set it to false.")
+        found = [name for name, layer in self.model.module.named_modules() if isinstance(layer, Quantizer)]
+        if len(found) > 1 or (self.weight and not found):
+            fix = "Give it one" + ", or set client.weight to 0" * (not found)
+            raise SettingError("model", f"it has {len(found)} layers of the class Quantizer. {fix}.")
+        self._place = found[0] if found else None
+        prefix = f"{self._place}.codebook."
+        self._codebook_names = {name: name.removeprefix(prefix) for name in self.model.names if name.startswith(prefix)}
+        if self.weight and not self._codebook_names.keys() & set(self.model.parameters):
+            raise SettingError(
+                "client.weight", "the codebook takes no gradient, so the penalty would do nothing. Set it to 0."
+            )
+
+    def defaults(self) -> dict[str, Any]:
+        return {"data.normalize": False}
+
+    def check(self, rows: Rows) -> None:
+        if rows.x.ndim != 4 or any(x.min() < 0 or x.max() > 1 for x in _blocks(rows)):
+            raise InputError(
+                f"{rows.cells.origin}: its rows are not images with pixels from 0 to 1, or whole numbers up to 255. "
+                "Convert them."
+            )
+        with torch.no_grad():
+            shape = self.model.module.eval()(rows.x[:1]).shape
+        if shape != rows.x[:1].shape:
+            raise SettingError("model", f"it returns shape {tuple(shape[1:])} for an image. Return the image's shape.")
+
+    def loss(self, weights: Weights, batch: Rows, instruction: Parts, state: Parts) -> Tensor:
+        with self._watching(self._place) as seen:
+            error = (self.predict(weights, batch.x) - batch.x).abs().flatten(1).mean(dim=1)
+        return error + self.commitment * sum(_by_image(quantized, len(error)) for _, quantized in seen)
+
+    def penalty(self, weights: Weights, instruction: Parts, state: Parts) -> Tensor | None:
+        return self.weight * _PENALTIES[self.form](self._codebook(weights)) if self.weight else None
+
+    @torch.no_grad()
+    def score(self, weights: Weights, rows: Rows) -> dict[str, float]:
+        """`loss` is the mean absolute error of a pixel, and `usage` the share of the codes that these rows use."""
+        if not rows:
+            return {} if self._place is None else Spectrum.of(self._codebook(weights)).figures()
+        absolute = squared = 0.0
+        used: set[int] = set()
+        for x in _blocks(rows):
+            with self._watching(self._place) as seen:
+                error = (self._reconstructed(weights, x) - x).double()
+            absolute, squared = absolute + float(error.abs().sum()), squared + float(error.square().sum())
+            used.update(code for _, quantized in seen for code in quantized.codes.unique().tolist())
+        values = rows.x.numel()
+        figures = {"loss": absolute / values, "psnr": 10 * math.log10(values / squared) if squared else math.inf}
+        if self._place is not None:
+            codebook = self._codebook(weights)
+            return figures | Spectrum.of(codebook).figures() | {"usage": len(used) / len(codebook)}
+        latents = self._spectra(weights, rows).get(_LATENTS)
+        return figures | (latents.figures() if latents else {})
+
+    def exhibits_of_all(self, round: Round) -> Sequence[Exhibit]:
+        if self._place is None or not round.weights:
+            return []
+        penalty = f"the {self.form} penalty at {self.weight:g}" if self.weight else "no penalty"
+        story = f"With {penalty}, the codebook has {in_words(Spectrum.of(self._codebook(round.weights)))}."
+        return [Note(f"{story} Read that beside psnr and usage: random codes have a high rank too.", conclusion=True)]
+
+    @torch.no_grad()
+    def exhibits(self, instruction: Parts, state: Parts, data: ClientData) -> Sequence[Exhibit]:
+        weights, rows = self.begin(instruction, state), data.judged or data.train
+        x, spectra = rows.x[:4], self._spectra(weights, rows)
+        sides = {"image": x, "rebuilt": self._reconstructed(weights, x)}
+        grey = {f"{name} {n}": one.mean(dim=0) for name, images in sides.items() for n, one in enumerate(images, 1)}
+        caption = f"Their brightness. {_FOLDER}/reconstructions.png has the colours."
+        return [*([spectrum_chart(spectra)] if spectra else []), Images("Reconstructions", grey, caption)]
+
+    @torch.no_grad()
+    def export(self, instruction: Parts, state: Parts, data: ClientData, folder: Path) -> None:
+        from PIL import Image
+
+        weights, rows = self.begin(instruction, state), data.judged or data.train
+        own = data.own_folder(folder / _FOLDER)
+        whole = self.model.module.state_dict() | {name: weights[name] for name in self.model.names}
+        save_file({name: tensor.contiguous().clone() for name, tensor in whole.items()}, own / "weights.safetensors")
+        if self._place is not None:
+            save_file({_CODEBOOK: self._codebook(weights).contiguous()}, own / "codebook.safetensors")
+        if spectra := self._spectra(weights, rows):
+            spectrum_table(spectra).write_csv(own / SPECTRUM)
+        x = rows.x[:_SHOWN]
+        sheet = torch.cat([torch.cat(list(images), dim=2) for images in (x, self._reconstructed(weights, x))], dim=1)
+        colours = sheet[:3] if len(sheet) >= 3 else sheet[:1].expand(3, -1, -1)
+        Image.fromarray((255 * colours).round().byte().permute(1, 2, 0).numpy()).save(own / "reconstructions.png")
+
+    def _reconstructed(self, weights: Weights, x: Tensor) -> Tensor:
+        self.model.module.eval()
+        return self.predict(self.model.visit(weights), self.model.visit(x)).cpu().clamp(0, 1)
+
+    def _codebook(self, weights: Weights) -> Tensor:
+        own = {inner: weights[name] for name, inner in self._codebook_names.items()}
+        codebook: Tensor = torch.func.functional_call(
+            self.model.module.get_submodule(f"{self._place}.codebook"), own, ()
+        )
+        return codebook
+
+    def _spectra(self, weights: Weights, rows: Rows) -> dict[str, Spectrum]:
+        """Of the codebook, and of what it quantises. With no quantizer that is what a layer called `encoder` gives."""
+        spectra = {} if self._place is None else {_CODEBOOK: Spectrum.of(self._codebook(weights))}
+        has_encoder = isinstance(getattr(self.model.module, "encoder", None), nn.Module)
+        latents: list[Tensor] = []
+        for x in _blocks(rows):
+            with self._watching(self._place or ("encoder" if has_encoder else None)) as seen:
+                self._reconstructed(weights, x)
+            latents += [(given if self._place else made.movedim(1, -1)).flatten(0, -2) for given, made in seen]
+            if not latents or sum(map(len, latents)) >= _LATENTS_AT_MOST:
+                break
+        return spectra | ({_LATENTS: Spectrum.of(torch.cat(latents))} if latents else {})
+
+    @contextmanager
+    def _watching(self, layer: str | None) -> Iterator[list[tuple[Tensor, Any]]]:
+        """Collects a layer's inputs and outputs, so that the network itself need only return images."""
+        seen: list[tuple[Tensor, Any]] = []
+        if layer is None:
+            yield seen
+            return
+        watched = self.model.module.get_submodule(layer)
+        with watched.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output))):
+            yield seen
+
+
+def _by_image(quantized: Quantized, images: int) -> Tensor:
+    """A network may have folded an image's positions into the batch."""
+    return quantized.commitment.reshape(images, -1).mean(dim=1)
+
+
+def _blocks(rows: Rows) -> Iterator[Tensor]:
+    size = max(_VALUES_AT_ONCE // math.prod(rows.x.shape[1:]), 1)
+    return (rows.x[start : start + size] for start in range(0, len(rows), size))
