@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fedsim.clients.multimodal.vq_spectrum.files import MAX_DIMENSIONS, read_codebook
 from fedsim.clients.multimodal.vq_spectrum.quantizer import Quantizer
 from fedsim.models.networks import image_shape
+from fedsim.scenario.options import INPUT
 
 _STRIDE = 4
 
@@ -27,7 +28,7 @@ class Autoencoder(nn.Module):
         width: Annotated[int, Field(ge=1, le=2048, description="The channels of the convolutions.")] = 32,
         beta: Annotated[float, Field(ge=0, description="The weight of the codes' pull to the encoder.")] = 0.25,
         codebook: Annotated[
-            Path | None, Field(description="A .safetensors or .npy file to start from. It sets K and D.")
+            Path | None, INPUT, Field(description="A .safetensors or .npy file to start from. It sets K and D.")
         ] = None,
         tensor: Annotated[str | None, Field(description="The codebook's name, in a file of several.")] = None,
     ) -> None:
