@@ -193,10 +193,12 @@ class AudioWatermark(Strategy):
         columns = {"stream": range(self.streams), "groups": counts, "largest group's share of frames": shares}
         columns |= {"min_count": min_counts, "resolution": resolutions} if self.groups != "tokens" else {}
         kind = {"clusters": f"{self.algorithm.title()} clusters", "tokens": "single tokens", "random": "random groups"}
+        heard, clients = 1 if self.only else len(self.received), len(round.clients)
+        source = "one client" if clients == 1 else f"{heard:,} of {clients:,} clients"
         story = (
             f"{FILE} marks {kind[self.groups]}: {', '.join(f'{count:,}' for count in counts)} among "
-            f"{self.clusters.shape[1]:,} tokens, from the counts of {1 if self.only else len(self.received):,} of "
-            f"{len(round.clients):,} clients. The run used throwaway keys, and its folder holds none of yours."
+            f"{self.clusters.shape[1]:,} tokens, from the counts of {source}. "
+            "The run used throwaway keys, and its folder holds none of yours."
         )
         return [Note(story, conclusion=True), *self._trial_exhibits(), Table("The map", columns)]
 
