@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from tiny_language import refusal_of
 
 import fedsim
 from fedsim.clients.multimodal.audio_watermark import count_pairs, find_clusters, load, match_rate, read_key
@@ -19,7 +18,7 @@ from fedsim.clients.multimodal.audio_watermark.__main__ import main
 from fedsim.clients.multimodal.audio_watermark.babble import RATE, speak
 from fedsim.clients.multimodal.audio_watermark.sound import wav_bytes
 
-from support import ROOT, command, contents, needs_data, read_csv, write
+from support import ROOT, command, contents, needs_data, read_csv, refusal_of, write
 
 PAPER = "papers/audio-watermark"
 PAGE = (ROOT / "docs" / "papers" / "audio-watermark.md").read_text("utf-8")
