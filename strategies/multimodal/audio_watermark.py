@@ -200,6 +200,8 @@ class AudioWatermark(Strategy):
             f"{self.clusters.shape[1]:,} tokens, from the counts of {source}. "
             "The run used throwaway keys, and its folder holds none of yours."
         )
+        if self._heard and self._own_generator is None and self._given_codec.streams > 1:
+            story += " The stand-in draws each stream by itself, which understates the mark. Set strategy.generator."
         return [Note(story, conclusion=True), *self._trial_exhibits(), Table("The map", columns)]
 
     def export(self, round: Round, folder: Path) -> None:

@@ -213,6 +213,7 @@ def test_the_pages_scenario_for_mimi():
     scenario = yaml.safe_load(re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1])
     finished = fedsim.run(scenario, overrides={"strategy": {"clips": 1, "frames": 10, "keys": 10}})
     saved = load(finished.path)
+    assert "understates the mark" in str(finished.details["exhibits"])
     assert saved.watermark(bytes(16)).clusters.shape == (4, 2048)
     assert saved.encode("recordings/a/0.wav").shape == (8, 13) and 0 < finished.metrics["token_match"] < 1
 
