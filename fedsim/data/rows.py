@@ -39,10 +39,12 @@ class Rows:
     def __len__(self) -> int:
         return len(self.y)
 
-    def take(self, indices: Indices | Tensor) -> "Rows":
-        """A copy of some rows. The axes of `indices` become the leading axes."""
+    def take(self, indices: Indices | Tensor, memory: Tensor | None = None) -> "Rows":
+        """A copy of some rows, whose inputs may overwrite `memory`. The axes of `indices` become the leading axes."""
         index = torch.as_tensor(indices)
-        x, y = (values.index_select(0, index.flatten()).unflatten(0, index.shape) for values in (self.x, self.y))
+        places = index.flatten()
+        inputs = torch.index_select(self.x, 0, places, out=None if memory is None else memory.resize_(0))
+        x, y = (values.unflatten(0, index.shape) for values in (inputs, self.y.index_select(0, places)))
         return Rows(x, y, None if self.written is None else self.written.take(index.numpy()))
 
     @property

@@ -15,7 +15,7 @@ from fedsim.store.server_state import ServerState
 
 logger = logging.getLogger("fedsim")
 
-_WORK_PER_CHECKPOINT = 30
+_WORK_PER_CHECKPOINT = 100
 """Rounds run for this many times the cost of the last checkpoint before the next one is written."""
 
 # Settings, not state: the constructor makes them again.

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -13,15 +14,34 @@ class Factored:
     """(clients, rows, outputs)"""
     right: Tensor
     """(clients, rows, inputs)"""
+    lengths: list[int] | None = None
+    """How many rows each client has, where they differ. The rest may hold anything."""
 
     def __len__(self) -> int:
         return len(self.left)
 
     def weighted_sum(self, scale: Tensor) -> Tensor:
-        """The sum over clients as one product, without forming any client's matrix."""
+        """The sum over clients, without forming any client's matrix."""
+        if self.lengths is not None and self.left.is_cpu:  # an accelerator prefers one product, padding and all
+            total = self.left.new_zeros(self.left.shape[2], self.right.shape[2])
+            for left, right, rows, share in zip(self.left.mT, self.right, self.lengths, scale.tolist(), strict=True):
+                total.addmm_(left[:, :rows], right[:rows], alpha=share)
+            return total
+        left, right = self._padded()
         if (scale == scale[0]).all():
-            return (self.left.flatten(0, 1).T @ self.right.flatten(0, 1)).mul_(scale[0].item())
-        return (self.left * scale.to(self.left)[:, None, None]).flatten(0, 1).T @ self.right.flatten(0, 1)
+            return (left.flatten(0, 1).T @ right.flatten(0, 1)).mul_(scale[0].item())
+        return (left * scale.to(left)[:, None, None]).flatten(0, 1).T @ right.flatten(0, 1)
+
+    def dense(self) -> Tensor:
+        left, right = self._padded()
+        return left.mT @ right
+
+    def _padded(self) -> tuple[Tensor, Tensor]:
+        if self.lengths is None:
+            return self.left, self.right
+        is_padding = torch.arange(self.left.shape[1]) >= torch.tensor(self.lengths)[:, None]
+        is_padding = is_padding[..., None].to(self.left.device)
+        return self.left.masked_fill(is_padding, 0), self.right.masked_fill(is_padding, 0)
 
 
 Stack = Tensor | Factored
@@ -29,7 +49,7 @@ Stack = Tensor | Factored
 
 
 def dense(stack: Stack) -> Tensor:
-    return stack.left.mT @ stack.right if isinstance(stack, Factored) else stack
+    return stack.dense() if isinstance(stack, Factored) else stack
 
 
 def weighted_sum(stack: Stack, scale: Tensor) -> Tensor:

@@ -38,6 +38,8 @@ class Model:
         self.accelerator = accelerator or Accelerator()
         self.operations: list[Operation] | None = None
         """Its training pass, where a run has recorded one."""
+        self.channels_last: frozenset[str] = frozenset()
+        """The kernels that the plain loop lays out so, where a run has tried that."""
         self._visiting: Weights | None = None
         self.packaged = module if isinstance(module, Packaged) else None
         self.preparation = preparation

@@ -14,7 +14,7 @@ from fedsim.exchange.messages import Exchange, Failure, Reply, fault_in
 from fedsim.exchange.tally import Tally, tally_replies, tally_stacks
 from fedsim.parts import WEIGHTS, Parts, as_part, copy_parts, own, tensors_of
 from fedsim.runtimes.conduct import RESERVED, conduct_of
-from fedsim.runtimes.sites import snapshot_state
+from fedsim.runtimes.sites import TRAINING_HOOKS, snapshot_state
 from fedsim.store.codec import Snapshot
 from fedsim.training.batched import Cohort, Member
 from fedsim.training.mapped import CannotBatch, form
@@ -22,15 +22,13 @@ from fedsim.training.plain import Trained
 from fedsim.training.sampling import count_rows
 from fedsim.training.shared_pass import train_sharing
 
-_HOOKS = ("begin", "predict", "loss", "penalty", "reply")
-
 
 def train_chunk(
     client: Client, exchange: Exchange, views: Sequence[ClientData], stored: Mapping[str, Snapshot]
 ) -> tuple[Tally, dict[str, Snapshot]]:
     """The chunk's tally and new states. It raises if any client does, and has then changed nothing."""
     conduct = conduct_of(client)
-    is_custom = conduct is not None or client.overrides(*_HOOKS)
+    is_custom = conduct is not None or client.overrides(*TRAINING_HOOKS)
     loan, kept = _Loan(), {}
     groups: dict[Hashable, list[Member]] = defaultdict(list)
     forms: dict[int, Hashable] = {}

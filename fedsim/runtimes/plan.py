@@ -18,7 +18,9 @@ from fedsim.randomness import globals_position, keyed_globals
 from fedsim.runtimes import RAY
 from fedsim.runtimes.conduct import conduct_of
 from fedsim.scenario.schema import RuntimeSettings
+from fedsim.training.batched import steps_add_up
 from fedsim.training.batches import count_steps
+from fedsim.training.channels_last import find_kernels
 from fedsim.training.low_rank import LowRank
 from fedsim.training.replay import Replay
 
@@ -64,6 +66,7 @@ def make_plan(settings: RuntimeSettings, client: Client, partition: Partition, c
     is_batched = is_wanted and obstacle is None
     if is_batched and model.parameters and not model.packaged:
         model.operations = record(model.module, model.parameters, rows[0], min(batch_rows, _MOST_RECORDED))
+    model.channels_last = find_kernels(client, rows[[0, -1]])
 
     usual_rows = math.ceil(partition.train.sizes.mean())
     weight_bytes, value_bytes = _weight_bytes(client, usual_rows), batch_rows * survey.bytes_per_row
@@ -101,7 +104,7 @@ def _weight_bytes(client: Client, rows: int) -> int:
     """Of one client of this many rows, with each matrix in the form that it will train in."""
     model, weights = client.model, client.model.initial_weights()
     total = part_bytes("", weights)
-    if model.operations and client.train.is_plain_sgd and not client.overrides("loss", "predict", "penalty"):
+    if model.operations and steps_add_up(client):
         seen = count_steps(rows, client.train) * client.train.batch_rows(rows)
         for name, inputs in Replay(model, model.operations).matrices.items():
             if LowRank.pays(matrix := weights[name], seen * inputs):

@@ -1,8 +1,10 @@
 """What every runtime needs: the clients' side of the federation, and one client's work on its own."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import pairwise
 
 from fedsim.base.client import Client
 from fedsim.base.scoring import score_sides, statistics_part
@@ -25,6 +27,9 @@ Dispatch = Callable[[Exchange], Iterable[Tally]]
 Seeding = Callable[[int, str, str, int], AbstractContextManager[None]]
 """`keyed_globals`, or a stand-in where threads share the global generators."""
 
+TRAINING_HOOKS = "begin", "predict", "loss", "penalty", "reply"
+"""Those that a batched training calls."""
+
 
 @dataclass(frozen=True)
 class Sites:
@@ -40,7 +45,9 @@ class Sites:
         cohort = sorted(
             exchange.instructions, key=lambda name: (-partition.train_rows(name), partition.clients.numbers[name])
         )
-        return (cohort[start : start + size] for start in range(0, len(cohort), size))
+        count = math.ceil(len(cohort) / size)
+        ends = [len(cohort) * number // count for number in range(1, count + 1)]  # even, so that no worker waits
+        return (cohort[start:end] for start, end in pairwise([0, *ends]))
 
 
 def snapshot_state(state: Parts) -> Snapshot:
@@ -50,14 +57,15 @@ def snapshot_state(state: Parts) -> Snapshot:
 def perform(
     client: Client, task: Task, instruction: Parts, stored: Snapshot, data: ClientData, seeding: Seeding, seed: int
 ) -> tuple[Reply | Failure, Snapshot | None]:
-    """One client's reply, and its new state if the task leaves one. The client works on copies throughout."""
+    """One client's reply, and its new state if the task leaves one. The user's code works on copies."""
     try:
         conduct = conduct_of(client)
         if RESERVED in instruction and conduct is None:
             return Failure("the server's scenario has privacy settings that this site's lacks"), None
         if conduct and task == "query" and RESERVED in instruction:
             return Reply(conduct.answer(instruction, data), examples=1), None
-        given, state = copy_parts(instruction), stored.restore()
+        only_reads = task == "train" and not client.overrides(*TRAINING_HOOKS, "work", "parameter_groups")
+        given, state = dict(instruction) if only_reads else copy_parts(instruction), stored.restore()
         given.pop(RESERVED, None)
         kept = state.pop(RESERVED, None) if conduct else None
         with seeding(seed, task, data.client, data.round):

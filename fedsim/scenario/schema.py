@@ -249,7 +249,7 @@ class RuntimeSettings(Block):
         default="auto", description="Torch's threads for each worker. It can change the last digits."
     )
     chunk: Count | Literal["auto"] = Field(
-        default="auto", description="Clients that train as one batch. It can change the last digits."
+        default="auto", description="The most clients that train as one batch. It can change the last digits."
     )
     device: Literal["auto", "cpu", "cuda", "mps"] = Field(
         default="auto", description="Where networks train and are scored. `auto` takes CUDA or MPS where present."

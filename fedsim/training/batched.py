@@ -13,6 +13,7 @@ from fedsim.exchange.factored import Stack, dense
 from fedsim.parts import Parts, Weights, change_dtype, own
 from fedsim.scenario.schema import TrainSettings
 from fedsim.training.batches import PADDING, plan_batches, plan_variations, steps_asked, vary
+from fedsim.training.chain import Chain
 from fedsim.training.low_rank import CohortWeights, LowRank
 from fedsim.training.mapped import Mapped
 from fedsim.training.optimizers import CohortOptimizer
@@ -56,6 +57,8 @@ class _Schedule:
         width = settings.batch_rows(max(self.examples))
         self.steps = np.array([len(plan) for plan in plans])
         self.most_rows = int(self.steps[0]) * width
+        self.usual_rows = float(np.average(self.steps, weights=self.steps)) * width
+        """Of the client that the average step belongs to."""
         self._starts = np.cumsum(self.steps) - self.steps
         plan = self._joined(plans, width)
         real = plan != PADDING
@@ -68,9 +71,13 @@ class _Schedule:
             self._variations = self._joined(list(map(plan_variations, plans, [one.data for one in members])), width)
 
     def __iter__(self) -> Iterator[tuple[Rows, Tensor]]:
-        """Each step's batch as (clients, rows, ...), and each row's share of its client's batch; 0 for padding."""
+        """Each step's batch as (clients, rows, ...), and each row's share of its client's batch; 0 for padding.
+
+        A batch lasts until the next is asked for, because they share memory that then stays in the cache.
+        """
+        memory = torch.empty(0, dtype=self._pool.x.dtype)
         for lines, width in self._lines():
-            batch = self._pool.take(self._rows[lines, :width])
+            batch = self._pool.take(self._rows[lines, :width], memory)
             if self._augment:
                 batch = vary(batch, self._variations[lines, :width], self._augment)
             yield batch, torch.from_numpy(self._scale[lines, :width])
@@ -99,6 +106,11 @@ class _Schedule:
         return joined
 
 
+def steps_add_up(client: "Client") -> bool:
+    """Whether a matrix changes by nothing but its loss's gradients, as the low-rank form needs."""
+    return client.train.is_plain_sgd and not client.overrides("loss", "predict", "penalty")
+
+
 class Cohort:
     """Trains members whose weights, instructions and states have one `form`."""
 
@@ -118,7 +130,8 @@ class Cohort:
         self._mapped = Mapped(client, contexts, trainable)
         self._starts = {name: model.visit(self._start_of(name)) for name in members[0].start}
         self._weights: CohortWeights = {name: self._stack(name) for name in self._starts}
-        self.losses = self._train(self._replay or self._mapped)
+        chain = Chain.of(model, model.operations or ()) if self._replay else None
+        self.losses = self._train(chain or self._replay or self._mapped)
 
     def changes(self) -> dict[str, Stack]:
         """Trained minus starting weights. It reuses the weights' memory, so it is the last call."""
@@ -150,9 +163,9 @@ class Cohort:
     def _stack(self, name: str) -> Tensor | LowRank:
         start, replay = self._starts[name], self._replay
         if replay and name in replay.matrices and name not in self._frozen and len(start) == 1:
-            rows = self._schedule.most_rows * replay.matrices[name]
-            if self._client.train.is_plain_sgd and not self._has_penalty and LowRank.pays(start[0], rows):
-                return LowRank(start[0], len(self.members), rows)
+            inputs, schedule = replay.matrices[name], self._schedule
+            if steps_add_up(self._client) and LowRank.pays(start[0], schedule.usual_rows * inputs):
+                return LowRank(start[0], len(self.members), schedule.most_rows * inputs)
         stack = start.expand(len(self.members), *start.shape[1:])
         if replay and name in replay.kernels:  # with the channels last, as the values are
             return own(stack.movedim(2, -1)).movedim(-1, 2)

@@ -9,6 +9,7 @@ from fedsim.parts import Parts
 from fedsim.scenario.schema import TrainSettings
 
 PADDING = -1
+_SHORT = 256
 
 STEPS, EPOCHS = "local-steps", "local-epochs"
 """Parts of an instruction that replace the scenario's own amount of training."""
@@ -46,10 +47,13 @@ def plan_batches(rows: Indices, data: ClientData, settings: TrainSettings, steps
     per_epoch = -(-len(rows) // size)
     steps = steps or settings.steps or settings.epochs * per_epoch
     plan = np.empty((-(-steps // per_epoch), per_epoch * size), np.int64)
-    plan[:, : len(rows)], plan[:, len(rows) :] = rows, PADDING
+    plan[:, len(rows) :] = PADDING
     rng = data.rng("shuffle")
     for epoch in range(len(plan)):
-        rng.shuffle(plan[epoch, : len(rows)])
+        # Shuffling an array hands the interpreter to another thread, which costs more than a short list does.
+        order = rows.tolist() if len(rows) <= _SHORT else rows.copy()
+        rng.shuffle(order)
+        plan[epoch, : len(rows)] = order
     return plan.reshape(-1, size)[:steps]
 
 

@@ -1,14 +1,15 @@
 """A linear layer's weights for many clients, kept as the steps that they have taken."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedsim.exchange.factored import Factored
 
 
-def batched_linear(inputs: Tensor, matrices: Tensor) -> Tensor:
-    """Each client's inputs times its own matrix, transposed."""
-    return inputs.bmm(matrices.mT)
+def first_clients(stack: Tensor, count: int) -> Tensor:
+    """Those that still have batches. Even a slice costs a torch call, and a step is short."""
+    return stack if count == stack.shape[0] else stack[:count]
 
 
 class LowRank:
@@ -19,36 +20,43 @@ class LowRank:
 
     def __init__(self, start: Tensor, clients: int, rows: int) -> None:
         self.start, self.dtype = start, start.dtype
+        self._transposed = start.T
         self._left = start.new_empty(clients, rows, start.shape[0])
         self._right = start.new_empty(clients, rows, start.shape[1])
         self._rows = 0
+        self._lengths = np.zeros(clients, np.int64)
 
     @staticmethod
-    def pays(start: Tensor, rows: int) -> bool:
+    def pays(start: Tensor, rows: float) -> bool:
         """Whether the factors for this many rows are smaller than the matrix."""
         return rows * sum(start.shape) < start.numel()
 
     def linear(self, inputs: Tensor) -> Tensor:
         """The layer's outputs, without a bias, for the first `len(inputs)` clients."""
-        outputs = inputs @ self.start.T
-        if not self._rows:
-            return outputs
-        left, right = (factor[: len(inputs), : self._rows] for factor in (self._left, self._right))
-        likeness = batched_linear(inputs, right)
-        return outputs.baddbmm_(likeness, left.to(likeness.dtype))  # under autocast, the products have another type
+        return self._times(inputs, self._transposed, self._right, self._left)
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        """The gradient of `linear`'s inputs, from that of its outputs."""
+        return self._times(gradient, self.start, self._left, self._right)
 
     def descend(self, gradient: Factored, lr: float) -> None:
         """One step for the first `len(gradient)` clients; the others have finished."""
         active, new = len(gradient), slice(self._rows, self._rows + gradient.left.shape[1])
         torch.mul(gradient.left, -lr, out=self._left[:active, new])
         self._right[:active, new] = gradient.right
-        if active < len(self._left):
-            self._left[active:, new] = 0
-            self._right[active:, new] = 0
-        self._rows = new.stop
+        self._rows = self._lengths[:active] = new.stop
 
     def change(self) -> Factored:
-        return Factored(self._left[:, : self._rows], self._right[:, : self._rows])
+        lengths = None if self._lengths[-1] == self._rows else self._lengths.tolist()
+        return Factored(self._left[:, : self._rows], self._right[:, : self._rows], lengths)
+
+    def _times(self, values: Tensor, shared: Tensor, near: Tensor, far: Tensor) -> Tensor:
+        """`values @ (shared + near.T @ far)` for each client."""
+        product, so_far = values @ shared, (slice(values.shape[0]), slice(self._rows))
+        if not self._rows:
+            return product
+        likeness = values.bmm(near[so_far].mT)
+        return product.baddbmm_(likeness, far[so_far].to(likeness.dtype))  # under autocast, products have another type
 
 
 CohortWeights = dict[str, Tensor | LowRank]

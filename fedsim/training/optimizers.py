@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedsim.exchange.factored import Factored, Stack, dense
 from fedsim.scenario.schema import TrainSettings
-from fedsim.training.low_rank import CohortWeights, LowRank
+from fedsim.training.low_rank import CohortWeights, LowRank, first_clients
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-8
 
@@ -32,10 +32,10 @@ class CohortOptimizer:
                 assert isinstance(gradient, Factored)
                 stack.descend(gradient, self._lr)
             elif isinstance(gradient, Factored) and self._settings.is_plain_sgd:
-                stack[: len(gradient)].baddbmm_(gradient.left.mT, gradient.right, alpha=-self._lr)
+                first_clients(stack, len(gradient)).baddbmm_(gradient.left.mT, gradient.right, alpha=-self._lr)
             else:
                 rule = self._sgd if self._settings.optimizer == "sgd" else self._adam
-                rule(name, stack[: len(gradient)], dense(gradient))
+                rule(name, first_clients(stack, len(gradient)), dense(gradient))
 
     @torch.no_grad()
     def step_with_penalty(self, gradients: Mapping[str, Stack], penalties: Mapping[str, Tensor]) -> None:

@@ -14,9 +14,10 @@ from fedsim.data.rows import ClientData, Rows
 from fedsim.models.accelerator import CPU, Accelerator, moved
 from fedsim.models.estimator import Estimator
 from fedsim.models.model import Model
-from fedsim.parts import Parts, Weights, map_tensors, own
+from fedsim.parts import Parts, Weights
 from fedsim.scenario.schema import TrainSettings
 from fedsim.training.batches import PADDING, count_steps, plan_batches, plan_variations, vary
+from fedsim.training.channels_last import laid_out
 from fedsim.training.optimizing import AFRESH, optimizing
 from fedsim.training.private import SealedData, train_privately
 
@@ -57,12 +58,12 @@ def train(
     Of several trainings in a round, each names a `slot` for a kept optimiser, which lies in `keeper` or else `state`.
     """
     settings = client.train.model_copy(update={"steps": steps}) if steps else client.train
-    weights, lr = map_tensors(own, client.begin(instruction, state)), client.train.lr_in(data.round)
-    module = client.model.module.train()
-    if isinstance(module, Estimator):
-        return _fit_estimator(client, module, weights, data)
     # DP-SGD draws its noise on the CPU, and a kept optimiser's state lies there.
     visits = not (isinstance(data, SealedData) or settings.keep_optimizer)
+    weights = laid_out(client.begin(instruction, state), client.model.channels_last if visits else frozenset())
+    module, lr = client.model.module.train(), client.train.lr_in(data.round)
+    if isinstance(module, Estimator):
+        return _fit_estimator(client, module, weights, data)
     visit = client.model.visit if visits else Accelerator().put
     weights = visit(weights)
     groups = client.parameter_groups(trainable_names(weights, client.model), lr, instruction)
@@ -74,7 +75,8 @@ def train(
         else:
             context = visit((instruction, state)) if client.overrides("loss", "penalty") else (instruction, state)
             steps, loss = descend(client, weights, optimizer, map(visit, batches(data, settings)), *context)
-    return Trained(moved(map_tensors(Tensor.detach, weights), CPU), steps, lr, loss, data)
+    trained = {name: tensor.detach().contiguous() for name, tensor in weights.items()}
+    return Trained(moved(trained, CPU), steps, lr, loss, data)
 
 
 def descend(

@@ -13,7 +13,7 @@ from fedsim.data.rows import Rows
 from fedsim.exchange.factored import Factored, Stack
 from fedsim.models.model import Model
 from fedsim.models.recording import Kind, Operation
-from fedsim.training.low_rank import CohortWeights, LowRank, batched_linear
+from fedsim.training.low_rank import CohortWeights, LowRank
 
 
 class Replay:
@@ -107,10 +107,7 @@ class _Step:
 
     def _product(self, operation: Operation, x: Tensor) -> Tensor:
         inputs, matrices = x.reshape(self._clients, -1, x.shape[-1]), self._weights[str(operation.weight)]
-        if isinstance(matrices, LowRank):
-            outputs = matrices.linear(inputs)
-        else:
-            outputs = batched_linear(inputs, matrices[: self._clients])
+        outputs = matrices.linear(inputs) if isinstance(matrices, LowRank) else inputs.bmm(matrices[: len(inputs)].mT)
         if operation.bias:
             outputs.add_(self._active(operation.bias)[:, None])
         self._linear.append((operation, inputs.detach(), outputs.requires_grad_()))

@@ -44,9 +44,9 @@ class Reworked(Together):
 @pytest.mark.parametrize(
     ("client", "chunks", "warning"),
     [
-        (Together, [3, 1] * 3, None),
-        (Failing, [3, 1] * 3, "batching raised ValueError: too late"),
-        (Short, [3, 1] * 3, "gave 2 replies for 3 clients"),
+        (Together, [2, 2] * 3, None),
+        (Failing, [2, 2] * 3, "batching raised ValueError: too late"),
+        (Short, [2, 2] * 3, "gave 1 replies for 2 clients"),
         (Reworked, [], "Reworked has its own `work`"),
     ],
 )

@@ -8,8 +8,10 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from fedsim import Client, Reply
+from fedsim.exchange.factored import Factored
 from fedsim.runtimes import chunk
 from fedsim.strategies import FedAvg
+from fedsim.training.chain import Chain
 from fedsim.training.low_rank import LowRank
 
 from support import build, run, sites
@@ -103,6 +105,19 @@ def test_the_tuned_forms_are_the_ones_tested_above(monkeypatch):
     monkeypatch.setattr(LowRank, "change", lambda self: shapes.append(self.start.shape) or change(self))
     run(**federation, model=MODELS["wide"], train={"batch_size": 4, "epochs": 2}, rounds=1)
     assert shapes == [(160, 128), (160, 160)]
+    some_model = build(**federation).client.model
+    assert [name for name, operations in recorded.items() if operations and Chain.of(some_model, operations)] == [
+        "linear",
+        "wide",
+    ]
+
+
+def test_a_chain_with_no_bias_and_a_relu_at_its_end(agree):
+    def model(inputs, outputs):
+        layers = nn.Linear(inputs, 160, bias=False), nn.Linear(160, 160), nn.ReLU(inplace=True), nn.Linear(160, outputs)
+        return nn.Sequential(nn.Flatten(), *layers, nn.ReLU())
+
+    agree(**sites(*RAGGED, shape=(2, 8, 8)), model=model, train={"batch_size": 4, "lr": 0.02})
 
 
 def hooked(inputs, outputs):
@@ -223,3 +238,40 @@ def test_the_batched_path_is_the_default(monkeypatch):
     monkeypatch.setattr(chunk, "train_chunk", lambda *given: cohorts.append(len(given[2])) or train_chunk(*given))
     run()
     assert cohorts == [4, 4, 4]
+
+
+def test_clients_that_stop_early_leave_no_trace_in_the_factors():
+    left, right = torch.full((2, 2, 1), torch.nan), torch.full((2, 2, 2), torch.nan)
+    left[0], right[0] = torch.tensor([[1.0], [2.0]]), torch.tensor([[1.0, 0.0], [0.0, 1.0]])
+    left[1, 0], right[1, 0] = 3.0, torch.tensor([1.0, 1.0])
+    factored = Factored(left, right, lengths=[2, 1])
+    assert factored.dense().tolist() == [[[1, 2]], [[3, 3]]]
+    assert factored.weighted_sum(torch.tensor([10.0, 1.0])).tolist() == [[10 + 3, 20 + 3]]
+
+
+class Normalised(nn.Module):
+    def __init__(self, outputs, flatten):
+        super().__init__()
+        self.convolution, self.norm, self.head = nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.Linear(108, outputs)
+        self.flatten = flatten
+
+    def forward(self, x):
+        return self.head(self.flatten(self.norm(self.convolution(x)).relu()))
+
+
+@pytest.mark.parametrize(
+    ("flatten", "kernels"),
+    [
+        (lambda x: x.flatten(1), {"convolution.weight"}),
+        (lambda x: x.view(len(x), -1), set()),
+        (lambda x: x.as_strided((len(x), 108), (108, 1)), set()),
+    ],
+    ids=["flatten", "view", "strides"],
+)
+def test_the_plain_loop_puts_channels_last_only_where_the_network_cannot_tell(flatten, kernels, monkeypatch):
+    settings = sites(*RAGGED, shape=(2, 8, 8)) | {"runtime": {"precision": "float64"}, "train": {"batch_size": 4}}
+    settings["model"] = lambda outputs: Normalised(outputs, flatten)
+    assert build(**settings).client.model.channels_last == kernels
+    tuned = run(**settings)
+    monkeypatch.setattr("fedsim.runtimes.plan.find_kernels", lambda *given: frozenset())
+    torch.testing.assert_close(tuned.weights, run(**settings).weights, rtol=0, atol=1e-10)
