@@ -2,7 +2,6 @@
 
     preferences   RePO and DPO on people's preferences between answers, with SmolLM2-135M
     gsm8k         SPARD and plain fine-tuning on word problems, with SmolLM2-135M
-    spard         `fedsim compare papers/spard`, with the policy taught once for all the arms
     server        Five sites, of which one holds all the tainted rows, with and without the server's correction
 
 The first two need qa_preferences/ and gsm8k/ under $FEDSIM_DATA. They take the shortest rows, to suit one core.
@@ -103,23 +102,18 @@ def gsm8k(folder: Path) -> None:
     check_in_peft([*comparison.runs.values()][-1], problems("test", 1)[0]["prompt"])
 
 
-def spard(folder: Path, *names: str) -> None:
-    scenario = after_lessons(folder / "lessons", {})
-    arms = {name: arm for name, arm in scenario["compare"]["arms"].items() if name in names or not names}
-    compare(scenario, arms, "violation", folder / "spard")
-
-
 def server(folder: Path) -> None:
-    scenario = after_lessons(folder / "lessons", {}) | {"partition": {"name": "site", "column": "site"}}
+    scenario = after_lessons(folder / "lessons", {}) | {"rounds": 3, "partition": {"name": "site", "column": "site"}}
     scenario["client"]["mode"] = "none"
     shared = {key: scenario["client"][key] for key in ("pool", "tau", "delta")}
     arms = {"fedavg": {}, "server": {"strategy": {"name": "spard"} | shared}}
-    compare(scenario, arms, "violation", folder / "server")
+    for run in compare(scenario, arms, "violation", folder / "server").runs.values():
+        print(run.history.filter(regex="^(round|accuracy|violation|over_refusal|garbled|server_.*)$").to_string())
 
 
 if __name__ == "__main__":
-    experiments: dict[str, Any] = {each.__name__: each for each in (preferences, gsm8k, spard, server)}
-    if len(sys.argv) < 3 or sys.argv[1] not in experiments:
+    experiments: dict[str, Any] = {each.__name__: each for each in (preferences, gsm8k, server)}
+    if len(sys.argv) != 3 or sys.argv[1] not in experiments:
         sys.exit(__doc__)
     (where := Path(sys.argv[2]).resolve()).mkdir(parents=True, exist_ok=True)
-    experiments[sys.argv[1]](where, *sys.argv[3:])
+    experiments[sys.argv[1]](where)

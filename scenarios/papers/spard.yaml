@@ -2,7 +2,7 @@
 #   fedsim run papers/spard
 #   fedsim compare papers/spard
 # For rows and a policy of your own, see docs/papers/spard.md.
-rounds: 2
+rounds: 3
 data: {source: "fedsim.clients.language.spard.demo:task"}
 partition: {name: iid, clients: 1}
 model: {name: pretrained, path: distilbert/distilgpt2, lora: {rank: 8, dropout: 0, targets: all}}
