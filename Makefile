@@ -10,7 +10,7 @@ demo: $(READY)
 	$(BIN)/fedsim run scenarios/noniid.yaml
 
 test: $(READY)
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
