@@ -78,7 +78,8 @@ def run_comparison(
         )
         try:
             with closing(_outcomes(expansion, waiting, path, callbacks, survey, sources)) as outcomes:
-                failures = _follow(outcomes, {path / cell.folder: cell for cell in waiting}, survey.warnings)
+                by_path = {path / cell.folder: cell for cell in waiting}
+                failures = _follow(outcomes, by_path, expansion.design.metric, survey.warnings)
         except KeyboardInterrupt as interrupt:
             interrupt.add_note(f"{path} keeps what is done; --resume continues from there.")
             raise
@@ -225,14 +226,16 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, str | int | float | None)
 
 
-def _follow(outcomes: Iterator[tuple[Job, Outcome]], cells: dict[Path, Cell], warned: set[str]) -> dict[str, str]:
+def _follow(
+    outcomes: Iterator[tuple[Job, Outcome]], cells: dict[Path, Cell], metric: str | None, warned: set[str]
+) -> dict[str, str]:
     """Tell of each cell as it ends. Gives the errors by label."""
     failures = {}
     for done, (job, outcome) in enumerate(outcomes, start=1):
         label = cells[job.path].label
         if outcome.error is None:
             run = Run(job.path)
-            name = run.headline
+            name = metric if metric in run.metrics else run.headline
             if run.is_personalised and f"row_{name}" in run.metrics:
                 name = f"row_{name}"  # as the table has it
             figure = f"{name} {wording.number(run.metrics[name])}" if name else "finished"

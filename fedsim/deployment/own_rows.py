@@ -39,7 +39,7 @@ class OwnRows:
             self.document.override("data.test", test)
         with self.document.locating():
             settings = schema.validate(self.document.values)
-        self.is_masked = bool(settings.privacy and settings.privacy.secure_sum)
+        self.is_masked = settings.has_secure_sum
         if self.limits.max_epsilon:
             ceiling.check_scenario(settings, own.path / kit.LIMITS)
         self._sources: Sources = {}

@@ -88,8 +88,7 @@ class Rehearsal(Server):
             self._start_child(json.dumps(roles))
         self.terms = Terms(run=_RUN, sites=names)
         if source is not None:
-            privacy = federation.settings.privacy
-            agreement = agree(self.board, _RUN, bool(privacy and privacy.secure_sum))
+            agreement = agree(self.board, _RUN, federation.settings.has_secure_sum)
             self.terms = agreement.terms
             if (agreement.facts.preparation.shape, agreement.rows) != _shape_and_rows(self._partition):
                 raise RunError(

@@ -141,13 +141,9 @@ class KitServer(Server):
             federation = build_federation(document, stored.settings if stored else None, autos, agreement.loaded)
         else:
             with document.locating():
-                privacy = schema.validate(document.values).privacy
+                is_masked = schema.validate(document.values).has_secure_sum
             self._start(sites)
-            agreement = agree(
-                self.board,
-                f"{datetime.now(UTC):%Y-%m-%d-%H%M}-{secrets.token_hex(3)}",
-                bool(privacy and privacy.secure_sum),
-            )
+            agreement = agree(self.board, f"{datetime.now(UTC):%Y-%m-%d-%H%M}-{secrets.token_hex(3)}", is_masked)
             federation = build_federation(document, None, autos, agreement.loaded)
         self.terms, federation.agreement = agreement.terms, agreement.model_dump()
         return federation

@@ -102,10 +102,7 @@ def build_federation(
 ) -> Federation:
     """`earlier` is the resolved scenario of the run to resume. What it left to a default keeps the value it had."""
     with document.locating():
-        settings = schema.validate(document.values)
-        method = build_method(settings, document)
-        values = with_defaults(document.values, method.defaults())
-        settings = schema.validate(with_defaults(values, _model_defaults(schema.validate(values), document)))
+        settings, method = _settings_and_method(document)
         check_ray(settings.runtime, document.inherited)
         for key, value in (earlier["runtime"] if earlier else autos or {}).items():
             is_left_to_ray = key in ("address", "workers") and settings.runtime.name == RAY
@@ -120,9 +117,7 @@ def build_federation(
 
 def resolve_code(document: Document) -> tuple[dict[str, Any], dict[str, str]]:
     """The blocks that may name the user's files, resolved with no data, and a digest of each file of code."""
-    settings = schema.validate(document.values)
-    method = build_method(settings, document)
-    settings = schema.validate(with_defaults(document.values, method.defaults()))
+    settings, method = _settings_and_method(document)
     model_plugin, _ = _resolve_before_data(settings, document, method)
     _, code = with_options(method.strategy, method.client, settings, document)
     chosen = {"strategy": method.strategy_plugin, "client": method.client_plugin, "model": model_plugin}
@@ -131,6 +126,15 @@ def resolve_code(document: Document) -> tuple[dict[str, Any], dict[str, str]]:
     if not isinstance(optimizer := settings.train.optimizer, str):
         blocks["train"] = (document.values.get("train") or {}) | {"optimizer": optimizer.model_dump()}
     return blocks | settings.model_dump(include={"topology", "selection", "server"}), code
+
+
+def _settings_and_method(document: Document) -> tuple[Settings, Method]:
+    """What the scenario leaves out comes from the method, or else from the model."""
+    method = build_method(schema.validate(document.values), document)
+    values = with_defaults(document.values, method.defaults())
+    if "clients" not in (document.values.get("partition") or {}):
+        document.inherited.add("partition.clients")  # a method's own number lapses under a partition that takes none
+    return schema.validate(with_defaults(values, _model_defaults(schema.validate(values), document))), method
 
 
 def _model_defaults(settings: Settings, document: Document) -> dict[str, Any]:

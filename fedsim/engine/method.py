@@ -37,8 +37,6 @@ def build_method(settings: Settings, document: Document) -> Method:
     with keyed_globals(settings.seed, "build method"):
         client: Client = client_plugin.build()
         strategy = build_strategy(strategy_plugin, client)
-    if strategy.queries:
-        vars(client)["queries"] = strategy.queries  # not setattr: a client may be a frozen dataclass
     return Method(strategy, client, strategy_plugin, client_plugin)
 
 

@@ -40,6 +40,7 @@ def with_options(
         digests |= plugin.digests()
         if not isinstance(strategy, Wrapper):
             raise SettingError("selection", f"{plugin.code.name} is no selection. Name a subclass of fedsim.Wrapper.")
+    if strategy.queries:
         vars(client)["queries"] = strategy.queries  # not setattr: a client may be a frozen dataclass
     if settings.devices and settings.devices.trace:
         path = absolute(settings.devices.trace, document.folder_of("devices.trace"))

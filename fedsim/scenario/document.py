@@ -53,6 +53,8 @@ class Document:
         for depth, parent in enumerate(parents, start=1):
             if block.get(parent) is None:
                 block[parent] = {}
+            elif depth > 1 and parents[0] in ("strategy", "client", "model") and isinstance(block[parent], str):
+                block[parent] = {"name": block[parent]}  # an option that is a block itself, in its short form
             block = block[parent]
             if not isinstance(block, dict):
                 holder = ".".join(parents[:depth])

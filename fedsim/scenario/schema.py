@@ -199,6 +199,10 @@ class TrainSettings(Block):
         """Whether a step is just `weights -= lr * gradient`."""
         return self.optimizer == "sgd" and not self.momentum and not self.weight_decay
 
+    def with_steps(self, steps: int | None) -> Self:
+        """With `steps`, if given, in place of its own epochs or steps."""
+        return self.model_copy(update={"steps": steps}) if steps else self
+
     def batch_rows(self, rows: int) -> int:
         """The size of a full batch for a client of this many rows."""
         return rows if self.batch_size == "full" else min(self.batch_size, rows)
@@ -327,6 +331,10 @@ class Settings(Block):
         exclude=True,
         description="What `fedsim compare` varies. `fedsim run` leaves it aside.",
     )
+
+    @property
+    def has_secure_sum(self) -> bool:
+        return bool(self.privacy and self.privacy.secure_sum)
 
     @model_validator(mode="after")
     def _can_stop_early(self) -> Self:

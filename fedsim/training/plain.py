@@ -57,7 +57,7 @@ def train(
 
     Of several trainings in a round, each names a `slot` for a kept optimiser, which lies in `keeper` or else `state`.
     """
-    settings = client.train.model_copy(update={"steps": steps}) if steps else client.train
+    settings = client.train.with_steps(steps)
     # DP-SGD draws its noise on the CPU, and a kept optimiser's state lies there.
     visits = not (isinstance(data, SealedData) or settings.keep_optimizer)
     weights = laid_out(client.begin(instruction, state), client.model.channels_last if visits else frozenset())

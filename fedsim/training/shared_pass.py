@@ -57,7 +57,7 @@ def train_sharing(client: "Client", members: Sequence[Member]) -> list[Trained]:
 
 def _batches_of(client: "Client", member: Member) -> Iterator[Rows]:
     steps = steps_asked(member.instruction, member.data, client.train)
-    return batches(member.data, client.train.model_copy(update={"steps": steps}) if steps else client.train)
+    return batches(member.data, client.train.with_steps(steps))
 
 
 def _passes(network: Packaged, step: dict[int, Rows]) -> Iterator[list[int]]:

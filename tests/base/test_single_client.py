@@ -12,7 +12,7 @@ import fedsim
 from fedsim.data.written import Written
 from fedsim.training.optimizing import optimizing
 
-from support import build, clients_csv, federation_of, run, write
+from support import build, by_hospital, clients_csv, federation_of, run, visits, write
 
 
 @pytest.mark.parametrize("train", [{"optimizer": "adamw"}, {"momentum": 0.9}])
@@ -245,3 +245,14 @@ def test_a_label_skew_follows_the_classes_of_arrays_that_nothing_predicts():
     partition = written_rows("a.npz", partition={"name": "shards", "clients": 3, "per_client": 1}).partition
     labels = np.array(partition.dataset.train.cells.texts("y"))
     assert sorted("".join(labels[partition.train.owners == client]) for client in range(3)) == ["0000", "1111", "2222"]
+
+
+def test_a_methods_own_number_of_clients_lapses_under_a_partition_by_site():
+    class Alone(fedsim.Client):
+        def defaults(self):
+            return {"partition.clients": 1}
+
+    visits().to_csv("visits.csv", index=False)
+    scenario = by_hospital("visits.csv") | {"client": Alone}
+    assert len(federation_of(scenario).partition.clients) == 4
+    assert len(federation_of(scenario | {"partition": "iid"}).partition.clients) == 1

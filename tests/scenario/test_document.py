@@ -127,3 +127,8 @@ def test_bad_arguments(arguments, message):
     with pytest.raises(InputError) as caught:
         resolved(*arguments)
     assert message in str(caught.value)
+
+
+def test_an_option_in_its_short_form_takes_a_dotted_override():
+    document = read_document({"strategy": {"name": "mine", "codec": "mel"}}, ["strategy.codec.bands=20"])
+    assert document.values["strategy"]["codec"] == {"name": "mel", "bands": 20}
