@@ -255,7 +255,7 @@ class Gcpa(Strategy):
 
     def _table(self) -> Table:
         caption = "The share of queries whose item comes first, and among the first ten."
-        caption += " Stitching is the accuracy of a classifier fitted to `to`, on `from`." * (
+        caption += " Stitching is the accuracy of the second one's classifier on the first." * (
             "stitching" in self.pairs[0]
         )
         return Table("Each pair", {key: [pair[key] for pair in self.pairs] for key in self.pairs[0]}, caption)

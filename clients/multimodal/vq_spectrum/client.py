@@ -117,9 +117,9 @@ class CodebookClient(Client):
     def exhibits(self, instruction: Parts, state: Parts, data: ClientData) -> Sequence[Exhibit]:
         weights, rows = self.begin(instruction, state), data.judged or data.train
         x, spectra = rows.x[:4], self._spectra(weights, rows)
-        sides = {"image": x, "rebuilt": self._reconstructed(weights, x)}
-        grey = {f"{name} {n}": one.mean(dim=0) for name, images in sides.items() for n, one in enumerate(images, 1)}
-        caption = f"Their brightness. {_FOLDER}/reconstructions.png has the colours."
+        pairs = torch.cat([x, self._reconstructed(weights, x)], dim=2).mean(dim=1)  # in one panel, they share a scale
+        grey = {f"image {number}": pair for number, pair in enumerate(pairs, start=1)}
+        caption = f"Each image's brightness, above its reconstruction's. {_FOLDER}/reconstructions.png has the colours."
         return [*([spectrum_chart(spectra)] if spectra else []), Images("Reconstructions", grey, caption)]
 
     @torch.no_grad()
