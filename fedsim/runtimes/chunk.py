@@ -3,8 +3,6 @@
 import logging
 import math
 
-import torch
-
 from fedsim.base.client import Client
 from fedsim.data.partition import Partition
 from fedsim.data.rows import ClientData
@@ -12,6 +10,7 @@ from fedsim.errors import CODE_FAILURES, describe
 from fedsim.exchange.messages import Exchange, Failure
 from fedsim.exchange.tally import Tally, tally_replies
 from fedsim.models.accelerator import is_out_of_memory
+from fedsim.runtimes.allocator import keep_freed_blocks, keep_thread_heaps
 from fedsim.runtimes.batching import train_chunk
 from fedsim.runtimes.plan import Plan
 from fedsim.runtimes.sites import Seeding, Sites, perform
@@ -29,7 +28,9 @@ class ChunkRunner:
     def __init__(self, client: Client, partition: Partition, plan: Plan) -> None:
         self._partition = partition
         self._plan = plan
-        _keep_freed_memory()
+        keep_freed_blocks()
+        if plan.workers > 1 and not plan.is_batched:
+            keep_thread_heaps()
 
     def run(self, exchange: Exchange, stored: dict[str, Snapshot], client: Client, seeding: Seeding) -> Outcome:
         """Each chunk tries the batched path afresh, so that a resumed run takes the paths that an unbroken one does."""
@@ -54,11 +55,6 @@ class ChunkRunner:
         if any(isinstance(reply, Failure) for reply in replies.values()):
             obstacle = None  # the fault was a client's own, and its warning says so
         return tally_replies(replies, exchange), states, obstacle
-
-
-def _keep_freed_memory() -> None:
-    """Once it has freed a block this large, glibc reuses a step's memory instead of mapping new pages for the next."""
-    torch.empty(31 * 1024**2, dtype=torch.uint8)
 
 
 def _within_memory(

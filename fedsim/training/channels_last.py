@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fedsim.errors import CODE_FAILURES
 from fedsim.parts import Weights, own
 from fedsim.randomness import keyed_globals
+from fedsim.training.patches import using_patches
 
 if TYPE_CHECKING:
     from fedsim.base.client import Client
@@ -38,7 +39,7 @@ def _is_unnoticed(client: "Client", kernels: frozenset[str], x: Tensor) -> bool:
     usual = {name: start[name] for name in model.names}
     weights = laid_out(usual, kernels)
     try:
-        with keyed_globals(0, "survey"), torch.enable_grad():
+        with keyed_globals(0, "survey"), torch.enable_grad(), using_patches(weights[name] for name in kernels):
             model.module.eval()
             is_alike = torch.allclose(model(weights, x), model(usual, x), rtol=1e-2, atol=1e-4)
             model.module.train()

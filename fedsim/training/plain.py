@@ -19,6 +19,7 @@ from fedsim.scenario.schema import TrainSettings
 from fedsim.training.batches import PADDING, count_steps, plan_batches, plan_variations, vary
 from fedsim.training.channels_last import laid_out
 from fedsim.training.optimizing import AFRESH, optimizing
+from fedsim.training.patches import using_patches
 from fedsim.training.private import SealedData, train_privately
 
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ def train(
         else:
             context = visit((instruction, state)) if client.overrides("loss", "penalty") else (instruction, state)
             steps, loss = descend(client, weights, optimizer, map(visit, batches(data, settings)), *context)
+    optimizer.zero_grad()  # so that the copies below can take the gradients' memory
     trained = {name: tensor.detach().contiguous() for name, tensor in weights.items()}
     return Trained(moved(trained, CPU), steps, lr, loss, data)
 
@@ -89,11 +91,12 @@ def descend(
 ) -> tuple[int, float]:
     """A step on the client's loss for each batch. It gives the number of steps, and the mean loss."""
     module, settings = client.model.module, client.train
+    patches = using_patches(weights[name] for name in client.model.channels_last)
     steps, rows, total = 0, 0, 0.0
     for batch in batches:
         optimizer.zero_grad()
         for number, part in enumerate(_parts(batch, settings.micro_batch)):
-            with torch.enable_grad(), _tolerating_one_row(module, part):
+            with torch.enable_grad(), _tolerating_one_row(module, part), patches:
                 loss = client.loss(weights, part, instruction, state).mean()
                 penalty = None if number else client.penalty(weights, instruction, state)
                 share = loss if part is batch else loss * (len(part) / len(batch))
