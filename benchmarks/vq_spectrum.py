@@ -50,6 +50,7 @@ def main(folder):
     for repeat, changes in repeats.items():
         for name in ("simvq", best):
             run(folder, f"{repeat}, {name}", ARMS[name] | changes)
+    run(folder, "cifar10, penalty 1e-5", ARMS["penalty 1e-5"] | {"data": "cifar10"})
     federated = ARMS[best] | {"data": "cifar10", "partition.clients": 3, "train.steps": 17, "evaluate.every": 1}
     for name, changes in {"iid": {}, "skewed": {"partition.name": "dirichlet", "partition.alpha": 0.1}}.items():
         ranks = run(folder, f"3 clients, {name}", federated | changes).history["effective_rank"]
