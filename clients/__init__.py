@@ -75,6 +75,12 @@ REGISTRY = {
     "audio-watermark": Entry(
         "fedsim.clients.multimodal.audio_watermark.client:RecordingsClient", "Counts the tokens that a codec confuses"
     ),
+    "moda": Entry(
+        "fedsim.clients.multimodal.moda.client:ModaClient", "Gates visual tokens by the question (Barrios et al. 2026)"
+    ),
+    "align-ti": Entry(
+        "fedsim.clients.multimodal.align_ti.client:AlignTiClient", "Distils token interactions (Chen et al. 2026)"
+    ),
     "sparse": Entry("fedsim.clients.sparse:SparseClient", "Adds an L1 penalty on the weight matrices"),
 }
 

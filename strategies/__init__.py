@@ -88,6 +88,8 @@ REGISTRY = {
     "fedattr-agg": Entry(
         "fedsim.strategies.xfedalign:FedAttrAgg", "A baseline: the median of the sites' integrated gradients"
     ),
+    "moda-personal": Entry("fedsim.strategies.multimodal.moda:PersonalGate", "Each client keeps its own MoDA gate"),
+    "align-ti": Entry("fedsim.strategies.multimodal.align_ti:AlignTi", "Chooses one teacher's layer for all clients"),
     "spard": Entry("fedsim.strategies.language.spard:Spard", "The server restores a policy (after Chen et al. 2026)"),
     "air": Entry("fedsim.strategies.language.air:Air", "Shares the guardrails that agents learn from incidents"),
     "audio-watermark": Entry(

@@ -109,6 +109,11 @@ def conformance_overrides(name):
         texts().to_csv("texts.csv", index=False)
         text = text.replace("TINY_MODEL", tiny_model()).replace("TINY_TEXTS", "texts.csv")
         text = text.replace("TINY_CAUSAL", tiny_model("llama"))
+    if "TINY_PICTURES" in text:
+        from tiny_vision import picture_rows, tiny_vlm
+
+        pd.DataFrame(picture_rows(4)).to_csv("pictures.csv", index=False)
+        text = text.replace("TINY_VLM", tiny_vlm()).replace("TINY_PICTURES", "pictures.csv")
     return yaml.safe_load(text)
 
 

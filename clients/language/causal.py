@@ -175,7 +175,7 @@ class Causal:
     ) -> tuple[Tensor, Tensor, Any]:
         """The scores and the last hidden states where `is_read`, and all that the network returned."""
         inputs = {"input_ids": ids, "attention_mask": seen.long(), "position_ids": layout.positions.clamp(min=0)}
-        with self.around(layout), _reading(self.network.get_output_embeddings(), is_read) as hidden:
+        with self.around(layout), reading(self.network.get_output_embeddings(), is_read) as hidden:
             outputs = self.network(**inputs, **{"use_cache": False} | options)
         return _widened(outputs.logits[0]), _widened(hidden[0]), outputs
 
@@ -187,7 +187,7 @@ def mask_of(completions: Sequence[Ids]) -> Tensor:
 
 
 @contextmanager
-def _reading(head: torch.nn.Module, is_read: Tensor) -> Iterator[list[Tensor]]:
+def reading(head: torch.nn.Module, is_read: Tensor) -> Iterator[list[Tensor]]:
     """Narrow the output layer's input, and so keep whatever the model does to its scores afterwards."""
     thread, hidden = threading.get_ident(), []
 

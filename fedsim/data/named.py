@@ -26,6 +26,19 @@ def local_folder(name: str) -> Path | None:
     return Path(root, name).resolve() if root and os.path.isdir(Path(root, name)) else None
 
 
+def cached_folder(name: str, fill: Callable[[Path], None]) -> Path:
+    """A folder in the user's cache. It appears whole or not at all, and runs that start together fill it once."""
+    folder = user_cache_path("fedsim") / name
+    if not folder.is_dir():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            if not folder.is_dir():
+                (partial := Path(scratch, name)).mkdir()
+                fill(partial)
+                partial.rename(folder)
+    return folder
+
+
 @dataclass(frozen=True)
 class NamedSet:
     files: tuple[Published, ...] = ()
@@ -42,24 +55,14 @@ class NamedSet:
         return self.bundled() if self.bundled else read_path(local_folder(name) or self._cached(name), reading)
 
     def _cached(self, name: str) -> Path:
-        """The folder appears whole or not at all, and runs that start together download once."""
-        folder = user_cache_path("fedsim") / name
-        if folder.is_dir():
-            return folder
-        if self.needs:
+        if self.needs and not (user_cache_path("fedsim") / name).is_dir():
             import_optional(self.needs, name)
         try:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                if not folder.is_dir():
-                    (partial := Path(scratch, name)).mkdir()
-                    self.unpack({file.name: file.download() for file in self.files}, partial)
-                    partial.rename(folder)
+            return cached_folder(name, lambda to: self.unpack({file.name: file.download() for file in self.files}, to))
         except (InputError, OSError) as error:
             raise InputError(
                 f"{str(error).rstrip('.')}. Try again, or set FEDSIM_DATA to a folder that has the files in {name}/."
             ) from None
-        return folder
 
 
 def _digits() -> Source:

@@ -1,6 +1,7 @@
 """Rows as the user wrote them, for a client that interprets them itself."""
 
 import json
+from base64 import b64decode, b64encode
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from hashlib import file_digest, sha256
@@ -101,6 +102,25 @@ class Written:
         folders = (self.table.locate(row)[0].folder or Path.cwd() for row in self.rows.tolist())
         return [absolute(text.strip(), folder) for text, folder in zip(self.texts(column), folders, strict=True)]
 
+    def contents(self, column: str) -> list[Path | bytes | None]:
+        """As `paths`, where a cell may also be empty or hold the file itself: as a `data:` URI in base64, as binary,
+        or as the `{bytes, path}` of Hugging Face's datasets."""
+        found: list[Path | bytes | None] = []
+        for place, (row, cell) in enumerate(zip(self.rows.tolist(), self._cells(column, True), strict=True)):
+            if isinstance(cell := _unpacked(cell), dict) and cell.keys() == {"bytes", "path"}:
+                cell = cell["bytes"] or cell["path"]
+            if isinstance(cell, list | dict):
+                raise self.fault(place, column, "is not one file. Write a single path.")
+            if isinstance(cell, str) and cell.lstrip().startswith("data:"):
+                try:
+                    cell = b64decode("".join(cell.split()).split(";base64,", 1)[1], validate=True)
+                except (ValueError, IndexError):
+                    raise self.fault(place, column, "is no whole data: URI in base64. Write it again.") from None
+            if not isinstance(cell, bytes | None):
+                cell = absolute(str(cell).strip(), self.table.locate(row)[0].folder or Path.cwd())
+            found.append(cell)
+        return found
+
     def where(self, place: int) -> str:
         """The file and line of one of these rows."""
         return self.table.where(int(self.rows[place]))
@@ -118,7 +138,9 @@ class Written:
             for values in (pc.list_value_length(own := cells.take(self.rows)), own.flatten()):
                 digest.update(values.to_numpy(zero_copy_only=False).tobytes())
         for column in dict.fromkeys([*reads.paths, *[PATH] * bool(reads.files)]):
-            for place, path in enumerate(self.paths(column) if column in self else ()):
+            for place, path in enumerate(self.contents(column)):
+                if not isinstance(path, Path):
+                    continue
                 try:
                     with path.open("rb") as file:
                         digest.update(file_digest(file, "sha256").digest())
@@ -168,7 +190,9 @@ class Written:
 
 def _as_text(cell: Any) -> str:
     if isinstance(cell, list | dict):
-        return json.dumps(cell, default=str, ensure_ascii=False)
+        return json.dumps(cell, default=_as_text, ensure_ascii=False)
+    if isinstance(cell, bytes):
+        return f"data:;base64,{b64encode(cell).decode()}"
     return "" if cell is None else str(cell)
 
 

@@ -15,5 +15,7 @@ REGISTRY = {
     "reft": Entry("fedsim.clients.language.coca.network:Reft", "A causal model with LoReFT edits of its hidden states"),
     "moe": Entry("fedsim.clients.language.moe.network:Moe", "A mixture of experts whose MoE blocks train"),
     "planted-moe": Entry("fedsim.clients.language.moe.demo:PlantedMoe", "A tiny Mixtral with a planted weak layer"),
+    "moda": Entry("fedsim.clients.multimodal.moda.network:Moda", "A vision-language model with MoDA's gate and LoRA"),
+    "student": Entry("fedsim.clients.multimodal.align_ti.network:Student", "A causal model beside its frozen teacher"),
     "none": Entry("fedsim.models.networks:none", "No model, for a method that trains none"),
 }

@@ -23,6 +23,7 @@ _MAY_BE_PATH = "a path if it exists or starts like one"
 
 NameOrPath = Annotated[str, _MAY_BE_PATH]
 """An option that becomes an absolute path where it is one."""
+OptionalNameOrPath = Annotated[str | None, _MAY_BE_PATH]
 NamesOrPaths = Annotated[list[str | None] | None, _MAY_BE_PATH]
 
 INPUT = "a file, a folder or a function that the method reads"

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,9 @@ from fedsim.data import sheet
 from fedsim.data.readers.arrays import array_sheet
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet
 from fedsim.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 logger = logging.getLogger("fedsim")
 
@@ -41,23 +44,13 @@ def load_images(
     count: int, file_of: Callable[[int], Any], name_of: Callable[[int], str], reading: Reading
 ) -> NDArray[np.uint8]:
     """(images, channels, height, width). They are grey only if all of them are."""
-    from PIL import Image, ImageOps
-
-    @contextmanager
-    def opened(row: int) -> Iterator[Image.Image]:
-        try:
-            with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
-                image = Image.open(file_of(row))
-            with image:
-                yield image
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Warning) as error:
-            raise InputError(f"{name_of(row)}: not a readable image ({error}). Replace or remove it.") from None
+    from PIL import Image
 
     shape = reading.image_shape
     if len(shape) != 3:
         sizes, is_grey = set(), True
         for row in range(count):
-            with opened(row) as image:
+            with opened(file_of(row), name_of(row)) as image:
                 sizes.add(image.size[::-1])
                 is_grey &= Image.getmodebase(image.mode) == "L"
         shape = (1 if is_grey else 3, *(shape or _common_size(sizes)))
@@ -65,13 +58,34 @@ def load_images(
         raise sheet.too_large(name_of(0))
     pixels = np.empty((count, *shape), np.uint8)
     for row in range(count):
-        with opened(row) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I"):  # 16 bits, which Pillow would clip
-                image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
-            image = image.convert("L" if shape[0] == 1 else "RGB").resize((shape[2], shape[1]))
+        with opened(file_of(row), name_of(row)) as stored:
+            image = upright(stored).convert("L" if shape[0] == 1 else "RGB").resize((shape[2], shape[1]))
             pixels[row] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
     return pixels
+
+
+@contextmanager
+def opened(file: Any, name: str) -> Iterator["Image"]:
+    """Pillow decodes only when the pixels are used, so a fault inside the block is the file's too."""
+    from PIL import Image
+
+    try:
+        with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
+            image = Image.open(file)
+        with image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Warning) as error:
+        raise InputError(f"{name}: not a readable image ({error}). Replace or remove it.") from None
+
+
+def upright(stored: "Image") -> "Image":
+    """A decoded copy of 8 bits a channel, turned as its camera noted."""
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(stored)
+    if image.mode.startswith("I"):  # 16 bits, which Pillow would clip
+        return Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+    return image
 
 
 def _common_size(sizes: set[tuple[int, int]]) -> tuple[int, int]:

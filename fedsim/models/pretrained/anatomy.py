@@ -36,8 +36,10 @@ class Anatomy:
     parameters: int
 
     @classmethod
-    def of(cls, network: Any, has_head: bool) -> "Anatomy":
-        blocks = _blocks(network)
+    def of(cls, network: Any, has_head: bool, part: nn.Module | None = None) -> "Anatomy":
+        """With a `part`, such as the language model beside a vision tower, only its blocks count."""
+        inside = set((part or network).modules())
+        blocks = [name for name in _blocks(network) if network.get_submodule(name) in inside]
         places = {name: place for place, name in enumerate(blocks)}
         backbone = set(network.base_model.modules())
         matrices, head = [], []

@@ -23,6 +23,7 @@ from fedsim.randomness import keyed_globals
 logger = logging.getLogger("fedsim")
 
 CAUSAL, TEXT_CLASSIFIER, IMAGE_CLASSIFIER = "CausalLM", "SequenceClassification", "ImageClassification"
+VISION_LANGUAGE = "ImageTextToText"
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,10 @@ class Design:
                 "model.path", f"transformers has no {self.kind} form of a {config.model_type} model. Name another."
             )
         with torch.device("meta"):
-            return Anatomy.of(self.auto_class().from_config(config), has_head=self.kind != CAUSAL)
+            network = self.auto_class().from_config(config)
+        if self.kind == VISION_LANGUAGE:
+            return Anatomy.of(network, has_head=False, part=network.get_decoder())
+        return Anatomy.of(network, has_head=self.kind != CAUSAL)
 
 
 @dataclass(frozen=True)

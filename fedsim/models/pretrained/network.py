@@ -52,6 +52,8 @@ class Pretrained(Packaged):
     obstacle = None
     output = "adapters"
     encoder: SourceEncoder
+    generating_kind = CAUSAL
+    """The form of the backbone for the task `generation`."""
 
     def __init__(
         self,
@@ -80,13 +82,12 @@ class Pretrained(Packaged):
     ) -> None:
         super().__init__()
         self.encoder, self._preparation, self._checkpointing = encoder, preparation, checkpointing
-        kind = (
-            CAUSAL if preparation.task == "generation" else IMAGE_CLASSIFIER if encoder.image_side else TEXT_CLASSIFIER
-        )
+        generates = preparation.task == "generation"
+        kind = self.generating_kind if generates else IMAGE_CLASSIFIER if encoder.image_side else TEXT_CLASSIFIER
         self._design = Design(
             encoder.source,
             kind,
-            outputs=None if kind == CAUSAL else preparation.make_task().outputs,
+            outputs=None if generates else preparation.make_task().outputs,
             padding=encoder.padding if isinstance(encoder, TextEncoder) else None,
             dtype=getattr(torch, dtype) if dtype else placement.dtype,
             bits=bits,
@@ -98,7 +99,7 @@ class Pretrained(Packaged):
             self.obstacle = "they take turns on one backbone"
         lora, earlier = lora or Lora(), read_adapter(init) if init else None
         self.matrices = self._anatomy.targets(lora.targets or (earlier.matrices if earlier else None))
-        self.rank = lora.rank or (earlier.rank if earlier else 8 if kind == CAUSAL else 4)
+        self.rank = lora.rank or (earlier.rank if earlier else 8 if generates else 4)
         self._scale, self._dropout = lora.alpha / self.rank, lora.dropout
         if earlier and "alpha" not in lora.model_fields_set:
             self._scale = earlier.scale

@@ -81,8 +81,8 @@ def _fingerprint(folder: Path) -> str:
 
 
 @contextmanager
-def _fetching(path: str, what: str) -> Iterator[None]:
-    """One message in place of the library's reports, progress bars and tracebacks."""
+def quietly() -> Iterator[None]:
+    """Without the reports and progress bars of transformers."""
     from transformers.utils import logging as their_logging
 
     level, had_bars = their_logging.get_verbosity(), their_logging.is_progress_bar_enabled()
@@ -90,6 +90,18 @@ def _fetching(path: str, what: str) -> Iterator[None]:
     their_logging.disable_progress_bar()
     try:
         yield
+    finally:
+        their_logging.set_verbosity(level)
+        if had_bars:
+            their_logging.enable_progress_bar()
+
+
+@contextmanager
+def _fetching(path: str, what: str) -> Iterator[None]:
+    """One message in place of the library's reports, progress bars and tracebacks."""
+    try:
+        with quietly():
+            yield
     except InputError:
         raise
     except Exception as error:
@@ -100,7 +112,3 @@ def _fetching(path: str, what: str) -> Iterator[None]:
         )
         cause = describe(error).rstrip(".")
         raise SettingError("model.path", f"cannot load the {what} of {path} ({cause}). {fix}") from error
-    finally:
-        their_logging.set_verbosity(level)
-        if had_bars:
-            their_logging.enable_progress_bar()

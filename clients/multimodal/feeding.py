@@ -1,0 +1,204 @@
+"""Images and tokens into a vision-language model, whose frozen tower sees each image once.
+
+A visual token is written as a negative id: -1 is the first row of a table of them, and so on. So a prompt is a plain
+list of ids, with or without an image, and whatever runs a causal model runs these too.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+
+from fedsim.clients.language.causal import Ids, reading
+from fedsim.clients.multimodal.questions import Example, Picture, QuestionEncoder
+from fedsim.errors import InputError
+
+_KEPT_BYTES = 2 * 1024**3
+_IN_USE = threading.RLock()
+"""Threads share a network, and other tensors are swapped into it for the length of a call."""
+
+
+class Lines(NamedTuple):
+    """Rows of a prompt and its answer, padded on the right. The last token predicts nothing, so it is left out."""
+
+    ids: Tensor
+    is_real: Tensor
+    is_question: Tensor
+    is_answering: Tensor
+    """True where the next token is one of the answer's."""
+    targets: Tensor
+    """Those next tokens, row after row."""
+
+    @classmethod
+    def of(cls, prompts: Sequence[Ids], answers: Sequence[Ids], questions: Sequence[range] | None = None) -> "Lines":
+        """`questions` are the places of each instruction's own tokens."""
+        rows = [torch.tensor([*prompt, *answer[:-1]]) for prompt, answer in zip(prompts, answers, strict=True)]
+        ids = pad_sequence(rows, batch_first=True)
+
+        def within(spans: Sequence[range]) -> Tensor:
+            starts, stops = torch.tensor([(span.start, span.stop) for span in spans]).T[..., None]
+            return torch.arange(ids.shape[1]).ge(starts) & torch.arange(ids.shape[1]).lt(stops)
+
+        return cls(
+            ids,
+            within([range(len(row)) for row in rows]),
+            within(questions or [range(0)] * len(rows)),
+            within([range(len(prompt) - 1, len(row)) for prompt, row in zip(prompts, rows, strict=True)]),
+            torch.tensor([token for answer in answers for token in answer]),
+        )
+
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        positions = torch.arange(self.ids.shape[1]).expand_as(self.ids) * self.is_real
+        return {"input_ids": self.ids, "attention_mask": self.is_real.long(), "position_ids": positions}
+
+
+def scores_at(network: Any, inputs: Mapping[str, Tensor], is_read: Tensor) -> Tensor:
+    """(places, vocabulary): the next token's scores where `is_read`, row after row. No others are computed."""
+    with reading(network.get_output_embeddings(), is_read.to(network.device)):
+        logits: Tensor = network(**{name: t.to(network.device) for name, t in inputs.items()}, use_cache=False).logits
+    return logits[0].to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def row_means(values: Tensor, is_read: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Each row's mean of its values, which lie as `scores_at` gives them. It is 0 for a row with none."""
+    values, rows = values.cpu(), is_read.nonzero()[:, 0]
+    weights = torch.ones_like(values) if weights is None else weights.to(values)
+    sums, totals = (values.new_zeros(len(is_read)).index_add(0, rows, each) for each in (values * weights, weights))
+    return sums / totals.where(totals > 0, 1)
+
+
+def answer_losses(logits: Tensor, lines: Lines) -> Tensor:
+    """Each row's mean cross-entropy, from the scores where it is answering."""
+    return row_means(cross_entropy(logits, lines.targets.to(logits.device), reduction="none"), lines.is_answering)
+
+
+@dataclass(frozen=True)
+class Fed:
+    """A network that reads negative ids from `visual`, and computes with `tensors` in place of its own."""
+
+    network: Any
+    visual: Tensor | None = None
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def __call__(self, input_ids: Tensor, **inputs: Any) -> Any:
+        embedded = self.embed(input_ids.clamp(min=0))
+        if self.visual is not None:
+            seen = self.visual[(-1 - input_ids).clamp(min=0)].to(embedded.dtype)
+            embedded = torch.where(input_ids[..., None] < 0, seen, embedded)
+        return self.run(self.network, inputs_embeds=embedded, **inputs)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        embedded: Tensor = self.run(self.network.get_input_embeddings(), ids.to(self.device))
+        return embedded
+
+    def run(self, part: nn.Module, *arguments: Any, **options: Any) -> Any:
+        with _IN_USE:
+            if not self.tensors:
+                return part(*arguments, **options)
+            prefix = next(f"{name}.".lstrip(".") for name, module in self.network.named_modules() if module is part)
+            own = {name.removeprefix(prefix): t for name, t in self.tensors.items() if name.startswith(prefix)}
+            return torch.func.functional_call(part, own, arguments, options, tie_weights=False)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.network.device)
+
+    def get_output_embeddings(self) -> Any:
+        return self.network.get_output_embeddings()
+
+    def get_decoder(self) -> Any:
+        return self.network.get_decoder()
+
+
+class Seen(NamedTuple):
+    frame: list[int]
+    """What the placeholder becomes: one for each visual token, and any marks around them."""
+    features: Tensor
+    """The tower's output, as the projector takes it."""
+
+
+class Prompts(NamedTuple):
+    ids: list[list[int]]
+    questions: list[range]
+    visual: list[Tensor]
+    """(tokens, width) after the projector, for each row that has an image."""
+
+    def lines(self, examples: Sequence[Example]) -> Lines:
+        return Lines.of(self.ids, [example.answer for example in examples], self.questions)
+
+    @property
+    def table(self) -> Tensor | None:
+        return torch.cat(self.visual) if self.visual else None
+
+
+def lay_out(model: Fed, encoder: QuestionEncoder, examples: Sequence[Example]) -> Prompts:
+    prompts, features, counts, used = Prompts([], [], []), [], [], 0
+    for example in examples:
+        before = example.before
+        if example.picture:
+            seen, place = _see(model.network, encoder, example.picture), before.index(encoder.placeholder or 0)
+            count = seen.frame.count(before[place])
+            numbers = iter(range(-used - 1, -used - count - 1, -1))
+            frame = [next(numbers) if token == before[place] else token for token in seen.frame]
+            before, used = [*before[:place], *frame, *before[place + 1 :]], used + count
+            features.append(seen.features)
+            counts.append(count)
+        prompts.ids.append([*before, *example.question, *example.after])
+        prompts.questions.append(range(len(before), len(before) + len(example.question)))
+        if example.picture and (length := len(prompts.ids[-1]) + len(example.answer)) > encoder.limit:
+            raise InputError(
+                f"{example.picture.name}: with this image the row has {length:,} tokens, and the model takes "
+                f"{encoder.limit:,}. Lower model.max_tokens."
+            )
+    if features:
+        projector = model.network.get_submodule(encoder.projector)
+        batches = [torch.cat(features)] if len({own.shape[1:] for own in features}) == 1 else features
+        tokens = torch.cat([model.run(projector, batch.to(model.device)).flatten(0, -2) for batch in batches])
+        prompts.visual.extend(tokens.split(counts))
+    return prompts
+
+
+class _Arrived(Exception):
+    """Ends a pass at the projector, with its input."""
+
+
+class _Memory:
+    """The images seen last, up to a size."""
+
+    def __init__(self) -> None:
+        self.seen, self.size = OrderedDict[object, Seen](), 0
+
+    def keep(self, key: object, seen: Seen) -> None:
+        self.seen[key], self.size = seen, self.size + seen.features.nbytes
+        while self.size > _KEPT_BYTES and len(self.seen) > 1:
+            self.size -= self.seen.popitem(last=False)[1].features.nbytes
+
+
+_memory = _Memory()
+
+
+@torch.no_grad()
+def _see(network: Any, encoder: QuestionEncoder, picture: Picture) -> Seen:
+    """An image at a time, so that the last digits do not depend on the batch that first held it."""
+
+    def stop(_: object, inputs: tuple[Tensor, ...]) -> None:
+        raise _Arrived(inputs[0])
+
+    key = encoder.source, encoder.tiles, network.dtype, network.device, torch.get_num_threads(), picture.digest
+    with _IN_USE:
+        if key not in _memory.seen:
+            inputs = encoder.image_inputs(picture)
+            try:
+                with network.get_submodule(encoder.projector).register_forward_pre_hook(stop):
+                    network(**inputs.to(network.device, network.dtype))
+            except _Arrived as arrived:
+                _memory.keep(key, Seen(inputs["input_ids"][0].tolist(), arrived.args[0].to("cpu", copy=True)))
+        _memory.seen.move_to_end(key)
+        return _memory.seen[key]

@@ -1,0 +1,116 @@
+"""A gate on a model of transformers, outside a run."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from fedsim.clients.multimodal.moda.gate import Gate, masks_of
+from fedsim.clients.multimodal.questions import PROJECTORS
+from fedsim.errors import InputError
+from fedsim.models.pretrained.peft_files import read_adapter
+from fedsim.models.pretrained.source import quietly
+
+FILE = "gate.safetensors"
+
+
+@contextmanager
+def attached(model: Any, gate: Gate, input_ids: Tensor, questions: Sequence[Sequence[int]]) -> Iterator[None]:
+    """Inside, `model(**inputs)` and `model.generate(**inputs)` see gated images, and a gradient reaches the gate.
+
+    `input_ids` are those of `inputs`, and `questions` each row's question alone, without special tokens. The gate
+    runs when the projector does, so once for a prompt.
+    """
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if base.config.model_type not in PROJECTORS:
+        raise ValueError(f"the model is a {base.config.model_type}. Use one of these kinds: {', '.join(PROJECTORS)}")
+    counts = (input_ids == base.config.image_token_id).sum(dim=1).tolist()
+    if len(counts) != len(questions) or not all(counts) or not all(map(len, questions)):
+        raise ValueError("every row of input_ids needs an image, and a question of at least one token")
+
+    def gated(_: object, inputs: object, tokens: Tensor) -> Tensor:
+        like, visual = gate.to_mask.weight, tokens.flatten(0, -2)
+        if len(visual) != sum(counts):
+            raise ValueError("the images are not those of input_ids. Attach the gate anew for each batch")
+        text = [base.get_input_embeddings()(torch.as_tensor(ids, device=base.device)).to(like) for ids in questions]
+        return tokens * torch.cat(masks_of(gate, visual.to(like).split(counts), text)).to(tokens).view_as(tokens)
+
+    with base.get_submodule(PROJECTORS[base.config.model_type]).register_forward_hook(gated):
+        yield
+
+
+@dataclass(frozen=True)
+class Gated:
+    model: Any
+    """The user's model under peft, with the trained adapter."""
+    processor: Any
+    gate: Gate | None
+    """None for the baseline without one."""
+
+    @contextmanager
+    def asking(self, image: Any, question: str) -> Iterator[Any]:
+        """The model's inputs for a PIL image and a question, with the gate attached."""
+        turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question.strip()}]}
+        prompt, tokenizer = (
+            self.processor.apply_chat_template([turn], add_generation_prompt=True),
+            self.processor.tokenizer,
+        )
+        opens = not (tokenizer.bos_token and prompt.startswith(tokenizer.bos_token))
+        inputs = self.processor(text=prompt, images=[image], add_special_tokens=opens, return_tensors="pt")
+        inputs = inputs.to(self.model.device, self.model.dtype)
+        if self.gate is None:
+            yield inputs
+            return
+        asked = tokenizer(question.strip(), add_special_tokens=False)["input_ids"]
+        with attached(self.model, self.gate, inputs["input_ids"], [asked]):
+            yield inputs
+
+    @torch.no_grad()
+    def answer(self, image: Any, question: str, max_new_tokens: int = 64) -> str:
+        """Greedily."""
+        with self.asking(image, question) as inputs:
+            written = self.model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False)
+        return str(self.processor.decode(written[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)).strip()
+
+
+def save_gate(folder: Path, tensors: Mapping[str, Tensor], options: Mapping[str, Any]) -> None:
+    save_file({name: t.contiguous() for name, t in tensors.items()}, folder / FILE, {"gate": json.dumps(options)})
+
+
+def load(folder: str | Path, dtype: torch.dtype = torch.float32) -> Gated:
+    """What a run wrote to `gated/global`: its base model with the adapter, the processor and the gate."""
+    from peft import PeftConfig, PeftModel
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    import fedsim.clients.multimodal.resnet_tower  # noqa: F401
+
+    folder = Path(folder)
+    if not (folder / "adapter_config.json").is_file():
+        raise InputError(f"{folder}: it holds no gated model. Name a folder inside a run's gated/, such as global.")
+    read_adapter(folder)  # peft would fall back on a pickle, or on the hub
+    gate, config = (
+        _read_gate(folder / FILE).to(dtype) if (folder / FILE).exists() else None,
+        PeftConfig.from_pretrained(str(folder)),
+    )
+    with quietly():
+        base = AutoModelForImageTextToText.from_pretrained(
+            str(config.base_model_name_or_path), revision=config.revision, dtype=dtype
+        )
+        return Gated(PeftModel.from_pretrained(base, folder).eval(), AutoProcessor.from_pretrained(folder), gate)
+
+
+def _read_gate(path: Path) -> Gate:
+    try:
+        with safe_open(path, "pt") as file, torch.device("meta"):
+            gate = Gate(**json.loads(file.metadata()["gate"]))
+        gate.load_state_dict(load_file(path), assign=True)
+    except (OSError, SafetensorError, ValueError, TypeError, KeyError, RuntimeError, AssertionError) as error:
+        raise InputError(f"{path}: not a whole gate ({error}). Copy it from the run again.") from None
+    return gate.eval()

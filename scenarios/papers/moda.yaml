@@ -1,0 +1,21 @@
+# MoDA: a gate that reads the question, on images of a red digit over a green one
+#   fedsim run papers/moda
+#   fedsim compare papers/moda
+#   fedsim compare papers/moda client.prompt=digit     # only the gate reads the question
+# For a model and images of your own, see docs/papers/moda.md.
+rounds: 4
+data: {source: "fedsim.clients.multimodal.moda.demo:rows"}
+partition: {name: iid, clients: 1}
+model: {name: moda, path: "demo:digits", lora: {rank: 8}}
+train: {optimizer: adamw, lr: 1e-3, batch_size: 16, steps: 100, schedule: {name: cosine, floor: 0.1}}
+client: moda
+evaluate: {every: 0}
+compare:
+  seeds: [0]
+  metric: accuracy
+  arms:
+    none: {model.gate: none}
+    mlp: {model.gate: mlp}
+    self-attention: {model.gate: self-attention}
+    blind: {model.gate: blind}
+    moda: {}
