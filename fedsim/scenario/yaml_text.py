@@ -1,6 +1,7 @@
 """YAML with the scalars of version 1.2, a line number for each key, and limits on size."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -10,6 +11,8 @@ from fedsim.errors import InputError
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
+MAX_CHARACTERS = 10_000_000
+"""Of all the texts and dotted keys, with aliases expanded."""
 
 # YAML 1.1 would read 1e-3 as text, 010 as 8, 1:30 as 90 and `no` as false.
 _SCALARS: dict[str, tuple[re.Pattern[str], Any]] = {
@@ -41,6 +44,12 @@ class _Composer(yaml.SafeLoader):
         self.depth -= 1
         return node
 
+    def fetch_more_tokens(self) -> None:
+        try:
+            super().fetch_more_tokens()  # type: ignore[no-untyped-call]
+        except (ValueError, OverflowError):  # PyYAML passes on those of `chr` and `int`
+            raise _problem(r"this number is out of range. In double quotes, write \ as \\", self.get_mark()) from None
+
 
 class _Dumper(yaml.SafeDumper):
     def represent_str(self, data: str) -> Any:
@@ -69,7 +78,7 @@ class _Builder:
 
     def __init__(self) -> None:
         self.lines: dict[str, int] = {}
-        self.values = 0
+        self.values = self.characters = 0
 
     def build(self, node: yaml.Node, path: tuple[str, ...], depth: int) -> Any:
         self.values += 1
@@ -83,10 +92,21 @@ class _Builder:
         if isinstance(node, yaml.SequenceNode) and tag == "seq":
             return [self.build(item, (*path, str(place)), depth + 1) for place, item in enumerate(node.value)]
         if isinstance(node, yaml.ScalarNode) and tag == "str":
-            return node.value
+            return self._text(node)
         if isinstance(node, yaml.ScalarNode) and tag in _SCALARS and _SCALARS[tag][0].match(node.value):
             return _SCALARS[tag][1](node.value)
         raise _problem(f"the tag {tag!r} is not supported here; write a plain value", node.start_mark)
+
+    def _text(self, node: yaml.ScalarNode, prefix: int = 0) -> str:
+        self.characters += prefix + len(node.value)
+        if self.characters > MAX_CHARACTERS:
+            problem = f"there are over {MAX_CHARACTERS:,} characters with aliases and keys expanded, the limit"
+            raise _problem(problem, node.start_mark)
+        # JSON writes an emoji as two escapes, which PyYAML leaves apart.
+        with suppress(UnicodeError):
+            if "\0" not in node.value:
+                return str(node.value.encode("utf-16", "surrogatepass").decode("utf-16"))
+        raise _problem(r"this escape is NUL or half of a character. In double quotes, write \ as \\", node.start_mark)
 
     def _mapping(self, node: yaml.MappingNode, path: tuple[str, ...], depth: int) -> dict[str, Any]:
         merged: dict[str, Any] = {}
@@ -94,8 +114,8 @@ class _Builder:
         for key_node, value_node in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise _problem("a key must be a plain word", key_node.start_mark)
-            key = key_node.value
-            if key == "<<":
+            key = self._text(key_node, prefix=sum(map(len, path)))
+            if key == "<<" and key_node.style is None:
                 for source in value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]:
                     if not isinstance(source, yaml.MappingNode):
                         raise _problem("`<<` must be followed by a block of keys", key_node.start_mark)

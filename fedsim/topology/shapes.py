@@ -11,6 +11,7 @@ from fedsim.scenario.schema import TopologySettings
 MAX_NODES = 2_000
 MAX_EDGES = 200_000
 _DRAWS_AT_MOST = 200
+_LEAST_CHANCE = 1e-15  # networkx divides by log(1 - chance)
 
 
 def named_graph(settings: TopologySettings, count: int, rng: np.random.Generator) -> networkx.Graph:
@@ -28,7 +29,7 @@ def named_graph(settings: TopologySettings, count: int, rng: np.random.Generator
     chance = settings.p or _ample_chance(count)
     check_edge_count(round(chance * pairs))
     for _ in range(_DRAWS_AT_MOST):
-        graph = networkx.fast_gnp_random_graph(count, chance, seed=int(rng.integers(2**63)))
+        graph = networkx.fast_gnp_random_graph(count, max(chance, _LEAST_CHANCE), seed=int(rng.integers(2**63)))
         if networkx.is_connected(graph):
             return graph
     raise SettingError(

@@ -57,7 +57,8 @@ def test_refusals(text, message):
 
 
 TRICKY = st.sampled_from(["1e-3", "no", "010", "", "null", "a: b", "<<", ".inf", "C:\\x.py:Y", "a\x85b", "a\u2028b"])
-SCALARS = st.none() | st.booleans() | st.integers(-(10**20), 10**20) | st.floats(allow_nan=False) | st.text() | TRICKY
+TEXTS = st.text(st.characters(codec="utf-8", min_codepoint=1))
+SCALARS = st.none() | st.booleans() | st.integers(-(10**20), 10**20) | st.floats(allow_nan=False) | TEXTS | TRICKY
 
 
 @given(st.dictionaries(st.from_regex("[a-z_]+", fullmatch=True), SCALARS | st.lists(SCALARS)))
