@@ -21,6 +21,10 @@ SCORE_ONLY = "fedsim score"
 """Marks an evaluation of the global model itself, by a server that has no test rows."""
 MEASURE = "fedsim measure"
 """Marks an evaluation that asks for the method's own figures."""
+MAX_JSON_DEPTH = 64
+"""Copying or storing a much deeper part would pass Python's limit on recursion."""
+_LARGEST_LOSS = 1e280
+"""Times any count of examples, and added up over any cohort, it is still a float."""
 
 
 @dataclass(frozen=True)
@@ -100,8 +104,10 @@ def fault_in_form(reply: object) -> str | None:
         return f"it returned a {type(reply).__name__}, not a fedsim.Reply with a dict of parts"
     if not isinstance(reply.examples, Real) or not 1 <= reply.examples < 2**53 or reply.examples % 1:
         return f"its count of examples is {brief(reply.examples)}, not a whole number above 0"
-    if reply.loss is not None and not (isinstance(reply.loss, Real) and math.isfinite(reply.loss)):
+    if reply.loss is not None and not (isinstance(reply.loss, Real) and abs(reply.loss) < math.inf):
         return f"its loss is {brief(reply.loss)}, not a finite number"
+    if isinstance(reply.loss, int | float) and abs(reply.loss) > _LARGEST_LOSS:
+        return f"its loss is {brief(reply.loss)}, which is too large to add up"
     return None
 
 
@@ -110,19 +116,32 @@ def fault_in(reply: Any, expected: dict[str, Part]) -> str | None:
     if fault := fault_in_form(reply):
         return fault
     if reply.parts.keys() != expected.keys():
-        return f"it sent the parts {list(reply.parts)}, but the strategy expects {list(expected)}"
+        return f"it sent the parts {brief(list(reply.parts))}, but the strategy expects {list(expected)}"
     faults = (_fault_in_part(name, reply.parts[name], declared) for name, declared in expected.items())
     return next(filter(None, faults), None)
+
+
+def _fault_in_json(name: str, part: object) -> str | None:
+    too_deep = f"its part {name!r} is nested more than {MAX_JSON_DEPTH} deep, which is the limit"
+    try:
+        text = json_text(name, part)
+    except TypeError:
+        return f"its part {name!r} is not finite JSON, as the strategy expects"
+    except RecursionError:
+        return too_deep
+    if text.count("[") + text.count("{") <= MAX_JSON_DEPTH:  # most parts, however long, need no walk
+        return None
+    level: list[Any] = [part]
+    for _ in range(MAX_JSON_DEPTH):
+        items = (item for nest in level for item in (nest.values() if isinstance(nest, dict) else nest))
+        level = [item for item in items if isinstance(item, (dict, list, tuple))]
+    return too_deep if level else None
 
 
 def _fault_in_part(name: str, part: object, declared: Part) -> str | None:
     wanted, found = tensors_of(declared.like), tensors_of(part)
     if wanted is None:
-        try:
-            json_text(name, part)
-        except TypeError:
-            return f"its part {name!r} is not finite JSON, as the strategy expects"
-        return None
+        return _fault_in_json(name, part)
     if found is None:
         return f"its part {name!r} is a {type(part).__name__}, but the strategy expects tensors"
     if found.keys() != wanted.keys():

@@ -40,7 +40,11 @@ def _to_array(tensor: Tensor) -> Array:
 
 def _from_array(array: Array) -> Tensor:
     tensor = torch.from_numpy(array.numpy())
-    return tensor.view(torch.bfloat16) if array.dtype == "bfloat16" else tensor
+    if array.dtype != "bfloat16":
+        return tensor
+    if tensor.dtype != torch.int16:
+        raise ValueError(f"an array is marked as bfloat16, but holds {tensor.dtype}")
+    return tensor.view(torch.bfloat16)
 
 
 def encode_parts(parts: Parts, encoded: dict[int, ArrayRecord] | None = None) -> RecordDict:
@@ -121,5 +125,5 @@ def _decode_reply(message: Message | None) -> Reply | Failure:
         return Failure(f"its reply has no MetricRecord with {EXAMPLES!r}")
     try:
         return Reply(decode_parts(message.content), metrics[EXAMPLES], metrics.get(LOSS))
-    except (ValueError, TypeError, EOFError, RecursionError) as error:
+    except Exception as error:  # numpy passes on the errors of Python's parser, of zipfile and of the allocator
         return Failure(f"its reply cannot be read: {describe(error)}")

@@ -11,9 +11,11 @@ import numpy as np
 import safetensors.torch
 import torch
 from flwr.app import Array, ArrayRecord
+from safetensors import SafetensorError
 from torch import Tensor
 from torch.nn import Parameter
 
+from fedsim.errors import InputError, describe
 from fedsim.parts import own
 
 _OUTLINE = "outline"
@@ -23,6 +25,7 @@ _SCALARS = frozenset({type(None), bool, int, float, str})
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, ArrayRecord)}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_DAMAGE = ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError, SafetensorError
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,10 @@ class Snapshot:
             raise TypeError("a value that contains itself cannot be stored") from None
 
     def restore(self) -> Any:
-        return _rebuild(self.outline, lambda place: self.tensors[place].clone())
+        try:
+            return _rebuild(self.outline, lambda place: self.tensors[place].clone())
+        except _DAMAGE as error:
+            raise _unreadable(error) from error
 
     @cached_property
     def nbytes(self) -> int:
@@ -66,16 +72,30 @@ class Snapshot:
 
     @classmethod
     def unpack(cls, content: bytes) -> "Snapshot":
-        tensors, start = {}, 0
-        while start < len(content):
-            header_end = start + 8 + int.from_bytes(content[start : start + 8], "little")
-            end = header_end + max(
-                entry["data_offsets"][1] for entry in json.loads(content[start + 8 : header_end]).values()
-            )
-            tensors.update(safetensors.torch.load(content[start:end]))
-            start = end
-        outline = json.loads(tensors.pop(_OUTLINE).numpy().tobytes())
-        return cls(outline, [tensors[str(place)] for place in range(len(tensors))])
+        try:
+            tensors = {name: tensor for part in _parts_of(content) for name, tensor in part.items()}
+            outline = json.loads(tensors.pop(_OUTLINE).numpy().tobytes())
+            return cls(outline, [tensors[str(place)] for place in range(len(tensors))])
+        except _DAMAGE as error:
+            raise _unreadable(error) from error
+
+
+def _parts_of(content: bytes) -> Iterator[dict[str, Tensor]]:
+    start = 0
+    while start < len(content):
+        header_end = start + 8 + int.from_bytes(content[start : start + 8], "little")
+        entries = json.loads(content[start + 8 : header_end]).values()
+        end = header_end + max(entry["data_offsets"][1] for entry in entries)
+        yield safetensors.torch.load(content[start:end])
+        start = end
+
+
+def _unreadable(error: Exception) -> InputError:
+    """The stores' checksums catch accidents, with the file's name. This is for a state that something else wrote."""
+    return InputError(
+        f"a stored state is not as fedsim writes one ({describe(error)}). "
+        "Restore the folder from a copy, or start in a new one."
+    )
 
 
 def _outline(value: Any, tensors: list[Tensor]) -> Any:
