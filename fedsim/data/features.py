@@ -48,7 +48,7 @@ class Feature(BaseModel):
             out[hashed.row, hashed.col] = _TEXT_LENGTH * hashed.data
             return
         if self.is_raw and self.kind != "categorical":
-            out[:, 0] = _values(table, key, self.kind)[rows]
+            write_scaled(table, key, rows, _values(table, key, self.kind)[rows], 1.0, out[:, 0])
             return
         if self.kind == "categorical":
             found = table.categories(key)
@@ -66,9 +66,19 @@ class Feature(BaseModel):
             values[is_missing] = self.mean
             values -= self.mean
             if self.spread:  # the model learns nothing about a constant, so other values must not reach it
-                np.divide(values, self.spread, out=out[:, 0], casting="same_kind")
+                write_scaled(table, key, rows, values, self.spread, out[:, 0])
         if self.marks_missing:
             out[:, -1] = is_missing
+
+
+def write_scaled(table: Table, key: str, rows: Indices, values: NDArray[Any], spread: float, out: NDArray[Any]) -> None:
+    """Divide into `out`. Only training rows set the spread, so another row's value can pass what `out` holds."""
+    try:
+        with np.errstate(over="raise"):
+            np.divide(values, spread, out=out, casting="same_kind")
+    except FloatingPointError:
+        problem = f"is too far from the column's other values for {out.dtype.name}. Correct it or leave it empty."
+        raise table.fault_at(key, int(rows[np.nanargmax(np.abs(values))]), problem) from None
 
 
 def fit_features(table: Table, reserved: Collection[str], settings: DataSettings, holdings: Holdings) -> list[Feature]:

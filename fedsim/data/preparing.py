@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fedsim.data import sheet, shifts, tokens
 from fedsim.data.assigning import Assignment
 from fedsim.data.audit import audit
-from fedsim.data.features import fit_features
+from fedsim.data.features import fit_features, write_scaled
 from fedsim.data.inputs import Deferred, Inputs, in_blocks
 from fedsim.data.labels import Labels, class_number
 from fedsim.data.partition import Partition
@@ -49,7 +49,7 @@ def prepare(
     if shift.concepts > 1:
         values = shifts.shift_concepts(values, assignment.owners, len(labels.classes), shift.concepts)
     preparation = Preparation(task=labels.task, shape=[], label=data.label, classes=labels.classes)
-    y = _targets(preparation, values, holdings, settings)[order]
+    y = _targets(table, preparation, values, holdings, settings)[order]
 
     x: Any
     if reads and not reads.prepared and not table.has_arrays:
@@ -177,7 +177,9 @@ def _reserved(table: Table, settings: Settings, site: str | None, pool: Pool) ->
     return {name_key(name) for name in (data.label, data.group, site, *data.drop) if name}
 
 
-def _targets(preparation: Preparation, values: NDArray[Any], holdings: Holdings, settings: Settings) -> NDArray[Any]:
+def _targets(
+    table: Table, preparation: Preparation, values: NDArray[Any], holdings: Holdings, settings: Settings
+) -> NDArray[Any]:
     positive, weights, classes = settings.data.positive, settings.train.class_weights, preparation.classes
     for key, value in {"data.positive": positive, "train.class_weights": weights}.items():
         if value is not None and not classes:
@@ -187,7 +189,10 @@ def _targets(preparation: Preparation, values: NDArray[Any], holdings: Holdings,
     if preparation.task == "regression":
         preparation.target_mean, preparation.target_spread = holdings.mean_and_spread("the label", values)
         preparation.target_spread = preparation.target_spread or 1.0
-        return np.asarray((values - preparation.target_mean) / preparation.target_spread, settings.runtime.precision)
+        key, scaled = name_key(preparation.label or ""), np.empty(len(values), settings.runtime.precision)
+        centred = values - preparation.target_mean
+        write_scaled(table, key, np.arange(len(values)), centred, preparation.target_spread, scaled)
+        return scaled
     if positive is not None:
         preparation.positive = class_number(classes, positive, "data.positive")
     elif len(classes) == 2:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fedsim.data import mapping
 from fedsim.data.spelling import name_key
-from fedsim.errors import InputError
+from fedsim.errors import InputError, describe
 
 MAX_BYTES = 16 * 1024**3
 """For one file unpacked, and for all the rows once prepared. Arrays that are mapped from disk have no limit."""
@@ -98,8 +98,14 @@ def make_sheet(origin: str, site: str, columns: Iterable[tuple[str, Any]], rows:
     is_filled = np.zeros(rows, bool) if more.get("x") is None else np.ones(rows, bool)
     for number, (header, given) in enumerate(columns, start=1):
         if number > MAX_COLUMNS:
-            raise InputError(f"{origin}: it has over {MAX_COLUMNS:,} columns, the limit. Save it as an .npz file.")
-        values = _simplified(given)
+            raise too_wide(origin)
+        try:
+            values = _simplified(given)
+        except pa.ArrowException as error:
+            raise InputError(
+                f"{origin}: column {header!r}, of type {given.type}, cannot be read ({describe(error)}). "
+                "Save it as text or numbers."
+            ) from None
         if not header.strip() and values.null_count == rows:
             continue
         header = header.strip() or f"column {number}"
@@ -122,6 +128,8 @@ def _text_bytes(values: Any) -> int:
 def _simplified(values: Any) -> pa.Array:
     if pa.types.is_dictionary(values.type):
         values = values.cast(values.type.value_type)
+    if getattr(values.type, "extension_name", None) == "arrow.uuid":  # its bytes are no text
+        values = pa.array([value and str(value) for value in values.to_pylist()], pa.large_string())
     kind = values.type
     if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
         values = values.cast(pa.float64())
@@ -132,6 +140,10 @@ def _simplified(values: Any) -> pa.Array:
         is_blank = pc.equal(pc.binary_length(text), 0)
         values = pc.if_else(is_blank, None, text) if pc.any(is_blank).as_py() else text
     return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+
+
+def too_wide(origin: object) -> InputError:
+    return InputError(f"{origin}: it has over {MAX_COLUMNS:,} columns, the limit. Save it as an .npz file.")
 
 
 def too_large(origin: object) -> InputError:

@@ -25,7 +25,8 @@ from fedsim.errors import InputError
 _SAVE = "Save it with numpy.savez(path, x=inputs, y=labels)."
 _SAVE_APART = "Save it with numpy.save: the inputs as x.npy, and the labels beside them as y.npy."
 _X = re.compile(r"(?<![^\W_])x(?![^\W_])", re.IGNORECASE)
-_DAMAGE = OSError, ValueError, EOFError, MemoryError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error
+_BAD_HEADER = TokenError, SyntaxError, TypeError, OverflowError
+_DAMAGE = OSError, ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error, *_BAD_HEADER
 _ZIP_LENGTHS = 26
 """Where a member's header has the lengths of its name and its extra field, which its content follows."""
 _LARGEST = float(np.finfo(np.float32).max)
@@ -179,7 +180,8 @@ def _idx_array(path: Path) -> NDArray[Any]:
     shape = np.frombuffer(content[4:start], ">u4").tolist()
     if (size := start + math.prod(shape) * dtype.itemsize) != len(content):
         raise InputError(f"{path}: it has {len(content):,} bytes, but its header promises {size:,}. Copy it again.")
-    return np.frombuffer(content, dtype, offset=start).reshape(shape)
+    with _reading(path, "IDX", "Copy it again."):
+        return np.frombuffer(content, dtype, offset=start).reshape(shape)
 
 
 def array_sheet(origin: str, site: str, x: NDArray[Any], columns: Mapping[str, Any], **more: Any) -> Sheet:
@@ -207,15 +209,25 @@ def _as_column(origin: str, name: str, values: Any, x: NDArray[Any]) -> pa.Array
             raise InputError(
                 f"{origin}: {name} has shape {values.shape}. Give one value a row; for one-hot rows use y.argmax(1)."
             )
-        if values.dtype.kind == "S":
-            values = np.char.decode(values, "utf-8", "backslashreplace")
-        is_numeric = values.dtype.kind in "biuf"
-        values = pa.array(
-            values.astype(values.dtype.newbyteorder("="), copy=False) if is_numeric else values.astype(str)
-        )
+        try:
+            values = _as_arrow(values)
+        except (TypeError, ValueError, SystemError):
+            raise InputError(
+                f"{origin}: {name} holds {values.dtype.name} values that are neither numbers nor whole text. "
+                "Convert them to one of those."
+            ) from None
     if len(values) != len(x):
         raise InputError(f"{origin}: x has shape {x.shape}, but {name} has {len(values)} values. Give one a row.")
     return values
+
+
+def _as_arrow(values: NDArray[Any]) -> pa.Array:
+    if values.dtype.kind == "S":
+        return pa.array(np.char.decode(values, "utf-8", "backslashreplace"))
+    if values.dtype.kind not in "biuf":
+        return pa.array(values.astype(str))
+    # Arrow has no long double, and only this machine's order of bytes.
+    return pa.array(values.astype(np.float64 if values.itemsize > 8 else values.dtype.newbyteorder("="), copy=False))
 
 
 def _channels_first(x: NDArray[Any]) -> NDArray[Any]:

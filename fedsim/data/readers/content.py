@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import logging
+import re
 import zlib
 from pathlib import Path
 
@@ -17,6 +18,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")
 
 
 def suffix_of(path: Path) -> str:
@@ -78,6 +80,9 @@ def _decoded(content: bytes, path: Path, encoding: str | None) -> str:
         except UnicodeError:
             raise InputError(f"{place}: this is neither UTF-8 nor Windows-1252 text. Set data.encoding.") from None
         logger.info("%s is not UTF-8, so it is read as Windows-1252. For another, set data.encoding.", path)
+    if encoding and (half := _HALF_CHARACTER.search(text)):  # a few codecs, such as UTF-7, let one through
+        line = text.count("\n", 0, half.start()) + 1
+        raise InputError(f"{path}, line {line}: this is not whole {chosen} text. Save it again as UTF-8.")
     if (position := text.find("\0")) >= 0:
         line = text.count("\n", 0, position) + 1
         raise InputError(f"{path}, line {line}: there is a NUL character, so this is not plain text. Save it as CSV.")

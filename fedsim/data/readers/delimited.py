@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,9 +16,11 @@ import pyarrow.csv
 
 from fedsim.data.readers import header
 from fedsim.data.readers.content import read_utf8, stem_of
-from fedsim.data.sheet import Reading, Sheet, make_sheet
+from fedsim.data.sheet import MAX_COLUMNS, Reading, Sheet, make_sheet, too_wide
 from fedsim.data.spelling import name_key
 from fedsim.errors import InputError
+
+logger = logging.getLogger("fedsim")
 
 _SEPARATORS = "\t;,|"
 _SAMPLE = 2 * 1024**2
@@ -31,10 +34,14 @@ def read_delimited(path: Path, reading: Reading) -> Sheet:
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     content = read_utf8(path, reading.encoding)
     sample = content[:_SAMPLE].decode(errors="ignore")  # the cut may fall inside a character
-    separator, grid, ends = _survey(sample, reading)
+    if not sample:
+        raise InputError(f"{path}: the file is empty. Save it again with its rows.")
+    separator, grid, ends = _survey(path, sample, reading)
     names, skipped = header.find_header(grid, reading, str(path))
     first_line = ends[skipped - 1] if skipped else 0
     start = len("".join(itertools.islice(io.StringIO(sample, newline=""), first_line)).encode())
+    if sum(map(bool, names)) > MAX_COLUMNS:
+        raise too_wide(path)
     body = _Body(path, content, start, first_line, separator, len(names))
     columns = body.columns(_plain_numbers(names, grid[skipped:], reading))
     may_be_cut = not content.endswith((b"\n", b"\r"))
@@ -42,10 +49,12 @@ def read_delimited(path: Path, reading: Reading) -> Sheet:
     return make_sheet(str(path), stem_of(path), named, len(columns[0]), place=body.place, may_be_cut=may_be_cut)
 
 
-def _survey(sample: str, reading: Reading) -> tuple[str, list[list[str]], list[int]]:
+def _survey(path: Path, sample: str, reading: Reading) -> tuple[str, list[list[str]], list[int]]:
     """The separator, the first rows, and the line on which each of them ends."""
     surveys = []
-    stated = re.match(r"sep=(.)\s*$", sample[:8].splitlines()[0], re.IGNORECASE) if sample else None
+    stated = re.match(r"sep=(.)\s*$", sample[:8].splitlines()[0], re.IGNORECASE)
+    if stated and (stated[1] == '"' or not stated[1].isascii()):
+        raise InputError(f"{path}, line 1: {stated[1]!r} cannot be the separator. Save it with commas or tabs.")
     for separator in stated[1] if stated else _SEPARATORS:
         reader = _reader(sample, separator, is_quoted=True, strict=False)
         rows = [(row, reader.line_num) for row in itertools.islice(reader, header.ROWS_EXAMINED)]
@@ -98,6 +107,12 @@ class _Body:
             # Many TSV files use no quoting, and a bare quotation mark would swallow the rows after it.
             self.is_quoted = False
             if columns := self._read_with_arrow(numeric):
+                if self._is_regular(quoted='[^"]'):
+                    logger.warning(
+                        "%s: its quotation marks could enclose tabs or line ends, but are read as text. "
+                        "If they do, save it with commas.",
+                        self.path,
+                    )
                 return columns
             self.is_quoted = True
         if (not has_quotes or self._is_regular(quoted='[^"]')) and (columns := self._read_with_arrow(numeric)):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,8 @@ from fedsim.data.readers import header
 from fedsim.data.readers.content import read_utf8, stem_of
 from fedsim.data.sheet import Reading, Sheet, make_sheet
 from fedsim.errors import InputError, suggest
+
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def column_of(values: Sequence[Any], as_written: bool = False) -> pa.Array:
@@ -48,7 +51,7 @@ def read_excel(path: Path, reading: Reading) -> Sheet:
         titles = book.sheet_names if reading.sheet is None else [reading.sheet]
         pages = {title: book.get_sheet_by_name(title) for title in titles}
         tables = {title: page.to_python() for title, page in pages.items() if page.height}
-    except (CalamineError, OSError, zipfile.BadZipFile) as error:
+    except (CalamineError, OSError, ValueError, OverflowError, NotImplementedError, zipfile.BadZipFile) as error:
         raise InputError(f"{path}: not a whole, readable workbook ({error}). Save it again.") from None
     tops = {title: [list(map(str, row)) for row in rows[: header.ROWS_EXAMINED]] for title, rows in tables.items()}
     titles = [title for title, top in tops.items() if header.row_naming(top, reading.wanted) is not None] or list(tops)
@@ -69,10 +72,13 @@ def read_parquet(path: Path, reading: Reading) -> Sheet:
     try:
         with parquet.ParquetFile(path) as file:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
-            if sum(group.total_byte_size for group in groups) > sheet.MAX_BYTES:
+            # A value that repeats takes no room in the file, and at least a byte in memory.
+            cells = file.metadata.num_rows * file.metadata.num_columns
+            if max(cells, sum(group.total_byte_size for group in groups)) > sheet.MAX_BYTES:
                 raise sheet.too_large(path)
             table = file.read()
-    except (pa.ArrowException, OSError) as error:
+        table.validate(full=True)  # reading does not test that text is UTF-8
+    except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{path}: not a whole, readable Parquet file ({error}). Save it again.") from None
     columns = zip(table.column_names, table.columns, strict=True)
     kept = [(name, values) for name, values in columns if not name.startswith("__index_level_")]  # pandas's own
@@ -87,7 +93,19 @@ def read_json(path: Path, reading: Reading) -> Sheet:
     else:
         lines = enumerate(io.StringIO(text, newline=None), start=1)
         records = {f"line {number}": _parse_json(line.strip(), path, number) for number, line in lines if line.strip()}
+    if _SURROGATE.search(text):
+        _refuse_half_characters(records, path)
     return read_records(records, str(path), stem_of(path), reading)
+
+
+def _refuse_half_characters(records: dict[str, Any], path: Path) -> None:
+    """JSON writes an emoji as two escapes, and a text that was cut to a length may keep only one."""
+    for place, record in records.items():
+        try:
+            json.dumps(record, ensure_ascii=False).encode()
+        except UnicodeEncodeError as error:
+            half = json.dumps(error.object[error.start])
+            raise InputError(f"{path}, {place}: the escape {half} is half of a character. Remove it.") from None
 
 
 def read_records(records: dict[str, Any], origin: str, site: str, reading: Reading) -> Sheet:
@@ -96,6 +114,8 @@ def read_records(records: dict[str, Any], origin: str, site: str, reading: Readi
         if not isinstance(record, dict):
             raise InputError(f'{origin}, {place}: not an object. Write each row as one, such as {{"age": 5}}.')
     places, names = list(records), dict.fromkeys(name for record in records.values() for name in record)
+    if len(names) > sheet.MAX_COLUMNS:  # at once, because each column takes a pass over the rows
+        raise sheet.too_wide(origin)
     columns = ((name, column_of([row.get(name) for row in records.values()], reading.as_written)) for name in names)
     return make_sheet(origin, site, columns, len(records), place=places.__getitem__)
 
