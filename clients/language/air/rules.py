@@ -189,6 +189,8 @@ class _Parser:
             text: str = json.loads(quoted, strict=False)
         except json.JSONDecodeError as error:
             self._refuse(place + error.pos, r"this is no escape. Write a backslash as \\ and a quote as \".")
+        if re.search(r"[\ud800-\udfff]", text):
+            self._refuse(place, r"a \u escape in this string is half of a character. Write the character itself.")
         if not text.strip():
             self._refuse(place, "the string is empty. Fill it in.")
         if len(text) > MAX_STRING:
