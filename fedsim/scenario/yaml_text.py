@@ -46,7 +46,7 @@ class _Composer(yaml.SafeLoader):
 
     def fetch_more_tokens(self) -> None:
         try:
-            super().fetch_more_tokens()  # type: ignore[no-untyped-call]
+            super().fetch_more_tokens()
         except (ValueError, OverflowError):  # PyYAML passes on those of `chr` and `int`
             raise _problem(r"this number is out of range. In double quotes, write \ as \\", self.get_mark()) from None
 
