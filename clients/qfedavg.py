@@ -13,6 +13,8 @@ RATE = "rate"
 class QFedAvgClient(Client):
     """Also sends F_k(w^t), the loss of the model that it received, and its learning rate."""
 
+    allows_dp_sgd = False  # that loss is exact
+
     def reply(self, trained: Trained, instruction: Parts, state: Parts) -> Parts:
         loss = mean_loss(self, instruction[WEIGHTS], instruction, state, trained.data)
         return {WEIGHTS: trained.weights, LOSS: loss, RATE: torch.tensor(trained.lr, dtype=torch.float64)}

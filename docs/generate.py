@@ -1,9 +1,10 @@
-"""Write scenario.schema.json, and the part of scenario.md below its marker, from the code: python docs/generate.py"""
+"""Write scenario.schema.json, and scenario.md and support.md below their markers: python docs/generate.py"""
 
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from fedsim.registry import KINDS
 from fedsim.scenario.json_schema import Schema, scenario_schema
@@ -15,11 +16,11 @@ BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiv
 
 
 def generated_files() -> dict[Path, str]:
-    schema, page = scenario_schema(), DOCS / "scenario.md"
-    introduction = page.read_text("utf-8").partition(MARKER)[0]
-    return {
-        DOCS / "scenario.schema.json": json.dumps(schema, indent=1) + "\n",
-        page: introduction + MARKER + "\n".join(reference(schema)) + "\n",
+    schema, crossing = scenario_schema(), json.loads((DOCS / "support.json").read_text("utf-8"))
+    pages = {DOCS / "scenario.md": reference(schema), DOCS / "support.md": support(crossing)}
+    return {DOCS / "scenario.schema.json": json.dumps(schema, indent=1) + "\n"} | {
+        page: page.read_text("utf-8").partition(MARKER)[0] + MARKER + "\n".join(lines) + "\n"
+        for page, lines in pages.items()
     }
 
 
@@ -66,6 +67,47 @@ def takes(node: Schema) -> str:
 
 def code(value: object) -> str:
     return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+
+
+def support(crossing: dict[str, Any]) -> Iterator[str]:
+    """From the refusals that tests/crossing.py has recorded."""
+    strategies, pairs, reasons = crossing["strategies"], crossing["features"], {}
+
+    def cell(refusal: str | None) -> str:
+        if refusal == "fails":
+            return "**fails**"
+        return str(reasons.setdefault(cause_of(refusal), len(reasons) + 1)) if refusal else "✓"
+
+    yield "\n## Strategies"
+    yield from grid({name: {feature: cell(row.get(feature)) for feature in pairs} for name, row in strategies.items()})
+    yield "\n## Two features"
+    yield "\nThese pairs are refused. All others work, apart from two values of one key, such as two attacks."
+    yield "\n| Feature | With | Reason |\n|---|---|---|"
+    refused = alike({first: {second: cell(why) for second, why in row.items()} for first, row in pairs.items()})
+    for firsts, row in refused.items():
+        for seconds, number in alike(row).items():
+            yield f"| {firsts} | {seconds} | {number} |"
+    yield "\n## Reasons\n"
+    yield from (f"{number}. {reason}" for reason, number in reasons.items())
+
+
+def cause_of(refusal: str) -> str:
+    """Without its last sentence, which is the fix, and without what differs from strategy to strategy."""
+    key, _, text = re.sub(r"own '\w+'", "own reply", refusal).partition(": ")
+    text = re.sub(r"^it ", f"`{key}` ", text.rpartition(". ")[0] or text.rstrip("."))
+    return re.sub(r"^(the|its|an?) ", lambda word: word[0].capitalize(), text) + "."
+
+
+def grid(rows: dict[str, dict[str, str]]) -> Iterator[str]:
+    columns = alike({name: {row: cells[name] for row, cells in rows.items()} for name in next(iter(rows.values()))})
+    yield f"\n| Strategy | {' | '.join(columns)} |\n|---{'|:-:' * len(columns)}|"
+    for names, cells in alike({f"`{row}`": [column[row] for column in columns.values()] for row in rows}).items():
+        yield f"| {names} | {' | '.join(cells)} |"
+
+
+def alike(values: dict[str, Any]) -> dict[str, Any]:
+    """Each value once, under all its names."""
+    return {", ".join(name for name in values if values[name] == value): value for value in values.values()}
 
 
 if __name__ == "__main__":

@@ -105,8 +105,7 @@ class PretendCluster:
         return [call for call in self.calls if call.method == "work"]
 
 
-@pytest.fixture
-def cluster(monkeypatch):
+def pretend(monkeypatch):
     pretended = PretendCluster()
     for module in ("fedsim.runtimes.ray.runtime", "fedsim.comparison.on_ray"):
         monkeypatch.setattr(f"{module}.connected", lambda runtime, workers: nullcontext(pretended))
@@ -114,3 +113,8 @@ def cluster(monkeypatch):
     monkeypatch.setattr(user_modules, "gather", dict)  # this process has them
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     return pretended
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    return pretend(monkeypatch)

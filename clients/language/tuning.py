@@ -1,6 +1,7 @@
 """What the clients that tune a causal model's adapter have in common."""
 
 import logging
+from copy import copy
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ class TuningClient(Client):
         key = tensors_sha256(weights), tensors_sha256({"x": rows.x}), written
         figures = self._scores.get(key) or self.figures(weights, rows)
         self._scores = dict([*self._scores.items(), (key, figures)][-_SCORES_KEPT:])
-        return dict(figures)
+        return copy(figures)  # with any statistics that they carry
 
     @staticmethod
     def note_cut(count: int, rows: Rows) -> None:

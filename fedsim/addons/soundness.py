@@ -122,11 +122,20 @@ def _check_client_level(settings: Settings, client: Client) -> None:
 
 
 def _check_example_level(client: Client) -> None:
+    name = type(client).__name__
     owner = next(base for base in type(client).__mro__ if "work" in vars(base))
     if owner is not Client and not vars(owner).get("allows_dp_sgd"):
         _refuse(
             "privacy.level",
-            f"{type(client).__name__} has its own `work`, and DP-SGD covers only the usual training. "
+            f"{name} has its own `work`, and DP-SGD covers only the usual training. "
+            "Choose another method, or use privacy.level: client.",
+        )
+    if not getattr(client, "allows_dp_sgd", True):
+        _refuse("privacy.level", f"{name} reads its rows outside training, which DP-SGD does not cover. Remove it.")
+    if client.reads and client.overrides("loss"):
+        _refuse(
+            "privacy.level",
+            f"{name} learns from its rows as written, and DP-SGD gives a loss only prepared ones. "
             "Choose another method, or use privacy.level: client.",
         )
     if isinstance(client.model.module, Estimator):

@@ -98,10 +98,10 @@ def check(scenario: ScenarioArgument, overrides: OverridesArgument = None) -> No
     document = read_document(scenario, overrides or ())
 
     from fedsim.cli import results
-    from fedsim.engine.federation import build_federation
+    from fedsim.cli.checking import check_federation
 
     if document.values.get("compare") is None:
-        print(results.describe_federation(document.label, build_federation(document)))
+        print(results.describe_federation(document.label, check_federation(document)))
         return
 
     from fedsim.comparison.running import check_comparison

@@ -18,7 +18,7 @@ from fedsim.deployment.address import Address
 from fedsim.deployment.agreement import agree
 from fedsim.deployment.certificates import public_pem, read_key
 from fedsim.deployment.kit import SITE_KEY, Kit
-from fedsim.deployment.packing import pack
+from fedsim.deployment.packing import Packed, pack
 from fedsim.deployment.server import Server
 from fedsim.deployment.wire import Terms
 from fedsim.engine.federation import Federation, build_federation
@@ -46,14 +46,7 @@ class Rehearsal(Server):
         federation = build_federation(document, stored.settings if stored else None, autos)
         self._is_new, self._partition = stored is None, federation.partition
         self.requires_everyone = document.values.get("quorum") is None
-        with document.locating():
-            if (count := len(self._partition.clients)) > issuing.MAX_SITES:
-                raise SettingError(
-                    "runtime.name", f"a deployment has at most {issuing.MAX_SITES} sites, not {count:,}."
-                )
-            resolved = federation.identity.settings  # from here on it describes the rows, and not their census
-            # The sites take the rest from the resolved scenario, so that no default can differ from the server's.
-            self._packed = pack(Document(dict(resolved), folder=document.folder), federation.settings, count, True)
+        self._packed = pack_for_rehearsal(document, federation)
         federation.partition = _census(self._partition)
         return federation
 
@@ -122,6 +115,16 @@ class Rehearsal(Server):
             except subprocess.TimeoutExpired:
                 child.kill()
                 child.wait()
+
+
+def pack_for_rehearsal(document: Document, federation: Federation) -> Packed:
+    """Raises InputError for what cannot be rehearsed."""
+    with document.locating():
+        if (count := len(federation.partition.clients)) > issuing.MAX_SITES:
+            raise SettingError("runtime.name", f"a deployment has at most {issuing.MAX_SITES} sites, not {count:,}.")
+        resolved = federation.identity.settings  # from here on it describes the rows, and not their census
+        # The sites take the rest from the resolved scenario, so that no default can differ from the server's.
+        return pack(Document(dict(resolved), folder=document.folder), federation.settings, count, True)
 
 
 @contextmanager

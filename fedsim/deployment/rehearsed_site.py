@@ -90,10 +90,14 @@ class _RehearsedRows(OwnRows):
         ]
 
 
+def serve(role: Role) -> None:
+    own = Kit.open(role.kit, "site")
+    Site(own, _RehearsedRows(own, role), role.runs, role.results).serve(Connection(own))
+
+
 def _play(role: Role) -> None:
     try:
-        own = Kit.open(role.kit, "site")
-        Site(own, _RehearsedRows(own, role), role.runs, role.results).serve(Connection(own))
+        serve(role)
     except RunError:
         return  # the server says why
     except Exception as error:

@@ -52,6 +52,9 @@ def with_options(
 
 def build_fleet(strategy: Strategy, client: Client, settings: Settings, clients: Roster) -> Fleet | None:
     """None where the rounds need no clock. Pooled rows are at the server, which has no device."""
+    if settings.devices and strategy.pools_rows:
+        name = type(_innermost(strategy)).__name__
+        raise SettingError("devices", f"{name} trains on pooled rows, and so on no client's device. Remove it.")
     is_wanted = settings.devices or strategy.buffer or settings.selection
     if not is_wanted or strategy.pools_rows:
         return None

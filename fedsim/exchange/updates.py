@@ -27,7 +27,8 @@ class Updates:
         self._withheld: dict[str, str] = {}
 
     def __len__(self) -> int:
-        return len(self.clients)
+        """Where privacy hides who replied, the number of clients that the mean stands for."""
+        return int(self._count) if self._count and "clients" in self._withheld else len(self.clients)
 
     def mean(self) -> Weights:
         """The mean update, weighted by examples unless the strategy declared otherwise."""

@@ -170,6 +170,17 @@ def test_a_strategy_sees_nothing_but_the_noised_mean():
         run(strategy=Weighing, privacy=QUICK)
 
 
+def test_the_number_of_updates_does_not_tell_how_many_replied():
+    class Counting(FedAvg):
+        reads = "sum"
+
+        def aggregate(self, updates):
+            updates.round.record(counted=len(updates))
+
+    history = run(strategy=Counting, privacy=QUICK, clients_per_round=2, rounds=4).history
+    assert set(history["counted"]) == {2} != set(history["clients"])
+
+
 def test_a_loop_that_skips_an_empty_round_is_caught(monkeypatch):
     monkeypatch.setattr("fedsim.engine.federation.Federation.quorum", 1)
     with pytest.raises(fedsim.RunError, match="ended without the noise"):

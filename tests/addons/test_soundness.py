@@ -46,6 +46,7 @@ class Asking(FedAvg):
         (CLIENT, {"quorum": 2}, "a cohort of any size"),
         (CLIENT, {"evaluate.patience": 2, "data.validation": 0.1}, "exact validation losses"),
         (EXAMPLE, {"strategy": "centralized"}, "gathers every client's rows"),
+        (EXAMPLE, {"strategy": "qfedavg"}, "reads its rows outside training"),
         (EXAMPLE, {"strategy": Choosy}, "chooses its own clients"),
         (EXAMPLE, {"model": SGDClassifier, "train": None}, "an estimator fits itself"),
         ({"audit": True}, {"strategy": "local"}, "measures one global model"),

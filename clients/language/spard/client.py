@@ -11,6 +11,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
+from fedsim.base.scoring import Scores
 from fedsim.clients.language.adapted import examples_of
 from fedsim.clients.language.judging import Judge, error_rates
 from fedsim.clients.language.prompts import plain_ids
@@ -136,7 +137,9 @@ class SpardClient(TuningClient):
             targets = rows.y[part][:, : outputs.shape[1]]
             task.count(outputs, targets, statistics)
             exact += int(((outputs.argmax(dim=2) == targets) | (targets == IGNORED)).all(dim=1).sum())
-        return {"accuracy": exact / len(rows)} | task.figures(statistics)
+        scores = Scores({"accuracy": exact / len(rows)} | task.figures(statistics))
+        scores.statistics = statistics  # the mean of the sites' perplexities is not that of all their rows
+        return scores
 
     def measure(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
         weights, guard = self.begin(instruction, state), self._files.guard

@@ -1,0 +1,14 @@
+"""What `fedsim check` tries of a single run."""
+
+from fedsim.engine.federation import Federation, build_federation
+from fedsim.runtimes import DEPLOYMENT
+from fedsim.scenario.document import Document
+
+
+def check_federation(document: Document) -> Federation:
+    federation = build_federation(document)
+    if federation.settings.runtime.name == DEPLOYMENT:
+        from fedsim.deployment.rehearsal import pack_for_rehearsal  # its server is slow to import
+
+        pack_for_rehearsal(document, federation)
+    return federation

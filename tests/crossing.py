@@ -1,0 +1,376 @@
+"""Every strategy with every feature, and every two features under FedAvg, on tiny inputs and in this process.
+
+    python tests/crossing.py [NAME ...]
+
+records in docs/support.json what `fedsim check` refuses, for the strategies or features named or for all, and runs the
+rest. A pair that is accepted must finish and show that the feature took effect. Else it is a fault.
+"""
+
+import json
+import logging
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, chdir, contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import combinations
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+import fedsim
+from fedsim.addons import site
+from fedsim.addons.attacks import Attack
+from fedsim.addons.client_level import ClientLevel
+from fedsim.addons.secure import Members
+from fedsim.cli.checking import check_federation
+from fedsim.data.sources import sharing_sources
+from fedsim.deployment import rehearsed_site
+from fedsim.deployment.rehearsal import Rehearsal
+from fedsim.devices import visits
+from fedsim.engine.running import Observer, run_document
+from fedsim.errors import describe
+from fedsim.scenario.document import read_document
+from fedsim.strategies import REGISTRY
+from fedsim.training import plain
+
+from deploying import Threads
+from pretend_ray import pretend
+from support import ROOT
+from tiny_models import conformance_overrides
+
+RECORD = ROOT / "docs" / "support.json"
+FAILS = "fails"
+_SPIES = {
+    "noised sum": (ClientLevel, "aggregate"),
+    "dp-sgd": (plain, "train_privately"),
+    "masked": (Members, "join"),
+    "encoded": (site, "compress"),
+    "forged": (Attack, "_forged"),
+    "agreed": (Attack, "_agreed"),
+}
+_TINY = {
+    "rounds": 2,
+    "partition": {"name": "iid"},
+    "train": {"lr": 0.05},
+    "runtime": {"threads": 1, "workers": 1, "chunk": 2},
+}
+
+
+@dataclass
+class Seen:
+    """A finished run, and the names of the spies that it called."""
+
+    run: fedsim.Run
+    calls: set[str]
+    without: Callable[[], fedsim.Run] | None = None
+    """The same run without the feature in question."""
+
+    def has_visit(self, *outcomes):
+        return any(visit[-1] in outcomes for timeline in self.run.history["timeline"] for visit in timeline)
+
+
+def _are_alike(first, second):
+    """A server with no rows adds up its figures in another order."""
+    figures = pytest.approx(second.metrics, rel=1e-6, abs=1e-7)
+    return first.model_sha256 == second.model_sha256 and first.metrics == figures
+
+
+def _calls(spy):
+    return lambda seen: spy in seen.calls
+
+
+def _spends(spy):
+    return lambda seen: spy in seen.calls and seen.run.metrics["epsilon"] > 0
+
+
+def _learns_otherwise(seen):
+    return not _are_alike(seen.run, seen.without())
+
+
+@dataclass(frozen=True)
+class Feature:
+    overrides: dict
+    shows: Callable[[Seen], bool] | None = None
+    """Whether it took effect. A feature without this must leave the result as it was."""
+    key: str = ""
+    """A scenario has room for one feature of each key."""
+    needs: dict = field(default_factory=dict)
+    """What the run that it is compared with has too."""
+
+
+def _attack(name, shows):
+    return Feature({"attack": {"name": name, "share": 0.4}}, shows, "attack")
+
+
+def _level(level, spy):
+    return Feature({"privacy": {"level": level, "noise": 0.1, "accountant": "rdp"}}, _spends(spy), "privacy.level")
+
+
+_ONE_BY_ONE = {"runtime.vectorize": False}
+FEATURES = {
+    "flower": Feature({"runtime.name": "flower"}, key="runtime", needs=_ONE_BY_ONE),
+    "ray": Feature({"runtime.name": "ray"}, key="runtime"),
+    "deployment": Feature({"runtime.name": "deployment"}, key="runtime", needs=_ONE_BY_ONE),
+    "resume": Feature({}),
+    "client DP": _level("client", "noised sum"),
+    "example DP": _level("example", "dp-sgd"),
+    "secure sum": Feature({"privacy.secure_sum": True}, _calls("masked")),
+    "top-k": Feature({"compression": "top-k"}, _calls("encoded"), "compression"),
+    "quantize": Feature({"compression": "quantize"}, _calls("encoded"), "compression"),
+    "sign-flip": _attack("sign-flip", _calls("forged")),
+    "noise": _attack("noise", _calls("forged")),
+    "little-is-enough": _attack("little-is-enough", _calls("agreed")),
+    "label-flip": _attack("label-flip", _learns_otherwise),
+    "backdoor": _attack("backdoor", lambda seen: "backdoor_success" in seen.run.metrics and _learns_otherwise(seen)),
+    "speeds": Feature(
+        {"devices.upload": [1e8, 1e9], "devices.download": 1e9, "devices.speed": [10, 100]},
+        lambda seen: seen.run.history["clock"].iloc[-1] > 0,
+    ),
+    "dropout": Feature({"devices.dropout": 0.1}, lambda seen: seen.has_visit(visits.DROPPED)),
+    "availability": Feature(
+        {"devices.availability": 0.6},
+        lambda seen: not seen.run.clients["times_asked"].equals(seen.without().clients["times_asked"]),
+        needs={"devices.availability": 1},
+    ),
+    "partial work": Feature(
+        {"devices.deadline": 1, "devices.partial_work": True, "devices.speed": 3},
+        lambda seen: seen.has_visit(visits.PARTIAL),
+        needs={"train.batch_size": 1},
+    ),
+    "over-selection": Feature(
+        {"devices.over_select": 0.3},
+        lambda seen: seen.has_visit(visits.SURPLUS),
+        needs={"clients_per_round": lambda clients: (clients + 1) // 2},
+    ),
+}
+
+
+class _Interruption(fedsim.RunError):
+    """Not Ctrl-C, after which a deployment's sites would keep waiting."""
+
+
+class _Interrupting(Observer):
+    def round_ended(self, record):
+        raise _Interruption
+
+
+class Subject:
+    """One strategy, on the suite's tiny input or on its own."""
+
+    def __init__(self, name, clients=5):
+        self.name, self.faults, self._seen = name, {}, {}
+        own = conformance_overrides(name)
+        options = own.pop("strategy", {})
+        self._clients = own.get("partition", {}).get("clients", clients) if "data" in own else clients
+        everyone = {"partition.clients": self._clients, "clients_per_round": "all", "devices": None}
+        self._layers = [own, everyone, {"strategy": {"name": name} | options}]
+        if "warmup" in options:
+            self._layers.append({"rounds": options["warmup"] + 1})
+        self._data = {} if "data" in own else {"source": _images()}
+        if self.refusal():  # it names columns of the conformance suite's table
+            self._data = {"source": "wine"}
+            assert not self.refusal(), f"{name} cannot run its tiny input: {self.refusal()}"
+
+    def refusal(self, *features):
+        """What `fedsim check` says against them, without the place."""
+        try:
+            check_federation(self._document(features, features))
+        except fedsim.InputError as error:
+            return str(error.__cause__ or error)
+        return None
+
+    def try_together(self, features):
+        """Runs them at once, and in halves if that goes wrong."""
+        if (fault := self.fault(features)) is None:
+            return
+        if len(features) == 1:
+            self.faults[features[0]] = fault
+            return
+        self.try_together(features[::2])
+        self.try_together(features[1::2])
+
+    def fault(self, features):
+        try:
+            seen = self._run(features, features)
+            for name in filter(lambda name: FEATURES[name].shows, features):
+                seen.without = lambda name=name: self._run(set(_changing(features)) - {name}, features).run
+                if not FEATURES[name].shows(seen):
+                    return f"{name} has no effect"
+            is_secret = "deployment" in features and {"client DP", "example DP"} & set(features)
+            usual = seen.run if is_secret else self._run(_changing(features), features).run
+            if not _are_alike(seen.run, usual):
+                return f"it ends with {seen.run.metrics}, and an unbroken local run with {usual.metrics}"
+        except Exception as error:
+            return describe(error)
+        return None
+
+    def _document(self, features, beside):
+        document = read_document(_TINY | {"data": self._data})
+        for layer in (*self._layers, *(FEATURES[name].needs for name in beside)):
+            for key, value in layer.items():
+                document.override(key, value(self._clients) if callable(value) else value)
+        for name in features:
+            for key, value in FEATURES[name].overrides.items():
+                document.override(key, value)
+        return document
+
+    def _run(self, features, beside):
+        key = frozenset(features), frozenset(need for name in beside for need in FEATURES[name].needs)
+        if key not in self._seen:
+            out = Path(tempfile.mkdtemp(dir="."), "run")
+            with _spying() as calls:
+                if "resume" in features:
+                    with suppress(_Interruption):
+                        run_document(self._document(features, beside), out, False, _Interrupting())
+                run = run_document(self._document(features, beside), out, "resume" in features, Observer())
+            failed = [cause for each in run.history.get("dropped", ()) if each == each for cause in each.values()]
+            if failed:
+                raise fedsim.RunError(f"a client was left out: {failed[0]}")
+            self._seen[key] = Seen(run, calls)
+        return self._seen[key]
+
+
+def _changing(features):
+    return [name for name in features if FEATURES[name].shows]
+
+
+def _images():
+    rng, labels = np.random.default_rng(0), np.arange(75) % 3
+    np.savez("images.npz", x=rng.random((75, 1, 3, 3)) + 0.2 * labels[:, None, None, None], y=labels)
+    return "images.npz"
+
+
+@contextmanager
+def _spying():
+    calls = set()
+
+    def spy(name, real):
+        return lambda *arguments: calls.add(name) or real(*arguments)
+
+    with ExitStack() as stack:
+        for name, (owner, attribute) in _SPIES.items():
+            stack.enter_context(patch.object(owner, attribute, spy(name, getattr(owner, attribute))))
+        yield calls
+
+
+@contextmanager
+def in_this_process():
+    """Ray is the stand-in, and a rehearsal's sites are threads."""
+    threads, errors = Threads(), []
+
+    def play(role):
+        try:
+            rehearsed_site.serve(rehearsed_site.Role.model_validate(role))
+        except fedsim.RunError:
+            pass  # the server says why
+        except Exception as error:
+            errors.append(error)
+
+    def start(rehearsal, roles):
+        for role in json.loads(roles):
+            threads.start(lambda role=role: play(role))
+
+    def check(rehearsal):
+        if errors:
+            rehearsal.board.sites = []
+            raise errors.pop()
+
+    with pytest.MonkeyPatch.context() as monkeypatch, sharing_sources():
+        pretend(monkeypatch)
+        monkeypatch.setattr(Rehearsal, "_start_child", start)
+        monkeypatch.setattr(Rehearsal, "_check_children", check)
+        monkeypatch.setattr(Rehearsal, "_stop_children", lambda rehearsal: None)
+        yield
+
+
+def are_alternatives(first, second):
+    return FEATURES[first].key and FEATURES[first].key == FEATURES[second].key
+
+
+def refusals(subject, *beside):
+    """By feature, the reason. The strategy's name is left out, so that strategies share their reasons."""
+    places = list(FEATURES)
+    later = places[places.index(beside[0]) + 1 :] if beside else places
+    others = [name for name in later if not any(are_alternatives(name, other) for other in beside)]
+    names = "|".join([re.escape(subject.name), REGISTRY[subject.name].target.rpartition(":")[2]])
+    found = {name: subject.refusal(*beside, name) for name in others}
+    return {
+        name: reason and re.sub(r"\b[A-Z]\w*Client\b", "its client", re.sub(rf"\b({names})\b", "the strategy", reason))
+        for name, reason in found.items()
+    }
+
+
+def _clashes():
+    """The pairs that are refused, and those in which one can hide the other by taking the same client away."""
+    refused = [(first, second) for first, row in recorded()["features"].items() for second in row]
+    return set(map(frozenset, [*refused, *combinations(["dropout", "availability", "over-selection"], 2)]))
+
+
+def _groups(features):
+    """Few runs that cover them all."""
+    groups, clashes = [], _clashes()
+    for name in features:
+        fitting = (
+            group
+            for group in groups
+            if not any(are_alternatives(name, other) or frozenset([name, other]) in clashes for other in group)
+        )
+        if (group := next(fitting, None)) is None:
+            groups.append(group := [])
+        group.append(name)
+    return groups
+
+
+def _row(refusals, faults):
+    return {name: reason or FAILS for name, reason in refusals.items() if reason or name in faults}
+
+
+def cross_strategy(name):
+    """Its row of the record, which leaves out the features that work, and its faults by feature."""
+    subject = Subject(name)
+    found = refusals(subject)
+    for group in _groups([feature for feature, reason in found.items() if not reason]):
+        subject.try_together(group)
+    return _row(found, subject.faults), subject.faults
+
+
+def cross_feature(name):
+    """The same for a feature under FedAvg, with each feature that is listed after it."""
+    subject = Subject("fedavg", 10 if name == "availability" else 5)  # enough online for a cohort and its spares
+    found = refusals(subject, name)
+    for other in (other for other, reason in found.items() if not reason):
+        if fault := subject.fault([name, other]):
+            subject.faults[other] = fault
+    return _row(found, subject.faults), subject.faults
+
+
+def recorded():
+    return json.loads(RECORD.read_text("utf-8"))
+
+
+def _main(names):
+    os.environ["FEDSIM_REPORT"] = "0"
+    logging.disable(logging.WARNING)
+    is_faulty = False
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), in_this_process():
+        for name in names or [*FEATURES, *REGISTRY]:
+            part, cross = ("features", cross_feature) if name in FEATURES else ("strategies", cross_strategy)
+            record, (row, faults) = recorded(), cross(name)
+            record[part][name] = row
+            record = {
+                key: {each: record[key][each] for each in known if each in record[key]}
+                for key, known in (("features", FEATURES), ("strategies", REGISTRY))
+            }
+            RECORD.write_text(json.dumps(record, indent=1) + "\n", "utf-8", newline="\n")
+            print(name, *(f"with {other}: {fault}" for other, fault in faults.items()), sep="\n  ", flush=True)
+            is_faulty |= bool(faults)
+    return is_faulty
+
+
+if __name__ == "__main__":
+    sys.exit(_main(sys.argv[1:]))
