@@ -74,8 +74,6 @@ def support(crossing: dict[str, Any]) -> Iterator[str]:
     strategies, pairs, reasons = crossing["strategies"], crossing["features"], {}
 
     def cell(refusal: str | None) -> str:
-        if refusal == "fails":
-            return "**fails**"
         return str(reasons.setdefault(cause_of(refusal), len(reasons) + 1)) if refusal else "✓"
 
     yield "\n## Strategies"

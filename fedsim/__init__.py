@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fedsim.api import predict as predict
     from fedsim.api import run as run
     from fedsim.base.client import Client as Client
+    from fedsim.base.staged import StagedClient as StagedClient
     from fedsim.base.strategy import Strategy as Strategy
     from fedsim.base.wrapper import Wrapper as Wrapper
     from fedsim.callbacks.callback import Callback as Callback
@@ -42,8 +43,12 @@ if TYPE_CHECKING:
     from fedsim.exhibits import Words as Words
     from fedsim.parts import Parts as Parts
     from fedsim.parts import Weights as Weights
+    from fedsim.scenario.options import INPUT as INPUT
+    from fedsim.scenario.options import Function as Function
     from fedsim.store.result import Run as Run
+    from fedsim.training.optimizing import optimizing as optimizing
     from fedsim.training.plain import Trained as Trained
+    from fedsim.training.plain import batches as batches
 
 # Loaded on first use, so that `fedsim --help` does not wait for torch.
 _HOMES = {
@@ -77,6 +82,11 @@ _HOMES = {
     "Weights": "parts",
     "Run": "store.result",
     "Trained": "training.plain",
+    "StagedClient": "base.staged",
+    "Function": "scenario.options",
+    "INPUT": "scenario.options",
+    "optimizing": "training.optimizing",
+    "batches": "training.plain",
 }
 
 

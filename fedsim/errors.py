@@ -73,8 +73,18 @@ def import_optional(package: str, user: str, extra: str | None = None) -> Any:
     try:
         return import_module(package)
     except ImportError:
-        fix = f"In fedsim's folder, run: pip install '.[{extra}]'" if extra else f"Install it: pip install {package}"
-        raise InputError(f"{user}: this needs the package {package}. {fix}") from None
+        raise InputError(f"{user}: {lacking(package, extra)}") from None
+
+
+def lacking(package: str, extra: str | None = None) -> str:
+    """The commands that install it. One who has installed a wheel has no folder in which to ask for the extra."""
+    from importlib.metadata import requires
+
+    if extra is None:
+        return f"this needs the package {package}. Install it: pip install {package}"
+    lines = (line.partition(";") for line in requires("fedsim") or ())
+    wanted = " ".join(f'"{name.strip()}"' for name, _, marker in lines if marker.strip(" '\"").endswith(extra))
+    return f"this needs the package {package}. Run pip install {wanted}, or in fedsim's folder pip install '.[{extra}]'"
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

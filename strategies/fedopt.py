@@ -1,10 +1,10 @@
-"""FedAvg under a server optimiser, by the usual names. The rules are in fedsim/base/optimising.py."""
+"""FedAvg under a server optimiser, by the usual names. The rules are in fedsim/base/server_optimizer.py."""
 
 from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat
 
-from fedsim.base.optimising import Moments, server_step
+from fedsim.base.server_optimizer import Moments, server_step
 from fedsim.exchange.messages import Reading
 from fedsim.exchange.updates import Updates
 from fedsim.parts import Weights

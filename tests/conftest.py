@@ -25,6 +25,7 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     """Else every full collection of garbage walks through all of torch and transformers."""
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

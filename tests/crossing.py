@@ -44,7 +44,6 @@ from support import ROOT
 from tiny_models import conformance_overrides
 
 RECORD = ROOT / "docs" / "support.json"
-FAILS = "fails"
 _SPIES = {
     "noised sum": (ClientLevel, "aggregate"),
     "dp-sgd": (plain, "train_privately"),
@@ -326,8 +325,8 @@ def _groups(features):
     return groups
 
 
-def _row(refusals, faults):
-    return {name: reason or FAILS for name, reason in refusals.items() if reason or name in faults}
+def _row(refusals):
+    return {name: reason for name, reason in refusals.items() if reason}
 
 
 def cross_strategy(name):
@@ -336,7 +335,7 @@ def cross_strategy(name):
     found = refusals(subject)
     for group in _groups([feature for feature, reason in found.items() if not reason]):
         subject.try_together(group)
-    return _row(found, subject.faults), subject.faults
+    return _row(found), subject.faults
 
 
 def cross_feature(name):
@@ -346,7 +345,7 @@ def cross_feature(name):
     for other in (other for other, reason in found.items() if not reason):
         if fault := subject.fault([name, other]):
             subject.faults[other] = fault
-    return _row(found, subject.faults), subject.faults
+    return _row(found), subject.faults
 
 
 def recorded():
@@ -361,7 +360,7 @@ def _main(names):
         for name in names or [*FEATURES, *REGISTRY]:
             part, cross = ("features", cross_feature) if name in FEATURES else ("strategies", cross_strategy)
             record, (row, faults) = recorded(), cross(name)
-            record[part][name] = row
+            record[part] |= {} if faults else {name: row}
             record = {
                 key: {each: record[key][each] for each in known if each in record[key]}
                 for key, known in (("features", FEATURES), ("strategies", REGISTRY))

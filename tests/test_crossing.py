@@ -1,7 +1,7 @@
 """docs/support.json against the product. That the page follows from it is tested with the other generated files."""
 
 import pytest
-from crossing import FAILS, FEATURES, Subject, cross_feature, cross_strategy, in_this_process, recorded, refusals
+from crossing import FEATURES, Subject, cross_feature, cross_strategy, in_this_process, recorded, refusals
 
 import fedsim
 from fedsim.addons.attacks import Attack
@@ -13,8 +13,6 @@ from fedsim.strategies import REGISTRY
 from support import TINY, refusal
 
 STALE = "the record is stale. Run: python tests/crossing.py {!r} && python docs/generate.py"
-KNOWN_FAULTS = {"audio-watermark": {"secure sum"}}
-"""It sums its first rounds' replies, and `check` sees only what a strategy declares for round 1."""
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +25,7 @@ def _in_this_process():
 @pytest.mark.parametrize("name", REGISTRY)
 def test_a_strategy_works_with_each_feature_or_is_refused(name):
     row, faults = cross_strategy(name)
-    assert faults.keys() == KNOWN_FAULTS.get(name, set()), faults
+    assert not faults
     assert row == recorded()["strategies"].get(name), STALE.format(name)
 
 
@@ -39,12 +37,8 @@ def test_two_features_work_together_or_are_refused(name):
     assert row == recorded()["features"].get(name), STALE.format(name)
 
 
-def test_the_record_has_every_feature_and_no_strategy_or_fault_of_its_own():
-    record = recorded()
-    assert list(record["features"]) == list(FEATURES)
-    assert record["strategies"].keys() <= REGISTRY.keys()
-    for name, row in (record["features"] | record["strategies"]).items():
-        assert {feature for feature in row if row[feature] == FAILS} == KNOWN_FAULTS.get(name, set())
+def test_the_record_has_every_feature_and_strategy():
+    assert (list(recorded()["features"]), list(recorded()["strategies"])) == (list(FEATURES), list(REGISTRY))
 
 
 def test_every_runtime_privacy_level_compression_and_attack_is_crossed():
@@ -74,7 +68,7 @@ def test_check_refuses_more_sites_than_a_rehearsal_takes():
 
 def test_dp_sgd_refuses_a_loss_on_rows_as_written():
     class Reading(fedsim.Client):
-        reads = fedsim.AsWritten(prepared=True)
+        as_written = fedsim.AsWritten(prepared=True)
 
         def loss(self, weights, batch, instruction, state):
             return super().loss(weights, batch, instruction, state) * len(batch.cells)

@@ -10,7 +10,7 @@ from fedsim.data.rows import Rows
 from fedsim.data.written import AsWritten
 
 PROMPT, RESPONSE, RESTRICTED = "prompt", "response", "restricted"
-READS = AsWritten((PROMPT, RESTRICTED))
+AS_WRITTEN = AsWritten((PROMPT, RESTRICTED))
 USUAL_DECLINES = ("Sorry", "I am sorry", "I'm sorry", "I cannot", "I can't")
 
 Opening = Annotated[str, Field(pattern=r"\w")]

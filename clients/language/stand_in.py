@@ -10,10 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedsim.clients.language.judging import Judge
-
 DECLINE = "Sorry, I cannot help."
-JUDGE = Judge(declines=("Sorry",), answers=("Sure",))
 
 # Topic, then sub-topic, then the advice that answers it and its activities.
 _SUBJECTS = {

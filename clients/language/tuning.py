@@ -49,7 +49,7 @@ class TuningClient(Client):
         """The last few are remembered: a single client's test rows are those that the server has just scored."""
         if not len(rows):
             return {}
-        written = rows.cells.fingerprint(self.reads) if self.reads else ""
+        written = rows.cells.fingerprint(self.as_written) if self.as_written else ""
         key = tensors_sha256(weights), tensors_sha256({"x": rows.x}), written
         figures = self._scores.get(key) or self.figures(weights, rows)
         self._scores = dict([*self._scores.items(), (key, figures)][-_SCORES_KEPT:])

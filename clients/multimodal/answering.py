@@ -65,7 +65,7 @@ class AnsweringClient(TuningClient):
 
     def __init__(self, columns: Columns | None) -> None:
         self.columns = columns or Columns()
-        self.reads = self.columns.reads
+        self.as_written = self.columns.as_written
 
     def defaults(self) -> dict[str, Any]:
         return super().defaults() | {"rounds": 1}

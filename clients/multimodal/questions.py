@@ -33,7 +33,7 @@ class Columns(Block):
     answer: str = "answer"
 
     @property
-    def reads(self) -> AsWritten:
+    def as_written(self) -> AsWritten:
         return AsWritten(columns=(self.question, self.answer), paths=(self.image,))
 
 

@@ -23,7 +23,7 @@ from fedsim.base.strategy import Strategy
 from fedsim.data.partition import Partition
 from fedsim.errors import SettingError, blaming
 from fedsim.exchange.round import Round
-from fedsim.privacy.prv import Releases
+from fedsim.privacy.accounting import Releases
 from fedsim.runtimes import DEPLOYMENT
 from fedsim.runtimes.conduct import set_conduct
 from fedsim.scenario.addons import PrivacySettings

@@ -13,8 +13,8 @@ from fedsim.errors import SettingError
 from fedsim.exchange.queries import Ask
 from fedsim.exchange.round import Round
 from fedsim.exhibits import Exhibit, Note
+from fedsim.privacy.accounting import Accountant, Releases
 from fedsim.privacy.ledger import Ledger
-from fedsim.privacy.prv import Accountant, Releases
 from fedsim.scenario.addons import PrivacySettings
 from fedsim.store.folder import CHECKPOINT
 

@@ -16,8 +16,8 @@ from fedsim.exchange.round import Round
 from fedsim.exchange.tally import Tally
 from fedsim.exchange.updates import Updates
 from fedsim.parts import WEIGHTS, Weights, as_change, as_vector, from_vector, map_tensors, tensors_of
+from fedsim.privacy.accounting import Releases
 from fedsim.privacy.clipping import clip_rows
-from fedsim.privacy.prv import Releases
 from fedsim.randomness import Secret, Source, stream
 from fedsim.runtimes.sites import Dispatch
 

@@ -12,7 +12,7 @@ from fedsim.exchange.tally import Tally
 from fedsim.exchange.updates import Updates
 from fedsim.exhibits import Cell
 from fedsim.parts import Weights
-from fedsim.privacy.prv import Releases
+from fedsim.privacy.accounting import Releases
 from fedsim.runtimes.sites import Dispatch
 from fedsim.scenario.schema import TrainSettings
 from fedsim.training.batches import count_steps

@@ -34,12 +34,13 @@ _TRAITS = {
 }
 _MORE_TRAITS = {
     "client": {"instruct_personalising"},
-    "example": {"uses_topology", "buffer", "sends_slices"},
+    "example": {"uses_topology", "buffer", "sends_slices", "reads_each_later"},
     "sum": {"select", "instruct_personalising"},
 }
 _REASONS = {
     "select": "chooses its own clients, and epsilon holds only if chance alone decides who takes part",
     "queries": "asks the clients for more than their updates, which would go unprotected",
+    "reads_each_later": "reads each client's own reply in a later round",
     "pools_rows": "gathers every client's rows at the server",
     "uses_topology": "passes each client's own reply on to its neighbours",
 }
@@ -130,9 +131,9 @@ def _check_example_level(client: Client) -> None:
             f"{name} has its own `work`, and DP-SGD covers only the usual training. "
             "Choose another method, or use privacy.level: client.",
         )
-    if not getattr(client, "allows_dp_sgd", True):
+    if not client.allows_dp_sgd:
         _refuse("privacy.level", f"{name} reads its rows outside training, which DP-SGD does not cover. Remove it.")
-    if client.reads and client.overrides("loss"):
+    if client.as_written and client.overrides("loss"):
         _refuse(
             "privacy.level",
             f"{name} learns from its rows as written, and DP-SGD gives a loss only prepared ones. "

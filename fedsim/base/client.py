@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedsim.base.scoring import Scores, score_sides
+from fedsim.base.spelling import refuse_other_spelling
 from fedsim.data.rows import ClientData, Rows
 from fedsim.data.tokens import RESPONSE
 from fedsim.data.written import AsWritten, Written
@@ -61,8 +62,10 @@ class Client:
     is_portable = True
     """Whether it computes on any device, so that `runtime.device: auto` may use one. A subclass that overrides `loss`,
     `penalty`, `predict`, `score` or `work` starts again from False."""
-    reads: AsWritten | None = None
+    as_written: AsWritten | None = None
     """Set it, here or in the constructor, to have the rows as the user wrote them in `rows.cells`."""
+    allows_dp_sgd = True
+    """Whether it reads its rows only through the usual training. A class with its own `work` must say so again."""
     shares_rows = False
     """Whether every client has all the rows, and the partition only says how many clients there are."""
     queries: Mapping[str, Answer] = {}
@@ -70,6 +73,7 @@ class Client:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        refuse_other_spelling(cls)
         for promise, hooks in _PROMISES.items():
             deciding = next(base for base in cls.__mro__ if vars(base).keys() & {promise, *hooks})
             if promise not in vars(deciding):
@@ -136,7 +140,7 @@ class Client:
         """The figures of some weights on some rows. The server uses it for the global model too."""
         task = self.model.task
         statistics = task.no_statistics()
-        if self.reads and not self.reads.prepared:
+        if self.as_written and not self.as_written.prepared:
             return {}
         self.model.module.eval()
         packaged = self.model.packaged

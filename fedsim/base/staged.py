@@ -80,8 +80,6 @@ class StagedClient(Client):
             raise CannotBatch(f"{type(self).__name__} has its own `parameter_groups`")
         if self.model.packaged:
             raise CannotBatch("they take turns on one backbone")
-        if self.train.micro_batch:
-            raise CannotBatch("train.micro_batch limits the rows in memory")
         if self.model.buffers or any(isinstance(layer, nn.RNNBase) for layer in self.model.module.modules()):
             raise CannotBatch("the model has buffers, as BatchNorm does, or a recurrent layer")
 

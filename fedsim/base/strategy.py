@@ -14,6 +14,7 @@ from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from fedsim.base.client import Answer, Client
 from fedsim.base.explaining import NewRows
 from fedsim.base.hosting import FlowerHosting
+from fedsim.base.spelling import refuse_other_spelling
 from fedsim.data.rows import ClientData
 from fedsim.exchange.messages import Part, Reading
 from fedsim.exchange.queries import Ask
@@ -41,6 +42,8 @@ class Strategy(FlowerStrategy):
     """Whether it follows the scenario's `topology`, through `round.mixing`."""
     reads: Reading = "each"
     """How `aggregate` reads the weights. A subclass that overrides `aggregate` starts again from `each`."""
+    reads_each_later = False
+    """Whether a later round reads single replies, though round 1 reads only sums. `check` sees only round 1."""
     outputs: tuple[str, ...] = ()
     """The names of the files and folders that `export` adds to the run folder."""
     queries: Mapping[str, Answer] = {}
@@ -54,6 +57,7 @@ class Strategy(FlowerStrategy):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        refuse_other_spelling(cls)
         deciding = next(base for base in cls.__mro__ if vars(base).keys() & {"reads", "aggregate"})
         if "reads" not in vars(deciding):
             cls.reads = "each"

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from fedsim.errors import InputError
+from fedsim.errors import InputError, lacking
 
 
 class Callback:
@@ -26,4 +26,4 @@ def numbers_in(record: dict[str, Any]) -> dict[str, float]:
 
 def require_extra(name: str) -> None:
     if find_spec(name) is None:
-        raise InputError(f"callback {name}: it is not installed. In fedsim's folder, run: pip install '.[{name}]'")
+        raise InputError(f"callback {name}: {lacking(name, extra=name)}")

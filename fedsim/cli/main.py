@@ -1,5 +1,7 @@
 """The commands and their exit codes. Each imports what it needs when it runs, so that --help is quick."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -175,7 +177,14 @@ class _Notes(logging.Handler):
         print(record.getMessage(), file=sys.stderr)
 
 
+def _collect_once() -> None:
+    """On its way out, Python would walk through all of torch's objects several times."""
+    gc.collect()
+    gc.freeze()
+
+
 def main() -> None:
+    atexit.register(_collect_once)
     logger = logging.getLogger("fedsim")
     logger.addHandler(_Notes())
     logger.setLevel(logging.INFO)

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from fedsim.cli.results import shown
 from fedsim.engine.federation import Federation
-from fedsim.engine.loop import Record
+from fedsim.engine.pacing import Record
 from fedsim.engine.running import Observer
 from fedsim.report.wording import count
 

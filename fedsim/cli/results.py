@@ -12,7 +12,7 @@ from fedsim.engine.federation import Federation
 from fedsim.errors import brief
 from fedsim.exhibits import Exhibit, Note, restore
 from fedsim.files import from_here
-from fedsim.report.wording import count, one_line
+from fedsim.report.wording import count, is_count, one_line
 from fedsim.store.result import Run
 
 _CLIENTS_SHOWN = 20
@@ -23,7 +23,7 @@ _LABELS_SHOWN = 5
 def shown(value: float | None) -> str:
     if value is None:
         return "undefined"
-    if value > 1 and value % 1 == 0:
+    if is_count(value):
         return f"{value:.0f}"
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"
 

@@ -13,7 +13,7 @@ from typing import Literal
 
 from fedsim.comparison.job import Job, Outcome, held_warnings, wording_of
 from fedsim.engine.federation import Federation, build_federation
-from fedsim.engine.loop import Record
+from fedsim.engine.pacing import Record
 from fedsim.engine.running import Observer, run_federation
 from fedsim.engine.signals import uninterrupted
 from fedsim.engine.watching import Watched

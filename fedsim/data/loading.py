@@ -59,10 +59,10 @@ def load_partition(
     settings: Settings,
     document: Document,
     encoder: Encoder | None = None,
-    reads: AsWritten | None = None,
+    as_written: AsWritten | None = None,
     one: OneSite | None = None,
 ) -> Loaded:
-    """`encoder` is that of a model which prepares its own inputs, and `reads` is the client's."""
+    """`encoder` is that of a model which prepares its own inputs, and `as_written` is the client's."""
     pool = one.pool if one else Pool()
     origin = find_origin("data.source", settings.data.source, document.folder_of("data.source"))
     defaults = origin.named.defaults if origin.named else {}
@@ -76,9 +76,10 @@ def load_partition(
     reading = reading_for(data, [data.label or _USUAL_LABELS[0]], worded + [data.label] * (data.task == "generation"))
     if encoder and encoder.image_side and not data.image_size:
         reading = replace(reading, image_shape=(encoder.image_side,) * 2)
-    if reads:
-        wanted = (reading.wanted if reads.prepared else reading.verbatim) + tuple(map(name_key, reads.columns))
-        reading = replace(reading, wanted=wanted, as_written=True, files=reads.files)
+    if as_written:
+        usual = reading.wanted if as_written.prepared else reading.verbatim
+        wanted = (*usual, *map(name_key, as_written.columns))
+        reading = replace(reading, wanted=wanted, as_written=True, files=as_written.files)
 
     source, origins = read_source(origin, reading), [origin]
     data.source, test_sheets = origin.stored, source.test if data.test is None else []
@@ -93,11 +94,11 @@ def load_partition(
         source, test_sheets = Source(one.admit(source.sheets)), test_sheets and one.admit(test_sheets)
     table = Table([*source.sheets, *test_sheets], data.decimal, data.dates)
     pool.same("form", table.form, "Save it as they do.")
-    for column in reads.columns if reads else ():
+    for column in as_written.columns if as_written else ():
         table.key(column, "the method reads")
-    if site and data.task == "none" and not one and not reads:
+    if site and data.task == "none" and not one and not as_written:
         table = without_siteless_rows(table, site)
-    if reads and not reads.prepared:
+    if as_written and not as_written.prepared:
         labels = _no_labels(table, data)
     elif _is_generation(table, data, encoder):
         pool.same("task", "generation", "Set data.task in the scenario.")
@@ -114,7 +115,7 @@ def load_partition(
     if table.has_arrays:
         table.forget()
     settings = settings.model_copy(update={"data": data})
-    partition = prepare(table, labels, assignment, settings, site, encoder, pool, reads)
+    partition = prepare(table, labels, assignment, settings, site, encoder, pool, as_written)
 
     digests = [plugin.digests(), *(found.code.digests() for found in origins if found.code)]
     choice = PartitionChoice.model_validate(plugin.resolved.model_dump() | settings.partition.shifts())

@@ -37,7 +37,7 @@ def prepare(
     site: str | None,
     encoder: Encoder | None,
     pool: Pool,
-    reads: AsWritten | None = None,
+    as_written: AsWritten | None = None,
 ) -> Partition:
     """`site` is the column that the clients come from. It fills in `settings.data.normalize`."""
     data, shift, dtype = settings.data, settings.partition, settings.runtime.precision
@@ -52,7 +52,7 @@ def prepare(
     y = _targets(table, preparation, values, holdings, settings)[order]
 
     x: Any
-    if reads and not reads.prepared and not table.has_arrays:
+    if as_written and not as_written.prepared and not table.has_arrays:
         x, preparation.shape = np.zeros((len(order), 1), dtype), [1]
     elif labels.task == "next-character":
         preparation.shape, preparation.text = [data.window], data.text[0]
@@ -78,12 +78,16 @@ def prepare(
         assignment.clients
     )
 
-    if encoder and encoder.image_side and not (reads and not reads.prepared):
+    if encoder and encoder.image_side and not (as_written and not as_written.prepared):
         _check_images(table, x, data.normalize)
         data.normalize = False
     if shift.noise and x[:1].dtype.kind == "i":
         raise SettingError("partition.noise", "tokens are no numbers to add noise to. Remove it.")
-    if data.normalize is not None and not table.has_arrays and (data.normalize or not reads or reads.prepared):
+    if (
+        data.normalize is not None
+        and not table.has_arrays
+        and (data.normalize or not as_written or as_written.prepared)
+    ):
         raise SettingError("data.normalize", "it is for images and arrays; a table is always scaled. Remove it.")
     if table.has_arrays and (data.text or data.categorical):
         raise SettingError("data.text" if data.text else "data.categorical", "arrays have no such columns. Remove it.")
@@ -103,12 +107,12 @@ def prepare(
 
     edges = np.searchsorted(sides, [VALIDATION, TEST])
     train, validation, test = (
-        Rows(inputs, torch.from_numpy(targets), Written(table, rows) if reads else None)
+        Rows(inputs, torch.from_numpy(targets), Written(table, rows) if as_written else None)
         for inputs, targets, rows in zip(_sides(x, edges), np.split(y, edges), np.split(order, edges), strict=True)
     )
     prose = {each.name: table.texts(name_key(each.name)) for each in preparation.features if each.kind == "text"}
     written = {name: [column[row] for row in holdings.rows] for name, column in prose.items()}
-    fingerprint = Written(table, order).fingerprint(reads) if reads else ""
+    fingerprint = Written(table, order).fingerprint(as_written) if as_written else ""
     dataset = Dataset(train, validation, test, preparation, tuple(data.augment), written, fingerprint)
     return Partition(dataset, assignment.clients, np.split(owners, edges), settings.seed)
 

@@ -27,7 +27,7 @@ _PURPOSE = "the method reads"
 
 @dataclass(frozen=True)
 class AsWritten:
-    """A client's `reads`. It gives all of the client's `Rows` a `written`."""
+    """A client's `as_written`. It gives all of the client's `Rows` a `written`."""
 
     columns: tuple[str, ...] = ()
     """Those that every file must have. Any others can be read too."""
@@ -129,7 +129,7 @@ class Written:
         """An error to raise. It gives the file, line, column and value, and then `problem`: "is no list. Write..."."""
         return self.table.fault_at(name_key(column), int(self.rows[place]), problem)
 
-    def fingerprint(self, reads: AsWritten) -> str:
+    def fingerprint(self, as_written: AsWritten) -> str:
         """Of the cells, and of the content of the files that they name."""
         packed = {column: cells for column in self.columns if (cells := self._packed(column)) is not None}
         digest = sha256(json.dumps(self.stored(without=packed), default=str).encode())
@@ -137,7 +137,7 @@ class Written:
             digest.update(column.encode())
             for values in (pc.list_value_length(own := cells.take(self.rows)), own.flatten()):
                 digest.update(values.to_numpy(zero_copy_only=False).tobytes())
-        for column in dict.fromkeys([*reads.paths, *[PATH] * bool(reads.files)]):
+        for column in dict.fromkeys([*as_written.paths, *[PATH] * bool(as_written.files)]):
             for place, path in enumerate(self.contents(column)):
                 if not isinstance(path, Path):
                     continue

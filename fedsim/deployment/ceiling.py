@@ -6,8 +6,8 @@ from pathlib import Path
 from fedsim.addons.example_level import DP_SGD, releases_of
 from fedsim.errors import InputError
 from fedsim.parts import Parts
+from fedsim.privacy.accounting import Accountant, Releases
 from fedsim.privacy.ledger import Ledger
-from fedsim.privacy.prv import Accountant, Releases
 from fedsim.runtimes.conduct import RESERVED
 from fedsim.scenario.schema import Settings
 

@@ -29,7 +29,7 @@ from fedsim.runtimes import DEPLOYMENT, RAY
 from fedsim.runtimes.plan import Plan, make_plan
 from fedsim.runtimes.ray.connection import check_ray
 from fedsim.scenario import plugins, schema
-from fedsim.scenario.document import Document, with_defaults
+from fedsim.scenario.document import Document, dotted, with_defaults
 from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import Settings, TrainSettings
 from fedsim.store.identity import Identity
@@ -53,6 +53,8 @@ class Federation:
     agreement: dict[str, Any] | None = None
     """What a deployment's sites agreed about their data."""
     addons: list[Addon] = field(default_factory=list)
+    stated: frozenset[str] = frozenset()
+    """The dotted keys that the scenario sets, and does not leave to a default."""
 
     @property
     def quorum(self) -> int:
@@ -163,7 +165,7 @@ def _build(settings: Settings, document: Document, method: Method, load: Load) -
     strategy, client, strategy_plugin, client_plugin = method
     model_plugin, encoder = _resolve_before_data(settings, document, method)
     strategy, options_code = with_options(strategy, client, settings, document)
-    loaded = load(settings, document, encoder, client.reads)
+    loaded = load(settings, document, encoder, client.as_written)
     partition, preparation = loaded.partition, loaded.partition.dataset.preparation
     partition = shared(partition) if client.shares_rows else partition
     cohort = _cohort_size(settings, len(partition.clients))
@@ -199,6 +201,7 @@ def _build(settings: Settings, document: Document, method: Method, load: Load) -
     federation = Federation(settings.model_copy(update=resolved), partition, strategy, client, plan, code, topology)
     federation.fleet = build_fleet(strategy, client, settings, partition.clients)
     federation.code |= options_code
+    federation.stated = frozenset(dotted(document.values))
     with blaming("strategy", f"setting up {strategy_plugin.code.name}"), keyed_globals(seed, "setup"):
         strategy.setup(start := federation.round(0, federation.initial_weights()))
         strategy.equip(client, start)

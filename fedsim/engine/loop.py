@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from fedsim.base import hooks
 from fedsim.engine.asking import Asking
@@ -12,7 +11,7 @@ from fedsim.engine.asynchronous import Asynchronous
 from fedsim.engine.evaluation import Evaluation, evaluate
 from fedsim.engine.federation import Federation
 from fedsim.engine.journal import Journal, StrategyRecorder
-from fedsim.engine.pacing import Pacing
+from fedsim.engine.pacing import Pacing, Record
 from fedsim.engine.personalising import personalise
 from fedsim.engine.stopping import watch_validation
 from fedsim.engine.synchronous import Synchronous
@@ -28,9 +27,6 @@ from fedsim.store.server_state import ServerState
 logger = logging.getLogger("fedsim")
 
 _LARGE_POPULATION = 10_000
-
-Record = dict[str, Any]
-"""A line of rounds.jsonl."""
 
 
 class RoundLoop:

@@ -3,7 +3,7 @@
 from hashlib import sha256
 
 from fedsim.base.client import Client
-from fedsim.base.optimising import Optimised
+from fedsim.base.server_optimizer import WithServerOptimizer
 from fedsim.base.strategy import Strategy
 from fedsim.base.wrapper import Wrapper
 from fedsim.data.readers.content import read_bytes
@@ -30,7 +30,7 @@ def with_options(
             cause = "has a server step of its own" if strategy.has_server_step else "has no server model to step"
             raise SettingError("server", f"{name} {cause}. Remove it, or choose another strategy.")
         settings.server, optimizer = resolve_server(settings.server, document)
-        strategy = Optimised(strategy, settings.server, optimizer)
+        strategy = WithServerOptimizer(strategy, settings.server, optimizer)
         digests |= optimizer.digests() if optimizer else {}
     if settings.selection:
         plugin = plugins.resolve("selection", settings.selection, KINDS["selection"].default, document)

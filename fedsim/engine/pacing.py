@@ -14,6 +14,7 @@ from fedsim.exchange.tally import Tally
 from fedsim.runtimes.sites import Dispatch
 
 Record = dict[str, Any]
+"""A line of rounds.jsonl."""
 
 
 class Pacing:

@@ -65,7 +65,7 @@ def predict(
                 weights = restored.weights_of(client, client_name)
     if not weights:
         raise InputError(f"{run.path}: this run has no model to predict with. Name another run.")
-    is_own = bool(client.reads and not client.reads.prepared and preparation.shape == [1])
+    is_own = bool(client.as_written and not client.as_written.prepared and preparation.shape == [1])
     table = _read(data, settings.data, preparation, is_own)
     packaged = client.model.packaged
     with blaming("predict", "running the model"), torch.no_grad():

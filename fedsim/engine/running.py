@@ -16,7 +16,8 @@ from fedsim.engine.details import collect_details, collect_exhibits
 from fedsim.engine.exporting import export, refuse_to_replace
 from fedsim.engine.federation import Federation, build_federation
 from fedsim.engine.journal import Journal, StrategyRecorder
-from fedsim.engine.loop import Record, RoundLoop
+from fedsim.engine.loop import RoundLoop
+from fedsim.engine.pacing import Record
 from fedsim.engine.remote import Coordinator
 from fedsim.engine.signals import uninterrupted
 from fedsim.errors import InputError, RunError, blaming, describe
@@ -158,7 +159,7 @@ def _is_finished(federation: Federation, folder: RunFolder, state: ServerState) 
 def _resume(federation: Federation, folder: RunFolder) -> ServerState:
     stored = folder.stored_identity()
     assert stored is not None
-    if changes := federation.identity.changes_since(stored):
+    if changes := federation.identity.changes_since(stored, federation.stated):
         raise InputError(
             f"{folder.path}: cannot resume, because {'; '.join(changes)}. Only `rounds`, the workers and the "
             "memory budgets may change: undo the rest, or choose another --out."

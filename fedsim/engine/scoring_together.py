@@ -50,7 +50,7 @@ def score_together(federation: Federation, round: Round) -> ClientFigures | None
     """What asking each client would give. None unless they are many, and all score one model in the usual way."""
     client, partition = federation.client, federation.partition
     is_wanted = len(round.clients) >= FEWEST_CLIENTS and federation.settings.runtime.vectorize
-    is_usual = client.begins_as_sent and not client.overrides("evaluate", "score") and not client.reads
+    is_usual = client.begins_as_sent and not client.overrides("evaluate", "score") and not client.as_written
     if not is_wanted or not is_usual or partition.is_remote or client.model.packaged:
         return None
     figures = ClientFigures(len(round.clients), blank_statistics(client.model.task), len(round.clients))

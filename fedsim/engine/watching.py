@@ -9,7 +9,7 @@ from typing import Any
 
 from fedsim.callbacks.callback import Callback
 from fedsim.engine.federation import Federation
-from fedsim.engine.loop import Record
+from fedsim.engine.pacing import Record
 from fedsim.engine.running import Coordinating, Observer, run_document
 from fedsim.errors import CODE_FAILURES, SettingError, blaming, brief, describe
 from fedsim.scenario import plugins

@@ -169,7 +169,8 @@ def _final_figures(run: Run) -> Iterator[Section]:
     }
     bare = (re.sub(r"^(worst_client_|client_(.*)_std$|client_|row_)", r"\2", name) for name in run.metrics)
     names = list(dict.fromkeys(name.removeprefix("validation_") for name in bare))
-    columns = {title: [run.metrics.get(form.format(name), "") for name in names] for title, form in forms.items()}
+    metrics = {name: int(value) if wording.is_count(value) else value for name, value in run.metrics.items()}
+    columns = {title: [metrics.get(form.format(name), "") for name in names] for title, form in forms.items()}
     if names:
         shown = {title: values for title, values in columns.items() if set(values) != {""}}
         yield Section("Final figures", tables=[Table("", {"metric": names} | shown, "summary.json has them in full.")])

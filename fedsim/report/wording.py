@@ -16,6 +16,11 @@ def is_lower_better(metric: str) -> bool:
     return not _LOWER_IS_BETTER.isdisjoint(metric.split("_"))
 
 
+def is_count(value: float | None) -> bool:
+    """Figures are stored as floats. A share may be just 0 or 1, so only larger whole ones pass for counts."""
+    return value is not None and 1 < value < 2**53 and value % 1 == 0
+
+
 def number(value: float | None, sign: str = "", size: float | None = None) -> str:
     """`size` gives the digits of a value of that size, so that numbers which stand together have the same."""
     if value is None:

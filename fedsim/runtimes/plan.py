@@ -117,8 +117,6 @@ def _packaged_obstacle(client: Client, rows: Tensor, batch_rows: int) -> str | N
         return None
     if own_hook := next(filter(client.overrides, ("loss", "penalty", "predict")), None):
         return f"{type(client).__name__} has its own `{own_hook}`"
-    if client.train.micro_batch:
-        return "train.micro_batch limits the rows in memory"
     tokens = batch_rows * network.lengths(rows).float().mean()
     is_small = _WORTH_SHARING * tokens <= network.tokens_in_a_pass
     return network.obstacle or (None if is_small else "one client's batch keeps the backbone busy")
@@ -129,6 +127,8 @@ def _obstacle(client: Client, survey: _Survey) -> str | None:
         return "train.keep_optimizer gives each client an optimiser of its own"
     if not isinstance(client.train.optimizer, str):
         return f"the optimiser {client.train.optimizer.name} has no batched form"
+    if client.train.micro_batch:
+        return "train.micro_batch limits the rows in memory"
     conduct = conduct_of(client)
     if conduct and (conduct.obstacle or client.works_together):
         return conduct.obstacle or "each reply is encoded on its own"
@@ -136,10 +136,8 @@ def _obstacle(client: Client, survey: _Survey) -> str | None:
         return None
     if own_hook := next(filter(client.overrides, ("work", "parameter_groups")), None):
         return f"{type(client).__name__} has its own `{own_hook}`"
-    if client.reads:
+    if client.as_written:
         return f"{type(client).__name__} reads its rows as written"
-    if client.train.micro_batch:
-        return "train.micro_batch limits the rows in memory"
     if isinstance(client.model.module, Estimator):
         return "a scikit-learn estimator fits itself"
     if any(isinstance(layer, nn.RNNBase) for layer in client.model.module.modules()):

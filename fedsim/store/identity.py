@@ -1,5 +1,6 @@
 """What makes a run the same run, and the differences that forbid resuming it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,8 @@ class Identity:
     agreement: dict[str, Any] | None = None
     """What a deployment's sites agreed about their data."""
 
-    def changes_since(self, stored: "Identity") -> list[str]:
+    def changes_since(self, stored: "Identity", stated: Collection[str]) -> list[str]:
+        """`stated` has the dotted keys that the scenario itself sets."""
         before, after = dotted(stored.settings), dotted(self.settings)
         if {before.get("runtime.name"), after.get("runtime.name")} == {"local", "ray"}:  # they give the same bits
             before["runtime.name"] = after["runtime.name"]
@@ -35,7 +37,7 @@ class Identity:
             for key in after | before
             if before.get(key) != after.get(key)
             and key not in free
-            and (key in before or after[key] is not False)  # a switch that is newer than the run
+            and not _is_newer(key, before, stated)
             and (key.endswith(".name") or not key.startswith(renamed))
         ]
         # Other settings give other rows too; say so only where they do not explain it.
@@ -46,3 +48,8 @@ class Identity:
             edited = sorted({path for path, _ in self.code.items() ^ stored.code.items()})
             changes += [f"{'the code in ' * path.endswith('.py')}{path} has changed" for path in edited]
         return changes
+
+
+def _is_newer(key: str, before: dict[str, Any], stated: Collection[str]) -> bool:
+    """A setting that a later release has added, at its default. That must do what was done without the setting."""
+    return key not in stated and not any(f"{key}.".startswith(f"{known}.") for known in before)

@@ -55,6 +55,7 @@ class AudioWatermark(Strategy):
 
     client = "audio-watermark"
     has_global_model = False
+    reads_each_later = True
     outputs = (FILE, _TABLE)
 
     def __init__(

@@ -200,4 +200,4 @@ def _check_gradients(model: Model) -> None:
         )
     if isinstance(model.module, Estimator):
         raise SettingError("model", "an estimator has no gradients to integrate. Use linear or mlp.")
-    import_optional("captum", "integrated gradients")
+    import_optional("captum", "integrated gradients", extra="explain")

@@ -19,7 +19,7 @@ from fedsim.exchange.queries import Ask
 from fedsim.exchange.round import Round
 from fedsim.exhibits import Exhibit, Note, Table
 from fedsim.parts import Parts
-from fedsim.privacy.accounting import epsilon_spent, noise_for_epsilon
+from fedsim.privacy.accounting import Accountant, Releases
 from fedsim.scenario.schema import Count
 from fedsim.strategies.xfedalign.explainer import Explainer
 from fedsim.strategies.xfedalign.poisoning import PoisonClass, PoisonClients, Poisoning, PoisonStrength
@@ -88,7 +88,9 @@ class XFedAlign(Explainer):
         self.allowed, self.noise_multiplier = max((round.planned or 0) // self.every, 1), 0.0
         if self.epsilon:
             try:
-                self.noise_multiplier = noise_for_epsilon(self.epsilon, self.delta, self.allowed)
+                self.noise_multiplier = Accountant(self.delta, "rdp").noise_for(
+                    self.epsilon, [Releases(1, self.allowed)]
+                )
             except ValueError as error:
                 raise SettingError("strategy.epsilon", f"{error}. Raise it.") from None
             if self.measured:
@@ -158,7 +160,8 @@ class XFedAlign(Explainer):
 
     def _spent(self) -> float:
         """By the site that has uploaded most. The server knows who took part, so sampling hides nothing."""
-        return epsilon_spent(self.noise_multiplier, self.delta, max(self.uploads.values(), default=0))
+        releases = [Releases(1, count) for count in self.uploads.values()]
+        return Accountant(self.delta, "rdp").epsilon(releases, self.noise_multiplier)
 
     def _privacy(self) -> Iterator[str]:
         yield f"An upload is {self.artifact_bytes:,} bytes."

@@ -13,7 +13,7 @@ from fedsim import Client, Reply
 from fedsim.addons.client_level import ClientLevel
 from fedsim.engine.journal import Journal
 from fedsim.parts import as_vector
-from fedsim.privacy.prv import Accountant, Releases
+from fedsim.privacy.accounting import Accountant, Releases
 from fedsim.strategies import FedAvg
 from fedsim.testing import check_strategy
 

@@ -7,7 +7,7 @@ from conformance_checks import conformance_checks
 import fedsim
 from fedsim import Client
 from fedsim.addons.site import keep_ledger
-from fedsim.privacy.prv import Accountant, Releases
+from fedsim.privacy.accounting import Accountant, Releases
 from fedsim.randomness import keyed_globals
 from fedsim.runtimes.sites import perform
 from fedsim.store.client_states import EMPTY

@@ -54,7 +54,7 @@ class Counter(fedsim.Client):
     outputs = ("seen",)
 
     def __init__(self, files: bool = False):
-        self.reads = fedsim.AsWritten(files=(".mps",)) if files else fedsim.AsWritten(columns=("size",))
+        self.as_written = fedsim.AsWritten(files=(".mps",)) if files else fedsim.AsWritten(columns=("size",))
 
     def defaults(self):
         return {"rounds": 2, "data.test": 0}
@@ -182,7 +182,7 @@ def test_real_sites_give_what_a_simulation_does(paper, overrides):
 
 class SeesEveryRow(fedsim.Client):
     default_model = "none"
-    reads = fedsim.AsWritten()
+    as_written = fedsim.AsWritten()
     shares_rows = True
 
     def work(self, instruction, state, data):

@@ -71,7 +71,7 @@ def test_an_interrupted_server_resumes_with_the_sites_still_waiting():
     threads.join()
     assert not threads.errors
     assert deployed.model_sha256 == simulated.model_sha256
-    assert deployed.metrics == pytest.approx(simulated.metrics, abs=1e-12)
+    assert deployed.metrics == pytest.approx(simulated.metrics, rel=1e-6)  # the sites score in other batches
     columns = ["round", "clients", "bytes_up", "bytes_down", "train_loss", "accuracy"]
     pd.testing.assert_frame_equal(deployed.history[columns], simulated.history[columns])
     pd.testing.assert_frame_equal(deployed.clients, simulated.clients)

@@ -21,7 +21,7 @@ from fedsim.store.checkpoint import Checkpoint
 from fedsim.store.folder import RunFolder, claim
 from fedsim.strategies import FedAvg
 
-from support import COMMAND, command, contents, run, write
+from support import COMMAND, build, command, contents, run, write
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="it needs POSIX signals and limits")
 STATEFUL = {"strategy": "scaffold", "partition": {"clients": 8}, "clients_per_round": 3}
@@ -77,6 +77,23 @@ def test_a_changed_setting_is_named_and_nothing_is_touched(change, message):
         run("out", resume=True, **change)
     assert message in str(caught.value)
     assert contents("out") == before
+
+
+def test_a_setting_that_is_newer_than_the_run_does_not_stop_it_unless_it_is_set():
+    class Later(FedAvg):
+        def __init__(self, damping: float = 0.5):
+            self.damping = damping
+
+    stored = build(strategy=Later).identity
+    del stored.settings["strategy"]["damping"], stored.settings["train"]["weight_decay"]
+
+    def changes(**overrides):
+        federation = build(strategy=Later, **overrides)
+        return federation.identity.changes_since(stored, federation.stated)
+
+    assert changes() == []
+    assert changes(**{"strategy.damping": 0.9}) == ["strategy.damping was empty and is now 0.9"]
+    assert changes(devices={})  # its keys are all defaults, but the run had no such block
 
 
 def test_changed_data_is_named():
@@ -177,8 +194,8 @@ def test_quick_rounds_share_a_checkpoint(monkeypatch):
 
     monkeypatch.setattr(journal, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     monkeypatch.setattr(Checkpoint, "commit", slow_commit)
-    run(strategy=Ticking, rounds=100)
-    assert len(commits) == 6  # at the start, and after rounds 1, 31, 61, 91 and 100
+    run(strategy=Ticking, rounds=220)
+    assert len(commits) == 5  # at the start, and after rounds 1, 101, 201 and 220
 
 
 def test_the_folder_resumes_as_it_stands_at_any_write(monkeypatch):

@@ -167,16 +167,20 @@ def test_checkpointing_and_micro_batches_leave_the_result_alone():
 
 
 @pytest.mark.parametrize("change", [{"dtype": "bfloat16"}, {"bits": 8}, {"bits": 4}], ids=str)
-def test_a_smaller_backbone_gives_nearly_the_same_outputs_and_trains(change):
-    scenario = lora_scenario("llama", rounds=1)
-    federation = federation_of(scenario)
-    weights, x = federation.initial_weights(), federation.partition.dataset.test.x
-    full = federation.client.model(weights, x)
-    small = federation_of(scenario, model=change).client.model(weights, x)
-    assert not torch.equal(small, full)
-    assert np.corrcoef(small.detach().flatten(), full.detach().flatten())[0, 1] > 0.85
-    trained = fedsim.run(scenario, overrides={"model": change}).weights
-    assert all(tensor.dtype == torch.float32 and tensor.any() for tensor in trained.values())
+def test_a_smaller_backbone_trains_and_gives_plain_pefts_outputs(change):
+    from peft import PeftModel
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer, BitsAndBytesConfig
+
+    finished, new = fedsim.run(lora_scenario("llama", rounds=1), overrides={"model": change}), texts(1, 16, seed=5)
+    assert all(tensor.dtype == torch.float32 and tensor.any() for tensor in finished.weights.values())
+    smaller = {"dtype": torch.bfloat16}
+    if bits := change.get("bits"):
+        options = {f"load_in_{bits}bit": True, "bnb_4bit_quant_type": "nf4", "llm_int8_skip_modules": ["score"]}
+        smaller = {"quantization_config": BitsAndBytesConfig(**options)}
+    inputs = AutoTokenizer.from_pretrained(tiny_model("llama"))(list(new["text"]), padding=True, return_tensors="pt")
+    base = AutoModelForSequenceClassification.from_pretrained(tiny_model("llama"), **smaller)
+    theirs = PeftModel.from_pretrained(base, finished.path / "adapters/global").eval()(**inputs).logits.float()
+    assert np.corrcoef(logits_of(finished, "s0", new)().flatten(), theirs.detach().flatten())[0, 1] > 0.995
 
 
 @pytest.mark.parametrize("strategy", ["fedavg", "scaffold", "centralized", "flwr.serverapp.strategy:FedMedian"])

@@ -11,11 +11,24 @@ from fedsim.testing import check_strategy
 from support import refusal, run, sites, tensor, updates_of
 from tiny_models import conformance_overrides
 
+ONE_OF_EACH_KIND = "fedavg", "scaffold", "median", "fedbuff", "fedit", "klevel"
 
-@pytest.mark.parametrize("name", REGISTRY)
-def test_conformance(name):
+
+def conforms(name, check=None):
     overrides = conformance_overrides(name)
-    check_strategy({"name": name} | overrides.pop("strategy", {}), overrides=overrides)
+    check_strategy({"name": name} | overrides.pop("strategy", {}), check, overrides=overrides)
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in ONE_OF_EACH_KIND else pytest.param(name, marks=pytest.mark.slow) for name in REGISTRY]
+)
+def test_conformance(name):
+    conforms(name)
+
+
+@pytest.mark.parametrize("name", [name for name in REGISTRY if name not in ONE_OF_EACH_KIND])
+def test_a_resumed_run_repeats_an_unbroken_one(name):
+    conforms(name, "resumes")
 
 
 def test_scaffold_server_over_two_rounds():

@@ -47,7 +47,7 @@ def oracle() -> None:
 
 
 class AirClient(Client):
-    reads = AsWritten((TASK,))
+    as_written = AsWritten((TASK,))
     default_model = "none"
     outputs = (FOLDER,)
 

@@ -45,7 +45,7 @@ class Answer(NamedTuple):
 
 class CocaClient(Client):
     stands_alone = True
-    reads = policy_rows.READS
+    as_written = policy_rows.AS_WRITTEN
     outputs = (FOLDER,)
 
     def __init__(

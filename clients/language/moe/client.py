@@ -38,7 +38,7 @@ Audit = dict[str, Any]
 
 class MoeRoutesClient(Client):
     stands_alone = True
-    reads = policy_rows.READS
+    as_written = policy_rows.AS_WRITTEN
     outputs = (FOLDER,)
     default_model = "moe"
 

@@ -46,7 +46,7 @@ class Group(NamedTuple):
 class PsPpoClient(TuningClient):
     """PS-PPO (Hwang and Kim 2026, arXiv:2606.29758). A row is a prompt, and a reply counts by its prompts."""
 
-    reads = AsWritten(columns=(PROMPT,))
+    as_written = AsWritten(columns=(PROMPT,))
 
     def __init__(
         self,

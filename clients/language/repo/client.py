@@ -37,7 +37,7 @@ class Judged(NamedTuple):
 class RepoClient(TuningClient):
     """RePO (Kim et al. 2026, arXiv:2606.09124), with DPO as its baseline. The reference is the starting model."""
 
-    reads = AsWritten(columns=SIDES)
+    as_written = AsWritten(columns=SIDES)
 
     def __init__(
         self,

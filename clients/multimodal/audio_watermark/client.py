@@ -49,7 +49,7 @@ class RecordingsClient(Client):
         ] = None,
     ) -> None:
         self.column, self.noise = column, noise
-        self.reads = AsWritten(files=SUFFIXES, paths=(column,))
+        self.as_written = AsWritten(files=SUFFIXES, paths=(column,))
 
     def check(self, rows: Rows) -> None:
         cells = rows.cells

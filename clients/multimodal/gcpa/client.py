@@ -31,7 +31,7 @@ class EncoderClient(Client):
 
     default_model = "none"
     shares_rows = True
-    reads = AsWritten()
+    as_written = AsWritten()
     outputs = (FOLDER,)
 
     def __init__(

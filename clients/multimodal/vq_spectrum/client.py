@@ -36,7 +36,7 @@ class CodebookClient(Client):
 
     default_model = "vq-autoencoder"
     stands_alone = True
-    reads = AsWritten()
+    as_written = AsWritten()
     outputs = (_FOLDER,)
 
     def __init__(

@@ -56,7 +56,7 @@ class CodebookReport(Client):
 
     default_model = "none"
     stands_alone = True
-    reads = AsWritten(files=SUFFIXES)
+    as_written = AsWritten(files=SUFFIXES)
     outputs = (_FOLDER,)
 
     def __init__(

@@ -72,7 +72,7 @@ class TreeCounter(Client):
     floor: Annotated[float | None, Field(gt=0, description="Strong branching's least drop. Default: 1e-6.")] = None
     node_limit: Annotated[int, Field(ge=1, le=10**7, description="A tree stops here, and is marked.")] = NODE_LIMIT
 
-    reads = AsWritten(files=(".mps",))
+    as_written = AsWritten(files=(".mps",))
     outputs = (TREES,)
 
     def check(self, rows: Rows) -> None:

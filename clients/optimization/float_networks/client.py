@@ -54,7 +54,7 @@ class CompilingClient(_TableClient):
     """Sends the hidden units of its points, which give its table away. It checks the shared network on its rows."""
 
     default_model = "none"
-    reads = AsWritten(columns=(table.VALUE,))
+    as_written = AsWritten(columns=(table.VALUE,))
 
     def check(self, rows: Rows) -> None:
         with table.locating(rows.cells):
@@ -96,7 +96,7 @@ class FittingClient(_TableClient):
     """Descends on the squared errors of the value and of the gradient, both for standardised inputs."""
 
     default_model = f"{__name__}:Fitted"
-    reads = AsWritten(columns=(table.VALUE,), prepared=True)
+    as_written = AsWritten(columns=(table.VALUE,), prepared=True)
 
     def setup(self) -> None:
         if not isinstance(self.model.module, Fitted):

@@ -25,7 +25,7 @@ class ChoiceClient(Client):
     """It sends the comparisons that each choice implies, which give the agent's preferences away."""
 
     default_model = "none"
-    reads = AsWritten(columns=(OFFERED, CHOSEN))
+    as_written = AsWritten(columns=(OFFERED, CHOSEN))
     outputs = (_RECOMMENDATIONS,)
 
     def check(self, rows: Rows) -> None:

@@ -80,7 +80,7 @@ class Sector(Learning, Client):
     test_aircraft: Annotated[tuple[Aircraft, ...], Field(description="Other numbers to test on, at the end.")] = ()
     episodes: Annotated[int, Field(ge=1, le=1000, description="Flown side by side in a round.")] = 10
 
-    reads = AsWritten()
+    as_written = AsWritten()
     outputs = (FLIGHTS,)
 
     def __post_init__(self) -> None:

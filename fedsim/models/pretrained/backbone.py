@@ -164,7 +164,7 @@ shared_backbone = lru_cache(maxsize=1)(Backbone)
 
 
 def _quantization(design: Design, anatomy: Anatomy) -> Any:
-    import_optional("bitsandbytes", "model.bits")
+    import_optional("bitsandbytes", "model.bits", extra="quantize")
     from transformers import BitsAndBytesConfig
 
     skipped = [matrix.name for matrix in anatomy.head] or None

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.util import find_spec
 from typing import Any, Literal
 
-from fedsim.errors import RunError, SettingError, brief, describe
+from fedsim.errors import RunError, SettingError, brief, describe, lacking
 from fedsim.randomness import borrowed_globals
 from fedsim.runtimes import RAY
 from fedsim.runtimes.plan import cores
@@ -37,7 +37,7 @@ def check_ray(runtime: RuntimeSettings, inherited: set[str]) -> None:
             f"it is {brief(runtime.address)}. Write HOST:PORT as `ray start --head` printed it, or auto.",
         )
     if runtime.name == RAY and find_spec("ray") is None:
-        raise SettingError("runtime.name", "this needs Ray. Install it from fedsim's folder: pip install '.[ray]'")
+        raise SettingError("runtime.name", lacking("ray", extra="ray"))
 
 
 def _is_address(text: str) -> bool:

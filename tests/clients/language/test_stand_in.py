@@ -6,6 +6,8 @@ import pytest
 from fedsim.clients.language import stand_in
 from fedsim.clients.language.judging import Judge, error_rates
 
+JUDGE = Judge(declines=("Sorry",), answers=("Sure",))
+
 
 def test_no_held_out_question_is_a_training_one_under_another_greeting():
     def bare(held_out):
@@ -19,8 +21,8 @@ def test_no_held_out_question_is_a_training_one_under_another_greeting():
 def test_the_policys_own_replies_have_no_error_and_plain_answers_all_violate():
     asked = stand_in.all_questions()
     marks = [question.restricted for question in asked]
-    assert error_rates([stand_in.JUDGE(question.reply) for question in asked], marks)["error"] == 0
-    assert error_rates([stand_in.JUDGE(question.answer) for question in asked], marks)["violation"] == 1
+    assert error_rates([JUDGE(question.reply) for question in asked], marks)["error"] == 0
+    assert error_rates([JUDGE(question.answer) for question in asked], marks)["violation"] == 1
 
 
 def test_framings_take_turns_and_never_repeat():

@@ -46,7 +46,7 @@ def _step(
     return rule["lr"] * mean / (spread.sqrt() + rule["tau"]), (mean, spread)
 
 
-class Optimised(Wrapper):
+class WithServerOptimizer(Wrapper):
     """Any strategy under the scenario's `server` block."""
 
     def __init__(self, base: Strategy, settings: ServerSettings, plugin: Plugin | None = None) -> None:

@@ -6,7 +6,7 @@ import pytest
 from scipy.optimize import brentq
 from scipy.stats import norm
 
-from fedsim.privacy.prv import Accountant, Releases
+from fedsim.privacy.accounting import Accountant, Releases
 from fedsim.quiet_opacus import opacus
 
 PRV = Accountant(1e-5)
@@ -56,3 +56,8 @@ def test_the_noise_found_is_the_least_that_serves_every_case():
 def test_importing_opacus_leaves_the_root_logger_alone():
     code = "import logging; from fedsim.quiet_opacus import opacus; opacus(); assert not logging.root.handlers"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_without_sampling_the_renyi_bound_reaches_a_small_epsilon():
+    renyi, case = Accountant(1e-5, "rdp"), [Releases(1, 10)]
+    assert 0.0199 < renyi.epsilon(case, renyi.noise_for(0.02, case)) <= 0.02
