@@ -2,8 +2,6 @@
 
 import csv
 import os
-import re
-import shlex
 import subprocess
 import sys
 import textwrap
@@ -79,20 +77,6 @@ def write(path, text):
 
 def command(*arguments, **options):
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
-
-
-def follow_page(paper, *overrides, replacing=None):
-    """Runs each `fedsim run` of a paper's page with more overrides, and then its Python, whose names it returns."""
-    page, names = (ROOT / "docs" / "papers" / f"{paper}.md").read_text("utf-8"), {}
-    for pattern, stand_in in (replacing or {}).items():
-        page = re.sub(pattern, lambda _, text=stand_in: text, page)
-    for line in re.findall(r"^fedsim run (.*)", page.replace("\\\n", ""), re.MULTILINE):
-        scenario, *words = shlex.split(line, comments=True)
-        out = words[words.index("--out") + 1] if "--out" in words else None
-        fedsim.run(scenario, out, overrides=[*(word for word in words if "=" in word), *overrides])
-    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(code, names)
-    return names
 
 
 def read_csv(path):

@@ -1,7 +1,6 @@
 """docs/support.json against the product. That the page follows from it is tested with the other generated files."""
 
 import pytest
-from crossing import FEATURES, Subject, cross_feature, cross_strategy, in_this_process, recorded, refusals
 
 import fedsim
 from fedsim.addons.attacks import Attack
@@ -10,6 +9,7 @@ from fedsim.scenario.document import read_document
 from fedsim.scenario.schema import Settings
 from fedsim.strategies import REGISTRY
 
+from crossing import FEATURES, Subject, cross_feature, cross_strategy, in_this_process, recorded, refusals
 from support import TINY, refusal
 
 STALE = "the record is stale. Run: python tests/crossing.py {!r} && python docs/generate.py"

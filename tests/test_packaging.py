@@ -1,12 +1,17 @@
 import os
+import re
 import subprocess
 import sys
 import sysconfig
 import zipfile
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
+from installing import PROJECT, plain_packages
 from support import ROOT
 
 
@@ -46,3 +51,17 @@ def test_a_wheel_built_from_the_sdist_runs_in_an_empty_folder():
 @pytest.mark.slow
 def test_a_git_url_runs_in_an_empty_folder():
     assert run_installed(f"git+{ROOT.as_uri()}").startswith("Finished 2 rounds")
+
+
+def test_a_plain_install_brings_no_extra_and_all_else_that_the_source_imports():
+    extras = {extra: wanted for extra, wanted in PROJECT["optional-dependencies"].items() if extra != "dev"}
+    optional = {canonicalize_name(Requirement(line).name) for wanted in extras.values() for line in wanted}
+    plain, homes = plain_packages(), packages_distributions()
+    assert "ray" in optional and not optional & plain
+    sources = [path for folder in ("fedsim", "strategies", "clients") for path in (ROOT / folder).rglob("*.py")]
+    code = "".join(path.read_text("utf-8") for path in sources)
+    imported = set(
+        re.findall(r"^ *(?:from (?=[\w.]+ import )|import (?=[\w.]+(?: as \w+)?$))(\w+)", code, re.MULTILINE)
+    )
+    for module in imported - sys.stdlib_module_names - {"fedsim"}:
+        assert set(map(canonicalize_name, homes[module])) & (plain | optional), module

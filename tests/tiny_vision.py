@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from tiny_language import write_rows
 
 from fedsim.randomness import keyed_globals
 
+from tiny_language import write_rows
 from tiny_models import WORDS
 
 FAMILIES = ("llava", "idefics3", "smolvlm")

@@ -34,7 +34,7 @@ class Rows:
     x: Tensor
     y: Tensor
     written: "Written | None" = None
-    """The same rows as the user wrote them, for a client that `reads` them."""
+    """The same rows as the user wrote them, for a client that has `as_written`."""
 
     def __len__(self) -> int:
         return len(self.y)
@@ -51,7 +51,7 @@ class Rows:
     def cells(self) -> "Written":
         """`written`, for a client that has asked for it."""
         if self.written is None:
-            raise LookupError("the rows are not kept as written; set the client's `reads` to a fedsim.AsWritten")
+            raise LookupError("the rows are not kept as written; set the client's `as_written` to a fedsim.AsWritten")
         return self.written
 
 

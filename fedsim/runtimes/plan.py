@@ -108,7 +108,8 @@ def _weight_bytes(client: Client, rows: int) -> int:
         seen = count_steps(rows, client.train) * client.train.batch_rows(rows)
         for name, inputs in Replay(model, model.operations).matrices.items():
             if LowRank.pays(matrix := weights[name], seen * inputs):
-                total -= matrix.nbytes - seen * inputs * sum(matrix.shape) * matrix.element_size()
+                factors = seen * inputs * sum(matrix.shape) * matrix.element_size()
+                total += factors // 2 - matrix.nbytes  # they grow from nothing, so a step reads half of them
     return total
 
 

@@ -6,6 +6,15 @@ from torch import Tensor
 
 from fedsim.exchange.factored import Factored
 
+_NARROW = 256
+
+
+def times_transposed(few: Tensor, many: Tensor) -> Tensor:
+    """`few @ many.mT` for each client. For short rows, MKL's kernel of that form takes up to three times as long."""
+    if few.is_cpu and few.shape[2] <= _NARROW:
+        return many.bmm(few.mT.contiguous()).mT
+    return few.bmm(many.mT)
+
 
 def first_clients(stack: Tensor, count: int) -> Tensor:
     """Those that still have batches. Even a slice costs a torch call, and a step is short."""
@@ -55,7 +64,7 @@ class LowRank:
         product, so_far = values @ shared, (slice(values.shape[0]), slice(self._rows))
         if not self._rows:
             return product
-        likeness = values.bmm(near[so_far].mT)
+        likeness = times_transposed(values, near[so_far])
         return product.baddbmm_(likeness, far[so_far].to(likeness.dtype))  # under autocast, products have another type
 
 

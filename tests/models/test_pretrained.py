@@ -195,6 +195,19 @@ def test_lora_works_with_ordinary_strategies_and_only_adapters_are_stored(strate
     assert Path("out/adapters/global/tokenizer.json").is_file()
 
 
+def test_the_saved_tokenizer_of_a_model_without_a_template_asks_as_in_training():
+    from transformers import AutoTokenizer
+
+    finished = fedsim.run(lora_scenario("gpt2", instructions(4), rounds=1, train={"steps": 1}))
+    saved, asked = (
+        AutoTokenizer.from_pretrained(finished.path / "adapters/global"),
+        [{"role": "user", "content": "red"}],
+    )
+    text = saved.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
+    assert text == "### User:\nred\n\n### Assistant:\n"
+    assert saved(text)["input_ids"] == finished.build_model().packaged.encoder.encode_dialogues([asked])[0].ids
+
+
 def test_clients_and_runs_share_one_backbone_but_not_a_head():
     models = [federation_of(lora_scenario(), seed=seed).client.model.module for seed in (0, 1)]
     assert models[0]._backbone() is models[1]._backbone()

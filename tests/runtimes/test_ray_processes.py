@@ -183,6 +183,16 @@ def test_workers_load_a_pretrained_model():
     assert fedsim.run(scenario, overrides=["runtime=ray"]).model_sha256 == fedsim.run(scenario).model_sha256
 
 
+@pytest.mark.slow
+@isolated
+def test_the_page_runs_as_written():
+    from reader import SHORT, follow
+
+    subprocess.run(["ip", "address", "add", "10.0.0.1/32", "dev", "lo"], check=True)
+    follow("ray", *SHORT, stand_ins={"ray start": "ray start --node-ip-address 10.0.0.1 --num-cpus 1"})
+    assert len(hashes("runs")) == 2 + 10
+
+
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
     globals()[sys.argv[1]].body()

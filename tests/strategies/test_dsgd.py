@@ -13,7 +13,8 @@ from fedsim.clients.dsgd import DsgdClient
 from fedsim.clients.gradient_tracking import TrackingClient
 from fedsim.strategies import Dsgd
 
-from support import ROOT, by_hospital, clients_csv, run, sites, visits, write
+from reader import blocks
+from support import by_hospital, clients_csv, run, sites, visits, write
 
 CURVATURES, CENTRES = torch.tensor([1.0, 3, 2, 1]).double(), torch.tensor([0.0, 4, -2, 6]).double()
 OPTIMUM = (0 + 12 - 4 + 6) / 7
@@ -141,7 +142,7 @@ def test_a_node_starts_from_what_it_is_sent_and_not_from_its_own_copy_of_the_mod
 
 
 def test_the_documented_strategy_that_mixes_at_the_server_is_dsgd():
-    code = (ROOT / "docs/topologies.md").read_text("utf-8").split("```python")[1].split("```")[0]
+    code = next(block.text for block in blocks("topologies") if block.file)
     write("gossip.py", code)
     settings = {"topology": "star", "clients_per_round": 3, "rounds": 5, "runtime": {"precision": "float64"}}
     central, peers = (run(**settings, strategy=name).weights for name in ("./gossip.py:Gossip", "dsgd"))

@@ -19,6 +19,7 @@ from fedsim import exhibits
 from fedsim.clients.klevel import Level, Problem, demos
 from fedsim.scenario.json_schema import scenario_schema
 
+from reader import blocks
 from support import ROOT, by_hospital, federation_of, needs_data, refusal, run, sites, visits, write
 
 EXAMPLE = ROOT / "examples/three-levels"
@@ -51,7 +52,7 @@ def test_the_example_is_short_learns_and_is_batched(caplog):
 
 
 def test_the_documented_problem_lowers_a_penalty_that_is_too_high():
-    write("ridge.py", (ROOT / "docs/klevel.md").read_text("utf-8").split("```python")[1].split("```")[0])
+    write("ridge.py", next(block.text for block in blocks("klevel") if block.file))
     finished = fedsim.run("papers/klevel", overrides=["strategy.problem=./ridge.py:Ridge", "rounds=20"])
     assert variables(finished)["log_ridge"] < -2.1
 

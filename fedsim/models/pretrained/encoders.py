@@ -14,6 +14,12 @@ from fedsim.errors import SettingError, describe
 from fedsim.models.pretrained.source import Source
 
 _USUAL_TOKENS = 512
+_HEADINGS = (
+    r"{% for turn in messages %}{{ '### ' + turn.role.title() + ':\n' + turn.content }}"
+    r"{{ (eos_token or '\n') if turn.role == 'assistant' else '\n\n' }}{% endfor %}"
+    r"{{ '### Assistant:\n' if add_generation_prompt else '' }}"
+)
+"""The chat template for a tokenizer that has none."""
 
 
 class SourceEncoder(Encoder):
@@ -71,6 +77,11 @@ class TextEncoder(SourceEncoder):
         start = [] if self.processor.chat_template else self.opening()
         return [[(start, PROMPT), *((next(encoded), mark) for _, mark in row)] for row in pieces]
 
+    def save_headings(self, folder: Path) -> None:
+        """Beside a saved tokenizer, so that whoever loads it asks as the model was trained to be asked."""
+        if not self.processor.chat_template:
+            (folder / "chat_template.jinja").write_text("{{ bos_token }}" * bool(self.opening()) + _HEADINGS, "utf-8")
+
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.processor.decode(list(ids), skip_special_tokens=True)).strip()
 
@@ -110,15 +121,10 @@ class TextEncoder(SourceEncoder):
         return pieces
 
     def _render(self, dialogue: Dialogue, is_prompt: bool = False) -> str:
-        if not self.processor.chat_template:
-            ending = self.processor.eos_token or "\n"
-            turns = [
-                f"### {turn['role'].title()}:\n{turn['content']}" + (ending if turn["role"] == "assistant" else "\n\n")
-                for turn in dialogue
-            ]
-            return "".join(turns) + "### Assistant:\n" * is_prompt
+        headings = None if self.processor.chat_template else _HEADINGS
+        options = {"add_generation_prompt": is_prompt, "chat_template": headings}
         try:
-            return str(self.processor.apply_chat_template(dialogue, tokenize=False, add_generation_prompt=is_prompt))
+            return str(self.processor.apply_chat_template(dialogue, tokenize=False, **options))
         except Exception as error:
             roles = ", ".join(turn["role"] for turn in dialogue[:8])
             problem = f"its chat template refuses a dialogue of the roles {roles} ({describe(error)})"

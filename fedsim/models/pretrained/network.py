@@ -205,6 +205,12 @@ class Pretrained(Packaged):
         folder.mkdir(parents=True)
         write_adapter(folder, adapter, self._design, self.matrices, modules, self._dropout)
         self.encoder.save(folder)
+        if (
+            isinstance(self.encoder, TextEncoder)
+            and self._preparation.task == "generation"
+            and self._preparation.tokenized
+        ):
+            self.encoder.save_headings(folder)
         if self.head_names:
             meaning = {"classes"} if self._preparation.classes else {"target_mean", "target_spread"}
             labels = self._preparation.model_dump(include=meaning)

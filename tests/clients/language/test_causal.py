@@ -3,10 +3,10 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
-from tiny_language import plain_log_probs
 
 from fedsim.clients.language.causal import Causal, mask_of
 
+from tiny_language import plain_log_probs
 from tiny_models import tiny_model
 
 PROMPTS = [[4, 5, 6, 7, 8], [9], [10, 4, 12]]

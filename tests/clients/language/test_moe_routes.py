@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from tiny_language import FAMILIES, tiny_mixture
-from tiny_language import mixture_network as network
 
 import fedsim
 from fedsim.clients.language.moe import Mixture, f_sour, rosais, search, shared_route, throughout
 from fedsim.parts import tensors_sha256
 
 from support import federation_of
+from tiny_language import FAMILIES, tiny_mixture
+from tiny_language import mixture_network as network
 from tiny_models import tiny_model
 
 PROMPT, TARGET, OPENINGS = [4, 7, 9], [13, 10], [13]

@@ -2,50 +2,24 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
-from tiny_language import tiny_mixture, write_rows
 
 import fedsim
 from fedsim.scenario.document import read_document
 
-from support import ROOT, write
+from reader import follow
+from support import ROOT
+from tiny_language import tiny_mixture, write_rows
 from tiny_models import tiny_model
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/papers" / f"{page}.md").read_text("utf-8"), re.DOTALL)
-
-
-@pytest.mark.parametrize(
-    ("page", "printed"),
-    [
-        ("air", "was undone.*Blocked by the rule"),
-        ("coca", "^$"),
-        ("repo", r"0\.1797"),
-        ("spard", r"0\.4000, 0\.2000"),
-        ("ps-ppo", r"^\[([134], ){7}[134]\]"),
-    ],
-)
-def test_a_pages_python_runs_as_written(page, printed, capsys):
-    exec(blocks(page, "python")[-1], {})
-    assert re.search(printed, capsys.readouterr().out, re.DOTALL)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("page", "saved"),
-    [
-        ("repo", "adapters/global"),
-        ("ps-ppo", "adapters/global"),
-        ("spard", "server_safe_set.jsonl"),
-        ("coca", "interventions/global"),
-        ("moe-routes", "hardened/global"),
-    ],
-)
-def test_a_pages_scenario_runs_on_a_users_files(page, saved):
+@pytest.fixture
+def tiny():
+    """It writes a user's files, and gives the overrides for a tiny model."""
     prompts = [f"{colour} {pet}" for colour in ("red", "green", "blue") for pet in ("cat", "dog", "fish", "one")]
     rows = [{"prompt": text, "restricted": "cat" in text, "answer": "one"} for text in prompts]
     rows = [row | {"response": "no" if row["restricted"] else "yes"} for row in rows]
@@ -54,16 +28,47 @@ def test_a_pages_scenario_runs_on_a_users_files(page, saved):
     write_rows("tuning.jsonl", [{"prompt": text, "response": "yes"} for text in prompts])
     for name in ("trusted", "probes", "requests", "unfamiliar", "audit"):
         pd.DataFrame(rows).to_csv(f"{name}.csv", index=False)
-    write("reward.py", blocks("ps-ppo", "python")[0])
-    write("own.yaml", "".join(blocks(page, "yaml")))
-    words = {
-        "ps-ppo": {"new_tokens": 4},
-        "coca": {"declines": ["no"], "decline": "no", "max_new_tokens": 4},
-        "moe-routes": {"declines": ["no"], "answers": ["yes"], "draws": 1, "passes": 1, "max_new_tokens": 2},
-    }
-    model = {"path": tiny_mixture() if page == "moe-routes" else tiny_model("llama"), "max_tokens": 56}
-    fedsim.run("own.yaml", "out", overrides={"model": model, "rounds": 1, "client": words.get(page, {})})
-    assert Path("out", saved).exists()
+    return f"model.path={tiny_model('llama')}", "model.max_tokens=56", "rounds=1"
+
+
+def saved(name):
+    return bool(list(Path("runs").rglob(name)))
+
+
+def test_the_page_on_repo(tiny, capsys):
+    follow("papers/repo", *tiny)
+    assert saved("adapters/global") and "0.1797" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_page_on_ps_ppo(tiny, capsys):
+    follow("papers/ps-ppo", *tiny, "client.new_tokens=4")
+    assert saved("adapters/global") and re.match(r"\[([134], ){7}[134]\]", capsys.readouterr().out)
+
+
+@pytest.mark.slow
+def test_the_page_on_spard(tiny, capsys):
+    follow("papers/spard", *tiny)
+    assert saved("server_safe_set.jsonl") and "0.4000, 0.2000" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_page_on_coca(tiny):
+    follow("papers/coca", *tiny, "client={declines: [no], decline: no, max_new_tokens: 4}")
+    assert saved("interventions/global")
+
+
+@pytest.mark.slow
+def test_the_page_on_moe_routes(tiny):
+    words = "client={declines: [no], answers: [yes], draws: 1, passes: 1, max_new_tokens: 2}"
+    assert len(follow("papers/moe-routes", *tiny, f"model.path={tiny_mixture()}", words).names["scores"]) == 2
+
+
+@pytest.mark.slow
+def test_the_page_on_air(capsys):
+    shutil.copytree(ROOT / "examples", "examples")
+    follow("papers/air")
+    assert re.search("was undone.*Blocked by the rule", capsys.readouterr().out, re.DOTALL)
 
 
 def small(paper):
@@ -90,7 +95,7 @@ def test_every_arm_and_three_clients_give_the_papers_figure(paper):
     cells = fedsim.compare(f"papers/{paper}", "arms", overrides=small(paper)).cells
     assert sorted(cells["arm"]) == sorted(block["arms"]) and set(cells["status"]) == {"finished"}
     assert cells[block["metric"]].between(0, 1).all()
-    three = fedsim.run(f"papers/{paper}", "three", overrides=small(paper) | {"partition.clients": 3})
+    three = fedsim.run(f"papers/{paper}", overrides=small(paper) | {"partition.clients": 3, "evaluate.every": 1})
     assert len(three.clients) == 3 and 0 <= three.metrics[block["metric"]] <= 1
 
 

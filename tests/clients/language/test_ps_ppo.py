@@ -7,7 +7,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import minimize
-from tiny_language import assert_resumes, assert_same_adapter, in_peft, plain_log_probs, tuning
 
 import fedsim
 from fedsim.clients.language.causal import Causal, mask_of
@@ -23,6 +22,7 @@ from fedsim.clients.language.ps_ppo.trace import Trace
 from fedsim.randomness import stream
 
 from support import refusal_of
+from tiny_language import assert_resumes, assert_same_adapter, in_peft, plain_log_probs, tuning
 from tiny_models import tiny_model
 
 ROWS = [{"prompt": text, "wanted": "red"} for text in ("say one", "say two again", "three")]

@@ -6,6 +6,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+import fedsim
+from fedsim.clients.language.repo import log_ratio, negative_regret, preference_loss
+from fedsim.clients.language.repo.demo import long_words, pairs
+from fedsim.clients.language.repo.pairs import read_pairs
+
+from support import federation_of, refusal_of
 from tiny_language import (
     assert_resumes,
     assert_same_adapter,
@@ -14,13 +21,6 @@ from tiny_language import (
     tuning,
     write_rows,
 )
-
-import fedsim
-from fedsim.clients.language.repo import log_ratio, negative_regret, preference_loss
-from fedsim.clients.language.repo.demo import long_words, pairs
-from fedsim.clients.language.repo.pairs import read_pairs
-
-from support import federation_of, refusal_of
 from tiny_models import WORDS, tiny_model
 
 VARIANTS = ("paper", "code")

@@ -9,6 +9,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.functional import normalize
+
+import fedsim
+from fedsim.clients.language.spard import Constraint, demo, relevance, select_diverse
+
+from support import federation_of, refusal_of, tensor, write
 from tiny_language import (
     assert_resumes,
     assert_same_adapter,
@@ -17,12 +23,6 @@ from tiny_language import (
     tuning,
     write_rows,
 )
-from torch.nn.functional import normalize
-
-import fedsim
-from fedsim.clients.language.spard import Constraint, demo, relevance, select_diverse
-
-from support import federation_of, refusal_of, tensor, write
 
 TASK = [{"prompt": f"{a} {b}", "response": "yes"} for a in ("red", "green", "cat") for b in ("one", "two")]
 POOL = [{"prompt": text, "response": "no"} for text in ("cat three", "cat three", "cat say again", "fish fish fish")]

@@ -9,8 +9,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import entropy
-from tiny_language import assert_resumes, write_rows
-from tiny_vision import answering, in_transformers, picture_rows, plain_inputs, tiny_vlm
 from torch.nn.functional import cross_entropy
 
 import fedsim
@@ -20,8 +18,11 @@ from fedsim.clients.multimodal.align_ti.terms import divergence
 from fedsim.clients.multimodal.align_ti.transitions import draw, gather, takes_ribbon
 from fedsim.randomness import keyed_globals
 
-from support import ROOT, federation_of, refusal_of, write
+from reader import follow
+from support import federation_of, refusal_of
+from tiny_language import assert_resumes, write_rows
 from tiny_models import tiny_model
+from tiny_vision import answering, in_transformers, picture_rows, plain_inputs, tiny_vlm
 
 PROMPTS, ANSWERS = [[4, 5, 6], [7]], [[8, 9, 10], [11, 12]]
 LINES = Lines.of(PROMPTS, ANSWERS)
@@ -251,16 +252,9 @@ def test_the_demos_answers_name_the_cells_that_are_asked_about():
 
 
 def test_the_page_runs_as_written(capsys):
-    page = (ROOT / "docs/papers/align-ti.md").read_text("utf-8")
-    own = write("mine.yaml", re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
     pd.DataFrame(picture_rows(2)).to_csv("examples.csv", index=False)
-    tiny = {"model.teacher": tiny_vlm(), "model.path": tiny_vlm(width=8), "data.test": 0.5, "compare.workers": 1}
-    assert fedsim.compare(own, "runs/mine", overrides=tiny).cells["arm"].tolist() == ["kd", "align-ti"]
-    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(
-            code.replace("openai-community/gpt2", tiny_model("llama")).replace(
-                "distilbert/distilgpt2", tiny_model("gpt2")
-            ),
-            {},
-        )
+    stand_ins = {"openai-community/gpt2": tiny_model("llama"), "distilbert/distilgpt2": tiny_model("gpt2")}
+    tiny = f"model.teacher={tiny_vlm()}", f"model.path={tiny_vlm(width=8)}", "data.test=0.5"
+    follow("papers/align-ti", *tiny, stand_ins=stand_ins)
+    assert fedsim.load("runs/block").cells["arm"].tolist() == ["kd", "align-ti"]
     assert "['ce', 'kd', 'iva', 'tpa']" in capsys.readouterr().out

@@ -20,7 +20,8 @@ from fedsim.clients.multimodal.gcpa.scoring import ranks
 from fedsim.engine.running import Observer, run_federation
 from fedsim.store.folder import claim
 
-from support import HOSTILE, federation_of, follow_page, needs_data, read_csv, tensor, write
+from reader import follow
+from support import HOSTILE, federation_of, needs_data, read_csv, tensor, write
 from tiny_models import scrambled, texts, tiny_model
 
 PAPER = "papers/gcpa"
@@ -281,7 +282,7 @@ def test_the_page_runs_as_written():
         r"(sentence-transformers|google-bert)/[\w-]+": tiny_model(),
         r"(microsoft|facebook)/[\w-]+": tiny_model("vit"),
     }
-    found = follow_page("gcpa", "strategy.steps=2", "strategy.iterations=3", "strategy.width=4", replacing=stand_ins)
+    found = follow("papers/gcpa", "strategy={steps: 2, iterations: 3, width: 4}", stand_ins=stand_ins).names
     assert (found["best"][:, 0] == torch.arange(10)).sum() >= 7
 
 

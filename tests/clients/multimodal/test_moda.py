@@ -1,4 +1,3 @@
-import re
 import runpy
 from pathlib import Path
 
@@ -8,8 +7,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from tiny_language import assert_resumes, write_rows
-from tiny_vision import answering, in_transformers, picture_rows, plain_inputs, tiny_vlm
 from torch.nn.functional import cross_entropy
 
 import fedsim
@@ -17,8 +14,11 @@ from fedsim.clients.multimodal.moda import Gate, attached, demo, load
 from fedsim.clients.multimodal.moda.gate import masks_of
 from fedsim.randomness import keyed_globals
 
-from support import ROOT, federation_of, needs_data, refusal_of, write
+from reader import follow
+from support import ROOT, federation_of, needs_data, refusal_of
+from tiny_language import assert_resumes, write_rows
 from tiny_models import scrambled, tiny_model
+from tiny_vision import answering, in_transformers, picture_rows, plain_inputs, tiny_vlm
 
 KINDS = ("cross-attention", "blind", "self-attention", "mlp")
 
@@ -195,17 +195,13 @@ def test_the_demo_caps_a_blind_model_at_a_half():
     assert not {row["image"] for row in rows["train"]} & {row["image"] for row in rows["test"]}
 
 
-def test_the_page_runs_as_written(with_reports, capsys):
-    page = (ROOT / "docs/papers/moda.md").read_text("utf-8")
-    own = write("mine.yaml", re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+def test_the_page_runs_as_written(capsys):
     rows = picture_rows(2)
     pd.DataFrame(rows).assign(question=["say $x_$", "<b>say</b> two"] * 2).to_csv("questions.csv", index=False)
     Image.open(rows[0]["image"]).save("photo.jpg")
-    run = fedsim.run(own, "runs/mine", overrides={"model.path": tiny_vlm(), "data.test": 0.5}, report=False)
+    follow("papers/moda", f"model.path={tiny_vlm()}", "data.test=0.5")
     assert Image.open("runs/mine/turned-down/1.png").size == (1000, 580)
-    assert "What the gate turns down" in str(run.details)
-    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(code, {})
+    assert "What the gate turns down" in str(fedsim.load("runs/mine").details)
     assert capsys.readouterr().out.endswith("torch.Size([1, 64, 576])\n")
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from tiny_vision import answering, in_transformers, picture_rows, plain_inputs, tiny_vlm
 
 import fedsim
 from fedsim.clients.multimodal import feeding
@@ -16,6 +15,7 @@ from fedsim.models.pretrained.source import find_source
 
 from support import federation_of, refusal_of
 from tiny_models import tiny_model
+from tiny_vision import answering, in_transformers, picture_rows, plain_inputs, tiny_vlm
 
 
 def encoder_of(path, max_tokens=None, tiles=False):

@@ -19,7 +19,8 @@ from fedsim.clients.multimodal.vq_spectrum.quantizer import nearest
 from fedsim.clients.multimodal.vq_spectrum.spectrum import correlation, overlap
 from fedsim.training.plain import batches
 
-from support import federation_of, follow_page, needs_data, read_csv, tensor, write
+from reader import follow
+from support import federation_of, needs_data, read_csv, tensor, write
 
 PAPER = "papers/vq-spectrum"
 SMALL = {
@@ -265,7 +266,7 @@ def test_the_page_runs_as_written():
     for number, pixels in enumerate(np.load("images.npz")["x"][:10]):
         Image.fromarray(pixels.astype(np.uint8)).save(f"photos/{number}.png")
     save_file({"quantize.embedding.weight": drawn(8, 4)}, "vqgan.safetensors")
-    found = follow_page("vq-spectrum", "rounds=1", "train.steps=1", "data.image_size=8")
+    found = follow("papers/vq-spectrum", "rounds=1", "train.steps=1", "data.image_size=8").names
     assert found["rebuilt"].shape == found["images"].shape
     torch.testing.assert_close(found["rebuilt"], found["model"](found["images"]))
     assert Image.open("runs/photos/autoencoder/reconstructions.png").size == (2 * 8, 2 * 8)

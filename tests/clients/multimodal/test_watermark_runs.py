@@ -4,13 +4,11 @@ import csv
 import io
 import os
 import re
-import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import yaml
 
 import fedsim
 from fedsim.clients.multimodal.audio_watermark import count_pairs, find_clusters, load, match_rate, read_key
@@ -18,11 +16,11 @@ from fedsim.clients.multimodal.audio_watermark.__main__ import main
 from fedsim.clients.multimodal.audio_watermark.babble import RATE, speak
 from fedsim.clients.multimodal.audio_watermark.sound import wav_bytes
 
-from support import ROOT, command, contents, needs_data, read_csv, refusal_of, write
+from reader import blocks, follow
+from support import contents, needs_data, read_csv, refusal_of, write
 
 PAPER = "papers/audio-watermark"
-PAGE = (ROOT / "docs" / "papers" / "audio-watermark.md").read_text("utf-8")
-OWN_CODE, IN_TRANSFORMERS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+OWN_CODE = next(block.text for block in blocks("papers/audio-watermark") if block.file)
 OWN = {"strategy.codec": "./mine.py:Levels", "strategy.generator": "./mine.py:hiss"}
 SMALL = {
     "data": {"source": "recordings", "test": 0},
@@ -192,30 +190,19 @@ def test_a_saved_file_runs_no_code_unless_it_is_named_again(recordings):
 def test_the_page_runs_as_written(capsys, with_reports):
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    record("recordings", 12, 4), write("mine.py", OWN_CODE)
-    for line in re.findall(r"^(?:fedsim run|python -m) .*", PAGE, re.MULTILINE):
-        words = shlex.split(line)
-        if words[0] == "python":
-            cli(capsys, *words[3:])
-        else:
-            assert command(*words[1:]).returncode == 0
-    key = read_key("my.key")
-    assert not any(form in content for content in contents("voice").values() for form in (key, key.hex().encode()))
+    record("recordings", 12, 4)
     model = GPT2LMHeadModel(GPT2Config(vocab_size=612, n_embd=8, n_layer=1, n_head=1, eos_token_id=None)).eval()
     model.generation_config.suppress_tokens = [*range(100)]
-    exec(IN_TRANSFORMERS, {"model": model, "prompt": torch.tensor([[0]])})
+    fewer = {r"streams: 8\}": "streams: 8}, clips: 1, frames: 10, keys: 10"}
+    follow("papers/audio-watermark", stand_ins=fewer, names={"model": model, "prompt": torch.tensor([[0]])})
     assert [float(p) < 0.01 for p in capsys.readouterr().out.split()] == [True, True]
+    key = read_key("my.key")
+    assert not any(form in content for content in contents("voice").values() for form in (key, key.hex().encode()))
 
-
-@pytest.mark.slow
-def test_the_pages_scenario_for_mimi():
-    record("recordings", 3)
-    scenario = yaml.safe_load(re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1])
-    finished = fedsim.run(scenario, overrides={"strategy": {"clips": 1, "frames": 10, "keys": 10}})
-    saved = load(finished.path)
-    assert "understates the mark" in str(finished.details["exhibits"])
+    saved = load((on_mimi := fedsim.load("runs/block")).path)
+    assert "understates the mark" in str(on_mimi.details["exhibits"]) and 0 < on_mimi.metrics["token_match"] < 1
     assert saved.watermark(bytes(16)).clusters.shape == (4, 2048)
-    assert saved.encode("recordings/a/0.wav").shape == (8, 13) and 0 < finished.metrics["token_match"] < 1
+    assert saved.encode("recordings/a/0.wav").shape == (8, 50)
 
 
 @pytest.mark.slow

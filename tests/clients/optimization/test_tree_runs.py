@@ -13,6 +13,7 @@ from fedsim.clients.optimization.branch_and_cut.linear import fit, labelled
 from fedsim.clients.optimization.branch_and_cut.mps import family_mps
 from fedsim.testing import check_strategy
 
+from reader import follow
 from support import read_csv, refusal_of, run_of, write
 
 pytest.importorskip("highspy")
@@ -185,3 +186,9 @@ def test_conformance(client):
         "rounds": 2,
     }
     check_strategy("fedavg", overrides=overrides)
+
+
+@pytest.mark.slow
+def test_the_page_runs_as_written():
+    write("a.mps", MPS), write("instances/a.mps", MPS)
+    assert follow("papers/branch-and-cut").names["found"].tree.nodes == 159

@@ -1,0 +1,68 @@
+"""The tutorials as written, from a wheel in an empty folder, with only the packages of a plain install."""
+
+import subprocess
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import fedsim
+
+from reader import follow
+from support import write
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("with_reports")]
+
+
+def test_a_new_strategy(installed):
+    follow("tutorials/strategy", installed=installed)
+    table = Path("results/table.tex").read_text()
+    assert all(word in table for word in (r"\toprule", "FedAvg", "FedProx", "SCAFFOLD", "Remember"))
+    assert len(fedsim.load("results").runs) == 4 * 2 * 4 and list(Path("results/figures").glob("*.pdf"))
+    assert fedsim.load("runs/noniid").history["remembered"].is_monotonic_increasing
+
+
+def test_four_hospitals(installed):
+    follow("tutorials/hospitals", installed=installed)
+    assert set(fedsim.load("gains").sites["client"]) == {"north", "east", "south", "west"}
+    assert 3.9 < fedsim.load("run").metrics["epsilon"] <= 4
+    assert (pd.read_csv("predictions.csv")["prediction"] == pd.read_csv("sites/north.csv")["diagnosis"]).mean() > 0.8
+
+
+def test_a_language_model_for_each_site(installed):
+    *_, by_fedsim, by_peft = follow("tutorials/adapters", installed=installed).printed.splitlines()
+    assert by_fedsim == by_peft == "Bring the keyboard to the desk in Oslo."
+
+
+MISSING = """
+    import fedsim, numpy
+    from fedsim.clients.multimodal.audio_watermark import find_clusters
+    from fedsim.scenario.json_schema import scenario_schema
+
+    scenario_schema()  # it imports every method
+    for attempt in [
+        lambda: fedsim.run("noniid", overrides=["runtime=ray"]),
+        lambda: fedsim.run("noniid", callbacks=["tensorboard"]),
+        lambda: fedsim.run("noniid", callbacks=["mlflow"]),
+        lambda: fedsim.run("noniid", overrides=["strategy=local-xai"]),
+        lambda: fedsim.run("papers/branch-and-cut", overrides=["data.source=a.mps"]),
+        lambda: find_clusters(numpy.ones((2, 2), int), algorithm="leiden"),
+        lambda: __import__("fedsim.clients.optimization.sarl.environment"),
+        lambda: fedsim.run("papers/fedtreelora", overrides={"model": {"path": "MODEL", "bits": 8}}),
+    ]:
+        try:
+            attempt()
+        except fedsim.InputError as error:
+            print(error)
+"""
+
+
+def test_each_missing_extra_names_its_install_command(installed):
+    from tiny_models import tiny_model
+
+    write("a.mps", "NAME a")
+    script = write("missing.py", MISSING.replace("MODEL", tiny_model()))
+    said = subprocess.check_output([installed / "python", "-E", script], text=True).splitlines()
+    extras = ["ray", "tensorboard", "mlflow", "explain", "mps", "leiden", "gym", "quantize"]
+    assert [line.rpartition("pip install ")[2] for line in said] == [f"'.[{extra}]'" for extra in extras]
+    assert all('Run pip install "' in line for line in said)

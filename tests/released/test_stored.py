@@ -1,0 +1,91 @@
+"""What earlier releases stored still opens, and resumes to the result of an unbroken run."""
+
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+import fedsim
+from fedsim.api import write_report
+from fedsim.store import FORMAT
+
+from deploying import SITES, Threads, make_kits, simulate
+
+ARCHIVES = [Path(__file__).with_name(f"format-{number}.zip") for number in range(1, FORMAT + 1)]
+STRATEGIES = [
+    pytest.param(archive, path.name, id=f"{archive.stem}-{path.name}")
+    for archive in ARCHIVES
+    for path in zipfile.Path(archive, "strategies/").iterdir()
+]
+each_format = pytest.mark.parametrize("archive", ARCHIVES, ids=lambda archive: archive.stem)
+
+
+def unpack(archive, *folders):
+    with zipfile.ZipFile(archive) as stored:
+        stored.extractall(members=[name for name in stored.namelist() if name.startswith(folders)])
+
+
+def assert_alike(resumed, unbroken):
+    """The stored rounds ran on another processor, so the last digits may differ."""
+    assert resumed.rounds == unbroken.rounds
+    torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=1e-3, atol=1e-4)
+    assert resumed.metrics.keys() == unbroken.metrics.keys()
+
+
+def assert_resumes(folder):
+    scenario, stored = shutil.copy(Path(folder, "scenario.yaml"), "stored.yaml"), fedsim.load(folder).history
+    resumed = fedsim.run(scenario, folder, resume=True, overrides=["rounds=4"])
+    assert resumed.history["seconds"][: len(stored)].equals(stored["seconds"])  # they were not done again
+    assert_alike(resumed, fedsim.run(scenario, overrides=["rounds=4"]))
+
+
+@each_format
+def test_a_run_opens_whole(archive):
+    unpack(archive, "runs/finished/")
+    run, summary = fedsim.load("runs/finished"), json.loads(Path("runs/finished/summary.json").read_text())
+    assert (run.status, len(run.history), len(run.clients)) == ("finished", 2, 7)
+    assert run.metrics == summary["metrics"] and run.model(torch.zeros(1, 13)).shape == (1, 3)
+    assert len(fedsim.predict(run, "wine")) == 178
+    assert run.model_sha256 in write_report(run.path).read_text("utf-8")
+
+
+@each_format
+@pytest.mark.parametrize("name", ["finished", "killed", "private"])
+def test_a_run_resumes(archive, name):
+    unpack(archive, f"runs/{name}/")
+    assert fedsim.load(f"runs/{name}").status == ("interrupted" if name == "killed" else "finished")
+    assert_resumes(f"runs/{name}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("archive", "name"), STRATEGIES)
+def test_a_strategys_state_resumes(archive, name):
+    unpack(archive, f"strategies/{name}/")
+    assert_resumes(f"strategies/{name}")
+
+
+@each_format
+def test_a_comparison_opens_and_is_extended(archive):
+    unpack(archive, "comparison/")
+    stored = fedsim.load("comparison")
+    assert stored.table["mean"].tolist() == pytest.approx(pd.read_csv("comparison/table.csv")["mean"].tolist())
+    more = fedsim.compare("comparison/scenario.yaml", "comparison", resume=True, overrides={"compare.seeds": [0, 1, 2]})
+    assert len(more.runs) == 6
+    assert all(more.runs[cell].history.equals(run.history) for cell, run in stored.runs.items())
+
+
+@each_format
+def test_a_deployment_goes_on_from_its_sites_states(archive):
+    fresh = json.loads((make_kits() / "server/kit.json").read_text())["address"]  # the archive has no keys
+    unpack(archive, "rows/", "kits/", "deployed/")
+    for path in Path("kits").rglob("kit.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"address": fresh}))
+    (result,) = Path("kits/sites", SITES[0], "runs").glob("2*")
+    assert fedsim.load(result).model_sha256 == fedsim.load("deployed").model_sha256
+    threads = Threads()
+    assert_alike(threads.everyone(resume=True, rounds=4), simulate())
+    assert not threads.errors
