@@ -112,7 +112,7 @@ def conformance_overrides(name):
     if "TINY_PICTURES" in text:
         from tiny_vision import picture_rows, tiny_vlm
 
-        pd.DataFrame(picture_rows(4)).to_csv("pictures.csv", index=False)
+        pd.DataFrame(picture_rows(8)).to_csv("pictures.csv", index=False)
         text = text.replace("TINY_VLM", tiny_vlm()).replace("TINY_PICTURES", "pictures.csv")
     return yaml.safe_load(text)
 

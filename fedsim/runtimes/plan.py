@@ -4,6 +4,7 @@ import math
 import os
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -68,11 +69,12 @@ def make_plan(settings: RuntimeSettings, client: Client, partition: Partition, c
         model.operations = record(model.module, model.parameters, rows[0], min(batch_rows, _MOST_RECORDED))
     model.channels_last = find_kernels(client, rows[[0, -1]])
 
-    usual_rows = math.ceil(partition.train.sizes.mean())
+    sizes = partition.train.sizes
+    usual_rows = math.ceil(np.average(sizes, weights=sizes))  # of the client that the average row belongs to
     weight_bytes, value_bytes = _weight_bytes(client, usual_rows), batch_rows * survey.bytes_per_row
     client_bytes, chunk = weight_bytes + value_bytes, settings.chunk
     if chunk == "auto":
-        is_uneven = partition.train.sizes.std() > _UNEVEN * usual_rows
+        is_uneven = sizes.std() > _UNEVEN * sizes.mean()
         chunk = _chunk(model, max(weight_bytes + _PASSES_OVER_VALUES * value_bytes, 1), cohort, is_uneven)
 
     is_long = is_wanted and client_bytes >= _BYTES_PER_WORKER and not client.overrides("work")

@@ -51,7 +51,10 @@ def _source(kind):
     return inspect.getsource(kind.__init__) if "__init__" in vars(kind) and not hasattr(kind, "__match_args__") else ""
 
 
-def _python(named_in_the_manual):
+def _python():
+    """A class's member is public if the manual names it. Once released it stays so."""
+    code = " ".join(" ".join(re.findall(r"`[^`]+`", page.read_text("utf-8"))) for page in DOCS.rglob("*.md"))
+    named, before = set(re.findall(r"\w+", code)), released()
     for name in listed_names():
         yield name
         module, _, last = name.rpartition(".")
@@ -61,9 +64,8 @@ def _python(named_in_the_manual):
         is_error = inspect.isclass(value) and issubclass(value, Exception)
         if not is_error and not (module == "fedsim" and last in _MADE_BY_FEDSIM):
             yield from signature_lines(name, value)
-        for member in (
-            sorted(_members(value) & named_in_the_manual) if inspect.isclass(value) and not is_built_in else ()
-        ):
+        members = _members(value) if inspect.isclass(value) and not is_built_in else ()
+        for member in (member for member in members if member in named or f"{name}.{member}" in before):
             yield f"{name}.{member}"
             if inspect.isroutine(method := getattr(value, member, None)) and not inspect.ismethoddescriptor(method):
                 yield from signature_lines(f"{name}.{member}", method)
@@ -91,11 +93,8 @@ def _keys(node, key):
 
 
 def interface():
-    """A member that was released stays so, even if the manual stops naming it."""
-    code = " ".join(" ".join(re.findall(r"`[^`]+`", page.read_text("utf-8"))) for page in DOCS.rglob("*.md"))
-    named = set(re.findall(r"\w+", code + RELEASED.read_text("utf-8")))
     return {
-        *_python(named),
+        *_python(),
         *_commands(typer.main.get_command(app), "$ fedsim"),
         *_keys(scenario_schema(), ""),
         *(f"scenario {name}" for name in shipped.scenarios()),
