@@ -20,6 +20,7 @@ logger = logging.getLogger("fedsim")
 
 MAX_CLASSES = 2_000
 _FEW = 20
+_SENTENCE = 5  # words
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,10 @@ def is_free_text(table: Table, key: str) -> bool:
     sizes = np.bincount(table.categories(key).codes + 1)[1:]
     is_worded = is_text.sum() > np.count_nonzero(~np.isnan(values))
     return bool(is_worded and np.count_nonzero(sizes == 1) > max(_FEW, len(table) / 10))
+
+
+def holds_sentences(table: Table, key: str) -> bool:
+    return 2 * sum(len(text.split()) >= _SENTENCE for text in table.texts(key)) > len(table)
 
 
 def _exactly(text: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedsim.data.assigning import Assigner, without_siteless_rows
-from fedsim.data.labels import Labels, is_free_text, read_labels, read_responses
+from fedsim.data.labels import Labels, holds_sentences, is_free_text, read_labels, read_responses
 from fedsim.data.partition import Partition
 from fedsim.data.preparing import prepare
 from fedsim.data.readers.objects import like_training
@@ -157,9 +157,9 @@ def _is_generation(table: Table, data: DataSettings, encoder: Encoder | None) ->
     label = data.label or next((name for name in (*_USUAL_LABELS, *USUAL_RESPONSES) if name in columns), None)
     if label is None:
         return MESSAGES in columns
-    return (data.label is None and label in USUAL_RESPONSES) or is_free_text(
-        table, table.key(label, "data.label names")
-    )
+    key = table.key(label, "data.label names")
+    is_response = label in USUAL_RESPONSES and (data.label is None or holds_sentences(table, key))
+    return is_response or is_free_text(table, key)
 
 
 def _no_labels(table: Table, data: DataSettings) -> Labels:

@@ -173,7 +173,7 @@ def test_shampoo():
 
 @slow
 def test_float_networks():
-    follow("papers/float-networks", "data.options.count=16")
+    follow("papers/float-networks")
     assert fedsim.load("compiled").status == "finished"
 
 
@@ -199,7 +199,15 @@ def commands_in_sentences():
     return sorted(command for command in found if command.split()[1].removeprefix("papers/") not in language)
 
 
-LEAST = {"papers/fedtreelora": ("rounds=4", "train.steps=1"), "papers/fedit": (), "papers/xfedalign": ("rounds=10",)}
+LEAST = {
+    "devices": ("rounds=1",),
+    "papers/align-ti": ("rounds=1", "train.steps=1", "client.rollouts=2"),
+    "papers/align-ti-text": ("train.steps=1", "client.rollouts=2"),
+    "papers/fedit": (),
+    "papers/fedtreelora": ("rounds=4", "train.steps=1"),
+    "papers/klevel": ("rounds=2",),
+    "papers/xfedalign": ("rounds=10",),
+}
 DATA = {"baselines": "fashion_mnist", "papers/shampoo-mnist": "mnist"}
 
 

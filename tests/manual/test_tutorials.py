@@ -60,7 +60,7 @@ MISSING = """
 def test_each_missing_extra_names_its_install_command(installed):
     from tiny_models import tiny_model
 
-    write("a.mps", "NAME a")
+    write("a.mps", "NAME a\nENDATA")
     script = write("missing.py", MISSING.replace("MODEL", tiny_model()))
     said = subprocess.check_output([installed / "python", "-E", script], text=True).splitlines()
     extras = ["ray", "tensorboard", "mlflow", "explain", "mps", "leiden", "gym", "quantize"]

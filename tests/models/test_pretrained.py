@@ -399,6 +399,12 @@ def test_a_label_of_free_text_is_generation_and_a_few_labels_are_classes():
     assert federation_of(lora_scenario("llama")).settings.data.task == "classification"
 
 
+@pytest.mark.parametrize(("words", "task"), [(4, "classification"), (5, "generation")])
+def test_a_few_responses_that_are_sentences_are_no_classes(words, task):
+    table = texts().drop(columns="label").assign(response=[" ".join([word] * words) for word in WORDS[:2]] * 24)
+    assert federation_of(lora_scenario("llama", table), **{"data.label": "response"}).settings.data.task == task
+
+
 def test_rouge_by_hand_and_in_other_scripts():
     task, statistics = Generation(), Generation().no_statistics()
     # "the cat" in "The cat sat down": precision 1, recall 1/2, so F is 2/3; one of three word pairs gives 1/2.
