@@ -27,6 +27,7 @@ _REBUILT = (
     "has_global_model",
     "pools_rows",
     "reads",
+    "reads_each_later",
     "outputs",
     "queries",
     "uses_topology",
@@ -52,7 +53,8 @@ class Wrapper(Strategy):
     ) -> None:
         self.base = base
         self.client, self.personalised, self.has_global_model = base.client, base.personalised, base.has_global_model
-        self.pools_rows, self.reads, self.uses_topology = base.pools_rows, base.reads, base.uses_topology
+        self.pools_rows, self.uses_topology = base.pools_rows, base.uses_topology
+        self.reads, self.reads_each_later = base.reads, base.reads_each_later
         self.buffer, self.sends_slices, self.has_server_step = base.buffer, base.sends_slices, base.has_server_step
         shared = {*base.outputs} & {*self.outputs} or {
             topic for topic, answer in base.queries.items() if self.queries.get(topic, answer) is not answer

@@ -167,10 +167,11 @@ def test_checkpointing_and_micro_batches_leave_the_result_alone():
 
 
 @pytest.mark.parametrize("change", [{"dtype": "bfloat16"}, {"bits": 8}, {"bits": 4}], ids=str)
-def test_a_smaller_backbone_trains_and_gives_plain_pefts_outputs(change):
+def test_a_smaller_backbone_trains_and_gives_plain_pefts_outputs(change, monkeypatch):
     from peft import PeftModel
     from transformers import AutoModelForSequenceClassification, AutoTokenizer, BitsAndBytesConfig
 
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
     finished, new = fedsim.run(lora_scenario("llama", rounds=1), overrides={"model": change}), texts(1, 16, seed=5)
     assert all(tensor.dtype == torch.float32 and tensor.any() for tensor in finished.weights.values())
     smaller = {"dtype": torch.bfloat16}
@@ -178,6 +179,7 @@ def test_a_smaller_backbone_trains_and_gives_plain_pefts_outputs(change):
         options = {f"load_in_{bits}bit": True, "bnb_4bit_quant_type": "nf4", "llm_int8_skip_modules": ["score"]}
         smaller = {"quantization_config": BitsAndBytesConfig(**options)}
     inputs = AutoTokenizer.from_pretrained(tiny_model("llama"))(list(new["text"]), padding=True, return_tensors="pt")
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)  # it cannot repack so small a layer
     base = AutoModelForSequenceClassification.from_pretrained(tiny_model("llama"), **smaller)
     theirs = PeftModel.from_pretrained(base, finished.path / "adapters/global").eval()(**inputs).logits.float()
     assert np.corrcoef(logits_of(finished, "s0", new)().flatten(), theirs.detach().flatten())[0, 1] > 0.995

@@ -123,6 +123,9 @@ class Backbone:
         with keyed_globals(0, "backbone"):  # for layers that the checkpoint lacks
             network, found = design.source.read(design.auto_class(), "weights", output_loading_info=True, **options)
         self.network = (network if design.bits else network.to(design.device)).requires_grad_(False)
+        for layer in network.modules() if design.bits == 4 else ():
+            # Else bitsandbytes repacks the weights at the first scoring on some CPUs, in a form meant for inference.
+            layer.support_avx512bf16_for_cpu = False
         mismatched = [key[0] if isinstance(key, tuple) else key for key in found["mismatched_keys"]]
         self.invented = self._invented({*found["missing_keys"], *mismatched}, design, anatomy)
         for matrix in anatomy.matrices:

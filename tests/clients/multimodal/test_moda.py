@@ -195,7 +195,7 @@ def test_the_demo_caps_a_blind_model_at_a_half():
     assert not {row["image"] for row in rows["train"]} & {row["image"] for row in rows["test"]}
 
 
-def test_the_page_runs_as_written(capsys):
+def test_the_page_runs_as_written(with_reports, capsys):
     rows = picture_rows(2)
     pd.DataFrame(rows).assign(question=["say $x_$", "<b>say</b> two"] * 2).to_csv("questions.csv", index=False)
     Image.open(rows[0]["image"]).save("photo.jpg")
