@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedsim.exchange.products import product
+
 
 @dataclass(frozen=True)
 class Factored:
@@ -29,8 +31,8 @@ class Factored:
             return total
         left, right = self._padded()
         if (scale == scale[0]).all():
-            return (left.flatten(0, 1).T @ right.flatten(0, 1)).mul_(scale[0].item())
-        return (left * scale.to(left)[:, None, None]).flatten(0, 1).T @ right.flatten(0, 1)
+            return product(left.flatten(0, 1).T, right.flatten(0, 1)).mul_(scale[0].item())
+        return product((left * scale.to(left)[:, None, None]).flatten(0, 1).T, right.flatten(0, 1))
 
     def dense(self) -> Tensor:
         left, right = self._padded()

@@ -73,9 +73,10 @@ def make_plan(settings: RuntimeSettings, client: Client, partition: Partition, c
     usual_rows = math.ceil(np.average(sizes, weights=sizes))  # of the client that the average row belongs to
     weight_bytes, value_bytes = _weight_bytes(client, usual_rows), batch_rows * survey.bytes_per_row
     client_bytes, chunk = weight_bytes + value_bytes, settings.chunk
+    step_bytes = max(weight_bytes + _PASSES_OVER_VALUES * value_bytes, 1)
     if chunk == "auto":
         is_uneven = sizes.std() > _UNEVEN * sizes.mean()
-        chunk = _chunk(model, max(weight_bytes + _PASSES_OVER_VALUES * value_bytes, 1), cohort, is_uneven)
+        chunk = _chunk(model, step_bytes, cohort, is_uneven)
 
     is_long = is_wanted and client_bytes >= _BYTES_PER_WORKER and not client.overrides("work")
     suits_threads = (is_batched or is_long) and not survey.draws and model.accelerator.is_cpu
@@ -84,7 +85,10 @@ def make_plan(settings: RuntimeSettings, client: Client, partition: Partition, c
     useful = client_bytes * (min(chunk, cohort) if is_batched else 1) // _BYTES_PER_THREAD
     if client.overrides("work") or model.packaged:
         useful = cores()  # its size is unknown
-    threads = max(min(cores() // side_by_side, useful), 1) if settings.threads == "auto" else settings.threads
+    # Workers whose torch calls are this short would queue for the interpreter, so threads get the cores first.
+    is_brief = is_batched and settings.name != RAY and step_bytes * _LARGEST_CHUNK <= _CHUNK_BYTES
+    free = cores() if is_brief else cores() // side_by_side
+    threads = max(min(free, useful), 1) if settings.threads == "auto" else settings.threads
     workers = max(min(cores() // threads, side_by_side), 1) if settings.workers == "auto" else settings.workers
     return Plan(chunk, threads, workers, is_batched, obstacle)
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedsim.tasks.grouped import Floats, Sizes
@@ -44,6 +45,12 @@ class Task(ABC):
     @abstractmethod
     def criterion(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The training loss of each row."""
+
+    def criterion_and_gradient(self, outputs: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss of each row, and the gradient of `sum(scale * loss)` at the outputs."""
+        losses = self.criterion(outputs := outputs.detach().requires_grad_(), targets)
+        # Given the scale as `grad_outputs`, torch would import sympy, which takes a second.
+        return losses.detach(), torch.autograd.grad(losses.dot(scale.to(losses)), outputs)[0]
 
     @abstractmethod
     def no_statistics(self) -> Statistics:

@@ -39,6 +39,13 @@ class Classification(Task):
             return cross_entropy(outputs.T[None], targets[None], weights, reduction="none")[0]
         return cross_entropy(outputs, targets, weights, reduction="none")
 
+    def criterion_and_gradient(self, outputs: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        if self._weights is not None or outputs.shape[1] >= _VECTOR:
+            return super().criterion_and_gradient(outputs, targets, scale)
+        logs, answers = outputs.T.log_softmax(0), targets[None]
+        losses, scale = logs.gather(0, answers).neg_()[0], scale.to(logs)[None]
+        return losses, logs.exp_().mul_(scale).scatter_add_(0, answers, -scale).T.contiguous()
+
     def no_statistics(self) -> Statistics:
         shapes = {"loss": (), "counts": (3, self.outputs), "histograms": (self.outputs, 2, self._bins)}
         return {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}

@@ -47,9 +47,8 @@ class Chain:
         values = [batch.x.reshape(*scale.shape, -1)]
         for layer in self._layers:
             values.append(_forward(layer, weights, values[-1]))
-        outputs = values[-1].flatten(0, 1).requires_grad_()
-        losses = self._model.criterion(outputs, batch.y.flatten(0, 1))
-        (gradient,) = torch.autograd.grad(losses, outputs, scale.flatten().to(losses))
+        outputs, targets = values[-1].flatten(0, 1), batch.y.flatten(0, 1)
+        losses, gradient = self._model.task.criterion_and_gradient(outputs, targets, scale.flatten())
         gradient = gradient.reshape(values[-1].shape)
 
         gradients: dict[str, Stack] = {}
@@ -61,7 +60,7 @@ class Chain:
                 gradients[layer.bias] = gradient.sum(1)
             if place:
                 gradient = _backward(weights[layer.weight], gradient)
-        return losses.detach().view(scale.shape), gradients
+        return losses.view(scale.shape), gradients
 
 
 def _forward(layer: _Layer, weights: CohortWeights, inputs: Tensor) -> Tensor:

@@ -5,15 +5,7 @@ import torch
 from torch import Tensor
 
 from fedsim.exchange.factored import Factored
-
-_NARROW = 256
-
-
-def times_transposed(few: Tensor, many: Tensor) -> Tensor:
-    """`few @ many.mT` for each client. For short rows, MKL's kernel of that form takes up to three times as long."""
-    if few.is_cpu and few.shape[2] <= _NARROW:
-        return many.bmm(few.mT.contiguous()).mT
-    return few.bmm(many.mT)
+from fedsim.exchange.products import product
 
 
 def first_clients(stack: Tensor, count: int) -> Tensor:
@@ -61,11 +53,11 @@ class LowRank:
 
     def _times(self, values: Tensor, shared: Tensor, near: Tensor, far: Tensor) -> Tensor:
         """`values @ (shared + near.T @ far)` for each client."""
-        product, so_far = values @ shared, (slice(values.shape[0]), slice(self._rows))
+        result, so_far = product(values, shared), (slice(values.shape[0]), slice(self._rows))
         if not self._rows:
-            return product
-        likeness = times_transposed(values, near[so_far])
-        return product.baddbmm_(likeness, far[so_far].to(likeness.dtype))  # under autocast, products have another type
+            return result
+        likeness = values.bmm(near[so_far].mT)
+        return result.baddbmm_(likeness, far[so_far].to(likeness.dtype))  # under autocast, products have another type
 
 
 CohortWeights = dict[str, Tensor | LowRank]

@@ -82,7 +82,7 @@ class _Step:
     def gradients(self, losses: Tensor, scale: Tensor) -> dict[str, Stack]:
         """A linear layer's is left as two factors: the gradient of its outputs, and its inputs."""
         wanted = [*(outputs for _, _, outputs in self._linear), *self._leaves.values()]
-        found = iter(torch.autograd.grad(losses, wanted, scale, allow_unused=True))
+        found = iter(torch.autograd.grad((losses * scale).sum(), wanted, allow_unused=True))
         gradients: dict[str, Stack] = {}
         for (operation, inputs, _), left in zip(self._linear, found, strict=False):
             if left is not None:
