@@ -7,6 +7,8 @@ from torch import Tensor
 
 from fedsim.exchange.products import product
 
+_BLOCK = 512
+
 
 @dataclass(frozen=True)
 class Factored:
@@ -25,10 +27,7 @@ class Factored:
     def weighted_sum(self, scale: Tensor) -> Tensor:
         """The sum over clients, without forming any client's matrix."""
         if self.lengths is not None and self.left.is_cpu:  # an accelerator prefers one product, padding and all
-            total = self.left.new_zeros(self.left.shape[2], self.right.shape[2])
-            for left, right, rows, share in zip(self.left.mT, self.right, self.lengths, scale.tolist(), strict=True):
-                total.addmm_(left[:, :rows], right[:rows], alpha=share)
-            return total
+            return self._sum_of_real_rows(scale)
         left, right = self._padded()
         if (scale == scale[0]).all():
             return product(left.flatten(0, 1).T, right.flatten(0, 1)).mul_(scale[0].item())
@@ -37,6 +36,16 @@ class Factored:
     def dense(self) -> Tensor:
         left, right = self._padded()
         return left.mT @ right
+
+    def _sum_of_real_rows(self, scale: Tensor) -> Tensor:
+        """In blocks of one size, so that oneDNN compiles one kernel and the block stays in the cache."""
+        width = self.left.shape[1]
+        owners, rows = (torch.arange(width) < torch.tensor(self.lengths)[:, None]).nonzero(as_tuple=True)
+        total, shares = self.left.new_zeros(self.left.shape[2], self.right.shape[2]), scale.to(self.left)[:, None]
+        for owner, row in zip(owners.split(_BLOCK), rows.split(_BLOCK), strict=True):
+            left, right = self.left[owner, row].mul_(shares[owner]).T, self.right[owner, row]
+            total += product(left, right) if len(row) == _BLOCK else left @ right
+        return total
 
     def _padded(self) -> tuple[Tensor, Tensor]:
         if self.lengths is None:

@@ -2,16 +2,20 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-_LARGE = 2**24  # multiplications. oneDNN compiles a kernel for each shape, which only a large product repays
+_LARGE = 2**24  # multiplications
+_ROWS = 128  # oneDNN takes 2 ms to compile a kernel for each shape, so changing counts of rows are rounded up to these
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, where `right` is one matrix. MKL leaves AVX-512 unused on AMD's processors, and oneDNN does not."""
+def product(left: Tensor, right: Tensor, *, rows_vary: bool = False) -> Tensor:
+    """`left @ right`, where `right` is one matrix. Unlike MKL, oneDNN uses AVX-512 on AMD's processors too."""
     is_plain = left.is_cpu and left.dtype == right.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     is_large = left.numel() * right.shape[1] >= _LARGE
-    if _HAS_ONEDNN and is_plain and is_large and not (left.requires_grad or right.requires_grad):
-        result: Tensor = torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.T, None, "none", [], "")
-        return result
-    return left @ right
+    if not (_HAS_ONEDNN and is_plain and is_large) or left.requires_grad or right.requires_grad:
+        return left @ right
+    rows = left.flatten(0, -2)
+    padded = pad(rows, (0, 0, 0, -len(rows) % _ROWS)) if rows_vary else rows.contiguous()
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(padded, right.T, None, "none", [], "")
+    return result[: len(rows)].view(*left.shape[:-1], -1)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fedsim.base.client import Client
 from fedsim.data.partition import Partition
+from fedsim.data.rows import Indices
 from fedsim.errors import blaming
 from fedsim.models.estimator import Estimator
 from fedsim.models.model import Model
@@ -70,8 +71,7 @@ def make_plan(settings: RuntimeSettings, client: Client, partition: Partition, c
     model.channels_last = find_kernels(client, rows[[0, -1]])
 
     sizes = partition.train.sizes
-    usual_rows = math.ceil(np.average(sizes, weights=sizes))  # of the client that the average row belongs to
-    weight_bytes, value_bytes = _weight_bytes(client, usual_rows), batch_rows * survey.bytes_per_row
+    weight_bytes, value_bytes = _weight_bytes(client, sizes), batch_rows * survey.bytes_per_row
     client_bytes, chunk = weight_bytes + value_bytes, settings.chunk
     step_bytes = max(weight_bytes + _PASSES_OVER_VALUES * value_bytes, 1)
     if chunk == "auto":
@@ -106,14 +106,16 @@ def _chunk(model: Model, client_bytes: int, cohort: int, is_uneven: bool) -> int
     return math.ceil(cohort / chunks)
 
 
-def _weight_bytes(client: Client, rows: int) -> int:
-    """Of one client of this many rows, with each matrix in the form that it will train in."""
-    model, weights = client.model, client.model.initial_weights()
+def _weight_bytes(client: Client, sizes: Indices) -> int:
+    """Of the average client, with each matrix in the form that it will train in."""
+    model, weights, train = client.model, client.model.initial_weights(), client.train
     total = part_bytes("", weights)
     if model.operations and steps_add_up(client):
-        seen = count_steps(rows, client.train) * client.train.batch_rows(rows)
+        # The form is chosen for the client that the average row belongs to.
+        means = math.ceil(sizes.mean()), math.ceil(np.average(sizes, weights=sizes))
+        seen, usually_seen = (count_steps(rows, train) * train.batch_rows(rows) for rows in means)
         for name, inputs in Replay(model, model.operations).matrices.items():
-            if LowRank.pays(matrix := weights[name], seen * inputs):
+            if LowRank.pays(matrix := weights[name], usually_seen * inputs):
                 factors = seen * inputs * sum(matrix.shape) * matrix.element_size()
                 total += factors // 2 - matrix.nbytes  # they grow from nothing, so a step reads half of them
     return total

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fedsim.errors import CODE_FAILURES
 from fedsim.parts import Weights, own
 from fedsim.randomness import keyed_globals
-from fedsim.training.patches import using_patches
+from fedsim.training.patches import has_large, using_patches
 
 if TYPE_CHECKING:
     from fedsim.base.client import Client
@@ -22,7 +22,10 @@ def find_kernels(client: "Client", two_rows: Tensor) -> frozenset[str]:
     layers = [name for name, layer in model.module.named_modules() if isinstance(layer, nn.Conv2d)]
     kernels = frozenset(f"{name}.weight".lstrip(".") for name in layers).intersection(model.parameters)
     stay_inside = isinstance(client.train.optimizer, str) and not client.overrides(*_SEEING_WEIGHTS)
-    is_wanted = kernels and stay_inside and not model.packaged
+    # Without the patches, turning a large kernel's layout at every step costs more than this one saves.
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    is_slower = has_avx512 and has_large(map(model.module.get_parameter, kernels))
+    is_wanted = kernels and stay_inside and not model.packaged and not is_slower
     return kernels if is_wanted and _is_unnoticed(client, kernels, two_rows) else frozenset()
 
 

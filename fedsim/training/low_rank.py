@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fedsim.exchange.factored import Factored
 from fedsim.exchange.products import product
+from fedsim.training import scratch
 
 
 def first_clients(stack: Tensor, count: int) -> Tensor:
@@ -22,8 +23,8 @@ class LowRank:
     def __init__(self, start: Tensor, clients: int, rows: int) -> None:
         self.start, self.dtype = start, start.dtype
         self._transposed = start.T
-        self._left = start.new_empty(clients, rows, start.shape[0])
-        self._right = start.new_empty(clients, rows, start.shape[1])
+        self._left = scratch.empty(start, clients, rows, start.shape[0])
+        self._right = scratch.empty(start, clients, rows, start.shape[1])
         self._rows = 0
         self._lengths = np.zeros(clients, np.int64)
 
@@ -53,7 +54,8 @@ class LowRank:
 
     def _times(self, values: Tensor, shared: Tensor, near: Tensor, far: Tensor) -> Tensor:
         """`values @ (shared + near.T @ far)` for each client."""
-        result, so_far = product(values, shared), (slice(values.shape[0]), slice(self._rows))
+        so_far = slice(values.shape[0]), slice(self._rows)
+        result = product(values, shared, rows_vary=values.shape[0] < near.shape[0])
         if not self._rows:
             return result
         likeness = values.bmm(near[so_far].mT)

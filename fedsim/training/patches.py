@@ -18,8 +18,11 @@ _PIXELS_PER_CHANNEL = 2
 
 def using_patches(kernels: Iterable[Tensor]) -> AbstractContextManager[object]:
     """With wider vectors than AVX2's, some processors convolve far faster than they multiply matrices."""
-    has_large = any(kernel.is_cpu and kernel.numel() >= _LARGE for kernel in kernels)
-    return _Patches() if has_large and torch.backends.cpu.get_cpu_capability() == "AVX2" else nullcontext()
+    return _Patches() if has_large(kernels) and torch.backends.cpu.get_cpu_capability() == "AVX2" else nullcontext()
+
+
+def has_large(kernels: Iterable[Tensor]) -> bool:
+    return any(kernel.is_cpu and kernel.numel() >= _LARGE for kernel in kernels)
 
 
 def convolve(

@@ -5,7 +5,9 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from fedsim.exchange import products
+from fedsim.exchange.factored import Factored
 from fedsim.tasks.classification import Classification
+from fedsim.training import scratch
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -18,7 +20,8 @@ def test_a_large_product_is_the_plain_one(left, is_transposed, monkeypatch):
     if is_transposed:
         left, right = left.mT.contiguous().mT, right.T.contiguous().T
     exact = (left.double() @ right.double()).float()
-    torch.testing.assert_close(products.product(left, right), exact, rtol=0, atol=2e-4)
+    for rows_vary in (False, True):
+        torch.testing.assert_close(products.product(left, right, rows_vary=rows_vary), exact, rtol=0, atol=2e-4)
     assert products.product(left.requires_grad_(), right).requires_grad
 
 
@@ -30,3 +33,20 @@ def test_the_gradient_of_a_classification_is_autograds(classes):
     found = Classification(list(range(classes)), None, None).criterion_and_gradient(outputs, targets, scale)
     losses = cross_entropy(outputs.requires_grad_(), targets, reduction="none")
     torch.testing.assert_close(found, (losses, *torch.autograd.grad(losses, outputs, scale.double())))
+
+
+def test_a_sum_of_uneven_factors_leaves_out_the_padding():
+    draws, lengths, scale = torch.Generator().manual_seed(0), [400, 300, 7], torch.tensor([0.5, 0.25, 2.0])
+    left, right = torch.randn(3, 400, 200, generator=draws), torch.randn(3, 400, 190, generator=draws)
+    exact = sum(scale[at] * left[at, :rows].T @ right[at, :rows] for at, rows in enumerate(lengths))
+    left[1, 300:] = right[2, 7:] = torch.nan
+    torch.testing.assert_close(Factored(left, right, lengths).weighted_sum(scale), exact, rtol=0, atol=1e-4)
+
+
+def test_scratch_memory_is_used_again_only_when_no_view_of_it_is_left():
+    like, shape = torch.zeros(1), (10, 2**20)
+    view = scratch.empty(like, *shape)[:1].detach()
+    address, other = view.data_ptr(), scratch.empty(like, *shape)
+    assert other.shape == shape and other.data_ptr() != address
+    del view
+    assert scratch.empty(like, *shape).data_ptr() == address
