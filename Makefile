@@ -13,7 +13,7 @@ test: $(READY)
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow -n auto --maxprocesses 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .
