@@ -292,7 +292,7 @@ def test_a_failed_cell_is_named_and_the_others_go_on(pretended):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", REGISTRY)
 def test_every_strategy_gives_the_local_result_by_chunks_and_as_a_cell(name):
-    scenario = {"rounds": 2, "data": "digits", "partition": {"clients": 8}, "strategy": name, "runtime": {"chunk": 3}}
+    scenario = {"rounds": 2, "data": "wine", "partition": {"clients": 8}, "strategy": name, "runtime": {"chunk": 3}}
     overrides = conformance_overrides(name)
     local = fedsim.run(scenario, overrides=overrides)
     assert_same(fedsim.run(scenario, overrides=overrides | {"runtime.name": "ray"}), local)
