@@ -6,14 +6,16 @@ from torch.nn.functional import pad
 
 _LARGE = 2**24  # multiplications
 _ROWS = 128  # oneDNN takes 2 ms to compile a kernel for each shape, so changing counts of rows are rounded up to these
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_IS_INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")  # an older torch cannot say
+_ONEDNN_IS_FASTER = torch.backends.mkldnn.is_available() and _HAS_AVX512 and not _IS_INTEL
 
 
 def product(left: Tensor, right: Tensor, *, rows_vary: bool = False) -> Tensor:
-    """`left @ right`, where `right` is one matrix. Unlike MKL, oneDNN uses AVX-512 on AMD's processors too."""
+    """`left @ right`, where `right` is one matrix. MKL is the faster on Intel's processors, but not on AMD's."""
     is_plain = left.is_cpu and left.dtype == right.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     is_large = left.numel() * right.shape[1] >= _LARGE
-    if not (_HAS_ONEDNN and is_plain and is_large) or left.requires_grad or right.requires_grad:
+    if not (_ONEDNN_IS_FASTER and is_plain and is_large) or left.requires_grad or right.requires_grad:
         return left @ right
     rows = left.flatten(0, -2)
     padded = pad(rows, (0, 0, 0, -len(rows) % _ROWS)) if rows_vary else rows.contiguous()

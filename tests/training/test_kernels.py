@@ -14,7 +14,7 @@ from fedsim.training import scratch
 @pytest.mark.parametrize("left", [(30, 10, 500), (300, 500)])
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_a_large_product_is_the_plain_one(left, is_transposed, monkeypatch):
-    monkeypatch.setattr(products, "_HAS_ONEDNN", True)
+    monkeypatch.setattr(products, "_ONEDNN_IS_FASTER", True)
     draws = torch.Generator().manual_seed(0)
     left, right = torch.randn(left, generator=draws), torch.randn(500, 200, generator=draws)
     if is_transposed:
