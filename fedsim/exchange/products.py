@@ -13,11 +13,20 @@ _ONEDNN_IS_FASTER = torch.backends.mkldnn.is_available() and _HAS_AVX512 and not
 
 def product(left: Tensor, right: Tensor, *, rows_vary: bool = False) -> Tensor:
     """`left @ right`, where `right` is one matrix. MKL is the faster on Intel's processors, but not on AMD's."""
-    is_plain = left.is_cpu and left.dtype == right.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    is_large = left.numel() * right.shape[1] >= _LARGE
-    if not (_ONEDNN_IS_FASTER and is_plain and is_large) or left.requires_grad or right.requires_grad:
+    if not _suits_onednn(left, right):
         return left @ right
     rows = left.flatten(0, -2)
     padded = pad(rows, (0, 0, 0, -len(rows) % _ROWS)) if rows_vary else rows.contiguous()
     result: Tensor = torch.ops.mkldnn._linear_pointwise(padded, right.T, None, "none", [], "")
     return result[: len(rows)].view(*left.shape[:-1], -1)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """`total += left @ right`."""
+    return total.add_(product(left, right)) if _suits_onednn(left, right) else total.addmm_(left, right)
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    is_plain = left.is_cpu and left.dtype == right.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    is_large = left.numel() * right.shape[1] >= _LARGE
+    return _ONEDNN_IS_FASTER and is_plain and is_large and not (left.requires_grad or right.requires_grad)

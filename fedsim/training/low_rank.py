@@ -49,8 +49,9 @@ class LowRank:
         self._rows = self._lengths[:active] = new.stop
 
     def change(self) -> Factored:
-        lengths = None if self._lengths[-1] == self._rows else self._lengths.tolist()
-        return Factored(self._left[:, : self._rows], self._right[:, : self._rows], lengths)
+        if self._lengths[-1] == self._rows:
+            return Factored(self._left[:, : self._rows], self._right[:, : self._rows])
+        return Factored(self._left, self._right, self._lengths.tolist())  # whole, so that they flatten without a copy
 
     def _times(self, values: Tensor, shared: Tensor, near: Tensor, far: Tensor) -> Tensor:
         """`values @ (shared + near.T @ far)` for each client."""

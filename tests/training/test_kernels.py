@@ -6,6 +6,7 @@ from torch.nn.functional import cross_entropy
 
 from fedsim.exchange import products
 from fedsim.exchange.factored import Factored
+from fedsim.exchange.factored import Factored
 from fedsim.tasks.classification import Classification
 from fedsim.training import scratch
 
@@ -23,6 +24,18 @@ def test_a_large_product_is_the_plain_one(left, is_transposed, monkeypatch):
     for rows_vary in (False, True):
         torch.testing.assert_close(products.product(left, right, rows_vary=rows_vary), exact, rtol=0, atol=2e-4)
     assert products.product(left.requires_grad_(), right).requires_grad
+
+
+@pytest.mark.parametrize("onednn", sorted({False, torch.backends.mkldnn.is_available()}))
+def test_a_sum_over_several_blocks_takes_each_clients_own_rows(onednn, monkeypatch):
+    monkeypatch.setattr(products, "_ONEDNN_IS_FASTER", onednn)
+    draws, lengths = torch.Generator().manual_seed(0), [700, 450, 3]
+    left, right = torch.randn(3, 720, 150, generator=draws), torch.randn(3, 720, 250, generator=draws)
+    scale, exact = torch.tensor([0.5, 0.2, 0.3]), torch.zeros(150, 250, dtype=torch.float64)
+    for client, rows in enumerate(lengths):
+        exact += scale[client] * left[client, :rows].double().T @ right[client, :rows].double()
+        left[client, rows:] = right[client, rows:] = torch.nan
+    torch.testing.assert_close(Factored(left, right, lengths).weighted_sum(scale), exact.float(), rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize("classes", [2, 10, 40])
