@@ -3,7 +3,7 @@
     mechanism   MoDA on overlaid MNIST digits, where only the gate reads the question
     ordinary    The same where the language model reads it too, over three seeds
     grid        `fedsim compare papers/align-ti` over three seeds, and where its teacher looks
-    prose       `fedsim compare papers/align-ti-text`, over three seeds
+    prose       `fedsim compare papers/align-ti-text` for 150 steps, over three seeds
     smolvlm     Both on SmolVLM-256M-Instruct, with a few CIFAR-10 images
 
 Runs that FOLDER already holds are not repeated.
@@ -76,7 +76,9 @@ def teacher_on_grids() -> tuple[list[float], float]:
 
 
 def prose(folder: Path) -> pd.DataFrame:
-    return compare("papers/align-ti-text", folder, {}, [0, 1, 2])
+    scenario = read_document("papers/align-ti-text", {"train.steps": 150}).values
+    scenario["compare"]["arms"]["kd-longer"]["train.steps"] = 420
+    return compare(scenario, folder, {}, [0, 1, 2])
 
 
 def photographs(folder: Path) -> dict[str, str]:

@@ -6,7 +6,6 @@ from torch.nn.functional import cross_entropy
 
 from fedsim.exchange import products
 from fedsim.exchange.factored import Factored
-from fedsim.exchange.factored import Factored
 from fedsim.tasks.classification import Classification
 from fedsim.training import scratch
 
