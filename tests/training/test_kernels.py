@@ -26,7 +26,7 @@ def test_a_large_product_is_the_plain_one(left, is_transposed, monkeypatch):
 
 
 @pytest.mark.parametrize("onednn", sorted({False, torch.backends.mkldnn.is_available()}))
-def test_a_sum_over_several_blocks_takes_each_clients_own_rows(onednn, monkeypatch):
+def test_a_sum_of_uneven_factors_leaves_out_the_padding(onednn, monkeypatch):
     monkeypatch.setattr(products, "_ONEDNN_IS_FASTER", onednn)
     draws, lengths = torch.Generator().manual_seed(0), [700, 450, 3]
     left, right = torch.randn(3, 720, 150, generator=draws), torch.randn(3, 720, 250, generator=draws)
@@ -45,14 +45,6 @@ def test_the_gradient_of_a_classification_is_autograds(classes):
     found = Classification(list(range(classes)), None, None).criterion_and_gradient(outputs, targets, scale)
     losses = cross_entropy(outputs.requires_grad_(), targets, reduction="none")
     torch.testing.assert_close(found, (losses, *torch.autograd.grad(losses, outputs, scale.double())))
-
-
-def test_a_sum_of_uneven_factors_leaves_out_the_padding():
-    draws, lengths, scale = torch.Generator().manual_seed(0), [400, 300, 7], torch.tensor([0.5, 0.25, 2.0])
-    left, right = torch.randn(3, 400, 200, generator=draws), torch.randn(3, 400, 190, generator=draws)
-    exact = sum(scale[at] * left[at, :rows].T @ right[at, :rows] for at, rows in enumerate(lengths))
-    left[1, 300:] = right[2, 7:] = torch.nan
-    torch.testing.assert_close(Factored(left, right, lengths).weighted_sum(scale), exact, rtol=0, atol=1e-4)
 
 
 def test_scratch_memory_is_used_again_only_when_no_view_of_it_is_left():
