@@ -7,7 +7,8 @@ from torch.nn.functional import pad
 _LARGE = 2**24  # multiplications
 _ROWS = 128  # oneDNN takes 2 ms to compile a kernel for each shape, so changing counts of rows are rounded up to these
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-_IS_INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")  # an older torch cannot say
+_CAN_NAME_CPU = hasattr(torch.cpu, "get_capabilities")  # an older torch cannot
+_IS_INTEL = _CAN_NAME_CPU and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 _ONEDNN_IS_FASTER = torch.backends.mkldnn.is_available() and _HAS_AVX512 and not _IS_INTEL
 
 
