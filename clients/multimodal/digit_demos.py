@@ -85,7 +85,7 @@ def _word_processor(words: Iterable[str]) -> Any:
     return LlavaProcessor(images, tokenizer, SIDE // 2, "full", _TEMPLATE)
 
 
-def small_llava(words: Iterable[str], layers: int, width: int, cells: int = 1) -> tuple[Any, Any]:
+def small_llava(words: Iterable[str], layers: int, width: int, cells: int = 1, **llama: Any) -> tuple[Any, Any]:
     """A network with the pretrained tower, and a random projector and language model; and its processor."""
     from transformers import AutoModel, LlamaConfig, LlavaConfig, LlavaForConditionalGeneration
 
@@ -93,7 +93,7 @@ def small_llava(words: Iterable[str], layers: int, width: int, cells: int = 1) -
 
     resnet, processor = find_source(_TOWER, None).read(AutoModel, "weights"), _word_processor(words)
     stages = {name: getattr(resnet.config, name)[:_STAGES] for name in ("depths", "hidden_sizes")}
-    language = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": 2 * width}
+    language = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": 2 * width, **llama}
     language |= {"num_attention_heads": 4, "max_position_embeddings": 64, "vocab_size": len(processor.tokenizer)}
     config = LlavaConfig(
         vision_config=ResNetTowerConfig.from_dict(stages | {"layer_type": "basic", "cells": cells}),

@@ -67,11 +67,11 @@ def rows(digits: Digits = "digits", train: _Rows = 500, test: _Rows = 100) -> di
 
 
 def teacher(digits: str) -> Path:
-    return digit_demos.demo_folder(f"align-ti-teacher-{digits}-1", partial(_taught, digits))
+    return digit_demos.demo_folder(f"align-ti-teacher-{digits}-2", partial(_taught, digits))
 
 
 def student(digits: str) -> Path:
-    return digit_demos.demo_folder(f"align-ti-student-{digits}-1", partial(_untrained, digits))
+    return digit_demos.demo_folder(f"align-ti-student-{digits}-2", partial(_untrained, digits))
 
 
 def _untrained(digits: str) -> tuple[Any, Any]:
@@ -82,7 +82,9 @@ def _untrained(digits: str) -> tuple[Any, Any]:
 
 def _new(layers: int, width: int) -> tuple[Any, Any]:
     texts = " ".join(f"{question} {answer}" for question, (_, answer) in QUESTIONS.items())
-    return digit_demos.small_llava([*texts.replace("{}", "").split(), *NAMES], layers, width, cells=2)
+    # Llama's defaults suit wide models and long texts. With them, these often never learn which cell is asked about.
+    llama: dict[str, Any] = {"initializer_range": width**-0.5, "rope_theta": 100.0}
+    return digit_demos.small_llava([*texts.replace("{}", "").split(), *NAMES], layers, width, cells=2, **llama)
 
 
 def _taught(digits: str) -> tuple[Any, Any]:
