@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Flower, Ray and transformers read these when they are imported.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")

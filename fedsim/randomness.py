@@ -2,15 +2,19 @@
 
 import os
 import random
+import secrets
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from hashlib import sha256
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.random.bit_generator import ISeedSequence
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 class _Key(ISeedSequence):
@@ -43,6 +47,14 @@ def scrambled(keys: NDArray[np.uint64], counters: NDArray[np.int64]) -> NDArray[
     return words
 
 
+class SecretSeed(int):
+    """A seed that nobody can guess. Its holder stores it as `hex`, so that a resumed run draws the same."""
+
+    @classmethod
+    def create(cls) -> "SecretSeed":
+        return cls(secrets.randbits(256))
+
+
 class Secret:
     """Draws from the operating system's cryptographic generator, for what a seed would give away."""
 
@@ -61,7 +73,17 @@ class Secret:
 Source = np.random.Generator | Secret
 
 
-_borrowing = threading.local()
+class _Scope(threading.local):
+    is_borrowed = False
+    parked: Any = None
+    """Inside `secret_globals`, the states of whichever generators are not in use: the seed's, or the secret's."""
+    depth = 0
+    """How many forward passes are under way there."""
+
+
+_scope = _Scope()
+_TWISTER_WORDS, _TWISTER_OFFSET = 624, 24
+"""Torch's CPU generator stores this many 32-bit words, each in 8 bytes, after a header of this many bytes."""
 
 
 def _accelerators() -> list[Any]:
@@ -71,23 +93,47 @@ def _accelerators() -> list[Any]:
     return [torch.cuda] if torch.cuda.is_initialized() else [torch.mps] if torch.backends.mps.is_available() else []
 
 
-@contextmanager
-def _putting_back(is_borrowed: bool) -> Iterator[None]:
+def _get_states() -> Any:
     import torch  # here, so that `stream` loads without it
 
-    torch_state, python_state = torch.get_rng_state(), random.getstate()
-    numpy_state: Any = np.random.get_state()
-    device_states = [(device, device.get_rng_state()) for device in _accelerators()]
-    before, _borrowing.is_on = getattr(_borrowing, "is_on", False), is_borrowed
+    devices = [(device, device.get_rng_state()) for device in (torch, *_accelerators())]
+    return devices, np.random.get_state(), random.getstate()
+
+
+def _set_states(states: Any) -> None:
+    devices, numpy_state, python_state = states
+    for device, state in devices:
+        device.set_rng_state(state)
+    np.random.set_state((numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]))  # a list is thrice as quick
+    random.setstate(python_state)
+
+
+def _seed_globals(seed: int, purpose: str, client: str, round: int) -> None:
+    import torch
+
+    rng = stream(seed, purpose, client, round)
+    number = int(rng.integers(2**63))
+    torch.default_generator.manual_seed(number)
+    for device in _accelerators():
+        device.manual_seed(number)
+    np.random.seed([number % 2**32, number >> 32])
+    random.seed(number)
+    if isinstance(seed, SecretSeed):  # torch keeps only 32 bits of a seed, few enough to try them all
+        state, words = torch.get_rng_state(), rng.integers(2**32, size=(3, _TWISTER_WORDS), dtype=np.uint64)
+        state.numpy()[_TWISTER_OFFSET : _TWISTER_OFFSET + words[0].nbytes] = words[0].view(np.uint8)
+        torch.set_rng_state(state)
+        np.random.seed(words[1].astype(np.uint32))
+        random.seed(words[2].tobytes())
+
+
+@contextmanager
+def _putting_back(is_borrowed: bool) -> Iterator[None]:
+    states, before, _scope.is_borrowed = _get_states(), _scope.is_borrowed, is_borrowed
     try:
         yield
     finally:
-        _borrowing.is_on = before
-        torch.set_rng_state(torch_state)
-        for device, state in device_states:
-            device.set_rng_state(state)
-        np.random.set_state((numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]))  # a list is thrice as quick
-        random.setstate(python_state)
+        _scope.is_borrowed = before
+        _set_states(states)
 
 
 def borrowed_globals() -> AbstractContextManager[None]:
@@ -98,21 +144,58 @@ def borrowed_globals() -> AbstractContextManager[None]:
 @contextmanager
 def keyed_globals(seed: int, purpose: str, client: str = "", round: int = 0) -> Iterator[None]:
     """Seed the global generators of torch, numpy and Python for foreign code, and put them back afterwards."""
-    import torch
-
-    is_borrowed = getattr(_borrowing, "is_on", False)
-    with nullcontext() if is_borrowed else _putting_back(is_borrowed=False):
-        number = int(stream(seed, purpose, client, round).integers(2**63))
-        torch.default_generator.manual_seed(number)
-        for device in _accelerators():
-            device.manual_seed(number)
-        np.random.seed([number % 2**32, number >> 32])
-        random.seed(number)
-        _borrowing.is_on = False  # the foreign code does need its generators back from any block inside this one
+    outer = _scope.is_borrowed, _scope.parked, _scope.depth
+    with nullcontext() if _scope.is_borrowed else _putting_back(is_borrowed=False):
+        _seed_globals(seed, purpose, client, round)
+        # The foreign code does need its generators back from any block inside this one.
+        _scope.is_borrowed, _scope.parked, _scope.depth = False, None, 0
         try:
             yield
         finally:
-            _borrowing.is_on = is_borrowed
+            _scope.is_borrowed, _scope.parked, _scope.depth = outer
+
+
+@contextmanager
+def secret_globals(secret: SecretSeed, seed: int, purpose: str, client: str = "", round: int = 0) -> Iterator[None]:
+    """The global generators follow `secret`, except in a `forward_pass`, which draws as under `keyed_globals`."""
+    with keyed_globals(seed, purpose, client, round):
+        _scope.parked = _get_states()
+        _seed_globals(secret, purpose, client, round)
+        yield
+
+
+@contextmanager
+def forward_pass() -> Iterator[None]:
+    """Dropout and the like follow the seed also in a deployment, so that it gives the simulation's model."""
+    _enter_forward_pass()
+    try:
+        yield
+    finally:
+        _leave_forward_pass()
+
+
+def mark_forward_passes(module: "nn.Module") -> None:
+    """For code that calls the network itself."""
+    module.register_forward_pre_hook(_enter_forward_pass)
+    module.register_forward_hook(_leave_forward_pass, always_call=True)
+
+
+def _enter_forward_pass(*_: object) -> None:
+    _scope.depth += 1
+    if _scope.depth == 1:
+        _swap_with_parked()
+
+
+def _leave_forward_pass(*_: object) -> None:
+    _scope.depth -= 1
+    if _scope.depth == 0:
+        _swap_with_parked()
+
+
+def _swap_with_parked() -> None:
+    if (parked := _scope.parked) is not None:
+        _scope.parked = _get_states()
+        _set_states(parked)
 
 
 def globals_position() -> object:

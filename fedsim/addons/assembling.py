@@ -24,6 +24,7 @@ from fedsim.data.partition import Partition
 from fedsim.errors import SettingError, blaming
 from fedsim.exchange.round import Round
 from fedsim.privacy.accounting import Releases
+from fedsim.randomness import SecretSeed
 from fedsim.runtimes import DEPLOYMENT
 from fedsim.runtimes.conduct import set_conduct
 from fedsim.scenario.addons import PrivacySettings
@@ -42,13 +43,20 @@ class Assembly:
     """It equips the client and resolves the blocks in `settings` at once. `wrap` follows the strategy's `setup`."""
 
     def __init__(
-        self, settings: Settings, client: Client, partition: Partition, cohort: int, inherited: set[str]
+        self,
+        settings: Settings,
+        client: Client,
+        partition: Partition,
+        cohort: int,
+        inherited: set[str],
+        secret: SecretSeed | None,
     ) -> None:
+        """`secret` is what a simulation's noise follows in place of the seed."""
         self._settings, self._client, self._cohort = settings, client, cohort
         self._privacy = privacy = settings.privacy or PrivacySettings()
         soundness.check_settings(settings, client, cohort, len(partition.clients))
         self.partition = poisoned(settings.attack, partition, inherited) if settings.attack else partition
-        self._mechanism = self._calibrate() if privacy.level else None
+        self._mechanism = self._calibrate(secret) if privacy.level else None
         self._site = site = Site(settings.train, client.model.buffers)
         if privacy.level == "example":
             site.dp_sgd = self._mechanism
@@ -63,7 +71,7 @@ class Assembly:
     def wrap(self, strategy: Strategy, start: Round) -> list[Addon]:
         """Each wraps the one before it, so the last is the strategy to run."""
         settings, privacy, data = self._settings, self._privacy, self.partition.dataset
-        if not (settings.privacy or settings.attack or settings.compression):
+        if not (privacy.level or privacy.secure_sum or privacy.audit or settings.attack or settings.compression):
             return []
         with blaming("strategy", "declaring its parts"):
             expected = strategy.expects(replace(start, number=1))
@@ -87,7 +95,7 @@ class Assembly:
         add(type(type(strategy).__name__, (Addon,), {}))  # an error in a hook names the outermost class
         return addons
 
-    def _calibrate(self) -> Mechanism:
+    def _calibrate(self, secret: SecretSeed | None) -> Mechanism:
         settings, privacy, clients = self._settings, self._privacy, len(self.partition.clients)
         if privacy.level == "client":
             planned, first = ({Releases(self._cohort / clients, rounds)} for rounds in (settings.rounds, 1))
@@ -103,7 +111,9 @@ class Assembly:
             units, noun = max(sizes), "rows at a client"
         if privacy.delta and privacy.delta * units >= 1:
             logger.warning("privacy.delta is no smaller than one in %s %s, so it promises little.", f"{units:,}", noun)
-        return calibrate(privacy, planned, first, is_secret=settings.runtime.name == DEPLOYMENT)
+        return calibrate(
+            privacy, planned, first, None if settings.runtime.name == DEPLOYMENT else secret or settings.seed
+        )
 
     def _accounted(self, strategy: Strategy, mechanism: Mechanism) -> Accounted:
         settings, partition, is_secure = self._settings, self.partition, self._privacy.secure_sum

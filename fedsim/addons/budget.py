@@ -4,7 +4,7 @@ import logging
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
 from fedsim.addons.addon import Addon
@@ -15,6 +15,7 @@ from fedsim.exchange.round import Round
 from fedsim.exhibits import Exhibit, Note
 from fedsim.privacy.accounting import Accountant, Releases
 from fedsim.privacy.ledger import Ledger
+from fedsim.randomness import Secret, SecretSeed, Source, stream
 from fedsim.scenario.addons import PrivacySettings
 from fedsim.store.folder import CHECKPOINT
 
@@ -29,7 +30,11 @@ class Mechanism:
     noise: float
     accountant: Accountant
     budget: float | None
-    is_secret: bool
+    seed: int | None = field(repr=False)
+    """Of a simulation's noise and sampling. A deployment draws from the operating system."""
+
+    def source(self, purpose: str, client: str, round: int) -> Source:
+        return Secret() if self.seed is None else stream(self.seed, purpose, client, round)
 
     def epsilon(self, cases: Iterable[Releases]) -> float:
         return self.accountant.epsilon(cases, self.noise)
@@ -38,7 +43,7 @@ class Mechanism:
         return self.budget is None or self.accountant.is_within(self.budget, releases, self.noise)
 
 
-def calibrate(settings: PrivacySettings, planned: set[Releases], first: set[Releases], is_secret: bool) -> Mechanism:
+def calibrate(settings: PrivacySettings, planned: set[Releases], first: set[Releases], seed: int | None) -> Mechanism:
     """`planned` is what the whole run is to release, and `first` what one round does. It fills in `settings.noise`."""
     assert settings.clip and settings.delta
     accountant = Accountant(settings.delta, settings.accountant)
@@ -48,7 +53,7 @@ def calibrate(settings: PrivacySettings, planned: set[Releases], first: set[Rele
             settings.noise = accountant.noise_for(settings.epsilon, planned)
         except ValueError as error:
             raise SettingError("privacy.epsilon", f"{error}. Raise it.") from None
-    mechanism = Mechanism(settings.clip, settings.noise, accountant, settings.epsilon, is_secret)
+    mechanism = Mechanism(settings.clip, settings.noise, accountant, settings.epsilon, seed)
     if not all(map(mechanism.affords, first)):
         raise SettingError(
             "privacy.epsilon",
@@ -89,21 +94,29 @@ class Accounted(Addon):
         round.record(epsilon=self.spent())
 
     def report(self, round: Round) -> Sequence[Exhibit]:
-        return [*super().report(round), *map(Note, self._statement(round))]
+        notes = list(map(Note, self._statement(round)))
+        if round.planned and round.number < round.planned and not self._can_go_on():
+            text = (
+                f"The privacy budget stopped the run after {round.number:,} of {round.planned:,} rounds, because "
+                f"another would have passed epsilon {self.mechanism.budget:g}."
+            )
+            notes.append(Note(text, conclusion=True))
+        return [*super().report(round), *notes]
 
     def _statement(self, round: Round) -> Iterator[str]:
         if not math.isfinite(self.spent()):
             yield "privacy.noise is 0, so the run only clips and has no privacy guarantee."
             return
         yield from self._promise(round)
-        if round.planned and round.number < round.planned and not self._can_go_on():
-            yield f"The run stopped early, because another round would have passed epsilon {self.mechanism.budget:g}."
-        yield (
-            "The noise and the sampling came from the operating system's secret source."
-            if self.mechanism.is_secret
-            else "This is a simulation: the noise and the sampling follow from the seed, and whoever knows the seed "
-            "can undo them. Epsilon is what a deployment would give. It does not protect these files."
-        )
+        if self.mechanism.seed is None:
+            yield "The noise and the sampling came from the operating system's secret source."
+        elif isinstance(self.mechanism.seed, SecretSeed):
+            yield "The noise and the sampling follow from a secret in checkpoint/. Whoever reads that can undo them."
+        else:
+            yield (
+                "This simulation states a seed: the noise and the sampling follow from it, and whoever knows the seed "
+                "can undo them. Epsilon is what a run without one would give. It does not protect these files."
+            )
 
     def _figures(self, epsilon: float) -> str:
         """Rounded up, so that the words never promise more than the figure."""

@@ -18,7 +18,6 @@ from fedsim.exchange.updates import Updates
 from fedsim.parts import WEIGHTS, Weights, as_change, as_vector, from_vector, map_tensors, tensors_of
 from fedsim.privacy.accounting import Releases
 from fedsim.privacy.clipping import clip_rows
-from fedsim.randomness import Secret, Source, stream
 from fedsim.runtimes.sites import Dispatch
 
 _EVERYONE = ""
@@ -39,7 +38,9 @@ class ClientLevel(Accounted):
 
     def select(self, round: Round) -> Sequence[str]:
         self._require_noised()
-        is_drawn = self._source(round, "private cohort").random(len(round.clients)) < self._rate
+        is_drawn = (
+            self.mechanism.source("private cohort", _EVERYONE, round.number).random(len(round.clients)) < self._rate
+        )
         cohort = [round.clients[place] for place in np.flatnonzero(is_drawn).tolist()] if self._can_go_on() else []
         self._waiting, self._clipped, self._is_pending = set(cohort), set(), True
         return cohort
@@ -73,7 +74,8 @@ class ClientLevel(Accounted):
             self._ledger.charge([_EVERYONE])
             whole = tensors_of(self.expects(round)[WEIGHTS].like) or {}
             like = parameters_in(whole, round.buffers)
-            draws = self._source(round, "private noise").standard_normal(sum(map(torch.numel, like.values())))
+            source = mechanism.source("private noise", _EVERYONE, round.number)
+            draws = source.standard_normal(sum(map(torch.numel, like.values())))
             total = torch.from_numpy(draws) * (mechanism.noise * mechanism.clip)
             if len(updates):
                 total += as_vector(parameters_in(updates.part(WEIGHTS).sum(), round.buffers))
@@ -118,6 +120,3 @@ class ClientLevel(Accounted):
         """A round that left the model as it was would show that its cohort was empty."""
         if self._is_pending:
             raise RunError("the last round ended without the noise that privacy.level needs.")
-
-    def _source(self, round: Round, purpose: str) -> Source:
-        return Secret() if self.mechanism.is_secret else stream(round.seed, purpose, round=round.number)

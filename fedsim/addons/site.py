@@ -18,9 +18,10 @@ from fedsim.exchange.messages import Failure, Reply, fault_in_form
 from fedsim.parts import WEIGHTS, Parts, Weights, as_vector, change_dtype, from_vector, tensors_of
 from fedsim.privacy.clipping import clip_rows
 from fedsim.privacy.ledger import Ledger
+from fedsim.randomness import SecretSeed
 from fedsim.runtimes.conduct import RESERVED, conduct_of
 from fedsim.scenario.schema import TrainSettings
-from fedsim.training.private import SealedData
+from fedsim.training.private import SealedData, WithoutTrainingRows
 
 _OTHER_SCENARIO = "the server's scenario has other privacy settings than this site's"
 
@@ -44,6 +45,13 @@ class Site:
     def obstacle(self) -> str | None:
         return "DP-SGD clips each row's own gradient" if self.dp_sgd else None
 
+    @property
+    def secret(self) -> SecretSeed | None:
+        return self.dp_sgd.seed if self.dp_sgd and isinstance(self.dp_sgd.seed, SecretSeed) else None
+
+    def outside_training(self, data: ClientData) -> ClientData:
+        return WithoutTrainingRows(data) if self.dp_sgd else data
+
     def view(self, instruction: Parts, data: ClientData) -> ClientData:
         orders = instruction.get(RESERVED, {})
         if (DP_SGD in orders) != bool(self.dp_sgd):
@@ -60,7 +68,7 @@ class Site:
             if not least.affords(releases_of(self.train, len(data.train), self.ledger.rounds.total() + 1)):
                 raise PermissionError(SPENT)
             self.ledger.charge([repr(mechanism.noise)])
-        return SealedData(data, mechanism.clip, mechanism.noise, releases.steps, mechanism.is_secret)
+        return SealedData(data, mechanism.clip, mechanism.noise, releases.steps, mechanism.source)
 
     def seal(self, reply: Reply, instruction: Parts, state: Parts, kept: Any, data: ClientData) -> Reply | Failure:
         if self.dp_sgd and isinstance(reply, Reply):

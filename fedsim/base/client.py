@@ -20,6 +20,7 @@ from fedsim.exchange.round import Round
 from fedsim.exhibits import Exhibit
 from fedsim.models.model import Model
 from fedsim.parts import WEIGHTS, Parts, Weights
+from fedsim.randomness import forward_pass
 from fedsim.scenario.schema import TrainSettings
 from fedsim.tasks.generation import Generation
 from fedsim.training import plain
@@ -146,7 +147,9 @@ class Client:
         packaged = self.model.packaged
         weights = self.model.visit(weights)
         for part in self.model.passes(rows.x, self.train):
-            task.count(self.predict(weights, self.model.visit(rows.x[part])).cpu(), rows.y[part], statistics)
+            with forward_pass():
+                outputs = self.predict(weights, self.model.visit(rows.x[part]))
+            task.count(outputs.cpu(), rows.y[part], statistics)
             if packaged and isinstance(task, Generation):
                 references = [packaged.encoder.decode(ids[marks == RESPONSE].tolist()) for ids, marks in rows.x[part]]
                 task.count_texts(packaged.generate(weights, rows.x[part]), references, statistics)

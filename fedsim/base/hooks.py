@@ -12,7 +12,6 @@ from fedsim.exchange.round import Round
 from fedsim.exchange.tally import Tally
 from fedsim.exchange.updates import Updates
 from fedsim.parts import WEIGHTS, Parts, Weights, apply_change, tensors_of
-from fedsim.randomness import keyed_globals
 from fedsim.training.optimizing import AFRESH
 
 if TYPE_CHECKING:
@@ -26,7 +25,7 @@ class _Misuse(Exception):
 @contextmanager
 def calling(strategy: "Strategy", hook: str, round: Round) -> Iterator[None]:
     try:
-        with keyed_globals(round.seed, hook, round.draw_key, round.number):
+        with round.seeding(hook):
             yield
     except InputError:  # the strategy's own word on data that only the replies could show to be unfit
         raise

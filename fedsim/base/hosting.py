@@ -15,7 +15,7 @@ from fedsim.exchange.messages import Exchange
 from fedsim.exchange.round import Round
 from fedsim.exchange.tally import tally_replies
 from fedsim.flower import records
-from fedsim.randomness import keyed_globals
+from fedsim.randomness import SecretSeed, keyed_globals
 from fedsim.roster import Roster
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class FlowerHosting:
     def __init__(
         self,
         strategy: "Strategy",
-        seed: int = 0,
+        seed: int | None = None,
         clients_per_round: int | None = None,
         min_nodes: int = 1,
         timeout: float = 3600,
@@ -45,7 +45,8 @@ class FlowerHosting:
                 "Flower's own loop takes like replies from one cohort. Use a scenario with `runtime: flower`."
             )
         self._strategy = strategy
-        self._seed = seed
+        self._seed = seed or 0
+        self._secret = SecretSeed.create() if seed is None else None  # the nodes may be real sites
         self._clients_per_round = clients_per_round
         self._min_nodes = max(min_nodes, clients_per_round or 1)
         self._timeout = timeout
@@ -90,7 +91,9 @@ class FlowerHosting:
         clients = Roster(map(str, nodes))
         weights = records.from_record(arrays)
         buffers = frozenset(name for name in weights if name.endswith(_STATISTICS))
-        return Round(number, weights, clients, self._clients_per_round or len(nodes), self._seed, buffers)
+        round = Round(number, weights, clients, self._clients_per_round or len(nodes), self._seed, buffers)
+        round.hook_secret = self._secret
+        return round
 
 
 def _nodes(exchange: Exchange) -> dict[str, int]:

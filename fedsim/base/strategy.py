@@ -150,7 +150,7 @@ class Strategy(FlowerStrategy):
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         clients_per_round: int | None = None,
         min_nodes: int = 1,
     ) -> Result:

@@ -8,6 +8,7 @@ import numpy as np
 from fedsim.data.features import Feature
 from fedsim.data.partition import Partition
 from fedsim.data.preparation import Preparation
+from fedsim.data.summaries import Pool
 from fedsim.engine.federation import Federation
 from fedsim.errors import brief
 from fedsim.exhibits import Exhibit, Note, restore
@@ -82,9 +83,21 @@ def describe_federation(label: str, federation: Federation) -> str:
         "runtime": f"{settings.runtime.name}: {path}{f', because {plan.obstacle}' if plan.obstacle else ''}; "
         f"{workers} of {count(plan.threads, 'thread')}",
     }
-    return "\n".join(
-        [f"{label} is valid", *_aligned(lines), *_column_table(data.preparation), "", *_client_table(partition)]
-    )
+    tables = [*_column_table(data.preparation), "", *_client_table(partition)]
+    return "\n".join([f"{label} is valid", *_aligned(lines), *tables, *_disclosure(federation.pool)])
+
+
+def _disclosure(pool: Pool) -> list[str]:
+    lines = []
+    if pool.floor and pool.floor.withheld:
+        lines += [
+            "",
+            f"As in a deployment, these rest on under {pool.floor.min_count} rows at a site, and are withheld:",
+        ]
+        lines += [f"  {_printable(what)}" for what in pool.floor.withheld[:_COLUMNS_SHOWN]]
+    if pool.needs:
+        lines += ["", "A deployment would stop and ask for:", *(f"  {need}" for need in pool.needs[:_COLUMNS_SHOWN])]
+    return lines
 
 
 def _aligned(lines: dict[str, str], *heading: tuple[str, str]) -> list[str]:

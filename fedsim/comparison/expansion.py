@@ -59,6 +59,8 @@ def expand(document: Document) -> Expansion:
     for arm, condition, points, own in variants:
         for point, seed in itertools.product(points, compare.seeds):
             derived = _derive(document, [*extra, *own, *condition, *point, Setting("seed", seed, "compare.seeds")])
+            if "seeds" not in compare.model_fields_set and "seed" not in document.values:
+                derived.inherited.add("seed")  # nobody stated it, so privacy noise stays secret
             cell = Cell(arm, _stored(condition), _stored(point), seed, rounds=0)
             with naming(cell), derived.locating():
                 cells.append(replace(cell, rounds=schema.validate(derived.values).rounds))

@@ -85,7 +85,7 @@ class _Cells:
                 folder = lock.enter_context(claim(job.path, resume=True))
                 stored = folder.stored_identity()
                 folder.checkpoint.close()  # its file is about to be replaced
-                federation = build_federation(job.document, stored.settings if stored else None)
+                federation = build_federation(job.document, stored)
             files = _read(job.path)
             self._built[number] = federation.identity, warnings, set(files)
             parcel = wrap(self._cluster, federation, federation.partition.dataset, self._rows_of(federation))

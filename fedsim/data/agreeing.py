@@ -7,7 +7,7 @@ the site's shares of them. The server only adds shares up, and knows nothing of 
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -16,13 +16,13 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 
 from fedsim.data.rows import Indices
 from fedsim.data.spelling import in_order, name_key
-from fedsim.data.summaries import Kinds, Pool
+from fedsim.data.summaries import UNNAMED_CLASS, Kinds, Pool
 from fedsim.data.table import ABSENT, Table
 from fedsim.errors import InputError, brief
+from fedsim.floor import Floor
 
 logger = logging.getLogger("fedsim")
 
-_IDENTIFYING_ROWS = 10
 _UNSEEN_CLASS = "\N{HORIZONTAL ELLIPSIS}"
 
 
@@ -63,58 +63,64 @@ class Unsettled(Exception):
     """A pass has gone as far as it can without the other sites."""
 
 
+class Unlisted(InputError):
+    """A site stops, because it may not send or read something unless the scenario lists it."""
+
+    def __init__(self, origin: str, key: str, problem: str) -> None:
+        super().__init__(f"{origin}: {problem} A change to the scenario needs new kits from the coordinator.")
+        self.key = key
+
+
 class SitePool(Pool):
-    """One pass at one site. A category with fewer than `min_count` rows here is never named."""
+    """One pass at one site."""
 
     is_partial = True
 
-    def __init__(self, origin: str, totals: Summaries, min_count: int = 1, is_alone: bool = False) -> None:
-        """`is_alone` is for a trial with no server, in which the site's own shares stand in for the totals."""
+    def __init__(self, origin: str, totals: Summaries, floor: Floor | None, is_alone: bool = False) -> None:
+        """Without a `floor` it only repeats a stored preprocessing from its totals, and no share may be sent."""
+        super().__init__(floor)
         self.shares = Summaries()
         self._origin = origin
         self._totals = totals
-        self._min_count = min_count
-        self._is_alone = is_alone
+        self.is_alone = is_alone
+
+    def require(self, key: str, problem: str) -> None:
+        if self.floor:
+            raise Unlisted(self._origin, key, problem)
 
     def sum(self, topic: str, shares: NDArray[Any]) -> float:
         if topic in self._totals.sums:
             return self._totals.sums[topic]
         return self.shares.sums.setdefault(topic, float(shares.sum()))
 
-    def categories(self, topic: str, counts: Mapping[str, int], is_stated: bool = True) -> Mapping[str, int]:
-        told = {value: count for value, count in counts.items() if count >= self._min_count}
-        unique = sum(count == 1 for count in told.values())
-        if not is_stated and unique >= _IDENTIFYING_ROWS and 2 * unique > sum(counts.values()):
-            raise InputError(
-                f"{self._origin}: most rows have a value of their own in {topic.rpartition(':')[0]}, as names and ids "
-                "do, and they would leave the site as categories. List it under data.drop, data.text or, if they may "
-                "leave, data.categorical."
-            )
-        return self._count(topic, told)
+    def categories(self, topic: str, counts: Mapping[str, int]) -> Mapping[str, int]:
+        return self._count(topic, dict(counts))
 
     def classes(self, codes: Indices, classes: list[Any], fold: Callable[[str], str]) -> tuple[Indices, list[Any]]:
+        """A site sends no count here: less that of its training rows, it would give that of its test rows."""
         sizes = np.bincount(codes[codes != ABSENT], minlength=len(classes)).tolist()
-        for label, size in zip(classes, sizes, strict=True):
-            if size < self._min_count:
-                raise InputError(
-                    f"{self._origin}: only {size} of its rows have the label {label!r}, and this site's min_count is "
-                    f"{self._min_count}. Remove those rows, or have data.labels merge the label with another."
-                )
-        counts = self._count("labels", dict(zip(map(json.dumps, classes), sizes, strict=True)))
+        admits = (self.floor or Floor()).admits
+        named = [label for label, size in zip(classes, sizes, strict=True) if admits(size, "the name of a rare label")]
+        counts = self._count("labels", dict.fromkeys(map(json.dumps, named), 1))
         self.settle()
         spellings = [json.loads(text) for text in _commonest_first(counts)]
         shown = {fold(str(label)): label for label in reversed(spellings)}
-        if self._is_alone and len(shown) == 1:
+        if unnamed := {fold(str(label)): label for label in classes if fold(str(label)) not in shown}:
+            if not self.is_alone:
+                raise Unlisted(self._origin, "data.classes", UNNAMED_CLASS)
+            shown |= unnamed
+        if self.is_alone and len(shown) == 1:
             shown[_UNSEEN_CLASS] = _UNSEEN_CLASS
         places = {key: place for place, key in enumerate(in_order(shown))}
         recode = np.array([*(places[fold(str(label))] for label in classes), ABSENT], np.int64)
         return recode[codes], [shown[key] for key in places]
 
-    def kinds(self, table: Table, found: Kinds, rows: int) -> Kinds:
+    def kinds(self, table: Table, found: Kinds, rows: int, told: Collection[str]) -> Kinds:
         headers = self._count("columns", {header: 1 for header, _ in found.values()})
         sites = self._count("sites", {"all": 1})["all"]
         votes = {
-            key: self._count(f"column {key!r}: kind", {kind: rows} if kind else {}) for key, (_, kind) in found.items()
+            key: self._count(f"column {key!r}: kind", {kind: rows} if key in told else {})
+            for key, (_, kind) in found.items()
         }
         self.settle()
         shown = {name_key(header): header for header in reversed(_commonest_first(headers))}
@@ -127,6 +133,8 @@ class SitePool(Pool):
                     f"{self._origin}: only {holders} of the {sites} sites have its column {found[key][0]!r}. Remove "
                     "or rename it, or leave it out of `columns` in limits.yaml."
                 )
+        if self.is_alone:
+            return found
         return {key: (shown[key], _chosen_kind(shown[key], votes[key])) for key in found}
 
     def same(self, topic: str, value: str, fix: str) -> None:
@@ -141,17 +149,34 @@ class SitePool(Pool):
             return []
         votes = self._count(topic, own)
         self.settle()
-        return [name for name in own if not votes.get(name) and not self._is_alone]
+        return [name for name in own if not votes.get(name) and not self.is_alone]
 
-    def largest(self, topic: str, value: int) -> int:
-        return max(map(int, self._count(topic, {str(value): 1})))
+    def missing_labels(self, names: Iterable[str], rows_of: Callable[[str], int]) -> list[str]:
+        """None is known to be missing, because a site says nothing of a rare label."""
+        topic = "labels that data.labels names"
+        for name in self.nowhere(topic, names, lambda name: rows_of(name) >= self._min_count):
+            if not rows_of(name):
+                logger.warning("data.labels names %r, which is rare or at no site. Check its spelling.", name)
+        return []
+
+    def count_rows(self, topic: str, rows: int) -> int:
+        return round(self.sum(topic, np.array([rows if rows >= self._min_count else 0])))
+
+    def largest(self, topic: str, values: Indices) -> int:
+        """A site gives the largest number that enough of its rows reach."""
+        reached = np.sort(values)[-self._min_count] if len(values) >= self._min_count else 1
+        return max(map(int, self._count(topic, {str(reached): 1})))
 
     def is_open(self, topic: str) -> bool:
-        return topic in self.shares.sums and not self._is_alone
+        return (topic in self.shares.sums or topic in self.shares.counts) and not self.is_alone
 
     def settle(self) -> None:
-        if (self.shares.sums or self.shares.counts) and not self._is_alone:
+        if (self.shares.sums or self.shares.counts) and not self.is_alone:
             raise Unsettled
+
+    @property
+    def _min_count(self) -> int:
+        return self.floor.min_count if self.floor else 1
 
     def _count(self, topic: str, own: dict[str, int]) -> Mapping[str, int]:
         if topic in self._totals.counts:

@@ -21,6 +21,8 @@ logger = logging.getLogger("fedsim")
 
 Kind = Literal["numeric", "date", "categorical", "text"]
 MAX_CATEGORIES = 100
+UNLISTED_VALUES = 12
+"""A site names the categories of a column with more values, which may be names or ids, only if told to."""
 _TEXT_LENGTH = 3.0
 """A text's features have this Euclidean length, so that the usual learning rates suit short and long texts alike."""
 
@@ -38,17 +40,16 @@ class Feature(BaseModel):
     """Whether the last input says that the cell is empty."""
     is_raw: bool = False
     """Whether the one input is the number as written, a date's day or a category's place, and NaN where empty."""
+    unknown_is_missing: bool = False
+    """Whether a value outside `categories` counts as an empty cell, as a withheld one did in training."""
 
-    def encode(self, table: Table, rows: Indices, out: NDArray[Any]) -> None:
-        """Write the inputs of some rows into `out`, which is zero."""
+    def encode(self, table: Table, rows: Indices, out: NDArray[Any], withheld: Indices | None = None) -> None:
+        """Write the inputs of some rows into `out`, which is zero. The `withheld` rows' numbers count as missing."""
         key = table.key(self.name, "the model needs")
         if self.kind == "text":
             texts = table.texts(key)
             hashed = hash_words([texts[row] for row in rows], self.width).tocoo()
             out[hashed.row, hashed.col] = _TEXT_LENGTH * hashed.data
-            return
-        if self.is_raw and self.kind != "categorical":
-            write_scaled(table, key, rows, _values(table, key, self.kind)[rows], 1.0, out[:, 0])
             return
         if self.kind == "categorical":
             found = table.categories(key)
@@ -59,9 +60,14 @@ class Feature(BaseModel):
                 return
             known = np.flatnonzero(own != ABSENT)  # a category that training never saw sets no input
             out[known, own[known]] = 1
-            is_missing = found.codes[rows] == ABSENT
+            is_missing = (own if self.unknown_is_missing else found.codes[rows]) == ABSENT
         else:
             values = _values(table, key, self.kind)[rows]
+            if withheld is not None and len(withheld):
+                values[np.isin(rows, withheld)] = np.nan
+            if self.is_raw:
+                write_scaled(table, key, rows, values, 1.0, out[:, 0])
+                return
             is_missing = np.isnan(values)
             values[is_missing] = self.mean
             values -= self.mean
@@ -81,16 +87,69 @@ def write_scaled(table: Table, key: str, rows: Indices, values: NDArray[Any], sp
         raise table.fault_at(key, int(rows[np.nanargmax(np.abs(values))]), problem) from None
 
 
-def fit_features(table: Table, reserved: Collection[str], settings: DataSettings, holdings: Holdings) -> list[Feature]:
-    """In the order of their keys, so that the order of a file's columns does not matter."""
-    kinds = holdings.pool.kinds(table, _kinds(table, reserved, settings, holdings), len(holdings.rows))
-    for header in [header for header, kind in kinds.values() if kind is None]:
-        logger.warning("%s: column %r has no values, and is not used.", table.origin, header)
-    features = [_fit(table, name, kind, settings, holdings) for _, (name, kind) in sorted(kinds.items()) if kind]
+def fit_features(
+    table: Table, reserved: Collection[str], settings: DataSettings, holdings: Holdings, min_count: int
+) -> tuple[list[Feature], dict[str, Indices]]:
+    """The features, and by name the rows whose value is withheld. `min_count` is the floor that all sites share.
+
+    They are in the order of their keys, so that the order of a file's columns does not matter.
+    """
+    pool, found = holdings.pool, _kinds(table, reserved, settings, holdings)
+    pool.columns = [header for _, (header, kind) in sorted(found.items()) if kind]
+    _require_listed(table, found, settings, holdings)  # before any site names a category
+    told = [key for key, (_, kind) in found.items() if kind and _may_tell_kind(table, key, kind, settings, holdings)]
+    kinds = pool.kinds(table, found, len(holdings.rows), told)
+    _require_listed(table, {key: kinds[key] for key in found if kinds[key][1] != found[key][1]}, settings, holdings)
+    for key, header in [(key, header) for key, (header, kind) in kinds.items() if kind is None]:
+        cause = f"has under {min_count} values at each site (privacy.min_count)" if found[key][1] else "has no values"
+        logger.warning("%s: column %r %s, and is not used.", table.origin, header, cause)
+    features, withheld = [], {}
+    for _, (name, kind) in sorted(kinds.items()):
+        if kind == "text" and settings.task != "none":
+            features.append(Feature(name=name, kind=kind, width=settings.text_features))
+        elif kind in ("categorical", "text"):
+            features.append(_fit_categories(table, name, settings, holdings, min_count))
+        elif kind:
+            feature, withheld[name] = _fit_numbers(table, name, kind, settings, holdings)
+            features.append(feature)
     if not features:
         keys = "data.keep and data.drop" if settings.keep else "data.drop"
-        raise InputError(f"{table.origin}: no column is left to learn from. Check {keys}, and the file's separator.")
-    return features
+        fix = "Lower privacy.min_count." if pool.columns else f"Check {keys}, and the file's separator."
+        raise InputError(f"{table.origin}: no column is left to learn from. {fix}")
+    return features, withheld
+
+
+def _require_listed(table: Table, kinds: Kinds, settings: DataSettings, holdings: Holdings) -> None:
+    """Free text and columns of many values are where names are, so a site reads neither unasked."""
+    for key, (header, kind) in kinds.items() if holdings.pool.floor else ():
+        if kind not in ("categorical", "text") or _is_listed(key, settings):
+            continue
+        if kind == "text":
+            problem = f"column {header!r} holds free text, which a site reads only if the scenario lists it."
+            holdings.pool.require("data.text", f"{problem} List it under data.drop or, to learn from it, data.text.")
+            continue
+        found = table.categories(key)
+        codes = found.codes[holdings.rows]
+        pairs = np.unique((holdings.owners * len(found.keys) + codes)[codes != ABSENT])
+        if len(pairs) and np.bincount(pairs // len(found.keys)).max() > UNLISTED_VALUES:
+            holdings.pool.require(
+                "data.categorical",
+                f"column {header!r} has over {UNLISTED_VALUES} different values at a site, as names and ids do. "
+                "List it under data.drop or, if its values may leave the sites, data.categorical.",
+            )
+
+
+def _is_listed(key: str, settings: DataSettings) -> bool:
+    return key in map(name_key, [*settings.text, *settings.categorical])
+
+
+def _may_tell_kind(table: Table, key: str, kind: Kind, settings: DataSettings, holdings: Holdings) -> bool:
+    """A column's kind would show that a site has a value in it."""
+    if not holdings.pool.floor or holdings.pool.floor.min_count == 1 or _is_listed(key, settings):
+        return True
+    is_worded = kind in ("categorical", "text")
+    is_present = table.categories(key).codes != ABSENT if is_worded else ~np.isnan(_values(table, key, kind))
+    return holdings.count_clients_with(is_present, f"the summary of column {table.header(key)!r}") > 0
 
 
 def _kinds(table: Table, reserved: Collection[str], settings: DataSettings, holdings: Holdings) -> Kinds:
@@ -123,29 +182,44 @@ def _infer_kind(table: Table, key: str, holdings: Holdings) -> Kind | None:
     return "text" if is_prose else "categorical"
 
 
-def _fit(table: Table, name: str, kind: Kind, settings: DataSettings, holdings: Holdings) -> Feature:
-    key, topic, is_raw = name_key(name), f"column {name!r}", settings.task == "none"
-    if kind == "text" and not is_raw:
-        return Feature(name=name, kind=kind, width=settings.text_features)
-    if kind in ("categorical", "text"):
-        found = table.categories(key)
-        counts = holdings.counts(found.codes, len(found.keys))
-        own = {found.keys[place]: int(counts[place]) for place in np.flatnonzero(counts).tolist()}
-        pooled = holdings.pool.categories(f"{topic}: categories", own, key in map(name_key, settings.categorical))
-        if is_raw:
-            return Feature(name=name, kind="categorical", width=1, categories=in_order(pooled), is_raw=True)
-        has_gaps = holdings.count(f"{topic}: gaps", len(holdings.rows) - counts.sum()) > 0
-        categories = _commonest(table, name, pooled)
-        return Feature(
-            name=name, kind=kind, width=len(categories) + has_gaps, categories=categories, marks_missing=has_gaps
-        )
-    values = _values(table, key, kind)
-    mean, spread = holdings.mean_and_spread(topic, values)
-    if is_raw:
-        return Feature(name=name, kind=kind, width=1, mean=mean, spread=spread, is_raw=True)
-    is_missing = np.isnan(values)
-    has_gaps = holdings.count(f"{topic}: gaps", is_missing[holdings.rows].sum() if is_missing.any() else 0) > 0
-    return Feature(name=name, kind=kind, width=1 + has_gaps, mean=mean, spread=spread, marks_missing=has_gaps)
+def _fit_categories(table: Table, name: str, settings: DataSettings, holdings: Holdings, min_count: int) -> Feature:
+    found, topic, pool = table.categories(name_key(name)), f"column {name!r}", holdings.pool
+    counts = holdings.counts(topic, found.codes, len(found.keys))
+    own = {found.keys[place]: int(counts[place]) for place in np.flatnonzero(counts).tolist()}
+    pooled, has_floor = pool.categories(f"{topic}: categories", own), min_count > 1
+    if pool.is_open(f"{topic}: categories"):
+        return Feature(name=name, kind="categorical", width=1)
+    if has_floor and found.keys and not pooled and not pool.is_alone:
+        message = "%s: no value of column %r has %d rows at any site (privacy.min_count), so all count as missing."
+        logger.warning(message, table.origin, name, min_count)
+    if settings.task == "none":
+        return Feature(name=name, kind="categorical", width=1, categories=in_order(pooled), is_raw=True)
+    categories = _commonest(table, name, pooled)
+    known = set(categories if has_floor else found.keys)
+    is_missing = np.array([*(key not in known for key in found.keys), True])[found.codes]
+    has_gaps = holdings.any_has(f"{topic}: gaps", is_missing) or not categories
+    return Feature(
+        name=name,
+        kind="categorical",
+        width=len(categories) + has_gaps,
+        categories=categories,
+        marks_missing=has_gaps,
+        unknown_is_missing=has_floor,
+    )
+
+
+def _fit_numbers(
+    table: Table, name: str, kind: Kind, settings: DataSettings, holdings: Holdings
+) -> tuple[Feature, Indices]:
+    values, topic = _values(table, name_key(name), kind), f"column {name!r}"
+    scaling = holdings.scaling(topic, values)
+    feature = Feature(name=name, kind=kind, width=1, mean=scaling.mean, spread=scaling.spread)
+    if settings.task == "none":  # nothing is scaled, so no value can be too far out
+        feature.is_raw = True
+        return feature, holdings.withheld_cells(values, scaling._replace(spread=0.0))
+    feature.marks_missing = holdings.any_has(f"{topic}: gaps", np.isnan(values))
+    feature.width += feature.marks_missing
+    return feature, holdings.withheld_cells(values, scaling)
 
 
 def _commonest(table: Table, name: str, counts: Mapping[str, int]) -> list[str]:

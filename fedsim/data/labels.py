@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fedsim.data.rows import Indices
 from fedsim.data.spelling import in_order, is_number, value_key
-from fedsim.data.summaries import Pool
+from fedsim.data.summaries import UNNAMED_CLASS, Pool
 from fedsim.data.table import ABSENT, Categories, Table
 from fedsim.errors import InputError, SettingError, suggest
 from fedsim.scenario.schema import DataSettings
@@ -53,11 +53,12 @@ def _place_of(classes: list[Any], label: object) -> int | None:
 
 def read_labels(table: Table, key: str, settings: DataSettings, pool: Pool) -> tuple[Table, Labels]:
     """The rows that have a label, and their labels."""
-    task = settings.task or ("classification" if settings.labels else _infer_task(table, key))
+    task = settings.task or ("classification" if settings.labels or settings.classes else _infer_task(table, key))
     pool.same("task", task, "Set data.task in the scenario.")
     if task == "regression":
-        if settings.labels:
-            raise SettingError("data.labels", "a regression has no labels to map. Remove it.")
+        if settings.labels or settings.classes:
+            setting = "data.labels" if settings.labels else "data.classes"
+            raise SettingError(setting, "a regression has no labels to map or list. Remove it.")
         values = table.numbers(key, ", or set data.task to classification")
         keep = _report_unlabelled(table, key, np.isnan(values))
         if np.ptp(values[keep]) == 0 and not pool.is_partial:
@@ -69,8 +70,12 @@ def read_labels(table: Table, key: str, settings: DataSettings, pool: Pool) -> t
     _check_last_rows(table, key, found)
     table.note_merged_cases(key, found)
     fold = _exactly if table.has_arrays else value_key
-    codes, classes = pool.classes(*_map_labels(found, settings.labels, fold, pool), fold)
-    if pool.is_partial and not (settings.task or settings.labels) and _look_like_amounts(classes):
+    codes, classes = _map_labels(found, settings.labels, fold, pool)
+    if settings.classes:
+        codes, classes = _among_listed(table, key, codes, classes, settings.classes, fold)
+    else:
+        codes, classes = pool.classes(codes, classes, fold)
+    if pool.is_partial and not (settings.task or settings.labels or settings.classes) and _look_like_amounts(classes):
         raise SettingError("data.task", f"the sites' {len(classes)} labels could be classes or amounts. Set it.")
     if len(classes) < 2:
         only = f"every label is {classes[0]!r}" if classes else "data.labels leaves no rows"
@@ -145,13 +150,39 @@ def _check_last_rows(table: Table, key: str, found: Categories) -> None:
                 raise table.fault_at(key, int(end - 1), problem)
 
 
+def _as_number(key: str) -> float:
+    return float(key) if "." in key or "e" in key else int(key)
+
+
+def _among_listed(
+    table: Table, key: str, codes: Indices, classes: list[Any], listed: list[str], fold: Callable[[str], str]
+) -> tuple[Indices, list[Any]]:
+    """The classes of `data.classes` in their usual order, and each row's index among them."""
+    shown = {fold(name): _as_number(fold(name)) if is_number(fold(name)) else name for name in listed}
+    if len(set(shown.values())) < len(shown):  # 1 and 01
+        shown = {fold(name): name for name in listed}
+    numbers = {name: number for number, name in enumerate(in_order(shown))}
+    for code, label in enumerate(classes):
+        if fold(str(label)) not in numbers:
+            problem = "is a label that data.classes does not list. Add it there, or map it with data.labels."
+            raise table.fault_at(key, int((codes == code).argmax()), problem)
+    recode = np.array([*(numbers[fold(str(label))] for label in classes), ABSENT], np.int64)
+    return recode[codes], [shown[name] for name in numbers]
+
+
+def require_named_classes(labels: Labels, owners: Indices, settings: DataSettings, pool: Pool) -> None:
+    """For a simulation of sites: note if real ones could not name every class."""
+    assert pool.floor
+    if labels.classes and not settings.classes:
+        pairs, sizes = np.unique((owners * len(labels.classes) + labels.values)[owners != ABSENT], return_counts=True)
+        if len(np.unique(pairs[sizes >= pool.floor.min_count] % len(labels.classes))) < len(labels.classes):
+            pool.require("data.classes", UNNAMED_CLASS)
+
+
 def _map_labels(
     found: Categories, mapping: dict[str, Any], fold: Callable[[str], str], pool: Pool
 ) -> tuple[Indices, list[Any]]:
-    names: list[Any] = [
-        (float(key) if "." in key or "e" in key else int(key)) if is_number(key) else found.name(code)
-        for code, key in enumerate(found.keys)
-    ]
+    names: list[Any] = [_as_number(key) if is_number(key) else found.name(code) for code, key in enumerate(found.keys)]
     if len(set(names)) < len(names):  # 1 and 01
         names = [spellings[0] for spellings in found.spellings]
     renamed = list(names)
@@ -161,7 +192,7 @@ def _map_labels(
         for old, new in ([(old, left) for old in right] if isinstance(right, list) else [(left, right)])
     }
     places = {old: _place_of(names, old) for old in pairs}
-    for old in pool.nowhere("labels that data.labels names", pairs, lambda old: places[old] is not None):
+    for old in pool.missing_labels(pairs, lambda old: int(np.count_nonzero(found.codes == places[old]))):
         class_number(names, old, "data.labels")
     for old, place in places.items():
         if place is not None:

@@ -1,14 +1,15 @@
 """From a scenario's `data` and `partition` blocks to each client's prepared rows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from fedsim.data.assigning import Assigner, without_siteless_rows
-from fedsim.data.labels import Labels, holds_sentences, is_free_text, read_labels, read_responses
+from fedsim.data.labels import Labels, holds_sentences, is_free_text, read_labels, read_responses, require_named_classes
 from fedsim.data.partition import Partition
+from fedsim.data.partitioners import Sites
 from fedsim.data.preparing import prepare
 from fedsim.data.readers.objects import like_training
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet, Source
@@ -17,8 +18,10 @@ from fedsim.data.spelling import name_key
 from fedsim.data.summaries import Pool
 from fedsim.data.table import Table
 from fedsim.data.tokens import MESSAGES, USUAL_RESPONSES, Encoder
+from fedsim.data.withholding import MAX_SITES
 from fedsim.data.written import AsWritten
 from fedsim.errors import SettingError, suggest
+from fedsim.floor import Floor
 from fedsim.registry import KINDS
 from fedsim.scenario import plugins
 from fedsim.scenario.document import Document
@@ -39,6 +42,7 @@ class Loaded:
     """With its paths made absolute and its defaults filled in, like `choice`."""
     choice: PartitionChoice
     code: dict[str, str]
+    pool: Pool = field(default_factory=Pool)
 
 
 @dataclass(frozen=True)
@@ -61,8 +65,12 @@ def load_partition(
     encoder: Encoder | None = None,
     as_written: AsWritten | None = None,
     one: OneSite | None = None,
+    has_floor: bool = True,
 ) -> Loaded:
-    """`encoder` is that of a model which prepares its own inputs, and `as_written` is the client's."""
+    """`encoder` is that of a model which prepares its own inputs, and `as_written` is the client's.
+
+    `has_floor` is false for a stored run whose preprocessing was fitted without the disclosure floor.
+    """
     pool = one.pool if one else Pool()
     origin = find_origin("data.source", settings.data.source, document.folder_of("data.source"))
     defaults = origin.named.defaults if origin.named else {}
@@ -98,6 +106,7 @@ def load_partition(
         table.key(column, "the method reads")
     if site and data.task == "none" and not one and not as_written:
         table = without_siteless_rows(table, site)
+    lists_messages = data.messages is not None
     if as_written and not as_written.prepared:
         labels = _no_labels(table, data)
     elif _is_generation(table, data, encoder):
@@ -114,12 +123,19 @@ def load_partition(
     assignment = assigner.as_site(one.name, one.sites) if one else assigner.assign(plugin)
     if table.has_arrays:
         table.forget()
+    are_sites = plugin.code.target is Sites and len(assignment.clients) <= MAX_SITES
+    if has_floor and are_sites and not (one or origin.named or table.has_arrays):
+        pool = Pool(Floor(settings.min_count))
+        require_named_classes(labels, assignment.owners, data, pool)
+    if data.messages and not lists_messages:
+        problem = f"a site reads dialogues only if the scenario lists them. Write data.messages: {data.messages}."
+        pool.require("data.messages", problem)
     settings = settings.model_copy(update={"data": data})
     partition = prepare(table, labels, assignment, settings, site, encoder, pool, as_written)
 
     digests = [plugin.digests(), *(found.code.digests() for found in origins if found.code)]
     choice = PartitionChoice.model_validate(plugin.resolved.model_dump() | settings.partition.shifts())
-    return Loaded(partition, data, choice, {path: digest for files in digests for path, digest in files.items()})
+    return Loaded(partition, data, choice, {path: digest for files in digests for path, digest in files.items()}, pool)
 
 
 def reading_for(data: DataSettings, wanted: list[Any], verbatim: list[Any]) -> Reading:

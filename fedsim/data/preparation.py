@@ -1,8 +1,7 @@
 """What turns rows into a model's inputs and targets. A run stores it, so that new rows are treated alike."""
 
 import math
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from fedsim.data import sheet, tokens
 from fedsim.data.features import Feature
 from fedsim.data.inputs import Deferred, in_blocks
 from fedsim.data.rows import Indices
-from fedsim.data.summaries import Holdings, Pool, usable_spread
+from fedsim.data.summaries import Blocks, Holdings, usable_spread
 from fedsim.data.table import Table
 from fedsim.errors import InputError
 from fedsim.tasks import IGNORED, Task
@@ -64,7 +63,9 @@ class Preparation(BaseModel):
             return NextCharacter(self.characters)
         return Classification(self.classes, self.positive, self.class_weights)
 
-    def encode_features(self, table: Table, rows: Indices, dtype: DTypeLike) -> NDArray[Any]:
+    def encode_features(
+        self, table: Table, rows: Indices, dtype: DTypeLike, withheld: Mapping[str, Indices] | None = None
+    ) -> NDArray[Any]:
         if len(rows) * self.shape[0] * np.dtype(dtype).itemsize > sheet.MAX_BYTES:
             raise InputError(
                 f"{table.origin}: {len(rows):,} rows of {self.shape[0]:,} inputs would pass the limit of "
@@ -72,7 +73,7 @@ class Preparation(BaseModel):
             )
         x, start = np.zeros((len(rows), self.shape[0]), dtype), 0
         for feature in self.features:
-            feature.encode(table, rows, x[:, start : start + feature.width])
+            feature.encode(table, rows, x[:, start : start + feature.width], (withheld or {}).get(feature.name))
             start += feature.width
         return x
 
@@ -91,13 +92,18 @@ class Preparation(BaseModel):
     def fit_arrays(self, x: NDArray[Any] | Deferred, holdings: Holdings) -> None:
         """`x` begins with the rows of `holdings`, in that order."""
         channels, rows = self.shape[0], len(holdings.rows)
-        count = holdings.count("values in a channel", rows * math.prod(self.shape[1:]))
+
+        def blocks() -> Blocks:
+            return ((span, block.reshape(len(block), channels, -1)) for span, block in in_blocks(x, rows))
 
         def means(topic: str, of_rows: Callable[[NDArray[Any]], NDArray[Any]]) -> list[float]:
             shares = np.zeros((channels, holdings.owners.max() + 1))
-            for span, block in in_blocks(x, rows):
-                for own, values in zip(shares, of_rows(block.reshape(len(block), channels, -1)).T, strict=True):
+            summed = 0
+            for span, block in holdings.summable_channels(blocks):
+                summed += block[:, 0].size
+                for own, values in zip(shares, of_rows(block).T, strict=True):
                     np.add.at(own, holdings.owners[span], values)
+            count = max(holdings.count("values in a channel", summed), 1)
             return [holdings.pool.sum(f"channel {number}: {topic}", own) / count for number, own in enumerate(shares)]
 
         centres = means("sum", lambda values: values.sum(axis=2, dtype=np.float64))
@@ -112,12 +118,10 @@ class Preparation(BaseModel):
             x -= np.reshape(self.array_mean, shape).astype(x.dtype)
             x /= np.reshape(self.array_spread, shape).astype(x.dtype)
 
-    def fit_characters(self, texts: list[str], pool: Pool) -> None:
-        own = Counter[str]()
-        for text in texts:
-            own.update(text)
+    def fit_characters(self, texts: list[str], holdings: Holdings) -> None:
+        own = holdings.characters(texts, self.shape[0])
         del own[UNKNOWN]
-        counts = pool.categories("characters", own)
+        counts = holdings.pool.categories("characters", own)
         commonest = sorted(counts, key=lambda character: (-counts[character], character))[:_MAX_CHARACTERS]
         self.characters = [START, UNKNOWN, *sorted(commonest)]
 

@@ -22,6 +22,7 @@ from fedsim.data.splitting import TEST, TRAIN, VALIDATION
 from fedsim.data.summaries import Holdings, Pool
 from fedsim.data.table import Table
 from fedsim.data.tokens import Encoder
+from fedsim.data.withholding import SiteHoldings
 from fedsim.data.written import AsWritten, Written
 from fedsim.errors import SettingError, suggest
 from fedsim.scenario.schema import Settings
@@ -44,7 +45,8 @@ def prepare(
     order = stable_order(assignment.sides)  # training rows first, so that each side is one slice
     sides, owners = assignment.sides[order], assignment.owners[order]
     training = np.count_nonzero(sides == TRAIN)
-    holdings = Holdings(order[:training], owners[:training], pool)
+    held = order[:training], owners[:training], pool
+    holdings = SiteHoldings(*held, pool.floor, assignment.owners) if pool.floor else Holdings(*held)
     values = labels.values
     if shift.concepts > 1:
         values = shifts.shift_concepts(values, assignment.owners, len(labels.classes), shift.concepts)
@@ -57,7 +59,7 @@ def prepare(
     elif labels.task == "next-character":
         preparation.shape, preparation.text = [data.window], data.text[0]
         texts = table.texts(name_key(preparation.text))
-        preparation.fit_characters([texts[row] for row in holdings.rows], pool)
+        preparation.fit_characters([texts[row] for row in holdings.rows], holdings)
         pool.settle()
         x, y, text_of_window = preparation.encode_windows([texts[row] for row in order])
         sides, owners, order = sides[text_of_window], owners[text_of_window], order[text_of_window]
@@ -67,12 +69,13 @@ def prepare(
     elif table.has_arrays:
         x = _arrays(table, order, preparation, settings)
     else:
-        preparation.features = fit_features(table, _reserved(table, settings, site, pool), data, holdings)
+        reserved, min_count = _reserved(table, settings, site, pool), settings.min_count if pool.floor else 1
+        preparation.features, withheld = fit_features(table, reserved, data, holdings, min_count)
         pool.settle()
         preparation.shape = [sum(feature.width for feature in preparation.features)]
         if labels.task != "none":
             audit(table, preparation.features, labels, holdings.rows)
-        x = preparation.encode_features(table, order, dtype)
+        x = preparation.encode_features(table, order, dtype, withheld)
 
     preparation.rows_per_client = holdings.count("training rows", np.count_nonzero(sides == TRAIN)) / len(
         assignment.clients
@@ -151,10 +154,14 @@ def _tokenize(
     holdings: Holdings,
 ) -> NDArray[Any]:
     preparation.tokenized = tokens.text_columns(table, settings.data, reserved)
+    if not (settings.data.text or settings.data.messages):
+        problem = f"a site reads free text only if the scenario lists it. Write data.text: {preparation.tokenized}."
+        holdings.pool.require("data.text", problem)
     preparation.has_messages = settings.data.messages is not None
     x, cut = preparation.encode_tokens(table, order, encoder, with_response=True)
-    preparation.truncated_rows = holdings.count("rows cut to model.max_tokens", cut)
-    preparation.shape = [x.shape[1], holdings.pool.largest("tokens in the longest row", x.shape[2])]
+    preparation.truncated_rows = holdings.pool.count_rows("rows cut to model.max_tokens", cut)
+    lengths = (x[:, 0] != tokens.PADDING).sum(axis=1)
+    preparation.shape = [x.shape[1], holdings.pool.largest("tokens in the longest row", lengths)]
     if cut:
         logger.warning("%s of %s rows are cut to model.max_tokens.", f"{cut:,}", f"{len(x):,}")
     return x
@@ -191,21 +198,23 @@ def _targets(
                 key, f"the task is {preparation.task}, which has no classes. Remove it, or set data.task."
             )
     if preparation.task == "regression":
-        preparation.target_mean, preparation.target_spread = holdings.mean_and_spread("the label", values)
-        preparation.target_spread = preparation.target_spread or 1.0
+        scaling = holdings.scaling("the label", values)
+        preparation.target_mean, preparation.target_spread = scaling.mean, scaling.spread or 1.0
         key, scaled = name_key(preparation.label or ""), np.empty(len(values), settings.runtime.precision)
         centred = values - preparation.target_mean
         write_scaled(table, key, np.arange(len(values)), centred, preparation.target_spread, scaled)
-        return scaled
+        return holdings.scaled_targets(scaled, scaling)
     if positive is not None:
         preparation.positive = class_number(classes, positive, "data.positive")
     elif len(classes) == 2:
         preparation.positive = 1
     if weights is not None:
-        own = zip(classes, holdings.counts(values, len(classes)), strict=True)
+        own = zip(classes, holdings.counts("the label", values, len(classes)), strict=True)
         counts = [holdings.count(f"label {label!r}: training rows", count) for label, count in own]
         holdings.pool.settle()
-        preparation.class_weights = _class_weights(weights, classes, np.array(counts))
+        # A label that every site has withheld is rare, but it is not absent.
+        least = settings.min_count if holdings.pool.floor and settings.min_count > 1 else 0
+        preparation.class_weights = _class_weights(weights, classes, np.array(counts).clip(min=least))
     return values
 
 

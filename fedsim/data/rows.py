@@ -1,9 +1,11 @@
 """Prepared rows, and one client's view of them."""
 
+import copy
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.files import safe_name
+from fedsim.floor import Floor
 from fedsim.randomness import stream
 
 if TYPE_CHECKING:
@@ -85,6 +88,9 @@ class Dataset:
 class ClientData:
     """One client's view of one round: its name, its rows and its random streams."""
 
+    floor = Floor()
+    """At a real site, the disclosure floor. Ask it before sending a number about only some of the rows."""
+
     def __init__(self, client: str, round: int, partition: "Partition") -> None:
         self.client = client
         self.round = round
@@ -135,6 +141,18 @@ class ClientData:
     def rng(self, purpose: str) -> np.random.Generator:
         """A generator that depends only on the seed, the purpose, this client and this round."""
         return stream(self._partition.seed, purpose, self.client, self.round)
+
+    def under(self, floor: Floor) -> Self:
+        """The same view at a site with this floor."""
+        view = copy.copy(self)
+        view.floor = floor
+        return view
+
+    def without(self, splits: Iterable[str]) -> Self:
+        """A view in which `test`, `validation` or both have no rows."""
+        view = copy.copy(self)
+        vars(view).update({split: getattr(self, split).take(np.empty(0, np.int64)) for split in splits})
+        return view
 
     def _located(self) -> tuple[Rows, Indices]:
         """Where the training rows lie, so that a cohort can gather its batches without a copy for each client."""

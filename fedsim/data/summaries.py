@@ -3,18 +3,25 @@
 A real site can compute its share of each with no other site's rows. `agreeing.py` is that side of the same code.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.data.rows import Indices
 from fedsim.data.table import Table
+from fedsim.floor import Floor
 
 Kinds = dict[str, tuple[str, Any]]
 """By key, a column's header and its kind, which is None where it has no values."""
+Blocks = Iterator[tuple[slice, NDArray[Any]]]
+UNNAMED_CLASS = (
+    "a label has too few rows at each site for any to name it (privacy.min_count). List every label in data.classes, "
+    "or merge the rare one with another in data.labels. If the labels are amounts, set data.task to regression."
+)
 
 
 class Pool:
@@ -22,21 +29,37 @@ class Pool:
 
     is_partial = False
     """Whether other sites hold rows that this process never sees."""
+    is_alone = False
+    """Whether one site's shares stand in for the totals, as in a trial with no server."""
+
+    def __init__(self, floor: Floor | None = None) -> None:
+        self.floor = floor
+        """What each client's summaries must pass, if they are a site's or simulate one's."""
+        self.needs: list[str] = []
+        """What real sites would ask of the scenario."""
+        self.columns: list[str] = []
+        """The input columns that have values, withheld or not."""
+
+    def require(self, key: str, problem: str) -> None:
+        """A real site stops here. A simulation goes on as if the scenario had been corrected."""
+        if self.floor and (need := f"{key}: {problem}") not in self.needs:
+            self.needs.append(need)
 
     def sum(self, topic: str, shares: NDArray[Any]) -> float:
         """`shares` has a number for each client here, in the clients' order."""
         return float(shares.sum())
 
-    def categories(self, topic: str, counts: Mapping[str, int], is_stated: bool = True) -> Mapping[str, int]:
-        """How many rows have each value. `is_stated` says that the scenario, and no guess, made them categories."""
+    def categories(self, topic: str, counts: Mapping[str, int]) -> Mapping[str, int]:
+        """How many rows have each value."""
         return counts
 
     def classes(self, codes: Indices, classes: list[Any], fold: Callable[[str], str]) -> tuple[Indices, list[Any]]:
         """Everybody's classes, and these rows' places among them."""
         return codes, classes
 
-    def kinds(self, table: Table, found: Kinds, rows: int) -> Kinds:
-        return found
+    def kinds(self, table: Table, found: Kinds, rows: int, told: Collection[str]) -> Kinds:
+        """A column has a kind only if some client has enough values to say so. Those here are `told`."""
+        return {key: (header, kind if key in told else None) for key, (header, kind) in found.items()}
 
     def same(self, topic: str, value: str, fix: str) -> None:
         """Refuse a site that has another value than the rest."""
@@ -45,8 +68,17 @@ class Pool:
         """Those of the scenario's names that no site has."""
         return [name for name in names if not is_here(name)]
 
-    def largest(self, topic: str, value: int) -> int:
-        return value
+    def missing_labels(self, names: Iterable[str], rows_of: Callable[[str], int]) -> list[str]:
+        """Those of the scenario's labels that are known to be at no site."""
+        return [name for name in names if not rows_of(name)]
+
+    def count_rows(self, topic: str, rows: int) -> int:
+        """How many rows of all sites have some property."""
+        return rows
+
+    def largest(self, topic: str, values: Indices) -> int:
+        """`values` has a number for each row."""
+        return int(values.max())
 
     def is_open(self, topic: str) -> bool:
         """Whether the total that was just given is only this site's share."""
@@ -56,39 +88,77 @@ class Pool:
         """Go on only once every total so far is everybody's."""
 
 
+class Scaling(NamedTuple):
+    mean: float
+    spread: float
+    rows: int
+    """How many are behind the two."""
+
+
 @dataclass(frozen=True)
 class Holdings:
-    """The training rows of a table, and the client that holds each."""
+    """The training rows of a table, and the client that holds each. `withholding.py` adds the disclosure floor."""
 
     rows: Indices
     owners: Indices
     pool: Pool
 
-    def total(self, topic: str, values: NDArray[Any]) -> float:
-        """The sum of the clients' own sums of one value for each training row."""
-        return self.pool.sum(topic, np.bincount(self.owners, weights=values))
-
     def count(self, topic: str, here: int | np.integer[Any]) -> int:
         """Whole numbers add up alike in any order, so the clients here need no shares of their own."""
         return round(self.pool.sum(topic, np.array([here])))
 
-    def mean_and_spread(self, name: str, column: NDArray[np.float64]) -> tuple[float, float]:
+    def any_has(self, topic: str, is_so: NDArray[np.bool_]) -> bool:
+        """Whether some client has rows of which this is true. `is_so` covers the whole table."""
+        return self.count(topic, self.count_clients_with(is_so)) > 0
+
+    def count_clients_with(self, is_so: NDArray[np.bool_], what: str = "") -> int:
+        """With no floor, the clients here count as one. `what` is withheld by a site with too few such rows."""
+        return int(is_so.any() and is_so[self.rows].any())
+
+    def scaling(self, name: str, column: NDArray[np.float64]) -> Scaling:
         """Of a column's training cells that are present. The second sum is about the mean, so that nothing cancels."""
         values = column[self.rows]
-        is_missing = np.isnan(values)
-        count = max(self.count(f"{name}: values", len(values) - is_missing.sum()), 1)
-        values[is_missing] = 0
-        mean = self.total(f"{name}: sum", values) / count
-        if self.pool.is_open(f"{name}: sum"):
-            return mean, 1.0
-        values[is_missing] = mean
-        values -= mean
-        return mean, usable_spread(self.total(f"{name}: squares", np.square(values, out=values)) / count, mean)
+        here, factors = self._summable(name, values)
+        is_missing, count = np.isnan(values), self.count(f"{name}: values", here)
 
-    def counts(self, codes: Indices, categories: int) -> Indices:
+        def mean_of(topic: str) -> float:
+            values[is_missing] = 0
+            return self.pool.sum(topic, np.bincount(self.owners, weights=values) * factors) / max(count, 1)
+
+        mean = mean_of(f"{name}: sum")
+        if self.pool.is_open(f"{name}: sum"):
+            return Scaling(mean, 1.0, count)
+        values -= mean
+        np.square(values, out=values)
+        return Scaling(mean, usable_spread(mean_of(f"{name}: squares"), mean), count)
+
+    def counts(self, name: str, codes: Indices, categories: int) -> Indices:
         """How many of the training rows here have each code."""
         own = codes[self.rows]
         return np.bincount(own[own >= 0], minlength=categories)
+
+    def withheld_cells(self, column: NDArray[np.float64], scaling: Scaling) -> Indices:
+        """The table's rows whose value in a numeric column is to be treated as missing."""
+        return np.empty(0, np.int64)
+
+    def scaled_targets(self, scaled: NDArray[Any], scaling: Scaling) -> NDArray[Any]:
+        """A regression's standardised targets, as training is to use them."""
+        return scaled
+
+    def characters(self, texts: list[str], window: int) -> Counter[str]:
+        """How often each occurs in the training rows' texts."""
+        own = Counter[str]()
+        for text in texts:
+            own.update(text)
+        return own
+
+    def summable_channels(self, blocks: Callable[[], Blocks]) -> Blocks:
+        """The training rows of arrays, with channels on the second axis, as they may be summed."""
+        return blocks()
+
+    def _summable(self, name: str, values: NDArray[np.float64]) -> tuple[int, NDArray[np.float64] | float]:
+        """How many values the sums stand for, and a factor on each client's. It may blank some of `values`."""
+        return len(values) - int(np.isnan(values).sum()), 1.0
 
 
 def usable_spread(variance: float, mean: float) -> float:

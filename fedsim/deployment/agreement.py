@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from fedsim.data.agreeing import Summaries
 from fedsim.data.loading import Loaded
 from fedsim.data.partition import Census
+from fedsim.data.summaries import UNNAMED_CLASS
 from fedsim.deployment import wire
 from fedsim.deployment.switchboard import Switchboard
 from fedsim.deployment.wire import Facts, Progress, Terms
@@ -78,6 +79,8 @@ def _one_pass(board: Switchboard, terms: Terms) -> dict[str, Progress] | None:
             progress[site] = Progress.model_validate(answer.parts.get(wire.SUMMARISE))
         except ValidationError:
             raise InputError(f"site {site}: its summary is malformed. Check its fedsim, or revoke it.") from None
+    if wire.FAULTS["unlisted"] in faults.values():
+        raise InputError(f"data.classes: {UNNAMED_CLASS} Then make new kits.")
     if len(faults) == len(orders) and set(faults.values()) == {wire.FAULTS["unfit"]}:
         raise InputError("no site's data fits the scenario, and each site's own output says why. Correct one of them.")
     for site, reason in faults.items():

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from fedsim.addons.example_level import DP_SGD, releases_of
+from fedsim.deployment.limits import Limits
 from fedsim.errors import InputError
 from fedsim.parts import Parts
 from fedsim.privacy.accounting import Accountant, Releases
@@ -20,16 +21,16 @@ def check_scenario(settings: Settings, limits: Path) -> None:
         )
 
 
-def charge(ledger_path: Path, ceiling: float, settings: Settings, rows: int, instruction: Parts) -> bool:
-    """Record one more round of training, unless it would pass the ceiling."""
+def charge(ledger_path: Path, limits: Limits, settings: Settings, rows: int, instruction: Parts) -> bool:
+    """Record one more round of training, unless it would pass the ceiling at the site's own delta."""
     privacy, ledger = settings.privacy, Ledger(ledger_path)
-    assert privacy and privacy.delta and privacy.noise is not None
+    assert limits.max_epsilon and privacy and privacy.noise is not None
     noise = max(privacy.noise, *instruction.get(RESERVED, {}).get(DP_SGD, [0])[:1])
     name = json.dumps([noise, *releases_of(settings.train, rows)])
     spent = [(*json.loads(kind), rounds) for kind, rounds in (*ledger.rounds.items(), (name, 1))]
     noises, rates, steps, rounds = zip(*spent, strict=True)
     # Runs may differ. Taking the least noise and the highest rate for them all can only overstate epsilon.
     releases = Releases(max(rates), sum(each * count for each, count in zip(steps, rounds, strict=True)))
-    if is_allowed := Accountant(privacy.delta, privacy.accountant).is_within(ceiling, releases, min(noises)):
+    if is_allowed := Accountant(limits.delta, privacy.accountant).is_within(limits.max_epsilon, releases, min(noises)):
         ledger.charge([name])
     return is_allowed

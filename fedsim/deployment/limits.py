@@ -19,7 +19,9 @@ class Limits(BaseModel):
 
     columns: Names | None = None
     min_count: Count = 1
+    """The site's floor is this or the scenario's, whichever is higher."""
     max_epsilon: Annotated[float, Field(gt=0)] | None = None
+    delta: Annotated[float, Field(ge=1e-30, lt=1)] = 1e-5
 
     @classmethod
     def read(cls, path: Path) -> "Limits":

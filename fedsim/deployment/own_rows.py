@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fedsim.data.agreeing import SitePool, Summaries, Unsettled
 from fedsim.data.loading import READING_KEYS, Load, OneSite, load_partition
+from fedsim.data.partition import Partition
 from fedsim.data.sheet import Sheet
 from fedsim.data.sources import Sources, sharing_sources
 from fedsim.deployment import ceiling, kit
@@ -17,6 +18,7 @@ from fedsim.deployment.wire import Facts, Terms
 from fedsim.engine.federation import Federation, build_federation
 from fedsim.engine.running import with_backbone
 from fedsim.errors import InputError
+from fedsim.floor import Floor
 from fedsim.scenario import schema
 from fedsim.scenario.document import Overrides
 
@@ -27,11 +29,12 @@ OWN_KEYS = (*READING_KEYS, "runtime.threads", "runtime.device")
 
 
 class OwnRows:
+    may_change = False
+    """Whether a run may go on with other rows than this site began it with."""
+
     def __init__(self, own: Kit, data: str | list[str], test: str | None = None, overrides: Overrides = ()) -> None:
         self.origin = str(data)
         self.limits = Limits.read(own.path / kit.LIMITS)
-        self.pool = SitePool(self.origin, Summaries())
-        """That of the latest pass."""
         self._kit = own
         self.document = own.document(overrides, OWN_KEYS)
         self.document.override("data.source", data)
@@ -40,6 +43,9 @@ class OwnRows:
         with self.document.locating():
             settings = schema.validate(self.document.values)
         self.is_masked = settings.has_secure_sum
+        self.floor = Floor(max(settings.min_count, self.limits.min_count), own.manifest.site)
+        self.pool = SitePool(self.origin, Summaries(), self.floor)
+        """That of the latest pass."""
         if self.limits.max_epsilon:
             ceiling.check_scenario(settings, own.path / kit.LIMITS)
         self._sources: Sources = {}
@@ -52,7 +58,7 @@ class OwnRows:
 
     def federation(self, terms: Terms, is_alone: bool = False) -> Federation:
         """Raises Unsettled until the terms have every total that the rows need."""
-        self.pool = SitePool(self.origin, terms.totals, self.limits.min_count, is_alone)
+        self.pool = SitePool(self.origin, terms.totals, self.floor if terms.has_floor else None, is_alone)
         with sharing_sources(self._sources) as self._sources, self._saying_once(), self._naming_limits():
             federation = build_federation(self.document, load=self.load(terms))
         self._sources = self._sources if is_alone else {}
@@ -93,17 +99,24 @@ def columns_read(federation: Federation) -> list[str]:
     """Apart from the label."""
     preparation = federation.partition.dataset.preparation
     return [
-        *(feature.name for feature in preparation.features),
+        *federation.pool.columns,
         *preparation.tokenized,
         *filter(None, [preparation.text]),
     ]
 
 
-def facts_of(federation: Federation, site: str) -> Facts:
+def told_rows(partition: Partition, site: str, floor: Floor) -> tuple[int, int, int]:
+    """The number of training rows is always sent, because it is the weight of the site's model update."""
+    train, *held_out = partition.row_counts(site)
+    validation, test = (rows if rows >= floor.min_count else 0 for rows in held_out)
+    return train, validation, test
+
+
+def facts_of(federation: Federation, site: str, floor: Floor) -> Facts:
     partition = federation.partition
     return Facts(
         preparation=partition.dataset.preparation,
-        rows=partition.row_counts(site),
+        rows=told_rows(partition, site, floor),
         is_integer=not partition.dataset.train.x.is_floating_point(),
         resolved=federation.settings.data.model_dump(include={"label", "task", "normalize", "messages"}),
     )

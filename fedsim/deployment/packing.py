@@ -56,10 +56,13 @@ def _simulated_columns(document: Document, settings: Settings) -> list[str]:
     except SettingError:
         return []
     try:
-        return columns_read(build_federation(document))
+        federation = build_federation(document)
     except InputError as error:
         logger.warning("The kits do not list the columns, because a simulation would stop here: %s", error)
         return []
+    for need in federation.pool.needs:
+        logger.warning("A site with rows like these will stop. %s", need)
+    return columns_read(federation)
 
 
 def pack(document: Document, settings: Settings, sites: int, is_local: bool = False) -> Packed:

@@ -18,6 +18,7 @@ from fedsim.deployment.address import Address
 from fedsim.deployment.agreement import agree
 from fedsim.deployment.certificates import public_pem, read_key
 from fedsim.deployment.kit import SITE_KEY, Kit
+from fedsim.deployment.own_rows import told_rows
 from fedsim.deployment.packing import Packed, pack
 from fedsim.deployment.server import Server
 from fedsim.deployment.wire import Terms
@@ -25,6 +26,7 @@ from fedsim.engine.federation import Federation, build_federation
 from fedsim.engine.remote import Coordinator
 from fedsim.errors import InputError, RunError, SettingError
 from fedsim.files import safe_name
+from fedsim.floor import Floor
 from fedsim.runtimes.sites import Dispatch, Sites
 from fedsim.scenario.document import Document
 from fedsim.store.identity import Identity
@@ -43,11 +45,14 @@ class Rehearsal(Server):
         self._children: list[subprocess.Popen[bytes]] = []
 
     def federation(self, document: Document, stored: Identity | None, autos: dict[str, Any] | None) -> Federation:
-        federation = build_federation(document, stored.settings if stored else None, autos)
+        federation = build_federation(document, stored, autos)
         self._is_new, self._partition = stored is None, federation.partition
         self.requires_everyone = document.values.get("quorum") is None
         self._packed = pack_for_rehearsal(document, federation)
-        federation.partition = _census(self._partition)
+        if federation.pool.needs:
+            with document.locating():
+                raise SettingError(*federation.pool.needs[0].split(": ", 1))
+        federation.partition = _census(self._partition, federation.settings.min_count)
         return federation
 
     def host(self, federation: Federation, sites: Sites, loop: Callable[[Dispatch], None], folder: Path) -> None:
@@ -83,7 +88,7 @@ class Rehearsal(Server):
         if source is not None:
             agreement = agree(self.board, _RUN, federation.settings.has_secure_sum)
             self.terms = agreement.terms
-            if (agreement.facts.preparation.shape, agreement.rows) != _shape_and_rows(self._partition):
+            if _outline(agreement.loaded(federation.settings).partition) != _outline(federation.partition):
                 raise RunError(
                     "the sites prepare their rows otherwise than a simulation does. "
                     "State the columns' kinds in data.text and data.categorical."
@@ -134,14 +139,15 @@ def rehearsing() -> Iterator[Coordinator]:
         yield rehearsal
 
 
-def _shape_and_rows(partition: Partition) -> tuple[list[int], dict[str, tuple[int, int, int]]]:
-    rows = {client: partition.row_counts(client) for client in partition.clients}
-    return partition.dataset.preparation.shape, rows
+def _outline(partition: Partition) -> object:
+    """What the sites must agree on with the simulation. They do not say how long their longest text is."""
+    preparation = partition.dataset.preparation
+    return preparation.tokenized or preparation.shape, [partition.row_counts(client) for client in partition.clients]
 
 
-def _census(partition: Partition) -> Census:
-    dataset = partition.dataset
-    return Census(dataset.preparation, dataset.train.x.dtype, _shape_and_rows(partition)[1], partition.seed)
+def _census(partition: Partition, min_count: int) -> Census:
+    rows = {client: told_rows(partition, client, Floor(min_count)) for client in partition.clients}
+    return Census(partition.dataset.preparation, partition.dataset.train.x.dtype, rows, partition.seed)
 
 
 def _files_to_read(federation: Federation) -> str | list[str] | None:
@@ -150,5 +156,7 @@ def _files_to_read(federation: Federation) -> str | list[str] | None:
     is_shifted = choice.shifts() != type(choice)().shifts()
     if choice.name != "site" or is_shifted or data.group or not isinstance(data.test, float):
         return None
-    is_stored = not str(data.source).startswith("<") and not find_origin("data.source", data.source, Path()).code
-    return data.source if is_stored else None
+    if not federation.has_floor or str(data.source).startswith("<"):
+        return None
+    origin = find_origin("data.source", data.source, Path())
+    return None if origin.code or origin.named else data.source  # a named set is public, and has no floor

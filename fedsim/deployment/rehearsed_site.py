@@ -57,6 +57,8 @@ def deal(partition: Partition, folder: Path) -> None:
 
 
 class _RehearsedRows(OwnRows):
+    may_change = True  # the server has read them too, and does not resume if they differ
+
     def __init__(self, own: Kit, role: Role) -> None:
         super().__init__(own, role.source or "")
         self._name = own.manifest.site
@@ -108,7 +110,7 @@ def _play(role: Role) -> None:
 
 def _is_own(record: logging.LogRecord) -> bool:
     """The server has read the same rows, and has said all there is to say of them."""
-    return str(record.msg).startswith("Site %s, round")
+    return str(record.msg).startswith(("Site %s, round", "Site %s withholds"))
 
 
 def _main() -> None:

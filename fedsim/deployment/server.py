@@ -79,6 +79,9 @@ class Server(Coordinator):
                 reports[site] = answer.parts[wire.FINISH]
         return reports
 
+    def release(self) -> None:
+        """A rehearsal's sites end with its process."""
+
     def _dispatch(self, sites: Sites, exchange: Exchange) -> Iterator[Tally]:
         size = sum(part_bytes(name, part.like) for name, part in exchange.expected.items())
         answers = self._ask(sites, exchange.task, exchange.round, exchange.instructions, size)
@@ -97,7 +100,7 @@ class Server(Coordinator):
             order = self.board.order(task, round=round.number, state=state, committed=committed)
             orders[site] = order, instruction | {wire.TERMS: self._terms_part}
         needed = len(orders) if self.requires_everyone else min(self._quorum, len(orders))
-        answers = self.board.ask(orders, needed, self._timeout, size)
+        answers = self.board.ask(orders, needed, self._timeout, size, awaits_restarts=self.requires_everyone)
         for site, answer in answers.items():
             if self.requires_everyone and isinstance(answer, Absence):
                 raise RunError(
@@ -138,7 +141,7 @@ class KitServer(Server):
             logger.warning("A run keeps the sites that it began with, so %s joins only the next.", newcomers[0])
         self.requires_everyone = document.values.get("quorum") is None
         if agreement:  # a resume that is refused should not end the sites
-            federation = build_federation(document, stored.settings if stored else None, autos, agreement.loaded)
+            federation = build_federation(document, stored, autos, agreement.loaded)
         else:
             with document.locating():
                 is_masked = schema.validate(document.values).has_secure_sum
@@ -152,6 +155,11 @@ class KitServer(Server):
         if not hasattr(self, "board"):
             self._start(self.terms.sites)
         super().host(federation, sites, loop, folder)
+
+    def release(self) -> None:
+        """The server may have been killed between its summary and its farewell, which it says as it closes."""
+        logger.info("The run has finished. Any site that is still waiting is now told so.")
+        self._start(self.terms.sites)
 
     def _start(self, sites: list[str]) -> None:
         self.open(self._kit, self._listener, self._kit.admitted)

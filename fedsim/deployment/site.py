@@ -7,6 +7,7 @@ import secrets
 import threading
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from hashlib import sha256
 from itertools import repeat
 from pathlib import Path
@@ -18,10 +19,10 @@ from filelock import FileLock, Timeout
 import fedsim
 from fedsim.addons.example_level import SPENT
 from fedsim.addons.site import keep_ledger
-from fedsim.data.agreeing import Summaries, Unsettled
-from fedsim.data.rows import ClientData
+from fedsim.data.agreeing import Summaries, Unlisted, Unsettled
 from fedsim.deployment import ceiling, kit, wire
 from fedsim.deployment.connection import Connection
+from fedsim.deployment.gate import WITHHELD, Gate
 from fedsim.deployment.kit import Kit
 from fedsim.deployment.own_rows import OwnRows, facts_of
 from fedsim.deployment.site_result import write_result
@@ -29,14 +30,15 @@ from fedsim.deployment.site_store import SiteStore
 from fedsim.deployment.wire import Fault, Order, Progress, Receipt, Terms
 from fedsim.engine.federation import Federation
 from fedsim.errors import CODE_FAILURES, InputError, RunError, describe
-from fedsim.exchange.messages import FIGURES, Reply, Task, fault_in_form
+from fedsim.exchange.messages import Reply, Task, fault_in_form
 from fedsim.flower.private.letters import Letter
 from fedsim.parts import Parts, part_bytes, tensors_of
 from fedsim.privacy.masking import ADVERTISE
 from fedsim.privacy.ring import OUT_OF_RANGE, OutOfRange
 from fedsim.privacy.summing import Summand
-from fedsim.randomness import keyed_globals
-from fedsim.runtimes.sites import perform
+from fedsim.randomness import secret_globals
+from fedsim.runtimes.conduct import outside_training
+from fedsim.runtimes.sites import Seeding, perform
 from fedsim.store.client_states import EMPTY
 from fedsim.store.codec import Snapshot
 
@@ -85,8 +87,9 @@ class Site:
             order, instruction = self._opened(letter)
             with _ONE_AT_A_TIME:
                 receipt, parts = self._work(order, instruction)
-        except InputError:
-            reply(order, Receipt(fault=self._fault), {}, False)
+        except InputError as error:
+            lacks_classes = isinstance(error, Unlisted) and error.key == "data.classes"
+            reply(order, Receipt(fault="unlisted" if lacks_classes else self._fault), {}, False)
             raise
         is_last = order.task in (wire.END, wire.FAIL)
         reply(order, receipt, parts, not is_last)
@@ -120,6 +123,8 @@ class Site:
             return self._add_up(order, instruction)
         terms = Terms.model_validate(instruction.pop(wire.TERMS))
         if order.task == wire.SUMMARISE:
+            if not terms.has_floor:
+                raise InputError(f"{self._kit.address}: it asks for summaries without the disclosure floor.")
             return Receipt(), {wire.SUMMARISE: self._progress(terms).model_dump()}
         try:
             federation = self._prepared(terms)
@@ -127,36 +132,42 @@ class Site:
             raise InputError(f"{self._rows.origin}: it is not the data that this run began with. Give that.") from None
         self._fault = "lost"
         if self._store is None:
-            self._store = SiteStore(self._runs / terms.run, federation.identity.data["sha256"])
+            self._store = SiteStore(self._runs / terms.run, federation.identity.data["sha256"], self._rows.may_change)
             keep_ledger(federation.client, self._store.folder / _LEDGER)
         stored = self._store.get(order.state)
         self._store.keep_only(order.state, order.committed)
         torch.set_num_threads(federation.plan.threads)
-        data = federation.partition.data_of(self.name, order.round)
+        gate = Gate(self._rows.floor, federation.client, federation.partition.data_of(self.name, order.round))
+        seeding = partial(secret_globals, self._store.secret_for(instruction))
         if order.task == wire.FINISH:
             folder = self._results or self._store.folder
             try:
-                report = write_result(federation, instruction, stored, data, self._figures, folder)
+                with seeding(federation.settings.seed, "export", "", order.round):
+                    data = outside_training(federation.client, gate.view("train"))
+                    report = gate.screen_report(
+                        write_result(federation, instruction, stored, data, self._figures, folder)
+                    )
             except CODE_FAILURES as error:
                 return self._failure(order, describe(error))
             self.result = folder
             return Receipt(), {} if report is None else {wire.FINISH: report}
         if order.task not in get_args(Task):
             return self._failure(order, "the server asked for something that fedsim does not do")
-        return self._perform(order, instruction, federation, stored, data)
+        return self._perform(order, instruction, federation, stored, gate, seeding)
 
     def _perform(
-        self, order: Order, instruction: Parts, federation: Federation, stored: Snapshot, data: ClientData
+        self, order: Order, instruction: Parts, federation: Federation, stored: Snapshot, gate: Gate, seeding: Seeding
     ) -> tuple[Receipt, Parts]:
-        task, settings, cap = cast(Task, order.task), federation.settings, self._rows.limits.max_epsilon
-        if (
-            task == "train"
-            and cap
-            and not ceiling.charge(self._runs / _LEDGER, cap, settings, len(data.train), instruction)
-        ):
-            return self._failure(order, f"training would pass max_epsilon, {cap:g}", "limit")
-        outcome, state = perform(federation.client, task, instruction, stored, data, keyed_globals, settings.seed)
-        if fault := fault_in_form(outcome):
+        task, settings, limits = cast(Task, order.task), federation.settings, self._rows.limits
+        data, is_capped = gate.view(task), task == "train" and limits.max_epsilon
+        if is_capped and not ceiling.charge(self._runs / _LEDGER, limits, settings, len(data.train), instruction):
+            return self._failure(order, f"training would pass max_epsilon, {limits.max_epsilon:g}", "limit")
+        outcome, state = perform(
+            federation.client, task, instruction, stored, data, seeding, settings.seed, gate.screen
+        )
+        if (fault := fault_in_form(outcome)) == WITHHELD:
+            return Receipt(fault="withheld"), {}
+        if fault:
             return self._failure(order, fault, _kind_of(outcome, fault))
         assert self._store
         assert isinstance(outcome, Reply)
@@ -172,17 +183,20 @@ class Site:
             self._store.put(order.nonce, state)
             receipt.state = "new"
         if task == "evaluate":
-            self._figures = outcome.parts.get(FIGURES, {})
+            self._figures = gate.metrics
         elif task == "train":
             logger.info("round %d%s", order.round, "" if receipt.loss is None else f"  train_loss {receipt.loss:.4f}")
         return receipt, outcome.parts
 
     def _progress(self, terms: Terms) -> Progress:
         try:
-            return Progress(process=self._process, facts=facts_of(self._prepared(terms), self.name))
+            federation = self._prepared(terms)
         except Unsettled:
             shares = self._rows.pool.shares
             return Progress(process=self._process, shares=shares.filled(repeat(0)) if self._rows.is_masked else shares)
+        # The run begins with these rows, even if the site restarts before its first round.
+        SiteStore(self._runs / terms.run, federation.identity.data["sha256"], takes_new_rows=True)
+        return Progress(process=self._process, facts=facts_of(federation, self.name, self._rows.floor))
 
     def _add_up(self, order: Order, instruction: Parts) -> tuple[Receipt, Parts]:
         """One phase of a secure sum of the latest pass's shares."""

@@ -12,7 +12,6 @@ from fedsim.engine.exporting import GLOBAL
 from fedsim.engine.federation import Federation
 from fedsim.files import safe_name, write_atomically
 from fedsim.parts import Parts, copy_parts, map_tensors, own
-from fedsim.randomness import keyed_globals
 from fedsim.scenario import yaml_text
 from fedsim.store import folder as files
 from fedsim.store.codec import Snapshot
@@ -25,17 +24,16 @@ def write_result(
     """`instruction` is that of an evaluation. It returns what the client has for the server's report."""
     client, identity = federation.client, replace(federation.identity, personalised=False)
     folder.mkdir(parents=True, exist_ok=True)
-    with keyed_globals(federation.settings.seed, "export", round=data.round):
-        weights = client.begin(copy_parts(instruction), state.restore()) if client.model.names else {}
-        client.export(copy_parts(instruction), state.restore(), data, folder)
-        if (packaged := client.model.packaged) and not client.unsavable:
-            name = safe_name(data.client) if federation.is_personalised else GLOBAL
-            packaged.save(weights, folder / packaged.output / name)
+    weights = client.begin(copy_parts(instruction), state.restore()) if client.model.names else {}
+    client.export(copy_parts(instruction), state.restore(), data, folder)
+    if (packaged := client.model.packaged) and not client.unsavable:
+        name = safe_name(data.client) if federation.is_personalised else GLOBAL
+        packaged.save(weights, folder / packaged.output / name)
     if weights:
         write_atomically(folder / files.MODEL, safetensors.torch.save(map_tensors(own, weights)))
     summary = files.summarise("finished", identity, ServerState(data.round, weights, {}), figures)
     for name, text in {
-        files.SCENARIO: yaml_text.dump(identity.settings),
+        files.SCENARIO: yaml_text.dump(identity.scenario()),
         files.PREPARATION: json.dumps(identity.preparation),
         files.ROUNDS: "",
         files.SUMMARY: json.dumps(summary | {"site": data.client}, indent=2) + "\n",

@@ -2,11 +2,14 @@
 
 import json
 import zlib
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from fedsim.errors import InputError
 from fedsim.files import write_atomically
+from fedsim.parts import Parts, tensors_of, tensors_sha256
+from fedsim.randomness import SecretSeed
 from fedsim.store import FORMAT
 from fedsim.store.client_states import EMPTY
 from fedsim.store.codec import Snapshot
@@ -17,25 +20,33 @@ _MARK = "site.json"
 class SiteStore:
     """Each state has the name that the server gave it. Work never changes one, so a repeated round counts once."""
 
-    def __init__(self, folder: Path, data_digest: str) -> None:
+    def __init__(self, folder: Path, data_digest: str, takes_new_rows: bool) -> None:
         self.folder = folder
         self._states = folder / "state"
         self._states.mkdir(parents=True, exist_ok=True, mode=0o700)
-        mark: dict[str, Any] = {"format": FORMAT, "data": data_digest}
-        if not (folder / _MARK).exists():
-            write_atomically(folder / _MARK, json.dumps(mark).encode())
+        path = folder / _MARK
+        mark: dict[str, Any] = {"format": FORMAT, "data": data_digest, "secret": hex(SecretSeed.create())}
         try:
-            stored = dict(json.loads((folder / _MARK).read_bytes()))
-            is_later = stored["format"] > FORMAT
+            stored: dict[str, Any] = dict(json.loads(path.read_bytes())) if path.exists() else mark
+            if stored["format"] > FORMAT:
+                raise InputError(f"{folder}: a later fedsim wrote it. Upgrade fedsim.")
+            self._secret = SecretSeed((stored if stored["format"] > 1 else mark)["secret"], 16)  # format 1 had none
         except (ValueError, TypeError, KeyError):
-            raise InputError(f"{folder / _MARK}: it is damaged. Restore it from a copy.") from None
-        if is_later:
-            raise InputError(f"{folder}: a later fedsim wrote it. Upgrade fedsim.")
-        if stored.get("data") != data_digest:
+            raise InputError(f"{path}: it is damaged. Restore it from a copy.") from None
+        if stored.get("data") != data_digest and not takes_new_rows:
             raise InputError(
-                f"{folder}: this run began with other rows at this site. Give the same --data, or ask the coordinator "
-                "to start a new run."
+                f"{folder}: this run began with other rows at this site. Give the same --data and the same min_count "
+                "in limits.yaml, or ask the coordinator to start a new run."
             )
+        write_atomically(path, json.dumps(mark | {"secret": hex(self._secret)}).encode())
+
+    def secret_for(self, instruction: Parts) -> SecretSeed:
+        """The same instruction gets the same noise, so resuming is exact. Two that differ share none to subtract."""
+        digests = {
+            name: tensors_sha256(tensors) if (tensors := tensors_of(part)) else part
+            for name, part in instruction.items()
+        }
+        return SecretSeed.from_bytes(sha256(json.dumps([self._secret, digests], sort_keys=True).encode()).digest())
 
     def get(self, name: str) -> Snapshot:
         if not name:

@@ -4,7 +4,7 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import fedsim
@@ -27,6 +27,10 @@ class Absence(Failure):
     """The site said nothing at all."""
 
 
+class Exit(Failure):
+    """The site has stopped over a fault that its operator can correct."""
+
+
 Answer = Opened[Receipt] | Failure
 
 
@@ -45,22 +49,36 @@ class Switchboard:
         return Order(task=task, version=fedsim.__version__, fingerprint=self._fingerprint, nonce=nonce, **more)
 
     def ask(
-        self, orders: Mapping[str, tuple[Order, Parts]], needed: int, timeout: float = math.inf, tensor_bytes: int = 0
+        self,
+        orders: Mapping[str, tuple[Order, Parts]],
+        needed: int,
+        timeout: float = math.inf,
+        tensor_bytes: int = 0,
+        awaits_restarts: bool = False,
     ) -> dict[str, Answer]:
-        """Wait for every site that is there, and for missing ones while fewer than `needed` replies are good."""
-        known: dict[int, bytes] = {}
+        """Wait for every site that is there, and for missing ones while fewer than `needed` replies are good.
+
+        With `awaits_restarts`, a site that exits over its file, kit or state is asked again when it comes back.
+        """
+
+        def post(sites: Iterable[str]) -> None:
+            known: dict[int, bytes] = {}
+            self._link.post({site: wire.seal(*orders[site], known) for site in sites}, 2 * tensor_bytes + JSON_BYTES)
+
         started, answers = time.monotonic(), dict[str, Answer]()
         try:
-            self._link.post(
-                {site: wire.seal(order, parts, known) for site, (order, parts) in orders.items()},
-                2 * tensor_bytes + JSON_BYTES,
-            )
-            known.clear()
+            post(orders)
             while waiting := [site for site in orders if site not in answers]:
                 good = sum(not isinstance(answer, Failure) for answer in answers.values())
                 if (good >= needed and all(map(self._is_missing, waiting))) or time.monotonic() - started > timeout:
                     break
-                answers |= {site: self._take(site) for site in self._link.wait(waiting, 0.25)}
+                for site in self._link.wait(waiting, 0.25):
+                    if isinstance(answer := self._take(site), Exit) and awaits_restarts:
+                        logger.warning("Waiting for site %s to start again: %s.", site, answer.reason)
+                        self._link.withdraw(site)
+                        post([site])
+                    else:
+                        answers[site] = answer
                 self._watch()
                 self._show(started)
         finally:
@@ -74,7 +92,9 @@ class Switchboard:
             opened = wire.unseal(Receipt, self._link.take(site))
         except ValueError as error:
             return Failure(f"its reply cannot be read: {error}")
-        return Failure(wire.FAULTS[opened.head.fault]) if opened.head.fault else opened
+        if fault := opened.head.fault:
+            return (Exit if fault in wire.STOPPING else Failure)(wire.FAULTS[fault])
+        return opened
 
     def _is_missing(self, site: str) -> bool:
         """After the server's own start, every site has the usual time to come back."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from fedsim.data.agreeing import Summaries
 from fedsim.data.spelling import name_key
 from fedsim.deployment import kit
+from fedsim.deployment.gate import Gate
 from fedsim.deployment.kit import Kit
 from fedsim.deployment.own_rows import OwnRows, columns_read
 from fedsim.deployment.wire import Terms
@@ -17,14 +18,16 @@ from fedsim.report.wording import count, size_in_bytes
 def describe_site(own: Kit, rows: OwnRows) -> str:
     name = own.manifest.site
     federation = rows.federation(Terms(run="", sites=own.manifest.sites), is_alone=True)
-    partition, read = federation.partition, columns_read(federation)
+    partition, read, floor = federation.partition, columns_read(federation), rows.floor
+    Gate(floor, federation.client, partition.data_of(name, 0)).view("evaluate")
     _compare_columns(own, rows.origin, read)
     sizes = f"{partition.train_rows(name):,} training, {partition.validation_rows(name):,} validation"
     lines = [
         f"Data: {sizes} and {partition.test_rows(name):,} test rows in {rows.origin}.",
         f"Columns read: {', '.join(map(repr, read)) or 'none'}.",
         "",
-        "Before round 1, this would leave the site: those three numbers of rows, and",
+        "Before round 1, this would leave the site: those numbers of rows, with 0 for held-out ones "
+        f"under {floor.min_count}, and",
         *_summaries(rows.pool.shares),
         "  (squares are about the mean of all sites; here they are about this site's)",
         *["  Of these, a secure sum shows the server only the names and all sites' totals."] * rows.is_masked,
@@ -33,6 +36,8 @@ def describe_site(own: Kit, rows: OwnRows) -> str:
         "In an evaluation:",
         "  its figures, such as the accuracy, and the sums behind them, such as its test rows' counts by label",
         *(["At the end:", "  what its client adds to the report"] if federation.client.overrides("report") else ()),
+        f"Each of these needs {floor.min_count} rows behind it." + " Withheld:" * bool(floor.withheld),
+        *(f"  {what}" for what in floor.withheld),
         "",
         f"None of this was sent. {own.path / kit.LIMITS} can narrow it.",
     ]

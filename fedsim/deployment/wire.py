@@ -21,7 +21,7 @@ TERMS = "fedsim terms"
 Token = Annotated[str, Field(pattern=r"^[0-9a-f-]{0,64}$")]
 """A name that the server chooses, and that is safe as a file's."""
 Count = Annotated[int, Field(ge=0, lt=2**40)]
-Fault = Literal["failed", "diverged", "unfit", "mismatch", "lost", "limit", "range"]
+Fault = Literal["failed", "diverged", "unfit", "mismatch", "lost", "limit", "range", "withheld", "unlisted"]
 FAULTS: dict[Fault, str] = {
     "failed": "its work failed, and only the site's own output says why",
     "diverged": "its loss is not a finite number",
@@ -30,8 +30,12 @@ FAULTS: dict[Fault, str] = {
     "lost": "it has lost its state, or its data has changed",
     "limit": "its privacy budget is spent",
     "range": OUT_OF_RANGE,
+    "withheld": "it has too few rows to send that",
+    "unlisted": "it has a label that no site may name",
 }
 """All that a site can say of a failure. An exception's text might quote a row."""
+STOPPING: tuple[Fault, ...] = ("unfit", "mismatch", "lost", "unlisted")
+"""After these a site exits, and can be started again with the fault corrected."""
 _INLINE_BYTES = 2048
 
 
@@ -67,6 +71,8 @@ class Terms(BaseModel):
     run: Token
     sites: list[str]
     totals: Summaries = Summaries()
+    has_floor: bool = True
+    """False for a stored run whose totals were made without the disclosure floor. A site adds nothing to those."""
 
 
 class Facts(BaseModel):
@@ -74,7 +80,7 @@ class Facts(BaseModel):
 
     preparation: Preparation
     rows: tuple[Annotated[int, Field(gt=0, lt=2**40)], Count, Count]
-    """For training, validation and testing."""
+    """For training, validation and testing. The last two are 0 where they are under the site's floor."""
     is_integer: bool
     resolved: dict[str, str | bool | None]
     """The keys of `data` that the rows decided."""

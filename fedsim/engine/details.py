@@ -2,19 +2,21 @@
 
 import copy
 import logging
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from fedsim.csv_text import Columns
 from fedsim.data.partition import Partition
 from fedsim.engine.federation import Federation
 from fedsim.errors import CODE_FAILURES, describe
 from fedsim.exchange.round import Round
 from fedsim.exhibits import Exhibit, Note, stored
 from fedsim.parts import copy_parts
-from fedsim.randomness import keyed_globals
+from fedsim.runtimes.conduct import outside_training
 from fedsim.runtimes.sites import Sites
 
 logger = logging.getLogger("fedsim")
@@ -58,7 +60,9 @@ def collect_exhibits(federation: Federation, sites: Sites, round: Round) -> list
 
     def of_client(name: str) -> Sequence[Exhibit]:
         instruction, state = copy_parts(strategy.instruct_evaluation(round, name)), sites.states.get(name).restore()
-        exhibits = client.exhibits(instruction, state, sites.partition.data_of(name, round.number))
+        exhibits = client.exhibits(
+            instruction, state, outside_training(client, sites.partition.data_of(name, round.number))
+        )
         return exhibits if len(round.clients) == 1 else [_named_for(name, exhibit) for exhibit in exhibits]
 
     found = _exhibits_of(strategy, "report", round, report)
@@ -67,9 +71,30 @@ def collect_exhibits(federation: Federation, sites: Sites, round: Round) -> list
         return found
     for name in round.clients[:_EXHIBITORS_AT_MOST] if client.overrides("exhibits") else ():
         found += _exhibits_of(client, "exhibits", round, partial(of_client, name))
-    rows = (federation.partition.data_of(name, round.number) for name in round.clients)
+    rows = (outside_training(client, federation.partition.data_of(name, round.number)) for name in round.clients)
     pooled = partial(strategy.report_pooled, round, rows)
     return found + _exhibits_of(strategy, "report_pooled", round, pooled)
+
+
+def note_withheld(federation: Federation, clients: Columns) -> list[dict[str, Any]]:
+    """Which sites the final metrics of a deployment leave out. `clients` has the columns of clients.csv."""
+    task, names = federation.client.model.task, federation.partition.clients
+    if not federation.partition.is_remote or not task.main_figure or not federation.client.model.names:
+        return []
+
+    def lacking(metric: str) -> list[str]:
+        values = clients.get(metric, [math.nan] * len(names))
+        return [name for name, value in zip(names, values, strict=True) if value is None or math.isnan(value)]
+
+    silent, sentences = lacking("loss"), []
+    if silent:
+        sentences.append(f"The metrics leave out {', '.join(silent)}, which gave none on test rows.")
+    if task.metrics_by_label and (rare := [name for name in lacking(task.metrics_by_label[0]) if name not in silent]):
+        sentences.append(
+            f"A label has too few test rows at {', '.join(rare)}. Metrics by label, such as auc, leave out that label "
+            "and one more there."
+        )
+    return [stored(Note(" ".join([*sentences, "See privacy.min_count."]), conclusion=True))] if sentences else []
 
 
 def _named_for(client: str, exhibit: Exhibit) -> Exhibit:
@@ -83,7 +108,7 @@ def _named_for(client: str, exhibit: Exhibit) -> Exhibit:
 def _exhibits_of(owner: object, hook: str, round: Round, call: Callable[[], Sequence[Exhibit]]) -> list[dict[str, Any]]:
     """A fault in the hook costs its exhibits, not the finished run."""
     try:
-        with keyed_globals(round.seed, hook, round=round.number):
+        with round.seeding(hook):
             exhibits = list(call())
         if not all(isinstance(exhibit, Exhibit) for exhibit in exhibits):
             raise TypeError("it must return a list of exhibits, such as fedsim.Table and fedsim.Chart")

@@ -74,7 +74,9 @@ def _evaluate_whole(federation: Federation, dispatch: Dispatch, round: Round) ->
     exchange = hooks.plan_evaluation(federation.strategy, round, blank_statistics(federation.client.model.task))
     exchange = replace(exchange, instructions={c: sent | {MEASURE: True} for c, sent in exchange.instructions.items()})
     tally = collect(exchange, dispatch(exchange), quorum=1)
-    measured = {client: tally.each[FIGURES][client] for client in round.clients if client in tally.examples}
+    measured = {client: own for client in round.clients if (own := tally.each[FIGURES].get(client))}
+    if not measured:  # real sites may withhold theirs
+        return Evaluation(headline)
     try:
         combined = federation.client.combine(
             {c: {name: math.nan if v is None else v for name, v in own.items()} for c, own in measured.items()}
@@ -115,7 +117,7 @@ def _summaries(federation: Federation, figures: ClientFigures) -> tuple[Figures,
         for prefix in PREFIXES:
             pooled = task.figures({name: sums[prefix + name] for name in task.no_statistics()})
             over_clients |= {f"row_{prefix}{name}": as_figure(value) for name, value in pooled.items()}
-        curve = task.curve(sums)
+        curve = task.curve(sums, federation.settings.min_count if partition.is_remote else 1)
     return over_clients, curve
 
 
@@ -164,6 +166,8 @@ def _client_table(federation: Federation, round: Round, figures: ClientFigures) 
     }
     if partition.validation.sizes.any():
         table["validation_rows"] = partition.validation.sizes
+    for name in table.keys() & {"test_rows", "validation_rows"} if partition.is_remote else ():
+        table[name] = [int(rows) or None for rows in table[name]]  # a site gives 0 for any number under its floor
     if concepts > 1:
         table["concept"] = np.arange(count) % concepts
     described: Columns = {}

@@ -9,7 +9,7 @@ from fedsim.errors import CODE_FAILURES, InputError, RunError, describe
 from fedsim.exchange.round import Round
 from fedsim.files import safe_name
 from fedsim.parts import copy_parts
-from fedsim.randomness import keyed_globals
+from fedsim.runtimes.conduct import outside_training
 from fedsim.runtimes.sites import Sites
 from fedsim.store.folder import OWN_NAMES
 
@@ -34,7 +34,7 @@ def export(federation: Federation, sites: Sites, round: Round, folder: Path) -> 
     shutil.rmtree(staging, ignore_errors=True)
     (made := staging / "new").mkdir(parents=True)
     try:
-        with keyed_globals(round.seed, "export", round=round.number):
+        with round.seeding("export"):
             strategy.export(round, made)
             if packaged and not federation.is_personalised:
                 packaged.save(round.weights, made / packaged.output / GLOBAL)
@@ -42,7 +42,8 @@ def export(federation: Federation, sites: Sites, round: Round, folder: Path) -> 
             are_clients_here = not federation.partition.is_remote
             for name in round.clients if are_clients_here and (client.outputs or packaged) else ():
                 instruction, state = copy_parts(strategy.instruct_evaluation(round, name)), sites.states.get(name)
-                client.export(instruction, state.restore(), sites.partition.data_of(name, round.number), made)
+                data = outside_training(client, sites.partition.data_of(name, round.number))
+                client.export(instruction, state.restore(), data, made)
                 if packaged:
                     packaged.save(client.begin(instruction, state.restore()), made / packaged.output / safe_name(name))
     except OSError:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +15,7 @@ from fedsim.data.loading import Load, load_partition
 from fedsim.data.partition import Partition
 from fedsim.data.pooling import shared
 from fedsim.data.preparation import Preparation
+from fedsim.data.summaries import Pool
 from fedsim.data.tokens import Encoder
 from fedsim.devices.fleet import Fleet
 from fedsim.engine.method import Method, build_method
@@ -24,7 +25,7 @@ from fedsim.exchange.round import Round
 from fedsim.models.estimator import Estimator
 from fedsim.models.model import Model, build_model, encoder_of, packaged_class
 from fedsim.parts import Weights, tensors_sha256
-from fedsim.randomness import keyed_globals
+from fedsim.randomness import SecretSeed, keyed_globals, mark_forward_passes
 from fedsim.runtimes import DEPLOYMENT, RAY
 from fedsim.runtimes.plan import Plan, make_plan
 from fedsim.runtimes.ray.connection import check_ray
@@ -55,6 +56,11 @@ class Federation:
     addons: list[Addon] = field(default_factory=list)
     stated: frozenset[str] = frozenset()
     """The dotted keys that the scenario sets, and does not leave to a default."""
+    pool: Pool = field(default_factory=Pool)
+    """Where the clients' summaries met. It knows what they withheld, and what a deployment would ask for."""
+    secret: SecretSeed | None = field(default=None, repr=False)
+    """What a deployed server's hooks or a simulation's privacy noise follow."""
+    has_floor: bool = True
 
     @property
     def quorum(self) -> int:
@@ -77,6 +83,7 @@ class Federation:
     def round(self, number: int, weights: Weights) -> Round:
         round = make_round(self.settings, self.partition.clients, self.client.model, self.topology, number, weights)
         round.rows, round.speeds = self.partition.train.sizes, self.fleet.speed if self.fleet else None
+        round.hook_secret = self.secret if self.settings.runtime.name == DEPLOYMENT else None
         return round
 
     @cached_property
@@ -93,16 +100,20 @@ class Federation:
         facts["sha256"] = None if self.partition.is_remote else tensors_sha256(tensors)
         facts |= {"written": data.fingerprint} if data.fingerprint else {}
         settings, preparation = self.settings.model_dump(), data.preparation.model_dump()
-        return Identity(settings, facts, self.code, preparation, self.is_personalised, self.agreement)
+        secret = hex(self.secret) if self.secret else None
+        return Identity(
+            settings, facts, self.code, preparation, self.is_personalised, self.agreement, secret, self.has_floor
+        )
 
 
 def build_federation(
     document: Document,
-    earlier: dict[str, Any] | None = None,
+    stored: Identity | None = None,
     autos: dict[str, Any] | None = None,
-    load: Load = load_partition,
+    load: Load | None = None,
 ) -> Federation:
-    """`earlier` is the resolved scenario of the run to resume. What it left to a default keeps the value it had."""
+    """`stored` is the run to resume. What it left to a default keeps the value it had."""
+    earlier, has_floor = stored.settings if stored else None, stored.has_floor if stored else True
     with document.locating():
         settings, method = _settings_and_method(document)
         check_ray(settings.runtime, document.inherited)
@@ -114,7 +125,20 @@ def build_federation(
         if schedule.name != "constant" and schedule.horizon is None:
             schedule.horizon = (earlier and earlier["train"]["schedule"]["horizon"]) or settings.rounds
         keep_noise(settings, earlier)
-        return _build(settings, document, method, load)
+        secret = _secret(settings, document, method, stored)
+        federation = _build(settings, document, method, load or partial(load_partition, has_floor=has_floor), secret)
+    federation.has_floor = has_floor
+    return federation
+
+
+def _secret(settings: Settings, document: Document, method: Method, stored: Identity | None) -> SecretSeed | None:
+    if stored and stored.secret:
+        return SecretSeed(stored.secret, 16)
+    if settings.runtime.name == DEPLOYMENT:
+        return SecretSeed.create()
+    is_seeded = stored or ("seed" in document.values and "seed" not in document.inherited)
+    adds_noise = settings.privacy and settings.privacy.level
+    return SecretSeed.create() if adds_noise and not is_seeded else None
 
 
 def resolve_code(document: Document) -> tuple[dict[str, Any], dict[str, str]]:
@@ -160,7 +184,7 @@ def _resolve_before_data(settings: Settings, document: Document, method: Method)
     return model_plugin.pin(encoder.pinned()) if encoder else model_plugin, encoder
 
 
-def _build(settings: Settings, document: Document, method: Method, load: Load) -> Federation:
+def _build(settings: Settings, document: Document, method: Method, load: Load, secret: SecretSeed | None) -> Federation:
     seed = settings.seed
     strategy, client, strategy_plugin, client_plugin = method
     model_plugin, encoder = _resolve_before_data(settings, document, method)
@@ -178,13 +202,17 @@ def _build(settings: Settings, document: Document, method: Method, load: Load) -
     _check_trainable(model, client, settings, usual_lr)
     with keyed_globals(seed, "set up client"):
         client.bind(model, settings.train)
-    for rows in () if partition.is_remote else filter(len, partition.dataset.sides):
+    is_sealed = settings.privacy and settings.privacy.level == "example"  # only DP-SGD reads the training rows
+    readable = partition.dataset.sides[1:] if is_sealed else partition.dataset.sides
+    for rows in () if partition.is_remote else filter(len, readable):
         with blaming("client", "checking the rows"):
             client.check(rows)
 
-    assembly = Assembly(settings, client, partition, cohort, document.inherited)
+    assembly = Assembly(settings, client, partition, cohort, document.inherited, secret)
     partition = assembly.partition
     plan = make_plan(settings.runtime, client, partition, cohort)
+    if settings.runtime.name == DEPLOYMENT:
+        mark_forward_passes(model.module)
     runtime: dict[str, Any] = {"chunk": plan.chunk, "threads": plan.threads}
     runtime |= {} if settings.runtime.name == RAY else {"workers": plan.workers}  # only the cluster can say
     runtime["device"] = model.accelerator.device
@@ -201,6 +229,7 @@ def _build(settings: Settings, document: Document, method: Method, load: Load) -
     federation = Federation(settings.model_copy(update=resolved), partition, strategy, client, plan, code, topology)
     federation.fleet = build_fleet(strategy, client, settings, partition.clients)
     federation.code |= options_code
+    federation.pool, federation.secret = loaded.pool, secret
     federation.stated = frozenset(dotted(document.values))
     with blaming("strategy", f"setting up {strategy_plugin.code.name}"), keyed_globals(seed, "setup"):
         strategy.setup(start := federation.round(0, federation.initial_weights()))

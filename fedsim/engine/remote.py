@@ -24,3 +24,7 @@ class Coordinator(ABC):
     @abstractmethod
     def hand_over(self, sites: Sites, exchange: Exchange) -> dict[str, Any]:
         """Give each site the instruction of a last evaluation, for its final model. Returns the clients' reports."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """For a run that had already finished: tell any site that is still waiting that it has ended."""

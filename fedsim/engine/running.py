@@ -12,7 +12,7 @@ import torch
 from fedsim.addons.addon import carried
 from fedsim.base import hooks
 from fedsim.data.pooling import pooled
-from fedsim.engine.details import collect_details, collect_exhibits
+from fedsim.engine.details import collect_details, collect_exhibits, note_withheld
 from fedsim.engine.exporting import export, refuse_to_replace
 from fedsim.engine.federation import Federation, build_federation
 from fedsim.engine.journal import Journal, StrategyRecorder
@@ -76,7 +76,7 @@ def run_document(
         if coordinator := coordinating and stack.enter_context(coordinating()):
             federation = coordinator.federation(document, stored, autos)
         else:
-            federation = with_backbone(build_federation(document, stored.settings if stored else None, autos), document)
+            federation = with_backbone(build_federation(document, stored, autos), document)
             with document.locating():
                 require_answer(federation.settings.runtime.address)
         folder = folder or stack.enter_context(claim(path or new_folder(document.name), resume))
@@ -106,6 +106,8 @@ def run_federation(
     else:
         state = _resume(federation, folder)
         if _is_finished(federation, folder, state):
+            if coordinator:
+                coordinator.release()
             return
     for addon in federation.addons:
         addon.open(folder.path, is_resumed=not folder.checkpoint.is_new)
@@ -116,7 +118,8 @@ def run_federation(
     except _WRITE_ERRORS as error:
         raise _cannot_write(folder, error) from error
     states = ClientStates(folder.checkpoint, settings.runtime.state_memory_mb * 1e6)
-    journal = Journal(folder, state, states, saves_every_round=coordinator is not None)
+    spends_budget = bool(settings.privacy and settings.privacy.level)  # a round that is done again is paid for again
+    journal = Journal(folder, state, states, saves_every_round=coordinator is not None or spends_budget)
     loop = RoundLoop(federation, journal, recorder, observer.round_ended)
     partition = pooled(federation.partition) if federation.strategy.pools_rows else federation.partition
     sites = Sites(federation.client, partition, journal.states, federation.plan, settings)
@@ -134,7 +137,7 @@ def run_federation(
         last = federation.round(journal.state.round, journal.state.weights)
         if coordinator:
             last.reports = coordinator.hand_over(sites, hooks.plan_evaluation(federation.strategy, last))
-        if exhibits := collect_exhibits(federation, sites, last):
+        if exhibits := collect_exhibits(federation, sites, last) + note_withheld(federation, loop.final.clients):
             folder.write_details(details | {"exhibits": exhibits})
         export(federation, sites, last, folder.path)
         folder.write_model(journal.state)
@@ -147,7 +150,7 @@ def check_resume(document: Document, path: Path, resume: bool) -> tuple[Federati
     """Refuse what `run_document` would, and change nothing. Also gives whether the run is already finished."""
     with claim(path, resume) as folder:
         stored = folder.stored_identity()
-        federation = build_federation(document, stored.settings if stored else None)
+        federation = build_federation(document, stored)
         return federation, stored is not None and _is_finished(federation, folder, _resume(federation, folder))
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from fedsim.exchange.candidates import Candidates
 from fedsim.exchange.spilling import Overflow
 from fedsim.parts import Parts, Weights
-from fedsim.randomness import stream
+from fedsim.randomness import SecretSeed, keyed_globals, secret_globals, stream
 from fedsim.roster import Roster
 
 if TYPE_CHECKING:
@@ -73,6 +74,13 @@ class Round:
     reports: dict[str, Any] = field(default_factory=dict, init=False)
     """In `Strategy.report`, what each client's own `report` gave."""
     stopped: bool = field(default=False, init=False)
+    hook_secret: SecretSeed | None = field(default=None, init=False, repr=False)
+    """In a deployment, what the global generators follow in the server's hooks."""
+
+    def seeding(self, hook: str) -> AbstractContextManager[None]:
+        """The global generators for one of the server's hooks."""
+        key = self.seed, hook, self.draw_key, self.number
+        return keyed_globals(*key) if self.hook_secret is None else secret_globals(self.hook_secret, *key)
 
     def rng(self, purpose: str) -> np.random.Generator:
         """A generator that depends only on the seed, the purpose and the round."""

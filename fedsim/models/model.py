@@ -16,7 +16,7 @@ from fedsim.models.estimator import Estimator
 from fedsim.models.packaged import Packaged, Placement
 from fedsim.models.recording import Operation
 from fedsim.parts import Weights, own
-from fedsim.randomness import keyed_globals
+from fedsim.randomness import forward_pass, keyed_globals
 from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import RuntimeSettings, TrainSettings
 from fedsim.tasks import Task
@@ -53,7 +53,7 @@ class Model:
     def __call__(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
         """The outputs are on the device of `x`."""
         if self.packaged:
-            with self.accelerator.computing():
+            with self.accelerator.computing(), forward_pass():
                 return self.packaged.run(weights, x)
         given = {name: weights[name] for name in self.names} | ({} if x.is_cpu else self._fixed_on_device())
         with self.accelerator.computing():

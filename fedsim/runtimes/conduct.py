@@ -7,6 +7,7 @@ from fedsim.base.client import Client
 from fedsim.data.rows import ClientData
 from fedsim.exchange.messages import Failure, Reply
 from fedsim.parts import Parts
+from fedsim.randomness import SecretSeed
 
 RESERVED = "fedsim"
 """The part of an instruction, and the key of a client's state, that belong to its `Conduct`. No client sees them."""
@@ -18,6 +19,13 @@ class Conduct(Protocol):
     @property
     def obstacle(self) -> str | None:
         """Why it needs the clients one at a time."""
+
+    @property
+    def secret(self) -> SecretSeed | None:
+        """What a simulated client's training must follow in place of the seed."""
+
+    def outside_training(self, data: ClientData) -> ClientData:
+        """The rows as any other hook may use them."""
 
     def view(self, instruction: Parts, data: ClientData) -> ClientData:
         """The rows as the client may use them in training."""
@@ -37,6 +45,11 @@ class Conduct(Protocol):
 
 def conduct_of(client: Client) -> Conduct | None:
     return vars(client).get("_conduct")
+
+
+def outside_training(client: Client, data: ClientData) -> ClientData:
+    conduct = conduct_of(client)
+    return conduct.outside_training(data) if conduct else data
 
 
 def set_conduct(client: Client, conduct: Conduct) -> None:

@@ -11,11 +11,21 @@ from fedsim.base.scoring import score_sides, statistics_part
 from fedsim.data.partition import Partition
 from fedsim.data.rows import ClientData
 from fedsim.errors import CODE_FAILURES, describe
-from fedsim.exchange.messages import FIGURES, MEASURE, SCORE_ONLY, STATISTICS, Exchange, Failure, Reply, Task
+from fedsim.exchange.messages import (
+    FIGURES,
+    MEASURE,
+    SCORE_ONLY,
+    STATISTICS,
+    Exchange,
+    Failure,
+    Reply,
+    Task,
+    fault_in_form,
+)
 from fedsim.exchange.round import as_figure
 from fedsim.exchange.tally import Tally
 from fedsim.parts import WEIGHTS, Parts, copy_parts
-from fedsim.runtimes.conduct import RESERVED, conduct_of
+from fedsim.runtimes.conduct import RESERVED, conduct_of, outside_training
 from fedsim.runtimes.plan import Plan
 from fedsim.scenario.schema import Settings
 from fedsim.store.client_states import EMPTY, ClientStates
@@ -26,6 +36,9 @@ Dispatch = Callable[[Exchange], Iterable[Tally]]
 
 Seeding = Callable[[int, str, str, int], AbstractContextManager[None]]
 """`keyed_globals`, or a stand-in where threads share the global generators."""
+
+Screen = Callable[[Task, Parts, Reply], Reply | Failure]
+"""What a real site lets out of a reply, given the task and the instruction."""
 
 TRAINING_HOOKS = "begin", "predict", "loss", "penalty", "reply"
 """Those that a batched training calls."""
@@ -55,7 +68,14 @@ def snapshot_state(state: Parts) -> Snapshot:
 
 
 def perform(
-    client: Client, task: Task, instruction: Parts, stored: Snapshot, data: ClientData, seeding: Seeding, seed: int
+    client: Client,
+    task: Task,
+    instruction: Parts,
+    stored: Snapshot,
+    data: ClientData,
+    seeding: Seeding,
+    seed: int,
+    screen: Screen | None = None,
 ) -> tuple[Reply | Failure, Snapshot | None]:
     """One client's reply, and its new state if the task leaves one. The user's code works on copies."""
     try:
@@ -68,22 +88,32 @@ def perform(
         given, state = dict(instruction) if only_reads else copy_parts(instruction), stored.restore()
         given.pop(RESERVED, None)
         kept = state.pop(RESERVED, None) if conduct else None
-        with seeding(seed, task, data.client, data.round):
-            if conduct and task == "train":
-                reply = client.work(given, state, conduct.view(instruction, data))
-                sealed = conduct.seal(reply, instruction, state, kept, data)
-                return sealed, None if isinstance(sealed, Failure) else snapshot_state(state)
-            if task == "train":
-                return client.work(given, state, data), snapshot_state(state)
-            if task == "query":
-                return Reply(client.answer(given, state, data), examples=1), None
-            if SCORE_ONLY in given:
-                figures = score_sides(client.score, given[WEIGHTS], data.test, data.validation)
-            elif given.pop(MEASURE, False):
-                figures = client.measure(given, state, data)
-            else:
-                figures = client.evaluate(given, state, data)
-        numbers = {name: as_figure(value) for name, value in figures.items()}
-        return Reply({FIGURES: numbers, STATISTICS: statistics_part(client.model.task, figures)}, examples=1), None
+        reply: Reply | Failure
+        if task == "train":
+            with seeding((conduct and conduct.secret) or seed, task, data.client, data.round):
+                reply = client.work(given, state, conduct.view(instruction, data) if conduct else data)
+        else:
+            with seeding(seed, task, data.client, data.round):
+                reply = _respond(client, task, given, state, outside_training(client, data))
+        if screen and not fault_in_form(reply):
+            reply = screen(task, instruction, reply)
+        if task != "train" or isinstance(reply, Failure):
+            return reply, None
+        reply = conduct.seal(reply, instruction, state, kept, data) if conduct else reply
+        return reply, None if isinstance(reply, Failure) else snapshot_state(state)
     except CODE_FAILURES as error:
         return Failure(describe(error)), None
+
+
+def _respond(client: Client, task: Task, instruction: Parts, state: Parts, data: ClientData) -> Reply:
+    """To a query or an evaluation."""
+    if task == "query":
+        return Reply(client.answer(instruction, state, data), examples=1)
+    if SCORE_ONLY in instruction:
+        figures = score_sides(client.score, instruction[WEIGHTS], data.test, data.validation)
+    elif instruction.pop(MEASURE, False):
+        figures = client.measure(instruction, state, data)
+    else:
+        figures = client.evaluate(instruction, state, data)
+    numbers = {name: as_figure(value) for name, value in figures.items()}
+    return Reply({FIGURES: numbers, STATISTICS: statistics_part(client.model.task, figures)}, examples=1)

@@ -5,12 +5,17 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from fedsim.errors import SettingError
+from fedsim.floor import DEFAULT_MIN_COUNT
 from fedsim.scenario.block import Block
 
 Positive = Annotated[float, Field(gt=0, le=1e12)]
 
 
 class PrivacySettings(Block):
+    min_count: Annotated[int, Field(ge=1, le=10**9)] = Field(
+        default=DEFAULT_MIN_COUNT,
+        description="The fewest rows behind any summary, name or metric that a site sends. A site may raise its own.",
+    )
     level: Literal["client", "example"] | None = Field(
         default=None, description="What differential privacy protects: all of a client's rows, or each single row."
     )

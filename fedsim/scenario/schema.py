@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from fedsim.errors import SettingError, brief, suggest
+from fedsim.floor import DEFAULT_MIN_COUNT
 from fedsim.scenario.addons import AttackSettings, CompressionSettings, PrivacySettings
 from fedsim.scenario.block import Block as Block
 from fedsim.scenario.devices import DeviceSettings
@@ -78,6 +79,9 @@ class DataSettings(Block):
     labels: dict[str, Name | list[Name] | None] = Field(
         default={},
         description="Renames or merges labels: `{old: new}` or `{new: [old, old]}`. `{old: null}` drops rows.",
+    )
+    classes: Names = Field(
+        default=[], description="Every label, where one is too rare for any site to name. Default: those in the rows."
     )
     positive: Name | None = Field(default=None, description="The label of interest. Default: the second of two.")
     text: Names = Field(default=[], description="Columns of free text.")
@@ -301,7 +305,9 @@ class CompareSettings(Block):
 
 
 class Settings(Block):
-    seed: Annotated[int, Field(ge=0)] = Field(default=0, description="Every random draw follows from it.")
+    seed: Annotated[int, Field(ge=0)] = Field(
+        default=0, description="Random draws follow from it. Privacy noise does so only in a simulation that states it."
+    )
     rounds: Count = Field(default=100, description="`--resume` may change it, and the memory budgets.")
     clients_per_round: Count | Literal["all"] = Field(default="all", description="The size of the cohort.")
     quorum: Count = Field(default=1, description="A round with fewer good replies ends the run.")
@@ -321,7 +327,9 @@ class Settings(Block):
     topology: TopologySettings | None = Field(
         default=None, description="Who talks to whom, for a strategy with no server model."
     )
-    privacy: PrivacySettings | None = Field(default=None, description="Differential privacy and the secure sum.")
+    privacy: PrivacySettings | None = Field(
+        default=None, description="The disclosure floor, differential privacy and the secure sum."
+    )
     attack: AttackSettings | None = Field(default=None, description="Simulated bad clients, to test a defence.")
     compression: CompressionSettings | None = Field(default=None, description="A shorter encoding of the updates.")
     evaluate: EvaluateSettings = Field(default=EvaluateSettings(), description="When the model is measured.")
@@ -335,6 +343,10 @@ class Settings(Block):
     @property
     def has_secure_sum(self) -> bool:
         return bool(self.privacy and self.privacy.secure_sum)
+
+    @property
+    def min_count(self) -> int:
+        return self.privacy.min_count if self.privacy else DEFAULT_MIN_COUNT
 
     @model_validator(mode="after")
     def _can_stop_early(self) -> Self:

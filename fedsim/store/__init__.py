@@ -1,3 +1,3 @@
 """What a run keeps on disk. docs/run-folder.md describes the format."""
 
-FORMAT = 1
+FORMAT = 2

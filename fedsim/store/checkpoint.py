@@ -26,16 +26,21 @@ class Checkpoint:
         if stored_format > FORMAT:
             self.close()
             raise InputError(f"{path}: it has format {stored_format}, and this fedsim reads {FORMAT}. Upgrade fedsim.")
+        self.format: int = stored_format
         self.is_new = stored_format == 0
 
     def create(self) -> None:
         self._database.execute("PRAGMA page_size = 32768")
         self._database.execute("BEGIN")
-        self._database.execute(f"PRAGMA user_version = {FORMAT}")
         self._database.execute("CREATE TABLE history (round INTEGER PRIMARY KEY, line TEXT)")
         self._database.execute(
             "CREATE TABLE snapshots (name TEXT, piece INTEGER, crc32 INTEGER, content BLOB, PRIMARY KEY (name, piece))"
         )
+
+    def stamp_format(self) -> None:
+        """Call it after a write, so that the two are committed together."""
+        self._database.execute(f"PRAGMA user_version = {FORMAT}")
+        self.format = FORMAT
 
     def write(self, name: str, snapshot: Snapshot) -> None:
         """Over the earlier value, because SQLite then leaves alone the pages that would be the same."""

@@ -72,7 +72,7 @@ class RunFolder:
         self.checkpoint = checkpoint
 
     def stored_identity(self) -> Identity | None:
-        return None if self.checkpoint.is_new else Identity(**self.checkpoint.read("identity").restore())
+        return None if self.checkpoint.is_new else Identity.read(self.checkpoint)
 
     def summary(self) -> dict[str, Any]:
         try:
@@ -88,10 +88,11 @@ class RunFolder:
             self.checkpoint.create()
             state.write(self.checkpoint)
         self.checkpoint.write("identity", Snapshot.of(vars(identity)))
+        self.checkpoint.stamp_format()
         self.checkpoint.commit()
         for stale in (SUMMARY, CLIENTS, CURVES, REPORT):
             (self.path / stale).unlink(missing_ok=True)
-        write_atomically(self.path / SCENARIO, yaml_text.dump(identity.settings).encode())
+        write_atomically(self.path / SCENARIO, yaml_text.dump(identity.scenario()).encode())
         write_atomically(self.path / PREPARATION, json.dumps(identity.preparation).encode())
         self.rewind_history()
 

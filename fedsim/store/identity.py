@@ -1,11 +1,13 @@
 """What makes a run the same run, and the differences that forbid resuming it."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fedsim.errors import brief
 from fedsim.scenario.document import dotted
+from fedsim.store.checkpoint import Checkpoint
+from fedsim.store.migration import migrate_identity
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,18 @@ class Identity:
     personalised: bool
     agreement: dict[str, Any] | None = None
     """What a deployment's sites agreed about their data."""
+    secret: str | None = field(default=None, repr=False)
+    """In hex, what a deployed server's hooks or a simulation's privacy noise follow. Only the checkpoint has it."""
+    has_floor: bool = True
+    """Whether the preprocessing was fitted with the disclosure floor in force. A run keeps that to its end."""
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> "Identity":
+        return cls(**migrate_identity(checkpoint.read("identity").restore(), checkpoint.format))
+
+    def scenario(self) -> dict[str, Any]:
+        """What scenario.yaml holds. To state the default seed there would make a rerun's noise follow it."""
+        return {key: value for key, value in self.settings.items() if not (key == "seed" and self.secret and not value)}
 
     def changes_since(self, stored: "Identity", stated: Collection[str]) -> list[str]:
         """`stated` has the dotted keys that the scenario itself sets."""
@@ -51,5 +65,5 @@ class Identity:
 
 
 def _is_newer(key: str, before: dict[str, Any], stated: Collection[str]) -> bool:
-    """A setting that a later release has added, at its default. That must do what was done without the setting."""
+    """A setting that a later release has added, at its default. If that changes training, a migration fills it in."""
     return key not in stated and not any(f"{key}.".startswith(f"{known}.") for known in before)

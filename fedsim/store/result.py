@@ -74,6 +74,7 @@ class Run:
     def settings(self) -> dict[str, Any]:
         """scenario.yaml, with every setting resolved."""
         values = read_document(self.path / folder.SCENARIO).values
+        values.setdefault("seed", 0)
         values["train"]["optimizer"] = as_optimizer(values["train"]["optimizer"])
         return values
 
@@ -175,7 +176,7 @@ class Run:
         if not folder.holds_checkpoint(self.path):
             raise InputError(f"{self.path}: there is no run here. Name the folder that holds {folder.SUMMARY}.")
         with closing(Checkpoint(self.path / folder.CHECKPOINT)) as checkpoint:
-            identity, state = Identity(**checkpoint.read("identity").restore()), ServerState.read(checkpoint)
+            identity, state = Identity.read(checkpoint), ServerState.read(checkpoint)
         self._checkpointed = state.weights
         return folder.summarise("interrupted", identity, state, {})
 

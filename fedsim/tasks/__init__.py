@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.floor import Floor
 from fedsim.tasks.grouped import Floats, Sizes
 
 IGNORED = -100
@@ -37,6 +38,8 @@ class Task(ABC):
     outputs: int
     """How many values a model gives for each prediction."""
     main_figure: str
+    metrics_by_label: tuple[str, ...] = ()
+    """Those that rest on each label's own rows, or show how many it has. The first is always defined."""
 
     @abstractmethod
     def misfit(self, outputs: Tensor, x: Tensor) -> str | None:
@@ -80,6 +83,14 @@ class Task(ABC):
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
         """The columns that `fedsim predict` writes."""
 
-    def curve(self, statistics: Statistics) -> list[dict[str, Any]]:
+    def has_telling_target(self, targets: Tensor, floor: Floor) -> bool:
+        """Whether even sums over all these rows would give the target of a few of them away."""
+        return False
+
+    def disclosable(self, statistics: Statistics, floor: Floor) -> Statistics:
+        """What a site may send of its statistics, given that it has enough rows in all."""
+        return statistics
+
+    def curve(self, statistics: Statistics, rows_a_step: int = 1) -> list[dict[str, Any]]:
         """The rows of curves.csv, for a task that has a threshold to choose."""
         return []

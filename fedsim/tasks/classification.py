@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from fedsim.floor import Floor
 from fedsim.tasks import Statistics, Task
 from fedsim.tasks.grouped import Floats, Sizes, owners_of, ratio, sums_of
 
@@ -19,6 +20,7 @@ _LOG_ODDS = 16.0
 
 class Classification(Task):
     main_figure = "accuracy"
+    metrics_by_label = ("macro_f1", "auc", "sensitivity", "specificity", "pr_auc")
 
     def __init__(self, classes: list[Any], positive: int | None, weights: list[float] | None) -> None:
         self.outputs = len(classes)
@@ -47,15 +49,17 @@ class Classification(Task):
         return losses, logs.exp_().mul_(scale).scatter_add_(0, answers, -scale).T.contiguous()
 
     def no_statistics(self) -> Statistics:
-        shapes = {"loss": (), "counts": (3, self.outputs), "histograms": (self.outputs, 2, self._bins)}
+        shapes = {"totals": (3,), "counts": (3, self.outputs), "histograms": (self.outputs, 2, self._bins)}
         return {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
 
     def count(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> None:
-        """`counts` holds each class's rows, predictions and hits; `histograms` its scores on other rows and its own."""
+        """`totals` holds the rows, the hits and the loss. For each class, `counts` holds its rows, predictions and
+        hits, and `histograms` its scores on other rows and on its own."""
         scores, classes = self._log_probabilities(outputs), torch.arange(self.outputs)
         predicted = scores.argmax(dim=1)
-        statistics["loss"] -= scores.gather(1, targets[:, None]).sum()
         tallied = (targets, predicted, targets[predicted == targets])
+        loss = -scores.gather(1, targets[:, None]).sum().item()
+        statistics["totals"] += torch.tensor([len(targets), len(tallied[2]), loss], dtype=torch.float64)
         statistics["counts"] += torch.stack([values.bincount(minlength=self.outputs) for values in tallied])
         cells = (2 * classes + (targets[:, None] == classes)) * self._bins + self._bins_of(scores)
         histograms = statistics["histograms"]
@@ -63,14 +67,14 @@ class Classification(Task):
 
     def figures(self, statistics: Statistics) -> dict[str, float]:
         (actual, predicted, hits), histograms = statistics["counts"].numpy(), statistics["histograms"].numpy()
-        if not (rows := actual.sum()):
+        rows, correct, loss = statistics["totals"].tolist()
+        if not rows:
             return {}
-        occurs, is_contested = actual + predicted > 0, (actual > 0) & (actual < rows)
-        figures = {
-            "accuracy": hits.sum() / rows,
-            "loss": statistics["loss"].item() / rows,
-            "macro_f1": np.mean(2 * hits[occurs] / (actual + predicted)[occurs]),
-        }
+        rivals = histograms[:, 0].sum(axis=1).round()  # not `rows - actual`: a site may have withheld a class
+        occurs, is_contested = actual + predicted > 0, (actual > 0) & (rivals > 0)
+        figures = {"accuracy": correct / rows, "loss": loss / rows}
+        if actual.any():
+            figures["macro_f1"] = np.mean(2 * hits[occurs] / (actual + predicted)[occurs])
         if is_contested.any():
             others, own = np.moveaxis(histograms[is_contested], 1, 0)
             ranked_below = np.cumsum(others, axis=1) - others / 2  # a tie counts half
@@ -78,7 +82,7 @@ class Classification(Task):
         if (positive := self._positive) is not None:
             if actual[positive]:
                 figures["sensitivity"] = hits[positive] / actual[positive]
-            if negatives := rows - actual[positive]:
+            if negatives := rivals[positive]:
                 figures["specificity"] = 1 - (predicted[positive] - hits[positive]) / negatives
             if is_contested[positive]:
                 _, false, true = _above_each_threshold(histograms[positive])
@@ -119,10 +123,23 @@ class Classification(Task):
             figures["pr_auc"] = ratio(by_class(y, true / (true + false)), actual * is_contested)[:, positive]
         return figures
 
-    def curve(self, statistics: Statistics) -> list[dict[str, Any]]:
+    def disclosable(self, statistics: Statistics, floor: Floor) -> Statistics:
+        counts, histograms = statistics["counts"].numpy().copy(), statistics["histograms"].numpy().copy()
+        is_withheld, common = floor.are_rare(counts[0]), np.flatnonzero(counts[0] >= floor.min_count)
+        if is_withheld.any() and len(common):  # or subtraction from the total would give the rare count back
+            is_withheld[common[counts[0, common].argmin()]] = True
+        counts[:, is_withheld], histograms[is_withheld] = 0, 0
+        for histogram in histograms.reshape(-1, self._bins):
+            histogram[:] = floor.merged_bins(histogram)
+        return statistics | {"counts": torch.from_numpy(counts), "histograms": torch.from_numpy(histograms)}
+
+    def curve(self, statistics: Statistics, rows_a_step: int = 1) -> list[dict[str, Any]]:
         if self._positive is None or not statistics["histograms"][self._positive].sum(dim=1).all():
             return []
         bins, false, true = _above_each_threshold(statistics["histograms"][self._positive].numpy())
+        if rows_a_step > 1:
+            kept = _steps_of_at_least(rows_a_step, false + true)
+            bins, false, true = bins[kept], false[kept], true[kept]
         columns = {
             "threshold": np.where(bins > 0, 1 / (1 + np.exp(_LOG_ODDS * (1 - 2 * bins / self._bins))), 0),
             "sensitivity": true / true[-1],
@@ -142,6 +159,16 @@ class Classification(Task):
 
     def _log_probabilities(self, outputs: Tensor) -> Tensor:
         return outputs[:, : self.outputs].double().log_softmax(dim=1)
+
+
+def _steps_of_at_least(rows: int, totals: NDArray[np.float64]) -> list[int]:
+    """Indices into rising totals, which end with the last."""
+    kept, reached = [], 0.0
+    for index, total in enumerate(totals.tolist()):
+        if total - reached >= rows and totals[-1] - total >= rows:
+            kept.append(index)
+            reached = total
+    return [*kept, len(totals) - 1]
 
 
 def _above_each_threshold(histogram: NDArray[np.float64]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:

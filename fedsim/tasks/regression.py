@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim.floor import Floor
 from fedsim.tasks import Statistics, Task
 from fedsim.tasks.grouped import Floats, Sizes, ratio, sums_of
 
@@ -56,6 +57,9 @@ class Regression(Task):
             "mae": ratio(self._spread * absolute_error, rows),
             "r2": 1 - ratio(squared_error, np.where(variation > _LEAST_VARIATION * squares, variation, 0)),
         }
+
+    def has_telling_target(self, targets: Tensor, floor: Floor) -> bool:
+        return len(floor.standing_out(targets.double().numpy())) > 0
 
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
         return {"prediction": (outputs.double().flatten() * self._spread + self._mean).numpy()}

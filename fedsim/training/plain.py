@@ -15,6 +15,7 @@ from fedsim.models.accelerator import CPU, Accelerator, moved
 from fedsim.models.estimator import Estimator
 from fedsim.models.model import Model
 from fedsim.parts import Parts, Weights
+from fedsim.randomness import forward_pass
 from fedsim.scenario.schema import TrainSettings
 from fedsim.training.batches import PADDING, count_steps, plan_batches, plan_variations, vary
 from fedsim.training.channels_last import laid_out
@@ -97,7 +98,8 @@ def descend(
         optimizer.zero_grad()
         for number, part in enumerate(_parts(batch, settings.micro_batch)):
             with torch.enable_grad(), _tolerating_one_row(module, part), patches:
-                loss = client.loss(weights, part, instruction, state).mean()
+                with forward_pass():
+                    loss = client.loss(weights, part, instruction, state).mean()
                 penalty = None if number else client.penalty(weights, instruction, state)
                 share = loss if part is batch else loss * (len(part) / len(batch))
                 (share if penalty is None else share + penalty).backward()

@@ -4,9 +4,8 @@ A model here is a function of its weights, which Opacus's hooks cannot follow. S
 client's own `loss` on that row alone, which also means that no loss or layer can mix the rows.
 """
 
-import secrets
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -16,7 +15,7 @@ from torch import Tensor
 from fedsim.data.rows import ClientData, Rows
 from fedsim.parts import Parts, Weights, own
 from fedsim.quiet_opacus import opacus
-from fedsim.randomness import Secret, Source
+from fedsim.randomness import Secret, SecretSeed, Source, keyed_globals
 from fedsim.scenario.schema import TrainSettings
 from fedsim.training.batches import vary
 
@@ -44,28 +43,34 @@ class _Counted:
     def __len__(self) -> int:
         return self._count
 
-    x = y = take = written = property(_refuse)
+    x = y = take = written = cells = property(_refuse)
 
 
-class SealedData(ClientData):
-    """A view whose rows only DP-SGD reads, for a set number of steps. Whatever the client's hooks then send or
-    remember follows from noised gradients."""
+class WithoutTrainingRows(ClientData):
+    """What every hook sees of a client whose training rows are for DP-SGD alone."""
 
-    def __init__(self, data: ClientData, clip: float, noise: float, steps: int, is_secret: bool) -> None:
-        self.client, self.round, self.augment = data.client, data.round, data.augment
-        vars(self).update({side: _Counted(len(getattr(data, side))) for side in ("train", "validation", "test")})
-        self._data, self._clip, self._noise, self._steps_left = data, clip, noise, steps
-        self._batch_source: Source = Secret() if is_secret else data.rng("private batches")
-        self._noise_source: Source = Secret() if is_secret else data.rng("private noise")
-
-    def rng(self, purpose: str) -> np.random.Generator:
-        return self._data.rng(purpose)
+    def __init__(self, data: ClientData) -> None:
+        vars(self).update(vars(data), train=_Counted(len(data._located()[1])))
 
     def texts(self, column: str) -> NoReturn:
         _refuse()
 
     def _located(self) -> NoReturn:
         _refuse()
+
+
+class SealedData(WithoutTrainingRows):
+    """A view whose rows only DP-SGD reads, for a set number of steps. Whatever the client's hooks then send or
+    remember follows from noised gradients."""
+
+    def __init__(
+        self, data: ClientData, clip: float, noise: float, steps: int, source: Callable[[str, str, int], Source]
+    ) -> None:
+        super().__init__(data)
+        vars(self).update({side: _Counted(len(getattr(data, side))) for side in ("validation", "test")})
+        self._data, self._clip, self._noise, self._steps_left = data, clip, noise, steps
+        self._batch_source = source("private batches", data.client, data.round)
+        self._noise_source = source("private noise", data.client, data.round)
 
 
 def train_privately(
@@ -81,9 +86,21 @@ def train_privately(
     if steps > data._steps_left:
         raise PermissionError("the client trains for more steps than a round has, which its epsilon does not cover")
     data._steps_left -= steps
-    if isinstance(data._noise_source, Secret):
-        # One more row would shift the other rows' dropout masks in a way that the seed could foretell.
-        torch.manual_seed(secrets.randbits(63))
+    # One more row would shift the other rows' dropout masks in a way that the seed could foretell.
+    is_deployed = isinstance(data._noise_source, Secret)
+    with keyed_globals(SecretSeed.create(), "private training") if is_deployed else nullcontext():
+        _take_steps(client, weights, optimizer, steps, instruction, state, data)
+
+
+def _take_steps(
+    client: "Client",
+    weights: Weights,
+    optimizer: torch.optim.Optimizer,
+    steps: int,
+    instruction: Parts,
+    state: Parts,
+    data: SealedData,
+) -> None:
     size = client.train.batch_rows(len(data.train))
     private = opacus().optimizers.DPOptimizer(
         optimizer, noise_multiplier=data._noise, max_grad_norm=data._clip, expected_batch_size=size

@@ -1,0 +1,124 @@
+"""Each site's summaries of its rows, held to the disclosure floor.
+
+A real site runs this on its own rows. A simulation runs it on each site's in turn, and so gives the same model.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim.data.partitioners import group_rows
+from fedsim.data.rows import Indices
+from fedsim.data.summaries import Blocks, Holdings, Scaling
+from fedsim.errors import SettingError
+from fedsim.floor import Floor
+
+MAX_SITES = 200
+"""Of a deployment. A simulation with more clients stands for none, and has no floor."""
+
+
+@dataclass(frozen=True)
+class SiteHoldings(Holdings):
+    floor: Floor
+    all_owners: Indices
+    """The site of every row of the table, held out or not."""
+
+    @cached_property
+    def sites(self) -> list[Indices]:
+        """For each site here, the indices of its rows in `rows`."""
+        return list(group_rows(self.owners))
+
+    def count_clients_with(self, is_so: NDArray[np.bool_], what: str = "") -> int:
+        sizes = np.bincount(self.owners[is_so[self.rows]])
+        if what and self.floor.are_rare(sizes).any():
+            self.floor.withhold(what)
+        return int(np.count_nonzero(sizes >= self.floor.min_count))
+
+    def counts(self, name: str, codes: Indices, categories: int) -> Indices:
+        total = np.zeros(categories, np.int64)
+        for site in self.sites:
+            own = codes[self.rows[site]]
+            counts = np.bincount(own[own >= 0], minlength=categories)
+            if self.floor.are_rare(counts).any():
+                self.floor.withhold(f"a rare value of {name}")
+            total += self.floor.told_counts(counts, len(site))
+        return total
+
+    def withheld_cells(self, column: NDArray[np.float64], scaling: Scaling) -> Indices:
+        if self.floor.min_count == 1:
+            return super().withheld_cells(column, scaling)
+        is_present = ~np.isnan(column)
+        sizes = np.bincount(self.owners, is_present[self.rows])
+        is_withheld = np.isin(self.all_owners, np.flatnonzero(sizes < self.floor.min_count))
+        if scaling.spread:
+            is_withheld[self.rows] |= np.abs(column[self.rows] - scaling.mean) > _reach(scaling) * scaling.spread
+        return np.flatnonzero(is_withheld & is_present)
+
+    def scaled_targets(self, scaled: NDArray[Any], scaling: Scaling) -> NDArray[Any]:
+        if self.floor.min_count == 1 or self.pool.is_alone:
+            return scaled
+        self.pool.settle()
+        if not scaling.spread:
+            raise SettingError(
+                "privacy.min_count",
+                f"at no site do {self.floor.min_count} training rows show how the label varies, so it cannot be "
+                "scaled. Lower privacy.min_count, or give the sites more rows.",
+            )
+        scaled[self.rows] = scaled[self.rows].clip(-_reach(scaling), _reach(scaling))
+        return scaled
+
+    def characters(self, texts: list[str], window: int) -> Counter[str]:
+        """In this task a row is one window of a text."""
+        total = Counter[str]()
+        for site in self.sites:
+            own, rows = [texts[index] for index in site.tolist()], Counter[str]()
+            for text in own:
+                for start in range(0, len(text), window):
+                    rows.update(set(text[start : start + window]))
+            counts = super().characters(own, window).items()
+            total.update({each: count for each, count in counts if self.floor.admits(rows[each], "a rare character")})
+        return total
+
+    def summable_channels(self, blocks: Callable[[], Blocks]) -> Blocks:
+        """Only a real site has a floor for arrays. A channel in which few rows differ is summed as a constant."""
+        if not self.floor.admits(len(self.rows), "the sums of its channels"):
+            return
+        first = next(blocks())[1]
+        usual = np.quantile(first, 0.5, axis=0, method="lower")
+        differing = np.sum([(block != usual).any(axis=2).sum(axis=0) for _, block in blocks()], axis=0)
+        is_exception = self.floor.are_rare(differing)
+        if is_exception.any():
+            self.floor.withhold("the exceptions in a channel that is otherwise constant")
+        for span, block in blocks():
+            yield span, np.where(is_exception[:, None], usual, block)
+
+    def _summable(self, name: str, values: NDArray[np.float64]) -> tuple[int, NDArray[np.float64]]:
+        count, factors = 0, np.ones(self.owners.max() + 1)
+        for site in self.sites:
+            present = site[~np.isnan(values[site])]
+            if len(exceptions := self.floor.standing_out(values[present])):
+                self.floor.withhold(f"a value that stands out in {name}")
+                values[present[exceptions]] = np.nan
+            kept = len(present) - len(exceptions)
+            if not self.floor.admits(kept, f"the summary of {name}"):
+                values[present] = np.nan
+            elif kept and len(site) - kept < self.floor.min_count:
+                # The site's number of rows is known, so a true count would show how few are left out.
+                count, factors[self.owners[site[0]]] = count + len(site), len(site) / kept
+            else:
+                count += kept
+        return count, factors
+
+
+def _reach(scaling: Scaling) -> float:
+    """No value in a sample of n lies more than the root of n standard deviations from its mean.
+
+    So only a withheld value can be farther out, where it would make training diverge.
+    """
+    return math.sqrt(scaling.rows)

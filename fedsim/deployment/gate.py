@@ -1,0 +1,85 @@
+"""A site's gate. All that its client sends beside model updates passes here, and is held to the disclosure floor.
+
+The summaries of the data pass the same `Floor` as they are made, in `data/withholding.py`.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from fedsim.base.client import Client
+from fedsim.base.scoring import VALIDATION, blank_statistics
+from fedsim.data.rows import ClientData, Rows
+from fedsim.deployment.wire import FAULTS
+from fedsim.exchange.messages import FIGURES, MEASURE, SCORE_ONLY, STATISTICS, Failure, Reply, Task
+from fedsim.floor import Floor
+from fedsim.parts import WEIGHTS, Parts
+from fedsim.training.batches import count_steps, rows_in_steps, steps_asked
+
+WITHHELD = FAULTS["withheld"]
+
+
+class Gate:
+    def __init__(self, floor: Floor, client: Client, data: ClientData) -> None:
+        self._floor = floor
+        self._client = client
+        self._data = data.under(floor)
+        self.metrics: dict[str, Any] = {}
+        """Those of an evaluation before any was withheld, for the site's own results."""
+
+    def view(self, task: Task) -> ClientData:
+        """The rows as a hook sees them. Outside training, held-out rows that would give a person away are not there."""
+        if task == "train":
+            return self._data
+        splits = {"test": self._data.test, "validation": self._data.validation}
+        return self._data.without([name for name, rows in splits.items() if not self._may_score(name, rows)])
+
+    def screen(self, task: Task, instruction: Parts, reply: Reply) -> Reply | Failure:
+        """What may leave of a hook's reply."""
+        if task == "train":
+            return self._screen_training(instruction, reply)
+        if task == "evaluate":
+            return self._screen_evaluation(instruction, reply)
+        return reply if self._has_enough_rows("its answers to the method's queries") else Failure(WITHHELD)
+
+    def screen_report(self, report: Any) -> Any:
+        return report if report is None or self._has_enough_rows("what its client adds to the report") else None
+
+    def _screen_training(self, instruction: Parts, reply: Reply) -> Reply | Failure:
+        is_summary = reply.parts and WEIGHTS not in reply.parts and not self._client.model.parameters
+        rows = min(len(self._data.train), int(reply.examples))
+        if is_summary and not self._floor.admits(rows, "the method's statistics"):
+            return Failure(WITHHELD)
+        if reply.loss is None:
+            return reply
+        train = self._client.train.with_steps(steps_asked(instruction, self._data, self._client.train))
+        seen = min(rows, rows_in_steps(count_steps(rows, train), rows, train))
+        return reply if self._floor.admits(seen, "its training loss") else replace(reply, loss=None)
+
+    def _screen_evaluation(self, instruction: Parts, reply: Reply) -> Reply:
+        task, metrics, statistics = self._client.model.task, reply.parts[FIGURES], dict(reply.parts[STATISTICS])
+        self.metrics = metrics
+        is_methods_own = MEASURE in instruction or (
+            SCORE_ONLY not in instruction and self._client.overrides("evaluate")
+        )
+        if is_methods_own and metrics and not self._has_enough_rows("the method's own metrics"):
+            blank = blank_statistics(task) | {"clients": statistics["clients"]}
+            return replace(reply, parts={FIGURES: {}, STATISTICS: blank})
+        view = self.view("evaluate")
+        for prefix, split, rows in (("", "test", view.test), (VALIDATION, "validation", view.validation)):
+            names = {prefix + name for name in task.metrics_by_label}
+            if names and self._floor.are_rare(rows.y.bincount().numpy()).any():
+                self._floor.withhold(f"a label's count and metrics on its {split} rows")
+                metrics = {name: value for name, value in metrics.items() if name not in names}
+            own = {name: statistics[prefix + name] for name in task.no_statistics()}
+            statistics |= {prefix + name: sums for name, sums in task.disclosable(own, self._floor).items()}
+        return replace(reply, parts={FIGURES: metrics, STATISTICS: statistics})
+
+    def _may_score(self, split: str, rows: Rows) -> bool:
+        if not self._floor.admits(len(rows), f"the number of its {split} rows, and every metric on them"):
+            return False
+        if is_telling := self._client.model.task.has_telling_target(rows.y, self._floor):
+            self._floor.withhold(f"every metric on its {split} rows, among which a label stands out")
+        return not is_telling
+
+    def _has_enough_rows(self, what: str) -> bool:
+        return self._floor.admits(len(self._data.train), what)
