@@ -1,5 +1,6 @@
 """From a scenario's `data` and `partition` blocks to each client's prepared rows."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -27,6 +28,8 @@ from fedsim.scenario import plugins
 from fedsim.scenario.document import Document
 from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import DataSettings, PartitionChoice, Settings
+
+logger = logging.getLogger("fedsim")
 
 DEFAULT_TEST_SHARE = 0.2
 READING_KEYS = ("data.columns", "data.sheet", "data.encoding", "data.decimal", "data.dates")
@@ -132,6 +135,8 @@ def load_partition(
         pool.require("data.messages", problem)
     settings = settings.model_copy(update={"data": data})
     partition = prepare(table, labels, assignment, settings, site, encoder, pool, as_written)
+    if pool.floor and pool.floor.withheld and not one:
+        logger.info("As at real sites, privacy.min_count withholds some summaries. `fedsim check` lists them.")
 
     digests = [plugin.digests(), *(found.code.digests() for found in origins if found.code)]
     choice = PartitionChoice.model_validate(plugin.resolved.model_dump() | settings.partition.shifts())

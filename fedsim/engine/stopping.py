@@ -16,7 +16,10 @@ def watch_validation(
     A personalised method cannot go back, because its clients' states have moved on.
     """
     if WATCHED not in figures:
-        raise RunError(f"evaluate.patience watches {WATCHED}, which the client does not report. Remove it.")
+        raise RunError(
+            f"evaluate.patience watches {WATCHED}, which the client does not report. Remove it or, if real sites "
+            "withhold it for too few rows, raise data.validation."
+        )
     loss, best = figures[WATCHED], state.best
     if loss is not None and (not best or loss < best["loss"]):
         return replace(

@@ -86,3 +86,15 @@ def test_options_give_the_simulated_model():
     assert deployed.model_sha256 == simulated.model_sha256
     pd.testing.assert_frame_equal(deployed.clients, simulated.clients)
     assert deployed.clients["client"].tolist() == SITES
+
+
+def test_a_sites_ceiling_is_counted_at_its_own_delta():
+    scenario = PRIVATE | {"privacy": {"level": "example", "noise": 0.7, "delta": 0.9, "accountant": "rdp"}}
+    make_kits(scenario, rounds=1)
+    true = simulate(scenario, rounds=1, **{"privacy.delta": 1e-5}).clients.set_index("client")["epsilon"]
+    write("kits/sites/a/limits.yaml", f"max_epsilon: {true['a'] * 0.99}")
+    write("kits/sites/b/limits.yaml", f"max_epsilon: {true['b'] * 1.01}")
+    assert Threads().everyone().history["dropped"][0] == {"a": "its privacy budget is spent"}
+    write("kits/sites/a/limits.yaml", f"max_epsilon: {true['a'] * 0.99}\ndelta: 0.01")
+    write("kits/sites/b/limits.yaml", "")
+    assert again().history["clients"].tolist() == [3]

@@ -11,6 +11,7 @@ import fedsim
 from fedsim.deployment import issuing
 from fedsim.deployment.kit import Kit
 from fedsim.deployment.own_rows import OwnRows
+from fedsim.deployment.server import Server
 from fedsim.deployment.trial import describe_site
 from fedsim.engine.running import Observer
 
@@ -61,13 +62,13 @@ def interrupt():
 
 
 def test_an_interrupted_server_resumes_with_the_sites_still_waiting():
-    make_kits()
+    make_kits(exact := SCENARIO | {"privacy": {"min_count": 1}})  # so that every metric can be compared
     threads = Threads()
     for name in reversed(SITES):
         threads.site(name)
     with pytest.raises(KeyboardInterrupt):
         threads.server(At(2, interrupt))
-    deployed, simulated = threads.server(resume=True), simulate()
+    deployed, simulated = threads.server(resume=True), simulate(exact)
     threads.join()
     assert not threads.errors
     assert deployed.model_sha256 == simulated.model_sha256
@@ -173,6 +174,43 @@ def test_a_site_does_not_go_on_with_other_rows_or_without_its_state(change):
     threads = Threads()
     assert threads.everyone(resume=True, rounds=2).history["clients"].tolist() == [3, 2]
     assert {"rows": "began with other rows", "state": "missing or damaged"}[change] in str(threads.errors["c"])
+
+
+@pytest.mark.parametrize("stopped_after", [0, 2])
+def test_the_server_waits_for_a_required_site_that_restarts_with_the_wrong_file(stopped_after):
+    make_kits()
+    pd.read_csv("rows/b.csv").assign(age=lambda rows: rows["age"][::-1].to_numpy()).to_csv("wrong.csv", index=False)
+
+    class Failing(At):
+        def started(self, federation, path, rounds_done):
+            self.round_ended({"round": 0})
+
+    with pytest.raises(fedsim.RunError):
+        Threads().everyone(Failing(stopped_after, lambda: 1 / 0))
+    threads = Threads()
+
+    def site_b():
+        threads.site("b", data="wrong.csv").join()
+        threads.site("b").join()
+
+    threads.site("a"), threads.site("c"), (thread := threads.start(site_b))
+    deployed = threads.server(resume=True)
+    thread.join()
+    assert "began with other rows" in str(threads.errors["b"])
+    assert deployed.model_sha256 == simulate().model_sha256
+
+
+def test_resuming_a_finished_run_releases_the_sites_that_still_wait(monkeypatch):
+    make_kits(SCENARIO | {"rounds": 1})
+    threads = Threads()
+    sites = [threads.site(name) for name in SITES]
+    with monkeypatch.context() as patch:  # what a kill just after the summary leaves: no farewell
+        patch.setattr(Server, "_say_farewell", lambda *_: None)
+        assert threads.server().status == "finished"
+    assert all(site.is_alive() for site in sites)
+    threads.server(resume=True)
+    threads.join()
+    assert not threads.errors and not any(site.is_alive() for site in sites)
 
 
 def trial(site="a", data=None):
