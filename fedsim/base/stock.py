@@ -9,6 +9,7 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 
+from fedsim.base.defences import StockDefences
 from fedsim.base.strategy import Strategy
 from fedsim.exchange.round import Round
 from fedsim.exchange.updates import Updates
@@ -39,6 +40,7 @@ class StockStrategy(Strategy):
                     f"{option} is {needed}, so Flower would wait for ever on {round.clients_per_round} clients a "
                     f"round. Lower strategy.{option}, or raise clients_per_round"
                 )
+        self._defences = StockDefences(self._layers(), round.clients_per_round)
 
     def select(self, round: Round) -> Sequence[str]:
         if any(self._option(option, 0) > round.clients_per_round for option in _MINIMA):
@@ -61,6 +63,8 @@ class StockStrategy(Strategy):
         return {WEIGHTS: round.weights}
 
     def aggregate(self, updates: Updates) -> Weights | None:
+        if not self._defences.allow(updates):
+            return None
         replies = []
         changes = updates.part(WEIGHTS).each()
         for client, examples, loss in zip(updates.clients, updates.examples, updates.losses, strict=True):
@@ -71,7 +75,7 @@ class StockStrategy(Strategy):
             arrays = records.to_record(_without_bfloat16(trained))
             content = RecordDict({self._option("arrayrecord_key", "arrays"): arrays, "metrics": metrics})
             replies.append(Message(content, reply_to=self._sent[client]))
-        with _as_flower_server():
+        with _as_flower_server(), self._defences.at_planned_strength(len(replies)):
             result, _ = self._stock.aggregate_train(updates.round.number, replies)
         if not isinstance(result, ArrayRecord):
             return None

@@ -17,12 +17,15 @@ def median(rows: Tensor) -> Tensor:
 
 
 def krum_order(rows: Tensor, bad: int) -> Tensor:
-    """The rows by their sum of squared distances to the n - bad - 2 nearest others, the least first."""
+    """The rows by their sum of squared distances to the n - bad - 2 nearest others, the least first.
+
+    At least `bad` others count, so that each bad row is measured against a good one, down to n = 2 bad + 1.
+    """
     # From the median, so that what all the rows share does not swamp their differences in the products.
     centred = (rows - rows.median(dim=0).values).clamp(-1e140, 1e140)
     squares = centred.square().sum(dim=1)
     distances = (squares[:, None] + squares - 2 * centred @ centred.T).clamp(min=0).fill_diagonal_(0)
-    nearest = distances.sort(dim=1).values[:, 1 : 1 + max(len(rows) - bad - 2, 1)]
+    nearest = distances.sort(dim=1).values[:, 1 : 1 + max(len(rows) - bad - 2, bad, 1)]
     return nearest.sum(dim=1).argsort(stable=True)
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
+from fedsim.base.defences import BAD_SHARE, count_bad, has_enough_replies
 from fedsim.base.wrapper import Wrapper
 from fedsim.errors import SettingError
 from fedsim.exchange.messages import Part
@@ -20,13 +21,19 @@ from fedsim.scenario.schema import Count
 from fedsim.strategies.robust import rules
 
 Minority = Annotated[float, Field(ge=0, lt=0.5)]
+_ROUNDING = "It is rounded down, but not to no client."
 
 
 class Robust(Wrapper):
-    """Every client counts once, because a bad one could claim any number of examples. Buffers take the median."""
+    """Withstands f bad clients, a share of the planned cohort. With under 2f + 1 replies, a round is skipped.
+
+    Every client counts once, because a bad one could claim any number of examples. Buffers take the median.
+    """
 
     treats_values_apart = False
     """Whether `centre` may be given some columns at a time, so that a cohort need not fit in memory."""
+    share_option: str
+    """The option, and attribute, that holds the share of bad clients."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -40,6 +47,15 @@ class Robust(Wrapper):
         super().setup(round)
         self.personalised = self.base.personalised
         self.expects(round)
+        # Fixed here, because `round.clients_per_round` follows the clients that are online.
+        self._planned = min(self.buffer or round.clients_per_round, len(round.clients))
+        if self._planned <= 2 * self._bad_among(self._planned):
+            key = "strategy.base.buffer" if self.buffer else "clients_per_round"
+            raise SettingError(
+                f"strategy.{self.share_option}",
+                f"it takes 3 replies a round to outvote a bad client, and a round has {self._planned}. "
+                f"Raise {key}, or set it to 0 if no client can be bad.",
+            )
 
     def expects(self, round: Round) -> dict[str, Part]:
         expected = super().expects(round)
@@ -50,6 +66,8 @@ class Robust(Wrapper):
         return {WEIGHTS: replace(expected[WEIGHTS], read="each")}
 
     def aggregate(self, updates: Updates) -> Weights | None:
+        if not has_enough_replies(updates, 2 * self._bad_among(len(updates)) + 1):
+            return None
         stacks, buffers = updates.stacked(), updates.round.buffers
         parameters = {name: stack for name, stack in stacks.items() if name not in buffers}
         centre: Weights = {}
@@ -61,16 +79,32 @@ class Robust(Wrapper):
         centre |= {name: _by_value(rules.median, stack) for name, stack in stacks.items() if name in buffers}
         return super().aggregate(updates.with_mean(as_change(centre, stacks)))
 
+    def _bad_among(self, replies: int) -> int:
+        """Those that dropped out may all be good, so fewer replies do not mean fewer bad ones."""
+        return count_bad(getattr(self, self.share_option), max(self._planned, replies))
+
+
+class WithBadShare(Robust):
+    """A rule that takes its share of bad clients as the option `bad`."""
+
+    share_option = "bad"
+
+    def __init__(
+        self,
+        bad: Annotated[
+            Minority, Field(description=f"The share of the cohort that may be bad. {_ROUNDING}")
+        ] = BAD_SHARE,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.bad = bad
+
 
 def _by_value(rule: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
     return by_columns(lambda columns: rule(columns.double()), stack)
 
 
-def _count(share: float, clients: int) -> int:
-    return int(share * clients + 1e-9)  # 0.29 x 100 is a little under 29
-
-
-class Median(Robust):
+class Median(WithBadShare):
     """The median of each value: Yin et al. 2018 (arXiv:1803.01498)."""
 
     treats_values_apart = True
@@ -83,49 +117,30 @@ class TrimmedMean(Robust):
     """The mean of each value without its extremes: Yin et al. 2018 (arXiv:1803.01498)."""
 
     treats_values_apart = True
+    share_option = "trim"
 
     def __init__(
         self,
         trim: Annotated[
-            Minority, Field(description="The share of the replies to cut at each end, rounded down.")
-        ] = 0.2,
+            Minority, Field(description=f"The share of the cohort to cut at each end. {_ROUNDING}")
+        ] = BAD_SHARE,
         **options: Any,
     ) -> None:
         super().__init__(**options)
         self.trim = trim
 
-    def setup(self, round: Round) -> None:
-        super().setup(round)
-        if self.trim and not _count(self.trim, round.clients_per_round):
-            problem = f"{self.trim:g} of {round.clients_per_round} clients is none of them. Raise it, or use median."
-            raise SettingError("strategy.trim", problem)
+    def centre(self, rows: Tensor) -> Tensor:
+        return rules.trimmed_mean(rows, self._bad_among(len(rows)))
+
+
+class Krum(WithBadShare):
+    """The one update that is closest to its neighbours: Blanchard et al. 2017 (arXiv:1703.02757).
+
+    The paper asks for 2f + 3 updates. `rules.krum_order` goes down to 2f + 1.
+    """
 
     def centre(self, rows: Tensor) -> Tensor:
-        return rules.trimmed_mean(rows, min(_count(self.trim, len(rows)), (len(rows) - 1) // 2))
-
-
-class Krum(Robust):
-    """The one update that is closest to its neighbours: Blanchard et al. 2017 (arXiv:1703.02757)."""
-
-    def __init__(
-        self,
-        bad: Annotated[Minority, Field(description="The share of the replies that may be bad, rounded down.")] = 0.2,
-        **options: Any,
-    ) -> None:
-        super().__init__(**options)
-        self.bad = bad
-
-    def setup(self, round: Round) -> None:
-        super().setup(round)
-        cohort = round.clients_per_round
-        if cohort < (needed := 2 * _count(self.bad, cohort) + 3):
-            problem = (
-                f"Krum then needs {needed} clients a round, and has {cohort}. Lower it, or raise clients_per_round."
-            )
-            raise SettingError("strategy.bad", problem)
-
-    def centre(self, rows: Tensor) -> Tensor:
-        bad = _count(self.bad, len(rows))
+        bad = self._bad_among(len(rows))
         return rows[rules.krum_order(rows, bad)[: self._kept(len(rows) - bad)]].mean(dim=0)
 
     def _kept(self, good: int) -> int:
@@ -145,21 +160,21 @@ class MultiKrum(Krum):
 
     def setup(self, round: Round) -> None:
         super().setup(round)
-        if self.keep and self.keep > (good := round.clients_per_round - _count(self.bad, round.clients_per_round)):
+        if self.keep and self.keep > (good := self._planned - self._bad_among(self._planned)):
             raise SettingError("strategy.keep", f"it is {self.keep}, but only {good} may be good. Lower it to {good}.")
 
     def _kept(self, good: int) -> int:
         return min(self.keep or good, good)
 
 
-class GeometricMedian(Robust):
+class GeometricMedian(WithBadShare):
     """The point with the least sum of distances to the updates: Pillutla et al. 2022 (arXiv:1912.13445)."""
 
     def centre(self, rows: Tensor) -> Tensor:
         return rules.geometric_median(rows)
 
 
-class NormClip(Robust):
+class NormClip(WithBadShare):
     """The mean after long updates are shortened: Sun et al. 2019 (arXiv:1911.07963). The adaptive bound is ours."""
 
     def __init__(

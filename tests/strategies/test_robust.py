@@ -85,13 +85,11 @@ def test_flower_agrees(ours, flowers):
 def test_it_wraps_another_strategy():
     scenario = sites(8, 8) | {"train.batch_size": 2}
     # The median of two is their mean.
-    wrapped = run(**scenario, strategy={"name": "median", "base": {"name": "fedprox", "mu": 1}})
+    wrapped = run(**scenario, strategy={"name": "median", "bad": 0, "base": {"name": "fedprox", "mu": 1}})
     torch.testing.assert_close(wrapped.weights, run(**scenario, strategy={"name": "fedprox", "mu": 1}).weights)
 
 
 def test_what_cannot_be_defended_is_refused():
     assert "also reads 'control'" in refusal(strategy={"name": "median", "base": "scaffold"})
     assert "does not step along one mean" in refusal(strategy={"name": "median", "base": "krum"})
-    assert "Krum then needs 5 clients a round, and has 4" in refusal(strategy={"name": "krum", "bad": 0.25})
-    assert "0.2 of 4 clients is none of them" in refusal(strategy="trimmed-mean")
-    assert "only 4 may be good" in refusal(strategy={"name": "multi-krum", "keep": 5})
+    assert "only 3 may be good" in refusal(strategy={"name": "multi-krum", "keep": 4})
