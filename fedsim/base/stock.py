@@ -15,11 +15,13 @@ from fedsim.exchange.round import Round
 from fedsim.exchange.updates import Updates
 from fedsim.flower import private, records
 from fedsim.flower.grid import InProcessGrid, node_ids
-from fedsim.parts import WEIGHTS, Parts, Weights, apply_change, map_tensors
+from fedsim.parts import WEIGHTS, Parts, Weights, apply_change, as_vector, from_vector, map_tensors
+from fedsim.privacy.clipping import clip_rows
 
 logger = logging.getLogger("fedsim")
 _MOST_POLLS = 10
 _MINIMA = "min_train_nodes", "min_available_nodes"
+_CLIPPING_NORM, _NORM_BIT = "clipping_norm", "norm_bit"  # the keys by which Flower's wrappers and mods talk
 
 
 class StockStrategy(Strategy):
@@ -68,8 +70,13 @@ class StockStrategy(Strategy):
         replies = []
         changes = updates.part(WEIGHTS).each()
         for client, examples, loss in zip(updates.clients, updates.examples, updates.losses, strict=True):
-            trained = apply_change(self._instructions[client][WEIGHTS], changes[client])
+            instruction = self._instructions[client]
             metrics = MetricRecord({self._option("weighted_by_key", records.EXAMPLES): examples})
+            if _CLIPPING_NORM in instruction:
+                trained, is_clipped = _clipped(instruction, changes[client])
+                metrics[_NORM_BIT] = int(is_clipped)
+            else:
+                trained = apply_change(instruction[WEIGHTS], changes[client])
             if loss is not None:
                 metrics[self._option("train_loss_key", records.LOSS)] = loss
             arrays = records.to_record(_without_bfloat16(trained))
@@ -109,7 +116,7 @@ class StockStrategy(Strategy):
     def _instruction(self, content: RecordDict, weights: Weights) -> Parts:
         parts = records.decode_parts(content)
         parts[WEIGHTS] = {name: tensor.to(weights[name].dtype) for name, tensor in parts[WEIGHTS].items()}
-        if self._warn_of_config and (unread := sorted(parts.keys() - {WEIGHTS})):
+        if self._warn_of_config and (unread := sorted(parts.keys() - {WEIGHTS, _CLIPPING_NORM})):
             self._warn_of_config = False
             logger.warning(
                 "%s sends %s, which the default client does not read. Set `client` to one that does.",
@@ -149,6 +156,19 @@ def _as_flower_server() -> Iterator[None]:
             yield
     finally:
         flower_log.setLevel(level)
+
+
+def _clipped(instruction: Parts, change: Weights) -> tuple[Weights, bool]:
+    """The weights after a clipped change, and whether the change was too long.
+
+    Flower's client-side wrappers only send a norm. They leave the clipping to a mod, which fedsim's clients lack.
+    """
+    sent, norm, vector = instruction[WEIGHTS], instruction[_CLIPPING_NORM], as_vector(change)
+    is_long = bool(vector.norm() > norm)
+    steps = from_vector(clip_rows(vector, norm), change) if is_long else change
+    # Rounding a count to the nearest integer, or a weight to bfloat16, could lengthen the change again.
+    steps = {name: step if sent[name].is_floating_point() else step.trunc() for name, step in steps.items()}
+    return apply_change(_without_bfloat16(sent), steps), is_long
 
 
 def _without_bfloat16(weights: Weights) -> Weights:

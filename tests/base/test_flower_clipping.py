@@ -1,0 +1,78 @@
+"""Flower's client-side clipping wrappers clip, although fedsim's clients have no mods."""
+
+import math
+
+import flwr.serverapp.strategy as stock
+import pytest
+import torch
+
+from fedsim import Reply, Round
+from fedsim.base.stock import StockStrategy
+from fedsim.parts import apply_change, as_vector
+
+from support import build, run, tensor, updates_of
+
+Fixed = stock.DifferentialPrivacyClientSideFixedClipping
+Adaptive = stock.DifferentialPrivacyClientSideAdaptiveClipping
+
+
+class Subclassed(Fixed):
+    def __init__(self):
+        super().__init__(stock.FedAvg(), noise_multiplier=0, clipping_norm=1, num_sampled_clients=4)
+
+
+class Hiding(stock.FedAvg):
+    """A wrapper that holds its strategy where no attribute shows it."""
+
+    def __init__(self):
+        super().__init__()
+        inner = Subclassed()
+        self.configure_train, self.aggregate_train = inner.configure_train, inner.aggregate_train
+
+
+def aggregated(wrapper, weights, changes):
+    strategy, round = StockStrategy(wrapper, True), Round(1, weights, list(map(str, range(len(changes)))), len(changes))
+    strategy.setup(round)
+    trained = [apply_change(weights, change) for change in changes]
+    replies = {client: Reply({"weights": trained[int(client)]}, 1) for client in strategy.select(round)}
+    return strategy.aggregate(updates_of(round, strategy.expects(round), replies))
+
+
+def of_four_clients(wrapper):
+    """The norms of their updates, over both tensors, are 5, 10, 0.5 and 0.1."""
+    changes = [{"a": tensor(a), "b": tensor(b)} for a, b in [(3, 4), (0, -10), (0.5, 0), (0, 0.1)]]
+    return as_vector(aggregated(wrapper, {"a": tensor(7), "b": tensor(-7)}, changes)).tolist()
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        Fixed(stock.FedAvg(), 0, 1, 4),
+        Adaptive(stock.FedAvg(), 0, 4, initial_clipping_norm=1),
+        Subclassed(),
+        stock.DifferentialPrivacyServerSideFixedClipping(Subclassed(), 0, 100, 4),
+        Hiding(),
+    ],
+    ids=["fixed", "adaptive", "subclassed", "nested", "hidden"],
+)
+def test_each_update_is_clipped(wrapper):
+    assert of_four_clients(wrapper) == pytest.approx([(0.6 + 0 + 0.5) / 4, (0.8 - 1 + 0.1) / 4])
+
+
+def test_the_adaptive_wrapper_learns_how_many_were_clipped():
+    of_four_clients(wrapper := Adaptive(stock.FedAvg(), 0, 4, initial_clipping_norm=6))
+    # Flower's update is exp(-rate x (clipped share - target)), and one of four is longer than 6.
+    assert wrapper.clipping_norm == pytest.approx(6 * math.exp(-0.2 * (1 / 4 - 0.5)))
+
+
+@pytest.mark.parametrize(("dtype", "weight"), [(torch.int64, 0), (torch.bfloat16, 128)])
+def test_rounding_does_not_undo_the_clipping(dtype, weight):
+    # In both types the next value is 1 away, and 0.6 would round up to it.
+    weights, change = {"w": torch.tensor([weight], dtype=dtype)}, {"w": torch.tensor([5], dtype=dtype)}
+    assert aggregated(Fixed(stock.FedAvg(), 0, 0.6, 2), weights, [change, change])["w"].item() < 0.6001
+
+
+def test_a_run_moves_no_further_than_the_norm():
+    scenario = {"strategy": Subclassed, "rounds": 1, "train.lr": 10}
+    moved = as_vector(run(**scenario).weights) - as_vector(build(**scenario).initial_weights())
+    assert 0.5 < moved.norm() <= 1
