@@ -3,7 +3,8 @@
 `noise` is the noise's standard deviation over the L2 sensitivity of one release.
 
 The figures are those of `PRVAccountant.get_epsilon`. That call spends most of its time on Rényi divergences that do
-not depend on the number of steps, so we put its parts together ourselves and keep those.
+not depend on the number of steps, so we put its parts together ourselves and keep those. We also allow for
+rounding errors, which Opacus does not, and which outweigh a very small delta.
 """
 
 import math
@@ -19,6 +20,10 @@ from fedsim.quiet_opacus import opacus
 
 _ERROR = 0.01
 """Opacus's default. It is added to the estimate, so the figure is an upper bound."""
+_ROUNDING = 10 * float(np.finfo(np.float64).eps)
+"""What rounding may take from delta for each step. Against exact values it took under a tenth of this."""
+_FIXED_ROUNDING = 100 * _ROUNDING
+"""Likewise, whatever the steps, in the transforms and the sum over the tail."""
 _MOST_POINTS = 4_000_000
 _WIDEST_DOMAIN = 200
 _LEAST_NOISE, _MOST_NOISE = 0.1, 1e5
@@ -120,6 +125,11 @@ def _renyi_epsilon(releases: Releases, noise: float, delta: float) -> float:
 def _prv_epsilon(releases: Releases, noise: float, delta: float) -> float:
     prv = opacus().accountants.analysis.prv
     slack, count = delta / 1000, releases.steps
+    # Composing raises a Fourier transform to the power `count`, which multiplies its rounding errors by as much.
+    # The grid's own errors use about half of `slack`, so the rest covers rounding until rounding is the larger.
+    allowance = max(slack, _FIXED_ROUNDING + count * _ROUNDING)
+    if allowance > delta / 2:
+        return math.inf
     whole, single = _renyi_epsilon(releases, noise, slack / 4), Releases(releases.rate, 1)
     reach = max(whole, _renyi_epsilon(single, noise, slack / (8 * count)), _ERROR) + 3
     mesh = _ERROR / math.sqrt(count * math.log(12 / slack) / 2)
@@ -128,4 +138,4 @@ def _prv_epsilon(releases: Releases, noise: float, delta: float) -> float:
     domain = prv.Domain.create_aligned(-reach, reach, mesh)
     loss = prv.PoissonSubsampledGaussianPRV(releases.rate, noise)
     step = prv.discretize(prv.TruncatedPrivacyRandomVariable(loss, domain.t_min, domain.t_max), domain)
-    return float(prv.compose_heterogeneous([step], [count]).compute_epsilon(delta, slack, _ERROR)[2])
+    return float(prv.compose_heterogeneous([step], [count]).compute_epsilon(delta, allowance, _ERROR)[2])
