@@ -51,7 +51,8 @@ def check_names(names: Sequence[str], place: str) -> None:
 def make_kits(out: Path, packed: "Packed", address: Address, sites: Sequence[str]) -> None:
     with _new_folder(out, "Choose another --out") as made:
         authority, server = Authority.create(), made / SERVER
-        _write(made / AUTHORITY / kit.CA_KEY, certificates.private_pem(authority.key))
+        _ignore_in_git(made)
+        _write_key(made / AUTHORITY / kit.CA_KEY, certificates.private_pem(authority.key))
         _write(made / AUTHORITY / kit.CA, certificates.certificate_pem(authority.certificate))
         _write(server / kit.SCENARIO, packed.scenario)
         for name, source in packed.files.items():
@@ -83,7 +84,7 @@ def renew(kits: Path, days: float = certificates.SERVER_DAYS) -> Path:
     server, folder, key = Kit.open(kits / SERVER, "server"), kits / AUTHORITY, certificates.new_key()
     authority = Authority(certificates.read_key(folder / kit.CA_KEY), certificates.read_certificate(folder / kit.CA))
     certificate = authority.certify(key, server.address, days)
-    _write(server.path / kit.SERVER_KEY, certificates.private_pem(key))
+    _write_key(server.path / kit.SERVER_KEY, certificates.private_pem(key))
     _write(server.path / kit.CERTIFICATE, certificates.certificate_pem(certificate))
     return server.path
 
@@ -92,7 +93,7 @@ def _make_site(kits: Path, site: str, sites: Sequence[str]) -> Path:
     server, key, path = Kit.open(kits / SERVER, "server"), certificates.new_key(), kits / SITES / safe_name(site)
     authority = certificates.read_certificate(kits / AUTHORITY / kit.CA)
     with _new_folder(path, "Move the old kit away first") as made:
-        _write(made / kit.SITE_KEY, certificates.private_pem(key))
+        _write_key(made / kit.SITE_KEY, certificates.private_pem(key))
         _write(made / kit.CA, certificates.certificate_pem(authority))
         for name in (kit.SCENARIO, kit.FILES):
             if (server.path / name).exists():
@@ -135,6 +136,16 @@ def _new_folder(path: Path, fix: str) -> Iterator[Path]:
             shutil.rmtree(made, ignore_errors=True)
     except OSError as error:
         raise InputError(f"{path}: cannot write a kit there: {error.strerror or error}. {fix}.") from None
+
+
+def _write_key(path: Path, pem: bytes) -> None:
+    """A folder with a key ignores itself, because it will be copied to machines and repositories that we never see."""
+    _ignore_in_git(path.parent)
+    _write(path, pem)
+
+
+def _ignore_in_git(folder: Path) -> None:
+    _write(folder / ".gitignore", b"*\n")
 
 
 def _write(path: Path, content: bytes) -> None:
