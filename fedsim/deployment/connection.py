@@ -44,6 +44,8 @@ class Connection:
         except (ValueError, ImportError, httpx.InvalidURL):
             raise InputError("HTTPS_PROXY or ALL_PROXY: fedsim cannot use it. Write http://HOST:PORT.") from None
         self._is_active = False
+        self._last_beat = -math.inf
+        """When the server last answered a heartbeat."""
 
     def test(self) -> None:
         """Raises unless the server answers, its certificate is trusted, and it takes this key and this clock."""
@@ -59,6 +61,7 @@ class Connection:
                 with suppress(httpx.HTTPError, RuntimeError, ValueError):
                     if self._is_active:
                         self._node.beat()
+                        self._last_beat = time.monotonic()
 
         threading.Thread(target=beat, daemon=True).start()
         try:
@@ -106,6 +109,8 @@ class Connection:
                 cause = f"it answered with HTTP status {error.response.status_code}"
             except (httpx.HTTPError, ValueError) as error:
                 self._refuse_if_untrusted(error)
+                if lost_at and isinstance(error, httpx.TransportError):  # a long transfer may break more than once
+                    lost_at = max(lost_at, self._last_beat)
                 cause = str(error).rstrip(".") or type(error).__name__
                 cause = f"the proxy says {cause}" if isinstance(error, httpx.ProxyError) else cause
             problem = (

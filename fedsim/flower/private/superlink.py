@@ -8,7 +8,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,15 +20,21 @@ import anyio.to_thread
 import uvicorn
 from flwr.app import Message
 from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID
+from flwr.proto.fleet_pb2 import ActivateNodeRequest
 from flwr.proto.message_pb2 import ObjectTree
 from flwr.server.superlink.linkstate.in_memory_linkstate import InMemoryLinkState
 from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, NOOP_FEDERATION_ID, TaskType
+from flwr.supercore.date import now
 from flwr.supercore.object_store.in_memory_object_store import InMemoryObjectStore
 from flwr.superlink.federation import NoOpFederationManager
 from flwr.superlink.main import create_app
+from flwr.superlink.routers.fleet import node_auth
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Message as Event
 
 from fedsim.flower.private import server_identity
 from fedsim.flower.private.letters import PIECE_BYTES, Letter, addressed, cut_up, put_together
@@ -43,7 +52,13 @@ _ROUTES = {
 _LARGEST_REQUEST = 4 * PIECE_BYTES
 _HELD_SECONDS = 10.0
 _LIFETIME = 365 * 24 * 3600.0
+_KEEP_ALIVE_SECONDS = 24 * 3600
+"""uvicorn counts from when it has buffered a response, and then discards what a slow link has yet to carry."""
 _THREADS = 1000
+
+_arrival: ContextVar[datetime | None] = ContextVar("arrival", default=None)
+# Flower takes a signature's age once it has read the body, and on a slow link that is too late for any piece.
+vars(node_auth)["now"] = lambda: _arrival.get() or now()
 
 
 @dataclass
@@ -142,6 +157,9 @@ class _State(InMemoryLinkState):
             post = next((post for post in self.posts.values() if post.session == session_id != ""), None)
             if post is None or post.received > post.limit:
                 return False
+            if session := self._object_push_sessions.get(session_id):
+                # An upload lasts until its reply is dropped. Flower would discard it after 180 s without a piece.
+                session.expires_at = now() + timedelta(seconds=_LIFETIME)
             is_stored = super().store_object(run_id, session_id, object_id, object_content)
             post.received += len(object_content) * is_stored
             if self.is_answered(post):
@@ -223,7 +241,7 @@ class SuperLink:
         app.state.linkstate_factory = SimpleNamespace(state=lambda: state)
         app.state.enable_supernode_auth = True
         config = uvicorn.Config(
-            _Gate(app, state.keys),
+            _Gate(app, state),
             ssl_certfile=certificate,
             ssl_keyfile=key,
             lifespan="off",
@@ -231,7 +249,7 @@ class SuperLink:
             log_config=None,
             access_log=False,
             server_header=False,
-            timeout_keep_alive=60,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=1,
         )
         config.load()
@@ -252,26 +270,56 @@ class SuperLink:
 class _Gate:
     """Flower's Control and Runtime routes ask for no key, so no request reaches them."""
 
-    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+    def __init__(self, app: ASGIApp, state: _State) -> None:
         self._app = app
-        self._keys = keys
+        self._state = state
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         anyio.to_thread.current_default_thread_limiter().total_tokens = _THREADS  # each idle site holds one
-        status = self._refusal(scope)
-        await (Response(status_code=status) if status else self._app)(scope, receive, send)
+        if status := self._refusal(scope):
+            await Response(status_code=status)(scope, receive, send)
+            return
+        _arrival.set(now())
+        is_upload = scope["path"].startswith("/v1/fleet/push-")
+        await self._app(scope, self._noting_parts(scope, receive) if is_upload else receive, send)
+
+    def _noting_parts(self, scope: Scope, receive: Receive) -> Receive:
+        """Each part of a long body counts as a heartbeat, because an upload can crowd the heartbeats out."""
+        sender = cache(lambda: self._signer(scope))
+
+        async def receive_part() -> Event:
+            event = await receive()
+            if event.get("more_body") and (node := sender()) is not None:
+                self._state.heard[node] = time.monotonic()
+            return event
+
+        return receive_part
+
+    def _signer(self, scope: Scope) -> int | None:
+        """The node that signed the headers, by Flower's check. That reads the body, so an activation stands in."""
+        key = _claimed_key(scope)
+        stand_in = {"protobuf_request": ActivateNodeRequest(public_key=key)}
+        try:
+            node_auth.authenticate_node(Request({**scope, "state": stand_in}))
+        except HTTPException:
+            return None
+        return self._state.get_node_id_by_public_key(key)
 
     def _refusal(self, scope: Scope) -> int | None:
         headers = Headers(scope=scope)
         if scope["method"] != "POST" or scope["path"] not in _ROUTES:
             return 404
         try:
-            if base64.b64decode(headers.get(FLEET_HTTP_PUBLIC_KEY_HEADER, "")) not in self._keys():
+            if self._state.keys().get(_claimed_key(scope)) is None:
                 return 403
             is_bounded = "transfer-encoding" not in headers and int(headers["content-length"]) <= _LARGEST_REQUEST
         except (ValueError, KeyError):
             return 400
         return None if is_bounded else 413
+
+
+def _claimed_key(scope: Scope) -> bytes:
+    return base64.b64decode(Headers(scope=scope).get(FLEET_HTTP_PUBLIC_KEY_HEADER, ""))
 
 
 @contextmanager

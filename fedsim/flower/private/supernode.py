@@ -5,7 +5,10 @@ The loop of the `flower-supernode` program is left out, because it fetches code 
 
 import math
 import ssl
-from concurrent.futures import ThreadPoolExecutor
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
 import httpx
@@ -18,6 +21,7 @@ from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.message_pb2 import PullObjectRequest, PushObjectRequest
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
@@ -26,6 +30,33 @@ from fedsim.flower.private.letters import Letter, Parcel, addressed, cut_up, put
 FAST_SECONDS, SLOW_SECONDS = SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
 """How far a node's clock may be from the server's."""
 _AT_ONCE = 4
+_LARGE_BYTES = 32 * 1024
+"""The time that a smaller request takes says more of the link's latency than of its speed."""
+
+
+class _UploadTimeouts:
+    """Extends a large request's timeouts by the time that this link needs for it.
+
+    A proxy or the system's buffers can take a request at once, so a slow upload looks like a silent server.
+    """
+
+    def __init__(self) -> None:
+        self._seconds_per_byte = 0.0
+
+    def intercept(self, context: ProtobufRequestContext, call_next: ProtobufCall) -> httpx.Response:
+        if (size := len(context.request.content)) < _LARGE_BYTES:
+            return call_next(context)
+        timeouts, started = context.request.extensions["timeout"], time.monotonic()
+        for phase in ("write", "read"):
+            timeouts[phase] += size * self._seconds_per_byte
+        try:
+            response = call_next(context)
+        except (httpx.WriteTimeout, httpx.ReadTimeout):
+            self._seconds_per_byte = max(self._seconds_per_byte, 2 * timeouts["read"] / size)
+            raise
+        # This request may have had the link to itself, and the next may have to share it.
+        self._seconds_per_byte = 2 * _AT_ONCE * (time.monotonic() - started) / size
+        return response
 
 
 class SuperNode:
@@ -34,7 +65,7 @@ class SuperNode:
     def __init__(self, address: str, trust: ssl.SSLContext, key: EllipticCurvePrivateKey, is_direct: bool) -> None:
         self._public_key = public_key_to_bytes(key.public_key())
         signing = NodeAuthHttpInterceptor(key, key.public_key())
-        self._fleet = FleetHttpClient(f"https://{address}", interceptors=[signing], verify=trust)
+        self._fleet = FleetHttpClient(f"https://{address}", interceptors=[signing, _UploadTimeouts()], verify=trust)
         self._fleet.close()
         self._fleet._client = httpx.Client(verify=trust, timeout=httpx.Timeout(60, connect=10), trust_env=not is_direct)
         self._node = Node()
@@ -73,7 +104,7 @@ class SuperNode:
                 pieces[name] = content
             return bool(content)
 
-        if not all(self._threads.map(fetch, [name for name in names if name not in pieces])):
+        if not self._transfer(fetch, [name for name in names if name not in pieces]):
             return None  # the server has withdrawn it
         return message, put_together(message, pieces, math.inf)
 
@@ -98,4 +129,25 @@ class SuperNode:
             )
             return bool(self._fleet.PushObject(request).stored)
 
-        return all(self._threads.map(push, dict.fromkeys(response.objects_to_push)))
+        return self._transfer(push, dict.fromkeys(response.objects_to_push))
+
+    def _transfer(self, move: Callable[[str], bool], names: Iterable[str]) -> bool:
+        """Whether every piece was moved. After a failure, those under way finish before another attempt can begin.
+
+        A new attempt opens a new session, and the server would refuse them after all the time that they took.
+        """
+        has_failed = threading.Event()
+
+        def attempt(name: str) -> bool:
+            is_moved = False
+            try:
+                is_moved = not has_failed.is_set() and move(name)
+            finally:
+                if not is_moved:
+                    has_failed.set()
+            return is_moved
+
+        attempts = [self._threads.submit(attempt, name) for name in names]
+        wait(attempts)
+        moved = [each.result() for each in attempts]  # not lazily, or a piece that was skipped could hide an error
+        return all(moved)
