@@ -93,6 +93,14 @@ def test_the_builder_is_not_shown_the_rest_of_the_clone():
     assert holding_the_secret("mounts") + holding_the_secret("layers") == []
 
 
+def test_no_stray_file_gets_into_an_sdist_or_a_wheel():
+    clone_with([name for name in IN_THE_CLONE + IN_THE_PACKAGE if not name.endswith("/own.py")])
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-s", "-w", "-o", "dist", "clone"], check=True)
+    shutil.unpack_archive(*Path("dist").glob("*.tar.gz"), "sdist")
+    shutil.unpack_archive(*Path("dist").glob("*.whl"), "wheel", "zip")
+    assert holding_the_secret("sdist") + holding_the_secret("wheel") == []
+
+
 def added_by_git(folder):
     git("init", folder=folder)
     return git("-c", f"core.excludesFile={os.devnull}", "add", "--all", "--dry-run", folder=folder)
