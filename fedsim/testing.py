@@ -29,6 +29,7 @@ from fedsim.store.result import Run
 __all__ = ["CHECKS", "check_strategy", "run_apps"]
 
 _SCENARIO = {
+    "seed": 0,  # stated, so that privacy noise repeats too
     "rounds": 4,
     "clients_per_round": 5,
     "data": {"source": "wine"},

@@ -21,7 +21,14 @@ from fedsim.scenario.document import read_document
 
 ROOT = Path(__file__).resolve().parent.parent
 COMMAND = [sys.executable, "-m", "fedsim"]
-TINY = {"rounds": 3, "data": "digits", "partition": {"clients": 4}, "model": "linear", "train": {"batch_size": 100}}
+TINY = {
+    "seed": 0,
+    "rounds": 3,
+    "data": "digits",
+    "partition": {"clients": 4},
+    "model": "linear",
+    "train": {"batch_size": 100},
+}
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "$x_1$", "50% & more", "../../x"]
 
 

@@ -14,7 +14,7 @@ from fedsim.data.spelling import in_order, name_key
 from fedsim.data.summaries import Holdings, Kinds
 from fedsim.data.table import ABSENT, Table
 from fedsim.data.words import hash_words
-from fedsim.errors import InputError
+from fedsim.errors import InputError, SettingError
 from fedsim.scenario.schema import DataSettings
 
 logger = logging.getLogger("fedsim")
@@ -113,9 +113,14 @@ def fit_features(
             feature, withheld[name] = _fit_numbers(table, name, kind, settings, holdings)
             features.append(feature)
     if not features:
+        if pool.columns:
+            raise SettingError(
+                "privacy.min_count",
+                f"no site has {min_count} training rows with a value in any one column, so none may be summarised. "
+                "Give the sites more rows or, if the data is public, set it to 1.",
+            )
         keys = "data.keep and data.drop" if settings.keep else "data.drop"
-        fix = "Lower privacy.min_count." if pool.columns else f"Check {keys}, and the file's separator."
-        raise InputError(f"{table.origin}: no column is left to learn from. {fix}")
+        raise InputError(f"{table.origin}: no column is left to learn from. Check {keys}, and the file's separator.")
     return features, withheld
 
 

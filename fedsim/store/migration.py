@@ -11,7 +11,16 @@ def migrate_identity(stored: dict[str, Any], stored_format: int) -> dict[str, An
     # Format 1 had no disclosure floor. Its model fits the preprocessing that it began with, so the run keeps that.
     agreement = stored.get("agreement")
     return stored | {
+        "settings": _with_no_bad_share(stored["settings"]),
         "has_floor": False,
         "preparation": Preparation.model_validate(stored["preparation"]).model_dump(),
         "agreement": agreement and agreement | {"terms": agreement["terms"] | {"has_floor": False}},
     }
+
+
+def _with_no_bad_share(settings: dict[str, Any]) -> dict[str, Any]:
+    """Three rules of format 1 had no `bad`. With under three clients a round they withstood none."""
+    strategy = settings["strategy"]
+    if strategy["name"] in ("median", "geometric-median", "norm-clip") and settings["clients_per_round"] < 3:
+        return settings | {"strategy": strategy | {"bad": 0.0}}
+    return settings

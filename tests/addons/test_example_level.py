@@ -39,7 +39,7 @@ def test_the_report_says_what_is_covered_and_what_was_released(caplog):
     visits().assign(patient=lambda table: table["row_id"] // 8 * 4 + table["row_id"] % 4).to_csv("v.csv", index=False)
     finished = fedsim.run(by_hospital("v.csv", group="patient") | {"privacy": QUICK, "train": {"batch_size": "full"}})
     text = json.dumps(finished.details["exhibits"])
-    for words in ("single rows, not people", "scaling statistics", "categories in 'smoker'", "evaluation", "the seed"):
+    for words in ("single rows, not people", "scaling statistics", "categories in 'smoker'", "evaluation", "a secret"):
         assert words in text
     assert "single rows, not people" in caplog.text
 

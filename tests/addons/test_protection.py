@@ -7,11 +7,11 @@ import pytest
 import fedsim
 from fedsim.cli.results import describe_run
 
-from support import TINY, run_of, write
+from support import run_of, write
 
 EXAMPLE = {"level": "example", "noise": 1.0, "accountant": "rdp"}
 CLIENT = {"level": "client", "noise": 1.0, "accountant": "rdp"}
-SMALL = TINY | {"data": "wine", "rounds": 2}
+SMALL = {"data": "wine", "partition": {"clients": 4}, "model": "linear", "train": {"batch_size": 100}, "rounds": 2}
 each_level = pytest.mark.parametrize("privacy", [EXAMPLE, CLIENT], ids=["example", "client"])
 READING = """
     from fedsim import Client, Note

@@ -130,7 +130,7 @@ def test_a_comparison_plots_its_figure_against_epsilon():
 
 
 def test_a_resolved_scenario_repeats_the_run():
-    first = run(privacy={"level": "client", "epsilon": 50}, attack="backdoor", compression="quantize", rounds=1)
+    first = run(privacy={"level": "client", "epsilon": 50}, attack="backdoor", compression="quantize", rounds=1, seed=0)
     assert fedsim.run(first.path / "scenario.yaml").model_sha256 == first.model_sha256
     other = build_federation(read_document(first.path / "scenario.yaml", ["compression=top-k"]))
     assert (other.settings.compression.bits, other.settings.compression.share) == (None, 0.05)

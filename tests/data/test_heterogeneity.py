@@ -48,7 +48,7 @@ def test_natural_sites_use_each_row_once_and_all_can_train(hospitals, test, vali
         hospital=hospitals, outcome=np.arange(len(hospitals)) % 2, age=lambda t: t.age % 7
     )
     scenario = by_hospital(table, test=test, validation=validation, group="age" if is_grouped else None)
-    partition = federation_of(scenario).partition
+    partition = federation_of(scenario, **{"privacy.min_count": 1}).partition
     assert partition.train.sizes.min() >= 1
     totals = partition.train.sizes + partition.validation.sizes + partition.test.sizes
     assert dict(zip(partition.clients, totals, strict=True)) == table["hospital"].value_counts().to_dict()

@@ -57,7 +57,7 @@ def test_nothing_is_learned_from_test_rows():
 def test_the_clients_sums_give_the_pooled_scaling(cells, offset):
     values, owners = map(np.array, zip(*[(-1.0, 0), (1.0, 1), *cells], strict=True))
     scaler = StandardScaler().fit(values[:, None] + offset)
-    mean, spread = Holdings(np.arange(len(values)), owners, Pool()).mean_and_spread("x", values + offset)
+    mean, spread, _ = Holdings(np.arange(len(values)), owners, Pool()).scaling("x", values + offset)
     assert (mean, spread) == pytest.approx((scaler.mean_[0], scaler.scale_[0]), rel=1e-6, abs=1e-9)
 
 
@@ -142,7 +142,8 @@ def test_rows_without_a_label_are_left_out_and_counted(caplog):
 )
 def test_a_suspect_column_is_named(column, warning, caplog):
     dataset_of(visits().assign(suspect=column))
-    assert caplog.messages == [f"data.source: column 'suspect' {warning}. If so, list it under data.drop."]
+    warnings = [message for message in caplog.messages if "privacy.min_count" not in message]
+    assert warnings == [f"data.source: column 'suspect' {warning}. If so, list it under data.drop."]
 
 
 def test_a_copy_of_a_regressions_target_is_named(caplog):

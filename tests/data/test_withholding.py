@@ -156,6 +156,11 @@ def test_a_target_that_no_site_may_summarise_is_refused():
     assert "at no site do 5 training rows show how the label varies" in refusal_of(BY_FILE)
 
 
+def test_sites_that_are_all_tiny_are_refused_with_the_cause():
+    write_sites(a=visits(4), b=visits(4, 1))
+    assert "privacy.min_count: no site has 5 training rows with a value" in refusal_of(BY_FILE)
+
+
 @pytest.mark.parametrize("visits_each", [1, 3, 8])
 def test_names_stop_a_site_however_many_rows_a_person_has(visits_each):
     a = visits(20 * visits_each).assign(patient=[f"Name{row % 20}" for row in range(20 * visits_each)])

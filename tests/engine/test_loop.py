@@ -29,7 +29,7 @@ def test_the_run_folder_keeps_the_contract():
     assert list(lines[0]) == ["round", "seconds", "clock", "clients", "bytes_up", "bytes_down", "train_loss"]
     assert [line["round"] for line in lines if "accuracy" in line and "loss" in line] == [2, 4, 5]
     summary = json.loads(Path("out/summary.json").read_text())
-    assert (summary["format"], summary["status"], summary["rounds"]) == (1, "finished", 5)
+    assert (summary["format"], summary["status"], summary["rounds"]) == (2, "finished", 5)
     assert summary["metrics"]["accuracy"] == lines[-1]["accuracy"]
     assert fedsim.run("out/scenario.yaml").model_sha256 == summary["model_sha256"] == finished.model_sha256
 

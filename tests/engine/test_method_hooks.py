@@ -44,7 +44,7 @@ class Listening(fedsim.Strategy):
 def test_unlabelled_rows_keep_their_values_and_gaps():
     write("rows.csv", "site,dose,kind,day\na,1.5,tea,1970-01-03\na,,milk,1970-01-11\nb,1000,,1970-01-02\n")
     scenario = {"data": {"source": "rows.csv", "task": "none", "test": 0}, "strategy": Listening, "rounds": 1}
-    scenario["partition"] = {"name": "site", "column": "site"}
+    scenario |= {"partition": {"name": "site", "column": "site"}, "privacy": {"min_count": 1}}
     data = federation_of(scenario).partition.dataset
     assert [feature.name for feature in data.preparation.features] == ["day", "dose", "kind"]
     assert data.preparation.features[2].categories == ["milk", "tea"]

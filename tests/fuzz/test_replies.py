@@ -207,7 +207,7 @@ def test_a_damaged_state_is_restored_or_refused(content):
 
 @fuzz(10, st.data())
 def test_a_site_notices_any_damage_to_its_state(data):
-    store = SiteStore(Path("site"), "digest")
+    store = SiteStore(Path("site"), "digest", takes_new_rows=False)
     store.put("a", STATE)
     whole = (path := Path("site/state/a")).read_bytes()
     path.write_bytes(data.draw(damaged(st.just(whole)).filter(lambda content: content != whole)))

@@ -13,7 +13,8 @@ import fedsim
 from fedsim.api import write_report
 from fedsim.store import FORMAT
 
-from deploying import SITES, Threads, make_kits, simulate
+from deploying import SITES, Threads, make_kits, sent_by, simulate
+from support import by_hospital, visits
 
 ARCHIVES = [Path(__file__).with_name(f"format-{number}.zip") for number in range(1, FORMAT + 1)]
 STRATEGIES = [
@@ -87,5 +88,23 @@ def test_a_deployment_goes_on_from_its_sites_states(archive):
     (result,) = Path("kits/sites", SITES[0], "runs").glob("2*")
     assert fedsim.load(result).model_sha256 == fedsim.load("deployed").model_sha256
     threads = Threads()
-    assert_alike(threads.everyone(resume=True, rounds=4), simulate())
+    stored, earlier = fedsim.load("deployed").preparation, len(sent_by("a"))
+    resumed = threads.everyone(resume=True, rounds=4)
+    unbroken = simulate(**{"privacy.min_count": 1 if archive.stem == "format-1" else 5})
+    torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=1e-3, atol=1e-4)
+    assert (resumed.rounds, resumed.preparation) == (4, stored)
     assert not threads.errors
+    # Site a has under 5 test rows of a label, and sends no more metrics on them, whatever it once sent.
+    figures = [line["parts"]["figures"] for line in sent_by("a")[earlier:] if line["task"] == "evaluate"]
+    assert {name for own in figures for name in own} == {"accuracy", "loss"}
+
+
+def test_a_table_of_format_1_keeps_the_preprocessing_that_it_began_with():
+    """It is two sites of `visits(12)` under `median`, for two rounds. The floor would prepare it otherwise."""
+    unpack(Path(__file__).with_name("format-1-table.zip"), "table/")
+    stored = fedsim.load("table").preparation
+    scenario = by_hospital(visits(24).assign(hospital=["a", "b"] * 12)) | {"strategy": {"name": "median", "bad": 0}}
+    for rounds in (3, 4):  # the second time it has been migrated
+        resumed = fedsim.run(scenario, "table", resume=True, overrides={"rounds": rounds})
+    assert resumed.preparation == stored != fedsim.run(scenario).preparation
+    assert_alike(resumed, fedsim.run(scenario, overrides={"rounds": 4, "privacy.min_count": 1}))
