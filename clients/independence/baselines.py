@@ -12,9 +12,10 @@ from fedsim.randomness import stream
 _ROWS_FOR_BANDWIDTH = 500
 
 
-def fisher_term(sample: Sample, permutations: int, basis: Basis, key: int) -> Floats:
+def fisher_term(sample: Sample, permutations: int, basis: Basis, key: int, secret: int | None = None) -> Floats:
     """-2 ln p of the site's own test."""
-    return np.array([-2 * np.log(permutation_p(correlation(site_moments(sample, permutations, basis, key))))])
+    moments = site_moments(sample, permutations, basis, key, secret=secret)
+    return np.array([-2 * np.log(permutation_p(correlation(moments)))])
 
 
 def kernel_products(sample: Sample, features: int, frequencies: int, key: int) -> Floats:

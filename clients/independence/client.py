@@ -1,5 +1,6 @@
 """The client of FedIT and its baselines. It answers a plan: which columns to test, and which summary to make."""
 
+import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from fedsim.base.client import Client
 from fedsim.clients.independence.baselines import fisher_term, kernel_products, pooled_spearman
 from fedsim.clients.independence.moments import SELECTING, SHARED_MOMENTS, site_moments
-from fedsim.clients.independence.sample import Floats, Prepared, Variable, prepare
+from fedsim.clients.independence.sample import FEW_VALUES, Floats, Prepared, Variable, prepare
 from fedsim.data.rows import ClientData
 from fedsim.exchange.messages import Reply
 from fedsim.parts import Parts
@@ -50,20 +51,27 @@ class IndependenceClient(Client):
         plan, key, table = instruction[PLAN], instruction[KEY], data.train.x.numpy()
         parts = blank_reply(plan, is_selecting=SHARES not in instruction)
         arrays = {name: tensor.numpy() for name, tensor in parts.items()}
+        # FUIT's products of h features can be solved for as many values.
+        few_values = max(FEW_VALUES, plan["options"].get("features", 0))
+        options = plan["options"] | {"key": key}
+        if data.floor.min_count > 1 and "permutations" in options:
+            # Each shuffle that the server knew would be one more equation for the rows' values. At a real site the
+            # global generators follow its secret.
+            options["secret"] = random.getrandbits(256)
         for number, test in enumerate(plan["tests"]):
-            site = prepare(*columns_of(table, plan, test), plan["selection"], key)
+            site = prepare(*columns_of(table, plan, test), plan["selection"], key, data.floor, few_values)
             rows = {name: array[number] for name, array in arrays.items()}
             if SHARES in instruction:
-                _summarise(site, plan, key, float(instruction[SHARES][number]), instruction[PLACE], rows)
+                _summarise(site, plan["summary"], options, float(instruction[SHARES][number]), instruction[PLACE], rows)
             elif site.selecting:
                 rows[SELECTION][:] = site_moments(site.selecting, 0, plan["options"]["basis"], key, SELECTING)
         return Reply(parts, len(data.train))
 
 
-def _summarise(site: Prepared, plan: dict[str, Any], key: int, share: float, place: int, out: Parts) -> None:
+def _summarise(site: Prepared, summary: str, options: dict[str, Any], share: float, place: int, out: Parts) -> None:
     # Each site writes in a place of its own, so the sum names those left out and shows nothing else of any one.
     out[STANDING][place] = site.standing
     out[ROWS][1] = site.missing
     if site.tested and share:
         out[ROWS][0] = len(site.tested)
-        out[SUMMARY][:] = share * np.asarray(_SUMMARIES[plan["summary"]](site.tested, key=key, **plan["options"]))
+        out[SUMMARY][:] = share * np.asarray(_SUMMARIES[summary](site.tested, **options))

@@ -39,10 +39,14 @@ def permutation_p(statistics: Floats) -> float:
     return int(np.count_nonzero(statistics >= statistics[0] - _TIE)) / len(statistics)
 
 
-def site_moments(sample: Sample, permutations: int, basis: Basis, key: int, part: str = TESTED) -> Floats:
+def site_moments(
+    sample: Sample, permutations: int, basis: Basis, key: int, part: str = TESTED, secret: int | None = None
+) -> Floats:
+    """The shuffles follow `secret`, if there is one. All other draws follow `key`."""
     total = np.zeros(SHARED_MOMENTS + permutations + 1)
     for number, block in enumerate(_blocks(sample)):
-        total += _moments(block, permutations, basis, stream(key, part, round=number))
+        shuffler = None if secret is None else stream(secret, part, round=number)
+        total += _moments(block, permutations, basis, stream(key, part, round=number), shuffler)
     return total
 
 
@@ -57,16 +61,19 @@ def _blocks(sample: Sample) -> Iterator[Sample]:
     yield from map(sample.take, np.split(order, np.flatnonzero(np.diff(blocks[order])) + 1))
 
 
-def _moments(sample: Sample, permutations: int, basis: Basis, rng: np.random.Generator) -> Floats:
+def _moments(
+    sample: Sample, permutations: int, basis: Basis, rng: np.random.Generator, shuffler: np.random.Generator | None
+) -> Floats:
     # x and y each get a random order of their own within the strata. It breaks their ties, and leaves no trace of
     # the file's order: under the null, the true pairing is then just one more uniform shuffle.
     n, strata = len(sample), np.sort(sample.strata)
     x_rows, y_rows = (np.lexsort((rng.random(n), sample.strata)) for _ in "xy")
-    shuffler = np.random.default_rng(rng.integers(2**63))
+    keyed = np.random.default_rng(rng.integers(2**63))  # always drawn, so that the statistic is the same either way
     p = directions(features(sample.x.take(x_rows), strata, basis, rng))
     q = directions(features(sample.y.take(y_rows), strata, basis, rng))
     observed = np.argsort(x_rows)[y_rows]
-    products = rank_products(p, q, itertools.chain([observed[None]], _shuffles(strata, permutations, shuffler)))
+    shuffles = _shuffles(strata, permutations, shuffler or keyed)
+    products = rank_products(p, q, itertools.chain([observed[None]], shuffles))
     total, squares = (n + 1) / 2, (n + 1) * (2 * n + 1) / (6 * n)
     return np.concatenate([[n, total, total, squares, squares], *products])
 

@@ -1,12 +1,13 @@
 """A site's rows for one test: which of them count, and whether the site can take part."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.floor import Floor
 from fedsim.randomness import stream
 
 Floats = NDArray[np.float64]
@@ -14,6 +15,9 @@ Indices = NDArray[np.int64]
 
 FEWEST_ROWS = 20
 MOST_CATEGORIES = 50
+FEW_VALUES = 12
+"""Sums over a column of numbers with no more values than this can be solved for each value's own sum."""
+_NO_FLOOR = Floor()
 
 
 def site_key(seed: int, site: str) -> int:
@@ -24,6 +28,7 @@ def site_key(seed: int, site: str) -> int:
 class Standing(IntEnum):
     """A site's part in one test. `CONSTANT + j` blames the j-th of the columns of x and y."""
 
+    WITHHELD = -1
     SILENT = 0
     USED = 1
     TOO_SMALL = 2
@@ -37,6 +42,7 @@ def reason(standing: int, columns: Sequence[str]) -> str:
     if standing >= Standing.CONSTANT:
         return f"{columns[standing - Standing.CONSTANT]} is constant"
     return {
+        Standing.WITHHELD: "too few of its rows can be tested under privacy.min_count",
         Standing.SILENT: "it was not asked, or its reply did not count",
         Standing.TOO_SMALL: f"it has under {FEWEST_ROWS} complete rows",
         Standing.TOO_SMALL_TO_SPLIT: f"it has under {FEWEST_ROWS} rows to select on, or under {FEWEST_ROWS} to test",
@@ -72,6 +78,11 @@ class Sample:
     def take(self, rows: Indices) -> "Sample":
         return Sample(self.x.take(rows), self.y.take(rows), np.unique(self.strata[rows], return_inverse=True)[1])
 
+    def columns(self) -> Iterator[tuple[Floats, int]]:
+        """Those of x and then of y, each with its number of categories."""
+        for side in (self.x, self.y):
+            yield from zip(side.values.T, side.categories, strict=True)
+
     def informative(self) -> "Sample":
         return self if len(rows := self.informative_rows()) == len(self) else self.take(rows)
 
@@ -88,7 +99,7 @@ class Sample:
 class Prepared:
     standing: int
     missing: int
-    """How many rows lack a value."""
+    """How many rows lack a value, rounded up to a multiple of the disclosure floor."""
     tested: Sample | None = None
     """None unless the site is used."""
     selecting: Sample | None = None
@@ -106,26 +117,81 @@ def complete_rows(x: Variable, y: Variable, given: Floats) -> Sample:
     return Sample(x.take(rows), y.take(rows), strata)
 
 
-def prepare(x: Variable, y: Variable, given: Floats, selection: float, key: int) -> Prepared:
+def prepare(
+    x: Variable,
+    y: Variable,
+    given: Floats,
+    selection: float,
+    key: int,
+    floor: Floor = _NO_FLOOR,
+    few_values: int = FEW_VALUES,
+) -> Prepared:
     """`selection` is the share of the rows to set aside for choosing weights.
 
-    Whether a site is used never depends on how its x and y are paired, so leaving it out cannot bias the test.
+    Which rows and sites are used never depends on how x and y are paired, so leaving them out cannot bias the test.
     """
-    sample = complete_rows(x, y, given)
-    missing, parts = len(given) - len(sample), [sample]
+    rng = stream(key, "rows left out")
+    sample = _rounded_down(complete_rows(x, y, given), len(given), floor, rng)
+    missing, parts, has_floor = len(given) - len(sample), [sample], floor.min_count > 1
     if len(sample) < FEWEST_ROWS:
-        return Prepared(Standing.TOO_SMALL, missing)
-    if (is_constant := np.hstack([(side.values == side.values[0]).all(axis=0) for side in (sample.x, sample.y)])).any():
-        return Prepared(Standing.CONSTANT + int(is_constant.argmax()), missing)
+        return Prepared(Standing.WITHHELD if has_floor else Standing.TOO_SMALL, missing)
+    # A column with a few exceptions passes for constant, as it does in the site's summary of it.
+    usual = (column[~_are_exceptions(column, categories, floor, few_values)] for column, categories in sample.columns())
+    if any(is_constant := [len(column) > 0 and (column == column[0]).all() for column in usual]):
+        return Prepared(Standing.CONSTANT + is_constant.index(True), missing)
     if selection:
         shuffled, count = stream(key, "split").permutation(len(sample)), round(selection * len(sample))
         parts = [sample.take(shuffled[count:]), sample.take(shuffled[:count])]
     if min(map(len, parts)) < FEWEST_ROWS:
         return Prepared(Standing.TOO_SMALL_TO_SPLIT, missing)
-    parts = [part.informative() for part in parts]
+    parts = [_disclosable(part, floor, few_values, rng) if has_floor else part.informative() for part in parts]
+    if has_floor and min(map(len, parts)) < max(FEWEST_ROWS, floor.min_count):
+        floor.withhold("a test for which too few rows remain")
+        return Prepared(Standing.WITHHELD, missing)
     if min(map(len, parts)) < FEWEST_ROWS:
         return Prepared(Standing.THIN_STRATA if given.size else Standing.CONSTANT_ONCE_SPLIT, missing)
     return Prepared(Standing.USED, missing, *parts)
+
+
+def _disclosable(sample: Sample, floor: Floor, few_values: int, rng: np.random.Generator) -> Sample:
+    """The informative rows that a real site may sum. Leaving out some rows can make others rare, so it repeats."""
+    kept, before = sample, len(sample) + 1
+    while 0 < len(kept) < before:
+        before, kept = len(kept), kept.informative()
+        is_rare = floor.are_rare(np.bincount(kept.strata))[kept.strata]
+        is_rare &= is_rare.sum() < floor.min_count  # small strata hide each other, as matched pairs do
+        for column, categories in kept.columns():
+            is_rare |= _are_exceptions(column, categories, floor, few_values)
+        if is_rare.any():
+            floor.withhold("from its tests a rare value or stratum")
+        kept = kept.take(np.flatnonzero(~is_rare))
+        if len(kept) == before:
+            kept = _rounded_down(kept, len(sample), floor, rng)
+    return kept
+
+
+def _are_exceptions(column: Floats, categories: int, floor: Floor, few_values: int) -> NDArray[np.bool_]:
+    """The rows that the sums could single out by this column, and so show their values in the other."""
+    is_exception = np.zeros(len(column), bool)
+    if floor.min_count > 1:
+        _, codes, counts = np.unique(column, return_inverse=True, return_counts=True)
+        if categories or len(counts) <= few_values:
+            return floor.are_rare(counts)[codes]
+        is_exception[floor.standing_out(column)] = True
+    return is_exception
+
+
+def _rounded_down(sample: Sample, rows: int, floor: Floor, rng: np.random.Generator) -> Sample:
+    """Leaves out random rows until those missing from `rows` number a multiple of the floor.
+
+    The sums show how many rows they are over. So this hides a few gaps, and a few more in one test than in another.
+    """
+    count = len(sample) - (len(sample) - rows) % floor.min_count
+    count = count if count >= floor.min_count else 0
+    if count == len(sample):
+        return sample
+    floor.withhold("the remainder in its count of rows that a test leaves out")
+    return sample.take(np.sort(rng.permutation(len(sample))[:count]))
 
 
 def order_of_appearance(column: Floats) -> Indices:

@@ -34,6 +34,7 @@ _MOST_SHUFFLES = 20_000_000
 """Over all pairs. A site's reply has a number for each."""
 _NAMED_AT_MOST = 5
 _REMEDIES = {
+    Standing.WITHHELD: "Test columns with fewer gaps and rare values, or give the sites more rows.",
     Standing.TOO_SMALL_TO_SPLIT: "Use variant S, which does not split the rows, or change strategy.selection.",
     Standing.CONSTANT_ONCE_SPLIT: "Use variant S, which does not split the rows.",
     Standing.THIN_STRATA: "A stratum is one exact value of the given columns, so give fewer, or group their values.",

@@ -24,7 +24,7 @@ class Question:
     given: list[int]
     is_screening: bool
     passed_over: list[str]
-    """The columns that a screening leaves aside, for their many categories."""
+    """The columns that a screening leaves aside, for their many categories or because no site may name any."""
 
     def label(self, columns: Sequence[int]) -> str:
         names = ", ".join(self.names[column] for column in columns)
@@ -51,7 +51,9 @@ def ask(preparation: Preparation, x: list[str], y: list[str], given: list[str], 
         return Question(names, categories, [(places["x"], places["y"])], places["given"], False, [])
     places = _find(names, {"columns": columns, "given": given})
     others = [place for place in range(len(names)) if place not in places["given"]]
-    screened = places["columns"] or [place for place in others if categories[place] <= MOST_CATEGORIES]
+    unnamed = {each.name for each in preparation.features if each.kind == "categorical" and not each.categories}
+    usable = [place for place in others if categories[place] <= MOST_CATEGORIES and names[place] not in unnamed]
+    screened = places["columns"] or usable
     if not 1 <= (pairs := len(screened) * (len(screened) - 1) // 2) <= MOST_PAIRS:
         raise SettingError(
             "strategy.columns",

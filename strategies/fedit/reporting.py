@@ -42,8 +42,8 @@ def listed(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
 
 def passed_over(question: Question) -> str:
     return (
-        f"The screening passes over the columns with more than {MOST_CATEGORIES} categories, as names and free text "
-        f"have: {listed(question.passed_over, 10)}. To test one, list it in strategy.columns."
+        f"The screening passes over the columns with more than {MOST_CATEGORIES} categories or only rare ones, as "
+        f"names and free text have: {listed(question.passed_over, 10)}. To test one, list it in strategy.columns."
     )
 
 
@@ -91,7 +91,7 @@ def _remarks(found: Findings) -> Iterator[str]:
         count = f"up to {most:,} for a pair, as pairs.csv shows" if question.is_screening else f"{most:,}"
         yield (
             f"Rows left out for a missing value: {count}. The result is about the complete rows, and can mislead "
-            "if a value's absence depends on both x and y."
+            "if a value's absence depends on both x and y. A real site rounds its count up, by privacy.min_count."
         )
     if found.left_out:
         reasons = [f"{site}, because {found.why_left_out(site)}" for site in found.left_out]
