@@ -1,5 +1,6 @@
 """A site's answers to the server's three queries."""
 
+import random
 from typing import Literal
 
 import numpy as np
@@ -32,9 +33,7 @@ def send_artifact(client: Client, instruction: Parts, state: Parts, data: Client
     asked, (surrogate, x) = site.asked, _surrogate(site)
     sizes = artifact.sparsify(site.layout.importances(surrogate.weights, x), asked["top_k"], asked["clip"])
     if asked["sigma"]:
-        # Whoever knows the run's seed could subtract noise that follows from it.
-        rng = np.random.default_rng() if asked["is_secret"] else data.rng("artifact noise")
-        sizes = artifact.add_noise(sizes, asked["sigma"], rng)
+        sizes = artifact.add_noise(sizes, asked["sigma"], _noise_source(data, asked["is_secret"]))
     return {"artifact": artifact.pack(sizes, asked["top_k"])}
 
 
@@ -50,7 +49,7 @@ def send_table(client: Client, instruction: Parts, state: Parts, data: ClientDat
             weights, unseen = surrogate.weights, site.sample(data.test or data.train, _MEASURED_ROWS, "agreement").x
             figures["agreement"] = as_figure(agreement(surrogate(layout.inputs(unseen)), site.scores(unseen)))
         else:
-            weights, x = site.weights[asked["matrix"]].numpy(), data.train.x
+            weights, x = site.weights[asked["matrix"]].numpy(), site.disclosable(data.train.x)
         sizes, directions = layout.importances(weights, x), layout.directions(weights)
     table = {"sizes": normalise(sizes), "directions": directions, "held": site.class_shares() > 0}
     return {"table": {name: torch.from_numpy(values) for name, values in table.items()}, "figures": figures}
@@ -62,8 +61,10 @@ def send_measures(client: Client, instruction: Parts, state: Parts, data: Client
     asked = site.asked
     figures = _fidelity(site, instruction[TABLES], asked["maps"]) if len(data.test) else {}
     changes = np.zeros((2, site.layout.count))
-    if asked["local_steps"]:
-        shift = label_shift(site, site.sample(data.train, _MEASURED_ROWS, "label shift"), asked["local_steps"])
+    if asked["local_steps"] and (
+        rows := site.without_rare_labels(site.sample(data.train, _MEASURED_ROWS, "label shift"))
+    ):
+        shift = label_shift(site, rows, asked["local_steps"])
         if np.isfinite(shift.distance + shift.by_chance):  # a copy that diverged says nothing about the labels
             figures |= {"label_shift": shift.distance, "label_shift_by_chance": shift.by_chance}
             changes[:] = shift.gains, shift.reversals
@@ -71,20 +72,27 @@ def send_measures(client: Client, instruction: Parts, state: Parts, data: Client
         "figures": {name: as_figure(value) for name, value in figures.items()},
         "membership": torch.tensor(_membership(site)),
         "changes": torch.from_numpy(changes),
-        "words": _words(site, set(asked["unnamed"]), asked["word_rows"]),
+        "words": _words(site, set(asked["unnamed"])),
     }
+
+
+def _noise_source(data: ClientData, is_secret: bool) -> np.random.Generator:
+    """Whoever knows the run's seed could subtract noise that follows from it, so no real site can be asked for that."""
+    if data.floor.site:  # its global generators follow its own secret, and repeat when it resumes
+        return np.random.default_rng(random.getrandbits(256))
+    return np.random.default_rng() if is_secret else data.rng("artifact noise")
 
 
 def _surrogate(site: Site) -> tuple[Surrogate, Tensor]:
     fitting = site.asked["fitting"]
-    x = site.sample(site.data.train, fitting["steps"] * fitting["batch_size"], "surrogate").x
+    x = site.disclosable(site.sample(site.data.train, fitting["steps"] * fitting["batch_size"], "surrogate").x)
     return site.surrogate(x, site.scores(x)), x
 
 
 def _fidelity(site: Site, tables: Weights, kind: Maps) -> dict[str, float]:
     """Rows cannot go to other sites' tables, so a sample of the tables comes here, and each row takes one in turn."""
     count = _FIDELITY_ROWS_PRETRAINED if site.client.model.packaged else _FIDELITY_ROWS
-    x = site.sample(site.data.test, count, "fidelity").x
+    x = site.sample(site.data.test, max(count, site.data.floor.min_count), "fidelity").x
     predicted, magnitudes = site.scores(x).argmax(axis=1), site.layout.magnitudes(x)
 
     def areas(maps: Array) -> list[float]:
@@ -110,10 +118,11 @@ def _membership(site: Site) -> tuple[int, int, int]:
     labels = (np.zeros(len(rows)) if site.layout.is_regression else rows.y.numpy() for rows in samples)
     paired = (rows.take(places) for rows, places in zip(samples, membership.matched(*labels), strict=True))
     signals = (membership.signals(site.scores(rows.x), rows.y.numpy()) for rows in paired)
-    return membership.guess_members(*signals)
+    hits, alarms, pairs = membership.guess_members(*signals)
+    return (hits, alarms, pairs) if site.data.floor.admits(pairs, "its test of membership") else (0, 0, 0)
 
 
-def _words(site: Site, wanted: set[int], least_rows: int) -> list[tuple[int, str]]:
+def _words(site: Site, wanted: set[int]) -> list[tuple[int, str]]:
     if not wanted:
         return []
     scores = site.scores(site.data.train.x)
@@ -121,5 +130,5 @@ def _words(site: Site, wanted: set[int], least_rows: int) -> list[tuple[int, str
     return [
         named
         for column, features in site.layout.texts.items()
-        for named in sorted(name_features(site.data.texts(column), outputs, features, wanted, least_rows).items())
+        for named in sorted(name_features(site.data.texts(column), outputs, features, wanted, site.word_rows).items())
     ]

@@ -36,7 +36,7 @@ class Shift:
 
 
 def label_shift(site: Site, rows: Rows, steps: int) -> Shift:
-    x, y = rows.x, rows.y.numpy()
+    x, y = site.disclosable(rows.x), rows.y.numpy()
     teacher, shares = site.scores(x), site.class_shares()
     inputs = site.layout.inputs(x)
     spreads = np.sqrt(((inputs**2).mean(axis=0) - inputs.mean(axis=0) ** 2).clip(min=0))  # sparse rows have no std

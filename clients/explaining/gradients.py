@@ -27,12 +27,13 @@ def integrated_gradients(site: Site, x: Tensor, classes: Array) -> Array:
 
 
 def class_gradients(site: Site) -> tuple[Array, Array]:
-    """Each class's mean |attribution| over some of its rows, and the direction of each. Zero for an absent class."""
+    """Each class's mean |attribution| over some of its rows, and its direction. Zero for an absent or rare one."""
     train, layout = site.data.train, site.layout
     sizes, slopes = np.zeros((len(layout.classes), layout.count)), np.zeros((len(layout.classes), train.x[0].numel()))
     for label in np.flatnonzero(site.class_shares()):
         rows = train if layout.is_regression else train.take(np.flatnonzero(train.y == label))
-        x = site.sample(rows, _ROWS_PER_CLASS, f"gradients of class {label}").x
+        count = max(_ROWS_PER_CLASS, site.data.floor.min_count)
+        x = site.disclosable(site.sample(rows, count, f"gradients of class {label}").x)
         found = integrated_gradients(site, x, np.full(len(x), label))
         sizes[label], slopes[label] = np.abs(layout.total(found)).mean(axis=0), (found * layout.inputs(x)).sum(axis=0)
     return sizes, layout.directions(slopes)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedsim.clients.explaining.tables import Array, Inputs
 from fedsim.data.preparation import Preparation
+from fedsim.floor import Floor
 
 _MOST_CHANNELS = 4
 _MOST_SQUARES = 32
@@ -56,6 +57,26 @@ class Layout:
     def inputs(self, x: Tensor, least_rows: int = 1) -> Inputs:
         """What a surrogate sees of some rows."""
         return x.flatten(1).numpy()
+
+    def without_exceptions(self, x: Tensor, floor: Floor) -> Tensor:
+        """The rows with each input made constant that only a few of them vary in.
+
+        Its importance would show that the site has a row with that word or category, or that row's value.
+        """
+        if floor.min_count == 1:
+            return x
+        inputs = x.flatten(1)
+        usual = inputs.median(dim=0).values
+        differing = (inputs != usual).sum(dim=0).numpy()
+        for features in self.texts.values():  # copies of one text are no crowd to hide in
+            words = slice(self._starts[features.start], self._starts[features.start] + len(features))
+            distinct = (inputs[:, words].unique(dim=0) != 0).sum(dim=0).numpy()
+            usual[words], differing[words] = 0, distinct
+        is_rare = floor.are_rare(differing)
+        if is_rare.any():
+            floor.withhold("the importance of a rare word or value")
+        is_shared = torch.from_numpy(len(x) - differing >= floor.min_count)  # or the median is itself a few rows' value
+        return torch.where(torch.from_numpy(is_rare), usual * is_shared, inputs).reshape(x.shape)
 
     def keeping(self, x: Tensor, kept: Array) -> Tensor:
         """The rows with only the features that `kept` marks for each. The others are zero."""

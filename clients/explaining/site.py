@@ -29,6 +29,7 @@ class Site:
         self.client, self.data, self.asked = client, data, instruction[ASKED]
         self.weights = client.begin(instruction, state)
         self.layout = layout_of(client.model)
+        self.word_rows = max(self.asked["word_rows"], data.floor.min_count)
 
     def forward(self, x: Tensor, weights: Weights | None = None) -> Tensor:
         """(rows, classes), with one column for a regression. By default under the weights that the site was sent."""
@@ -44,14 +45,35 @@ class Site:
         return scores.numpy()
 
     def surrogate(self, x: Tensor, scores: Array) -> Surrogate:
-        return fit_surrogate(self.layout.inputs(x, self.asked["word_rows"]), scores, Fitting(**self.asked["fitting"]))
+        return fit_surrogate(self.layout.inputs(x, self.word_rows), scores, Fitting(**self.asked["fitting"]))
 
     def sample(self, rows: Rows, at_most: int, purpose: str) -> Rows:
         """In a random order. Of large images it takes fewer, because the surrogate copies them."""
         count = min(at_most, -(-_MOST_INPUTS // rows.x[0].numel()))
         return rows.take(self.data.rng(purpose).permutation(len(rows))[:count])
 
+    def disclosable(self, x: Tensor) -> Tensor:
+        """The inputs as a table that leaves the site may see them."""
+        return self.layout.without_exceptions(x, self.data.floor)
+
+    def without_rare_labels(self, rows: Rows) -> Rows:
+        """A table that learns from a label which few rows have is made of those rows' inputs."""
+        floor, y = self.data.floor, rows.y.numpy()
+        if self.layout.is_regression:
+            rare = floor.standing_out(y.astype(np.float64))
+        else:
+            rare = np.flatnonzero(floor.are_rare(np.bincount(y))[y])
+        if not len(rare):
+            return rows
+        floor.withhold("the explanation of a rare label")
+        return rows.take(np.delete(np.arange(len(rows)), rare))
+
     def class_shares(self) -> Array:
+        """A rare class has none, like one that the site lacks."""
         if self.layout.is_regression:
             return np.ones(1)
-        return np.bincount(self.data.train.y.numpy(), minlength=len(self.layout.classes)) / len(self.data.train)
+        train, floor = self.data.train, self.data.floor
+        counts = np.bincount(train.y.numpy(), minlength=len(self.layout.classes))
+        if floor.are_rare(counts).any():
+            floor.withhold("the explanation of a rare label")
+        return floor.told_counts(counts, len(train)) / len(train)

@@ -10,6 +10,7 @@ from fedsim.clients.explaining.layout import Layout
 from fedsim.clients.explaining.tables import Array, Inputs
 from fedsim.data.preparation import Preparation
 from fedsim.data.tokens import PADDING, Encoder
+from fedsim.floor import Floor
 
 _NO_WORD = -1
 _TEXT_LENGTH = 3.0
@@ -31,6 +32,12 @@ class TokenLayout(Layout):
         if least_rows > 1:  # copies of one text are no crowd to hide in
             bags = bags * (self._bags(x.unique(dim=0)).sum(axis=0) >= least_rows)
         return (bags * (_TEXT_LENGTH / lengths)[:, None]).tocsr()
+
+    def without_exceptions(self, x: Tensor, floor: Floor) -> Tensor:
+        """The model reads the whole text, and `inputs` hides the rare words from the surrogate."""
+        if floor.min_count > 1 and floor.are_rare(self._bags(x.unique(dim=0)).sum(axis=0)).any():
+            floor.withhold("the importance of a rare word")
+        return x
 
     def magnitudes(self, x: Tensor) -> Array:
         return np.asarray(self._bags(x).toarray(), np.float64)

@@ -37,9 +37,15 @@ MapsOption = Annotated[
 ]
 Measure = Annotated[
     Annotated[int, Field(ge=0)] | Literal["auto"],
-    Field(description="How many sites send their full tables and measures at the end. `auto` is all, up to 200."),
+    Field(
+        description="How many sites send their full tables and measures at the end. `auto` is all, up to 200, "
+        "but none in a deployment with `epsilon`."
+    ),
 ]
-WordRows = Annotated[Count, Field(description="A site reveals a word only if this many of its texts have it.")]
+WordRows = Annotated[
+    Count,
+    Field(description="A site reveals a word only if this many of its texts have it, or `privacy.min_count` if more."),
+]
 _MEASURED_SITES, _MEASURED_ENTRIES = 200, 5_000_000
 _MOST_ENTRIES = 100_000_000
 _NAMED_PER_CLASS = 128

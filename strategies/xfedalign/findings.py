@@ -59,7 +59,8 @@ class Findings:
             stacked = np.stack(list(tables.values()))
             for site, drift in zip(tables, drifts(stacked).tolist(), strict=True):
                 self.by_site[site][stem] = drift
-            self.figures[f"{stem}_held"] = drifts(stacked, held).mean()
+            if held.any():  # at a small real site every class may be too rare to name
+                self.figures[f"{stem}_held"] = drifts(stacked, held)[held.any(axis=1)].mean()
         means = {}
         for name in ("drift_before", "drift", *AREAS, "agreement"):
             if having := [figures for figures in self.by_site.values() if name in figures]:

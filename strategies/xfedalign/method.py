@@ -62,7 +62,7 @@ class XFedAlign(Explainer):
         epsilon: Annotated[Positive | None, Field(description="The privacy budget of all a site's uploads.")] = None,
         delta: Annotated[float, Field(gt=0, lt=1, description="With `epsilon`.")] = 1e-5,
         noise: Annotated[
-            Literal["secret", "seeded"], Field(description="`seeded` noise repeats, and so protects nothing.")
+            Literal["secret", "seeded"], Field(description="`seeded` noise repeats. A real site's is always secret.")
         ] = "secret",
         poison_clients: PoisonClients = 0,
         poison_strength: PoisonStrength = 0.4,
@@ -77,6 +77,10 @@ class XFedAlign(Explainer):
         self._poison = poison_clients, poison_strength, poison_class
 
     def setup(self, round: Round) -> None:
+        if round.hook_secret is not None:  # a deployment
+            self.is_secret = True
+            if self.epsilon and self.measure == "auto":  # the full tables would undo the noise
+                self.measure = 0
         super().setup(round)
         self.check_size(round.clients_per_round, "clients_per_round")
         self.poisoning = Poisoning.of(round, self.layout, *self._poison) if self._poison[0] else None

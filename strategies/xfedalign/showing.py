@@ -25,7 +25,10 @@ _MAPS = {
 def exhibits(found: Findings, sites: int, word_rows: int, maps: str) -> Iterator[Exhibit]:
     yield Note(" ".join(filter(None, [_reliance(found), _verdict(found)])), conclusion=True)
     if len(found.own) < sites:
-        yield Note(f"{len(found.own):,} of the {sites:,} sites were measured; strategy.measure sets how many.")
+        yield Note(
+            f"{len(found.own):,} of the {sites:,} sites were measured; strategy.measure sets how many are asked, "
+            "and a real site needs privacy.min_count rows."
+        )
     yield from map(Note, _measures(found.figures, maps, found.layout.is_regression))
     yield from map(Note, _minority(found))
     if found.layout.image:
