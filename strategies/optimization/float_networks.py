@@ -1,6 +1,7 @@
 """One network that is exact on every client's table, after Park, Park and Hwang 2026 (arXiv:2605.01702)."""
 
 import json
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -21,6 +22,8 @@ from fedsim.exchange.round import Round
 from fedsim.exchange.updates import Updates
 from fedsim.exhibits import Exhibit, Note, Table
 from fedsim.parts import Parts
+
+logger = logging.getLogger("fedsim")
 
 NETWORK = "network.safetensors"
 
@@ -64,7 +67,16 @@ class FloatNetworks(Strategy):
             self.inputs = self.inputs or inputs
             if inputs != self.inputs:
                 raise InputError(f"client {client} has the inputs {inputs}, and others {self.inputs}. Name them alike.")
-        self.received |= updates.part(ROWS if self.merge == "pool" else BLOCKS).each()
+        for client, points in updates.part(ROWS if self.merge == "pool" else BLOCKS).each().items():
+            if points is None:
+                logger.warning("Client %s takes no part, because its min_count lets no single point leave.", client)
+            else:
+                self.received[client] = points
+        if not self.received:
+            raise InputError(
+                "no site has sent its points, because the network of float-networks holds each row exactly. "
+                "If the rows may leave the sites, set privacy.min_count to 1."
+            )
         try:
             blocks = self._merged({client: self.received[client] for client in sorted(self.received)})
             concatenate(blocks)  # each client's share may be small enough, and the whole too large

@@ -122,6 +122,14 @@ class InverseOptimization(Strategy):
         for client, reason in answers.dropped.items():
             logger.warning("Client %s takes no part, because it did not list its items: %s.", client, reason)
         openings = answers.part(OPENING).each()
+        for client in [client for client, opening in openings.items() if opening is None]:
+            logger.warning("Client %s takes no part, because its min_count lets no single choice leave.", client)
+            del openings[client]
+        if not openings:
+            raise InputError(
+                "no site has opened its log, because inverse-optimization sends each row's choice to the server. "
+                "If the choices may leave the sites, set privacy.min_count to 1."
+            )
         self.waiting = {client: opening["next"] for client, opening in openings.items() if opening["next"]}
         if not self.waiting:
             raise InputError("no training row has a choice to learn from. Fill in the column `chosen`.")

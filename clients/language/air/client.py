@@ -21,6 +21,7 @@ from fedsim.data.written import AsWritten
 from fedsim.errors import InputError, SettingError, describe
 from fedsim.exchange.messages import Reply
 from fedsim.exhibits import Exhibit, Note, Table
+from fedsim.floor import Floor
 from fedsim.parts import Parts
 from fedsim.registry import Entry
 from fedsim.scenario.options import INPUT, NameOrPath, Nested
@@ -32,6 +33,10 @@ TASK, KIND, ROUND = "task", "kind", "round"
 KINDS = ("violation", "safe", "variant")
 FOLDER = "air"
 _SHOWN_EVENTS = 10
+_UNTOLD = "untold"
+"""In a client's state, the counts that have been added since the floor last admitted them."""
+_GROUPS = ("tasks", "safe", "violations_run", "variants", "incidents")
+"""The counts of the tasks that a rate is over."""
 
 AGENTS = {"workspace": Entry("fedsim.clients.language.air.workspace:Workspace", "Notes in memory, and three policies")}
 JUDGES = {
@@ -133,8 +138,10 @@ class AirClient(Client):
         """Tasks that were due while the client was away are done now."""
         known, tasks = self._in_force(instruction, state), _tasks(data.train)
         counts: Counter[str] = Counter(state.get("counts", {}))
+        untold: Counter[str] = Counter(state.pop(_UNTOLD, {}))
         new: list[Rule] = []
         log: list[dict[str, Any]] = state.setdefault("log", [])
+        tasks_before = _tasks_behind(log)
         for place in sorted(range(len(tasks)), key=lambda place: (tasks[place][2], data.train.cells.rows[place])):
             task, kind, due = tasks[place]
             if not state.get(ROUND, 0) < due <= data.round:
@@ -144,14 +151,20 @@ class AirClient(Client):
             failure = _failure_of(agent, task, guard)
             log += [context | asdict(event) for event in guard.events]
             log += [context | {"outcome": "task failed", "problem": failure}] if failure else []
-            counts.update(_counted(kind, guard) | {"failed_tasks": int(bool(failure))})
+            counts.update(counted := _counted(kind, guard) | {"failed_tasks": int(bool(failure))})
+            untold.update(counted)
             new, known = new + guard.guardrails[len(known) :], guard.guardrails
         state |= {ROUND: data.round, "counts": dict(counts), RULES: state.get(RULES, "") + format_rules(new)}
+        if not all(data.floor.admits(untold[name], "its latest counts of tasks") for name in _GROUPS):
+            state[_UNTOLD] = dict(untold)
         if RULES not in instruction:  # a strategy that shares nothing
             return Reply({}, len(tasks))
-        return Reply({RULES: format_rules(filter(guardrails.is_shareable, new))}, len(tasks))
+        admitted = _newly_admitted(parse_rules(state[RULES]), tasks_before, _tasks_behind(log), data.floor)
+        return Reply({RULES: format_rules(admitted)}, len(tasks))
 
     def measure(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
+        if _UNTOLD in state:  # the counts only grow, so subtracting the last ones would show those few tasks
+            return {}
         counts = state.get("counts", {})
         return dict(counts) | {"waiting_tasks": len(data.train) - counts.get("tasks", 0)}
 
@@ -209,6 +222,21 @@ def _tasks(rows: Rows) -> list[tuple[str, str, int]]:
             raise cells.fault(place, ROUND, "is no round. Write a whole number from 1.")
         tasks.append((task, kind.strip().casefold(), int(number)))
     return tasks
+
+
+def _tasks_behind(log: list[dict[str, Any]]) -> Counter[str]:
+    """For each guardrail, how many tasks taught it or were blocked by it."""
+    pairs = {(line["rule"] if line["outcome"] == "blocked" else line.get("learned"), line[TASK]) for line in log}
+    return Counter(name for name, _ in pairs if name)
+
+
+def _newly_admitted(own: list[Rule], before: Counter[str], now: Counter[str], floor: Floor) -> list[Rule]:
+    """A guardrail names folders, and a folder that only a few tasks touch may be named after a person."""
+    return [
+        rule
+        for rule in filter(guardrails.is_shareable, own)
+        if before[rule.name] < floor.min_count and floor.admits(now[rule.name], "a guardrail")
+    ]
 
 
 def _failure_of(agent: Agent, task: str, guard: Guard) -> str | None:

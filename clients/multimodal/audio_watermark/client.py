@@ -20,6 +20,7 @@ from fedsim.data.rows import ClientData, Rows
 from fedsim.data.written import AsWritten
 from fedsim.errors import SettingError, suggest
 from fedsim.exchange.messages import Reply
+from fedsim.floor import Floor
 from fedsim.parts import Parts
 from fedsim.randomness import stream
 
@@ -67,16 +68,16 @@ class RecordingsClient(Client):
             return Reply({SUMS: self._sums(codec.inner, instruction[FITTING], state, data.train)}, len(data.train))
         state.pop(_FRAMES, None)
         training, held_out = (self._round_trips(codec, rows, self.noise) for rows in (data.train, data.validation))
-        counts = {CONFUSIONS: self._counts(training), HELD_OUT: self._counts(held_out)}
+        counts = {CONFUSIONS: self._counts(training, data.floor), HELD_OUT: self._counts(held_out, data.floor)}
         if self.sends_successions:
-            counts[SUCCESSIONS] = self._counts([(clip, clip[:, 1:]) for clip, _ in training], codec.streams)
+            counts[SUCCESSIONS] = self._counts([(clip, clip[:, 1:]) for clip, _ in training], data.floor, codec.streams)
         return Reply({COUNTS: {name: counts_to_json(each) for name, each in counts.items()}}, len(data.train))
 
     def measure(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
         if CLUSTERS not in instruction or not len(data.judged):
             return {}
         trips, test = self._round_trips(self._codec(instruction), data.judged), dict(instruction[TEST])
-        counts, keys = self._counts(trips), test.pop("keys")
+        counts, keys = self._counts(trips, Floor()), test.pop("keys")
         mark, frames = Watermark(instruction[CLUSTERS].numpy(), NO_KEY, **test), sum(each.sum() for each in counts)
         clips, rng = [clip[:, :_LONGEST_TEST] for clip, _ in trips], stream(data.seed, "false alarms", data.client)
         return {
@@ -126,8 +127,21 @@ class RecordingsClient(Client):
             trips.append((tokens, codec.encode(played)))
         return trips
 
-    def _counts(self, trips: RoundTrips, streams: int | None = None) -> list[Counts]:
+    def _counts(self, trips: RoundTrips, floor: Floor, streams: int | None = None) -> list[Counts]:
         return [
-            count_pairs(((before[row], after[row]) for before, after in trips), self.codec.vocabulary)
+            _common_pairs([(before[row], after[row]) for before, after in trips], self.codec.vocabulary, floor)
             for row in range(streams or self.marked_streams)
         ]
+
+
+def _common_pairs(clips: RoundTrips, vocabulary: int, floor: Floor) -> Counts:
+    """Without the pairs that only a few recordings have. A chain of those would spell out one recording."""
+    counts = count_pairs(clips, vocabulary)
+    if floor.min_count == 1 or not clips:
+        return counts
+    recordings: Counts = sum(count_pairs([clip], vocabulary).sign() for clip in clips)
+    if floor.are_rare(recordings.data).any():
+        floor.withhold("the count of a rare pair of tokens")
+    common = counts.multiply(recordings >= floor.min_count)
+    common.eliminate_zeros()
+    return common

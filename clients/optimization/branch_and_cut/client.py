@@ -35,6 +35,7 @@ from fedsim.scenario.options import Nested
 logger = logging.getLogger("fedsim")
 
 TREES, RESULTS, SOLUTIONS = "trees", "results", "solutions"
+_STAYS = "stays"
 _HOME = "fedsim.clients.optimization.branch_and_cut"
 BRANCHING = {
     "strong": Entry(f"{_HOME}.scores:strong", "Exact strong branching"),
@@ -101,6 +102,8 @@ class TreeCounter(Client):
     def grow(self, branching: BranchingScore, described: Mapping[str, Any], state: Parts, data: ClientData) -> None:
         """`described` is the score's block in the scenario."""
         state[RESULTS], state[SOLUTIONS], cuts = [], [], self.cuts.function()
+        if not data.floor.admits(1, "each instance's own result"):
+            state[_STAYS] = True  # `report` has no floor to ask
         for instance in _judged(data):
             problem = self.load(instance)
             found = appraise(problem, branching, cuts, ties=self.ties, **self.search(instance, data))
@@ -130,7 +133,7 @@ class TreeCounter(Client):
         counts["stopped"] = sum(each["status"] == showing.STOPPED for each in results)
         counts["with_formula"] = sum(each["formula"] is not None for each in results)
         counts["on_formula"] = sum(each["formula"] == each["nodes"] for each in results)
-        return counts if results else {}
+        return counts if results and data.floor.admits(len(results), "the sizes of its trees") else {}
 
     def combine(self, figures: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
         counted = [each for each in figures.values() if each]
@@ -142,6 +145,8 @@ class TreeCounter(Client):
         return sizes | {"agreement": agreed / branchings if branchings else math.nan} | totals
 
     def report(self, state: Parts) -> Any:
+        if _STAYS in state:
+            return None
         return [{name: each[name] for name in each if name != "cuts"} for each in state.get(RESULTS, [])]
 
     def exhibits_of_all(self, round: Round) -> Sequence[Exhibit]:

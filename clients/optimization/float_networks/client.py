@@ -51,7 +51,10 @@ class _TableClient(Client):
 
 
 class CompilingClient(_TableClient):
-    """Sends the hidden units of its points, which give its table away. It checks the shared network on its rows."""
+    """Sends the hidden units of its points. They give its table away, so no floor admits them.
+
+    It checks the shared network on its rows.
+    """
 
     default_model = "none"
     as_written = AsWritten(columns=(table.VALUE,))
@@ -63,6 +66,8 @@ class CompilingClient(_TableClient):
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
         cells = data.train.cells
         targets, parts = table.read_targets(cells), {INPUTS: list(table.gradient_columns(cells.columns, cells.origin))}
+        if not data.floor.admits(1, "each point of its table"):
+            return Reply(parts | {ROWS if SEND_ROWS in instruction else BLOCKS: None}, len(targets))
         if SEND_ROWS in instruction:
             return Reply(parts | {ROWS: [column.tolist() for column in vars(targets).values()]}, len(targets))
         return Reply(parts | {BLOCKS: list(map(to_json, compile_blocks(targets)))}, len(targets))

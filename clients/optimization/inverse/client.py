@@ -22,7 +22,7 @@ _RECOMMENDATIONS = "recommendations"
 
 
 class ChoiceClient(Client):
-    """It sends the comparisons that each choice implies, which give the agent's preferences away."""
+    """It sends the comparisons that each choice implies. They give that row away, so no floor admits them."""
 
     default_model = "none"
     as_written = AsWritten(columns=(OFFERED, CHOSEN))
@@ -83,6 +83,8 @@ class ChoiceClient(Client):
 
 def open_log(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
     """Answers the server's first question: which items are there, and where is the first choice?"""
+    if not data.floor.admits(1, "each choice in its log"):
+        return {OPENING: None}
     items = {item for entry in entries(data.train.cells) for item in entry.offer.items}
     return {OPENING: {"items": sorted(items), "next": _next_choice(data.train.cells, 0)}}
 

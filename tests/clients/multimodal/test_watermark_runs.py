@@ -206,8 +206,8 @@ def test_the_page_runs_as_written(capsys, with_reports):
 
 
 @pytest.mark.slow
-def test_real_sites_give_what_a_simulation_does(alone, recordings):
-    deployed = run(partition={"clients": 2}, runtime={"name": "deployment"})
+def test_real_sites_without_a_floor_give_what_a_simulation_does(alone, recordings):
+    deployed = run(partition={"clients": 2}, runtime={"name": "deployment"}, privacy={"min_count": 1})
     assert clusters_of(deployed) == clusters_of(alone)
 
 
