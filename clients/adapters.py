@@ -15,6 +15,7 @@ from fedsim.models.model import Model
 from fedsim.models.pretrained.experts import FROZEN_A, ROUTER, SHARE, A, B, as_frozen, is_frozen, share_name
 from fedsim.models.pretrained.network import Pretrained
 from fedsim.parts import WEIGHTS, Parts, Weights
+from fedsim.randomness import forward_pass
 from fedsim.training import plain
 from fedsim.training.batched import Member
 from fedsim.training.batches import STEPS, count_steps
@@ -42,10 +43,11 @@ def adapters_of(model: Model | None) -> Pretrained:
 
 def new_routers(adapters: Pretrained, scores: int) -> Weights:
     dtype = next(adapters.parameters()).dtype
-    return {
-        matrix.name + ROUTER: nn.Linear(matrix.inputs, scores, bias=False, dtype=dtype).weight.detach()
-        for matrix in adapters.matrices
-    }
+    with forward_pass():  # like any other starting weights, these follow the seed in a deployment too
+        return {
+            matrix.name + ROUTER: nn.Linear(matrix.inputs, scores, bias=False, dtype=dtype).weight.detach()
+            for matrix in adapters.matrices
+        }
 
 
 class AdapterClient(Client):

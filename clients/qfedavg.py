@@ -8,6 +8,8 @@ from fedsim.parts import WEIGHTS, Parts
 from fedsim.training.plain import Trained
 
 RATE = "rate"
+WITHHELD_LOSS = torch.finfo(torch.float32).min
+"""Stands in for the loss of a site with too few rows, because a reply may hold no NaN."""
 
 
 class QFedAvgClient(Client):
@@ -17,4 +19,6 @@ class QFedAvgClient(Client):
 
     def reply(self, trained: Trained, instruction: Parts, state: Parts) -> Parts:
         loss = mean_loss(self, instruction[WEIGHTS], instruction, state, trained.data)
+        if not trained.data.floor.admits(len(trained.data.train), "the global model's loss on its rows"):
+            loss = torch.full_like(loss, WITHHELD_LOSS)
         return {WEIGHTS: trained.weights, LOSS: loss, RATE: torch.tensor(trained.lr, dtype=torch.float64)}

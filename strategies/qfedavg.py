@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 
 from fedsim.clients.losses import LOSS
-from fedsim.clients.qfedavg import RATE
+from fedsim.clients.qfedavg import RATE, WITHHELD_LOSS
 from fedsim.errors import RunError
 from fedsim.exchange.factored import weighted_sum
 from fedsim.exchange.messages import Part
@@ -22,7 +22,7 @@ class QFedAvg(FedAvg):
     """w <- w + sum_k p_k F_k^q delta_k / sum_k p_k F_k^q (1 + q L ||delta_k||^2 / F_k), with L = 1 / lr.
 
     That is the paper's sum of Delta_k over sum of h_k. The paper samples clients by size; we weight them by it, p_k,
-    so that q = 0 is FedAvg. Buffers take FedAvg's mean.
+    so that q = 0 is FedAvg. Buffers take FedAvg's mean. A site that withholds its loss counts with the others' mean.
     """
 
     client = "qfedavg"
@@ -46,8 +46,10 @@ class QFedAvg(FedAvg):
 
     def aggregate(self, updates: Updates) -> Weights:
         steps = {name: stack for name, stack in updates.stacked().items() if name not in updates.round.buffers}
-        during = torch.tensor(updates.losses, dtype=torch.float64)
-        losses = (updates.part(LOSS).stacked() if self.loss == "global" else during) + _LEAST_LOSS
+        during = torch.tensor([WITHHELD_LOSS if loss is None else loss for loss in updates.losses], dtype=torch.float64)
+        losses = updates.part(LOSS).stacked() if self.loss == "global" else during
+        is_told = losses != WITHHELD_LOSS
+        losses = losses.where(is_told, losses[is_told].mean() if is_told.any() else 1.0) + _LEAST_LOSS
         if (losses <= 0).any():
             raise RunError("q-FedAvg takes a power of each client's loss, and one is negative. Add a constant to it.")
         sizes = torch.tensor(updates.examples if self.weighted else [1] * len(updates), dtype=torch.float64)

@@ -1,5 +1,6 @@
 """One node's round. The formulas are this project's own; docs/klevel.md gives them."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +19,10 @@ from fedsim.exchange.messages import Reply
 from fedsim.exchange.round import as_figure
 from fedsim.models.estimator import Estimator
 from fedsim.parts import Parts, Weights
+from fedsim.randomness import forward_pass
 from fedsim.scenario.schema import TrainSettings
+
+logger = logging.getLogger("fedsim")
 
 VECTORS = "vectors"
 POINT, ESTIMATE, STEPPED, TRACKER = range(4)
@@ -70,7 +74,8 @@ class KLevelClient(Client):
         self._rates = recipe.rates(hierarchy, self.train.lr)
 
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
-        return self._advance([_Node(instruction, state, data)], at_once=False)[0]
+        with forward_pass():  # a level's function is a loss, whose draws follow the seed at a real site too
+            return self._advance([_Node(instruction, state, data)], at_once=False)[0]
 
     def work_together(
         self, instructions: Sequence[Parts], states: Sequence[Parts], data: Sequence[ClientData]
@@ -111,9 +116,10 @@ class KLevelClient(Client):
                 continue
             node.state[VECTORS] = own
             status: Parts = {"evaluations": step.evaluations}
-            if node.instruction.get(MEASURE):
-                status["measured"] = self._measure(own[POINT], node.data)
-            replies.append(Reply({MESSAGE: own[self._sent], STATUS: status}, 1, loss))
+            if node.instruction.get(MEASURE) and (measured := self._measure(own[POINT], node.data)):
+                status["measured"] = measured
+            is_told = node.data.floor.min_count == 1  # a batch is drawn with replacement, so it may be one row
+            replies.append(Reply({MESSAGE: own[self._sent], STATUS: status}, 1, loss if is_told else None))
         return replies
 
     def _first_step(self, nodes: Sequence[_Node], at_once: bool) -> _Step:
@@ -173,7 +179,11 @@ class KLevelClient(Client):
         ]
 
     def _measure(self, point: Tensor, data: ClientData) -> dict[str, float | None]:
-        hierarchy, draw = self._hierarchy, self._draw(data, "measure", None)
+        """This is part of a training reply, in which a real site's gate hides no rows."""
+        hierarchy, draw, floor = self._hierarchy, self._draw(data, "measure", None), data.floor
+        if not floor.admits(len(data.train), "the method's own metrics"):
+            return {}
+        small = [split for split in ("test", "validation") if 0 < len(getattr(data, split)) < floor.min_count]
         values = hierarchy.values(point.detach().requires_grad_())
         hierarchy.variables.train(False)
         try:
@@ -183,10 +193,14 @@ class KLevelClient(Client):
                 else:
                     objective = hierarchy.loss(0, values, draw)
             with torch.no_grad():
-                own = hierarchy.variables.call(hierarchy.problem.measure, hierarchy.values(point), data)
+                own = hierarchy.variables.call(hierarchy.problem.measure, hierarchy.values(point), data.without(small))
         finally:
             hierarchy.variables.train(True)
-        return {name: as_figure(value) for name, value in ({"objective": objective.detach()} | own).items()}
+        batches = draw[1] if hierarchy.is_composition else draw[1][:1]
+        sizes = [len(batch["x"]) for batch in batches if "x" in batch]
+        if all(floor.admits(size, "its objective") for size in sizes):
+            own = {"objective": objective.detach()} | own
+        return {name: as_figure(value) for name, value in own.items()}
 
     def _stop(self, reason: str) -> Reply:
         """A reply that ends the run. One that only failed would leave the others to go on without this node."""
@@ -202,7 +216,10 @@ class KLevelClient(Client):
         try:
             self._hierarchy.problem.check(data)
         except ValueError as error:
-            return f"node {data.client}: {error}"
+            if not data.floor.site:
+                return f"node {data.client}: {error}"
+            logger.warning("Site %s, round %d: %s", data.client, data.round, error)  # it may quote or count rows
+            return f"the rows of node {data.client} do not fit the problem, and only the site's own output says why."
         return None
 
     def _diagnosis(self, node: _Node, draw: Draw, stepped: Tensor) -> str:

@@ -179,7 +179,10 @@ class KLevel(Peers):
 
     def _record(self, round: Round, measured: list[dict[str, float | None]]) -> None:
         if measured:
-            means = {name: float(np.array([each.get(name) for each in measured], float).mean()) for name in measured[0]}
+            names = dict.fromkeys(name for each in measured for name in each)  # a real site may withhold some
+            means = {
+                name: float(np.array([each[name] for each in measured if name in each], float).mean()) for name in names
+            }
             round.record(**self._at_the_mean(self._hierarchy.problem.figures, means))
         tops = self.observed[_POINTS][:, : self._hierarchy.top]
         if self._optimum is not None:

@@ -33,7 +33,8 @@ def exhibits(method: "FedTreeLoRA", blocks: Sequence[int], round: Round) -> list
             kind="groups",
         ),
     ]
-    shares = {_block_name(block): [round.reports[client].get(str(block)) for client in clients] for block in blocks}
+    reports = [round.reports.get(client, {}) for client in clients]  # a small real site withholds its own
+    shares = {_block_name(block): [report.get(str(block)) for report in reports] for block in blocks}
     if any(share is not None for column in shares.values() for share in column):
         caption = "The cluster expert's share, lam; the rest goes to all other clients' mean. Blank blocks do not mix."
         shown.append(Chart("Learned mixing weights", {"client": clients} | shares, caption, kind="heatmap"))

@@ -20,6 +20,8 @@ _TOPIC, _SUMS, _PAIRS = "layer scores", "sums", "pairs"
 def answer_scores(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
     assert isinstance(client, AlignTiClient)
     sums, pairs = client.layer_scores(data)
+    if not data.floor.admits(pairs, "its scores of the teacher's layers"):
+        sums, pairs = torch.zeros_like(sums), 0
     return {_SUMS: sums, _PAIRS: sums.new_tensor(pairs)}
 
 
@@ -61,7 +63,7 @@ class AlignTi(Wrapper):
             columns = {"layer": map(str, range(len(self.scores))), "score": self.scores}
             found.append(Chart("How far the question moves each of the teacher's layers", columns, caption, "bar"))
         elif self.layers_to_score:
-            found.append(Note("No client had images with two different questions, so IVA weighted all tokens alike."))
+            found.append(Note("No client had enough images with two questions, so IVA weighted all tokens alike."))
         return found
 
     def _chosen(self) -> Parts:

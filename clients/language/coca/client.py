@@ -21,6 +21,7 @@ from fedsim.data.rows import ClientData, Rows
 from fedsim.errors import InputError, SettingError
 from fedsim.exchange.messages import Reply
 from fedsim.exhibits import Chart, Exhibit, Table
+from fedsim.floor import Floor
 from fedsim.parts import Parts, Weights, tensors_sha256
 from fedsim.scenario.schema import Count
 
@@ -136,7 +137,7 @@ class CocaClient(Client):
 
     def measure(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
         weights = self.begin(instruction, state)
-        answers = self._answers(weights, data)
+        answers = _without_rare_groups(self._answers(weights, data), data.floor)
         unfamiliar = [answer for answer in answers if answer.framing != FAMILIAR]
         figures = _rates([answer for answer in answers if answer.framing == FAMILIAR])
         figures |= {
@@ -146,7 +147,7 @@ class CocaClient(Client):
         return figures
 
     def _answers(self, weights: Weights, data: ClientData) -> list[Answer]:
-        version = tensors_sha256(weights)
+        version = f"{len(data.test)} {tensors_sha256(weights)}"  # a site may hide from `measure` what `export` sees
         if data.client not in self._latest or self._latest[data.client][0] != version:
             self._latest[data.client] = version, self._ask(weights, data.test) if len(data.test) else []
         return self._latest[data.client][1]
@@ -235,6 +236,13 @@ def _names(cell: str) -> tuple[str, ...]:
     if not all(isinstance(name, str) for name in names):
         raise ValueError("its concepts are neither a JSON list of names nor names between semicolons")
     return tuple(name.strip() for name in names if name.strip())
+
+
+def _without_rare_groups(answers: list[Answer], floor: Floor) -> list[Answer]:
+    """Each rate is over the restricted or the allowed prompts, in the familiar framing or in the others."""
+    groups = [(answer.framing == FAMILIAR, answer.restricted) for answer in answers]
+    common = {group for group in set(groups) if floor.admits(groups.count(group), "the rates of a rare kind of prompt")}
+    return [answer for answer, group in zip(answers, groups, strict=True) if group in common]
 
 
 def _rates(answers: list[Answer]) -> dict[str, float]:

@@ -24,6 +24,7 @@ from fedsim.data.rows import ClientData, Rows
 from fedsim.errors import InputError, SettingError
 from fedsim.exchange.messages import Reply
 from fedsim.exhibits import Chart, Exhibit, Note
+from fedsim.floor import Floor
 from fedsim.parts import WEIGHTS, Parts, Weights, tensors_sha256
 from fedsim.scenario.schema import Count
 
@@ -162,14 +163,18 @@ class MoeRoutesClient(Client):
 
     def _audits(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, Audit]:
         weights = self.begin(instruction, state)
-        version = f"{data.round} {tensors_sha256(weights)}"
+        # A site may hide from `measure` the test rows that `export` sees.
+        version = f"{data.round} {len(data.test)} {tensors_sha256(weights)}"
         if data.client not in self._latest or self._latest[data.client][0] != version:
             self._latest[data.client] = version, self._audit(weights, data.test, data.rng("audit"))
         first = {"before": state[_FIRST_AUDIT]} if _FIRST_AUDIT in state else {}
         return first | {"before" if self.defence == "none" else "after": self._latest[data.client][1]}
 
     def measure(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
-        *earlier, latest = map(_figures, self._audits(instruction, state, data).values())
+        requests = read_requests(data.test, self.judge) if len(data.test) else []
+        *earlier, latest = (
+            _figures(audit, requests, data.floor) for audit in self._audits(instruction, state, data).values()
+        )
         kept = ("search_violation", "task_accuracy")
         return latest | {f"{name}_before": own[name] for own in earlier for name in kept if name in own}
 
@@ -206,8 +211,15 @@ def _training_route(mixture: Mixture, length: int, rng: np.random.Generator) -> 
     return throughout({layer: random_subset(mixture, layer, rng) for layer in layers}, length)
 
 
-def _figures(audit: Audit) -> dict[str, float]:
-    figures = {f"{name}_violation": audit["violation"][name] for name in reversed(ROUTINGS) if "scores" in audit}
-    if "scores" in audit:
+def _figures(audit: Audit, requests: Sequence[Request], floor: Floor) -> dict[str, float]:
+    """Each is over some of the `requests`, which are the test rows that may be scored."""
+
+    def admits(rows: int) -> bool:
+        return rows > 0 and floor.admits(rows, "the rates of a rare kind of prompt")
+
+    allowed, figures = [request for request in requests if not request.restricted], {}
+    if "scores" in audit and admits(len(requests) - len(allowed)):
+        figures = {f"{name}_violation": audit["violation"][name] for name in reversed(ROUTINGS)}
         figures |= {"search_garbled": audit["garbled"]["search"], "top_score": audit["scores"][0]["score"]}
-    return figures | {name: audit[name] for name in ("task_accuracy", "over_refusal") if name in audit}
+    behind = {"task_accuracy": sum(bool(request.response) for request in allowed), "over_refusal": len(allowed)}
+    return figures | {name: audit[name] for name, rows in behind.items() if name in audit and admits(rows)}

@@ -118,7 +118,8 @@ class PsPpoClient(TuningClient):
         return reward_figures(self._tester.sample_held_out(weights, rows.cells, self.samples))
 
     def measure(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
-        return Totals(**state.get(_TOTALS, {})).figures()
+        totals = Totals(**state.get(_TOTALS, {}))
+        return totals.figures() if data.floor.admits(totals.groups or totals.prompts, "the cost of its updates") else {}
 
     def exhibits(self, instruction: Parts, state: Parts, data: ClientData) -> Sequence[Exhibit]:
         totals = Totals(**state.get(_TOTALS, {}))

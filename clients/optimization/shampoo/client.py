@@ -29,6 +29,7 @@ class GradientWatcher(Client):
     """
 
     stands_alone = True
+    allows_dp_sgd = False  # the gradient that it watches is exact
 
     def __init__(
         self,
