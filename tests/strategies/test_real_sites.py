@@ -53,10 +53,10 @@ def table_of(**sizes):
     return pd.DataFrame({"site": site, "x": x, "y": y, "label": np.where(x > 0, "yes", "no")})
 
 
-def deploy(table, strategy, data=(), out=None, resume=False, **more):
-    table.to_csv("table.csv", index=False)
-    scenario = BY_SITE | REAL | {"data": {"source": "table.csv"} | dict(data), "strategy": strategy} | more
-    return fedsim.run(scenario, out, resume=resume)
+def deploy(table, strategy, data=(), file="table.csv", **more):
+    """A test reads each file only once, so a changed table needs another name."""
+    table.to_csv(file, index=False)
+    return fedsim.run(BY_SITE | REAL | {"data": {"source": file} | dict(data), "strategy": strategy} | more)
 
 
 def of_x_and_y(name, **options):
@@ -82,7 +82,7 @@ def test_fuit_does_not_show_the_value_of_the_one_row_in_a_category(sent):
     table = table_of(a=60, b=60).assign(x=["ill"] + ["well", "unsure"] * 29 + ["well"] + ["ill", "well"] * 30)
     for value in (0.25, 0.75):
         table.loc[0, "y"] = value
-        deploy(table, of_x_and_y("fuit"))
+        deploy(table, of_x_and_y("fuit"), file=f"{value}.csv")
     assert torch.equal(*parts(sent, "a", "summary"))
 
 
