@@ -58,6 +58,7 @@ class KLevelClient(Client):
     """s' = sum_j W_ij (s_j - lr p_j),   m' = D(s') + (1 - a) (m - D(s)),   p' = sum_j W_ij p_j + m' - m"""
 
     default_model = "linear"
+    update_parts = (MESSAGE,)
 
     def setup(self) -> None:
         if self.model.packaged or isinstance(self.model.module, Estimator):

@@ -67,6 +67,8 @@ class Client:
     """Set it, here or in the constructor, to have the rows as the user wrote them in `rows.cells`."""
     allows_dp_sgd = True
     """Whether it reads its rows only through the usual training. A class with its own `work` must say so again."""
+    update_parts: tuple[str, ...] = (WEIGHTS,)
+    """The parts of a training reply that are no summary of the rows, and so leave a real site of any size."""
     shares_rows = False
     """Whether every client has all the rows, and the partition only says how many clients there are."""
     queries: Mapping[str, Answer] = {}

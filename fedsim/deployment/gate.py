@@ -9,13 +9,10 @@ from typing import Any
 from fedsim.base.client import Client
 from fedsim.base.scoring import VALIDATION, blank_statistics
 from fedsim.data.rows import ClientData, Rows
-from fedsim.deployment.wire import FAULTS
-from fedsim.exchange.messages import FIGURES, MEASURE, SCORE_ONLY, STATISTICS, Failure, Reply, Task
+from fedsim.exchange.messages import FIGURES, MEASURE, SCORE_ONLY, STATISTICS, WITHHELD, Failure, Reply, Task
 from fedsim.floor import Floor
-from fedsim.parts import WEIGHTS, Parts
+from fedsim.parts import Parts
 from fedsim.training.batches import count_steps, rows_in_steps, steps_asked
-
-WITHHELD = FAULTS["withheld"]
 
 
 class Gate:
@@ -45,7 +42,8 @@ class Gate:
         return report if report is None or self._has_enough_rows("what its client adds to the report") else None
 
     def _screen_training(self, instruction: Parts, reply: Reply) -> Reply | Failure:
-        is_summary = reply.parts and WEIGHTS not in reply.parts and not self._client.model.parameters
+        is_update = reply.parts.keys() & set(self._client.update_parts) or self._client.model.parameters
+        is_summary = reply.parts and not is_update
         rows = min(len(self._data.train), int(reply.examples))
         if is_summary and not self._floor.admits(rows, "the method's statistics"):
             return Failure(WITHHELD)

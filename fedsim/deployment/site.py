@@ -22,7 +22,7 @@ from fedsim.addons.site import keep_ledger
 from fedsim.data.agreeing import Summaries, Unlisted, Unsettled
 from fedsim.deployment import ceiling, kit, wire
 from fedsim.deployment.connection import Connection
-from fedsim.deployment.gate import WITHHELD, Gate
+from fedsim.deployment.gate import Gate
 from fedsim.deployment.kit import Kit
 from fedsim.deployment.own_rows import OwnRows, facts_of
 from fedsim.deployment.site_result import write_result
@@ -30,7 +30,7 @@ from fedsim.deployment.site_store import SiteStore
 from fedsim.deployment.wire import Fault, Order, Progress, Receipt, Terms
 from fedsim.engine.federation import Federation
 from fedsim.errors import CODE_FAILURES, InputError, RunError, describe
-from fedsim.exchange.messages import Reply, Task, fault_in_form
+from fedsim.exchange.messages import WITHHELD, Reply, Task, fault_in_form
 from fedsim.flower.private.letters import Letter
 from fedsim.parts import Parts, part_bytes, tensors_of
 from fedsim.privacy.masking import ADVERTISE

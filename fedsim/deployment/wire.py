@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 
 from fedsim.data.agreeing import Summaries
 from fedsim.data.preparation import Preparation
+from fedsim.exchange.messages import WITHHELD
 from fedsim.flower.private.letters import Letter
 from fedsim.parts import Parts, as_part, json_text, map_tensors, own, tensors_of
 from fedsim.privacy.ring import OUT_OF_RANGE
@@ -30,7 +31,7 @@ FAULTS: dict[Fault, str] = {
     "lost": "it has lost its state, or its data has changed",
     "limit": "its privacy budget is spent",
     "range": OUT_OF_RANGE,
-    "withheld": "it has too few rows to send that",
+    "withheld": WITHHELD,
     "unlisted": "it has a label that no site may name",
 }
 """All that a site can say of a failure. An exception's text might quote a row."""

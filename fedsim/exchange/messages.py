@@ -21,6 +21,8 @@ SCORE_ONLY = "fedsim score"
 """Marks an evaluation of the global model itself, by a server that has no test rows."""
 MEASURE = "fedsim measure"
 """Marks an evaluation that asks for the method's own figures."""
+WITHHELD = "it has too few rows to send that"
+"""The reason for a reply that a real site's disclosure floor kept back."""
 MAX_JSON_DEPTH = 64
 """Copying or storing a much deeper part would pass Python's limit on recursion."""
 _LARGEST_LOSS = 1e280

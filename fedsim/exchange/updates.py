@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedsim.errors import RunError, suggest
-from fedsim.exchange.messages import Exchange, Part
+from fedsim.exchange.messages import WITHHELD, Exchange, Part
 from fedsim.exchange.tally import Tally
 from fedsim.parts import WEIGHTS, Weights, as_part, map_tensors, tensors_of
 
@@ -21,6 +21,8 @@ class Updates:
         self.clients = self._clients = [client for client in exchange.instructions if client in tally.examples]
         self.examples = [tally.examples[client] for client in self.clients]
         self.losses = [tally.losses.get(client) for client in self.clients]
+        self.too_small = [client for client, reason in tally.dropped.items() if reason == WITHHELD]
+        """The real sites that withheld their reply."""
         self._expected = exchange.expected
         self._tally = tally
         self._count: float | None = None

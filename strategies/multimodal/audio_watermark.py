@@ -164,7 +164,7 @@ class AudioWatermark(Strategy):
             self._fit(self._mel, updates.part(site.SUMS).sum(), updates.round)
             return
         self.received |= updates.part(site.COUNTS).each()
-        is_complete = len(self.received) == len(updates.round.clients)
+        is_complete = len({*self.received, *updates.too_small}) == len(updates.round.clients)
         if self.only is None or self.only in self.received:
             self._cluster(updates.round.seed, is_complete)
         if is_complete:

@@ -49,5 +49,7 @@ class PowerOfChoice(BySize):
         instructions = {client: self.instruct(round, client) for client in round.named(drawn)}
         answers = round.ask(_TOPIC, instructions, {LOSS: Part(torch.zeros((), dtype=torch.float64))})
         losses = answers.part(LOSS).each()
+        usual = torch.stack([*losses.values()]).mean() if losses else 0.0
+        losses |= dict.fromkeys(answers.too_small, usual)  # or a small site would never train
         ranked = sorted(drawn, key=lambda place: -float(losses.get(round.clients[place], -torch.inf)))
         return round.named(ranked[:wanted])

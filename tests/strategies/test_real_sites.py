@@ -321,3 +321,29 @@ def test_a_few_test_prompts_are_answered_only_in_the_sites_own_files(sent, metho
     finished = policy(method, allowed=1)
     assert "violation" not in words_sent(sent)
     assert "blue cat" in Path(finished.path, "sites/0", file).read_text()
+
+
+def test_a_klevel_problem_without_a_model_trains_every_site():
+    finished = deploy(table_of(a=30, b=10).drop(columns="label"), {"name": "klevel", "problem": "portfolio"})
+    assert list(finished.history["clients"]) == [2]
+
+
+@pytest.mark.slow
+def test_a_small_air_site_does_its_tasks_once():
+    finished = deploy(pd.DataFrame([copying_to("amber")] * 2), "air", rounds=2)
+    assert len(Path(finished.path, "sites/a/air/incidents.jsonl").read_text().splitlines()) == 2
+
+
+@pytest.mark.slow
+def test_power_of_choice_can_choose_a_small_site():
+    table = table_of(a=30, b=30, c=3)
+    finished = deploy(table, "fedavg", selection="power-of-choice", clients_per_round=2)
+    assert finished.clients.set_index("client")["times_asked"]["c"] == 1  # the mean is over the lower of two losses
+
+
+@pytest.mark.slow
+def test_audio_watermark_does_not_wait_for_a_small_site():
+    overrides = conformance_overrides("audio-watermark") | REAL | {"clients_per_round": "all", "data.validation": 0}
+    assert (
+        fedsim.run("papers/audio-watermark", overrides=overrides | {"data.options.count": 14, "rounds": 30}).rounds < 30
+    )

@@ -54,6 +54,7 @@ def oracle() -> None:
 class AirClient(Client):
     as_written = AsWritten((TASK,))
     default_model = "none"
+    update_parts = (RULES,)  # it holds each to the floor, and a withheld round would do its tasks again
     outputs = (FOLDER,)
 
     def __init__(
