@@ -53,6 +53,7 @@ _SPIES = {
     "agreed": (Attack, "_agreed"),
 }
 _TINY = {
+    "seed": 0,
     "rounds": 2,
     "partition": {"name": "iid"},
     "train": {"lr": 0.05},
@@ -114,7 +115,7 @@ _ONE_BY_ONE = {"runtime.vectorize": False}
 FEATURES = {
     "flower": Feature({"runtime.name": "flower"}, key="runtime", needs=_ONE_BY_ONE),
     "ray": Feature({"runtime.name": "ray"}, key="runtime"),
-    "deployment": Feature({"runtime.name": "deployment"}, key="runtime", needs=_ONE_BY_ONE),
+    "deployment": Feature({"runtime.name": "deployment"}, key="runtime", needs=_ONE_BY_ONE | {"privacy.min_count": 1}),
     "resume": Feature({}),
     "client DP": _level("client", "noised sum"),
     "example DP": _level("example", "dp-sgd"),

@@ -194,7 +194,9 @@ class KLevelClient(Client):
                 else:
                     objective = hierarchy.loss(0, values, draw)
             with torch.no_grad():
-                own = hierarchy.variables.call(hierarchy.problem.measure, hierarchy.values(point), data.without(small))
+                own = hierarchy.variables.call(
+                    hierarchy.problem.measure, hierarchy.values(point), data.without_splits(small)
+                )
         finally:
             hierarchy.variables.train(True)
         batches = draw[1] if hierarchy.is_composition else draw[1][:1]

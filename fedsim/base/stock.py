@@ -7,10 +7,12 @@ from typing import Any, NoReturn
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 
 from fedsim.base.defences import StockDefences
 from fedsim.base.strategy import Strategy
+from fedsim.base.wrapper import Wrapper
 from fedsim.exchange.round import Round
 from fedsim.exchange.updates import Updates
 from fedsim.flower import private, records
@@ -22,6 +24,21 @@ logger = logging.getLogger("fedsim")
 _MOST_POLLS = 10
 _MINIMA = "min_train_nodes", "min_available_nodes"
 _CLIPPING_NORM, _NORM_BIT = "clipping_norm", "norm_bit"  # the keys by which Flower's wrappers and mods talk
+_PRIVACY_WRAPPERS = (
+    flower.DifferentialPrivacyClientSideAdaptiveClipping,
+    flower.DifferentialPrivacyClientSideFixedClipping,
+    flower.DifferentialPrivacyServerSideAdaptiveClipping,
+    flower.DifferentialPrivacyServerSideFixedClipping,
+)
+
+
+def adds_flowers_noise(strategy: Strategy) -> bool:
+    """Whether one of Flower's privacy wrappers is inside it. They draw from the global generators."""
+    if isinstance(strategy, Wrapper):
+        return adds_flowers_noise(strategy.base)
+    return isinstance(strategy, StockStrategy) and any(
+        isinstance(each, _PRIVACY_WRAPPERS) for each in strategy._layers()
+    )
 
 
 class StockStrategy(Strategy):
@@ -69,7 +86,9 @@ class StockStrategy(Strategy):
             return None
         replies = []
         changes = updates.part(WEIGHTS).each()
-        for client, examples, loss in zip(updates.clients, updates.examples, updates.losses, strict=True):
+        # Flower sizes its noise for equal weights, so a larger client would be less protected.
+        weights = [1] * len(updates) if adds_flowers_noise(self) else updates.examples
+        for client, examples, loss in zip(updates.clients, weights, updates.losses, strict=True):
             instruction = self._instructions[client]
             metrics = MetricRecord({self._option("weighted_by_key", records.EXAMPLES): examples})
             if _CLIPPING_NORM in instruction:

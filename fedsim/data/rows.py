@@ -142,13 +142,13 @@ class ClientData:
         """A generator that depends only on the seed, the purpose, this client and this round."""
         return stream(self._partition.seed, purpose, self.client, self.round)
 
-    def under(self, floor: Floor) -> Self:
+    def under_floor(self, floor: Floor) -> Self:
         """The same view at a site with this floor."""
         view = copy.copy(self)
         view.floor = floor
         return view
 
-    def without(self, splits: Iterable[str]) -> Self:
+    def without_splits(self, splits: Iterable[str]) -> Self:
         """A view in which `test`, `validation` or both have no rows."""
         view = copy.copy(self)
         vars(view).update({split: getattr(self, split).take(np.empty(0, np.int64)) for split in splits})

@@ -19,7 +19,7 @@ class Gate:
     def __init__(self, floor: Floor, client: Client, data: ClientData) -> None:
         self._floor = floor
         self._client = client
-        self._data = data.under(floor)
+        self._data = data.under_floor(floor)
         self.metrics: dict[str, Any] = {}
         """Those of an evaluation before any was withheld, for the site's own results."""
 
@@ -28,7 +28,7 @@ class Gate:
         if task == "train":
             return self._data
         splits = {"test": self._data.test, "validation": self._data.validation}
-        return self._data.without([name for name, rows in splits.items() if not self._may_score(name, rows)])
+        return self._data.without_splits([name for name, rows in splits.items() if not self._may_score(name, rows)])
 
     def screen(self, task: Task, instruction: Parts, reply: Reply) -> Reply | Failure:
         """What may leave of a hook's reply."""

@@ -10,6 +10,7 @@ import torch
 from fedsim.addons.addon import Addon
 from fedsim.addons.assembling import Assembly, keep_noise
 from fedsim.base.client import Client
+from fedsim.base.stock import adds_flowers_noise
 from fedsim.base.strategy import Strategy
 from fedsim.data.loading import Load, load_partition
 from fedsim.data.partition import Partition
@@ -83,7 +84,8 @@ class Federation:
     def round(self, number: int, weights: Weights) -> Round:
         round = make_round(self.settings, self.partition.clients, self.client.model, self.topology, number, weights)
         round.rows, round.speeds = self.partition.train.sizes, self.fleet.speed if self.fleet else None
-        round.hook_secret = self.secret if self.settings.runtime.name == DEPLOYMENT else None
+        if self.secret and (self.settings.runtime.name == DEPLOYMENT or adds_flowers_noise(self.strategy)):
+            round.hook_secret = self.secret
         return round
 
     @cached_property
@@ -137,7 +139,7 @@ def _secret(settings: Settings, document: Document, method: Method, stored: Iden
     if settings.runtime.name == DEPLOYMENT:
         return SecretSeed.create()
     is_seeded = stored or ("seed" in document.values and "seed" not in document.inherited)
-    adds_noise = settings.privacy and settings.privacy.level
+    adds_noise = (settings.privacy and settings.privacy.level) or adds_flowers_noise(method.strategy)
     return SecretSeed.create() if adds_noise and not is_seeded else None
 
 

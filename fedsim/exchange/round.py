@@ -75,7 +75,7 @@ class Round:
     """In `Strategy.report`, what each client's own `report` gave."""
     stopped: bool = field(default=False, init=False)
     hook_secret: SecretSeed | None = field(default=None, init=False, repr=False)
-    """In a deployment, what the global generators follow in the server's hooks."""
+    """What the global generators follow in the server's hooks, in a deployment or under Flower's privacy wrappers."""
 
     def seeding(self, hook: str) -> AbstractContextManager[None]:
         """The global generators for one of the server's hooks."""

@@ -10,7 +10,7 @@ from fedsim import Reply, Round
 from fedsim.base.stock import StockStrategy
 from fedsim.parts import apply_change, as_vector
 
-from support import build, run, tensor, updates_of
+from support import TINY, build, run, run_of, tensor, updates_of
 
 Fixed = stock.DifferentialPrivacyClientSideFixedClipping
 Adaptive = stock.DifferentialPrivacyClientSideAdaptiveClipping
@@ -30,11 +30,13 @@ class Hiding(stock.FedAvg):
         self.configure_train, self.aggregate_train = inner.configure_train, inner.aggregate_train
 
 
-def aggregated(wrapper, weights, changes):
+def aggregated(wrapper, weights, changes, examples=(1, 1, 1, 1)):
     strategy, round = StockStrategy(wrapper, True), Round(1, weights, list(map(str, range(len(changes)))), len(changes))
     strategy.setup(round)
     trained = [apply_change(weights, change) for change in changes]
-    replies = {client: Reply({"weights": trained[int(client)]}, 1) for client in strategy.select(round)}
+    replies = {
+        client: Reply({"weights": trained[int(client)]}, examples[int(client)]) for client in strategy.select(round)
+    }
     return strategy.aggregate(updates_of(round, strategy.expects(round), replies))
 
 
@@ -76,3 +78,19 @@ def test_a_run_moves_no_further_than_the_norm():
     scenario = {"strategy": Subclassed, "rounds": 1, "train.lr": 10}
     moved = as_vector(run(**scenario).weights) - as_vector(build(**scenario).initial_weights())
     assert 0.5 < moved.norm() <= 1
+
+
+def test_a_large_client_counts_once_because_the_noise_assumes_so():
+    changes = [{"w": tensor(1)}, {"w": tensor(0)}]
+    assert aggregated(Fixed(stock.FedAvg(), 0, 1, 2), {"w": tensor(0)}, changes, (999, 1))["w"].item() == 0.5
+
+
+class Noised(stock.DifferentialPrivacyServerSideFixedClipping):
+    def __init__(self):
+        super().__init__(stock.FedAvg(), noise_multiplier=1, clipping_norm=1, num_sampled_clients=4)
+
+
+def test_flowers_noise_is_secret_unless_a_seed_is_stated():
+    unseeded = {key: value for key, value in TINY.items() if key != "seed"}
+    models = [run_of(scenario, strategy=Noised, rounds=1).model_sha256 for scenario in (unseeded, unseeded, TINY, TINY)]
+    assert len(set(models)) == 3 and models[2] == models[3]

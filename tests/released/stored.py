@@ -29,7 +29,8 @@ _SMALL = {
 _RUNS = {
     "finished": {"strategy": "scaffold", "clients_per_round": 5, "server": "adam", "compression": "top-k"},
     "killed": {"strategy": "fedbuff", "strategy.buffer": 2, "devices.speed": [10, 100], "rounds": 4},
-    "private": {"privacy": {"level": "example", "noise": 1.0, "accountant": "rdp", "secure_sum": True}},
+    "private": {"seed": 0, "privacy": {"level": "example", "noise": 1.0, "accountant": "rdp", "secure_sum": True}},
+    "secret": {"privacy": {"level": "client", "noise": 1.0, "accountant": "rdp"}},
 }
 
 

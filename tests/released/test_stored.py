@@ -62,6 +62,14 @@ def test_a_run_resumes(archive, name):
     assert_resumes(f"runs/{name}")
 
 
+@pytest.mark.parametrize("archive", ARCHIVES[1:], ids=lambda archive: archive.stem)
+def test_secret_noise_goes_on_from_its_stored_secret(archive):
+    unpack(archive, "runs/secret/")
+    folders = "runs/secret", shutil.copytree("runs/secret", "copy")
+    first, second = (fedsim.run(f"{own}/scenario.yaml", own, resume=True, overrides=["rounds=4"]) for own in folders)
+    assert first.model_sha256 == second.model_sha256 != fedsim.run("copy/scenario.yaml").model_sha256
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("archive", "name"), STRATEGIES)
 def test_a_strategys_state_resumes(archive, name):
