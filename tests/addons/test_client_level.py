@@ -127,7 +127,7 @@ def test_a_run_stops_at_its_budget_and_extending_it_adds_to_what_is_spent():
     finished = run("out", resume=True, **scenario, rounds=50)
     assert finished.history["epsilon"].tolist() == [epsilon for epsilon in spent if epsilon <= 2] != spent
     assert finished.model_sha256 == run(**scenario, rounds=50).model_sha256
-    assert "The run stopped early" in json.dumps(finished.details)
+    assert "The privacy budget stopped the run" in json.dumps(finished.details)
     assert "one round already spends 0.736" in refusal(**scenario, **{"privacy.epsilon": 0.5})
 
 

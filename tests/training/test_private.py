@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -90,7 +91,7 @@ def test_one_row_of_any_size_moves_a_step_by_at_most_the_clip(size):
         federation = build(**sites(10), privacy=DP, train={"lr": 1, "batch_size": "full"})
         data = federation.partition.data_of("0", 1)
         data.train.x[0] = first_row
-        sealed = private.SealedData(data, clip=0.5, noise=0.8, steps=1, is_secret=False)
+        sealed = private.SealedData(data, clip=0.5, noise=0.8, steps=1, source=partial(stream, 0))
         weights = federation.client.work({"weights": federation.initial_weights()}, {}, sealed).parts["weights"]
         return torch.cat([tensor.flatten() for tensor in weights.values()])
 
