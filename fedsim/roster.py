@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 
+MAX_SITES = 200
+"""Of a deployment. A simulation with more clients stands for none."""
+
 
 class Roster(tuple[str, ...]):
     """The clients' names in order. Looking one up costs the same however many there are."""

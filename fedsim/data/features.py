@@ -126,22 +126,34 @@ def fit_features(
 
 def _require_listed(table: Table, kinds: Kinds, settings: DataSettings, holdings: Holdings) -> None:
     """Free text and columns of many values are where names are, so a site reads neither unasked."""
-    for key, (header, kind) in kinds.items() if holdings.pool.floor else ():
-        if kind not in ("categorical", "text") or _is_listed(key, settings):
-            continue
-        if kind == "text":
-            problem = f"column {header!r} holds free text, which a site reads only if the scenario lists it."
-            holdings.pool.require("data.text", f"{problem} List it under data.drop or, to learn from it, data.text.")
-            continue
-        found = table.categories(key)
-        codes = found.codes[holdings.rows]
-        pairs = np.unique((holdings.owners * len(found.keys) + codes)[codes != ABSENT])
-        if len(pairs) and np.bincount(pairs // len(found.keys)).max() > UNLISTED_VALUES:
-            holdings.pool.require(
-                "data.categorical",
-                f"column {header!r} has over {UNLISTED_VALUES} different values at a site, as names and ids do. "
-                "List it under data.drop or, if its values may leave the sites, data.categorical.",
-            )
+    if not holdings.pool.floor:
+        return
+    unlisted = {key: found for key, found in kinds.items() if not _is_listed(key, settings)}
+    if texts := [header for header, kind in unlisted.values() if kind == "text"]:
+        holdings.pool.require(
+            "data.text",
+            f"there is free text in {_columns(texts)}, which a site reads only if the scenario lists it. "
+            "List it under data.drop or, to learn from it, data.text.",
+        )
+    worded = {key: header for key, (header, kind) in unlisted.items() if kind == "categorical"}
+    if varied := [header for key, header in worded.items() if _most_values(table, key, holdings) > UNLISTED_VALUES]:
+        holdings.pool.require(
+            "data.categorical",
+            f"a site has over {UNLISTED_VALUES} different values in {_columns(varied)}, as with names and ids. "
+            "List each under data.drop or, if its values may leave the sites, data.categorical.",
+        )
+
+
+def _columns(headers: list[str]) -> str:
+    return f"column {headers[0]!r}" if len(headers) == 1 else f"the columns {', '.join(map(repr, headers))}"
+
+
+def _most_values(table: Table, key: str, holdings: Holdings) -> int:
+    """The most different values that one site has in its training rows."""
+    found = table.categories(key)
+    codes = found.codes[holdings.rows]
+    pairs = np.unique((holdings.owners * len(found.keys) + codes)[codes != ABSENT])
+    return int(np.bincount(pairs // max(len(found.keys), 1)).max(initial=0))
 
 
 def _is_listed(key: str, settings: DataSettings) -> bool:

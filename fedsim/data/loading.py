@@ -19,11 +19,11 @@ from fedsim.data.spelling import name_key
 from fedsim.data.summaries import Pool
 from fedsim.data.table import Table
 from fedsim.data.tokens import MESSAGES, USUAL_RESPONSES, Encoder
-from fedsim.data.withholding import MAX_SITES
 from fedsim.data.written import AsWritten
 from fedsim.errors import SettingError, suggest
 from fedsim.floor import Floor
 from fedsim.registry import KINDS
+from fedsim.roster import MAX_SITES
 from fedsim.scenario import plugins
 from fedsim.scenario.document import Document
 from fedsim.scenario.plugins import Plugin

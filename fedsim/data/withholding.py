@@ -19,9 +19,6 @@ from fedsim.data.summaries import Blocks, Holdings, Scaling
 from fedsim.errors import SettingError
 from fedsim.floor import Floor
 
-MAX_SITES = 200
-"""Of a deployment. A simulation with more clients stands for none, and has no floor."""
-
 
 @dataclass(frozen=True)
 class SiteHoldings(Holdings):

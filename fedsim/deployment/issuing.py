@@ -18,11 +18,11 @@ from fedsim.deployment.certificates import Authority
 from fedsim.deployment.kit import Kit, Manifest
 from fedsim.errors import InputError, brief, suggest
 from fedsim.files import safe_name
+from fedsim.roster import MAX_SITES
 
 if TYPE_CHECKING:
     from fedsim.deployment.packing import Packed
 
-MAX_SITES = 200
 SERVER, SITES, AUTHORITY = "server", "sites", "authority"
 _NAME = re.compile(r"[^\W_][\w.-]{0,63}")
 

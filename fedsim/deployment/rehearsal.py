@@ -27,6 +27,7 @@ from fedsim.engine.remote import Coordinator
 from fedsim.errors import InputError, RunError, SettingError
 from fedsim.files import safe_name
 from fedsim.floor import Floor
+from fedsim.roster import MAX_SITES
 from fedsim.runtimes.sites import Dispatch, Sites
 from fedsim.scenario.document import Document
 from fedsim.store.identity import Identity
@@ -125,8 +126,8 @@ class Rehearsal(Server):
 def pack_for_rehearsal(document: Document, federation: Federation) -> Packed:
     """Raises InputError for what cannot be rehearsed."""
     with document.locating():
-        if (count := len(federation.partition.clients)) > issuing.MAX_SITES:
-            raise SettingError("runtime.name", f"a deployment has at most {issuing.MAX_SITES} sites, not {count:,}.")
+        if (count := len(federation.partition.clients)) > MAX_SITES:
+            raise SettingError("runtime.name", f"a deployment has at most {MAX_SITES} sites, not {count:,}.")
         resolved = federation.identity.settings  # from here on it describes the rows, and not their census
         # The sites take the rest from the resolved scenario, so that no default can differ from the server's.
         return pack(Document(dict(resolved), folder=document.folder), federation.settings, count, True)

@@ -34,7 +34,7 @@ def describe_site(own: Kit, rows: OwnRows) -> str:
         "In a round that it takes part in:",
         *_replies(federation),
         "In an evaluation:",
-        "  its figures, such as the accuracy, and the sums behind them, such as its test rows' counts by label",
+        "  its metrics, such as the accuracy, and the sums behind them, such as its test rows' counts by label",
         *(["At the end:", "  what its client adds to the report"] if federation.client.overrides("report") else ()),
         f"Each of these needs {floor.min_count} rows behind it." + " Withheld:" * bool(floor.withheld),
         *(f"  {what}" for what in floor.withheld),

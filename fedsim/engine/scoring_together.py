@@ -17,8 +17,9 @@ from fedsim.errors import CODE_FAILURES
 from fedsim.exchange.round import Round
 from fedsim.parts import Weights, map_tensors, own
 from fedsim.randomness import globals_position, keyed_globals
+from fedsim.roster import MAX_SITES
 
-FEWEST_CLIENTS = 201
+FEWEST_CLIENTS = MAX_SITES + 1
 """A deployment can have one less, and its figures equal its simulation's to the last digit."""
 _VALUES_AT_ONCE = 2**19
 

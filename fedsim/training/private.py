@@ -86,21 +86,6 @@ def train_privately(
     if steps > data._steps_left:
         raise PermissionError("the client trains for more steps than a round has, which its epsilon does not cover")
     data._steps_left -= steps
-    # One more row would shift the other rows' dropout masks in a way that the seed could foretell.
-    is_deployed = isinstance(data._noise_source, Secret)
-    with keyed_globals(SecretSeed.create(), "private training") if is_deployed else nullcontext():
-        _take_steps(client, weights, optimizer, steps, instruction, state, data)
-
-
-def _take_steps(
-    client: "Client",
-    weights: Weights,
-    optimizer: torch.optim.Optimizer,
-    steps: int,
-    instruction: Parts,
-    state: Parts,
-    data: SealedData,
-) -> None:
     size = client.train.batch_rows(len(data.train))
     private = opacus().optimizers.DPOptimizer(
         optimizer, noise_multiplier=data._noise, max_grad_norm=data._clip, expected_batch_size=size
@@ -108,17 +93,20 @@ def _take_steps(
     private.add_noise = lambda: _add_noise(private.params, data._noise * data._clip, data._noise_source)
     gradients = _RowGradients(client, weights, instruction, state)
     at_once = client.train.micro_batch or max(_GRADIENT_BYTES // sum(leaf.nbytes for leaf in private.params), 1)
-    for batch in _poisson_batches(data, sampling_rate(client.train, len(data.train)), steps):
-        for start in range(0, max(len(batch), 1), at_once):  # an empty batch is a step of noise alone
-            private.zero_grad(set_to_none=True)
-            gradients.attach(Rows(batch.x[start : start + at_once], batch.y[start : start + at_once]))
-            private.signal_skip_step(start + at_once < len(batch))
-            private.pre_step()
-        with torch.enable_grad():  # the penalty reads no row, so it needs neither clipping nor noise
-            penalty = client.penalty(weights, instruction, state)
-            if penalty is not None and penalty.requires_grad:
-                penalty.backward()
-        optimizer.step()
+    # One more row would shift the other rows' dropout masks in a way that the seed could foretell.
+    is_deployed = isinstance(data._noise_source, Secret)
+    with keyed_globals(SecretSeed.create(), "private training") if is_deployed else nullcontext():
+        for batch in _poisson_batches(data, sampling_rate(client.train, len(data.train)), steps):
+            for start in range(0, max(len(batch), 1), at_once):  # an empty batch is a step of noise alone
+                private.zero_grad(set_to_none=True)
+                gradients.attach(Rows(batch.x[start : start + at_once], batch.y[start : start + at_once]))
+                private.signal_skip_step(start + at_once < len(batch))
+                private.pre_step()
+            with torch.enable_grad():  # the penalty reads no row, so it needs neither clipping nor noise
+                penalty = client.penalty(weights, instruction, state)
+                if penalty is not None and penalty.requires_grad:
+                    penalty.backward()
+            optimizer.step()
     private.zero_grad(set_to_none=True)
 
 

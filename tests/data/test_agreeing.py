@@ -68,7 +68,7 @@ CASES = {
         lambda rows: rows.assign(outcome=rows["dose"]),
         {},
     ),
-    "column 'smoker' has over 12 different values": (
+    "over 12 different values in column 'smoker'": (
         lambda rows: rows.assign(smoker="p" + rows["row_id"].astype(str)),
         {},
     ),

@@ -165,7 +165,7 @@ def test_sites_that_are_all_tiny_are_refused_with_the_cause():
 def test_names_stop_a_site_however_many_rows_a_person_has(visits_each):
     a = visits(20 * visits_each).assign(patient=[f"Name{row % 20}" for row in range(20 * visits_each)])
     names, sent = write_sites(a=a, b=visits(40, 1).assign(patient=["Few", "Names"] * 20)), {}
-    with pytest.raises(fedsim.InputError, match=r"a\.csv: column 'patient' has over 12 different values"):
+    with pytest.raises(fedsim.InputError, match=r"a\.csv: a site has over 12 different values in column 'patient'"):
         agree(names[::-1], WHOLE, sent=sent)
     assert "few" not in json.dumps(sent).lower()  # the other site has not yet named its own
 
@@ -177,7 +177,7 @@ def test_a_listed_column_names_its_common_values():
 
 def test_free_text_stops_a_site_unless_it_is_listed():
     names = write_sites(**{name: visits(30).assign(notes=[f"seen by Name{n}" for n in range(30)]) for name in "ab"})
-    with pytest.raises(fedsim.InputError, match="column 'notes' holds free text"):
+    with pytest.raises(fedsim.InputError, match="free text in column 'notes'"):
         agree(names, WHOLE)
     assert_as_simulated(names, WHOLE | {"text": "notes", "text_features": 8})
 

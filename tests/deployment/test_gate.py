@@ -141,7 +141,7 @@ def test_a_site_with_names_stops_before_it_has_sent_one():
     threads = Threads()
     with pytest.raises(fedsim.InputError, match="no site's data fits"):
         threads.everyone()
-    assert "rows/a.csv: column 'sex' has over 12 different values" in str(threads.errors["a"])
+    assert "rows/a.csv: a site has over 12 different values in column 'sex'" in str(threads.errors["a"])
     assert "madeup" not in json.dumps(sent_by("a")).lower()
 
 
