@@ -166,8 +166,10 @@ def _client_table(federation: Federation, round: Round, figures: ClientFigures) 
     }
     if partition.validation.sizes.any():
         table["validation_rows"] = partition.validation.sizes
-    for name in table.keys() & {"test_rows", "validation_rows"} if partition.is_remote else ():
-        table[name] = [int(rows) or None for rows in table[name]]  # a site gives 0 for any number under its floor
+    data = federation.settings.data
+    for name, is_held_out in {"test_rows": data.test != 0, "validation_rows": data.validation > 0}.items():
+        if partition.is_remote and is_held_out and name in table:
+            table[name] = [int(rows) or None for rows in table[name]]  # a site gives 0 for any number under its floor
     if concepts > 1:
         table["concept"] = np.arange(count) % concepts
     described: Columns = {}

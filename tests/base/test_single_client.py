@@ -173,7 +173,7 @@ def test_files_are_rows_whose_content_is_part_of_the_data():
     ],
 )
 def test_real_sites_give_what_a_simulation_does(paper, overrides):
-    settings = [*overrides, "partition.clients=2", "runtime.vectorize=false"]
+    settings = [*overrides, "partition.clients=2", "runtime.vectorize=false", "privacy.min_count=1"]
     simulated = fedsim.run(f"papers/{paper}", overrides=settings)
     deployed = fedsim.run(f"papers/{paper}", overrides=[*settings, "runtime.name=deployment"])
     assert deployed.model_sha256 == simulated.model_sha256

@@ -81,7 +81,7 @@ def test_what_is_only_simulated_is_refused_before_any_kit_is_made(block):
 @pytest.mark.slow
 def test_options_give_the_simulated_model():
     options = {"compression": "top-k", "server": "adam", "selection": "power-of-choice", "clients_per_round": 2}
-    make_kits(scenario := PRIVATE | options)
+    make_kits(scenario := PRIVATE | options | {"privacy": {"min_count": 1}})
     deployed, simulated = Threads().everyone(), simulate(scenario)
     assert deployed.model_sha256 == simulated.model_sha256
     pd.testing.assert_frame_equal(deployed.clients, simulated.clients)

@@ -166,7 +166,8 @@ def test_real_sites_need_no_file_but_their_kit_and_their_rows():
     write("own/words.py", f"POOL = {POOL}")
     write("own/pool.py", "import words\ndef rows():\n    return words.POOL")
     scenario = scenario_with(probes=write_rows("own/probes.jsonl", PROBES))
-    scenario |= {"data": {"source": "rows/*.csv", "test": 0.25}, "partition": "site"}
+    scenario |= {"data": {"source": "rows/*.csv", "test": 0.25, "text": "prompt"}, "partition": "site"}
+    scenario["privacy"] = {"min_count": 1}  # the sites have too few rows to send metrics otherwise
     scenario["strategy"] = {"name": "spard", "pool": "own/pool.py:rows", "size": 2, "corrections": 2}
     simulated = simulate(scenario)
     make_kits(scenario)

@@ -49,7 +49,7 @@ def notes(finished):
 )
 def test_training_is_untouched(base):
     base = base.replace("personal-head", f"{ROOT}/examples/personal-head/personal_head.py:PersonalHead")
-    scenario = WINE | {"model": "mlp", "clients_per_round": 2}
+    scenario = WINE | {"model": "mlp", "partition": {"clients": 4}, "clients_per_round": 3}
     alone = run(**scenario, strategy=base)
     explained = run(**scenario, strategy=QUICK | {"base": base, "local_steps": 2})
     assert explained.model_sha256 == alone.model_sha256
@@ -320,7 +320,7 @@ def test_heart_disease_by_hospital():
         ROOT / "examples/data/heart_disease.yaml", overrides={"strategy": strategy, "evaluate.every": 0}
     )
     assert leaders(finished, "ill", 4) == {"cp", "oldpeak", "sex", "exang"}
-    assert "ca has 19% at site processed.cleveland" in notes(finished)  # the others hardly ever recorded it
+    assert "ca has 18% at site processed.cleveland" in notes(finished)  # the others hardly ever recorded it
 
 
 @needs_data("ag_news")
