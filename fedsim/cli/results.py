@@ -96,7 +96,8 @@ def _disclosure(pool: Pool) -> list[str]:
         ]
         lines += [f"  {_printable(what)}" for what in pool.floor.withheld[:_COLUMNS_SHOWN]]
     if pool.needs:
-        lines += ["", "A deployment would stop and ask for:", *(f"  {need}" for need in pool.needs[:_COLUMNS_SHOWN])]
+        lines += ["", "A deployment would stop and ask for:"]
+        lines += [f"  {key}: {problem}" for key, problem in pool.needs[:_COLUMNS_SHOWN]]
     return lines
 
 

@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 
+from fedsim.data.labels import renumber
 from fedsim.data.rows import Indices
-from fedsim.data.spelling import in_order, name_key
+from fedsim.data.spelling import name_key
 from fedsim.data.summaries import UNNAMED_CLASS, Kinds, Pool
 from fedsim.data.table import ABSENT, Table
 from fedsim.errors import InputError, brief
@@ -111,9 +112,7 @@ class SitePool(Pool):
             shown |= unnamed
         if self.is_alone and len(shown) == 1:
             shown[_UNSEEN_CLASS] = _UNSEEN_CLASS
-        places = {key: place for place, key in enumerate(in_order(shown))}
-        recode = np.array([*(places[fold(str(label))] for label in classes), ABSENT], np.int64)
-        return recode[codes], [shown[key] for key in places]
+        return renumber(codes, classes, shown, fold)
 
     def kinds(self, table: Table, found: Kinds, rows: int, told: Collection[str]) -> Kinds:
         headers = self._count("columns", {header: 1 for header, _ in found.values()})

@@ -150,6 +150,18 @@ def _check_last_rows(table: Table, key: str, found: Categories) -> None:
                 raise table.fault_at(key, int(end - 1), problem)
 
 
+def renumber(
+    codes: Indices, labels: list[Any], shown: dict[str, Any], fold: Callable[[str], str]
+) -> tuple[Indices, list[Any]]:
+    """Each row's index among the classes of `shown`, and those classes in their usual order.
+
+    `codes` index `labels`, in which None drops a row. `shown` has each class under its folded spelling.
+    """
+    numbers = {key: number for number, key in enumerate(in_order(shown))}
+    recode = np.array([*(ABSENT if label is None else numbers[fold(str(label))] for label in labels), ABSENT], np.int64)
+    return recode[codes], [shown[key] for key in numbers]
+
+
 def _as_number(key: str) -> float:
     return float(key) if "." in key or "e" in key else int(key)
 
@@ -161,13 +173,11 @@ def _among_listed(
     shown = {fold(name): _as_number(fold(name)) if is_number(fold(name)) else name for name in listed}
     if len(set(shown.values())) < len(shown):  # 1 and 01
         shown = {fold(name): name for name in listed}
-    numbers = {name: number for number, name in enumerate(in_order(shown))}
     for code, label in enumerate(classes):
-        if fold(str(label)) not in numbers:
+        if fold(str(label)) not in shown:
             problem = "is a label that data.classes does not list. Add it there, or map it with data.labels."
             raise table.fault_at(key, int((codes == code).argmax()), problem)
-    recode = np.array([*(numbers[fold(str(label))] for label in classes), ABSENT], np.int64)
-    return recode[codes], [shown[name] for name in numbers]
+    return renumber(codes, classes, shown, fold)
 
 
 def require_named_classes(labels: Labels, owners: Indices, settings: DataSettings, pool: Pool) -> None:
@@ -198,7 +208,4 @@ def _map_labels(
         if place is not None:
             renamed[place] = pairs[old]
     shown = {fold(str(name)): name for name in reversed(renamed) if name is not None}
-    keys = in_order(shown)
-    numbers = {key: number for number, key in enumerate(keys)}
-    recode = np.array([*(ABSENT if name is None else numbers[fold(str(name))] for name in renamed), ABSENT], np.int64)
-    return recode[found.codes], [shown[key] for key in keys]
+    return renumber(found.codes, renamed, shown, fold)

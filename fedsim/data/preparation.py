@@ -12,7 +12,7 @@ from fedsim.data import sheet, tokens
 from fedsim.data.features import Feature
 from fedsim.data.inputs import Deferred, in_blocks
 from fedsim.data.rows import Indices
-from fedsim.data.summaries import Blocks, Holdings, usable_spread
+from fedsim.data.summaries import Holdings, usable_spread
 from fedsim.data.table import Table
 from fedsim.errors import InputError
 from fedsim.tasks import IGNORED, Task
@@ -92,14 +92,14 @@ class Preparation(BaseModel):
     def fit_arrays(self, x: NDArray[Any] | Deferred, holdings: Holdings) -> None:
         """`x` begins with the rows of `holdings`, in that order."""
         channels, rows = self.shape[0], len(holdings.rows)
-
-        def blocks() -> Blocks:
-            return ((span, block.reshape(len(block), channels, -1)) for span, block in in_blocks(x, rows))
+        blocks = holdings.summable_channels(
+            lambda: ((span, block.reshape(len(block), channels, -1)) for span, block in in_blocks(x, rows))
+        )
 
         def means(topic: str, of_rows: Callable[[NDArray[Any]], NDArray[Any]]) -> list[float]:
             shares = np.zeros((channels, holdings.owners.max() + 1))
             summed = 0
-            for span, block in holdings.summable_channels(blocks):
+            for span, block in blocks():
                 summed += block[:, 0].size
                 for own, values in zip(shares, of_rows(block).T, strict=True):
                     np.add.at(own, holdings.owners[span], values)

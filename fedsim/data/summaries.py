@@ -4,7 +4,7 @@ A real site can compute its share of each with no other site's rows. `agreeing.p
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +17,8 @@ from fedsim.floor import Floor
 
 Kinds = dict[str, tuple[str, Any]]
 """By key, a column's header and its kind, which is None where it has no values."""
-Blocks = Iterator[tuple[slice, NDArray[Any]]]
+Blocks = Callable[[], Iterable[tuple[slice, NDArray[Any]]]]
+"""Each call reads some arrays' rows anew, a span at a time."""
 UNNAMED_CLASS = (
     "a label has too few rows at each site for any to name it (privacy.min_count). List every label in data.classes, "
     "or merge the rare one with another in data.labels. If the labels are amounts, set data.task to regression."
@@ -35,15 +36,15 @@ class Pool:
     def __init__(self, floor: Floor | None = None) -> None:
         self.floor = floor
         """What each client's summaries must pass, if they are a site's or simulate one's."""
-        self.needs: list[str] = []
-        """What real sites would ask of the scenario."""
+        self.needs: list[tuple[str, str]] = []
+        """What real sites would ask of the scenario: a key, and the problem with it."""
         self.columns: list[str] = []
         """The input columns that have values, withheld or not."""
 
     def require(self, key: str, problem: str) -> None:
         """A real site stops here. A simulation goes on as if the scenario had been corrected."""
-        if self.floor and (need := f"{key}: {problem}") not in self.needs:
-            self.needs.append(need)
+        if self.floor and (key, problem) not in self.needs:
+            self.needs.append((key, problem))
 
     def sum(self, topic: str, shares: NDArray[Any]) -> float:
         """`shares` has a number for each client here, in the clients' order."""
@@ -152,9 +153,9 @@ class Holdings:
             own.update(text)
         return own
 
-    def summable_channels(self, blocks: Callable[[], Blocks]) -> Blocks:
+    def summable_channels(self, blocks: Blocks) -> Blocks:
         """The training rows of arrays, with channels on the second axis, as they may be summed."""
-        return blocks()
+        return blocks
 
     def _summable(self, name: str, values: NDArray[np.float64]) -> tuple[int, NDArray[np.float64] | float]:
         """How many values the sums stand for, and a factor on each client's. It may blank some of `values`."""

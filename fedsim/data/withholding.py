@@ -5,7 +5,6 @@ A real site runs this on its own rows. A simulation runs it on each site's in tu
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -82,18 +81,18 @@ class SiteHoldings(Holdings):
             total.update({each: count for each, count in counts if self.floor.admits(rows[each], "a rare character")})
         return total
 
-    def summable_channels(self, blocks: Callable[[], Blocks]) -> Blocks:
+    def summable_channels(self, blocks: Blocks) -> Blocks:
         """Only a real site has a floor for arrays. A channel in which few rows differ is summed as a constant."""
         if not self.floor.admits(len(self.rows), "the sums of its channels"):
-            return
-        first = next(blocks())[1]
+            return lambda: ()
+        _, first = next(iter(blocks()))
         usual = np.quantile(first, 0.5, axis=0, method="lower")
         differing = np.sum([(block != usual).any(axis=2).sum(axis=0) for _, block in blocks()], axis=0)
         is_exception = self.floor.are_rare(differing)
-        if is_exception.any():
-            self.floor.withhold("the exceptions in a channel that is otherwise constant")
-        for span, block in blocks():
-            yield span, np.where(is_exception[:, None], usual, block)
+        if not is_exception.any():
+            return blocks
+        self.floor.withhold("the exceptions in a channel that is otherwise constant")
+        return lambda: ((span, np.where(is_exception[:, None], usual, block)) for span, block in blocks())
 
     def _summable(self, name: str, values: NDArray[np.float64]) -> tuple[int, NDArray[np.float64]]:
         count, factors = 0, np.ones(self.owners.max() + 1)

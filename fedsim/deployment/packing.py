@@ -60,8 +60,8 @@ def _simulated_columns(document: Document, settings: Settings) -> list[str]:
     except InputError as error:
         logger.warning("The kits do not list the columns, because a simulation would stop here: %s", error)
         return []
-    for need in federation.pool.needs:
-        logger.warning("A site with rows like these will stop. %s", need)
+    for key, problem in federation.pool.needs:
+        logger.warning("A site with rows like these will stop. %s: %s", key, problem)
     return columns_read(federation)
 
 

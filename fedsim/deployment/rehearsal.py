@@ -52,7 +52,7 @@ class Rehearsal(Server):
         self._packed = pack_for_rehearsal(document, federation)
         if federation.pool.needs:
             with document.locating():
-                raise SettingError(*federation.pool.needs[0].split(": ", 1))
+                raise SettingError(*federation.pool.needs[0])
         federation.partition = _census(self._partition, federation.settings.min_count)
         return federation
 

@@ -19,6 +19,7 @@ def describe_site(own: Kit, rows: OwnRows) -> str:
     name = own.manifest.site
     federation = rows.federation(Terms(run="", sites=own.manifest.sites), is_alone=True)
     partition, read, floor = federation.partition, columns_read(federation), rows.floor
+    # Choosing the rows for an evaluation adds what that would withhold to the floor's list.
     Gate(floor, federation.client, partition.data_of(name, 0)).view("evaluate")
     _compare_columns(own, rows.origin, read)
     sizes = f"{partition.train_rows(name):,} training, {partition.validation_rows(name):,} validation"

@@ -20,7 +20,7 @@ from fedsim.randomness import globals_position, keyed_globals
 from fedsim.roster import MAX_SITES
 
 FEWEST_CLIENTS = MAX_SITES + 1
-"""A deployment can have one less, and its figures equal its simulation's to the last digit."""
+"""A deployment can have one less, and the figures that its sites send equal its simulation's to the last digit."""
 _VALUES_AT_ONCE = 2**19
 
 
