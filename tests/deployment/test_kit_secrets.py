@@ -17,7 +17,7 @@ from support import ROOT, write
 
 pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the image's commands are GNU's")
-SECRET = "Ada Quist, born 1961"
+SECRET = "a planted record, born 1961"
 IN_THE_CLONE = ["patients.csv", "site.key", "exports/notes.py", ".git/config", "examples/rows.xlsx"]
 IN_THE_PACKAGE = [
     *("fedsim/data/patients.csv", "fedsim/deployment/templates/site.key", "fedsim/.env", "strategies/notes.md"),
