@@ -61,6 +61,10 @@ class Floor:
         most = min(self.min_count - 1, len(values) // 2)
         if not most:
             return np.empty(0, np.int64)
+        # A few rows with their ends cut off often vary enough to show that none does, which saves sorting them all.
+        middle = np.sort(values[:: len(values) // 500 + 1])[most:-most]
+        if len(middle) and np.square(np.ptp(values)) < _DOMINANCE * middle.var() * len(middle):
+            return np.empty(0, np.int64)
         squares = np.square(values - np.quantile(values, 0.5, method="lower"))
         order = np.argpartition(squares, -most)
         farthest, rest = order[-most:][np.argsort(squares[order[-most:]])], squares[order[:-most]].sum()

@@ -6,6 +6,7 @@ data:
   label: num
   labels: {healthy: [0], ill: [1, 2, 3, 4]}
   positive: ill
+  missing: {chol: 0, trestbps: 0}  # a zero there means "not measured"
   categorical: [cp, restecg, slope, thal]
 partition: site
 model: linear

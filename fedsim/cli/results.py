@@ -8,6 +8,8 @@ import numpy as np
 from fedsim.data.features import Feature
 from fedsim.data.partition import Partition
 from fedsim.data.preparation import Preparation
+from fedsim.data.rows import Dataset
+from fedsim.data.spelling import name_key
 from fedsim.data.summaries import Pool
 from fedsim.engine.federation import Federation
 from fedsim.errors import brief
@@ -83,7 +85,7 @@ def describe_federation(label: str, federation: Federation) -> str:
         "runtime": f"{settings.runtime.name}: {path}{f', because {plan.obstacle}' if plan.obstacle else ''}; "
         f"{workers} of {count(plan.threads, 'thread')}",
     }
-    tables = [*_column_table(data.preparation), "", *_client_table(partition)]
+    tables = [*_column_table(data), "", *_client_table(partition)]
     return "\n".join([f"{label} is valid", *_aligned(lines), *tables, *_disclosure(federation.pool)])
 
 
@@ -139,24 +141,37 @@ def _printable(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
 
-def _column_table(preparation: Preparation) -> list[str]:
-    if not preparation.features:
+def _column_table(dataset: Dataset) -> list[str]:
+    """A line for each input and for each other column that something was decided about. Those come first if many."""
+    preparation, lines = dataset.preparation, {}
+    decisions = {name_key(header): (header, notes) for header, notes in dataset.decisions.items()}
+    for feature in preparation.features:
+        _, notes = decisions.pop(name_key(feature.name), ("", []))
+        lines[feature.name] = f"{feature.kind:<13}{'; '.join([*_facts(feature), *notes])}", bool(notes)
+    for key, (header, notes) in decisions.items():
+        role = "label" if key == name_key(preparation.label or "") else "no input"
+        lines[header] = f"{role:<13}{'; '.join(notes)}", True
+    if not lines:
         return []
-    features = preparation.features[:_COLUMNS_SHOWN]
-    lines = {_printable(feature.name): f"{feature.kind:<13}{_facts(feature)}" for feature in features}
-    return ["", *_listed(lines, "column", "type", len(preparation.features))]
+    shown = set(sorted(lines, key=lambda name: not lines[name][1])[:_COLUMNS_SHOWN])
+    listed = {_printable(name): _printable(text) for name, (text, _) in lines.items() if name in shown}
+    return ["", *_listed(listed, "column", "type", len(lines))]
 
 
-def _facts(feature: Feature) -> str:
+def _facts(feature: Feature) -> list[str]:
     if feature.kind == "text":
-        return f"{feature.width:,} hashed inputs"
+        return [f"{feature.width:,} hashed inputs"]
     if feature.kind == "categorical":
-        facts = _some(list(map(brief, feature.categories)), 4)
+        facts = _some(list(map(brief, feature.categories)), 5)
     elif feature.kind == "date":
-        facts = f"around {np.datetime64(round(feature.mean), 'D')}"
+        day, time = str(np.datetime64(round(feature.mean * 24 * 60), "m")).split("T")
+        facts = f"around {time if 0 <= feature.mean < 1 else day}"
     else:
         facts = f"mean {feature.mean:.4g}, standard deviation {feature.spread:.4g}"
-    return facts + "; some missing" * feature.marks_missing
+    bounds = [
+        f"a bound such as {'<5' if side == 'below' else '>5'} is its number, with a mark" for side in feature.bounds
+    ]
+    return [facts, *bounds, *(["some missing"] if feature.marks_missing else [])]
 
 
 def _client_table(partition: Partition) -> list[str]:

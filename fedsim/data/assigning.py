@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.data.foreign import is_flower_partitioner, owners_from_flower
+from fedsim.data.identifiers import People
 from fedsim.data.labels import Labels
 from fedsim.data.partition import Shares
 from fedsim.data.partitioners import Sites, group_rows
@@ -34,6 +35,7 @@ class Assignment:
     sides: Indices
     owners: Indices
     """ABSENT for a test row from a site that has no training rows."""
+    people: People | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Assigner:
     is_given_test: NDArray[np.bool_]
     settings: DataSettings
     seed: int
+    people: People | None = None
+    """Those found in the rows, where the scenario names no `data.group`."""
 
     def assign(self, plugin: Plugin) -> Assignment:
         if plugin.code.target is Sites:
@@ -56,19 +60,19 @@ class Assigner:
                 made = owners_from_flower(made, plugin, self.table, strata, training, self.settings.label, self.seed)
         owners[training] = _checked(made, len(training), plugin.code.name)
         self._deal(owners, sides, [VALIDATION, TEST])
-        return Assignment(list(map(str, range(owners.max() + 1))), sides, owners)
+        return Assignment(list(map(str, range(owners.max() + 1))), sides, owners, self.people)
 
     def as_site(self, name: str, sites: list[str]) -> Assignment:
         """Every row is that of one real site."""
         owners = np.full(len(self.table), sites.index(name))
-        return Assignment(sites, self._split(sites, np.where(self.is_given_test, ABSENT, owners)), owners)
+        return Assignment(sites, self._split(sites, np.where(self.is_given_test, ABSENT, owners)), owners, self.people)
 
     def _by_site(self, column: str | None) -> Assignment:
         if column is None:
             names, owners = _sites_by_file(self.table, self.is_given_test)
             is_named = (owners != ABSENT).all()
         else:
-            training = Table(self.table.sheets[: self.table.sheet_of_row[~self.is_given_test].max() + 1])
+            training = self.table.first(self.table.sheet_of_row[~self.is_given_test].max() + 1)
             key = training.key(column, "partition.column names")
             is_named = all(key in sheet.cells for sheet in self.table.sheets)
             names, owners = _sites_by_column(self.table if is_named else training, key, self.is_given_test)
@@ -77,11 +81,11 @@ class Assigner:
             self._deal(owners, sides, [TEST])
         elif strangers := np.count_nonzero(owners == ABSENT):
             logger.warning("%d test rows are from sites with no training rows, and count for no client.", strangers)
-        return Assignment(names, sides, owners)
+        return Assignment(names, sides, owners, self.people)
 
     def _split(self, names: list[str], owners: Indices) -> Indices:
         """Each site splits its own rows, keyed by its name, as it would on its own machine."""
-        settings, groups = self.settings, self._groups()
+        settings, groups = self.settings, self._groups(owners)
         sides = np.where(self.is_given_test, np.int8(TEST), np.int8(TRAIN))
         shares = {TEST: settings.test if isinstance(settings.test, float) else 0, VALIDATION: settings.validation}
         are_many = len(names) > _SPLIT_ONE_BY_ONE and groups is None
@@ -108,8 +112,14 @@ class Assigner:
             rows, keys = left.of_several(first, end), keys_of(self.seed, f"split {side}", names[first:end])
             sides[rows[hold_out_of_each(self.labels.values[rows], left.sizes[first:end], keys, share)]] = side
 
-    def _groups(self) -> Indices | None:
-        if self.settings.group is None:
+    def _groups(self, owners: Indices) -> Indices | None:
+        if self.people:
+            # A site that is one person is tested on that person's other rows.
+            first_rows, is_own = self.people.first_rows, owners != ABSENT
+            sites = np.unique(owners[is_own] * len(owners) + first_rows[is_own]) // len(owners)
+            is_alone = is_own & (np.bincount(sites)[owners] == 1)
+            return np.where(is_alone, len(owners) + np.arange(len(owners)), first_rows)
+        if not self.settings.group:
             return None
         key = self.table.key(self.settings.group, "data.group names")
         return _required(self.table, key, "group", self.table.categories(key, missing=()).codes)
@@ -122,7 +132,8 @@ class Assigner:
         for site in np.setdiff1d(owners[own], owners[sides == TRAIN]):
             sides[own[groups[own] == groups[owners == site][0]]] = TRAIN  # every site keeps something to train on
         if shared := len(np.intersect1d(groups[own], groups[self.is_given_test])):
-            logger.warning("%d values of %r are in both the training and the test data.", shared, self.settings.group)
+            column = self.table.header(self.people.keys[0]) if self.people else self.settings.group
+            logger.warning("%d values of %r are in both the training and the test data.", shared, column)
 
     def _deal(self, owners: Indices, sides: Indices, which: list[int]) -> None:
         strata, is_training = self.labels.strata(), sides == TRAIN
@@ -132,7 +143,6 @@ class Assigner:
 
 
 def without_siteless_rows(table: Table, column: str) -> Table:
-    """For unlabelled rows, where a gap in the sites' column is a missing value like any other."""
     key = name_key(column)
     if any(key not in sheet.cells for sheet in table.sheets):
         return table

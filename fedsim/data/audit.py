@@ -1,7 +1,6 @@
-"""Warnings about columns that would make a result meaningless."""
+"""A warning about a column that holds the answer."""
 
 import logging
-import re
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from fedsim.data.table import Table
 logger = logging.getLogger("fedsim")
 
 _FEWEST_ROWS, _MOST_ROWS = 20, 10_000
-_ID_NAME = re.compile(r"(^|[\W_])(id|index|key|no|nr|row|unnamed|column \d+)($|[\W_])")
 
 
 def audit(table: Table, features: list[Feature], labels: Labels, training: Indices) -> None:
@@ -27,19 +25,10 @@ def audit(table: Table, features: list[Feature], labels: Labels, training: Indic
         if feature.kind not in ("numeric", "categorical"):
             continue
         key, is_numeric = name_key(feature.name), feature.kind == "numeric"
-        column: NDArray[Any] = table.numbers(key) if is_numeric else table.categories(key).codes
-        values = column[rows]
-        if len(np.unique(values)) == len(values) and (not is_numeric or _counts_rows(key, values, len(table))):
-            problem = "looks like a row id"
-        elif _gives_away(values, is_numeric, labels.values[rows], labels.task == "regression"):
-            problem = "gives the label away"
-        else:
-            continue
-        logger.warning("%s: column %r %s. If so, list it under data.drop.", table.origin, feature.name, problem)
-
-
-def _counts_rows(key: str, values: NDArray[Any], rows: int) -> bool:
-    return bool((values == np.floor(values)).all() and (np.ptp(values) < 2 * rows or _ID_NAME.search(key)))
+        column: NDArray[Any] = table.measurements(key).values if is_numeric else table.categories(key).codes
+        if _gives_away(column[rows], is_numeric, labels.values[rows], labels.task == "regression"):
+            message = "%s: column %r gives the label away. If so, list it under data.drop."
+            logger.warning(message, table.origin, feature.name)
 
 
 def _gives_away(values: NDArray[Any], is_numeric: bool, y: NDArray[Any], is_regression: bool) -> bool:

@@ -32,8 +32,8 @@ def owners_from_flower(
             columns[by] = columns["label"]
         else:
             key = table.key(by, "partition.partition_by names")
-            numbers, is_text = table.parse_numbers(key)
-            columns[by] = (table.categories(key).codes if is_text.any() else numbers)[training[order]]
+            parsed = table.parse(key)
+            columns[by] = (table.categories(key).codes if parsed.is_other.any() else parsed.values)[training[order]]
     owners = np.full(len(training), ABSENT)
     with blaming("partition", f"running {plugin.code.name}"):
         partitioner.dataset = import_optional("datasets", plugin.code.name).Dataset.from_dict(columns)

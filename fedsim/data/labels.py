@@ -4,13 +4,17 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.data.cells import Parsed
+from fedsim.data.conventions import SYNONYMS
+from fedsim.data.notation import Notation
 from fedsim.data.rows import Indices
-from fedsim.data.spelling import in_order, is_number, value_key
+from fedsim.data.spelling import in_order, is_number, mean_the_same, name_key, value_key
 from fedsim.data.summaries import UNNAMED_CLASS, Pool
 from fedsim.data.table import ABSENT, Categories, Table
 from fedsim.errors import InputError, SettingError, suggest
@@ -53,23 +57,34 @@ def _place_of(classes: list[Any], label: object) -> int | None:
 
 def read_labels(table: Table, key: str, settings: DataSettings, pool: Pool) -> tuple[Table, Labels]:
     """The rows that have a label, and their labels."""
-    task = settings.task or ("classification" if settings.labels or settings.classes else _infer_task(table, key))
+    numbers = _as_numbers(table, key, settings)
+    task = settings.task or ("classification" if numbers is None else _infer_task(numbers.values))
+    if table.trained is None and not table.has_arrays:
+        spelling = {} if task == "regression" else table.spelling_signs(key)
+        pool.notations(table, "label", {key: {**(numbers.signs if numbers else {}), **spelling}})
     pool.same("task", task, "Set data.task in the scenario.")
     if task == "regression":
         if settings.labels or settings.classes:
             setting = "data.labels" if settings.labels else "data.classes"
             raise SettingError(setting, "a regression has no labels to map or list. Remove it.")
-        values = table.numbers(key, ", or set data.task to classification")
+        table.numbers(key, ", or set data.task to classification")
+        values = table.parse(key).values if table.has_arrays else table.measurements(key).values
         keep = _report_unlabelled(table, key, np.isnan(values))
         if np.ptp(values[keep]) == 0 and not pool.is_partial:
             raise InputError(f"{table.origin}: {table.header(key)!r} is {values[keep][0]} in every row. Name another.")
+        if not table.has_arrays:
+            table.note_notation(key, "numeric")
         return table.take(keep), Labels(task, values[keep])
     # In arrays and folder names, `a` and `A` are meant as two classes.
     found = table.categories(key, ("nan",), _exactly) if table.has_arrays else table.categories(key)
+    if numbers and not table.has_arrays:
+        found = _without_codes(found, Notation.from_signs(numbers.signs).missing + table.notation(key).missing)
+    if not table.has_arrays:
+        table.note_notation(key, "categorical")
     _report_unlabelled(table, key, found.codes == ABSENT)
     _check_last_rows(table, key, found)
     table.note_merged_cases(key, found)
-    fold = _exactly if table.has_arrays else value_key
+    fold = _exactly if table.has_arrays else table.notation(key).fold
     codes, classes = _map_labels(found, settings.labels, fold, pool)
     if settings.classes:
         codes, classes = _among_listed(table, key, codes, classes, settings.classes, fold)
@@ -97,10 +112,8 @@ def read_responses(table: Table, key: str) -> tuple[Table, Labels]:
 
 def is_free_text(table: Table, key: str) -> bool:
     """Whether a column has too many different wordings to be classes."""
-    values, is_text = table.parse_numbers(key)
     sizes = np.bincount(table.categories(key).codes + 1)[1:]
-    is_worded = is_text.sum() > np.count_nonzero(~np.isnan(values))
-    return bool(is_worded and np.count_nonzero(sizes == 1) > max(_FEW, len(table) / 10))
+    return bool(not table.parse(key).holds_numbers() and np.count_nonzero(sizes == 1) > max(_FEW, len(table) / 10))
 
 
 def holds_sentences(table: Table, key: str) -> bool:
@@ -111,12 +124,54 @@ def _exactly(text: str) -> str:
     return value_key(text) if is_number(text) else text
 
 
-def _infer_task(table: Table, key: str) -> str:
-    values, is_text = table.parse_numbers(key)
+def _as_numbers(table: Table, key: str, settings: DataSettings) -> Parsed | None:
+    """If most labels are numbers, and the scenario does not list them."""
+    if settings.labels or settings.classes or (table.has_arrays and settings.task):
+        return None
+    try:
+        parsed = table.parse(key)
+    except InputError:
+        if settings.task == "classification":  # a class may be called 1,234
+            return None
+        raise
+    if not parsed.holds_numbers():
+        return None
+    return parsed if table.has_arrays else table.without_codes(key, parsed)
+
+
+def _infer_task(values: NDArray[np.float64]) -> str:
     distinct = np.unique(values[~np.isnan(values)])
-    if is_text.sum() >= np.count_nonzero(~np.isnan(values)) or len(distinct) <= 2:
-        return "classification"
-    return "regression" if _are_amounts(distinct, len(values)) else "classification"
+    return "regression" if len(distinct) > 2 and _are_amounts(distinct, len(values)) else "classification"
+
+
+def _without_codes(found: Categories, codes: list[float]) -> Categories:
+    """A label of -999 is none."""
+    kept = [code for code, key in enumerate(found.keys) if not (is_number(key) and float(key) in codes)]
+    if len(kept) == len(found.keys):
+        return found
+    recode = np.full(len(found.keys) + 1, ABSENT)
+    recode[kept] = range(len(kept))
+    return Categories(
+        recode[found.codes], [found.keys[code] for code in kept], [found.spellings[code] for code in kept]
+    )
+
+
+def check_spellings(table: Table, labels: Labels, settings: DataSettings) -> None:
+    """Two spellings of one label would each become a class, and so might NA."""
+    key, sizes = name_key(settings.label or ""), np.bincount(labels.values, minlength=len(labels.classes))
+    if table.has_arrays or settings.classes or key in map(name_key, settings.codes):
+        return
+    header, here = table.header(key), {code: str(label) for code, label in enumerate(labels.classes) if sizes[code]}
+    for code in [code for code, name in here.items() if name.lower() == "na"]:
+        fix = f"Write data.codes: {header!r}, or else data.missing: {{{header!r}: {here[code]}}}."
+        raise table.fault_at(key, int((labels.values == code).argmax()), f"could be a class or a missing label. {fix}")
+    usual_first = sorted((code for code in here if here[code].lower() in SYNONYMS), key=lambda code: -sizes[code])
+    pairs = [pair for pair in combinations(usual_first, 2) if mean_the_same(here[pair[0]], here[pair[1]])]
+    if pairs and settings.sites_differ is not True and key not in map(name_key, settings.sites_differ or ()):
+        merged = {here[rare]: here[usual] for usual, rare in reversed(pairs)}
+        usual, rare = pairs[0]
+        fix = f"Merge them with data.labels: {merged}. If they are two, write data.codes: {header!r}."
+        raise table.fault_at(key, int((labels.values == rare).argmax()), f"looks like the label {here[usual]!r}. {fix}")
 
 
 def _are_amounts(distinct: NDArray[np.float64], rows: float) -> bool:
@@ -193,7 +248,9 @@ def _map_labels(
     found: Categories, mapping: dict[str, Any], fold: Callable[[str], str], pool: Pool
 ) -> tuple[Indices, list[Any]]:
     names: list[Any] = [_as_number(key) if is_number(key) else found.name(code) for code, key in enumerate(found.keys)]
-    if len(set(names)) < len(names):  # 1 and 01
+    if len(set(names)) < len(names) or any(
+        fold(str(name)) != key for name, key in zip(names, found.keys, strict=True) if "." in key
+    ):  # 1 and 01, or 1.10
         names = [spellings[0] for spellings in found.spellings]
     renamed = list(names)
     pairs = {

@@ -8,9 +8,14 @@ from typing import Any
 import numpy as np
 
 from fedsim.data.assigning import Assigner, without_siteless_rows
+from fedsim.data.identifiers import People, find_people
+from fedsim.data.kinds import stated_kinds
 from fedsim.data.labels import Labels, holds_sentences, is_free_text, read_labels, read_responses, require_named_classes
+from fedsim.data.missing import without_listed
+from fedsim.data.notation import FORMAT_1
 from fedsim.data.partition import Partition
 from fedsim.data.partitioners import Sites
+from fedsim.data.preparation import Preparation
 from fedsim.data.preparing import prepare
 from fedsim.data.readers.objects import like_training
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet, Source
@@ -19,6 +24,7 @@ from fedsim.data.spelling import name_key
 from fedsim.data.summaries import Pool
 from fedsim.data.table import Table
 from fedsim.data.tokens import MESSAGES, USUAL_RESPONSES, Encoder
+from fedsim.data.totals import without_totals
 from fedsim.data.written import AsWritten
 from fedsim.errors import SettingError, suggest
 from fedsim.floor import Floor
@@ -32,7 +38,9 @@ from fedsim.scenario.schema import DataSettings, PartitionChoice, Settings
 logger = logging.getLogger("fedsim")
 
 DEFAULT_TEST_SHARE = 0.2
-READING_KEYS = ("data.columns", "data.sheet", "data.encoding", "data.decimal", "data.dates")
+READING_KEYS = tuple(
+    f"data.{name}" for name in ("columns", "sheet", "encoding", "decimal", "dates", "first_year", "units", "missing")
+)
 """The settings that say how one file is written, and so may differ from file to file."""
 _WHERE_LABELS_BELONG = "Its labels belong in `y`, in y.npy beside x.npy, or in a folder for each class."
 _USUAL_LABELS = ("label", ARRAY_LABEL)
@@ -68,11 +76,12 @@ def load_partition(
     encoder: Encoder | None = None,
     as_written: AsWritten | None = None,
     one: OneSite | None = None,
-    has_floor: bool = True,
+    earlier: Preparation | None = None,
 ) -> Loaded:
     """`encoder` is that of a model which prepares its own inputs, and `as_written` is the client's.
 
-    `has_floor` is false for a stored run whose preprocessing was fitted without the disclosure floor.
+    `earlier` is the preprocessing of a run in stored format 1. Its model fits the rows as they were read then, so it
+    keeps its columns and its split, and has no disclosure floor.
     """
     pool = one.pool if one else Pool()
     origin = find_origin("data.source", settings.data.source, document.folder_of("data.source"))
@@ -83,8 +92,10 @@ def load_partition(
     origin, data.options = with_arguments(origin, settings, document)
     plugin = _partitioner(settings.partition, origin, document)
     site = plugin.arguments.get("column") or plugin.arguments.get("partition_by")
-    worded = [site, data.group, data.messages, *data.text, *data.categorical]
-    reading = reading_for(data, [data.label or _USUAL_LABELS[0]], worded + [data.label] * (data.task == "generation"))
+    worded = [site, data.group, data.messages, *data.text, *data.categorical, *data.codes]
+    if data.task in ("generation", "classification"):
+        worded.append(data.label)
+    reading = reading_for(data, [data.label or _USUAL_LABELS[0]], worded)
     if encoder and encoder.image_side and not data.image_size:
         reading = replace(reading, image_shape=(encoder.image_side,) * 2)
     if as_written:
@@ -103,11 +114,16 @@ def load_partition(
 
     if one:
         source, test_sheets = Source(one.admit(source.sheets)), test_sheets and one.admit(test_sheets)
-    table = Table([*source.sheets, *test_sheets], data.decimal, data.dates)
+    is_interpreted = not earlier and (not as_written or as_written.prepared)
+    sheets = [without_listed(sheet, data.missing) for sheet in (*source.sheets, *test_sheets)]
+    if is_interpreted:
+        sheets = [without_totals(sheet, data.decimal) for sheet in sheets]
+    table = Table(sheets, data, {key: FORMAT_1 for sheet in sheets for key in sheet.cells} if earlier else None)
+    _check_named_columns(table, data)
     pool.same("form", table.form, "Save it as they do.")
     for column in as_written.columns if as_written else ():
         table.key(column, "the method reads")
-    if site and data.task == "none" and not one and not as_written:
+    if site and not one:
         table = without_siteless_rows(table, site)
     lists_messages = data.messages is not None
     if as_written and not as_written.prepared:
@@ -122,19 +138,21 @@ def load_partition(
     _check_test_labels(replace(labels, classes=[]) if one else labels, is_given_test, source.sheets, test_sheets)
     if table.has_arrays:
         table.forget()
-    assigner = Assigner(table, labels, is_given_test, data, settings.seed)
+    by_file = plugin.code.target is Sites and not (site or one)
+    people = _people(table, len(source.sheets), data, site, by_file) if is_interpreted else None
+    assigner = Assigner(table, labels, is_given_test, data, settings.seed, people)
     assignment = assigner.as_site(one.name, one.sites) if one else assigner.assign(plugin)
     if table.has_arrays:
         table.forget()
     are_sites = plugin.code.target is Sites and len(assignment.clients) <= MAX_SITES
-    if has_floor and are_sites and not (one or origin.named or table.has_arrays):
+    if not earlier and are_sites and not (one or origin.named or table.has_arrays):
         pool = Pool(Floor(settings.min_count))
         require_named_classes(labels, assignment.owners, data, pool)
     if data.messages and not lists_messages:
         problem = f"a site reads dialogues only if the scenario lists them. Write data.messages: {data.messages}."
         pool.require("data.messages", problem)
     settings = settings.model_copy(update={"data": data})
-    partition = prepare(table, labels, assignment, settings, site, encoder, pool, as_written)
+    partition = prepare(table, labels, assignment, settings, site, encoder, pool, as_written, earlier)
     if pool.floor and pool.floor.withheld and not one:
         logger.info("As at real sites, privacy.min_count withholds some summaries. `fedsim check` lists them.")
 
@@ -154,6 +172,32 @@ def reading_for(data: DataSettings, wanted: list[Any], verbatim: list[Any]) -> R
         encoding=data.encoding,
         image_shape=(data.image_size,) * 2 if data.image_size else (),
     )
+
+
+def _check_named_columns(table: Table, data: DataSettings) -> None:
+    """A misspelt name would leave its column as it is. A site may lack a column that the scenario drops."""
+    headers = {key: header for sheet in table.sheets for key, header in sheet.headers.items()}
+    for setting in ("missing", "units", "first_year", "sites_differ"):
+        names = getattr(data, setting)
+        if isinstance(names, bool) or (setting == "missing" and isinstance(names, list)):
+            continue
+        for name in names:
+            if name_key(name) not in headers and name not in data.drop:
+                problem = f"{table.origin} has no column {name!r}. {suggest(name, list(headers.values())[:40])}"
+                raise SettingError(f"data.{setting}", problem)
+
+
+def _people(table: Table, files: int, data: DataSettings, site: str | None, by_file: bool) -> People | None:
+    if data.group is not None or table.has_arrays:
+        return None
+    listed = (data.label, data.messages, site, *data.keep, *stated_kinds(data))
+    skipped, dropped = {name_key(name) for name in listed if name}, set(map(name_key, data.drop))
+    people = find_people(table, files, skipped, dropped, by_file)
+    for key in people.keys if people else ():
+        table.note(key, "rows that share its value stay in one split")
+        message = "%s: column %r repeats, so rows that share a value are held out together. Else set data.group: false."
+        logger.info(message, table.origin, table.header(key))
+    return people
 
 
 def _partitioner(choice: PartitionChoice, origin: Origin, document: Document) -> Plugin:

@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from fedsim.data import sheet, shifts, tokens
 from fedsim.data.assigning import Assignment
 from fedsim.data.audit import audit
+from fedsim.data.disagreement import compare_sites
 from fedsim.data.features import fit_features, write_scaled
 from fedsim.data.inputs import Deferred, Inputs, in_blocks
-from fedsim.data.labels import Labels, class_number
+from fedsim.data.kinds import stated_kinds
+from fedsim.data.labels import Labels, check_spellings, class_number
 from fedsim.data.partition import Partition
 from fedsim.data.preparation import Preparation
 from fedsim.data.rows import Dataset, Indices, Rows, stable_order
@@ -39,6 +41,7 @@ def prepare(
     encoder: Encoder | None,
     pool: Pool,
     as_written: AsWritten | None = None,
+    earlier: Preparation | None = None,
 ) -> Partition:
     """`site` is the column that the clients come from. It fills in `settings.data.normalize`."""
     data, shift, dtype = settings.data, settings.partition, settings.runtime.precision
@@ -68,9 +71,13 @@ def prepare(
         y = tokens.answers(x) if labels.task == "generation" else y
     elif table.has_arrays:
         x = _arrays(table, order, preparation, settings)
+    elif earlier and earlier.features:
+        preparation.features, preparation.shape = earlier.features, earlier.shape
+        x = preparation.encode_features(table, order, dtype)
     else:
         reserved, min_count = _reserved(table, settings, site, pool), settings.min_count if pool.floor else 1
-        preparation.features, withheld = fit_features(table, reserved, data, holdings, min_count)
+        people = assignment.people.keys if assignment.people else []
+        preparation.features, withheld = fit_features(table, reserved, people, data, holdings, min_count)
         pool.settle()
         preparation.shape = [sum(feature.width for feature in preparation.features)]
         if labels.task != "none":
@@ -80,6 +87,10 @@ def prepare(
     preparation.rows_per_client = holdings.count("training rows", np.count_nonzero(sides == TRAIN)) / len(
         assignment.clients
     )
+    if isinstance(holdings, SiteHoldings):
+        compare_sites(table, preparation.features, labels, holdings, assignment.clients, data)
+    if labels.classes and not earlier:
+        check_spellings(table, labels, data)
 
     if encoder and encoder.image_side and not (as_written and not as_written.prepared):
         _check_images(table, x, data.normalize)
@@ -92,8 +103,8 @@ def prepare(
         and (data.normalize or not as_written or as_written.prepared)
     ):
         raise SettingError("data.normalize", "it is for images and arrays; a table is always scaled. Remove it.")
-    if table.has_arrays and (data.text or data.categorical):
-        raise SettingError("data.text" if data.text else "data.categorical", "arrays have no such columns. Remove it.")
+    for setting, _ in stated_kinds(data).values() if table.has_arrays else ():
+        raise SettingError(setting, "arrays have no such columns. Remove it.")
     if data.augment and x[:1].ndim != 4:
         raise SettingError("data.augment", "only images can be cropped and flipped. Remove it.")
     if shift.rotate:
@@ -116,7 +127,7 @@ def prepare(
     prose = {each.name: table.texts(name_key(each.name)) for each in preparation.features if each.kind == "text"}
     written = {name: [column[row] for row in holdings.rows] for name, column in prose.items()}
     fingerprint = Written(table, order).fingerprint(as_written) if as_written else ""
-    dataset = Dataset(train, validation, test, preparation, tuple(data.augment), written, fingerprint)
+    dataset = Dataset(train, validation, test, preparation, tuple(data.augment), written, fingerprint, table.decisions)
     return Partition(dataset, assignment.clients, np.split(owners, edges), settings.seed)
 
 

@@ -69,6 +69,8 @@ class Dataset:
     """Each text column of the training rows, as written."""
     fingerprint: str = ""
     """Of the rows' `written`."""
+    decisions: dict[str, list[str]] = field(default_factory=dict)
+    """By a column's header, what was decided about it as the rows were read."""
 
     @property
     def sides(self) -> tuple[Rows, Rows, Rows]:

@@ -3,7 +3,9 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+
+from fedsim.data.conventions import SYNONYMS
 
 _NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|\.[0-9]+)(e[-+]?[0-9]{1,2})?")
 
@@ -13,15 +15,22 @@ def name_key(text: str) -> str:
     return " ".join((text if text.isascii() else unicodedata.normalize("NFKC", text)).casefold().split())
 
 
-def value_key(text: str) -> str:
+def value_key(text: str, keeps_case: bool = False, keeps_zeros: bool = False) -> str:
     """As `name_key`, and also without a closing full stop, and with 1.0 the same as 1."""
-    key = name_key(text)
-    if key.isdigit() or not _NUMBER.fullmatch(key):
+    key = " ".join(unicodedata.normalize("NFKC", text).split()) if keeps_case else name_key(text)
+    if keeps_zeros or key.isdigit() or not _NUMBER.fullmatch(key):
         return key.removesuffix(".") or key
     if "," in key and len(key.partition(",")[2]) == 3:
         return key  # 1,000 might be one or a thousand
     number = float(key.replace(",", "."))
     return str(int(number)) if number.is_integer() else repr(number)
+
+
+def finder(names: Sequence[str]) -> Callable[[str], int]:
+    """It gives the index of a name in any spelling, or -1. An exact one comes first, since 1.1 and 1.10 may be two."""
+    indices = {value_key(name): index for index, name in enumerate(names)}
+    exact = {name: index for index, name in enumerate(names)} if len(indices) < len(names) else {}
+    return lambda name: exact.get(name, indices.get(value_key(name), -1))
 
 
 def is_number(key: str) -> bool:
@@ -31,3 +40,16 @@ def is_number(key: str) -> bool:
 def in_order(keys: Iterable[str]) -> list[str]:
     """Numbers by value, then words."""
     return sorted(sorted(keys), key=lambda key: float(key) if is_number(key) else math.inf)
+
+
+def mean_the_same(first: str, second: str) -> bool:
+    """Like `y` and `yes`, `pos` and `positive`, or `non-smoker` and `non smoker`."""
+    short, long = sorted((first.lower(), second.lower()), key=len)
+    if len(long) < 2 or short == long:
+        return False
+    if short in SYNONYMS and SYNONYMS[short] == SYNONYMS.get(long):
+        return True
+    is_shortened = long.isalpha() and long.startswith(short) and len(long) >= len(short) + 3
+    return is_shortened or (
+        not short[0].isdigit() and re.sub(r"[ _-](?=\w)", "", short) == re.sub(r"[ _-](?=\w)", "", long)
+    )

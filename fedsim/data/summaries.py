@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.data.notation import Notation, Signs
+from fedsim.data.quantities import other_unit
 from fedsim.data.rows import Indices
 from fedsim.data.table import Table
+from fedsim.errors import InputError
 from fedsim.floor import Floor
 
 Kinds = dict[str, tuple[str, Any]]
@@ -23,6 +26,10 @@ UNNAMED_CLASS = (
     "a label has too few rows at each site for any to name it (privacy.min_count). List every label in data.classes, "
     "or merge the rare one with another in data.labels. If the labels are amounts, set data.task to regression."
 )
+
+
+class Disagreement(InputError):
+    """A site writes a column in other units or codes than the rest. The text quotes the site's own summaries."""
 
 
 class Pool:
@@ -61,6 +68,25 @@ class Pool:
     def kinds(self, table: Table, found: Kinds, rows: int, told: Collection[str]) -> Kinds:
         """A column has a kind only if some client has enough values to say so. Those here are `told`."""
         return {key: (header, kind if key in told else None) for key, (header, kind) in found.items()}
+
+    def notations(self, table: Table, topic: str, own: Mapping[str, Signs]) -> dict[str, Signs]:
+        """By key, what all sites' cells show of a column's notation. The table then reads its own by that."""
+        least = self.floor.min_count if self.floor else 1
+        told = {f"{key}: {sign}": 1 for key, signs in own.items() for sign, rows in signs.items() if rows >= least}
+        shown: dict[str, dict[str, int]] = {key: {} for key in own}
+        for text, sites in self.categories(f"notation of the {topic}", told).items():
+            key, _, sign = text.rpartition(": ")
+            shown.setdefault(key, {})[sign] = sites
+        for key, signs in shown.items():
+            units = {sign: sites for sign, sites in signs.items() if sign.startswith("units ")}
+            for unit in [sign for sign in own.get(key, ()) if sign.startswith("units ")]:
+                others = {sign: sites for sign, sites in units.items() if sign != unit}
+                if others and units.get(unit, 0) <= max(others.values()):
+                    ours, theirs = (sign.removeprefix("units ") for sign in (unit, max(others, key=others.__getitem__)))
+                    problem = other_unit(table.header(key), ours, theirs, "at other sites its values")
+                    raise Disagreement(f"{table.origin}: column {table.header(key)!r} {problem}")
+            table.adopt(key, Notation.from_signs(signs))
+        return dict(shown)
 
     def same(self, topic: str, value: str, fix: str) -> None:
         """Refuse a site that has another value than the rest."""

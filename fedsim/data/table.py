@@ -2,19 +2,27 @@
 
 import logging
 import unicodedata
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fedsim.data import cells
+from fedsim.data import cells, missing, quantities
+from fedsim.data.cells import Parsed
+from fedsim.data.codes import spelling_signs
+from fedsim.data.conventions import MISSING
+from fedsim.data.dates import read_dates
+from fedsim.data.notation import Notation, Signs
 from fedsim.data.rows import Indices
 from fedsim.data.sheet import Sheet
-from fedsim.data.spelling import in_order, is_number, name_key, value_key
+from fedsim.data.spelling import in_order, is_number, name_key
 from fedsim.errors import InputError, suggest
+from fedsim.scenario.schema import DataSettings
 
 logger = logging.getLogger("fedsim")
 
@@ -36,17 +44,27 @@ class Categories:
 
 
 class Table:
-    def __init__(self, sheets: Sequence[Sheet], decimal: str | None = None, dates: str | None = None) -> None:
+    def __init__(
+        self,
+        sheets: Sequence[Sheet],
+        settings: DataSettings | None = None,
+        trained: Mapping[str, Notation] | None = None,
+    ) -> None:
+        """`trained` has the notations that a model's own rows were read by. With it, no other is inferred."""
         self.sheets = list(sheets)
         self.origin = sheets[0].origin
         self.has_arrays = sheets[0].x is not None
         sizes = [sheet.rows for sheet in sheets]
         # Zeros take no memory until they are written to.
         self.sheet_of_row = np.repeat(np.arange(len(sizes)), sizes) if sizes[1:] else np.zeros(sizes[0], np.int64)
-        self._decimal, self._dates = decimal, dates
-        self._parsed: dict[tuple[str, str], cells.Parsed] = {}
+        self.trained = trained
+        self.decisions: dict[str, list[str]] = {}
+        """By header, what has been decided about a column."""
+        self._settings = settings or DataSettings(source="")
+        self._notations = dict(trained or {})
+        self._parsed: dict[tuple[str, str], Parsed] = {}
+        self._measured: dict[tuple[str, str], Parsed] = {}
         self._categories: dict[object, Categories] = {}
-        self._sound: set[str] = set()
         for sheet in sheets:
             if _row_form(sheet) != _row_form(sheets[0]):
                 raise InputError(
@@ -68,8 +86,16 @@ class Table:
     def take(self, keep: NDArray[np.bool_]) -> "Table":
         if keep.all():
             return self
-        kept = [sheet.take(keep[self.sheet_of_row == number]) for number, sheet in enumerate(self.sheets)]
-        return Table(kept, self._decimal, self._dates)
+        ends = np.cumsum([sheet.rows for sheet in self.sheets])[:-1]
+        return self._of([sheet.take(own) for sheet, own in zip(self.sheets, np.split(keep, ends), strict=True)])
+
+    def first(self, sheets: int) -> "Table":
+        return self if sheets == len(self.sheets) else self._of(self.sheets[:sheets])
+
+    def _of(self, sheets: Sequence[Sheet]) -> "Table":
+        table = Table(sheets, self._settings, self.trained)
+        table.decisions, table._notations = self.decisions, self._notations
+        return table
 
     def key(self, name: str, purpose: str) -> str:
         """The key of a column that every sheet must have."""
@@ -83,7 +109,7 @@ class Table:
         return key
 
     def header(self, key: str) -> str:
-        return self.sheets[0].headers[key]
+        return next(sheet.headers[key] for sheet in self.sheets if key in sheet.cells)
 
     def locate(self, row: int) -> tuple[Sheet, int]:
         number = self.sheet_of_row[row]
@@ -97,58 +123,154 @@ class Table:
         sheet, own = self.locate(row)
         return cells.fault_at(sheet, key, own, problem)
 
-    def parse_numbers(self, key: str) -> cells.Parsed:
-        return self._parse("number", key, lambda sheet: cells.read_numbers(sheet, key, self._decimal))
+    def note(self, key: str, *decisions: str) -> None:
+        if decisions:
+            self.decisions.setdefault(self.header(key), []).extend(decisions)
+
+    def note_notation(self, key: str, kind: str) -> None:
+        stated, notation = self.stated(key), self.notation(key)
+        notation = notation.model_copy(update={"units": stated.units or notation.units})
+        if kind in ("numeric", "date"):  # a code may be too rare for the sites to have agreed on it
+            notation.missing = Notation.from_signs(self.measurements(key, kind).signs).missing
+        listed = missing.listed_for(self._settings.missing, key)
+        self.note(
+            key, *notation.describe(kind == "date"), *([f"{' and '.join(listed)} listed as missing"] if listed else [])
+        )
+        if notation.missing:
+            logger.info(
+                "%s, column %r: %s.",
+                self.origin,
+                self.header(key),
+                Notation(missing=notation.missing).describe(kind == "date")[0],
+            )
+
+    def leave_out(self, key: str, cause: str, setting: str) -> None:
+        self.note(key, cause)
+        message = "%s: column %r is not used, because %s. To learn from it, list it under %s."
+        logger.info(message, self.origin, self.header(key), cause, setting)
+
+    def stated(self, key: str) -> Notation:
+        """What the scenario says of how a column is written."""
+        settings = self._settings
+        units = next((units for name, units in settings.units.items() if name_key(name) == key), {})
+        return Notation(
+            decimal=settings.decimal,
+            dates=settings.dates,
+            units={quantities.unit_key(unit): factor for unit, factor in units.items()},
+            first_year=next((year for name, year in settings.first_year.items() if name_key(name) == key), None),
+        )
+
+    def notation(self, key: str) -> Notation:
+        """That of the training rows, that of all sites, or else what the cells here show of their spelling."""
+        if key not in self._notations:
+            self._notations[key] = Notation.from_signs(self.spelling_signs(key))
+        return self._notations[key]
+
+    def adopt(self, key: str, notation: Notation) -> None:
+        """Read a column as all sites do."""
+        if notation != self._notations.get(key, Notation()):
+            self._measured = {asked: found for asked, found in self._measured.items() if asked[0] != key}
+        self._notations[key] = notation
+
+    def spelling_signs(self, key: str) -> Signs:
+        """Each file is judged alone, so that one in capitals is not taken to have other codes than the rest."""
+        if key in map(name_key, self._settings.codes):
+            return dict.fromkeys(("keeps_case", "keeps_zeros", "keeps_na"), len(self))
+        return _added(spelling_signs(sheet, key) for sheet in self.sheets)
+
+    def parse(self, key: str, kind: str = "numeric") -> Parsed:
+        """As numbers or, for the kind `date`, as days."""
+        if (key, kind) not in self._parsed:
+            read = read_dates if kind == "date" else quantities.read_numbers
+            stated, trained = self.stated(key), (self.trained or {}).get(key)
+            parts = [read(sheet, key, stated, trained) for sheet in self.sheets]
+            if parts[1:] and kind != "date" and not (stated.units or trained):
+                quantities.require_one_unit(self.sheets, key, parts)
+            self._parsed[key, kind] = _joined(parts)
+        return self._parsed[key, kind]
 
     def numbers(self, key: str, alternative: str = "") -> NDArray[np.float64]:
-        """A numeric column, with NaN for its missing cells."""
-        values, is_other = self.parse_numbers(key)
-        if key not in self._sound and (is_bad := is_other | (np.abs(values) > 1e150)).any():
-            problem = (
-                f"is not a finite number, as the column's other values are. Correct it or leave it empty{alternative}."
-            )
-            raise self.fault_at(key, int(is_bad.argmax()), problem)
-        self._sound.add(key)
-        return values
+        """A column of exact numbers, with NaN for its empty cells."""
+        parsed = self._sound(key, "numeric", alternative)
+        if parsed.bounds is not None:
+            problem = f"is a bound, where an exact number is needed. Correct it or leave it empty{alternative}."
+            raise self.fault_at(key, int(np.abs(parsed.bounds).argmax()), problem)
+        return parsed.values
 
-    def dates(self, key: str) -> NDArray[np.float64]:
-        values, is_other = self._parse("date", key, lambda sheet: cells.read_dates(sheet, key, self._dates))
-        if is_other.any():
-            problem = "is not a date like the column's others. Write it as 2024-01-31, or leave it empty."
-            raise self.fault_at(key, int(is_other.argmax()), problem)
-        return values
+    def measurements(self, key: str, kind: str = "numeric") -> Parsed:
+        """A column of numbers or dates, with NaN also for each code that stands for "missing"."""
+        if (key, kind) not in self._measured:
+            parsed = self._sound(key, kind, ", or list the column under data.categorical")
+            self._measured[key, kind] = self.without_codes(key, parsed, kind)
+        return self._measured[key, kind]
+
+    def without_codes(self, key: str, parsed: Parsed, kind: str = "numeric") -> Parsed:
+        codes = list(self._notations[key].missing) if key in self._notations else []
+        is_stated = isinstance(self._settings.missing, dict) and key in map(name_key, self._settings.missing)
+        if self.trained is None and not is_stated:
+            if kind == "date":
+                codes += missing.placeholder_dates(parsed.values)
+            else:
+                codes += missing.customary_codes(parsed.values, self.header(key), partial(self.fault_at, key))
+        if not codes:
+            return parsed
+        signs = {f"missing {code:.10g}": int(np.count_nonzero(parsed.values == code)) for code in codes}
+        values = np.where(np.isin(parsed.values, codes), np.nan, parsed.values)
+        return replace(parsed, values=values, signs={**parsed.signs, **signs})
+
+    def _sound(self, key: str, kind: str, alternative: str) -> Parsed:
+        parsed = self.parse(key, kind)
+        if (row := parsed.first_fault) is None:
+            return parsed
+        if kind == "date":
+            raise self.fault_at(
+                key, row, "is not a date like the column's others. Write it as 2024-01-31, or leave it empty."
+            )
+        problem = (
+            f"is not a finite number, as the column's other values are. Correct it or leave it empty{alternative}. "
+            "If it means that the value is missing, list it under data.missing."
+        )
+        raise self.fault_at(key, row, problem)
 
     def texts(self, key: str) -> list[str]:
         columns = (cells.usable_cells(sheet, key).cast(pa.large_string()) for sheet in self.sheets)
         return [text or "" for column in columns for text in column.to_pylist()]
 
     def categories(
-        self, key: str, missing: Collection[str] = cells.MISSING, fold: Callable[[str], str] = value_key
+        self, key: str, missing: Collection[str] = MISSING, fold: Callable[[str], str] | None = None
     ) -> Categories:
-        if (asked := (key, tuple(missing), fold)) not in self._categories:
-            self._categories[asked] = self._categorise(key, missing, fold)
+        """`fold` replaces the column's own rule for which spellings are one value."""
+        notation = Notation() if fold else self.notation(key)
+        gaps = tuple(word for word in missing if not (notation.keeps_na and word == "na"))
+        if (asked := (key, gaps, fold, notation.keeps_case, notation.keeps_zeros)) not in self._categories:
+            self._categories[asked] = self._categorise(key, gaps, fold or notation.fold)
         return self._categories[asked]
 
     def forget(self) -> None:
         """Free the columns that have been interpreted so far. With millions of rows they take much of the memory."""
         self._parsed.clear()
+        self._measured.clear()
         self._categories.clear()
         for sheet in self.sheets:
             sheet.memo.clear()
         pa.default_memory_pool().release_unused()
 
     def _categorise(self, key: str, missing: Collection[str], fold: Callable[[str], str]) -> Categories:
-        encoded = pa.chunked_array([cells.distinct_cells(sheet, key) for sheet in self.sheets]).combine_chunks()
-        written, codes = encoded.dictionary.to_pylist(), encoded.indices.fill_null(ABSENT).to_numpy()
-        commonest_first = np.argsort(-np.bincount(codes + 1, minlength=len(written) + 1)[1:], kind="stable")
+        columns = [cells.distinct_cells(sheet, key) for sheet in self.sheets]
+        encoded = pa.concat_arrays([column.texts for column in columns]).dictionary_encode()
+        written, indices = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+        counts = np.bincount(indices, np.concatenate([column.counts for column in columns]))
+        commonest_first = np.argsort(-counts, kind="stable")
         folded = [text if (value := fold(text)) == text else value for text in written]  # so that one copy is held
         spellings: dict[str, tuple[str, ...]] = {}
         for place in commonest_first.tolist():
             spellings[folded[place]] = (*spellings.get(folded[place], ()), written[place])
-        keys = in_order(value for value in spellings if value not in missing)
+        keys = in_order(value for value in spellings if value.lower() not in missing)
         places = {value: place for place, value in enumerate(keys)}
-        recode = np.array([*(places.get(value, ABSENT) for value in folded), ABSENT], np.int64)
-        return Categories(recode[codes], keys, [spellings[value] for value in keys])
+        recode = np.array([places.get(value, ABSENT) for value in folded], np.int64)[indices]
+        ends = np.cumsum([len(column.texts) for column in columns])[:-1]
+        codes = [column.spread(own, ABSENT) for column, own in zip(columns, np.split(recode, ends), strict=True)]
+        return Categories(_end_to_end(codes), keys, [spellings[value] for value in keys])
 
     def note_merged_cases(self, key: str, found: Categories) -> None:
         """For labels and sites, where `a` and `A` might have been meant as two."""
@@ -159,14 +281,22 @@ class Table:
             message = "%s, column %r: values that differ only in letter case count as one, such as %r and %r."
             logger.info(message, self.origin, self.header(key), *pairs[0])
 
-    def _parse(self, kind: str, key: str, read: Callable[[Sheet], cells.Parsed]) -> cells.Parsed:
-        if (kind, key) not in self._parsed:
-            values, others = zip(*map(read, self.sheets), strict=True)
-            self._parsed[kind, key] = _joined(values), _joined(others)
-        return self._parsed[kind, key]
+
+def _joined(parts: Sequence[Parsed]) -> Parsed:
+    bounds = None
+    if any(part.bounds is not None for part in parts):
+        bounds = _end_to_end(
+            [np.zeros(len(own.values), np.int8) if own.bounds is None else own.bounds for own in parts]
+        )
+    values, is_other = _end_to_end([part.values for part in parts]), _end_to_end([part.is_other for part in parts])
+    return Parsed(values, is_other, bounds, _added(part.signs for part in parts))
 
 
-def _joined(blocks: Sequence[NDArray[Any]]) -> NDArray[Any]:
+def _added(signs: Iterable[Signs]) -> Signs:
+    return sum(map(Counter, signs), Counter[str]())
+
+
+def _end_to_end(blocks: Sequence[NDArray[Any]]) -> NDArray[Any]:
     return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
 

@@ -21,6 +21,7 @@ from fedsim.data.spelling import name_key
 from fedsim.data.table import Table
 from fedsim.errors import InputError
 from fedsim.files import absolute
+from fedsim.scenario.schema import DataSettings
 
 _PURPOSE = "the method reads"
 
@@ -157,13 +158,12 @@ class Written:
         }
 
     @classmethod
-    def restored(cls, origin: str, stored: dict[str, list[Any]], folder: Path, decimal: str | None) -> "Written":
+    def restored(cls, origin: str, stored: dict[str, list[Any]], folder: Path, settings: DataSettings) -> "Written":
         headers, rows = {name_key(column): column for column in stored}, max(map(len, stored.values()), default=0)
         cells = {key: column_of(stored[column]) for key, column in headers.items()}
         texts = {key: each.cast(pa.large_string()) for key, each in cells.items() if pa.types.is_string(each.type)}
-        return cls(
-            Table([Sheet(origin, origin, rows, cells | texts, headers, folder=folder)], decimal), np.arange(rows)
-        )
+        sheet = Sheet(origin, origin, rows, cells | texts, headers, folder=folder)
+        return cls(Table([sheet], settings), np.arange(rows))
 
     def _packed(self, column: str) -> Any:
         """The whole column, if every file stores it alike as lists of floats."""

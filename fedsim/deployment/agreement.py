@@ -83,6 +83,11 @@ def _one_pass(board: Switchboard, terms: Terms) -> dict[str, Progress] | None:
         raise InputError(f"data.classes: {UNNAMED_CLASS} Then make new kits.")
     if len(faults) == len(orders) and set(faults.values()) == {wire.FAULTS["unfit"]}:
         raise InputError("no site's data fits the scenario, and each site's own output says why. Correct one of them.")
+    if len(faults) == len(orders) and wire.FAULTS["differs"] in faults.values():
+        raise InputError(
+            f"the sites {', '.join(faults)} write a column in different units or codes, and each one's own output "
+            "names it. Correct the files, and start again."
+        )
     for site, reason in faults.items():
         logger.warning("Waiting for site %s to start again: %s.", site, reason)
     return None if faults else progress

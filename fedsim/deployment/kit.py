@@ -77,7 +77,7 @@ class Kit:
 
     def document(self, overrides: Overrides, allowed: tuple[str, ...]) -> Document:
         document = read_document(self.path / SCENARIO, overrides)
-        if fixed := sorted(document.overridden - set(allowed)):
+        if fixed := document.overridden_outside(allowed):
             raise InputError(
                 f"override {fixed[0]}: every machine must have the same, so change it with a new `fedsim deploy init`. "
                 f"Here only these can change: {', '.join(allowed)}."

@@ -24,7 +24,7 @@ from fedsim.scenario.document import Overrides
 
 logger = logging.getLogger("fedsim")
 
-OWN_KEYS = (*READING_KEYS, "runtime.threads", "runtime.device")
+OWN_KEYS = (*READING_KEYS, "data.sites_differ", "runtime.threads", "runtime.device")
 """The settings that a site may choose for itself."""
 
 
@@ -58,14 +58,15 @@ class OwnRows:
 
     def federation(self, terms: Terms, is_alone: bool = False) -> Federation:
         """Raises Unsettled until the terms have every total that the rows need."""
-        self.pool = SitePool(self.origin, terms.totals, self.floor if terms.has_floor else None, is_alone)
+        self.pool = SitePool(self.origin, terms.totals, None if terms.earlier else self.floor, is_alone)
         with sharing_sources(self._sources) as self._sources, self._saying_once(), self._naming_limits():
             federation = build_federation(self.document, load=self.load(terms))
         self._sources = self._sources if is_alone else {}
         return federation if is_alone else with_backbone(federation, self.document)
 
     def load(self, terms: Terms) -> Load:
-        return partial(load_partition, one=OneSite(self._kit.manifest.site, terms.sites, self.pool, self.admit))
+        one = OneSite(self._kit.manifest.site, terms.sites, self.pool, self.admit)
+        return partial(load_partition, one=one, earlier=terms.earlier)
 
     def admit(self, sheets: list[Sheet]) -> list[Sheet]:
         return [self.limits.admit(sheet) for sheet in sheets]

@@ -157,7 +157,9 @@ def _files_to_read(federation: Federation) -> str | list[str] | None:
     is_shifted = choice.shifts() != type(choice)().shifts()
     if choice.name != "site" or is_shifted or data.group or not isinstance(data.test, float):
         return None
-    if not federation.has_floor or str(data.source).startswith("<"):
+    if (choice.model_extra or {}).get("column") and federation.partition.dataset.decisions:
+        return None  # a site's own rows of the one file may show less of a column than all the rows did
+    if federation.keeps_preparation or str(data.source).startswith("<"):
         return None
     origin = find_origin("data.source", data.source, Path())
     return None if origin.code or origin.named else data.source  # a named set is public, and has no floor

@@ -18,7 +18,7 @@ from fedsim.data.partition import Partition
 from fedsim.data.preparation import Preparation
 from fedsim.data.rows import Dataset, Rows
 from fedsim.data.sheet import Sheet
-from fedsim.data.spelling import name_key, value_key
+from fedsim.data.spelling import name_key
 from fedsim.data.table import Table
 from fedsim.data.written import Written
 from fedsim.deployment.connection import Connection
@@ -27,7 +27,7 @@ from fedsim.deployment.own_rows import OwnRows
 from fedsim.deployment.site import Site
 from fedsim.deployment.wire import Terms
 from fedsim.errors import InputError, RunError, describe
-from fedsim.scenario.schema import Settings
+from fedsim.scenario.schema import Settings, validate
 from fedsim.store.codec import Snapshot
 
 
@@ -71,7 +71,7 @@ class _RehearsedRows(OwnRows):
             sides = [Rows(*side) for side in own["sides"]]
             if "written" in own:
                 cells, folder = own["written"]
-                written = Written.restored(f"the rows of {self._name}", cells, Path(folder), settings.data.decimal)
+                written = Written.restored(f"the rows of {self._name}", cells, Path(folder), settings.data)
                 places = np.split(written.rows, np.cumsum([len(side) for side in sides[:-1]]))
                 sides = [replace(side, written=written.take(each)) for side, each in zip(sides, places, strict=True)]
             train, validation, test = sides
@@ -85,10 +85,12 @@ class _RehearsedRows(OwnRows):
     def admit(self, sheets: list[Sheet]) -> list[Sheet]:
         if (column := self.document.values["partition"].get("column")) is None:
             return [sheet for sheet in sheets if sheet.site == self._name]
-        table = Table(sheets)
-        found = table.categories(name_key(column), missing=())
+        table, key = Table(sheets, validate(self.document.values).data), name_key(column)
+        found = table.categories(key, missing=())
         return [
-            sheet for sheet in table.take(found.codes == found.keys.index(value_key(self._name))).sheets if sheet.rows
+            sheet
+            for sheet in table.take(found.codes == found.keys.index(table.notation(key).fold(self._name))).sheets
+            if sheet.rows
         ]
 
 

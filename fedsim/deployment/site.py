@@ -20,6 +20,7 @@ import fedsim
 from fedsim.addons.example_level import SPENT
 from fedsim.addons.site import keep_ledger
 from fedsim.data.agreeing import Summaries, Unlisted, Unsettled
+from fedsim.data.summaries import Disagreement
 from fedsim.deployment import ceiling, kit, wire
 from fedsim.deployment.connection import Connection
 from fedsim.deployment.gate import Gate
@@ -89,7 +90,9 @@ class Site:
                 receipt, parts = self._work(order, instruction)
         except InputError as error:
             lacks_classes = isinstance(error, Unlisted) and error.key == "data.classes"
-            reply(order, Receipt(fault="unlisted" if lacks_classes else self._fault), {}, False)
+            if lacks_classes or isinstance(error, Disagreement):
+                self._fault = "unlisted" if lacks_classes else "differs"
+            reply(order, Receipt(fault=self._fault), {}, False)
             raise
         is_last = order.task in (wire.END, wire.FAIL)
         reply(order, receipt, parts, not is_last)
@@ -123,7 +126,7 @@ class Site:
             return self._add_up(order, instruction)
         terms = Terms.model_validate(instruction.pop(wire.TERMS))
         if order.task == wire.SUMMARISE:
-            if not terms.has_floor:
+            if terms.earlier:
                 raise InputError(f"{self._kit.address}: it asks for summaries without the disclosure floor.")
             return Receipt(), {wire.SUMMARISE: self._progress(terms).model_dump()}
         try:

@@ -22,7 +22,7 @@ TERMS = "fedsim terms"
 Token = Annotated[str, Field(pattern=r"^[0-9a-f-]{0,64}$")]
 """A name that the server chooses, and that is safe as a file's."""
 Count = Annotated[int, Field(ge=0, lt=2**40)]
-Fault = Literal["failed", "diverged", "unfit", "mismatch", "lost", "limit", "range", "withheld", "unlisted"]
+Fault = Literal["failed", "diverged", "unfit", "mismatch", "lost", "limit", "range", "withheld", "unlisted", "differs"]
 FAULTS: dict[Fault, str] = {
     "failed": "its work failed, and only the site's own output says why",
     "diverged": "its loss is not a finite number",
@@ -32,10 +32,11 @@ FAULTS: dict[Fault, str] = {
     "limit": "its privacy budget is spent",
     "range": OUT_OF_RANGE,
     "withheld": WITHHELD,
+    "differs": "it writes a column in other units or codes than the rest, and the site's own output names it",
     "unlisted": "it has a label that no site may name",
 }
 """All that a site can say of a failure. An exception's text might quote a row."""
-STOPPING: tuple[Fault, ...] = ("unfit", "mismatch", "lost", "unlisted")
+STOPPING: tuple[Fault, ...] = ("unfit", "mismatch", "lost", "unlisted", "differs")
 """After these a site exits, and can be started again with the fault corrected."""
 _INLINE_BYTES = 2048
 
@@ -72,8 +73,8 @@ class Terms(BaseModel):
     run: Token
     sites: list[str]
     totals: Summaries = Summaries()
-    has_floor: bool = True
-    """False for a stored run whose totals were made without the disclosure floor. A site adds nothing to those."""
+    earlier: Preparation | None = None
+    """That of a run in stored format 1, whose totals had no disclosure floor. A site adds nothing to those."""
 
 
 class Facts(BaseModel):

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedsim.data.readers.paths import read_path
 from fedsim.data.sheet import Reading
-from fedsim.data.spelling import value_key
+from fedsim.data.spelling import finder
 from fedsim.data.table import Table
 from fedsim.devices.availability import Floats, Span
 from fedsim.errors import InputError, SettingError, brief, suggest
@@ -77,8 +77,8 @@ def _read(path: Path) -> Table:
 
 
 def _owners(table: Table, clients: Sequence[str]) -> list[int]:
-    numbers, names = {value_key(client): number for number, client in enumerate(clients)}, table.texts(_CLIENT)
-    found = {name: numbers.get(value_key(name), -1) for name in set(names)}
+    number_of, names = finder(clients), table.texts(_CLIENT)
+    found = {name: number_of(name) for name in set(names)}
     owners = [found[name] for name in names]
     if -1 in owners:
         row = owners.index(-1)
@@ -90,9 +90,10 @@ def _column(table: Table, key: str) -> Floats:
     """NaN stands for an empty cell."""
     low, high, wanted = _RANGES[key]
     try:
-        values, is_other = table.parse_numbers(key)
+        parsed = table.parse(key)
     except InputError as error:  # its advice is for the data's own files
         raise InputError(str(error).replace("Set data.decimal to ',' or '.'.", "Write 1234 or 1.5.")) from None
-    if (is_bad := is_other | (values < low) | (values > high)).any():
+    values, is_bound = parsed.values, False if parsed.bounds is None else parsed.bounds != 0
+    if (is_bad := parsed.is_other | is_bound | (values < low) | (values > high)).any():
         raise table.fault_at(key, int(is_bad.argmax()), f"is not a number {wanted}. Correct it, or leave it empty.")
     return values

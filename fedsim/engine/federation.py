@@ -61,7 +61,7 @@ class Federation:
     """Where the clients' summaries met. It knows what they withheld, and what a deployment would ask for."""
     secret: SecretSeed | None = field(default=None, repr=False)
     """What a deployed server's hooks or a simulation's privacy noise follow."""
-    has_floor: bool = True
+    keeps_preparation: bool = False
 
     @property
     def quorum(self) -> int:
@@ -104,7 +104,14 @@ class Federation:
         settings, preparation = self.settings.model_dump(), data.preparation.model_dump()
         secret = hex(self.secret) if self.secret else None
         return Identity(
-            settings, facts, self.code, preparation, self.is_personalised, self.agreement, secret, self.has_floor
+            settings,
+            facts,
+            self.code,
+            preparation,
+            self.is_personalised,
+            self.agreement,
+            secret,
+            self.keeps_preparation,
         )
 
 
@@ -115,7 +122,8 @@ def build_federation(
     load: Load | None = None,
 ) -> Federation:
     """`stored` is the run to resume. What it left to a default keeps the value it had."""
-    earlier, has_floor = stored.settings if stored else None, stored.has_floor if stored else True
+    earlier = stored.settings if stored else None
+    kept = Preparation(**stored.preparation) if stored and stored.keeps_preparation else None
     with document.locating():
         settings, method = _settings_and_method(document)
         check_ray(settings.runtime, document.inherited)
@@ -128,8 +136,8 @@ def build_federation(
             schedule.horizon = (earlier and earlier["train"]["schedule"]["horizon"]) or settings.rounds
         keep_noise(settings, earlier)
         secret = _secret(settings, document, method, stored)
-        federation = _build(settings, document, method, load or partial(load_partition, has_floor=has_floor), secret)
-    federation.has_floor = has_floor
+        federation = _build(settings, document, method, load or partial(load_partition, earlier=kept), secret)
+    federation.keeps_preparation = kept is not None
     return federation
 
 

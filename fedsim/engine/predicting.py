@@ -13,6 +13,7 @@ from fedsim.base.client import Client
 from fedsim.base.explaining import NewRows
 from fedsim.data.inputs import Inputs
 from fedsim.data.loading import READING_KEYS, reading_for
+from fedsim.data.missing import without_listed
 from fedsim.data.preparation import Preparation
 from fedsim.data.readers.images import FILE
 from fedsim.data.sources import find_origin
@@ -51,7 +52,7 @@ def predict(
             f"{run.path}: its task is {preparation.task}, and only a class or a number can be explained. "
             "Leave out --explain."
         )
-    if fixed := sorted(document.overridden - set(READING_KEYS)):
+    if fixed := document.overridden_outside(READING_KEYS):
         raise InputError(
             f"override {fixed[0]}: the run has fixed it. Only these can change: {', '.join(READING_KEYS)}."
         )
@@ -114,11 +115,14 @@ def _read(data: Any, settings: DataSettings, preparation: Preparation, as_writte
         raise InputError(str(error).removeprefix("data: ")) from None
     if source.test:
         logger.info("The data has a test split, so the predictions are for that.")
-    table = Table(source.test or source.sheets, settings.decimal, settings.dates)
+    sheets = [without_listed(sheet, settings.missing) for sheet in source.test or source.sheets]
+    table = Table(sheets, settings, {name_key(each.name): each.notation_of_new_rows() for each in preparation.features})
     is_table = as_written or bool(preparation.features or preparation.text or preparation.tokenized)
     if table.has_arrays == is_table:
         forms = ("arrays or images", "a table") if is_table else ("a table", "arrays or images")
         raise InputError(f"{table.origin}: it holds {forms[0]}, but the run was trained on {forms[1]}. Give the same.")
+    for feature in preparation.features:
+        feature.require_same_unit(table)
     return table
 
 

@@ -2,7 +2,7 @@
 
 import codecs
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -78,6 +78,10 @@ class Document:
 
     def is_overridden(self, key: str) -> bool:
         return not self.overridden.isdisjoint(_with_parents(key))
+
+    def overridden_outside(self, allowed: Collection[str]) -> list[str]:
+        """The overridden keys that are neither among these nor inside one of them."""
+        return sorted(key for key in self.overridden if not any(own in allowed for own in _with_parents(key)))
 
     @contextmanager
     def locating(self) -> Iterator[None]:

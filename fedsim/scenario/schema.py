@@ -50,6 +50,13 @@ def _known_encoding(name: str) -> str:
 
 Name = Annotated[str, BeforeValidator(_as_name, json_schema_input_type=str | float | bool)]
 Names = Annotated[list[Name], BeforeValidator(_as_list, json_schema_input_type=list[Name] | Name)]
+Missing = Annotated[
+    dict[Name, Names] | list[Name],
+    BeforeValidator(
+        lambda value: value if isinstance(value, dict) else _as_list(value),
+        json_schema_input_type=dict[str, Names] | Names,
+    ),
+]
 Augmentation = Literal["crop", "flip"]
 Augmentations = Annotated[
     list[Augmentation],
@@ -75,7 +82,10 @@ class DataSettings(Block):
     validation: Share = Field(
         default=0.0, description="The share of the rows left after `test` to hold out for validation."
     )
-    group: Name | None = Field(default=None, description="A column, such as a patient id, whose rows stay on one side.")
+    group: Annotated[Literal[False] | Name | None, Field(union_mode="left_to_right")] = Field(
+        default=None,
+        description="A column whose rows stay in one split, or `false` for none. Default: one that repeats people.",
+    )
     labels: dict[str, Name | list[Name] | None] = Field(
         default={},
         description="Renames or merges labels: `{old: new}` or `{new: [old, old]}`. `{old: null}` drops rows.",
@@ -87,6 +97,17 @@ class DataSettings(Block):
     text: Names = Field(default=[], description="Columns of free text.")
     messages: Name | None = Field(default=None, description="A column of dialogues, each a list of `{role, content}`.")
     categorical: Names = Field(default=[], description="Columns to read as categories even if they hold numbers.")
+    codes: Names = Field(default=[], description="Columns of categories in which letter case, zeros and `NA` count.")
+    numeric: Names = Field(default=[], description="Columns to read as amounts even if they look like ids or codes.")
+    missing: Missing = Field(
+        default=[], description="Values that mean missing: a list for every column, or `{column: list}`."
+    )
+    units: dict[Name, dict[str, Annotated[float, Field(gt=0)]]] = Field(
+        default={}, description="`{column: {unit: factor}}` converts a column's numbers. `''` stands for no unit."
+    )
+    sites_differ: Annotated[bool | Names, Field(union_mode="left_to_right")] = Field(
+        default=False, description="Columns in which sites truly differ in scale or values, or `true` for all."
+    )
     drop: Names = Field(default=[], description="Columns to ignore.")
     keep: Names = Field(default=[], description="The only columns to read as inputs. Default: all.")
     columns: Names = Field(default=[], description="The names of the columns, for files with no header.")
@@ -95,8 +116,11 @@ class DataSettings(Block):
         default=None, description="Default: UTF-8, UTF-16 or Windows-1252, as the file shows."
     )
     decimal: Literal[".", ","] | None = Field(default=None, description="The decimal mark, where `1,234` is ambiguous.")
-    dates: Literal["day-first", "month-first"] | None = Field(
+    dates: Literal["day-first", "month-first", "year-first"] | None = Field(
         default=None, description="Where `01/02/2024` is ambiguous."
+    )
+    first_year: dict[Name, Annotated[int, Field(ge=1, le=9900)]] = Field(
+        default={}, description="`{column: year}`: the earliest year that a two-digit year can stand for."
     )
     normalize: bool | None = Field(
         default=None, description="Standardise each channel of images or arrays. Default: only colour images."

@@ -24,8 +24,8 @@ class Identity:
     """What a deployment's sites agreed about their data."""
     secret: str | None = field(default=None, repr=False)
     """In hex, what a deployed server's hooks or a simulation's privacy noise follow. Only the checkpoint has it."""
-    has_floor: bool = True
-    """Whether the preprocessing was fitted with the disclosure floor in force. A run keeps that to its end."""
+    keeps_preparation: bool = False
+    """Whether the run began in format 1, and so keeps a preprocessing that would not be fitted today."""
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Identity":

@@ -8,13 +8,14 @@ from fedsim.data.preparation import Preparation
 def migrate_identity(stored: dict[str, Any], stored_format: int) -> dict[str, Any]:
     if stored_format >= 2:
         return stored
-    # Format 1 had no disclosure floor. Its model fits the preprocessing that it began with, so the run keeps that.
-    agreement = stored.get("agreement")
+    # Format 1 had no disclosure floor, and read some columns otherwise. Its model fits the preprocessing that it began
+    # with, so the run keeps that.
+    agreement, preparation = stored.get("agreement"), Preparation.model_validate(stored["preparation"]).model_dump()
     return stored | {
         "settings": _with_no_bad_share(stored["settings"]),
-        "has_floor": False,
-        "preparation": Preparation.model_validate(stored["preparation"]).model_dump(),
-        "agreement": agreement and agreement | {"terms": agreement["terms"] | {"has_floor": False}},
+        "keeps_preparation": True,
+        "preparation": preparation,
+        "agreement": agreement and agreement | {"terms": agreement["terms"] | {"earlier": preparation}},
     }
 
 

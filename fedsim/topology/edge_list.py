@@ -8,7 +8,7 @@ import networkx
 
 from fedsim.data.readers.paths import read_path
 from fedsim.data.sheet import Reading
-from fedsim.data.spelling import value_key
+from fedsim.data.spelling import finder
 from fedsim.data.table import Table
 from fedsim.errors import InputError, SettingError, brief, suggest
 from fedsim.topology.shapes import check_edge_count
@@ -21,17 +21,17 @@ _FORM = "Give a table of two columns, source and target, with two clients' names
 
 def listed_graph(edges: Path | Sequence[Sequence[str]], clients: Sequence[str]) -> networkx.Graph:
     """An edge has no direction, and one that is repeated or joins a client to itself adds nothing."""
-    numbers = {value_key(client): number for number, client in enumerate(clients)}
-    pairs, where = _read(edges, numbers) if isinstance(edges, Path) else (edges, lambda row: f"edge {row + 1}")
+    number_of = finder(clients)
+    pairs, where = _read(edges, number_of) if isinstance(edges, Path) else (edges, lambda row: f"edge {row + 1}")
     check_edge_count(len(pairs))
     graph = networkx.empty_graph(len(clients))
     for row, pair in enumerate(pairs):
         if len(pair) != 2 or not all(pair):
             raise SettingError("topology.edges", f"{where(row)}: it is {brief(list(pair))}. Name two clients.")
-        if strangers := [name for name in pair if value_key(name) not in numbers]:
+        if strangers := [name for name in pair if number_of(name) < 0]:
             hint = suggest(strangers[0], clients[:40])
             raise SettingError("topology.edges", f"{where(row)}: there is no client {brief(strangers[0])}. {hint}")
-        graph.add_edge(*(numbers[value_key(name)] for name in pair))
+        graph.add_edge(*map(number_of, pair))
     if not networkx.is_connected(graph):
         groups = sorted(networkx.connected_components(graph), key=len)
         first, second = clients[min(groups[0])], clients[min(groups[-1])]
@@ -43,7 +43,7 @@ def listed_graph(edges: Path | Sequence[Sequence[str]], clients: Sequence[str]) 
     return graph
 
 
-def _read(path: Path, known: dict[str, int]) -> tuple[Sequence[Sequence[str]], Callable[[int], str]]:
+def _read(path: Path, number_of: Callable[[str], int]) -> tuple[Sequence[Sequence[str]], Callable[[int], str]]:
     if not path.is_file():
         raise SettingError("topology.edges", f"there is no file {path}. Correct the path.")
     try:
@@ -56,7 +56,7 @@ def _read(path: Path, known: dict[str, int]) -> tuple[Sequence[Sequence[str]], C
         found = brief(list(table.sheets[0].headers.values()))
         raise SettingError("topology.edges", f"{path}: it has the columns {found}, and edges take no weights. {_FORM}")
     pairs = list(zip(*map(table.texts, _COLUMNS), strict=True))
-    has_other_header = not any(value_key(name) in known or name.isdecimal() for name in pairs[0])
+    has_other_header = not any(number_of(name) >= 0 or name.isdecimal() for name in pairs[0])
     if has_other_header:
         logger.info("%s: %s names no client, so it is taken as the header.", table.where(0), brief(list(pairs[0])))
     return pairs[has_other_header:], lambda row: table.where(row + has_other_header)

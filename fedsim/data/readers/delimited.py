@@ -14,6 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from fedsim.data.conventions import CODE, PLACE_CODE, is_named
+from fedsim.data.quantities import DOTTED_THOUSANDS
 from fedsim.data.readers import header
 from fedsim.data.readers.content import read_utf8, stem_of
 from fedsim.data.sheet import MAX_COLUMNS, Reading, Sheet, make_sheet, too_wide
@@ -67,20 +69,27 @@ def _survey(path: Path, sample: str, reading: Reading) -> tuple[str, list[list[s
     return max(surveys, key=lambda survey: survey[0])[1:]
 
 
-def _plain_numbers(names: list[str], grid: list[list[str]], reading: Reading) -> set[int]:
-    """Columns that Arrow may try to read as floats, which is several times as fast as going through text."""
+def _plain_numbers(names: list[str], grid: list[list[str]], reading: Reading) -> dict[int, Any]:
+    """Columns that Arrow may try to read as numbers, which is several times as fast as going through text."""
     rows = [row for row in grid if len(row) == len(names)]
     if (
         reading.as_written
         or reading.decimal == ","
         or any(_COMMA_NUMBER.fullmatch(cell) for row in rows for cell in row)
     ):
-        return set()
-    return {
-        number
-        for number, (name, *cells) in enumerate(zip(names, *rows, strict=True))
-        if name_key(name) not in reading.verbatim and any(cells) and all(map(_PLAIN_NUMBER.fullmatch, cells))
-    }
+        return {}
+    types = {}
+    for number, (name, *cells) in enumerate(zip(names, *rows, strict=True)):
+        is_verbatim = name_key(name) in reading.verbatim or is_named(name, PLACE_CODE, CODE)
+        if is_verbatim or not any(cells) or not all(map(_PLAIN_NUMBER.fullmatch, cells)):
+            continue
+        # As a float, a 2.668 that means thousands could no longer be told from a fraction.
+        fractions = [cell.strip() for cell in cells if "." in cell or "e" in cell.lower()]
+        if not fractions:
+            types[number] = pa.int64()
+        elif not all(re.match(DOTTED_THOUSANDS, cell) for cell in fractions):
+            types[number] = pa.float64()
+    return types
 
 
 def _reader(text: str, separator: str, is_quoted: bool, strict: bool) -> Any:
@@ -101,7 +110,7 @@ class _Body:
     width: int
     is_quoted: bool = True
 
-    def columns(self, numeric: set[int]) -> list[Any]:
+    def columns(self, numeric: dict[int, Any]) -> list[Any]:
         self.is_quoted = has_quotes = self.content.find(b'"', self.start) >= 0
         if has_quotes and self.separator == "\t" and not self._is_regular(quoted=r'[^"\t\r\n]'):
             # Many TSV files use no quoting, and a bare quotation mark would swallow the rows after it.
@@ -133,8 +142,8 @@ class _Body:
         )
         return bool(matches[0].as_py())
 
-    def _read_with_arrow(self, numeric: set[int]) -> list[Any] | None:
-        types = {str(number): pa.float64() if number in numeric else pa.large_string() for number in range(self.width)}
+    def _read_with_arrow(self, numeric: dict[int, Any]) -> list[Any] | None:
+        types = {str(number): numeric.get(number, pa.large_string()) for number in range(self.width)}
         parsing = pa.csv.ParseOptions(
             delimiter=self.separator, quote_char=self.is_quoted and '"', newlines_in_values=self.is_quoted
         )
@@ -146,7 +155,7 @@ class _Body:
                 pa.csv.ConvertOptions(column_types=types, null_values=_GAPS),
             )
         except pa.ArrowInvalid:
-            return self._read_with_arrow(set()) if numeric else None
+            return self._read_with_arrow({}) if numeric else None
         return list(table.columns)
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:
