@@ -1,6 +1,5 @@
 """A scenario before validation: its values, and where each of them was written."""
 
-import codecs
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fedsim.decoding import decode
 from fedsim.errors import InputError, SettingError, brief, suggest
 from fedsim.scenario import shipped, yaml_text
 from fedsim.scenario.user_code import is_built_model
@@ -192,8 +192,4 @@ def read_text(path: Path, name: str) -> str:
     if len(content) > yaml_text.MAX_BYTES:
         limit = yaml_text.MAX_BYTES // 1024
         raise InputError(f"{name}: a scenario may hold at most {limit} KiB. If this is data, name it in data.source.")
-    try:
-        return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{name}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    return decode(content, name)
