@@ -2,8 +2,10 @@
 
 import io
 import json
+import logging
 import re
 import zipfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,14 @@ import pyarrow as pa
 from fedsim.data import sheet
 from fedsim.data.readers import header
 from fedsim.data.readers.content import read_utf8, stem_of
+from fedsim.data.readers.measuring import check_cells, check_parquet, check_workbook
 from fedsim.data.sheet import Reading, Sheet, make_sheet
+from fedsim.data.spelling import name_key
 from fedsim.errors import InputError, suggest
 
+logger = logging.getLogger("fedsim")
+
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -38,44 +45,78 @@ def _as_text(value: Any) -> str:
 
 
 def read_excel(path: Path, reading: Reading) -> Sheet:
-    from python_calamine import CalamineError, CalamineWorkbook
+    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
     try:
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                if sum(member.file_size for member in archive.infolist()) > sheet.MAX_BYTES:
-                    raise sheet.too_large(path)
+        check_workbook(path)
         book = CalamineWorkbook.from_path(path)
         if reading.sheet is not None and reading.sheet not in book.sheet_names:
             raise InputError(f"{path}: it has no sheet {reading.sheet!r}. {suggest(reading.sheet, book.sheet_names)}")
         titles = book.sheet_names if reading.sheet is None else [reading.sheet]
-        pages = {title: book.get_sheet_by_name(title) for title in titles}
-        tables = {title: page.to_python() for title, page in pages.items() if page.height}
-    except (CalamineError, OSError, ValueError, OverflowError, NotImplementedError, zipfile.BadZipFile) as error:
+        pages = {title: page for title in titles if (page := book.get_sheet_by_name(title)).height}
+        check_cells(path, sum(page.height * page.width for page in pages.values()))
+        tops = {
+            title: [list(map(str, row)) for row in page.to_python(nrows=header.ROWS_EXAMINED)]
+            for title, page in pages.items()
+        }
+        hidden = {page.name for page in book.sheets_metadata if page.visible != SheetVisibleEnum.Visible}
+        title = _choose_sheet(path, tops, hidden, reading)
+        grid = pages[title].to_python()
+    except (CalamineError, OSError, ValueError, OverflowError, *_ZIP_ERRORS) as error:
         raise InputError(f"{path}: not a whole, readable workbook ({error}). Save it again.") from None
-    tops = {title: [list(map(str, row)) for row in rows[: header.ROWS_EXAMINED]] for title, rows in tables.items()}
-    titles = [title for title, top in tops.items() if header.row_naming(top, reading.wanted) is not None] or list(tops)
-    if len(titles) != 1:
-        problem = f"the sheets {titles} could each be the data. Name one in data.sheet" if titles else "it is empty"
-        raise InputError(f"{path}: {problem}.")
-    (title,) = titles
     origin = f"{path}, sheet {title!r}"
     names, skipped = header.find_header(tops[title], reading, origin)
-    rows, above = tables[title][skipped:], (pages[title].start or (0, 0))[0] + skipped
+    top, left = pages[title].start or (0, 0)
+    _fill_merged(grid, pages[title].merged_cell_ranges or [], top, left, skipped)
+    rows, above = grid[skipped:], top + skipped
     columns = ((name, column_of([row[number] for row in rows])) for number, name in enumerate(names))
     return make_sheet(origin, stem_of(path), columns, len(rows), place=lambda row: f"row {above + row + 1}")
+
+
+def _choose_sheet(path: Path, tops: dict[str, list[list[str]]], hidden: set[str], reading: Reading) -> str:
+    """The one sheet that holds the data, from each sheet's first rows. A hidden one counts only if no other does."""
+    if not tops:
+        raise InputError(f"{path}: it is empty. Save it again with its rows.")
+    headers = {title: header.row_naming(top, reading.wanted) for title, top in tops.items()}
+    titles = [title for title, row in headers.items() if row is not None] or list(tops)
+    titles = [title for title in titles if title not in hidden] or titles
+    if (row := headers[titles[0]]) is not None:
+        # A site that calls the label something else still has most of the other columns.
+        keys = {name_key(name) for name in tops[titles[0]][row] if name.strip()}
+        titles += [
+            title
+            for title, top in tops.items()
+            if title not in {*titles, *hidden}
+            and any(2 * len(keys.intersection(map(name_key, cells))) > len(keys) for cells in top)
+        ]
+    if len(titles) > 1:
+        raise InputError(
+            f"{path}: the sheets {titles} could each be the data. Name one in data.sheet. If each is a site, save "
+            "each as a file in one folder, and name that folder in data.source."
+        )
+    if others := [title for title in tops if title != titles[0]]:
+        logger.info(
+            "%s: the data is the sheet %r, and %s are skipped. data.sheet names another.", path, *titles, others
+        )
+    return titles[0]
+
+
+def _fill_merged(grid: list[list[Any]], ranges: list[Any], top: int, left: int, skipped: int) -> None:
+    """A cell that is merged downwards holds for each of its rows. The grid starts at the cell (top, left)."""
+    for (first, column), (last, _) in ranges:
+        first, last, column = first - top, last - top, column - left
+        if skipped <= first < len(grid) and 0 <= column < len(grid[first]):
+            for row in grid[first + 1 : last + 1]:
+                if any(cell != "" for cell in row):  # a blank row between two others stays blank
+                    row[column] = grid[first][column]
 
 
 def read_parquet(path: Path, reading: Reading) -> Sheet:
     from pyarrow import parquet
 
     try:
+        check_parquet(path)
         with parquet.ParquetFile(path) as file:
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            # A value that repeats takes no room in the file, and at least a byte in memory.
-            cells = file.metadata.num_rows * file.metadata.num_columns
-            if max(cells, sum(group.total_byte_size for group in groups)) > sheet.MAX_BYTES:
-                raise sheet.too_large(path)
             table = file.read()
         table.validate(full=True)  # reading does not test that text is UTF-8
     except (pa.ArrowException, OSError, UnicodeError) as error:
