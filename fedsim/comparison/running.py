@@ -31,7 +31,7 @@ from fedsim.runtimes.plan import cores
 from fedsim.runtimes.ray.connection import require_answer
 from fedsim.scenario.document import Document
 from fedsim.scenario.schema import RuntimeSettings
-from fedsim.store.folder import CHECKPOINT, SCENARIO, holds_checkpoint, latest_folder, new_folder
+from fedsim.store.folder import CHECKPOINT, SCENARIO, holds_bytes, holds_checkpoint, latest_folder, new_folder
 from fedsim.store.result import Run
 
 logger = logging.getLogger("fedsim")
@@ -151,8 +151,11 @@ def _share_of(cells: list[Cell], shard: str | None, out: Path | None) -> list[Ce
 
 def _check_folder(path: Path, may_exist: bool) -> None:
     # Looked for first, because another shard writes these files just after compare.json.
-    in_the_way = [name for name in (SCENARIO, CHECKPOINT, *result.FILES) if os.path.lexists(path / name)]
-    if not holds_comparison(path):
+    in_the_way = [name for name in (SCENARIO, CHECKPOINT, *result.FILES, DESIGN) if os.path.lexists(path / name)]
+    if holds_bytes(path / result.LOCK):
+        in_the_way.append(result.LOCK)
+    # The lock's folder is made first, so a compare.json without it is someone else's.
+    if not (holds_comparison(path) and (path / result.LOCK).parent.is_dir()):
         if in_the_way:
             raise InputError(f"{path}: it holds {in_the_way[0]}, and no comparison to resume. Choose another --out.")
     elif not may_exist:

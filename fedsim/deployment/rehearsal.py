@@ -47,7 +47,7 @@ class Rehearsal(Server):
 
     def federation(self, document: Document, stored: Identity | None, autos: dict[str, Any] | None) -> Federation:
         federation = build_federation(document, stored, autos)
-        self._is_new, self._partition = stored is None, federation.partition
+        self._partition = federation.partition
         self.requires_everyone = document.values.get("quorum") is None
         self._packed = pack_for_rehearsal(document, federation)
         if federation.pool.needs:
@@ -57,7 +57,9 @@ class Rehearsal(Server):
         return federation
 
     def host(self, federation: Federation, sites: Sites, loop: Callable[[Dispatch], None], folder: Path) -> None:
-        if self._is_new and os.path.lexists(folder / RESULTS):
+        # A start that was refused here leaves a checkpoint too, so resuming does not show whose the folder is.
+        has_begun = (folder / _KITS).exists() or (folder / _STATES).exists()
+        if not has_begun and os.path.lexists(folder / RESULTS):
             raise InputError(
                 f"{folder}: it already holds {RESULTS}, which a run would overwrite. Choose another --out."
             )

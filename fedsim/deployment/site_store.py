@@ -1,6 +1,7 @@
 """What a site keeps of a run on its own disk: its states, and in the end its model."""
 
 import json
+import re
 import zlib
 from hashlib import sha256
 from pathlib import Path
@@ -15,6 +16,7 @@ from fedsim.store.client_states import EMPTY
 from fedsim.store.codec import Snapshot
 
 _MARK = "site.json"
+_STATE_FILE = re.compile(r"[0-9a-f-]+|\.[0-9a-f-]+\.partial")
 
 
 class SiteStore:
@@ -66,5 +68,5 @@ class SiteStore:
 
     def keep_only(self, *names: str) -> None:
         for path in self._states.iterdir():
-            if path.name not in names:
+            if path.name not in names and _STATE_FILE.fullmatch(path.name):
                 path.unlink()

@@ -1,19 +1,22 @@
 """The files that a method adds to its run folder."""
 
+import json
 import os
 import shutil
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from fedsim.engine.federation import Federation
 from fedsim.errors import CODE_FAILURES, InputError, RunError, describe
 from fedsim.exchange.round import Round
-from fedsim.files import safe_name
+from fedsim.files import safe_name, write_atomically
 from fedsim.parts import copy_parts
 from fedsim.runtimes.conduct import outside_training
 from fedsim.runtimes.sites import Sites
 from fedsim.store.folder import OWN_NAMES
 
-_STAGING = "checkpoint/export"
+_STAGING, _EXPORTED = "checkpoint/export", "checkpoint/exported.json"
 GLOBAL = "global"
 
 
@@ -50,9 +53,25 @@ def export(federation: Federation, sites: Sites, round: Round, folder: Path) -> 
         raise
     except CODE_FAILURES as error:
         raise RunError(f"writing {', '.join(federation.outputs)} failed: {describe(error)}") from error
-    for name in federation.outputs:
-        if os.path.lexists(folder / name):  # from before the run was extended
-            (folder / name).rename(staging / f"old {name}")
-        if (made / name).exists():
-            (made / name).rename(folder / name)
+    _move_in(made, federation.outputs, folder)
     shutil.rmtree(staging)
+
+
+def _move_in(made: Path, outputs: Collection[str], folder: Path) -> None:
+    """Replace the export from before the run was extended, file by file, so that what a user has put in it stays."""
+    paths = [path for name in outputs for path in (made / name, *(made / name).rglob("*")) if path.exists()]
+    names = sorted(path.relative_to(made).as_posix() for path in paths)
+    try:
+        earlier = set(json.loads((folder / _EXPORTED).read_bytes()))
+    except (FileNotFoundError, ValueError):
+        earlier = set()
+    for name in sorted(earlier.difference(names), reverse=True):  # a folder comes after what it holds
+        if Path(name).parts[0] in outputs and ".." not in Path(name).parts:
+            with suppress(OSError):  # it is gone, or holds a user's file
+                (Path.rmdir if (folder / name).is_dir() else Path.unlink)(folder / name)
+    write_atomically(folder / _EXPORTED, json.dumps(names).encode())
+    for name in names:
+        if (made / name).is_dir():
+            (folder / name).mkdir(exist_ok=True)
+        else:
+            (made / name).replace(folder / name)

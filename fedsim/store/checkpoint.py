@@ -19,13 +19,17 @@ class Checkpoint:
         self.path = path
         self._database = sqlite3.connect(path, timeout=60)
         try:
-            (stored_format,) = self._database.execute("PRAGMA user_version").fetchone()
+            query = "SELECT user_version, EXISTS (SELECT * FROM sqlite_master) FROM pragma_user_version"
+            stored_format, has_tables = self._database.execute(query).fetchone()
         except sqlite3.DatabaseError as error:
             self.close()
             raise self._damaged(str(error)) from None
         if stored_format > FORMAT:
             self.close()
             raise InputError(f"{path}: it has format {stored_format}, and this fedsim reads {FORMAT}. Upgrade fedsim.")
+        if stored_format == 0 and has_tables:
+            self.close()
+            raise InputError(f"{path}: this database is not a checkpoint of fedsim's. Choose another --out.")
         self.format: int = stored_format
         self.is_new = stored_format == 0
 

@@ -179,9 +179,22 @@ def _cannot_hold(path: Path, error: OSError) -> InputError:
 
 
 def refuse_taken(path: Path) -> None:
-    """For a folder with no checkpoint."""
-    if names := [name for name in _WRITTEN if os.path.lexists(path / name)]:
+    """For a folder with no checkpoint to resume. A run takes the whole of `checkpoint/` for its own."""
+    names = [name for name in _WRITTEN if os.path.lexists(path / name)]
+    inside = sorted(path.glob("checkpoint/*"))
+    # A start that is under way, or was cut short, has made the lock and then the database, before anything else.
+    if path / CHECKPOINT not in inside:
+        names += [f"checkpoint/{file.name}" for file in inside if file != path / LOCK or holds_bytes(file)]
+    if names:
         raise InputError(
             f"{path}: it already holds {names[0]}, which a run would overwrite, and no checkpoint to resume. "
             "Choose another --out."
         )
+
+
+def holds_bytes(path: Path) -> bool:
+    """A lock of ours is always empty, and taking a lock may empty or remove its file."""
+    try:
+        return path.stat().st_size > 0
+    except OSError:
+        return False

@@ -65,7 +65,10 @@ class Run:
         if self.status != "finished":
             return pandas.DataFrame()
         try:
-            table = pandas.read_csv(self.path / folder.CLIENTS, converters={"client": str})
+            # Only an empty figure is a gap. NA and null are names like any other.
+            table = pandas.read_csv(
+                self.path / folder.CLIENTS, dtype={"client": str}, keep_default_na=False, na_values=""
+            )
             return table.assign(client=table["client"].map(as_written))
         except (OSError, ValueError, KeyError) as error:
             raise self._damaged(folder.CLIENTS, error) from None
