@@ -11,6 +11,8 @@ logger = logging.getLogger("fedsim")
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")
+_GARBLED = re.compile("[ÂÃ][\xa1-\xbf]|â€")
+"""What UTF-8's commonest characters become in Windows-1252. With them, Zürich would be two places."""
 
 
 def decode(content: bytes, origin: object, encoding: str | None = None, fix: str = "Save it as UTF-8.") -> str:
@@ -35,5 +37,8 @@ def decode(content: bytes, origin: object, encoding: str | None = None, fix: str
             f"off or has no byte order mark. {fix}"
         )
     if found and found.encoding == "cp1252" and not encoding:
+        if garbled := _GARBLED.search(text):
+            line = text.count("\n", 0, garbled.start()) + 1
+            raise InputError(f"{origin}, line {line}: this is UTF-8, but the file is not whole UTF-8 text. {fix}")
         logger.info("%s is not UTF-8, so it is read as Windows-1252. If it is not that either: %s", origin, fix)
     return text

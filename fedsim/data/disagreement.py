@@ -75,7 +75,7 @@ def compare_sites(
     accepted = set(map(name_key, settings.sites_differ or ()))
     findings = [each for column in columns if name_key(column.header) not in accepted for each in column.findings()]
     if stops := [finding for finding in findings if finding.stops]:
-        headers = list(dict.fromkeys(finding.header for finding in stops))
+        headers = list(dict.fromkeys([*(settings.sites_differ or ()), *(finding.header for finding in stops)]))
         origin = table.origin if holdings.pool.is_partial else "data.source"
         raise Disagreement(
             f"{origin}: the sites disagree. {_listed(stops, names)} "
@@ -183,7 +183,9 @@ class _Numbers:
         totals = zip((self._centres, self._spreads), own.steps, strict=True)
         centre, spread = (math.exp(_STEP * (total - steps) / (self._sites - 1)) for total, steps in totals)
         # The rounded logarithms give the others' centre only to a tenth.
-        is_apart = abs(own.centre - centre) > 2 * math.sqrt(own.spread * spread) + centre / 10 and own.rows >= _ENOUGH_ROWS
+        is_apart = (
+            abs(own.centre - centre) > 2 * math.sqrt(own.spread * spread) + centre / 10 and own.rows >= _ENOUGH_ROWS
+        )
         return f"has mean {own.mean:.4g}, and other sites about {_rough(centre)}" if is_apart and not own.pair else ""
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from fedsim.data import cells
-from fedsim.data.conventions import CODE, ID, PLACE_CODE, SEVERAL_NUMBERS, is_named
+from fedsim.data.conventions import CODE, ID, NUMBERING, PERSON_ID, PLACE_CODE, SEVERAL_NUMBERS, UNNAMED, is_named
 from fedsim.data.dates import looks_like_dates
 from fedsim.data.identifiers import FEWEST_ROWS, holds_ids
 from fedsim.data.notation import Signs
@@ -55,7 +55,14 @@ def agree_on_columns(
     ids = pool.categories("columns of ids", {key: 1 for key, (_, kind) in found.items() if kind == _ID})
     _require_listed(table, found, settings, holdings)  # before any site names a category
     for key in filter(ids.__contains__, found):
-        table.leave_out(key, "it identifies rows or people", "data.numeric or data.categorical")
+        table.note(key, "it numbers the rows, or holds ids")
+        logger.log(
+            logging.INFO if is_named(found[key][0], PERSON_ID, ID, NUMBERING, UNNAMED) else logging.WARNING,
+            "%s: column %r numbers the rows or holds ids, so it is no input. If it is one, list it under data.numeric "
+            "or data.categorical.",
+            table.origin,
+            found[key][0],
+        )
     found = {key: own for key, own in found.items() if key not in ids}
     pool.columns = [header for _, (header, kind) in sorted(found.items()) if kind]
     told = [key for key, (_, kind) in found.items() if kind and _may_tell_kind(table, key, kind, settings, holdings)]
@@ -201,11 +208,14 @@ def _require_listed(table: Table, kinds: Kinds, settings: DataSettings, holdings
 
 
 def _may_hold_names(table: Table, key: str) -> bool:
-    """Ids such as P-0017 are left out with no question."""
-    if not all(key in sheet.cells and cells.is_text(sheet.cells[key]) for sheet in table.sheets):
-        return False
-    samples = (cells.without_gaps(sheet.cells[key][:_SAMPLE]).drop_null() for sheet in table.sheets)
-    return not all(cells.matching(sample, r"^\S*\d\S*$").all() for sample in samples)
+    """A column that its header calls an id is left out with no question."""
+    header = table.header(key)
+    is_worded = all(key in sheet.cells and cells.is_text(sheet.cells[key]) for sheet in table.sheets)
+    return (
+        is_worded
+        and ("name" in key or not is_named(header, PERSON_ID, ID, UNNAMED))
+        and not table.parse(key).holds_numbers()
+    )
 
 
 def _columns(headers: list[str]) -> str:

@@ -75,7 +75,7 @@ def read_numbers(sheet: Sheet, key: str, stated: Notation, trained: Notation | N
     decimal: str | None = stated.decimal or (next(iter(marks)) if len(marks) == 1 else None)
     if not decimal and unsure.any():
         decimal = _decimal_mark(column, parts.digits, unsure, bool(marks), trained)
-    if decimal and (unsure.any() or "," in marks):
+    if decimal and (unsure.any() or matching(parts.digits, ",").any()):
         signs[f"decimal {decimal}"] = column.rows(unsure | (np.isnan(by_point) != np.isnan(by_comma)))
     values = np.where(np.isnan(by_point) | (unsure & (decimal == ",")), by_comma, by_point)
     return column.parsed(values, {} if stated.units else signs, np.where(np.isnan(values), np.int8(0), parts.bounds))
@@ -133,7 +133,7 @@ def _with_true_units(column: Distinct, parts: _Parts, known: Mapping[str, float]
     rows = Counter[str]()
     for unit, count in zip(parts.units[has_unit].tolist(), column.counts[has_unit].tolist(), strict=True):
         rows[unit] += count
-    unknown = [unit for unit in rows if not (unit in known or unit in UNITS or re.search(r"/[^\W\d]|^/", unit))]
+    unknown = [unit for unit in rows if not (unit in known or unit in UNITS or re.search(r"/[^\W\d]", unit))]
     is_one_word = len({unit.removesuffix("s") for unit in rows}) == 1 and min(rows, key=len)[1:].isalpha()
     if unknown and is_one_word and 2 * rows.total() > column.rows(is_number):
         return replace(parts, units=np.where(has_unit, next(iter(known), max(rows, key=len)), parts.units))

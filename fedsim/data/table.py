@@ -144,11 +144,6 @@ class Table:
                 Notation(missing=notation.missing).describe(kind == "date")[0],
             )
 
-    def leave_out(self, key: str, cause: str, setting: str) -> None:
-        self.note(key, cause)
-        message = "%s: column %r is not used, because %s. To learn from it, list it under %s."
-        logger.info(message, self.origin, self.header(key), cause, setting)
-
     def stated(self, key: str) -> Notation:
         """What the scenario says of how a column is written."""
         settings = self._settings

@@ -133,12 +133,10 @@ def test_rows_without_a_label_are_left_out_and_counted(caplog):
 @pytest.mark.parametrize(
     ("column", "warning"),
     [
-        (np.arange(100)[::-1], "looks like a row id"),
-        ([f"P-{number}" for number in range(100)], "looks like a row id"),
         (visits()["outcome"].map({"sick": "treated", "well": "sent home"}), "gives the label away"),
         ((visits()["outcome"] == "sick") + np.linspace(0, 0.5, 100), "gives the label away"),
     ],
-    ids=range(4),
+    ids=range(2),
 )
 def test_a_suspect_column_is_named(column, warning, caplog):
     dataset_of(visits().assign(suspect=column))

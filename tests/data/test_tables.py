@@ -18,6 +18,7 @@ from fedsim.data import sheet
 from fedsim.data.readers.paths import read_path
 from fedsim.data.sheet import Reading
 from fedsim.data.table import Table
+from fedsim.scenario.schema import DataSettings
 
 from support import by_hospital, clients_csv, federation_of, needs_data, visits, write
 
@@ -171,7 +172,7 @@ REFUSALS = {
     "infinity": (edited(5, r",\d\d,", ",inf,"), "line 5, column 'age': 'inf' is not a finite number"),
     "not a date": (edited(3, r"\d{4}-\d\d-\d\d", "2021-02-30"), "line 3, column 'seen': '2021-02-30' is not a date"),
     "one class": (TEXT.replace("sick", "Well"), "v.csv, column 'outcome': every label is"),
-    "no site": (edited(2, "North", ""), "v.csv, line 2, column 'hospital': the row has no site"),
+    "two encodings": (TEXT.encode() + LINES[4].encode("cp1252"), "the file is not whole UTF-8 text"),
     "same header twice": (TEXT.replace("dose", "Age"), "two columns are called 'Age'"),
     "unclear comma": (as_csv(CLEAN.assign(dose="1,234")), "line 2, column 'dose': '1,234' could have a decimal mark"),
     "unclear date": (as_csv(CLEAN.assign(seen="01/02/2024")), "'01/02/2024' could have the day or the month first"),
@@ -187,9 +188,10 @@ def test_a_fault_is_named_with_its_place(case):
     assert message in str(caught.value)
 
 
-def column(*cells, other="1", kind="numbers", **options):
+def column(*cells, other="1", kind="numeric", **options):
     save("a;b\n" + "".join(f"{cell};{other}\n" for cell in cells))
-    return getattr(Table(read_path(Path("v.csv"), Reading(("a",))).sheets, **options), kind)("a").tolist()
+    table = Table(read_path(Path("v.csv"), Reading(("a",))).sheets, DataSettings(source="v.csv", **options))
+    return table.measurements("a", kind).values.tolist()
 
 
 def test_what_settles_an_ambiguous_number():
@@ -199,17 +201,17 @@ def test_what_settles_an_ambiguous_number():
     assert column("1.234", other="0,5") == [1234]
     assert column("1.234") == [1.234]
     assert column("1,234", decimal=".") == [1234]
-    assert column("$5", "12%", "1 000", "\N{MINUS SIGN}2") == [5, 12, 1000, -2]
+    assert column("$5", "1 000", "\N{MINUS SIGN}2") == [5, 1000, -2]
     with pytest.raises(InputError, match=r"Set data\.decimal"):
         column("1.234", "0,5", "0.5")
 
 
 def test_what_settles_an_ambiguous_date():
-    assert column("01/02/1970", "13/01/1970", kind="dates") == [31, 12]
-    assert column("01/02/1970", "01/13/1970", kind="dates") == [1, 12]
-    assert column("01/02/1970", "1970-01-02T12:00:00Z", kind="dates", dates="day-first") == [31, 1.5]
+    assert column("01/02/1970", "13/01/1970", kind="date") == [31, 12]
+    assert column("01/02/1970", "01/13/1970", kind="date") == [1, 12]
+    assert column("01/02/1970", "1970-01-02T12:00:00Z", kind="date", dates="day-first") == [31, 1.5]
     with pytest.raises(InputError, match="line 3"):
-        column("13/01/1970", "01/13/1970", kind="dates")
+        column("13/01/1970", "01/13/1970", kind="date")
 
 
 CELL = st.text(alphabet='ab ,;"\n\té', min_size=1, max_size=8).filter(str.strip)

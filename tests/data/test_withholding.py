@@ -63,7 +63,7 @@ def test_no_share_depends_on_one_rows_unique_value(kind, seed):
 
 
 def test_a_site_with_few_values_trains_as_if_they_were_missing():
-    a, b = visits(40).assign(load=np.nan), visits(40, 1).assign(load=np.arange(40.0))
+    a, b = visits(40).assign(load=np.nan), visits(40, 1).assign(load=np.arange(40.0) % 20 * 2 + 0.5)
     write_sites(a=a, b=b)
     blank = simulated()
     a.loc[:3, "load"] = [5, 6, 7, 8]
@@ -102,7 +102,7 @@ def test_an_exception_that_other_sites_show_to_be_ordinary_stays_an_input():
 
 def test_a_count_of_values_does_not_show_a_few_gaps():
     a = visits(10).assign(zinc=[1, 2, 3, 4, 5, 6, 7, 8, None, None])
-    sent = topics(shares_of("a", write_sites(a=a, b=visits(40, 1).assign(zinc=np.arange(40)))))
+    sent = topics(shares_of("a", write_sites(a=a, b=visits(40, 1).assign(zinc=np.arange(40) % 9))))
     assert [sent[f"column 'zinc': {topic}"] for topic in ("values", "sum", "gaps")] == [10, 10 * 4.5, 0]
 
 

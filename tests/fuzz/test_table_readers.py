@@ -126,7 +126,9 @@ DATES = st.lists(st.dates(datetime.date(1000, 1, 1)), max_size=4)
 def test_dates_are_read_in_any_notation(dates, notation):
     dates = [*dates, datetime.date(2024, 1, 31)]
     table = table_of(as_csv([("first", "second"), *((date.strftime(notation), "a") for date in dates)]))
-    assert table.dates("first").tolist() == [(date - datetime.date(1970, 1, 1)).days for date in dates]
+    assert table.measurements("first", "date").values.tolist() == [
+        (date - datetime.date(1970, 1, 1)).days for date in dates
+    ]
 
 
 @fuzz(20, columns_of(CELLS), OPTIONS)
