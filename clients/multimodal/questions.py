@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import Field
 
-from fedsim.data.readers.images import opened, upright
+from fedsim.data.readers.decoding import opened, refuse_frames, upright
 from fedsim.data.written import AsWritten, Written
 from fedsim.errors import InputError, SettingError, describe
 from fedsim.models.pretrained.encoders import TextEncoder
@@ -52,6 +52,7 @@ class Picture:
 
     def open(self) -> "Image":
         with opened(io.BytesIO(self.content) if isinstance(self.content, bytes) else self.content, self.name) as image:
+            refuse_frames(image, self.name)
             return upright(image)
 
 

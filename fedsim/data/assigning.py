@@ -43,6 +43,8 @@ class Assigner:
     is_given_test: NDArray[np.bool_]
     settings: DataSettings
     seed: int
+    validation_sheets: int = 0
+    """How many of the table's last sheets are a given validation split. `is_given_test` covers them too."""
 
     def assign(self, plugin: Plugin) -> Assignment:
         if plugin.code.target is Sites:
@@ -74,7 +76,7 @@ class Assigner:
             names, owners = _sites_by_column(self.table if is_named else training, key, self.is_given_test)
         sides = self._split(names, np.where(self.is_given_test, ABSENT, owners))
         if not is_named:
-            self._deal(owners, sides, [TEST])
+            self._deal(owners, np.where(self.is_given_test | (sides == TRAIN), sides, ABSENT), [VALIDATION, TEST])
         elif strangers := np.count_nonzero(owners == ABSENT):
             logger.warning("%d test rows are from sites with no training rows, and count for no client.", strangers)
         return Assignment(names, sides, owners)
@@ -83,6 +85,8 @@ class Assigner:
         """Each site splits its own rows, keyed by its name, as it would on its own machine."""
         settings, groups = self.settings, self._groups()
         sides = np.where(self.is_given_test, np.int8(TEST), np.int8(TRAIN))
+        if self.validation_sheets:
+            sides[self.table.sheet_of_row >= len(self.table.sheets) - self.validation_sheets] = VALIDATION
         shares = {TEST: settings.test if isinstance(settings.test, float) else 0, VALIDATION: settings.validation}
         are_many = len(names) > _SPLIT_ONE_BY_ONE and groups is None
         for side, share in shares.items() if are_many else ():
@@ -148,7 +152,8 @@ def _sites_by_file(table: Table, is_given_test: NDArray[np.bool_]) -> tuple[list
     sheets: dict[str, Sheet] = {}
     for number in np.flatnonzero(np.bincount(table.sheet_of_row[~is_given_test])):
         sheet = table.sheets[number]
-        if (other := sheets.setdefault(name_key(sheet.site), sheet)) is not sheet:
+        other = sheets.setdefault(name_key(sheet.site), sheet)
+        if other is not sheet and not (sheet.shares_site and other.shares_site and other.site == sheet.site):
             raise InputError(
                 f"{sheet.origin}: it and {other.origin} would both be the site {sheet.site!r}. Rename one."
             )

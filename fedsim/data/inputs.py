@@ -12,9 +12,9 @@ from torch import Tensor
 from fedsim.data import mapping
 from fedsim.data.mapping import Array
 from fedsim.data.partitioners import group_rows
+from fedsim.data.pixels import find_whites, holds_bytes
 from fedsim.data.rows import Indices
 from fedsim.data.sheet import Sheet
-from fedsim.errors import InputError
 
 _ABOUT_FORM = frozenset(
     {"shape", "dtype", "ndim", "device", "layout", "requires_grad", "is_cpu", "is_sparse", "nbytes", "itemsize"}
@@ -23,18 +23,19 @@ _ABOUT_FORM = frozenset(
 
 
 class Inputs:
-    """The sheets' `x` as one run of rows. Images whose values are whole numbers from 0 to 255 are scaled to [0, 1]."""
+    """The sheets' `x` as one run of rows. Images of 8 or 16 bits are scaled to [0, 1]."""
 
-    def __init__(self, sheets: Sequence[Sheet]) -> None:
+    def __init__(self, sheets: Sequence[Sheet], trained: int | None = None, as_format_1: bool = False) -> None:
+        """`trained` is the depth of a finished run's images. Format 1 scaled only whole numbers from 0 to 255."""
         filled = [sheet for sheet in sheets if sheet.rows]
         self._parts = [(sheet.x, sheet.rows_of_x) for sheet in filled if sheet.x is not None]
         self._starts = np.cumsum([0, *(sheet.rows for sheet in filled)])
         self.row_shape: tuple[int, ...] = self._parts[0][0].shape[1:]
-        are_pixels = [_are_pixels(x) for x, _ in self._parts]
-        if any(are_pixels) and not all(are_pixels):
-            odd = filled[are_pixels.index(False)].origin
-            raise InputError(f"{odd}: its x is not whole numbers from 0 to 255, as the others' is. Save them alike.")
-        self._are_pixels = all(are_pixels)
+        self.depth: int | None = None
+        if len(self.row_shape) == 3 and not as_format_1:
+            self.depth, self._whites = find_whites(filled, trained)
+        else:
+            self._whites = [255 if holds_bytes(sheet) else 1 for sheet in filled]
 
     @property
     def should_stay(self) -> bool:
@@ -59,13 +60,7 @@ class Inputs:
     def _of_part(self, part: int, rows: Indices) -> Array:
         x, kept = self._parts[part]
         found = mapping.gather(x, rows if kept is None else kept[rows])
-        return np.divide(found, 255, dtype=np.float32) if self._are_pixels else found
-
-
-def _are_pixels(x: Array) -> bool:
-    if x.ndim != 4 or x.dtype.kind not in "iu":
-        return False
-    return x.dtype == np.uint8 or all(block.min() >= 0 and block.max() <= 255 for block in mapping.blocks(x))
+        return found if self._whites[part] == 1 else np.divide(found, self._whites[part], dtype=np.float32)
 
 
 @dataclass(frozen=True)

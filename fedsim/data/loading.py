@@ -12,7 +12,7 @@ from fedsim.data.labels import Labels, holds_sentences, is_free_text, read_label
 from fedsim.data.partition import Partition
 from fedsim.data.partitioners import Sites
 from fedsim.data.preparing import prepare
-from fedsim.data.readers.objects import like_training
+from fedsim.data.readers.splits import like_training
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet, Source
 from fedsim.data.sources import Origin, find_origin, read_source, with_arguments
 from fedsim.data.spelling import name_key
@@ -87,6 +87,14 @@ def load_partition(
     reading = reading_for(data, [data.label or _USUAL_LABELS[0]], worded + [data.label] * (data.task == "generation"))
     if encoder and encoder.image_side and not data.image_size:
         reading = replace(reading, image_shape=(encoder.image_side,) * 2)
+    reading = replace(
+        reading,
+        stretches=bool(encoder and encoder.image_side),  # as the model's own processor does
+        as_format_1=not (pool.floor if one else has_floor),  # only that format had no floor
+        needs_classes=data.task != "none" and (not as_written or as_written.prepared),
+        classes=(*data.classes, *data.labels),
+        by_site=plugin.code.target is Sites and not site,
+    )
     if as_written:
         usual = reading.wanted if as_written.prepared else reading.verbatim
         wanted = (*usual, *map(name_key, as_written.columns))
@@ -101,10 +109,15 @@ def load_partition(
         given = read_source(origins[1], like_training(reading, source.sheets))
         data.test, test_sheets = origins[1].stored, given.test or given.sheets
 
+    if source.test and test_sheets is not source.test:
+        logger.info("%s: this test split is not used, because data.test is set.", source.test[0].origin)
+    validation = [] if reading.as_format_1 else source.validation
     if one:
         source, test_sheets = Source(one.admit(source.sheets)), test_sheets and one.admit(test_sheets)
-    table = Table([*source.sheets, *test_sheets], data.decimal, data.dates)
-    pool.same("form", table.form, "Save it as they do.")
+        validation = validation and one.admit(validation)
+    table = Table([*source.sheets, *test_sheets, *validation], data.decimal, data.dates)
+    resize = ", or set data.image_size in the scenario" if table.sheets[0].depth else ""
+    pool.same("form", table.form, f"Save it as they do{resize}.")
     for column in as_written.columns if as_written else ():
         table.key(column, "the method reads")
     if site and data.task == "none" and not one and not as_written:
@@ -122,7 +135,7 @@ def load_partition(
     _check_test_labels(replace(labels, classes=[]) if one else labels, is_given_test, source.sheets, test_sheets)
     if table.has_arrays:
         table.forget()
-    assigner = Assigner(table, labels, is_given_test, data, settings.seed)
+    assigner = Assigner(table, labels, is_given_test, data, settings.seed, len(validation))
     assignment = assigner.as_site(one.name, one.sites) if one else assigner.assign(plugin)
     if table.has_arrays:
         table.forget()
@@ -134,7 +147,7 @@ def load_partition(
         problem = f"a site reads dialogues only if the scenario lists them. Write data.messages: {data.messages}."
         pool.require("data.messages", problem)
     settings = settings.model_copy(update={"data": data})
-    partition = prepare(table, labels, assignment, settings, site, encoder, pool, as_written)
+    partition = prepare(table, labels, assignment, settings, site, encoder, pool, as_written, reading)
     if pool.floor and pool.floor.withheld and not one:
         logger.info("As at real sites, privacy.min_count withholds some summaries. `fedsim check` lists them.")
 

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from fedsim.data import sheet, tokens
 from fedsim.data.features import Feature
 from fedsim.data.inputs import Deferred, in_blocks
+from fedsim.data.pixels import Pixels
 from fedsim.data.rows import Indices
 from fedsim.data.summaries import Holdings, usable_spread
 from fedsim.data.table import Table
@@ -41,6 +42,8 @@ class Preparation(BaseModel):
     array_mean: list[float] = []
     """Of each channel or vector entry, where arrays are normalised."""
     array_spread: list[float] = []
+    pixels: Pixels | None = None
+    """Only images have it, and not those of a run that format 1 stored."""
     text: str | None = None
     """The column of a next-character task."""
     characters: list[str] = []

@@ -15,8 +15,10 @@ from fedsim.data.features import fit_features, write_scaled
 from fedsim.data.inputs import Deferred, Inputs, in_blocks
 from fedsim.data.labels import Labels, class_number
 from fedsim.data.partition import Partition
+from fedsim.data.pixels import DEPTHS, Pixels, is_bright
 from fedsim.data.preparation import Preparation
 from fedsim.data.rows import Dataset, Indices, Rows, stable_order
+from fedsim.data.sheet import Reading
 from fedsim.data.spelling import name_key
 from fedsim.data.splitting import TEST, TRAIN, VALIDATION
 from fedsim.data.summaries import Holdings, Pool
@@ -38,7 +40,8 @@ def prepare(
     site: str | None,
     encoder: Encoder | None,
     pool: Pool,
-    as_written: AsWritten | None = None,
+    as_written: AsWritten | None,
+    reading: Reading,
 ) -> Partition:
     """`site` is the column that the clients come from. It fills in `settings.data.normalize`."""
     data, shift, dtype = settings.data, settings.partition, settings.runtime.precision
@@ -67,7 +70,7 @@ def prepare(
         x = _tokenize(table, preparation, order, settings, _reserved(table, settings, site, pool), encoder, holdings)
         y = tokens.answers(x) if labels.task == "generation" else y
     elif table.has_arrays:
-        x = _arrays(table, order, preparation, settings)
+        x = _arrays(table, order, preparation, settings, reading, pool)
     else:
         reserved, min_count = _reserved(table, settings, site, pool), settings.min_count if pool.floor else 1
         preparation.features, withheld = fit_features(table, reserved, data, holdings, min_count)
@@ -82,7 +85,7 @@ def prepare(
     )
 
     if encoder and encoder.image_side and not (as_written and not as_written.prepared):
-        _check_images(table, x, data.normalize)
+        _check_images(table, x, data.normalize, preparation.pixels)
         data.normalize = False
     if shift.noise and x[:1].dtype.kind == "i":
         raise SettingError("partition.noise", "tokens are no numbers to add noise to. Remove it.")
@@ -99,7 +102,9 @@ def prepare(
     if shift.rotate:
         shifts.rotate(x, owners, len(assignment.clients), shift.rotate)
     if data.normalize is None and table.has_arrays:
-        data.normalize = len(preparation.shape) == 3 and preparation.shape[0] == 3
+        # Deep images often use a sliver of their range, in which a model would see one grey.
+        is_deep = preparation.pixels is not None and preparation.pixels.depth > 8
+        data.normalize = is_deep or (len(preparation.shape) == 3 and preparation.shape[0] == 3)
     if data.normalize:
         preparation.fit_arrays(x, holdings)
         if not isinstance(x, Deferred):
@@ -120,10 +125,16 @@ def prepare(
     return Partition(dataset, assignment.clients, np.split(owners, edges), settings.seed)
 
 
-def _arrays(table: Table, order: Indices, preparation: Preparation, settings: Settings) -> NDArray[Any] | Deferred:
-    """It fills in `preparation.shape`."""
-    inputs, shift, precision = Inputs(table.sheets), settings.partition, settings.runtime.precision
+def _arrays(
+    table: Table, order: Indices, preparation: Preparation, settings: Settings, reading: Reading, pool: Pool
+) -> NDArray[Any] | Deferred:
+    """It fills in `preparation.shape` and `preparation.pixels`."""
+    inputs = Inputs(table.sheets, as_format_1=reading.as_format_1)
+    shift, precision = settings.partition, settings.runtime.precision
     preparation.shape = list(inputs.row_shape)
+    if inputs.depth is not None:
+        pool.same("depth of pixels", DEPTHS[inputs.depth], "Save the images as they do.")
+        preparation.pixels = Pixels(depth=inputs.depth, are_stretched=reading.stretches)
     x = Deferred(inputs, order, precision, preparation.normalize)
     if inputs.should_stay and not (shift.rotate or shift.noise):
         return x
@@ -167,13 +178,19 @@ def _tokenize(
     return x
 
 
-def _check_images(table: Table, x: NDArray[Any] | Deferred, normalize: bool | None) -> None:
+def _check_images(table: Table, x: NDArray[Any] | Deferred, normalize: bool | None, pixels: Pixels | None) -> None:
     is_image = x[:1].ndim == 4 and x[:1].shape[1] in (1, 3)
     if not is_image or any(block.min() < 0 or block.max() > 1 for _, block in in_blocks(x)):
         raise SettingError(
             "model.path",
             f"it is a model of grey or colour images with pixels from 0 to 1, or whole numbers up to 255, "
             f"and {table.origin} holds something else. Name another model, or convert the data.",
+        )
+    if pixels and pixels.depth == 16 and not any(map(is_bright, table.sheets)):
+        raise SettingError(
+            "model.path",
+            f"it scales pixels itself, and would see the 16-bit images of {table.origin} as nearly black. "
+            "Save them with 8 bits, in the window of values that matters, or name another model.",
         )
     if normalize:
         raise SettingError("data.normalize", "the model scales its own pixels. Remove it.")

@@ -36,6 +36,16 @@ class Reading:
     decimal: str | None = None
     image_shape: tuple[int, ...] = ()
     """(height, width), or (channels, height, width)."""
+    stretches: bool = False
+    """Whether an image of other proportions is stretched to that shape, and not padded."""
+    as_format_1: bool = False
+    """Whether images are read as they were for a stored run of that format."""
+    needs_classes: bool = False
+    """Whether the folders of images are to give their labels."""
+    classes: tuple[str, ...] = ()
+    """Labels that the scenario names, by which folders of classes are told from folders of sites."""
+    by_site: bool = False
+    """Whether the files and folders are to give the sites."""
     as_written: bool = False
     """Whether every column is verbatim, and lists and objects keep their exact form, as JSON text."""
     files: tuple[str, ...] = ()
@@ -60,6 +70,10 @@ class Sheet:
     """The text columns that had spaces around a cell, with them."""
     folder: Path | None = None
     """That of its file."""
+    shares_site: bool = False
+    """Whether its site is a folder, in which other files may lie."""
+    depth: int | None = None
+    """That of the image files that `x` is from, as in `pixels.DEPTHS`."""
     rows_of_x: NDArray[np.int64] | None = None
     """Those that remain, if some have been left out. `x` itself may be too large to copy."""
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
@@ -84,10 +98,18 @@ class Source:
     sheets: list[Sheet]
     test: list[Sheet] = field(default_factory=list)
     """The publisher's own test split."""
+    validation: list[Sheet] = field(default_factory=list)
+    """A second held-out split, beside that one."""
+
+    def changed(self, **facts: Any) -> "Source":
+        """With these fields of every sheet replaced."""
+        sides = self.sheets, self.test, self.validation
+        return Source(*([replace(sheet, **facts) for sheet in side] for side in sides))
 
     @property
     def is_mapped(self) -> bool:
-        return any(sheet.x is not None and mapping.is_mapped(sheet.x) for sheet in (*self.sheets, *self.test))
+        sheets = *self.sheets, *self.test, *self.validation
+        return any(sheet.x is not None and mapping.is_mapped(sheet.x) for sheet in sheets)
 
 
 def make_sheet(origin: str, site: str, columns: Iterable[tuple[str, Any]], rows: int, **more: Any) -> Sheet:

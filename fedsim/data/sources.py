@@ -10,8 +10,10 @@ from typing import Any
 
 from fedsim.data import NAMED_SETS
 from fedsim.data.named import NamedSet, local_folder
+from fedsim.data.readers.listing import matches
 from fedsim.data.readers.objects import read_object
-from fedsim.data.readers.paths import matches, read_path
+from fedsim.data.readers.paths import read_path
+from fedsim.data.readers.splits import together
 from fedsim.data.sheet import Reading, Source
 from fedsim.errors import SettingError, blaming, suggest
 from fedsim.files import absolute
@@ -95,7 +97,7 @@ def with_arguments(origin: Origin, settings: Settings, document: Document) -> tu
 
 
 def _read_together(parts: list[Origin], reading: Reading) -> Source:
-    return Source([sheet for part in parts for sheet in part.read(reading).sheets])
+    return together([part.read(reading) for part in parts])
 
 
 def _call(key: str, code: Code, arguments: dict[str, Any], reading: Reading) -> Source:

@@ -51,7 +51,7 @@ class Table:
             if _row_form(sheet) != _row_form(sheets[0]):
                 raise InputError(
                     f"{sheet.origin}: it holds {_row_form(sheet)}, but {self.origin} holds {_row_form(sheets[0])}. "
-                    "Save both alike."
+                    f"Save both alike{', or set data.image_size' if sheet.depth else ''}."
                 )
 
     def __len__(self) -> int:

@@ -31,7 +31,8 @@ def collect_details(federation: Federation) -> dict[str, Any]:
     """Its size does not grow with the clients or the classes."""
     partition = federation.partition
     has_labels = partition.dataset.preparation.task in ("classification", "regression") and not partition.is_remote
-    return {"clients": len(partition.clients), "label_mix": _label_mix(partition) if has_labels else None}
+    label_mix = _label_mix(partition) if has_labels else None
+    return {"clients": len(partition.clients), "label_mix": label_mix, "outputs": list(federation.outputs)}
 
 
 def _label_mix(partition: Partition) -> dict[str, Any]:

@@ -108,6 +108,8 @@ def _read(data: Any, settings: DataSettings, preparation: Preparation, as_writte
     reading = replace(
         reading, optional=name_key(preparation.label or ""), image_shape=image_shape, as_written=as_written
     )
+    pixels = preparation.pixels
+    reading = replace(reading, stretches=bool(pixels and pixels.are_stretched), as_format_1=pixels is None)
     try:
         source = find_origin("data", str(data) if isinstance(data, Path) else data, Path.cwd()).read(reading)
     except SettingError as error:
@@ -134,7 +136,10 @@ def _inputs(model: Model, table: Table, dtype: str) -> Tensor:
 
 
 def _arrays(table: Table, preparation: Preparation, dtype: str) -> Any:
-    x = Inputs(table.sheets).take(np.arange(len(table)), dtype)
+    pixels = preparation.pixels
+    x = Inputs(table.sheets, pixels.depth if pixels else None, as_format_1=pixels is None).take(
+        np.arange(len(table)), dtype
+    )
     if list(x.shape[1:]) != preparation.shape:
         wanted = tuple(preparation.shape)
         raise InputError(f"{table.origin}: a row has shape {x.shape[1:]}, but the model takes {wanted}. Reshape it.")

@@ -99,10 +99,11 @@ class DataSettings(Block):
         default=None, description="Where `01/02/2024` is ambiguous."
     )
     normalize: bool | None = Field(
-        default=None, description="Standardise each channel of images or arrays. Default: only colour images."
+        default=None,
+        description="Standardise each channel of images or arrays. Default: colour images, and those of over 8 bits.",
     )
     augment: Augmentations = Field(default=[], description="Random changes to training images. `true` means both.")
-    image_size: Count | None = Field(default=None, description="The side to resize image files to.")
+    image_size: Count | None = Field(default=None, description="The side of the square to fit image files in.")
     text_features: Count = Field(default=4096, description="How many hashed inputs a text column becomes.")
     window: Annotated[int, Field(ge=1, le=10_000)] = Field(
         default=80, description="Characters in a row of a `next-character` task."

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fedsim.clients.multimodal.gcpa.encoding import encode
+from fedsim.data.pixels import fills_16_bits
 from fedsim.data.readers import images
 from fedsim.data.rows import Rows
 from fedsim.data.sheet import Reading
@@ -80,10 +81,17 @@ class Space:
         if not example.strip().lower().endswith(images.SUFFIXES):
             return texts
         paths, side = cells.paths(column), self.image_size or _USUAL_SIDE
-        reading = Reading(image_shape=(3, side, side))
-        return torch.from_numpy(
-            images.load_images(len(paths), paths.__getitem__, lambda row: f"{cells.where(row)}, {paths[row]}", reading)
+        reading = Reading(image_shape=(3, side, side), stretches=True)  # as an encoder's own processor does
+        x, depth = images.load_images(
+            len(paths), paths.__getitem__, lambda row: f"{cells.where(row)}, {paths[row]}", reading
         )
+        if x.dtype == np.uint8:
+            return torch.from_numpy(x)
+        if depth > 16 or not fills_16_bits(x.max()):
+            raise cells.fault(
+                0, column, "has a range of values that an encoder cannot see. Save the images with 8 bits."
+            )
+        return torch.from_numpy(np.divide(x, 65535, dtype=np.float32))
 
 
 def find_spaces(

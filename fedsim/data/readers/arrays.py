@@ -1,6 +1,7 @@
 """Arrays of inputs with their labels: `.npz` and `.npy` files, IDX files, and arrays in memory."""
 
 import glob
+import logging
 import math
 import re
 import struct
@@ -18,10 +19,15 @@ from numpy.typing import NDArray
 
 from fedsim.data import mapping, sheet
 from fedsim.data.readers.content import read_bytes
-from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet, make_sheet
+from fedsim.data.readers.splits import SPLITS, TRAIN, read_splits
+from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet, Source, make_sheet
 from fedsim.data.spelling import name_key
 from fedsim.errors import InputError
 
+logger = logging.getLogger("fedsim")
+
+Members = dict[str, zipfile.ZipInfo]
+_USUAL_ARRAYS = {"images": "x", "labels": ARRAY_LABEL, "label": ARRAY_LABEL}
 _SAVE = "Save it with numpy.savez(path, x=inputs, y=labels)."
 _SAVE_APART = "Save it with numpy.save: the inputs as x.npy, and the labels beside them as y.npy."
 _X = re.compile(r"(?<![^\W_])x(?![^\W_])", re.IGNORECASE)
@@ -34,26 +40,49 @@ _CHANNELS = (1, 3, 4)
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
-def read_npz(path: Path, reading: Reading) -> Sheet:
+def read_npz(path: Path, reading: Reading) -> Source:
     with _reading(path, ".npz", _SAVE), zipfile.ZipFile(path) as archive:
         members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        splits = _by_split(members)
+        if "x" not in members and "x" in splits.get(TRAIN, ()):
+
+            def read(split: str, reading: Reading) -> list[Sheet]:
+                return [_read_members(path, f"{path}, {split}", archive, splits[split], reading)]
+
+            return read_splits(splits, read, reading)
         if "x" not in members and reading.as_written:
             if sum(member.file_size for member in members.values()) > sheet.MAX_BYTES:
                 raise sheet.too_large(path)
-            return _table_of(path, {name: _member(archive, member) for name, member in members.items()})
-        if "x" not in members:
-            raise InputError(f"{path}: it holds {sorted(members)[:10]}, but must hold 'x' and 'y'. {_SAVE}")
-        used = {name: member for name, member in members.items() if name.lower() in ("x", "y", *reading.wanted)}
-        is_mapped = used["x"].compress_type == zipfile.ZIP_STORED and used["x"].file_size > mapping.LARGE
-        mapped = used.pop("x") if is_mapped else None
-        if sum(member.file_size for member in used.values()) > sheet.MAX_BYTES:
-            raise InputError(
-                f"{path}: it unpacks to over {sheet.MAX_BYTES >> 30} GiB, the limit. Use fewer rows, or save it with "
-                "numpy.savez, which does not compress, so that x can stay on disk."
-            )
-        arrays = {"x": _mapped_member(path, archive, mapped)} if mapped else {}
-        arrays |= {name: _member(archive, member) for name, member in used.items()}
-    return array_sheet(str(path), path.stem, arrays.pop("x"), arrays)
+            return Source([_table_of(path, {name: _member(archive, member) for name, member in members.items()})])
+        if unread := [member.filename.removesuffix(".npy") for own in splits.values() for member in own.values()]:
+            logger.info("%s: not read, because it has no x_train or has an x: %s.", path, ", ".join(unread))
+        return Source([_read_members(path, str(path), archive, members, reading)])
+
+
+def _by_split(members: Members) -> dict[str, Members]:
+    """Keras's x_train and MedMNIST's train_images are both the `x` of the split `train`."""
+    splits: dict[str, Members] = {}
+    for name, member in members.items():
+        for split, column in (name.lower().partition("_")[::2], name.lower().rpartition("_")[::-2]):
+            if split in SPLITS and column:
+                splits.setdefault(SPLITS[split], {})[_USUAL_ARRAYS.get(column, column)] = member
+    return splits
+
+
+def _read_members(path: Path, origin: str, archive: zipfile.ZipFile, members: Members, reading: Reading) -> Sheet:
+    if "x" not in members:
+        raise InputError(f"{origin}: it holds {sorted(members)[:10]}, but must hold 'x' and 'y'. {_SAVE}")
+    used = {name: member for name, member in members.items() if name.lower() in ("x", "y", *reading.wanted)}
+    is_mapped = used["x"].compress_type == zipfile.ZIP_STORED and used["x"].file_size > mapping.LARGE
+    mapped = used.pop("x") if is_mapped else None
+    if sum(member.file_size for member in used.values()) > sheet.MAX_BYTES:
+        raise InputError(
+            f"{origin}: it unpacks to over {sheet.MAX_BYTES >> 30} GiB, the limit. Use fewer rows, or save it with "
+            "numpy.savez, which does not compress, so that x can stay on disk."
+        )
+    arrays = {"x": _mapped_member(path, archive, mapped)} if mapped else {}
+    arrays |= {name: _member(archive, member) for name, member in used.items()}
+    return array_sheet(origin, path.stem, arrays.pop("x"), arrays)
 
 
 def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
@@ -135,18 +164,32 @@ def npy_name(path: Path) -> str:
 
 def read_npy(path: Path, reading: Reading) -> Sheet:
     """Inputs, with each column from the file beside them that has the column's name in place of the x."""
-    files = {"x": path}
-    if found := _X.search(path.stem):
-        before, after = path.stem[: found.start()], path.name[found.end() :]
-        for other in sorted(path.parent.glob(f"{glob.escape(before)}*{glob.escape(after)}")):
-            column = other.name.removeprefix(before).removesuffix(after)
-            if other != path and name_key(column) in (ARRAY_LABEL, *reading.wanted):
-                files[column] = other
+    files = {"x": path} | {column: file for column, file in _beside(path).items() if _is_wanted(column, reading)}
     arrays = {}
     for name, file in files.items():
         with _reading(file, ".npy", _SAVE_APART):
             arrays[name] = _mapped(file, 0, file.stat().st_size)
     return array_sheet(str(path), npy_name(path), arrays.pop("x"), arrays)
+
+
+def _beside(path: Path) -> dict[str, Path]:
+    if not (found := _X.search(path.stem)):
+        return {}
+    before, after = path.stem[: found.start()], path.name[found.end() :]
+    others = sorted(path.parent.glob(f"{glob.escape(before)}*{glob.escape(after)}"))
+    return {other.name.removeprefix(before).removesuffix(after): other for other in others if other != path}
+
+
+def _is_wanted(column: str, reading: Reading) -> bool:
+    return name_key(column) in (ARRAY_LABEL, *reading.wanted)
+
+
+def companions(files: Sequence[Path], reading: Reading) -> tuple[set[Path], set[Path]]:
+    """The files that hold the columns of these inputs: those that are read, and those that nothing asks for."""
+    columns = [pair for path in files if is_npy_inputs(path) for pair in _beside(path).items()]
+    used = {file for column, file in columns if _is_wanted(column, reading)}
+    used |= {_idx_labels(path) for path in files if is_idx_images(path)}
+    return used, {file for _, file in columns}.difference(used, files)
 
 
 @contextmanager
@@ -167,9 +210,13 @@ def is_idx_images(path: Path) -> bool:
 
 def read_idx(path: Path, reading: Reading) -> Sheet:
     """Images, with the labels from the file beside them that has `labels` and `idx1` in its name."""
-    labels = path.with_name(path.name.replace("images", "labels").replace("idx3", "idx1").replace("idx4", "idx1"))
+    labels = _idx_labels(path)
     columns = {ARRAY_LABEL: _idx_array(labels)} if labels.is_file() else {}
     return array_sheet(str(path), path.name.partition("images")[0].strip("-_. "), _idx_array(path), columns)
+
+
+def _idx_labels(path: Path) -> Path:
+    return path.with_name(path.name.replace("images", "labels").replace("idx3", "idx1").replace("idx4", "idx1"))
 
 
 def _idx_array(path: Path) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """Files that the client opens itself, as a row for each."""
 
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 from fedsim.data.sheet import Sheet, make_sheet
 
 PATH = "path"
+_ROWS_EXAMINED = 1000
 
 
 def has_suffix(path: Path, suffixes: Sequence[str]) -> bool:
@@ -18,6 +20,15 @@ def files_in(folder: Path, suffixes: Sequence[str]) -> list[Path]:
     """At any depth, without the hidden ones."""
     found = (path for path in folder.rglob("*") if has_suffix(path, suffixes) and path.is_file()) if suffixes else ()
     return sorted(path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts))
+
+
+def named_in(sheets: Sequence[Sheet], files: Sequence[Path]) -> list[Path]:
+    """Those of the files whose kind the tables' first rows refer to by name."""
+    columns = [cells for sheet in sheets for cells in sheet.cells.values() if cells.type == pa.large_string()]
+    texts = (text for cells in columns for text in cells[:_ROWS_EXAMINED].drop_null().to_pylist()) if files else ()
+    names = {name for text in texts for name in re.split(r'[\\/"]', text)}
+    suffixes = {path.suffix for path in files if path.name in names}
+    return [path for path in files if path.suffix in suffixes]
 
 
 def list_files(folder: Path, files: Iterable[Path]) -> Sheet:

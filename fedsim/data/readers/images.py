@@ -1,95 +1,119 @@
-"""Image files, and a folder of them for each class."""
+"""Image files, brought to one shape and one depth."""
 
 import logging
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.data import sheet
+from fedsim.data.pixels import AS_STORED, fills_16_bits, no_common_scale
+from fedsim.data.readers import decoding
 from fedsim.data.readers.arrays import array_sheet
+from fedsim.data.readers.layout import Place
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet
-from fedsim.errors import InputError
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 logger = logging.getLogger("fedsim")
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pbm", ".pgm", ".ppm", ".pnm")
 FILE = "file"
 _LARGEST_KEPT, _RESIZED_TO = 256, 64
+_TYPES = {8: np.uint8, 16: np.uint16, AS_STORED: np.float32}
+Size = tuple[int, int]
 
 
-def image_files(folder: Path) -> list[Path]:
-    found = (path for path in folder.rglob("*") if path.suffix.lower() in SUFFIXES)
-    return sorted(path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts))
+def is_picture(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and not path.is_dir()
 
 
-def read_images(folder: Path, files: Sequence[Path], reading: Reading) -> Sheet:
-    """An image's label is the folder that it lies in, just below `folder`."""
-    names = [path.relative_to(folder) for path in files]
-    columns = {FILE: [name.as_posix() for name in names]}
-    if any(len(name.parts) > 1 for name in names):
-        columns[ARRAY_LABEL] = [name.parts[0] if len(name.parts) > 1 else "" for name in names]
-    x = load_images(len(files), files.__getitem__, lambda row: str(files[row]), reading)
-    return array_sheet(str(folder), folder.name, x, columns, place=lambda row: names[row].as_posix())
+def read_images(folder: Path, places: Sequence[Place], reading: Reading, site: str) -> list[Sheet]:
+    """A sheet for each site. `site` is that of the images whose folders give none."""
+    places = sorted(places, key=lambda place: place.site or site)
+    x, depth = load_images(len(places), lambda row: places[row].path, lambda row: str(places[row].path), reading)
+    sheets, start = [], 0
+    for own_site, group in groupby(places, key=lambda place: place.site):
+        own = list(group)
+        names = [place.path.relative_to(folder).as_posix() for place in own]
+        columns = {FILE: names}
+        if any(place.label for place in own):
+            columns[ARRAY_LABEL] = [place.label for place in own]
+        rows, start = x[start : start + len(own)], start + len(own)
+        sheets.append(array_sheet(str(folder), own_site or site, rows, columns, place=names.__getitem__, depth=depth))
+    return sheets
 
 
 def load_images(
     count: int, file_of: Callable[[int], Any], name_of: Callable[[int], str], reading: Reading
-) -> NDArray[np.uint8]:
-    """(images, channels, height, width). They are grey only if all of them are."""
+) -> tuple[NDArray[Any], int]:
+    """(images, channels, height, width), and their least depth. They are grey only if all of them are."""
     from PIL import Image
 
-    shape = reading.image_shape
-    if len(shape) != 3:
-        sizes, is_grey = set(), True
-        for row in range(count):
-            with opened(file_of(row), name_of(row)) as image:
-                sizes.add(image.size[::-1])
-                is_grey &= Image.getmodebase(image.mode) == "L"
-        shape = (1 if is_grey else 3, *(shape or _common_size(sizes)))
-    if count * np.prod(shape) > sheet.MAX_BYTES:
-        raise sheet.too_large(name_of(0))
-    pixels = np.empty((count, *shape), np.uint8)
+    sizes, first_of_depth, is_grey = set(), dict[int, str](), True
     for row in range(count):
-        with opened(file_of(row), name_of(row)) as stored:
-            image = upright(stored).convert("L" if shape[0] == 1 else "RGB").resize((shape[2], shape[1]))
-            pixels[row] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
-    return pixels
+        with decoding.opened(file_of(row), name_of(row)) as image:
+            is_grey &= Image.getmodebase(image.mode) == "L"
+            first_of_depth.setdefault(8 if reading.as_format_1 else decoding.depth_of(image), name_of(row))
+            if not reading.as_format_1:
+                decoding.refuse_frames(image, name_of(row))
+            if not reading.image_shape:
+                sizes.add((image.height, image.width) if reading.as_format_1 else decoding.upright_size(image))
+    shape = (1 if is_grey else 3, *(reading.image_shape or _common_size(sizes, reading)))[-3:]
+    least, most = min(first_of_depth, default=8), max(first_of_depth, default=8)
+    if count * np.prod(shape) * most // 8 > sheet.MAX_BYTES:
+        raise sheet.too_large(name_of(0))
+    pixels, brightest = np.empty((count, *shape), _TYPES[most]), 0
+    for row in range(count):
+        if reading.as_format_1:
+            pixels[row] = decoding.decode_as_format_1(file_of(row), name_of(row), shape)
+            continue
+        own = decoding.decode(partial(file_of, row), name_of(row), shape[0])
+        pixels[row] = _fitted(own, (shape[1], shape[2]), reading.stretches)
+        if own.dtype == np.uint16:
+            brightest = max(brightest, own.max())
+        elif most == 16:
+            pixels[row] *= 257  # 255 becomes 65,535
+    if least != most and not (most == 16 and fills_16_bits(brightest)):
+        raise no_common_scale(first_of_depth[most], most, f"those of {first_of_depth[least]} have", least)
+    return pixels, least
 
 
-@contextmanager
-def opened(file: Any, name: str) -> Iterator["Image"]:
-    """Pillow decodes only when the pixels are used, so a fault inside the block is the file's too."""
-    from PIL import Image
-
-    try:
-        with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
-            image = Image.open(file)
-        with image:
-            yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Warning) as error:
-        raise InputError(f"{name}: not a readable image ({error}). Replace or remove it.") from None
-
-
-def upright(stored: "Image") -> "Image":
-    """A decoded copy of 8 bits a channel, turned as its camera noted."""
-    from PIL import Image, ImageOps
-
-    image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith("I"):  # 16 bits, which Pillow would clip
-        return Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
-    return image
-
-
-def _common_size(sizes: set[tuple[int, int]]) -> tuple[int, int]:
+def _common_size(sizes: set[Size], reading: Reading) -> Size:
     if len(sizes) == 1 and max(min(sizes)) <= _LARGEST_KEPT:
         return sizes.pop()
-    logger.info("The images are resized to %d x %d. For another size, set data.image_size.", _RESIZED_TO, _RESIZED_TO)
-    return _RESIZED_TO, _RESIZED_TO
+    square = _RESIZED_TO, _RESIZED_TO
+    fitted = {_within(size, square) for size in sizes}
+    size = fitted.pop() if len(fitted) == 1 and not reading.as_format_1 else square
+    logger.info("The images are resized to %d x %d. For another size, set data.image_size.", *size)
+    return size
+
+
+def _within(size: Size, frame: Size) -> Size:
+    """The largest size of the same proportions."""
+    factor = min(frame[0] / size[0], frame[1] / size[1])
+    return max(round(size[0] * factor), 1), max(round(size[1] * factor), 1)
+
+
+def _fitted(pixels: NDArray[Any], frame: Size, stretches: bool) -> NDArray[Any]:
+    """The margin has the image's mean colour. Black would dwarf the differences within a scan of a narrow range."""
+    if (size := (pixels.shape[1], pixels.shape[2])) == frame:
+        return pixels
+    height, width = frame if stretches else _within(size, frame)
+    resized = np.stack([_resized(channel, height, width) for channel in pixels])
+    fitted = np.empty((len(pixels), *frame))
+    top, left = (frame[0] - height) // 2, (frame[1] - width) // 2
+    fitted[:] = resized.mean(axis=(1, 2), keepdims=True)
+    fitted[:, top : top + height, left : left + width] = resized
+    return fitted if pixels.dtype.kind == "f" else np.rint(fitted)
+
+
+def _resized(channel: NDArray[Any], height: int, width: int) -> NDArray[Any]:
+    from PIL import Image
+
+    if channel.dtype == np.uint8:
+        return np.asarray(Image.fromarray(channel).resize((width, height)))
+    resized = Image.fromarray(channel.astype(np.float32)).resize((width, height))
+    return np.asarray(resized).clip(float(channel.min()), float(channel.max()))  # the filter overshoots at an edge

@@ -1,8 +1,8 @@
 """Data that is already in memory: a DataFrame, arrays, a torch Dataset or a Hugging Face one."""
 
 import io
+import logging
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,30 +13,31 @@ import torch
 from fedsim.data.readers.arrays import array_sheet
 from fedsim.data.readers.images import load_images
 from fedsim.data.readers.records import column_of, read_records
+from fedsim.data.readers.splits import SPLITS, TRAIN, read_splits
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet, Source, make_sheet
 from fedsim.errors import InputError, describe
 
-TEST_NAMES = ("test", "t10k", "dev", "validation", "val", "valid")
-"""What a held-out split may be called, in order of preference."""
-
-
-def like_training(reading: Reading, training: list[Sheet]) -> Reading:
-    """How to read test rows so that their images get the shape of the training ones."""
-    x = training[0].x
-    return replace(reading, image_shape=x.shape[1:]) if x is not None and x.ndim == 4 else reading
+logger = logging.getLogger("fedsim")
 
 
 def read_object(value: Any, origin: str, reading: Reading) -> Source:
-    if not (isinstance(value, Mapping) and "train" in value):
+    if not (isinstance(value, Mapping) and TRAIN in value):
         return Source([_read_split(value, origin, reading)])
-    training = [_read_split(value["train"], f"{origin}, train", reading)]
-    for name in TEST_NAMES:
-        if name in value:
-            test = _read_split(value[name], f"{origin}, {name}", like_training(reading, training))
-            # Benchmarks often withhold the labels of their test split.
-            if not any(key in test.cells and test.cells[key].null_count == test.rows for key in reading.wanted):
-                return Source(training, [test])
-    return Source(training)
+    if others := [str(name) for name in value if name not in SPLITS]:
+        logger.info(
+            "%s: not read, because they are no training, validation or test split: %s.", origin, ", ".join(others)
+        )
+
+    def read(split: str, reading: Reading) -> list[Sheet]:
+        sheets = [_read_split(value[name], f"{origin}, {name}", reading) for name in value if SPLITS.get(name) == split]
+        return [sheet for sheet in sheets if split == TRAIN or not _is_withheld(sheet, reading)]
+
+    return read_splits((SPLITS[name] for name in value if name in SPLITS), read, reading)
+
+
+def _is_withheld(split: Sheet, reading: Reading) -> bool:
+    """Benchmarks often withhold the labels of their test split."""
+    return any(key in split.cells and split.cells[key].null_count == split.rows for key in reading.wanted)
 
 
 def _read_split(value: Any, origin: str, reading: Reading) -> Sheet:
@@ -98,5 +99,5 @@ def _from_hugging_face(dataset: Any, origin: str, reading: Reading) -> Sheet:
         stored = pictures[0][row] or {"bytes": None, "path": ""}
         return io.BytesIO(stored["bytes"]) if stored["bytes"] else stored["path"]
 
-    x = load_images(len(table), file_of, lambda row: f"{origin}, index {row}", reading)
-    return array_sheet(origin, "data", x, columns)
+    x, depth = load_images(len(table), file_of, lambda row: f"{origin}, index {row}", reading)
+    return array_sheet(origin, "data", x, columns, depth=depth)

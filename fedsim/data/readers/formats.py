@@ -1,0 +1,53 @@
+"""Choosing the reader for one file of rows."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from fedsim.data.readers import arrays, records
+from fedsim.data.readers.content import stem_of, suffix_of
+from fedsim.data.readers.delimited import read_delimited
+from fedsim.data.readers.objects import read_object
+from fedsim.data.sheet import Reading, Sheet, Source
+from fedsim.errors import InputError, import_optional
+
+Reader = Callable[[Path, Reading], Sheet | Source]
+_READERS: dict[str, Reader] = {
+    **dict.fromkeys((".csv", ".tsv", ".data", ".dat", ".tab", ".txt", ".test"), read_delimited),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), records.read_excel),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), records.read_json),
+    ".parquet": records.read_parquet,
+    ".npz": arrays.read_npz,
+}
+
+
+def reader_for(path: Path) -> Reader | None:
+    if arrays.is_npy_inputs(path):
+        return arrays.read_npy
+    return arrays.read_idx if arrays.is_idx_images(path) else _READERS.get(suffix_of(path))
+
+
+def read_file(path: Path, reading: Reading) -> Source:
+    """The folder of a stored Hugging Face data set counts as a file."""
+    if path.is_dir():
+        return _read_stored_set(path, reading)
+    reader = reader_for(path) or (arrays.read_npy if path.suffix.lower() == ".npy" else None)
+    if reader is None:
+        known = ", ".join([*_READERS, ".npy", *reading.files])
+        raise InputError(f"{path}: there is no reader for its suffix. Save it as one of {known}.")
+    found = reader(path, reading)
+    return (Source([found]) if isinstance(found, Sheet) else found).changed(folder=path.parent)
+
+
+def _read_stored_set(folder: Path, reading: Reading) -> Source:
+    try:
+        stored = import_optional("datasets", str(folder)).load_from_disk(str(folder))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{folder}: not a whole Hugging Face data set ({error}). Save it again.") from None
+    return read_object(stored, str(folder), reading).changed(site=folder.name)
+
+
+def own_name(path: Path) -> str:
+    """What a file is called apart from its format: `train` for train.csv.gz and for x_train.npy."""
+    if arrays.is_npy_inputs(path):
+        return arrays.npy_name(path)
+    return path.name.partition("-images")[0] if arrays.is_idx_images(path) else stem_of(path)

@@ -1,0 +1,168 @@
+"""What a folder or a pattern holds, with its notes and system files set aside."""
+
+import glob
+import json
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from fedsim.data.readers import outputs
+from fedsim.data.readers.content import read_utf8, suffix_of
+from fedsim.data.sheet import Reading
+from fedsim.data.spelling import is_number, name_key
+from fedsim.errors import InputError
+
+logger = logging.getLogger("fedsim")
+
+_SYSTEM = re.compile(r"\..*|~\$.*|__MACOSX|__pycache__|@eaDir|Thumbs\.db|Icon\r", re.IGNORECASE | re.DOTALL)
+_NOTE_SUFFIX = re.compile(
+    r"\.(md|rst|names|info|pdf|docx?|odt|rtf|pptx?|html?|tex|bib|cff|svg|log|url|lnk|md5|sha\d+"  # documents
+    r"|ya?ml|toml|ini|cfg|lock|py|pyc|ipynb|r|rmd|do|sas|sps|sh|bat)"  # settings and code
+)
+_NOTE_NAME = re.compile(
+    r"(read[-_ ]?me|licen[cs]e|copying|notice|citation|authors|changelog|notes?|classes|class[-_ ]?names|index"
+    r"|requirements|codebook|makefile|dockerfile|(md5|sha\d+|check)sums?)([-_ ][^.]*)?(\.txt)?"
+    r"|(dataset-metadata|datapackage|croissant)\.json",
+    re.IGNORECASE,
+)
+_LARGEST_NOTE = 2**18
+_NAMES_SHOWN = 20
+
+
+@dataclass
+class Listing:
+    files: list[Path] = field(default_factory=list)
+    """Those that may be data. A stored Hugging Face data set counts as one file."""
+    aside: list[Path] = field(default_factory=list)
+    empty: list[Path] = field(default_factory=list)
+    """Folders."""
+
+
+def list_folder(folder: Path, reading: Reading) -> Listing:
+    """At any depth, and through links."""
+    listing = Listing()
+
+    def visit(here: Path, above: frozenset[Path]) -> None:
+        try:
+            entries = sorted(here.iterdir())
+        except OSError as error:
+            raise InputError(f"{here}: cannot be read: {error.strerror}. Check its permissions.") from None
+        written, above = outputs.written_in(here), above | {here.resolve()}
+        if all(_SYSTEM.fullmatch(path.name) for path in entries) and outputs.RUNS not in (here.name, here.parent.name):
+            listing.empty.append(here)
+        for path in entries:
+            if path.name in written or _is_no_data(path, reading):
+                listing.aside.append(path)
+            elif not path.is_dir() or is_stored_set(path):
+                listing.files.append(path)
+            elif path.resolve() not in above:
+                visit(path, above)
+
+    visit(folder, frozenset())
+    return _without_notes(listing, reading)
+
+
+def list_pattern(pattern: Path, reading: Reading) -> Listing:
+    """Its `files` may be folders."""
+    listing, base, written_in = Listing(), base_of(pattern), cache(outputs.written_in)
+    for path in matches(pattern):
+        steps = [path, *path.parents][: len(path.relative_to(base).parts)]
+        is_written = any(step.name in written_in(step.parent) or outputs.is_all_written(step) for step in steps)
+        (listing.aside if is_written or _is_no_data(path, reading) else listing.files).append(path)
+    return _without_notes(listing, reading)
+
+
+def matches(path: Path) -> list[Path]:
+    """What a path or a pattern stands for."""
+    if os.path.exists(path):
+        return [path]
+    folder = base_of(path)
+    return sorted(folder / name for name in glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True))
+
+
+def base_of(pattern: Path) -> Path:
+    """Only the part that does not exist is a pattern."""
+    return next(parent for parent in pattern.parents if os.path.isdir(parent))
+
+
+def is_stored_set(folder: Path) -> bool:
+    return any(os.path.isfile(folder / name) for name in ("dataset_dict.json", "dataset_info.json"))
+
+
+def _is_no_data(path: Path, reading: Reading) -> bool:
+    if _SYSTEM.fullmatch(path.name):
+        return True
+    if path.is_dir():
+        return outputs.is_all_written(path) or os.path.exists(path / "pyvenv.cfg")
+    if suffix_of(path) in reading.files:
+        return False
+    if _NOTE_NAME.fullmatch(path.name):
+        first_line = (_short_text(path, reading) or "").partition("\n")[0]
+        return suffix_of(path) != ".txt" or not _is_header(first_line, reading)
+    return bool(_NOTE_SUFFIX.fullmatch(suffix_of(path)))
+
+
+def _without_notes(listing: Listing, reading: Reading) -> Listing:
+    """Tables share two suffixes with notes and settings, so the content must tell. With no other file, it is data."""
+    notes = {path for path in listing.files if suffix_of(path) not in reading.files and _reads_as_note(path, reading)}
+    if len(notes) == len(listing.files):
+        return listing
+    return Listing([path for path in listing.files if path not in notes], [*listing.aside, *notes], listing.empty)
+
+
+def _reads_as_note(path: Path, reading: Reading) -> bool:
+    if suffix_of(path) == ".txt":
+        return _is_prose(path, reading)
+    if suffix_of(path) != ".json" or (text := _short_text(path, reading)) is None:
+        return False
+    try:
+        settings = json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    if not isinstance(settings, dict) or set(reading.wanted).intersection(map(name_key, settings)):
+        return False
+    return not any(
+        isinstance(value, list) and value and isinstance(value[0], list | dict) for value in settings.values()
+    )
+
+
+def _is_prose(path: Path, reading: Reading) -> bool:
+    if (text := _short_text(path, reading)) is None:
+        return False
+    lines = [line for line in text.splitlines() if line.strip()]
+    if any(_is_header(line, reading) for line in lines):
+        return False
+    for separator in "\t;,|":
+        widths = Counter(line.count(separator) for line in lines if separator in line)
+        if max(widths.values(), default=0) > max(0.8 * len(lines), 2):
+            return False
+    words = text.split()
+    return 2 * sum(map(is_number, words)) < len(words)
+
+
+def _is_header(line: str, reading: Reading) -> bool:
+    cells = re.split(r"[\t;,|]", line)
+    return len(cells) > 1 and any(name_key(cell.strip('" \r')) in reading.wanted for cell in cells)
+
+
+def _short_text(path: Path, reading: Reading) -> str | None:
+    """None for a file that no note is like. Its reader says what is wrong with it."""
+    try:
+        return read_utf8(path, reading.encoding).decode() if path.stat().st_size <= _LARGEST_NOTE else None
+    except (OSError, InputError):
+        return None
+
+
+def mention(folder: Path, aside: Sequence[Path]) -> None:
+    if aside:
+        logger.info("%s: not read as data: %s.", folder, some_names(folder, aside))
+
+
+def some_names(folder: Path, paths: Sequence[Path], most: int = _NAMES_SHOWN) -> str:
+    names = ", ".join(path.relative_to(folder).as_posix() for path in sorted(paths)[:most])
+    return f"{names} and {len(paths) - most:,} more" if len(paths) > most else names

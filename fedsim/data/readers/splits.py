@@ -1,0 +1,43 @@
+"""A source's own training, validation and test splits."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from fedsim.data.sheet import Reading, Sheet, Source
+from fedsim.errors import InputError
+
+TRAIN = "train"
+SPLITS = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("test", "testing", "t10k"), "test"),
+    **dict.fromkeys(("dev", "validation", "val", "valid"), "validation"),
+}
+"""By each name that a split may have."""
+
+
+def read_splits(splits: Iterable[str], read: Callable[[str, Reading], list[Sheet]], reading: Reading) -> Source:
+    """Where there is no test split, the validation split takes its place."""
+    training = read(TRAIN, reading)
+    held = {split: read(split, like_training(reading, training)) for split in sorted(set(splits) - {TRAIN})}
+    test, validation = held.get("test", []), held.get("validation", [])
+    return Source(training, test, validation) if test else Source(training, validation)
+
+
+def like_training(reading: Reading, training: list[Sheet]) -> Reading:
+    """How to read held-out rows so that their images get the shape of the training ones."""
+    x = training[0].x
+    return replace(reading, image_shape=x.shape[1:]) if x is not None and x.ndim == 4 else reading
+
+
+def together(parts: Sequence[Source]) -> Source:
+    """Files that all have one name, as in north/data.csv and south/data.csv, take the names of their folders."""
+    if len({bool(part.test) for part in parts}) > 1:
+        split, whole = (next(part for part in parts if bool(part.test) is has_test) for has_test in (True, False))
+        raise InputError(
+            f"{whole.sheets[0].origin}: it has no test split, but {split.test[0].origin} is one. Give every part "
+            "one, or list the training files in data.source and the test files in data.test."
+        )
+    sides = [[sheet for part in parts for sheet in getattr(part, side)] for side in ("sheets", "test", "validation")]
+    if len({sheet.site for sheet in sides[0]}) == 1 < len({sheet.folder for sheet in sides[0]}):
+        sides = [[replace(one, site=one.folder.name) if one.folder else one for one in side] for side in sides]
+    return Source(*sides)
