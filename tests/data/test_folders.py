@@ -184,7 +184,7 @@ def test_train_may_be_a_class():
 
 
 @pytest.mark.parametrize("out", ["d", "d/runs/first", "d/results"])
-@pytest.mark.parametrize("source", ["d", "d/**/*.csv"])
+@pytest.mark.parametrize("source", ["d", "d/*", "d/**/*.csv"])
 def test_a_runs_files_are_no_data(source, out):
     tables("d/North.csv", "d/South.csv")
     fedsim.run(scenario(source), out)

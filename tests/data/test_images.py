@@ -19,6 +19,7 @@ from fedsim.scenario.document import read_document
 
 from agreement import agree, assert_as_simulated
 from support import federation_of
+from tiny_models import tiny_model
 
 
 def save(name, pixels, **options):
@@ -173,3 +174,9 @@ def test_a_run_of_format_1_resumes_with_its_own_pixels():
     document = read_document(scenario(test=0))
     data = load_partition(schema.validate(document.values), document, has_floor=False).partition.dataset
     torch.testing.assert_close(data.train.x, torch.full((2, 1, 64, 64), 4 / 255))
+
+
+def test_a_pretrained_model_is_not_shown_black_images():
+    scans(count=5)
+    with pytest.raises(InputError, match=r"would see the 16-bit images of .* as nearly black"):
+        federation_of(scenario() | {"model": {"name": "pretrained", "path": tiny_model("vit")}})

@@ -50,11 +50,16 @@ def depth_of(stored: "Image") -> int:
 
 def upright_size(stored: "Image") -> tuple[int, int]:
     """Height and width, once it is turned as its camera noted."""
+    is_turned = stored.getexif().get(_ORIENTATION) in _QUARTER_TURNS
+    width, height = (_turned(stored) if is_turned else stored).size
+    return height, width
+
+
+def _turned(stored: Any) -> "Image":
     from PIL import ImageOps
 
-    is_turned = stored.getexif().get(_ORIENTATION) in _QUARTER_TURNS
-    width, height = (ImageOps.exif_transpose(stored) if is_turned else stored).size
-    return height, width
+    stored.filename = ""  # else Pillow maps an uncompressed TIFF from disk, and scrambles one that is turned
+    return ImageOps.exif_transpose(stored)
 
 
 def refuse_frames(stored: "Image", name: str) -> None:
@@ -74,13 +79,13 @@ def refuse_frames(stored: "Image", name: str) -> None:
 
 def upright(stored: "Image") -> "Image":
     """A decoded copy of 8 bits a channel, as a viewer shows it: turned, on a background, and bright enough to see."""
-    from PIL import Image, ImageOps
+    from PIL import Image
 
     if stored.mode.startswith(("I", "F")):  # Pillow would clip these
         is_16_bits, values = depth_of(stored) == 16, _values(stored).astype(np.float64)
         low, high = (0, 65535) if is_16_bits and fills_16_bits(values.max()) else (values.min(), values.max())
         return Image.fromarray(np.rint((values - low) * 255 / (high - low or 1)).astype(np.uint8))
-    image = ImageOps.exif_transpose(stored)
+    image = _turned(stored)
     if not image.has_transparency_data:
         return image
     layer = image.convert("RGBA")
@@ -94,7 +99,8 @@ def decode(file: Callable[[], Any], name: str, channels: int) -> NDArray[Any]:
     """(channels, height, width), as uint8, uint16 or float32 by its depth."""
     with opened(file(), name) as stored:
         if (depth := depth_of(stored)) == 8:
-            return np.atleast_3d(upright(stored).convert("L" if channels == 1 else "RGB")).transpose(2, 0, 1)
+            image = upright(stored).convert("L" if channels == 1 else "RGB")
+            return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
         is_grey, values = stored.mode.startswith(("I", "F")), _values(stored)
     if not np.isfinite(values).all():
         raise InputError(f"{name}: it holds NaN or infinity. Fill those pixels in, or remove it.")
@@ -105,13 +111,11 @@ def decode(file: Callable[[], Any], name: str, channels: int) -> NDArray[Any]:
         opacity = colours[..., 3:] / 65535
         colours = colours[..., :3] * opacity + 65535 * (1 - opacity)
     colours = colours if channels == 3 else (colours @ _GREY_OF_RGB)[..., None]
-    return np.rint(colours, dtype=np.float64).astype(np.uint16).transpose(2, 0, 1)
+    return np.asarray(np.rint(colours, dtype=np.float64), np.uint16).transpose(2, 0, 1)
 
 
 def _values(stored: "Image") -> NDArray[Any]:
-    from PIL import ImageOps
-
-    tags, values = getattr(stored, "tag_v2", None), np.asarray(ImageOps.exif_transpose(stored))
+    tags, values = getattr(stored, "tag_v2", None), np.asarray(_turned(stored))
     is_unsigned = stored.mode == "I" and tags is not None and tags.get(_SAMPLE_FORMAT, _UNSIGNED) == _UNSIGNED
     return values.view(np.uint32) if is_unsigned else values
 

@@ -73,8 +73,16 @@ def list_pattern(pattern: Path, reading: Reading) -> Listing:
     for path in matches(pattern):
         steps = [path, *path.parents][: len(path.relative_to(base).parts)]
         is_written = any(step.name in written_in(step.parent) or outputs.is_all_written(step) for step in steps)
-        (listing.aside if is_written or _is_no_data(path, reading) else listing.files).append(path)
+        is_aside = is_written or _is_no_data(path, reading) or _holds_only_notes(path, reading)
+        (listing.aside if is_aside else listing.files).append(path)
     return _without_notes(listing, reading)
+
+
+def _holds_only_notes(path: Path, reading: Reading) -> bool:
+    if not path.is_dir() or is_stored_set(path):
+        return False
+    inside = list_folder(path, reading)
+    return bool(inside.aside) and not (inside.files or inside.empty)
 
 
 def matches(path: Path) -> list[Path]:

@@ -30,8 +30,9 @@ def _read_matches(found: list[Path], reading: Reading) -> Source:
         folder = _common_folder(listed)
         mention(_common_folder(found), sorted(set(found) - set(listed)))
         return Source([list_files(folder, listed)])
-    if any(map(arrays.is_npy_inputs, found)):  # the other arrays are their columns
-        found = [match for match in found if match.suffix.lower() != ".npy" or arrays.is_npy_inputs(match)]
+    used, unused = arrays.companions(found, reading)
+    mention(_common_folder(found), sorted(unused.intersection(found)))
+    found = [match for match in found if match not in used and match not in unused]
     pictures = list(filter(is_picture, found))
     parts = [_read_entry(match, reading) for match in found if not is_picture(match)]
     if pictures:
