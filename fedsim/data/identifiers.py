@@ -23,6 +23,7 @@ from fedsim.data.dates import looks_like_dates
 from fedsim.data.quantities import numbers_if_any
 from fedsim.data.rows import Indices
 from fedsim.data.sheet import Sheet
+from fedsim.data.spelling import name_key
 from fedsim.data.table import Table
 
 FEWEST_ROWS = 20
@@ -71,18 +72,24 @@ def holds_ids(sheet: Sheet, key: str) -> bool:
 def find_people(
     table: Table, files: int, skipped: Collection[str], dropped: Collection[str], by_file: bool
 ) -> People | None:
-    """In the first so many `files`. If each is a site's, the same id in two of them is two people."""
+    """In the first so many `files`. If the files give the sites, the same id at two sites is two people."""
     edges = np.cumsum([0, *(sheet.rows for sheet in table.sheets)])
+    sites: dict[str, list[int]] = {}
+    for number, sheet in enumerate(table.sheets):
+        sites.setdefault(name_key(sheet.site) if by_file else "", []).append(number)
     keys, first_rows = [], np.arange(len(table))
-    for first, end in [(number, number + 1) for number in range(files)] if by_file else [(0, files)]:
-        sheets = table.sheets[first:end]
-        common = [key for key in sheets[0].cells if key not in skipped and _all_have(sheets, key)]
-        common.sort(key=lambda key: not is_named(sheets[0].headers[key], PERSON_ID, PERSON))
-        if key := next((key for key in common if _repeats_people(sheets, key, key in dropped)), None):
-            with_test = table.sheets if not by_file and _all_have(table.sheets, key) else sheets
-            own = _first_rows(with_test, key)
+    for numbers in sites.values():
+        training = [table.sheets[number] for number in numbers if number < files]
+        common = (
+            [key for key in training[0].cells if key not in skipped and _all_have(training, key)] if training else []
+        )
+        common.sort(key=lambda key: not is_named(table.header(key), PERSON_ID, PERSON))
+        if key := next((key for key in common if _repeats_people(training, key, key in dropped)), None):
+            # Held-out files count too, so that a person who is also in one of them is noticed.
+            numbers = [number for number in numbers if _all_have([table.sheets[number]], key)]
+            rows = np.concatenate([np.arange(edges[number], edges[number + 1]) for number in numbers])
+            first_rows[rows] = rows[_first_rows([table.sheets[number] for number in numbers], key)]
             keys.append(key)
-            first_rows[edges[first] : edges[first] + len(own)] = edges[first] + own
     return People(list(dict.fromkeys(keys)), first_rows) if keys else None
 
 
@@ -105,7 +112,8 @@ def _first_rows(sheets: Sequence[Sheet], key: str, rows: int | None = None) -> I
 def _repeats_people(sheets: Sequence[Sheet], key: str, is_dropped: bool) -> bool:
     header, column = sheets[0].headers[key], sheets[0].cells[key]
     if not is_named(header, PERSON_ID, PERSON, ID):
-        return not is_named(header, TIME_AXIS, PLACE_CODE) and _marks_near_copies(sheets[0], key, is_dropped)
+        may_be = sheets[0].x is None and not is_named(header, TIME_AXIS, PLACE_CODE)
+        return may_be and _marks_near_copies(sheets[0], key, is_dropped)
     if len(sheets) > 1 and header.lower() == "id" and all(_counts_from_the_start(sheet, key) for sheet in sheets):
         return False
     first = _first_rows(sheets, key)

@@ -17,7 +17,7 @@ from fedsim.data.partition import Partition
 from fedsim.data.partitioners import Sites
 from fedsim.data.preparation import Preparation
 from fedsim.data.preparing import prepare
-from fedsim.data.readers.objects import like_training
+from fedsim.data.readers.splits import like_training
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet, Source
 from fedsim.data.sources import Origin, find_origin, read_source, with_arguments
 from fedsim.data.spelling import name_key
@@ -92,35 +92,20 @@ def load_partition(
     origin, data.options = with_arguments(origin, settings, document)
     plugin = _partitioner(settings.partition, origin, document)
     site = plugin.arguments.get("column") or plugin.arguments.get("partition_by")
-    worded = [site, data.group, data.messages, *data.text, *data.categorical, *data.codes]
-    if data.task in ("generation", "classification"):
-        worded.append(data.label)
-    reading = reading_for(data, [data.label or _USUAL_LABELS[0]], worded)
-    if encoder and encoder.image_side and not data.image_size:
-        reading = replace(reading, image_shape=(encoder.image_side,) * 2)
-    if as_written:
-        usual = reading.wanted if as_written.prepared else reading.verbatim
-        wanted = (*usual, *map(name_key, as_written.columns))
-        reading = replace(reading, wanted=wanted, as_written=True, files=as_written.files)
-
-    source, origins = read_source(origin, reading), [origin]
-    data.source, test_sheets = origin.stored, source.test if data.test is None else []
-    if data.test is None and not source.test:
-        data.test = DEFAULT_TEST_SHARE
-    elif data.test is not None and not isinstance(data.test, float):
-        origins.append(find_origin("data.test", data.test, document.folder_of("data.test")))
-        given = read_source(origins[1], like_training(reading, source.sheets))
-        data.test, test_sheets = origins[1].stored, given.test or given.sheets
-
-    if one:
-        source, test_sheets = Source(one.admit(source.sheets)), test_sheets and one.admit(test_sheets)
+    by_file = plugin.code.target is Sites and not site
+    reading = replace(_reading(data, site, encoder, as_written), by_site=by_file, as_format_1=earlier is not None)
+    source, origins = _read_splits(origin, data, reading, document)
+    training, test, validation = (
+        one.admit(sheets) if one and sheets else sheets for sheets in (source.sheets, source.test, source.validation)
+    )
     is_interpreted = not earlier and (not as_written or as_written.prepared)
-    sheets = [without_listed(sheet, data.missing) for sheet in (*source.sheets, *test_sheets)]
+    sheets = [without_listed(sheet, data.missing) for sheet in (*training, *test, *validation)]
     if is_interpreted:
         sheets = [without_totals(sheet, data.decimal) for sheet in sheets]
     table = Table(sheets, data, {key: FORMAT_1 for sheet in sheets for key in sheet.cells} if earlier else None)
     _check_named_columns(table, data)
-    pool.same("form", table.form, "Save it as they do.")
+    resize = ", or set data.image_size in the scenario" if table.sheets[0].depth else ""
+    pool.same("form", table.form, f"Save it as they do{resize}.")
     for column in as_written.columns if as_written else ():
         table.key(column, "the method reads")
     if site and not one:
@@ -134,13 +119,12 @@ def load_partition(
     else:
         table, labels = _read_labels(table, data, pool)
     data.task = labels.task  # type: ignore[assignment]
-    is_given_test = table.sheet_of_row >= len(source.sheets)
-    _check_test_labels(replace(labels, classes=[]) if one else labels, is_given_test, source.sheets, test_sheets)
+    is_given_test = table.sheet_of_row >= len(training)
+    _check_test_labels(replace(labels, classes=[]) if one else labels, is_given_test, training, test)
     if table.has_arrays:
         table.forget()
-    by_file = plugin.code.target is Sites and not (site or one)
-    people = _people(table, len(source.sheets), data, site, by_file) if is_interpreted else None
-    assigner = Assigner(table, labels, is_given_test, data, settings.seed, people)
+    people = _people(table, len(training), data, site, by_file and not one) if is_interpreted else None
+    assigner = Assigner(table, labels, is_given_test, data, settings.seed, len(validation), people)
     assignment = assigner.as_site(one.name, one.sites) if one else assigner.assign(plugin)
     if table.has_arrays:
         table.forget()
@@ -152,13 +136,48 @@ def load_partition(
         problem = f"a site reads dialogues only if the scenario lists them. Write data.messages: {data.messages}."
         pool.require("data.messages", problem)
     settings = settings.model_copy(update={"data": data})
-    partition = prepare(table, labels, assignment, settings, site, encoder, pool, as_written, earlier)
+    partition = prepare(table, labels, assignment, settings, site, encoder, pool, as_written, reading, earlier)
     if pool.floor and pool.floor.withheld and not one:
         logger.info("As at real sites, privacy.min_count withholds some summaries. `fedsim check` lists them.")
 
     digests = [plugin.digests(), *(found.code.digests() for found in origins if found.code)]
     choice = PartitionChoice.model_validate(plugin.resolved.model_dump() | settings.partition.shifts())
     return Loaded(partition, data, choice, {path: digest for files in digests for path, digest in files.items()}, pool)
+
+
+def _reading(data: DataSettings, site: str | None, encoder: Encoder | None, as_written: AsWritten | None) -> Reading:
+    worded = [site, data.group, data.messages, *data.text, *data.categorical, *data.codes]
+    if data.task in ("generation", "classification"):
+        worded.append(data.label)
+    reading = replace(
+        reading_for(data, [data.label or _USUAL_LABELS[0]], worded),
+        needs_classes=data.task != "none" and (not as_written or as_written.prepared),
+        classes=(*data.classes, *data.labels),
+    )
+    if encoder and encoder.image_side:  # its own processor stretches an image too
+        reading = replace(reading, image_shape=reading.image_shape or (encoder.image_side,) * 2, stretches=True)
+    if as_written:
+        usual = reading.wanted if as_written.prepared else reading.verbatim
+        wanted = (*usual, *map(name_key, as_written.columns))
+        reading = replace(reading, wanted=wanted, as_written=True, files=as_written.files)
+    return reading
+
+
+def _read_splits(
+    origin: Origin, data: DataSettings, reading: Reading, document: Document
+) -> tuple[Source, list[Origin]]:
+    """With the test rows that `data.test` gives. It fills in `data.source` and `data.test`."""
+    source, origins = read_source(origin, reading), [origin]
+    data.source, test = origin.stored, source.test if data.test is None else []
+    if data.test is None and not source.test:
+        data.test = DEFAULT_TEST_SHARE
+    elif data.test is not None and not isinstance(data.test, float):
+        origins.append(find_origin("data.test", data.test, document.folder_of("data.test")))
+        given = read_source(origins[1], like_training(reading, source.sheets))
+        data.test, test = origins[1].stored, given.test or given.sheets
+    if source.test and test is not source.test:
+        logger.info("%s: this test split is not used, because data.test is set.", source.test[0].origin)
+    return Source(source.sheets, test, [] if reading.as_format_1 else source.validation), origins
 
 
 def reading_for(data: DataSettings, wanted: list[Any], verbatim: list[Any]) -> Reading:
@@ -188,7 +207,7 @@ def _check_named_columns(table: Table, data: DataSettings) -> None:
 
 
 def _people(table: Table, files: int, data: DataSettings, site: str | None, by_file: bool) -> People | None:
-    if data.group is not None or table.has_arrays:
+    if data.group is not None:
         return None
     listed = (data.label, data.messages, site, *data.keep, *stated_kinds(data))
     skipped, dropped = {name_key(name) for name in listed if name}, set(map(name_key, data.drop))

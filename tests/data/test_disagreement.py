@@ -9,14 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import fedsim
 from fedsim import InputError
 from fedsim.data.agreeing import SitePool, Summaries, Unsettled
 from fedsim.data.loading import OneSite
 from fedsim.floor import Floor
 
 from agreement import assert_as_simulated, load, write_sites
-from deploying import Threads, make_kits
 from support import federation_of, needs_data
 
 DATA = {"label": "outcome"}

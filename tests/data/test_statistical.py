@@ -10,7 +10,7 @@ import pytest
 
 import fedsim
 from fedsim import InputError
-from fedsim.data.readers import expansion, paths, readstat_child
+from fedsim.data.readers import expansion, readstat_child
 from fedsim.data.readers.statistical import READERS
 from fedsim.data.sheet import Reading
 
@@ -32,8 +32,7 @@ def read(name, **reading):
 
 
 @pytest.mark.parametrize("suffix", WRITERS)
-def test_each_format_gives_the_model_of_the_csv(suffix, monkeypatch):
-    monkeypatch.setitem(paths._READERS, suffix, READERS[suffix])
+def test_each_format_gives_the_model_of_the_csv(suffix):
     CLEAN.to_csv("v.csv", index=False)
     WRITERS[suffix](CLEAN.assign(seen=CLEAN["seen"].map(datetime.date.fromisoformat)), f"v{suffix}")
     assert fedsim.run(by_hospital(f"v{suffix}")).model_sha256 == fedsim.run(by_hospital("v.csv")).model_sha256

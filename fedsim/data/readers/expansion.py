@@ -23,8 +23,7 @@ def check_expansion(path: Path, unpacked: int, fix: str, packed: int | None = No
     """
     packed = path.stat().st_size if packed is None else packed
     if unpacked > (limit := limit_for(packed)):
-        if limit == sheet.MAX_BYTES:
-            raise sheet.too_large(path)
-        raise InputError(
-            f"{path}: it expands to over {FLOOR >> 20} MiB and to over {RATIO} times its size, the limit. {fix}"
+        bound = (
+            f"{FLOOR >> 20} MiB and to over {RATIO} times its size" if limit < sheet.MAX_BYTES else f"{limit >> 30} GiB"
         )
+        raise InputError(f"{path}: it expands to over {bound}, the limit. {fix}")
