@@ -70,7 +70,11 @@ class Distinct:
 
     def spread(self, distinct: NDArray[Any], blank: Any) -> NDArray[Any]:
         """One value for each cell, from one for each text."""
-        return np.asarray(np.append(distinct, np.array(blank, distinct.dtype)).take(self.codes))
+        values = np.append(distinct, np.array(blank, distinct.dtype))
+        used = values if self.counts.sum() < len(self.codes) else distinct
+        if len(used) and np.array_equal(used[1:], used[:-1], equal_nan=True):  # as for words that are read as numbers
+            return np.full(len(self.codes), used[0])
+        return np.asarray(values.take(self.codes))
 
     def parsed(self, values: NDArray[np.float64], signs: Signs, bounds: NDArray[np.int8] | None = None) -> Parsed:
         is_other = np.isnan(values) & is_present(self.texts)

@@ -213,8 +213,8 @@ class _Values:
         self.header, self._is_label = header, is_label
         self._counts: dict[int, dict[str, int]] = {}
         self._named: dict[int, set[str]] = {}
-        for rows in holdings.sites:
-            site, counts = int(holdings.owners[rows[0]]), np.bincount(codes[holdings.rows[rows]] + 1)[1:]
+        for indices, rows in zip(holdings.sites, holdings.site_rows, strict=True):
+            site, counts = int(holdings.owners[indices[0]]), np.bincount(codes[rows] + 1)[1:]
             self._counts[site] = {keys[code]: int(counts[code]) for code in np.flatnonzero(counts).tolist()}
             self._named[site] = {key for key, count in self._counts[site].items() if count >= holdings.floor.min_count}
         naming = Counter(value for named in self._named.values() for value in sorted(named))

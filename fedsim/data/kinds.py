@@ -8,7 +8,17 @@ from typing import Literal
 import numpy as np
 
 from fedsim.data import cells
-from fedsim.data.conventions import CODE, ID, NUMBERING, PERSON_ID, PLACE_CODE, SEVERAL_NUMBERS, UNNAMED, is_named
+from fedsim.data.conventions import (
+    CODE,
+    ID,
+    NUMBERING,
+    PERSON,
+    PERSON_ID,
+    PLACE_CODE,
+    SEVERAL_NUMBERS,
+    UNNAMED,
+    is_named,
+)
 from fedsim.data.dates import looks_like_dates
 from fedsim.data.identifiers import FEWEST_ROWS, holds_ids
 from fedsim.data.notation import Signs
@@ -57,7 +67,7 @@ def agree_on_columns(
     for key in filter(ids.__contains__, found):
         table.note(key, "it numbers the rows, or holds ids")
         logger.log(
-            logging.INFO if is_named(found[key][0], PERSON_ID, ID, NUMBERING, UNNAMED) else logging.WARNING,
+            logging.INFO if is_named(found[key][0], PERSON_ID, PERSON, ID, NUMBERING, UNNAMED) else logging.WARNING,
             "%s: column %r numbers the rows or holds ids, so it is no input. If it is one, list it under data.numeric "
             "or data.categorical.",
             table.origin,

@@ -79,8 +79,10 @@ def prepare(
         x = preparation.encode_features(table, order, dtype)
     else:
         reserved, min_count = _reserved(table, settings, site, pool), settings.min_count if pool.floor else 1
-        people = assignment.people.keys if assignment.people else []
-        preparation.features, withheld = fit_features(table, reserved, people, data, holdings, min_count)
+        people, own = assignment.people.keys if assignment.people else [], data
+        if as_written and not data.keep:  # the method finds its columns by name, even one that counts up
+            own = data.model_copy(update={"keep": Written(table, order).columns})
+        preparation.features, withheld = fit_features(table, reserved, people, own, holdings, min_count)
         pool.settle()
         preparation.shape = [sum(feature.width for feature in preparation.features)]
         if labels.task != "none":

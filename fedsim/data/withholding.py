@@ -30,30 +30,42 @@ class SiteHoldings(Holdings):
         """For each site here, the indices of its rows in `rows`."""
         return list(group_rows(self.owners))
 
+    @cached_property
+    def site_rows(self) -> list[Indices]:
+        """For each site here, its training rows in the table."""
+        return [self.rows[site] for site in self.sites]
+
+    def _sizes_with(self, is_so: NDArray[np.bool_]) -> Indices:
+        """For each site here, how many of its training rows this is true of."""
+        if is_so.all() or not is_so.any():
+            return np.array(list(map(len, self.site_rows))) * is_so[0]
+        return np.array([np.count_nonzero(is_so[rows]) for rows in self.site_rows])
+
     def count_clients_with(self, is_so: NDArray[np.bool_], what: str = "") -> int:
-        sizes = np.bincount(self.owners[is_so[self.rows]])
+        sizes = self._sizes_with(is_so)
         if what and self.floor.are_rare(sizes).any():
             self.floor.withhold(what)
         return int(np.count_nonzero(sizes >= self.floor.min_count))
 
     def counts(self, name: str, codes: Indices, categories: int) -> Indices:
         total = np.zeros(categories, np.int64)
-        for site in self.sites:
-            own = codes[self.rows[site]]
-            counts = np.bincount(own[own >= 0], minlength=categories)
+        for rows in self.site_rows:
+            counts = np.bincount(codes[rows] + 1, minlength=categories + 1)[1:]
             if self.floor.are_rare(counts).any():
                 self.floor.withhold(f"a rare value of {name}")
-            total += self.floor.told_counts(counts, len(site))
+            total += self.floor.told_counts(counts, len(rows))
         return total
 
     def withheld_cells(self, column: NDArray[np.float64], scaling: Scaling) -> Indices:
         if self.floor.min_count == 1:
             return super().withheld_cells(column, scaling)
         is_present = ~np.isnan(column)
-        sizes = np.bincount(self.owners, is_present[self.rows])
-        is_withheld = np.isin(self.all_owners, np.flatnonzero(sizes < self.floor.min_count))
-        if scaling.spread:
-            is_withheld[self.rows] |= np.abs(column[self.rows] - scaling.mean) > _reach(scaling) * scaling.spread
+        sizes, is_withheld = self._sizes_with(is_present), np.zeros(len(column), bool)
+        if small := [self.owners[self.sites[index][0]] for index in np.flatnonzero(sizes < self.floor.min_count)]:
+            is_withheld = np.isin(self.all_owners, small)
+        low, high = (scaling.mean + side * _reach(scaling) * scaling.spread for side in (-1, 1))
+        if scaling.spread and (is_far := (column < low) | (column > high)).any():
+            is_withheld[self.rows] |= is_far[self.rows]
         return np.flatnonzero(is_withheld & is_present)
 
     def scaled_targets(self, scaled: NDArray[Any], scaling: Scaling) -> NDArray[Any]:
@@ -97,8 +109,10 @@ class SiteHoldings(Holdings):
     def _summable(self, name: str, values: NDArray[np.float64]) -> tuple[int, NDArray[np.float64]]:
         count, factors = 0, np.ones(self.owners.max() + 1)
         for site in self.sites:
-            present = site[~np.isnan(values[site])]
-            if len(exceptions := self.floor.standing_out(values[present])):
+            own, present = values[site], site
+            if (is_missing := np.isnan(own)).any():
+                own, present = own[~is_missing], site[~is_missing]
+            if len(exceptions := self.floor.standing_out(own)):
                 self.floor.withhold(f"a value that stands out in {name}")
                 values[present[exceptions]] = np.nan
             kept = len(present) - len(exceptions)

@@ -390,7 +390,7 @@ def test_a_code_for_missing_that_training_never_saw_is_missing_too(trained):
 
 
 @pytest.mark.parametrize(
-    ("cells", "message"), [({"weight": "154 lb"}, "is in lb"), ({"share": 27}, "27 is without a unit")]
+    ("cells", "message"), [({"weight": "154 lb"}, "is in lb"), ({"share": 27}, "'27' is without a unit")]
 )
 def test_a_new_row_in_another_unit_gets_a_question(trained, cells, message):
     with pytest.raises(InputError, match=message):

@@ -159,12 +159,26 @@ def test_images_by_site_and_split(layout):
 
 @pytest.mark.parametrize(
     "folders",
-    [("d/north/*", "d/south/*"), ("d/*/anna", "d/clear/ben", "d/lesion/cleo"), ("d/*/patient1", "d/*/patient2")],
+    [("d/site_a/*", "d/site_b/*"), ("d/*/anna", "d/clear/ben", "d/lesion/cleo"), ("d/*/patient1", "d/*/patient2")],
     ids=["sites", "persons", "numbered patients"],
 )
 def test_the_label_is_the_class_at_either_level(folders):
     pictures(*folders)
     assert pooled().classes == CLASSES
+
+
+def test_words_that_recur_at_both_levels_need_the_classes():
+    pictures("d/*/left", "d/*/right")
+    assert "clear, lesion or, in the folders below those, left, right" in refusal_of(scenario(partition="iid"))
+
+
+def test_a_patients_images_are_held_out_together():
+    for number in range(10):
+        for name in ("a", "b", "c"):
+            Path(folder := f"d/{CLASSES[number % 2]}/patient_{number}").mkdir(parents=True, exist_ok=True)
+            Image.new("L", (4, 4), number).save(f"{folder}/{name}.png")
+    data = pooled(test=0.2)
+    assert [len(rows.x.unique()) for rows in (data.train, data.test)] == [8, 2]
 
 
 def test_numbered_folders_need_the_classes():

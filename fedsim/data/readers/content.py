@@ -45,7 +45,8 @@ def _unzipped(content: bytes, path: Path) -> bytes:
 
 
 def read_utf8(path: Path, encoding: str | None) -> bytes:
-    """The file's text as UTF-8. Most large files are ASCII, and need not be encoded again."""
+    """The file's text as UTF-8. Most large files are ASCII, which is that already, and so need no copy."""
     content = read_bytes(path)
-    text = decode(content, path, encoding, "Save it as UTF-8, or set data.encoding.")
-    return content if encoding is None and content.isascii() else text.encode()
+    if encoding is None and content.isascii() and b"\0" not in content:
+        return content
+    return decode(content, path, encoding, "Save it as UTF-8, or set data.encoding.").encode()

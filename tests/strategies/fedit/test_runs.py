@@ -177,7 +177,7 @@ def test_a_run_resumes_between_selecting_and_testing():
 
 def test_screening_finds_the_dependent_pairs(survey):
     survey.assign(name=[f"person {n}" for n in range(len(survey))]).to_csv("survey.csv", index=False)
-    finished = run(**SCREENING)
+    finished = run(**SCREENING, **{"data.categorical": "name"})
     pairs = pd.read_csv(finished.path / "pairs.csv").set_index(["x", "y"])
     found = set(pairs.index[pairs["dependent"] == "yes"])
     assert found == {("age", "blood_pressure"), ("height", "sex"), ("height", "shoe"), ("sex", "shoe")}
