@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 logger = logging.getLogger("fedsim")
 
 DEFAULT_MIN_COUNT = 5
+_SAMPLE = 500
 _DOMINANCE = 100
 """A value stands out if its squared distance from the median is this many times that of all the others together."""
 
@@ -61,11 +62,12 @@ class Floor:
         most = min(self.min_count - 1, len(values) // 2)
         if not most:
             return np.empty(0, np.int64)
-        # A few rows with their ends cut off often vary enough to show that none does, which saves sorting them all.
-        middle = np.sort(values[:: len(values) // 500 + 1])[most:-most]
-        if len(middle) and np.square(np.ptp(values)) < _DOMINANCE * middle.var() * len(middle):
-            return np.empty(0, np.int64)
-        squares = np.square(values - np.quantile(values, 0.5, method="lower"))
+        if len(values) > 4 * _SAMPLE > 16 * most:
+            # A sample with its ends cut off mostly varies enough to show that none does, which saves sorting them all.
+            middle = np.sort(values[:: len(values) // _SAMPLE])[most:-most]
+            if np.square(np.ptp(values)) < _DOMINANCE * middle.var() * len(middle):
+                return np.empty(0, np.int64)
+        squares = np.square(values - np.partition(values, half := (len(values) - 1) // 2)[half])
         order = np.argpartition(squares, -most)
         farthest, rest = order[-most:][np.argsort(squares[order[-most:]])], squares[order[:-most]].sum()
         for nearer, index in enumerate(farthest.tolist()):

@@ -120,8 +120,8 @@ class Assembly:
         if self._privacy.level == "client":
             return ClientLevel(strategy, mechanism, self._cohort, len(partition.clients), is_secure)
         unit = "It protects single rows: a person with several rows has less protection."
-        if settings.data.group:
-            unit = f"It protects single rows, not people: a {settings.data.group!r} with several has less protection."
+        if group := settings.data.group or partition.dataset.group:
+            unit = f"It protects single rows, not people: a {group!r} with several has less protection."
             logger.warning("privacy.level is example. %s", unit)
         if partition.dataset.preparation.text:
             unit += " A row is one window of a text."

@@ -34,7 +34,8 @@ class Disclosure(Addon):
             more = f" and {len(names) - _NAMED_AT_MOST:,} more columns" * (len(names) > _NAMED_AT_MOST)
             yield f"the names of the categories in {', '.join(names[:_NAMED_AT_MOST])}{more}"
         if found.features:
-            yield "each column's name and type, and whether it has gaps"
+            yield "each column's name, type and notation, and whether it has gaps"
+            yield "where the clients are sites, rough sums by which they compare their units and codes"
         if found.characters:
             yield "the characters that occur in the text"
         if found.classes:

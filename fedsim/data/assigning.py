@@ -120,8 +120,10 @@ class Assigner:
         if self.people:
             # A site that is one person is tested on that person's other rows.
             first_rows, is_own = self.people.first_rows, owners != ABSENT
-            sites = np.unique(owners[is_own] * len(owners) + first_rows[is_own]) // len(owners)
-            is_alone = is_own & (np.bincount(sites)[owners] == 1)
+            someone = np.zeros(owners.max() + 1, np.int64)
+            someone[owners[is_own]] = first_rows[is_own]
+            has_others = np.bincount(owners[is_own & (first_rows != someone[owners])], minlength=len(someone)) > 0
+            is_alone = is_own & ~has_others[owners]
             return np.where(is_alone, len(owners) + np.arange(len(owners)), first_rows)
         if not self.settings.group:
             return None
@@ -131,11 +133,13 @@ class Assigner:
     def _reunite(self, groups: Indices, sides: Indices, owners: Indices) -> None:
         """A person who is at several sites goes to the side that their first row is on."""
         own = np.flatnonzero(~self.is_given_test)
-        _, first, member = np.unique(groups[own], return_index=True, return_inverse=True)
-        sides[own] = sides[own[first]][member]
-        for site in np.setdiff1d(owners[own], owners[sides == TRAIN]):
+        first = np.full(groups.max() + 1, ABSENT)
+        first[groups[own[::-1]]] = own[::-1]
+        sides[own] = sides[first[groups[own]]]
+        sizes = np.bincount(owners[own])
+        for site in np.flatnonzero((sizes > 0) & (np.bincount(owners[sides == TRAIN], minlength=len(sizes)) == 0)):
             sides[own[groups[own] == groups[owners == site][0]]] = TRAIN  # every site keeps something to train on
-        if shared := len(np.intersect1d(groups[own], groups[self.is_given_test])):
+        if shared := np.count_nonzero(first[np.unique(groups[self.is_given_test])] != ABSENT):
             column = self.table.header(self.people.keys[0]) if self.people else self.settings.group
             logger.warning("%d values of %r are in both the training and the test data.", shared, column)
 

@@ -39,7 +39,7 @@ def _cased_rows(column: Distinct) -> int:
         is_code = letters <= 2 or (letters <= 4 and is_odd)
         # A spelling that is rare beside another is a slip, unless it is a rare genotype.
         if _GENOTYPE.fullmatch(value) or (is_code and second >= max(_FEWEST_ROWS, most / 10)):
-            rows += sum(counts.values())
+            rows += sum(counts.values()) - most
     return rows
 
 
@@ -52,7 +52,7 @@ def _padded_rows(column: Distinct) -> int:
     is_padded = cells.matching(column.texts, r"^0\d") | (
         cells.matching(column.texts, "0$") & (decimals > decimals[is_fraction].min())
     )
-    return column.rows(is_fraction) if (is_fraction & is_padded).any() else 0
+    return column.rows(is_fraction & is_padded)
 
 
 def _rows_of_na(column: Distinct) -> int:

@@ -4,6 +4,7 @@ Everything is in lower case. To teach fedsim another unit, month name or word fo
 """
 
 import re
+from functools import lru_cache
 
 
 def _words(text: str) -> tuple[str, ...]:
@@ -155,6 +156,9 @@ AGE = re.compile(r"(.* )?(age|alter|edad|âge)( .*)?")
 
 
 def is_named(header: str, *patterns: re.Pattern[str]) -> bool:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header).lower()
-    words = " ".join(re.findall(r"[^\W_]+|#", spaced))
-    return any(pattern.fullmatch(words) for pattern in patterns)
+    return any(pattern.fullmatch(_spaced(header)) for pattern in patterns)
+
+
+@lru_cache(maxsize=1024)
+def _spaced(header: str) -> str:
+    return " ".join(re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header).lower()))

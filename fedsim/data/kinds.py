@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedsim.data import cells
 from fedsim.data.conventions import (
@@ -36,7 +37,7 @@ UNLISTED_VALUES = 12
 """A site names the categories of a column with more values, which may be names or ids, only if told to."""
 BOUNDS = {"below": -1, "above": 1}
 _ID = "id"
-_SAMPLE = 500
+_SAMPLE, _ROWS_EXAMINED = 500, 20_000
 _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{1,3}|[^\s\u0e00-\u0e7f\u3040-\u9fff]+")
 """Thai, Japanese and Chinese have no spaces between their words."""
 
@@ -149,13 +150,13 @@ def _kind_of_figures(table: Table, key: str, parsed: cells.Parsed, is_kept: bool
     sample = sample[~np.isnan(sample)]
     distinct = len(np.unique(sample))
     all_differ = distinct == len(sample) >= FEWEST_ROWS and not (sample % 1).any()
-    if (row := _first_padded(table, key)) is not None:
+    if (is_padded := _are_padded(table, key)).any():
         if distinct <= FEW_VALUES:
             return "categorical"
         if all_differ and not is_kept:
             return _ID
         problem = "begins with a zero, as a code does. List the column under data.categorical, or else data.numeric."
-        raise table.fault_at(key, row, problem)
+        raise table.fault_at(key, int(is_padded.argmax()), problem)
     if all_differ and not is_kept and sample.min() >= 1e6 and np.ptp(np.log10(sample).astype(int)) == 0:
         problem = (
             "could be an id: the column's numbers all differ, and all have as many digits. "
@@ -165,24 +166,20 @@ def _kind_of_figures(table: Table, key: str, parsed: cells.Parsed, is_kept: bool
     return "numeric"
 
 
-def _first_padded(table: Table, key: str) -> int | None:
-    """The first row with a number such as 038.9. A month's 03 is no code."""
-    start = 0
-    for sheet in table.sheets:
-        if cells.is_text(column := sheet.cells[key]):
-            is_padded = cells.matching(column[:100_000], r"^0\d{2,}(\.\d+)?$")
-            if is_padded.any():
-                return start + int(is_padded.argmax())
-        start += sheet.rows
-    return None
+def _are_padded(table: Table, key: str) -> NDArray[np.bool_]:
+    """Which rows have a number such as 038.9. A month's 03 is no code."""
+    parts = [np.zeros(sheet.rows, bool) for sheet in table.sheets]
+    for sheet, part in zip(table.sheets, parts, strict=True):
+        if cells.is_text(sheet.cells[key]):
+            part[:_ROWS_EXAMINED] = cells.matching(sheet.cells[key][:_ROWS_EXAMINED], r"^0\d{2,}(\.\d+)?$")
+    return np.concatenate(parts)
 
 
 def _signs(table: Table, key: str, kind: Kind, holdings: Holdings) -> Signs:
     if kind == "text":
         return {}
     if kind == "categorical":
-        is_padded = _first_padded(table, key) is not None
-        return {**table.spelling_signs(key), **({"codes": len(table)} if is_padded else {})}
+        return {**table.spelling_signs(key), "codes": int(np.count_nonzero(_are_padded(table, key)))}
     parsed = table.measurements(key, kind)
     signs = dict(parsed.signs)
     if parsed.bounds is not None:

@@ -134,7 +134,10 @@ def prepare(
     prose = {each.name: table.texts(name_key(each.name)) for each in preparation.features if each.kind == "text"}
     written = {name: [column[row] for row in holdings.rows] for name, column in prose.items()}
     fingerprint = Written(table, order).fingerprint(as_written) if as_written else ""
-    dataset = Dataset(train, validation, test, preparation, tuple(data.augment), written, fingerprint, table.decisions)
+    group = table.header(assignment.people.keys[0]) if assignment.people else data.group or None
+    dataset = Dataset(
+        train, validation, test, preparation, tuple(data.augment), written, fingerprint, table.decisions, group
+    )
     return Partition(dataset, assignment.clients, np.split(owners, edges), settings.seed)
 
 

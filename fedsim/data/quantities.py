@@ -64,7 +64,9 @@ def read_numbers(sheet: Sheet, key: str, stated: Notation, trained: Notation | N
     if (plain := _plain_numbers(sheet, key, stated.decimal)) is not None:
         return Parsed(plain * units[""] if units.get("", 1) != 1 else plain, np.zeros(sheet.rows, bool))
     column = cells.distinct_cells(sheet, key)
-    parts = _with_true_units(column, _split(column.texts), units)
+    if (parts := _split(column.texts)).digits.null_count == len(column.texts):
+        return column.parsed(np.full(len(column.texts), np.nan), {})
+    parts = _with_true_units(column, parts, units)
     if 2 * column.rows(as_mask(parts.digits.is_valid())) < column.rows(cells.is_present(column.texts)):
         # Among words, a cell that begins with a number is no cause for a question.
         return column.parsed(np.fmax(*_read_both_ways(parts.digits, parts.factors)), {})
@@ -271,6 +273,8 @@ def _has_stored_fractions(sheet: Sheet) -> bool:
 
 def numbers_if_any(sheet: Sheet, key: str, decimal: str | None) -> Floats | None:
     """For a look at a column that may not be used, and so may hold anything."""
+    if cells.is_usable(column := sheet.cells[key]) and not cells.is_text(column):
+        return as_floats(column)
     with suppress(InputError):
         return read_numbers(sheet, key, Notation.model_validate({"decimal": decimal}), None).values
     return None

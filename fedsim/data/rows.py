@@ -71,6 +71,8 @@ class Dataset:
     """Of the rows' `written`."""
     decisions: dict[str, list[str]] = field(default_factory=dict)
     """By a column's header, what was decided about it as the rows were read."""
+    group: str | None = None
+    """The column whose rows stay in one split, whether the scenario names it or it was found to repeat people."""
 
     @property
     def sides(self) -> tuple[Rows, Rows, Rows]:

@@ -1,6 +1,7 @@
 """Rows that are no observations: totals and averages of other rows, and a header that is repeated."""
 
 import logging
+import re
 
 import numpy as np
 import pyarrow.compute as pc
@@ -17,6 +18,7 @@ Mask = NDArray[np.bool_]
 _NAMED_AT_MOST = 5
 _LONGEST_CAPTION = 70
 _FIRST_ROWS = 200
+_AMOUNT = re.compile(r"([A-Z]{3}|\W*)\s?\d[\d.,'\s]*\D*")
 
 
 def without_totals(sheet: Sheet, decimal: str | None) -> Sheet:
@@ -117,7 +119,7 @@ def _last_row_adds_up(sheet: Sheet, decimal: str | None) -> bool:
     is_plain[-1], is_sampled[:_FIRST_ROWS], is_sampled[-1] = False, True, True
     sample, sums = sheet.take(is_sampled), 0
     for key, column in sheet.cells.items():
-        if cells.is_text(column) and not any(map(str.isdigit, column[-1].as_py() or "")):
+        if cells.is_text(column) and not _AMOUNT.fullmatch(column[-1].as_py() or ""):
             continue
         few = numbers_if_any(sample, key, decimal)
         if (

@@ -167,6 +167,11 @@ def test_holding_people_out_whole_can_be_turned_off():
     assert people_in_both_splits(dataset_of(repeated("patient_id", np.arange(60)), group=False)) > 20
 
 
+def test_dp_sgd_says_that_it_protects_rows_where_people_repeat(caplog):
+    federation_of(by_hospital(repeated("patient_id", np.arange(60))) | {"privacy": {"level": "example", "noise": 1}})
+    assert "not people: a 'patient_id' with several has less protection" in caplog.text
+
+
 def test_a_site_that_is_one_person_still_has_test_rows():
     table = visits(120).assign(user_id=np.arange(120) % 4)
     assert federation_of(by_hospital(table)).partition.test.sizes.tolist() == [6] * 4

@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import fedsim
 from fedsim.api import write_report
@@ -116,3 +117,13 @@ def test_a_table_of_format_1_keeps_the_preprocessing_that_it_began_with():
         resumed = fedsim.run(scenario, "table", resume=True, overrides={"rounds": rounds})
     assert resumed.preparation == stored != fedsim.run(scenario).preparation
     assert_alike(resumed, fedsim.run(scenario, overrides={"rounds": 4, "privacy.min_count": 1}))
+
+
+def test_a_table_of_format_1_is_still_read_as_its_model_knows_it():
+    """It has row numbers, repeated people, a totals row, percentages, two-digit years, -999 and genotypes."""
+    unpack(Path(__file__).with_name("format-1-misread.zip"), "misread/")
+    predicted = fedsim.predict("misread/run", "misread/rows.csv")["prediction"]
+    assert predicted.tolist() == pytest.approx(pd.read_csv("misread/predicted.csv")["prediction"].tolist(), rel=1e-4)
+    rows = pd.read_csv("misread/rows.csv", dtype=str, keep_default_na=False)
+    resumed = fedsim.run(by_hospital(rows, drop=[]), "misread/run", resume=True, overrides={"rounds": 4})
+    torch.testing.assert_close(resumed.weights, load_file("misread/after-4-rounds.safetensors"), rtol=1e-3, atol=1e-4)

@@ -155,7 +155,9 @@ class _Body:
                 pa.csv.ConvertOptions(column_types=types, null_values=_GAPS),
             )
         except pa.ArrowInvalid:
-            return self._read_with_arrow({}) if numeric else None
+            # Most often, a column that began with whole numbers goes on with fractions.
+            floats = {number: kind for number, kind in numeric.items() if kind != pa.int64()}
+            return self._read_with_arrow(floats if floats != numeric else {}) if numeric else None
         return list(table.columns)
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:
