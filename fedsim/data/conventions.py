@@ -61,8 +61,11 @@ BOUNDS = _first_of_each(
     "< <= =< ≤ under below less_than up_to or_less or_fewer, "
     "> >= => ≥ + over above more_than greater_than at_least or_more and_over"
 )
-SEVERAL_NUMBERS = r"^\d{1,3} ?([/:x']|ft) ?\d{1,3}\b"
-"""Such as a blood pressure, or a height in feet and inches."""
+LIKE_AN_AMOUNT = r"^[-+(<>~]?\d{1,4}([.,]\d+)?([ /:x'±]|[a-z]{1,4}\b)"
+"""Such as 120/80, 5'11" or 1h 30m. Hardly any id begins so."""
+SEVERAL_NUMBERS = r"^[^a-z]*\d ?[a-z]{0,7} ?[^a-z]+[a-z/]{0,7}$"
+"""Such as `12.3 ± 0.4` or `5 ft 11 in`, which have as many words as a short text."""
+BAND = r"^\d+ ?(-|to) ?\d+\D*$"
 
 # Dates
 
@@ -134,12 +137,12 @@ SUMMARY_ROW = rf"^(.{{0,30}} )?({_SUMMARY})([ :(].{{0,30}})?$"
 # Columns. These match a header whose words are set apart by single spaces: `PatientID` as `patient id`.
 
 _PERSON = (
-    "patient|pat|pt|person|subject|subj|participant|respondent|individual|proband|donor|user|customer|client|member|"
+    "patient|person|subject|subj|participant|respondent|individual|proband|donor|user|customer|client|member|"
     "student|employee|animal|paciente"
 )
 _NUMBER = "no|nr|num|nbr|number|#|key"
 PERSON_ID = re.compile(
-    rf"(.* )?({_PERSON}) ?(id|identifier|code|name|{_NUMBER})|id ({_PERSON})|id|pid|eid|mrn|ssn|usubjid|"
+    rf"(.* )?({_PERSON}|pat|pt) ?(id|identifier|code|name|{_NUMBER})|id ({_PERSON})|id|pid|eid|mrn|ssn|usubjid|"
     rf"(nhs|medical record) ?({_NUMBER})"
 )
 PERSON = re.compile(rf"{_PERSON}|(full )?name")
@@ -149,7 +152,7 @@ NUMBERING = re.compile(rf"(.* )?({_NUMBER}|serial|accession|phone)|index|idx|row
 UNNAMED = re.compile(r"column 1|unnamed \d+( \d+)?")
 """What an index is called that was saved with no name."""
 PLACE_CODE = re.compile(r"(.* )?(zip ?\d?|zip ?code|post(al)? ?code|postal|plz|postleitzahl|pin ?code|fips)")
-CODE = re.compile(r"(.* )?(code|icd ?\d*|cpt|drg|naics|sic|snomed)")
+CODE = re.compile(r"(.* )?((?<!of )code|icd ?\d*|cpt|drg|naics|sic|snomed)")
 TIME_AXIS = re.compile(r"(.* )?(year|yr|month|week|day|hour|time|period|age|step|epoch|t)s?( .*)?")
 """These may count up row by row, and still be inputs."""
 AGE = re.compile(r"(.* )?(age|alter|edad|âge)( .*)?")

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from fedsim.data import quantities
+from fedsim.data.columns import agree_on_columns
 from fedsim.data.conventions import MISSING, SURE_CODES
-from fedsim.data.kinds import BOUNDS, Kind, agree_on_columns
+from fedsim.data.kinds import BOUNDS, Kind
 from fedsim.data.notation import FORMAT_1, Notation, Signs
 from fedsim.data.rows import Indices
 from fedsim.data.spelling import in_order, name_key

@@ -41,24 +41,32 @@ class People:
     """For each row, the first of that person's."""
 
 
+def has_fractions(sheet: Sheet, key: str) -> bool:
+    """Then it is a measurement, even if it is called `id` or `user`."""
+    if not pa.types.is_floating(sheet.cells[key].type):
+        return False
+    values = cells.as_floats(sheet.cells[key][:200])
+    return bool((np.floor(values) < values).any())
+
+
 def holds_ids(sheet: Sheet, key: str) -> bool:
     """By the header and the numbers of one file, since each file may count from 0."""
     header, column = sheet.headers[key], sheet.cells[key]
+    if not cells.is_usable(column) or has_fractions(sheet, key):
+        return False
     if is_named(header, PERSON_ID):
         return True
-    if not cells.is_usable(column):
-        return False
     if is_named(header, ID):
         return 2 * len(column.unique()) > sheet.rows
     if cells.is_text(column) and not cells.matching(column[:FEWEST_ROWS], r"^\d+(\.0)?$").all():
-        return False
-    if not cells.is_text(column) and (cells.as_floats(column[:FEWEST_ROWS]) % 1 != 0).any():
         return False
     if is_named(header, UNNAMED):
         return len(column.unique()) > min(sheet.rows / 2, FEWEST_ROWS)
     if sheet.rows < FEWEST_ROWS or is_named(header, TIME_AXIS, PLACE_CODE):
         return False
     if len(column[:_SAMPLE].unique()) < FEWEST_ROWS or (values := numbers_if_any(sheet, key, None)) is None:
+        return False
+    if not np.isfinite(values).all():
         return False
     steps = np.diff(values[:_SAMPLE])
     if (step := np.median(steps)) and np.mean(steps == step) >= 0.9:  # it may start again, or skip a deleted row
@@ -111,6 +119,8 @@ def _first_rows(sheets: Sequence[Sheet], key: str, rows: int | None = None) -> I
 
 def _repeats_people(sheets: Sequence[Sheet], key: str, is_dropped: bool) -> bool:
     header, column = sheets[0].headers[key], sheets[0].cells[key]
+    if has_fractions(sheets[0], key):
+        return False
     if not is_named(header, PERSON_ID, PERSON, ID):
         may_be = sheets[0].x is None and not is_named(header, TIME_AXIS, PLACE_CODE)
         return may_be and _marks_near_copies(sheets[0], key, is_dropped)
@@ -138,7 +148,7 @@ def _marks_near_copies(sheet: Sheet, key: str, is_dropped: bool) -> bool:
     column = sheet.cells[key]
     if not cells.is_text(column):
         values = cells.as_floats(column[:200])
-        if (values % 1 != 0).any() or not (is_dropped or np.mean(values[1:] == values[:-1]) >= 0.3):
+        if not is_dropped and np.count_nonzero(values[1:] == values[:-1]) < 0.3 * len(values):
             return False
     _, groups, sizes = np.unique(_first_rows([sheet], key, _SAMPLE), return_inverse=True, return_counts=True)
     if len(sizes) < FEWEST_ROWS or not 1.5 <= sizes.mean() <= 50 or looks_like_dates(sheet, key):

@@ -128,21 +128,14 @@ class Table:
             self.decisions.setdefault(self.header(key), []).extend(decisions)
 
     def note_notation(self, key: str, kind: str) -> None:
-        stated, notation = self.stated(key), self.notation(key)
-        notation = notation.model_copy(update={"units": stated.units or notation.units})
+        notation = self.notation(key).model_copy(update={"units": self.stated(key).units or self.notation(key).units})
         if kind in ("numeric", "date"):  # a code may be too rare for the sites to have agreed on it
             notation.missing = Notation.from_signs(self.measurements(key, kind).signs).missing
-        listed = missing.listed_for(self._settings.missing, key)
-        self.note(
-            key, *notation.describe(kind == "date"), *([f"{' and '.join(listed)} listed as missing"] if listed else [])
-        )
-        if notation.missing:
-            logger.info(
-                "%s, column %r: %s.",
-                self.origin,
-                self.header(key),
-                Notation(missing=notation.missing).describe(kind == "date")[0],
-            )
+        self.note(key, *notation.describe(kind == "date"))
+        if listed := missing.listed_for(self._settings.missing, key):
+            self.note(key, f"{' and '.join(listed)} listed as missing")
+        for decision in Notation(missing=notation.missing).describe(kind == "date"):
+            logger.info("%s, column %r: %s.", self.origin, self.header(key), decision)
 
     def stated(self, key: str) -> Notation:
         """What the scenario says of how a column is written."""

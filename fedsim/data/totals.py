@@ -27,10 +27,10 @@ def without_totals(sheet: Sheet, decimal: str | None) -> Sheet:
         return sheet
     sheet = _without(sheet, _repeated_headers(sheet), "repeats the header")
     is_total = np.zeros(sheet.rows, bool)
-    if captioned := [rows for key in sheet.cells if (rows := _captioned(sheet, key)) is not None]:
-        numbers, is_plain = _numbers(sheet, decimal), ~np.any(captioned, axis=0)
-        for is_captioned in captioned:
-            is_total |= _borne_out(sheet, numbers, is_captioned, is_plain)
+    if captioned := {key: rows for key in sheet.cells if (rows := _captioned(sheet, key)) is not None}:
+        numbers, is_plain = _numbers(sheet, decimal), ~np.any(list(captioned.values()), axis=0)
+        for key, is_captioned in captioned.items():
+            is_total |= _borne_out(sheet, key, numbers, is_captioned, is_plain)
     if not is_total.any():
         is_total[-1] = _last_row_adds_up(sheet, decimal)
     return _without(sheet, is_total, "sums up other rows")
@@ -70,7 +70,7 @@ def _numbers(sheet: Sheet, decimal: str | None) -> list[Floats]:
     return [values for values in found if values is not None and 2 * np.isfinite(values).sum() > len(values)]
 
 
-def _borne_out(sheet: Sheet, numbers: list[Floats], is_captioned: Mask, is_plain: Mask) -> Mask:
+def _borne_out(sheet: Sheet, key: str, numbers: list[Floats], is_captioned: Mask, is_plain: Mask) -> Mask:
     rows, is_total = np.flatnonzero(is_captioned), np.zeros(sheet.rows, bool)
     if not numbers or not is_plain.any():
         return is_total
@@ -88,8 +88,10 @@ def _borne_out(sheet: Sheet, numbers: list[Floats], is_captioned: Mask, is_plain
     is_total[rows] = adds_up & (adds_up.mean() >= 0.8)  # among many rows, a few add up by chance
     # Below the last plain row, a total may be out of date, or stand among other summaries.
     is_below = rows > np.flatnonzero(is_plain)[-1]
-    if is_below.any() and (is_below.all() or is_total.any()):
-        is_unlike = (sums + means + beyond)[is_below].any() or _lacks_a_cell(sheet, int(rows[-1]), is_plain)
+    # Rows that are sorted by a value called `total` stand there too, but they share their caption.
+    captions = cells.distinct_cells(sheet, key).codes[rows[is_below]]
+    if len(set(captions)) == len(captions) > 0 and (is_below.all() or is_total.any()):
+        is_unlike = (adds_up | (sums + beyond > 0))[is_below].any() or _lacks_a_cell(sheet, int(rows[-1]), is_plain)
         is_total[rows[is_below]] |= is_unlike
     return is_total
 

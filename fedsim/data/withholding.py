@@ -38,7 +38,7 @@ class SiteHoldings(Holdings):
     def _sizes_with(self, is_so: NDArray[np.bool_]) -> Indices:
         """For each site here, how many of its training rows this is true of."""
         if is_so.all() or not is_so.any():
-            return np.array(list(map(len, self.site_rows))) * is_so[0]
+            return np.array([len(rows) if is_so[0] else 0 for rows in self.site_rows])
         return np.array([np.count_nonzero(is_so[rows]) for rows in self.site_rows])
 
     def count_clients_with(self, is_so: NDArray[np.bool_], what: str = "") -> int:

@@ -340,9 +340,14 @@ def test_two_spellings_of_a_label_get_a_question():
     assert dataset_of(table, labels={"Y": "yes", "N": "no"}).classes == ["no", "yes"]
 
 
-def test_several_numbers_in_a_cell_get_a_question():
-    with pytest.raises(InputError, match=r"column 'extra': '1\d\d/\d\d' is several numbers in one cell"):
-        feature_of([f"{110 + number}/{70 + number % 17}" for number in range(60)])
+@pytest.mark.parametrize("form", ["1{}/{}", "{}'{}\"", "{} ft {} in", "{}h {}m", "{}.5 ± 0.{}"])
+def test_several_numbers_in_a_cell_get_a_question(form):
+    with pytest.raises(InputError, match=r"column 'extra': .* is not one number that can be read"):
+        feature_of([form.format(10 + number, 70 + number % 17) for number in range(60)])
+
+
+def test_many_bands_are_categories():
+    assert feature_of([f"{age} to {age + 3}" for age in range(0, 96, 4)]).kind == "categorical"
 
 
 def test_a_workbooks_percentages_are_those_of_its_csv():

@@ -63,7 +63,8 @@ def test_a_value_that_is_called_total_is_kept(seed, share, word):
     table = pd.DataFrame({"kind": np.where(rng.random(60) < share, word, "partial"), "age": rng.integers(20, 80, 60)})
     table = table.assign(visits=rng.poisson(1, 60), cost=rng.lognormal(5, 0.4, 60).round(2))
     table.loc[59, "kind"] = word
-    assert without_totals(read_object(table, "t", Reading()).sheets[0], None).rows == 60
+    for rows in (table, table.sort_values("kind", key=lambda kinds: kinds == word)):
+        assert without_totals(read_object(rows, "t", Reading()).sheets[0], None).rows == 60
 
 
 def inputs_with(**columns):
@@ -97,6 +98,10 @@ def test_amounts_that_look_a_little_like_ids_are_inputs():
         "visit_no": np.arange(120) % 4,
         "paid": RNG.permutation(5000)[:120],
         "body mass index": RNG.normal(25, 4, 120),
+        "user": RNG.integers(40, size=120) / 4,
+        "pipe ID": RNG.normal(30, 2, 120),
+        "lines of code": RNG.permutation(5000)[:120],
+        "PT": RNG.integers(10, 40, 120),
     }
     assert inputs_with(**columns) == columns.keys()
 
