@@ -40,5 +40,5 @@ def decode(content: bytes, origin: object, encoding: str | None = None, fix: str
         if garbled := _GARBLED.search(text):
             line = text.count("\n", 0, garbled.start()) + 1
             raise InputError(f"{origin}, line {line}: this is UTF-8, but the file is not whole UTF-8 text. {fix}")
-        logger.info("%s is not UTF-8, so it is read as Windows-1252. If it is not that either: %s", origin, fix)
+        logger.info("%s is not UTF-8, so it is read as Windows-1252. Is it something else? %s", origin, fix)
     return text

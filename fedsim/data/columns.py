@@ -46,7 +46,7 @@ def agree_on_columns(
             logging.INFO if is_named(found[key][0], PERSON_ID, PERSON, ID, NUMBERING, UNNAMED) else logging.WARNING,
             "%s: column %r numbers the rows or holds ids, so it is no input. If it is one, list it under data.numeric "
             "or data.categorical.",
-            table.origin,
+            table.first_with(key).origin,
             found[key][0],
         )
     found = {key: own for key, own in found.items() if key not in ids}
@@ -66,7 +66,7 @@ def agree_on_columns(
                 f"has under {min_count} values at each site (privacy.min_count)" if found[key][1] else "has no values"
             )
             table.note(key, f"it {cause}")
-            logger.warning("%s: column %r %s, and is not used.", table.origin, header, cause)
+            logger.warning("%s: column %r %s, and is not used.", table.first_with(key).origin, header, cause)
     changed = {key: (header, kind) for key, (header, kind, _) in inputs.items() if kind != found[key][1]}
     _require_listed(table, changed, settings, holdings)
     return inputs

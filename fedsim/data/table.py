@@ -108,8 +108,11 @@ class Table:
                 raise InputError(f"{sheet.origin}: there is no column {name!r}, which {purpose}. {hint}")
         return key
 
+    def first_with(self, key: str) -> Sheet:
+        return next(sheet for sheet in self.sheets if key in sheet.cells)
+
     def header(self, key: str) -> str:
-        return next(sheet.headers[key] for sheet in self.sheets if key in sheet.cells)
+        return self.first_with(key).headers[key]
 
     def locate(self, row: int) -> tuple[Sheet, int]:
         number = self.sheet_of_row[row]

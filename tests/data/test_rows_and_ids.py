@@ -200,3 +200,12 @@ def test_a_row_with_no_site_is_left_out_and_counted(caplog):
 def test_the_lung_study_runs_by_institution():
     run = fedsim.run({"data": {"source": "lung", "label": "status"}, "partition": {"name": "site", "column": "inst"}})
     assert (len(run.clients), run.clients[["train_rows", "test_rows"]].sum().sum()) == (18, 227)
+
+
+def test_the_note_on_an_id_names_the_file_that_has_it(caplog):
+    Path("sites").mkdir()
+    for name, rows in CLEAN.drop(columns="row_id").groupby("hospital"):
+        extra = {"Lfd": np.arange(len(rows))} if name == "South" else {}
+        rows.drop(columns="hospital").assign(**extra).to_csv(f"sites/{name}.csv", index=False)
+    federation_of({"data": {"source": "sites", "label": "outcome"}, "partition": "site"})
+    assert "South.csv: column 'Lfd' numbers the rows" in caplog.text
