@@ -5,6 +5,8 @@ from collections.abc import Collection
 from typing import Literal
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedsim.data import cells
@@ -97,8 +99,15 @@ def _kind_of_words(table: Table, key: str, rows: Indices, is_kept: bool) -> str:
         raise table.fault_at(key, sampled[is_amount.argmax()], problem)
     if is_kept or is_named(table.header(key), PLACE_CODE) or distinct < max(FEWEST_ROWS, 0.9 * len(texts)):
         return "categorical"
-    found = table.categories(key)
-    return IDS if len(found.keys) >= 0.9 * np.count_nonzero(found.codes != ABSENT) else "categorical"
+    return IDS if _nearly_all_differ(table, key) else "categorical"
+
+
+def _nearly_all_differ(table: Table, key: str) -> bool:
+    """Counted in Arrow, since making categories of a million ids takes seconds."""
+    columns = [cells.distinct_cells(sheet, key) for sheet in table.sheets]
+    filled = sum(column.rows(cells.is_present(column.texts)) for column in columns)
+    texts = cells.without_gaps(pa.concat_arrays([column.texts for column in columns]))
+    return bool(pc.count_distinct(texts).as_py() >= 0.9 * filled)
 
 
 def _kind_of_figures(table: Table, key: str, parsed: cells.Parsed, is_kept: bool) -> str:

@@ -39,7 +39,7 @@ class Reading:
     stretches: bool = False
     """Whether an image of other proportions is stretched to that shape, and not padded."""
     as_format_1: bool = False
-    """Whether images are read as they were for a stored run of that format."""
+    """Whether images and cells are read as they were for a stored run of that format."""
     needs_classes: bool = False
     """Whether the folders of images are to give their labels."""
     classes: tuple[str, ...] = ()

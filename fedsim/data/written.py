@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from fedsim.data.readers.files import PATH
 from fedsim.data.readers.records import column_of
 from fedsim.data.rows import Indices
-from fedsim.data.sheet import Sheet
+from fedsim.data.sheet import Reading, Sheet
 from fedsim.data.spelling import name_key
 from fedsim.data.table import Table
 from fedsim.errors import InputError
@@ -160,7 +160,7 @@ class Written:
     @classmethod
     def restored(cls, origin: str, stored: dict[str, list[Any]], folder: Path, settings: DataSettings) -> "Written":
         headers, rows = {name_key(column): column for column in stored}, max(map(len, stored.values()), default=0)
-        cells = {key: column_of(stored[column]) for key, column in headers.items()}
+        cells = {key: column_of(stored[column], Reading(as_written=True)) for key, column in headers.items()}
         texts = {key: each.cast(pa.large_string()) for key, each in cells.items() if pa.types.is_string(each.type)}
         sheet = Sheet(origin, origin, rows, cells | texts, headers, folder=folder)
         return cls(Table([sheet], settings), np.arange(rows))

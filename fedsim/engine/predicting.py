@@ -14,6 +14,7 @@ from fedsim.base.explaining import NewRows
 from fedsim.data.inputs import Inputs
 from fedsim.data.loading import READING_KEYS, reading_for
 from fedsim.data.missing import without_listed
+from fedsim.data.notation import FORMAT_1
 from fedsim.data.preparation import Preparation
 from fedsim.data.readers.images import FILE
 from fedsim.data.sources import find_origin
@@ -110,7 +111,8 @@ def _read(data: Any, settings: DataSettings, preparation: Preparation, as_writte
         reading, optional=name_key(preparation.label or ""), image_shape=image_shape, as_written=as_written
     )
     pixels = preparation.pixels
-    reading = replace(reading, stretches=bool(pixels and pixels.are_stretched), as_format_1=pixels is None)
+    as_format_1 = pixels is None if image_shape else any(each.notation == FORMAT_1 for each in preparation.features)
+    reading = replace(reading, stretches=bool(pixels and pixels.are_stretched), as_format_1=as_format_1)
     try:
         source = find_origin("data", str(data) if isinstance(data, Path) else data, Path.cwd()).read(reading)
     except SettingError as error:

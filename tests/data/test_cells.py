@@ -350,6 +350,24 @@ def test_many_bands_are_categories():
     assert feature_of([f"{age} to {age + 3}" for age in range(0, 96, 4)]).kind == "categorical"
 
 
+@pytest.mark.parametrize(
+    ("cells", "right"),
+    [(["5.729", 950, "7.774"], [5729, 950, 7774]), ([2.668, "<0,5", 1.125], [2.668, 0.5, 1.125])],
+    ids=["typed thousands", "stored fractions"],
+)
+def test_a_workbooks_stored_numbers_keep_their_values_among_typed_ones(cells, right):
+    pd.DataFrame({"a": cells, "b": ["1.416,42", "984,75", "3,5"]}).to_excel("t.xlsx", index=False)
+    assert Table(read_path(Path("t.xlsx"), Reading(("a",))).sheets).measurements("a").values.tolist() == right
+
+
+def test_a_code_that_a_workbook_stores_as_a_number_is_that_of_its_csv():
+    table = CLEAN.assign(icd=np.resize(np.array([250, "V45.1", "038.9"], object), len(CLEAN)))
+    table.to_excel("v.xlsx", index=False)
+    for name in ("v.xlsx", saved(table)):
+        features = federation_of(by_hospital(name)).partition.dataset.preparation.features
+        assert sorted(next(each for each in features if each.name == "icd").categories) == ["038.9", "250", "v45.1"]
+
+
 def test_a_workbooks_percentages_are_those_of_its_csv():
     share = CLEAN["age"] / 1000
     CLEAN.assign(share=share).to_excel("v.xlsx", index=False)

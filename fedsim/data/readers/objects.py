@@ -43,7 +43,7 @@ def _is_withheld(split: Sheet, reading: Reading) -> bool:
 def _read_split(value: Any, origin: str, reading: Reading) -> Sheet:
     libraries = {base.__module__.partition(".")[0] for base in type(value).__mro__}
     if "pandas" in libraries and hasattr(value, "columns"):
-        columns = ((str(name), _from_pandas(values)) for name, values in value.items())
+        columns = ((str(name), _from_pandas(values, reading)) for name, values in value.items())
         return make_sheet(origin, "data", columns, len(value), place=lambda row: f"index {value.index[row]}")
     if "datasets" in libraries and hasattr(value, "column_names") and hasattr(value, "__len__"):
         return _from_hugging_face(value, origin, reading)
@@ -73,11 +73,11 @@ def _as_array(values: Any) -> Any:
     return values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
 
 
-def _from_pandas(series: Any) -> pa.Array:
+def _from_pandas(series: Any, reading: Reading) -> pa.Array:
     try:
         return pa.array(series, from_pandas=True)
     except (pa.ArrowException, OverflowError):
-        return column_of(series.astype(object).where(series.notna(), None).tolist())
+        return column_of(series.astype(object).where(series.notna(), None).tolist(), reading)
 
 
 def _from_hugging_face(dataset: Any, origin: str, reading: Reading) -> Sheet:

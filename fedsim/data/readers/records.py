@@ -13,6 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from fedsim.data import sheet
+from fedsim.data.quantities import DOTTED_THOUSANDS
 from fedsim.data.readers import header
 from fedsim.data.readers.content import read_utf8, stem_of
 from fedsim.data.readers.measuring import check_cells, check_parquet, check_workbook
@@ -26,17 +27,25 @@ _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-def column_of(values: Sequence[Any], as_written: bool = False) -> pa.Array:
+def column_of(values: Sequence[Any], reading: Reading) -> pa.Array:
     """Python values as one column. Mixed types become text, which is then read as a CSV's would be."""
     values = [None if isinstance(value, str) and not value else value for value in values]
     types = {type(value) for value in values} - {type(None), float}
     # Arrow would give every object the keys of all the others, and make 1 into 1.0 beside a float.
-    if len(types) <= 1 and not (as_written and types & {list, dict}):
+    if len(types) <= 1 and not (reading.as_written and types & {list, dict}):
         try:
             return pa.array(values, from_pandas=True)
         except (pa.ArrowException, OverflowError):
             pass
+    if not (reading.as_written or reading.as_format_1):
+        values = [_plain_float(value) if isinstance(value, float) else value for value in values]
     return pa.array([None if value is None else _as_text(value) for value in values], pa.large_string())
+
+
+def _plain_float(value: float) -> str:
+    """A workbook's 950 is no 950.0, which would show a decimal point, and its 2.668 cannot mean thousands."""
+    text = str(value)
+    return text + "0" if re.match(DOTTED_THOUSANDS, text) else text.removesuffix(".0")
 
 
 def _as_text(value: Any) -> str:
@@ -69,7 +78,7 @@ def read_excel(path: Path, reading: Reading) -> Sheet:
     top, left = pages[title].start or (0, 0)
     _fill_merged(grid, pages[title].merged_cell_ranges or [], top, left, skipped)
     rows, above = grid[skipped:], top + skipped
-    columns = ((name, column_of([row[number] for row in rows])) for number, name in enumerate(names))
+    columns = ((name, column_of([row[number] for row in rows], reading)) for number, name in enumerate(names))
     return make_sheet(origin, stem_of(path), columns, len(rows), place=lambda row: f"row {above + row + 1}")
 
 
@@ -157,7 +166,7 @@ def read_records(records: dict[str, Any], origin: str, site: str, reading: Readi
     places, names = list(records), dict.fromkeys(name for record in records.values() for name in record)
     if len(names) > sheet.MAX_COLUMNS:  # at once, because each column takes a pass over the rows
         raise sheet.too_wide(origin)
-    columns = ((name, column_of([row.get(name) for row in records.values()], reading.as_written)) for name in names)
+    columns = ((name, column_of([row.get(name) for row in records.values()], reading)) for name in names)
     return make_sheet(origin, site, columns, len(records), place=places.__getitem__)
 
 
