@@ -16,6 +16,7 @@ from fedsim.scenario.json_schema import scenario_schema
 RELEASED = Path(__file__).with_name("interface.txt")
 DOCS = Path(__file__).parents[2] / "docs"
 _MADE_BY_FEDSIM = {"Run", "Comparison", "Round", "Updates", "ClientData", "Rows", "Trained"}
+_CODE = re.compile(r"```.*?```|`[^`]+`", re.DOTALL)
 _Parameter = inspect.Parameter
 
 
@@ -53,7 +54,7 @@ def _source(kind):
 
 def _python():
     """A class's member is public if the manual names it. Once released it stays so."""
-    code = " ".join(" ".join(re.findall(r"`[^`]+`", page.read_text("utf-8"))) for page in DOCS.rglob("*.md"))
+    code = " ".join(" ".join(_CODE.findall(page.read_text("utf-8"))) for page in DOCS.rglob("*.md"))
     named, before = set(re.findall(r"\w+", code)), released()
     for name in listed_names():
         yield name
