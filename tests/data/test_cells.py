@@ -13,6 +13,7 @@ import fedsim
 from fedsim import InputError
 from fedsim.cli.results import describe_federation
 from fedsim.data.dates import looks_like_dates
+from fedsim.data.readers.objects import read_object
 from fedsim.data.readers.paths import read_path
 from fedsim.data.sheet import Reading
 from fedsim.data.table import Table
@@ -358,6 +359,15 @@ def test_many_bands_are_categories():
 def test_a_workbooks_stored_numbers_keep_their_values_among_typed_ones(cells, right):
     pd.DataFrame({"a": cells, "b": ["1.416,42", "984,75", "3,5"]}).to_excel("t.xlsx", index=False)
     assert Table(read_path(Path("t.xlsx"), Reading(("a",))).sheets).measurements("a").values.tolist() == right
+
+
+@pytest.mark.parametrize("form", ["workbook", "DataFrame"])
+def test_a_number_among_stored_dates_is_no_date(form):
+    table = pd.DataFrame({"a": [datetime.date(2023, 3, 6), 45000, datetime.date(2023, 5, 20)], "b": "x"})
+    table.to_excel("t.xlsx", index=False)
+    source = read_path(Path("t.xlsx"), Reading(("a",))) if form == "workbook" else read_object(table, "t", Reading())
+    with pytest.raises(InputError, match="'45000' is not a date"):
+        Table(source.sheets).measurements("a", "date")
 
 
 def test_a_code_that_a_workbook_stores_as_a_number_is_that_of_its_csv():

@@ -3,6 +3,7 @@
 import io
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -74,10 +75,11 @@ def _as_array(values: Any) -> Any:
 
 
 def _from_pandas(series: Any, reading: Reading) -> pa.Array:
-    try:
-        return pa.array(series, from_pandas=True)
-    except (pa.ArrowException, OverflowError):
-        return column_of(series.astype(object).where(series.notna(), None).tolist(), reading)
+    with suppress(pa.ArrowException, OverflowError):
+        column = pa.array(series, from_pandas=True)
+        if series.dtype != object or not pa.types.is_temporal(column.type):  # or numbers may have become dates
+            return column
+    return column_of(series.astype(object).where(series.notna(), None).tolist(), reading)
 
 
 def _from_hugging_face(dataset: Any, origin: str, reading: Reading) -> Sheet:

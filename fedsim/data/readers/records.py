@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import math
 import re
 import zipfile
 import zlib
@@ -30,7 +31,10 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 def column_of(values: Sequence[Any], reading: Reading) -> pa.Array:
     """Python values as one column. Mixed types become text, which is then read as a CSV's would be."""
     values = [None if isinstance(value, str) and not value else value for value in values]
-    types = {type(value) for value in values} - {type(None), float}
+    types = {type(value) for value in values} - {type(None)}
+    # Beside dates, Arrow would take a number for the days since 1970.
+    if types <= {int, float} or not any(type(value) is float and not math.isnan(value) for value in values):
+        types.discard(float)
     # Arrow would give every object the keys of all the others, and make 1 into 1.0 beside a float.
     if len(types) <= 1 and not (reading.as_written and types & {list, dict}):
         try:
