@@ -127,7 +127,10 @@ def _columns(headers: list[str]) -> str:
 
 
 def _has_many_values(table: Table, key: str, holdings: Holdings) -> bool:
-    """In the training rows of some site."""
+    """In the training rows of some site. A few rows show it for ids, of which a million take seconds to fold."""
+    sampled = map(table.locate, holdings.rows[holdings.owners == holdings.owners[0]][:200].tolist())
+    if len({name_key(str(sheet.cells[key][row])) for sheet, row in sampled}) > 10 * UNLISTED_VALUES:
+        return True
     found = table.categories(key)
     if len(found.keys) <= UNLISTED_VALUES:
         return False
