@@ -74,6 +74,20 @@ def test_fedit():
     assert fedsim.load("runs/block").metrics["sites"] == 4
 
 
+def test_tables():
+    is_american = np.arange(160) % 4 == 0
+    table = patients().assign(
+        weight=np.where(is_american, "200 lb", [f"{60 + row % 30} kg" for row in range(160)]),
+        cholesterol=np.where(is_american, 0, 180 + np.arange(160) % 41),
+        smoker=np.resize(["no", "yes", "9", "refused"], 160),
+    )
+    table.to_csv("visits.csv", index=False)
+    follow("tables", *SHORT)
+    features = {feature.name: feature for feature in fedsim.load("runs/block").preparation.features}
+    assert 60 < features["weight"].mean < 200 * 0.4536 and features["cholesterol"].mean > 180
+    assert sorted(features["smoker"].categories) == ["no", "yes"]
+
+
 def test_topologies():
     follow("topologies", *SHORT)
     torch.testing.assert_close(last_run().weights, fedsim.load("runs/noniid").weights)  # the page's own is dsgd
