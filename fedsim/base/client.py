@@ -150,7 +150,8 @@ class Client:
         weights = self.model.visit(weights)
         for part in self.model.passes(rows.x, self.train):
             with forward_pass():
-                outputs = self.predict(weights, self.model.visit(rows.x[part]))
+                # A matrix product's last digits depend on where its rows start in memory, and a copy is aligned.
+                outputs = self.predict(weights, self.model.visit(rows.x[part].clone()))
             task.count(outputs.cpu(), rows.y[part], statistics)
             if packaged and isinstance(task, Generation):
                 references = [packaged.encoder.decode(ids[marks == RESPONSE].tolist()) for ids, marks in rows.x[part]]
