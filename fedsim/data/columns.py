@@ -98,12 +98,13 @@ def _require_listed(table: Table, kinds: Kinds, settings: DataSettings, holdings
             f"there is free text in {_columns(texts)}, which a site reads only if the scenario lists it. "
             "List it under data.drop or, to learn from it, data.text.",
         )
-    worded = {
-        key: header
+    varied = [
+        header
         for key, (header, kind) in unlisted.items()
-        if kind == "categorical" or (kind == IDS and _may_hold_names(table, key))
-    }
-    if varied := [header for key, header in worded.items() if _has_many_values(table, key, holdings)]:
+        if (kind == "categorical" and _has_many_values(table, key, holdings))
+        or (kind == IDS and _may_hold_names(table, key) and _has_many_ids(table, key, holdings))
+    ]
+    if varied:
         holdings.pool.require(
             "data.categorical",
             f"a site has over {UNLISTED_VALUES} different values in {_columns(varied)}, as with names and ids. "
@@ -126,11 +127,15 @@ def _columns(headers: list[str]) -> str:
     return f"column {headers[0]!r}" if len(headers) == 1 else f"the columns {', '.join(map(repr, headers))}"
 
 
-def _has_many_values(table: Table, key: str, holdings: Holdings) -> bool:
-    """In the training rows of some site. A few rows show it for ids, of which a million take seconds to fold."""
+def _has_many_ids(table: Table, key: str, holdings: Holdings) -> bool:
+    """A few rows mostly show it, which saves the seconds that it takes to make categories of a million ids."""
     sampled = map(table.locate, holdings.rows[holdings.owners == holdings.owners[0]][:200].tolist())
-    if len({name_key(str(sheet.cells[key][row])) for sheet, row in sampled}) > 10 * UNLISTED_VALUES:
-        return True
+    distinct = {name_key(str(sheet.cells[key][row])) for sheet, row in sampled}
+    return len(distinct) > 10 * UNLISTED_VALUES or _has_many_values(table, key, holdings)
+
+
+def _has_many_values(table: Table, key: str, holdings: Holdings) -> bool:
+    """In the training rows of some site."""
     found = table.categories(key)
     if len(found.keys) <= UNLISTED_VALUES:
         return False

@@ -33,8 +33,8 @@ def column_of(values: Sequence[Any], reading: Reading) -> pa.Array:
     values = [None if isinstance(value, str) and not value else value for value in values]
     types = {type(value) for value in values} - {type(None)}
     # Beside dates, Arrow would take a number for the days since 1970.
-    if types <= {int, float} or not any(type(value) is float and not math.isnan(value) for value in values):
-        types.discard(float)
+    if float in types and (types <= {int, float} or all(math.isnan(each) for each in values if type(each) is float)):
+        types.remove(float)
     # Arrow would give every object the keys of all the others, and make 1 into 1.0 beside a float.
     if len(types) <= 1 and not (reading.as_written and types & {list, dict}):
         try:
