@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from fedsim.data.rows import ClientData as ClientData
     from fedsim.data.rows import Rows as Rows
     from fedsim.data.written import AsWritten as AsWritten
+    from fedsim.errors import Diverged as Diverged
     from fedsim.errors import InputError as InputError
     from fedsim.errors import RunError as RunError
     from fedsim.exchange.messages import Part as Part
@@ -64,6 +65,7 @@ _HOMES = {
     "ClientData": "data.rows",
     "Rows": "data.rows",
     "AsWritten": "data.written",
+    "Diverged": "errors",
     "InputError": "errors",
     "RunError": "errors",
     "Part": "exchange.messages",

@@ -32,6 +32,14 @@ class RunError(Exception):
     """A run started and could not go on. The command exits with 1."""
 
 
+class Diverged(RunError):
+    """Training has blown up. Under `evaluate.divergence: record` that is a run's result, and no failure."""
+
+
+class Untrained(RunError):
+    """A run has come to its end, and no round has changed the model."""
+
+
 @contextmanager
 def blaming(key: str, action: str) -> Iterator[None]:
     """Report a failure of the code that a scenario key names as bad input at that key."""

@@ -113,7 +113,7 @@ class KLevelClient(Client):
         replies = []
         for row, (node, own, loss) in enumerate(zip(nodes, vectors, step.losses[: len(nodes)].tolist(), strict=True)):
             if has_diverged[row] or not math.isfinite(loss):
-                replies.append(self._stop(self._diagnosis(node, step.draws[row], stepped[row])))
+                replies.append(self._stop(self._diagnosis(node, step.draws[row], stepped[row]), has_diverged=True))
                 continue
             node.state[VECTORS] = own
             status: Parts = {"evaluations": step.evaluations}
@@ -205,9 +205,12 @@ class KLevelClient(Client):
             own = {"objective": objective.detach()} | own
         return {name: as_figure(value) for name, value in own.items()}
 
-    def _stop(self, reason: str) -> Reply:
+    def _stop(self, reason: str, has_diverged: bool = False) -> Reply:
         """A reply that ends the run. One that only failed would leave the others to go on without this node."""
-        return Reply({MESSAGE: self._recipe.blank_message(self._hierarchy), STATUS: {"stop": reason}}, 1)
+        return Reply(
+            {MESSAGE: self._recipe.blank_message(self._hierarchy), STATUS: {"stop": reason, "diverged": has_diverged}},
+            1,
+        )
 
     def _refusal(self, data: ClientData) -> str | None:
         for level in self._hierarchy.levels:

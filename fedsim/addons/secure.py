@@ -12,7 +12,7 @@ import torch
 
 from fedsim.addons.addon import Addon, require_weights_sent, with_orders
 from fedsim.base.strategy import Strategy
-from fedsim.errors import RunError
+from fedsim.errors import Diverged, RunError
 from fedsim.exchange.messages import Exchange, Failure, Part, Reply
 from fedsim.exchange.round import Round
 from fedsim.exchange.tally import Tally
@@ -121,7 +121,7 @@ class _Session:
             self.tally.examples |= tally.examples if phase == ADVERTISE else {}
             for site, reason in tally.dropped.items():
                 if reason.startswith(OUT_OF_RANGE):
-                    raise RunError(
+                    raise Diverged(
                         f"round {exchange.round.number}: client {site}: {reason}. If training has diverged, lower "
                         "train.lr; else runtime.precision: float64 has a wider range."
                     )

@@ -55,8 +55,9 @@ def check_settings(settings: Settings, client: Client, cohort: int, clients: int
         for used, value in dotted(settings.model_dump(include=unknown, exclude_defaults=True)).items():
             if value is not None and not used.startswith(_MORE_KEYS[option]):
                 _refuse(key, f"it is not known to hold under {used}, which may change who counts. Remove one of them.")
-    if privacy.level and settings.evaluate.patience:
-        _refuse("evaluate.patience", "exact validation losses would choose the model, outside epsilon. Remove it.")
+    if privacy.level and settings.evaluate.watches_validation:
+        key = "evaluate.patience" if settings.evaluate.patience else "evaluate.keep"
+        _refuse(key, "exact validation losses would choose the model, outside epsilon. Remove it.")
     if privacy.level == "client":
         _check_client_level(settings, client)
     if privacy.level == "example":

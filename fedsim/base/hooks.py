@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from fedsim.errors import CODE_FAILURES, InputError, RunError, brief, describe
+from fedsim.errors import CODE_FAILURES, Diverged, InputError, RunError, brief, describe
 from fedsim.exchange.messages import Exchange, Part, expected_figures
 from fedsim.exchange.round import Round
 from fedsim.exchange.tally import Tally
@@ -30,7 +30,7 @@ def calling(strategy: "Strategy", hook: str, round: Round) -> Iterator[None]:
     except InputError:  # the strategy's own word on data that only the replies could show to be unfit
         raise
     except RunError as error:  # the strategy ends the run in its own words
-        raise RunError(f"round {round.number}: {error}") from error
+        raise (Diverged if isinstance(error, Diverged) else RunError)(f"round {round.number}: {error}") from error
     except CODE_FAILURES as error:
         cause = str(error) if isinstance(error, _Misuse) else f"failed: {describe(error)}"
         raise RunError(f"round {round.number}: {type(strategy).__name__}.{hook} {cause}") from error
@@ -119,10 +119,13 @@ def aggregate(strategy: "Strategy", exchange: Exchange, tally: Tally) -> Weights
             if not isinstance(step, Tensor) or step.shape != weights[name].shape:
                 found = f"shape {tuple(step.shape)}" if isinstance(step, Tensor) else f"a {type(step).__name__}"
                 raise _Misuse(f"returned {found} for {name!r}. Return a tensor of shape {tuple(weights[name].shape)}.")
-        changed = apply_change(weights, change)
+        changed = apply_change(weights, change) if change else weights
         for name, step in change.items():
             if not (changed[name] if changed[name].is_floating_point() else step).isfinite().all():
-                raise _Misuse(f"would put NaN or infinity into {name!r}. If training has diverged, lower train.lr.")
+                raise Diverged(
+                    f"{type(strategy).__name__}.aggregate would put NaN or infinity into {name!r}. "
+                    "If training has diverged, lower train.lr."
+                )
         return changed
 
 

@@ -19,6 +19,7 @@ from fedsim.data.splitting import TEST, TRAIN, VALIDATION, deal_alike, hold_out,
 from fedsim.data.table import ABSENT, Table
 from fedsim.errors import InputError, SettingError
 from fedsim.randomness import keyed_globals, keys_of, stream
+from fedsim.roster import MAX_SITES
 from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import DataSettings
 
@@ -92,6 +93,7 @@ class Assigner:
         if self.validation_sheets:
             sides[self.table.sheet_of_row >= len(self.table.sheets) - self.validation_sheets] = VALIDATION
         shares = {TEST: settings.test if isinstance(settings.test, float) else 0, VALIDATION: settings.validation}
+        fewest = settings.validation_min_rows if len(names) <= MAX_SITES else 0  # more sites are never real ones
         are_many = len(names) > _SPLIT_ONE_BY_ONE and groups is None
         for side, share in shares.items() if are_many else ():
             if share:
@@ -101,12 +103,14 @@ class Assigner:
                 continue
             rng = stream(self.seed, "test split", names[owners[rows[0]]])
             for side, share in [pair for pair in shares.items() if pair[1]]:
+                if side == VALIDATION and fewest:
+                    share = max(share, fewest / len(rows)) if len(rows) >= 3 * fewest else 0
                 is_held = hold_out(self.labels.values[rows], None if groups is None else groups[rows], share, rng)
                 sides[rows[is_held]], rows = side, rows[~is_held]
         if groups is not None:
             self._reunite(groups, sides, owners)
         for side, key in {TEST: "data.test", VALIDATION: "data.validation"}.items():
-            if shares[side] and not (sides == side).any():
+            if shares[side] and not (sides == side).any() and not (side == VALIDATION and fewest):
                 logger.warning("%s holds out no rows, because each site has only one row or one group.", key)
         return sides
 

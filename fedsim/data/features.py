@@ -25,7 +25,8 @@ from fedsim.scenario.schema import DataSettings
 logger = logging.getLogger("fedsim")
 
 MAX_CATEGORIES = 100
-_TEXT_LENGTH = 3.0
+_LEAST_LIMIT = 5.0
+TEXT_LENGTH = 3.0
 """A text's features have this Euclidean length, so that the usual learning rates suit short and long texts alike."""
 
 
@@ -37,6 +38,8 @@ class Feature(BaseModel):
     width: int
     mean: float = 0.0
     spread: float = 1.0
+    limit: float | None = None
+    """A number counts as at most this many standard deviations from the mean. No training value lies that far out."""
     categories: list[str] = []
     marks_missing: bool = False
     """Whether the last input says that the cell is empty."""
@@ -67,7 +70,7 @@ class Feature(BaseModel):
         if self.kind == "text":
             texts = table.texts(key)
             hashed = hash_words([texts[row] for row in rows], self.width).tocoo()
-            out[hashed.row, hashed.col] = _TEXT_LENGTH * hashed.data
+            out[hashed.row, hashed.col] = TEXT_LENGTH * hashed.data
             return
         if self.kind == "categorical":
             found = table.categories(key, [word for word in MISSING if word not in self.categories])
@@ -94,6 +97,8 @@ class Feature(BaseModel):
             values -= self.mean
             if self.spread:  # the model learns nothing about a constant, so other values must not reach it
                 write_scaled(table, key, rows, values, self.spread, out[:, 0])
+                if self.limit:
+                    out[:, 0].clip(-self.limit, self.limit, out=out[:, 0])
         if self.marks_missing:
             out[:, -1] = is_missing
 
@@ -182,6 +187,7 @@ def _fit_numbers(
     if settings.task == "none":  # nothing is scaled, so no value can be too far out
         feature.is_raw = True
         return feature, holdings.withheld_cells(values, scaling._replace(spread=0.0))
+    feature.limit = max(scaling.reach, _LEAST_LIMIT)
     feature.marks_missing = holdings.any_has(f"{topic}: gaps", np.isnan(values))
     feature.bounds = [side for side in BOUNDS if side in signs]
     feature.width += len(feature.bounds) + feature.marks_missing

@@ -38,6 +38,7 @@ from fedsim.scenario.schema import DataSettings, PartitionChoice, Settings
 logger = logging.getLogger("fedsim")
 
 DEFAULT_TEST_SHARE = 0.2
+DEFAULT_VALIDATION_SHARE = 0.1
 READING_KEYS = tuple(
     f"data.{name}" for name in ("columns", "sheet", "encoding", "decimal", "dates", "first_year", "units", "missing")
 )
@@ -95,6 +96,8 @@ def load_partition(
     by_file = plugin.code.target is Sites and not site
     reading = replace(_reading(data, site, encoder, as_written), by_site=by_file, as_format_1=earlier is not None)
     source, origins = _read_splits(origin, data, reading, document)
+    if settings.evaluate.watches_validation and not (earlier or source.validation):
+        _hold_out_by_default(data, settings.min_count)
     training, test, validation = (
         one.admit(sheets) if one and sheets else sheets for sheets in (source.sheets, source.test, source.validation)
     )
@@ -178,6 +181,13 @@ def _read_splits(
     if source.test and test is not source.test:
         logger.info("%s: this test split is not used, because data.test is set.", source.test[0].origin)
     return Source(source.sheets, test, [] if reading.as_format_1 else source.validation), origins
+
+
+def _hold_out_by_default(data: DataSettings, min_count: int) -> None:
+    if "validation" not in data.model_fields_set:
+        data.validation = DEFAULT_VALIDATION_SHARE
+        if "validation_min_rows" not in data.model_fields_set:
+            data.validation_min_rows = min_count
 
 
 def reading_for(data: DataSettings, wanted: list[Any], verbatim: list[Any]) -> Reading:

@@ -68,10 +68,17 @@ class Census(Partition):
     is_remote = True
 
     def __init__(
-        self, preparation: Preparation, dtype: torch.dtype, rows: Mapping[str, Sequence[int]], seed: int
+        self,
+        preparation: Preparation,
+        dtype: torch.dtype,
+        rows: Mapping[str, Sequence[int]],
+        seed: int,
+        stable_rate: float | None = None,
     ) -> None:
         """`rows` has each client's numbers of training, validation and test rows."""
         blank = Rows(torch.zeros(2, *preparation.shape, dtype=dtype), torch.zeros(2, dtype=torch.int64))
         none = blank.take(nobody := np.empty(0, np.int64))
-        super().__init__(Dataset(blank, none, none, preparation), list(rows), [nobody] * 3, seed)
+        super().__init__(
+            Dataset(blank, none, none, preparation, stable_rate=stable_rate), list(rows), [nobody] * 3, seed
+        )
         self.train.sizes, self.validation.sizes, self.test.sizes = np.array(list(rows.values()), np.int64).T

@@ -73,6 +73,8 @@ class Dataset:
     """By a column's header, what was decided about it as the rows were read."""
     group: str | None = None
     """The column whose rows stay in one split, whether the scenario names it or it was found to repeat people."""
+    stable_rate: float | None = None
+    """The learning rate for a table whose scenario states none."""
 
     @property
     def sides(self) -> tuple[Rows, Rows, Rows]:

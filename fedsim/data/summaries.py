@@ -3,6 +3,7 @@
 A real site can compute its share of each with no other site's rows. `agreeing.py` is that side of the same code.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -120,6 +121,11 @@ class Scaling(NamedTuple):
     spread: float
     rows: int
     """How many are behind the two."""
+
+    @property
+    def reach(self) -> float:
+        """No value in a sample of n lies more than the root of n standard deviations from its mean."""
+        return math.sqrt(self.rows)
 
 
 @dataclass(frozen=True)

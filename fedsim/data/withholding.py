@@ -3,7 +3,6 @@
 A real site runs this on its own rows. A simulation runs it on each site's in turn, and so gives the same model.
 """
 
-import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -63,7 +62,8 @@ class SiteHoldings(Holdings):
         sizes, is_withheld = self._sizes_with(is_present), np.zeros(len(column), bool)
         if small := [self.owners[self.sites[index][0]] for index in np.flatnonzero(sizes < self.floor.min_count)]:
             is_withheld = np.isin(self.all_owners, small)
-        low, high = (scaling.mean + side * _reach(scaling) * scaling.spread for side in (-1, 1))
+        # Only a withheld value can lie beyond the reach, where it would make training diverge.
+        low, high = (scaling.mean + side * scaling.reach * scaling.spread for side in (-1, 1))
         if scaling.spread and (is_far := (column < low) | (column > high)).any():
             is_withheld[self.rows] |= is_far[self.rows]
         return np.flatnonzero(is_withheld & is_present)
@@ -78,7 +78,7 @@ class SiteHoldings(Holdings):
                 f"at no site do {self.floor.min_count} training rows show how the label varies, so it cannot be "
                 "scaled. Lower privacy.min_count, or give the sites more rows.",
             )
-        scaled[self.rows] = scaled[self.rows].clip(-_reach(scaling), _reach(scaling))
+        scaled[self.rows] = scaled[self.rows].clip(-scaling.reach, scaling.reach)
         return scaled
 
     def characters(self, texts: list[str], window: int) -> Counter[str]:
@@ -124,11 +124,3 @@ class SiteHoldings(Holdings):
             else:
                 count += kept
         return count, factors
-
-
-def _reach(scaling: Scaling) -> float:
-    """No value in a sample of n lies more than the root of n standard deviations from its mean.
-
-    So only a withheld value can be farther out, where it would make training diverge.
-    """
-    return math.sqrt(scaling.rows)

@@ -26,6 +26,7 @@ logger = logging.getLogger("fedsim")
 
 OWN_KEYS = (*READING_KEYS, "data.sites_differ", "runtime.threads", "runtime.device")
 """The settings that a site may choose for itself."""
+_DECIDED_BY_ROWS = {"label", "task", "normalize", "messages", "validation", "validation_min_rows"}
 
 
 class OwnRows:
@@ -119,5 +120,6 @@ def facts_of(federation: Federation, site: str, floor: Floor) -> Facts:
         preparation=partition.dataset.preparation,
         rows=told_rows(partition, site, floor),
         is_integer=not partition.dataset.train.x.is_floating_point(),
-        resolved=federation.settings.data.model_dump(include={"label", "task", "normalize", "messages"}),
+        resolved=federation.settings.data.model_dump(include=_DECIDED_BY_ROWS),
+        stable_rate=partition.dataset.stable_rate,
     )

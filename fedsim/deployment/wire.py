@@ -84,8 +84,10 @@ class Facts(BaseModel):
     rows: tuple[Annotated[int, Field(gt=0, lt=2**40)], Count, Count]
     """For training, validation and testing. The last two are 0 where they are under the site's floor."""
     is_integer: bool
-    resolved: dict[str, str | bool | None]
+    resolved: dict[str, str | bool | int | float | None]
     """The keys of `data` that the rows decided."""
+    stable_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+    """It follows from the totals, so every site has the same."""
 
 
 class Progress(BaseModel):

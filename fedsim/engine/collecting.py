@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable
 
-from fedsim.errors import RunError
+from fedsim.errors import Diverged, RunError
 from fedsim.exchange.messages import Exchange
 from fedsim.exchange.spilling import Spill
 from fedsim.exchange.tally import Tally
@@ -28,8 +28,9 @@ def collect(exchange: Exchange, tallies: Iterable[Tally], quorum: int) -> Tally:
     if len(total.examples) < quorum:
         count = f"only {len(total.examples)} of {asked} replies are good, under the quorum of {quorum}"
         client, reason = dropped[0]
-        hint = " If training has diverged, lower train.lr." if "finite number" in reason or "NaN" in reason else ""
-        raise RunError(
+        is_not_finite = "finite number" in reason or "NaN" in reason
+        hint = " If training has diverged, lower train.lr." if is_not_finite else ""
+        raise (Diverged if is_not_finite else RunError)(
             f"round {number}, {activity}: {count if total.examples else 'every reply is bad'}. "
             f"Client {client}: {reason}.{hint}"
         )

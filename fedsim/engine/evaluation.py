@@ -68,7 +68,7 @@ def _evaluate_whole(federation: Federation, dispatch: Dispatch, round: Round) ->
     headline: Figures = {}
     if round.weights and not federation.is_personalised:
         is_remote = federation.partition.is_remote
-        headline = _score_at_sites(federation, dispatch, round) if is_remote else _score_here(federation, round)
+        headline = score_at_sites(federation, dispatch, round) if is_remote else _score_here(federation, round)
     if not federation.client.overrides("measure"):
         return Evaluation(headline)
     exchange = hooks.plan_evaluation(federation.strategy, round, blank_statistics(federation.client.model.task))
@@ -121,7 +121,7 @@ def _summaries(federation: Federation, figures: ClientFigures) -> tuple[Figures,
     return over_clients, curve
 
 
-def _score_at_sites(federation: Federation, dispatch: Dispatch, round: Round) -> Figures:
+def score_at_sites(federation: Federation, dispatch: Dispatch, round: Round) -> Figures:
     """The sites' test rows together are the test set."""
     expected = expected_figures(blank_statistics(federation.client.model.task))
 

@@ -20,6 +20,7 @@ from fedsim.data.summaries import Pool
 from fedsim.data.tokens import Encoder
 from fedsim.devices.fleet import Fleet
 from fedsim.engine.method import Method, build_method
+from fedsim.engine.model_selection import require_validation_rows, resolve_selection
 from fedsim.engine.options import build_fleet, refuse_simulated, with_options
 from fedsim.errors import SettingError, blaming
 from fedsim.exchange.round import Round
@@ -62,6 +63,7 @@ class Federation:
     secret: SecretSeed | None = field(default=None, repr=False)
     """What a deployed server's hooks or a simulation's privacy noise follow."""
     keeps_preparation: bool = False
+    has_default_rounds: bool = False
 
     @property
     def quorum(self) -> int:
@@ -71,6 +73,12 @@ class Federation:
     @property
     def is_personalised(self) -> bool:
         return self.strategy.personalised or self.client.personalised
+
+    @property
+    def trains_global_model(self) -> bool:
+        """A client with its own `work` may only use the model, and a rate of 0 asks for no more than an evaluation."""
+        has_model = self.strategy.has_global_model and bool(self.client.model.parameters)
+        return has_model and self.settings.train.lr > 0 and not (self.is_personalised or self.client.overrides("work"))
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -112,6 +120,7 @@ class Federation:
             self.agreement,
             secret,
             self.keeps_preparation,
+            self.has_default_rounds,
         )
 
 
@@ -135,9 +144,14 @@ def build_federation(
         if schedule.name != "constant" and schedule.horizon is None:
             schedule.horizon = (earlier and earlier["train"]["schedule"]["horizon"]) or settings.rounds
         keep_noise(settings, earlier)
+        is_open_ended = document.values.get("rounds") is None and "rounds" not in method.defaults()
+        has_default_rounds = stored.has_default_rounds if stored else is_open_ended
+        resolve_selection(settings, method.strategy, method.client, has_default_rounds)
+        if settings.attack and not settings.evaluate.divergence:
+            settings.evaluate.divergence = "record"
         secret = _secret(settings, document, method, stored)
         federation = _build(settings, document, method, load or partial(load_partition, earlier=kept), secret)
-    federation.keeps_preparation = kept is not None
+    federation.keeps_preparation, federation.has_default_rounds = kept is not None, has_default_rounds
     return federation
 
 
@@ -205,10 +219,14 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     cohort = _cohort_size(settings, len(partition.clients))
     if settings.runtime.device == "auto" and not (client.is_portable or packaged_class(model_plugin)):
         settings.runtime.device = "cpu"
+    if partition.dataset.stable_rate and model_plugin.resolved.model_dump().get("zero_head", False) is None:
+        # At a small rate, training would never undo the noise that random weights put into the predictions.
+        model_plugin = model_plugin.pin({"zero_head": True})
     model = build_model(model_plugin, preparation, seed, settings.runtime)
     usual_lr = 0.03 if _wants_small_steps(preparation) else TrainSettings().lr
     if "lr" not in settings.train.model_fields_set:
-        settings.train.lr = usual_lr
+        has_own_steps = isinstance(model.module, Estimator)
+        settings.train.lr = usual_lr if has_own_steps else partition.dataset.stable_rate or usual_lr
     _check_trainable(model, client, settings, usual_lr)
     with keyed_globals(seed, "set up client"):
         client.bind(model, settings.train)
@@ -240,6 +258,8 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     federation.fleet = build_fleet(strategy, client, settings, partition.clients)
     federation.code |= options_code
     federation.pool, federation.secret = loaded.pool, secret
+    if not (partition.is_remote or loaded.pool.is_partial):
+        require_validation_rows(federation.settings, len(partition.dataset.validation))
     federation.stated = frozenset(dotted(document.values))
     with blaming("strategy", f"setting up {strategy_plugin.code.name}"), keyed_globals(seed, "setup"):
         strategy.setup(start := federation.round(0, federation.initial_weights()))
@@ -267,7 +287,7 @@ def build_topology(settings: Settings, clients: Sequence[str]) -> "Topology | No
 
 
 def _wants_small_steps(preparation: Preparation) -> bool:
-    """At 0.1 a squared error can diverge, and a network soon overfits a table's few, noisy columns."""
+    """At 0.1 a squared error can diverge. A table has no rate of its own only if its run began in format 1."""
     is_table = bool(preparation.features) and all(feature.kind != "text" for feature in preparation.features)
     return is_table or preparation.task == "regression"
 

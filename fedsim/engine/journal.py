@@ -71,6 +71,10 @@ class Journal:
         if self._saves_every_round or time.monotonic() >= self._due:
             self.save()
 
+    def revise(self, state: ServerState) -> None:
+        """Replace the state of the round that has been closed."""
+        self.state, self._saved_round = state, -1
+
     def save(self) -> None:
         if self._saved_round == self.state.round:
             return

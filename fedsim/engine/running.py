@@ -20,7 +20,7 @@ from fedsim.engine.loop import RoundLoop
 from fedsim.engine.pacing import Record
 from fedsim.engine.remote import Coordinator
 from fedsim.engine.signals import uninterrupted
-from fedsim.errors import InputError, RunError, blaming, describe
+from fedsim.errors import Diverged, InputError, RunError, Untrained, blaming, describe
 from fedsim.runtimes import DEPLOYMENT, RUNTIMES
 from fedsim.runtimes.ray.connection import require_answer
 from fedsim.runtimes.sites import Dispatch, Sites
@@ -102,7 +102,9 @@ def run_federation(
     settings, recorder = federation.settings, StrategyRecorder(federation.strategy)
     if folder.checkpoint.is_new:
         refuse_to_replace(federation, folder.path)
-        state = ServerState(0, federation.initial_weights(), recorder.snapshot())
+        state = ServerState(
+            0, federation.initial_weights(), recorder.snapshot(), awaits_update=federation.trains_global_model
+        )
     else:
         state = _resume(federation, folder)
         if _is_finished(federation, folder, state):
@@ -196,9 +198,10 @@ def _recording_failure(federation: Federation, folder: RunFolder, journal: Journ
                 folder.rewind_history()
             with suppress(*_WRITE_ERRORS):
                 folder.write_model(journal.state)
-        failure.add_note(
-            f"{folder.path} is checkpointed at round {journal.state.round}; --resume continues from there."
-        )
+        if not isinstance(failure, Diverged | Untrained):  # resuming would only repeat these
+            failure.add_note(
+                f"{folder.path} is checkpointed at round {journal.state.round}; --resume continues from there."
+            )
         if failure is error:
             raise
         raise failure from error

@@ -10,14 +10,18 @@ from fedsim.errors import SettingError
 from fedsim.scenario.schema import Count
 
 Norm = Annotated[Literal["batch"] | None, Field(description="`batch` puts BatchNorm before each ReLU.")]
+ZeroHead = Annotated[
+    bool | None,
+    Field(description="Whether the last layer starts at zero. Default: only on a table with no stated `train.lr`."),
+]
 
 
 def none() -> nn.Module:
     return nn.Identity()
 
 
-def linear(inputs: int, outputs: int) -> nn.Module:
-    return mlp(inputs, outputs, hidden=())
+def linear(inputs: int, outputs: int, zero_head: ZeroHead = None) -> nn.Module:
+    return mlp(inputs, outputs, hidden=(), zero_head=zero_head)
 
 
 def mlp(
@@ -25,8 +29,13 @@ def mlp(
     outputs: int,
     hidden: Annotated[tuple[Count, ...], Field(description="The widths of the hidden layers.")] = (64,),
     norm: Norm = None,
+    zero_head: ZeroHead = None,
 ) -> nn.Module:
-    return nn.Sequential(_dense_layers(inputs, hidden, outputs, norm))
+    layers = _dense_layers(inputs, hidden, outputs, norm)
+    if zero_head:
+        for tensor in layers["head"].parameters():
+            nn.init.zeros_(tensor)
+    return nn.Sequential(layers)
 
 
 def cnn(

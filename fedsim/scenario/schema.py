@@ -80,7 +80,14 @@ class DataSettings(Block):
         default=None, description="A share, or other data. Default: the source's own test split, else 0.2."
     )
     validation: Share = Field(
-        default=0.0, description="The share of the rows left after `test` to hold out for validation."
+        default=0.0,
+        description="The share of the rows left after `test` to hold out for validation. "
+        "Default: 0.1 where such rows choose the model, unless the source has its own.",
+    )
+    validation_min_rows: Annotated[int, Field(ge=0)] = Field(
+        default=0,
+        description="A site holds out at least this many, or none if it has under three times as many. "
+        "Default: `privacy.min_count` with the default share, so that a site may report its loss.",
     )
     group: Annotated[Literal[False] | Name | None, Field(union_mode="left_to_right")] = Field(
         default=None,
@@ -188,7 +195,7 @@ class TrainSettings(Block):
     lr: Annotated[float, Field(ge=0)] = Field(
         default=0.1,
         description="The learning rate. Default: the optimiser's own, such as 0.001 for adam; "
-        "0.03 for sgd on a table or a regression.",
+        "for sgd, one that is stable for a table's columns, and 0.03 for any other regression.",
     )
     schedule: Schedule = Field(default=Schedule(), description="The learning rate over the rounds.")
     batch_size: Count | Literal["full"] = Field(default=10, description="Rows in a step.")
@@ -262,8 +269,23 @@ class EvaluateSettings(Block):
     )
     patience: Count | None = Field(
         default=None,
-        description="Stop, with the best model, after this many evaluations without a lower validation loss.",
+        description="Stop after this many evaluations without a lower validation loss. "
+        "Default: 10 where `rounds` is left out and the method cannot go back to its best model.",
     )
+    keep: Literal["best", "last"] | None = Field(
+        default=None,
+        description="The round whose model the run ends with. "
+        "Default: the `best` by validation loss under `patience` or where `rounds` is left out, else the `last`.",
+    )
+    divergence: Literal["fail", "record"] | None = Field(
+        default=None,
+        description="Whether a run that diverges fails, or ends with the metric `diverged_round`. "
+        "Default: `record` under an `attack` and in a comparison's grid, else `fail`.",
+    )
+
+    @property
+    def watches_validation(self) -> bool:
+        return self.keep == "best" or self.patience is not None
 
 
 class RuntimeSettings(Block):
@@ -375,8 +397,9 @@ class Settings(Block):
 
     @model_validator(mode="after")
     def _can_stop_early(self) -> Self:
-        if self.evaluate.patience and not (self.data.validation and self.evaluate.every):
-            raise SettingError("evaluate.patience", "it needs data.validation and evaluate.every above 0. Set both.")
+        if self.evaluate.watches_validation and not self.evaluate.every:
+            key = "evaluate.patience" if self.evaluate.patience else "evaluate.keep"
+            raise SettingError(key, "it needs evaluations during the run. Set evaluate.every above 0.")
         return self
 
 

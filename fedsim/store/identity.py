@@ -26,6 +26,8 @@ class Identity:
     """In hex, what a deployed server's hooks or a simulation's privacy noise follow. Only the checkpoint has it."""
     keeps_preparation: bool = False
     """Whether the run began in format 1, and so keeps a preprocessing that would not be fitted today."""
+    has_default_rounds: bool = False
+    """Whether the run began without stated `rounds`. The defaults that follow from that outlast an extension."""
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Identity":
@@ -44,7 +46,7 @@ class Identity:
             key.removesuffix("name") for key in after if key.endswith(".name") and after[key] != before.get(key)
         )
         free = {"rounds", "runtime.timeout", "runtime.state_memory_mb", "runtime.update_memory_mb"}
-        free |= {"runtime.workers", "runtime.address"}
+        free |= {"runtime.workers", "runtime.address", "evaluate.divergence"}
         free |= {"quorum"} if self.agreement else set()
         changes = [
             f"{key} was {brief(before.get(key))} and is now {brief(after.get(key))}"

@@ -18,9 +18,15 @@ class ServerState:
     """The latest of each figure that the strategy has recorded."""
     stopped: bool = False
     best: dict[str, Any] = field(default_factory=dict)
-    """For early stopping: the `round`, `loss` and `weights` of the best evaluation so far."""
+    """The `round`, `loss` and `weights` of the best evaluation on validation rows so far."""
     pacing: dict[str, Any] = field(default_factory=dict)
     """The virtual clock, and the work in flight."""
+    last_weights: Weights = field(default_factory=dict)
+    """The last round's, where `weights` has gone back to the best."""
+    train_losses: dict[str, float] = field(default_factory=dict)
+    """The `first`, the `highest` and the `last` of the rounds' mean losses."""
+    awaits_update: bool = False
+    """Whether no round has yet changed a global model that is there to be trained."""
 
     def write(self, checkpoint: Checkpoint) -> None:
         checkpoint.write("server", Snapshot.of(dict(vars(self))))

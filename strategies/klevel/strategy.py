@@ -19,7 +19,7 @@ from fedsim.clients.klevel.hierarchy import Hierarchy
 from fedsim.clients.klevel.problem import Problem, Scope
 from fedsim.clients.klevel.problems import PROBLEMS
 from fedsim.clients.klevel.recipe import Recipe, Variant
-from fedsim.errors import RunError, SettingError, blaming
+from fedsim.errors import Diverged, RunError, SettingError, blaming
 from fedsim.exchange.messages import Part
 from fedsim.exchange.round import Round
 from fedsim.exchange.updates import Updates
@@ -107,7 +107,7 @@ class KLevel(Peers):
         statuses = list(updates.part(STATUS).each().values())
         for status in statuses:
             if "stop" in status:
-                raise RunError(status["stop"])
+                raise (Diverged if status["diverged"] else RunError)(status["stop"])
         if self._recipe.variant == "centralized":
             self.start_observing(round, {_POINTS: updates.part(MESSAGE).mean()[0]})
             self.inboxes |= {node: (round.number, {}) for node in updates.clients}
