@@ -93,7 +93,9 @@ class DataSettings(Block):
     classes: Names = Field(
         default=[], description="Every label, where one is too rare for any site to name. Default: those in the rows."
     )
-    positive: Name | None = Field(default=None, description="The label of interest. Default: the second of two.")
+    positive: Name | None = Field(
+        default=None, description="The label of interest. Default, of two: the one named as an event, else the rarer."
+    )
     text: Names = Field(default=[], description="Columns of free text.")
     messages: Name | None = Field(default=None, description="A column of dialogues, each a list of `{role, content}`.")
     categorical: Names = Field(default=[], description="Columns to read as categories even if they hold numbers.")

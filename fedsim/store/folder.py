@@ -130,11 +130,13 @@ _version = cache(metadata.version)
 
 def summarise(status: str, identity: Identity, state: ServerState, metrics: dict[str, Any]) -> dict[str, Any]:
     libraries = {name: _version(name) for name in ("torch", "flwr", "numpy")}
+    positive = identity.preparation.get("positive")
     return {
         "format": FORMAT,
         "status": status,
         "rounds": state.round,
         "metrics": metrics,
+        "positive": None if positive is None else identity.preparation["classes"][positive],
         "model_sha256": tensors_sha256(state.weights) if state.weights else None,
         "personalised": identity.personalised,
         "data": identity.data,
