@@ -127,6 +127,23 @@ SHORT_WORDS = (*SYNONYMS, *_words("ok on up hi lo mr ms dr"))
 REGIONS = _words("eu emea apac latam")
 """Beside these, NA is North America."""
 
+# Labels
+
+EVENTS = _words(
+    "yes true ja oui si sí sim tak да wahr vrai verdadero 是 positive pos positiv positif positivo present event "
+    "events case died dead death deceased expired verstorben sick ill krank disease diseased malignant abnormal"
+)
+"""Words that make one of two labels the positive one."""
+NON_EVENTS = _words(
+    "control censored alive living survived survive survivor lebend healthy well gesund benign normal show"
+)
+"""Words that make the other label the positive one."""
+NEGATIONS = _words(
+    "no not non none never without free false nein nicht kein keine ohne falsch sans faux não nao nee nej nie нет "
+    "falso 否 negative neg negativ négatif negativo absent"
+)
+"""Alone, each is a non-event. Beside other words it reverses their meaning, as in `no event` and `non-survivor`."""
+
 # Rows
 
 _TOTAL = r"(grand |sub-? ?)?totals?|totaal|totale|sum|summe|gesamt|insgesamt|zwischensumme|overall|all|合計|合计|итого"

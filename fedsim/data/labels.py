@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fedsim.data.cells import Parsed
 from fedsim.data.conventions import SYNONYMS
+from fedsim.data.counts import ask_about_counts
 from fedsim.data.notation import Notation
 from fedsim.data.rows import Indices
 from fedsim.data.spelling import in_order, is_number, mean_the_same, name_key, value_key
@@ -75,6 +76,8 @@ def read_labels(table: Table, key: str, settings: DataSettings, pool: Pool) -> t
         if not table.has_arrays:
             table.note_notation(key, "numeric")
         return table.take(keep), Labels(task, values[keep])
+    if numbers and not settings.task and not _are_images(table):
+        ask_about_counts(table.header(key), numbers.values, pool)
     # In arrays and folder names, `a` and `A` are meant as two classes.
     found = table.categories(key, ("nan",), _exactly) if table.has_arrays else table.categories(key)
     if numbers and not table.has_arrays:
@@ -118,6 +121,11 @@ def is_free_text(table: Table, key: str) -> bool:
 
 def holds_sentences(table: Table, key: str) -> bool:
     return 2 * sum(len(text.split()) >= _SENTENCE for text in table.texts(key)) > len(table)
+
+
+def _are_images(table: Table) -> bool:
+    """Their classes are often numbered from the commonest down, with a tail as thin as a count's."""
+    return (x := table.sheets[0].x) is not None and len(x.shape) > 2
 
 
 def _exactly(text: str) -> str:

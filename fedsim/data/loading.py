@@ -117,6 +117,8 @@ def load_partition(
         pool.same("task", "generation", "Set data.task in the scenario.")
         table, labels = _read_responses(table, data)
     else:
+        if earlier and not data.task:  # a stored run is not asked again what its labels are
+            data.task = earlier.task  # type: ignore[assignment]
         table, labels = _read_labels(table, data, pool)
     data.task = labels.task  # type: ignore[assignment]
     is_given_test = table.sheet_of_row >= len(training)

@@ -55,6 +55,10 @@ class Preparation(BaseModel):
     rows_per_client: float = 0.0
     """The mean number of training rows."""
 
+    @property
+    def positive_label(self) -> Any:
+        return None if self.positive is None else self.classes[self.positive]
+
     def make_task(self) -> Task:
         if self.task == "generation":
             return Generation()

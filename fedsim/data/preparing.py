@@ -18,6 +18,7 @@ from fedsim.data.kinds import stated_kinds
 from fedsim.data.labels import Labels, check_spellings, class_number
 from fedsim.data.partition import Partition
 from fedsim.data.pixels import DEPTHS, Pixels, is_bright
+from fedsim.data.positive import named_event, rarer_at_sites
 from fedsim.data.preparation import Preparation
 from fedsim.data.rows import Dataset, Indices, Rows, stable_order
 from fedsim.data.sheet import Reading
@@ -29,6 +30,7 @@ from fedsim.data.tokens import Encoder
 from fedsim.data.withholding import SiteHoldings
 from fedsim.data.written import AsWritten, Written
 from fedsim.errors import SettingError, suggest
+from fedsim.roster import MAX_SITES
 from fedsim.scenario.schema import Settings
 
 logger = logging.getLogger("fedsim")
@@ -58,6 +60,9 @@ def prepare(
         values = shifts.shift_concepts(values, assignment.owners, len(labels.classes), shift.concepts)
     preparation = Preparation(task=labels.task, shape=[], label=data.label, classes=labels.classes)
     y = _targets(table, preparation, values, holdings, settings)[order]
+    if len(labels.classes) == 2 and data.positive is None:
+        are_sites = pool.is_partial or (bool(site or reading.by_site) and len(assignment.clients) <= MAX_SITES)
+        preparation.positive = earlier.positive if earlier else _event(labels, holdings, are_sites, settings)
 
     x: Any
     if as_written and not as_written.prepared and not table.has_arrays:
@@ -239,8 +244,6 @@ def _targets(
         return holdings.scaled_targets(scaled, scaling)
     if positive is not None:
         preparation.positive = class_number(classes, positive, "data.positive")
-    elif len(classes) == 2:
-        preparation.positive = 1
     if weights is not None:
         own = zip(classes, holdings.counts("the label", values, len(classes)), strict=True)
         counts = [holdings.count(f"label {label!r}: training rows", count) for label, count in own]
@@ -249,6 +252,16 @@ def _targets(
         least = settings.min_count if holdings.pool.floor and settings.min_count > 1 else 0
         preparation.class_weights = _class_weights(weights, classes, np.array(counts).clip(min=least))
     return values
+
+
+def _event(labels: Labels, holdings: Holdings, are_sites: bool, settings: Settings) -> int:
+    """The default positive label of two. Simulated sites choose it as real ones do, even where they have no floor."""
+    if (named := named_event(labels.classes)) is not None:
+        return named
+    if not are_sites:
+        return int(2 * labels.values.sum() <= len(labels.values))
+    floor = holdings.pool.floor
+    return rarer_at_sites(labels.values, holdings, floor.min_count if floor else settings.min_count)
 
 
 def _class_weights(wanted: str | dict[str, float], classes: list[Any], counts: Indices) -> list[float]:
