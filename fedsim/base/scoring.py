@@ -15,11 +15,13 @@ class Scores(dict[str, float]):
     """A mean of the clients' AUCs is not the federation's AUC, but their statistics add up to the federation's."""
 
     statistics: Statistics
+    test_statistics: Statistics | None = None
+    """Those of the test rows as the task made them, with whatever it keeps of single rows. They are never sent."""
 
     @classmethod
     def of(cls, task: Task, statistics: Statistics) -> "Scores":
         scores = cls(task.figures(statistics))
-        scores.statistics = statistics
+        scores.statistics = scores.test_statistics = statistics
         return scores
 
 
@@ -28,6 +30,7 @@ def with_validation(test: dict[str, float], validation: dict[str, float]) -> dic
     if not isinstance(test, Scores) or not isinstance(validation, Scores):
         return both
     scores = Scores(both)
+    scores.test_statistics = test.test_statistics
     scores.statistics = test.statistics | {VALIDATION + name: value for name, value in validation.statistics.items()}
     return scores
 

@@ -17,6 +17,7 @@ from fedsim.exhibits import Exhibit, Note, restore
 from fedsim.files import from_here
 from fedsim.report.wording import count, is_count, one_line
 from fedsim.store.result import Run
+from fedsim.tasks.within_sites import WITHIN_SITE
 
 _CLIENTS_SHOWN = 20
 _COLUMNS_SHOWN = 100
@@ -33,16 +34,20 @@ def shown(value: float | None) -> str:
 
 def describe_run(run: Run) -> str:
     metrics, main = run.metrics, run.preparation.make_task().main_figure
-    is_detail = re.compile(r"(row|client|worst_client|validation)_").match
+    is_detail = re.compile(r"(row|client|worst_client|validation|within_site)_").match
     # Without a task, the figures are the method's own, and one that is whole is a count.
     as_text = shown if main else _shown_or_count
     lines = {name: as_text(value) for name, value in metrics.items() if not is_detail(name)}
+    for name in [name for name in lines if WITHIN_SITE + name in metrics]:
+        lines[name] += f", within sites {shown(metrics[WITHIN_SITE + name])}"
     lines |= {name: shown(metrics[name]) for name in [f"validation_{main}"] if name in metrics}
     if f"worst_client_{main}" in metrics:
         mean, worst, spread = (shown(metrics[key % main]) for key in ("client_%s", "worst_client_%s", "client_%s_std"))
         lines[f"{main} by client"] = f"mean {mean}, worst {worst}, standard deviation {spread}"
     if not lines:
         lines = {name: shown(value) for name, value in metrics.items() if value is not None}
+    if (positive := run.preparation.positive_label) is not None:
+        lines["positive label"] = repr(positive)
     if run.model_sha256:
         lines["model_sha256"] = run.model_sha256
     said = [one_line(note.text, 2000) for note in map(restore, run.details.get("exhibits", ())) if _concludes(note)]
@@ -124,7 +129,7 @@ def _task(preparation: Preparation) -> str:
     if not preparation.classes:
         spread = f"mean {preparation.target_mean:.4g}, standard deviation {preparation.target_spread:.4g}"
         return f"regression of {preparation.label!r}: {spread}"
-    positive = "" if preparation.positive is None else f"; {preparation.classes[preparation.positive]!r} is positive"
+    positive = "" if preparation.positive is None else f"; {preparation.positive_label!r} is positive"
     return f"classification of {preparation.label!r}: {_some(list(map(repr, preparation.classes)), 12)}{positive}"
 
 

@@ -33,6 +33,11 @@ class ClientFigures:
     columns: dict[str, NDArray[np.float64]] = field(default_factory=dict)
     """In the order of the clients. NaN where a client lacks the figure, and infinite where it is not finite."""
 
+    @property
+    def are_the_tasks_own(self) -> bool:
+        """Whether every client's figures came with their statistics."""
+        return bool(self.statistics["clients"] == self.counted)
+
     def column(self, name: str) -> NDArray[np.float64]:
         if name not in self.columns:
             self.columns[name] = np.full(self.clients, np.nan)

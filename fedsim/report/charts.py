@@ -26,7 +26,7 @@ class Curve:
     x: ArrayLike
     y: ArrayLike
     margin: ArrayLike | None = None
-    """Half the width of the band."""
+    """Half the width of the band or, as two rows, how far it reaches below and above."""
 
 
 def lines(axes: Axes, curves: Mapping[str, Curve], x: str, y: str, target: float | None = None) -> None:
@@ -42,8 +42,8 @@ def lines(axes: Axes, curves: Mapping[str, Curve], x: str, y: str, target: float
         handles += axes.plot(xs, ys, color=shade, linestyle=_DASHES[place % len(_DASHES)], marker=marker, ms=3)
         heights += ys[np.isfinite(ys)].tolist()
         if curve.margin is not None:
-            margin = _floats(curve.margin)[kept]
-            axes.fill_between(xs, ys - margin, ys + margin, color=shade, alpha=0.13, linewidth=0)
+            below, above = np.broadcast_to(_floats(curve.margin), (2, np.size(curve.x)))[:, kept]
+            axes.fill_between(xs, ys - below, ys + above, color=shade, alpha=0.13, linewidth=0)
     if heights and (span := max(heights) - min(heights)):  # one wide band must not flatten the curves
         axes.set_ylim(min(heights) - 0.06 * span, max(heights) + 0.06 * span)
     if target is not None:
@@ -74,7 +74,7 @@ def label_mix(axes: Axes, clients: Sequence[str], labels: Sequence[str], rows: A
 
 
 def dots(axes: Axes, rows: Sequence[str], series: Mapping[str, tuple[Any, Any]], x: str, zero: bool = False) -> None:
-    """A row for each name. A series is its values and the half-widths of their intervals."""
+    """A row for each name. A series is its values and the margins of their intervals, as in a `Curve`."""
     handles: list[Any] = []
     for place, (values, margins) in enumerate(series.values()):
         if np.isnan(_floats(values)).all():

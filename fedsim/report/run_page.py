@@ -15,8 +15,10 @@ from fedsim.report.device_sections import participation
 from fedsim.report.page import Figure, Page, Section, write_page
 from fedsim.store.result import Run
 from fedsim.tasks import HIGHER_IS_BETTER, LOWER_IS_BETTER
+from fedsim.tasks.within_sites import WITHIN_SITE
 
-_OVER_CLIENTS = "client_", "row_", "worst_client_"
+_OVER_CLIENTS = "client_", "row_", "worst_client_", WITHIN_SITE
+_WIDE_GAP = 0.05
 _CURVES_AT_MOST = 9
 _CLIENTS_LISTED = 20
 _ONLY_IN_THE_FILE = "upload", "download", "times_asked"
@@ -33,6 +35,7 @@ def write_run_report(run: Run) -> Path:
     is_own_first = bool(conclusion) or _is_alone(run)
     parts = [
         *(own if is_own_first else ()),  # the evidence follows the conclusion
+        *_within_sites(run),
         *(() if is_one_shot else _learning(run, metric)),
         *(() if _is_alone(run) else [_clients(run, metric)]),
         *participation(run),
@@ -45,7 +48,10 @@ def write_run_report(run: Run) -> Path:
     notes = [str(run.summary["error"])] if "error" in run.summary else []
     if run.status != "finished":
         notes.append(f"To go on: {wording.command('run', run.path / 'scenario.yaml', '--out', run.path, '--resume')}")
-    return write_page(Page(f"fedsim run: {run.path.name}", conclusion or _lead(run, metric), parts, notes), run.path)
+    lead = conclusion or _lead(run, metric)
+    if (positive := run.preparation.positive_label) is not None:
+        lead += f" {wording.positive_label(positive)}"
+    return write_page(Page(f"fedsim run: {run.path.name}", lead, parts, notes), run.path)
 
 
 def _is_alone(run: Run) -> bool:
@@ -72,6 +78,28 @@ def _lead(run: Run, metric: str | None) -> str:
     worst = run.worst_client(metric, wording.is_lower_better(metric))
     tail = "" if worst is None or _is_alone(run) else f"; the worst client has {wording.number(worst)}"
     return f"{subject} reached {metric} {wording.number(run.metrics[metric])}{scope} in {rounds}{tail}."
+
+
+def _within_sites(run: Run) -> Iterator[Section]:
+    """A personalised run has no pooled AUC or r2 to set them against."""
+    name = next((name for name in ("auc", "r2") if WITHIN_SITE + name in run.metrics), None)
+    if name is None or run.is_personalised or (pooled := run.metrics.get(name)) is None:
+        return
+    within = run.metrics[WITHIN_SITE + name]
+    meaning = (
+        f"The pooled {name} compares rows of different sites, so a model gains by merely telling the sites apart, as "
+        f"when their outcomes and their instruments differ. The within-site {name} compares a row only with those of "
+        "its own site, and is what a site can expect on its own rows."
+    )
+    if within is None:
+        found = f"The pooled {name} is {wording.number(pooled)}, and no site's own test rows give one."
+    else:
+        found = f"The {name} is {wording.number(pooled)} pooled and {wording.number(within)} within sites."
+        if pooled - within > _WIDE_GAP:
+            found += " The gap comes from differences between the sites, so go by the within-site value."
+        elif within - pooled > _WIDE_GAP:
+            found += " The model orders each site's rows better than it accounts for the differences between sites."
+    yield Section("Pooled and within sites", [found, meaning])
 
 
 def _learning(run: Run, metric: str | None) -> Iterator[Section]:
@@ -161,13 +189,14 @@ def _traffic(history: pandas.DataFrame, is_drawn: bool) -> Iterator[Section]:
 def _final_figures(run: Run) -> Iterator[Section]:
     forms = {
         "value": "{}",
+        "within sites": WITHIN_SITE + "{}",
         "validation": "validation_{}",
         "over all rows": "row_{}",
         "mean of clients": "client_{}",
         "worst client": "worst_client_{}",
         "spread of clients": "client_{}_std",
     }
-    bare = (re.sub(r"^(worst_client_|client_(.*)_std$|client_|row_)", r"\2", name) for name in run.metrics)
+    bare = (re.sub(r"^(worst_client_|client_(.*)_std$|client_|row_|within_site_)", r"\2", name) for name in run.metrics)
     names = list(dict.fromkeys(name.removeprefix("validation_") for name in bare))
     metrics = {name: int(value) if wording.is_count(value) else value for name, value in run.metrics.items()}
     columns = {title: [metrics.get(form.format(name), "") for name in names] for title, form in forms.items()}

@@ -55,6 +55,10 @@ def one_line(text: object, length: int = 200) -> str:
     return plain if len(plain) <= length else f"{plain[: length - 1]}…"
 
 
+def positive_label(label: object) -> str:
+    return f"The positive label is {one_line(repr(label))}."
+
+
 def slug(text: str) -> str:
     """Text as part of a file name on any system. Different texts may give the same one."""
     return re.sub(r"[^a-z0-9]+", "-", text.lower())[:40].strip("-")

@@ -1,5 +1,6 @@
 """What a model is asked to predict: its loss, its figures, and its outputs in the user's terms."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -29,6 +30,14 @@ HIGHER_IS_BETTER = frozenset(
         "token_accuracy",
     }
 )
+RANGES = (
+    dict.fromkeys(HIGHER_IS_BETTER, (0.0, 1.0))
+    | dict.fromkeys(LOWER_IS_BETTER, (0.0, math.inf))
+    | {"r2": (-math.inf, 1.0), "perplexity": (1.0, math.inf)}
+)
+"""The least and the most that each metric can be."""
+RANKING = ("auc", "pr_auc")
+"""The metrics that rank rows against each other, and so need all of them scored by one model."""
 
 Statistics = dict[str, Tensor]
 """Counts and sums in float64. Those of several clients add up to those of all their rows."""

@@ -11,11 +11,13 @@ from torch.nn.functional import cross_entropy
 from fedsim.floor import Floor
 from fedsim.tasks import Statistics, Task
 from fedsim.tasks.grouped import Floats, Sizes, owners_of, ratio, sums_of
+from fedsim.tasks.ranking import Thresholds, WithRows, binned_aucs, bins_of, exact_auc, log_odds
 
+_IN_ORDER = "accuracy", "loss", "macro_f1", "auc", "sensitivity", "specificity", "pr_auc"
 _VECTOR = 16
 """A softmax over fewer values than a processor's vector holds is several times slower."""
-_LOG_ODDS = 16.0
-"""The histograms cover log-odds from minus this to this, so they stay fine where the probability is near 0 or 1."""
+_CURVE_POINTS = 10_000
+"""With more rows than this, curves.csv has a threshold for every few of them."""
 
 
 class Classification(Task):
@@ -50,7 +52,7 @@ class Classification(Task):
 
     def no_statistics(self) -> Statistics:
         shapes = {"totals": (3,), "counts": (3, self.outputs), "histograms": (self.outputs, 2, self._bins)}
-        return {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
+        return WithRows({name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()})
 
     def count(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> None:
         """`totals` holds the rows, the hits and the loss. For each class, `counts` holds its rows, predictions and
@@ -61,7 +63,10 @@ class Classification(Task):
         loss = -scores.gather(1, targets[:, None]).sum().item()
         statistics["totals"] += torch.tensor([len(targets), len(tallied[2]), loss], dtype=torch.float64)
         statistics["counts"] += torch.stack([values.bincount(minlength=self.outputs) for values in tallied])
-        cells = (2 * classes + (targets[:, None] == classes)) * self._bins + self._bins_of(scores)
+        odds = log_odds(outputs[:, : self.outputs])
+        if isinstance(statistics, WithRows):
+            statistics.keep(odds, targets)
+        cells = (2 * classes + (targets[:, None] == classes)) * self._bins + bins_of(odds, self._bins)
         histograms = statistics["histograms"]
         histograms += cells.flatten().bincount(minlength=histograms.numel()).view_as(histograms)
 
@@ -75,22 +80,33 @@ class Classification(Task):
         figures = {"accuracy": correct / rows, "loss": loss / rows}
         if actual.any():
             figures["macro_f1"] = np.mean(2 * hits[occurs] / (actual + predicted)[occurs])
-        if is_contested.any():
-            others, own = np.moveaxis(histograms[is_contested], 1, 0)
-            ranked_below = np.cumsum(others, axis=1) - others / 2  # a tie counts half
-            figures["auc"] = np.mean((own * ranked_below).sum(axis=1) / own.sum(axis=1) / others.sum(axis=1))
         if (positive := self._positive) is not None:
             if actual[positive]:
                 figures["sensitivity"] = hits[positive] / actual[positive]
             if negatives := rivals[positive]:
                 figures["specificity"] = 1 - (predicted[positive] - hits[positive]) / negatives
-            if is_contested[positive]:
-                _, false, true = _above_each_threshold(histograms[positive])
-                figures["pr_auc"] = np.diff(true, prepend=0) @ (true / (true + false)) / true[-1]
-        return {name: float(value) for name, value in figures.items()}
+        if is_contested.any():
+            figures |= self._ranking_metrics(statistics, np.flatnonzero(is_contested).tolist())
+        return {name: float(figures[name]) for name in _IN_ORDER if name in figures}
+
+    def _ranking_metrics(self, statistics: Statistics, contested: list[int]) -> dict[str, float]:
+        """`contested` lists the classes that have both rows of their own and other rows."""
+        positive, histograms = self._positive, statistics["histograms"].numpy()
+        if (kept := _kept_rows(statistics)) is None:
+            metrics = {"auc": float(binned_aucs(histograms[contested]).mean())}
+            if positive in contested:
+                metrics["pr_auc"] = Thresholds.of_bins(histograms[positive]).average_precision()
+            return metrics
+        if self.outputs == 2:  # both classes have the same AUC
+            contested = [positive or 0]
+        aucs, metrics = [], {}
+        for label, (others, own) in zip(contested, kept.sorted_scores(contested), strict=True):
+            aucs.append(exact_auc(others, own))
+            if label == positive:
+                metrics["pr_auc"] = Thresholds.at(own, others, own).average_precision()
+        return metrics | {"auc": float(np.mean(aucs))}
 
     def figures_of_each(self, outputs: Tensor, targets: Tensor, sizes: Sizes) -> dict[str, Floats]:
-        """Ranks take the place of the histograms, which would be far larger than a small client's rows."""
         scores, y, classes = self._log_probabilities(outputs), targets.numpy(), self.outputs
         guess, rows = scores.argmax(dim=1).numpy(), sizes[:, None]
         first_pair = owners_of(sizes) * classes  # of a client and a class
@@ -107,8 +123,9 @@ class Classification(Task):
             "macro_f1": ratio(f1.sum(axis=1), np.count_nonzero(actual + predicted, axis=1)),
         }
         # One sorted array holds every pair's scores, each pair in a range of its own.
-        keys = (first_pair[:, None] + np.arange(classes)) * self._bins + self._bins_of(scores).numpy()
-        own, others, lowest = keys[is_own], np.sort(keys[~is_own]), (first_pair + y) * self._bins
+        distinct, ranks = np.unique(log_odds(outputs[:, :classes]).numpy(), return_inverse=True)
+        keys = (first_pair[:, None] + np.arange(classes)) * len(distinct) + ranks.reshape(is_own.shape)
+        own, others, lowest = keys[is_own], np.sort(keys[~is_own]), (first_pair + y) * len(distinct)
         below, up_to = (np.searchsorted(others, own + tie) - np.searchsorted(others, lowest) for tie in (0, 1))
         aucs = ratio(by_class(y, (below + up_to) / 2), actual * (rows - actual))
         is_contested = ~np.isnan(aucs)
@@ -117,7 +134,7 @@ class Classification(Task):
             figures["sensitivity"] = ratio(hits[:, positive], actual[:, positive])
             figures["specificity"] = 1 - ratio((predicted - hits)[:, positive], sizes - actual[:, positive])
             true, false = (
-                np.searchsorted(ranked, lowest + self._bins) - np.searchsorted(ranked, own)
+                np.searchsorted(ranked, lowest + len(distinct)) - np.searchsorted(ranked, own)
                 for ranked in (np.sort(own), others)
             )
             figures["pr_auc"] = ratio(by_class(y, true / (true + false)), actual * is_contested)[:, positive]
@@ -136,43 +153,20 @@ class Classification(Task):
     def curve(self, statistics: Statistics, rows_a_step: int = 1) -> list[dict[str, Any]]:
         if self._positive is None or not statistics["histograms"][self._positive].sum(dim=1).all():
             return []
-        bins, false, true = _above_each_threshold(statistics["histograms"][self._positive].numpy())
-        if rows_a_step > 1:
-            kept = _steps_of_at_least(rows_a_step, false + true)
-            bins, false, true = bins[kept], false[kept], true[kept]
-        columns = {
-            "threshold": np.where(bins > 0, 1 / (1 + np.exp(_LOG_ODDS * (1 - 2 * bins / self._bins))), 0),
-            "sensitivity": true / true[-1],
-            "specificity": 1 - false / false[-1],
-            "precision": true / (true + false),
-        }
-        return [{name: float(values[row]) for name, values in columns.items()} for row in range(len(bins))]
+        if (kept := _kept_rows(statistics)) is None:
+            return Thresholds.of_bins(statistics["histograms"][self._positive].numpy()).curve(rows_a_step)
+        ((others, own),) = kept.sorted_scores([self._positive])
+        return Thresholds.at(np.union1d(others, own), others, own).curve(max(rows_a_step, kept.rows / _CURVE_POINTS))
 
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
         scores = self._log_probabilities(outputs)
         columns: dict[str, Any] = {"prediction": [self._classes[number] for number in scores.argmax(dim=1).tolist()]}
         return columns | {f"p_{label}": p.numpy() for label, p in zip(self._classes, scores.exp().T, strict=True)}
 
-    def _bins_of(self, scores: Tensor) -> Tensor:
-        position = (scores.exp().logit().nan_to_num(0) / _LOG_ODDS).clamp(-1, 1).add(1) * (self._bins / 2)
-        return position.long().clamp(max=self._bins - 1)
-
     def _log_probabilities(self, outputs: Tensor) -> Tensor:
         return outputs[:, : self.outputs].double().log_softmax(dim=1)
 
 
-def _steps_of_at_least(rows: int, totals: NDArray[np.float64]) -> list[int]:
-    """Indices into rising totals, which end with the last."""
-    kept, reached = [], 0.0
-    for index, total in enumerate(totals.tolist()):
-        if total - reached >= rows and totals[-1] - total >= rows:
-            kept.append(index)
-            reached = total
-    return [*kept, len(totals) - 1]
-
-
-def _above_each_threshold(histogram: NDArray[np.float64]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    """The bins that hold rows, from the top, with the negative and the positive rows in or above each."""
-    bins = np.flatnonzero(histogram.sum(axis=0))[::-1]
-    false, true = np.cumsum(histogram[:, bins], axis=1)
-    return bins, false, true
+def _kept_rows(statistics: Statistics) -> WithRows | None:
+    """None unless it has every row that it counts."""
+    return statistics if isinstance(statistics, WithRows) and statistics.rows == statistics["totals"][0] else None

@@ -1,0 +1,130 @@
+"""The metrics that rank rows by their scores: exact from the rows themselves, or estimated from histograms."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedsim.tasks.grouped import Floats
+
+MOST_KEPT = 2**25
+"""Scores, of 8 bytes each. With more rows times classes than this, only the histograms are kept."""
+_SORTED_AT_ONCE = 2**21
+_EVEN, _FARTHEST = 4.0, 1000.0
+"""Bins are about equally wide up to the first log-odds, and from there widen in proportion, up to the second."""
+_REACH = float(np.arcsinh(_FARTHEST / _EVEN))
+
+
+def log_odds(outputs: Tensor) -> Tensor:
+    """Of each class against the rest. Unlike probabilities, they do not round to one value when a model is sure."""
+    outputs = outputs.double()
+    if outputs.shape[1] == 2:
+        return (outputs - outputs.flip(1)).nan_to_num_(0)
+    best, top = outputs.max(dim=1, keepdim=True)
+    rest = outputs.scatter(1, top, -torch.inf)
+    second = rest.amax(dim=1, keepdim=True)
+    shares = rest.sub_(second).exp_()
+    total = shares.sum(dim=1, keepdim=True)
+    rivals = shares.neg_().add_(total).mul_((second - best).exp()).add_(1).log_()
+    return (outputs - best).sub_(rivals).scatter_(1, top, best - second - total.log()).nan_to_num_(0)
+
+
+def bins_of(scores: Tensor, bins: int) -> Tensor:
+    # This is arcsinh, for which torch has no fast kernel.
+    size = (scores.abs() / _EVEN).clamp_(max=_FARTHEST)
+    position = size.square().add_(1).sqrt_().add_(size).log_().copysign_(scores)
+    return position.div_(_REACH).add_(1).mul_(bins / 2).long().clamp_(0, bins - 1)
+
+
+class WithRows(dict[str, Tensor]):
+    """Statistics that also keep each row's log-odds. Sums and copies are plain dicts, so no message carries these."""
+
+    def __init__(self, sums: dict[str, Tensor]) -> None:
+        super().__init__(sums)
+        self._scores: list[Floats] = []
+        self._targets: list[NDArray[np.int64]] = []
+        self._size = 0
+
+    @property
+    def rows(self) -> int:
+        """How many are kept."""
+        return sum(map(len, self._targets))
+
+    def keep(self, scores: Tensor, targets: Tensor) -> None:
+        self._size += scores.numel()
+        self._scores.append(scores.detach().numpy())
+        self._targets.append(targets.numpy())
+        if self._size > MOST_KEPT:
+            self._scores, self._targets = [], []
+
+    def sorted_scores(self, classes: list[int]) -> Iterator[tuple[Floats, Floats]]:
+        """For each class, its scores on other rows and on its own."""
+        targets = np.concatenate(self._targets)
+        step = max(_SORTED_AT_ONCE // len(targets), 1)
+        for start in range(0, len(classes), step):
+            some = classes[start : start + step]
+            for label, scores in zip(some, np.concatenate([part[:, some] for part in self._scores]).T, strict=True):
+                is_own = targets == label
+                yield np.sort(scores[~is_own]), np.sort(scores[is_own])
+
+
+def exact_auc(others: Floats, own: Floats) -> float:
+    """From sorted scores. A tie counts half."""
+    below = np.searchsorted(others, own, "left").sum() + np.searchsorted(others, own, "right").sum()
+    return float(below / 2 / len(own) / len(others))
+
+
+def binned_aucs(histograms: Floats) -> Floats:
+    others, own = np.moveaxis(histograms, 1, 0)
+    ranked_below = np.cumsum(others, axis=1) - others / 2
+    return np.asarray((own * ranked_below).sum(axis=1) / own.sum(axis=1) / others.sum(axis=1))
+
+
+class Thresholds(NamedTuple):
+    """Falling log-odds, with the numbers of negative and of positive rows at or above each."""
+
+    scores: Floats
+    false: NDArray[Any]
+    true: NDArray[Any]
+
+    @classmethod
+    def at(cls, scores: Floats, others: Floats, own: Floats) -> "Thresholds":
+        """All three are in rising order."""
+        false, true = (len(side) - np.searchsorted(side, scores)[::-1] for side in (others, own))
+        return cls(scores[::-1], false, true)
+
+    @classmethod
+    def of_bins(cls, histogram: Floats) -> "Thresholds":
+        """At the lower edge of each bin that holds rows."""
+        bins = np.flatnonzero(histogram.sum(axis=0))[::-1]
+        edges = _EVEN * np.sinh(_REACH * (2 * bins / histogram.shape[1] - 1))
+        false, true = np.cumsum(histogram[:, bins], axis=1)
+        return cls(np.where(bins > 0, edges, -np.inf), false, true)
+
+    def average_precision(self) -> float:
+        return float(np.diff(self.true, prepend=0) @ (self.true / (self.true + self.false)) / self.true[-1])
+
+    def curve(self, rows_a_step: float) -> list[dict[str, Any]]:
+        """The rows of curves.csv, with at least so many rows from one to the next."""
+        kept = _steps_of_at_least(rows_a_step, self.false + self.true) if rows_a_step > 1 else slice(None)
+        scores, false, true = (values[kept] for values in self)
+        columns = {
+            "threshold": np.exp(-np.logaddexp(0, -scores)),
+            "sensitivity": true / true[-1],
+            "specificity": 1 - false / false[-1],
+            "precision": true / (true + false),
+        }
+        return [{name: float(values[row]) for name, values in columns.items()} for row in range(len(scores))]
+
+
+def _steps_of_at_least(rows: float, totals: NDArray[Any]) -> list[int]:
+    """Indices into rising totals, which end with the last."""
+    kept, reached = [], 0.0
+    for index, total in enumerate(totals.tolist()):
+        if total - reached >= rows and totals[-1] - total >= rows:
+            kept.append(index)
+            reached = total
+    return [*kept, len(totals) - 1]
