@@ -9,8 +9,8 @@ import numpy as np
 import pandas
 
 from fedsim.comparison.design import Cell, Design, describe_values
-from fedsim.comparison.intervals import Estimate, mean_and_margin
-from fedsim.comparison.measure import Measure
+from fedsim.comparison.intervals import Estimate, mean_and_margin, range_of, range_of_differences
+from fedsim.comparison.measure import Measure, has_natural_sites
 from fedsim.store.folder import SUMMARY
 from fedsim.store.result import Run
 
@@ -30,6 +30,10 @@ class Trial:
         return self.cells[0].arm
 
     @property
+    def has_natural_sites(self) -> bool:
+        return bool(self.runs) and all(map(has_natural_sites, self.runs.values()))
+
+    @property
     def is_alone(self) -> bool:
         """Whether each client had a model of its own and exchanged nothing."""
         runs = self.runs.values()
@@ -45,8 +49,11 @@ class Line:
     value: Estimate
     difference: Estimate | None
     """From the first arm, seed by seed. None for the first arm itself."""
+    pooled: Estimate | None
+    """Over all test rows, where `value` is within sites."""
     worst_client: Estimate
-    reached: int
+    reached: int | None
+    """None for an arm that has no curve to reach the target with."""
     rounds_to_target: float | None
     """None unless every seed reached it: a mean over those that did would flatter the arm."""
     bytes_to_target: float | None
@@ -95,16 +102,20 @@ class Analysis:
     def validation(self, trial: Trial) -> tuple[str | None, Estimate]:
         """The figure by which a point is chosen, and its name."""
         name = next(filter(None, map(self.measure.validation_name, trial.runs.values())), None)
-        return name, Estimate.of([self.measure.metrics(run).get(name or "") for run in trial.runs.values()])
+        values = [self.measure.metrics(run).get(name or "") for run in trial.runs.values()]
+        return name, Estimate.of(values, range_of("loss") if name == "validation_loss" else self.measure.range)
 
     @cached_property
     def sites(self) -> list[dict[str, pandas.DataFrame]]:
-        """For each group and arm, each client's `mean` over seeds and its `gain` on the reference, with margins."""
+        """For each group and arm, each client's `mean` over seeds and its `gain` on the reference.
+
+        Only natural sites have margins. Under a random partition a client holds other rows at each seed.
+        """
         return [self._sites(group) for group in self.groups]
 
     def _group(self, condition: str, arms: list[list[Trial]]) -> Group:
         chosen = [max(tried, key=self._merit) for tried in arms]
-        target = self.design.target if self.design.target is not None else self._default_target(chosen[0])
+        target = self.design.target if self.design.target is not None else self._default_target(chosen)
         lines = [self._line(trial, tried, chosen[0], target) for trial, tried in zip(chosen, arms, strict=True)]
         return Group(condition, target, lines)
 
@@ -114,12 +125,16 @@ class Analysis:
         sign = -1 if name == "validation_loss" else self.measure.sign
         return len(trial.runs), -math.inf if estimate.mean is None else sign * estimate.mean
 
-    def _default_target(self, first: Trial) -> float | None:
+    def _default_target(self, arms: list[Trial]) -> float | None:
+        """A little short of where the first arm with a curve ends."""
         if not self.measure.is_ranked:
             return None
-        ends = [curve.iloc[-1] for curve in map(self.measure.curve, first.runs.values()) if len(curve)]
+        ends = next(filter(None, map(self._ends, arms)), [])
         end = Estimate.of(ends).mean
         return None if end is None else float(f"{end - self.measure.sign * _TARGET_SHORTFALL * abs(end):.3g}")
+
+    def _ends(self, trial: Trial) -> list[float]:
+        return [curve.iloc[-1] for curve in map(self.measure.curve, trial.runs.values()) if len(curve)]
 
     def _line(self, trial: Trial, tried: list[Trial], first: Trial, target: float | None) -> Line:
         measure, runs = self.measure, list(trial.runs.values())
@@ -129,14 +144,16 @@ class Analysis:
         )
         costs = [cost for run in runs if target is not None and (cost := self._cost_to(target, run))]
         rounds, sent = np.mean(costs, axis=0).tolist() if runs and len(costs) == len(runs) else (None, None)
+        differences = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
         return Line(
             chosen=trial,
             tried=tried,
             seeds=len(ours),
-            value=Estimate.of(list(ours.values())),
-            difference=None if trial is first else Estimate.of([ours[s] - theirs[s] for s in ours if s in theirs]),
-            worst_client=Estimate.of([measure.worst_client(run) for run in runs]),
-            reached=len(costs),
+            value=Estimate.of(list(ours.values()), measure.range),
+            difference=None if trial is first else Estimate.of(differences, range_of_differences(measure.range)),
+            pooled=Estimate.of(list(map(measure.pooled, runs)), measure.range) if measure.is_within_sites else None,
+            worst_client=Estimate.of([measure.worst_client(run) for run in runs], measure.range),
+            reached=len(costs) if self._ends(trial) or not runs else None,
             rounds_to_target=rounds,
             bytes_to_target=sent,
             seconds=Estimate.of([_seconds(run) for run in runs]).mean,
@@ -154,6 +171,8 @@ class Analysis:
                 gains = self.measure.sign * (values - reference.reindex_like(values))
                 columns = zip(("mean", "margin", "gain", "gain_margin"), _both(values, gains), strict=True)
                 tables[line.chosen.arm] = pandas.DataFrame(dict(columns), index=values.index)
+                if not line.chosen.has_natural_sites:
+                    tables[line.chosen.arm][["margin", "gain_margin"]] = math.nan
         return tables
 
     def _by_client(self, trial: Trial) -> pandas.DataFrame:

@@ -1,5 +1,6 @@
 """Means over seeds, with Student's 95% interval."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,22 @@ from scipy.special import stdtrit
 
 from fedsim.exchange.round import as_figure
 from fedsim.report import wording
+from fedsim.tasks import RANGES
+
+Range = tuple[float, float]
+UNBOUNDED = -math.inf, math.inf
+NOT_NEGATIVE = 0.0, math.inf
+
+
+def range_of(metric: str) -> Range:
+    """`metric` has no prefix for the clients. Of a method's own metrics only a p-value's range is known."""
+    if metric.endswith("_std"):
+        return NOT_NEGATIVE
+    return (RANGES | {"p_value": (0.0, 1.0)}).get(metric.removeprefix("validation_"), UNBOUNDED)
+
+
+def range_of_differences(values: Range) -> Range:
+    return values[0] - values[1], values[1] - values[0]
 
 
 def mean_and_margin(samples: Any) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
@@ -22,24 +39,42 @@ def mean_and_margin(samples: Any) -> tuple[NDArray[np.float64], NDArray[np.float
         return mean, stdtrit(count - 1, 0.975) * np.sqrt(variance / count)
 
 
+def reaches(mean: Any, margin: Any, within: Range) -> NDArray[np.float64]:
+    """How far intervals reach below and above their means, once cut to the range."""
+    mean, margin = np.asarray(mean, np.float64), np.asarray(margin, np.float64)
+    room = np.array([mean - within[0], within[1] - mean])
+    # A mean outside the range is of a method's own metric that only shares the name.
+    return np.asarray(np.where((room > -1e-9).all(axis=0), np.minimum(margin, room.clip(min=0)), margin))
+
+
 @dataclass(frozen=True)
 class Estimate:
     mean: float | None
     margin: float | None
+    within: Range = UNBOUNDED
+    """Student's interval knows no range, so its ends are cut to this one."""
 
     @classmethod
-    def of(cls, samples: Sequence[float | None]) -> "Estimate":
+    def of(cls, samples: Sequence[float | None], within: Range = UNBOUNDED) -> "Estimate":
         mean, margin = mean_and_margin(samples)
-        return cls(as_figure(mean), as_figure(margin))
+        return cls(as_figure(mean), as_figure(margin), within)
+
+    @property
+    def ends(self) -> tuple[float, float] | None:
+        if self.mean is None or self.margin is None:
+            return None
+        below, above = reaches(self.mean, self.margin, self.within).tolist()
+        return self.mean - below, self.mean + above
 
     def text(self, sign: str = "") -> str:
-        if self.mean is None or self.margin is None:
+        """`mean ± margin`, or both ends of an interval that was cut."""
+        if self.mean is None or self.margin is None or (ends := self.ends) is None:
             return wording.number(self.mean, sign)
         size = max(abs(self.mean), self.margin)
-        return f"{wording.number(self.mean, sign, size)} ± {wording.number(self.margin, size=size)}"
+        if ends == (self.mean - self.margin, self.mean + self.margin):
+            return f"{wording.number(self.mean, sign, size)} ± {wording.number(self.margin, size=size)}"
+        return "{} ({} to {})".format(*(wording.number(value, sign, size) for value in (self.mean, *ends)))
 
     def columns(self, name: str) -> dict[str, float | None]:
-        low = high = None
-        if self.mean is not None and self.margin is not None:
-            low, high = self.mean - self.margin, self.mean + self.margin
+        low, high = self.ends or (None, None)
         return {name: self.mean, f"{name}_low": low, f"{name}_high": high}

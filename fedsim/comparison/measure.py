@@ -7,13 +7,23 @@ from typing import Any
 
 import pandas
 
+from fedsim.base.scoring import PREFIXES
 from fedsim.comparison.design import Design
+from fedsim.comparison.intervals import Range, range_of
 from fedsim.errors import InputError, suggest
+from fedsim.exchange.round import as_figure
 from fedsim.report import wording
 from fedsim.store.result import Run
+from fedsim.tasks import RANKING
+from fedsim.tasks.within_sites import METRICS, WITHIN_SITE, within_sites
 
 _WITHOUT_DIRECTION = {"p_value"}
 """A test with a smaller p-value is not the better one: it may be wrong."""
+
+
+def has_natural_sites(run: Run) -> bool:
+    """Whether a client is the same site at every seed."""
+    return bool(run.settings["partition"]["name"] == "site")
 
 
 @dataclass(frozen=True)
@@ -25,29 +35,67 @@ class Measure:
     """A personalised run's `accuracy` is a mean over clients. Beside one, every arm's is taken over all test rows."""
     is_ranked: bool
     """Whether one value is better than another, so that there is a best arm and a target to reach."""
+    has_pooled_arm: bool
+    """Whether some run has one model for all rows."""
 
     @classmethod
     def of(cls, design: Design, runs: Sequence[Run]) -> "Measure":
         known = list(dict.fromkeys(name for run in runs for name in run.metrics))
-        if design.metric and runs and design.metric not in known:
+        derived = [WITHIN_SITE + name for name in METRICS if name in known]
+        if design.metric and runs and design.metric not in known + derived:
             raise InputError(
                 f"compare.metric: no run has {design.metric!r}. {suggest(design.metric, known)} "
                 "The runs are kept: correct it and add --resume."
             )
         name = design.metric or next(filter(None, (run.headline for run in runs)), "accuracy")
+        by_rows, bare = any(run.is_personalised for run in runs), name.removeprefix("row_")
+        are_sites = bool(runs) and all(has_natural_sites(run) and len(run.clients) > 1 for run in runs)
+        is_given = any(_within_sites(run).get(WITHIN_SITE + bare) is not None for run in runs if bare in METRICS)
+        if is_given and ((name in METRICS and are_sites) or (bare in RANKING and by_rows)):
+            name = WITHIN_SITE + bare
         is_lower_better = wording.is_lower_better(name) if design.better == "auto" else design.better == "lower"
         is_ranked = design.better != "auto" or name not in _WITHOUT_DIRECTION
-        return cls(name, -1 if is_lower_better else 1, any(run.is_personalised for run in runs), is_ranked)
+        return cls(name, -1 if is_lower_better else 1, by_rows, is_ranked, not all(run.is_personalised for run in runs))
 
     @property
     def plain_name(self) -> str:
         """The figure as rounds.jsonl and clients.csv have it: `accuracy` for `worst_client_accuracy`."""
-        return re.sub(r"^(worst_client|client|row)_", "", self.name)
+        return re.sub(r"^(worst_client|client|row|within_site)_", "", self.name)
+
+    @property
+    def is_within_sites(self) -> bool:
+        return self.name.startswith(WITHIN_SITE)
+
+    @property
+    def range(self) -> Range:
+        return range_of(self.plain_name)
+
+    @property
+    def curve_scope(self) -> str:
+        """What the values of `curve` are taken over."""
+        if self.plain_name not in RANKING or not self.by_rows:
+            return "over all test rows"
+        return "over all test rows, which needs a global model" if self.has_pooled_arm else "as a mean over clients"
 
     def metrics(self, run: Run) -> dict[str, Any]:
-        if not self.by_rows:
-            return run.metrics
-        return {name: run.metrics.get(f"row_{name}", value) for name, value in run.metrics.items()}
+        metrics = run.metrics
+        if self.by_rows:
+            metrics = {name: metrics.get(f"row_{name}", value) for name, value in metrics.items()}
+        if not self.by_rows and not self.is_within_sites:
+            return metrics
+        within = _within_sites(run)
+        if self.by_rows and run.preparation.classes:
+            ranking = [prefix + name for prefix in PREFIXES for name in RANKING]
+            metrics |= {name: within.get(WITHIN_SITE + name) for name in ranking if name in metrics}
+            # Format 1 stored a personalised run's as one ranking of all the clients' scores.
+            metrics |= {f"row_{name}": metrics[name] for name in ranking if name in metrics and run.is_personalised}
+        return metrics | within if self.is_within_sites else metrics
+
+    def pooled(self, run: Run) -> float | None:
+        """What stands beside a within-site value."""
+        if run.is_personalised:
+            return None if self.plain_name in RANKING else run.metrics.get(f"row_{self.plain_name}")
+        return run.metrics.get(self.plain_name)
 
     def value(self, run: Run) -> float | None:
         return self.metrics(run).get(self.name)
@@ -56,12 +104,26 @@ class Measure:
         return run.worst_client(self.plain_name, self.sign < 0)
 
     def validation_name(self, run: Run) -> str | None:
+        metrics = self.metrics(run)
         wanted = self.name.removesuffix(self.plain_name) + f"validation_{self.plain_name}"
         names = wanted, f"validation_{self.plain_name}", "validation_loss"
-        return next((name for name in names if name in run.metrics), None)
+        return next((name for name in names if name in metrics), None)
 
     def curve(self, run: Run) -> "pandas.Series[float]":
         """The plain figure at each round that has it, by the same definition for every arm."""
         history = run.history.set_index("round")
-        name = next((name for name in (f"row_{self.plain_name}", self.plain_name) if name in history), None)
+        names = [f"row_{self.plain_name}", self.plain_name]
+        if run.is_personalised and self.plain_name in RANKING:
+            names = [] if self.has_pooled_arm else [self.plain_name]
+        name = next((name for name in names if name in history), None)
         return history[name].dropna().astype(float) if name else pandas.Series(dtype=float)
+
+
+def _within_sites(run: Run) -> dict[str, float | None]:
+    """From clients.csv, because a summary lacks them under a random partition, and in format 1."""
+    columns = {str(name): values for name, values in run.clients.items()}
+    found: dict[str, float] = {}
+    for prefix, rows in zip(PREFIXES, ("test_rows", "validation_rows"), strict=True):
+        if rows in columns:
+            found |= within_sites(columns, columns[rows], prefix)
+    return {name: as_figure(value) for name, value in found.items()}

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pandas
 
 from fedsim.comparison import tables
 from fedsim.comparison.analysis import Analysis, Group, Trial, traffic
 from fedsim.comparison.design import describe_values
-from fedsim.comparison.intervals import Estimate, mean_and_margin
+from fedsim.comparison.intervals import NOT_NEGATIVE, Estimate, mean_and_margin, range_of_differences, reaches
 from fedsim.comparison.tradeoff import against_epsilon
-from fedsim.exchange.round import as_figure
 from fedsim.exhibits import Table
 from fedsim.report import charts, sections
 from fedsim.report.charts import Curve
@@ -54,23 +54,30 @@ def _learning(analysis: Analysis, group: Group, suffix: str) -> Iterator[Figure]
     if not measure.is_ranked or not any(len(curve) for curve in by_round.values()):
         return
     draw = partial(charts.lines, y=measure.plain_name, target=group.target)
-    curves = {arm: Curve(mean.index, mean["y"], mean["margin"]) for arm, mean in by_round.items()}
+
+    def curve(x: Any, mean: pandas.DataFrame) -> Curve:
+        return Curve(x, mean["y"], reaches(mean["y"], mean["margin"], measure.range))
+
+    curves = {arm: curve(mean.index, mean) for arm, mean in by_round.items()}
     caption = "Means over seeds, with 95% bands. The grey line is the target."
+    if measure.is_within_sites:
+        caption += f" The {measure.plain_name} here is {measure.curve_scope}."
     yield Figure(f"learning{suffix}", "By round", caption, partial(draw, curves=curves, x="round"))
     # An arm that sends nothing stays as an empty curve, so that every arm keeps its colour.
     sending = {arm: mean[mean["bytes"] > 0] for arm, mean in by_round.items()}
     if any(len(mean) for mean in sending.values()):
-        curves = {arm: Curve(mean["bytes"], mean["y"], mean["margin"]) for arm, mean in sending.items()}
+        curves = {arm: curve(mean["bytes"], mean) for arm, mean in sending.items()}
         caption = "The same curves against the bytes sent both ways, for the arms that send any."
         yield Figure(f"traffic{suffix}", "By traffic", caption, partial(draw, curves=curves, x="bytes so far"))
     timed = {arm: mean[mean["clock"] > 0] for arm, mean in by_round.items()}
     if any(len(mean) for mean in timed.values()):
-        curves = {arm: Curve(mean["clock"], mean["y"], mean["margin"]) for arm, mean in timed.items()}
+        curves = {arm: curve(mean["clock"], mean) for arm, mean in timed.items()}
         caption = "The same curves against each round's mean simulated time, for the arms with devices."
         yield Figure(f"clock{suffix}", "By the clock", caption, partial(draw, curves=curves, x="simulated seconds"))
     first = group.lines[0].chosen.arm
     if paired := {line.chosen.arm: line.difference for line in group.lines if line.difference}:
-        series = {"": ([each.mean for each in paired.values()], [each.margin for each in paired.values()])}
+        means, margins = [each.mean for each in paired.values()], [each.margin for each in paired.values()]
+        series = {"": (means, reaches(means, margins, range_of_differences(measure.range)))}
         draw = partial(charts.dots, rows=list(paired), series=series, x=f"difference in {measure.name}", zero=True)
         yield Figure(f"differences{suffix}", f"Against {first}", "Paired by seed, with 95% intervals.", draw)
 
@@ -95,12 +102,13 @@ def _simulated_times(analysis: Analysis, group: Group) -> Iterator[Table]:
     measure, rows = analysis.measure, []
     for line in group.lines:
         runs = line.chosen.runs.values()
-        if group.target is None or not any(_clock(run).any() for run in runs):
+        if group.target is None or line.reached is None or not any(_clock(run).any() for run in runs):
             continue
         curves = [measure.sign * (measure.curve(run) - group.target) for run in runs]
         times = [_clock(run)[gap.index[gap >= 0][0]] for run, gap in zip(runs, curves, strict=True) if (gap >= 0).any()]
-        reached = Estimate.of(times).text() if len(times) == len(runs) else f"{len(times)} of {len(runs)} seeds"
-        rows.append((line.chosen.arm, reached, Estimate.of([_clock(run).iloc[-1] for run in runs]).text()))
+        reached, ended = (Estimate.of(own, NOT_NEGATIVE) for own in (times, [_clock(run).iloc[-1] for run in runs]))
+        to_target = reached.text() if len(times) == len(runs) else f"{len(times)} of {len(runs)} seeds"
+        rows.append((line.chosen.arm, to_target, ended.text()))
     if rows:
         names = "arm", f"to {group.target:g}", "to the end"
         columns = dict(zip(names, zip(*rows, strict=True), strict=True))
@@ -136,29 +144,27 @@ def _sites(
             values = {arm: table[column] for arm, table in shown.items()}
             draw = partial(charts.ranked, series=values, y=axis, zero=column == "gain")
         figures.append(Figure(f"{stem}{suffix}", title, "Means over seeds, on each client's own test rows.", draw))
-    text = [" ".join(_tally(arm, table["gain"]) for arm, table in others.items())] if others else []
+    text = [" ".join(tables.tally_of_sites(arm, table["gain"]) for arm, table in others.items())] if others else []
     if others:
         question = "What does a site gain by joining? " if reference.is_alone else ""
         text[0] = f"{question}Against {reference.arm}: {text[0]}"
-    yield Section(f"Site by site{where}", text, figures, [_site_table(name, reference.arm, every, others)])
-
-
-def _tally(arm: str, gains: "pandas.Series[float]") -> str:
-    gains = gains.round(12)  # gains that cancel over the seeds leave a rounding error
-    return f"{arm} is ahead at {(gains > 0).sum():,} of {gains.count():,} sites and behind at {(gains < 0).sum():,}."
+    yield Section(f"Site by site{where}", text, figures, [_site_table(analysis, reference, every, others)])
 
 
 def _site_table(
-    name: str, reference: str, every: dict[str, pandas.DataFrame], others: dict[str, pandas.DataFrame]
+    analysis: Analysis, reference: Trial, every: dict[str, pandas.DataFrame], others: dict[str, pandas.DataFrame]
 ) -> Table:
-    def texts(table: pandas.DataFrame, mean: str, margin: str, sign: str = "") -> list[str]:
-        return [Estimate(*map(as_figure, row)).text(sign) for row in table[[mean, margin]].values[:ROWS_AT_MOST]]
+    def estimates(table: pandas.DataFrame) -> list[tuple[Estimate, Estimate]]:
+        return [tables.site_estimates(analysis, row) for row in table.values[:ROWS_AT_MOST]]
 
-    own = every[reference]
-    columns = {"client": list(own.index[:ROWS_AT_MOST]), f"{name}: {reference}": texts(own, "mean", "margin")}
-    columns |= {f"gain: {arm}": texts(table, "gain", "gain_margin", "+") for arm, table in others.items()}
+    own = every[reference.arm]
+    columns = {"client": list(own.index[:ROWS_AT_MOST])}
+    columns[f"{analysis.measure.plain_name}: {reference.arm}"] = [mean.text() for mean, _ in estimates(own)]
+    columns |= {f"gain: {arm}": [gain.text("+") for _, gain in estimates(table)] for arm, table in others.items()}
     shown = f"The first {ROWS_AT_MOST} of {len(own):,} clients; sites.csv has them all. " * (len(own) > ROWS_AT_MOST)
-    caption = "Mean ± 95% interval. Where the partition is drawn at random, a client has other rows at each seed."
+    caption = "Mean ± 95% interval."
+    if not reference.has_natural_sites:
+        caption = "Means over seeds, with no intervals, because a client of a random partition has other rows at each."
     return Table("", columns, shown + caption)
 
 

@@ -1,11 +1,13 @@
 """The tables of a comparison: as numbers for scripts, and as text for readers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+import pandas
 
 from fedsim.comparison.analysis import Analysis, Group, Line
 from fedsim.comparison.design import as_text, describe_values
-from fedsim.comparison.intervals import Estimate
+from fedsim.comparison.intervals import Estimate, range_of_differences
 from fedsim.exchange.round import as_figure
 from fedsim.exhibits import Table
 from fedsim.report import wording
@@ -39,9 +41,10 @@ def arm_rows(analysis: Analysis) -> list[Row]:
         {"arm": line.chosen.arm}
         | {key: _scalar(value) for key, value in line.chosen.cells[0].condition.items()}
         | {"chosen": describe_values(line.chosen.cells[0].point), "points_tried": len(line.tried)}
-        | {"seeds": line.seeds, "metric": analysis.measure.name}
+        | {"seeds": line.seeds, "metric": analysis.measure.name, "positive": _positive_of(line)}
         | line.value.columns("mean")
         | (line.difference or Estimate(None, None)).columns("difference")
+        | (line.pooled.columns("pooled") if line.pooled else {})
         | line.worst_client.columns("worst_client")
         | {"target": group.target, "seeds_at_target": line.reached, "rounds_to_target": line.rounds_to_target}
         | {"bytes_to_target": line.bytes_to_target, "seconds": line.seconds}
@@ -57,9 +60,14 @@ def site_rows(analysis: Analysis) -> Iterator[Row]:
         shared = condition | {"metric": analysis.measure.plain_name, "reference": group.reference.arm}
         for arm, table in arms.items():
             for client, *figures in table.itertuples():
-                mean, margin, gain, gain_margin = map(as_figure, figures)
-                row = {"client": client, "arm": arm} | shared
-                yield row | Estimate(mean, margin).columns("mean") | Estimate(gain, gain_margin).columns("gain")
+                mean, gain = site_estimates(analysis, figures)
+                yield {"client": client, "arm": arm} | shared | mean.columns("mean") | gain.columns("gain")
+
+
+def site_estimates(analysis: Analysis, row: Iterable[Any]) -> tuple[Estimate, Estimate]:
+    """A client's mean and its gain, from its row in `Analysis.sites`."""
+    (mean, margin, gain, gain_margin), within = map(as_figure, row), analysis.measure.range
+    return Estimate(mean, margin, within), Estimate(gain, gain_margin, range_of_differences(within))
 
 
 def readable_table(analysis: Analysis) -> Table:
@@ -78,13 +86,14 @@ def _readable_row(analysis: Analysis, group: Group, line: Line) -> dict[str, str
     if line.rounds_to_target is not None:
         rounds = f"{line.rounds_to_target:,.1f}"
         sent = wording.size_in_bytes(line.bytes_to_target) if line.bytes_to_target else "none"
-    elif group.target is not None and line.chosen.runs:
+    elif group.target is not None and line.chosen.runs and line.reached is not None:
         rounds = f"{line.reached} of {len(line.chosen.runs)} seeds" if line.reached else "not reached"
     return {
         "arm": line.chosen.arm,
         "condition": group.condition,
         analysis.measure.name: line.value.text(),
         "difference": line.difference.text("+") if line.difference else "",
+        "pooled": line.pooled.text() if line.pooled and line.pooled.mean is not None else "",
         "worst client": line.worst_client.text() if line.worst_client.mean is not None else "",
         "target": f"{group.target:g}" if len(targets) > 1 and group.target is not None else "",
         f"rounds to {goal}": rounds,
@@ -101,16 +110,36 @@ def _caption(analysis: Analysis) -> str:
     sentences = [f"Mean ± 95% interval over {seeds} seeds." if seeds > 1 else "One seed, so there are no intervals."]
     if len(analysis.groups[0].lines) > 1:
         sentences.append(f"The difference is from {first.arm}, seed by seed.")
-    if measure.by_rows and measure.name == measure.plain_name:
+    if measure.is_within_sites:
+        sentences.append(f"Every arm's {measure.name} compares a row only with those of its own client.")
+    elif measure.by_rows and measure.name == measure.plain_name:
         sentences.append(f"Every arm's {measure.name} is over all test rows, each scored by its own client's model.")
     if measure.name != measure.plain_name:
-        sentences.append(f"The target is for {measure.plain_name} over all test rows.")
+        sentences.append(f"The target is for {measure.plain_name} {measure.curve_scope}.")
+    sentences += _positive_labels(analysis)
     tuned = [line for group in analysis.groups for line in group.lines if len(line.tried) > 1 and line.chosen.runs]
     for name in dict.fromkeys(analysis.validation(line.chosen)[0] for line in tuned):
         sentences.append(
             f"Grid points are chosen by {name}." if name else "An arm with no validation figure keeps its first point."
         )
     return " ".join(sentences)
+
+
+def _positive_labels(analysis: Analysis) -> list[str]:
+    found = (run.preparation.positive_label for run in analysis.finished.values())
+    labels = list(dict.fromkeys(label for label in found if label is not None))
+    if len(labels) < 2:
+        return list(map(wording.positive_label, labels))
+    return [f"The runs' positive labels differ: {_listed(list(map(repr, labels)))}. Set data.positive."]
+
+
+def _positive_of(line: Line) -> Any:
+    return next((run.preparation.positive_label for run in line.chosen.runs.values()), None)
+
+
+def tally_of_sites(arm: str, gains: "pandas.Series[float]") -> str:
+    gains = gains.round(12)  # gains that cancel over the seeds leave a rounding error
+    return f"{arm} is ahead at {(gains > 0).sum():,} of {gains.count():,} sites and behind at {(gains < 0).sum():,}."
 
 
 def verdict(analysis: Analysis) -> str:
@@ -134,7 +163,17 @@ def verdict(analysis: Analysis) -> str:
             sides[side].append(line.chosen.arm)
     for side, arms in sides.items():
         text += f"; {_listed(arms)} {'is' if len(arms) == 1 else 'are'} {side} {first.chosen.arm}" if arms else ""
-    return f"{text}."
+    return " ".join([f"{text}.", *_gains_of_joining(analysis)])
+
+
+def _gains_of_joining(analysis: Analysis) -> list[str]:
+    """One large site can outweigh several small ones, so the verdict also counts the sites."""
+    reference = analysis.groups[0].reference
+    if not (reference.is_alone and reference.has_natural_sites):
+        return []
+    gains = {arm: table["gain"] for arm, table in analysis.sites[0].items() if arm != reference.arm}
+    tallies = [tally_of_sites(arm, own) for arm, own in gains.items() if own.notna().any()]
+    return [f"Against {reference.arm}:", *tallies] if tallies else []
 
 
 def notes(analysis: Analysis) -> list[str]:

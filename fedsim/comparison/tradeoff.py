@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
 from fedsim.comparison.analysis import Analysis
+from fedsim.comparison.intervals import reaches
 from fedsim.exhibits import Table
 from fedsim.report import charts
 from fedsim.report.charts import Curve
@@ -43,7 +44,7 @@ def against_epsilon(analysis: Analysis) -> Iterator[Section]:
     curves, rows = {}, []
     for key, found in points.items():
         epsilons, means, margins, arms = zip(*sorted(found, key=lambda point: point[0]), strict=True)
-        curves[", ".join(key)] = Curve(epsilons, means, margins)
+        curves[", ".join(key)] = Curve(epsilons, means, reaches(means, margins, measure.range))
         rows += list(zip(arms, [", ".join(key[1:])] * len(arms), epsilons, means, strict=True))
     ends = [min(row[2] for row in rows), max(row[2] for row in rows)]
     curves |= {f"{arm}, without noise": Curve(ends, [mean] * 2) for arm, mean in plain.items()}
