@@ -28,6 +28,14 @@ class SettingError(InputError):
         self.key = key
 
 
+class ChangedRun(InputError):
+    """A stored run has other settings, data or code than the scenario now gives."""
+
+    def __init__(self, message: str, changes: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.changes = list(changes)
+
+
 class RunError(Exception):
     """A run started and could not go on. The command exits with 1."""
 

@@ -20,7 +20,7 @@ from fedsim.engine.loop import RoundLoop
 from fedsim.engine.pacing import Record
 from fedsim.engine.remote import Coordinator
 from fedsim.engine.signals import uninterrupted
-from fedsim.errors import InputError, RunError, blaming, describe
+from fedsim.errors import ChangedRun, InputError, RunError, blaming, describe
 from fedsim.runtimes import DEPLOYMENT, RUNTIMES
 from fedsim.runtimes.ray.connection import require_answer
 from fedsim.runtimes.sites import Dispatch, Sites
@@ -163,9 +163,10 @@ def _resume(federation: Federation, folder: RunFolder) -> ServerState:
     stored = folder.stored_identity()
     assert stored is not None
     if changes := federation.identity.changes_since(stored, federation.stated):
-        raise InputError(
+        raise ChangedRun(
             f"{folder.path}: cannot resume, because {'; '.join(changes)}. Only `rounds`, the workers and the "
-            "memory budgets may change: undo the rest, or choose another --out."
+            "memory budgets may change: undo the rest, or choose another --out.",
+            changes,
         )
     state = ServerState.read(folder.checkpoint)
     if federation.settings.rounds < state.round:
