@@ -50,16 +50,20 @@ def compare(
     out: Folder | None = None,
     *,
     resume: bool = False,
+    redo: bool = False,
     overrides: Overrides = (),
     shard: str | None = None,
     callbacks: Callbacks = (),
     report: bool = True,
 ) -> "Comparison":
-    """Run the arms, grid and seeds of a scenario's `compare` block. A run that fails is listed in `.failures`."""
+    """Run the arms, grid and seeds of a scenario's `compare` block. A run that fails is listed in `.failures`.
+
+    `redo` resumes, and starts again those runs whose settings, data or code have changed.
+    """
     from fedsim.comparison.running import run_comparison
 
     path = None if out is None else Path(out)
-    return run_comparison(read_document(scenario, overrides), path, resume, shard, callbacks, is_wanted(report))
+    return run_comparison(read_document(scenario, overrides), path, resume, shard, callbacks, is_wanted(report), redo)
 
 
 def load(folder: Folder) -> "Run | Comparison":

@@ -59,6 +59,9 @@ def compare(
     overrides: OverridesArgument = None,
     out: Annotated[Path | None, typer.Option(help="The folder for all runs. [default: a new one under runs/]")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Run only what that folder, or the latest, lacks.")] = False,
+    redo: Annotated[
+        bool, typer.Option("--redo", help="Resume, and start again the runs whose settings, data or code have changed.")
+    ] = False,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Run the I-th of N shares, counting from 1.")] = None,
     callbacks: CallbackOption = None,
     no_report: NoReportOption = False,
@@ -70,6 +73,7 @@ def compare(
         scenario,
         out,
         resume=resume,
+        redo=redo,
         overrides=overrides or (),
         shard=shard,
         callbacks=callbacks or (),

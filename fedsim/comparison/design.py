@@ -23,6 +23,8 @@ class Cell:
     """The grid's values that are tuned."""
     seed: int
     rounds: int
+    stored_as: str | None = None
+    """The variant's name from before the files in the grid moved."""
 
     @property
     def grid(self) -> dict[str, Any]:
@@ -35,6 +37,8 @@ class Cell:
     @property
     def variant(self) -> str:
         """A file name for the arm and the grid's values. It never depends on what else is compared."""
+        if self.stored_as:
+            return self.stored_as
         if not self.grid and self.arm == wording.slug(self.arm):
             return self.arm
         digest = sha256(json.dumps([self.arm, self.grid], sort_keys=True).encode()).hexdigest()[:8]

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from fedsim.comparison import result
+from fedsim.comparison import result, resuming
 from fedsim.comparison.design import DESIGN, Cell, holds_comparison
 from fedsim.comparison.expansion import Expansion, expand, naming
 from fedsim.comparison.job import Job, Outcome, held_warnings
@@ -19,11 +19,12 @@ from fedsim.comparison.on_ray import run_on_ray
 from fedsim.comparison.pool import run_side_by_side
 from fedsim.comparison.repeating import scenario_text
 from fedsim.comparison.result import Comparison
+from fedsim.data.preparation import Preparation
 from fedsim.data.sources import Sources, sharing_sources
 from fedsim.engine.federation import Federation, build_federation
 from fedsim.engine.running import check_resume
 from fedsim.engine.watching import Callbacks, build_callbacks
-from fedsim.errors import InputError, RunError, brief
+from fedsim.errors import ChangedRun, InputError, RunError, brief
 from fedsim.files import write_atomically
 from fedsim.report import wording
 from fedsim.runtimes import RAY
@@ -33,6 +34,7 @@ from fedsim.scenario.document import Document
 from fedsim.scenario.schema import RuntimeSettings
 from fedsim.store.folder import CHECKPOINT, SCENARIO, holds_bytes, holds_checkpoint, latest_folder, new_folder
 from fedsim.store.result import Run
+from fedsim.tasks.within_sites import WITHIN_SITE
 
 logger = logging.getLogger("fedsim")
 
@@ -51,19 +53,31 @@ class Survey:
     """By arm, why it saves no model in the model's own format."""
     on_ray: dict[str, RuntimeSettings] = field(default_factory=dict)
     """By folder, like `resolved`."""
+    changed: list[tuple[Cell, list[str]]] = field(default_factory=list)
+    """The stored cells that cannot resume, and why."""
 
 
 def run_comparison(
-    document: Document, out: Path | None, resume: bool, shard: str | None, callbacks: Callbacks, report: bool
+    document: Document,
+    out: Path | None,
+    resume: bool,
+    shard: str | None,
+    callbacks: Callbacks,
+    report: bool,
+    redo: bool = False,
 ) -> Comparison:
-    expansion = expand(document)
-    own = _share_of(expansion.design.cells, shard, out)
+    """`redo` resumes too, and starts again the cells whose settings, data or code have changed."""
+    expansion, resume = expand(document), resume or redo
     build_callbacks(callbacks)
     path = out or (latest_folder(document.name) if resume else None)
     if path:
         _check_folder(path, may_exist=resume or shard is not None)
+        expansion = resuming.with_stored_names(expansion, path)
+    own = _share_of(expansion.design.cells, shard, out)
     with sharing_sources() as sources:
         survey = _survey(expansion, own, path, resume)
+        if path and survey.changed and not redo:
+            raise resuming.offer_to_redo(path, survey.changed)
         with document.locating():
             for address in {runtime.address for runtime in survey.on_ray.values()}:
                 require_answer(address)
@@ -71,6 +85,9 @@ def run_comparison(
         path = path or new_folder(document.name)
         with _writing(path):
             _begin(path, expansion, scenario_text(document, expansion, survey.resolved), resume)
+            for cell, _ in survey.changed:
+                resuming.set_aside(path, cell)
+                logger.info("%s starts again. Its earlier results are in %s.", cell.label, path / resuming.REPLACED)
         waiting = [cell for cell in own if cell.folder not in survey.finished]
         done = f", of which {len(own) - len(waiting)} are finished" if survey.finished else ""
         logger.info(
@@ -105,19 +122,21 @@ def check_comparison(document: Document) -> tuple[Federation, list[str]]:
 
 def _survey(expansion: Expansion, own: list[Cell], path: Path | None, resume: bool) -> Survey:
     """Build one cell of each variant, and each that has begun. Bad input then costs no training."""
-    survey, built, mine = Survey(), set(), {cell.folder for cell in own}
+    survey, mine = Survey(), {cell.folder for cell in own}
+    fresh: dict[str, Preparation] = {}
+    stored = resuming.stored_defaults(expansion, path) if path else {}
     with held_warnings() as warnings:
         for cell in expansion.design.cells:
             document = expansion.documents[cell.folder]
             with naming(cell):
-                if path and cell.folder in mine and holds_checkpoint(path / cell.folder):
-                    federation, is_finished = check_resume(document, path / cell.folder, resume)
-                    survey.finished |= {cell.folder} if is_finished else set()
-                elif cell.variant not in built:
-                    federation = build_federation(document)
-                else:
-                    continue
-            built.add(cell.variant)
+                federation = _resumed(cell, document, path, resume, survey) if path and cell.folder in mine else None
+                if federation is None:
+                    if cell.variant not in fresh:
+                        federation = build_federation(document)
+                        fresh[cell.variant] = federation.partition.dataset.preparation
+                    resuming.keep_positive(cell, document, fresh[cell.variant], stored)
+            if federation is None:
+                continue
             survey.unsavable |= {cell.arm: reason} if (reason := federation.client.unsavable) else {}
             survey.resolved[cell.folder] = federation.settings.model_dump()
             if federation.settings.runtime.name == RAY:
@@ -128,6 +147,20 @@ def _survey(expansion: Expansion, own: list[Cell], path: Path | None, resume: bo
         logger.warning("%s", warning)
     survey.warnings = set(warnings)
     return survey
+
+
+def _resumed(cell: Cell, document: Document, path: Path, resume: bool, survey: Survey) -> Federation | None:
+    """None for a cell that has not begun, or that would have to start again."""
+    if not holds_checkpoint(path / cell.folder):
+        return None
+    resuming.restate_positive(document, path / cell.folder)
+    try:
+        federation, is_finished = check_resume(document, path / cell.folder, resume)
+    except ChangedRun as error:
+        survey.changed.append((cell, error.changes))
+        return None
+    survey.finished |= {cell.folder} if is_finished else set()
+    return federation
 
 
 def _with_rounds(expansion: Expansion, survey: Survey) -> Expansion:
@@ -239,8 +272,8 @@ def _follow(
         if outcome.error is None:
             run = Run(job.path)
             name = metric if metric in run.metrics else run.headline
-            if run.is_personalised and f"row_{name}" in run.metrics:
-                name = f"row_{name}"  # as the table has it
+            forms = [f"{WITHIN_SITE}{name}", *([f"row_{name}"] if run.is_personalised else [])]
+            name = next((form for form in forms if run.metrics.get(form) is not None), name)  # as the table has it
             figure = f"{name} {wording.number(run.metrics[name])}" if name else "finished"
             logger.info("%d/%d  %s: %s", done, len(cells), label, figure)
         else:
