@@ -16,6 +16,12 @@ def test_by_hand():
     assert Estimate(99.281, 5.7858).text() == "99.28 ± 5.79"
 
 
+def test_an_interval_is_cut_to_the_range():
+    # The mean is 0.8, the standard error 0.1, and t(0.975, 1) is 12.7062.
+    assert Estimate.of([0.7, 0.9], (0, 1)).text() == "0.8000 (0.0000 to 1.0000)"
+    assert Estimate.of([0.7, 0.9], (-1, 3)).text() == "0.8000 ± 1.2706"
+
+
 def test_too_few_values_give_no_interval():
     assert Estimate.of([]) == Estimate.of([None]) == Estimate(None, None)
     assert Estimate.of([None, 0.5]) == Estimate(0.5, None)

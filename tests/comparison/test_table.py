@@ -25,7 +25,7 @@ def test_the_table_matches_single_runs_and_scipy():
     assert [row["model_sha256"] for row in rows] == [each.model_sha256 for each in alone[0.1] * 2 + alone[0.01]]
     assert table.loc["twin", ["difference", "difference_low", "difference_high"]].tolist() == [0, 0, 0]
     interval = stats.ttest_1samp(slow, 0).confidence_interval()
-    assert table.loc["slow", ["mean_low", "mean_high"]].tolist() == pytest.approx(interval, abs=1e-12)
+    assert table.loc["slow", ["mean_low", "mean_high"]].tolist() == pytest.approx(np.clip(interval, 0, 1), abs=1e-12)
     paired = stats.ttest_rel(slow, fast).confidence_interval()
     assert table.loc["slow", ["difference_low", "difference_high"]].tolist() == pytest.approx(paired, abs=1e-12)
     worst = [min(float(row["accuracy"]) for row in read_csv(each.path / "clients.csv")) for each in alone[0.1]]

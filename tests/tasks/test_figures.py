@@ -40,8 +40,8 @@ def test_classification(seed, classes, pieces):
     }
     assert {name: found[name] for name in exact} == pytest.approx(exact)
     auc = metrics.roc_auc_score(y, p[:, 1]) if classes == 2 else metrics.roc_auc_score(y, p, multi_class="ovr")
-    assert found["auc"] == pytest.approx(auc, abs=1e-3)
-    assert found["pr_auc"] == pytest.approx(metrics.average_precision_score(y == 1, p[:, 1]), abs=0.01)
+    assert found["auc"] == pytest.approx(auc)
+    assert found["pr_auc"] == pytest.approx(metrics.average_precision_score(y == 1, p[:, 1]))
 
 
 def test_a_figure_that_the_rows_do_not_define_is_absent():
