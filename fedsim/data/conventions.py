@@ -172,6 +172,8 @@ PLACE_CODE = re.compile(r"(.* )?(zip ?\d?|zip ?code|post(al)? ?code|postal|plz|p
 CODE = re.compile(r"(.* )?((?<!of )code|icd ?\d*|cpt|drg|naics|sic|snomed)")
 TIME_AXIS = re.compile(r"(.* )?(year|yr|month|week|day|hour|time|period|age|step|epoch|t)s?( .*)?")
 """These may count up row by row, and still be inputs."""
+CLASS_OR_SCALE = re.compile(r"(.* )?(class|category|type|species|intent|topic|cluster|rating|grade|likert|scale)")
+"""A label with such a name is no count."""
 AGE = re.compile(r"(.* )?(age|alter|edad|âge)( .*)?")
 
 

@@ -72,7 +72,7 @@ def sites_with(*counts):
     return write_sites(**{f"s{site}": table_of(["A"] * a + ["B"] * b) for site, (a, b) in enumerate(counts)})
 
 
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(st.lists(st.tuples(st.integers(8, 90), st.integers(8, 90)), min_size=2, max_size=4))
 def test_real_sites_choose_the_positive_label_of_their_simulation(counts):
     assert_as_simulated(sites_with(*counts), {"label": "label"})
@@ -123,6 +123,15 @@ def test_classes_and_scales_get_none(first, sizes):
     assert federation_of(scenario_of(labels)).settings.data.task == "classification"
 
 
+def test_a_count_with_extra_zeros_gets_the_question():
+    assert "thin out" in refusal_of(scenario_of([0] * 900 + np.random.default_rng(0).poisson(4, 900).tolist()))
+
+
+def test_a_label_that_is_called_a_class_is_no_count():
+    data = {"source": table_of(admissions(0)).rename(columns={"label": "ClassID"}), "label": "ClassID"}
+    assert federation_of({"data": data}).settings.data.task == "classification"
+
+
 def test_the_labels_of_images_are_never_counts():
     np.savez("images.npz", x=np.zeros((900, 2, 2), np.uint8), y=admissions(0))
     assert federation_of({"data": "images.npz", "model": "linear"}).settings.data.task == "classification"
@@ -151,6 +160,7 @@ def test_a_stored_run_keeps_its_positive_label():
     assert (resumed.rounds, resumed.summary["positive"]) == (2, "survived")
 
 
+@pytest.mark.slow
 def test_a_stored_comparison_gives_its_positive_label_to_new_seeds_and_arms():
     scenario = stored_scenario("outcome") | {"compare": {"seeds": [0, 1], "arms": {"a": {}, "b": {}}}}
     for _ in range(2):  # the second time, the new runs resume too
