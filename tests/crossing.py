@@ -40,7 +40,7 @@ from fedsim.training import plain
 
 from deploying import Threads
 from pretend_ray import pretend
-from support import ROOT
+from support import ROOT, unbinned
 from tiny_models import conformance_overrides
 
 RECORD = ROOT / "docs" / "support.json"
@@ -75,9 +75,10 @@ class Seen:
 
 
 def _are_alike(first, second):
-    """A server with no rows adds up its figures in another order."""
-    figures = pytest.approx(second.metrics, rel=1e-6, abs=1e-7)
-    return first.model_sha256 == second.model_sha256 and first.metrics == figures
+    """A server with no rows adds up its figures in another order, and has only histograms for an AUC."""
+    is_mixed = [run.settings["runtime"]["name"] for run in (first, second)].count("deployment") == 1
+    ours, theirs = (unbinned(run.metrics) if is_mixed else run.metrics for run in (first, second))
+    return first.model_sha256 == second.model_sha256 and ours == pytest.approx(theirs, rel=1e-6, abs=1e-7)
 
 
 def _calls(spy):

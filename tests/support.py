@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -89,6 +90,11 @@ def command(*arguments, **options):
 def read_csv(path):
     with Path(path).open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
+
+
+def unbinned(metrics):
+    """Without the pooled AUCs, which a deployment estimates from histograms."""
+    return {name: value for name, value in metrics.items() if not re.fullmatch("(row_)?(validation_)?(pr_)?auc", name)}
 
 
 def clients_csv(finished):

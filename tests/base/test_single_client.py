@@ -12,7 +12,7 @@ import fedsim
 from fedsim.data.written import Written
 from fedsim.training.optimizing import optimizing
 
-from support import build, by_hospital, clients_csv, federation_of, run, visits, write
+from support import build, by_hospital, clients_csv, federation_of, run, unbinned, visits, write
 
 
 @pytest.mark.parametrize("train", [{"optimizer": "adamw"}, {"momentum": 0.9}])
@@ -177,7 +177,7 @@ def test_real_sites_give_what_a_simulation_does(paper, overrides):
     simulated = fedsim.run(f"papers/{paper}", overrides=settings)
     deployed = fedsim.run(f"papers/{paper}", overrides=[*settings, "runtime.name=deployment"])
     assert deployed.model_sha256 == simulated.model_sha256
-    assert deployed.metrics == pytest.approx(simulated.metrics)
+    assert unbinned(deployed.metrics) == pytest.approx(unbinned(simulated.metrics))
 
 
 class SeesEveryRow(fedsim.Client):

@@ -45,6 +45,7 @@ def test_redoing_it_leaves_the_other_arms_alone(edited):
     )
 
 
+@pytest.mark.slow
 def test_redoing_it_keeps_its_earlier_results(edited):
     before = fedsim.load("out/cells/mine-seed1").history
     redo(), redo()

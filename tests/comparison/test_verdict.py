@@ -44,6 +44,7 @@ def test_knowing_its_own_prevalence_does_not_put_a_site_ahead():
     assert f"together is ahead at {(gains > 0).sum()} of 4 sites" in verdict
 
 
+@pytest.mark.slow
 def test_the_pooled_auc_stands_beside_it():
     comparison = hospitals({"a": {}})
     pooled = np.mean([run.metrics["auc"] for run in comparison.runs.values()])
@@ -52,11 +53,13 @@ def test_the_pooled_auc_stands_beside_it():
     )
 
 
+@pytest.mark.slow
 def test_beside_a_personalised_arm_the_auc_is_within_clients_under_any_partition():
     comparison = hospitals(ALONE_AND_TOGETHER, partition={"name": "dirichlet", "clients": 3, "alpha": 2})
     assert comparison.table["mean"].tolist() == pytest.approx([within_sites(comparison, a) for a in ALONE_AND_TOGETHER])
 
 
+@pytest.mark.slow
 def test_a_comparison_names_its_positive_label():
     assert "The positive label is 1." in str(hospitals({"a": {}}, "sensitivity", rounds=1))
 

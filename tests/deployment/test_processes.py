@@ -17,7 +17,7 @@ import fedsim
 from fedsim.deployment.address import Address
 
 from deploying import SCENARIO, SITES, free_port, log_of, machines, make_kits, sent_by, simulate, write_rows
-from support import COMMAND, ROOT, by_hospital, command, visits, write
+from support import COMMAND, ROOT, by_hospital, command, unbinned, visits, write
 from tiny_models import lora_scenario
 
 slow = pytest.mark.slow
@@ -209,7 +209,7 @@ def test_a_rehearsal_gives_the_simulated_result(method):
     scenario = scenario | {"privacy": scenario.get("privacy", {}) | {"min_count": 1}}  # so that no metric is withheld
     simulated, rehearsed = simulate(scenario), fedsim.run(scenario, "rehearsed", overrides={"runtime": "deployment"})
     assert rehearsed.model_sha256 == simulated.model_sha256
-    assert rehearsed.metrics == pytest.approx(simulated.metrics, rel=1e-6)
+    assert unbinned(rehearsed.metrics) == pytest.approx(unbinned(simulated.metrics), rel=1e-6)
     pd.testing.assert_frame_equal(rehearsed.clients, simulated.clients)
     shown = rehearsed.details.get("exhibits", [])
     assert shown == simulated.details.get("exhibits", [])[: len(shown)]

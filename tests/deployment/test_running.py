@@ -16,7 +16,7 @@ from fedsim.deployment.trial import describe_site
 from fedsim.engine.running import Observer
 
 from deploying import SCENARIO, SITES, Threads, make_kits, sent_by, simulate, write_rows
-from support import write
+from support import unbinned, write
 
 COUNTING = """
     import os
@@ -72,7 +72,9 @@ def test_an_interrupted_server_resumes_with_the_sites_still_waiting():
     threads.join()
     assert not threads.errors
     assert deployed.model_sha256 == simulated.model_sha256
-    assert deployed.metrics == pytest.approx(simulated.metrics, rel=1e-6)  # the sites score in other batches
+    # The sites score in other batches.
+    assert unbinned(deployed.metrics) == pytest.approx(unbinned(simulated.metrics), rel=1e-6)
+    assert deployed.metrics == pytest.approx(simulated.metrics, abs=0.01)
     columns = ["round", "clients", "bytes_up", "bytes_down", "train_loss", "accuracy"]
     pd.testing.assert_frame_equal(deployed.history[columns], simulated.history[columns])
     pd.testing.assert_frame_equal(deployed.clients, simulated.clients)

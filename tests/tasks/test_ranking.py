@@ -151,6 +151,7 @@ def test_no_auc_ranks_the_scores_of_different_models():
     assert finished.metrics["row_auc"] == pytest.approx(np.average(finished.clients["auc"], weights=[1, 2, 3]))
 
 
+@pytest.mark.slow
 def test_a_deployment_gives_the_within_site_auc_of_its_simulation():
     write_rows()
     for seed, site in enumerate(SITES):
