@@ -81,7 +81,7 @@ class DivergenceCheck:
         """On training rows where those may be read: an odd test row or an overfit model is no divergence."""
         federation = self._federation
         if federation.partition.is_remote:
-            metrics = score_at_sites(federation, self._dispatch, federation.round(number, weights))
+            metrics = score_at_sites(federation, self._dispatch, federation.round(number, weights)).headline
             losses = [metrics[name] for name in ("loss", "validation_loss") if name in metrics]
             return min((math.inf if loss is None else loss for loss in losses), default=None)
         data, privacy = federation.partition.dataset, federation.settings.privacy
