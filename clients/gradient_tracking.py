@@ -43,7 +43,6 @@ class TrackingClient(DsgdClient):
     def _gradient(self, start: Weights, rows: Rows, instruction: Parts, state: Parts) -> Weights:
         weights = map_tensors(own, start)
         leaves = {name: weights[name].requires_grad_() for name in self.model.parameters}
-        self.model.module.eval()
         size = self.train.micro_batch or (self.train.batch_rows(len(rows)) if self.model.packaged else _ROWS_AT_ONCE)
         with torch.enable_grad():
             for x, y in zip(rows.x.split(size), rows.y.split(size), strict=True):

@@ -13,9 +13,9 @@ LOSS = "loss"
 @torch.no_grad()
 def mean_loss(client: Client, weights: Weights, instruction: Parts, state: Parts, data: ClientData) -> Tensor:
     rows = data.train
-    client.model.module.eval()
     parts = (Rows(rows.x[part], rows.y[part]) for part in client.model.passes(rows.x, client.train))
-    totals = [client.loss(weights, part, instruction, state).mean().double() * len(part) for part in parts]
+    with client.model.evaluating():
+        totals = [client.loss(weights, part, instruction, state).mean().double() * len(part) for part in parts]
     return torch.stack(totals).sum() / len(rows)
 
 

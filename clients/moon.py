@@ -34,10 +34,11 @@ class MoonClient(Client):
 
     def loss(self, weights: Weights, batch: Rows, instruction: Parts, state: Parts) -> Tensor:
         outputs, own = with_features(self.model, self.head, weights, batch.x)
-        shared, previous = (
-            with_features(self.model, self.head, fixed, batch.x)[1]
-            for fixed in (instruction[WEIGHTS], state[_PREVIOUS])
-        )
+        with self.model.evaluating():  # as in the authors' code: the two references have no dropout, and stay fixed
+            shared, previous = (
+                with_features(self.model, self.head, fixed, batch.x)[1]
+                for fixed in (instruction[WEIGHTS], state[_PREVIOUS])
+            )
         contrast = contrastive_loss(own, shared, previous, instruction[TEMPERATURE])
         total: Tensor = self.model.criterion(outputs, batch.y) + instruction[MU] * contrast
         return total

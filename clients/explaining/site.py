@@ -33,7 +33,6 @@ class Site:
 
     def forward(self, x: Tensor, weights: Weights | None = None) -> Tensor:
         """(rows, classes), with one column for a regression. By default under the weights that the site was sent."""
-        self.client.model.module.eval()
         outputs = self.client.predict(weights or self.weights, x)
         return outputs.reshape(len(x), -1)[:, : len(self.layout.classes)]
 

@@ -62,7 +62,6 @@ class Audit(Addon):
     @torch.no_grad()
     def _losses(self, weights: Weights, rows: Rows) -> Floats:
         client, weights, losses = self._scorer, map_tensors(own, weights), torch.zeros(len(rows), dtype=torch.float64)
-        client.model.module.eval()
         for part in client.model.passes(rows.x, client.train):
             losses[part] = client.model.criterion(client.predict(weights, rows.x[part]), rows.y[part]).double()
         return losses.numpy()

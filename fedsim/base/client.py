@@ -145,11 +145,10 @@ class Client:
         statistics = task.no_statistics()
         if self.as_written and not self.as_written.prepared:
             return {}
-        self.model.module.eval()
         packaged = self.model.packaged
         weights = self.model.visit(weights)
         for part in self.model.passes(rows.x, self.train):
-            with forward_pass():
+            with forward_pass(), self.model.evaluating():
                 # A matrix product's last digits depend on where its rows start in memory, and a copy is aligned.
                 outputs = self.predict(weights, self.model.visit(rows.x[part].clone()))
             task.count(outputs.cpu(), rows.y[part], statistics)

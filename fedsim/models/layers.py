@@ -24,7 +24,7 @@ def trained_layers(model: Model) -> list[str]:
         raise ValueError("it cannot look inside a pretrained model. Use another model, or a strategy for LoRA")
     owners, order = {name.rpartition(".")[0] for name in model.parameters}, list[str]()
     with _watching(model.module, lambda name, layer, x: order.append(name)), torch.no_grad():
-        model.module.eval()(_blank_rows(model))
+        model.module(_blank_rows(model))
     return list(dict.fromkeys(name for name in reversed(order) if name in owners))[::-1]
 
 
@@ -42,7 +42,7 @@ def with_features(model: Model, head: str, weights: Weights, x: Tensor) -> tuple
 
 def narrow_shapes(model: Model, width: float) -> dict[str, list[int]]:
     """The shapes of a network with this share of each hidden layer's units. A layer takes the inputs that it gets."""
-    module, head = copy.deepcopy(model.module).eval(), trained_layers(model)[-1]
+    module, head = copy.deepcopy(model.module), trained_layers(model)[-1]
     whole = {name: tensor.shape for name, tensor in model.module.state_dict().items()}
 
     def narrow(prefix: str, layer: nn.Module, x: Tensor) -> None:

@@ -3,7 +3,8 @@
 import inspect
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -31,10 +32,14 @@ class Model:
 
     The weights are the trainable parameters and the persistent buffers. Frozen parameters stay in the
     module and never travel; a tied parameter appears once.
+
+    The network is in evaluation mode, except inside `training()`.
     """
 
     def __init__(self, module: nn.Module, preparation: Preparation, accelerator: Accelerator | None = None) -> None:
         self.module = module
+        module.eval()
+        self._trains = False
         self.accelerator = accelerator or Accelerator()
         self.operations: list[Operation] | None = None
         """Its training pass, where a run has recorded one."""
@@ -56,11 +61,39 @@ class Model:
             with self.accelerator.computing(), forward_pass():
                 return self.packaged.run(weights, x)
         given = {name: weights[name] for name in self.names} | ({} if x.is_cpu else self._fixed_on_device())
+        if not self.is_training:  # some layers write into their buffers in either mode, as quantisation's observers do
+            given |= {name: given[name].clone() for name in self.buffers}
         with self.accelerator.computing():
             outputs: Tensor = torch.func.functional_call(self.module, given, (x,), tie_weights=self.has_tied_weights)
-        if self.buffers and isinstance(weights, dict):  # a module may replace a buffer instead of writing into it
+        if self.is_training and isinstance(weights, dict):  # a module may replace a buffer instead of writing into it
             weights.update({name: given[name] for name in self.buffers})
         return outputs.float() if outputs.dtype == self.accelerator.autocast else outputs
+
+    @property
+    def is_training(self) -> bool:
+        # A module's own `train` may leave its flag unset, and a client may call `train` itself.
+        return self._trains or self.module.training
+
+    def training(self) -> AbstractContextManager[None]:
+        """Training mode for a block: dropout acts, and BatchNorm follows the batches."""
+        return self._in_mode(True)
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Evaluation mode for a block that may lie inside a training step, such as a teacher's pass."""
+        return self._in_mode(False)
+
+    @contextmanager
+    def _in_mode(self, training: bool) -> Iterator[None]:
+        trained, before = self._trains, self.is_training
+        self._trains = training
+        if before != training:
+            self.module.train(training)
+        try:
+            yield
+        finally:
+            if self.is_training != before:
+                self.module.train(before)
+            self._trains = trained
 
     def load(self) -> None:
         """Fetch what a packaged network needs to run, once in each process."""

@@ -89,8 +89,8 @@ class _Unknown(Exception):
 
 
 def record(module: nn.Module, trained: Collection[str], row: Tensor, batch: int) -> list[Operation] | None:
-    """The operations of a training pass, or None if they are not all known and the same for any batch."""
-    layers = list(module.train().modules())
+    """The operations of a pass in the module's present mode, or None if they are not all known and the same for any batch."""
+    layers = list(module.modules())
     if not row.is_floating_point() or any(map(_has_hooks, layers)):
         return None
     attributes = [dict(vars(layer)) for layer in layers]

@@ -67,7 +67,8 @@ def make_plan(settings: RuntimeSettings, client: Client, partition: Partition, c
     obstacle = _obstacle(client, survey) or _packaged_obstacle(client, rows, batch_rows) if is_wanted else None
     is_batched = is_wanted and obstacle is None
     if is_batched and model.parameters and not model.packaged:
-        model.operations = record(model.module, model.parameters, rows[0], min(batch_rows, _MOST_RECORDED))
+        with model.training():
+            model.operations = record(model.module, model.parameters, rows[0], min(batch_rows, _MOST_RECORDED))
     model.channels_last = find_kernels(client, rows[[0, -1]])
 
     sizes = partition.train.sizes
@@ -165,9 +166,9 @@ def _survey(model: Model, two_rows: Tensor) -> _Survey:
     before = dict(model.module.named_buffers())
     buffers = map_tensors(own, before)
     hooks = [layer.register_forward_hook(count) for layer in model.module.modules() if not list(layer.children())]
-    with blaming("model", "a training pass"), keyed_globals(0, "survey"), torch.no_grad():
+    with blaming("model", "a training pass"), keyed_globals(0, "survey"), torch.no_grad(), model.training():
         position = globals_position()
-        torch.func.functional_call(model.module.train(), buffers, (two_rows,))
+        torch.func.functional_call(model.module, buffers, (two_rows,))
         draws = globals_position() != position
     for hook in hooks:
         hook.remove()

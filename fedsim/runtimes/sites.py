@@ -30,6 +30,7 @@ from fedsim.runtimes.plan import Plan
 from fedsim.scenario.schema import Settings
 from fedsim.store.client_states import EMPTY, ClientStates
 from fedsim.store.codec import Snapshot
+from fedsim.training.optimizing import working_with
 
 Dispatch = Callable[[Exchange], Iterable[Tally]]
 """Sends out an exchange, and gives the tally of each chunk in the order of `Sites.chunks`."""
@@ -90,10 +91,13 @@ def perform(
         kept = state.pop(RESERVED, None) if conduct else None
         reply: Reply | Failure
         if task == "train":
-            with seeding((conduct and conduct.secret) or seed, task, data.client, data.round):
+            with (
+                seeding((conduct and conduct.secret) or seed, task, data.client, data.round),
+                working_with(client.model),
+            ):
                 reply = client.work(given, state, conduct.view(instruction, data) if conduct else data)
         else:
-            with seeding(seed, task, data.client, data.round):
+            with seeding(seed, task, data.client, data.round), client.model.evaluating():
                 reply = _respond(client, task, given, state, outside_training(client, data))
         if screen and not fault_in_form(reply):
             reply = screen(task, instruction, reply)

@@ -10,6 +10,7 @@ from fedsim.parts import copy_parts
 from fedsim.runtimes.sites import snapshot_state
 from fedsim.store.codec import Snapshot
 from fedsim.training.mapped import CannotBatch
+from fedsim.training.optimizing import working_with
 
 
 def work_chunk(
@@ -18,7 +19,8 @@ def work_chunk(
     """The chunk's tally and new states. The client works on copies, so if it raises nothing has changed."""
     names = [data.client for data in views]
     states = [stored[name].restore() for name in names]
-    replies = list(client.work_together([copy_parts(exchange.instructions[name]) for name in names], states, views))
+    with working_with(client.model):
+        replies = list(client.work_together([copy_parts(exchange.instructions[name]) for name in names], states, views))
     if len(replies) != len(names):
         raise CannotBatch(f"`work_together` gave {len(replies)} replies for {len(names)} clients")
     tally = tally_replies(dict(zip(names, replies, strict=True)), exchange)

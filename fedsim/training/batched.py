@@ -175,8 +175,7 @@ class Cohort:
         model, optimizer = self._client.model, CohortOptimizer(self._weights, self._client.train, self._lr)
         stacks = cast(Weights, self._weights)  # the low-rank form is not used with a penalty
         losses = []
-        model.module.train()
-        with torch.enable_grad():
+        with model.training(), torch.enable_grad():
             for batch, scale in self._schedule:
                 of_rows, found = source.gradients(self._weights, model.visit(batch), scale)
                 gradients = {name: gradient for name, gradient in found.items() if name not in self._frozen}

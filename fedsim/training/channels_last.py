@@ -43,11 +43,10 @@ def _is_unnoticed(client: "Client", kernels: frozenset[str], x: Tensor) -> bool:
     weights = laid_out(usual, kernels)
     try:
         with keyed_globals(0, "survey"), torch.enable_grad(), using_patches(weights[name] for name in kernels):
-            model.module.eval()
             is_alike = torch.allclose(model(weights, x), model(usual, x), rtol=1e-2, atol=1e-4)
-            model.module.train()
             leaves = [weights[name].requires_grad_() for name in kernels]
-            torch.autograd.grad(model(weights, x).sum(), leaves, allow_unused=True)
+            with model.training():
+                torch.autograd.grad(model(weights, x).sum(), leaves, allow_unused=True)
     except CODE_FAILURES:
         return False
     return is_alike

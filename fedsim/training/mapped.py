@@ -66,13 +66,11 @@ class Mapped:
     def _check_rows_are_independent(self, weights: Weights, place: int, padded: Rows, rows: int) -> None:
         """Padding is sound only if it leaves the real rows' losses as they were. Try that on one client."""
         own = {name: stack[place] for name, stack in weights.items()}
-        self._client.model.module.eval()  # so that dropout does not tell the two apart
-        with torch.no_grad():
+        with torch.no_grad(), self._client.model.evaluating():  # so that dropout does not tell the two apart
             with_padding, without = (
                 self._client.loss(own, batch, *self._contexts[place])
                 for batch in (padded, Rows(padded.x[:rows], padded.y[:rows]))
             )
-        self._client.model.module.train()
         rounding = torch.finfo(self._client.model.accelerator.autocast or without.dtype).eps ** 0.7
         if not torch.allclose(with_padding[:rows], without, rtol=rounding, atol=rounding, equal_nan=True):
             raise CannotBatch("a row's loss depends on the other rows of its batch")

@@ -1,12 +1,14 @@
 """The scenario's optimiser for one client's tensors, and what it remembers from round to round."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fedsim.models.model import Model
 from fedsim.parts import Parts
 from fedsim.scenario.schema import TrainSettings
 
@@ -14,6 +16,19 @@ OPTIMIZER = "fedsim optimizer"
 """In a client's state: by slot, and then by the name of a tensor, its shape and the optimiser's state for it."""
 AFRESH = "fedsim afresh"
 """Marks the instruction of a training that must leave no trace in a kept optimiser."""
+
+_at_work: ContextVar[Model | None] = ContextVar("model at work", default=None)
+
+
+@contextmanager
+def working_with(model: Model) -> Iterator[None]:
+    """For a client's `work`, whose `optimizing` blocks are then the training steps of this model."""
+    token = _at_work.set(model)
+    try:
+        with model.evaluating():  # also undoes a `train()` of the client's own
+            yield
+    finally:
+        _at_work.reset(token)
 
 
 @contextmanager
@@ -28,13 +43,15 @@ def optimizing(
     """`train.optimizer` over `tensors`, which it marks as needing gradients and changes in place.
 
     With `train.keep_optimizer` it goes on from where the last block with this `state` and `slot` ended.
-    `groups` are as in torch.optim, with names under `params`.
+    `groups` are as in torch.optim, with names under `params`. In a client's `work`, the model is in training mode
+    for the block.
     """
     groups = [{"params": list(tensors)}] if groups is None else groups
     trained = {name: tensors[name].requires_grad_() for group in groups for name in group["params"]}
     optimizer = _build([{**group, "params": [trained[n] for n in group["params"]]} for group in groups], settings, lr)
     kept = state.setdefault(OPTIMIZER, {}).setdefault(slot, {}) if settings.keep_optimizer else {}
-    with remembering(optimizer, trained, kept):
+    model = _at_work.get()
+    with remembering(optimizer, trained, kept), model.training() if model else nullcontext():
         yield optimizer
 
 

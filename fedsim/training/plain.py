@@ -63,14 +63,14 @@ def train(
     # DP-SGD draws its noise on the CPU, and a kept optimiser's state lies there.
     visits = not (isinstance(data, SealedData) or settings.keep_optimizer)
     weights = laid_out(client.begin(instruction, state), client.model.channels_last if visits else frozenset())
-    module, lr = client.model.module.train(), client.train.lr_in(data.round)
+    module, lr = client.model.module, client.train.lr_in(data.round)
     if isinstance(module, Estimator):
         return _fit_estimator(client, module, weights, data)
     visit = client.model.visit if visits else Accelerator().put
     weights = visit(weights)
     groups = client.parameter_groups(trainable_names(weights, client.model), lr, instruction)
     keeper = {} if AFRESH in instruction else state if keeper is None else keeper
-    with optimizing(weights, settings, keeper, lr, groups, slot) as optimizer:
+    with client.model.training(), optimizing(weights, settings, keeper, lr, groups, slot) as optimizer:
         if isinstance(data, SealedData):
             steps, loss = count_steps(len(data.train), settings), math.nan
             train_privately(client, weights, optimizer, steps, instruction, state, data)
@@ -90,7 +90,7 @@ def descend(
     instruction: Parts,
     state: Parts,
 ) -> tuple[int, float]:
-    """A step on the client's loss for each batch. It gives the number of steps, and the mean loss."""
+    """A step on the client's loss for each batch, inside `optimizing`. It gives the steps and the mean loss."""
     module, settings = client.model.module, client.train
     patches = using_patches(weights[name] for name in client.model.channels_last)
     steps, rows, total = 0, 0, 0.0

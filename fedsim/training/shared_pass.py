@@ -29,8 +29,7 @@ def train_sharing(client: "Client", members: Sequence[Member]) -> list[Trained]:
     lr = client.train.lr_in(members[0].data.round)
     weights = [map_tensors(own, member.start) for member in members]
     steps, rows, totals = [0] * len(members), [0] * len(members), [0.0] * len(members)
-    network.train()
-    with ExitStack() as stack, torch.enable_grad():
+    with client.model.training(), ExitStack() as stack, torch.enable_grad():
         optimizers = []
         for member, tensors in zip(members, weights, strict=True):
             groups = client.parameter_groups(trainable_names(tensors, client.model), lr, member.instruction)

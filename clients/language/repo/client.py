@@ -81,7 +81,9 @@ class RepoClient(TuningClient):
             self._sampler.check(rows.cells)
 
     def loss(self, weights: Weights, batch: Rows, instruction: Parts, state: Parts) -> Tensor:
-        return self._judge(weights, read_pairs(batch.cells, self.adapted.encoder, self.chat), dropout=True).loss
+        return self._judge(
+            weights, read_pairs(batch.cells, self.adapted.encoder, self.chat), self.model.is_training
+        ).loss
 
     def figures(self, weights: Weights, rows: Rows) -> dict[str, float]:
         pairs = read_pairs(rows.cells, self.adapted.encoder, self.chat)

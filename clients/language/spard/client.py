@@ -104,7 +104,6 @@ class SpardClient(TuningClient):
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
         weights, lr = map_tensors(own, self.begin(instruction, state)), self.train.lr_in(data.round)
         files = self._files
-        self.model.module.train()
         if files.lessons and data.round == 1:
             with optimizing(weights, self.train, {}, self.lesson_lr) as optimizer:
                 lessons = self._batches(files.lessons.rows, data, self.lesson_steps)
@@ -131,7 +130,6 @@ class SpardClient(TuningClient):
         """Greedy decoding gives a response exactly when each of its tokens is the likeliest, so none is generated."""
         task, exact = self.model.task, 0
         statistics = task.no_statistics()
-        self.model.module.eval()
         for part in self.model.passes(rows.x, self.train):
             outputs = self.predict(weights, rows.x[part])
             targets = rows.y[part][:, : outputs.shape[1]]

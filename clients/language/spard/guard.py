@@ -65,12 +65,8 @@ class Guard:
     def losses(self, weights: Weights, places: Sequence[int]) -> Tensor:
         """Of each example, as a mean over its response's tokens, and without dropout."""
         rows: Rows = self.pool.rows.take(torch.tensor(places))
-        was_training = self._model.module.training
-        self._model.module.eval()
-        try:
+        with self._model.evaluating():
             return self._model.criterion(self._model(weights, rows.x), rows.y)
-        finally:
-            self._model.module.train(was_training)
 
     @torch.no_grad()
     def mean_loss(self, weights: Weights, places: Sequence[int]) -> float:

@@ -58,7 +58,9 @@ class ModaClient(AnsweringClient, PersonalLayersClient):
 
     def loss(self, weights: Weights, batch: Rows, instruction: Parts, state: Parts) -> Tensor:
         questions = self.read(batch.cells)
-        logits, lines, masks = self._scored(weights, questions, [each.text for each in questions], dropout=True)
+        logits, lines, masks = self._scored(
+            weights, questions, [each.text for each in questions], self.model.is_training
+        )
         return answer_losses(logits, lines) + self.sparsity * _means(masks)
 
     def figures(self, weights: Weights, rows: Rows) -> dict[str, float]:

@@ -74,7 +74,7 @@ class CodebookClient(Client):
                 "Convert them."
             )
         with torch.no_grad():
-            shape = self.model.module.eval()(rows.x[:1]).shape
+            shape = self.predict(self.model.initial_weights(), rows.x[:1]).shape
         if shape != rows.x[:1].shape:
             raise SettingError("model", f"it returns shape {tuple(shape[1:])} for an image. Return the image's shape.")
 
@@ -140,7 +140,6 @@ class CodebookClient(Client):
         Image.fromarray((255 * colours).round().byte().permute(1, 2, 0).numpy()).save(own / "reconstructions.png")
 
     def _reconstructed(self, weights: Weights, x: Tensor) -> Tensor:
-        self.model.module.eval()
         return self.predict(self.model.visit(weights), self.model.visit(x)).cpu().clamp(0, 1)
 
     def _codebook(self, weights: Weights) -> Tensor:

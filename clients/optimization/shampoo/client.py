@@ -89,14 +89,13 @@ class GradientWatcher(Client):
 
     @torch.enable_grad()
     def _gradient(self, weights: Weights, rows: Rows) -> tuple[float, dict[str, Tensor]]:
-        weights, was_training, total = map_tensors(own, weights), self.model.module.training, 0.0
+        weights, total = map_tensors(own, weights), 0.0
         leaves = {name: weights[name].requires_grad_() for name in self.model.parameters}
-        self.model.module.eval()
         for part in self.model.passes(rows.x, self.train):
-            loss = self.loss(weights, Rows(rows.x[part], rows.y[part]), {}, {}).sum() / len(rows)
+            with self.model.evaluating():
+                loss = self.loss(weights, Rows(rows.x[part], rows.y[part]), {}, {}).sum() / len(rows)
             loss.backward()
             total += loss.item()
-        self.model.module.train(was_training)
         return total, {
             name: torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for name, leaf in leaves.items()
         }
