@@ -1,6 +1,7 @@
 """What `fedsim check` tries of a single run."""
 
 from fedsim.engine.federation import Federation, build_federation
+from fedsim.engine.trial import try_training
 from fedsim.runtimes import DEPLOYMENT
 from fedsim.scenario.document import Document
 
@@ -11,4 +12,6 @@ def check_federation(document: Document) -> Federation:
         from fedsim.deployment.rehearsal import pack_for_rehearsal  # its server is slow to import
 
         pack_for_rehearsal(document, federation)
+    with document.locating():
+        try_training(federation)
     return federation

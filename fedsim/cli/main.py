@@ -94,7 +94,7 @@ def report(folder: Annotated[Path, typer.Argument(help="The folder of a run or a
 
 @app.command()
 def check(scenario: ScenarioArgument, overrides: OverridesArgument = None) -> None:
-    """Validate a scenario, load its data and show the partition. Train nothing."""
+    """Validate a scenario, load its data, try one training step and show the partition. Write nothing."""
     from fedsim.scenario.document import read_document
 
     document = read_document(scenario, overrides or ())

@@ -64,7 +64,10 @@ class Model:
         if not self.is_training:  # some layers write into their buffers in either mode, as quantisation's observers do
             given |= {name: given[name].clone() for name in self.buffers}
         with self.accelerator.computing():
-            outputs: Tensor = torch.func.functional_call(self.module, given, (x,), tie_weights=self.has_tied_weights)
+            outputs = torch.func.functional_call(self.module, given, (x,), tie_weights=self.has_tied_weights)
+        if not isinstance(outputs, Tensor):
+            mode = "training" if self.is_training else "evaluation"
+            raise TypeError(f"the network returns a {type(outputs).__name__} in {mode} mode, and not one tensor")
         if self.is_training and isinstance(weights, dict):  # a module may replace a buffer instead of writing into it
             weights.update({name: given[name] for name in self.buffers})
         return outputs.float() if outputs.dtype == self.accelerator.autocast else outputs

@@ -6,18 +6,19 @@ client's own `loss` on that row alone, which also means that no loss or layer ca
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.data.rows import ClientData, Rows
+from fedsim.data.rows import ClientData, Indices, Rows
 from fedsim.parts import Parts, Weights, own
 from fedsim.quiet_opacus import opacus
-from fedsim.randomness import Secret, SecretSeed, Source, keyed_globals
+from fedsim.randomness import Secret, SecretSeed, Source, keyed_globals, stream
 from fedsim.scenario.schema import TrainSettings
-from fedsim.training.batches import vary
+from fedsim.training.batches import count_steps, vary
 
 if TYPE_CHECKING:
     from fedsim.base.client import Client
@@ -71,6 +72,26 @@ class SealedData(WithoutTrainingRows):
         self._data, self._clip, self._noise, self._steps_left = data, clip, noise, steps
         self._batch_source = source("private batches", data.client, data.round)
         self._noise_source = source("private noise", data.client, data.round)
+
+
+class _Blanks(ClientData):
+    """Rows of zeros in place of a client's training rows."""
+
+    def __init__(self, data: ClientData, count: int) -> None:
+        vars(self).update(vars(data))
+        pool = data._located()[0]
+        self._rows = Rows(*(values.new_zeros(count, *values.shape[1:]) for values in (pool.x, pool.y)))
+
+    def _located(self) -> tuple[Rows, Indices]:
+        return self._rows, np.arange(len(self._rows))
+
+
+def sealed_blanks(data: ClientData, settings: TrainSettings) -> SealedData:
+    """For a trial of DP-SGD, which no budget pays for, and which therefore must not read a training row."""
+    blanks = _Blanks(data, settings.batch_rows(2))  # no more than a batch, so that each is drawn
+    return SealedData(
+        blanks, clip=1.0, noise=1.0, steps=count_steps(len(data._located()[1]), settings), source=partial(stream, 0)
+    )
 
 
 def train_privately(
