@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,6 +22,7 @@ from fedsim.comparison.result import Comparison
 from fedsim.data.sources import Sources, sharing_sources
 from fedsim.engine.federation import Federation, build_federation
 from fedsim.engine.running import check_resume
+from fedsim.engine.trial import try_training
 from fedsim.engine.watching import Callbacks, build_callbacks
 from fedsim.errors import InputError, RunError, brief
 from fedsim.files import write_atomically
@@ -90,11 +91,11 @@ def run_comparison(
 
 
 def check_comparison(document: Document) -> tuple[Federation, list[str]]:
-    """Build every arm and train nothing. Gives the first cell, and what there is to say of the whole."""
+    """Build every arm and try a step of it. Gives the first cell, and what there is to say of the whole."""
     expansion = expand(document)
     cells, settings = expansion.design.cells, expansion.settings
     with sharing_sources():
-        survey = _survey(expansion, [], None, resume=False)
+        survey = _survey(expansion, [], None, resume=False, trial=try_training)
         with held_warnings():
             first = build_federation(expansion.documents[cells[0].folder])
     arms = wording.one_line(", ".join(settings.arms), 2000)
@@ -103,7 +104,13 @@ def check_comparison(document: Document) -> tuple[Federation, list[str]]:
     return first, [f"This is the first of {len(cells):,} runs. Every arm is valid: {arms}.", *notes]
 
 
-def _survey(expansion: Expansion, own: list[Cell], path: Path | None, resume: bool) -> Survey:
+def _survey(
+    expansion: Expansion,
+    own: list[Cell],
+    path: Path | None,
+    resume: bool,
+    trial: Callable[[Federation], None] = lambda _: None,
+) -> Survey:
     """Build one cell of each variant, and each that has begun. Bad input then costs no training."""
     survey, built, mine = Survey(), set(), {cell.folder for cell in own}
     with held_warnings() as warnings:
@@ -115,6 +122,8 @@ def _survey(expansion: Expansion, own: list[Cell], path: Path | None, resume: bo
                     survey.finished |= {cell.folder} if is_finished else set()
                 elif cell.variant not in built:
                     federation = build_federation(document)
+                    with document.locating():
+                        trial(federation)
                 else:
                     continue
             built.add(cell.variant)
