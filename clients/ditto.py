@@ -15,6 +15,8 @@ _OWN, _ANCHOR = "own", "anchor"
 class DittoClient(StagedClient):
     """Trains the global model as in FedAvg, and then its own v_k on F_k(v) + (lambda / 2) ||v - w_global||^2."""
 
+    is_portable = True
+
     def begin(self, instruction: Parts, state: Parts) -> Weights:
         weights: Weights = state[_OWN] if _OWN in state else super().begin(instruction, state)
         return weights

@@ -18,6 +18,7 @@ class FedDynClient(Client):
     """
 
     begins_as_sent = True
+    is_portable = True
 
     def begin(self, instruction: Parts, state: Parts) -> Weights:
         if _DRIFT not in state:

@@ -19,6 +19,8 @@ class TrackingClient(DsgdClient):
     The corrections sum to zero. With one step a round, p' = W p + g' - g, which is the classic form.
     """
 
+    is_portable = True
+
     def mix(self, inbox: Inbox, state: Parts) -> None:
         if not state:
             start = self.model.initial_weights()

@@ -22,6 +22,7 @@ class MoonClient(Client):
     """Pulls each row's features towards the global model's, and away from those of its own last model."""
 
     begins_as_sent = True
+    is_portable = True
 
     def setup(self) -> None:
         *body, self.head = trained_layers(self.model)

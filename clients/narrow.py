@@ -10,6 +10,8 @@ from fedsim.parts import Weights
 class NarrowClient(Client):
     """The paper's Scaler: a layer with a share p of its units has its outputs divided by p, as under dropout."""
 
+    is_portable = True
+
     def setup(self) -> None:
         whole = self.model.initial_weights()
         self.units = {name: len(whole[name]) for name in mixing_weights(self.model)}

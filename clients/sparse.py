@@ -12,6 +12,8 @@ L1 = "l1"
 class SparseClient(Client):
     """Minimises F_k(w) + l1 * sum |W| over the weight matrices. Biases are free."""
 
+    is_portable = True
+
     def penalty(self, weights: Weights, instruction: Parts, state: Parts) -> Tensor:
         l1: float = instruction[L1]
         matrices = [weights[name] for name in self.model.parameters if weights[name].ndim > 1]

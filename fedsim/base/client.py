@@ -202,6 +202,14 @@ class Client:
         """Whether it takes the number of steps that an instruction asks for, as partial work needs."""
         return not self.overrides("work")
 
+    @property
+    def device_obstacle(self) -> str | None:
+        """Why `runtime.device: auto` keeps it on the CPU."""
+        if self.is_portable:
+            return None
+        own = next(filter(self.overrides, _PROMISES["is_portable"]), None)
+        return f"{type(self).__name__} {f'has its own `{own}` and ' if own else ''}is not marked `is_portable`"
+
     def overrides(self, *hooks: str) -> bool:
         """Whether a subclass has replaced any of these hooks. The runtimes choose their path by it."""
         return any(getattr(type(self), hook) is not getattr(Client, hook) for hook in hooks)

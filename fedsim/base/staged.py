@@ -31,6 +31,8 @@ class StagedClient(Client):
     A stage goes through `begin`, `loss` and `penalty` with an empty state. The clients' stages train as one batch.
     """
 
+    is_portable = True
+
     def setup(self) -> None:
         if not self.model.parameters or isinstance(self.model.module, Estimator):
             raise ValueError("it needs a network to train. Name a model, such as mlp")

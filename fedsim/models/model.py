@@ -143,12 +143,19 @@ def encoder_of(plugin: Plugin) -> Encoder | None:
         return packaged.make_encoder(plugin.arguments) if packaged else None
 
 
-def build_model(plugin: Plugin, preparation: Preparation, seed: int, runtime: RuntimeSettings) -> Model:
+def build_model(
+    plugin: Plugin, preparation: Preparation, seed: int, runtime: RuntimeSettings, obstacle: str | None = None
+) -> Model:
+    """`obstacle` is why the code around the network may not run on an accelerator."""
     task, shape, name = preparation.make_task(), tuple(preparation.shape), plugin.code.name
     dtype = getattr(torch, runtime.precision)
     facts = {"inputs": math.prod(shape), "outputs": task.outputs, "shape": shape, "task": preparation.task}
     facts |= {"encoder": encoder_of(plugin), "preparation": preparation}
     accelerator = Accelerator(choose_device(runtime), getattr(torch, runtime.autocast) if runtime.autocast else None)
+    # A packaged network moves its own tensors, whatever calls it.
+    if obstacle and runtime.device == "auto" and not accelerator.is_cpu and not packaged_class(plugin):
+        logger.warning("Using the CPU and not %s, because %s.", accelerator.device, obstacle)
+        accelerator.device = CPU
     with keyed_globals(seed, "initial weights"):
         module = plugin.build(**facts, placement=Placement(dtype, accelerator.device))
         if hasattr(module, "partial_fit"):

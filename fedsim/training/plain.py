@@ -1,5 +1,6 @@
 """One client's training, with torch's own optimisers. The batched path is tested against this."""
 
+import logging
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -26,6 +27,8 @@ from fedsim.training.private import SealedData, train_privately
 if TYPE_CHECKING:
     from fedsim.base.client import Client
 
+logger = logging.getLogger("fedsim")
+
 
 @dataclass(frozen=True)
 class Trained:
@@ -46,6 +49,18 @@ def trainable_names(start: Weights, model: Model) -> list[str]:
     return [name for name, tensor in start.items() if name not in model.buffers and tensor.is_floating_point()]
 
 
+def say_if_on_cpu(model: Model, settings: TrainSettings, is_sealed: bool) -> None:
+    """Warn where a run has an accelerator that its training will not use."""
+    if not (model.accelerator.is_cpu or model.packaged) and (reason := _keeps_to_cpu(settings, is_sealed)):
+        logger.warning("Training on the CPU and only scoring on %s, because %s.", model.accelerator.device, reason)
+
+
+def _keeps_to_cpu(settings: TrainSettings, is_sealed: bool) -> str | None:
+    if is_sealed:
+        return "DP-SGD draws its noise there"
+    return "train.keep_optimizer keeps the optimiser's state there" if settings.keep_optimizer else None
+
+
 def train(
     client: "Client",
     instruction: Parts,
@@ -60,8 +75,7 @@ def train(
     Of several trainings in a round, each names a `slot` for a kept optimiser, which lies in `keeper` or else `state`.
     """
     settings = client.train.with_steps(steps)
-    # DP-SGD draws its noise on the CPU, and a kept optimiser's state lies there.
-    visits = not (isinstance(data, SealedData) or settings.keep_optimizer)
+    visits = not _keeps_to_cpu(settings, isinstance(data, SealedData))
     weights = laid_out(client.begin(instruction, state), client.model.channels_last if visits else frozenset())
     module, lr = client.model.module, client.train.lr_in(data.round)
     if isinstance(module, Estimator):

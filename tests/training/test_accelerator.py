@@ -51,6 +51,40 @@ def test_a_device_gives_the_cpus_model(on_device, overrides, caplog):
     assert not caplog.messages
 
 
+@pytest.mark.parametrize(
+    "vectorize", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["batched", "one at a time"]
+)
+@pytest.mark.parametrize(
+    "strategy", ["feddyn", "moon", "fedrep", "ditto", "ifca", "heterofl", "gradient-tracking", "fed-xai"]
+)
+def test_a_baselines_client_uses_the_device(on_device, strategy, vectorize, caplog):
+    scenario = sites(4, 4, 4) | {"rounds": 2, "strategy": strategy, "runtime.vectorize": vectorize}
+    scenario |= {"model": "linear" if strategy == "fed-xai" else {"name": "mlp", "hidden": [4]}}
+    assert build(**scenario).settings.runtime.device == "lazy"
+    here, there = run(**scenario, **{"runtime.device": "cpu"}), run(**scenario)
+    torch.testing.assert_close(there.weights, here.weights)
+    assert there.history["train_loss"].tolist() == pytest.approx(here.history["train_loss"].tolist(), abs=1e-5)
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reason"),
+    [
+        ({"train.keep_optimizer": True}, "train.keep_optimizer"),
+        ({"privacy": {"level": "example", "noise": 1.0, "clip": 1.0}}, "DP-SGD"),
+    ],
+)
+def test_training_that_stays_on_the_cpu_says_so(on_device, overrides, reason, caplog):
+    build(**sites(*RAGGED), **overrides)
+    assert f"Training on the CPU and only scoring on lazy, because {reason}" in caplog.text
+
+
+def test_nothing_is_said_of_devices_on_a_machine_with_none(monkeypatch, caplog):
+    monkeypatch.setattr(model, "choose_device", lambda runtime: "cpu")
+    build(**sites(*RAGGED), client=type("Fixed", (fedsim.Client,), {"is_portable": False}))
+    assert not caplog.messages
+
+
 def test_auto_keeps_code_that_may_not_travel_on_the_cpu(on_device, caplog):
     class Constant(nn.Linear):
         def forward(self, x):
@@ -61,7 +95,7 @@ def test_auto_keeps_code_that_may_not_travel_on_the_cpu(on_device, caplog):
             return super().loss(weights, batch, instruction, state)
 
     assert build(**sites(*RAGGED), client=OwnLoss).settings.runtime.device == "cpu"
-    assert not caplog.messages
+    assert "Using the CPU and not lazy, because OwnLoss has its own `loss` and is not marked" in caplog.text
     assert build(**sites(*RAGGED), model=lambda: Constant(5, 3)).settings.runtime.device == "cpu"
     assert "Using the CPU, because" in caplog.text
     assert "cannot use cuda" in refusal(**sites(*RAGGED), model=lambda: Constant(5, 3), **{"runtime.device": "cuda"})
