@@ -36,6 +36,7 @@ from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import Settings, TrainSettings
 from fedsim.store.identity import Identity
 from fedsim.topology.resolving import file_digests, refuse_unused, resolve_topology
+from fedsim.training.plain import say_if_on_cpu
 
 if TYPE_CHECKING:
     from fedsim.topology.schedule import Topology
@@ -203,9 +204,7 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     partition, preparation = loaded.partition, loaded.partition.dataset.preparation
     partition = shared(partition) if client.shares_rows else partition
     cohort = _cohort_size(settings, len(partition.clients))
-    if settings.runtime.device == "auto" and not (client.is_portable or packaged_class(model_plugin)):
-        settings.runtime.device = "cpu"
-    model = build_model(model_plugin, preparation, seed, settings.runtime)
+    model = build_model(model_plugin, preparation, seed, settings.runtime, client.device_obstacle)
     usual_lr = 0.03 if _wants_small_steps(preparation) else TrainSettings().lr
     if "lr" not in settings.train.model_fields_set:
         settings.train.lr = usual_lr
@@ -213,6 +212,7 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     with keyed_globals(seed, "set up client"):
         client.bind(model, settings.train)
     is_sealed = settings.privacy and settings.privacy.level == "example"  # only DP-SGD reads the training rows
+    say_if_on_cpu(model, settings.train, bool(is_sealed))
     readable = partition.dataset.sides[1:] if is_sealed else partition.dataset.sides
     for rows in () if partition.is_remote else filter(len, readable):
         with blaming("client", "checking the rows"):
