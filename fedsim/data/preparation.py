@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from datetime import date
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,8 @@ class Preparation(BaseModel):
     """The columns that a model's own tokenizer reads."""
     has_messages: bool = False
     """Whether that is one column of dialogues."""
+    format_1_day: str | None = None
+    """The day on which a language model's run began, if format 1 stored it. Its chat template read the clock."""
     truncated_rows: int = 0
     rows_per_client: float = 0.0
     """The mean number of training rows."""
@@ -90,6 +93,8 @@ class Preparation(BaseModel):
             dialogues = tokens.read_messages(table, self.tokenized[0], with_response)
         else:
             dialogues = tokens.read_instructions(table, self.tokenized, self.label if with_response else None)
+        if self.format_1_day:
+            encoder = encoder.as_format_1(date.fromisoformat(self.format_1_day))
         return tokens.encode_dialogues(table, dialogues, rows, encoder)
 
     def fit_arrays(self, x: NDArray[Any] | Deferred, holdings: Holdings) -> None:

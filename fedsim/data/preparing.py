@@ -57,6 +57,7 @@ def prepare(
     if shift.concepts > 1:
         values = shifts.shift_concepts(values, assignment.owners, len(labels.classes), shift.concepts)
     preparation = Preparation(task=labels.task, shape=[], label=data.label, classes=labels.classes)
+    preparation.format_1_day = earlier.format_1_day if earlier else None
     y = _targets(table, preparation, values, holdings, settings)[order]
 
     x: Any

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Collection, Sequence
+from datetime import date
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,10 @@ class Encoder:
     def pinned(self) -> dict[str, Any]:
         """The model's options as they turned out, for the resolved scenario."""
         return {}
+
+    def as_format_1(self, day: date) -> "Encoder":
+        """As it encoded dialogues for a run that format 1 stored, which began on this day."""
+        return self
 
     def encode_texts(self, columns: Sequence[Sequence[str]]) -> list[Tokens]:
         """One column, or the two of a pair."""

@@ -35,6 +35,7 @@ from fedsim.scenario.document import Document, dotted, with_defaults
 from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import Settings, TrainSettings
 from fedsim.store.identity import Identity
+from fedsim.store.migration import stored_model_defaults
 from fedsim.topology.resolving import file_digests, refuse_unused, resolve_topology
 from fedsim.training.plain import say_if_on_cpu
 
@@ -126,7 +127,7 @@ def build_federation(
     earlier = stored.settings if stored else None
     kept = Preparation(**stored.preparation) if stored and stored.keeps_preparation else None
     with document.locating():
-        settings, method = _settings_and_method(document)
+        settings, method = _settings_and_method(document, earlier)
         check_ray(settings.runtime, document.inherited)
         for key, value in (earlier["runtime"] if earlier else autos or {}).items():
             is_left_to_ray = key in ("address", "workers") and settings.runtime.name == RAY
@@ -165,10 +166,11 @@ def resolve_code(document: Document) -> tuple[dict[str, Any], dict[str, str]]:
     return blocks | settings.model_dump(include={"topology", "selection", "server"}), code
 
 
-def _settings_and_method(document: Document) -> tuple[Settings, Method]:
+def _settings_and_method(document: Document, earlier: dict[str, Any] | None = None) -> tuple[Settings, Method]:
     """What the scenario leaves out comes from the method, or else from the model."""
     method = build_method(schema.validate(document.values), document)
     values = with_defaults(document.values, method.defaults())
+    values = with_defaults(values, stored_model_defaults(earlier, (values.get("model") or {}).get("name")))
     if "clients" not in (document.values.get("partition") or {}):
         document.inherited.add("partition.clients")  # a method's own number lapses under a partition that takes none
     return schema.validate(with_defaults(values, _model_defaults(schema.validate(values), document))), method

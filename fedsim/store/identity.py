@@ -29,7 +29,9 @@ class Identity:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Identity":
-        return cls(**migrate_identity(checkpoint.read("identity").restore(), checkpoint.format))
+        return cls(
+            **migrate_identity(checkpoint.read("identity").restore(), checkpoint.format, checkpoint.path.parents[1])
+        )
 
     def scenario(self) -> dict[str, Any]:
         """What scenario.yaml holds. To state the default seed there would make a rerun's noise follow it."""

@@ -1,22 +1,40 @@
 """What earlier formats stored, in the form of the present one."""
 
+from datetime import date
+from pathlib import Path
 from typing import Any
 
 from fedsim.data.preparation import Preparation
 
 
-def migrate_identity(stored: dict[str, Any], stored_format: int) -> dict[str, Any]:
+def migrate_identity(stored: dict[str, Any], stored_format: int, folder: Path) -> dict[str, Any]:
     if stored_format >= 2:
         return stored
     # Format 1 had no disclosure floor, and read some columns otherwise. Its model fits the preprocessing that it began
     # with, so the run keeps that.
-    agreement, preparation = stored.get("agreement"), Preparation.model_validate(stored["preparation"]).model_dump()
+    agreement, preparation = stored.get("agreement"), migrate_preparation(stored["preparation"], folder).model_dump()
     return stored | {
         "settings": _with_no_bad_share(stored["settings"]),
         "keeps_preparation": True,
         "preparation": preparation,
         "agreement": agreement and agreement | {"terms": agreement["terms"] | {"earlier": preparation}},
     }
+
+
+def migrate_preparation(stored: Any, folder: Path) -> Preparation:
+    preparation = Preparation.model_validate(stored)
+    is_format_1 = "pixels" not in stored  # later formats always write it
+    if is_format_1 and (preparation.tokenized or preparation.task == "generation"):
+        # Format 1 stored no date, but wrote this file whenever it tokenised the rows.
+        written = folder / "preparation.json"
+        preparation.format_1_day = str(date.fromtimestamp((written if written.exists() else folder).stat().st_mtime))
+    return preparation
+
+
+def stored_model_defaults(stored: dict[str, Any] | None, name: object) -> dict[str, Any]:
+    """By dotted key, the model's options whose default has changed, as the settings of a run to resume have them."""
+    model = stored["model"] if stored else {}
+    return {"model.head": model["head"]} if model.get("name") == name == "pretrained" else {}
 
 
 def _with_no_bad_share(settings: dict[str, Any]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from fedsim.scenario.schema import as_optimizer
 from fedsim.store import FORMAT, folder, notebook
 from fedsim.store.checkpoint import Checkpoint
 from fedsim.store.identity import Identity
+from fedsim.store.migration import migrate_preparation
 from fedsim.store.server_state import ServerState
 
 if TYPE_CHECKING:
@@ -126,7 +127,7 @@ class Run:
     @cached_property
     def preparation(self) -> Preparation:
         try:
-            return Preparation.model_validate(json.loads((self.path / folder.PREPARATION).read_bytes()))
+            return migrate_preparation(json.loads((self.path / folder.PREPARATION).read_bytes()), self.path)
         except (OSError, ValueError) as error:
             raise self._damaged(folder.PREPARATION, type(error).__name__) from None
 
