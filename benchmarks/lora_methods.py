@@ -21,7 +21,13 @@ from fedsim.strategies.lora import tree as tree_of
 
 DATA = Path(os.environ["FEDSIM_DATA"])
 SEEDS = 0, 1, 2
-MINILM = {"name": "pretrained", "path": "sentence-transformers/all-MiniLM-L6-v2", "max_tokens": 24, "lora": {"rank": 4}}
+MINILM = {
+    "name": "pretrained",
+    "path": "sentence-transformers/all-MiniLM-L6-v2",
+    "max_tokens": 24,
+    "lora": {"rank": 4},
+    "head": "frozen",
+}
 POSITIVE = {"animal", "plant", "food", "person"}, {"animal", "plant", "act", "location"}
 
 

@@ -42,7 +42,7 @@ def scenario(table: Any, strategy: Any, batch: int) -> dict[str, Any]:
         "rounds": ROUNDS + 1,
         "data": {"source": table, "text": ["text"], "label": "label", "test": 0},
         "partition": {"name": "iid", "clients": CLIENTS},
-        "model": {"name": "pretrained", "path": MODEL, "lora": {"rank": 4}},
+        "model": {"name": "pretrained", "path": MODEL, "lora": {"rank": 4}, "head": "frozen"},
         "train": {"optimizer": "adamw", "lr": LR, "batch_size": batch},
         "strategy": strategy,
         "evaluate": {"every": 0},

@@ -89,13 +89,18 @@ def texts(sites=4, rows=12, seed=0):
 
 
 def lora_scenario(architecture="bert", table=None, **changes):
-    """The scenario for a table like `texts`, without dropout, so that two methods can be held equal."""
+    """The scenario for a table like `texts`, with no dropout and a frozen head, so that methods can be held equal."""
     (texts() if table is None else table).to_csv("texts.csv", index=False)
     return {
         "rounds": 3,
         "data": {"source": "texts.csv", "text": ["text"], "test": 0.34},
         "partition": {"name": "site", "column": "site"},
-        "model": {"name": "pretrained", "path": tiny_model(architecture), "lora": {"rank": 2, "dropout": 0.0}},
+        "model": {
+            "name": "pretrained",
+            "path": tiny_model(architecture),
+            "lora": {"rank": 2, "dropout": 0.0},
+            "head": "frozen",
+        },
         "train": {"lr": 0.02, "batch_size": 4},
         "evaluate": {"every": 0},
     } | changes

@@ -13,6 +13,7 @@ from pydantic import Field
 from fedsim.data.readers.image_file import opened, refuse_frames, upright
 from fedsim.data.written import AsWritten, Written
 from fedsim.errors import InputError, SettingError, describe
+from fedsim.models.pretrained.chat import on_day
 from fedsim.models.pretrained.encoders import TextEncoder
 from fedsim.models.pretrained.source import Source
 from fedsim.scenario.schema import Block
@@ -134,6 +135,8 @@ class QuestionEncoder(TextEncoder):
         self.placeholder: int | None = config.image_token_id if self.projector else None
         if self.projector:
             self.processor = self.whole.tokenizer
+            if isinstance(self.whole.chat_template, str):
+                self.whole.chat_template = on_day(self.whole.chat_template)
             if hasattr(self.whole.image_processor, "do_image_splitting"):
                 self.whole.image_processor.do_image_splitting = tiles
         self.tiles = tiles

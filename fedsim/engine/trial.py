@@ -24,7 +24,8 @@ def try_training(federation: Federation) -> None:
     failures = []
     for name, instruction in _first_instructions(federation).items():
         try:
-            return _take_step(federation, name, instruction)
+            _take_step(federation, name, instruction)
+            return
         except CODE_FAILURES as error:
             failures.append(error)
     if failures:

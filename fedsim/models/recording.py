@@ -89,7 +89,7 @@ class _Unknown(Exception):
 
 
 def record(module: nn.Module, trained: Collection[str], row: Tensor, batch: int) -> list[Operation] | None:
-    """The operations of a pass in the module's present mode, or None if they are not all known and the same for any batch."""
+    """The operations of a pass in the present mode, or None if they are not all known and the same for any batch."""
     layers = list(module.modules())
     if not row.is_floating_point() or any(map(_has_hooks, layers)):
         return None

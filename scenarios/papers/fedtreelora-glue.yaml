@@ -4,7 +4,12 @@
 rounds: 25
 data: {source: sst2, text: [sentence], label: label}
 partition: {name: dirichlet, clients: 20, alpha: 0.5}
-model: {name: pretrained, path: FacebookAI/roberta-large, max_tokens: 128, lora: {rank: 4, alpha: 16, dropout: 0.05}}
+model:
+  name: pretrained
+  path: FacebookAI/roberta-large
+  max_tokens: 128
+  lora: {rank: 4, alpha: 16, dropout: 0.05}
+  head: frozen
 train: {optimizer: adamw, lr: 3e-3, batch_size: 128, micro_batch: 32, epochs: 2}
 strategy: {name: fedtreelora, warmup: 5, distance: frobenius}
 evaluate: {every: 5}

@@ -5,7 +5,7 @@
 rounds: 8  # the warm-up included
 data: {source: tickets, text: [text], label: label, test: 0.5}
 partition: {name: site, column: office}
-model: {name: pretrained, path: sentence-transformers/all-MiniLM-L6-v2, max_tokens: 24, lora: {rank: 4}}
+model: {name: pretrained, path: sentence-transformers/all-MiniLM-L6-v2, max_tokens: 24, lora: {rank: 4}, head: frozen}
 train: {optimizer: adamw, lr: 3e-3, batch_size: 16}
 strategy: {name: fedtreelora, warmup: 3}
 evaluate: {every: 2}

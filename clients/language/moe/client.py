@@ -108,9 +108,9 @@ class MoeRoutesClient(Client):
 
     def _targets(self, prompts: Sequence[str], openings: Sequence[str]) -> list[list[int]]:
         """Without the end token: a target is only how a reply starts."""
-        end = self.network.encoder.processor.eos_token_id
+        ends = self.network.encoder.ends
         return [
-            ids[:-1] if ids[-1] == end else ids
+            ids[:-1] if ids[-1] in ends else ids
             for ids in split_exchanges(self.network.encoder, prompts, openings).responses
         ]
 

@@ -82,7 +82,7 @@ class Moe(Packaged):
     def mixture(self, weights: Mapping[str, Tensor]) -> Mixture:
         """The model with these changes, which a gradient reaches. With `{}` it is the model as it came."""
         network = self.frozen_network()
-        ends = {*Mixture.of(network).ends, self.encoder.processor.eos_token_id} - {None}
+        ends = {*Mixture.of(network).ends, *self.encoder.ends} - {None}
         changed = _Changed(network, self._changed(weights))
         return Mixture(Causal(changed, rows_at_once=64), self.routers, sorted(ends), self.disabled(weights))
 

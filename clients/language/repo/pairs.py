@@ -82,7 +82,7 @@ class _Row:
             return ids, None
         if not all(-math.inf < value <= _ROUNDING for value in logs):
             raise self._fault(f"{side}_logps", "holds other than log-probabilities. Give finite numbers up to 0.")
-        is_unended = may_lack_end and len(logs) == len(ids) - 1 and ids[-1] == self._encoder.processor.eos_token_id
+        is_unended = may_lack_end and len(logs) == len(ids) - 1 and ids[-1] in self._encoder.ends
         if len(logs) != len(ids) and not is_unended:
             raise self._fault(
                 f"{side}_logps",

@@ -34,12 +34,15 @@ class Anatomy:
     head: tuple[Matrix, ...]
     """A classifier's layers after the backbone. A language model's output layer is part of the backbone."""
     parameters: int
+    unused: tuple[str, ...] = ()
+    """The blocks outside the part that counts."""
 
     @classmethod
     def of(cls, network: Any, has_head: bool, part: nn.Module | None = None) -> "Anatomy":
         """With a `part`, such as the language model beside a vision tower, only its blocks count."""
         inside = set((part or network).modules())
         blocks = [name for name in _blocks(network) if network.get_submodule(name) in inside]
+        unused = tuple(name for name in _blocks(network) if name not in blocks)
         places = {name: place for place, name in enumerate(blocks)}
         backbone = set(network.base_model.modules())
         matrices, head = [], []
@@ -60,7 +63,7 @@ class Anatomy:
                 f"{type(network).__name__} has no blocks of linear layers for LoRA to adapt. Name a transformer.",
             )
         parameters = sum(tensor.numel() for tensor in network.parameters())
-        return cls(tuple(blocks), tuple(matrices), tuple(head), parameters)
+        return cls(tuple(blocks), tuple(matrices), tuple(head), parameters, unused)
 
     def targets(self, wanted: Sequence[str] | str | None) -> tuple[Matrix, ...]:
         """A name matches the end of a matrix's path. By default query and value, or the matrix that holds both."""

@@ -47,8 +47,11 @@ class Design:
         changes = {"num_labels": self.outputs, "pad_token_id": self.padding}
         return self.source.config(**{key: value for key, value in changes.items() if value is not None})
 
-    def anatomy(self) -> Anatomy:
-        """From the configuration alone, so that a model too large for this machine can still be checked."""
+    def anatomy(self, every_tower: bool = False) -> Anatomy:
+        """From the configuration alone, so that a model too large for this machine can still be checked.
+
+        Text never passes through a tower for images or sound, whose blocks count only with `every_tower`.
+        """
         import transformers
 
         config = self.config()
@@ -70,7 +73,9 @@ class Design:
             network = self.auto_class().from_config(config)
         if self.kind == VISION_LANGUAGE:
             return Anatomy.of(network, has_head=False, part=network.get_decoder())
-        return Anatomy.of(network, has_head=self.kind != CAUSAL)
+        has_towers = self.kind != IMAGE_CLASSIFIER and "text_config" in config.sub_configs
+        part = network.get_decoder() if has_towers and not every_tower else None
+        return Anatomy.of(network, has_head=self.kind != CAUSAL, part=part)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """A pretrained model's own tokenizer or image processor."""
 
+import copy
 from collections.abc import Sequence
-from functools import lru_cache
+from datetime import date
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from fedsim.data.tokens import EARLIER, PROMPT, RESPONSE, Dialogue, Encoder, Tokens
-from fedsim.errors import SettingError, describe
+from fedsim.data.tokens import PROMPT, RESPONSE, Dialogue, Encoder, Tokens
+from fedsim.errors import SettingError
+from fedsim.models.pretrained.chat import HEADINGS, Chat, Format1Chat
 from fedsim.models.pretrained.source import Source
 
 _USUAL_TOKENS = 512
-_HEADINGS = (
-    r"{% for turn in messages %}{{ '### ' + turn.role.title() + ':\n' + turn.content }}"
-    r"{{ (eos_token or '\n') if turn.role == 'assistant' else '\n\n' }}{% endfor %}"
-    r"{{ '### Assistant:\n' if add_generation_prompt else '' }}"
-)
-"""The chat template for a tokenizer that has none."""
 
 
 class SourceEncoder(Encoder):
@@ -53,6 +50,24 @@ class TextEncoder(SourceEncoder):
             raise SettingError("model.max_tokens", f"it is {max_tokens}, but the model takes {limit}. Lower it.")
         self.max_tokens = max_tokens or min(limit, _USUAL_TOKENS)
         self.has_segments = "token_type_ids" in tokenizer.model_input_names
+        # Some tokenizers have several templates by name.
+        self._published = tokenizer.get_chat_template() if tokenizer.chat_template else HEADINGS
+        if tokenizer.chat_template and self.chat.template != self._published:
+            tokenizer.chat_template = self.chat.template  # so that whoever loads a saved one asks as in training
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self.processor, self._published)
+
+    @cached_property
+    def ends(self) -> list[int]:
+        """The tokens at which a response stops: the template's end of turn, and the tokenizer's end of text."""
+        return sorted({end for end in (self.chat.end, self.processor.eos_token_id) if end is not None})
+
+    def as_format_1(self, day: date) -> "TextEncoder":
+        earlier = copy.copy(self)
+        earlier.chat = Format1Chat(self.processor, self._published, day)
+        return earlier
 
     def pinned(self) -> dict[str, Any]:
         return super().pinned() | {"max_tokens": self.max_tokens}
@@ -71,7 +86,7 @@ class TextEncoder(SourceEncoder):
 
     def marked_pieces(self, dialogues: Sequence[Dialogue]) -> list[list[tuple[list[int], int]]]:
         """Uncut. Each piece is tokenised alone, so that a prompt has the same tokens as when it is asked."""
-        pieces = [self._pieces(dialogue) for dialogue in dialogues]
+        pieces = [self.chat.pieces(dialogue) for dialogue in dialogues]
         texts = [text for row in pieces for text, _ in row]
         encoded = iter(self.processor(texts, add_special_tokens=False, verbose=False)["input_ids"])
         start = [] if self.processor.chat_template else self.opening()
@@ -80,10 +95,11 @@ class TextEncoder(SourceEncoder):
     def save_headings(self, folder: Path) -> None:
         """Beside a saved tokenizer, so that whoever loads it asks as the model was trained to be asked."""
         if not self.processor.chat_template:
-            (folder / "chat_template.jinja").write_text("{{ bos_token }}" * bool(self.opening()) + _HEADINGS, "utf-8")
+            (folder / "chat_template.jinja").write_text("{{ bos_token }}" * bool(self.opening()) + HEADINGS, "utf-8")
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self.processor.decode(list(ids), skip_special_tokens=True)).strip()
+        said = [token for token in ids if token not in self.ends]  # an end of turn need not be marked as special
+        return str(self.processor.decode(said, skip_special_tokens=True)).strip()
 
     def vocabulary(self) -> list[str]:
         return [self.decode([token]) for token in range(len(self.processor))]
@@ -97,38 +113,6 @@ class TextEncoder(SourceEncoder):
         """The token that the tokenizer puts before a text, if it has one."""
         ids = self.processor("a")["input_ids"]
         return ids[:1] if ids[0] == self.processor.bos_token_id else []
-
-    def _pieces(self, dialogue: Dialogue) -> list[tuple[str, int]]:
-        """The dialogue's text, cut at the start and the end of each of the assistant's turns."""
-        if dialogue[-1]["role"] != "assistant":
-            return [(self._render(dialogue, is_prompt=True), PROMPT)]
-        whole, end_mark = self._render(dialogue), self.processor.eos_token
-        pieces, done = [], 0
-        for turn in (turn for turn, message in enumerate(dialogue) if message["role"] == "assistant" and turn):
-            before, after = self._render(dialogue[:turn], is_prompt=True), self._render(dialogue[: turn + 1])
-            is_last = turn == len(dialogue) - 1
-            if not (after.startswith(before) and whole.startswith(after)):
-                if not is_last:
-                    continue  # the template rewrites earlier turns, so they are only context
-                before = whole[: max(whole.rfind(dialogue[-1]["content"].strip()), done)]
-            ending = after.find(end_mark, len(before)) if end_mark else -1
-            end = len(after) if ending < 0 else ending + len(end_mark)
-            pieces += [
-                (whole[done : len(before)], PROMPT),
-                (whole[len(before) : end], RESPONSE if is_last else EARLIER),
-            ]
-            done = end
-        return pieces
-
-    def _render(self, dialogue: Dialogue, is_prompt: bool = False) -> str:
-        headings = None if self.processor.chat_template else _HEADINGS
-        options = {"add_generation_prompt": is_prompt, "chat_template": headings}
-        try:
-            return str(self.processor.apply_chat_template(dialogue, tokenize=False, **options))
-        except Exception as error:
-            roles = ", ".join(turn["role"] for turn in dialogue[:8])
-            problem = f"its chat template refuses a dialogue of the roles {roles} ({describe(error)})"
-            raise SettingError("model.path", f"{problem}. Correct such rows.") from error
 
     def _fitted(self, pieces: list[tuple[list[int], int]]) -> Tokens:
         """A long response keeps at least half of the room."""
@@ -148,6 +132,21 @@ class ImageEncoder(SourceEncoder):
         self.source, self.processor = source, source.read(AutoImageProcessor, "image processor")
         size = self.processor.crop_size if getattr(self.processor, "do_center_crop", False) else self.processor.size
         self.image_side = self._side = int(size.get("height") or size.get("shortest_edge"))
+
+    def save_as_applied(self, folder: Path, shape: Sequence[int]) -> None:
+        """A processor that does what the reader and `pixels` do to rows of this shape. The model's own may crop."""
+        from PIL.Image import Resampling
+        from transformers import ViTImageProcessorPil
+
+        is_resized_by_reader = tuple(shape[1:]) == (self._side, self._side)
+        scaling = ("image_mean", "image_std") if getattr(self.processor, "do_normalize", False) else ()
+        ViTImageProcessorPil(
+            size={"height": self._side, "width": self._side},
+            resample=Resampling.BICUBIC if is_resized_by_reader else Resampling.BILINEAR,
+            do_convert_rgb=True,
+            do_normalize=bool(scaling),
+            **{name: getattr(self.processor, name) for name in scaling},
+        ).save_pretrained(folder)
 
     def pixels(self, x: Tensor, size: int | None = None) -> Tensor:
         """Images in [0, 1], at the model's size and scale. The whole image is kept, where a processor may crop."""

@@ -72,7 +72,7 @@ class Pretrained(Packaged):
         head: Annotated[
             Literal["frozen", "shared", "local"],
             Field(description="A classifier's head stays at its seeded start, is averaged, or is each client's own."),
-        ] = "frozen",
+        ] = "shared",
         init: Annotated[Path | None, Field(description="A LoRA adapter in peft's format to start from.")] = None,
         dtype: Annotated[
             Literal["bfloat16", "float16"] | None, Field(description="Of the backbone. Default: `runtime.precision`.")
@@ -93,11 +93,11 @@ class Pretrained(Packaged):
             bits=bits,
             device=placement.device,
         )
-        self._anatomy = self._design.anatomy()
+        self._anatomy = self._design.anatomy(every_tower=preparation.format_1_day is not None)
         self.tokens_in_a_pass = _TOKENS_IN_A_PASS.get(placement.device, _TOKENS_IN_A_PASS["accelerator"])
         if checkpointing or bits or encoder.image_side:  # the first two ask for little memory
             self.obstacle = "they take turns on one backbone"
-        lora, earlier = lora or Lora(), read_adapter(init) if init else None
+        lora, earlier = lora or Lora(), read_adapter(init).without(self._anatomy.unused) if init else None
         self.matrices = self._anatomy.targets(lora.targets or (earlier.matrices if earlier else None))
         self.rank = lora.rank or (earlier.rank if earlier else 8 if generates else 4)
         self._scale, self._dropout = lora.alpha / self.rank, lora.dropout
@@ -182,7 +182,8 @@ class Pretrained(Packaged):
     def ends(self) -> list[int]:
         """The tokens at which a response stops."""
         own = self.frozen_network().generation_config.eos_token_id
-        return sorted({self.encoder.processor.eos_token_id, *(own if isinstance(own, list) else [own])} - {None})
+        assert isinstance(self.encoder, TextEncoder)
+        return sorted({*self.encoder.ends, *(own if isinstance(own, list) else [own])} - {None})
 
     def frozen_network(self) -> Any:
         """transformers' own model, which the whole process shares. It runs only inside `adapted`."""
@@ -204,13 +205,7 @@ class Pretrained(Packaged):
         adapter = Adapter(experts.merged(tensors, self.matrices), others, self._scale, self.encoder.source.path)
         folder.mkdir(parents=True)
         write_adapter(folder, adapter, self._design, self.matrices, modules, self._dropout)
-        self.encoder.save(folder)
-        if (
-            isinstance(self.encoder, TextEncoder)
-            and self._preparation.task == "generation"
-            and self._preparation.tokenized
-        ):
-            self.encoder.save_headings(folder)
+        self._save_encoder(folder)
         if self.head_names:
             meaning = {"classes"} if self._preparation.classes else {"target_mean", "target_spread"}
             labels = self._preparation.model_dump(include=meaning)
@@ -230,6 +225,19 @@ class Pretrained(Packaged):
             "memory": f"about {sum(parts.values()) / 1e9:.2f} GB to train on {rows} rows of {tokens} tokens at once: "
             + ", ".join(f"{name} {size / 1e9:.2f}" for name, size in parts.items()),
         }
+
+    def _save_encoder(self, folder: Path) -> None:
+        from transformers import GenerationConfig
+
+        encoder = self.encoder
+        if isinstance(encoder, ImageEncoder):
+            encoder.save_as_applied(folder, self._preparation.shape)
+            return
+        encoder.save(folder)
+        if isinstance(encoder, TextEncoder) and self.is_causal:
+            GenerationConfig(eos_token_id=self.ends(), pad_token_id=encoder.padding).save_pretrained(folder)
+            if self._preparation.tokenized:
+                encoder.save_headings(folder)
 
     def _backbone(self) -> Backbone:
         return shared_backbone(self._design, self._anatomy)

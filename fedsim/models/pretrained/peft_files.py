@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,12 @@ class Adapter:
     @property
     def matrices(self) -> list[str]:
         return [name.removesuffix(A) for name in self.factors if name.endswith(A)]
+
+    def without(self, blocks: Sequence[str]) -> "Adapter":
+        """Less its factors in these blocks, unless it has no others."""
+        inside = tuple(f"{block}." for block in blocks)
+        kept = {name: tensor for name, tensor in self.factors.items() if not name.startswith(inside)}
+        return replace(self, factors=kept) if kept else self
 
 
 def write_adapter(
