@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
-from pydantic import BaseModel
+from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 
 from fedsim.data import sheet, tokens
 from fedsim.data.features import Feature
@@ -57,6 +57,11 @@ class Preparation(BaseModel):
     truncated_rows: int = 0
     rows_per_client: float = 0.0
     """The mean number of training rows."""
+
+    @model_serializer(mode="wrap")
+    def _stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Only a run that began in format 1 stores that format's day."""
+        return {key: value for key, value in dump(self).items() if key != "format_1_day" or value}
 
     def make_task(self) -> Task:
         if self.task == "generation":

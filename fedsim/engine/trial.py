@@ -41,7 +41,7 @@ def _first_instructions(federation: Federation) -> dict[str, Parts]:
     try:
         cohort = hooks.select_cohort(strategy, round)
     except RunError:  # it may need to ask the clients, which only a run can
-        cohort = round.clients[:_CLIENTS_TRIED]
+        cohort = list(round.clients[:_CLIENTS_TRIED])
     try:
         return dict(hooks.instruct_cohort(strategy, round, cohort[:_CLIENTS_TRIED]).instructions)
     except RunError:

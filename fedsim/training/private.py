@@ -80,7 +80,7 @@ class _Blanks(ClientData):
     def __init__(self, data: ClientData, count: int) -> None:
         vars(self).update(vars(data))
         pool = data._located()[0]
-        self._rows = Rows(*(values.new_zeros(count, *values.shape[1:]) for values in (pool.x, pool.y)))
+        self._rows = Rows(pool.x.new_zeros(count, *pool.x.shape[1:]), pool.y.new_zeros(count, *pool.y.shape[1:]))
 
     def _located(self) -> tuple[Rows, Indices]:
         return self._rows, np.arange(len(self._rows))
