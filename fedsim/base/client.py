@@ -145,11 +145,10 @@ class Client:
         statistics = task.no_statistics()
         if self.as_written and not self.as_written.prepared:
             return {}
-        self.model.module.eval()
         packaged = self.model.packaged
         weights = self.model.visit(weights)
         for part in self.model.passes(rows.x, self.train):
-            with forward_pass():
+            with forward_pass(), self.model.evaluating():
                 # A matrix product's last digits depend on where its rows start in memory, and a copy is aligned.
                 outputs = self.predict(weights, self.model.visit(rows.x[part].clone()))
             task.count(outputs.cpu(), rows.y[part], statistics)
@@ -202,6 +201,14 @@ class Client:
     def follows_steps(self) -> bool:
         """Whether it takes the number of steps that an instruction asks for, as partial work needs."""
         return not self.overrides("work")
+
+    @property
+    def device_obstacle(self) -> str | None:
+        """Why `runtime.device: auto` keeps it on the CPU."""
+        if self.is_portable:
+            return None
+        own = next(filter(self.overrides, _PROMISES["is_portable"]), None)
+        return f"{type(self).__name__} {f'has its own `{own}` and ' if own else ''}is not marked `is_portable`"
 
     def overrides(self, *hooks: str) -> bool:
         """Whether a subclass has replaced any of these hooks. The runtimes choose their path by it."""

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping
+from datetime import date
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
-from pydantic import BaseModel
+from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 
 from fedsim.data import sheet, tokens
 from fedsim.data.features import Feature
@@ -51,6 +52,8 @@ class Preparation(BaseModel):
     """The columns that a model's own tokenizer reads."""
     has_messages: bool = False
     """Whether that is one column of dialogues."""
+    format_1_day: str | None = None
+    """The day on which a language model's run began, if format 1 stored it. Its chat template read the clock."""
     truncated_rows: int = 0
     rows_per_client: float = 0.0
     """The mean number of training rows."""
@@ -58,6 +61,11 @@ class Preparation(BaseModel):
     @property
     def positive_label(self) -> Any:
         return None if self.positive is None else self.classes[self.positive]
+
+    @model_serializer(mode="wrap")
+    def _stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Only a run that began in format 1 stores that format's day."""
+        return {key: value for key, value in dump(self).items() if key != "format_1_day" or value}
 
     def make_task(self) -> Task:
         if self.task == "generation":
@@ -94,6 +102,8 @@ class Preparation(BaseModel):
             dialogues = tokens.read_messages(table, self.tokenized[0], with_response)
         else:
             dialogues = tokens.read_instructions(table, self.tokenized, self.label if with_response else None)
+        if self.format_1_day:
+            encoder = encoder.as_format_1(date.fromisoformat(self.format_1_day))
         return tokens.encode_dialogues(table, dialogues, rows, encoder)
 
     def fit_arrays(self, x: NDArray[Any] | Deferred, holdings: Holdings) -> None:

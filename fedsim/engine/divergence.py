@@ -95,7 +95,6 @@ class DivergenceCheck:
     def _mean_loss(self, weights: Weights, rows: Rows) -> float:
         client, total = self._federation.client, 0.0
         model = client.model
-        model.module.eval()
         weights = model.visit(map_tensors(own, weights))
         for part in model.passes(rows.x, client.train):
             with forward_pass():

@@ -36,7 +36,9 @@ from fedsim.scenario.document import Document, dotted, with_defaults
 from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import Settings, TrainSettings
 from fedsim.store.identity import Identity
+from fedsim.store.migration import stored_model_defaults
 from fedsim.topology.resolving import file_digests, refuse_unused, resolve_topology
+from fedsim.training.plain import say_if_on_cpu
 
 if TYPE_CHECKING:
     from fedsim.topology.schedule import Topology
@@ -134,7 +136,7 @@ def build_federation(
     earlier = stored.settings if stored else None
     kept = Preparation(**stored.preparation) if stored and stored.keeps_preparation else None
     with document.locating():
-        settings, method = _settings_and_method(document)
+        settings, method = _settings_and_method(document, earlier)
         check_ray(settings.runtime, document.inherited)
         for key, value in (earlier["runtime"] if earlier else autos or {}).items():
             is_left_to_ray = key in ("address", "workers") and settings.runtime.name == RAY
@@ -178,10 +180,11 @@ def resolve_code(document: Document) -> tuple[dict[str, Any], dict[str, str]]:
     return blocks | settings.model_dump(include={"topology", "selection", "server"}), code
 
 
-def _settings_and_method(document: Document) -> tuple[Settings, Method]:
+def _settings_and_method(document: Document, earlier: dict[str, Any] | None = None) -> tuple[Settings, Method]:
     """What the scenario leaves out comes from the method, or else from the model."""
     method = build_method(schema.validate(document.values), document)
     values = with_defaults(document.values, method.defaults())
+    values = with_defaults(values, stored_model_defaults(earlier, (values.get("model") or {}).get("name")))
     if "clients" not in (document.values.get("partition") or {}):
         document.inherited.add("partition.clients")  # a method's own number lapses under a partition that takes none
     return schema.validate(with_defaults(values, _model_defaults(schema.validate(values), document))), method
@@ -217,12 +220,10 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     partition, preparation = loaded.partition, loaded.partition.dataset.preparation
     partition = shared(partition) if client.shares_rows else partition
     cohort = _cohort_size(settings, len(partition.clients))
-    if settings.runtime.device == "auto" and not (client.is_portable or packaged_class(model_plugin)):
-        settings.runtime.device = "cpu"
     if partition.dataset.stable_rate and model_plugin.resolved.model_dump().get("zero_head", False) is None:
         # At a small rate, training would never undo the noise that random weights put into the predictions.
         model_plugin = model_plugin.pin({"zero_head": True})
-    model = build_model(model_plugin, preparation, seed, settings.runtime)
+    model = build_model(model_plugin, preparation, seed, settings.runtime, client.device_obstacle)
     usual_lr = 0.03 if _wants_small_steps(preparation) else TrainSettings().lr
     if "lr" not in settings.train.model_fields_set:
         has_own_steps = isinstance(model.module, Estimator)
@@ -231,6 +232,7 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     with keyed_globals(seed, "set up client"):
         client.bind(model, settings.train)
     is_sealed = settings.privacy and settings.privacy.level == "example"  # only DP-SGD reads the training rows
+    say_if_on_cpu(model, settings.train, bool(is_sealed))
     readable = partition.dataset.sides[1:] if is_sealed else partition.dataset.sides
     for rows in () if partition.is_remote else filter(len, readable):
         with blaming("client", "checking the rows"):

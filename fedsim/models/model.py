@@ -3,7 +3,8 @@
 import inspect
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -31,10 +32,14 @@ class Model:
 
     The weights are the trainable parameters and the persistent buffers. Frozen parameters stay in the
     module and never travel; a tied parameter appears once.
+
+    The network is in evaluation mode, except inside `training()`.
     """
 
     def __init__(self, module: nn.Module, preparation: Preparation, accelerator: Accelerator | None = None) -> None:
         self.module = module
+        module.eval()
+        self._trains = False
         self.accelerator = accelerator or Accelerator()
         self.operations: list[Operation] | None = None
         """Its training pass, where a run has recorded one."""
@@ -56,11 +61,42 @@ class Model:
             with self.accelerator.computing(), forward_pass():
                 return self.packaged.run(weights, x)
         given = {name: weights[name] for name in self.names} | ({} if x.is_cpu else self._fixed_on_device())
+        if not self.is_training:  # some layers write into their buffers in either mode, as quantisation's observers do
+            given |= {name: given[name].clone() for name in self.buffers}
         with self.accelerator.computing():
-            outputs: Tensor = torch.func.functional_call(self.module, given, (x,), tie_weights=self.has_tied_weights)
-        if self.buffers and isinstance(weights, dict):  # a module may replace a buffer instead of writing into it
+            outputs = torch.func.functional_call(self.module, given, (x,), tie_weights=self.has_tied_weights)
+        if not isinstance(outputs, Tensor):
+            mode = "training" if self.is_training else "evaluation"
+            raise TypeError(f"the network returns a {type(outputs).__name__} in {mode} mode, and not one tensor")
+        if self.is_training and isinstance(weights, dict):  # a module may replace a buffer instead of writing into it
             weights.update({name: given[name] for name in self.buffers})
         return outputs.float() if outputs.dtype == self.accelerator.autocast else outputs
+
+    @property
+    def is_training(self) -> bool:
+        # A module's own `train` may leave its flag unset, and a client may call `train` itself.
+        return self._trains or self.module.training
+
+    def training(self) -> AbstractContextManager[None]:
+        """Training mode for a block: dropout acts, and BatchNorm follows the batches."""
+        return self._in_mode(True)
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Evaluation mode for a block that may lie inside a training step, such as a teacher's pass."""
+        return self._in_mode(False)
+
+    @contextmanager
+    def _in_mode(self, training: bool) -> Iterator[None]:
+        trained, before = self._trains, self.is_training
+        self._trains = training
+        if before != training:
+            self.module.train(training)
+        try:
+            yield
+        finally:
+            if self.is_training != before:
+                self.module.train(before)
+            self._trains = trained
 
     def load(self) -> None:
         """Fetch what a packaged network needs to run, once in each process."""
@@ -107,12 +143,19 @@ def encoder_of(plugin: Plugin) -> Encoder | None:
         return packaged.make_encoder(plugin.arguments) if packaged else None
 
 
-def build_model(plugin: Plugin, preparation: Preparation, seed: int, runtime: RuntimeSettings) -> Model:
+def build_model(
+    plugin: Plugin, preparation: Preparation, seed: int, runtime: RuntimeSettings, obstacle: str | None = None
+) -> Model:
+    """`obstacle` is why the code around the network may not run on an accelerator."""
     task, shape, name = preparation.make_task(), tuple(preparation.shape), plugin.code.name
     dtype = getattr(torch, runtime.precision)
     facts = {"inputs": math.prod(shape), "outputs": task.outputs, "shape": shape, "task": preparation.task}
     facts |= {"encoder": encoder_of(plugin), "preparation": preparation}
     accelerator = Accelerator(choose_device(runtime), getattr(torch, runtime.autocast) if runtime.autocast else None)
+    # A packaged network moves its own tensors, whatever calls it.
+    if obstacle and runtime.device == "auto" and not accelerator.is_cpu and not packaged_class(plugin):
+        logger.warning("Using the CPU and not %s, because %s.", accelerator.device, obstacle)
+        accelerator.device = CPU
     with keyed_globals(seed, "initial weights"):
         module = plugin.build(**facts, placement=Placement(dtype, accelerator.device))
         if hasattr(module, "partial_fit"):
