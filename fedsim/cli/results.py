@@ -16,7 +16,9 @@ from fedsim.errors import brief
 from fedsim.exhibits import Exhibit, Note, restore
 from fedsim.files import from_here
 from fedsim.report.wording import count, is_count, one_line
+from fedsim.scenario.schema import Settings
 from fedsim.store.result import Run
+from fedsim.store.server_state import DIVERGED_ROUND
 from fedsim.tasks.within_sites import WITHIN_SITE
 
 _CLIENTS_SHOWN = 20
@@ -51,7 +53,8 @@ def describe_run(run: Run) -> str:
     if run.model_sha256:
         lines["model_sha256"] = run.model_sha256
     said = [one_line(note.text, 2000) for note in map(restore, run.details.get("exhibits", ())) if _concludes(note)]
-    return "\n".join([f"Finished {count(run.rounds, 'round')} in {from_here(run.path)}", *_aligned(lines), *said])
+    ending = "Diverged within" if DIVERGED_ROUND in metrics else "Finished"
+    return "\n".join([f"{ending} {count(run.rounds, 'round')} in {from_here(run.path)}", *_aligned(lines), *said])
 
 
 def _concludes(exhibit: Exhibit) -> TypeGuard[Note]:
@@ -86,12 +89,21 @@ def describe_federation(label: str, federation: Federation) -> str:
         "strategy": _block(settings.strategy.model_dump()),
         "client": _block(settings.client.model_dump()),
         **{name: text for addon in federation.addons for name, text in addon.facts().items()},
-        "rounds": f"{settings.rounds:,}, with {count(int(settings.clients_per_round), 'client')} each",
+        "rounds": _rounds(settings),
         "runtime": f"{settings.runtime.name}: {path}{f', because {plan.obstacle}' if plan.obstacle else ''}; "
         f"{workers} of {count(plan.threads, 'thread')}",
     }
     tables = [*_column_table(data), "", *_client_table(partition)]
     return "\n".join([f"{label} is valid", *_aligned(lines), *tables, *_disclosure(federation.pool)])
+
+
+def _rounds(settings: Settings) -> str:
+    parts = [f"{settings.rounds:,}, with {count(int(settings.clients_per_round), 'client')} each"]
+    if patience := settings.evaluate.patience:
+        parts.append(f"it stops after {count(patience, 'evaluation')} with no lower validation loss")
+    if settings.evaluate.keep == "best":
+        parts.append("the model with the lowest validation loss is kept")
+    return "; ".join(parts)
 
 
 def _disclosure(pool: Pool) -> list[str]:

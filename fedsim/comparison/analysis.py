@@ -13,6 +13,7 @@ from fedsim.comparison.intervals import Estimate, mean_and_margin, range_of, ran
 from fedsim.comparison.measure import Measure, has_natural_sites
 from fedsim.store.folder import SUMMARY
 from fedsim.store.result import Run
+from fedsim.store.server_state import DIVERGED_ROUND
 
 _TARGET_SHORTFALL = 0.05
 
@@ -28,6 +29,10 @@ class Trial:
     @property
     def arm(self) -> str:
         return self.cells[0].arm
+
+    @property
+    def diverged(self) -> int:
+        return sum(DIVERGED_ROUND in run.metrics for run in self.runs.values())
 
     @property
     def has_natural_sites(self) -> bool:
@@ -120,10 +125,10 @@ class Analysis:
         return Group(condition, target, lines)
 
     def _merit(self, trial: Trial) -> tuple[int, float]:
-        """Test rows play no part. A point that failed at some seed loses to any that did not."""
+        """Test rows play no part. A point that failed or diverged at some seed loses to any that did not."""
         name, estimate = self.validation(trial)
         sign = -1 if name == "validation_loss" else self.measure.sign
-        return len(trial.runs), -math.inf if estimate.mean is None else sign * estimate.mean
+        return len(trial.runs) - trial.diverged, -math.inf if estimate.mean is None else sign * estimate.mean
 
     def _default_target(self, arms: list[Trial]) -> float | None:
         """A little short of where the first arm with a curve ends."""

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fedsim.comparison.design import Cell, Design, describe_values
+from fedsim.data.loading import VALIDATION_SHARE
 from fedsim.errors import InputError, SettingError, brief
 from fedsim.scenario import schema, user_code
 from fedsim.scenario.document import Document, dotted, long_form, plain
 
-VALIDATION_SHARE = 0.1
 _CELLS_AT_MOST = 10_000
 _TUNED = "train", "strategy", "client", "model", "server", "selection"
 """The blocks in which the best value is chosen. Choosing among others would be choosing the easiest problem."""
@@ -55,6 +55,12 @@ def expand(document: Document) -> Expansion:
     if any(len(points) > 1 for _, _, points, _ in variants) and not dotted(document.values).get("data.validation"):
         extra = [Setting("data.validation", VALIDATION_SHARE, "compare.grid")]
         notes.append(f"To choose from the grid, every arm has data.validation={VALIDATION_SHARE}.")
+    elif "data.validation" not in dotted(document.values) and _hold_out_unequally(document, variants):
+        extra = [Setting("data.validation", VALIDATION_SHARE, "compare.arms")]
+        notes.append(f"So that all train on the same rows, every arm has data.validation={VALIDATION_SHARE}.")
+    has_grid = any(condition or points[0] for _, condition, points, _ in variants)
+    if has_grid and not dotted(document.values).get("evaluate.divergence"):
+        extra.append(Setting("evaluate.divergence", "record", "compare.grid"))
     cells, documents = [], {}
     for arm, condition, points, own in variants:
         for point, seed in itertools.product(points, compare.seeds):
@@ -151,6 +157,13 @@ def _derive(base: Document, settings: list[Setting]) -> Document:
             derived.lines |= dict.fromkeys({setting.key, *keys}, line)
     derived.overridden = typed
     return derived
+
+
+def _hold_out_unequally(base: Document, variants: list[Variant]) -> bool:
+    """Whether only some arms would get validation rows by default, as those with no `rounds` and no privacy do."""
+    arms = [dotted(_derive(base, [*own, *condition]).values) for _, condition, _, own in variants]
+    is_open_ended = [not (arm.get("rounds") or arm.get("privacy.level")) for arm in arms]
+    return any(is_open_ended) and not all(is_open_ended)
 
 
 def _fairness(variants: list[Variant]) -> list[str]:

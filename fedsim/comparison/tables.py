@@ -47,7 +47,7 @@ def arm_rows(analysis: Analysis) -> list[Row]:
         | (line.pooled.columns("pooled") if line.pooled else {})
         | line.worst_client.columns("worst_client")
         | {"target": group.target, "seeds_at_target": line.reached, "rounds_to_target": line.rounds_to_target}
-        | {"bytes_to_target": line.bytes_to_target, "seconds": line.seconds}
+        | {"bytes_to_target": line.bytes_to_target, "seconds": line.seconds, "seeds_diverged": line.chosen.diverged}
         for group in analysis.groups
         for line in group.lines
     ]
@@ -100,6 +100,7 @@ def _readable_row(analysis: Analysis, group: Group, line: Line) -> dict[str, str
         f"bytes to {goal}": sent,
         "time": "" if line.seconds is None else wording.duration(line.seconds),
         "seeds": f"{line.seeds} of {len(line.chosen.cells)}",
+        "diverged": f"{line.chosen.diverged} of {len(line.chosen.runs)} seeds" if line.chosen.diverged else "",
         "chosen": describe_values(line.chosen.cells[0].point) if line.chosen.runs else "",
     }
 
@@ -183,6 +184,8 @@ def notes(analysis: Analysis) -> list[str]:
     missing = [
         f"{what}: {count} of {total} runs, which the table leaves out." for what, count in counts.items() if count
     ]
+    if diverged := sum(trial.diverged for group in analysis.groups for line in group.lines for trial in line.tried):
+        missing.append(f"Diverged: {diverged} of {total} runs. They count as results, and compare.csv has the round.")
     if blank := sum(analysis.measure.value(run) is None for run in analysis.finished.values()):
         missing.append(f"No {analysis.measure.name}: {blank} of {total} runs. Check data.test and compare.metric.")
     return [*missing, *analysis.design.notes]

@@ -38,7 +38,7 @@ from fedsim.scenario.schema import DataSettings, PartitionChoice, Settings
 logger = logging.getLogger("fedsim")
 
 DEFAULT_TEST_SHARE = 0.2
-DEFAULT_VALIDATION_SHARE = 0.1
+VALIDATION_SHARE = 0.1
 READING_KEYS = tuple(
     f"data.{name}" for name in ("columns", "sheet", "encoding", "decimal", "dates", "first_year", "units", "missing")
 )
@@ -187,7 +187,7 @@ def _read_splits(
 
 def _hold_out_by_default(data: DataSettings, min_count: int) -> None:
     if "validation" not in data.model_fields_set:
-        data.validation = DEFAULT_VALIDATION_SHARE
+        data.validation = VALIDATION_SHARE
         if "validation_min_rows" not in data.model_fields_set:
             data.validation_min_rows = min_count
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import torch
 
-from fedsim.data.preparation import Preparation
+from fedsim.data.preparation import Preparation, TrainingDefaults
 from fedsim.data.rows import ClientData, Dataset, Indices, Rows, stable_order
 from fedsim.roster import Roster
 
@@ -73,12 +73,10 @@ class Census(Partition):
         dtype: torch.dtype,
         rows: Mapping[str, Sequence[int]],
         seed: int,
-        stable_rate: float | None = None,
+        defaults: TrainingDefaults | None = None,
     ) -> None:
         """`rows` has each client's numbers of training, validation and test rows."""
         blank = Rows(torch.zeros(2, *preparation.shape, dtype=dtype), torch.zeros(2, dtype=torch.int64))
         none = blank.take(nobody := np.empty(0, np.int64))
-        super().__init__(
-            Dataset(blank, none, none, preparation, stable_rate=stable_rate), list(rows), [nobody] * 3, seed
-        )
+        super().__init__(Dataset(blank, none, none, preparation, defaults=defaults), list(rows), [nobody] * 3, seed)
         self.train.sizes, self.validation.sizes, self.test.sizes = np.array(list(rows.values()), np.int64).T

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Mapping
 from datetime import date
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
-from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
+from pydantic import BaseModel, Field, FiniteFloat, SerializerFunctionWrapHandler, model_serializer
 
 from fedsim.data import sheet, tokens
 from fedsim.data.features import Feature
@@ -26,6 +26,13 @@ from fedsim.tasks.unlabelled import Unlabelled
 
 START, UNKNOWN = "", "\N{REPLACEMENT CHARACTER}"
 _MAX_CHARACTERS = 1000
+
+
+class TrainingDefaults(BaseModel):
+    """What a table's rows give for settings that the scenario leaves out."""
+
+    lr: Annotated[float, Field(gt=0, le=1)]
+    head_bias: list[FiniteFloat] | None = None
 
 
 class Preparation(BaseModel):

@@ -16,7 +16,6 @@ from fedsim.data.features import fit_features, write_scaled
 from fedsim.data.inputs import Deferred, Inputs, in_blocks
 from fedsim.data.kinds import stated_kinds
 from fedsim.data.labels import Labels, check_spellings, class_number
-from fedsim.data.learning_rate import stable_rate
 from fedsim.data.partition import Partition
 from fedsim.data.pixels import DEPTHS, Pixels, is_bright
 from fedsim.data.positive import named_event, rarer_at_sites
@@ -28,6 +27,7 @@ from fedsim.data.splitting import TEST, TRAIN, VALIDATION
 from fedsim.data.summaries import Holdings, Pool
 from fedsim.data.table import Table
 from fedsim.data.tokens import Encoder
+from fedsim.data.training_defaults import choose_defaults
 from fedsim.data.withholding import SiteHoldings
 from fedsim.data.written import AsWritten, Written
 from fedsim.errors import SettingError, suggest
@@ -104,7 +104,7 @@ def prepare(
     if labels.classes and not earlier:
         check_spellings(table, labels, data)
     needs_rate = preparation.features and labels.task != "none" and "lr" not in settings.train.model_fields_set
-    rate = stable_rate(preparation, x, y, holdings, settings) if needs_rate and not earlier else None
+    defaults = choose_defaults(preparation, x, y, holdings, settings) if needs_rate and not earlier else None
 
     if encoder and encoder.image_side and not (as_written and not as_written.prepared):
         _check_images(table, x, data.normalize, preparation.pixels)
@@ -145,7 +145,16 @@ def prepare(
     fingerprint = Written(table, order).fingerprint(as_written) if as_written else ""
     group = table.header(assignment.people.keys[0]) if assignment.people else data.group or None
     dataset = Dataset(
-        train, validation, test, preparation, tuple(data.augment), written, fingerprint, table.decisions, group, rate
+        train,
+        validation,
+        test,
+        preparation,
+        tuple(data.augment),
+        written,
+        fingerprint,
+        table.decisions,
+        group,
+        defaults,
     )
     return Partition(dataset, assignment.clients, np.split(owners, edges), settings.seed)
 

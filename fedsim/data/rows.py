@@ -18,7 +18,7 @@ from fedsim.randomness import stream
 
 if TYPE_CHECKING:
     from fedsim.data.partition import Partition
-    from fedsim.data.preparation import Preparation
+    from fedsim.data.preparation import Preparation, TrainingDefaults
     from fedsim.data.written import Written
 
 Indices = NDArray[np.int64]
@@ -73,8 +73,8 @@ class Dataset:
     """By a column's header, what was decided about it as the rows were read."""
     group: str | None = None
     """The column whose rows stay in one split, whether the scenario names it or it was found to repeat people."""
-    stable_rate: float | None = None
-    """The learning rate for a table whose scenario states none."""
+    defaults: "TrainingDefaults | None" = None
+    """For a table whose scenario states no learning rate."""
 
     @property
     def sides(self) -> tuple[Rows, Rows, Rows]:

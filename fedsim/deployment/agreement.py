@@ -35,7 +35,7 @@ class Agreement(BaseModel):
 
     def loaded(self, settings: Settings, *_: Any) -> Loaded:
         dtype = torch.int64 if self.facts.is_integer else getattr(torch, settings.runtime.precision)
-        census = Census(self.facts.preparation, dtype, self.rows, settings.seed, self.facts.stable_rate)
+        census = Census(self.facts.preparation, dtype, self.rows, settings.seed, self.facts.defaults)
         data = type(settings.data).model_validate(settings.data.model_dump() | self.facts.resolved)
         return Loaded(census, data, settings.partition, {})
 

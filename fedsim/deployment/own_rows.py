@@ -121,5 +121,5 @@ def facts_of(federation: Federation, site: str, floor: Floor) -> Facts:
         rows=told_rows(partition, site, floor),
         is_integer=not partition.dataset.train.x.is_floating_point(),
         resolved=federation.settings.data.model_dump(include=_DECIDED_BY_ROWS),
-        stable_rate=partition.dataset.stable_rate,
+        defaults=partition.dataset.defaults,
     )

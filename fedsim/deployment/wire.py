@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from safetensors import SafetensorError
 
 from fedsim.data.agreeing import Summaries
-from fedsim.data.preparation import Preparation
+from fedsim.data.preparation import Preparation, TrainingDefaults
 from fedsim.exchange.messages import WITHHELD
 from fedsim.flower.private.letters import Letter
 from fedsim.parts import Parts, as_part, json_text, map_tensors, own, tensors_of
@@ -86,8 +86,8 @@ class Facts(BaseModel):
     is_integer: bool
     resolved: dict[str, str | bool | int | float | None]
     """The keys of `data` that the rows decided."""
-    stable_rate: Annotated[float, Field(gt=0, le=1)] | None = None
-    """It follows from the totals, so every site has the same."""
+    defaults: TrainingDefaults | None = None
+    """They follow from the totals, so every site has the same."""
 
 
 class Progress(BaseModel):

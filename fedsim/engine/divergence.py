@@ -15,8 +15,6 @@ from fedsim.randomness import forward_pass, keyed_globals
 from fedsim.runtimes.sites import Dispatch
 from fedsim.store.server_state import ServerState
 
-DIVERGED_ROUND = "diverged_round"
-
 _GROWTH_AT_THE_END, _GROWTH_IN_ANY_ROUND = 10, 1000
 _LEAST_START = 0.5
 """About the loss of guessing. A model that began far better than that has not diverged if it falls back to it."""

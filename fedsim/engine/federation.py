@@ -220,14 +220,16 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     partition, preparation = loaded.partition, loaded.partition.dataset.preparation
     partition = shared(partition) if client.shares_rows else partition
     cohort = _cohort_size(settings, len(partition.clients))
-    if partition.dataset.stable_rate and model_plugin.resolved.model_dump().get("zero_head", False) is None:
+    defaults = partition.dataset.defaults
+    if defaults and model_plugin.resolved.model_dump().get("zero_head", False) is None:
         # At a small rate, training would never undo the noise that random weights put into the predictions.
-        model_plugin = model_plugin.pin({"zero_head": True})
+        model_plugin = model_plugin.pin(
+            {"zero_head": True, "head_bias": model_plugin.arguments.get("head_bias") or defaults.head_bias}
+        )
     model = build_model(model_plugin, preparation, seed, settings.runtime, client.device_obstacle)
     usual_lr = 0.03 if _wants_small_steps(preparation) else TrainSettings().lr
     if "lr" not in settings.train.model_fields_set:
-        has_own_steps = isinstance(model.module, Estimator)
-        settings.train.lr = usual_lr if has_own_steps else partition.dataset.stable_rate or usual_lr
+        settings.train.lr = defaults.lr if defaults and not isinstance(model.module, Estimator) else usual_lr
     _check_trainable(model, client, settings, usual_lr)
     with keyed_globals(seed, "set up client"):
         client.bind(model, settings.train)

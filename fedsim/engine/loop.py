@@ -9,7 +9,7 @@ from functools import partial
 from fedsim.base import hooks
 from fedsim.engine.asking import Asking
 from fedsim.engine.asynchronous import Asynchronous
-from fedsim.engine.divergence import DIVERGED_ROUND, DivergenceCheck, with_training_loss
+from fedsim.engine.divergence import DivergenceCheck, with_training_loss
 from fedsim.engine.evaluation import Evaluation, evaluate
 from fedsim.engine.federation import Federation
 from fedsim.engine.journal import Journal, StrategyRecorder
@@ -25,7 +25,7 @@ from fedsim.exchange.tally import Tally
 from fedsim.parts import Weights
 from fedsim.randomness import borrowed_globals
 from fedsim.runtimes.sites import Dispatch
-from fedsim.store.server_state import ServerState
+from fedsim.store.server_state import DIVERGED_ROUND, ServerState
 
 logger = logging.getLogger("fedsim")
 

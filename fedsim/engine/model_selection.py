@@ -7,11 +7,11 @@ from fedsim.base.client import Client
 from fedsim.base.strategy import Strategy
 from fedsim.errors import SettingError
 from fedsim.scenario.schema import Settings
-from fedsim.store.server_state import ServerState
+from fedsim.store.server_state import BEST_ROUND, ServerState
 
 logger = logging.getLogger("fedsim")
 
-WATCHED, BEST_ROUND = "validation_loss", "best_round"
+WATCHED = "validation_loss"
 _PATIENCE = 10
 
 

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from typing import Annotated, Literal
 
+import torch
 from pydantic import Field
 from torch import nn
 
@@ -14,14 +15,18 @@ ZeroHead = Annotated[
     bool | None,
     Field(description="Whether the last layer starts at zero. Default: only on a table with no stated `train.lr`."),
 ]
+HeadBias = Annotated[
+    list[float] | None,
+    Field(description="The last layer's starting biases. Default there: three or more classes' log shares."),
+]
 
 
 def none() -> nn.Module:
     return nn.Identity()
 
 
-def linear(inputs: int, outputs: int, zero_head: ZeroHead = None) -> nn.Module:
-    return mlp(inputs, outputs, hidden=(), zero_head=zero_head)
+def linear(inputs: int, outputs: int, zero_head: ZeroHead = None, head_bias: HeadBias = None) -> nn.Module:
+    return mlp(inputs, outputs, hidden=(), zero_head=zero_head, head_bias=head_bias)
 
 
 def mlp(
@@ -30,11 +35,16 @@ def mlp(
     hidden: Annotated[tuple[Count, ...], Field(description="The widths of the hidden layers.")] = (64,),
     norm: Norm = None,
     zero_head: ZeroHead = None,
+    head_bias: HeadBias = None,
 ) -> nn.Module:
     layers = _dense_layers(inputs, hidden, outputs, norm)
     if zero_head:
         for tensor in layers["head"].parameters():
             nn.init.zeros_(tensor)
+    if head_bias:
+        if len(head_bias) != outputs:
+            raise SettingError("model.head_bias", f"it has {len(head_bias)} numbers for {outputs} outputs. Remove it.")
+        layers["head"].get_parameter("bias").data = torch.tensor(head_bias)
     return nn.Sequential(layers)
 
 

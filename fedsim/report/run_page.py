@@ -14,6 +14,7 @@ from fedsim.report.charts import Curve
 from fedsim.report.device_sections import participation
 from fedsim.report.page import Figure, Page, Section, write_page
 from fedsim.store.result import Run
+from fedsim.store.server_state import BEST_ROUND, DIVERGED_ROUND
 from fedsim.tasks import HIGHER_IS_BETTER, LOWER_IS_BETTER
 from fedsim.tasks.within_sites import WITHIN_SITE
 
@@ -72,11 +73,15 @@ def _lead(run: Run, metric: str | None) -> str:
         latest = f"; its latest {metric} was {wording.number(seen[-1])}" if seen else ""
         ending = "failed" if run.status == "failed" else "is unfinished"
         return f"{subject} {ending} after {run.rounds:,} of {settings['rounds']:,} rounds{latest}."
+    if DIVERGED_ROUND in run.metrics:
+        return f"{subject} diverged by round {run.metrics[DIVERGED_ROUND]:,.0f} of {settings['rounds']:,}."
     if metric is None or run.metrics.get(metric) is None:
         return f"{subject} finished {rounds}, with no figure on test rows."
     scope = " as the mean over the clients' own models" if run.is_personalised else ""
     worst = run.worst_client(metric, wording.is_lower_better(metric))
     tail = "" if worst is None or _is_alone(run) else f"; the worst client has {wording.number(worst)}"
+    if settings["evaluate"].get("keep") == "best" and BEST_ROUND in run.metrics:
+        rounds = f"round {run.metrics[BEST_ROUND]:,.0f}, the best of {run.rounds:,} on validation rows"
     return f"{subject} reached {metric} {wording.number(run.metrics[metric])}{scope} in {rounds}{tail}."
 
 

@@ -7,6 +7,9 @@ from fedsim.parts import Weights
 from fedsim.store.checkpoint import Checkpoint
 from fedsim.store.codec import Snapshot
 
+BEST_ROUND, DIVERGED_ROUND = "best_round", "diverged_round"
+"""The metrics that the engine itself adds to `figures`."""
+
 
 @dataclass(frozen=True)
 class ServerState:

@@ -2,9 +2,6 @@
 
 import numpy as np
 import pandas as pd
-import pytest
-
-import fedsim
 
 KINDS = ("wide", "correlated", "skewed", "rare", "tiny")
 

@@ -1,4 +1,4 @@
-"""The default learning rate of SGD on a table, which must be stable whatever its columns hold."""
+"""How SGD trains on a table if the scenario states no rate. No site gives an exact summary for this."""
 
 import math
 from typing import Any
@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.data.features import TEXT_LENGTH
-from fedsim.data.preparation import Preparation
+from fedsim.data.partitioners import group_rows
+from fedsim.data.preparation import Preparation, TrainingDefaults
 from fedsim.data.summaries import Holdings
 from fedsim.scenario.schema import Settings
 
@@ -18,12 +19,26 @@ _USUAL_BATCH = 10
 _ENOUGH_ROWS = 250
 
 
-def stable_rate(
+def choose_defaults(
     preparation: Preparation, x: NDArray[Any], y: NDArray[Any], holdings: Holdings, settings: Settings
-) -> float:
+) -> TrainingDefaults:
     """`x` and `y` begin with the rows of `holdings`, in that order."""
+    rate, classes = _stable_rate(preparation, holdings, settings), len(preparation.classes)
+    # A cross-entropy's gradient is bounded, and so is a private step. Only a squared error explodes on one long row.
+    is_private = settings.privacy and settings.privacy.level
+    if not classes and not is_private:
+        rate = min(rate, _batch_rows(preparation, settings) / _longest_rows(x, y, holdings))
+    bias = _log_shares(y, classes, holdings) if classes > 2 and not (is_private or preparation.class_weights) else None
+    return TrainingDefaults(lr=float(f"{rate * (1 - settings.train.momentum):.2g}"), head_bias=bias)
+
+
+def _batch_rows(preparation: Preparation, settings: Settings) -> float:
+    return preparation.rows_per_client if settings.train.batch_size == "full" else settings.train.batch_size
+
+
+def _stable_rate(preparation: Preparation, holdings: Holdings, settings: Settings) -> float:
     train, rows = settings.train, holdings.count("training rows", len(holdings.rows))
-    batch = preparation.rows_per_client if train.batch_size == "full" else train.batch_size
+    batch = _batch_rows(preparation, settings)
     # The curvature is at most a row's mean squared length, and reaches that where the columns are all correlated.
     # Scaling has fixed that length, so no summary is needed: each column adds about 1, as the bias does.
     length = 1 + sum(TEXT_LENGTH**2 if feature.kind == "text" else 1 for feature in preparation.features)
@@ -34,11 +49,7 @@ def stable_rate(
     if holdings.pool.floor:  # natural sites differ, and drift apart by as much as each trains in a round
         steps = train.steps or train.epochs * preparation.rows_per_client / batch
         highest *= min(max(3 / steps, _RATE_AT_SITES / _USUAL_RATE), 1)
-    rate = min(rate, highest) * math.sqrt(min(batch / _USUAL_BATCH, 1))
-    # A cross-entropy's gradient is bounded, and so is a private step. Only a squared error explodes on one long row.
-    if preparation.task == "regression" and not (settings.privacy and settings.privacy.level):
-        rate = min(rate, batch / _longest_rows(x, y, holdings))
-    return float(f"{rate * (1 - train.momentum):.2g}")
+    return min(rate, highest) * math.sqrt(min(batch / _USUAL_BATCH, 1))
 
 
 def _longest_rows(x: NDArray[Any], y: NDArray[Any], holdings: Holdings) -> float:
@@ -50,3 +61,17 @@ def _longest_rows(x: NDArray[Any], y: NDArray[Any], holdings: Holdings) -> float
     exponents = pool.categories("size of the longest rows", {str(round(math.log2(largest) / 2)): 1})
     pool.settle()
     return float(2 ** max(map(int, exponents)))
+
+
+def _log_shares(y: NDArray[Any], classes: int, holdings: Holdings) -> list[float]:
+    """The classes' rough shares. A site rounds each count to a power of two, and gives one number for all rare ones.
+
+    A network that has to learn these does it with its hidden units, and then ranks a rare class's rows badly.
+    """
+    floor, labels = holdings.pool.floor, y[: len(holdings.rows)]
+    sites, least = (group_rows(holdings.owners), floor.min_count) if floor else ([slice(None)], 1)
+    counts = np.array([np.bincount(labels[rows], minlength=classes) for rows in sites])
+    rough = np.where(counts < least, max(least // 2, 1), np.exp2(np.rint(np.log2(counts.clip(min=1))))).sum(axis=0)
+    totals = [holdings.count(f"class {number}: rough count", int(own)) for number, own in enumerate(rough)]
+    holdings.pool.settle()
+    return [round(math.log(total / max(totals)), 1) for total in totals]
