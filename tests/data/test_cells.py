@@ -370,6 +370,15 @@ def test_a_number_among_stored_dates_is_no_date(form):
         Table(source.sheets).measurements("a", "date")
 
 
+@pytest.mark.parametrize("form", ["workbook", "DataFrame"])
+def test_format_1_still_reads_a_number_among_stored_dates_as_days_since_1970(form):
+    table = pd.DataFrame({"a": [datetime.date(1970, 1, 11), 45000, datetime.date(1970, 2, 1)], "b": "x"})
+    table.to_excel("t.xlsx", index=False)
+    reading = Reading(("a",), as_format_1=True)
+    source = read_path(Path("t.xlsx"), reading) if form == "workbook" else read_object(table, "t", reading)
+    assert Table(source.sheets).measurements("a", "date").values.tolist() == [10, 45000, 31]
+
+
 def test_a_code_that_a_workbook_stores_as_a_number_is_that_of_its_csv():
     table = CLEAN.assign(icd=np.resize(np.array([250, "V45.1", "038.9"], object), len(CLEAN)))
     table.to_excel("v.xlsx", index=False)

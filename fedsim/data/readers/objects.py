@@ -77,7 +77,8 @@ def _as_array(values: Any) -> Any:
 def _from_pandas(series: Any, reading: Reading) -> pa.Array:
     with suppress(pa.ArrowException, OverflowError):
         column = pa.array(series, from_pandas=True)
-        if series.dtype != object or not pa.types.is_temporal(column.type):  # or numbers may have become dates
+        may_hold_numbers = series.dtype == object and pa.types.is_temporal(column.type)  # as days since 1970
+        if reading.as_format_1 or not may_hold_numbers:
             return column
     return column_of(series.astype(object).where(series.notna(), None).tolist(), reading)
 

@@ -32,8 +32,9 @@ def column_of(values: Sequence[Any], reading: Reading) -> pa.Array:
     """Python values as one column. Mixed types become text, which is then read as a CSV's would be."""
     values = [None if isinstance(value, str) and not value else value for value in values]
     types = {type(value) for value in values} - {type(None)}
-    # Beside dates, Arrow would take a number for the days since 1970.
-    if float in types and (types <= {int, float} or all(math.isnan(each) for each in values if type(each) is float)):
+    # Beside dates, Arrow takes a number for the days since 1970, which only format 1 accepted.
+    floats = (value for value in values if type(value) is float)
+    if float in types and (reading.as_format_1 or types <= {int, float} or all(map(math.isnan, floats))):
         types.remove(float)
     # Arrow would give every object the keys of all the others, and make 1 into 1.0 beside a float.
     if len(types) <= 1 and not (reading.as_written and types & {list, dict}):
