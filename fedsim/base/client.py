@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedsim.base.flags import Flagged
 from fedsim.base.scoring import Scores, score_sides
-from fedsim.base.spelling import refuse_other_spelling
 from fedsim.data.rows import ClientData, Rows
 from fedsim.data.tokens import RESPONSE
 from fedsim.data.written import AsWritten, Written
@@ -34,7 +34,7 @@ _PROMISES = {"begins_as_sent": ("begin",), "is_portable": ("loss", "penalty", "p
 """What a class says of its hooks, which a subclass that replaces one must say again."""
 
 
-class Client:
+class Client(Flagged):
     """Supervised training by gradient descent, in steps that a subclass can replace.
 
     One object serves every client, so it holds settings only. What a client remembers goes in `state`: a dict
@@ -76,7 +76,6 @@ class Client:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        refuse_other_spelling(cls)
         for promise, hooks in _PROMISES.items():
             deciding = next(base for base in cls.__mro__ if vars(base).keys() & {promise, *hooks})
             if promise not in vars(deciding):
