@@ -1,7 +1,10 @@
 import os
+import re
 import runpy
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pandas as pd
@@ -50,6 +53,33 @@ def test_flower_accepts_the_app(tmp_path):
     environment = os.environ | {"FLWR_HOME": str(tmp_path)}
     subprocess.run([flwr, "build", "--app", EXAMPLES / "flower-app"], env=environment, check=True)
     assert len(list(tmp_path.glob("*.fab"))) == 1
+
+
+@pytest.mark.slow
+def test_flwr_run_trains_the_app_on_the_nodes_that_flower_starts(tmp_path):
+    """Flower leaves its SuperLink running, so it gets a network and a process tree of its own."""
+    pytest.importorskip("ray")
+    isolation = runpy.run_path(str(ROOT / "benchmarks/two_nodes.py"))
+    if reason := isolation["why_not_isolated"]():
+        pytest.skip(reason)
+    with tempfile.TemporaryDirectory() as short:  # Ray's sockets go in it, and their paths are limited
+        environment = os.environ | {  # importing fedsim has turned off the telemetry and the update check
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "FLWR_HOME": str(tmp_path),
+            "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+            "RAY_TMPDIR": short,
+        }
+        done = subprocess.run(
+            [*isolation["ISOLATED"], "flwr", "run", ".", "--stream"],
+            cwd=shutil.copytree(EXAMPLES / "flower-app", "app"),
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=400,
+        )
+    accuracy = re.search(r"accuracy (0\.\d+)", done.stdout)
+    assert accuracy, done.stdout[-3000:] + done.stderr[-3000:]
+    assert float(accuracy[1]) > 0.8
 
 
 @needs_data("mnist")

@@ -28,7 +28,7 @@ def main(grid: Grid, context: Context) -> None:
     torch.manual_seed(0)
     start = ArrayRecord(nn.Linear(64, 10).state_dict())
     rounds = int(context.run_config["rounds"])
-    result = Median().start(grid, start, num_rounds=rounds, seed=0, clients_per_round=3)
+    result = Median().start(grid, start, num_rounds=rounds, seed=0, min_nodes=2)
     print(f"accuracy {result.evaluate_metrics_clientapp[rounds]['accuracy']:.3f}")
 
 
