@@ -24,6 +24,8 @@ class FedBuff(FedAvg):
     Stale changes to a variance can add up to less than zero, so buffers move towards the clients' own values instead.
     """
 
+    buffer = 10  # the option of that name is this flag
+
     def __init__(
         self,
         buffer: Annotated[Count, Field(description="Replies for each update of the model.")] = 10,

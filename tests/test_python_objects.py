@@ -66,9 +66,3 @@ def test_a_regression_on_a_dataframe_is_compared_by_rmse():
         assert row.rmse == pytest.approx(
             (clients["rmse"] ** 2 @ clients["test_rows"] / clients["test_rows"].sum()) ** 0.5
         )
-
-
-@pytest.mark.parametrize("base", [fedsim.Strategy, fedsim.Client])
-def test_a_hook_in_the_other_spelling_is_refused(base):
-    with pytest.raises(TypeError, match=r"Mine has `personalized`.* Write `personalised`"):
-        type("Mine", (base,), {"personalized": True})

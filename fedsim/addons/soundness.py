@@ -7,6 +7,7 @@ from torch import nn
 
 from fedsim.addons.attacks import alters_updates
 from fedsim.base.client import Client
+from fedsim.base.stock import StockStrategy
 from fedsim.base.strategy import Strategy
 from fedsim.base.wrapper import Wrapper
 from fedsim.errors import SettingError
@@ -41,6 +42,7 @@ _REASONS = {
     "select": "chooses its own clients, and epsilon holds only if chance alone decides who takes part",
     "queries": "asks the clients for more than their updates, which would go unprotected",
     "reads_each_later": "reads each client's own reply in a later round",
+    "needs_losses": "reads each client's training loss, which would go unprotected",
     "pools_rows": "gathers every client's rows at the server",
     "uses_topology": "passes each client's own reply on to its neighbours",
 }
@@ -103,7 +105,8 @@ def _options(settings: Settings) -> Iterator[tuple[str, str]]:
 
 def _traits(strategy: Strategy) -> Iterator[str]:
     """The hooks and flags in which it, or a strategy inside it, departs from the base class."""
-    plain = Wrapper if isinstance(strategy, Wrapper) else Strategy
+    # The adapter's `select` offers Flower's strategy only the cohort that chance has drawn.
+    plain = next(kind for kind in (Wrapper, StockStrategy, Strategy) if isinstance(strategy, kind))
     for name, usual in vars(Strategy).items():
         if name.startswith("_"):
             continue
@@ -112,6 +115,8 @@ def _traits(strategy: Strategy) -> Iterator[str]:
                 yield name
         elif getattr(strategy, name) != usual:
             yield name
+    if isinstance(strategy, StockStrategy) and strategy.needs_losses:
+        yield "needs_losses"
     if isinstance(strategy, Wrapper):
         yield from _traits(strategy.base)
 

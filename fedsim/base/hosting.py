@@ -10,6 +10,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
 from fedsim.base import hooks
+from fedsim.base.overriding import check_strategy_overrides
 from fedsim.errors import RunError
 from fedsim.exchange.messages import Exchange
 from fedsim.exchange.round import Round
@@ -38,6 +39,7 @@ class FlowerHosting:
         min_nodes: int = 1,
         timeout: float = 3600,
     ) -> None:
+        check_strategy_overrides(strategy, in_flowers_loop=True)
         if strategy.uses_topology:
             raise RunError("Flower's own loop has no topology. Run this strategy in a scenario with `runtime: flower`.")
         if strategy.buffer or strategy.sends_slices:

@@ -13,6 +13,7 @@ from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from fedsim.base.defences import StockDefences
 from fedsim.base.strategy import Strategy
 from fedsim.base.wrapper import Wrapper
+from fedsim.errors import RunError
 from fedsim.exchange.round import Round
 from fedsim.exchange.updates import Updates
 from fedsim.flower import private, records
@@ -51,6 +52,10 @@ class StockStrategy(Strategy):
         self._sent: dict[str, Message] = {}
         self._instructions: dict[str, Parts] = {}
 
+    @property
+    def needs_losses(self) -> bool:
+        return self._option("train_loss_key", None) is not None
+
     def setup(self, round: Round) -> None:
         self._nodes = dict(zip(round.clients, node_ids(len(round.clients)), strict=True))
         for option in _MINIMA:
@@ -88,7 +93,7 @@ class StockStrategy(Strategy):
         changes = updates.part(WEIGHTS).each()
         # Flower sizes its noise for equal weights, so a larger client would be less protected.
         weights = [1] * len(updates) if adds_flowers_noise(self) else updates.examples
-        for client, examples, loss in zip(updates.clients, weights, updates.losses, strict=True):
+        for client, examples, loss in zip(updates.clients, weights, _losses(updates), strict=True):
             instruction = self._instructions[client]
             metrics = MetricRecord({self._option("weighted_by_key", records.EXAMPLES): examples})
             if _CLIPPING_NORM in instruction:
@@ -175,6 +180,13 @@ def _as_flower_server() -> Iterator[None]:
             yield
     finally:
         flower_log.setLevel(level)
+
+
+def _losses(updates: Updates) -> Sequence[float | None]:
+    try:
+        return updates.losses
+    except RunError:  # privacy hides them, and most of Flower's strategies only log them
+        return [None] * len(updates)
 
 
 def _clipped(instruction: Parts, change: Weights) -> tuple[Weights, bool]:

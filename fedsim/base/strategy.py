@@ -13,8 +13,8 @@ from flwr.serverapp.strategy import Strategy as FlowerStrategy
 
 from fedsim.base.client import Answer, Client
 from fedsim.base.explaining import NewRows
+from fedsim.base.flags import Flagged
 from fedsim.base.hosting import FlowerHosting
-from fedsim.base.spelling import refuse_other_spelling
 from fedsim.data.rows import ClientData
 from fedsim.exchange.messages import Part, Reading
 from fedsim.exchange.queries import Ask
@@ -24,7 +24,7 @@ from fedsim.exhibits import Cell, Exhibit
 from fedsim.parts import WEIGHTS, Parts, Weights
 
 
-class Strategy(FlowerStrategy):
+class Strategy(Flagged, FlowerStrategy):
     """Chooses a cohort, instructs it, and turns its replies into a change to the model.
 
     Constructor arguments become YAML options, and attributes on `self` are checkpointed.
@@ -57,7 +57,6 @@ class Strategy(FlowerStrategy):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        refuse_other_spelling(cls)
         deciding = next(base for base in cls.__mro__ if vars(base).keys() & {"reads", "aggregate"})
         if "reads" not in vars(deciding):
             cls.reads = "each"
@@ -184,5 +183,7 @@ class Strategy(FlowerStrategy):
 
     def _hosted(self) -> FlowerHosting:
         # Flower's wrapper strategies call the four methods above without `start`.
-        hosting: FlowerHosting = vars(self).setdefault("_hosting", FlowerHosting(self))
+        if "_hosting" not in vars(self):
+            vars(self)["_hosting"] = FlowerHosting(self)
+        hosting: FlowerHosting = vars(self)["_hosting"]
         return hosting

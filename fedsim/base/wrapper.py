@@ -52,6 +52,7 @@ class Wrapper(Strategy):
         ],
     ) -> None:
         self.base = base
+        self._refuse_own_flags()
         self.client, self.personalised, self.has_global_model = base.client, base.personalised, base.has_global_model
         self.pools_rows, self.uses_topology = base.pools_rows, base.uses_topology
         self.reads, self.reads_each_later = base.reads, base.reads_each_later
@@ -63,6 +64,11 @@ class Wrapper(Strategy):
             raise ValueError(f"it and its base both have {min(shared)!r}. Choose another base")
         self.outputs = (*base.outputs, *self.outputs)
         self.queries = {**base.queries, **self.queries}
+
+    def _refuse_own_flags(self) -> None:
+        for flag in sorted(set(_REBUILT) - {"base", "outputs", "queries"}):
+            if (own := getattr(type(self), flag)) not in (getattr(Wrapper, flag), getattr(self.base, flag)):
+                raise TypeError(f"it has `{flag} = {own!r}`, but a wrapper takes that from its base. Set it there")
 
     def defaults(self) -> dict[str, Any]:
         return self.base.defaults()

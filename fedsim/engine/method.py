@@ -2,19 +2,24 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 
 from fedsim.base.client import Client
+from fedsim.base.flags import check_options
+from fedsim.base.overriding import check_client_overrides, check_strategy_overrides
 from fedsim.base.stock import StockStrategy
 from fedsim.base.strategy import Strategy
+from fedsim.base.wrapper import Wrapper
 from fedsim.errors import SettingError, blaming
 from fedsim.randomness import keyed_globals
 from fedsim.registry import KINDS
 from fedsim.scenario import plugins
 from fedsim.scenario.document import Document
+from fedsim.scenario.options import FLOWERS_FEDAVG
 from fedsim.scenario.plugins import Code, Plugin
 from fedsim.scenario.schema import Settings
 
@@ -35,7 +40,7 @@ class Method(NamedTuple):
 def build_method(settings: Settings, document: Document) -> Method:
     strategy_plugin, client_plugin = resolve_method(settings, document)
     with keyed_globals(settings.seed, "build method"):
-        client: Client = client_plugin.build()
+        client = build_client(client_plugin)
         strategy = build_strategy(strategy_plugin, client)
     return Method(strategy, client, strategy_plugin, client_plugin)
 
@@ -62,11 +67,52 @@ def resolve_method(settings: Settings, document: Document) -> tuple[Plugin, Plug
     return plugin, plugins.configure("client", client, settings.client, document)
 
 
+def build_client(plugin: Plugin) -> Client:
+    client: Client = plugin.build()
+    with _refusing(plugin):
+        check_options(client, plugin.resolved.model_extra or {})
+        check_client_overrides(client)
+    return client
+
+
 def build_strategy(plugin: Plugin, client: Client) -> Strategy:
-    strategy = plugin.build(
-        **({"base": build_strategy(plugin.inner["base"], client)} if "base" in plugin.inner else {})
-    )
+    strategy = _build_layers(plugin, client)
     return strategy if isinstance(strategy, Strategy) else StockStrategy(strategy, type(client) is Client)
+
+
+def _build_layers(plugin: Plugin, client: Client) -> FlowerStrategy:
+    """One of fedsim's strategies or of Flower's, with those that it wraps."""
+    inner: dict[str, FlowerStrategy] = {}
+    for name, wrapped in plugin.inner.items():
+        if not _extends(plugin.code.target, Strategy):
+            _check_stock(wrapped, plugin)
+            inner[name] = _build_layers(wrapped, client)
+        elif name == "base":
+            inner[name] = build_strategy(wrapped, client)
+    strategy: FlowerStrategy = plugin.build(**inner)
+    with _refusing(plugin):
+        if isinstance(strategy, Strategy):
+            base = strategy.base if isinstance(strategy, Wrapper) else None
+            check_options(strategy, plugin.resolved.model_extra or {}, base)
+        check_strategy_overrides(strategy)
+    return strategy
+
+
+@contextmanager
+def _refusing(plugin: Plugin) -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        raise SettingError(plugin.key, f"{plugin.code.name}: {error}.") from None
+
+
+def _check_stock(wrapped: Plugin, wrapper: Plugin) -> None:
+    if not _extends(wrapped.code.target, FlowerStrategy) or _extends(wrapped.code.target, Strategy):
+        raise SettingError(
+            wrapped.key,
+            f"{wrapper.code.name} wraps only Flower's own strategies, and {wrapped.code.name} is none. "
+            f"Name one such as {FLOWERS_FEDAVG}, or use privacy.level.",
+        )
 
 
 def _innermost(plugin: Plugin) -> Plugin:

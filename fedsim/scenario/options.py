@@ -49,7 +49,14 @@ class Nested:
     """How many arguments the method calls it with. A plain function has them first, and its options after them."""
 
 
+FLOWERS_FEDAVG = "flwr.serverapp.strategy:FedAvg"
+
+
 def nesting_of(parameter: inspect.Parameter) -> Nested | None:
+    # Flower's wrappers take the strategy inside them as an argument. Flower is slow to import.
+    flower = sys.modules.get("flwr.serverapp.strategy")
+    if flower and parameter.annotation is flower.Strategy and parameter.default is _EMPTY:
+        return Nested("strategy", FLOWERS_FEDAVG)
     marks = getattr(parameter.annotation, "__metadata__", ())
     return next((mark for mark in marks if isinstance(mark, Nested)), None)
 

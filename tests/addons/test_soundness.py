@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from sklearn.linear_model import SGDClassifier
 from torch import nn
 
@@ -15,6 +16,7 @@ from support import build, compare, refusal, run
 
 CLIENT, EXAMPLE = ({"level": level, "noise": 1.0, "accountant": "rdp"} for level in ("client", "example"))
 SECURE = {"secure_sum": True}
+Q_FEDAVG = "flwr.serverapp.strategy:QFedAvg"
 
 
 class Choosy(FedAvg):
@@ -47,6 +49,7 @@ class Asking(FedAvg):
         (CLIENT, {"evaluate.patience": 2, "data.validation": 0.1}, "exact validation losses"),
         (EXAMPLE, {"strategy": "centralized"}, "gathers every client's rows"),
         (EXAMPLE, {"strategy": "qfedavg"}, "reads its rows outside training"),
+        (EXAMPLE, {"strategy": {"name": Q_FEDAVG, "client_learning_rate": 0.1}}, "reads each client's training loss"),
         (EXAMPLE, {"strategy": Choosy}, "chooses its own clients"),
         (EXAMPLE, {"model": SGDClassifier, "train": None}, "an estimator fits itself"),
         ({"audit": True}, {"strategy": "local"}, "measures one global model"),
@@ -106,6 +109,12 @@ def test_a_hook_or_a_key_that_nobody_has_thought_through_is_refused(monkeypatch)
 def test_whatever_follows_dp_sgd_is_allowed_and_spends_the_same(others):
     scenario = {"data": "wine", "rounds": 1, "privacy": EXAMPLE}
     assert run(**scenario, **others).metrics["epsilon"] == run(**scenario).metrics["epsilon"]
+
+
+def test_flowers_fedavg_under_dp_sgd_gives_the_model_and_the_epsilon_of_ours():
+    scenario = {"data": "wine", "rounds": 2, "privacy": EXAMPLE}
+    theirs, ours = run(**scenario, strategy="flwr.serverapp.strategy:FedAvg"), run(**scenario)
+    torch.testing.assert_close((theirs.weights, theirs.metrics["epsilon"]), (ours.weights, ours.metrics["epsilon"]))
 
 
 def test_the_audit_sees_a_model_that_memorises_and_stays_under_the_bound_with_noise():

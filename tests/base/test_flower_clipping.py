@@ -10,7 +10,7 @@ from fedsim import Reply, Round
 from fedsim.base.stock import StockStrategy
 from fedsim.parts import apply_change, as_vector
 
-from support import TINY, build, run, run_of, tensor, updates_of
+from support import TINY, build, refusal, run, run_of, tensor, updates_of
 
 Fixed = stock.DifferentialPrivacyClientSideFixedClipping
 Adaptive = stock.DifferentialPrivacyClientSideAdaptiveClipping
@@ -94,3 +94,36 @@ def test_flowers_noise_is_secret_unless_a_seed_is_stated():
     unseeded = {key: value for key, value in TINY.items() if key != "seed"}
     models = [run_of(scenario, strategy=Noised, rounds=1).model_sha256 for scenario in (unseeded, unseeded, TINY, TINY)]
     assert len(set(models)) == 3 and models[2] == models[3]
+
+
+def wrapper_block(name="ServerSideFixed", **options):
+    settings = {"noise_multiplier": 0, "num_sampled_clients": 4} | options
+    return {"name": f"flwr.serverapp.strategy:DifferentialPrivacy{name}Clipping"} | settings
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        wrapper_block("ServerSideFixed", clipping_norm=1),
+        wrapper_block("ClientSideFixed", clipping_norm=1),
+        wrapper_block("ServerSideAdaptive", initial_clipping_norm=1),
+        wrapper_block("ClientSideAdaptive", initial_clipping_norm=1),
+    ],
+    ids=lambda block: block["name"][43:],
+)
+def test_a_wrapper_that_a_scenario_names_clips(block):
+    scenario = {"rounds": 1, "train.lr": 10}
+    moved = as_vector(run(strategy=block, **scenario).weights) - as_vector(build(**scenario).initial_weights())
+    assert 0.5 < moved.norm() <= 1
+
+
+def test_a_named_wrapper_resumes_with_the_state_of_the_strategy_inside():
+    inner = {"name": "flwr.serverapp.strategy:FedAvgM", "server_momentum": 0.9}
+    block = wrapper_block(strategy=inner, clipping_norm=100)
+    run("out", strategy=block, rounds=2)
+    resumed = run_of("out/scenario.yaml", "out", resume=True, rounds=3)
+    torch.testing.assert_close(resumed.weights, run(strategy=inner).weights, atol=2e-3, rtol=0)
+
+
+def test_flowers_wrapper_takes_no_strategy_of_ours():
+    assert "wraps only Flower's own strategies" in refusal(strategy=wrapper_block(strategy="fedavg", clipping_norm=1))

@@ -51,7 +51,7 @@ class Census(Wrapper):
 
 
 def test_a_wrapper_passes_on_every_hook_and_flag():
-    flowers = dir(Strategy.__base__)
+    flowers = dir(Strategy.__bases__[-1])
     public = {name: value for name, value in vars(Strategy).items() if name[0] != "_" and name not in flowers}
     base = FedAvg()
     wrapper = Wrapper(base)
