@@ -14,7 +14,7 @@ from fedsim.engine.watching import Callbacks, Watched
 from fedsim.errors import InputError, RunError, describe
 from fedsim.report import is_wanted
 from fedsim.scenario.document import Document, Overrides, Source, read_document
-from fedsim.store.folder import REPORT
+from fedsim.store.folder import FIGURES, REPORT
 from fedsim.store.result import Run
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ def run_watched(document: Document, out: Path | None, resume: bool, watched: Wat
         if watched.path and is_wanted(report):
             _try_to_report(watched.path)
         raise
-    if is_wanted(report) and not (finished.path / REPORT).exists():
+    if is_wanted(report) and not all((finished.path / name).exists() for name in (REPORT, FIGURES)):
         _try_to_report(finished.path)
     return finished
 

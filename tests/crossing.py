@@ -75,9 +75,11 @@ class Seen:
 
 
 def _are_alike(first, second):
-    """A server with no rows adds up its figures in another order."""
+    """A server with no rows adds up its figures in another order, and has none of the sites' own models."""
     figures = pytest.approx(second.metrics, rel=1e-6, abs=1e-7)
-    return first.model_sha256 == second.model_sha256 and first.metrics == figures
+    is_deployed = any(run.settings["runtime"]["name"] == "deployment" for run in (first, second))
+    digest = "global_sha256" if is_deployed else "model_sha256"
+    return getattr(first, digest) == getattr(second, digest) and first.metrics == figures
 
 
 def _calls(spy):

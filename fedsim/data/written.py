@@ -2,7 +2,7 @@
 
 import json
 from base64 import b64decode, b64encode
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from hashlib import file_digest, sha256
 from pathlib import Path
@@ -130,10 +130,13 @@ class Written:
         """An error to raise. It gives the file, line, column and value, and then `problem`: "is no list. Write..."."""
         return self.table.fault_at(name_key(column), int(self.rows[place]), problem)
 
-    def fingerprint(self, as_written: AsWritten) -> str:
-        """Of the cells, and of the content of the files that they name."""
+    def fingerprint(self, as_written: AsWritten, former: Callable[[str], str] = str) -> str:
+        """Of the cells, and of the content of the files that they name. `former` gives a listed file's earlier path."""
         packed = {column: cells for column in self.columns if (cells := self._packed(column)) is not None}
-        digest = sha256(json.dumps(self.stored(without=packed), default=str).encode())
+        stored = self.stored(without=packed)
+        if as_written.files and PATH in stored:
+            stored[PATH] = [former(path) if isinstance(path, str) else path for path in stored[PATH]]
+        digest = sha256(json.dumps(stored, default=str).encode())
         for column, cells in packed.items():  # as text, a column of embeddings would take minutes
             digest.update(column.encode())
             for values in (pc.list_value_length(own := cells.take(self.rows)), own.flatten()):

@@ -16,6 +16,7 @@ from fedsim.runtimes import DEPLOYMENT
 from fedsim.scenario import schema, yaml_text
 from fedsim.scenario.document import Document
 from fedsim.scenario.schema import Settings
+from fedsim.store.moving import map_paths
 
 logger = logging.getLogger("fedsim")
 
@@ -113,15 +114,5 @@ def _common_folder(paths: set[Path]) -> Path:
     return root
 
 
-def _replace_paths(value: Any, rename: Callable[[Path], Any]) -> Any:
-    """In a resolved block, every path is absolute."""
-    if isinstance(value, dict):
-        return {key: _replace_paths(item, rename) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_replace_paths(item, rename) for item in value]
-    if not isinstance(value, str):
-        return value
-    home, _, name = value.rpartition(":")
-    path, suffix = (home, f":{name}") if home.endswith(".py") else (value, "")
-    is_path = os.path.isabs(path) and os.path.exists(path) and Path(path).name
-    return f"{rename(Path(path))}{suffix}" if is_path else value
+def _replace_paths(blocks: Any, rename: Callable[[Path], Any]) -> Any:
+    return map_paths(blocks, lambda path: rename(path) if os.path.exists(path) else path)

@@ -57,14 +57,24 @@ def export(federation: Federation, sites: Sites, round: Round, folder: Path) -> 
     shutil.rmtree(staging)
 
 
+def missing_exports(federation: Federation, folder: Path) -> list[str]:
+    listed = _exported(folder)
+    return [name for name in (federation.outputs if listed is None else listed) if not (folder / name).exists()]
+
+
+def _exported(folder: Path) -> list[str] | None:
+    """What the last export wrote, if the folder has the list."""
+    try:
+        return list(json.loads((folder / _EXPORTED).read_bytes()))
+    except (FileNotFoundError, ValueError):
+        return None
+
+
 def _move_in(made: Path, outputs: Collection[str], folder: Path) -> None:
     """Replace the export from before the run was extended, file by file, so that what a user has put in it stays."""
     paths = [path for name in outputs for path in (made / name, *(made / name).rglob("*")) if path.exists()]
     names = sorted(path.relative_to(made).as_posix() for path in paths)
-    try:
-        earlier = set(json.loads((folder / _EXPORTED).read_bytes()))
-    except (FileNotFoundError, ValueError):
-        earlier = set()
+    earlier = set(_exported(folder) or ())
     for name in sorted(earlier.difference(names), reverse=True):  # a folder comes after what it holds
         if Path(name).parts[0] in outputs and ".." not in Path(name).parts:
             with suppress(OSError):  # it is gone, or holds a user's file

@@ -26,9 +26,8 @@ from fedsim.errors import InputError, SettingError, blaming, brief
 from fedsim.models.model import Model
 from fedsim.parts import Weights
 from fedsim.scenario import schema
-from fedsim.scenario.document import Overrides, read_document
+from fedsim.scenario.document import Overrides
 from fedsim.scenario.schema import DataSettings
-from fedsim.store.folder import SCENARIO
 from fedsim.store.result import Run
 
 logger = logging.getLogger("fedsim")
@@ -47,7 +46,7 @@ def predict(
         logger.warning("%s is %s, so this is its model after round %d.", run.path, run.status, run.rounds)
     if run.is_personalised and client_name is None:
         logger.warning("%s is personalised, and this is the shared model; --client gives a client's own.", run.path)
-    document, preparation = read_document(run.path / SCENARIO, overrides), run.preparation
+    document, preparation = run.document(overrides), run.preparation
     if top and preparation.task not in ("classification", "regression"):
         raise InputError(
             f"{run.path}: its task is {preparation.task}, and only a class or a number can be explained. "

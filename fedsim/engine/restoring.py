@@ -15,7 +15,6 @@ from fedsim.parts import Parts, Weights, copy_parts
 from fedsim.randomness import keyed_globals
 from fedsim.roster import Roster
 from fedsim.runtimes import DEPLOYMENT
-from fedsim.scenario import plugins
 from fedsim.scenario.document import Document
 from fedsim.scenario.schema import Settings
 from fedsim.store import folder
@@ -38,7 +37,7 @@ class Restored:
 
 
 def restore_client(run: Run, settings: Settings, document: Document) -> Client:
-    client: Client = plugins.resolve("client", settings.client, "", document).build()
+    client: Client = run.trained_plugin("client", settings.client, document).build()
     client.bind(run.build_model(), settings.train)
     return client
 
@@ -56,7 +55,7 @@ def restore_method(run: Run, settings: Settings, document: Document, client: Cli
     with closing(Checkpoint(run.path / folder.CHECKPOINT)) as checkpoint:
         server = ServerState.read(checkpoint)
         state = {} if name is None else ClientStates(checkpoint, 0).get(name).restore()
-    strategy, model = build_strategy(plugins.resolve("strategy", settings.strategy, "", document), client), client.model
+    strategy, model = build_strategy(run.trained_plugin("strategy", settings.strategy, document), client), client.model
     strategy, _ = with_options(strategy, client, settings, document)
     round = partial(make_round, settings, clients, model, build_topology(settings, clients))
 

@@ -1,5 +1,6 @@
 """A run from start to end: starting or resuming a folder, and leaving it in order however the run ends."""
 
+import logging
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -15,8 +16,11 @@ from fedsim.data.pooling import pooled
 from fedsim.engine.details import collect_details, collect_exhibits, note_withheld
 from fedsim.engine.exporting import export, refuse_to_replace
 from fedsim.engine.federation import Federation, build_federation
+from fedsim.engine.finishing import has_finished, missing_copies, missing_results, restore_copies
 from fedsim.engine.journal import Journal, StrategyRecorder
 from fedsim.engine.loop import RoundLoop
+from fedsim.engine.moved import where_it_is_now, with_files_moved
+from fedsim.engine.own_models import personalised_sha256
 from fedsim.engine.pacing import Record
 from fedsim.engine.remote import Coordinator
 from fedsim.engine.signals import uninterrupted
@@ -29,6 +33,7 @@ from fedsim.store.client_states import ClientStates
 from fedsim.store.folder import (
     CLIENTS,
     CURVES,
+    SUMMARY,
     RunFolder,
     claim,
     holds_checkpoint,
@@ -39,6 +44,8 @@ from fedsim.store.folder import (
 )
 from fedsim.store.result import Run
 from fedsim.store.server_state import ServerState
+
+logger = logging.getLogger("fedsim")
 
 _WRITE_ERRORS = (OSError, sqlite3.Error)
 Coordinating = Callable[[], AbstractContextManager[Coordinator]]
@@ -73,6 +80,7 @@ def run_document(
         stored = folder.stored_identity() if folder else None
         if path and not folder:
             refuse_taken(path)
+        document = where_it_is_now(document, path, stored)
         if coordinator := coordinating and stack.enter_context(coordinating()):
             federation = coordinator.federation(document, stored, autos)
         else:
@@ -105,9 +113,7 @@ def run_federation(
         state = ServerState(0, federation.initial_weights(), recorder.snapshot())
     else:
         state = _resume(federation, folder)
-        if _is_finished(federation, folder, state):
-            if coordinator:
-                coordinator.release()
+        if has_finished(federation, folder, state) and _restore(federation, folder, state, coordinator):
             return
     for addon in federation.addons:
         addon.open(folder.path, is_resumed=not folder.checkpoint.is_new)
@@ -143,26 +149,40 @@ def run_federation(
         folder.write_model(journal.state)
         folder.write_columns(CLIENTS, loop.final.clients)
         folder.write_table(CURVES, loop.final.curve)
-        folder.write_summary(summarise("finished", federation.identity, journal.state, metrics))
+        with_own_models = personalised_sha256(federation, journal.states, last)
+        folder.write_summary(summarise("finished", federation.identity, journal.state, metrics, with_own_models))
 
 
 def check_resume(document: Document, path: Path, resume: bool) -> tuple[Federation, bool]:
-    """Refuse what `run_document` would, and change nothing. Also gives whether the run is already finished."""
+    """Refuse what `run_document` would, and change nothing. Also gives whether the run is finished and whole."""
     with claim(path, resume) as folder:
         stored = folder.stored_identity()
-        federation = build_federation(document, stored)
-        return federation, stored is not None and _is_finished(federation, folder, _resume(federation, folder))
+        federation = build_federation(where_it_is_now(document, path, stored), stored)
+        if stored is None or not has_finished(federation, folder, state := _resume(federation, folder)):
+            return federation, False
+        return federation, not (missing_copies(folder, state) or missing_results(federation, folder))
 
 
-def _is_finished(federation: Federation, folder: RunFolder, state: ServerState) -> bool:
-    is_complete = state.stopped or state.round == federation.settings.rounds
-    return is_complete and folder.summary().get("status") == "finished"
+def _restore(federation: Federation, folder: RunFolder, state: ServerState, coordinator: Coordinator | None) -> bool:
+    """Bring back what a finished run's folder lacks. False if that takes the run's last steps again."""
+    try:
+        restore_copies(federation.identity, folder, state)
+    except _WRITE_ERRORS as error:
+        raise _cannot_write(folder, error) from error
+    missing = missing_results(federation, folder)
+    if coordinator is None:
+        return not missing
+    if missing:  # the sites have most likely gone home, and to wait for them would undo a finished run
+        message = "%s is missing, and only the sites can give it. Start them, delete %s, and use --resume again."
+        logger.warning(message, folder.path / missing[0], SUMMARY)
+    coordinator.release()
+    return True
 
 
 def _resume(federation: Federation, folder: RunFolder) -> ServerState:
     stored = folder.stored_identity()
     assert stored is not None
-    if changes := federation.identity.changes_since(stored, federation.stated):
+    if changes := federation.identity.changes_since(with_files_moved(stored, federation), federation.stated):
         raise InputError(
             f"{folder.path}: cannot resume, because {'; '.join(changes)}. Only `rounds`, the workers and the "
             "memory budgets may change: undo the rest, or choose another --out."

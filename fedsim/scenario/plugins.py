@@ -61,9 +61,16 @@ class Plugin:
         return partial(self.code.target, **self.arguments) if self.arguments else self.code.target
 
     def digests(self) -> dict[str, str]:
-        inner = [plugin.digests() for plugin in self.inner.values()] + [code.digests() for code in self.functions]
-        inner += [_input_digests(key, source) for key, source in self.inputs.items()]
-        return reduce(operator.or_, inner, self.code.digests())
+        """Of its code and its inputs."""
+        inputs = [_input_digests(key, source) for plugin in self._all() for key, source in plugin.inputs.items()]
+        return reduce(operator.or_, inputs, self.code_digests())
+
+    def code_digests(self) -> dict[str, str]:
+        codes = [code for plugin in self._all() for code in (plugin.code, *plugin.functions)]
+        return {path: digest for code in codes for path, digest in code.digests().items()}
+
+    def _all(self) -> list["Plugin"]:
+        return [self, *(each for plugin in self.inner.values() for each in plugin._all())]
 
     def pin(self, options: dict[str, Any]) -> "Plugin":
         """With options whose values were found out, such as the version that a name stands for today."""

@@ -66,6 +66,16 @@ def code_digests(target: Any, named_file: Path | None = None) -> dict[str, str]:
         if owner is target or is_users_file(file):
             packages = module.__name__.count(".") + file.endswith("__init__.py")
             pending.append((Path(file), Path(file).resolve().parents[packages]))
+    return _with_imports(pending)
+
+
+def file_digests(path: Path) -> dict[str, str]:
+    """A digest for a file of code and for each of the user's files that it imports. None of them is run."""
+    return _with_imports([(path, path.parent)])
+
+
+def _with_imports(pending: list[tuple[Path, Path]]) -> dict[str, str]:
+    """Each file comes with the folder from which its imports start."""
     digests = {}
     while pending:
         path, root = pending.pop()

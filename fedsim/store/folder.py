@@ -92,9 +92,15 @@ class RunFolder:
         self.checkpoint.commit()
         for stale in (SUMMARY, CLIENTS, CURVES, REPORT):
             (self.path / stale).unlink(missing_ok=True)
-        write_atomically(self.path / SCENARIO, yaml_text.dump(identity.scenario()).encode())
-        write_atomically(self.path / PREPARATION, json.dumps(identity.preparation).encode())
+        self.write_scenario(identity)
+        self.write_preparation(identity)
         self.rewind_history()
+
+    def write_scenario(self, identity: Identity) -> None:
+        write_atomically(self.path / SCENARIO, yaml_text.dump(identity.scenario()).encode())
+
+    def write_preparation(self, identity: Identity) -> None:
+        write_atomically(self.path / PREPARATION, json.dumps(identity.preparation).encode())
 
     def rewind_history(self) -> None:
         write_atomically(self.path / ROUNDS, "".join(self.checkpoint.history()).encode())
@@ -128,16 +134,22 @@ class RunFolder:
 _version = cache(metadata.version)
 
 
-def summarise(status: str, identity: Identity, state: ServerState, metrics: dict[str, Any]) -> dict[str, Any]:
+def summarise(
+    status: str, identity: Identity, state: ServerState, metrics: dict[str, Any], with_own_models: str | None = None
+) -> dict[str, Any]:
+    """`with_own_models` is a digest that also covers the clients' own models."""
+    of_global = tensors_sha256(state.weights) if state.weights else None
     libraries = {name: _version(name) for name in ("torch", "flwr", "numpy")}
     return {
         "format": FORMAT,
         "status": status,
         "rounds": state.round,
         "metrics": metrics,
-        "model_sha256": tensors_sha256(state.weights) if state.weights else None,
+        "model_sha256": with_own_models or of_global,
+        "global_sha256": of_global,
         "personalised": identity.personalised,
         "data": identity.data,
+        "code": {path: digest for path, digest in identity.code.items() if path.endswith(".py")},
         "versions": {"fedsim": fedsim.__version__, "python": platform.python_version()} | libraries,
     }
 

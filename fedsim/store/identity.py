@@ -2,12 +2,16 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from fedsim.errors import brief
 from fedsim.scenario.document import dotted
 from fedsim.store.checkpoint import Checkpoint
 from fedsim.store.migration import migrate_identity
+from fedsim.store.moving import changed_files, is_copy, paired_paths
+
+DATA_KEYS = "data.source", "data.test"
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,14 @@ class Identity:
         return {key: value for key, value in self.settings.items() if not (key == "seed" and self.secret and not value)}
 
     def changes_since(self, stored: "Identity", stated: Collection[str]) -> list[str]:
-        """`stated` has the dotted keys that the scenario itself sets."""
+        """`stated` has the dotted keys that the scenario itself sets. Files count by their content, not their paths."""
         before, after = dotted(stored.settings), dotted(self.settings)
+        moves: dict[Path, Path] = {}
+        for key in before.keys() & after.keys():
+            pairs = paired_paths(before[key], after[key])
+            if pairs and all(self._may_have_moved(key, old, new) for old, new in pairs.items()):
+                moves |= {} if key in DATA_KEYS else pairs
+                before[key] = after[key]
         if {before.get("runtime.name"), after.get("runtime.name")} == {"local", "ray"}:  # they give the same bits
             before["runtime.name"] = after["runtime.name"]
         renamed = tuple(
@@ -56,12 +66,17 @@ class Identity:
         ]
         # Other settings give other rows too; say so only where they do not explain it.
         if (self.data, self.preparation) != (stored.data, stored.preparation) and not changes:
-            files = [str(after[key]) for key in ("data.source", "data.test") if isinstance(after[key], str | list)]
+            files = [str(after[key]) for key in DATA_KEYS if isinstance(after[key], str | list)]
             changes.append(f"the data in {' or '.join(files)} has changed")
         if not renamed:
-            edited = sorted({path for path, _ in self.code.items() ^ stored.code.items()})
+            edited = changed_files(stored.code, self.code, moves)
             changes += [f"{'the code in ' * path.endswith('.py')}{path} has changed" for path in edited]
         return changes
+
+    def _may_have_moved(self, key: str, old: Path, new: Path) -> bool:
+        """True where a digest will show any change."""
+        is_rows = key in DATA_KEYS and self.data["sha256"] is not None
+        return old == new or is_rows or any(Path(path).is_relative_to(new) for path in self.code) or is_copy(old, new)
 
 
 def _is_newer(key: str, before: dict[str, Any], stated: Collection[str]) -> bool:

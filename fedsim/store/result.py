@@ -1,6 +1,7 @@
 """A run, read back from its folder."""
 
 import json
+import logging
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
@@ -12,20 +13,25 @@ from torch import nn
 
 from fedsim.csv_text import as_written
 from fedsim.data.preparation import Preparation
-from fedsim.errors import InputError
+from fedsim.errors import InputError, is_users_file
 from fedsim.exchange.round import RESERVED_FIGURES
 from fedsim.models.model import Model, build_model
 from fedsim.parts import Weights, tensors_sha256
 from fedsim.scenario import plugins, schema
-from fedsim.scenario.document import read_document
-from fedsim.scenario.schema import as_optimizer
+from fedsim.scenario.document import Document, Overrides, read_document
+from fedsim.scenario.plugins import Plugin
+from fedsim.scenario.schema import Choice, as_optimizer
+from fedsim.scenario.user_code import file_digests
 from fedsim.store import FORMAT, folder, notebook
 from fedsim.store.checkpoint import Checkpoint
 from fedsim.store.identity import Identity
+from fedsim.store.moving import relocated, split_path
 from fedsim.store.server_state import ServerState
 
 if TYPE_CHECKING:
     import pandas
+
+logger = logging.getLogger("fedsim")
 
 
 class Run:
@@ -41,6 +47,7 @@ class Run:
         self.rounds: int = self.summary["rounds"]
         self.metrics: dict[str, Any] = self.summary["metrics"]
         self.model_sha256: str | None = self.summary["model_sha256"]
+        self.global_sha256: str | None = self.summary.get("global_sha256", self.model_sha256)
         self.is_personalised = bool(self.summary.get("personalised"))
 
     def __repr__(self) -> str:
@@ -111,7 +118,7 @@ class Run:
     @cached_property
     def weights(self) -> Weights:
         """The global model's tensors; empty for a method without one."""
-        if self.model_sha256 is None:
+        if self.global_sha256 is None:
             return {}
         if self._checkpointed is None and self.status != "finished" and folder.holds_checkpoint(self.path):
             self._read_checkpoint()  # a full disk may have had no room for the model's own file
@@ -119,7 +126,7 @@ class Run:
             weights = self._checkpointed or safetensors.torch.load((self.path / folder.MODEL).read_bytes())
         except (OSError, SafetensorError) as error:
             raise self._damaged(folder.MODEL, error) from None
-        if tensors_sha256(weights) != self.model_sha256:
+        if tensors_sha256(weights) != self.global_sha256:
             raise self._damaged(folder.MODEL, "its tensors are not those that the summary names")
         return weights
 
@@ -143,10 +150,10 @@ class Run:
 
     def build_model(self) -> Model:
         """The run's network, with the global weights if there are any."""
-        document = read_document(self.path / folder.SCENARIO, self._given_model)
+        document = self.document(self._given_model)
         with document.locating():
             settings = schema.validate(document.values)
-            plugin = plugins.resolve("model", settings.model, "", document)
+            plugin = self.trained_plugin("model", settings.model, document)
             if settings.runtime.device != "cpu":
                 settings.runtime.device = "auto"  # this machine may have none
             model = build_model(plugin, self.preparation, settings.seed, settings.runtime)
@@ -161,6 +168,41 @@ class Run:
         model.module.load_state_dict(self.weights, strict=False)  # frozen and tied tensors are not stored
         model.module.eval()
         return model
+
+    def document(self, overrides: Overrides = ()) -> Document:
+        """scenario.yaml, with the user's files where they are now."""
+        return relocated(read_document(self.path / folder.SCENARIO, overrides), self.path, self._code or {})
+
+    def trained_plugin(self, key: str, choice: Choice, document: Document) -> Plugin:
+        """The code of a block of `document`. The user's own files must be as the run was trained with them."""
+        if (named := split_path(choice.name)) and named[0].is_file():
+            self._refuse_edited(file_digests(named[0]))  # before any of it runs
+        plugin = plugins.resolve(key, choice, "", document)
+        if isinstance(choice.name, str):  # an object that the run was given is the very one that it trained
+            self._refuse_edited(digests := plugin.code_digests())
+            for path in self._unknown(digests):  # a library's, which may have been upgraded, or one with no record
+                logger.warning("%s: the code in %s may not be what the run was trained with.", self.path, path)
+        return plugin
+
+    def _refuse_edited(self, digests: dict[str, str]) -> None:
+        if self._code is not None and (edited := next(filter(is_users_file, self._unknown(digests)), None)):
+            raise InputError(
+                f"{self.path}: the code in {edited} has changed since the run was trained. "
+                "Undo the change, or train again."
+            )
+
+    def _unknown(self, digests: dict[str, str]) -> list[str]:
+        return [path for path, digest in digests.items() if digest not in (self._code or {}).values()]
+
+    @cached_property
+    def _code(self) -> dict[str, str] | None:
+        """The digests of the user's files. Format 1 has them only in its checkpoint."""
+        if "code" in self.summary:
+            return dict(self.summary["code"])
+        if not folder.holds_checkpoint(self.path):
+            return None
+        with closing(Checkpoint(self.path / folder.CHECKPOINT)) as checkpoint:
+            return Identity.read(checkpoint).code
 
     def _read_summary(self) -> dict[str, Any]:
         try:
@@ -184,4 +226,7 @@ class Run:
         return folder.summarise("interrupted", identity, state, {})
 
     def _damaged(self, name: str, cause: object) -> InputError:
-        return InputError(f"{self.path / name}: it cannot be read ({cause}). Restore it from a copy, or run again.")
+        fix = "Restore it from a copy, or run again."
+        if isinstance(cause, FileNotFoundError) and folder.holds_checkpoint(self.path):
+            cause, fix = "it is missing", "Run the scenario with --resume, which restores it from the checkpoint."
+        return InputError(f"{self.path / name}: it cannot be read ({cause}). {fix}")

@@ -24,7 +24,7 @@ def test_local_is_each_clients_own_training():
     # With one client there is nobody to learn from, so the two agree.
     alone, federated = (run(**EXACT, strategy=name, partition={"clients": 1}) for name in ("local", "fedavg"))
     assert alone.history["loss"].tolist() == pytest.approx(federated.history["loss"].tolist(), abs=1e-12)
-    assert (alone.model_sha256, alone.model, (alone.path / "model.safetensors").exists()) == (None, None, False)
+    assert (alone.global_sha256, alone.model, (alone.path / "model.safetensors").exists()) == (None, None, False)
     assert set(alone.history[["bytes_up", "bytes_down"]].stack()) == {0}
 
 
