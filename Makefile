@@ -28,6 +28,7 @@ bench: $(READY) .peers/pfl
 	$(BIN)/python benchmarks/cluster.py $(PEERS)
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/loading.py
+	$(BIN)/python benchmarks/predicting.py
 	$(BIN)/python benchmarks/reports.py
 
 $(READY): pyproject.toml constraints.txt

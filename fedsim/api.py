@@ -87,7 +87,12 @@ def predict(
     import pandas
 
     opened, name = run if isinstance(run, Run) else Run(Path(run)), None if client is None else str(client)
-    return pandas.DataFrame(predicting.predict(opened, data, overrides, name, top if explain else None))
+    columns = predicting.joined(predicting.predict(opened, data, overrides, name, top if explain else None))
+    for header, cells in columns.items():
+        # Beside a gap, pandas would make floats of whole numbers, which spoils a long id.
+        if isinstance(cells, list) and set(map(type, cells)) == {int, type(None)}:
+            columns[header] = pandas.array(cells)
+    return pandas.DataFrame(columns)
 
 
 def run_watched(document: Document, out: Path | None, resume: bool, watched: Watched, report: bool) -> Run:

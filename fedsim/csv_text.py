@@ -1,10 +1,11 @@
 """CSV in which a user's text stays text."""
 
 import csv
-import io
+import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 _FORMULA = re.compile(r"[=+\-@\t\r].", re.DOTALL)
@@ -16,20 +17,23 @@ Columns = dict[str, Any]
 
 
 def csv_text(columns: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_as_text, columns))
-    writer.writerows(map(_as_text, row) for row in rows)
-    return text.getvalue()
+    return _lines(map(_as_text, row) for row in itertools.chain([columns], rows))
 
 
-def csv_parts(columns: Columns) -> Iterator[str]:
+def _lines(rows: Iterable[Iterable[Any]]) -> str:
+    """Python quotes a cell for a carriage return only if its lines end with one, so they lose it afterwards."""
+    lines: list[str] = []
+    csv.writer(SimpleNamespace(write=lines.append)).writerows(rows)
+    return "".join(line[:-2] + "\n" for line in lines)
+
+
+def csv_parts(columns: Columns, with_header: bool = True) -> Iterator[str]:
     """The text of a long table, a part at a time. In an array, a number that is not finite is an empty cell."""
-    yield csv_text(columns, ())
+    if with_header:
+        yield csv_text(columns, ())
     for start in range(0, len(next(iter(columns.values()))), _ROWS_AT_ONCE):
-        text, cells = io.StringIO(), (_cells(column[start : start + _ROWS_AT_ONCE]) for column in columns.values())
-        csv.writer(text, lineterminator="\n").writerows(zip(*cells, strict=True))
-        yield text.getvalue()
+        cells = (_cells(column[start : start + _ROWS_AT_ONCE]) for column in columns.values())
+        yield _lines(zip(*cells, strict=True))
 
 
 def _cells(column: Any) -> Iterable[Any]:

@@ -15,7 +15,9 @@ _GARBLED = re.compile("[ÂÃ][\xa1-\xbf]|â€")
 """What UTF-8's commonest characters become in Windows-1252. With them, Zürich would be two places."""
 
 
-def decode(content: bytes, origin: object, encoding: str | None = None, fix: str = "Save it as UTF-8.") -> str:
+def decode(
+    content: bytes, origin: object, encoding: str | None = None, fix: str = "Save it as UTF-8.", lines_above: int = 0
+) -> str:
     """The text in the encoding that its byte order mark names, or else in `encoding`, UTF-8 or Windows-1252."""
     # With no sample to judge, the library goes by validity alone. By its looks, it takes some UTF-8 for another text.
     found = charset_normalizer.from_bytes(
@@ -24,21 +26,21 @@ def decode(content: bytes, origin: object, encoding: str | None = None, fix: str
     try:
         text = str(found) if found and (found.bom or not encoding) else content.decode(encoding or "utf-8")
     except UnicodeError as error:
-        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        line = content.count(b"\n", 0, getattr(error, "start", 0)) + lines_above + 1
         expected = encoding or "UTF-8 or Windows-1252"
         raise InputError(f"{origin}, line {line}: this is not whole {expected} text. {fix}") from None
     if encoding and (half := _HALF_CHARACTER.search(text)):  # a few codecs, such as UTF-7, let one through
-        line = text.count("\n", 0, half.start()) + 1
+        line = text.count("\n", 0, half.start()) + lines_above + 1
         raise InputError(f"{origin}, line {line}: this is not whole {encoding} text. {fix}")
     if (position := text.find("\0")) >= 0:
-        line = text.count("\n", 0, position) + 1
+        line = text.count("\n", 0, position) + lines_above + 1
         raise InputError(
             f"{origin}, line {line}: there is a NUL character, so this is not plain text, or it is UTF-16 that is cut "
             f"off or has no byte order mark. {fix}"
         )
     if found and found.encoding == "cp1252" and not encoding:
         if garbled := _GARBLED.search(text):
-            line = text.count("\n", 0, garbled.start()) + 1
+            line = text.count("\n", 0, garbled.start()) + lines_above + 1
             raise InputError(f"{origin}, line {line}: this is UTF-8, but the file is not whole UTF-8 text. {fix}")
         logger.info("%s is not UTF-8, so it is read as Windows-1252. Is it something else? %s", origin, fix)
     return text

@@ -122,12 +122,20 @@ def predict(
     top: Annotated[int, typer.Option(metavar="N", min=1, help="How many features --explain gives.")] = 5,
 ) -> None:
     """Apply a run's preparation and model to new rows, and print CSV."""
-    from fedsim.csv_text import csv_text
+    import shutil
+    import tempfile
+
+    from fedsim.csv_text import csv_parts
     from fedsim.engine import predicting
     from fedsim.store.result import Run
 
-    columns = predicting.predict(Run(folder), data, overrides or (), client, top if explain else None)
-    sys.stdout.buffer.write(csv_text(columns, zip(*columns.values(), strict=True)).encode())
+    blocks = predicting.predict(Run(folder), data, overrides or (), client, top if explain else None)
+    # A bad cell far down the file should leave no output that could pass for the whole.
+    with tempfile.SpooledTemporaryFile(16 * 1024**2) as output:
+        for number, columns in enumerate(blocks):
+            output.writelines(map(str.encode, csv_parts(columns, with_header=not number)))
+        output.seek(0)
+        shutil.copyfileobj(output, sys.stdout.buffer)
 
 
 @app.command("list")

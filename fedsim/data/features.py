@@ -61,6 +61,12 @@ class Feature(BaseModel):
                 parsed = quantities.read_numbers(sheet, key, table.stated(key), self.notation)
                 quantities.require_same_unit(sheet, key, parsed, self.notation, math.hypot(self.mean, self.spread))
 
+    def places_of(self, table: Table, rows: Indices | slice = slice(None)) -> tuple[NDArray[np.bool_], Indices]:
+        """Which of these rows' cells are empty, and each one's place in `categories`, or ABSENT."""
+        found = table.categories(name_key(self.name), [word for word in MISSING if word not in self.categories])
+        places, codes = {value: place for place, value in enumerate(self.categories)}, found.codes[rows]
+        return codes == ABSENT, np.array([*(places.get(value, ABSENT) for value in found.keys), ABSENT])[codes]
+
     def encode(self, table: Table, rows: Indices, out: NDArray[Any], withheld: Indices | None = None) -> None:
         """Write the inputs of some rows into `out`, which is zero. The `withheld` rows' numbers count as missing."""
         key = table.key(self.name, "the model needs")
@@ -70,15 +76,13 @@ class Feature(BaseModel):
             out[hashed.row, hashed.col] = _TEXT_LENGTH * hashed.data
             return
         if self.kind == "categorical":
-            found = table.categories(key, [word for word in MISSING if word not in self.categories])
-            places = {value: place for place, value in enumerate(self.categories)}
-            own = np.array([*(places.get(value, ABSENT) for value in found.keys), ABSENT])[found.codes[rows]]
+            is_empty, own = self.places_of(table, rows)
             if self.is_raw:
                 out[:, 0] = np.where(own == ABSENT, np.nan, own)
                 return
             known = np.flatnonzero(own != ABSENT)  # a category that training never saw sets no input
             out[known, own[known]] = 1
-            is_missing = (own if self.unknown_is_missing else found.codes[rows]) == ABSENT
+            is_missing = own == ABSENT if self.unknown_is_missing else is_empty
         else:
             parsed = table.measurements(key, self.kind)
             values = parsed.values[rows]

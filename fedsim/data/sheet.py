@@ -17,6 +17,8 @@ from fedsim.errors import InputError, describe
 MAX_BYTES = 16 * 1024**3
 """For one file unpacked, and for all the rows once prepared. Arrays that are mapped from disk have no limit."""
 MAX_COLUMNS = 20_000
+BLOCK_ROWS, BLOCK_BYTES = 2**16, 8 * 1024**2
+"""A file that is read in blocks has one end at either."""
 ARRAY_LABEL = "y"
 
 
@@ -50,6 +52,8 @@ class Reading:
     """Whether every column is verbatim, and lists and objects keep their exact form, as JSON text."""
     files: tuple[str, ...] = ()
     """Suffixes of files that are listed, not read."""
+    is_for_predicting: bool = False
+    """Whether every column that is not wanted is verbatim, and a line with no values is a row where it can be one."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,12 @@ class Sheet:
     """That of the image files that `x` is from, as in `pixels.DEPTHS`."""
     rows_of_x: NDArray[np.int64] | None = None
     """Those that remain, if some have been left out. `x` itself may be too large to copy."""
+    given_rows: int = 0
+    """How many the reader found, with the blank ones and any others that have been left out since."""
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "given_rows", self.given_rows or self.rows)
 
     def take(self, keep: NDArray[np.bool_]) -> "Sheet":
         if keep.all():
@@ -112,8 +121,13 @@ class Source:
         return any(sheet.x is not None and mapping.is_mapped(sheet.x) for sheet in sheets)
 
 
-def make_sheet(origin: str, site: str, columns: Iterable[tuple[str, Any]], rows: int, **more: Any) -> Sheet:
-    """A sheet from named Arrow columns, without its blank rows and its blank unnamed columns."""
+def make_sheet(
+    origin: str, site: str, columns: Iterable[tuple[str, Any]], rows: int, is_block: bool = False, **more: Any
+) -> Sheet:
+    """A sheet from named Arrow columns, without its blank rows and its blank unnamed columns.
+
+    A block is a part of a file, and so may have no row left.
+    """
     cells: dict[str, pa.Array] = {}
     headers: dict[str, str] = {}
     untrimmed: dict[str, pa.Array] = {}
@@ -138,7 +152,7 @@ def make_sheet(origin: str, site: str, columns: Iterable[tuple[str, Any]], rows:
             untrimmed[key] = given.combine_chunks() if isinstance(given, pa.ChunkedArray) else given
         if not is_filled.all():
             is_filled |= values.is_valid().to_numpy(zero_copy_only=False)
-    if not is_filled.any():
+    if not (is_filled.any() or is_block):
         raise InputError(f"{origin}: it holds no rows of data. Save it again with its rows.")
     return Sheet(origin, site, rows, cells, headers, untrimmed=untrimmed, **more).take(is_filled)
 

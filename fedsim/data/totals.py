@@ -17,23 +17,29 @@ logger = logging.getLogger("fedsim")
 Mask = NDArray[np.bool_]
 _NAMED_AT_MOST = 5
 _LONGEST_CAPTION = 70
-_FIRST_ROWS = 200
+_FEWEST_ROWS, _FIRST_ROWS = 3, 200
 _AMOUNT = re.compile(r"([A-Z]{3}|\W*)\s?\d[\d.,'\s]*\D*")
 
 
 def without_totals(sheet: Sheet, decimal: str | None) -> Sheet:
-    """A word such as `total` is not enough, since it may be a kind of surgery. The row's numbers must bear it out."""
-    if sheet.x is not None or sheet.rows < 3:
+    if sheet.x is not None or sheet.rows < _FEWEST_ROWS:
         return sheet
-    sheet = _without(sheet, _repeated_headers(sheet), "repeats the header")
+    sheet = _without(sheet, repeated_headers(sheet), "repeats the header")
+    return _without(sheet, find_totals(sheet, decimal), "sums up other rows")
+
+
+def find_totals(sheet: Sheet, decimal: str | None) -> Mask:
+    """A word such as `total` is not enough, since it may be a kind of surgery. The row's numbers must bear it out."""
     is_total = np.zeros(sheet.rows, bool)
+    if sheet.rows < _FEWEST_ROWS:
+        return is_total
     if captioned := {key: rows for key in sheet.cells if (rows := _captioned(sheet, key)) is not None}:
         numbers, is_plain = _numbers(sheet, decimal), ~np.any(list(captioned.values()), axis=0)
         for key, is_captioned in captioned.items():
             is_total |= _borne_out(sheet, key, numbers, is_captioned, is_plain)
     if not is_total.any():
         is_total[-1] = _last_row_adds_up(sheet, decimal)
-    return _without(sheet, is_total, "sums up other rows")
+    return is_total
 
 
 def _without(sheet: Sheet, is_left_out: Mask, cause: str) -> Sheet:
@@ -46,7 +52,7 @@ def _without(sheet: Sheet, is_left_out: Mask, cause: str) -> Sheet:
     return sheet.take(~is_left_out)
 
 
-def _repeated_headers(sheet: Sheet) -> Mask:
+def repeated_headers(sheet: Sheet) -> Mask:
     """Files that were joined end to end leave them."""
     is_header = np.full(sheet.rows, len(sheet.cells) > 1 and all(map(cells.is_text, sheet.cells.values())))
     for key in list(sheet.cells)[1:]:  # the first cell may begin with a byte-order mark

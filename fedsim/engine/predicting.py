@@ -1,7 +1,10 @@
 """A finished run's model applied to new rows."""
 
 import logging
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -11,32 +14,139 @@ from torch import Tensor
 
 from fedsim.base.client import Client
 from fedsim.base.explaining import NewRows
+from fedsim.csv_text import Columns
 from fedsim.data.inputs import Inputs
-from fedsim.data.loading import READING_KEYS, reading_for
-from fedsim.data.missing import without_listed
-from fedsim.data.notation import FORMAT_1
+from fedsim.data.loading import READING_KEYS
+from fedsim.data.new_rows import Block, read_new_rows
 from fedsim.data.preparation import Preparation
-from fedsim.data.readers.images import FILE
-from fedsim.data.sources import find_origin
+from fedsim.data.rows import Indices
 from fedsim.data.spelling import name_key
 from fedsim.data.table import Table
+from fedsim.data.unfamiliar import find_unfamiliar
 from fedsim.data.written import Written
-from fedsim.engine.restoring import restore_client, restore_method
-from fedsim.errors import InputError, SettingError, blaming, brief
+from fedsim.engine.restoring import Restored, restore_client, restore_method
+from fedsim.errors import InputError, blaming, brief
 from fedsim.models.model import Model
 from fedsim.parts import Weights
 from fedsim.scenario import schema
 from fedsim.scenario.document import Overrides
-from fedsim.scenario.schema import DataSettings
+from fedsim.scenario.schema import Settings
 from fedsim.store.result import Run
 
 logger = logging.getLogger("fedsim")
 
+FLAG = "flag"
+_INPUTS_AT_ONCE = 2**24
+
 
 def predict(
     run: Run, data: Any, overrides: Overrides = (), client_name: str | None = None, top: int | None = None
-) -> dict[str, Any]:
-    """The output's columns, with a value for each row of the data, in its order. `top` asks for explanations."""
+) -> Iterator[Columns]:
+    """The output in blocks, with a row for each row of the data, in its order. `top` asks for explanations."""
+    predictor = _restore(run, overrides, client_name, top)
+    preparation, flagged, rows = run.preparation, 0, 0
+    waiting: list[Block] = []  # the columns are known only once there is a row to predict
+    predicted: Columns = {}
+    for block in read_new_rows(data, predictor.settings, preparation, predictor.reads_as_written):
+        waiting.append(block)
+        predicted = predictor.predict(block.table) if len(block.table) else predicted
+        while predicted and waiting:
+            columns = _output(own := waiting.pop(0), predicted, preparation)
+            flagged, rows = flagged + sum(map(bool, columns.get(FLAG, ()))), rows + own.rows
+            yield columns
+    if waiting:
+        raise InputError(f"{waiting[0].table.origin}: it holds no rows of data. Save it again with its rows.")
+    if flagged:
+        logger.warning("%s of %s rows are flagged; the column %r says why.", f"{flagged:,}", f"{rows:,}", FLAG)
+
+
+def joined(blocks: Iterable[Columns]) -> Columns:
+    """Blocks with the same columns, end to end."""
+    first, *others = blocks
+    return {name: _end_to_end([own[name] for own in (first, *others)]) for name in first} if others else first
+
+
+def _end_to_end(parts: Sequence[Any]) -> Any:
+    if all(isinstance(part, np.ndarray) for part in parts):
+        return np.concatenate(parts)
+    return [cell for part in parts for cell in part]
+
+
+def _output(block: Block, predicted: Columns, preparation: Preparation) -> Columns:
+    """The predictions at their rows' places, with the ids and, for a table, the flags."""
+    columns = {name: _spread(values, block.places, block.rows) for name, values in predicted.items()}
+    ids = {name: cells for name, cells in block.ids.items() if name not in (*columns, FLAG)}
+    if block.table.has_arrays:
+        return ids | columns
+    unfamiliar = find_unfamiliar(block.table, preparation.features) if len(block.table) else {}
+    flags = block.others | {int(block.places[row]): problem for row, problem in unfamiliar.items()}
+    return columns | ids | {FLAG: [flags.get(place, "") for place in range(block.rows)]}
+
+
+def _spread(values: Any, places: Indices, rows: int) -> Any:
+    """With an empty cell for each row that is not among the places."""
+    if len(places) == rows:
+        return values
+    if isinstance(values, np.ndarray) and values.dtype.kind == "f":
+        numbers = np.full((rows, *values.shape[1:]), np.nan, values.dtype)
+        numbers[places] = values[: len(places)]
+        return numbers
+    by_place = dict(zip(places.tolist(), values, strict=False))
+    return list(map(by_place.get, range(rows)))
+
+
+@dataclass(frozen=True)
+class _Predictor:
+    folder: Path
+    settings: Settings
+    client: Client
+    weights: Weights
+    client_name: str | None
+    top: int | None
+    method: Restored | None
+
+    @property
+    def reads_as_written(self) -> bool:
+        as_written = self.client.as_written
+        return bool(as_written and not as_written.prepared and self.client.model.preparation.shape == [1])
+
+    def predict(self, table: Table) -> Columns:
+        client, model = self.client, self.client.model
+        with blaming("predict", "running the model"), torch.no_grad():
+            if self.reads_as_written:
+                return client.predict_written(self.weights, Written(table, np.arange(len(table))))
+            if model.preparation.text:
+                return model.task.predictions(_after_each_text(client, self.weights, table))
+            batches = _inputs(model, table, self.settings.runtime.precision)
+            return joined(self._of_batch(table, rows, x) for rows, x in batches)
+
+    def _of_batch(self, table: Table, rows: Indices, x: Tensor) -> Columns:
+        model = self.client.model
+        parts, numbers = model.passes(x, self.settings.train), torch.arange(len(x))
+        order = torch.cat([numbers[part] for part in parts]).argsort()
+        if model.packaged and model.preparation.task == "generation":
+            written = [text for part in parts for text in model.packaged.generate(self.weights, x[part])]
+            return {"prediction": [written[place] for place in order.tolist()]}
+        outputs = torch.cat([self.client.predict(self.weights, x[part]) for part in parts])[order]
+        return model.task.predictions(outputs) | self._explain(table, rows, x, outputs)
+
+    def _explain(self, table: Table, rows: Indices, x: Tensor, outputs: Tensor) -> Columns:
+        if not (self.top and self.method):
+            return {}
+        prose = [feature.name for feature in self.client.model.preparation.features if feature.kind == "text"]
+        texts = {name: table.texts(name_key(name))[rows[0] : rows[-1] + 1] for name in prose}
+        asked = NewRows(x, outputs, texts, self.top, self.client_name, self.folder)
+        with blaming("predict", "explaining the predictions"), torch.enable_grad():
+            explained = self.method.strategy.explain(self.method.round, asked)
+        if explained is None:
+            raise InputError(
+                f"{self.folder}: its strategy, {self.settings.strategy.name}, gives no explanations. "
+                "Leave out --explain, or train with one that does; `fedsim list strategies` shows them."
+            )
+        return explained
+
+
+def _restore(run: Run, overrides: Overrides, client_name: str | None, top: int | None) -> _Predictor:
     if top is not None and (type(top) is not int or top < 1):
         raise InputError(f"top: it is {brief(top)}. Make it a whole number above 0.")
     if not run.weights and client_name is None:
@@ -58,93 +168,40 @@ def predict(
         )
     with document.locating():
         settings = schema.validate(document.values)
-        client, weights = restore_client(run, settings, document), run.weights
+        client, weights, method = restore_client(run, settings, document), run.weights, None
         if client_name is not None or top:
-            restored = restore_method(run, settings, document, client, client_name)
-        if client_name is not None:
+            method = restore_method(run, settings, document, client, client_name)
+        if method and client_name is not None:
             with blaming("client", f"finding the model of {client_name}"):
-                weights = restored.weights_of(client, client_name)
+                weights = method.weights_of(client, client_name)
     if not weights:
         raise InputError(f"{run.path}: this run has no model to predict with. Name another run.")
-    is_own = bool(client.as_written and not client.as_written.prepared and preparation.shape == [1])
-    table = _read(data, settings.data, preparation, is_own)
-    packaged = client.model.packaged
-    with blaming("predict", "running the model"), torch.no_grad():
-        if is_own:
-            return client.predict_written(weights, Written(table, np.arange(len(table))))
-        if preparation.text:
-            outputs = _after_each_text(client, weights, table)
-        else:
-            x = _inputs(client.model, table, settings.runtime.precision)
-            parts = client.model.passes(x, settings.train)
-            order = torch.cat([torch.arange(len(x))[part] for part in parts]).argsort()
-            if packaged and preparation.task == "generation":
-                written = [text for part in parts for text in packaged.generate(weights, x[part])]
-                return {"prediction": [written[place] for place in order.tolist()]}
-            outputs = torch.cat([client.predict(weights, x[part]) for part in parts])[order]
-    files = {FILE: table.texts(FILE)} if table.has_arrays and FILE in table.sheets[0].cells else {}
-    columns = files | client.model.task.predictions(outputs)
-    if not top:
-        return columns
-    prose = [feature.name for feature in preparation.features if feature.kind == "text"]
-    texts = {name: table.texts(name_key(name)) for name in prose}
-    with blaming("predict", "explaining the predictions"):
-        explained = restored.strategy.explain(restored.round, NewRows(x, outputs, texts, top, client_name, run.path))
-    if explained is None:
-        raise InputError(
-            f"{run.path}: its strategy, {settings.strategy.name}, gives no explanations. "
-            "Leave out --explain, or train with one that does; `fedsim list strategies` shows them."
-        )
-    return columns | explained
+    return _Predictor(run.path, settings, client, weights, client_name, top, method)
 
 
-def _read(data: Any, settings: DataSettings, preparation: Preparation, as_written: bool) -> Table:
-    worded = [feature.name for feature in preparation.features if feature.kind != "numeric"]
-    reading = reading_for(
-        settings,
-        [feature.name for feature in preparation.features],
-        [preparation.text, *preparation.tokenized, *worded],
-    )
-    image_shape = tuple(preparation.shape) if len(preparation.shape) == 3 else ()
-    reading = replace(
-        reading, optional=name_key(preparation.label or ""), image_shape=image_shape, as_written=as_written
-    )
-    pixels = preparation.pixels
-    as_format_1 = pixels is None if image_shape else any(each.notation == FORMAT_1 for each in preparation.features)
-    reading = replace(reading, stretches=bool(pixels and pixels.are_stretched), as_format_1=as_format_1)
-    try:
-        source = find_origin("data", str(data) if isinstance(data, Path) else data, Path.cwd()).read(reading)
-    except SettingError as error:
-        raise InputError(str(error).removeprefix("data: ")) from None
-    if source.test:
-        logger.info("The data has a test split, so the predictions are for that.")
-    sheets = [without_listed(sheet, settings.missing) for sheet in source.test or source.sheets]
-    table = Table(sheets, settings, {name_key(each.name): each.notation_of_new_rows() for each in preparation.features})
-    is_table = as_written or bool(preparation.features or preparation.text or preparation.tokenized)
-    if table.has_arrays == is_table:
-        forms = ("arrays or images", "a table") if is_table else ("a table", "arrays or images")
-        raise InputError(f"{table.origin}: it holds {forms[0]}, but the run was trained on {forms[1]}. Give the same.")
-    for feature in preparation.features:
-        feature.require_same_unit(table)
-    return table
-
-
-def _inputs(model: Model, table: Table, dtype: str) -> Tensor:
-    preparation, rows = model.preparation, np.arange(len(table))
+def _inputs(model: Model, table: Table, dtype: str) -> Iterator[tuple[Indices, Tensor]]:
+    """Some rows at a time, and their prepared inputs."""
+    preparation, everything = model.preparation, np.arange(len(table))
     if model.packaged and preparation.tokenized:
-        x, cut = preparation.encode_tokens(table, rows, model.packaged.encoder, with_response=False)
+        x, cut = preparation.encode_tokens(table, everything, model.packaged.encoder, with_response=False)
         if cut:
             logger.warning("%d of %d rows are cut to model.max_tokens.", cut, len(x))
+        yield everything, torch.from_numpy(x)
+        return
+    if table.has_arrays:
+        pixels = preparation.pixels
+        inputs = Inputs(table.sheets, pixels.depth if pixels else None, as_format_1=pixels is None)
+        prepare = partial(_arrays, table, inputs, preparation)
     else:
-        x = _arrays(table, preparation, dtype) if table.has_arrays else preparation.encode_features(table, rows, dtype)
-    return torch.from_numpy(x)
+        prepare = partial(preparation.encode_features, table)
+    step = max(_INPUTS_AT_ONCE // prod(preparation.shape), 1)
+    for start in range(0, len(table), step):
+        rows = everything[start : start + step]
+        yield rows, torch.from_numpy(prepare(rows, dtype))
 
 
-def _arrays(table: Table, preparation: Preparation, dtype: str) -> Any:
-    pixels = preparation.pixels
-    x = Inputs(table.sheets, pixels.depth if pixels else None, as_format_1=pixels is None).take(
-        np.arange(len(table)), dtype
-    )
+def _arrays(table: Table, inputs: Inputs, preparation: Preparation, rows: Indices, dtype: str) -> Any:
+    x = inputs.take(rows, dtype)
     if list(x.shape[1:]) != preparation.shape:
         wanted = tuple(preparation.shape)
         raise InputError(f"{table.origin}: a row has shape {x.shape[1:]}, but the model takes {wanted}. Reshape it.")
@@ -156,4 +213,4 @@ def _after_each_text(client: Client, weights: Weights, table: Table) -> Tensor:
     preparation = client.model.preparation
     texts = table.texts(table.key(str(preparation.text), "the model needs"))
     windows = (torch.tensor([numbers[-preparation.shape[0] :]]) for numbers in preparation.encode_characters(texts))
-    return torch.stack([client.predict(weights, window)[0, -1] for window in windows])
+    return torch.stack([client.predict(weights, window)[0, -1].clone() for window in windows])

@@ -23,7 +23,7 @@ def finished():
 def test_the_command_gives_back_the_runs_accuracy(finished):
     done = command("predict", "out", "test.csv")
     found = pd.read_csv(io.StringIO(done.stdout))
-    assert (done.returncode, done.stderr, list(found)) == (0, "", ["prediction", "p_sick", "p_well"])
+    assert (done.returncode, done.stderr, list(found)) == (0, "", ["prediction", "p_sick", "p_well", "row_id", "flag"])
     assert (found["prediction"] == TEST["outcome"]).mean() == finished.metrics["accuracy"]
     assert np.allclose(found["p_sick"] + found["p_well"], 1)
 
@@ -31,11 +31,13 @@ def test_the_command_gives_back_the_runs_accuracy(finished):
 def test_reordered_columns_another_format_and_no_label(finished):
     new = TEST[["smoker", "dose", "age", "seen"]].rename(columns=str.upper).assign(extra="x")
     Path("new.csv").write_text("New patients\n\n" + new.to_csv(sep=";", decimal=",", index=False), encoding="cp1252")
-    assert fedsim.predict("out", "new.csv").equals(fedsim.predict(finished, TEST))
+    assert fedsim.predict("out", "new.csv").equals(fedsim.predict(finished, TEST).drop(columns="row_id"))
 
 
 def test_an_unseen_category_sets_no_input(finished):
-    first, second, known = (fedsim.predict(finished, TEST.assign(smoker=value)) for value in ("pipe", "cigar", "yes"))
+    first, second, known = (
+        fedsim.predict(finished, TEST.assign(smoker=own))["p_sick"] for own in ("pipe", "cigar", "yes")
+    )
     assert first.equals(second)
     assert not first.equals(known)
 
@@ -78,7 +80,10 @@ def test_a_label_stays_text():
     table = visits().replace({"sick": "=1+1", "well": "-5"})
     table.to_csv("v.csv", index=False)
     fedsim.run(by_hospital("v.csv") | {"rounds": 20}, "out")
-    assert {line.split(",")[0] for line in command("predict", "out", "v.csv").stdout.split()[1:]} == {"'=1+1", "-5"}
+    assert {line.split(",")[0] for line in command("predict", "out", "v.csv").stdout.splitlines()[1:]} == {
+        "'=1+1",
+        "-5",
+    }
 
 
 def test_images_are_resized_and_named():

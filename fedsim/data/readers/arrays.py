@@ -243,7 +243,8 @@ def array_sheet(origin: str, site: str, x: NDArray[Any], columns: Mapping[str, A
             raise InputError(f"{origin}: x[{row}] holds NaN or infinity. Fill it in, or remove that row.")
         done += len(block)
     named = [(name, _as_column(origin, name, values, x)) for name, values in columns.items()]
-    return make_sheet(origin, site, named, len(x), x=_channels_first(x), **{"place": "index {}".format} | more)
+    more.setdefault("place", "index {}".format)
+    return make_sheet(origin, site, named, len(x), x=_channels_first(x), **more)
 
 
 def _as_column(origin: str, name: str, values: Any, x: NDArray[Any]) -> pa.Array:

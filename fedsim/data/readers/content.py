@@ -3,12 +3,19 @@
 import gzip
 import io
 import zlib
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from fedsim.data import sheet
-from fedsim.data.readers.expansion import check_expansion
+from fedsim.data.readers.expansion import FLOOR, check_expansion
 from fedsim.decoding import decode
 from fedsim.errors import InputError
+
+_GZIP = b"\x1f\x8b"
+_UNPACK = "If it is sound, unpack it and name that file."
+_FIX = "Save it as UTF-8, or set data.encoding."
 
 
 def suffix_of(path: Path) -> str:
@@ -19,17 +26,23 @@ def stem_of(path: Path) -> str:
     return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
 
 
-def read_bytes(path: Path) -> bytes:
+@contextmanager
+def _naming_faults(path: Path) -> Iterator[None]:
     try:
-        if path.stat().st_size > sheet.MAX_BYTES:
-            raise sheet.too_large(path)
-        content = path.read_bytes()
-        if content.startswith(b"\x1f\x8b"):
-            content = _unzipped(content, path)
+        yield
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path}: it is cut off or damaged ({error}). Copy or save it again.") from None
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}. Check the path and its permissions.") from None
+
+
+def read_bytes(path: Path) -> bytes:
+    with _naming_faults(path):
+        if path.stat().st_size > sheet.MAX_BYTES:
+            raise sheet.too_large(path)
+        content = path.read_bytes()
+        if content.startswith(_GZIP):
+            content = _unzipped(content, path)
     if not content or content.isspace():
         raise InputError(f"{path}: the file is empty. Save it again with its rows.")
     return content
@@ -40,13 +53,49 @@ def _unzipped(content: bytes, path: Path) -> bytes:
     with gzip.open(packed) as file:
         while block := file.read(4 * 1024**2):
             unpacked.write(block)
-            check_expansion(path, unpacked.tell(), "If it is sound, unpack it and name that file.", packed.tell())
+            check_expansion(path, unpacked.tell(), _UNPACK, packed.tell())
     return unpacked.getvalue()
 
 
 def read_utf8(path: Path, encoding: str | None) -> bytes:
-    """The file's text as UTF-8. Most large files are ASCII, which is that already, and so need no copy."""
-    content = read_bytes(path)
+    """The file's text as UTF-8."""
+    return _as_utf8(read_bytes(path), path, encoding)
+
+
+def _as_utf8(content: bytes, path: Path, encoding: str | None, lines_above: int = 0) -> bytes:
+    """Most large files are ASCII, which is that already, and so need no copy."""
     if encoding is None and content.isascii() and b"\0" not in content:
         return content
-    return decode(content, path, encoding, "Save it as UTF-8, or set data.encoding.").encode()
+    return decode(content, path, encoding, _FIX, lines_above).encode()
+
+
+def utf8_blocks(
+    path: Path, encoding: str | None, records: Callable[[Iterator[str]], Iterator[object]] = iter
+) -> Generator[tuple[bytes, int], None, None]:
+    """The text in blocks of whole records, each with the number of lines above it.
+
+    `records` yields once for each record, when it has taken that record's lines and no more.
+    """
+    with _naming_faults(path), path.open("rb") as packed:
+        file = gzip.GzipFile(fileobj=packed) if packed.peek().startswith(_GZIP) else packed
+        if b"\0" in file.peek(1024):  # UTF-16, in which a line's end is no single byte
+            yield read_utf8(path, encoding), 0
+            return
+        # Latin-1 leaves each byte as it is.
+        text, lines, size, above = io.TextIOWrapper(file, "latin-1", newline=""), list[str](), 0, 0
+
+        def taking() -> Iterator[str]:
+            nonlocal size
+            for line in iter(partial(text.readline, FLOOR), ""):
+                lines.append(line)
+                size += len(line)
+                yield line
+
+        for _ in records(taking()):
+            if size >= sheet.BLOCK_BYTES or len(lines) >= sheet.BLOCK_ROWS:
+                check_expansion(path, file.tell(), _UNPACK, packed.tell())
+                yield _as_utf8("".join(lines).encode("latin-1"), path, encoding, above), above
+                above, size = above + len(lines), 0
+                lines.clear()
+        if lines:
+            yield _as_utf8("".join(lines).encode("latin-1"), path, encoding, above), above

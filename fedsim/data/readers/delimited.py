@@ -6,7 +6,8 @@ import itertools
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ import pyarrow.csv
 from fedsim.data.conventions import CODE, PLACE_CODE, is_named
 from fedsim.data.quantities import DOTTED_THOUSANDS
 from fedsim.data.readers import header
-from fedsim.data.readers.content import read_utf8, stem_of
+from fedsim.data.readers.content import read_utf8, stem_of, utf8_blocks
 from fedsim.data.sheet import MAX_COLUMNS, Reading, Sheet, make_sheet, too_wide
 from fedsim.data.spelling import name_key
 from fedsim.errors import InputError
@@ -33,8 +34,26 @@ _COMMA_NUMBER = re.compile(r"\W*[\d. ]*,[\d., ]+\W*")
 
 
 def read_delimited(path: Path, reading: Reading) -> Sheet:
+    return _below_header(path, read_utf8(path, reading.encoding), reading).sheet()
+
+
+def delimited_blocks(path: Path, reading: Reading) -> Iterator[Sheet]:
+    """The first block shows the separator and the header, and Python's csv tells where a quoted cell ends."""
+    with closing(utf8_blocks(path, reading.encoding)) as blocks:
+        body = _below_header(path, next(blocks, (b"", 0))[0], reading)
+
+    def records(lines: Iterator[str]) -> Iterator[object]:
+        with suppress(csv.Error):  # a cell that never ends, whose line the block's own reading names
+            yield from csv.reader(lines, delimiter=body.separator, skipinitialspace=True)
+        yield from lines
+
+    for content, above in utf8_blocks(path, reading.encoding, records):
+        block = replace(body, content=content)
+        yield (replace(block, start=0, lines_above=above) if above else block).sheet(is_block=True)
+
+
+def _below_header(path: Path, content: bytes, reading: Reading) -> "_Body":
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    content = read_utf8(path, reading.encoding)
     sample = content[:_SAMPLE].decode(errors="ignore")  # the cut may fall inside a character
     if not sample:
         raise InputError(f"{path}: the file is empty. Save it again with its rows.")
@@ -44,11 +63,8 @@ def read_delimited(path: Path, reading: Reading) -> Sheet:
     start = len("".join(itertools.islice(io.StringIO(sample, newline=""), first_line)).encode())
     if sum(map(bool, names)) > MAX_COLUMNS:
         raise too_wide(path)
-    body = _Body(path, content, start, first_line, separator, len(names))
-    columns = body.columns(_plain_numbers(names, grid[skipped:], reading))
-    may_be_cut = not content.endswith((b"\n", b"\r"))
-    named = zip(names, columns, strict=True)
-    return make_sheet(str(path), stem_of(path), named, len(columns[0]), place=body.place, may_be_cut=may_be_cut)
+    numeric = _plain_numbers(names, grid[skipped:], reading)
+    return _Body(path, content, start, first_line, separator, names, numeric, reading.is_for_predicting)
 
 
 def _survey(path: Path, sample: str, reading: Reading) -> tuple[str, list[list[str]], list[int]]:
@@ -81,6 +97,7 @@ def _plain_numbers(names: list[str], grid: list[list[str]], reading: Reading) ->
     types = {}
     for number, (name, *cells) in enumerate(zip(names, *rows, strict=True)):
         is_verbatim = name_key(name) in reading.verbatim or is_named(name, PLACE_CODE, CODE)
+        is_verbatim |= reading.is_for_predicting and name_key(name) not in reading.wanted
         if is_verbatim or not any(cells) or not all(map(_PLAIN_NUMBER.fullmatch, cells)):
             continue
         # As a float, a 2.668 that means thousands could no longer be told from a fraction.
@@ -107,8 +124,20 @@ class _Body:
     start: int
     lines_above: int
     separator: str
-    width: int
+    names: list[str]
+    numeric: dict[int, Any]
+    keeps_blank_rows: bool
+    """Whether separators alone make a row, however many there are. In a table of one column, so does a blank line."""
     is_quoted: bool = True
+
+    @property
+    def width(self) -> int:
+        return len(self.names)
+
+    def sheet(self, is_block: bool = False) -> Sheet:
+        columns, may_be_cut = self.columns(self.numeric), not self.content.endswith((b"\n", b"\r"))
+        origin, site, named = str(self.path), stem_of(self.path), zip(self.names, columns, strict=True)
+        return make_sheet(origin, site, named, len(columns[0]), is_block, place=self.place, may_be_cut=may_be_cut)
 
     def columns(self, numeric: dict[int, Any]) -> list[Any]:
         self.is_quoted = has_quotes = self.content.find(b'"', self.start) >= 0
@@ -145,7 +174,10 @@ class _Body:
     def _read_with_arrow(self, numeric: dict[int, Any]) -> list[Any] | None:
         types = {str(number): numeric.get(number, pa.large_string()) for number in range(self.width)}
         parsing = pa.csv.ParseOptions(
-            delimiter=self.separator, quote_char=self.is_quoted and '"', newlines_in_values=self.is_quoted
+            delimiter=self.separator,
+            quote_char=self.is_quoted and '"',
+            newlines_in_values=self.is_quoted,
+            ignore_empty_lines=not (self.keeps_blank_rows and self.width == 1),
         )
         try:
             table = pa.csv.read_csv(
@@ -170,6 +202,8 @@ class _Body:
                     yield line, row
                 elif header.filled(row):
                     raise self._wrong_width(line, len(row))
+                elif self.keeps_blank_rows and (len(row) > 1 or self.width == 1):
+                    yield line, [""] * self.width
                 line = self.lines_above + reader.line_num + 1
         except csv.Error as error:
             raise InputError(

@@ -7,7 +7,9 @@ import math
 import re
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ import pyarrow as pa
 from fedsim.data import sheet
 from fedsim.data.quantities import DOTTED_THOUSANDS
 from fedsim.data.readers import header
-from fedsim.data.readers.content import read_utf8, stem_of
+from fedsim.data.readers.content import read_utf8, stem_of, utf8_blocks
 from fedsim.data.readers.measuring import check_cells, check_parquet, check_workbook
 from fedsim.data.sheet import Reading, Sheet, make_sheet
 from fedsim.data.spelling import name_key
@@ -126,31 +128,66 @@ def _fill_merged(grid: list[list[Any]], ranges: list[Any], top: int, left: int, 
 
 
 def read_parquet(path: Path, reading: Reading) -> Sheet:
+    with _opened_parquet(path) as file:
+        return _parquet_sheet(path, file.read())
+
+
+def parquet_blocks(path: Path, reading: Reading) -> Iterator[Sheet]:
+    with _opened_parquet(path) as file:
+        above, cells_a_block = 0, sheet.BLOCK_BYTES // 8
+        for batch in file.iter_batches(min(sheet.BLOCK_ROWS, cells_a_block // file.metadata.num_columns + 1)):
+            place = partial(lambda above, row: f"row {above + row + 1}", above)
+            yield _parquet_sheet(path, batch, is_block=True, place=place)
+            above += len(batch)
+
+
+@contextmanager
+def _opened_parquet(path: Path) -> Iterator[Any]:
     from pyarrow import parquet
 
     try:
         check_parquet(path)
         with parquet.ParquetFile(path) as file:
-            table = file.read()
-        table.validate(full=True)  # reading does not test that text is UTF-8
+            yield file
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{path}: not a whole, readable Parquet file ({error}). Save it again.") from None
+
+
+def _parquet_sheet(path: Path, table: Any, **more: Any) -> Sheet:
+    table.validate(full=True)  # reading does not test that text is UTF-8
     columns = zip(table.column_names, table.columns, strict=True)
     kept = [(name, values) for name, values in columns if not name.startswith("__index_level_")]  # pandas's own
-    return make_sheet(str(path), stem_of(path), kept, len(table))
+    return make_sheet(str(path), stem_of(path), kept, len(table), **more)
 
 
 def read_json(path: Path, reading: Reading) -> Sheet:
     """An object on each line, or one list of objects."""
-    text = read_utf8(path, reading.encoding).decode()
-    if text.lstrip().startswith("["):
+    return read_records(_json_records(read_utf8(path, reading.encoding), path), str(path), stem_of(path), reading)
+
+
+def json_blocks(path: Path, reading: Reading) -> Iterator[Sheet]:
+    """A list of objects is one value, and so one block. An object may lack keys that earlier ones have."""
+    names: dict[str, None] = {}
+    for content, above in utf8_blocks(path, reading.encoding):
+        if not above and content.lstrip().startswith(b"["):
+            yield read_json(path, reading)
+            return
+        records = _json_records(content, path, above)
+        block = read_records(records, str(path), stem_of(path), reading, names)
+        names |= dict.fromkeys(name for record in records.values() for name in record)
+        yield block
+
+
+def _json_records(content: bytes, path: Path, lines_above: int = 0) -> dict[str, Any]:
+    text = content.decode()
+    if not lines_above and text.lstrip().startswith("["):
         records = {f"item {number}": item for number, item in enumerate(_parse_json(text, path, 1), start=1)}
     else:
-        lines = enumerate(io.StringIO(text, newline=None), start=1)
+        lines = enumerate(io.StringIO(text, newline=None), start=lines_above + 1)
         records = {f"line {number}": _parse_json(line.strip(), path, number) for number, line in lines if line.strip()}
     if _SURROGATE.search(text):
         _refuse_half_characters(records, path)
-    return read_records(records, str(path), stem_of(path), reading)
+    return records
 
 
 def _refuse_half_characters(records: dict[str, Any], path: Path) -> None:
@@ -163,16 +200,18 @@ def _refuse_half_characters(records: dict[str, Any], path: Path) -> None:
             raise InputError(f"{path}, {place}: the escape {half} is half of a character. Remove it.") from None
 
 
-def read_records(records: dict[str, Any], origin: str, site: str, reading: Reading) -> Sheet:
-    """A dict for each row, by what a message calls its place."""
+def read_records(
+    records: dict[str, Any], origin: str, site: str, reading: Reading, earlier: Collection[str] = ()
+) -> Sheet:
+    """A dict for each row, by what a message calls its place. `earlier` has the keys of a file's blocks above."""
     for place, record in records.items():
         if not isinstance(record, dict):
             raise InputError(f'{origin}, {place}: not an object. Write each row as one, such as {{"age": 5}}.')
-    places, names = list(records), dict.fromkeys(name for record in records.values() for name in record)
+    places, names = list(records), dict.fromkeys(name for record in (earlier, *records.values()) for name in record)
     if len(names) > sheet.MAX_COLUMNS:  # at once, because each column takes a pass over the rows
         raise sheet.too_wide(origin)
     columns = ((name, column_of([row.get(name) for row in records.values()], reading)) for name in names)
-    return make_sheet(origin, site, columns, len(records), place=places.__getitem__)
+    return make_sheet(origin, site, columns, len(records), is_block=bool(earlier), place=places.__getitem__)
 
 
 def _parse_json(text: str, path: Path, first_line: int) -> Any:

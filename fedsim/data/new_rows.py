@@ -1,0 +1,183 @@
+"""Reading the rows that a trained model is asked about. Each keeps its place, whatever it holds."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fedsim.data import cells
+from fedsim.data.conventions import ID, NUMBERING, PERSON, PERSON_ID, UNNAMED, is_named
+from fedsim.data.identifiers import has_fractions
+from fedsim.data.loading import reading_for
+from fedsim.data.missing import without_listed
+from fedsim.data.notation import FORMAT_1
+from fedsim.data.preparation import Preparation
+from fedsim.data.readers.blocks import read_blocks
+from fedsim.data.readers.images import FILE
+from fedsim.data.rows import Indices
+from fedsim.data.sheet import Reading, Sheet
+from fedsim.data.sources import find_origin
+from fedsim.data.spelling import name_key
+from fedsim.data.table import Table
+from fedsim.data.totals import Mask, find_totals, repeated_headers
+from fedsim.errors import InputError, SettingError
+from fedsim.scenario.schema import DataSettings, Settings
+
+logger = logging.getLogger("fedsim")
+
+_LONGEST_ID = 64
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive rows of the data."""
+
+    rows: int
+    ids: dict[str, list[Any]]
+    """By header, with a cell for each row."""
+    table: Table
+    """The rows that are observations. There may be none."""
+    places: Indices
+    """Where those are among all the rows."""
+    others: dict[int, str]
+    """By place, what each other row is."""
+
+
+def read_new_rows(data: Any, settings: Settings, preparation: Preparation, as_written: bool) -> Iterator[Block]:
+    reading, id_columns = _reading(settings.data, preparation, as_written), None
+    notations = {name_key(each.name): each.notation_of_new_rows() for each in preparation.features}
+    shown: dict[tuple[str, str], set[str]] = {}
+    for given in _read(data, reading):
+        id_columns = _id_columns(given[0], settings, preparation) if id_columns is None else id_columns
+        sheets, others, places, start = [], dict[int, str](), [], 0
+        for sheet in given:
+            sheet, left_out = _observations(without_listed(sheet, settings.data.missing), reading)
+            sheets.append(sheet)
+            places.append(start + _places(sheet))
+            others |= {start + place: what for place, what in left_out.items()}
+            start += sheet.given_rows
+        table = Table([sheet for sheet in sheets if sheet.rows] or sheets, settings.data, notations)
+        if len(table):
+            _check_form(table, preparation, as_written)
+            _check_notation(table, preparation, shown)
+        ids = {name: [cell for own in given for cell in _as_given(own, key)] for key, name in id_columns.items()}
+        yield Block(start, ids, table, np.concatenate(places), others)
+
+
+def _reading(settings: DataSettings, preparation: Preparation, as_written: bool) -> Reading:
+    features, pixels = preparation.features, preparation.pixels
+    worded = [preparation.text, *preparation.tokenized, *(each.name for each in features if each.kind != "numeric")]
+    image_shape = tuple(preparation.shape) if len(preparation.shape) == 3 else ()
+    return replace(
+        reading_for(settings, [each.name for each in features], worded),
+        optional=name_key(preparation.label or ""),
+        image_shape=image_shape,
+        stretches=bool(pixels and pixels.are_stretched),
+        as_format_1=pixels is None if image_shape else any(each.notation == FORMAT_1 for each in features),
+        as_written=as_written,
+        is_for_predicting=True,
+    )
+
+
+def _read(data: Any, reading: Reading) -> Iterator[list[Sheet]]:
+    try:
+        origin = find_origin("data", str(data) if isinstance(data, Path) else data, Path.cwd())
+        is_file = isinstance(data, str | Path) and not (origin.named or origin.code)
+        if is_file and (blocks := read_blocks(Path(str(origin.stored)), reading)):
+            yield from ([sheet] for sheet in blocks)
+            return
+        source = origin.read(reading)
+    except SettingError as error:
+        raise InputError(str(error).removeprefix("data: ")) from None
+    if source.test:
+        logger.info("The data has a test split, so the predictions are for that.")
+    yield source.test or source.sheets
+
+
+def _places(sheet: Sheet) -> Indices:
+    return np.arange(sheet.rows) if sheet.rows_of_x is None else sheet.rows_of_x
+
+
+def _observations(sheet: Sheet, reading: Reading) -> tuple[Sheet, dict[int, str]]:
+    """The rows that training would have used, and by place what each of the others is."""
+    is_blank = np.ones(sheet.given_rows, bool)
+    is_blank[_places(sheet)] = False
+    others = dict.fromkeys(np.flatnonzero(is_blank).tolist(), "the row is empty")
+
+    def without(sheet: Sheet, is_other: Mask, what: str) -> Sheet:
+        others.update(dict.fromkeys(_places(sheet)[is_other].tolist(), what))
+        return sheet.take(~is_other)
+
+    if sheet.x is None and not reading.as_written:
+        sheet = without(sheet, repeated_headers(sheet), "the row repeats the header")
+        if not reading.as_format_1:
+            sheet = without(sheet, find_totals(sheet, reading.decimal), "the row sums up other rows")
+    return sheet, others
+
+
+def _check_form(table: Table, preparation: Preparation, as_written: bool) -> None:
+    is_table = as_written or bool(preparation.features or preparation.text or preparation.tokenized)
+    if table.has_arrays == is_table:
+        forms = ("arrays or images", "a table") if is_table else ("a table", "arrays or images")
+        raise InputError(f"{table.origin}: it holds {forms[0]}, but the run was trained on {forms[1]}. Give the same.")
+    for feature in preparation.features:
+        feature.require_same_unit(table)
+
+
+def _check_notation(table: Table, preparation: Preparation, shown: dict[tuple[str, str], set[str]]) -> None:
+    """A block settles its own 01/02/2024 or 1,234. `shown` has how earlier ones did, and all must agree."""
+    for feature in preparation.features:
+        if feature.kind not in ("numeric", "date"):
+            continue
+        key, setting = name_key(feature.name), "dates" if feature.kind == "date" else "decimal"
+        own = {sign.partition(" ")[2] for sign in table.parse(key, feature.kind).signs if sign.startswith(setting)}
+        if own and own.isdisjoint(earlier := shown.setdefault((key, setting), own)):
+            raise InputError(
+                f"{table.where(0)}, column {feature.name!r}: the cells from here on are read by {min(own)!r}, and "
+                f"those above by {min(earlier)!r}. Set data.{setting} to the right one."
+            )
+
+
+def _id_columns(sheet: Sheet, settings: Settings, preparation: Preparation) -> dict[str, str]:
+    """By key, the headers of those that are named as ids or, failing that, of the first unused one that differs."""
+    options = settings.partition.model_extra or {}
+    used = [preparation.label, preparation.text, *preparation.tokenized, *(each.name for each in preparation.features)]
+    taken = {name_key(name) for name in (*used, options.get("column"), options.get("partition_by")) if name}
+    usable = {key: header for key, header in sheet.headers.items() if cells.is_usable(sheet.cells[key])}
+    usable = {key: header for key, header in usable.items() if key != name_key(preparation.label or "")}
+    named = {
+        key: header
+        for key, header in usable.items()
+        if key == name_key(settings.data.group or "")
+        or is_named(header, PERSON_ID)
+        or (key not in taken and is_named(header, PERSON, ID, NUMBERING, UNNAMED))
+        or (key == FILE and sheet.x is not None)
+    }
+    if named or sheet.x is not None or not any(used):
+        return named
+    first = next((key for key in usable if key not in taken and _may_be_ids(sheet, key)), None)
+    return {} if first is None else {first: usable[first]}
+
+
+def _may_be_ids(sheet: Sheet, key: str) -> bool:
+    column = sheet.cells[key].drop_null()
+    is_wordy = cells.is_text(column) and cells.matching(column, rf"^\d+[.,]\d+$|.{{{_LONGEST_ID}}}").any()
+    all_differ = 2 * len(column) > sheet.rows and len(column.unique()) >= 0.9 * len(column)
+    return all_differ and not (is_wordy or has_fractions(sheet, key))
+
+
+def _as_given(sheet: Sheet, key: str) -> Sequence[Any]:
+    """A cell for each row of the file, as it was written."""
+    given: list[Any] = [None] * sheet.given_rows
+    if key in sheet.cells:
+        column = sheet.untrimmed.get(key, sheet.cells[key])
+        values = column.to_pylist()
+        if pa.types.is_floating(column.type):  # a workbook stores 1001 so, and pandas a column with a gap
+            values = [int(value) if value is not None and value.is_integer() else value for value in values]
+        for place, value in zip(_places(sheet).tolist(), values, strict=True):
+            given[place] = value
+    return given
