@@ -1,6 +1,6 @@
 """A fedsim strategy in an ordinary Flower app. The ClientApp knows nothing of fedsim.
 
-`python app.py` runs both apps in this process; `flwr run .` gives them to Flower's own runtime.
+`python app.py` runs both apps in this process; `flwr run . --stream` gives them to Flower's own runtime, on Ray.
 """
 
 import torch

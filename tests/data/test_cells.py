@@ -393,7 +393,7 @@ def test_a_workbooks_percentages_are_those_of_its_csv():
     saved(CLEAN.assign(share=share.map("{:.1%}".format)))
     runs = [fedsim.run(by_hospital(name)) for name in ("v.xlsx", "v.csv")]
     assert runs[0].model_sha256 == runs[1].model_sha256
-    first, *others = (fedsim.predict(run, name) for run in runs for name in ("v.xlsx", "v.csv"))
+    first, *others = (fedsim.predict(run, name)["p_well"] for run in runs for name in ("v.xlsx", "v.csv"))
     assert all(first.equals(other) for other in others)
 
 

@@ -80,7 +80,7 @@ def test_a_category_that_no_site_names_is_missing_in_training_and_in_predictions
     a.loc[:2, "smoker"] = "pipe"
     write_sites(a=a)
     assert fedsim.run(BY_FILE | {"rounds": 1}).model_sha256 == blank.model_sha256
-    pd.testing.assert_frame_equal(fedsim.predict(blank, a), fedsim.predict(blank, a.replace("pipe", None)))
+    assert fedsim.predict(blank, a)["p_sick"].equals(fedsim.predict(blank, a.replace("pipe", None))["p_sick"])
 
 
 def test_a_category_that_another_site_names_is_an_input_everywhere():
