@@ -208,7 +208,7 @@ def test_a_rehearsal_gives_the_simulated_result(method):
     scenario = METHODS[method]()
     scenario = scenario | {"privacy": scenario.get("privacy", {}) | {"min_count": 1}}  # so that no metric is withheld
     simulated, rehearsed = simulate(scenario), fedsim.run(scenario, "rehearsed", overrides={"runtime": "deployment"})
-    assert rehearsed.model_sha256 == simulated.model_sha256
+    assert rehearsed.global_sha256 == simulated.global_sha256
     assert rehearsed.metrics == pytest.approx(simulated.metrics, rel=1e-6)
     pd.testing.assert_frame_equal(rehearsed.clients, simulated.clients)
     shown = rehearsed.details.get("exhibits", [])

@@ -260,3 +260,14 @@ def test_bad_limits_are_refused(text, message):
     Path("kits/sites/a/limits.yaml").write_text(text)
     with pytest.raises(fedsim.InputError, match=rf"limits\.yaml.*{message}"):
         trial()
+
+
+@pytest.mark.slow
+def test_a_server_restores_its_model_with_no_site_connected(monkeypatch):
+    monkeypatch.setattr("fedsim.deployment.server._FAREWELL_SECONDS", 0.5)
+    make_kits(rounds=1)
+    model = Threads().everyone().path / "model.safetensors"
+    before = model.read_bytes()
+    model.unlink()
+    Threads().server(resume=True)
+    assert model.read_bytes() == before
