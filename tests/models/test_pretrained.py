@@ -68,7 +68,8 @@ def instructions(rows=8):
 
 def logits_of(finished, client, data):
     """A client's logits, by the path that `fedsim predict --client` takes."""
-    from fedsim.engine.predicting import _inputs, _read
+    from fedsim.data.new_rows import read_new_rows
+    from fedsim.engine.predicting import _inputs
     from fedsim.engine.restoring import restore_client, restore_method
     from fedsim.scenario import schema
     from fedsim.scenario.document import read_document
@@ -79,7 +80,8 @@ def logits_of(finished, client, data):
     weights = restore_method(finished, settings, document, own, client).weights_of(own, client)
     x = None
     if data is not None:
-        x = _inputs(own.model, _read(data, settings.data, finished.preparation, as_written=False), "float32")
+        (block,) = read_new_rows(data, settings, finished.preparation, as_written=False)
+        ((_, x),) = _inputs(own.model, block.table, "float32")
     return lambda rows=x: own.predict(weights, rows).detach()
 
 
