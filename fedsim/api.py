@@ -14,7 +14,7 @@ from fedsim.engine.watching import Callbacks, Watched
 from fedsim.errors import InputError, RunError, describe
 from fedsim.report import is_wanted
 from fedsim.scenario.document import Document, Overrides, Source, read_document
-from fedsim.store.folder import REPORT
+from fedsim.store.folder import FIGURES, REPORT
 from fedsim.store.result import Run
 
 if TYPE_CHECKING:
@@ -91,7 +91,12 @@ def predict(
     import pandas
 
     opened, name = run if isinstance(run, Run) else Run(Path(run)), None if client is None else str(client)
-    return pandas.DataFrame(predicting.predict(opened, data, overrides, name, top if explain else None))
+    columns = predicting.joined(predicting.predict(opened, data, overrides, name, top if explain else None))
+    for header, cells in columns.items():
+        # Beside a gap, pandas would make floats of whole numbers, which spoils a long id.
+        if isinstance(cells, list) and set(map(type, cells)) == {int, type(None)}:
+            columns[header] = pandas.array(cells)
+    return pandas.DataFrame(columns)
 
 
 def run_watched(document: Document, out: Path | None, resume: bool, watched: Watched, report: bool) -> Run:
@@ -103,7 +108,7 @@ def run_watched(document: Document, out: Path | None, resume: bool, watched: Wat
         if watched.path and is_wanted(report):
             _try_to_report(watched.path)
         raise
-    if is_wanted(report) and not (finished.path / REPORT).exists():
+    if is_wanted(report) and not all((finished.path / name).exists() for name in (REPORT, FIGURES)):
         _try_to_report(finished.path)
     return finished
 

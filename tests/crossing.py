@@ -75,10 +75,11 @@ class Seen:
 
 
 def _are_alike(first, second):
-    """A server with no rows adds up its figures in another order, and has only histograms for an AUC."""
-    is_mixed = [run.settings["runtime"]["name"] for run in (first, second)].count("deployment") == 1
-    ours, theirs = (unbinned(run.metrics) if is_mixed else run.metrics for run in (first, second))
-    return first.model_sha256 == second.model_sha256 and ours == pytest.approx(theirs, rel=1e-6, abs=1e-7)
+    """A server with no rows adds up its figures in another order, and has neither exact AUCs nor the sites' models."""
+    deployed = [run.settings["runtime"]["name"] for run in (first, second)].count("deployment")
+    ours, theirs = (unbinned(run.metrics) if deployed == 1 else run.metrics for run in (first, second))
+    digest = "global_sha256" if deployed else "model_sha256"
+    return getattr(first, digest) == getattr(second, digest) and ours == pytest.approx(theirs, rel=1e-6, abs=1e-7)
 
 
 def _calls(spy):
