@@ -34,6 +34,7 @@ from fedsim.runtimes.ray.connection import require_answer
 from fedsim.scenario.document import Document
 from fedsim.scenario.schema import RuntimeSettings
 from fedsim.store.folder import CHECKPOINT, SCENARIO, holds_bytes, holds_checkpoint, latest_folder, new_folder
+from fedsim.store.moving import relocated
 from fedsim.store.result import Run
 from fedsim.tasks.within_sites import WITHIN_SITE
 
@@ -68,7 +69,9 @@ def run_comparison(
     redo: bool = False,
 ) -> Comparison:
     """`redo` resumes too, and starts again the cells whose settings, data or code have changed."""
-    expansion, resume = expand(document), resume or redo
+    if (resume := resume or redo) and holds_comparison(document.folder):
+        document = relocated(document, document.folder, {})  # a stored scenario has the paths from before any move
+    expansion = expand(document)
     build_callbacks(callbacks)
     path = out or (latest_folder(document.name) if resume else None)
     if path:

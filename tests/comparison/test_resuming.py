@@ -10,7 +10,7 @@ from fedsim.comparison.expansion import expand
 from fedsim.comparison.resuming import with_stored_names
 from fedsim.scenario.document import read_document
 
-from support import compare, contents, write
+from support import compare, contents, visits, write
 
 MINE = "from fedsim.strategies import FedAvg\nclass Mine(FedAvg): pass\n"
 ARMS = {"plain": {}, "mine": {"strategy": "./mine.py:Mine"}}
@@ -70,3 +70,19 @@ def test_a_cell_keeps_its_folder_when_a_file_in_the_grid_moves(stored, now, is_k
         matched = with_stored_names(expansion, Path())
         assert (list(matched.documents) == [cell.folder]) == is_kept
         matched.design.write(Path())
+
+
+@pytest.mark.parametrize("scenario", ["study.yaml", "out/scenario.yaml"])
+def test_a_comparison_resumes_after_its_project_has_moved(scenario):
+    write("before/mine.py", MINE)
+    visits().drop(columns="row_id").to_csv("before/rows.csv", index=False)
+    text = """
+        {data: {label: outcome}, model: linear, rounds: 1, partition: {clients: 2},
+         compare: {seeds: [0], workers: 1, grid: {data.source: [rows.csv]}, arms: {a: {strategy: "./mine.py:Mine"}}}}
+    """
+    before = {
+        cell: run.history for cell, run in fedsim.compare(write("before/study.yaml", text), "before/out").runs.items()
+    }
+    Path("before").rename("after")
+    resumed = fedsim.compare(f"after/{scenario}", "after/out", resume=True)
+    assert [resumed.runs[cell].history.equals(history) for cell, history in before.items()] == [True]
