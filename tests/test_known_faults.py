@@ -183,6 +183,7 @@ def test_a_client_smaller_than_a_batch(runtime):
             first, second = updates.stacked()["head.bias"]
             torch.testing.assert_close(updates.mean()["head.bias"], 3 / 28 * first + 25 / 28 * second)
             updates.round.record(checked=1)
+            return updates.mean()
 
     finished = run(**sites(3, 25), client=Stepping, strategy=Watching, train={"batch_size": 10}, runtime=runtime)
     assert finished.metrics["checked"] == 1

@@ -32,6 +32,7 @@ class InPlace(FedAvg):
     def aggregate(self, updates):
         for name, step in updates.mean().items():
             updates.round.weights[name] += step
+        return updates.mean()
 
 
 class CountsInstructions(FedAvg):

@@ -55,8 +55,8 @@ def check_options(half: Flagged, options: Mapping[str, Any], inherited: Flagged 
             continue
         if inherited and value is getattr(inherited, name):
             continue
-        # Under another name, a true or false says nothing: any two are equal half of the time.
-        is_telling = value and not isinstance(value, bool)
+        # Under another name only a number is telling. Two truth values, or two words such as `none`, match by chance.
+        is_telling = value and type(value) is int
         for option, given in options.items():
             if (option == name or is_telling) and type(given) is type(value) and given == value:
                 raise TypeError(

@@ -57,6 +57,7 @@ class Design:
     better: str
     target: float | None
     notes: list[str]
+    began_in_format_1: bool = False
 
     def write(self, folder: Path) -> None:
         write_atomically(folder / DESIGN, json.dumps({"format": FORMAT} | asdict(self), indent=1).encode())
@@ -68,7 +69,9 @@ class Design:
             stored = json.loads(path.read_bytes())
             if (found := stored.pop("format")) > FORMAT:
                 raise InputError(f"{path}: it has format {found}, and this fedsim reads {FORMAT}. Upgrade fedsim.")
-            return cls(**stored | {"cells": [Cell(**cell) for cell in stored["cells"]]})
+            return cls(
+                **{"began_in_format_1": found == 1} | stored | {"cells": [Cell(**cell) for cell in stored["cells"]]}
+            )
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{path}: it cannot be read ({error}). `fedsim compare --resume` writes it anew."

@@ -18,6 +18,15 @@ REPLACED = "cells/replaced"
 _CHANGES_SHOWN = 3
 
 
+def with_stored_defaults(expansion: Expansion, path: Path) -> Expansion:
+    """New cells of a comparison that began in format 1 train by its defaults, so that one table does not mix two."""
+    with suppress(InputError):
+        if Design.read(path).began_in_format_1:
+            documents = {name: replace(own, has_format_1_defaults=True) for name, own in expansion.documents.items()}
+            return replace(expansion, design=replace(expansion.design, began_in_format_1=True), documents=documents)
+    return expansion
+
+
 def with_stored_names(expansion: Expansion, path: Path) -> Expansion:
     """A cell's folder is named for its grid values. If those are files that have moved, it keeps the folder it has.
 

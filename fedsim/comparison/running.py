@@ -76,7 +76,7 @@ def run_comparison(
     path = out or (latest_folder(document.name) if resume else None)
     if path:
         _check_folder(path, may_exist=resume or shard is not None)
-        expansion = resuming.with_stored_names(expansion, path)
+        expansion = resuming.with_stored_defaults(resuming.with_stored_names(expansion, path), path)
     own = _share_of(expansion.design.cells, shard, out)
     with sharing_sources() as sources:
         survey = _survey(expansion, own, path, resume)

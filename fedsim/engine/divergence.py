@@ -19,6 +19,7 @@ _GROWTH_AT_THE_END, _GROWTH_IN_ANY_ROUND = 10, 1000
 _LEAST_START = 0.5
 """About the loss of guessing. A model that began far better than that has not diverged if it falls back to it."""
 _SAMPLE = 2000
+_LARGE_INPUT = 10
 
 
 def with_training_loss(state: ServerState, loss: float | None) -> ServerState:
@@ -41,15 +42,23 @@ class DivergenceCheck:
         self._trains_on_task_loss = self._has_task_loss and not client.overrides("loss", "work")
 
     def after_round(self, state: ServerState) -> None:
-        """Under differential privacy an exact loss may not decide when training stops, so only the end is judged."""
+        """Stop a hopeless run early, unless an exact loss would then decide the length of a private run.
+
+        A client with its own `work` may know the cause better, so it gets the time to say it.
+        """
+        if not (self._is_private or self._federation.client.overrides("work")):
+            self._check_training_loss(state)
+
+    def _check_training_loss(self, state: ServerState) -> None:
         loss = state.train_losses.get("last", 0.0)
-        if loss > _GROWTH_IN_ANY_ROUND * _LEAST_START and not self._is_private:
+        if loss > _GROWTH_IN_ANY_ROUND * _LEAST_START:
             start = self._start_of_training(state)
             if loss > _GROWTH_IN_ANY_ROUND * max(start, _LEAST_START):
                 raise self._error(state, start, loss)
 
     def at_end(self, state: ServerState, metrics: Figures) -> None:
         """`metrics` are those of the last round's model. One that is not finite is None."""
+        self._check_training_loss(state)
         highest = state.train_losses.get("highest", 0.0) if self._trains_on_task_loss else 0.0
         held_out = [metrics[name] for name in ("loss", "validation_loss") if name in metrics]
         is_high = [loss is None or loss > _GROWTH_AT_THE_END * _LEAST_START for loss in (highest, *held_out)]
@@ -116,6 +125,7 @@ class DivergenceCheck:
             fixes.append("lower the strategy's own rate")
         if self._is_private:
             fixes.append("lower privacy.clip, which scales the noise")
-        if settings.data.normalize is False and not data.preparation.pixels:
+        x = data.train.x[:_SAMPLE]
+        if settings.data.normalize is False and x.is_floating_point() and x.abs().max() > _LARGE_INPUT:
             fixes.append("scale the inputs with data.normalize: true")
         return f"{', or '.join(fixes)}."

@@ -19,6 +19,7 @@ from fedsim.data.preparation import Preparation
 from fedsim.data.summaries import Pool
 from fedsim.data.tokens import Encoder
 from fedsim.devices.fleet import Fleet
+from fedsim.engine.defaults import fixed_rate, leaves_rounds_open, with_default_head
 from fedsim.engine.method import Method, build_method
 from fedsim.engine.model_selection import require_validation_rows, resolve_selection
 from fedsim.engine.options import build_fleet, refuse_simulated, with_options
@@ -36,7 +37,7 @@ from fedsim.scenario.document import Document, dotted, with_defaults
 from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import Settings, TrainSettings
 from fedsim.store.identity import Identity
-from fedsim.store.migration import stored_model_defaults
+from fedsim.store.migration import earlier_model_defaults
 from fedsim.topology.resolving import file_digests, refuse_unused, resolve_topology
 from fedsim.training.plain import say_if_on_cpu
 
@@ -146,13 +147,14 @@ def build_federation(
         if schedule.name != "constant" and schedule.horizon is None:
             schedule.horizon = (earlier and earlier["train"]["schedule"]["horizon"]) or settings.rounds
         keep_noise(settings, earlier)
-        is_open_ended = document.values.get("rounds") is None and "rounds" not in method.defaults()
-        has_default_rounds = stored.has_default_rounds if stored else is_open_ended
+        has_default_rounds = leaves_rounds_open(document, method, stored)
         resolve_selection(settings, method.strategy, method.client, has_default_rounds)
         if settings.attack and not settings.evaluate.divergence:
             settings.evaluate.divergence = "record"
         secret = _secret(settings, document, method, stored)
         federation = _build(settings, document, method, load or partial(load_partition, earlier=kept), secret)
+        if not load:  # else the rows are one site's, or at the sites
+            require_validation_rows(federation.settings, len(federation.partition.dataset.validation))
     federation.keeps_preparation, federation.has_default_rounds = kept is not None, has_default_rounds
     return federation
 
@@ -184,7 +186,8 @@ def _settings_and_method(document: Document, earlier: dict[str, Any] | None = No
     """What the scenario leaves out comes from the method, or else from the model."""
     method = build_method(schema.validate(document.values), document)
     values = with_defaults(document.values, method.defaults())
-    values = with_defaults(values, stored_model_defaults(earlier, (values.get("model") or {}).get("name")))
+    model = (values.get("model") or {}).get("name")
+    values = with_defaults(values, earlier_model_defaults(model, earlier, document.has_format_1_defaults))
     if "clients" not in (document.values.get("partition") or {}):
         document.inherited.add("partition.clients")  # a method's own number lapses under a partition that takes none
     return schema.validate(with_defaults(values, _model_defaults(schema.validate(values), document))), method
@@ -220,14 +223,10 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     partition, preparation = loaded.partition, loaded.partition.dataset.preparation
     partition = shared(partition) if client.shares_rows else partition
     cohort = _cohort_size(settings, len(partition.clients))
-    defaults = partition.dataset.defaults
-    if defaults and model_plugin.resolved.model_dump().get("zero_head", False) is None:
-        # At a small rate, training would never undo the noise that random weights put into the predictions.
-        model_plugin = model_plugin.pin(
-            {"zero_head": True, "head_bias": model_plugin.arguments.get("head_bias") or defaults.head_bias}
-        )
+    defaults = None if document.has_format_1_defaults else partition.dataset.defaults
+    model_plugin = with_default_head(model_plugin, defaults)
     model = build_model(model_plugin, preparation, seed, settings.runtime, client.device_obstacle)
-    usual_lr = 0.03 if _wants_small_steps(preparation) else TrainSettings().lr
+    usual_lr = fixed_rate(preparation)
     if "lr" not in settings.train.model_fields_set:
         settings.train.lr = defaults.lr if defaults and not isinstance(model.module, Estimator) else usual_lr
     _check_trainable(model, client, settings, usual_lr)
@@ -262,8 +261,6 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     federation.fleet = build_fleet(strategy, client, settings, partition.clients)
     federation.code |= options_code
     federation.pool, federation.secret = loaded.pool, secret
-    if not (partition.is_remote or loaded.pool.is_partial):
-        require_validation_rows(federation.settings, len(partition.dataset.validation))
     federation.stated = frozenset(dotted(document.values))
     with blaming("strategy", f"setting up {strategy_plugin.code.name}"), keyed_globals(seed, "setup"):
         strategy.setup(start := federation.round(0, federation.initial_weights()))
@@ -288,12 +285,6 @@ def build_topology(settings: Settings, clients: Sequence[str]) -> "Topology | No
     from fedsim.topology.schedule import Topology  # networkx is slow to import
 
     return Topology(settings.topology, clients, settings.seed)
-
-
-def _wants_small_steps(preparation: Preparation) -> bool:
-    """At 0.1 a squared error can diverge. A table has no rate of its own only if its run began in format 1."""
-    is_table = bool(preparation.features) and all(feature.kind != "text" for feature in preparation.features)
-    return is_table or preparation.task == "regression"
 
 
 def _check_trainable(model: Model, client: Client, settings: Settings, usual_lr: float) -> None:

@@ -99,13 +99,13 @@ class RoundLoop:
         state = self._judged(journal.state, partial(divergence.at_end, metrics=latest.headline))
         if state.awaits_update and DIVERGED_ROUND not in state.figures:
             raise Untrained(
-                f"none of the {state.round:,} rounds applied an update, so the model is untrained. Check that a round "
-                "has as many replies as the strategy needs: raise clients_per_round, or the clients' availability."
+                "no round applied an update, so the model is untrained. Check that the strategy's `aggregate` returns "
+                "a change, and that a round has as many replies as it needs. To only evaluate, set train.lr to 0."
             )
         if state.best:
             state = with_best_model(state, latest.headline.get(WATCHED))
-        elif federation.settings.evaluate.keep == "best":
-            logger.warning("There are too few validation rows to choose a model by, so the last one is kept.")
+        elif federation.settings.evaluate.watches_validation and not state.stopped:
+            logger.warning("There is no %s to choose a model by, so the last one is kept.", WATCHED)
         if state is not journal.state:
             journal.revise(state)
             journal.save()
@@ -124,8 +124,10 @@ class RoundLoop:
         return evaluate(self._federation, dispatch, round, each_client=False)
 
     def _watched_loss(self, evaluation: Evaluation) -> float | None:
-        is_required = self._federation.settings.evaluate.patience and not self._federation.has_default_rounds
-        if is_required and WATCHED not in evaluation.headline:
+        """Only a scenario that chose both its patience and its validation rows is held to them."""
+        settings = self._federation.settings
+        is_stated = settings.evaluate.patience and "evaluate.patience" in self._federation.stated
+        if is_stated and not settings.data.validation_min_rows and WATCHED not in evaluation.headline:
             raise RunError(
                 f"evaluate.patience watches {WATCHED}, which the client does not report. Remove it or, if there are "
                 "too few validation rows, raise data.validation."

@@ -43,7 +43,6 @@ def _can_validate(settings: Settings, client: Client) -> bool:
 
 
 def require_validation_rows(settings: Settings, rows: int) -> None:
-    """`rows` is their number, where all of them are here."""
     if settings.evaluate.watches_validation and not (rows or settings.data.validation):
         key = "evaluate.patience" if settings.evaluate.patience else "evaluate.keep"
         raise SettingError(key, "it needs validation rows. Set data.validation above 0.")

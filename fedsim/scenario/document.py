@@ -41,6 +41,8 @@ class Document:
     """Options written for a name that an override replaced. They lapse where the new one does not take them."""
     replaced: set[str] = field(default_factory=set)
     """The keys of those names."""
+    has_format_1_defaults: bool = False
+    """Whether it joins runs that format 1 stored, and so must be trained as those were."""
 
     def __post_init__(self) -> None:
         self.values = {key: long_form(key, value) for key, value in self.values.items()}

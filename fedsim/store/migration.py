@@ -31,10 +31,13 @@ def migrate_preparation(stored: Any, folder: Path) -> Preparation:
     return preparation
 
 
-def stored_model_defaults(stored: dict[str, Any] | None, name: object) -> dict[str, Any]:
-    """By dotted key, the model's options whose default has changed, as the settings of a run to resume have them."""
-    model = stored["model"] if stored else {}
-    return {"model.head": model["head"]} if model.get("name") == name == "pretrained" else {}
+def earlier_model_defaults(name: object, stored: dict[str, Any] | None, as_format_1: bool) -> dict[str, Any]:
+    """By dotted key, the model's options whose default has changed, as a run to resume or format 1 had them."""
+    if name != "pretrained":
+        return {}
+    if stored and stored["model"]["name"] == name:
+        return {"model.head": stored["model"]["head"]}
+    return {"model.head": "frozen"} if as_format_1 else {}
 
 
 def _with_no_bad_share(settings: dict[str, Any]) -> dict[str, Any]:

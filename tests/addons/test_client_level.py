@@ -51,7 +51,8 @@ def test_a_hundred_rounds_at_a_tenth_spend_what_opacus_says():
 
 
 def test_each_client_is_drawn_on_its_own():
-    history = run(**sites(*[1] * 20), clients_per_round=2, rounds=100, privacy=QUICK, evaluate={"every": 0}).history
+    evaluate = {"every": 0, "divergence": "record"}  # the noise swamps 20 rows
+    history = run(**sites(*[1] * 20), clients_per_round=2, rounds=100, privacy=QUICK, evaluate=evaluate).history
     assert history["epsilon"].iloc[-1] == pytest.approx(7.90, abs=0.005)
     # 2,000 independent draws at 0.1, where a cohort of fixed size would have no variance.
     assert stats.binomtest(int(history["clients"].sum()), 2000, 0.1).pvalue > 0.01
@@ -176,6 +177,7 @@ def test_the_number_of_updates_does_not_tell_how_many_replied():
 
         def aggregate(self, updates):
             updates.round.record(counted=len(updates))
+            return updates.mean()
 
     history = run(strategy=Counting, privacy=QUICK, clients_per_round=2, rounds=4).history
     assert set(history["counted"]) == {2} != set(history["clients"])
@@ -184,7 +186,7 @@ def test_the_number_of_updates_does_not_tell_how_many_replied():
 def test_a_loop_that_skips_an_empty_round_is_caught(monkeypatch):
     monkeypatch.setattr("fedsim.engine.federation.Federation.quorum", 1)
     with pytest.raises(fedsim.RunError, match="ended without the noise"):
-        run(**sites(*[1] * 10), clients_per_round=1, rounds=1, seed=5, privacy=QUICK)
+        run(**sites(*[1] * 10), clients_per_round=1, rounds=1, seed=5, privacy=QUICK, train={"lr": 0})
 
 
 @pytest.mark.parametrize("check", conformance_checks("resumes"))

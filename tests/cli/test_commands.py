@@ -107,7 +107,7 @@ def test_every_shipped_scenario_runs(name):
         (["run", "noniid", "partition.clients=5000"], 2, "5000 clients but only 1438 training rows"),
         (["list", "stratgies"], 2, "Did you mean 'strategies'?"),
         (["new", "mine"], 2, "no shipped scenario of that name"),
-        (["run", "noniid", "train.lr=1e30"], 1, "lower train.lr. runs/noniid is checkpointed at round 0"),
+        (["run", "noniid", "train.lr=1e30"], 1, "If training has diverged, lower train.lr."),
     ],
     ids=range(8),
 )

@@ -21,7 +21,7 @@ def test_size_skew_is_the_spread_of_log_sizes(partitioner):
 @needs_data("mnist")
 def test_extreme_skew_on_mnist_leaves_no_client_empty():
     partition = federation_of(
-        {"data": "mnist", "partition": {"name": "dirichlet", "clients": 1000, "alpha": 0.01}}
+        {"data": "mnist", "rounds": 1, "partition": {"name": "dirichlet", "clients": 1000, "alpha": 0.01}}
     ).partition
     assert (len(partition.clients), partition.train.sizes.min(), partition.train.sizes.sum()) == (1000, 1, 60_000)
 
@@ -75,7 +75,7 @@ def test_given_test_rows_go_to_their_own_site(caplog):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_flowers_partitioners_repeat_and_use_each_row_once(options):
     block = options | {"name": FLOWER + options["name"], "num_partitions": 5}
-    first, second = (federation_of({"data": "digits", "partition": block}).partition for _ in range(2))
+    first, second = (federation_of({"data": "digits", "rounds": 1, "partition": block}).partition for _ in range(2))
     assert (len(first.clients), sorted(first.train.rows)) == (5, list(range(1438)))
     assert (first.train.owners == second.train.owners).all()
 

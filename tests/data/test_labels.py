@@ -166,3 +166,13 @@ def test_a_stored_comparison_gives_its_positive_label_to_new_seeds_and_arms():
     for _ in range(2):  # the second time, the new runs resume too
         runs = fedsim.compare(scenario, "labels/comparison", resume=True).runs
     assert [run.summary["positive"] for run in runs.values()] == ["survived"] * 4
+
+
+def test_a_stored_comparison_trains_new_seeds_by_the_defaults_that_it_began_with():
+    scenario = stored_scenario("outcome") | {"compare": {"arms": {"a": {}}, "seeds": [0, 1], "workers": 1}}
+    del scenario["train"]
+    for _ in range(2):  # the second time it has been migrated
+        runs = fedsim.compare(scenario, "labels/comparison", resume=True).runs.values()
+        assert [(run.settings["train"]["lr"], run.settings["model"].get("zero_head")) for run in runs] == [
+            (0.03, None)
+        ] * 2

@@ -180,7 +180,7 @@ def test_text_is_cut_into_windows_that_predict_each_character_once():
         ({"partition.column": None}, "one file would make one site"),
         ({"partition.rotate": 10}, "only images can be rotated"),
         ({"partition.concepts": 3}, "only 2 classes"),
-        ({"evaluate.patience": 3}, "it needs data.validation"),
+        ({"evaluate.patience": 3, "data.validation": 0}, "it needs validation rows"),
         ({"train": {"steps": 3, "epochs": 2}}, "it replaces train.epochs"),
         ({"train.schedule": "cosin"}, "train.schedule.name: it is 'cosin'"),
         ({"model": "lstm"}, "Set data.task to next-character"),

@@ -199,7 +199,7 @@ def test_a_row_with_no_site_is_left_out_and_counted(caplog):
 @needs_data("lung")
 def test_the_lung_study_runs_by_institution():
     run = fedsim.run({"data": {"source": "lung", "label": "status"}, "partition": {"name": "site", "column": "inst"}})
-    assert (len(run.clients), run.clients[["train_rows", "test_rows"]].sum().sum()) == (18, 227)
+    assert (len(run.clients), run.clients[["train_rows", "validation_rows", "test_rows"]].sum().sum()) == (18, 227)
 
 
 def test_the_note_on_an_id_names_the_file_that_has_it(caplog):

@@ -143,7 +143,7 @@ def test_shared_sources_are_read_once():
     ],
 )
 def test_named_sets_under_fedsim_data(name, train, test, classes, caplog):
-    data = dataset_of(name, text_features=64)
+    data = dataset_of(name, text_features=64, validation=0)
     assert (len(data.train), len(data.test), len(data.classes)) == (train, test, classes)
     assert not caplog.messages
 

@@ -14,7 +14,7 @@ from fedsim.deployment.own_rows import OwnRows
 from fedsim.deployment.trial import describe_site
 
 from deploying import SITES, Threads, make_kits, sent_by, simulate
-from support import ROOT, needs_data, read_csv, write
+from support import ROOT, federation_of, needs_data, read_csv, write
 
 STUDY = {"data": {"source": "rows/*.csv", "label": "outcome"}, "partition": "site", "model": "linear", "rounds": 1}
 CURIOUS = """
@@ -79,8 +79,8 @@ def test_a_rare_outcome_has_no_metric_of_its_own_and_its_rows_count_in_the_rest(
     deployed, simulated = deploy(), simulate(STUDY)
     assert deployed.metrics["accuracy"] == pytest.approx(simulated.metrics["accuracy"])
     assert {name for line in replies("a", "evaluate") for name in line["parts"]["figures"]} == {"accuracy", "loss"}
-    positives = [(pd.read_csv(f"rows/{site}.csv")["outcome"] == "yes").sum() / 5 for site in "bc"]
-    others = np.average(simulated.clients["sensitivity"][1:], weights=np.round(positives))
+    positives = [federation_of(STUDY).partition.data_of(site, 0).test.y.sum().item() for site in "bc"]
+    others = np.average(simulated.clients["sensitivity"][1:], weights=positives)
     assert deployed.metrics["sensitivity"] == pytest.approx(others)
     assert "A label has too few test rows at a." in json.dumps(deployed.details)
 

@@ -1,5 +1,7 @@
 """Rounds on the virtual clock."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -81,11 +83,12 @@ def test_updates_on_arrival_do_not_wait():
 
 
 @pytest.mark.parametrize("strategy", ["scaffold", fedbuff(2)], ids=["synchronous", "buffered"])
-def test_when_everyone_drops_out_nothing_changes(strategy):
-    finished = three({"dropout": 1}, strategy=strategy)
-    assert column(finished, "clients") == [0, 0, 0]
-    assert finished.model_sha256 == tensors_sha256(build(**sites(10, 20, 30)).initial_weights())
-    assert finished.clients[["times_asked", "times_counted"]].values.tolist() == [[3, 0]] * 3
+def test_when_everyone_drops_out_nothing_changes_and_the_run_fails(strategy):
+    with pytest.raises(RunError, match="no round applied an update"):
+        three({"dropout": 1}, strategy=strategy)
+    (failed,) = map(fedsim.load, Path("runs").iterdir())
+    assert column(failed, "clients") == [0, 0, 0]
+    assert failed.model_sha256 == tensors_sha256(build(**sites(10, 20, 30)).initial_weights())
 
 
 def test_dropout_has_its_rate():
@@ -111,8 +114,10 @@ def test_a_trace_with_gaps(strategy, caplog):
 
 def test_a_quorum_that_is_never_online_ends_the_run():
     write("trace.csv", "client,start,end\n0,0,5\n1,5,10\n")
-    finished = solve(devices={"trace": "trace.csv", "period": 10}, quorum=2, rounds=50)
-    assert (finished.rounds, finished.metrics["value"]) == (1, 0)
+    with pytest.raises(fedsim.RunError, match="no round applied an update"):
+        solve(devices={"trace": "trace.csv", "period": 10}, quorum=2, rounds=50)
+    (folder,) = Path("runs").iterdir()
+    assert (fedsim.load(folder).status, fedsim.load(folder).rounds) == ("failed", 1)
 
 
 def test_a_bad_client_costs_its_update_but_divergence_ends_the_run():

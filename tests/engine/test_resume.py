@@ -172,6 +172,7 @@ def test_attributes_are_checkpointed_and_the_rest_is_named(caplog):
             for client in updates.clients:
                 self.visits[client] += 1
             updates.round.record(visits=sum(self.visits.values()))
+            return updates.mean()
 
     run("out", strategy=Remembering, clients_per_round=1, rounds=2)
     (warning,) = caplog.messages
@@ -194,7 +195,7 @@ def test_quick_rounds_share_a_checkpoint(monkeypatch):
 
     monkeypatch.setattr(journal, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     monkeypatch.setattr(Checkpoint, "commit", slow_commit)
-    run(strategy=Ticking, rounds=220)
+    run(strategy=Ticking, rounds=220, train={"lr": 0})
     assert len(commits) == 5  # at the start, and after rounds 1, 101, 201 and 220
 
 

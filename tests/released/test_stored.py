@@ -99,7 +99,8 @@ def test_a_deployment_goes_on_from_its_sites_states(archive):
     threads = Threads()
     stored, earlier = fedsim.load("deployed").preparation, len(sent_by("a"))
     resumed = threads.everyone(resume=True, rounds=4)
-    unbroken = simulate(**{"privacy.min_count": 1 if archive.stem == "format-1" else 5})
+    rate = 0.03 if archive.stem == "format-1" else None  # the default of that time
+    unbroken = simulate(**{"privacy.min_count": 1 if archive.stem == "format-1" else 5, "train.lr": rate})
     torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=1e-3, atol=1e-4)
     assert (resumed.rounds, resumed.preparation) == (4, stored)
     assert not threads.errors
@@ -116,7 +117,7 @@ def test_a_table_of_format_1_keeps_the_preprocessing_that_it_began_with():
     for rounds in (3, 4):  # the second time it has been migrated
         resumed = fedsim.run(scenario, "table", resume=True, overrides={"rounds": rounds})
     assert resumed.preparation == stored != fedsim.run(scenario).preparation
-    assert_alike(resumed, fedsim.run(scenario, overrides={"rounds": 4, "privacy.min_count": 1}))
+    assert_alike(resumed, fedsim.run(scenario, overrides={"rounds": 4, "privacy.min_count": 1, "train.lr": 0.03}))
 
 
 def test_a_table_of_format_1_is_still_read_as_its_model_knows_it():

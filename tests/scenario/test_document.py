@@ -96,7 +96,7 @@ def test_files_saved_on_windows(encoding):
         ("data: wine\nmodel: {hidden: 64}", "model.hidden: it is 64. Make it a list"),
         ("data: wine\nmodel: cnn", "line 2: model: cnn needs images"),
         ("data: wine\nmodel: none", "none has nothing to train"),
-        ("data: wine\npartition: {clients: 143}", "143 clients but only 142 training rows. Lower it to 142"),
+        ("data: wine\npartition: {clients: 143}\nrounds: 1", "143 clients but only 142 training rows. Lower it to 142"),
         ("data: wine\nclients_per_round: 11", "it is 11, but there are only 10 clients"),
         ("data: wine\nquorum: 11", "a round has only 10 clients"),
         ("#" * 300_000, "at most 256 KiB"),

@@ -266,7 +266,7 @@ class UncorrectedAdam(stock.FedAdam):
     ids=["fedavgm", "fedadam", "fedyogi", "fedadagrad", "qfedavg"],
 )
 def test_flowers_strategy_agrees(ours, theirs):
-    first, second = (run(**SMALL, strategy=strategy).weights for strategy in (ours, theirs))
+    first, second = (run(**SMALL, **{"train.lr": 0.03}, strategy=strategy).weights for strategy in (ours, theirs))
     torch.testing.assert_close(first, second, rtol=0, atol=1e-9)
 
 

@@ -85,7 +85,12 @@ def test_a_lone_sites_table_becomes_the_prior():
 
 def test_the_baselines_tables_for_a_linear_model():
     # Integrated gradients of a linear score are w * x, and no class has over 30 training rows.
-    scenario = {"data": {"source": "wine", "test": 0.7}, "rounds": 1, "partition": {"clients": 1}}
+    scenario = {
+        "data": {"source": "wine", "test": 0.7},
+        "rounds": 1,
+        "partition": {"clients": 1},
+        "train": {"lr": 0.03},
+    }
     finished = run(**scenario, strategy="local-xai")
     data = federation_of(finished.path / "scenario.yaml").partition.dataset
     names, label = [feature.name for feature in data.preparation.features], str(data.classes[1])
