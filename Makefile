@@ -30,6 +30,7 @@ bench: $(READY) .peers/pfl
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/predicting.py
 	$(BIN)/python benchmarks/reports.py
+	$(BIN)/python benchmarks/defaults.py
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fedsim needs Python 3.11 or later: make PYTHON=python3.11")'

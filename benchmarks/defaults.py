@@ -1,6 +1,6 @@
 """A default run beside a tuned linear model on the pooled rows.
 
-    FEDSIM_DATA=FOLDER python benchmarks/defaults.py
+FEDSIM_DATA=FOLDER python benchmarks/defaults.py
 
 The linear model gets the run's training and validation rows, with the same preprocessing, and its ridge penalty comes
 from five-fold cross-validation on them. Both are scored on the run's test rows.

@@ -11,6 +11,9 @@ import fedsim
 
 
 def cell(runs: list[fedsim.Run], seeds: int) -> str:
+    runs = [
+        run for run in runs if run.rounds == run.settings["rounds"]
+    ]  # the others ended at a loss that is not finite
     if not runs:
         return "diverged"
     means = {
