@@ -42,7 +42,8 @@ def change_in(**scenario):
 
 @pytest.mark.slow
 def test_a_hundred_rounds_at_a_tenth_spend_what_opacus_says():
-    finished = run(**sites(*[1] * 20), clients_per_round=2, rounds=100, privacy=DP, evaluate={"every": 0})
+    evaluate = {"every": 0, "divergence": "record"}  # the noise swamps 20 rows
+    finished = run(**sites(*[1] * 20), clients_per_round=2, rounds=100, privacy=DP, evaluate=evaluate)
     assert finished.metrics["epsilon"] == Accountant(1e-5).epsilon([Releases(0.1, 100)], 1.0)
     assert finished.metrics["epsilon"] == pytest.approx(7.06, abs=0.005)
     history = finished.history

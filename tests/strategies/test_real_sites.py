@@ -337,7 +337,8 @@ def test_a_small_air_site_does_its_tasks_once():
 @pytest.mark.slow
 def test_power_of_choice_can_choose_a_small_site():
     table = table_of(a=30, b=30, c=3)
-    finished = deploy(table, "fedavg", selection="power-of-choice", clients_per_round=2)
+    # A stated rate leaves the first model random, so that the sites' losses differ.
+    finished = deploy(table, "fedavg", selection="power-of-choice", clients_per_round=2, train={"lr": 0.03})
     assert finished.clients.set_index("client")["times_asked"]["c"] == 1  # the mean is over the lower of two losses
 
 
