@@ -13,7 +13,7 @@ from fedsim.tasks.grouped import Floats
 MOST_KEPT = 2**25
 """Scores, of 8 bytes each. With more rows times classes than this, only the histograms are kept."""
 _SORTED_AT_ONCE = 2**21
-_EVEN, _FARTHEST = 0.5, 1000.0
+_EVEN, _FARTHEST = 2.0, 1000.0
 """Bins are about equally wide up to the first log-odds, and from there widen in proportion, up to the second."""
 _REACH = float(np.arcsinh(_FARTHEST / _EVEN))
 
