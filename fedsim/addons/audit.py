@@ -4,20 +4,19 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from fedsim.addons.addon import Addon
 from fedsim.addons.budget import Accounted
 from fedsim.addons.client_level import ClientLevel
 from fedsim.base.client import Client
+from fedsim.base.scoring import row_losses
 from fedsim.base.strategy import Strategy
-from fedsim.data.rows import Dataset, Indices, Rows
+from fedsim.data.rows import Dataset, Indices
 from fedsim.errors import SettingError
 from fedsim.exchange.queries import Ask
 from fedsim.exchange.round import Round
 from fedsim.exhibits import Exhibit, Note
-from fedsim.parts import Weights, map_tensors, own
-from fedsim.privacy.membership import Floats, advantage_bound, measure_advantage
+from fedsim.privacy.membership import advantage_bound, measure_advantage
 from fedsim.randomness import stream
 
 _FEWEST_PAIRS, _MOST_PAIRS = 20, 5000
@@ -37,7 +36,9 @@ class Audit(Addon):
     def conclude(self, round: Round, ask: Ask) -> None:
         super().conclude(round, ask)
         members, others = self._data.train.take(self._members), self._data.test.take(self._others)
-        advantage, margin = measure_advantage(*(self._losses(round.weights, rows) for rows in (members, others)))
+        advantage, margin = measure_advantage(
+            *(row_losses(self._scorer, round.weights, rows) for rows in (members, others))
+        )
         round.record(membership_advantage=advantage, membership_margin=margin)
         self._finding = (
             f"Membership audit: a threshold on the loss tells training rows from test rows with an advantage (true "
@@ -58,13 +59,6 @@ class Audit(Addon):
 
     def report(self, round: Round) -> Sequence[Exhibit]:
         return [*super().report(round), Note(self._finding)]
-
-    @torch.no_grad()
-    def _losses(self, weights: Weights, rows: Rows) -> Floats:
-        client, weights, losses = self._scorer, map_tensors(own, weights), torch.zeros(len(rows), dtype=torch.float64)
-        for part in client.model.passes(rows.x, client.train):
-            losses[part] = client.model.criterion(client.predict(weights, rows.x[part]), rows.y[part]).double()
-        return losses.numpy()
 
 
 def _pairs(data: Dataset, rng: np.random.Generator) -> tuple[Indices, Indices]:

@@ -58,8 +58,10 @@ def check_settings(settings: Settings, client: Client, cohort: int, clients: int
             if value is not None and not used.startswith(_MORE_KEYS[option]):
                 _refuse(key, f"it is not known to hold under {used}, which may change who counts. Remove one of them.")
     if privacy.level and settings.evaluate.watches_validation:
-        key = "evaluate.patience" if settings.evaluate.patience else "evaluate.keep"
-        _refuse(key, "exact validation losses would choose the model, outside epsilon. Remove it.")
+        _refuse(
+            settings.evaluate.watching_key,
+            "exact validation losses would choose the model, outside epsilon. Remove it.",
+        )
     if privacy.level == "client":
         _check_client_level(settings, client)
     if privacy.level == "example":
@@ -98,8 +100,8 @@ def check_strategy(settings: Settings, strategy: Strategy, client: Client, expec
 
 
 def _options(settings: Settings) -> Iterator[tuple[str, str]]:
-    if settings.privacy and settings.privacy.level:
-        yield "privacy.level", settings.privacy.level
+    if settings.privacy_level:
+        yield "privacy.level", settings.privacy_level
     if settings.privacy and settings.privacy.secure_sum:
         yield "privacy.secure_sum", "sum"
 
@@ -172,7 +174,7 @@ def _check_secure_sum(settings: Settings, cohort: int, clients: int) -> None:
         _refuse("compression", "a secure sum masks every value in full, so nothing would be saved. Remove one of them.")
     if settings.attack and alters_updates(settings.attack):
         _refuse("attack", "it alters single updates, which a secure sum hides. Simulate it without privacy.secure_sum.")
-    if settings.privacy and settings.privacy.level == "client" and cohort < clients:
+    if settings.privacy_level == "client" and cohort < clients:
         _refuse(
             "privacy.secure_sum",
             "whether a sampled cohort reaches the threshold depends on who was drawn, which client-level epsilon "

@@ -1,10 +1,17 @@
 """Figures that carry the sums they were computed from."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
 
 from fedsim.data.rows import Rows
-from fedsim.parts import Weights
+from fedsim.parts import Weights, map_tensors, own
 from fedsim.tasks import Statistics, Task
+from fedsim.tasks.grouped import Floats
+
+if TYPE_CHECKING:
+    from fedsim.base.client import Client
 
 VALIDATION = "validation_"
 PREFIXES = ("", VALIDATION)
@@ -40,6 +47,15 @@ def score_sides(
 ) -> dict[str, float]:
     figures = score(weights, test)
     return with_validation(figures, score(weights, validation)) if validation else figures
+
+
+@torch.no_grad()
+def row_losses(client: "Client", weights: Weights, rows: Rows) -> Floats:
+    """The task's loss of each row, whatever loss the client trains on."""
+    weights, losses = map_tensors(own, weights), torch.zeros(len(rows), dtype=torch.float64)
+    for part in client.model.passes(rows.x, client.train):
+        losses[part] = client.model.criterion(client.predict(weights, rows.x[part]), rows.y[part]).double()
+    return losses.numpy()
 
 
 def blank_statistics(task: Task) -> Weights:

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.data.features import TEXT_LENGTH
-from fedsim.data.partitioners import group_rows
 from fedsim.data.preparation import Preparation, TrainingDefaults
 from fedsim.data.summaries import Holdings
+from fedsim.data.withholding import SiteHoldings
 from fedsim.scenario.schema import Settings
 
 _USUAL_RATE, _RATE_AT_SITES = 0.1, 0.03
@@ -25,7 +25,7 @@ def choose_defaults(
     """`x` and `y` begin with the rows of `holdings`, in that order."""
     rate, classes = _stable_rate(preparation, holdings, settings), len(preparation.classes)
     # A cross-entropy's gradient is bounded, and so is a private step. Only a squared error explodes on one long row.
-    is_private = settings.privacy and settings.privacy.level
+    is_private = settings.privacy_level is not None
     if not classes and not is_private:
         rate = min(rate, _batch_rows(preparation, settings) / _longest_rows(x, y, holdings))
     bias = _log_shares(y, classes, holdings) if classes > 2 and not (is_private or preparation.class_weights) else None
@@ -68,9 +68,11 @@ def _log_shares(y: NDArray[Any], classes: int, holdings: Holdings) -> list[float
 
     A network that has to learn these does it with its hidden units, and then ranks a rare class's rows badly.
     """
-    floor, labels = holdings.pool.floor, y[: len(holdings.rows)]
-    sites, least = (group_rows(holdings.owners), floor.min_count) if floor else ([slice(None)], 1)
-    counts = np.array([np.bincount(labels[rows], minlength=classes) for rows in sites])
+    labels = y[: len(holdings.rows)]
+    by_site, least = [labels], 1
+    if isinstance(holdings, SiteHoldings):
+        by_site, least = [labels[rows] for rows in holdings.sites], holdings.floor.min_count
+    counts = np.array([np.bincount(own, minlength=classes) for own in by_site])
     rough = np.where(counts < least, max(least // 2, 1), np.exp2(np.rint(np.log2(counts.clip(min=1))))).sum(axis=0)
     totals = [holdings.count(f"class {number}: rough count", int(own)) for number, own in enumerate(rough)]
     holdings.pool.settle()

@@ -14,7 +14,7 @@ from fedsim.scenario.schema import Settings
 
 
 def check_scenario(settings: Settings, limits: Path) -> None:
-    if not (settings.privacy and settings.privacy.level == "example"):
+    if settings.privacy_level != "example":
         raise InputError(
             f"{limits}: max_epsilon is set, and the scenario has no `privacy.level: example`, so no epsilon would hold "
             "at this site. Ask the coordinator for a kit that has it."

@@ -6,12 +6,12 @@ from functools import cached_property
 
 import torch
 
-from fedsim.data.rows import Rows
+from fedsim.base.scoring import PREFIXES, row_losses
 from fedsim.engine.evaluation import Figures, score_at_sites
 from fedsim.engine.federation import Federation
 from fedsim.errors import Diverged
-from fedsim.parts import Weights, map_tensors, own
-from fedsim.randomness import forward_pass, keyed_globals
+from fedsim.parts import Weights
+from fedsim.randomness import keyed_globals
 from fedsim.runtimes.sites import Dispatch
 from fedsim.store.server_state import ServerState
 
@@ -29,13 +29,19 @@ def with_training_loss(state: ServerState, loss: float | None) -> ServerState:
     return replace(state, train_losses=seen | {"highest": max(seen["highest"], loss), "last": loss})
 
 
+def _held_out_losses(metrics: Figures) -> list[float]:
+    """A metric that is not finite is None, and counts here as infinite."""
+    losses = [metrics[name] for prefix in PREFIXES if (name := f"{prefix}loss") in metrics]
+    return [math.inf if loss is None else loss for loss in losses]
+
+
 class DivergenceCheck:
     """A model is scored only once a loss looks high, so a sound run pays nothing for this."""
 
     def __init__(self, federation: Federation, dispatch: Dispatch) -> None:
         self._federation, self._dispatch = federation, dispatch
-        client, privacy = federation.client, federation.settings.privacy
-        self._is_private = bool(privacy and privacy.level)
+        client = federation.client
+        self._is_private = federation.settings.privacy_level is not None
         self._has_task_loss = bool(client.model.parameters) and not (
             client.as_written or client.model.preparation.task == "none"
         )
@@ -57,12 +63,11 @@ class DivergenceCheck:
                 raise self._error(state, start, loss)
 
     def at_end(self, state: ServerState, metrics: Figures) -> None:
-        """`metrics` are those of the last round's model. One that is not finite is None."""
+        """`metrics` are those of the last round's model."""
         self._check_training_loss(state)
         highest = state.train_losses.get("highest", 0.0) if self._trains_on_task_loss else 0.0
-        held_out = [metrics[name] for name in ("loss", "validation_loss") if name in metrics]
-        is_high = [loss is None or loss > _GROWTH_AT_THE_END * _LEAST_START for loss in (highest, *held_out)]
-        if not self._has_task_loss or not any(is_high) or (start := self._start) is None:
+        is_high = max([highest, *_held_out_losses(metrics)]) > _GROWTH_AT_THE_END * _LEAST_START
+        if not self._has_task_loss or not is_high or (start := self._start) is None:
             return
         if state.weights and not self._federation.is_personalised:
             end = self._loss_of(state.weights, state.round)
@@ -89,25 +94,14 @@ class DivergenceCheck:
         federation = self._federation
         if federation.partition.is_remote:
             metrics = score_at_sites(federation, self._dispatch, federation.round(number, weights)).headline
-            losses = [metrics[name] for name in ("loss", "validation_loss") if name in metrics]
-            return min((math.inf if loss is None else loss for loss in losses), default=None)
-        data, privacy = federation.partition.dataset, federation.settings.privacy
-        rows = (data.test or data.validation) if privacy and privacy.level == "example" else data.train
+            return min(_held_out_losses(metrics), default=None)
+        data = federation.partition.dataset
+        rows = (data.test or data.validation) if federation.settings.privacy_level == "example" else data.train
         if not rows:
             return None
         with keyed_globals(federation.settings.seed, "score", round=number):
-            return self._mean_loss(weights, rows.take(torch.arange(0, len(rows), len(rows) // _SAMPLE + 1)))
-
-    @torch.no_grad()
-    def _mean_loss(self, weights: Weights, rows: Rows) -> float:
-        client, total = self._federation.client, 0.0
-        model = client.model
-        weights = model.visit(map_tensors(own, weights))
-        for part in model.passes(rows.x, client.train):
-            with forward_pass():
-                outputs = client.predict(weights, model.visit(rows.x[part]))
-            total += model.criterion(outputs.cpu().double(), rows.y[part]).sum().item()
-        return total / len(rows)
+            sample = rows.take(torch.arange(0, len(rows), len(rows) // _SAMPLE + 1))
+            return float(row_losses(federation.client, weights, sample).mean())
 
     def _error(self, state: ServerState, start: float, loss: float) -> Diverged:
         return Diverged(

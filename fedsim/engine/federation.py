@@ -71,7 +71,7 @@ class Federation:
     @property
     def quorum(self) -> int:
         """Client-level privacy noises every round, also one with no reply."""
-        return 0 if self.settings.privacy and self.settings.privacy.level == "client" else self.settings.quorum
+        return 0 if self.settings.privacy_level == "client" else self.settings.quorum
 
     @property
     def is_personalised(self) -> bool:
@@ -165,7 +165,7 @@ def _secret(settings: Settings, document: Document, method: Method, stored: Iden
     if settings.runtime.name == DEPLOYMENT:
         return SecretSeed.create()
     is_seeded = stored or ("seed" in document.values and "seed" not in document.inherited)
-    adds_noise = (settings.privacy and settings.privacy.level) or adds_flowers_noise(method.strategy)
+    adds_noise = settings.privacy_level or adds_flowers_noise(method.strategy)
     return SecretSeed.create() if adds_noise and not is_seeded else None
 
 
@@ -232,8 +232,8 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     _check_trainable(model, client, settings, usual_lr)
     with keyed_globals(seed, "set up client"):
         client.bind(model, settings.train)
-    is_sealed = settings.privacy and settings.privacy.level == "example"  # only DP-SGD reads the training rows
-    say_if_on_cpu(model, settings.train, bool(is_sealed))
+    is_sealed = settings.privacy_level == "example"  # only DP-SGD reads the training rows
+    say_if_on_cpu(model, settings.train, is_sealed)
     readable = partition.dataset.sides[1:] if is_sealed else partition.dataset.sides
     for rows in () if partition.is_remote else filter(len, readable):
         with blaming("client", "checking the rows"):

@@ -72,8 +72,9 @@ class Journal:
             self.save()
 
     def revise(self, state: ServerState) -> None:
-        """Replace the state of the round that has been closed."""
+        """Replace the state of the round that has been closed, also on the disk."""
         self.state, self._saved_round = state, -1
+        self.save()
 
     def save(self) -> None:
         if self._saved_round == self.state.round:

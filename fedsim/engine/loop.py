@@ -108,7 +108,6 @@ class RoundLoop:
             logger.warning("There is no %s to choose a model by, so the last one is kept.", WATCHED)
         if state is not journal.state:
             journal.revise(state)
-            journal.save()
         last = self._round(state.round, state.weights)
         (asking := Asking(federation.strategy, last, dispatch)).conclude()
         known = None if asking.has_asked or state.last_weights else latest  # the answers may add to the clients' rows

@@ -39,13 +39,12 @@ def _can_validate(settings: Settings, client: Client) -> bool:
     data = settings.data
     is_declined = ("validation" in data.model_fields_set and not data.validation) or not settings.evaluate.every
     has_usual_loss = data.task != "none" and not (client.as_written or client.overrides("score"))
-    return has_usual_loss and not is_declined and not (settings.privacy and settings.privacy.level)
+    return has_usual_loss and not is_declined and not settings.privacy_level
 
 
 def require_validation_rows(settings: Settings, rows: int) -> None:
     if settings.evaluate.watches_validation and not (rows or settings.data.validation):
-        key = "evaluate.patience" if settings.evaluate.patience else "evaluate.keep"
-        raise SettingError(key, "it needs validation rows. Set data.validation above 0.")
+        raise SettingError(settings.evaluate.watching_key, "it needs validation rows. Set data.validation above 0.")
 
 
 def watch_validation(state: ServerState, loss: float | None, settings: Settings) -> ServerState:

@@ -126,7 +126,7 @@ def run_federation(
     except _WRITE_ERRORS as error:
         raise _cannot_write(folder, error) from error
     states = ClientStates(folder.checkpoint, settings.runtime.state_memory_mb * 1e6)
-    spends_budget = bool(settings.privacy and settings.privacy.level)  # a round that is done again is paid for again
+    spends_budget = bool(settings.privacy_level)  # a round that is done again is paid for again
     journal = Journal(folder, state, states, saves_every_round=coordinator is not None or spends_budget)
     loop = RoundLoop(federation, journal, recorder, observer.round_ended)
     partition = pooled(federation.partition) if federation.strategy.pools_rows else federation.partition

@@ -50,7 +50,7 @@ def _first_instructions(federation: Federation) -> dict[str, Parts]:
 
 def _take_step(federation: Federation, name: str, instruction: Parts) -> None:
     client, settings, data = federation.client, federation.settings, federation.partition.data_of(name, 1)
-    if settings.privacy and settings.privacy.level == "example":
+    if settings.privacy_level == "example":
         data = sealed_blanks(data, client.train)
     with keyed_globals(settings.seed, "trial step", name), working_with(client.model):
         client.work(copy_parts(instruction) | {STEPS: 1}, {}, data)

@@ -289,6 +289,11 @@ class EvaluateSettings(Block):
     def watches_validation(self) -> bool:
         return self.keep == "best" or self.patience is not None
 
+    @property
+    def watching_key(self) -> str:
+        """The key that an error about watching the validation loss names."""
+        return "evaluate.patience" if self.patience else "evaluate.keep"
+
 
 class RuntimeSettings(Block):
     name: Literal["local", "flower", "ray", "deployment"] = Field(
@@ -390,6 +395,11 @@ class Settings(Block):
     )
 
     @property
+    def privacy_level(self) -> str | None:
+        """None without differential privacy."""
+        return self.privacy.level if self.privacy else None
+
+    @property
     def has_secure_sum(self) -> bool:
         return bool(self.privacy and self.privacy.secure_sum)
 
@@ -400,8 +410,9 @@ class Settings(Block):
     @model_validator(mode="after")
     def _can_stop_early(self) -> Self:
         if self.evaluate.watches_validation and not self.evaluate.every:
-            key = "evaluate.patience" if self.evaluate.patience else "evaluate.keep"
-            raise SettingError(key, "it needs evaluations during the run. Set evaluate.every above 0.")
+            raise SettingError(
+                self.evaluate.watching_key, "it needs evaluations during the run. Set evaluate.every above 0."
+            )
         return self
 
 
