@@ -13,7 +13,7 @@ import numpy as np
 import pandas
 
 import fedsim
-from fedsim.engine.federation import build_federation
+from fedsim.engine.build import build_federation
 from fedsim.scenario.document import read_document
 
 ROWS = {"train": 12_000, "test": 5_000}

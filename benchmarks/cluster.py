@@ -79,7 +79,8 @@ def counting_bytes(sent: Counter[str]) -> Any:
 
 
 def measure(scenario: dict[str, Any], runtime: dict[str, Any]) -> Measured:
-    from fedsim.engine.running import Observer, run_document
+    from fedsim.engine.observer import Observer
+    from fedsim.engine.run import run_document
     from fedsim.scenario.document import read_document
 
     sent, ticks, marks = Counter[str](), [], []

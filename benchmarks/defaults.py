@@ -20,7 +20,7 @@ from sklearn.linear_model import LogisticRegressionCV, RidgeCV
 from sklearn.metrics import log_loss, r2_score, roc_auc_score
 
 import fedsim
-from fedsim.engine.federation import build_federation
+from fedsim.engine.build import build_federation
 from fedsim.scenario.document import read_document
 
 SEEDS = range(5)

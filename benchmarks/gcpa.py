@@ -15,9 +15,9 @@ import torch
 import fedsim
 from fedsim.clients.multimodal.gcpa import encode
 from fedsim.clients.multimodal.gcpa.demo import views
+from fedsim.common.randomness import stream
 from fedsim.data.readers.arrays import read_idx
 from fedsim.data.sheet import Reading
-from fedsim.randomness import stream
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 FIGURES = ["rank1", "worst_rank1", "drift", "stitching"]

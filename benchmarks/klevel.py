@@ -17,7 +17,7 @@ import pandas as pd
 from scipy.optimize import minimize
 
 import fedsim
-from fedsim.engine.federation import build_federation
+from fedsim.engine.build import build_federation
 from fedsim.scenario.document import read_document
 
 CHAIN = "papers/klevel-quadratic"

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedsim.data.loading import load_partition
+from fedsim.data.loader import load_partition
 from fedsim.scenario.document import read_document
 from fedsim.scenario.schema import validate
 

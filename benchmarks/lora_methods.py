@@ -14,9 +14,8 @@ import pandas as pd
 from sklearn.metrics import adjusted_rand_score
 
 import fedsim
-from fedsim.store.checkpoint import Checkpoint
+from fedsim.store.checkpoint import Checkpoint, ServerState
 from fedsim.store.folder import CHECKPOINT
-from fedsim.store.server_state import ServerState
 from fedsim.strategies.lora import tree as tree_of
 
 DATA = Path(os.environ["FEDSIM_DATA"])
@@ -134,7 +133,7 @@ def trec(folder: Path) -> None:
 
 
 def majority_rate(scenario: dict[str, Any], seed: int) -> float:
-    from fedsim.engine.federation import build_federation
+    from fedsim.engine.build import build_federation
     from fedsim.scenario.document import read_document
 
     partition = build_federation(read_document(scenario | {"seed": seed})).partition

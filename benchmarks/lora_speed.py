@@ -20,8 +20,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification
 
 from fedsim.data.tokens import PADDING
-from fedsim.engine.federation import build_federation
-from fedsim.engine.running import Observer, run_document
+from fedsim.engine.build import build_federation
+from fedsim.engine.observer import Observer
+from fedsim.engine.run import run_document
 from fedsim.scenario.document import read_document
 
 MODEL, CLIENTS, ROWS, ROUNDS, LR = "sentence-transformers/all-MiniLM-L6-v2", 8, 64, 3, 3e-3

@@ -23,7 +23,8 @@ def run_here(scenario: dict[str, Any]) -> dict[str, Any]:
     import torch
 
     from fedsim import Client
-    from fedsim.engine.running import Observer, run_document
+    from fedsim.engine.observer import Observer
+    from fedsim.engine.run import run_document
     from fedsim.scenario.document import read_document
 
     class Hoarder(Client):

@@ -81,7 +81,8 @@ def load_yardstick(path: Path, workload: Workload) -> dict[str, Any]:
 def time_fedsim(peers: dict[str, Any], name: str, data: Path, is_ragged: bool) -> dict[str, Any]:
     """Default runtime settings. The time runs from one round's end to the next, so it includes the run folder."""
     from fedsim import Round
-    from fedsim.engine.running import Observer, run_document
+    from fedsim.engine.observer import Observer
+    from fedsim.engine.run import run_document
     from fedsim.scenario.document import read_document
     from fedsim.strategies import FedAvg
 
@@ -181,7 +182,7 @@ def compare(name: str, yardstick: Path, data: Path, without: list[str], repeats:
 
 
 def write_mnist(path: Path) -> None:
-    from fedsim.engine.federation import build_federation
+    from fedsim.engine.build import build_federation
     from fedsim.scenario.document import read_document
 
     rows = build_federation(read_document({"data": "mnist"})).partition.dataset.train

@@ -23,7 +23,7 @@ from fedsim.clients.multimodal import moda
 from fedsim.clients.multimodal.align_ti.demo import QUESTIONS
 from fedsim.data.sheet import ARRAY_LABEL, Reading
 from fedsim.data.sources import find_origin
-from fedsim.engine.federation import build_federation
+from fedsim.engine.build import build_federation
 from fedsim.scenario.document import read_document
 
 ALONE = {"runtime.threads": 1, "runtime.workers": 1}

@@ -11,7 +11,7 @@ import numpy as np
 import pandas
 
 import fedsim
-from fedsim.engine.federation import build_federation
+from fedsim.engine.build import build_federation
 from fedsim.scenario.document import read_document
 
 MEASURES = ["drift_before", "drift", "drift_held", "deletion_auc", "insertion_auc", "deletion_auc_own"]

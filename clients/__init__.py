@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from fedsim.registry import Entry, exported
+from fedsim.common.registry import Entry, exported
 
 REGISTRY = {
-    "supervised": Entry("fedsim.base.client:Client", "Gradient descent on the client's rows"),
+    "supervised": Entry("fedsim.core.client:Client", "Gradient descent on the client's rows"),
     "proximal": Entry("fedsim.clients.proximal:ProximalClient", "FedProx's client"),
     "scaffold": Entry("fedsim.clients.scaffold:ScaffoldClient", "SCAFFOLD's client, which keeps a control variate"),
     "fednova": Entry("fedsim.clients.fednova:FedNovaClient", "Divides its update by its steps"),

@@ -6,21 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from fedsim.base.client import Client
-from fedsim.base.scoring import Scores
-from fedsim.data.rows import ClientData
-from fedsim.errors import SettingError
-from fedsim.exchange.messages import Reply
-from fedsim.models.model import Model
-from fedsim.models.pretrained.experts import FROZEN_A, ROUTER, SHARE, A, B, as_frozen, is_frozen, share_name
-from fedsim.models.pretrained.network import Pretrained
-from fedsim.parts import WEIGHTS, Parts, Weights
-from fedsim.randomness import forward_pass
-from fedsim.training import plain
-from fedsim.training.batched import Member
-from fedsim.training.batches import STEPS, count_steps
-from fedsim.training.plain import Trained
-from fedsim.training.shared_pass import train_sharing
+from fedsim import WEIGHTS, Client, ClientData, Model, Parts, Reply, SettingError, Trained, TrainJob, Weights
+from fedsim.toolkit.pretrained import FROZEN_A, ROUTER, SHARE, A, B, Pretrained, as_frozen, is_frozen, share_name
+from fedsim.toolkit.tensors import forward_pass
+from fedsim.toolkit.training import Scores, SharedBackboneTrainer, count_steps
 
 FROZEN, TASK = "frozen", "task"
 """The parts of an instruction besides `weights`: experts to hold still, and a JSON object with these keys:
@@ -85,22 +74,22 @@ class AdapterClient(Client):
         steps = self._steps(instruction[TASK], state, data)
         if steps == 0:
             return Reply(_to_send(self.begin(instruction, state), instruction[TASK]), len(data.train))
-        trained = plain.train(self, instruction, state, data, steps)
+        trained = self.train_locally(instruction, state, data, steps)
         return Reply(self.reply(trained, instruction, state), len(data.train), trained.loss)
 
     def work_together(
         self, instructions: Sequence[Parts], states: Sequence[Parts], data: Sequence[ClientData]
     ) -> Sequence[Reply]:
-        members, replies = [], {}
+        jobs, replies = [], {}
         for instruction, state, own in zip(instructions, states, data, strict=True):
             steps, start = self._steps(instruction[TASK], state, own), self.begin(instruction, state)
             if steps == 0:
                 replies[own.client] = Reply(_to_send(start, instruction[TASK]), len(own.train))
             else:
-                members.append(Member(own, instruction | {STEPS: steps}, state, start))
-        for member, trained in zip(members, train_sharing(self, members), strict=True):
-            parts = self.reply(trained, member.instruction, member.state)
-            replies[member.data.client] = Reply(parts, len(member.data.train), trained.loss)
+                jobs.append(TrainJob(own, instruction, state, start, steps))
+        for job, trained in zip(jobs, SharedBackboneTrainer().train(self, jobs), strict=True):
+            parts = self.reply(trained, job.instruction, job.state)
+            replies[job.data.client] = Reply(parts, len(job.data.train), trained.loss)
         return [replies[own.client] for own in data]
 
     def _steps(self, task: dict[str, Any], state: Parts, data: ClientData) -> int | None:
@@ -119,7 +108,7 @@ class AdapterClient(Client):
         figures = super().evaluate(instruction, state, data)
         if (prefix := instruction[TASK].get("also")) and isinstance(figures, Scores):
             own = self.score(self.begin(instruction | {TASK: {"evaluate": True}}, state), data.test)
-            figures.update({prefix + name: own[name] for name in (self.model.task.main_figure, "loss") if name in own})
+            figures.update({prefix + name: own[name] for name in (self.model.task.main_metric, "loss") if name in own})
         return figures
 
     def report(self, state: Parts) -> dict[str, float]:
@@ -150,11 +139,11 @@ class DualClient(AdapterClient):
     """Trains the global adapter alone and sends it. Then it freezes that, and trains its private one in the mix."""
 
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
-        shared = plain.train(self, instruction, state, data)
+        shared = self.train_locally(instruction, state, data)
         factors = {name for name in shared.weights if name.endswith((A, B))}
         head = {name: shared.weights[name] for name in self.model.names if name not in factors}
         mixed = {WEIGHTS: head, FROZEN: as_frozen([shared.weights]), TASK: instruction[TASK]}
-        personal = plain.train(self, mixed, state, data, slot="personal")
+        personal = self.train_locally(mixed, state, data, slot="personal")
         state[_LAST] = personal.weights
         return Reply(_to_send(shared.weights, instruction[TASK]), len(data.train), personal.loss)
 

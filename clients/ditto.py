@@ -2,11 +2,8 @@
 
 from torch import Tensor
 
-from fedsim.base.staged import StagedClient, Stages
+from fedsim import WEIGHTS, ClientData, Parts, Reply, StagedClient, Stages, Weights
 from fedsim.clients.proximal import squared_distance
-from fedsim.data.rows import ClientData
-from fedsim.exchange.messages import Reply
-from fedsim.parts import WEIGHTS, Parts, Weights
 
 PULL = "ditto-pull"
 _OWN, _ANCHOR = "own", "anchor"

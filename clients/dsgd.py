@@ -1,9 +1,8 @@
 """A node of decentralized SGD."""
 
-from fedsim.base.client import Client
+from fedsim import Client, Parts, Trained, Weights
 from fedsim.clients.inbox import Inbox
-from fedsim.parts import Parts, Weights, apply_change
-from fedsim.training.plain import Trained
+from fedsim.toolkit.tensors import apply_change
 
 MODEL = "model"
 

@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedsim.base.client import Client
-from fedsim.parts import WEIGHTS, Parts, Weights
-from fedsim.training.plain import Trained
+from fedsim import WEIGHTS, Client, Parts, Trained, Weights
 
 ALPHA = "feddyn-alpha"
 _DRIFT = "drift"

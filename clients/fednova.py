@@ -2,9 +2,8 @@
 
 import torch
 
-from fedsim.base.client import Client
-from fedsim.parts import WEIGHTS, Parts, change_dtype
-from fedsim.training.plain import Trained
+from fedsim import WEIGHTS, Client, Parts, Trained
+from fedsim.toolkit.tensors import change_dtype
 
 WORK = "work"
 

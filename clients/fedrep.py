@@ -1,11 +1,7 @@
 """The client of FedRep: Collins et al. 2021 (arXiv:2102.07078), Algorithm 1."""
 
-from fedsim.base.staged import FROZEN, StagedClient, Stages
+from fedsim import WEIGHTS, ClientData, Parts, Reply, Stage, StagedClient, Stages
 from fedsim.clients.personal_layers import PersonalLayersClient
-from fedsim.data.rows import ClientData
-from fedsim.exchange.messages import Reply
-from fedsim.parts import WEIGHTS, Parts
-from fedsim.training.batches import STEPS
 
 HEAD_PASSES = "head-passes"
 
@@ -19,8 +15,8 @@ class FedRepClient(StagedClient, PersonalLayersClient):
         head = [name for name in self.model.parameters if name not in shared]
         if head:
             steps = instruction[HEAD_PASSES] * self.steps(instruction, data)
-            trained = yield {WEIGHTS: weights, FROZEN: body, STEPS: steps}
+            trained = yield Stage({WEIGHTS: weights}, steps, frozen=body)
             weights = trained.weights
         if body:
-            trained = yield {WEIGHTS: weights, FROZEN: head}
+            trained = yield Stage({WEIGHTS: weights}, frozen=head)
         return Reply(self.reply(trained, instruction, state), len(data.train), trained.loss)

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
+from fedsim import Parts, Rows, Trained, Weights
 from fedsim.clients.dsgd import MODEL, DsgdClient
 from fedsim.clients.inbox import Inbox
-from fedsim.data.rows import Rows
-from fedsim.parts import Parts, Weights, apply_change, map_tensors, own
-from fedsim.training.plain import Trained
+from fedsim.toolkit.tensors import apply_change, map_tensors, own
 
 TRACKER, CORRECTION = "tracker", "correction"
 _ROWS_AT_ONCE = 256
@@ -45,7 +44,7 @@ class TrackingClient(DsgdClient):
     def _gradient(self, start: Weights, rows: Rows, instruction: Parts, state: Parts) -> Weights:
         weights = map_tensors(own, start)
         leaves = {name: weights[name].requires_grad_() for name in self.model.parameters}
-        size = self.train.micro_batch or (self.train.batch_rows(len(rows)) if self.model.packaged else _ROWS_AT_ONCE)
+        size = self.train.micro_batch or (self.train.batch_rows(len(rows)) if self.model.pretrained else _ROWS_AT_ONCE)
         with torch.enable_grad():
             for x, y in zip(rows.x.split(size), rows.y.split(size), strict=True):
                 (self.loss(weights, Rows(x, y), instruction, state).sum() / len(rows)).backward()

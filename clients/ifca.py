@@ -2,11 +2,8 @@
 
 import torch
 
-from fedsim.base.staged import StagedClient, Stages
+from fedsim import WEIGHTS, ClientData, Parts, Reply, StagedClient, Stages, Weights
 from fedsim.clients.losses import mean_loss
-from fedsim.data.rows import ClientData
-from fedsim.exchange.messages import Reply
-from fedsim.parts import WEIGHTS, Parts, Weights
 
 CLUSTER, CHOOSE = "cluster", "choose"
 _MODEL = "model-"

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsim.parts import Parts, Weights, change_dtype
+from fedsim import Parts, Weights
+from fedsim.toolkit.tensors import change_dtype
 
 NEIGHBOURS = "neighbours"
 """The part of an instruction that gives each sender's weight."""

@@ -1,8 +1,6 @@
 """A client that keeps its model to itself."""
 
-from fedsim.base.client import Client
-from fedsim.parts import WEIGHTS, Parts, Weights
-from fedsim.training.plain import Trained
+from fedsim import WEIGHTS, Client, Parts, Trained, Weights
 
 
 class LocalClient(Client):

@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedsim.base.client import Client
-from fedsim.data.rows import ClientData, Rows
-from fedsim.parts import Parts, Weights
+from fedsim import Client, ClientData, Parts, Rows, Weights
 
 LOSS = "loss"
 

@@ -3,11 +3,7 @@
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, softplus
 
-from fedsim.base.client import Client
-from fedsim.data.rows import Rows
-from fedsim.models.layers import trained_layers, with_features
-from fedsim.parts import WEIGHTS, Parts, Weights
-from fedsim.training.plain import Trained
+from fedsim import WEIGHTS, Client, Parts, Rows, Trained, Weights
 
 MU, TEMPERATURE = "moon-mu", "moon-temperature"
 _PREVIOUS = "previous"
@@ -25,8 +21,7 @@ class MoonClient(Client):
     is_portable = True
 
     def setup(self) -> None:
-        *body, self.head = trained_layers(self.model)
-        if not body:
+        if len(self.model.layers) < 2:
             raise ValueError("MOON compares hidden features, and this model has one layer. Use mlp or cnn")
 
     def begin(self, instruction: Parts, state: Parts) -> Weights:
@@ -34,11 +29,10 @@ class MoonClient(Client):
         return super().begin(instruction, state)
 
     def loss(self, weights: Weights, batch: Rows, instruction: Parts, state: Parts) -> Tensor:
-        outputs, own = with_features(self.model, self.head, weights, batch.x)
+        outputs, own = self.model.features(weights, batch.x)
         with self.model.evaluating():  # as in the authors' code: the two references have no dropout, and stay fixed
             shared, previous = (
-                with_features(self.model, self.head, fixed, batch.x)[1]
-                for fixed in (instruction[WEIGHTS], state[_PREVIOUS])
+                self.model.features(fixed, batch.x)[1] for fixed in (instruction[WEIGHTS], state[_PREVIOUS])
             )
         contrast = contrastive_loss(own, shared, previous, instruction[TEMPERATURE])
         total: Tensor = self.model.criterion(outputs, batch.y) + instruction[MU] * contrast

@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from fedsim.base.client import Client
-from fedsim.models.layers import mixing_weights
-from fedsim.parts import Weights
+from fedsim import Client, Weights
+from fedsim.toolkit.training import mixing_weights
 
 
 class NarrowClient(Client):

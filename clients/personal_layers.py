@@ -1,8 +1,6 @@
 """The client of FedPer and FedBN."""
 
-from fedsim.base.client import Client
-from fedsim.parts import WEIGHTS, Parts, Weights
-from fedsim.training.plain import Trained
+from fedsim import WEIGHTS, Client, Parts, Trained, Weights
 
 _OWN = "own"
 

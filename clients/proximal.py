@@ -5,8 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fedsim.base.client import Client
-from fedsim.parts import WEIGHTS, Parts, Weights
+from fedsim import WEIGHTS, Client, Parts, Weights
 
 MU = "proximal-mu"
 """Flower's name for it, so that either framework's FedProx can drive the other's client."""

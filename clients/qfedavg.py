@@ -2,10 +2,8 @@
 
 import torch
 
-from fedsim.base.client import Client
+from fedsim import WEIGHTS, Client, Parts, Trained
 from fedsim.clients.losses import LOSS, mean_loss
-from fedsim.parts import WEIGHTS, Parts
-from fedsim.training.plain import Trained
 
 RATE = "rate"
 WITHHELD_LOSS = torch.finfo(torch.float32).min

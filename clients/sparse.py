@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedsim.base.client import Client
-from fedsim.parts import Parts, Weights
+from fedsim import Client, Parts, Weights
 
 L1 = "l1"
 

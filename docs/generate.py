@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedsim.registry import KINDS
+from fedsim.common.registry import KINDS
 from fedsim.scenario.json_schema import Schema, scenario_schema
 
 DOCS = Path(__file__).resolve().parent

@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+from fedsim.common.version import __version__
 
 # Flower, Ray and transformers read these when they are imported.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
@@ -14,82 +14,63 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # else transformers asks the hub to convert old weights
 
 if TYPE_CHECKING:
-    from fedsim.api import compare as compare
-    from fedsim.api import load as load
-    from fedsim.api import predict as predict
-    from fedsim.api import run as run
-    from fedsim.base.client import Client as Client
-    from fedsim.base.staged import StagedClient as StagedClient
-    from fedsim.base.strategy import Strategy as Strategy
-    from fedsim.base.wrapper import Wrapper as Wrapper
-    from fedsim.callbacks.callback import Callback as Callback
-    from fedsim.comparison.result import Comparison as Comparison
-    from fedsim.data.rows import ClientData as ClientData
-    from fedsim.data.rows import Rows as Rows
-    from fedsim.data.written import AsWritten as AsWritten
-    from fedsim.errors import Diverged as Diverged
-    from fedsim.errors import InputError as InputError
-    from fedsim.errors import RunError as RunError
-    from fedsim.exchange.messages import Part as Part
-    from fedsim.exchange.messages import Reply as Reply
-    from fedsim.exchange.round import Round as Round
-    from fedsim.exchange.updates import Updates as Updates
-    from fedsim.exhibits import Chart as Chart
-    from fedsim.exhibits import Graph as Graph
-    from fedsim.exhibits import Images as Images
-    from fedsim.exhibits import Note as Note
-    from fedsim.exhibits import Table as Table
-    from fedsim.exhibits import Tracks as Tracks
-    from fedsim.exhibits import Tree as Tree
-    from fedsim.exhibits import Words as Words
-    from fedsim.parts import Parts as Parts
-    from fedsim.parts import Weights as Weights
-    from fedsim.scenario.options import INPUT as INPUT
-    from fedsim.scenario.options import Function as Function
-    from fedsim.store.result import Run as Run
-    from fedsim.training.optimizing import optimizing as optimizing
-    from fedsim.training.plain import Trained as Trained
-    from fedsim.training.plain import batches as batches
+    from fedsim.api import compare, load, predict, run
+    from fedsim.common.errors import Diverged, InputError, RunError, SettingError
+    from fedsim.common.exhibits import Cell, Chart, Exhibit, Graph, Images, Note, Table, Tracks, Tree, Words
+    from fedsim.common.floor import Floor
+    from fedsim.common.parts import WEIGHTS, Parts, Weights
+    from fedsim.comparison.result import Comparison
+    from fedsim.core.client import Answer, Client, Trained, Trainer, TrainJob
+    from fedsim.core.replies import Part, PartialAggregate, Reading, Reply
+    from fedsim.core.round import Ask, Op, Request, Round, Updates
+    from fedsim.core.spec import MethodSpec
+    from fedsim.core.steps import Step, SteppedStrategy, Steps
+    from fedsim.core.strategy import NewRows, Strategy
+    from fedsim.core.wrapper import Wrapper
+    from fedsim.data.federated import ClientData, Rows
+    from fedsim.data.preprocessor import Preprocessor
+    from fedsim.data.written import AsWritten, Written
+    from fedsim.engine.callbacks.callback import Callback
+    from fedsim.models.model import Model
+    from fedsim.scenario.options import INPUT, Function
+    from fedsim.scenario.schema import TrainSettings
+    from fedsim.store.result import Run
+    from fedsim.tasks import Task
+    from fedsim.training.minibatches import batches
+    from fedsim.training.optimizers import optimizing
+    from fedsim.training.staged import Stage, StagedClient, Stages
+    from fedsim.transforms.transform import ClientContext, Refusal, Transform
 
 # Loaded on first use, so that `fedsim --help` does not wait for torch.
-_HOMES = {
-    "compare": "api",
-    "load": "api",
-    "predict": "api",
-    "run": "api",
-    "Client": "base.client",
-    "Strategy": "base.strategy",
-    "Wrapper": "base.wrapper",
-    "Callback": "callbacks.callback",
-    "Comparison": "comparison.result",
-    "ClientData": "data.rows",
-    "Rows": "data.rows",
-    "AsWritten": "data.written",
-    "Diverged": "errors",
-    "InputError": "errors",
-    "RunError": "errors",
-    "Part": "exchange.messages",
-    "Reply": "exchange.messages",
-    "Round": "exchange.round",
-    "Updates": "exchange.updates",
-    "Chart": "exhibits",
-    "Graph": "exhibits",
-    "Images": "exhibits",
-    "Note": "exhibits",
-    "Table": "exhibits",
-    "Tracks": "exhibits",
-    "Tree": "exhibits",
-    "Words": "exhibits",
-    "Parts": "parts",
-    "Weights": "parts",
-    "Run": "store.result",
-    "Trained": "training.plain",
-    "StagedClient": "base.staged",
-    "Function": "scenario.options",
-    "INPUT": "scenario.options",
-    "optimizing": "training.optimizing",
-    "batches": "training.plain",
+_NAMES = {
+    "api": "compare load predict run",
+    "common.errors": "Diverged InputError RunError SettingError",
+    "common.exhibits": "Cell Chart Exhibit Graph Images Note Table Tracks Tree Words",
+    "common.floor": "Floor",
+    "common.parts": "WEIGHTS Parts Weights",
+    "comparison.result": "Comparison",
+    "core.client": "Answer Client Trained Trainer TrainJob",
+    "core.replies": "Part PartialAggregate Reading Reply",
+    "core.round": "Ask Op Request Round Updates",
+    "core.spec": "MethodSpec",
+    "core.steps": "Step SteppedStrategy Steps",
+    "core.strategy": "NewRows Strategy",
+    "core.wrapper": "Wrapper",
+    "data.federated": "ClientData Rows",
+    "data.preprocessor": "Preprocessor",
+    "data.written": "AsWritten Written",
+    "engine.callbacks.callback": "Callback",
+    "models.model": "Model",
+    "scenario.options": "INPUT Function",
+    "scenario.schema": "TrainSettings",
+    "store.result": "Run",
+    "tasks": "Task",
+    "training.minibatches": "batches",
+    "training.optimizers": "optimizing",
+    "training.staged": "Stage StagedClient Stages",
+    "transforms.transform": "ClientContext Refusal Transform",
 }
+_HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
+from fedsim.common.errors import InputError, RunError, describe
 from fedsim.comparison.design import DESIGN, holds_comparison
-from fedsim.engine import predicting
-from fedsim.engine.running import Observer
-from fedsim.engine.watching import Callbacks, Watched
-from fedsim.errors import InputError, RunError, describe
+from fedsim.engine import prediction
+from fedsim.engine.observer import Callbacks, Observer, Watched
+from fedsim.engine.run import run_with_callbacks
 from fedsim.report import is_wanted
-from fedsim.scenario.document import Document, Overrides, Source, read_document
+from fedsim.runtimes.runtime import Runtime
+from fedsim.scenario.document import Document, Overrides, ScenarioSource, read_document
 from fedsim.store.folder import FIGURES, REPORT
 from fedsim.store.result import Run
 
@@ -28,7 +29,7 @@ Folder = str | os.PathLike[str]
 
 
 def run(
-    scenario: Source,
+    scenario: ScenarioSource,
     out: Folder | None = None,
     *,
     resume: bool = False,
@@ -46,7 +47,7 @@ def run(
 
 
 def compare(
-    scenario: Source,
+    scenario: ScenarioSource,
     out: Folder | None = None,
     *,
     resume: bool = False,
@@ -91,7 +92,7 @@ def predict(
     import pandas
 
     opened, name = run if isinstance(run, Run) else Run(Path(run)), None if client is None else str(client)
-    columns = predicting.joined(predicting.predict(opened, data, overrides, name, top if explain else None))
+    columns = prediction.joined(prediction.predict(opened, data, overrides, name, top if explain else None))
     for header, cells in columns.items():
         # Beside a gap, pandas would make floats of whole numbers, which spoils a long id.
         if isinstance(cells, list) and set(map(type, cells)) == {int, type(None)}:
@@ -99,11 +100,13 @@ def predict(
     return pandas.DataFrame(columns)
 
 
-def run_watched(document: Document, out: Path | None, resume: bool, watched: Watched, report: bool) -> Run:
+def run_watched(
+    document: Document, out: Path | None, resume: bool, watched: Watched, report: bool, runtime: Runtime | None = None
+) -> Run:
     if out and holds_comparison(out):
         raise InputError(f"{out}: its {DESIGN} shows that it holds a comparison. Choose another --out.")
     try:
-        finished = watched.run(document, out, resume)
+        finished = run_with_callbacks(watched, document, out, resume, runtime=runtime)
     except RunError:
         if watched.path and is_wanted(report):
             _try_to_report(watched.path)

@@ -15,13 +15,15 @@ from typing import Any
 
 import torch
 
+from fedsim.common.errors import suggest
+from fedsim.common.parts import Weights, tensors_sha256
+from fedsim.core.flower.grid import run_apps
+from fedsim.core.round import Round
 from fedsim.data.sources import sharing_sources
-from fedsim.engine.federation import Federation, build_federation
-from fedsim.engine.running import Observer, run_federation
-from fedsim.errors import suggest
-from fedsim.exchange.round import Round
-from fedsim.flower.grid import run_apps
-from fedsim.parts import Weights, tensors_sha256
+from fedsim.engine.build import build_federation
+from fedsim.engine.observer import Observer
+from fedsim.engine.run import run_federation
+from fedsim.runtimes.federation import Federation
 from fedsim.scenario.document import read_document
 from fedsim.store.folder import claim
 from fedsim.store.result import Run
@@ -69,13 +71,13 @@ class _Subject:
         """The run with no change, which several checks compare theirs with."""
         if self._reference is None:
             federation = self.build()
-            start_round = federation.round
+            start_round = federation.start.at
 
             def watched_round(number: int, weights: Weights) -> Round:
                 self.handed.append((weights, tensors_sha256(weights)))
                 return start_round(number, weights)
 
-            federation.round = watched_round  # type: ignore[method-assign]
+            federation.start.at = watched_round  # type: ignore[method-assign]
             self._reference = self.execute(federation)
         return self._reference
 
@@ -126,7 +128,7 @@ def _flower_equals_local(subject: _Subject) -> None:
 def _batched_equals_plain(subject: _Subject) -> None:
     def run(vectorize: bool) -> Run:
         federation = subject.build(runtime={"name": "local", "precision": "float64", "vectorize": vectorize})
-        if network := federation.client.model.packaged:
+        if network := federation.client.model.pretrained:
             network.drops_out = False  # a shared pass draws for all its clients at once
         return subject.execute(federation)
 
@@ -162,7 +164,7 @@ def _keeps_inputs_and_types(subject: _Subject) -> None:
 
 def _survives_a_bad_client(subject: _Subject) -> None:
     federation = subject.build(clients_per_round="all")
-    if federation.strategy.pools_rows:
+    if federation.spec.pools_rows:
         return  # there is no client to leave out
     partition = federation.partition
     x = partition.dataset.train.x

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from fedsim.registry import Entry, exported
+from fedsim.common.registry import Entry, exported
 
 if TYPE_CHECKING:
     from fedsim.strategies.fedavg import FedAvg as FedAvg

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fedsim.exchange.round import Round
+from fedsim import Round
 from fedsim.strategies.fedavg import FedAvg
 
 

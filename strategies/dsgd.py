@@ -1,10 +1,7 @@
 """Decentralized SGD: Lian et al. 2017 (arXiv:1705.09056), with local training before each mixing."""
 
+from fedsim import Part, Round, Updates, Weights
 from fedsim.clients.dsgd import MODEL
-from fedsim.exchange.messages import Part
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.parts import Weights
 from fedsim.strategies.peers import Peers, consensus_error
 
 

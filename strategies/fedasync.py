@@ -4,11 +4,10 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat
 
-from fedsim.exchange.messages import Reading
-from fedsim.exchange.updates import Updates
-from fedsim.parts import WEIGHTS, Weights, change_dtype
+from fedsim import WEIGHTS, Reading, Updates, Weights
 from fedsim.strategies.fedbuff import Discount, discount
 from fedsim.strategies.fedprox import FedProx
+from fedsim.toolkit.tensors import change_dtype
 
 
 class FedAsync(FedProx):

@@ -1,9 +1,6 @@
 """Federated averaging: McMahan et al. 2017 (arXiv:1602.05629), Algorithm 1."""
 
-from fedsim.base.strategy import Strategy
-from fedsim.exchange.messages import Reading
-from fedsim.exchange.updates import Updates
-from fedsim.parts import Weights
+from fedsim import Reading, Strategy, Updates, Weights
 
 
 class FedAvg(Strategy):

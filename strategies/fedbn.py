@@ -2,9 +2,9 @@
 
 import logging
 
-from fedsim.models.layers import NORMS, weights_of
-from fedsim.models.model import Model
+from fedsim import Model
 from fedsim.strategies.fedper import SharedLayers
+from fedsim.toolkit.training import NORMS, weights_of
 
 logger = logging.getLogger("fedsim")
 

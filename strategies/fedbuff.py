@@ -5,11 +5,10 @@ from typing import Annotated
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from fedsim.exchange.factored import weighted_sum
-from fedsim.exchange.updates import Updates
-from fedsim.parts import WEIGHTS, Weights
-from fedsim.scenario.schema import Count
+from fedsim import WEIGHTS, Updates, Weights
 from fedsim.strategies.fedavg import FedAvg
+from fedsim.toolkit.options import Count
+from fedsim.toolkit.tensors import weighted_sum
 
 Discount = Annotated[NonNegativeFloat, Field(description="A reply counts by (1 + staleness) to minus this power.")]
 

@@ -4,12 +4,8 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat
 
-from fedsim.base.strategy import Strategy
+from fedsim import WEIGHTS, Part, Parts, Round, Strategy, Updates, Weights
 from fedsim.clients.feddyn import ALPHA
-from fedsim.exchange.messages import Part
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.parts import WEIGHTS, Parts, Weights
 
 
 class FedDyn(Strategy):

@@ -2,11 +2,8 @@
 
 import torch
 
+from fedsim import Part, Reading, Round, Updates, Weights
 from fedsim.clients.fednova import WORK
-from fedsim.exchange.messages import Part, Reading
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.parts import Weights
 from fedsim.strategies.fedavg import FedAvg
 
 

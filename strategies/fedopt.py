@@ -4,12 +4,10 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat
 
-from fedsim.base.server_optimizer import Moments, server_step
-from fedsim.exchange.messages import Reading
-from fedsim.exchange.updates import Updates
-from fedsim.parts import Weights
-from fedsim.scenario.server import Decay
+from fedsim import Reading, Updates, Weights
 from fedsim.strategies.fedavg import FedAvg
+from fedsim.toolkit.options import Decay
+from fedsim.toolkit.training import Moments, server_step
 
 Rate = Annotated[PositiveFloat, Field(description="The server's learning rate.")]
 Momentum = Annotated[Decay, Field(description="The decay of the mean update.")]

@@ -4,13 +4,9 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt
 
-from fedsim.exchange.messages import Part, Reading
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.models.layers import trained_layers, weights_of
-from fedsim.models.model import Model
-from fedsim.parts import WEIGHTS, Parts, Weights
+from fedsim import WEIGHTS, Model, Part, Parts, Reading, Round, Updates, Weights
 from fedsim.strategies.fedavg import FedAvg
+from fedsim.toolkit.training import weights_of
 
 Layers = Annotated[NonNegativeInt, Field(description="How many of the last layers are each client's own; 0 is FedAvg.")]
 
@@ -50,7 +46,7 @@ class FedPer(SharedLayers):
         self.layers = layers
 
     def choose_personal(self, model: Model) -> list[str]:
-        order = trained_layers(model)
+        order = model.layers
         if self.layers > len(order):
             raise ValueError(f"the model has {len(order)} layers with parameters. Lower strategy.layers")
         return weights_of(model, order[len(order) - self.layers :])

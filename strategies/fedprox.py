@@ -4,9 +4,8 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat
 
+from fedsim import Parts, Round
 from fedsim.clients.proximal import MU
-from fedsim.exchange.round import Round
-from fedsim.parts import Parts
 from fedsim.strategies.fedavg import FedAvg
 
 

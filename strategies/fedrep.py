@@ -4,9 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
+from fedsim import Parts, Round
 from fedsim.clients.fedrep import HEAD_PASSES
-from fedsim.exchange.round import Round
-from fedsim.parts import Parts
 from fedsim.strategies.fedper import FedPer, Layers
 
 

@@ -4,11 +4,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fedsim.clients.finetune import TUNE, TUNED
-from fedsim.exchange.round import Round
-from fedsim.parts import Parts
+from fedsim import Parts, Round
+from fedsim.clients.finetune import EPOCHS, TUNE, TUNED
 from fedsim.strategies.fedavg import FedAvg
-from fedsim.training.batches import EPOCHS
 
 
 class FineTune(FedAvg):

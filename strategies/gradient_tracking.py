@@ -1,8 +1,7 @@
 """Gradient tracking: Pu and Nedic 2018 (arXiv:1805.11454), with the local steps of Liu et al. 2023 (2301.01313)."""
 
+from fedsim import Part, Round
 from fedsim.clients.gradient_tracking import TRACKER
-from fedsim.exchange.messages import Part
-from fedsim.exchange.round import Round
 from fedsim.strategies.dsgd import Dsgd
 
 

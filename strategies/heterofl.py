@@ -7,13 +7,10 @@ from typing import Annotated
 import torch
 from pydantic import Field
 
-from fedsim.exchange.round import Round
-from fedsim.exchange.slices import corner
-from fedsim.exchange.updates import Updates
-from fedsim.exhibits import Cell
-from fedsim.models.layers import narrow_shapes
-from fedsim.parts import WEIGHTS, Weights
+from fedsim import WEIGHTS, Cell, Round, Updates, Weights
 from fedsim.strategies.sizes import Sized, deal
+from fedsim.toolkit.tensors import corner
+from fedsim.toolkit.training import narrow_shapes
 
 Width = Annotated[float, Field(gt=0, le=1)]
 

@@ -8,14 +8,9 @@ import safetensors.torch
 import torch
 from pydantic import Field
 
-from fedsim.base.strategy import Strategy
+from fedsim import WEIGHTS, Exhibit, Part, Parts, Round, Strategy, Table, Updates
 from fedsim.clients.ifca import CHOOSE, CLUSTER, model_part
-from fedsim.exchange.factored import weighted_sum
-from fedsim.exchange.messages import Part
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.exhibits import Exhibit, Table
-from fedsim.parts import WEIGHTS, Parts, apply_change, map_tensors
+from fedsim.toolkit.tensors import apply_change, map_tensors, weighted_sum
 
 
 class Ifca(Strategy):

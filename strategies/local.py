@@ -1,7 +1,6 @@
 """No federation: what each client reaches on its own rows."""
 
-from fedsim.base.strategy import Strategy
-from fedsim.exchange.updates import Updates
+from fedsim import Strategy, Updates
 
 
 class Local(Strategy):

@@ -5,13 +5,10 @@ from typing import Any
 
 import torch
 
-from fedsim.base.strategy import Strategy
+from fedsim import Exhibit, Parts, Round, Strategy, Updates, Weights
 from fedsim.clients.inbox import NEIGHBOURS, START, address, mixing_dtype
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.exhibits import Exhibit
-from fedsim.parts import Parts, Weights, part_bytes
-from fedsim.topology.mixing import Mixing
+from fedsim.toolkit.tensors import part_bytes
+from fedsim.toolkit.training import Mixing
 
 
 class Peers(Strategy):

@@ -5,15 +5,11 @@ from typing import Annotated, Literal
 import torch
 from pydantic import Field
 
+from fedsim import Part, Round, RunError, Updates, Weights
 from fedsim.clients.losses import LOSS
 from fedsim.clients.qfedavg import RATE, WITHHELD_LOSS
-from fedsim.errors import RunError
-from fedsim.exchange.factored import weighted_sum
-from fedsim.exchange.messages import Part
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.parts import Weights
 from fedsim.strategies.fedavg import FedAvg
+from fedsim.toolkit.tensors import weighted_sum
 
 _LEAST_LOSS = 1e-10
 

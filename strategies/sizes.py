@@ -5,11 +5,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from fedsim.base.strategy import Strategy
-from fedsim.errors import brief, suggest
-from fedsim.exchange.round import Round
-from fedsim.exchange.slices import Shapes, sliced
-from fedsim.parts import WEIGHTS, Parts, Weights, part_bytes
+from fedsim import WEIGHTS, Parts, Round, Strategy, Weights
+from fedsim.toolkit.options import brief, suggest
+from fedsim.toolkit.tensors import Shapes, part_bytes, sliced
 
 Size = TypeVar("Size", int, float)
 
@@ -34,6 +32,7 @@ class Sized(Strategy):
     """Sends each client the leading corner of the model that its size stands for, and evaluates the whole."""
 
     sends_slices = True
+    not_checkpointed = ("_*", "shapes", "size_of")
     shapes: dict[float, Shapes]
     """By size. A subclass fills it, and `size_of`, in `setup`."""
     size_of: dict[str, float]
@@ -49,6 +48,3 @@ class Sized(Strategy):
 
     def reply_bytes(self, round: Round, client: str) -> int:
         return part_bytes(WEIGHTS, self.instruct(round, client)[WEIGHTS])
-
-    def state_dict(self) -> dict[str, object]:
-        return {}  # `setup` makes it all again

@@ -4,9 +4,9 @@ from contextlib import suppress
 
 import torch
 
-from fedsim.data.agreeing import SitePool, Summaries, Unsettled
-from fedsim.data.loading import OneSite, load_partition
-from fedsim.floor import Floor
+from fedsim.common.floor import Floor
+from fedsim.data.federated_statistics import FederatedStatistics, Summaries, Unsettled
+from fedsim.data.loader import OneSite, load_partition
 from fedsim.scenario import schema
 from fedsim.scenario.document import read_document
 
@@ -21,7 +21,7 @@ def agree(names, data, suffix="csv", sent=None, **more):
     floor = Floor(more.get("privacy", {}).get("min_count", 5))
     totals = Summaries()
     for _ in range(20):
-        pools = {name: SitePool(f"{name}.{suffix}", totals, floor) for name in names}
+        pools = {name: FederatedStatistics(f"{name}.{suffix}", totals, floor) for name in names}
         prepared = {}
         for name, pool in pools.items():
             with suppress(Unsettled):

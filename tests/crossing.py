@@ -23,20 +23,21 @@ import numpy as np
 import pytest
 
 import fedsim
-from fedsim.addons import site
-from fedsim.addons.attacks import Attack
-from fedsim.addons.client_level import ClientLevel
-from fedsim.addons.secure import Members
 from fedsim.cli.checking import check_federation
+from fedsim.common.errors import describe
 from fedsim.data.sources import sharing_sources
 from fedsim.deployment import rehearsed_site
 from fedsim.deployment.rehearsal import Rehearsal
-from fedsim.devices import visits
-from fedsim.engine.running import Observer, run_document
-from fedsim.errors import describe
+from fedsim.engine.observer import Observer
+from fedsim.engine.run import run_document
+from fedsim.runtimes.devices import visits
 from fedsim.scenario.document import read_document
 from fedsim.strategies import REGISTRY
-from fedsim.training import plain
+from fedsim.training import dp_sgd
+from fedsim.transforms import compression
+from fedsim.transforms.attacks import Attack
+from fedsim.transforms.client_level import ClientLevel
+from fedsim.transforms.secure_sum import SecureSum
 
 from deploying import Threads
 from pretend_ray import pretend
@@ -45,10 +46,10 @@ from tiny_models import conformance_overrides
 
 RECORD = ROOT / "docs" / "support.json"
 _SPIES = {
-    "noised sum": (ClientLevel, "aggregate"),
-    "dp-sgd": (plain, "train_privately"),
-    "masked": (Members, "join"),
-    "encoded": (site, "compress"),
+    "noised sum": (ClientLevel, "on_server"),
+    "dp-sgd": (dp_sgd, "train_privately"),
+    "masked": (SecureSum, "on_client"),
+    "encoded": (compression, "compress"),
     "forged": (Attack, "_forged"),
     "agreed": (Attack, "_agreed"),
 }
@@ -279,7 +280,7 @@ def in_this_process():
 
     def check(rehearsal):
         if errors:
-            rehearsal.board.sites = []
+            rehearsal.dispatcher.sites = []
             raise errors.pop()
 
     with pytest.MonkeyPatch.context() as monkeypatch, sharing_sources():

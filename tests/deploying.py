@@ -7,7 +7,6 @@ import subprocess
 import threading
 import time
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 import yaml
@@ -19,9 +18,10 @@ from fedsim.deployment.connection import Connection
 from fedsim.deployment.kit import Kit
 from fedsim.deployment.own_rows import OwnRows
 from fedsim.deployment.packing import pack_for_kits
-from fedsim.deployment.server import coordinating
+from fedsim.deployment.server import KitServer
 from fedsim.deployment.site import Site
-from fedsim.engine.running import Observer, run_document
+from fedsim.engine.observer import Observer
+from fedsim.engine.run import run_document
 from fedsim.scenario.document import read_document
 
 from support import COMMAND, visits
@@ -137,7 +137,7 @@ class Threads:
         own = Kit.open(Path("kits/server"), "server")
         document = own.document(overrides, tuple(overrides))
         with own.address.listen() as listener:
-            serving = partial(coordinating, own, listener)
+            serving = KitServer(own, listener)
             return run_document(document, Path("deployed"), resume, observer or Observer(), None, serving)
 
     def everyone(self, *options, **overrides):

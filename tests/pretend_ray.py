@@ -62,7 +62,7 @@ class PretendCluster:
     def __init__(self):
         self.resources = [{"CPU": 2}, {"CPU": 1}]
         self.kills = lambda call: False
-        self.hired, self.dead, self.calls, self.puts, self.demands = [], [], [], [], []
+        self.started, self.dead, self.calls, self.puts, self.demands = [], [], [], [], []
 
     def nodes(self):
         return self.resources
@@ -71,10 +71,10 @@ class PretendCluster:
         self.puts.append(Stored.of(value))
         return self.puts[-1]
 
-    def hire(self, demand, is_stoppable):
+    def start(self, demand, is_stoppable):
         self.demands.append(demand)
-        self.hired.append(Actor())
-        return self.hired[-1]
+        self.started.append(Actor())
+        return self.started[-1]
 
     def dismiss(self, actor):
         self.dead.append(actor)
@@ -88,7 +88,7 @@ class PretendCluster:
         return self.calls[-1]
 
     def first_of(self, calls, seconds):
-        call = max(calls, key=lambda call: (call.method != "work", self.hired.index(call.actor)))
+        call = max(calls, key=lambda call: (call.method != "work", self.started.index(call.actor)))
         if call.actor not in self.dead:
             result = getattr(call.actor, call.method)(*(argument.get() for argument in call.arguments))
             if self.kills(call):

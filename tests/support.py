@@ -15,9 +15,8 @@ import pytest
 import torch
 
 import fedsim
-from fedsim.engine.federation import build_federation
-from fedsim.exchange.messages import Exchange
-from fedsim.exchange.tally import tally_replies
+from fedsim.core.round import Op, Request
+from fedsim.engine.build import build_federation
 from fedsim.scenario.document import read_document
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -68,8 +67,8 @@ def sites(*sizes, shape=(5,), classes=3, seed=0):
 
 def updates_of(round, expected, replies):
     """`Updates` from replies given by client, each of which was sent the round's weights."""
-    exchange = Exchange("train", round, {client: {"weights": round.weights} for client in replies}, expected)
-    return fedsim.Updates(exchange, tally_replies(replies, exchange))
+    request = Request(Op.TRAIN, round, {client: {"weights": round.weights} for client in replies}, expected)
+    return fedsim.Updates(request, request.aggregate(replies))
 
 
 def tensor(*values):

@@ -3,11 +3,11 @@
 import pytest
 
 import fedsim
-from fedsim.addons.attacks import Attack
 from fedsim.cli.checking import check_federation
 from fedsim.scenario.document import read_document
 from fedsim.scenario.schema import Settings
 from fedsim.strategies import REGISTRY
+from fedsim.transforms.attacks import Attack
 
 from crossing import FEATURES, Subject, cross_feature, cross_strategy, in_this_process, recorded, refusals
 from support import TINY, refusal

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsim import InputError
-from fedsim.decoding import decode
+from fedsim.common.decoding import decode
 
 MESSY = ["é", "½,½\n", "😀😀,!!!???\n", "\x1b[0m\x1c\u200b", "Ã©", "+/v8 ~{ab~}", '<meta charset="cp1252">ü', "中文"]
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
-from fedsim.floor import Floor
+from fedsim.common.floor import Floor
 from fedsim.tasks.classification import Classification
 
 
@@ -72,7 +72,7 @@ def test_a_rare_class_takes_the_next_smallest_with_it():
     task, labels = Classification(list("abc"), None, None), [0] * 20 + [1] * 8 + [2] * 2
     sent = task.disclosable(statistics_of(task, torch.eye(3)[labels], labels), Floor(5))
     assert sent["counts"].tolist() == [[20, 0, 0]] * 3 and not sent["histograms"][1:].any()
-    assert task.figures(sent)["accuracy"] == 1
+    assert task.metrics_from(sent)["accuracy"] == 1
 
 
 @pytest.mark.parametrize("gap", [0, 1, 2])
@@ -85,6 +85,6 @@ def test_merged_bins_leave_the_auc_unbiased(gap):
             task.disclosable(statistics_of(task, np.column_stack([0 * own, own]), y), Floor(5))
             for own, y in zip(np.split(scores, 3), np.split(labels, 3), strict=True)
         ]
-        pooled = task.figures({name: sum(own[name] for own in sent) for name in sent[0]})
+        pooled = task.metrics_from({name: sum(own[name] for own in sent) for name in sent[0]})
         errors.append(pooled["auc"] - roc_auc_score(labels, scores))
     assert abs(np.mean(errors)) < 0.01 and np.abs(errors).max() < 0.03

@@ -13,7 +13,7 @@ from torch import nn
 import fedsim
 from fedsim import Client, Part
 from fedsim.clients import ProximalClient
-from fedsim.flower.grid import InProcessGrid
+from fedsim.core.flower.grid import InProcessGrid
 from fedsim.strategies import FedAvg
 
 from support import build, clients_csv, command, run, sites, tensor, write

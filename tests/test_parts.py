@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fedsim.parts import apply_change, copy_parts, part_bytes, tensors_sha256
+from fedsim.common.parts import apply_change, copy_parts, part_bytes, tensors_sha256
 
 
 def test_a_change_keeps_each_type():

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import stats
 
-from fedsim.randomness import borrowed_globals, globals_position, keyed_globals, stream
+from fedsim.common.randomness import borrowed_globals, globals_position, keyed_globals, stream
 
 DRAWS = [lambda: torch.rand(1).item(), np.random.rand, np.random.randn, random.random]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from fedsim.randomness import keyed_globals
+from fedsim.common.randomness import keyed_globals
 
 from tiny_models import lora_scenario
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import fedsim
-from fedsim.randomness import keyed_globals
+from fedsim.common.randomness import keyed_globals
 
 from tiny_models import tiny_model
 

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 import yaml
 
-from fedsim.randomness import keyed_globals
+from fedsim.common.randomness import keyed_globals
 
 WORDS = "red green blue cat dog fish one two three yes no say again user assistant system # :".split()  # noqa: SIM905
 TEMPLATE = (

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fedsim.randomness import keyed_globals
+from fedsim.common.randomness import keyed_globals
 
 from tiny_language import write_rows
 from tiny_models import WORDS

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.base.client import Client
+from fedsim import Client, ClientData, Parts, Weights
 from fedsim.clients.explaining import artifact, fidelity, membership
 from fedsim.clients.explaining.disagreement import label_shift
 from fedsim.clients.explaining.gradients import class_gradients, integrated_gradients
@@ -15,9 +15,7 @@ from fedsim.clients.explaining.site import Site
 from fedsim.clients.explaining.surrogate import Surrogate, agreement, softmax
 from fedsim.clients.explaining.tables import Array, example_maps, normalise
 from fedsim.clients.explaining.vocabulary import name_features
-from fedsim.data.rows import ClientData
-from fedsim.exchange.round import as_figure
-from fedsim.parts import Parts, Weights
+from fedsim.toolkit.training import as_metric
 
 TABLES = "explaining-tables"
 Maps = Literal["example", "class", "input", "random", "gradients"]
@@ -47,7 +45,7 @@ def send_table(client: Client, instruction: Parts, state: Parts, data: ClientDat
         if asked["source"] == "surrogate":
             surrogate, x = _surrogate(site)
             weights, unseen = surrogate.weights, site.sample(data.test or data.train, _MEASURED_ROWS, "agreement").x
-            figures["agreement"] = as_figure(agreement(surrogate(layout.inputs(unseen)), site.scores(unseen)))
+            figures["agreement"] = as_metric(agreement(surrogate(layout.inputs(unseen)), site.scores(unseen)))
         else:
             weights, x = site.weights[asked["matrix"]].numpy(), site.disclosable(data.train.x)
         sizes, directions = layout.importances(weights, x), layout.directions(weights)
@@ -69,7 +67,7 @@ def send_measures(client: Client, instruction: Parts, state: Parts, data: Client
             figures |= {"label_shift": shift.distance, "label_shift_by_chance": shift.by_chance}
             changes[:] = shift.gains, shift.reversals
     return {
-        "figures": {name: as_figure(value) for name, value in figures.items()},
+        "figures": {name: as_metric(value) for name, value in figures.items()},
         "membership": torch.tensor(_membership(site)),
         "changes": torch.from_numpy(changes),
         "words": _words(site, set(asked["unnamed"])),
@@ -91,7 +89,7 @@ def _surrogate(site: Site) -> tuple[Surrogate, Tensor]:
 
 def _fidelity(site: Site, tables: Weights, kind: Maps) -> dict[str, float]:
     """Rows cannot go to other sites' tables, so a sample of the tables comes here, and each row takes one in turn."""
-    count = _FIDELITY_ROWS_PRETRAINED if site.client.model.packaged else _FIDELITY_ROWS
+    count = _FIDELITY_ROWS_PRETRAINED if site.client.model.pretrained else _FIDELITY_ROWS
     x = site.sample(site.data.test, max(count, site.data.floor.min_count), "fidelity").x
     predicted, magnitudes = site.scores(x).argmax(axis=1), site.layout.magnitudes(x)
 

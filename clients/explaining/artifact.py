@@ -5,8 +5,8 @@ import math
 import numpy as np
 import torch
 
+from fedsim import Weights
 from fedsim.clients.explaining.tables import Array, leading
-from fedsim.parts import Weights
 
 LEVELS = 127
 

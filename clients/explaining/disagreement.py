@@ -12,15 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.base.client import Client
+from fedsim import WEIGHTS, Client, Rows, Weights
 from fedsim.clients.explaining.site import Site
 from fedsim.clients.explaining.surrogate import softmax
 from fedsim.clients.explaining.tables import Array, jsd, normalise
-from fedsim.data.rows import Rows
-from fedsim.models.estimator import Estimator
-from fedsim.parts import WEIGHTS, Weights
-from fedsim.scenario.schema import Schedule
-from fedsim.training import plain
+from fedsim.toolkit.options import Schedule
+from fedsim.toolkit.training import Estimator, bind_client
 
 _ESTIMATOR_PASSES = 5
 
@@ -75,7 +72,7 @@ class _Plain(Client):
     def __init__(self, client: Client, steps: int) -> None:
         self._client = client
         steps = min(steps, _ESTIMATOR_PASSES) if isinstance(client.model.module, Estimator) else steps
-        self.bind(client.model, client.train.model_copy(update={"steps": steps, "schedule": Schedule()}))
+        bind_client(self, client.model, client.train.model_copy(update={"steps": steps, "schedule": Schedule()}))
 
     def predict(self, weights: Weights, x: Tensor) -> Tensor:
         return self._client.predict(weights, x)
@@ -84,4 +81,4 @@ class _Plain(Client):
 def _trained(site: Site, x: Tensor, y: Array, steps: int) -> Weights:
     data = copy.copy(site.data)
     data.train = Rows(x, torch.from_numpy(y))
-    return plain.train(_Plain(site.client, steps), {WEIGHTS: site.weights}, {}, data).weights
+    return _Plain(site.client, steps).train_locally({WEIGHTS: site.weights}, {}, data).weights

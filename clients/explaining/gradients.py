@@ -16,7 +16,7 @@ def integrated_gradients(site: Site, x: Tensor, classes: Array) -> Array:
     """The signed attributions (rows, inputs) of one class's score for each row, from a baseline of zero."""
     from captum.attr import IntegratedGradients
 
-    points = 1 if site.client.model.packaged else _POINTS_AT_ONCE
+    points = 1 if site.client.model.pretrained else _POINTS_AT_ONCE
     found, targets = torch.empty_like(x), torch.from_numpy(classes)
     for part in site.client.model.passes(x, site.client.train):
         rows = x[part]

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim import Floor, Preprocessor
 from fedsim.clients.explaining.tables import Array, Inputs
-from fedsim.data.preparation import Preparation
-from fedsim.floor import Floor
 
 _MOST_CHANNELS = 4
 _MOST_SQUARES = 32
@@ -18,7 +17,7 @@ _MOST_SQUARES = 32
 class Layout:
     """A feature is a table's column, one hashed input of a text column, a pixel, or an entry of any other array."""
 
-    def __init__(self, preparation: Preparation) -> None:
+    def __init__(self, preparation: Preprocessor) -> None:
         shape = preparation.shape
         self.classes = [str(label) for label in preparation.classes or [preparation.label]]
         """A regression has one row, named after its target."""

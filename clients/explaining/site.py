@@ -4,14 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.base.client import Client
+from fedsim import Client, ClientData, Model, Parts, Rows, Weights
 from fedsim.clients.explaining.layout import Layout
 from fedsim.clients.explaining.surrogate import Fitting, Surrogate, fit_surrogate
 from fedsim.clients.explaining.tables import Array
 from fedsim.clients.explaining.tokens import TokenLayout
-from fedsim.data.rows import ClientData, Rows
-from fedsim.models.model import Model
-from fedsim.parts import Parts, Weights
 
 ASKED = "explaining"
 """The part of an instruction that holds a query's settings."""
@@ -19,8 +16,8 @@ _MOST_INPUTS = 2**26
 
 
 def layout_of(model: Model) -> Layout:
-    if model.packaged and model.preparation.tokenized:
-        return TokenLayout(model.preparation, model.packaged.encoder)
+    if model.pretrained and model.preparation.tokenized:
+        return TokenLayout(model.preparation, model.pretrained.encoder)
     return Layout(model.preparation)
 
 

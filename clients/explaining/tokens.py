@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim import Floor, Preprocessor
 from fedsim.clients.explaining.layout import Layout
 from fedsim.clients.explaining.tables import Array, Inputs
-from fedsim.data.preparation import Preparation
-from fedsim.data.tokens import PADDING, Encoder
-from fedsim.floor import Floor
+from fedsim.toolkit.pretrained import PADDING, Encoder
 
 _NO_WORD = -1
 _TEXT_LENGTH = 3.0
@@ -20,7 +19,7 @@ _TEXT_LENGTH = 3.0
 class TokenLayout(Layout):
     """The surrogate sees which words a row has. A word is removed by taking its tokens out of the row."""
 
-    def __init__(self, preparation: Preparation, encoder: Encoder) -> None:
+    def __init__(self, preparation: Preprocessor, encoder: Encoder) -> None:
         self._words, self._word_of, self._filler = _vocabulary(encoder)
         super().__init__(preparation.model_copy(update={"shape": [len(self._words)]}))
         self.is_word[:] = True

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from fedsim.clients.explaining.tables import Array
-from fedsim.data.words import places_of, terms_of
+from fedsim.toolkit.data import places_of, terms_of
 
 
 def name_features(

@@ -7,13 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedsim.base.client import Client
+from fedsim import Client, ClientData, Parts, Reply
 from fedsim.clients.independence.baselines import fisher_term, kernel_products, pooled_spearman
 from fedsim.clients.independence.moments import SELECTING, SHARED_MOMENTS, site_moments
 from fedsim.clients.independence.sample import FEW_VALUES, Floats, Prepared, Variable, prepare
-from fedsim.data.rows import ClientData
-from fedsim.exchange.messages import Reply
-from fedsim.parts import Parts
 
 PLAN, KEY, PLACE, SHARES = "plan", "key", "place", "shares"
 """The parts of an instruction. Without `shares`, the site's weight in each test, it asks for a selection."""

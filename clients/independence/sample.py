@@ -7,8 +7,8 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.floor import Floor
-from fedsim.randomness import stream
+from fedsim import Floor
+from fedsim.toolkit.tensors import stream
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]

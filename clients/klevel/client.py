@@ -8,19 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedsim.base.client import Client
+from fedsim import Client, ClientData, Parts, Reply, SettingError, TrainSettings, Weights
 from fedsim.clients.inbox import START, Inbox
 from fedsim.clients.klevel import divergence
 from fedsim.clients.klevel.hierarchy import Draw, Hierarchy
 from fedsim.clients.klevel.recipe import Recipe
-from fedsim.data.rows import ClientData
-from fedsim.errors import SettingError
-from fedsim.exchange.messages import Reply
-from fedsim.exchange.round import as_figure
-from fedsim.models.estimator import Estimator
-from fedsim.parts import Parts, Weights
-from fedsim.randomness import forward_pass
-from fedsim.scenario.schema import TrainSettings
+from fedsim.toolkit.tensors import forward_pass
+from fedsim.toolkit.training import Estimator, as_metric
 
 logger = logging.getLogger("fedsim")
 
@@ -61,7 +55,7 @@ class KLevelClient(Client):
     update_parts = (MESSAGE,)
 
     def setup(self) -> None:
-        if self.model.packaged or isinstance(self.model.module, Estimator):
+        if self.model.pretrained or isinstance(self.model.module, Estimator):
             raise SettingError("model", "klevel takes second derivatives of a plain torch module. Use linear or mlp.")
         usual = TrainSettings()
         for key in ("optimizer", "epochs", "steps", "momentum", "weight_decay", "micro_batch"):
@@ -203,7 +197,7 @@ class KLevelClient(Client):
         sizes = [len(batch["x"]) for batch in batches if "x" in batch]
         if all(floor.admits(size, "its objective") for size in sizes):
             own = {"objective": objective.detach()} | own
-        return {name: as_figure(value) for name, value in own.items()}
+        return {name: as_metric(value) for name, value in own.items()}
 
     def _stop(self, reason: str, has_diverged: bool = False) -> Reply:
         """A reply that ends the run. One that only failed would leave the others to go on without this node."""

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fedsim.clients.klevel.problem import Batch, Level, Problem
 from fedsim.clients.klevel.variables import Variables
-from fedsim.training.mapped import form
+from fedsim.toolkit.tensors import form
 
 Draw = tuple[Tensor, list[Batch]]
 """A node's number, and its batch for each level."""

@@ -10,12 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedsim.data.rows import ClientData, Indices
-from fedsim.exhibits import Cell, Exhibit
-from fedsim.models.model import Model
-from fedsim.randomness import stream
-from fedsim.roster import Roster
-from fedsim.training.sampling import count_rows, draw_rows
+from fedsim import Cell, ClientData, Exhibit, Model
+from fedsim.toolkit.data import Indices, Roster
+from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.training import draw_rows
 
 Scope = Literal["global", "local"]
 Batch = dict[str, Tensor]
@@ -73,7 +71,7 @@ class Problem(ABC):
             rows = held if size is None else held.take(rng.integers(len(held), size=size))
         else:
             span = (0, 1) if level.rows == "train" else level.rows
-            rows = draw_rows(data, _share(self.seed, data.client, count_rows(data), *span), size, rng)
+            rows = draw_rows(data, _share(self.seed, data.client, data.train_rows, *span), size, rng)
         return {"x": rows.x, "y": rows.y}
 
     def measure(self, v: Any, data: ClientData) -> dict[str, float]:

@@ -6,8 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from fedsim import SettingError
 from fedsim.clients.klevel.hierarchy import Hierarchy
-from fedsim.errors import SettingError
 
 Variant = Literal["vr", "gt", "momentum", "dsgd", "plugin", "centralized", "frozen"]
 

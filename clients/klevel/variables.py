@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from fedsim import Weights
 from fedsim.clients.klevel.problem import Level
-from fedsim.parts import Weights, as_part
+from fedsim.toolkit.tensors import as_part
 
 
 class Variables:

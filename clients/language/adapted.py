@@ -5,12 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fedsim import Model, SettingError
 from fedsim.clients.language.causal import Causal
-from fedsim.data.tokens import PADDING, RESPONSE, Dialogue
-from fedsim.errors import SettingError
-from fedsim.models.model import Model
-from fedsim.models.pretrained.encoders import TextEncoder
-from fedsim.models.pretrained.network import Pretrained
+from fedsim.toolkit.pretrained import PADDING, RESPONSE, Dialogue, Pretrained, TextEncoder
 
 
 class Examples(NamedTuple):
@@ -22,7 +19,7 @@ class Adapted:
     """Make one in a client's `setup`. The backbone loads at its first use."""
 
     def __init__(self, model: Model, rows_at_once: int = 32) -> None:
-        network = model.packaged
+        network = model.pretrained
         if not isinstance(network, Pretrained) or not network.is_causal:
             raise SettingError(
                 "model",

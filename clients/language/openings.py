@@ -1,6 +1,6 @@
 """Sentence openings for demonstrations. Every phrase is model-written."""
 
-from fedsim.randomness import stream
+from fedsim.toolkit.tensors import stream
 
 _SUBJECTS = (
     "teacher farmer doctor painter captain student baker singer driver writer pilot tailor miner nurse judge cook"

@@ -5,9 +5,8 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
+from fedsim import AsWritten, Rows
 from fedsim.clients.language.judging import Judge
-from fedsim.data.rows import Rows
-from fedsim.data.written import AsWritten
 
 PROMPT, RESPONSE, RESTRICTED = "prompt", "response", "restricted"
 AS_WRITTEN = AsWritten((PROMPT, RESTRICTED))

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.data.table import Table
-from fedsim.data.tokens import Dialogue
-from fedsim.data.written import Written
-from fedsim.models.pretrained.encoders import TextEncoder
+from fedsim import Written
+from fedsim.toolkit.data import Table
+from fedsim.toolkit.pretrained import Dialogue, TextEncoder
 
 Text = str | Dialogue
 PROMPT = "prompt"

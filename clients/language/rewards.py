@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim import SettingError, Written
 from fedsim.clients.language.adapted import Adapted
 from fedsim.clients.language.causal import Completion, Step
 from fedsim.clients.language.prompts import PROMPT, Text, as_dialogue, prompt_ids, read_prompts
-from fedsim.data.spelling import name_key
-from fedsim.data.written import Written
-from fedsim.errors import SettingError, brief
-from fedsim.randomness import stream
+from fedsim.toolkit.data import name_key
+from fedsim.toolkit.options import brief
+from fedsim.toolkit.tensors import stream
 
 _KEY = "client.reward"
 _GIVEN = ("prompts", "completions", "completion_ids")

@@ -6,12 +6,10 @@ from typing import Any
 
 import torch
 
-from fedsim.base.client import Client
+from fedsim import Client, Rows, Weights, Written
 from fedsim.clients.language.adapted import Adapted
 from fedsim.clients.language.prompts import prompt_ids, read_prompts
-from fedsim.data.rows import Rows
-from fedsim.data.written import Written
-from fedsim.parts import Weights, tensors_sha256
+from fedsim.toolkit.tensors import tensors_sha256
 
 logger = logging.getLogger("fedsim")
 

@@ -10,15 +10,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from fedsim import InputError, Rows, SettingError, Weights, Written
 from fedsim.clients.language.causal import Causal
 from fedsim.clients.language.tuning import TuningClient
 from fedsim.clients.multimodal.feeding import Lines, answer_losses, row_means
 from fedsim.clients.multimodal.questions import Columns, Example, Picture, Question, QuestionEncoder, read_questions
-from fedsim.data.rows import Rows
-from fedsim.data.written import Written
-from fedsim.errors import InputError, SettingError, suggest
-from fedsim.models.pretrained.source import Source, find_source
-from fedsim.parts import Weights
+from fedsim.toolkit.options import suggest
+from fedsim.toolkit.pretrained import ModelSource, find_source
 
 ColumnsOption = Annotated[Columns | None, Field(description="Other names for `image`, `question` and `answer`.")]
 Tiles = Annotated[bool, Field(description="Let the processor split an image into tiles, as SmolVLM's can.")]
@@ -29,7 +27,7 @@ _DEMO_DIGITS = ("digits", "mnist")
 _SHOWN_SIDE = 64
 
 
-def find_model(key: str, path: str, revision: str | None, demo: Callable[[str], Path]) -> Source:
+def find_model(key: str, path: str, revision: str | None, demo: Callable[[str], Path]) -> ModelSource:
     """`demo:digits` and `demo:mnist` stand for the folder that `demo` builds from those images."""
     if path.startswith(_DEMO):
         if (digits := path.removeprefix(_DEMO)) not in _DEMO_DIGITS:

@@ -13,14 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedsim import TrainSettings, optimizing
 from fedsim.clients.multimodal.feeding import Fed
-from fedsim.data.named import cached_folder
-from fedsim.data.sheet import ARRAY_LABEL, Reading
-from fedsim.data.sources import find_origin
-from fedsim.models.pretrained.source import find_source, quietly
-from fedsim.randomness import keyed_globals
-from fedsim.scenario.schema import TrainSettings
-from fedsim.training.optimizing import optimizing
+from fedsim.toolkit.data import ARRAY_LABEL, Reading, cached_folder, find_origin
+from fedsim.toolkit.pretrained import find_source, quietly
+from fedsim.toolkit.tensors import keyed_globals
 
 logger = logging.getLogger("fedsim")
 

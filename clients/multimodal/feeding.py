@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
+from fedsim import InputError
 from fedsim.clients.language.causal import Ids, reading
 from fedsim.clients.multimodal.questions import Example, Picture, QuestionEncoder
-from fedsim.errors import InputError
 
 _KEPT_BYTES = 2 * 1024**3
 _IN_USE = threading.RLock()

@@ -10,13 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import Field
 
-from fedsim.data.readers.image_file import opened, refuse_frames, upright
-from fedsim.data.written import AsWritten, Written
-from fedsim.errors import InputError, SettingError, describe
-from fedsim.models.pretrained.chat import on_day
-from fedsim.models.pretrained.encoders import TextEncoder
-from fedsim.models.pretrained.source import Source
-from fedsim.scenario.schema import Block
+from fedsim import AsWritten, InputError, SettingError, Written
+from fedsim.toolkit.data import opened, refuse_frames, upright
+from fedsim.toolkit.options import Block, describe
+from fedsim.toolkit.pretrained import ModelSource, TextEncoder, on_day
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -118,7 +115,7 @@ class _Template(NamedTuple):
 class QuestionEncoder(TextEncoder):
     """The tokenizer and chat template of a causal model, and the image processor of one that has one."""
 
-    def __init__(self, source: Source, max_tokens: int | None, tiles: bool) -> None:
+    def __init__(self, source: ModelSource, max_tokens: int | None, tiles: bool) -> None:
         from transformers import AutoProcessor
 
         config = source.config()

@@ -1,9 +1,10 @@
 """What `fedsim check` tries of a single run."""
 
-from fedsim.engine.federation import Federation, build_federation
+from fedsim.engine.build import build_federation
 from fedsim.engine.trial import try_training
-from fedsim.runtimes import DEPLOYMENT
+from fedsim.runtimes.federation import Federation
 from fedsim.scenario.document import Document
+from fedsim.scenario.schema import DEPLOYMENT
 
 
 def check_federation(document: Document) -> Federation:

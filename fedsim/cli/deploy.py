@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from fedsim.cli.options import CallbackOption, NoReportOption, OverridesArgument, ReadingArgument, ScenarioArgument
-from fedsim.errors import InputError, RunError
-from fedsim.files import from_here
+from fedsim.common.errors import InputError, RunError
+from fedsim.common.files import from_here
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run a scenario on real machines.")
 
@@ -95,10 +95,10 @@ def server(
     own = Kit.open(kit, "server")
     with (Address.parse(listen, "--listen") if listen else own.address.to_listen_on()).listen() as listener:
         from fedsim.cli.running import run_and_print
-        from fedsim.deployment.server import OWN_KEYS, coordinating
+        from fedsim.deployment.server import OWN_KEYS, KitServer
 
         document = own.document(overrides or (), (*OWN_KEYS, "rounds") if resume else OWN_KEYS)
-        run_and_print(document, out, resume, callbacks or (), not no_report, lambda: coordinating(own, listener))
+        run_and_print(document, out, resume, callbacks or (), not no_report, KitServer(own, listener))
 
 
 @app.command()

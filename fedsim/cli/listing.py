@@ -1,8 +1,8 @@
 """The text of `fedsim list`."""
 
+from fedsim.common.errors import InputError, suggest
+from fedsim.common.registry import KINDS
 from fedsim.data import NAMED_SETS
-from fedsim.errors import InputError, suggest
-from fedsim.registry import KINDS
 from fedsim.runtimes import RUNTIMES
 from fedsim.scenario import shipped
 

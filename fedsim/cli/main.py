@@ -15,7 +15,8 @@ import typer
 import fedsim
 from fedsim.cli import deploy
 from fedsim.cli.options import CallbackOption, NoReportOption, OverridesArgument, ReadingArgument, ScenarioArgument
-from fedsim.errors import InputError, RunError, describe
+from fedsim.common.errors import InputError, RunError, describe
+from fedsim.common.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(deploy.app, name="deploy")
@@ -23,7 +24,7 @@ app.add_typer(deploy.app, name="deploy")
 
 def _show_version(is_asked: bool) -> None:
     if is_asked:
-        print(f"fedsim {fedsim.__version__}")
+        print(f"fedsim {__version__}")
         raise typer.Exit
 
 
@@ -129,11 +130,11 @@ def predict(
     import shutil
     import tempfile
 
-    from fedsim.csv_text import csv_parts
-    from fedsim.engine import predicting
+    from fedsim.common.csv_text import csv_parts
+    from fedsim.engine import prediction
     from fedsim.store.result import Run
 
-    blocks = predicting.predict(Run(folder), data, overrides or (), client, top if explain else None)
+    blocks = prediction.predict(Run(folder), data, overrides or (), client, top if explain else None)
     # A bad cell far down the file should leave no output that could pass for the whole.
     with tempfile.SpooledTemporaryFile(16 * 1024**2) as output:
         for number, columns in enumerate(blocks):

@@ -10,10 +10,10 @@ from rich import progress
 from rich.console import Console
 
 from fedsim.cli.results import shown
-from fedsim.engine.federation import Federation
-from fedsim.engine.pacing import Record
-from fedsim.engine.running import Observer
+from fedsim.engine.observer import Observer
+from fedsim.engine.scheduler import Record
 from fedsim.report.wording import count
+from fedsim.runtimes.federation import Federation
 
 _LINES_PER_RUN = 10
 _LONGEST_SILENCE = 10.0
@@ -29,7 +29,7 @@ class _Reporter(Observer):
     def started(self, federation: Federation, path: Path, rounds_done: int) -> None:
         settings, self._rounds = federation.settings, federation.settings.rounds
         action = f"Resuming {path} after round {rounds_done}" if rounds_done else f"Writing {path}"
-        clients = count(len(federation.partition.clients), "client")
+        clients = count(len(federation.data.clients), "client")
         print(
             f"{action}: {settings.strategy.name} on {settings.data.source}, "
             f"{settings.clients_per_round} of {clients} a round, {count(self._rounds, 'round')}",

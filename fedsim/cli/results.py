@@ -5,20 +5,19 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from fedsim.common.errors import brief
+from fedsim.common.exhibits import Exhibit, Note, restore
+from fedsim.common.files import from_here
 from fedsim.data.features import Feature
-from fedsim.data.partition import Partition
-from fedsim.data.preparation import Preparation
-from fedsim.data.rows import Dataset
+from fedsim.data.federated import Dataset, Partition
+from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.spelling import name_key
 from fedsim.data.summaries import Pool
-from fedsim.engine.federation import Federation
-from fedsim.errors import brief
-from fedsim.exhibits import Exhibit, Note, restore
-from fedsim.files import from_here
 from fedsim.report.wording import count, is_count, one_line
+from fedsim.runtimes.federation import Federation
 from fedsim.scenario.schema import Settings
+from fedsim.store.checkpoint import DIVERGED_ROUND
 from fedsim.store.result import Run
-from fedsim.store.server_state import DIVERGED_ROUND
 from fedsim.tasks.within_sites import WITHIN_SITE
 
 _CLIENTS_SHOWN = 20
@@ -35,7 +34,7 @@ def shown(value: float | None) -> str:
 
 
 def describe_run(run: Run) -> str:
-    metrics, main = run.metrics, run.preparation.make_task().main_figure
+    metrics, main = run.metrics, run.preparation.make_task().main_metric
     is_detail = re.compile(r"(row|client|worst_client|validation|within_site)_").match
     # Without a task, the figures are the method's own, and one that is whole is a count.
     as_text = shown if main else _shown_or_count
@@ -68,9 +67,10 @@ def _shown_or_count(value: float | None) -> str:
 def describe_federation(label: str, federation: Federation) -> str:
     settings, partition, plan = federation.settings, federation.partition, federation.plan
     data, sizes = partition.dataset, partition.train.sizes
-    weights, packaged = federation.client.model.initial_weights(), federation.client.model.packaged
+    weights = federation.client.model.initial_weights()
     parameters = sum(weights[name].numel() for name in federation.client.model.parameters)
     path = f"up to {count(plan.chunk, 'client')} in a batch" if plan.is_batched else "one client at a time"
+    path += f", because {plan.fallback_reason}" if plan.fallback_reason else ""
     workers = "the cluster's workers" if (asked := settings.runtime.workers) == "auto" else count(asked, "worker")
     shifted = settings.partition.model_dump(exclude_defaults=True, exclude_none=True)
     validation = f", {len(data.validation):,} validation" if data.validation else ""
@@ -83,15 +83,14 @@ def describe_federation(label: str, federation: Federation) -> str:
         "partition": f"{_block(shifted)}: {sizes.min():,} to {sizes.max():,} training rows "
         f"a client, median {np.median(sizes):,.0f}",
         "model": f"{_block(settings.model.model_dump())}: {count(parameters, 'parameter')}",
-        **(packaged.facts(settings.train) if packaged else {}),
-        **({"export": f"none, because {federation.client.unsavable}"} if federation.client.unsavable else {}),
+        **federation.client.model.facts(settings.train),
+        **({"export": f"none, because {federation.spec.unsavable}"} if federation.spec.unsavable else {}),
         "train": _block({"name": train.pop("optimizer", "sgd")} | train),
         "strategy": _block(settings.strategy.model_dump()),
         "client": _block(settings.client.model_dump()),
-        **{name: text for addon in federation.addons for name, text in addon.facts().items()},
+        **{name: text for transform in federation.transforms for name, text in transform.facts().items()},
         "rounds": _rounds(settings),
-        "runtime": f"{settings.runtime.name}: {path}{f', because {plan.obstacle}' if plan.obstacle else ''}; "
-        f"{workers} of {count(plan.threads, 'thread')}",
+        "runtime": f"{settings.runtime.name}: {path}; {workers} of {count(plan.threads, 'thread')}",
     }
     tables = [*_column_table(data), "", *_client_table(partition)]
     return "\n".join([f"{label} is valid", *_aligned(lines), *tables, *_disclosure(federation.pool)])
@@ -131,7 +130,7 @@ def _block(values: dict[str, Any]) -> str:
     return f"{values['name']} ({options})" if options else str(values["name"])
 
 
-def _task(preparation: Preparation) -> str:
+def _task(preparation: Preprocessor) -> str:
     if preparation.task == "generation":
         return "generation of " + (repr(preparation.label) if preparation.label else "the assistant's turns")
     if preparation.task == "none":
@@ -145,7 +144,7 @@ def _task(preparation: Preparation) -> str:
     return f"classification of {preparation.label!r}: {_some(list(map(repr, preparation.classes)), 12)}{positive}"
 
 
-def _tokens(preparation: Preparation) -> str:
+def _tokens(preparation: Preprocessor) -> str:
     columns, cut = " and ".join(map(repr, preparation.tokenized)), count(preparation.truncated_rows, "row")
     return f"from {columns}: up to {preparation.shape[-1]:,} a row; {cut} cut"
 
@@ -194,7 +193,7 @@ def _facts(feature: Feature) -> list[str]:
 def _client_table(partition: Partition) -> list[str]:
     lines = {}
     for client in partition.clients[:_CLIENTS_SHOWN]:
-        sizes = f"{partition.train_rows(client):>7}{partition.test_rows(client):>7}"
+        sizes = f"{partition.train_rows(client):>7}{partition.row_counts(client)[2]:>7}"
         lines[_printable(client)] = f"{sizes}  {_mix(partition, client)}"
     return _listed(lines, "client", "  train   test  labels", len(partition.clients))
 

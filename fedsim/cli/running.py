@@ -5,9 +5,9 @@ from pathlib import Path
 
 from fedsim.api import run_watched
 from fedsim.cli import progress, results
-from fedsim.engine.running import Coordinating
-from fedsim.engine.watching import Watched
-from fedsim.files import from_here
+from fedsim.common.files import from_here
+from fedsim.engine.observer import Watched
+from fedsim.runtimes.runtime import Runtime
 from fedsim.scenario.document import Document
 from fedsim.store.folder import REPORT
 
@@ -18,10 +18,10 @@ def run_and_print(
     resume: bool,
     callbacks: Sequence[str],
     report: bool,
-    coordinating: Coordinating | None = None,
+    runtime: Runtime | None = None,
 ) -> None:
     with progress.reporting() as observer:
-        finished = run_watched(document, out, resume, Watched(observer, callbacks, coordinating), report)
+        finished = run_watched(document, out, resume, Watched(observer, callbacks), report, runtime)
     print(results.describe_run(finished))
     point_to_report(finished.path)
 

@@ -11,9 +11,9 @@ import pandas
 from fedsim.comparison.design import Cell, Design, describe_values
 from fedsim.comparison.intervals import Estimate, mean_and_margin, range_of, range_of_differences
 from fedsim.comparison.measure import Measure, has_natural_sites
+from fedsim.store.checkpoint import DIVERGED_ROUND
 from fedsim.store.folder import SUMMARY
 from fedsim.store.result import Run
-from fedsim.store.server_state import DIVERGED_ROUND
 
 _TARGET_SHORTFALL = 0.05
 

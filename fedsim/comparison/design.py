@@ -6,8 +6,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from fedsim.errors import InputError
-from fedsim.files import write_atomically
+from fedsim.common.errors import InputError
+from fedsim.common.files import write_atomically
 from fedsim.report import wording
 from fedsim.store import FORMAT
 

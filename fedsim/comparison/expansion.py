@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fedsim.common.errors import InputError, SettingError, brief
 from fedsim.comparison.design import Cell, Design, describe_values
-from fedsim.data.loading import VALIDATION_SHARE
-from fedsim.errors import InputError, SettingError, brief
+from fedsim.data.loader import VALIDATION_SHARE
 from fedsim.scenario import schema, user_code
 from fedsim.scenario.document import Document, dotted, long_form, plain
 

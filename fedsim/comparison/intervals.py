@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from fedsim.exchange.round import as_figure
+from fedsim.core.round import as_metric
 from fedsim.report import wording
 from fedsim.tasks import RANGES
 
@@ -57,7 +57,7 @@ class Estimate:
     @classmethod
     def of(cls, samples: Sequence[float | None], within: Range = UNBOUNDED) -> "Estimate":
         mean, margin = mean_and_margin(samples)
-        return cls(as_figure(mean), as_figure(margin), within)
+        return cls(as_metric(mean), as_metric(margin), within)
 
     @property
     def ends(self) -> tuple[float, float] | None:

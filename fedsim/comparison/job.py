@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedsim.engine.running import Observer
-from fedsim.engine.watching import Callbacks, Watched
-from fedsim.errors import InputError, RunError, describe
+from fedsim.common.errors import InputError, RunError, describe
+from fedsim.engine.observer import Callbacks, Observer, Watched
+from fedsim.engine.run import run_with_callbacks
 from fedsim.scenario.document import Document
 
 logger = logging.getLogger("fedsim")
@@ -32,7 +32,7 @@ class Job:
     def run(self) -> Outcome:
         with held_warnings() as warnings:
             try:
-                Watched(Observer(), self.callbacks).run(self.document, self.path, resume=True, autos=self.autos)
+                run_with_callbacks(Watched(Observer(), self.callbacks), self.document, self.path, True, self.autos)
             except Exception as error:
                 return Outcome(wording_of(error), warnings)
         return Outcome(None, warnings)

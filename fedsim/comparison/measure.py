@@ -7,15 +7,15 @@ from typing import Any
 
 import pandas
 
-from fedsim.base.scoring import PREFIXES
+from fedsim.common.errors import InputError, suggest
 from fedsim.comparison.design import Design
 from fedsim.comparison.intervals import Range, range_of
-from fedsim.errors import InputError, suggest
-from fedsim.exchange.round import as_figure
+from fedsim.core.round import as_metric
+from fedsim.core.scores import METRICS, PREFIXES
 from fedsim.report import wording
 from fedsim.store.result import Run
 from fedsim.tasks import RANKING
-from fedsim.tasks.within_sites import METRICS, WITHIN_SITE, within_sites
+from fedsim.tasks.within_sites import WITHIN_SITE, within_sites
 
 _WITHOUT_DIRECTION = {"p_value"}
 """A test with a smaller p-value is not the better one: it may be wrong."""
@@ -126,4 +126,4 @@ def _within_sites(run: Run) -> dict[str, float | None]:
     for prefix, rows in zip(PREFIXES, ("test_rows", "validation_rows"), strict=True):
         if rows in columns:
             found |= within_sites(columns, columns[rows], prefix)
-    return {name: as_figure(value) for name, value in found.items()}
+    return {name: as_metric(value) for name, value in found.items()}

@@ -11,16 +11,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from fedsim.common.files import write_atomically
 from fedsim.comparison.job import Job, Outcome, held_warnings, wording_of
-from fedsim.engine.federation import Federation, build_federation
-from fedsim.engine.pacing import Record
-from fedsim.engine.running import Observer, run_federation
-from fedsim.engine.signals import uninterrupted
-from fedsim.engine.watching import Watched
-from fedsim.files import write_atomically
+from fedsim.engine.build import build_federation
+from fedsim.engine.checkpointer import uninterrupted
+from fedsim.engine.observer import Observer, Watched
+from fedsim.engine.run import run_federation
+from fedsim.engine.scheduler import Record
+from fedsim.runtimes.federation import Federation
+from fedsim.runtimes.local import LocalRuntime
+from fedsim.runtimes.ray.actor_pool import ActorPool, ActorTask, Undone, count_workers
 from fedsim.runtimes.ray.cluster import Cluster, Demand, Ref
 from fedsim.runtimes.ray.connection import connected
-from fedsim.runtimes.ray.crew import Crew, Task, Undone, count_workers
 from fedsim.runtimes.ray.parcel import Parcel, put_rows, wrap
 from fedsim.scenario.schema import RuntimeSettings
 from fedsim.store.folder import CHECKPOINT, LOCK, SUMMARY, claim
@@ -58,13 +60,13 @@ def run_on_ray(
         count = count_workers(cluster, demand, wanted, useful=len(jobs))
         with (
             closing(_Cells(cluster, jobs)) as cells,
-            closing(Crew(cluster, demand, count, (CellWorker,), runtime.timeout, has_cells=True)) as crew,
+            closing(ActorPool(cluster, demand, count, (CellWorker,), runtime.timeout, has_cells=True)) as pool,
         ):
             try:
-                for number, result in crew.results(len(jobs), cells.send):
+                for number, result in pool.results(len(jobs), cells.send):
                     yield jobs[number], cells.receive(number, result)
             finally:
-                for number, result in crew.stop(_SECONDS_TO_STOP):
+                for number, result in pool.stop(_SECONDS_TO_STOP):
                     cells.receive(number, result)
 
 
@@ -77,7 +79,7 @@ class _Cells:
         self._built: dict[int, tuple[Identity, list[str], set[str]]] = {}
         self._rows: OrderedDict[str, Ref] = OrderedDict()
 
-    def send(self, number: int) -> Task:
+    def send(self, number: int) -> ActorTask:
         job = self._jobs[number]
         lock = self._locks[number] = ExitStack()
         try:
@@ -157,7 +159,7 @@ class CellWorker(Observer):
         federation.client.model.load()
         federation.plan = replace(federation.plan, workers=1)
         with claim(path, resume=True) as folder:
-            run_federation(federation, folder, self, runtime="local")
+            run_federation(federation, folder, self, LocalRuntime())
 
 
 def _read(folder: Path) -> Files:

@@ -7,12 +7,12 @@ from typing import Any
 
 import pandas
 
+from fedsim.common.exhibits import Table
 from fedsim.comparison import tables
 from fedsim.comparison.analysis import Analysis, Group, Trial, traffic
 from fedsim.comparison.design import describe_values
 from fedsim.comparison.intervals import NOT_NEGATIVE, Estimate, mean_and_margin, range_of_differences, reaches
 from fedsim.comparison.tradeoff import against_epsilon
-from fedsim.exhibits import Table
 from fedsim.report import charts, sections
 from fedsim.report.charts import Curve
 from fedsim.report.page import ROWS_AT_MOST, Figure, Page, Section, write_page

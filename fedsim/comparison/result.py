@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pandas
 
+from fedsim.common.files import write_atomically
 from fedsim.comparison import formats, tables
 from fedsim.comparison.analysis import Analysis
 from fedsim.comparison.design import Design
-from fedsim.files import write_atomically
 from fedsim.report.wording import one_line
 from fedsim.store import notebook
 from fedsim.store.folder import FIGURES, REPORT, write_csv

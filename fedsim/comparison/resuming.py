@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fedsim.common.errors import InputError, brief
 from fedsim.comparison.design import Cell, Design
 from fedsim.comparison.expansion import Expansion
-from fedsim.data.preparation import Preparation
-from fedsim.errors import InputError, brief
+from fedsim.data.preprocessor import Preprocessor
 from fedsim.scenario.document import Document, dotted, read_document
 from fedsim.store.folder import PREPARATION, SCENARIO
 
@@ -68,17 +68,17 @@ def _is_like(old: Any, new: Any) -> bool:
     return absolute[-len(tail) :] == tail
 
 
-def stored_defaults(expansion: Expansion, path: Path) -> dict[str, Preparation]:
+def stored_defaults(expansion: Expansion, path: Path) -> dict[str, Preprocessor]:
     """By variant, the preprocessing of a stored cell with two labels whose positive one the scenario leaves open."""
     found = {}
     for cell in expansion.design.cells:
         if cell.variant not in found and not _states_positive(expansion.documents[cell.folder]):
             with suppress(OSError, ValueError):
-                found[cell.variant] = Preparation.model_validate_json((path / cell.folder / PREPARATION).read_bytes())
+                found[cell.variant] = Preprocessor.model_validate_json((path / cell.folder / PREPARATION).read_bytes())
     return {variant: stored for variant, stored in found.items() if len(stored.classes) == 2}
 
 
-def keep_positive(cell: Cell, document: Document, fresh: Preparation, stored: dict[str, Preparation]) -> None:
+def keep_positive(cell: Cell, document: Document, fresh: Preprocessor, stored: dict[str, Preprocessor]) -> None:
     """Give a new cell the positive label of the stored ones, so that one table does not mix two defaults."""
     others = [stored[cell.variant]] if cell.variant in stored else stored.values()
     alike = next((other for other in others if other.classes == fresh.classes), fresh)

@@ -11,6 +11,8 @@ from typing import Any
 
 from filelock import FileLock
 
+from fedsim.common.errors import ChangedRun, InputError, RunError, brief
+from fedsim.common.files import write_atomically
 from fedsim.comparison import result, resuming
 from fedsim.comparison.design import DESIGN, Cell, holds_comparison
 from fedsim.comparison.expansion import Expansion, expand, naming
@@ -19,20 +21,18 @@ from fedsim.comparison.on_ray import run_on_ray
 from fedsim.comparison.pool import run_side_by_side
 from fedsim.comparison.repeating import scenario_text
 from fedsim.comparison.result import Comparison
-from fedsim.data.preparation import Preparation
+from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.sources import Sources, sharing_sources
-from fedsim.engine.federation import Federation, build_federation
-from fedsim.engine.running import check_resume
+from fedsim.engine.build import build_federation
+from fedsim.engine.observer import Callbacks, build_callbacks
+from fedsim.engine.resume import check_resume
 from fedsim.engine.trial import try_training
-from fedsim.engine.watching import Callbacks, build_callbacks
-from fedsim.errors import ChangedRun, InputError, RunError, brief
-from fedsim.files import write_atomically
 from fedsim.report import wording
-from fedsim.runtimes import RAY
+from fedsim.runtimes.federation import Federation
 from fedsim.runtimes.plan import cores
 from fedsim.runtimes.ray.connection import require_answer
 from fedsim.scenario.document import Document
-from fedsim.scenario.schema import RuntimeSettings
+from fedsim.scenario.schema import RAY, RuntimeSettings
 from fedsim.store.folder import CHECKPOINT, SCENARIO, holds_bytes, holds_checkpoint, latest_folder, new_folder
 from fedsim.store.moving import relocated
 from fedsim.store.result import Run
@@ -133,7 +133,7 @@ def _survey(
 ) -> Survey:
     """Build one cell of each variant, and each that has begun. Bad input then costs no training."""
     survey, mine = Survey(), {cell.folder for cell in own}
-    fresh: dict[str, Preparation] = {}
+    fresh: dict[str, Preprocessor] = {}
     stored = resuming.stored_defaults(expansion, path) if path else {}
     with held_warnings() as warnings:
         for cell in expansion.design.cells:
@@ -149,7 +149,7 @@ def _survey(
                     resuming.keep_positive(cell, document, fresh[cell.variant], stored)
             if federation is None:
                 continue
-            survey.unsavable |= {cell.arm: reason} if (reason := federation.client.unsavable) else {}
+            survey.unsavable |= {cell.arm: reason} if (reason := federation.spec.unsavable) else {}
             survey.resolved[cell.folder] = federation.settings.model_dump()
             if federation.settings.runtime.name == RAY:
                 survey.on_ray[cell.folder] = federation.settings.runtime

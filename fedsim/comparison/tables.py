@@ -5,11 +5,11 @@ from typing import Any
 
 import pandas
 
+from fedsim.common.exhibits import Table
 from fedsim.comparison.analysis import Analysis, Group, Line
 from fedsim.comparison.design import as_text, describe_values
 from fedsim.comparison.intervals import Estimate, range_of_differences
-from fedsim.exchange.round import as_figure
-from fedsim.exhibits import Table
+from fedsim.core.round import as_metric
 from fedsim.report import wording
 
 Row = dict[str, Any]
@@ -66,7 +66,7 @@ def site_rows(analysis: Analysis) -> Iterator[Row]:
 
 def site_estimates(analysis: Analysis, row: Iterable[Any]) -> tuple[Estimate, Estimate]:
     """A client's mean and its gain, from its row in `Analysis.sites`."""
-    (mean, margin, gain, gain_margin), within = map(as_figure, row), analysis.measure.range
+    (mean, margin, gain, gain_margin), within = map(as_metric, row), analysis.measure.range
     return Estimate(mean, margin, within), Estimate(gain, gain_margin, range_of_differences(within))
 
 

@@ -6,9 +6,9 @@ from functools import partial
 from matplotlib.axes import Axes
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
+from fedsim.common.exhibits import Table
 from fedsim.comparison.analysis import Analysis
 from fedsim.comparison.intervals import reaches
-from fedsim.exhibits import Table
 from fedsim.report import charts
 from fedsim.report.charts import Curve
 from fedsim.report.page import Figure, Section

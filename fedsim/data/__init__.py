@@ -1,6 +1,6 @@
 """Reading rows, splitting them, dealing them to clients, and preparing them for a model."""
 
-from fedsim.registry import Entry
+from fedsim.common.registry import Entry
 
 REGISTRY = {
     "iid": Entry("fedsim.data.partitioners:iid", "Random shares"),

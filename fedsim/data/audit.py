@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.data.features import Feature
+from fedsim.data.indices import Indices
 from fedsim.data.labels import Labels
-from fedsim.data.rows import Indices
 from fedsim.data.spelling import name_key
 from fedsim.data.table import Table
 

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fedsim.common.errors import InputError, brief
 from fedsim.data.conventions import NO_NUMBER
 from fedsim.data.notation import Signs
 from fedsim.data.sheet import Sheet
-from fedsim.errors import InputError, brief
 
 _GAPS = pa.array(
     {form for word in NO_NUMBER for form in (word, word.upper(), word.title(), word.capitalize())} | {"NaN", "NaT"},

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.common.errors import SettingError
 from fedsim.data.conventions import CLASS_OR_SCALE, CODE, ID, is_named
 from fedsim.data.summaries import Pool
-from fedsim.errors import SettingError
 
 _TOPIC = "shape of the label"
 _FEWEST_VALUES = 8

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.common.errors import brief
 from fedsim.data.conventions import AGE, ID, PLACE_CODE, is_named
 from fedsim.data.features import Feature
+from fedsim.data.indices import Indices
 from fedsim.data.labels import Labels
-from fedsim.data.rows import Indices
 from fedsim.data.spelling import mean_the_same, name_key
 from fedsim.data.summaries import Disagreement
 from fedsim.data.table import Table
 from fedsim.data.withholding import SiteHoldings
-from fedsim.errors import brief
 from fedsim.scenario.schema import DataSettings
 
 logger = logging.getLogger("fedsim")

@@ -9,17 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from fedsim.common.errors import InputError, SettingError
 from fedsim.data import quantities
 from fedsim.data.columns import agree_on_columns
 from fedsim.data.conventions import MISSING, SURE_CODES
+from fedsim.data.indices import Indices
 from fedsim.data.kinds import BOUNDS, Kind
 from fedsim.data.notation import FORMAT_1, Notation, Signs
-from fedsim.data.rows import Indices
 from fedsim.data.spelling import in_order, name_key
 from fedsim.data.summaries import Holdings
 from fedsim.data.table import ABSENT, Table
 from fedsim.data.words import hash_words
-from fedsim.errors import InputError, SettingError
 from fedsim.scenario.schema import DataSettings
 
 logger = logging.getLogger("fedsim")

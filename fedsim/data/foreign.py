@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.data.rows import Indices
+from fedsim.common.errors import SettingError, blaming, import_optional
+from fedsim.common.randomness import stream
+from fedsim.data.indices import Indices
 from fedsim.data.spelling import name_key
 from fedsim.data.splitting import deal_alike
 from fedsim.data.table import ABSENT, Table
-from fedsim.errors import SettingError, blaming, import_optional
-from fedsim.randomness import stream
 from fedsim.scenario.plugins import Plugin
 
 logger = logging.getLogger("fedsim")

@@ -20,8 +20,8 @@ from fedsim.data.conventions import (
     is_named,
 )
 from fedsim.data.dates import looks_like_dates
+from fedsim.data.indices import Indices
 from fedsim.data.quantities import numbers_if_any
-from fedsim.data.rows import Indices
 from fedsim.data.sheet import Sheet
 from fedsim.data.spelling import name_key
 from fedsim.data.table import Table

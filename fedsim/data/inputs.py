@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from fedsim.data import mapping
+from fedsim.data.indices import Indices
 from fedsim.data.mapping import Array
 from fedsim.data.partitioners import group_rows
 from fedsim.data.pixels import find_whites, holds_bytes
-from fedsim.data.rows import Indices
 from fedsim.data.sheet import Sheet
 
 _ABOUT_FORM = frozenset(

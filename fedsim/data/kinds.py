@@ -21,8 +21,8 @@ from fedsim.data.conventions import (
 )
 from fedsim.data.dates import looks_like_dates
 from fedsim.data.identifiers import FEWEST_ROWS, has_fractions, holds_ids
+from fedsim.data.indices import Indices
 from fedsim.data.quantities import FEW_VALUES
-from fedsim.data.rows import Indices
 from fedsim.data.summaries import Holdings, Kinds
 from fedsim.data.table import ABSENT, Table
 from fedsim.scenario.schema import DataSettings
@@ -111,7 +111,7 @@ def _nearly_all_differ(table: Table, key: str) -> bool:
 
 
 def _kind_of_figures(table: Table, key: str, parsed: cells.Parsed, is_kept: bool) -> str:
-    """Figures are amounts, unless they are padded or all as long as a serial number."""
+    """Metrics are amounts, unless they are padded or all as long as a serial number."""
     sample = parsed.values[:: len(parsed.values) // _SAMPLE + 1]
     sample = sample[~np.isnan(sample)]
     distinct = len(np.unique(sample))

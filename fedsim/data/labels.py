@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.common.errors import InputError, SettingError, suggest
 from fedsim.data.cells import Parsed
 from fedsim.data.conventions import SYNONYMS
 from fedsim.data.counts import ask_about_counts
+from fedsim.data.indices import Indices
 from fedsim.data.notation import Notation
-from fedsim.data.rows import Indices
 from fedsim.data.spelling import in_order, is_number, mean_the_same, name_key, value_key
 from fedsim.data.summaries import UNNAMED_CLASS, Pool
 from fedsim.data.table import ABSENT, Categories, Table
-from fedsim.errors import InputError, SettingError, suggest
 from fedsim.scenario.schema import DataSettings
 
 logger = logging.getLogger("fedsim")

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fedsim.common.errors import InputError
 from fedsim.data import cells
 from fedsim.data.conventions import DOUBTFUL_CODES, PLACEHOLDER_DATES, SURE_CODES
 from fedsim.data.sheet import Sheet
 from fedsim.data.spelling import is_number, name_key, value_key
-from fedsim.errors import InputError
 
 Floats = NDArray[np.float64]
 _CODES = np.array(SURE_CODES + DOUBTFUL_CODES, float)

@@ -11,13 +11,13 @@ import pyarrow as pa
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from fedsim.common.errors import InputError, import_optional
 from fedsim.data import unpacking
 from fedsim.data.published import Published
 from fedsim.data.readers.arrays import array_sheet
 from fedsim.data.readers.paths import read_path
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Source, make_sheet
 from fedsim.data.tickets import tickets
-from fedsim.errors import InputError, import_optional
 
 
 def local_folder(name: str) -> Path | None:

@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fedsim.common.errors import InputError, SettingError
 from fedsim.data import cells
 from fedsim.data.conventions import ID, NUMBERING, PERSON, PERSON_ID, UNNAMED, is_named
 from fedsim.data.identifiers import has_fractions
-from fedsim.data.loading import reading_for
+from fedsim.data.indices import Indices
+from fedsim.data.loader import reading_for
 from fedsim.data.missing import without_listed
 from fedsim.data.notation import FORMAT_1
-from fedsim.data.preparation import Preparation
+from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.readers.blocks import read_blocks
 from fedsim.data.readers.images import FILE
-from fedsim.data.rows import Indices
 from fedsim.data.sheet import Reading, Sheet
 from fedsim.data.sources import find_origin
 from fedsim.data.spelling import name_key
 from fedsim.data.table import Table
 from fedsim.data.totals import Mask, find_totals, repeated_headers
-from fedsim.errors import InputError, SettingError
 from fedsim.scenario.schema import DataSettings, Settings
 
 logger = logging.getLogger("fedsim")
@@ -47,7 +47,7 @@ class Block:
     """By place, what each other row is."""
 
 
-def read_new_rows(data: Any, settings: Settings, preparation: Preparation, as_written: bool) -> Iterator[Block]:
+def read_new_rows(data: Any, settings: Settings, preparation: Preprocessor, as_written: bool) -> Iterator[Block]:
     reading, id_columns = _reading(settings.data, preparation, as_written), None
     notations = {name_key(each.name): each.notation_of_new_rows() for each in preparation.features}
     shown: dict[tuple[str, str], set[str]] = {}
@@ -68,7 +68,7 @@ def read_new_rows(data: Any, settings: Settings, preparation: Preparation, as_wr
         yield Block(start, ids, table, np.concatenate(places), others)
 
 
-def _reading(settings: DataSettings, preparation: Preparation, as_written: bool) -> Reading:
+def _reading(settings: DataSettings, preparation: Preprocessor, as_written: bool) -> Reading:
     features, pixels = preparation.features, preparation.pixels
     worded = [preparation.text, *preparation.tokenized, *(each.name for each in features if each.kind != "numeric")]
     image_shape = tuple(preparation.shape) if len(preparation.shape) == 3 else ()
@@ -119,7 +119,7 @@ def _observations(sheet: Sheet, reading: Reading) -> tuple[Sheet, dict[int, str]
     return sheet, others
 
 
-def _check_form(table: Table, preparation: Preparation, as_written: bool) -> None:
+def _check_form(table: Table, preparation: Preprocessor, as_written: bool) -> None:
     is_table = as_written or bool(preparation.features or preparation.text or preparation.tokenized)
     if table.has_arrays == is_table:
         forms = ("arrays or images", "a table") if is_table else ("a table", "arrays or images")
@@ -128,7 +128,7 @@ def _check_form(table: Table, preparation: Preparation, as_written: bool) -> Non
         feature.require_same_unit(table)
 
 
-def _check_notation(table: Table, preparation: Preparation, shown: dict[tuple[str, str], set[str]]) -> None:
+def _check_notation(table: Table, preparation: Preprocessor, shown: dict[tuple[str, str], set[str]]) -> None:
     """A block settles its own 01/02/2024 or 1,234. `shown` has how earlier ones did, and all must agree."""
     for feature in preparation.features:
         if feature.kind not in ("numeric", "date"):
@@ -142,7 +142,7 @@ def _check_notation(table: Table, preparation: Preparation, shown: dict[tuple[st
             )
 
 
-def _id_columns(sheet: Sheet, settings: Settings, preparation: Preparation) -> dict[str, str]:
+def _id_columns(sheet: Sheet, settings: Settings, preparation: Preprocessor) -> dict[str, str]:
     """By key, the headers of those that are named as ids or, failing that, of the first unused one that differs."""
     options = settings.partition.model_extra or {}
     used = [preparation.label, preparation.text, *preparation.tokenized, *(each.name for each in preparation.features)]

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedsim.data.rows import Indices, stable_order
-from fedsim.errors import SettingError
+from fedsim.common.errors import SettingError
+from fedsim.data.indices import Indices, stable_order
 from fedsim.scenario.schema import Count, Name
 
 Clients = Annotated[Count, Field(description="How many clients there are.")]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import BaseModel
 
+from fedsim.common.errors import InputError
 from fedsim.data import mapping
 from fedsim.data.sheet import Sheet
-from fedsim.errors import InputError
 
 FLOATS, AS_STORED = 0, 32
 """Depths beside 8 and 16: arrays that their owner has scaled, and measurements that have no white."""

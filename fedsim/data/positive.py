@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedsim.data.conventions import EVENTS, NEGATIONS, NON_EVENTS
-from fedsim.data.rows import Indices
+from fedsim.data.indices import Indices
 from fedsim.data.spelling import is_number, value_key
 from fedsim.data.summaries import Holdings
 

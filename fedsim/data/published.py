@@ -9,7 +9,7 @@ import urllib.request
 import zlib
 from dataclasses import dataclass
 
-from fedsim.errors import InputError
+from fedsim.common.errors import InputError
 
 logger = logging.getLogger("fedsim")
 _LARGEST = 512 * 1024**2

@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fedsim.common.errors import InputError
 from fedsim.data import cells, conventions
 from fedsim.data.cells import Distinct, Parsed, as_floats, as_mask, look_up, matching, without_gaps
 from fedsim.data.conventions import BOUNDS, CURRENCIES, FRACTIONS, MAGNITUDES, MAGNITUDES_OF_MONEY, UNITS
 from fedsim.data.notation import Notation
 from fedsim.data.sheet import Sheet
-from fedsim.errors import InputError
 
 Floats = NDArray[np.float64]
 FEW_VALUES = 12

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fedsim.common.errors import InputError, describe
 from fedsim.data import mapping
 from fedsim.data.spelling import name_key
-from fedsim.errors import InputError, describe
 
 MAX_BYTES = 16 * 1024**3
 """For one file unpacked, and for all the rows once prepared. Arrays that are mapped from disk have no limit."""

@@ -7,10 +7,10 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import affine_grid, grid_sample
 
+from fedsim.common.errors import SettingError
+from fedsim.common.randomness import stream
+from fedsim.data.indices import Indices
 from fedsim.data.partitioners import group_rows
-from fedsim.data.rows import Indices
-from fedsim.errors import SettingError
-from fedsim.randomness import stream
 
 
 def _degree(owners: Indices, clients: int) -> NDArray[np.float64]:

@@ -8,6 +8,9 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from fedsim.common.errors import SettingError, blaming, suggest
+from fedsim.common.files import absolute
+from fedsim.common.randomness import keyed_globals
 from fedsim.data import NAMED_SETS
 from fedsim.data.named import NamedSet, local_folder
 from fedsim.data.readers.listing import matches
@@ -15,9 +18,6 @@ from fedsim.data.readers.objects import read_object
 from fedsim.data.readers.paths import read_path
 from fedsim.data.readers.splits import together
 from fedsim.data.sheet import Reading, Source
-from fedsim.errors import SettingError, blaming, suggest
-from fedsim.files import absolute
-from fedsim.randomness import keyed_globals
 from fedsim.scenario.document import Document
 from fedsim.scenario.options import FUNCTION_NAME, check_option, parameters_of
 from fedsim.scenario.plugins import Code, find_code

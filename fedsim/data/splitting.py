@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.common.randomness import scrambled
+from fedsim.data.indices import Indices, stable_order
 from fedsim.data.partitioners import group_rows
-from fedsim.data.rows import Indices, stable_order
-from fedsim.randomness import scrambled
 
 TRAIN, VALIDATION, TEST = range(3)
 

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.common.errors import InputError
+from fedsim.common.floor import Floor
+from fedsim.data.indices import Indices
 from fedsim.data.notation import Notation, Signs
 from fedsim.data.quantities import other_unit
-from fedsim.data.rows import Indices
 from fedsim.data.table import Table
-from fedsim.errors import InputError
-from fedsim.floor import Floor
 
 Kinds = dict[str, tuple[str, Any]]
 """By key, a column's header and its kind, which is None where it has no values."""

@@ -12,16 +12,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fedsim.common.errors import InputError, suggest
 from fedsim.data import cells, missing, quantities
 from fedsim.data.cells import Parsed
 from fedsim.data.codes import spelling_signs
 from fedsim.data.conventions import MISSING
 from fedsim.data.dates import read_dates
+from fedsim.data.indices import Indices
 from fedsim.data.notation import Notation, Signs
-from fedsim.data.rows import Indices
 from fedsim.data.sheet import Sheet
 from fedsim.data.spelling import in_order, is_number, name_key
-from fedsim.errors import InputError, suggest
 from fedsim.scenario.schema import DataSettings
 
 logger = logging.getLogger("fedsim")

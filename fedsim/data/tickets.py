@@ -2,8 +2,8 @@
 
 import pyarrow as pa
 
+from fedsim.common.randomness import stream
 from fedsim.data.sheet import Source, make_sheet
-from fedsim.randomness import stream
 
 _TOPICS = {
     "computing": "laptop, keyboard, monitor, printer, router, mouse, webcam, scanner, server, tablet, modem, "

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.common.errors import InputError, SettingError, brief, suggest
 from fedsim.data import sheet
-from fedsim.data.rows import Indices
+from fedsim.data.indices import Indices
 from fedsim.data.table import Table
-from fedsim.errors import InputError, SettingError, brief, suggest
 from fedsim.scenario.schema import DataSettings
 from fedsim.tasks import IGNORED
 

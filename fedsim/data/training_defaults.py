@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.data.features import TEXT_LENGTH
-from fedsim.data.preparation import Preparation, TrainingDefaults
+from fedsim.data.preprocessor import Preprocessor, TrainingDefaults
 from fedsim.data.summaries import Holdings
 from fedsim.data.withholding import SiteHoldings
 from fedsim.scenario.schema import Settings
@@ -20,7 +20,7 @@ _ENOUGH_ROWS = 250
 
 
 def choose_defaults(
-    preparation: Preparation, x: NDArray[Any], y: NDArray[Any], holdings: Holdings, settings: Settings
+    preparation: Preprocessor, x: NDArray[Any], y: NDArray[Any], holdings: Holdings, settings: Settings
 ) -> TrainingDefaults:
     """`x` and `y` begin with the rows of `holdings`, in that order."""
     rate, classes = _stable_rate(preparation, holdings, settings), len(preparation.classes)
@@ -32,11 +32,11 @@ def choose_defaults(
     return TrainingDefaults(lr=float(f"{rate * (1 - settings.train.momentum):.2g}"), head_bias=bias)
 
 
-def _batch_rows(preparation: Preparation, settings: Settings) -> float:
+def _batch_rows(preparation: Preprocessor, settings: Settings) -> float:
     return preparation.rows_per_client if settings.train.batch_size == "full" else settings.train.batch_size
 
 
-def _stable_rate(preparation: Preparation, holdings: Holdings, settings: Settings) -> float:
+def _stable_rate(preparation: Preprocessor, holdings: Holdings, settings: Settings) -> float:
     train, rows = settings.train, holdings.count("training rows", len(holdings.rows))
     batch = _batch_rows(preparation, settings)
     # The curvature is at most a row's mean squared length, and reaches that where the columns are all correlated.

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedsim.common.errors import brief
 from fedsim.data.features import Feature
 from fedsim.data.spelling import name_key
 from fedsim.data.table import ABSENT, Table
 from fedsim.data.totals import Mask
-from fedsim.errors import brief
 
 _FAR = 6
 """Standard deviations from the training rows' mean."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsim.errors import import_optional
+from fedsim.common.errors import import_optional
 
 Downloads = dict[str, bytes]
 """By file name, with the training file first."""

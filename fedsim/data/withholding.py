@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.common.errors import SettingError
+from fedsim.common.floor import Floor
+from fedsim.data.indices import Indices
 from fedsim.data.partitioners import group_rows
-from fedsim.data.rows import Indices
 from fedsim.data.summaries import Blocks, Holdings, Scaling
-from fedsim.errors import SettingError
-from fedsim.floor import Floor
 
 
 @dataclass(frozen=True)

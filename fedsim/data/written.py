@@ -13,14 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fedsim.common.errors import InputError
+from fedsim.common.files import absolute
+from fedsim.data.indices import Indices
 from fedsim.data.readers.files import PATH
 from fedsim.data.readers.records import column_of
-from fedsim.data.rows import Indices
 from fedsim.data.sheet import Reading, Sheet
 from fedsim.data.spelling import name_key
 from fedsim.data.table import Table
-from fedsim.errors import InputError
-from fedsim.files import absolute
 from fedsim.scenario.schema import DataSettings
 
 _PURPOSE = "the method reads"

@@ -6,7 +6,7 @@ import re
 import socket
 from typing import NamedTuple
 
-from fedsim.errors import InputError, brief
+from fedsim.common.errors import InputError, brief
 
 _FORM = re.compile(r"(?:\[(?P<six>[0-9A-Fa-f:.]+)\]|(?P<name>[A-Za-z0-9_][A-Za-z0-9_.-]{0,252})):(?P<port>[0-9]{1,5})")
 

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from pydantic import BaseModel, ValidationError
 
-from fedsim.data.agreeing import Summaries
-from fedsim.data.loading import Loaded
-from fedsim.data.partition import Census
+from fedsim.common.errors import InputError
+from fedsim.core.replies import Failure
+from fedsim.data.federated import FederationInfo
+from fedsim.data.federated_statistics import Summaries
+from fedsim.data.loader import Loaded
 from fedsim.data.summaries import UNNAMED_CLASS
 from fedsim.deployment import wire
-from fedsim.deployment.switchboard import Switchboard
+from fedsim.deployment.dispatcher import Dispatcher
 from fedsim.deployment.wire import Facts, Progress, Terms
-from fedsim.errors import InputError
-from fedsim.exchange.messages import Failure
-from fedsim.privacy.masking import ADVERTISE, SumFailed
-from fedsim.privacy.summing import secure_sum
 from fedsim.scenario.schema import Settings
+from fedsim.transforms.privacy.masking import ADVERTISE, SumFailed
+from fedsim.transforms.privacy.summing import secure_sum
 
 logger = logging.getLogger("fedsim")
 
@@ -35,24 +35,24 @@ class Agreement(BaseModel):
 
     def loaded(self, settings: Settings, *_: Any) -> Loaded:
         dtype = torch.int64 if self.facts.is_integer else getattr(torch, settings.runtime.precision)
-        census = Census(self.facts.preparation, dtype, self.rows, settings.seed, self.facts.defaults)
+        info = FederationInfo(self.facts.preparation, dtype, self.rows, settings.seed, self.facts.defaults)
         data = type(settings.data).model_validate(settings.data.model_dump() | self.facts.resolved)
-        return Loaded(census, data, settings.partition, {})
+        return Loaded(info, data, settings.partition, {})
 
 
-def agree(board: Switchboard, run: str, is_secure: bool) -> Agreement:
+def agree(dispatcher: Dispatcher, run: str, is_secure: bool) -> Agreement:
     """It needs every site, and waits for one whose file does not fit to come back with a better one."""
-    if is_secure and len(board.sites) < 2:
+    if is_secure and len(dispatcher.sites) < 2:
         raise InputError("privacy.secure_sum: it needs two sites or more. Add one, or make kits without it.")
-    while not (agreement := _attempt(board, Terms(run=run, sites=board.sites), is_secure)):
+    while not (agreement := _attempt(dispatcher, Terms(run=run, sites=dispatcher.sites), is_secure)):
         pass
     return agreement
 
 
-def _attempt(board: Switchboard, terms: Terms, is_secure: bool) -> Agreement | None:
+def _attempt(dispatcher: Dispatcher, terms: Terms, is_secure: bool) -> Agreement | None:
     processes: dict[str, str] = {}
     for _ in range(_MOST_PASSES):
-        if (progress := _one_pass(board, terms)) is None:
+        if (progress := _one_pass(dispatcher, terms)) is None:
             return None
         if any(processes.setdefault(site, own.process) != own.process for site, own in progress.items()):
             return None
@@ -61,17 +61,19 @@ def _attempt(board: Switchboard, terms: Terms, is_secure: bool) -> Agreement | N
             return _concluded(terms, facts)
         shares = [own.shares for own in progress.values()]
         try:
-            terms.totals = terms.totals.plus([_sum_securely(board, Summaries().plus(shares))] if is_secure else shares)
+            terms.totals = terms.totals.plus(
+                [_sum_securely(dispatcher, Summaries().plus(shares))] if is_secure else shares
+            )
         except SumFailed as error:
             logger.warning("The sites' summaries are asked for again: %s.", error)
             return None
     raise InputError("the sites do not come to agree on their data. Run `fedsim deploy site --check` at each.")
 
 
-def _one_pass(board: Switchboard, terms: Terms) -> dict[str, Progress] | None:
+def _one_pass(dispatcher: Dispatcher, terms: Terms) -> dict[str, Progress] | None:
     parts, progress, faults = {wire.TERMS: terms.model_dump()}, {}, {}
-    orders = {site: (board.order(wire.SUMMARISE), parts) for site in terms.sites}
-    for site, answer in board.ask(orders, needed=len(orders)).items():
+    orders = {site: (dispatcher.order(wire.SUMMARISE), parts) for site in terms.sites}
+    for site, answer in dispatcher.ask(orders, needed=len(orders)).items():
         if isinstance(answer, Failure):
             faults[site] = answer.reason
             continue
@@ -93,16 +95,18 @@ def _one_pass(board: Switchboard, terms: Terms) -> dict[str, Progress] | None:
     return None if faults else progress
 
 
-def _sum_securely(board: Switchboard, layout: Summaries) -> Summaries:
+def _sum_securely(dispatcher: Dispatcher, layout: Summaries) -> Summaries:
     def ask(phase: str, messages: dict[str, Any]) -> dict[str, Any]:
         shared = {"phase": phase} | ({"layout": layout.model_dump()} if phase == ADVERTISE else {})
-        orders = {site: (board.order(wire.ADD_UP), shared | {wire.ADD_UP: sent}) for site, sent in messages.items()}
-        answers = board.ask(orders, needed=len(orders))
+        orders = {
+            site: (dispatcher.order(wire.ADD_UP), shared | {wire.ADD_UP: sent}) for site, sent in messages.items()
+        }
+        answers = dispatcher.ask(orders, needed=len(orders))
         return {
             site: answer.parts.get(wire.ADD_UP) for site, answer in answers.items() if not isinstance(answer, Failure)
         }
 
-    return layout.filled(secure_sum(board.sites, len(layout.vector(layout)), ask).values.tolist())
+    return layout.filled(secure_sum(dispatcher.sites, len(layout.vector(layout)), ask).values.tolist())
 
 
 def _concluded(terms: Terms, facts: dict[str, Facts]) -> Agreement:

@@ -3,14 +3,13 @@
 import json
 from pathlib import Path
 
-from fedsim.addons.example_level import DP_SGD, releases_of
+from fedsim.common.errors import InputError
+from fedsim.core.round import Header
 from fedsim.deployment.limits import Limits
-from fedsim.errors import InputError
-from fedsim.parts import Parts
-from fedsim.privacy.accounting import Accountant, Releases
-from fedsim.privacy.ledger import Ledger
-from fedsim.runtimes.conduct import RESERVED
 from fedsim.scenario.schema import Settings
+from fedsim.transforms.example_level import DP_SGD, releases_of
+from fedsim.transforms.privacy.accounting import Accountant, Releases
+from fedsim.transforms.privacy.ledger import Ledger
 
 
 def check_scenario(settings: Settings, limits: Path) -> None:
@@ -21,11 +20,11 @@ def check_scenario(settings: Settings, limits: Path) -> None:
         )
 
 
-def charge(ledger_path: Path, limits: Limits, settings: Settings, rows: int, instruction: Parts) -> bool:
+def charge(ledger_path: Path, limits: Limits, settings: Settings, rows: int, header: Header) -> bool:
     """Record one more round of training, unless it would pass the ceiling at the site's own delta."""
     privacy, ledger = settings.privacy, Ledger(ledger_path)
     assert limits.max_epsilon and privacy and privacy.noise is not None
-    noise = max(privacy.noise, *instruction.get(RESERVED, {}).get(DP_SGD, [0])[:1])
+    noise = max(privacy.noise, *header.orders.get(DP_SGD, [0])[:1])
     name = json.dumps([noise, *releases_of(settings.train, rows)])
     spent = [(*json.loads(kind), rounds) for kind, rounds in (*ledger.rounds.items(), (name, 1))]
     noises, rates, steps, rounds = zip(*spent, strict=True)

@@ -10,8 +10,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from fedsim.common.errors import InputError
 from fedsim.deployment.address import Address
-from fedsim.errors import InputError
 
 Key = ec.EllipticCurvePrivateKey
 _PEM = serialization.Encoding.PEM

@@ -14,11 +14,11 @@ from typing import TypeVar
 
 import httpx
 
+from fedsim.common.errors import InputError, RunError
 from fedsim.deployment import certificates, kit
 from fedsim.deployment.kit import Kit
-from fedsim.errors import InputError, RunError
-from fedsim.flower.private.letters import Letter
-from fedsim.flower.private.supernode import FAST_SECONDS, SLOW_SECONDS, SuperNode
+from fedsim.deployment.transport.envelopes import Envelope
+from fedsim.deployment.transport.supernode import FAST_SECONDS, SLOW_SECONDS, SuperNode
 
 logger = logging.getLogger("fedsim")
 
@@ -70,13 +70,13 @@ class Connection:
             has_ended.set()
             self._node.close()
 
-    def receive(self) -> tuple[Letter, Callable[[Letter, bool], None]]:
+    def receive(self) -> tuple[Envelope, Callable[[Envelope, bool], None]]:
         """The next instruction, and the function that sends its reply. That takes whether to insist."""
         while (received := self._persist(self._node.receive)) is None:
             pass
-        message, letter = received
+        message, envelope = received
 
-        def answer(reply: Letter, insists: bool) -> None:
+        def answer(reply: Envelope, insists: bool) -> None:
             parcel = self._node.wrap(reply, message)
             if not insists:  # the server may be gone as soon as it has the reply
                 with suppress(httpx.HTTPError):
@@ -86,7 +86,7 @@ class Connection:
                 if self._persist(lambda: self._node.send(parcel), survives_restart=False) is not False:
                     return
 
-        return letter, answer
+        return envelope, answer
 
     def _persist(self, call: Callable[[], Result], survives_restart: bool = True) -> Result | None:
         lost_at, pause = None, 0.05

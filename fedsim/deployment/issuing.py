@@ -10,15 +10,15 @@ from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import fedsim
+from fedsim.common.errors import InputError, brief, suggest
+from fedsim.common.files import safe_name
+from fedsim.common.floor import MAX_SITES
+from fedsim.common.version import __version__
 from fedsim.data.spelling import in_order, name_key
 from fedsim.deployment import certificates, kit
 from fedsim.deployment.address import Address
 from fedsim.deployment.certificates import Authority
 from fedsim.deployment.kit import Kit, Manifest
-from fedsim.errors import InputError, brief, suggest
-from fedsim.files import safe_name
-from fedsim.roster import MAX_SITES
 
 if TYPE_CHECKING:
     from fedsim.deployment.packing import Packed
@@ -107,7 +107,7 @@ def _fill(folder: Path, manifest: Manifest) -> None:
     """The manifest, and the files that are for people and for Docker."""
     _write(folder / kit.MANIFEST, manifest.model_dump_json(indent=2).encode() + b"\n")
     port = Address.parse(manifest.address, "the address").port
-    facts = {"address": manifest.address, "port": port, "site": manifest.site, "version": fedsim.__version__}
+    facts = {"address": manifest.address, "port": port, "site": manifest.site, "version": __version__}
     templates = {
         "README.md": f"{manifest.role}.md",
         "compose.yaml": f"{manifest.role}.yaml",

@@ -13,9 +13,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-import fedsim
+from fedsim.common.errors import InputError
+from fedsim.common.version import __version__
 from fedsim.deployment.address import Address
-from fedsim.errors import InputError
 from fedsim.scenario import user_code
 from fedsim.scenario.document import Document, Overrides, read_document
 
@@ -68,7 +68,7 @@ class Kit:
     def fingerprint(self) -> str:
         """Of all that decides what a machine computes: fedsim's version, the scenario and the user's files."""
         files = [path for path in (self.path / FILES).rglob("*") if path.is_file() and not _is_litter(path)]
-        digest = sha256(fedsim.__version__.encode())
+        digest = sha256(__version__.encode())
         for name in sorted(path.relative_to(self.path).as_posix() for path in [self.path / SCENARIO, *files]):
             content = (self.path / name).read_bytes()
             is_text = name.endswith((".py", ".yaml", ".csv"))  # a copy to Windows may change its line ends

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from fedsim.common.errors import InputError, suggest
 from fedsim.data.sheet import Sheet
 from fedsim.data.spelling import name_key
-from fedsim.errors import InputError, suggest
 from fedsim.scenario import yaml_text
 from fedsim.scenario.document import read_text
 from fedsim.scenario.schema import Count, Names, explain

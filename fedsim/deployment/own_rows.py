@@ -6,19 +6,19 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from fedsim.data.agreeing import SitePool, Summaries, Unsettled
-from fedsim.data.loading import READING_KEYS, Load, OneSite, load_partition
-from fedsim.data.partition import Partition
+from fedsim.common.errors import InputError
+from fedsim.common.floor import Floor
+from fedsim.data.federated import FederatedData
+from fedsim.data.federated_statistics import FederatedStatistics, Summaries, Unsettled
+from fedsim.data.loader import READING_KEYS, Load, OneSite, load_partition
 from fedsim.data.sheet import Sheet
 from fedsim.data.sources import Sources, sharing_sources
 from fedsim.deployment import ceiling, kit
 from fedsim.deployment.kit import Kit
 from fedsim.deployment.limits import Limits
 from fedsim.deployment.wire import Facts, Terms
-from fedsim.engine.federation import Federation, build_federation
-from fedsim.engine.running import with_backbone
-from fedsim.errors import InputError
-from fedsim.floor import Floor
+from fedsim.engine.build import build_federation
+from fedsim.runtimes.federation import Federation
 from fedsim.scenario import schema
 from fedsim.scenario.document import Overrides
 
@@ -45,7 +45,7 @@ class OwnRows:
             settings = schema.validate(self.document.values)
         self.is_masked = settings.has_secure_sum
         self.floor = Floor(max(settings.min_count, self.limits.min_count), own.manifest.site)
-        self.pool = SitePool(self.origin, Summaries(), self.floor)
+        self.pool = FederatedStatistics(self.origin, Summaries(), self.floor)
         """That of the latest pass."""
         if self.limits.max_epsilon:
             ceiling.check_scenario(settings, own.path / kit.LIMITS)
@@ -59,11 +59,14 @@ class OwnRows:
 
     def federation(self, terms: Terms, is_alone: bool = False) -> Federation:
         """Raises Unsettled until the terms have every total that the rows need."""
-        self.pool = SitePool(self.origin, terms.totals, None if terms.earlier else self.floor, is_alone)
+        self.pool = FederatedStatistics(self.origin, terms.totals, None if terms.earlier else self.floor, is_alone)
         with sharing_sources(self._sources) as self._sources, self._saying_once(), self._naming_limits():
             federation = build_federation(self.document, load=self.load(terms))
         self._sources = self._sources if is_alone else {}
-        return federation if is_alone else with_backbone(federation, self.document)
+        if not is_alone:
+            with self.document.locating():
+                federation.client.model.load()
+        return federation
 
     def load(self, terms: Terms) -> Load:
         one = OneSite(self._kit.manifest.site, terms.sites, self.pool, self.admit)
@@ -99,7 +102,7 @@ class OwnRows:
 
 def columns_read(federation: Federation) -> list[str]:
     """Apart from the label."""
-    preparation = federation.partition.dataset.preparation
+    preparation = federation.data.preparation
     return [
         *federation.pool.columns,
         *preparation.tokenized,
@@ -107,7 +110,7 @@ def columns_read(federation: Federation) -> list[str]:
     ]
 
 
-def told_rows(partition: Partition, site: str, floor: Floor) -> tuple[int, int, int]:
+def told_rows(partition: FederatedData, site: str, floor: Floor) -> tuple[int, int, int]:
     """The number of training rows is always sent, because it is the weight of the site's model update."""
     train, *held_out = partition.row_counts(site)
     validation, test = (rows if rows >= floor.min_count else 0 for rows in held_out)

@@ -7,15 +7,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from fedsim.common.errors import InputError, SettingError, is_users_file
 from fedsim.data.sources import AT_THE_SITES, find_origin
 from fedsim.deployment.kit import FILES
 from fedsim.deployment.own_rows import columns_read
-from fedsim.engine.federation import build_federation, resolve_code
-from fedsim.errors import InputError, SettingError, is_users_file
-from fedsim.runtimes import DEPLOYMENT
+from fedsim.engine.build import build_federation, resolve_code
 from fedsim.scenario import schema, yaml_text
 from fedsim.scenario.document import Document
-from fedsim.scenario.schema import Settings
+from fedsim.scenario.schema import DEPLOYMENT, Settings
 from fedsim.store.moving import map_paths
 
 logger = logging.getLogger("fedsim")
@@ -79,15 +78,15 @@ def pack(document: Document, settings: Settings, sites: int, is_local: bool = Fa
 
     paths = {Path(path) for path in code if is_users_file(path)}
     for key, block in blocks.items():
-        name = str(block and block.get("name"))
-        if name.startswith(("<", "__main__")) or "<locals>" in name:
+        names = [str(each and each.get("name")) for each in (block if isinstance(block, list) else [block])]
+        if any(name.startswith(("<", "__main__")) or "<locals>" in name for name in names):
             raise SettingError(key, "another machine cannot load it from this program. Name it as ./file.py:Name.")
         _replace_paths(block, paths.add)
     paths = {path for path in paths if not (is_local and path.is_dir())}
     root = _common_folder(paths)
-    names = {path: (FILES / path.relative_to(root)).as_posix() for path in sorted(paths)}
-    values |= _replace_paths(blocks, lambda path: f"./{names[path]}" if path in names else path)
-    return Packed(yaml_text.dump(values).encode(), {name: path for path, name in names.items()})
+    in_kit = {path: (FILES / path.relative_to(root)).as_posix() for path in sorted(paths)}
+    values |= _replace_paths(blocks, lambda path: f"./{in_kit[path]}" if path in in_kit else path)
+    return Packed(yaml_text.dump(values).encode(), {name: path for path, name in in_kit.items()})
 
 
 def _data_block(document: Document, settings: Settings) -> tuple[dict[str, Any], str | None]:

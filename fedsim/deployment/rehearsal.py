@@ -6,12 +6,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from fedsim.data.partition import Census, Partition
+from fedsim.common.errors import InputError, RunError, SettingError
+from fedsim.common.files import safe_name
+from fedsim.common.floor import MAX_SITES, Floor
+from fedsim.data.federated import FederatedData, FederationInfo, Partition
 from fedsim.data.sources import find_origin
 from fedsim.deployment import issuing, rehearsed_site
 from fedsim.deployment.address import Address
@@ -22,13 +23,8 @@ from fedsim.deployment.own_rows import told_rows
 from fedsim.deployment.packing import Packed, pack
 from fedsim.deployment.server import Server
 from fedsim.deployment.wire import Terms
-from fedsim.engine.federation import Federation, build_federation
-from fedsim.engine.remote import Coordinator
-from fedsim.errors import InputError, RunError, SettingError
-from fedsim.files import safe_name
-from fedsim.floor import Floor
-from fedsim.roster import MAX_SITES
-from fedsim.runtimes.sites import Dispatch, Sites
+from fedsim.runtimes.federation import Federation
+from fedsim.runtimes.runtime import Build
 from fedsim.scenario.document import Document
 from fedsim.store.identity import Identity
 
@@ -45,18 +41,19 @@ class Rehearsal(Server):
         super().__init__()
         self._children: list[subprocess.Popen[bytes]] = []
 
-    def federation(self, document: Document, stored: Identity | None, autos: dict[str, Any] | None) -> Federation:
-        federation = build_federation(document, stored, autos)
+    def prepare(self, document: Document, stored: Identity | None, build: Build) -> Federation:
+        federation = build(None)
         self._partition = federation.partition
         self.requires_everyone = document.values.get("quorum") is None
         self._packed = pack_for_rehearsal(document, federation)
         if federation.pool.needs:
             with document.locating():
                 raise SettingError(*federation.pool.needs[0])
-        federation.partition = _census(self._partition, federation.settings.min_count)
+        self._source = _files_to_read(federation)
+        federation.data = _told_of(self._partition, federation.settings.min_count)
         return federation
 
-    def host(self, federation: Federation, sites: Sites, loop: Callable[[Dispatch], None], folder: Path) -> None:
+    def connect(self, federation: Federation, folder: Path) -> None:
         # A start that was refused here leaves a checkpoint too, so resuming does not show whose the folder is.
         has_begun = (folder / _KITS).exists() or (folder / _STATES).exists()
         if not has_begun and os.path.lexists(folder / RESULTS):
@@ -67,14 +64,14 @@ class Rehearsal(Server):
         listener = self.stack.enter_context(Address("127.0.0.1", 0).listen())
         shutil.rmtree(kits := folder.absolute() / _KITS, ignore_errors=True)  # of an earlier start, on another port
         issuing.make_kits(kits, self._packed, Address(*listener.getsockname()), names)
-        own, source = Kit.open(kits / issuing.SERVER, "server"), _files_to_read(federation)
+        own, source = Kit.open(kits / issuing.SERVER, "server"), self._source
         if source is None:
             rehearsed_site.deal(self._partition, scratch)
         self.stack.callback(self._stop_children)
         site_kits = {name: kits / issuing.SITES / safe_name(name) for name in names}
         admitted = {public_pem(read_key(path / SITE_KEY)): name for name, path in site_kits.items()}
         self.open(own, listener, lambda: admitted, self._check_children)
-        self.board.sites = names
+        self.dispatcher.sites = names
         for first in range(min(len(names), _PROCESSES)):
             roles = [
                 rehearsed_site.Role(
@@ -89,14 +86,13 @@ class Rehearsal(Server):
             self._start_child(json.dumps(roles))
         self.terms = Terms(run=_RUN, sites=names)
         if source is not None:
-            agreement = agree(self.board, _RUN, federation.settings.has_secure_sum)
+            agreement = agree(self.dispatcher, _RUN, federation.settings.has_secure_sum)
             self.terms = agreement.terms
-            if _outline(agreement.loaded(federation.settings).partition) != _outline(federation.partition):
+            if _outline(agreement.loaded(federation.settings).partition) != _outline(federation.data):
                 raise RunError(
                     "the sites prepare their rows otherwise than a simulation does. "
                     "State the columns' kinds in data.text and data.categorical."
                 )
-        super().host(federation, sites, loop, folder)
 
     def _start_child(self, roles: str) -> None:
         """It ends when its input closes, so not even a kill of this process leaves it behind."""
@@ -109,7 +105,7 @@ class Rehearsal(Server):
 
     def _check_children(self) -> None:
         if codes := [code for child in self._children if (code := child.poll())]:
-            self.board.sites = []  # no farewell
+            self.dispatcher.sites = []  # no farewell
             raise (InputError if codes[0] == 2 else RunError)("a site of the rehearsal has stopped, as it says above.")
 
     def _stop_children(self) -> None:
@@ -130,27 +126,20 @@ def pack_for_rehearsal(document: Document, federation: Federation) -> Packed:
     with document.locating():
         if (count := len(federation.partition.clients)) > MAX_SITES:
             raise SettingError("runtime.name", f"a deployment has at most {MAX_SITES} sites, not {count:,}.")
-        resolved = federation.identity.settings  # from here on it describes the rows, and not their census
+        resolved = federation.identity.settings  # from here on it describes the rows, and not only their counts
         # The sites take the rest from the resolved scenario, so that no default can differ from the server's.
         return pack(Document(dict(resolved), folder=document.folder), federation.settings, count, True)
 
 
-@contextmanager
-def rehearsing() -> Iterator[Coordinator]:
-    rehearsal = Rehearsal()
-    with rehearsal.stack:
-        yield rehearsal
-
-
-def _outline(partition: Partition) -> object:
+def _outline(partition: FederatedData) -> object:
     """What the sites must agree on with the simulation. They do not say how long their longest text is."""
-    preparation = partition.dataset.preparation
+    preparation = partition.preparation
     return preparation.tokenized or preparation.shape, [partition.row_counts(client) for client in partition.clients]
 
 
-def _census(partition: Partition, min_count: int) -> Census:
+def _told_of(partition: Partition, min_count: int) -> FederationInfo:
     rows = {client: told_rows(partition, client, Floor(min_count)) for client in partition.clients}
-    return Census(partition.dataset.preparation, partition.dataset.train.x.dtype, rows, partition.seed)
+    return FederationInfo(partition.dataset.preparation, partition.dataset.train.x.dtype, rows, partition.seed)
 
 
 def _files_to_read(federation: Federation) -> str | list[str] | None:

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from fedsim.data.loading import Load, Loaded
-from fedsim.data.partition import Partition
-from fedsim.data.preparation import Preparation
-from fedsim.data.rows import Dataset, Rows
+from fedsim.common.errors import InputError, RunError, describe
+from fedsim.data.federated import Dataset, Partition, Rows
+from fedsim.data.loader import Load, Loaded
+from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.sheet import Sheet
 from fedsim.data.spelling import name_key
 from fedsim.data.table import Table
@@ -26,7 +26,6 @@ from fedsim.deployment.kit import Kit
 from fedsim.deployment.own_rows import OwnRows
 from fedsim.deployment.site import Site
 from fedsim.deployment.wire import Terms
-from fedsim.errors import InputError, RunError, describe
 from fedsim.scenario.schema import Settings, validate
 from fedsim.store.codec import Snapshot
 
@@ -75,7 +74,7 @@ class _RehearsedRows(OwnRows):
                 places = np.split(written.rows, np.cumsum([len(side) for side in sides[:-1]]))
                 sides = [replace(side, written=written.take(each)) for side, each in zip(sides, places, strict=True)]
             train, validation, test = sides
-            preparation, augment = Preparation(**own["preparation"]), tuple(settings.data.augment)
+            preparation, augment = Preprocessor(**own["preparation"]), tuple(settings.data.augment)
             dataset = Dataset(train, validation, test, preparation, augment, own["texts"])
             partition = Partition(dataset, terms.sites, [np.full(len(rows), number) for rows in sides], settings.seed)
             return Loaded(partition, settings.data, settings.partition, {})

@@ -1,34 +1,36 @@
-"""The coordinator of a deployment: the ordinary round loop, with its exchanges carried to real sites."""
+"""The runtime of a deployment, which carries the loop's requests to real sites."""
 
 import logging
 import secrets
 import socket
 import ssl
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fedsim.common.errors import InputError, RunError
+from fedsim.common.parts import part_bytes
+from fedsim.core import hooks
+from fedsim.core.replies import Failure, PartialAggregate, Reply
+from fedsim.core.round import Op, Request, Round
 from fedsim.deployment import certificates, kit, wire
 from fedsim.deployment.address import Address
 from fedsim.deployment.agreement import Agreement, agree
+from fedsim.deployment.dispatcher import Absence, Dispatcher, SiteAnswer
 from fedsim.deployment.issuing import in_site_order
 from fedsim.deployment.kit import Kit
-from fedsim.deployment.switchboard import Absence, Answer, Switchboard
+from fedsim.deployment.transport.superlink import Keys, SuperLink
 from fedsim.deployment.wire import Terms
-from fedsim.engine.federation import Federation, build_federation
-from fedsim.engine.remote import Coordinator
-from fedsim.errors import InputError, RunError
-from fedsim.exchange.messages import Exchange, Failure, Reply
-from fedsim.exchange.round import Round
-from fedsim.exchange.tally import Tally, tally_replies
-from fedsim.flower.private.superlink import Keys, SuperLink
-from fedsim.parts import Parts, part_bytes
-from fedsim.runtimes.sites import Dispatch, Sites, snapshot_state
+from fedsim.runtimes.federation import Federation
+from fedsim.runtimes.runtime import Build, Runtime
 from fedsim.scenario import schema
 from fedsim.scenario.document import Document
+from fedsim.store.checkpoint import EMPTY, ClientStates
+from fedsim.store.codec import Snapshot
+from fedsim.store.folder import SUMMARY
 from fedsim.store.identity import Identity
 
 logger = logging.getLogger("fedsim")
@@ -39,19 +41,20 @@ _FAREWELL_SECONDS = 20.0
 _EXPIRY_NOTICE = timedelta(days=30)
 
 
-class Server(Coordinator):
+class Server(Runtime):
     """A site's state stays on its disk. The checkpoint holds only its name, so the two always go back together."""
 
-    board: Switchboard
+    dispatcher: Dispatcher
     terms: Terms
     requires_everyone: bool
     """Whether the scenario states no quorum."""
+    saves_every_round = True
 
     def __init__(self) -> None:
-        self.stack = ExitStack()
+        super().__init__()
         self._committed: dict[str, str] = {}
         self._round = -1
-        self._quorum, self._timeout = 1, 0.0
+        self._reports: dict[str, Any] = {}
 
     def open(self, own: Kit, listener: socket.socket, keys: Keys, watch: Callable[[], None] = lambda: None) -> None:
         link, certificate = SuperLink(keys), own.path / kit.CERTIFICATE
@@ -61,46 +64,58 @@ class Server(Coordinator):
             raise InputError(
                 f"{certificate}: it and {kit.SERVER_KEY} are no pair. Copy both again, or run `fedsim deploy renew`."
             ) from None
-        self.board = Switchboard(link, own.fingerprint, watch)
+        self.dispatcher = Dispatcher(link, own.fingerprint, watch)
         self.stack.push(self._say_farewell)
 
-    def host(self, federation: Federation, sites: Sites, loop: Callable[[Dispatch], None], folder: Path) -> None:
-        self._quorum, self._timeout = federation.settings.quorum, federation.settings.runtime.timeout
-        self._terms_part = self.terms.model_dump()
-        loop(partial(self._dispatch, sites))
+    @contextmanager
+    def started(self, federation: Federation, states: ClientStates, folder: Path) -> Iterator[None]:
+        self._federation, self._states, self.min_count = federation, states, federation.settings.min_count
+        self.connect(federation, folder)
+        self._terms = self.terms.model_dump()
+        yield
 
-    def hand_over(self, sites: Sites, exchange: Exchange) -> dict[str, Any]:
-        answers = self._ask(sites, wire.FINISH, exchange.round, exchange.instructions, 0)
-        reports = {}
-        for site, answer in answers.items():
+    @abstractmethod
+    def connect(self, federation: Federation, folder: Path) -> None:
+        """Open the dispatcher, and settle the terms."""
+
+    def send(self, request: Request) -> Iterator[PartialAggregate]:
+        answers = self._ask(request)
+        for chunk in self._federation.data.chunks(request.instructions, self._federation.plan.chunk):
+            yield request.aggregate({site: _as_reply(answers.pop(site)) for site in chunk})
+
+    def finish(self, round: Round) -> None:
+        for site, answer in self._ask(hooks.plan_evaluation(self._federation.strategy, round, Op.FINISH, {})).items():
             if isinstance(answer, Failure):
                 logger.warning("Site %s has not got its final model: %s.", site, answer.reason)
             elif wire.FINISH in answer.parts:
-                reports[site] = answer.parts[wire.FINISH]
-        return reports
+                self._reports[site] = answer.parts[wire.FINISH]
 
-    def release(self) -> None:
-        """A rehearsal's sites end with its process."""
+    def reports(self, round: Round) -> dict[str, Any]:
+        return self._reports
 
-    def _dispatch(self, sites: Sites, exchange: Exchange) -> Iterator[Tally]:
-        size = sum(part_bytes(name, part.like) for name, part in exchange.expected.items())
-        answers = self._ask(sites, exchange.task, exchange.round, exchange.instructions, size)
-        for chunk in sites.chunks(exchange):
-            yield tally_replies({site: _as_reply(answers.pop(site)) for site in chunk}, exchange)
+    def finishes_again(self, missing: Path | None) -> bool:
+        """The sites have most likely gone home, and to wait for them would undo a finished run."""
+        if missing:
+            message = "%s is missing, and only the sites can give it. Start them, delete %s, and use --resume again."
+            logger.warning(message, missing, SUMMARY)
+        return False
 
-    def _ask(
-        self, sites: Sites, task: str, round: Round, instructions: dict[str, Parts], size: int
-    ) -> dict[str, Answer]:
+    def _ask(self, request: Request) -> dict[str, SiteAnswer]:
+        round, settings, orders = request.round, self._federation.settings, {}
         if round.number != self._round:  # the round before is in the checkpoint by now
             self._round, self._committed = round.number, {}
-        orders = {}
-        for site, instruction in instructions.items():
-            state = sites.states.get(site).restore().get("name", "")
-            committed = self._committed.setdefault(site, state)
-            order = self.board.order(task, round=round.number, state=state, committed=committed)
-            orders[site] = order, instruction | {wire.TERMS: self._terms_part}
-        needed = len(orders) if self.requires_everyone else min(self._quorum, len(orders))
-        answers = self.board.ask(orders, needed, self._timeout, size, awaits_restarts=self.requires_everyone)
+        for site, instruction in request.instructions.items():
+            state = self._states.get(site).restore().get("name", "")
+            states = {"state": state, "committed": self._committed.setdefault(site, state)}
+            order = self.dispatcher.order(
+                request.op.kind, round=round.number, **states, **wire.fields_of(request.header(site))
+            )
+            orders[site] = order, wire.enclose(self._terms, instruction)
+        needed = len(orders) if self.requires_everyone else min(settings.quorum, len(orders))
+        size = sum(part_bytes(name, part.like) for name, part in request.expected.items())
+        answers = self.dispatcher.ask(
+            orders, needed, settings.runtime.timeout, size, awaits_restarts=self.requires_everyone
+        )
         for site, answer in answers.items():
             if self.requires_everyone and isinstance(answer, Absence):
                 raise RunError(
@@ -108,28 +123,32 @@ class Server(Coordinator):
                     "Bring it back, or give the server a quorum, such as quorum=2."
                 )
             if not isinstance(answer, Failure) and answer.head.state != "unchanged":
-                name = {"name": orders[site][0].nonce} if answer.head.state == "new" else {}
-                sites.states.propose(site, snapshot_state(name))
+                is_new = answer.head.state == "new"
+                self._states.propose({site: Snapshot.of({"name": orders[site][0].nonce}) if is_new else EMPTY})
         return answers
 
     def _say_farewell(self, kind: type[BaseException] | None, *_: object) -> None:
         """After Ctrl-C or SIGTERM the sites keep waiting, so that --resume needs nobody to restart them."""
         if kind is None or issubclass(kind, Exception):
             task = wire.FAIL if kind else wire.END
-            self.board.ask({site: (self.board.order(task), {}) for site in self.board.sites}, 0, _FAREWELL_SECONDS)
+            self.dispatcher.ask(
+                {site: (self.dispatcher.order(task), {}) for site in self.dispatcher.sites}, 0, _FAREWELL_SECONDS
+            )
 
 
-def _as_reply(answer: Answer) -> Reply | Failure:
+def _as_reply(answer: SiteAnswer) -> Reply | Failure:
     return answer if isinstance(answer, Failure) else Reply(answer.parts, answer.head.examples, answer.head.loss)
 
 
 class KitServer(Server):
     def __init__(self, own: Kit, listener: socket.socket) -> None:
         super().__init__()
+        _check_certificate(own.path / kit.CERTIFICATE)
+        own.warn_if_exposed(kit.SERVER_KEY)
         self._kit = own
         self._listener = listener
 
-    def federation(self, document: Document, stored: Identity | None, autos: dict[str, Any] | None) -> Federation:
+    def prepare(self, document: Document, stored: Identity | None, build: Build) -> Federation:
         agreement = Agreement.model_validate(stored.agreement) if stored and stored.agreement else None
         if stored and not agreement:
             raise InputError("--resume: that folder holds a simulation. Name the deployment's own with --out.")
@@ -140,40 +159,29 @@ class KitServer(Server):
         if newcomers := [site for site in admitted if site not in sites]:
             logger.warning("A run keeps the sites that it began with, so %s joins only the next.", newcomers[0])
         self.requires_everyone = document.values.get("quorum") is None
-        if agreement:  # a resume that is refused should not end the sites
-            federation = build_federation(document, stored, autos, agreement.loaded)
-        else:
+        if not agreement:  # a resume waits with this, because one that is refused should not end the sites
             with document.locating():
                 is_masked = schema.validate(document.values).has_secure_sum
             self._start(sites)
-            agreement = agree(self.board, f"{datetime.now(UTC):%Y-%m-%d-%H%M}-{secrets.token_hex(3)}", is_masked)
-            federation = build_federation(document, None, autos, agreement.loaded)
+            agreement = agree(self.dispatcher, f"{datetime.now(UTC):%Y-%m-%d-%H%M}-{secrets.token_hex(3)}", is_masked)
+        federation = build(agreement.loaded)
         self.terms, federation.agreement = agreement.terms, agreement.model_dump()
         return federation
 
-    def host(self, federation: Federation, sites: Sites, loop: Callable[[Dispatch], None], folder: Path) -> None:
-        if not hasattr(self, "board"):
+    def connect(self, federation: Federation, folder: Path) -> None:
+        if not hasattr(self, "dispatcher"):
             self._start(self.terms.sites)
-        super().host(federation, sites, loop, folder)
 
-    def release(self) -> None:
+    def finishes_again(self, missing: Path | None) -> bool:
         """The server may have been killed between its summary and its farewell, which it says as it closes."""
         logger.info("The run has finished. Any site that is still waiting is now told so.")
         self._start(self.terms.sites)
+        return super().finishes_again(missing)
 
     def _start(self, sites: list[str]) -> None:
         self.open(self._kit, self._listener, self._kit.admitted)
-        self.board.sites = sites
+        self.dispatcher.sites = sites
         logger.info("Listening on %s for %s.", Address(*self._listener.getsockname()[:2]), ", ".join(sites))
-
-
-@contextmanager
-def coordinating(own: Kit, listener: socket.socket) -> Iterator[Coordinator]:
-    _check_certificate(own.path / kit.CERTIFICATE)
-    own.warn_if_exposed(kit.SERVER_KEY)
-    server = KitServer(own, listener)
-    with server.stack:
-        yield server
 
 
 def _check_certificate(path: Path) -> None:

@@ -11,37 +11,36 @@ from functools import partial
 from hashlib import sha256
 from itertools import repeat
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 
-import fedsim
-from fedsim.addons.example_level import SPENT
-from fedsim.addons.site import keep_ledger
-from fedsim.data.agreeing import Summaries, Unlisted, Unsettled
+from fedsim.common.errors import CODE_FAILURES, InputError, RunError, describe
+from fedsim.common.parts import Parts, part_bytes, tensors_of
+from fedsim.common.randomness import secret_globals
+from fedsim.common.version import __version__
+from fedsim.core.replies import WITHHELD, Failure, Reply, error_in_form
+from fedsim.core.round import Header, Op
+from fedsim.data.federated_statistics import Summaries, Unlisted, Unsettled
 from fedsim.data.summaries import Disagreement
 from fedsim.deployment import ceiling, kit, wire
 from fedsim.deployment.connection import Connection
-from fedsim.deployment.gate import Gate
 from fedsim.deployment.kit import Kit
 from fedsim.deployment.own_rows import OwnRows, facts_of
 from fedsim.deployment.site_result import write_result
 from fedsim.deployment.site_store import SiteStore
+from fedsim.deployment.transport.envelopes import Envelope
 from fedsim.deployment.wire import Fault, Order, Progress, Receipt, Terms
-from fedsim.engine.federation import Federation
-from fedsim.errors import CODE_FAILURES, InputError, RunError, describe
-from fedsim.exchange.messages import WITHHELD, Reply, Task, fault_in_form
-from fedsim.flower.private.letters import Letter
-from fedsim.parts import Parts, part_bytes, tensors_of
-from fedsim.privacy.masking import ADVERTISE
-from fedsim.privacy.ring import OUT_OF_RANGE, OutOfRange
-from fedsim.privacy.summing import Summand
-from fedsim.randomness import secret_globals
-from fedsim.runtimes.conduct import outside_training
-from fedsim.runtimes.sites import Seeding, perform
-from fedsim.store.client_states import EMPTY
+from fedsim.runtimes.federation import Federation
+from fedsim.store.checkpoint import EMPTY
 from fedsim.store.codec import Snapshot
+from fedsim.transforms.disclosure_floor import DisclosureFloor
+from fedsim.transforms.example_level import SPENT, ExampleLevel
+from fedsim.transforms.privacy.ledger import Ledger
+from fedsim.transforms.privacy.masking import ADVERTISE
+from fedsim.transforms.privacy.ring import OUT_OF_RANGE, OutOfRange
+from fedsim.transforms.privacy.summing import Summand
 
 logger = logging.getLogger("fedsim")
 
@@ -61,12 +60,12 @@ class Site:
         self._process = secrets.token_hex(8)
         self._ready: tuple[Terms, Federation] | None = None
         self._store: SiteStore | None = None
-        self._figures: dict[str, Any] = {}
+        self._metrics: dict[str, Any] = {}
         self._summand: Summand | None = None
         self._fault: Fault = "failed"
 
     def serve(self, connection: Connection) -> None:
-        """Answer the server until the run ends."""
+        """SiteAnswer the server until the run ends."""
         try:
             self._runs.mkdir(parents=True, exist_ok=True, mode=0o700)
             with FileLock(self._runs / "lock", timeout=0), connection.alive():
@@ -77,7 +76,7 @@ class Site:
         except OSError as error:
             raise RunError(f"{error.filename or self._kit.path}: {error.strerror}. Check the disk.") from None
 
-    def _answer(self, letter: Letter, send: Callable[[Letter, bool], None]) -> bool:
+    def _answer(self, envelope: Envelope, send: Callable[[Envelope, bool], None]) -> bool:
         def reply(order: Order | None, receipt: Receipt, parts: Parts, insists: bool) -> None:
             sealed = wire.seal(receipt, parts)
             self._note(order, receipt, parts, sealed)
@@ -85,7 +84,7 @@ class Site:
 
         order, self._fault = None, "mismatch"
         try:
-            order, instruction = self._opened(letter)
+            order, instruction = self._opened(envelope)
             with _ONE_AT_A_TIME:
                 receipt, parts = self._work(order, instruction)
         except InputError as error:
@@ -100,16 +99,14 @@ class Site:
             raise RunError("the run has failed at the server. Start this site again when the coordinator resumes it.")
         return not is_last
 
-    def _opened(self, letter: Letter) -> tuple[Order, Parts]:
+    def _opened(self, envelope: Envelope) -> tuple[Order, Parts]:
         try:
-            order, instruction = wire.unseal(Order, letter)
+            order, instruction = wire.unseal(Order, envelope)
         except ValueError:
+            raise InputError(f"{self._kit.address}: its messages are not those of fedsim {__version__}.") from None
+        if order.version != __version__:
             raise InputError(
-                f"{self._kit.address}: its messages are not those of fedsim {fedsim.__version__}."
-            ) from None
-        if order.version != fedsim.__version__:
-            raise InputError(
-                f"the server has fedsim {order.version[:20]!r}, and this site {fedsim.__version__}. Install the same."
+                f"the server has fedsim {order.version[:20]!r}, and this site {__version__}. Install the same."
             )
         if order.fingerprint != self._kit.fingerprint:
             raise InputError(
@@ -118,13 +115,13 @@ class Site:
             )
         return order, instruction
 
-    def _work(self, order: Order, instruction: Parts) -> tuple[Receipt, Parts]:
+    def _work(self, order: Order, parts: Parts) -> tuple[Receipt, Parts]:
         if order.task in (wire.END, wire.FAIL):
             return Receipt(), {}
         self._fault = "unfit"
         if order.task == wire.ADD_UP:
-            return self._add_up(order, instruction)
-        terms = Terms.model_validate(instruction.pop(wire.TERMS))
+            return self._add_up(order, parts)
+        terms = Terms.model_validate(parts[wire.TERMS])
         if order.task == wire.SUMMARISE:
             if terms.earlier:
                 raise InputError(f"{self._kit.address}: it asks for summaries without the disclosure floor.")
@@ -136,39 +133,39 @@ class Site:
         self._fault = "lost"
         if self._store is None:
             self._store = SiteStore(self._runs / terms.run, federation.identity.data["sha256"], self._rows.may_change)
-            keep_ledger(federation.client, self._store.folder / _LEDGER)
+            for transform in federation.transforms:
+                if isinstance(transform, ExampleLevel):
+                    transform.site_ledger = Ledger(self._store.folder / _LEDGER)
         stored = self._store.get(order.state)
         self._store.keep_only(order.state, order.committed)
         torch.set_num_threads(federation.plan.threads)
-        gate = Gate(self._rows.floor, federation.client, federation.partition.data_of(self.name, order.round))
-        seeding = partial(secret_globals, self._store.secret_for(instruction))
-        if order.task == wire.FINISH:
+        if order.op not in tuple(Op):
+            return self._failure(order, "the server asked for something that fedsim does not do")
+        header, instruction = Header(Op(order.op), order.topic, orders=order.orders), wire.instruction_in(parts)
+        data = federation.data.data_of(self.name, order.round)
+        floor = DisclosureFloor(self._rows.floor, federation.client, federation.spec, data)
+        worker, settings, limits = federation.worker(floor), federation.settings, self._rows.limits
+        seeding = partial(secret_globals, self._store.secret_for(header, instruction))
+        if header.op is Op.FINISH:
             folder = self._results or self._store.folder
             try:
-                with seeding(federation.settings.seed, "export", "", order.round):
-                    data = outside_training(federation.client, gate.view("train"))
-                    report = gate.screen_report(
-                        write_result(federation, instruction, stored, data, self._figures, folder)
-                    )
+                with seeding(settings.seed, "export", "", order.round):
+                    write_result(federation, worker, instruction, stored, data, self._metrics, folder)
+                    report = floor.screen_report(worker.report(stored))
             except CODE_FAILURES as error:
                 return self._failure(order, describe(error))
             self.result = folder
             return Receipt(), {} if report is None else {wire.FINISH: report}
-        if order.task not in get_args(Task):
-            return self._failure(order, "the server asked for something that fedsim does not do")
-        return self._perform(order, instruction, federation, stored, gate, seeding)
-
-    def _perform(
-        self, order: Order, instruction: Parts, federation: Federation, stored: Snapshot, gate: Gate, seeding: Seeding
-    ) -> tuple[Receipt, Parts]:
-        task, settings, limits = cast(Task, order.task), federation.settings, self._rows.limits
-        data, is_capped = gate.view(task), task == "train" and limits.max_epsilon
-        if is_capped and not ceiling.charge(self._runs / _LEDGER, limits, settings, len(data.train), instruction):
+        is_capped = header.op.kind == "train" and limits.max_epsilon
+        if is_capped and not ceiling.charge(self._runs / _LEDGER, limits, settings, data.train_rows, header):
             return self._failure(order, f"training would pass max_epsilon, {limits.max_epsilon:g}", "limit")
-        outcome, state = perform(
-            federation.client, task, instruction, stored, data, seeding, settings.seed, gate.screen
-        )
-        if (fault := fault_in_form(outcome)) == WITHHELD:
+        outcome, state = worker.answer(header, instruction, stored, data, seeding)
+        if header.op.kind == "evaluate" and isinstance(outcome, Reply):
+            self._metrics = floor.metrics
+        return self._receipt(order, outcome, state)
+
+    def _receipt(self, order: Order, outcome: Reply | Failure, state: Snapshot | None) -> tuple[Receipt, Parts]:
+        if (fault := error_in_form(outcome)) == WITHHELD:
             return Receipt(fault="withheld"), {}
         if fault:
             return self._failure(order, fault, _kind_of(outcome, fault))
@@ -185,9 +182,7 @@ class Site:
         elif state is not None:
             self._store.put(order.nonce, state)
             receipt.state = "new"
-        if task == "evaluate":
-            self._figures = gate.metrics
-        elif task == "train":
+        if order.task == "train":
             logger.info("round %d%s", order.round, "" if receipt.loss is None else f"  train_loss {receipt.loss:.4f}")
         return receipt, outcome.parts
 
@@ -229,7 +224,7 @@ class Site:
         logger.warning("Site %s, round %d: %s. The server is not told the cause.", self.name, order.round, cause)
         return Receipt(fault=fault), {}
 
-    def _note(self, order: Order | None, receipt: Receipt, parts: Parts, sealed: Letter) -> None:
+    def _note(self, order: Order | None, receipt: Receipt, parts: Parts, sealed: Envelope) -> None:
         """Written before the reply leaves. JSON is given in full, and tensors by their size and digest."""
         line = {"time": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"}
         line |= order.model_dump(include={"task", "round"}) if order else {}

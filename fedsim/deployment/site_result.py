@@ -7,31 +7,35 @@ from typing import Any
 
 import safetensors.torch
 
-from fedsim.data.rows import ClientData
-from fedsim.engine.exporting import GLOBAL
-from fedsim.engine.federation import Federation
-from fedsim.files import safe_name, write_atomically
-from fedsim.parts import Parts, copy_parts, map_tensors, own
+from fedsim.common.files import safe_name, write_atomically
+from fedsim.common.parts import Parts, map_tensors, own
+from fedsim.data.federated import ClientData
+from fedsim.engine.results import GLOBAL
+from fedsim.runtimes.federation import Federation
+from fedsim.runtimes.worker import ClientWorker
 from fedsim.scenario import yaml_text
 from fedsim.store import folder as files
+from fedsim.store.checkpoint import ServerState
 from fedsim.store.codec import Snapshot
-from fedsim.store.server_state import ServerState
 
 
 def write_result(
-    federation: Federation, instruction: Parts, state: Snapshot, data: ClientData, figures: dict[str, Any], folder: Path
-) -> Any:
-    """`instruction` is that of an evaluation. It returns what the client has for the server's report."""
-    client, identity = federation.client, replace(federation.identity, personalised=False)
+    federation: Federation,
+    worker: ClientWorker,
+    instruction: Parts,
+    state: Snapshot,
+    data: ClientData,
+    metrics: dict[str, Any],
+    folder: Path,
+) -> None:
+    """`instruction` is that of an evaluation."""
+    identity, weights = replace(federation.identity, personalised=False), worker.own_weights(instruction, state)
     folder.mkdir(parents=True, exist_ok=True)
-    weights = client.begin(copy_parts(instruction), state.restore()) if client.model.names else {}
-    client.export(copy_parts(instruction), state.restore(), data, folder)
-    if (packaged := client.model.packaged) and not client.unsavable:
-        name = safe_name(data.client) if federation.is_personalised else GLOBAL
-        packaged.save(weights, folder / packaged.output / name)
+    model_name = safe_name(data.client) if federation.spec.personalised else GLOBAL
+    worker.export(instruction, state, worker.final_view(data.client, data.round), folder, model_name)
     if weights:
         write_atomically(folder / files.MODEL, safetensors.torch.save(map_tensors(own, weights)))
-    summary = files.summarise("finished", identity, ServerState(data.round, weights, {}), figures)
+    summary = files.summarise("finished", identity, ServerState(data.round, weights, {}), metrics)
     for name, text in {
         files.SCENARIO: yaml_text.dump(identity.scenario()),
         files.PREPARATION: json.dumps(identity.preparation),
@@ -39,4 +43,3 @@ def write_result(
         files.SUMMARY: json.dumps(summary | {"site": data.client}, indent=2) + "\n",
     }.items():
         write_atomically(folder / name, text.encode())
-    return copy_parts({"report": client.report(state.restore())})["report"]

@@ -7,12 +7,13 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from fedsim.errors import InputError
-from fedsim.files import write_atomically
-from fedsim.parts import Parts, tensors_of, tensors_sha256
-from fedsim.randomness import SecretSeed
+from fedsim.common.errors import InputError
+from fedsim.common.files import write_atomically
+from fedsim.common.parts import Parts, tensors_of, tensors_sha256
+from fedsim.common.randomness import SecretSeed
+from fedsim.core.round import Header
 from fedsim.store import FORMAT
-from fedsim.store.client_states import EMPTY
+from fedsim.store.checkpoint import EMPTY
 from fedsim.store.codec import Snapshot
 
 _MARK = "site.json"
@@ -42,13 +43,15 @@ class SiteStore:
             )
         write_atomically(path, json.dumps(mark | {"secret": hex(self._secret)}).encode())
 
-    def secret_for(self, instruction: Parts) -> SecretSeed:
-        """The same instruction gets the same noise, so resuming is exact. Two that differ share none to subtract."""
+    def secret_for(self, header: Header, instruction: Parts) -> SecretSeed:
+        """The same request gets the same noise, so resuming is exact. Two that differ share none to subtract."""
         digests = {
             name: tensors_sha256(tensors) if (tensors := tensors_of(part)) else part
             for name, part in instruction.items()
         }
-        return SecretSeed.from_bytes(sha256(json.dumps([self._secret, digests], sort_keys=True).encode()).digest())
+        return SecretSeed.from_bytes(
+            sha256(json.dumps([self._secret, header, digests], sort_keys=True).encode()).digest()
+        )
 
     def get(self, name: str) -> Snapshot:
         if not name:

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 
-from fedsim.data.agreeing import Summaries
+from fedsim.common.errors import InputError
+from fedsim.common.parts import part_bytes, tensors_of
+from fedsim.core.round import Op
+from fedsim.data.federated_statistics import Summaries
 from fedsim.data.spelling import name_key
 from fedsim.deployment import kit
-from fedsim.deployment.gate import Gate
 from fedsim.deployment.kit import Kit
 from fedsim.deployment.own_rows import OwnRows, columns_read
 from fedsim.deployment.wire import Terms
-from fedsim.engine.federation import Federation
-from fedsim.errors import InputError
-from fedsim.parts import part_bytes, tensors_of
 from fedsim.report.wording import count, size_in_bytes
+from fedsim.runtimes.federation import Federation
+from fedsim.transforms.disclosure_floor import DisclosureFloor
 
 
 def describe_site(own: Kit, rows: OwnRows) -> str:
@@ -20,11 +21,11 @@ def describe_site(own: Kit, rows: OwnRows) -> str:
     federation = rows.federation(Terms(run="", sites=own.manifest.sites), is_alone=True)
     partition, read, floor = federation.partition, columns_read(federation), rows.floor
     # Choosing the rows for an evaluation adds what that would withhold to the floor's list.
-    Gate(floor, federation.client, partition.data_of(name, 0)).view("evaluate")
+    DisclosureFloor(floor, federation.client, federation.spec, partition.data_of(name, 0)).view(Op.EVALUATE)
     _compare_columns(own, rows.origin, read)
-    sizes = f"{partition.train_rows(name):,} training, {partition.validation_rows(name):,} validation"
+    train, validation, test = partition.row_counts(name)
     lines = [
-        f"Data: {sizes} and {partition.test_rows(name):,} test rows in {rows.origin}.",
+        f"Data: {train:,} training, {validation:,} validation and {test:,} test rows in {rows.origin}.",
         f"Columns read: {', '.join(map(repr, read)) or 'none'}.",
         "",
         "Before round 1, this would leave the site: those numbers of rows, with 0 for held-out ones "
@@ -36,7 +37,7 @@ def describe_site(own: Kit, rows: OwnRows) -> str:
         *_replies(federation),
         "In an evaluation:",
         "  its metrics, such as the accuracy, and the sums behind them, such as its test rows' counts by label",
-        *(["At the end:", "  what its client adds to the report"] if federation.client.overrides("report") else ()),
+        *(["At the end:", "  what its client adds to the report"] if "report" in federation.spec.client_hooks else ()),
         f"Each of these needs {floor.min_count} rows behind it." + " Withheld:" * bool(floor.withheld),
         *(f"  {what}" for what in floor.withheld),
         "",
@@ -70,7 +71,7 @@ def _replies(federation: Federation) -> Iterator[str]:
         tensors, size = tensors_of(part.like), size_in_bytes(part_bytes(name, part.like))
         form = f"{count(len(tensors), 'tensor')}, {size}" if tensors else "JSON"
         yield f"  {name!r}: {form} in round 1"
-    for addon in federation.addons:
-        yield from (f"  under {name}: {text}" for name, text in addon.facts().items())
-    for topic in strategy.queries:
+    for transform in federation.transforms:
+        yield from (f"  under {name}: {text}" for name, text in transform.facts().items())
+    for topic in federation.spec.queries:
         yield f"  its answer to the method's query {topic!r}"

@@ -7,17 +7,18 @@ import safetensors.torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from safetensors import SafetensorError
 
-from fedsim.data.agreeing import Summaries
-from fedsim.data.preparation import Preparation, TrainingDefaults
-from fedsim.exchange.messages import WITHHELD
-from fedsim.flower.private.letters import Letter
-from fedsim.parts import Parts, as_part, json_text, map_tensors, own, tensors_of
-from fedsim.privacy.ring import OUT_OF_RANGE
+from fedsim.common.parts import Parts, as_part, json_text, map_tensors, own, tensors_of
+from fedsim.core.replies import WITHHELD
+from fedsim.core.round import Header
+from fedsim.data.federated_statistics import Summaries
+from fedsim.data.preprocessor import Preprocessor, TrainingDefaults
+from fedsim.deployment.transport.envelopes import Envelope
+from fedsim.transforms.privacy.ring import OUT_OF_RANGE
 
 SUMMARISE, ADD_UP, FINISH, END, FAIL = "summarise", "add up", "finish", "end", "fail"
-"""The tasks beside those of an exchange."""
-TERMS = "fedsim terms"
-"""The part of every instruction that lets a site prepare its rows, whenever it was started."""
+"""The tasks beside those of a request."""
+TERMS, _INSTRUCTION = "terms", "instruction/"
+"""The terms travel beside every instruction, so that a site can prepare its rows whenever it was started."""
 
 Token = Annotated[str, Field(pattern=r"^[0-9a-f-]{0,64}$")]
 """A name that the server chooses, and that is safe as a file's."""
@@ -58,6 +59,22 @@ class Order(_Strict):
     """The state to start from."""
     committed: Token = ""
     """The state that the server's checkpoint names. Any but these two will never be asked for again."""
+    op: str = ""
+    """With the next two, the request's `Header`."""
+    topic: str = ""
+    orders: dict[str, Any] = {}
+
+
+def fields_of(header: Header) -> dict[str, Any]:
+    return {"op": header.op.value, "topic": header.topic, "orders": dict(header.orders)}
+
+
+def enclose(terms: dict[str, Any], instruction: Parts) -> Parts:
+    return {TERMS: terms} | {_INSTRUCTION + name: part for name, part in instruction.items()}
+
+
+def instruction_in(parts: Parts) -> Parts:
+    return {name.removeprefix(_INSTRUCTION): part for name, part in parts.items() if name != TERMS}
 
 
 class Receipt(_Strict):
@@ -73,14 +90,14 @@ class Terms(BaseModel):
     run: Token
     sites: list[str]
     totals: Summaries = Summaries()
-    earlier: Preparation | None = None
+    earlier: Preprocessor | None = None
     """That of a run in stored format 1, whose totals had no disclosure floor. A site adds nothing to those."""
 
 
 class Facts(BaseModel):
     """What a site says once its rows are prepared."""
 
-    preparation: Preparation
+    preparation: Preprocessor
     rows: tuple[Annotated[int, Field(gt=0, lt=2**40)], Count, Count]
     """For training, validation and testing. The last two are 0 where they are under the site's floor."""
     is_integer: bool
@@ -113,7 +130,7 @@ class _Cover(_Strict):
     parts: dict[str, tuple[Literal["inline", "json", "tensors"], Any]]
 
 
-def seal(head: Order | Receipt, parts: Parts, known: dict[int, bytes] | None = None) -> Letter:
+def seal(head: Order | Receipt, parts: Parts, known: dict[int, bytes] | None = None) -> Envelope:
     """`known` remembers blocks by the identity of their parts, so that a shared part is encoded once."""
     known, outline, blocks = {} if known is None else known, {}, {}
     for name, part in parts.items():
@@ -128,19 +145,19 @@ def seal(head: Order | Receipt, parts: Parts, known: dict[int, bytes] | None = N
         else:
             outline[name] = ("tensors", list(tensors)) if tensors else ("json", None)
             blocks[name] = known[id(part)]
-    return Letter(json.dumps({"head": head.model_dump(), "parts": outline}).encode(), blocks)
+    return Envelope(json.dumps({"head": head.model_dump(), "parts": outline}).encode(), blocks)
 
 
-def unseal(kind: type[Head], letter: Letter) -> Opened[Head]:
+def unseal(kind: type[Head], envelope: Envelope) -> Opened[Head]:
     """Raises ValueError for anything that `seal` did not make."""
     try:
-        cover, parts = _Cover.model_validate_json(letter.head), {}
+        cover, parts = _Cover.model_validate_json(envelope.head), {}
         for name, (form, content) in cover.parts.items():
             if form == "tensors":
-                numbered = safetensors.torch.load(letter.blocks[name])
+                numbered = safetensors.torch.load(envelope.blocks[name])
                 parts[name] = as_part({str(key): numbered[str(place)] for place, key in enumerate(content)})
             else:
-                parts[name] = content if form == "inline" else json.loads(letter.blocks[name])
+                parts[name] = content if form == "inline" else json.loads(envelope.blocks[name])
         return Opened(kind.model_validate(cover.head), parts)
     except (ValidationError, ValueError, TypeError, KeyError, RuntimeError, SafetensorError) as error:
         raise ValueError(f"it is malformed ({type(error).__name__})") from error

@@ -1,4 +1,4 @@
-"""The figures of the global model, and of each client on its own rows."""
+"""The metrics of the global model, and of each client on its own rows."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,25 +10,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.base import hooks
-from fedsim.base.scoring import PREFIXES, VALIDATION, Scores, blank_statistics, score_sides
-from fedsim.csv_text import Columns
-from fedsim.data.partition import Partition
-from fedsim.engine.collecting import collect
-from fedsim.engine.federation import Federation
-from fedsim.engine.scoring_together import ClientFigures, score_together
-from fedsim.errors import CODE_FAILURES, RunError, describe
-from fedsim.exchange.messages import FIGURES, MEASURE, SCORE_ONLY, STATISTICS, Exchange, expected_figures
-from fedsim.exchange.round import RESERVED_FIGURES, Round, as_figure
-from fedsim.exchange.tally import Tally
-from fedsim.parts import WEIGHTS, map_tensors, own
-from fedsim.randomness import keyed_globals
-from fedsim.runtimes.sites import Dispatch
+from fedsim.common.csv_text import Columns
+from fedsim.common.errors import CODE_FAILURES, RunError, describe
+from fedsim.common.parts import WEIGHTS
+from fedsim.core import hooks
+from fedsim.core.replies import PartialAggregate
+from fedsim.core.round import RESERVED_METRICS, Metrics, Op, Request, Round, as_metric
+from fedsim.core.scores import (
+    METRICS,
+    PREFIXES,
+    STATISTICS,
+    VALIDATION,
+    Scores,
+    expected_metrics,
+)
+from fedsim.core.strategy import Strategy
+from fedsim.data.federated import SPLITS, FederatedData
+from fedsim.runtimes.federation import Federation
+from fedsim.runtimes.joint_scoring import ClientMetrics
+from fedsim.runtimes.runtime import Runtime
 from fedsim.tasks import HIGHER_IS_BETTER, LOWER_IS_BETTER, RANKING, Statistics
-from fedsim.tasks.within_sites import METRICS, WITHIN_SITE, within_sites
+from fedsim.tasks.within_sites import WITHIN_SITE, WITHIN_SITE_METRICS, within_sites
+from fedsim.transforms.transform import Transform
 
-Figures = dict[str, float | None]
-
+_HELD_OUT = "test", "validation"
 _ASKED_AT_ONCE = 20_000
 _ROUNDING = 1e-4
 """By this share, one model's loss on the same rows may differ when they are scored in other batches."""
@@ -36,105 +41,103 @@ _ROUNDING = 1e-4
 
 @dataclass(frozen=True)
 class Evaluation:
-    headline: Figures
-    """The global model's figures on the whole test set or, for a personalised method, the means over clients."""
-    over_clients: Figures = field(default_factory=dict)
+    headline: Metrics
+    """The global model's metrics on the whole test set or, for a personalised method, the means over clients."""
+    over_clients: Metrics = field(default_factory=dict)
     """`client_NAME`, `row_NAME`, `worst_client_NAME`, `client_NAME_std` and `within_site_NAME`."""
     clients: Columns = field(default_factory=dict)
     """The columns of clients.csv."""
     curve: list[dict[str, Any]] = field(default_factory=list)
     """The rows of curves.csv."""
-    measured: dict[str, Figures] = field(default_factory=dict)
+    measured: dict[str, Metrics] = field(default_factory=dict)
     """What each client's `measure` gave."""
     test_statistics: Statistics | None = None
     """The global model's, where the test rows are at hand. They give the exact curve."""
 
 
 def evaluate(
-    federation: Federation, dispatch: Dispatch, round: Round, each_client: bool, known: Evaluation | None = None
+    federation: Federation, runtime: Runtime, round: Round, each_client: bool, known: Evaluation | None = None
 ) -> Evaluation:
     """`known` is an evaluation of the same round without `each_client`, whose work need not be done again."""
-    known = known or _evaluate_whole(federation, dispatch, round)
-    if not each_client and not federation.is_personalised:
+    known = known or _evaluate_whole(federation, runtime, round)
+    if not each_client and not federation.spec.personalised:
         return known
-    headline, blank = known.headline, blank_statistics(federation.client.model.task)
-    figures = score_together(federation, round) or _ask_clients(
-        federation, dispatch, partial(hooks.plan_evaluation, federation.strategy, round, blank)
+    headline, expected = known.headline, expected_metrics(federation.client.model.task)
+    metrics = runtime.score_together(round) or _ask_clients(
+        federation, runtime, partial(hooks.plan_evaluation, federation.strategy, round, Op.EVALUATE, expected)
     )
-    over_clients = _summaries(federation, figures)
-    if figures.counted == figures.clients:
-        over_clients |= _exact_ranking(federation.partition, headline, over_clients)
-    over_clients |= _within_sites(federation, figures, over_clients)
-    curve = _curve(federation, figures, known.test_statistics)
-    if federation.is_personalised:
-        means = {name: over_clients[f"client_{name}"] for name in figures.columns if name not in RESERVED_FIGURES}
+    over_clients = _summaries(federation, metrics)
+    if metrics.counted == metrics.clients:
+        over_clients |= _exact_ranking(federation.data, headline, over_clients)
+    over_clients |= _within_sites(federation, metrics, over_clients)
+    curve = _curve(federation, runtime, metrics, known.test_statistics)
+    if federation.spec.personalised:
+        means = {name: over_clients[f"client_{name}"] for name in metrics.columns if name not in RESERVED_METRICS}
         headline = means | headline
     for client, measured in known.measured.items():
-        figures.enter(round.place_of(client), measured)
-    return Evaluation(headline, over_clients, _client_table(federation, round, figures), curve)
+        metrics.enter(round.index_of(client), measured)
+    return Evaluation(headline, over_clients, _client_table(federation, runtime, round, metrics), curve)
 
 
-def _evaluate_whole(federation: Federation, dispatch: Dispatch, round: Round) -> Evaluation:
+def _evaluate_whole(federation: Federation, runtime: Runtime, round: Round) -> Evaluation:
     whole = Evaluation({})
-    if round.weights and not federation.is_personalised:
-        is_remote = federation.partition.is_remote
-        whole = score_at_sites(federation, dispatch, round) if is_remote else _score_here(federation, round)
-    if not federation.client.overrides("measure"):
+    if round.weights and not federation.spec.personalised:
+        whole = score_globally(federation, runtime, round)
+    if "measure" not in federation.spec.client_hooks:
         return whole
-    exchange = hooks.plan_evaluation(federation.strategy, round, blank_statistics(federation.client.model.task))
-    exchange = replace(exchange, instructions={c: sent | {MEASURE: True} for c, sent in exchange.instructions.items()})
-    tally = collect(exchange, dispatch(exchange), quorum=1)
-    measured = {client: own for client in round.clients if (own := tally.each[FIGURES].get(client))}
+    request = hooks.plan_evaluation(
+        federation.strategy, round, Op.MEASURE, expected_metrics(federation.client.model.task)
+    )
+    replies = request.collect(runtime.send(request), quorum=1)
+    measured = {client: own for client in round.clients if (own := replies.each[METRICS].get(client))}
     if not measured:  # real sites may withhold theirs
         return whole
     try:
         combined = federation.client.combine(
             {c: {name: math.nan if v is None else v for name, v in own.items()} for c, own in measured.items()}
         )
-        added = {name: as_figure(value) for name, value in combined.items() if name not in RESERVED_FIGURES}
+        added = {name: as_metric(value) for name, value in combined.items() if name not in RESERVED_METRICS}
     except CODE_FAILURES as error:
-        raise RunError(f"round {round.number}: combining the clients' figures failed: {describe(error)}") from error
+        raise RunError(f"round {round.number}: combining the clients' metrics failed: {describe(error)}") from error
     return replace(whole, headline=whole.headline | added, measured=measured)
 
 
-def _ask_clients(
-    federation: Federation, dispatch: Dispatch, plan: Callable[[Sequence[str]], Exchange]
-) -> ClientFigures:
-    clients, total = federation.partition.clients, Tally()
-    figures = ClientFigures(len(clients), {})
-    exchanges = math.ceil(len(clients) / _ASKED_AT_ONCE)
-    for first, end in pairwise(len(clients) * place // exchanges for place in range(exchanges + 1)):
-        exchange = plan(clients[first:end])
-        tally = collect(exchange, dispatch(exchange), quorum=1)
+def _ask_clients(federation: Federation, runtime: Runtime, plan: Callable[[Sequence[str]], Request]) -> ClientMetrics:
+    clients, total = federation.data.clients, PartialAggregate()
+    metrics = ClientMetrics(len(clients), {})
+    requests = math.ceil(len(clients) / _ASKED_AT_ONCE)
+    for first, end in pairwise(len(clients) * index // requests for index in range(requests + 1)):
+        request = plan(clients[first:end])
+        replies = request.collect(runtime.send(request), quorum=1)
         for number, client in enumerate(clients[first:end], first):
-            figures.enter(number, tally.each[FIGURES].get(client, {}))
-        figures.counted += len(tally.examples)
-        total.add(Tally(sums=tally.sums))
-    figures.statistics = total.sums[STATISTICS]
-    return figures
+            metrics.enter(number, replies.each[METRICS].get(client, {}))
+        metrics.counted += len(replies.examples)
+        total.add(PartialAggregate(sums=replies.sums))
+    metrics.statistics = total.sums[STATISTICS]
+    return metrics
 
 
-def _summaries(federation: Federation, figures: ClientFigures) -> Figures:
-    task, partition = federation.client.model.task, federation.partition
-    over_clients: Figures = {}
-    for name, column in figures.columns.items():
-        has_it, side = ~np.isnan(column), partition.validation if name.startswith(VALIDATION) else partition.test
-        over_clients |= _over_clients(name, column[has_it], side.sizes[has_it])
+def _summaries(federation: Federation, metrics: ClientMetrics) -> Metrics:
+    task, sizes = federation.client.model.task, federation.data.sizes
+    over_clients: Metrics = {}
+    for name, column in metrics.columns.items():
+        has_it, rows = ~np.isnan(column), sizes["validation" if name.startswith(VALIDATION) else "test"]
+        over_clients |= _over_clients(name, column[has_it], rows[has_it])
 
-    if figures.are_the_tasks_own:
+    if metrics.are_the_tasks_own:
         for prefix in PREFIXES:
-            pooled = task.figures({name: figures.statistics[prefix + name] for name in task.no_statistics()})
-            if federation.is_personalised:  # the scores of different models have no common order
+            pooled = task.metrics_from({name: metrics.statistics[prefix + name] for name in task.no_statistics()})
+            if federation.spec.personalised:  # the scores of different models have no common order
                 pooled = {name: value for name, value in pooled.items() if name not in RANKING}
-            over_clients |= {f"row_{prefix}{name}": as_figure(value) for name, value in pooled.items()}
+            over_clients |= {f"row_{prefix}{name}": as_metric(value) for name, value in pooled.items()}
     return over_clients
 
 
-def _exact_ranking(partition: Partition, headline: Figures, over_clients: Figures) -> Figures:
+def _exact_ranking(data: FederatedData, headline: Metrics, over_clients: Metrics) -> Metrics:
     """Summed histograms only estimate an AUC. If the clients scored the rows as the global model did, it has theirs."""
-    exact: Figures = {}
-    for prefix, split in zip(PREFIXES, (partition.test, partition.validation), strict=True):
-        if len(split.rows) < len(split.owners):  # some rows are no client's
+    exact: Metrics = {}
+    for prefix, split in zip(PREFIXES, _HELD_OUT, strict=True):
+        if data.splits and data.sizes[split].sum() < len(data.splits[SPLITS.index(split)]):  # some are no client's
             continue
         whole, summed = headline.get(f"{prefix}loss"), over_clients.get(f"row_{prefix}loss")
         if whole is not None and summed is not None and math.isclose(whole, summed, rel_tol=_ROUNDING):
@@ -142,53 +145,52 @@ def _exact_ranking(partition: Partition, headline: Figures, over_clients: Figure
     return {name: value for name, value in exact.items() if name in over_clients}
 
 
-def _within_sites(federation: Federation, figures: ClientFigures, over_clients: Figures) -> Figures:
+def _within_sites(federation: Federation, metrics: ClientMetrics, over_clients: Metrics) -> Metrics:
     """A metric that only the pooled rows define is None, as when each site has one label."""
-    partition = federation.partition
-    if len(partition.clients) < 2 or federation.settings.partition.name != "site":
+    if len(federation.data.clients) < 2 or federation.settings.partition.name != "site":
         return {}
     found: dict[str, float] = {}
-    for prefix, split in zip(PREFIXES, (partition.test, partition.validation), strict=True):
-        found |= {WITHIN_SITE + prefix + name: math.nan for name in METRICS if f"row_{prefix}{name}" in over_clients}
-        found |= within_sites(figures.columns, split.sizes, prefix)
-    return {name: as_figure(value) for name, value in found.items()}
+    for prefix, split in zip(PREFIXES, _HELD_OUT, strict=True):
+        found |= {
+            WITHIN_SITE + prefix + name: math.nan
+            for name in WITHIN_SITE_METRICS
+            if f"row_{prefix}{name}" in over_clients
+        }
+        found |= within_sites(metrics.columns, federation.data.sizes[split], prefix)
+    return {name: as_metric(value) for name, value in found.items()}
 
 
-def _curve(federation: Federation, figures: ClientFigures, whole: Statistics | None) -> list[dict[str, Any]]:
+def _curve(
+    federation: Federation, runtime: Runtime, metrics: ClientMetrics, whole: Statistics | None
+) -> list[dict[str, Any]]:
     task = federation.client.model.task
     if whole is not None:
         return task.curve(whole)
-    rows_a_step = federation.settings.min_count if federation.partition.is_remote else 1
-    return task.curve(figures.statistics, rows_a_step) if figures.are_the_tasks_own else []
+    return task.curve(metrics.statistics, runtime.min_count or 1) if metrics.are_the_tasks_own else []
 
 
-def score_at_sites(federation: Federation, dispatch: Dispatch, round: Round) -> Evaluation:
-    """The sites' test rows together are the test set."""
-    expected = expected_figures(blank_statistics(federation.client.model.task))
-
-    def plan(clients: Sequence[str]) -> Exchange:
-        instructions = {client: {WEIGHTS: round.weights, SCORE_ONLY: True} for client in clients}
-        return Exchange("evaluate", round, instructions, expected)
-
-    over_clients = _summaries(federation, _ask_clients(federation, dispatch, plan))
-    pooled = {name.removeprefix("row_"): value for name, value in over_clients.items() if name.startswith("row_")}
-    return Evaluation({name: value for name, value in pooled.items() if name not in RESERVED_FIGURES})
-
-
-def _score_here(federation: Federation, round: Round) -> Evaluation:
-    data = federation.partition.dataset
+def score_globally(federation: Federation, runtime: Runtime, round: Round) -> Evaluation:
+    """Where the runtime has no rows, the clients' test rows together are the test set."""
     try:
-        with keyed_globals(round.seed, "score", round=round.number):
-            figures = score_sides(federation.client.score, map_tensors(own, round.weights), data.test, data.validation)
-        headline = {name: as_figure(value) for name, value in figures.items() if name not in RESERVED_FIGURES}
-        return Evaluation(headline, test_statistics=figures.test_statistics if isinstance(figures, Scores) else None)
+        scores = runtime.score(round)
+        if scores is not None:
+            headline = {name: as_metric(value) for name, value in scores.items() if name not in RESERVED_METRICS}
+            return Evaluation(headline, test_statistics=scores.test_statistics if isinstance(scores, Scores) else None)
     except CODE_FAILURES as error:
         raise RunError(f"round {round.number}: scoring the global model failed: {describe(error)}") from error
 
+    def plan(clients: Sequence[str]) -> Request:
+        instructions = {client: {WEIGHTS: round.weights} for client in clients}
+        return Request(Op.SCORE, round, instructions, expected_metrics(federation.client.model.task))
 
-def _over_clients(name: str, figures: NDArray[np.float64], rows: NDArray[np.int64]) -> Figures:
+    over_clients = _summaries(federation, _ask_clients(federation, runtime, plan))
+    pooled = {name.removeprefix("row_"): value for name, value in over_clients.items() if name.startswith("row_")}
+    return Evaluation({name: value for name, value in pooled.items() if name not in RESERVED_METRICS})
+
+
+def _over_clients(name: str, metrics: NDArray[np.float64], rows: NDArray[np.int64]) -> Metrics:
     """A value that is not finite makes all of these None: leaving that client out would flatter the result."""
-    values = np.where(np.isfinite(figures), figures, np.nan)
+    values = np.where(np.isfinite(metrics), metrics, np.nan)
     summary = {
         f"client_{name}": math.fsum(values) / len(values),
         f"row_{name}": math.fsum(values * rows) / rows.sum() if rows.any() else math.nan,
@@ -196,29 +198,33 @@ def _over_clients(name: str, figures: NDArray[np.float64], rows: NDArray[np.int6
     if name in HIGHER_IS_BETTER | LOWER_IS_BETTER:
         summary[f"worst_client_{name}"] = values.min() if name in HIGHER_IS_BETTER else values.max()
         summary[f"client_{name}_std"] = np.sort(values).std()
-    return {key: as_figure(value) for key, value in summary.items()}
+    return {key: as_metric(value) for key, value in summary.items()}
 
 
-def _client_table(federation: Federation, round: Round, figures: ClientFigures) -> Columns:
-    partition, concepts, count = federation.partition, federation.settings.partition.concepts, figures.clients
-    table: Columns = {
-        "client": partition.clients,
-        "train_rows": partition.train.sizes,
-        "test_rows": partition.test.sizes,
-    }
-    if partition.validation.sizes.any():
-        table["validation_rows"] = partition.validation.sizes
-    data = federation.settings.data
-    for name, is_held_out in {"test_rows": data.test != 0, "validation_rows": data.validation > 0}.items():
-        if partition.is_remote and is_held_out and name in table:
+def _client_table(federation: Federation, runtime: Runtime, round: Round, metrics: ClientMetrics) -> Columns:
+    settings, sizes, count = federation.settings, federation.data.sizes, metrics.clients
+    table: Columns = {"client": round.clients, "train_rows": sizes["train"], "test_rows": sizes["test"]}
+    if sizes["validation"].any():
+        table["validation_rows"] = sizes["validation"]
+    for name, is_held_out in {
+        "test_rows": settings.data.test != 0,
+        "validation_rows": settings.data.validation > 0,
+    }.items():
+        if runtime.min_count and is_held_out and name in table:
             table[name] = [int(rows) or None for rows in table[name]]  # a site gives 0 for any number under its floor
-    if concepts > 1:
-        table["concept"] = np.arange(count) % concepts
+    if settings.partition.concepts > 1:
+        table["concept"] = np.arange(count) % settings.partition.concepts
     described: Columns = {}
-    for number, client in enumerate(round.clients):
-        for name, cell in hooks.describe_client(federation.strategy, round, client).items():
-            if name not in described:
-                own = figures.columns.get(name)
-                described[name] = [None] * count if own is None else list(map(as_figure, own))
-            described[name][number] = cell
-    return table | figures.columns | described | table
+    owners: list[Strategy | Transform] = [federation.strategy, *federation.transforms]
+    for owner in owners:
+        for number, client in enumerate(round.clients):
+            try:
+                cells = dict(owner.describe(round, client))
+            except CODE_FAILURES as error:
+                raise RunError(f"{type(owner).__name__}.describe failed: {describe(error)}") from error
+            for name, cell in cells.items():
+                if name not in described:
+                    own = metrics.columns.get(name)
+                    described[name] = [None] * count if own is None else list(map(as_metric, own))
+                described[name][number] = cell
+    return table | metrics.columns | described | table

@@ -1,27 +1,35 @@
-"""Finding and building a scenario's strategy and client."""
+"""Finding and building a scenario's strategy and client, and putting the strategy inside `server` and `selection`."""
 
 import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 
-from fedsim.base.client import Client
-from fedsim.base.flags import check_options
-from fedsim.base.overriding import check_client_overrides, check_strategy_overrides
-from fedsim.base.stock import StockStrategy
-from fedsim.base.strategy import Strategy
-from fedsim.base.wrapper import Wrapper
-from fedsim.errors import SettingError, blaming
-from fedsim.randomness import keyed_globals
-from fedsim.registry import KINDS
+from fedsim.common.errors import SettingError, blaming
+from fedsim.common.files import absolute
+from fedsim.common.randomness import keyed_globals
+from fedsim.common.registry import KINDS
+from fedsim.core.client import Client
+from fedsim.core.flower.stock import StockStrategy
+from fedsim.core.introspection import check_client_overrides, check_options, check_strategy_overrides
+from fedsim.core.spec import MethodSpec
+from fedsim.core.strategy import Strategy
+from fedsim.core.wrapper import Wrapper
+from fedsim.data.federated import Roster
+from fedsim.data.readers.content import read_bytes
+from fedsim.runtimes.devices.fleet import Fleet
 from fedsim.scenario import plugins
+from fedsim.scenario.devices import DeviceSettings
 from fedsim.scenario.document import Document
+from fedsim.scenario.optimizers import resolve_optimizer, resolve_server
 from fedsim.scenario.options import FLOWERS_FEDAVG
 from fedsim.scenario.plugins import Code, Plugin
 from fedsim.scenario.schema import Settings
+from fedsim.training.server_optimizer import WithServerOptimizer
 
 
 class Method(NamedTuple):
@@ -29,6 +37,8 @@ class Method(NamedTuple):
     client: Client
     strategy_plugin: Plugin
     client_plugin: Plugin
+    spec: MethodSpec
+    """As the constructors left it."""
 
     def defaults(self) -> dict[str, Any]:
         with blaming("client", "reading its defaults"):
@@ -42,7 +52,9 @@ def build_method(settings: Settings, document: Document) -> Method:
     with keyed_globals(settings.seed, "build method"):
         client = build_client(client_plugin)
         strategy = build_strategy(strategy_plugin, client)
-    return Method(strategy, client, strategy_plugin, client_plugin)
+    return Method(
+        strategy, client, strategy_plugin, client_plugin, MethodSpec.read(strategy, client, strategy_plugin.code.name)
+    )
 
 
 def resolve_method(settings: Settings, document: Document) -> tuple[Plugin, Plugin]:
@@ -143,3 +155,68 @@ def _check_kind(key: str, code: Code, base: type) -> None:
 
 def _extends(target: Callable[..., Any], base: Any) -> bool:
     return inspect.isclass(target) and issubclass(target, base)
+
+
+def with_options(
+    strategy: Strategy, spec: MethodSpec, settings: Settings, document: Document
+) -> tuple[Strategy, dict[str, str]]:
+    """The strategy inside its options, and the digests of the files that they name. It resolves them in `settings`."""
+    name = spec.strategy_class
+    digests = resolve_optimizer(settings.train, document)
+    if settings.server:
+        if spec.has_server_step or spec.uses_topology or not spec.has_global_model:
+            cause = "has a server step of its own" if spec.has_server_step else "has no server model to step"
+            raise SettingError("server", f"{name} {cause}. Remove it, or choose another strategy.")
+        settings.server, optimizer = resolve_server(settings.server, document)
+        strategy = WithServerOptimizer(strategy, settings.server, optimizer)
+        digests |= optimizer.digests() if optimizer else {}
+    if settings.selection:
+        plugin = plugins.resolve("selection", settings.selection, KINDS["selection"].default, document)
+        if plugin.code.name != KINDS["selection"].default and spec.chooses_clients:
+            raise SettingError("selection", f"{name} chooses its own clients. Remove it, or choose another strategy.")
+        strategy, settings.selection = plugin.build(base=strategy), plugin.resolved
+        digests |= plugin.digests()
+        if not isinstance(strategy, Wrapper):
+            raise SettingError("selection", f"{plugin.code.name} is no selection. Name a subclass of fedsim.Wrapper.")
+    if settings.devices and settings.devices.trace:
+        path = absolute(settings.devices.trace, document.folder_of("devices.trace"))
+        settings.devices.trace = str(path)
+        if path.is_file():  # so that a run does not resume on other devices
+            digests[str(path)] = sha256(read_bytes(path)).hexdigest()
+    return strategy, digests
+
+
+def build_fleet(spec: MethodSpec, settings: Settings, clients: Roster) -> Fleet | None:
+    """None where the rounds need no clock. Pooled rows are at the server, which has no device."""
+    if settings.devices and spec.pools_rows:
+        raise SettingError(
+            "devices", f"{spec.strategy_class} trains on pooled rows, and so on no client's device. Remove it."
+        )
+    is_wanted = settings.devices or spec.buffer or settings.selection
+    if not is_wanted or spec.pools_rows:
+        return None
+    devices = settings.devices or DeviceSettings()
+    if devices.partial_work and not spec.takes_step_limit:
+        raise SettingError("devices.partial_work", f"{spec.client_class} sets its own number of steps. Remove it.")
+    if spec.buffer and devices.over_select:
+        raise SettingError(
+            "devices.over_select",
+            "an asynchronous strategy waits for no cohort. Remove it, and raise clients_per_round.",
+        )
+    if spec.buffer and settings.quorum > spec.buffer:
+        raise SettingError("quorum", f"it is {settings.quorum}, but the server updates at {spec.buffer}. Lower it.")
+    return Fleet(devices, clients, settings.seed)
+
+
+def refuse_simulated(spec: MethodSpec, settings: Settings) -> None:
+    """For a deployment."""
+    for key, is_used, cause in (
+        ("strategy", spec.pools_rows, f"{spec.name} pools the sites' rows"),
+        ("strategy", spec.buffer, f"{spec.name} is asynchronous on a virtual clock"),
+        ("client", spec.shares_rows, "it gives every site the same rows in one order"),
+        ("devices", settings.devices, "it makes up the sites' speeds and absences"),
+        ("attack", settings.attack, "it makes up bad clients"),
+        ("privacy.audit", settings.privacy and settings.privacy.audit, "it reads training rows at the server"),
+    ):
+        if is_used:
+            raise SettingError(key, f"{cause}, which only a simulation does. Remove it for a deployment.")

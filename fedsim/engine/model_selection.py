@@ -3,11 +3,10 @@
 import logging
 from dataclasses import replace
 
-from fedsim.base.client import Client
-from fedsim.base.strategy import Strategy
-from fedsim.errors import SettingError
+from fedsim.common.errors import SettingError
+from fedsim.core.spec import MethodSpec
 from fedsim.scenario.schema import Settings
-from fedsim.store.server_state import BEST_ROUND, ServerState
+from fedsim.store.checkpoint import BEST_ROUND, ServerState
 
 logger = logging.getLogger("fedsim")
 
@@ -15,11 +14,11 @@ WATCHED = "validation_loss"
 _PATIENCE = 10
 
 
-def resolve_selection(settings: Settings, strategy: Strategy, client: Client, has_default_rounds: bool) -> None:
+def resolve_selection(settings: Settings, spec: MethodSpec, has_default_rounds: bool) -> None:
     """Fill in `evaluate.keep` and `evaluate.patience`. The data's loader then holds out the rows that they need."""
     evaluate = settings.evaluate
     # The clients' own models, and a method's other results, cannot go back to an earlier round.
-    is_one_model = strategy.has_global_model and not (strategy.personalised or client.personalised)
+    is_one_model = spec.is_one_model
     if evaluate.keep == "best" and not is_one_model:
         logger.warning("evaluate.keep is best, but this method can only keep its clients' last models.")
         evaluate.keep = "last"
@@ -27,18 +26,18 @@ def resolve_selection(settings: Settings, strategy: Strategy, client: Client, ha
         return
     if evaluate.patience:
         evaluate.keep = "best" if is_one_model else "last"
-    elif has_default_rounds and _can_validate(settings, client):
-        if is_one_model and not strategy.outputs:
+    elif has_default_rounds and _can_validate(settings, spec):
+        if is_one_model and not spec.strategy_outputs:
             evaluate.keep = "best"
         else:
             evaluate.patience = _PATIENCE
 
 
-def _can_validate(settings: Settings, client: Client) -> bool:
+def _can_validate(settings: Settings, spec: MethodSpec) -> bool:
     """Under differential privacy, exact losses would choose the model outside epsilon."""
     data = settings.data
     is_declined = ("validation" in data.model_fields_set and not data.validation) or not settings.evaluate.every
-    has_usual_loss = data.task != "none" and not (client.as_written or client.overrides("score"))
+    has_usual_loss = data.task != "none" and not (spec.as_written or "score" in spec.client_hooks)
     return has_usual_loss and not is_declined and not settings.privacy_level
 
 
@@ -62,8 +61,8 @@ def with_best_model(state: ServerState, last_loss: float | None) -> ServerState:
     """The state in which a run ends. The last round competes too, even if no evaluation was due after it."""
     best = state.best
     if last_loss is not None and last_loss <= best["loss"]:
-        return replace(state, figures=state.figures | {BEST_ROUND: state.round})
-    chosen = replace(state, figures=state.figures | {BEST_ROUND: best["round"]})
+        return replace(state, metrics=state.metrics | {BEST_ROUND: state.round})
+    chosen = replace(state, metrics=state.metrics | {BEST_ROUND: best["round"]})
     return replace(chosen, weights=best["weights"], last_weights=state.weights) if best["weights"] else chosen
 
 
@@ -71,5 +70,5 @@ def with_last_model(state: ServerState) -> ServerState:
     """It undoes `with_best_model`, so that an extended run equals one that was as long from the start."""
     if not state.best:
         return state
-    figures = {name: value for name, value in state.figures.items() if name != BEST_ROUND}
-    return replace(state, weights=state.last_weights or state.weights, last_weights={}, figures=figures)
+    metrics = {name: value for name, value in state.metrics.items() if name != BEST_ROUND}
+    return replace(state, weights=state.last_weights or state.weights, last_weights={}, metrics=metrics)

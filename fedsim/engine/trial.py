@@ -1,13 +1,16 @@
 """One real training step, which `fedsim check` takes to refuse what would fail in round 1."""
 
-from fedsim.base import hooks
-from fedsim.engine.federation import Federation
-from fedsim.errors import CODE_FAILURES, RunError, SettingError, describe
-from fedsim.parts import Parts, copy_parts
-from fedsim.randomness import keyed_globals
-from fedsim.training.batches import STEPS
-from fedsim.training.optimizing import working_with
-from fedsim.training.private import sealed_blanks
+from dataclasses import replace
+
+from fedsim.common.errors import RunError, SettingError
+from fedsim.common.parts import Parts
+from fedsim.common.randomness import keyed_globals
+from fedsim.core import hooks
+from fedsim.core.replies import Failure
+from fedsim.core.round import Header, Op
+from fedsim.runtimes.federation import Federation
+from fedsim.store.checkpoint import EMPTY
+from fedsim.training.dp_sgd import sealed_blanks
 
 _CLIENTS_TRIED = 3
 """A run outlives one client's failure, so one is no reason to refuse it."""
@@ -16,27 +19,27 @@ _CLIENTS_TRIED = 3
 def try_training(federation: Federation) -> None:
     """The strategy has then begun round 1, so the federation is no longer fit to run.
 
-    A packaged network would have to fetch its weights, and a client's own `work` cannot be held to one step.
+    A pretrained network would have to fetch its weights, and a client's own `work` cannot be held to one step.
     """
-    client = federation.client
-    if client.model.packaged or not client.follows_steps:
+    if federation.client.model.pretrained or not federation.spec.takes_step_limit:
         return
-    failures = []
+    worker, reasons = replace(federation.worker(), transforms=()), []  # they would spend a privacy budget
     for name, instruction in _first_instructions(federation).items():
-        try:
-            _take_step(federation, name, instruction)
+        data = federation.data.data_of(name, 1)
+        data.step_limit = 1
+        if federation.settings.privacy_level == "example":
+            data = sealed_blanks(data, federation.client.train)
+        reply, _ = worker.answer(Header(Op.TRAIN), instruction, EMPTY, data, keyed_globals)
+        if not isinstance(reply, Failure):
             return
-        except CODE_FAILURES as error:
-            failures.append(error)
-    if failures:
-        cause = describe(failures[0]).rstrip(".")
+        reasons.append(reply.reason.rstrip("."))
+    if reasons:
         fix = "Correct the model or the client, so that it runs in training mode and has a gradient."
-        raise SettingError("model", f"a training step failed: {cause}. {fix}") from failures[0]
+        raise SettingError("model", f"a training step failed: {reasons[0]}. {fix}")
 
 
 def _first_instructions(federation: Federation) -> dict[str, Parts]:
-    # Without the add-ons, which would spend a privacy budget.
-    strategy = federation.addons[0].base if federation.addons else federation.strategy
+    strategy = federation.strategy
     round = federation.round(1, federation.initial_weights())
     try:
         cohort = hooks.select_cohort(strategy, round)
@@ -46,11 +49,3 @@ def _first_instructions(federation: Federation) -> dict[str, Parts]:
         return dict(hooks.instruct_cohort(strategy, round, cohort[:_CLIENTS_TRIED]).instructions)
     except RunError:
         return {}
-
-
-def _take_step(federation: Federation, name: str, instruction: Parts) -> None:
-    client, settings, data = federation.client, federation.settings, federation.partition.data_of(name, 1)
-    if settings.privacy_level == "example":
-        data = sealed_blanks(data, client.train)
-    with keyed_globals(settings.seed, "trial step", name), working_with(client.model):
-        client.work(copy_parts(instruction) | {STEPS: 1}, {}, data)

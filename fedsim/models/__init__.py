@@ -1,6 +1,6 @@
 """The built-in networks, and any network as a function of its weights."""
 
-from fedsim.registry import Entry
+from fedsim.common.registry import Entry
 
 REGISTRY = {
     "linear": Entry("fedsim.models.networks:linear", "Logistic regression"),

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fedsim.data.rows import Rows
-from fedsim.errors import SettingError
+from fedsim.common.errors import SettingError
+from fedsim.data.federated import Rows
 from fedsim.scenario.schema import RuntimeSettings
 
 CPU = "cpu"

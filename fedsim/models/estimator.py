@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedsim.errors import SettingError
-from fedsim.parts import Weights
+from fedsim.common.errors import SettingError
+from fedsim.common.parts import Weights
 
 
 class Estimator(nn.Module):

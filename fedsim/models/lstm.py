@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 from torch import Tensor, nn
 
-from fedsim.errors import SettingError
+from fedsim.common.errors import SettingError
 from fedsim.scenario.schema import Count
 
 

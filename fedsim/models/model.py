@@ -1,76 +1,130 @@
-"""A network as a function of its weights."""
+"""A model as a function of its weights."""
 
-import inspect
-import logging
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fedsim.data.preparation import Preparation
-from fedsim.data.tokens import Encoder
-from fedsim.errors import CODE_FAILURES, SettingError, blaming, describe
-from fedsim.models.accelerator import CPU, Accelerator, Held, choose_device
-from fedsim.models.estimator import Estimator
-from fedsim.models.packaged import Packaged, Placement
+from fedsim.common.errors import blaming
+from fedsim.common.parts import Weights, own
+from fedsim.common.randomness import forward_pass
+from fedsim.data.federated import Rows
+from fedsim.data.preprocessor import Preprocessor
+from fedsim.data.tokens import RESPONSE
+from fedsim.models.accelerator import CPU, Accelerator, Held
+from fedsim.models.pretrained.base import PretrainedModel
 from fedsim.models.recording import Operation
-from fedsim.parts import Weights, own
-from fedsim.randomness import forward_pass, keyed_globals
-from fedsim.scenario.plugins import Plugin
-from fedsim.scenario.schema import RuntimeSettings, TrainSettings
-from fedsim.tasks import Task
-
-logger = logging.getLogger("fedsim")
+from fedsim.scenario.schema import TrainSettings
+from fedsim.tasks import Statistics, Task
+from fedsim.tasks.generation import Generation
 
 _ROWS_AT_ONCE = 1024
 
 
 class Model:
-    """`model(weights, x)` runs the network with the given weights in place of its own.
+    """`model(weights, x)` gives the outputs under some weights, which are all that is sent, trained and stored.
 
-    The weights are the trainable parameters and the persistent buffers. Frozen parameters stay in the
-    module and never travel; a tied parameter appears once.
-
-    The network is in evaluation mode, except inside `training()`.
+    A subclass defines `init` and `apply`, and its constructor's arguments become YAML options. The model is in
+    evaluation mode, except inside `training()`.
     """
 
-    def __init__(self, module: nn.Module, preparation: Preparation, accelerator: Accelerator | None = None) -> None:
-        self.module = module
+    output: str | None = None
+    """The folder of a run that `save` fills, beside the weights that every run stores."""
+    pretrained: PretrainedModel | None = None
+    """A network that the framework cannot look inside, and that speaks for itself."""
+    operations: list[Operation] | None = None
+    """Its training pass, where a run has recorded one."""
+    channels_last: frozenset[str] = frozenset()
+    """The kernels that sequential training lays out so, where a run has tried that."""
+
+    def init(self) -> Weights:
+        """The starting weights. It is called once, with `preparation` set and the global generators seeded."""
+        raise NotImplementedError("a fedsim.Model needs `init`")
+
+    def apply(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
+        """The outputs for each row."""
+        raise NotImplementedError("a fedsim.Model needs `apply`")
+
+    def predictions(self, outputs: Tensor) -> dict[str, Any]:
+        """The columns that `fedsim predict` writes."""
+        return self.task.predictions(outputs)
+
+    def make_task(self) -> Task:
+        """Its loss and its metrics. By default they follow from `data.task`."""
+        return self.preparation.make_task()
+
+    def save(self, weights: Weights, folder: Path) -> None:
+        """Write one model under `output`, in a form that needs no fedsim."""
+
+    def load(self) -> None:
+        """Fetch anything large that `apply` needs, once in each process. `fedsim check` never does."""
+
+    def facts(self, train: TrainSettings) -> dict[str, str]:
+        """Lines for `fedsim check`."""
+        return {}
+
+    def bind(self, preparation: Preprocessor, accelerator: Accelerator, dtype: torch.dtype) -> None:
+        """Called by the framework, once. The weights are the trainable parameters and the persistent buffers."""
+        self.preparation, self.accelerator, self._trains = preparation, accelerator, False
+        self.task = self.make_task()
+        self.module = module = self._make_module()
         module.eval()
-        self._trains = False
-        self.accelerator = accelerator or Accelerator()
-        self.operations: list[Operation] | None = None
-        """Its training pass, where a run has recorded one."""
-        self.channels_last: frozenset[str] = frozenset()
-        """The kernels that the plain loop lays out so, where a run has tried that."""
-        self._visiting: Weights | None = None
-        self.packaged = module if isinstance(module, Packaged) else None
-        self.preparation = preparation
-        self.task = preparation.make_task()
-        self.parameters = tuple(name for name, tensor in module.named_parameters() if tensor.requires_grad)
-        persistent = module.state_dict().keys()
-        self.buffers = tuple(name for name, _ in module.named_buffers() if name in persistent)
-        self.names = self.parameters + self.buffers
-        self.has_tied_weights = len(persistent) > len(self.buffers) + len(list(module.parameters()))
+        for tensor in (*module.parameters(), *module.buffers()):
+            if tensor.dtype in (torch.float32, torch.float64):  # half precision is the author's choice, and stays
+                tensor.data = tensor.data.to(dtype)
+        self._dtype = dtype
+
+    def _make_module(self) -> nn.Module:
+        return _AsModule(self)
+
+    @cached_property
+    def parameters(self) -> tuple[str, ...]:
+        """Frozen ones stay in the module and never travel. A tied one appears once."""
+        return tuple(name for name, tensor in self.module.named_parameters() if tensor.requires_grad)
+
+    @cached_property
+    def buffers(self) -> tuple[str, ...]:
+        persistent = self.module.state_dict().keys()
+        return tuple(name for name, _ in self.module.named_buffers() if name in persistent)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return self.parameters + self.buffers
+
+    def initial_weights(self) -> Weights:
+        state = self.module.state_dict()
+        return {name: own(state[name]) for name in self.names}
 
     def __call__(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
-        """The outputs are on the device of `x`."""
-        if self.packaged:
-            with self.accelerator.computing(), forward_pass():
-                return self.packaged.run(weights, x)
-        given = {name: weights[name] for name in self.names} | ({} if x.is_cpu else self._fixed_on_device())
-        if not self.is_training:  # some layers write into their buffers in either mode, as quantisation's observers do
-            given |= {name: given[name].clone() for name in self.buffers}
         with self.accelerator.computing():
-            outputs = torch.func.functional_call(self.module, given, (x,), tie_weights=self.has_tied_weights)
-        if not isinstance(outputs, Tensor):
-            mode = "training" if self.is_training else "evaluation"
-            raise TypeError(f"the network returns a {type(outputs).__name__} in {mode} mode, and not one tensor")
-        if self.is_training and isinstance(weights, dict):  # a module may replace a buffer instead of writing into it
-            weights.update({name: given[name] for name in self.buffers})
+            outputs = self.apply(weights, x)
         return outputs.float() if outputs.dtype == self.accelerator.autocast else outputs
+
+    def features(self, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs, and for each row the inputs of the last layer."""
+        seen: list[Tensor] = []
+        with self.module.get_submodule(self.layers[-1]).register_forward_pre_hook(
+            lambda _, given: seen.append(given[0])
+        ):
+            return self(weights, x), seen[-1].flatten(1)
+
+    @cached_property
+    def layers(self) -> list[str]:
+        """The modules that hold parameters themselves, in the order in which they run. The last is the head."""
+        if self.pretrained:
+            raise ValueError("it cannot look inside a pretrained model. Use another model, or a strategy for LoRA")
+        owners, order = {name.rpartition(".")[0] for name in self.parameters}, list[str]()
+        with watching(self.module, lambda name, layer, x: order.append(name)), torch.no_grad(), self.evaluating():
+            self.module(self.blank_rows())
+        return list(dict.fromkeys(name for name in reversed(order) if name in owners))[::-1]
+
+    def blank_rows(self) -> Tensor:
+        """Two rows of zeros, in the shape and type of the inputs."""
+        return torch.zeros(2, *self.preparation.shape, dtype=torch.int64 if self.preparation.text else self._dtype)
 
     @property
     def is_training(self) -> bool:
@@ -98,26 +152,65 @@ class Model:
                 self.module.train(before)
             self._trains = trained
 
-    def load(self) -> None:
-        """Fetch what a packaged network needs to run, once in each process."""
-        if self.packaged:
-            with blaming("model", "loading the weights"):
-                self.packaged.load()
-
-    def passes(self, x: Tensor, train: TrainSettings) -> Sequence[slice | Tensor]:
-        """The rows in groups that fit in memory without gradients. Texts of like length go together."""
-        if self.packaged is None:
-            return [slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(x), _ROWS_AT_ONCE)]
-        rows = 2 * (train.micro_batch or train.batch_rows(_ROWS_AT_ONCE))
-        return self.packaged.lengths(x).argsort(stable=True).split(rows) if len(x) else []
-
     def criterion(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss of each row."""
         return self.task.criterion(outputs, targets)
 
+    def passes(self, x: Tensor, train: TrainSettings) -> Sequence[slice | Tensor]:
+        """The rows in groups that fit in memory without gradients."""
+        return [slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(x), _ROWS_AT_ONCE)]
+
+    def count(self, weights: Weights, rows: Rows, outputs: Tensor, statistics: Statistics) -> None:
+        """Add some rows to the task's statistics."""
+        self.task.count(outputs, rows.y, statistics)
+
     def visit(self, value: Held) -> Held:
-        """With its tensors where the network computes. A packaged network fetches its own."""
-        return value if self.packaged else self.accelerator.put(value)
+        """With its tensors where the model computes."""
+        return value if self.accelerator.device == CPU else self.accelerator.put(value)
+
+
+class _AsModule(nn.Module):
+    """A model of the user's own with its starting weights, for whatever needs a module, as `Run.model` does."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self._model = model
+        for name, tensor in model.init().items():
+            if tensor.is_floating_point():
+                self.register_parameter(name, nn.Parameter(tensor))
+            else:
+                self.register_buffer(name, tensor)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._model.apply({name: getattr(self, name) for name in self._model.names}, x)
+
+
+class Network(Model):
+    """Any torch module, run with the given weights in place of its own."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self._visiting: Weights | None = None
+
+    def _make_module(self) -> nn.Module:
+        return self.module
+
+    @cached_property
+    def _has_tied_weights(self) -> bool:
+        return len(self.module.state_dict()) > len(self.buffers) + len(list(self.module.parameters()))
+
+    def apply(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
+        """The outputs are on the device of `x`."""
+        given = {name: weights[name] for name in self.names} | ({} if x.is_cpu else self._fixed_on_device())
+        if not self.is_training:  # some layers write into their buffers in either mode, as quantisation's observers do
+            given |= {name: given[name].clone() for name in self.buffers}
+        outputs = torch.func.functional_call(self.module, given, (x,), tie_weights=self._has_tied_weights)
+        if not isinstance(outputs, Tensor):
+            mode = "training" if self.is_training else "evaluation"
+            raise TypeError(f"the network returns a {type(outputs).__name__} in {mode} mode, and not one tensor")
+        if self.is_training and isinstance(weights, dict):  # a module may replace a buffer instead of writing into it
+            weights.update({name: given[name] for name in self.buffers})
+        return outputs
 
     def _fixed_on_device(self) -> Weights:
         if self._visiting is None:
@@ -127,81 +220,51 @@ class Model:
             )
         return self._visiting
 
-    def initial_weights(self) -> Weights:
-        state = self.module.state_dict()
-        return {name: own(state[name]) for name in self.names}
+
+class Adapters(Network):
+    """The trained part of a pretrained model, which places its own tensors and saves itself."""
+
+    pretrained: PretrainedModel
+
+    def __init__(self, module: PretrainedModel) -> None:
+        super().__init__(module)
+        self.pretrained, self.output = module, module.output
+
+    def __call__(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
+        with self.accelerator.computing(), forward_pass():
+            return self.pretrained.run(weights, x)
+
+    def save(self, weights: Weights, folder: Path) -> None:
+        self.pretrained.save(weights, folder)
+
+    def load(self) -> None:
+        with blaming("model", "loading the weights"):
+            self.pretrained.load()
+
+    def facts(self, train: TrainSettings) -> dict[str, str]:
+        return self.pretrained.facts(train)
+
+    def passes(self, x: Tensor, train: TrainSettings) -> Sequence[slice | Tensor]:
+        """Texts of like length go together."""
+        rows = 2 * (train.micro_batch or train.batch_rows(_ROWS_AT_ONCE))
+        return self.pretrained.lengths(x).argsort(stable=True).split(rows) if len(x) else []
+
+    def count(self, weights: Weights, rows: Rows, outputs: Tensor, statistics: Statistics) -> None:
+        super().count(weights, rows, outputs, statistics)
+        if isinstance(self.task, Generation):
+            references = [self.pretrained.encoder.decode(ids[marks == RESPONSE].tolist()) for ids, marks in rows.x]
+            self.task.count_texts(self.pretrained.generate(weights, rows.x), references, statistics)
+
+    def visit(self, value: Held) -> Held:
+        return value
 
 
-def packaged_class(plugin: Plugin) -> type[Packaged] | None:
-    target = plugin.code.target
-    return target if inspect.isclass(target) and issubclass(target, Packaged) else None
+@contextmanager
+def watching(module: nn.Module, see: Callable[[str, nn.Module, Tensor], None]) -> Iterator[None]:
+    def before(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        see(name, layer, inputs[0] if inputs else torch.empty(0))
 
-
-def encoder_of(plugin: Plugin) -> Encoder | None:
-    packaged = packaged_class(plugin)
-    with blaming("model", f"preparing the inputs of {plugin.code.name}"):
-        return packaged.make_encoder(plugin.arguments) if packaged else None
-
-
-def build_model(
-    plugin: Plugin, preparation: Preparation, seed: int, runtime: RuntimeSettings, obstacle: str | None = None
-) -> Model:
-    """`obstacle` is why the code around the network may not run on an accelerator."""
-    task, shape, name = preparation.make_task(), tuple(preparation.shape), plugin.code.name
-    dtype = getattr(torch, runtime.precision)
-    facts = {"inputs": math.prod(shape), "outputs": task.outputs, "shape": shape, "task": preparation.task}
-    facts |= {"encoder": encoder_of(plugin), "preparation": preparation}
-    accelerator = Accelerator(choose_device(runtime), getattr(torch, runtime.autocast) if runtime.autocast else None)
-    # A packaged network moves its own tensors, whatever calls it.
-    if obstacle and runtime.device == "auto" and not accelerator.is_cpu and not packaged_class(plugin):
-        logger.warning("Using the CPU and not %s, because %s.", accelerator.device, obstacle)
-        accelerator.device = CPU
-    with keyed_globals(seed, "initial weights"):
-        module = plugin.build(**facts, placement=Placement(dtype, accelerator.device))
-        if hasattr(module, "partial_fit"):
-            with blaming("model", f"fitting {name}"):
-                module = Estimator(module, math.prod(shape), len(preparation.classes))
-        if not isinstance(module, nn.Module):
-            raise SettingError(
-                "model",
-                f"{name} gave a {type(module).__name__}. Name a torch.nn.Module, or an estimator with partial_fit.",
-            )
-        for tensor in (*module.parameters(), *module.buffers()):
-            if tensor.dtype in (torch.float32, torch.float64):  # half precision is the author's choice, and stays
-                tensor.data = tensor.data.to(dtype)
-        if isinstance(module, Packaged):
-            return Model(module, preparation, accelerator)
-        if preparation.task == "generation" and list(module.parameters()):
-            raise SettingError("model", "generation needs a language model. Use `pretrained`, with a causal model.")
-        x = torch.zeros(2, *shape, dtype=torch.int64 if preparation.text else dtype)
-        if list(module.parameters()):
-            _try_out(module, name, x, task)
-        model = Model(module, preparation, accelerator)
-        if not accelerator.is_cpu and (fault := _fault_on_device(model, x)):
-            if runtime.device != "auto":
-                raise SettingError("runtime.device", f"{name} cannot use {runtime.device}: {fault}. Set it to cpu.")
-            if model.parameters:
-                logger.warning("Using the CPU, because %s cannot use %s: %s.", name, accelerator.device, fault)
-            accelerator.device = CPU
-    return model
-
-
-def _fault_on_device(model: Model, x: Tensor) -> str | None:
-    if not model.parameters or isinstance(model.module, Estimator):
-        return "it is no torch network"
-    try:
-        with torch.no_grad():
-            model(model.visit(model.initial_weights()), model.visit(x)).cpu()
-    except CODE_FAILURES as error:
-        return describe(error).rstrip(".")
-    return None
-
-
-def _try_out(module: nn.Module, name: str, x: Tensor, task: Task) -> None:
-    """Refuse a network that does not fit the data. This also gives lazy layers their sizes."""
-    with blaming("model", f"running {name} on a batch of shape {tuple(x.shape)}"), torch.no_grad():
-        outputs = module.eval()(x)
-    if not isinstance(outputs, Tensor):
-        raise SettingError("model", f"{name} returns a {type(outputs).__name__}. Return one tensor.")
-    if wanted := task.misfit(outputs, x):
-        raise SettingError("model", f"{name} returns shape {tuple(outputs.shape)} for 2 rows. Return {wanted}.")
+    with ExitStack() as hooks:
+        for name, layer in module.named_modules():
+            hooks.enter_context(layer.register_forward_pre_hook(partial(before, name)))
+        yield

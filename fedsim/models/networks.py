@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import nn
 
-from fedsim.errors import SettingError
+from fedsim.common.errors import SettingError
 from fedsim.scenario.schema import Count
 
 Norm = Annotated[Literal["batch"] | None, Field(description="`batch` puts BatchNorm before each ReLU.")]

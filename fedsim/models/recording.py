@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fedsim.errors import CODE_FAILURES
-from fedsim.randomness import globals_position, keyed_globals
+from fedsim.common.errors import CODE_FAILURES
+from fedsim.common.randomness import globals_position, keyed_globals
 
 
 class Kind(Enum):

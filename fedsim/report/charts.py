@@ -10,7 +10,7 @@ from matplotlib.colors import ListedColormap
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator, PercentFormatter
 from numpy.typing import ArrayLike, NDArray
 
-from fedsim.exhibits import Chart
+from fedsim.common.exhibits import Chart
 from fedsim.report.wording import one_line
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, then three of Tol's.

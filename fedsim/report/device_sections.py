@@ -7,8 +7,8 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from fedsim.exchange.round import TIMELINE
-from fedsim.exhibits import Table
+from fedsim.common.exhibits import Table
+from fedsim.core.round import TIMELINE
 from fedsim.report import charts, wording
 from fedsim.report.page import ROWS_AT_MOST, Figure, Section
 from fedsim.store.result import Run

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
-from fedsim.exhibits import Graph, Images, Tracks, Tree
+from fedsim.common.exhibits import Graph, Images, Tracks, Tree
 from fedsim.report.charts import NAMED_AT_MOST, colour, name_rows
 from fedsim.report.wording import one_line
 

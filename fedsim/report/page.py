@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import jinja2
 
-import fedsim
-from fedsim.exhibits import Cell, Table, Words
-from fedsim.files import write_atomically
+from fedsim.common.exhibits import Cell, Table, Words
+from fedsim.common.files import write_atomically
+from fedsim.common.version import __version__
 from fedsim.report import wording
 from fedsim.report.drawing import render
 from fedsim.store.folder import FIGURES, REPORT
@@ -67,7 +67,7 @@ def write_page(page: Page, folder: Path) -> Path:
     environment.filters["highlighted"] = _highlighted
     template = environment.from_string(resources.files("fedsim.report").joinpath("page.html").read_text("utf-8"))
     html = template.render(
-        page=page, drawings=drawings, figures=FIGURES, rows_at_most=ROWS_AT_MOST, version=fedsim.__version__
+        page=page, drawings=drawings, figures=FIGURES, rows_at_most=ROWS_AT_MOST, version=__version__
     )
     write_atomically(folder / REPORT, html.encode(errors="replace"))
     return folder / REPORT

@@ -7,14 +7,14 @@ from pathlib import Path, PurePath
 
 import pandas
 
-from fedsim.exchange.round import RESERVED_FIGURES
-from fedsim.exhibits import Table
+from fedsim.common.exhibits import Table
+from fedsim.core.round import RESERVED_METRICS
 from fedsim.report import charts, sections, wording
 from fedsim.report.charts import Curve
 from fedsim.report.device_sections import participation
 from fedsim.report.page import Figure, Page, Section, write_page
+from fedsim.store.checkpoint import BEST_ROUND, DIVERGED_ROUND
 from fedsim.store.result import Run
-from fedsim.store.server_state import BEST_ROUND, DIVERGED_ROUND
 from fedsim.tasks import HIGHER_IS_BETTER, LOWER_IS_BETTER
 from fedsim.tasks.within_sites import WITHIN_SITE
 
@@ -109,7 +109,7 @@ def _within_sites(run: Run) -> Iterator[Section]:
 
 def _learning(run: Run, metric: str | None) -> Iterator[Section]:
     history = run.history
-    own = [name for name in history.columns if name not in RESERVED_FIGURES and not name.startswith(_OVER_CLIENTS)]
+    own = [name for name in history.columns if name not in RESERVED_METRICS and not name.startswith(_OVER_CLIENTS)]
     # The task's other figures follow the main one closely, so only the method's own get curves too.
     own = [
         name for name in own if not name.startswith("validation_") and name not in HIGHER_IS_BETTER | LOWER_IS_BETTER

@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedsim import exhibits
-from fedsim.exhibits import Chart, Exhibit, Graph, Images, Note, Table, Tracks, Tree, Words
+from fedsim.common import exhibits
+from fedsim.common.exhibits import Chart, Exhibit, Graph, Images, Note, Table, Tracks, Tree, Words
 from fedsim.report import charts, diagrams, wording
 from fedsim.report.page import ROWS_AT_MOST, Figure, Listing, Section
 from fedsim.store.folder import SCENARIO

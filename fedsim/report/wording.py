@@ -17,7 +17,7 @@ def is_lower_better(metric: str) -> bool:
 
 
 def is_count(value: float | None) -> bool:
-    """Figures are stored as floats. A share may be just 0 or 1, so only larger whole ones pass for counts."""
+    """Metrics are stored as floats. A share may be just 0 or 1, so only larger whole ones pass for counts."""
     return value is not None and 1 < value < 2**53 and value % 1 == 0
 
 

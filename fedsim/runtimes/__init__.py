@@ -1,14 +1,11 @@
-"""Where the clients' work happens. Each runtime is a function that hosts the round loop."""
+"""Where a request goes, and where the clients' work happens."""
 
-from fedsim.registry import Entry
-
-DEPLOYMENT = "deployment"
-"""It gives a `Coordinator`, because its server has no rows."""
-RAY = "ray"
+from fedsim.common.registry import Entry
+from fedsim.scenario.schema import DEPLOYMENT, RAY
 
 RUNTIMES = {
-    "local": Entry("fedsim.runtimes.local:host", "This process, with many clients trained as one batch"),
-    "flower": Entry("fedsim.runtimes.flower:host", "A Flower ServerApp and ClientApp that exchange messages"),
-    RAY: Entry("fedsim.runtimes.ray.runtime:host", "Worker processes on a Ray cluster, or on this machine"),
-    DEPLOYMENT: Entry("fedsim.deployment.rehearsal:rehearsing", "A rehearsal of `fedsim deploy` on loopback"),
+    "local": Entry("fedsim.runtimes.local:LocalRuntime", "This process, with many clients trained as one batch"),
+    "flower": Entry("fedsim.runtimes.flower:FlowerRuntime", "A Flower ClientApp, reached by Flower's messages"),
+    RAY: Entry("fedsim.runtimes.ray.runtime:RayRuntime", "Worker processes on a Ray cluster, or on this machine"),
+    DEPLOYMENT: Entry("fedsim.deployment.rehearsal:Rehearsal", "A rehearsal of `fedsim deploy` on loopback"),
 }

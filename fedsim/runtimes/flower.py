@@ -1,59 +1,49 @@
-"""The `flower` runtime: the round loop as a ServerApp, the clients as a ClientApp, and Flower's messages between."""
+"""The `flower` runtime: the clients as a ClientApp, and Flower's messages on the way to it and back."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+import json
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
-from flwr.app import Context, Error, Message
+from flwr.app import ConfigRecord, Context, Error, Message
 from flwr.clientapp import ClientApp
-from flwr.serverapp import Grid, ServerApp
 
-from fedsim.exchange.messages import Exchange, Reply, Task, fault_in_form
-from fedsim.exchange.tally import Tally, tally_replies
-from fedsim.flower import records
-from fedsim.flower.grid import CLIENT_APP_RAISED, node_ids, run_apps
-from fedsim.randomness import keyed_globals
-from fedsim.runtimes.sites import Dispatch, Sites, perform
+from fedsim.common.randomness import keyed_globals
+from fedsim.core.flower import internals, records
+from fedsim.core.flower.grid import CLIENT_APP_RAISED, FIRST_NODE, grid_of
+from fedsim.core.replies import PartialAggregate, Reply, error_in_form
+from fedsim.core.round import Header, Op, Request
+from fedsim.runtimes.simulation import Simulation
 
-
-def host(sites: Sites, loop: Callable[[Dispatch], None]) -> None:
-    run_apps(server_app(sites, loop), client_app(sites), nodes=len(sites.partition.clients))
+_HEADER = "fedsim header"
 
 
-def server_app(sites: Sites, loop: Callable[[Dispatch], None]) -> ServerApp:
-    app = ServerApp()
+class FlowerRuntime(Simulation):
+    def workers_started(self) -> AbstractContextManager[object]:
+        app = ClientApp()
+        for register in (app.train, app.evaluate, app.query):
+            register()(self._answer)
+        self._grid = grid_of(app, len(self.worker.data.clients))
+        return internals.server_identity()
 
-    @app.main()
-    def main(grid: Grid, context: Context) -> None:
-        loop(partial(_dispatch, sites, grid))
+    def send(self, request: Request) -> Iterator[PartialAggregate]:
+        data = self.worker.data
+        for chunk in data.chunks(request.instructions, self.worker.plan.chunk):
+            nodes = {client: FIRST_NODE + data.clients.numbers[client] for client in chunk}
+            messages = records.encode_instructions(request, nodes)
+            for client, message in zip(chunk, messages, strict=True):
+                message.content[_HEADER] = ConfigRecord({_HEADER: json.dumps(request.header(client))})
+            yield request.aggregate(records.decode_replies(self._grid.send_and_receive(messages), nodes))
 
-    return app
-
-
-def _dispatch(sites: Sites, grid: Grid, exchange: Exchange) -> Iterator[Tally]:
-    clients = sites.partition.clients
-    ids = node_ids(len(clients))
-    for chunk in sites.chunks(exchange):
-        nodes = {client: ids[clients.numbers[client]] for client in chunk}
-        replies = grid.send_and_receive(records.encode_instructions(exchange, nodes))
-        yield tally_replies(records.decode_replies(replies, nodes), exchange)
-
-
-def client_app(sites: Sites) -> ClientApp:
-    app = ClientApp()
-
-    def answer(task: Task, message: Message, context: Context) -> Message:
-        name = sites.partition.clients[int(context.node_config["partition-id"])]
-        data = sites.partition.data_of(name, records.round_of(message))
-        instruction, stored = records.decode_parts(message.content), sites.states.get(name)
-        reply, state = perform(sites.client, task, instruction, stored, data, keyed_globals, sites.partition.seed)
-        if fault := fault_in_form(reply):
-            return Message(Error(CLIENT_APP_RAISED, fault), reply_to=message)
+    def _answer(self, message: Message, context: Context) -> Message:
+        name = self.worker.data.clients[int(context.node_config["partition-id"])]
+        op, *rest = json.loads(str(message.content.config_records[_HEADER][_HEADER]))
+        del message.content[_HEADER]
+        header, data = Header(Op(op), *rest), self.worker.data.data_of(name, records.round_of(message))
+        data.step_limit = header.step_limit
+        instruction = records.decode_parts(message.content)
+        reply, state = self.worker.answer(header, instruction, self.states.get(name), data, keyed_globals)
+        if error := error_in_form(reply):
+            return Message(Error(CLIENT_APP_RAISED, error), reply_to=message)
         assert isinstance(reply, Reply)
-        if state is not None:
-            sites.states.propose(name, state)
+        self.states.propose({} if state is None else {name: state})
         return Message(records.encode_reply(reply), reply_to=message)
-
-    app.train()(partial(answer, "train"))
-    app.evaluate()(partial(answer, "evaluate"))
-    app.query()(partial(answer, "query"))
-    return app

@@ -1,30 +1,33 @@
 """Choosing the path, the chunk, the threads and the workers for a run."""
 
+import ctypes
 import math
 import os
+import platform
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedsim.base.client import Client
-from fedsim.data.partition import Partition
-from fedsim.data.rows import Indices
-from fedsim.errors import blaming
-from fedsim.models.estimator import Estimator
+from fedsim.common.errors import blaming
+from fedsim.common.parts import map_tensors, own, part_bytes
+from fedsim.common.randomness import globals_position, keyed_globals
+from fedsim.core.client import Client, Trainer
+from fedsim.core.low_rank import LowRank
+from fedsim.core.spec import MethodSpec
+from fedsim.data.federated import FederatedData
+from fedsim.data.indices import Indices
 from fedsim.models.model import Model
+from fedsim.models.pretrained.base import PretrainedModel
 from fedsim.models.recording import record
-from fedsim.parts import map_tensors, own, part_bytes
-from fedsim.randomness import globals_position, keyed_globals
-from fedsim.runtimes import RAY
-from fedsim.runtimes.conduct import conduct_of
-from fedsim.scenario.schema import RuntimeSettings
-from fedsim.training.batched import steps_add_up
-from fedsim.training.batches import count_steps
+from fedsim.scenario.schema import RAY, RuntimeSettings
+from fedsim.training.batched import BatchedTrainer, linear_inputs, steps_add_up
 from fedsim.training.channels_last import find_kernels
-from fedsim.training.low_rank import LowRank
-from fedsim.training.replay import Replay
+from fedsim.training.minibatches import count_steps
+from fedsim.training.shared_backbone import SharedBackboneTrainer
+from fedsim.transforms.example_level import DP_SGD
 
 # Constants, not read from the machine: the chunk decides the order of sums, and so the model's hash.
 _CHUNK_BYTES = 48 * 1024**2  # with values counted as below, about what a last cache holds
@@ -32,8 +35,8 @@ _PASSES_OVER_VALUES = 3  # a step touches its activations that much more often t
 _UNEVEN = 0.25  # a spread of the clients' sizes, over their mean
 _LARGEST_CHUNK = 128
 _ACCELERATOR_SCALE = 128
-_PACKAGED_CHUNK = 8
-_WORTH_SHARING = 4  # clients in one pass of a packaged network
+_PRETRAINED_CHUNK = 8
+_WORTH_SHARING = 4  # clients in one pass of a pretrained network
 _BYTES_PER_WORKER = 8 * 1024**2  # below this, clients that train one at a time would wait for the interpreter
 _BYTES_PER_THREAD = 1024**2
 _MOST_RECORDED = 256
@@ -44,9 +47,14 @@ class Plan:
     chunk: int
     threads: int
     workers: int
-    is_batched: bool
-    obstacle: str | None
+    trainer: Trainer | None
+    """What trains a chunk of clients together, unless the client does that itself. None where each trains alone."""
+    fallback_reason: str | None
     """Why the clients cannot be batched, where the scenario asked for that."""
+
+    @cached_property
+    def is_batched(self) -> bool:
+        return self.trainer is not None
 
 
 @dataclass(frozen=True)
@@ -58,40 +66,44 @@ class _Survey:
     keeps_statistics: bool = False
 
 
-def make_plan(settings: RuntimeSettings, client: Client, partition: Partition, cohort: int) -> Plan:
+def make_plan(
+    settings: RuntimeSettings, client: Client, spec: MethodSpec, has_transforms: bool, data: FederatedData, cohort: int
+) -> Plan:
     """Fill in each `auto`, and record the model's operations. Neither chunk nor threads depend on the workers."""
-    model, rows = client.model, partition.dataset.train.x
-    survey = _survey(model, rows[[0, -1]])
-    batch_rows = client.train.batch_rows(int(partition.train.sizes.max()))
+    model, sizes, has_own_work = client.model, data.sizes["train"], "work" in spec.client_hooks
+    survey = _survey(model, data.sample)
+    batch_rows = client.train.batch_rows(int(sizes.max()))
     is_wanted = settings.name in ("local", RAY) and settings.vectorize
-    obstacle = _obstacle(client, survey) or _packaged_obstacle(client, rows, batch_rows) if is_wanted else None
-    is_batched = is_wanted and obstacle is None
-    if is_batched and model.parameters and not model.packaged:
+    reason = _fallback_reason(client, spec, survey, has_transforms) if is_wanted else None
+    if is_wanted and model.pretrained:
+        reason = reason or _backbone_reason(model.pretrained, spec, data.splits[0].x, batch_rows)
+    is_batched = is_wanted and reason is None
+    if is_batched and model.parameters and not model.pretrained:
         with model.training():
-            model.operations = record(model.module, model.parameters, rows[0], min(batch_rows, _MOST_RECORDED))
-    model.channels_last = find_kernels(client, rows[[0, -1]])
+            model.operations = record(model.module, model.parameters, data.sample[0], min(batch_rows, _MOST_RECORDED))
+    model.channels_last = find_kernels(client, spec, data.sample)
 
-    sizes = partition.train.sizes
-    weight_bytes, value_bytes = _weight_bytes(client, sizes), batch_rows * survey.bytes_per_row
+    weight_bytes, value_bytes = _weight_bytes(client, spec, sizes), batch_rows * survey.bytes_per_row
     client_bytes, chunk = weight_bytes + value_bytes, settings.chunk
     step_bytes = max(weight_bytes + _PASSES_OVER_VALUES * value_bytes, 1)
     if chunk == "auto":
         is_uneven = sizes.std() > _UNEVEN * sizes.mean()
         chunk = _chunk(model, step_bytes, cohort, is_uneven)
 
-    is_long = is_wanted and client_bytes >= _BYTES_PER_WORKER and not client.overrides("work")
+    is_long = is_wanted and client_bytes >= _BYTES_PER_WORKER and not has_own_work
     suits_threads = (is_batched or is_long) and not survey.draws and model.accelerator.is_cpu
     # Ray's workers are processes, which share neither the interpreter nor the global generators.
     side_by_side = math.ceil(cohort / chunk) if settings.name == RAY or suits_threads else 1
     useful = client_bytes * (min(chunk, cohort) if is_batched else 1) // _BYTES_PER_THREAD
-    if client.overrides("work") or model.packaged:
+    if has_own_work or model.pretrained:
         useful = cores()  # its size is unknown
     # Workers whose torch calls are this short would queue for the interpreter, so threads get the cores first.
     is_brief = is_batched and settings.name != RAY and step_bytes * _LARGEST_CHUNK <= _CHUNK_BYTES
     free = cores() if is_brief else cores() // side_by_side
     threads = max(min(free, useful), 1) if settings.threads == "auto" else settings.threads
     workers = max(min(cores() // threads, side_by_side), 1) if settings.workers == "auto" else settings.workers
-    return Plan(chunk, threads, workers, is_batched, obstacle)
+    trainer = SharedBackboneTrainer() if model.pretrained else BatchedTrainer(spec)
+    return Plan(chunk, threads, workers, trainer if is_batched else None, reason)
 
 
 def _chunk(model: Model, client_bytes: int, cohort: int, is_uneven: bool) -> int:
@@ -100,64 +112,58 @@ def _chunk(model: Model, client_bytes: int, cohort: int, is_uneven: bool) -> int
     Of two chunks of uneven clients, the first would have most of the rows. Four can be shared out fairly.
     """
     scale = 1 if model.accelerator.is_cpu else _ACCELERATOR_SCALE
-    most = _PACKAGED_CHUNK * min(scale, 8) if model.packaged else _LARGEST_CHUNK * min(scale, 16)
+    most = _PRETRAINED_CHUNK * min(scale, 8) if model.pretrained else _LARGEST_CHUNK * min(scale, 16)
     chunks = math.ceil(cohort / min(max(_CHUNK_BYTES * scale // client_bytes, 1), most))
-    if chunks > 1 and not model.packaged:
+    if chunks > 1 and not model.pretrained:
         chunks = max(chunks + chunks % 2, 4 if is_uneven else 2)
     return math.ceil(cohort / chunks)
 
 
-def _weight_bytes(client: Client, sizes: Indices) -> int:
+def _weight_bytes(client: Client, spec: MethodSpec, sizes: Indices) -> int:
     """Of the average client, with each matrix in the form that it will train in."""
     model, weights, train = client.model, client.model.initial_weights(), client.train
     total = part_bytes("", weights)
-    if model.operations and steps_add_up(client):
+    if model.operations and steps_add_up(spec, train):
         # The form is chosen for the client that the average row belongs to.
         means = math.ceil(sizes.mean()), math.ceil(np.average(sizes, weights=sizes))
         seen, usually_seen = (count_steps(rows, train) * train.batch_rows(rows) for rows in means)
-        for name, inputs in Replay(model, model.operations).matrices.items():
+        for name, inputs in linear_inputs(model.operations).items():
             if LowRank.pays(matrix := weights[name], usually_seen * inputs):
                 factors = seen * inputs * sum(matrix.shape) * matrix.element_size()
                 total += factors // 2 - matrix.nbytes  # they grow from nothing, so a step reads half of them
     return total
 
 
-def _packaged_obstacle(client: Client, rows: Tensor, batch_rows: int) -> str | None:
-    if (network := client.model.packaged) is None:
-        return None
-    if own_hook := next(filter(client.overrides, ("loss", "penalty", "predict")), None):
-        return f"{type(client).__name__} has its own `{own_hook}`"
-    tokens = batch_rows * network.lengths(rows).float().mean()
-    is_small = _WORTH_SHARING * tokens <= network.tokens_in_a_pass
-    return network.obstacle or (None if is_small else "one client's batch keeps the backbone busy")
+def _backbone_reason(network: PretrainedModel, spec: MethodSpec, rows: Tensor, batch_rows: int) -> str | None:
+    is_small = _WORTH_SHARING * batch_rows * network.lengths(rows).float().mean() <= network.tokens_in_a_pass
+    reason = spec.own_hook("loss", "penalty", "predict") or network.fallback_reason
+    return reason or (None if is_small else "one client's batch keeps the backbone busy")
 
 
-def _obstacle(client: Client, survey: _Survey) -> str | None:
+def _fallback_reason(client: Client, spec: MethodSpec, survey: _Survey, has_transforms: bool) -> str | None:
+    """Why the clients of a chunk cannot train together."""
     if client.train.keep_optimizer:
         return "train.keep_optimizer gives each client an optimiser of its own"
     if not isinstance(client.train.optimizer, str):
         return f"the optimiser {client.train.optimizer.name} has no batched form"
     if client.train.micro_batch:
         return "train.micro_batch limits the rows in memory"
-    conduct = conduct_of(client)
-    if conduct and (conduct.obstacle or client.works_together):
-        return conduct.obstacle or "each reply is encoded on its own"
-    if client.works_together:
-        return None
-    if own_hook := next(filter(client.overrides, ("work", "parameter_groups")), None):
-        return f"{type(client).__name__} has its own `{own_hook}`"
-    if client.as_written:
-        return f"{type(client).__name__} reads its rows as written"
-    if isinstance(client.model.module, Estimator):
-        return "a scikit-learn estimator fits itself"
-    if any(isinstance(layer, nn.RNNBase) for layer in client.model.module.modules()):
-        return "torch cannot batch a recurrent layer over its weights"
+    if DP_SGD in spec.transform_hooks:
+        return "DP-SGD clips each row's own gradient"
+    if any("before_client" in hooks for hooks in spec.transform_hooks.values()):
+        return "a transform gives each client its own view of the rows"
+    if spec.local_trainer:
+        return f"{spec.client_class} has its own `local_trainer`"
+    if spec.works_together:
+        return "each reply is encoded on its own" if has_transforms else None
+    if reason := spec.own_hook("work") or BatchedTrainer(spec).unsupported(client):
+        return reason
     return "the model updates buffers from each batch, as BatchNorm does" if survey.keeps_statistics else None
 
 
 def _survey(model: Model, two_rows: Tensor) -> _Survey:
-    if not model.names or model.packaged:
-        return _Survey(draws=model.packaged is not None)
+    if not model.names or model.pretrained:
+        return _Survey(draws=model.pretrained is not None)
     values = [two_rows[0].numel()]
 
     def count(module: nn.Module, inputs: object, output: object) -> None:
@@ -182,3 +188,19 @@ def cores() -> int:
     if granted.isdecimal() and int(granted):
         return int(granted)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_THREAD_HEAP = 64 * 1024**2
+
+
+def tune_allocator(plan: Plan) -> None:
+    """Have glibc reuse a step's memory, instead of mapping new pages for the next. Other systems are left alone."""
+    torch.empty(31 * 1024**2, dtype=torch.uint8)  # once it has freed a block this large, it keeps smaller ones
+    if plan.workers > 1 and not plan.is_batched and platform.libc_ver()[0] == "glibc":
+        # A thread that has trained a large network would give back all its pages, and fault them in for the next.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TOP_PAD, _THREAD_HEAP)
+        # Any setting stops these two from adapting, so they get the values that the freed block has led to.
+        mallopt(_M_MMAP_THRESHOLD, _THREAD_HEAP // 2)
+        mallopt(_M_TRIM_THRESHOLD, _THREAD_HEAP)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, WithJsonSchema, model_validator
 
-from fedsim.errors import SettingError, brief, suggest
+from fedsim.common.errors import SettingError, brief, suggest
 from fedsim.scenario.block import Block
 
 RATES = "speed", "upload", "download"

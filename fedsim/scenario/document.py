@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedsim.decoding import decode
-from fedsim.errors import InputError, SettingError, brief, suggest
+from fedsim.common.decoding import decode
+from fedsim.common.errors import InputError, SettingError, brief, suggest
 from fedsim.scenario import shipped, yaml_text
 from fedsim.scenario.user_code import is_built_model
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
+ScenarioSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
 
 # The key that a block's short form stands for: `strategy: x` is `strategy: {name: x}`.
@@ -141,7 +141,7 @@ def long_form(key: str, value: Any) -> Any:
     return {SHORT_FORMS[key]: value} if key in SHORT_FORMS and is_short else value
 
 
-def read_document(source: Source, overrides: Overrides = ()) -> Document:
+def read_document(source: ScenarioSource, overrides: Overrides = ()) -> Document:
     """Read a scenario from a dict, a path or a shipped name, and apply the overrides in order."""
     document = Document(plain(source)) if isinstance(source, Mapping) else _read_file(os.fspath(source))
     pairs = plain(overrides).items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter
 from pydantic.fields import FieldInfo
 
-from fedsim.registry import KINDS, Entry
+from fedsim.common.registry import KINDS, Entry
 from fedsim.scenario import options
 from fedsim.scenario.document import SHORT_FORMS
 from fedsim.scenario.schema import Settings

@@ -1,7 +1,7 @@
 """Finding the torch optimisers that `train.optimizer` and `server` name."""
 
-from fedsim.errors import SettingError, suggest
-from fedsim.registry import KINDS, OPTIMIZER
+from fedsim.common.errors import SettingError, suggest
+from fedsim.common.registry import KINDS, OPTIMIZER
 from fedsim.scenario import options, plugins
 from fedsim.scenario.document import Document
 from fedsim.scenario.plugins import Plugin

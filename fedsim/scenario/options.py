@@ -13,10 +13,11 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
-from fedsim.errors import SettingError, brief, suggest
-from fedsim.files import absolute
-from fedsim.registry import Entry
-from fedsim.scenario.schema import Block, explain
+from fedsim.common.errors import SettingError, brief, suggest
+from fedsim.common.files import absolute
+from fedsim.common.registry import Entry
+from fedsim.scenario.block import Block
+from fedsim.scenario.schema import explain
 
 _EMPTY = inspect.Parameter.empty
 _MAY_BE_PATH = "a path if it exists or starts like one"

@@ -12,9 +12,9 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from fedsim.errors import SettingError, blaming, brief, suggest
-from fedsim.files import absolute
-from fedsim.registry import KINDS, Entry
+from fedsim.common.errors import SettingError, blaming, brief, suggest
+from fedsim.common.files import absolute
+from fedsim.common.registry import KINDS, Entry
 from fedsim.scenario import options, user_code
 from fedsim.scenario.document import Document
 from fedsim.scenario.schema import Choice
@@ -102,7 +102,7 @@ def find_code(key: str, name: Any, folder: Path, place: str = "", entries: Mappi
         return Code(user_code.reference_to(name), name)
     place = place or f"{key}.name"
     if not isinstance(name, str):
-        hint = "; `fedsim list` shows them" if entries is None else f", such as {next(iter(entries))}"
+        hint = "; `fedsim list` shows them" if entries is None else f", such as {next(iter(entries), './file.py:Name')}"
         raise SettingError(place, f"it is {brief(name)}. Make it a name{hint}.")
     if name.startswith("<"):
         raise SettingError(place, f"the run was given {name} from Python. Pass it again, or load the run's .weights.")

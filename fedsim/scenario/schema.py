@@ -5,16 +5,19 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from fedsim.errors import SettingError, brief, suggest
-from fedsim.floor import DEFAULT_MIN_COUNT
-from fedsim.scenario.addons import AttackSettings, CompressionSettings, PrivacySettings
+from fedsim.common.errors import SettingError, brief, suggest
+from fedsim.common.floor import DEFAULT_MIN_COUNT
 from fedsim.scenario.block import Block as Block
 from fedsim.scenario.devices import DeviceSettings
 from fedsim.scenario.server import ServerSettings
+from fedsim.scenario.transforms import AttackSettings, CompressionSettings, PrivacySettings
 
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Cores = Annotated[int, Field(ge=1, le=1024)]
+
+RAY, DEPLOYMENT = "ray", "deployment"
+"""The runtimes under which other settings resolve differently."""
 
 
 class Choice(Block):
@@ -32,6 +35,12 @@ def _as_name(value: Any) -> Any:
 
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
+
+
+def _as_blocks(value: Any) -> Any:
+    if value is None:
+        return None
+    return [item if isinstance(item, dict | Choice) else {"name": item} for item in _as_list(value)]
 
 
 def _share_or_source(value: Any) -> Any:
@@ -344,7 +353,7 @@ class CompareSettings(Block):
     )
     metric: str | None = Field(
         default=None,
-        description="The figure that the table compares. Default: the task's main one, such as `accuracy`.",
+        description="The metric that the table compares. Default: the task's main one, such as `accuracy`.",
     )
     better: Literal["auto", "higher", "lower"] = Field(
         default="auto", description="Which way the metric improves. `auto` is `lower` for losses and errors."
@@ -386,6 +395,9 @@ class Settings(Block):
     )
     attack: AttackSettings | None = Field(default=None, description="Simulated bad clients, to test a defence.")
     compression: CompressionSettings | None = Field(default=None, description="A shorter encoding of the updates.")
+    transforms: Annotated[list[Choice] | None, BeforeValidator(_as_blocks, json_schema_input_type=Any)] = Field(
+        default=None, description="Your own `fedsim.Transform`s, each as ./file.py:Name or as a block with its options."
+    )
     evaluate: EvaluateSettings = Field(default=EvaluateSettings(), description="When the model is measured.")
     runtime: RuntimeSettings = Field(default=RuntimeSettings(), description="Where and how the clients' work is done.")
     compare: CompareSettings = Field(

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field
 
-from fedsim.errors import SettingError, suggest
+from fedsim.common.errors import SettingError, suggest
 from fedsim.scenario.block import Block
 
 Decay = Annotated[float, Field(ge=0, lt=1)]

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fedsim.errors import InputError, suggest
+from fedsim.common.errors import InputError, suggest
 
 _FOLDER = Path(__file__).parent.parent / "scenarios"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fedsim.errors import is_users_file
+from fedsim.common.errors import is_users_file
 
 _PREFIX = "fedsim_user_"
 
@@ -44,7 +44,7 @@ def is_built_model(value: Any) -> bool:
 def reference_to(target: Any) -> str:
     """The name by which a scenario refers to a class or a function. A built model's is a digest of it."""
     if is_built_model(target):
-        from fedsim.parts import tensors_sha256  # it loads torch
+        from fedsim.common.parts import tensors_sha256  # it loads torch
 
         state = target.state_dict() if hasattr(target, "state_dict") else {}
         digest = sha256(f"{target!r} {tensors_sha256(state)}".encode()).hexdigest()

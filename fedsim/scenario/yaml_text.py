@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from fedsim.errors import InputError
+from fedsim.common.errors import InputError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32

@@ -15,8 +15,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 from torch.nn import Parameter
 
-from fedsim.errors import InputError, describe
-from fedsim.parts import own
+from fedsim.common.errors import InputError, describe
+from fedsim.common.parts import own
 
 _OUTLINE = "outline"
 _PART_BYTES = 1024**2

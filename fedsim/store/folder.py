@@ -14,17 +14,16 @@ from typing import Any
 import safetensors.torch
 from filelock import FileLock, Timeout
 
-import fedsim
-from fedsim.csv_text import Columns, csv_parts, csv_text
-from fedsim.errors import InputError
-from fedsim.files import write_atomically
-from fedsim.parts import map_tensors, own, tensors_sha256
+from fedsim.common.csv_text import Columns, csv_parts, csv_text
+from fedsim.common.errors import InputError
+from fedsim.common.files import write_atomically
+from fedsim.common.parts import map_tensors, own, tensors_sha256
+from fedsim.common.version import __version__
 from fedsim.scenario import yaml_text
 from fedsim.store import FORMAT
-from fedsim.store.checkpoint import Checkpoint
+from fedsim.store.checkpoint import Checkpoint, ServerState
 from fedsim.store.codec import Snapshot
 from fedsim.store.identity import Identity
-from fedsim.store.server_state import ServerState
 
 SCENARIO, ROUNDS, CLIENTS, SUMMARY = "scenario.yaml", "rounds.jsonl", "clients.csv", "summary.json"
 MODEL, CHECKPOINT = "model.safetensors", "checkpoint/state.sqlite"
@@ -152,7 +151,7 @@ def summarise(
         "personalised": identity.personalised,
         "data": identity.data,
         "code": {path: digest for path, digest in identity.code.items() if path.endswith(".py")},
-        "versions": {"fedsim": fedsim.__version__, "python": platform.python_version()} | libraries,
+        "versions": {"fedsim": __version__, "python": platform.python_version()} | libraries,
     }
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedsim.errors import brief
+from fedsim.common.errors import brief
 from fedsim.scenario.document import dotted
 from fedsim.store.checkpoint import Checkpoint
 from fedsim.store.migration import migrate_identity

@@ -4,7 +4,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from fedsim.data.preparation import Preparation
+from fedsim.data.preprocessor import Preprocessor
 
 
 def migrate_identity(stored: dict[str, Any], stored_format: int, folder: Path) -> dict[str, Any]:
@@ -21,8 +21,18 @@ def migrate_identity(stored: dict[str, Any], stored_format: int, folder: Path) -
     }
 
 
-def migrate_preparation(stored: Any, folder: Path) -> Preparation:
-    preparation = Preparation.model_validate(stored)
+def migrate_server_state(stored: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had other names for two fields, and the step limit of work in flight inside its instruction."""
+    if "figures" not in stored:
+        return stored
+    stored["metrics"], stored["clock"] = stored.pop("figures"), (clock := stored.pop("pacing", {}))
+    if "flights" in clock:
+        clock["flights"] = [(*flight, flight[-1].pop("local-steps", None)) for flight in clock["flights"]]
+    return stored
+
+
+def migrate_preparation(stored: Any, folder: Path) -> Preprocessor:
+    preparation = Preprocessor.model_validate(stored)
     is_format_1 = "pixels" not in stored  # later formats always write it
     if is_format_1 and (preparation.tokenized or preparation.task == "generation"):
         # Format 1 stored no date, but wrote this file whenever it tokenised the rows.

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ def map_paths(value: Any, rename: Callable[[Path], Any]) -> Any:
 
 def paired_paths(before: Any, after: Any) -> dict[Path, Path]:
     """The old and the new paths of a setting, if its two values differ in nothing else."""
-    olds, news = (value if isinstance(value, list) else [value] for value in (before, after))
+    olds, news = (list(_leaves(value)) for value in (before, after))
     if len(olds) != len(news):
         return {}
     pairs = {}
@@ -50,6 +51,14 @@ def paired_paths(before: Any, after: Any) -> dict[Path, Path]:
         elif old != new:
             return {}
     return pairs
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | dict):
+        for item in value if isinstance(value, list) else chain(*value.items()):
+            yield from _leaves(item)
+    else:
+        yield value
 
 
 def followed(path: str, moves: Mapping[Path, Path]) -> str:

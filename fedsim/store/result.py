@@ -11,23 +11,23 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import nn
 
-from fedsim.csv_text import as_written
-from fedsim.data.preparation import Preparation
-from fedsim.errors import InputError, is_users_file
-from fedsim.exchange.round import RESERVED_FIGURES
-from fedsim.models.model import Model, build_model
-from fedsim.parts import Weights, tensors_sha256
+from fedsim.common.csv_text import as_written
+from fedsim.common.errors import InputError, is_users_file
+from fedsim.common.parts import Weights, tensors_sha256
+from fedsim.core.round import RESERVED_METRICS
+from fedsim.data.preprocessor import Preprocessor
+from fedsim.models.build import build_model
+from fedsim.models.model import Model
 from fedsim.scenario import plugins, schema
 from fedsim.scenario.document import Document, Overrides, read_document
 from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import Choice, as_optimizer
 from fedsim.scenario.user_code import file_digests
 from fedsim.store import FORMAT, folder, notebook
-from fedsim.store.checkpoint import Checkpoint
+from fedsim.store.checkpoint import Checkpoint, ServerState
 from fedsim.store.identity import Identity
 from fedsim.store.migration import migrate_preparation
 from fedsim.store.moving import relocated, split_path
-from fedsim.store.server_state import ServerState
 
 if TYPE_CHECKING:
     import pandas
@@ -102,9 +102,9 @@ class Run:
     @property
     def headline(self) -> str | None:
         """The name of the figure that sums this run up."""
-        names = list(self.metrics) or [name for name in self.history.columns if name not in RESERVED_FIGURES]
+        names = list(self.metrics) or [name for name in self.history.columns if name not in RESERVED_METRICS]
         return next(
-            (name for name in (self.preparation.make_task().main_figure, "loss", *names) if name in names), None
+            (name for name in (self.preparation.make_task().main_metric, "loss", *names) if name in names), None
         )
 
     def worst_client(self, metric: str, is_lower_better: bool) -> float | None:
@@ -132,7 +132,7 @@ class Run:
         return weights
 
     @cached_property
-    def preparation(self) -> Preparation:
+    def preparation(self) -> Preprocessor:
         try:
             return migrate_preparation(json.loads((self.path / folder.PREPARATION).read_bytes()), self.path)
         except (OSError, ValueError) as error:
@@ -142,10 +142,10 @@ class Run:
     def model(self) -> nn.Module | None:
         """The global model in evaluation mode. For a model of the user's own, this runs their file."""
         model = self.build_model() if self.weights else None
-        if model and model.packaged and self.weights.keys() != model.initial_weights().keys():
+        if model and model.pretrained and self.weights.keys() != model.initial_weights().keys():
             raise InputError(
                 f"{self.path}: this site's model is more than one adapter. Use fedsim.predict, or load "
-                f"{model.packaged.output}/."
+                f"{model.pretrained.output}/."
             )
         return model.module.eval() if model else None
 
@@ -162,7 +162,9 @@ class Run:
             {name: tensor.shape for name, tensor in own.items()} for own in (model.initial_weights(), self.weights)
         ]
         # A site's pretrained model may mix further adapters with its own.
-        if self.weights and not (shapes[0].items() <= shapes[1].items() if model.packaged else shapes[0] == shapes[1]):
+        if self.weights and not (
+            shapes[0].items() <= shapes[1].items() if model.pretrained else shapes[0] == shapes[1]
+        ):
             raise InputError(
                 f"{self.path}: {plugin.code.name} no longer fits the weights. Restore it, or use .weights."
             )

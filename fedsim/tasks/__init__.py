@@ -1,14 +1,16 @@
-"""What a model is asked to predict: its loss, its figures, and its outputs in the user's terms."""
+"""What a model is asked to predict: its loss, its metrics, and its outputs in the user's terms."""
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.floor import Floor
+from fedsim.common.floor import Floor
+from fedsim.common.registry import Entry
 from fedsim.tasks.grouped import Floats, Sizes
 
 IGNORED = -100
@@ -43,10 +45,21 @@ Statistics = dict[str, Tensor]
 """Counts and sums in float64. Those of several clients add up to those of all their rows."""
 
 
+REGISTRY = {
+    "classification": Entry("fedsim.tasks.classification:Classification", "One of several classes for each row"),
+    "regression": Entry("fedsim.tasks.regression:Regression", "One number for each row"),
+    "next-character": Entry("fedsim.tasks.next_character:NextCharacter", "Each character of a text, from those before"),
+    "generation": Entry("fedsim.tasks.generation:Generation", "A response to each prompt"),
+    "none": Entry("fedsim.tasks.unlabelled:Unlabelled", "Nothing to predict, for a method with its own objective"),
+}
+
+
 class Task(ABC):
+    """A built-in one is given those fields of the `Preprocessor` that its constructor names."""
+
     outputs: int
     """How many values a model gives for each prediction."""
-    main_figure: str
+    main_metric: str
     metrics_by_label: tuple[str, ...] = ()
     """Those that rest on each label's own rows, or show how many it has. The first is always defined."""
 
@@ -56,7 +69,11 @@ class Task(ABC):
 
     @abstractmethod
     def criterion(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The training loss of each row."""
+        """The loss of each row, from the model's outputs."""
+
+    def loss(self, model: Callable[[Tensor], Tensor], batch: Any) -> Tensor:
+        """The training loss of each row of a batch. `model` has the weights being trained."""
+        return self.criterion(model(batch.x), batch.y)
 
     def criterion_and_gradient(self, outputs: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         """The loss of each row, and the gradient of `sum(scale * loss)` at the outputs."""
@@ -73,16 +90,16 @@ class Task(ABC):
         """Add some rows to the statistics."""
 
     @abstractmethod
-    def figures(self, statistics: Statistics) -> dict[str, float]:
-        """Every figure that the rows define; none for no rows."""
+    def metrics_from(self, statistics: Statistics) -> dict[str, float]:
+        """Every metric that the rows define; none for no rows."""
 
-    def figures_of_each(self, outputs: Tensor, targets: Tensor, sizes: Sizes) -> dict[str, Floats]:
-        """The `figures` of several clients, whose rows lie one after another. NaN stands for an undefined one."""
+    def metrics_of_each(self, outputs: Tensor, targets: Tensor, sizes: Sizes) -> dict[str, Floats]:
+        """The metrics of several clients, whose rows lie one after another. NaN stands for an undefined one."""
         found: dict[str, Floats] = {}
         for place, own in enumerate(zip(outputs.split(sizes.tolist()), targets.split(sizes.tolist()), strict=True)):
             if sizes[place]:
                 self.count(*own, statistics := self.no_statistics())
-                for name, value in self.figures(statistics).items():
+                for name, value in self.metrics_from(statistics).items():
                     if name not in found:
                         found[name] = np.full(len(sizes), np.nan)
                     found[name][place] = value

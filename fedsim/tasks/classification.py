@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from fedsim.floor import Floor
+from fedsim.common.floor import Floor
 from fedsim.tasks import Statistics, Task
 from fedsim.tasks.grouped import Floats, Sizes, owners_of, ratio, sums_of
 from fedsim.tasks.ranking import Thresholds, WithRows, binned_aucs, bins_of, exact_auc, log_odds
@@ -21,14 +21,14 @@ _CURVE_POINTS = 10_000
 
 
 class Classification(Task):
-    main_figure = "accuracy"
+    main_metric = "accuracy"
     metrics_by_label = ("macro_f1", "auc", "sensitivity", "specificity", "pr_auc")
 
-    def __init__(self, classes: list[Any], positive: int | None, weights: list[float] | None) -> None:
+    def __init__(self, classes: list[Any], positive: int | None, class_weights: list[float] | None) -> None:
         self.outputs = len(classes)
         self._classes = classes
         self._positive = positive
-        self._weights = None if weights is None else torch.tensor(weights, dtype=torch.float64)
+        self._weights = None if class_weights is None else torch.tensor(class_weights, dtype=torch.float64)
         self._bins = max(8192 // len(classes), 128)
 
     def misfit(self, outputs: Tensor, x: Tensor) -> str | None:
@@ -70,24 +70,24 @@ class Classification(Task):
         histograms = statistics["histograms"]
         histograms += cells.flatten().bincount(minlength=histograms.numel()).view_as(histograms)
 
-    def figures(self, statistics: Statistics) -> dict[str, float]:
+    def metrics_from(self, statistics: Statistics) -> dict[str, float]:
         (actual, predicted, hits), histograms = statistics["counts"].numpy(), statistics["histograms"].numpy()
         rows, correct, loss = statistics["totals"].tolist()
         if not rows:
             return {}
         rivals = histograms[:, 0].sum(axis=1).round()  # not `rows - actual`: a site may have withheld a class
         occurs, is_contested = actual + predicted > 0, (actual > 0) & (rivals > 0)
-        figures = {"accuracy": correct / rows, "loss": loss / rows}
+        metrics = {"accuracy": correct / rows, "loss": loss / rows}
         if actual.any():
-            figures["macro_f1"] = np.mean(2 * hits[occurs] / (actual + predicted)[occurs])
+            metrics["macro_f1"] = np.mean(2 * hits[occurs] / (actual + predicted)[occurs])
         if (positive := self._positive) is not None:
             if actual[positive]:
-                figures["sensitivity"] = hits[positive] / actual[positive]
+                metrics["sensitivity"] = hits[positive] / actual[positive]
             if negatives := rivals[positive]:
-                figures["specificity"] = 1 - (predicted[positive] - hits[positive]) / negatives
+                metrics["specificity"] = 1 - (predicted[positive] - hits[positive]) / negatives
         if is_contested.any():
-            figures |= self._ranking_metrics(statistics, np.flatnonzero(is_contested).tolist())
-        return {name: float(figures[name]) for name in _IN_ORDER if name in figures}
+            metrics |= self._ranking_metrics(statistics, np.flatnonzero(is_contested).tolist())
+        return {name: float(metrics[name]) for name in _IN_ORDER if name in metrics}
 
     def _ranking_metrics(self, statistics: Statistics, contested: list[int]) -> dict[str, float]:
         """`contested` lists the classes that have both rows of their own and other rows."""
@@ -106,7 +106,7 @@ class Classification(Task):
                 metrics["pr_auc"] = Thresholds.at(own, others, own).average_precision()
         return metrics | {"auc": float(np.mean(aucs))}
 
-    def figures_of_each(self, outputs: Tensor, targets: Tensor, sizes: Sizes) -> dict[str, Floats]:
+    def metrics_of_each(self, outputs: Tensor, targets: Tensor, sizes: Sizes) -> dict[str, Floats]:
         scores, y, classes = self._log_probabilities(outputs), targets.numpy(), self.outputs
         guess, rows = scores.argmax(dim=1).numpy(), sizes[:, None]
         first_pair = owners_of(sizes) * classes  # of a client and a class
@@ -117,7 +117,7 @@ class Classification(Task):
         actual, predicted, hits = by_class(y), by_class(guess), by_class(y, guess == y)
         is_own = y[:, None] == np.arange(classes)
         f1 = np.nan_to_num(ratio(2 * hits, actual + predicted))
-        figures = {
+        metrics = {
             "accuracy": ratio(hits.sum(axis=1), sizes),
             "loss": ratio(-sums_of(scores.numpy()[is_own], sizes), sizes),
             "macro_f1": ratio(f1.sum(axis=1), np.count_nonzero(actual + predicted, axis=1)),
@@ -129,16 +129,16 @@ class Classification(Task):
         below, up_to = (np.searchsorted(others, own + tie) - np.searchsorted(others, lowest) for tie in (0, 1))
         aucs = ratio(by_class(y, (below + up_to) / 2), actual * (rows - actual))
         is_contested = ~np.isnan(aucs)
-        figures["auc"] = ratio(np.nansum(aucs, axis=1), is_contested.sum(axis=1))
+        metrics["auc"] = ratio(np.nansum(aucs, axis=1), is_contested.sum(axis=1))
         if (positive := self._positive) is not None:
-            figures["sensitivity"] = ratio(hits[:, positive], actual[:, positive])
-            figures["specificity"] = 1 - ratio((predicted - hits)[:, positive], sizes - actual[:, positive])
+            metrics["sensitivity"] = ratio(hits[:, positive], actual[:, positive])
+            metrics["specificity"] = 1 - ratio((predicted - hits)[:, positive], sizes - actual[:, positive])
             true, false = (
                 np.searchsorted(ranked, lowest + len(distinct)) - np.searchsorted(ranked, own)
                 for ranked in (np.sort(own), others)
             )
-            figures["pr_auc"] = ratio(by_class(y, true / (true + false)), actual * is_contested)[:, positive]
-        return figures
+            metrics["pr_auc"] = ratio(by_class(y, true / (true + false)), actual * is_contested)[:, positive]
+        return metrics
 
     def disclosable(self, statistics: Statistics, floor: Floor) -> Statistics:
         counts, histograms = statistics["counts"].numpy().copy(), statistics["histograms"].numpy().copy()

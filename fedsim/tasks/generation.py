@@ -25,7 +25,7 @@ class _Words:
 class Generation(NextCharacter):
     """`outputs` covers only the batch's longest response, so the targets are cut to it."""
 
-    main_figure = "rouge1"
+    main_metric = "rouge1"
 
     def __init__(self) -> None:
         super().__init__([])
@@ -47,9 +47,9 @@ class Generation(NextCharacter):
             scores = scorer.score(reference, text)
             statistics["rouge"] += torch.tensor([1, *(scores[name].fmeasure for name in ROUGES)], dtype=torch.float64)
 
-    def figures(self, statistics: Statistics) -> dict[str, float]:
+    def metrics_from(self, statistics: Statistics) -> dict[str, float]:
         rows, *sums = statistics["rouge"].tolist()
-        by_token = super().figures(statistics)
+        by_token = super().metrics_from(statistics)
         rouges = {name: total / rows for name, total in zip(ROUGES, sums, strict=True) if rows}
         return rouges | {"token_accuracy" if name == "accuracy" else name: value for name, value in by_token.items()}
 

@@ -1,4 +1,4 @@
-"""Arithmetic for the figures of many clients at once. Their rows lie one client after another."""
+"""Arithmetic for the metrics of many clients at once. Their rows lie one client after another."""
 
 from typing import Any
 

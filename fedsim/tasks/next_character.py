@@ -10,7 +10,7 @@ from fedsim.tasks import IGNORED, Statistics, Task
 
 
 class NextCharacter(Task):
-    main_figure = "accuracy"
+    main_metric = "accuracy"
 
     def __init__(self, characters: list[str]) -> None:
         self.outputs = len(characters)
@@ -30,7 +30,7 @@ class NextCharacter(Task):
         terms = (targets != IGNORED, outputs.argmax(dim=2) == targets, _losses(outputs, targets))
         statistics["sums"] += torch.stack([term.double().sum() for term in terms])
 
-    def figures(self, statistics: Statistics) -> dict[str, float]:
+    def metrics_from(self, statistics: Statistics) -> dict[str, float]:
         places, hits, loss = statistics["sums"]
         if not places:
             return {}

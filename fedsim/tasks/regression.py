@@ -1,4 +1,4 @@
-"""One number for each row. The model sees it standardised; figures and predictions are in the user's units."""
+"""One number for each row. The model sees it standardised; metrics and predictions are in the user's units."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.floor import Floor
+from fedsim.common.floor import Floor
 from fedsim.tasks import Statistics, Task
 from fedsim.tasks.grouped import Floats, Sizes, ratio, sums_of
 
@@ -16,11 +16,11 @@ _LEAST_VARIATION = 1e-12
 
 class Regression(Task):
     outputs = 1
-    main_figure = "rmse"
+    main_metric = "rmse"
 
-    def __init__(self, mean: float, spread: float) -> None:
-        self._mean = mean
-        self._spread = spread
+    def __init__(self, target_mean: float, target_spread: float) -> None:
+        self._mean = target_mean
+        self._spread = target_spread
 
     def misfit(self, outputs: Tensor, x: Tensor) -> str | None:
         return None if outputs.shape in ((len(x),), (len(x), 1)) else f"one number for each row: shape ({len(x)}, 1)"
@@ -34,19 +34,19 @@ class Regression(Task):
     def count(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> None:
         statistics["sums"] += _terms(outputs, targets).sum(dim=1)
 
-    def figures(self, statistics: Statistics) -> dict[str, float]:
+    def metrics_from(self, statistics: Statistics) -> dict[str, float]:
         rows, total, squares, squared_error, absolute_error = statistics["sums"].tolist()
         if not rows:
             return {}
-        figures = {
+        metrics = {
             "rmse": self._spread * math.sqrt(squared_error / rows),
             "loss": squared_error / rows / 2,
             "mae": self._spread * absolute_error / rows,
         }
         variation = squares - total**2 / rows
-        return figures | ({"r2": 1 - squared_error / variation} if variation > _LEAST_VARIATION * squares else {})
+        return metrics | ({"r2": 1 - squared_error / variation} if variation > _LEAST_VARIATION * squares else {})
 
-    def figures_of_each(self, outputs: Tensor, targets: Tensor, sizes: Sizes) -> dict[str, Floats]:
+    def metrics_of_each(self, outputs: Tensor, targets: Tensor, sizes: Sizes) -> dict[str, Floats]:
         rows, total, squares, squared_error, absolute_error = (
             sums_of(term, sizes) for term in _terms(outputs, targets).numpy()
         )

@@ -11,7 +11,7 @@ from fedsim.tasks.grouped import Floats, Sizes
 
 class Unlabelled(Task):
     outputs = 1
-    main_figure = ""
+    main_metric = ""
 
     def misfit(self, outputs: Tensor, x: Tensor) -> str | None:
         return None
@@ -25,10 +25,10 @@ class Unlabelled(Task):
     def count(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> None:
         statistics["rows"] += len(targets)
 
-    def figures(self, statistics: Statistics) -> dict[str, float]:
+    def metrics_from(self, statistics: Statistics) -> dict[str, float]:
         return {}
 
-    def figures_of_each(self, outputs: Tensor, targets: Tensor, sizes: Sizes) -> dict[str, Floats]:
+    def metrics_of_each(self, outputs: Tensor, targets: Tensor, sizes: Sizes) -> dict[str, Floats]:
         return {}
 
     def predictions(self, outputs: Tensor) -> dict[str, Any]:

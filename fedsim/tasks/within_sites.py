@@ -12,7 +12,7 @@ from fedsim.tasks import RANKING
 from fedsim.tasks.grouped import Floats
 
 WITHIN_SITE = "within_site_"
-METRICS = (*RANKING, "r2")
+WITHIN_SITE_METRICS = (*RANKING, "r2")
 """The others are means or counts over single rows, and so compare no site with another."""
 
 
@@ -23,7 +23,7 @@ def within_sites(columns: Mapping[str, Any], rows: Any, prefix: str = "") -> dic
     leave out the sites whose rows do not define them.
     """
     found, weights = {}, np.asarray(rows, np.float64)
-    for name in (name for name in METRICS if prefix + name in columns):
+    for name in (name for name in WITHIN_SITE_METRICS if prefix + name in columns):
         values = np.asarray(columns[prefix + name], np.float64)
         if not (has_it := ~np.isnan(values) & (weights > 0)).any():
             continue

@@ -1,37 +1,29 @@
 """Many clients' training as one batch: each step moves every client that still has rows."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, cast
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Protocol, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fedsim.data.rows import ClientData, Indices, Rows
-from fedsim.exchange.factored import Stack, dense
-from fedsim.parts import Parts, Weights, change_dtype, own
+from fedsim.common.parts import Weights, change_dtype, own
+from fedsim.core.client import Client, Trained, Trainer, TrainJob
+from fedsim.core.low_rank import CohortWeights, LowRank, Stack, dense
+from fedsim.core.spec import OBJECTIVE_HOOKS, STEP_HOOKS, MethodSpec
+from fedsim.data.federated import Rows
+from fedsim.data.indices import Indices
+from fedsim.models.estimator import Estimator
+from fedsim.models.recording import Kind, Operation
 from fedsim.scenario.schema import TrainSettings
-from fedsim.training.batches import PADDING, plan_batches, plan_variations, steps_asked, vary
-from fedsim.training.chain import Chain
-from fedsim.training.low_rank import CohortWeights, LowRank
-from fedsim.training.mapped import Mapped
-from fedsim.training.optimizers import CohortOptimizer
-from fedsim.training.plain import Trained, trainable_names
+from fedsim.training.batched_optimizer import BatchedOptimizer
+from fedsim.training.minibatches import NO_ROW, plan_batches, plan_variations, vary
+from fedsim.training.mlp_gradients import MlpGradients
+from fedsim.training.optimizers import trainable_names
 from fedsim.training.replay import Replay
-
-if TYPE_CHECKING:
-    from fedsim.base.client import Client
-
-
-@dataclass(frozen=True)
-class Member:
-    """One client of a cohort, and the weights that it starts from."""
-
-    data: ClientData
-    instruction: Parts
-    state: Parts
-    start: Weights
+from fedsim.training.vmap_gradients import VmapGradients
 
 
 class Gradients(Protocol):
@@ -42,18 +34,18 @@ class Gradients(Protocol):
 
 
 class _Schedule:
-    """Every member's batches. Those with the most come first, so the ones still training are always the first few."""
+    """Every job's batches. Those with the most come first, so the ones still training are always the first few."""
 
-    def __init__(self, members: Sequence[Member], settings: TrainSettings) -> None:
-        self._pool = members[0].data._located()[0]
+    def __init__(self, jobs: Sequence[TrainJob], settings: TrainSettings) -> None:
+        self._pool = jobs[0].data._located()[0]
         planned = []
-        for member in members:
-            rows, steps = member.data._located()[1], steps_asked(member.instruction, member.data, settings)
-            planned.append((plan_batches(rows, member.data, settings, steps), len(rows), member))
+        for job in jobs:
+            rows = job.data._located()[1]
+            planned.append((plan_batches(rows, job.data, settings, job.steps), len(rows), job))
         planned.sort(key=lambda one: (-len(one[0]), -one[1]))
         plans = [plan for plan, _, _ in planned]
         self.examples = [count for _, count, _ in planned]
-        self.members = members = [member for _, _, member in planned]
+        self.jobs = jobs = [job for _, _, job in planned]
         width = settings.batch_rows(max(self.examples))
         self.steps = np.array([len(plan) for plan in plans])
         self.most_rows = int(self.steps[0]) * width
@@ -61,14 +53,14 @@ class _Schedule:
         """Of the client that the average step belongs to."""
         self._starts = np.cumsum(self.steps) - self.steps
         plan = self._joined(plans, width)
-        real = plan != PADDING
+        real = plan != NO_ROW
         self._counts = real.sum(axis=1)
         self._scale = real / self._counts[:, None]
         # Padding is a real row of the same client at weight zero, so that it is as finite as the batch is.
         self._rows = np.where(real, plan, plan[:, :1])
-        self._augment = members[0].data.augment
+        self._augment = jobs[0].data.augment
         if self._augment:
-            self._variations = self._joined(list(map(plan_variations, plans, [one.data for one in members])), width)
+            self._variations = self._joined(list(map(plan_variations, plans, [one.data for one in jobs])), width)
 
     def __iter__(self) -> Iterator[tuple[Rows, Tensor]]:
         """Each step's batch as (clients, rows, ...), and each row's share of its client's batch; 0 for padding.
@@ -83,7 +75,7 @@ class _Schedule:
             yield batch, torch.from_numpy(self._scale[lines, :width])
 
     def mean_losses(self, losses: Sequence[Tensor]) -> list[float]:
-        """Each member's mean over the rows that it saw, from every step's loss of each row."""
+        """Each job's mean over the rows that it saw, from every step's loss of each row."""
         sums = np.empty(len(self._rows))
         for (lines, width), of_step in zip(self._lines(), losses, strict=True):
             sums[lines] = np.sum(of_step.cpu().double().numpy(), axis=1, where=self._scale[lines, :width] > 0)
@@ -100,79 +92,110 @@ class _Schedule:
     def _joined(self, plans: list[Indices], width: int) -> Indices:
         if all(plan.shape[1] == width for plan in plans):
             return np.concatenate(plans)
-        joined = np.full((self.steps.sum(), width), PADDING)
+        joined = np.full((self.steps.sum(), width), NO_ROW)
         for start, plan in zip(self._starts.tolist(), plans, strict=True):
             joined[start : start + len(plan), : plan.shape[1]] = plan
         return joined
 
 
-def steps_add_up(client: "Client") -> bool:
-    """Whether a matrix changes by nothing but its loss's gradients, as the low-rank form needs."""
-    return client.train.is_plain_sgd and not client.overrides("loss", "predict", "penalty")
+def steps_add_up(spec: MethodSpec, settings: TrainSettings) -> bool:
+    """Whether a matrix updates by nothing but its loss's gradients, as the low-rank form needs."""
+    return settings.is_plain_sgd and spec.client_hooks.isdisjoint(OBJECTIVE_HOOKS)
+
+
+def linear_inputs(operations: Sequence[Operation]) -> dict[str, int]:
+    """By the name of each linear layer's matrix, how many vectors of one row it is applied to."""
+    return {str(one.weight): math.prod(one.shape[:-1]) for one in operations if one.kind is Kind.LINEAR}
+
+
+class BatchedTrainer(Trainer):
+    """It takes jobs whose weights, instructions and states have one `form`."""
+
+    def __init__(self, spec: MethodSpec) -> None:
+        self._spec = spec
+
+    def unsupported(self, client: Client) -> str | None:
+        if reason := self._spec.own_hook(*sorted(STEP_HOOKS)):
+            return reason
+        if self._spec.as_written:
+            return f"{self._spec.client_class} reads its rows as written"
+        if isinstance(client.model.module, Estimator):
+            return "a scikit-learn estimator fits itself"
+        if any(isinstance(layer, nn.RNNBase) for layer in client.model.module.modules()):
+            return "torch cannot batch a recurrent layer over its weights"
+        return None
+
+    def train(self, client: Client, jobs: Sequence[TrainJob]) -> "Cohort":
+        return Cohort(client, self._spec, jobs)
 
 
 class Cohort:
-    """Trains members whose weights, instructions and states have one `form`."""
+    """The stacked weights of some jobs, which it has trained by the time that it is made."""
 
-    def __init__(self, client: "Client", members: Sequence[Member], frozen: Collection[str] = ()) -> None:
-        self._client, model = client, client.model
-        self._lr = client.train.lr_in(members[0].data.round)
-        self._schedule = _Schedule(members, client.train)
-        self.members, self.examples = self._schedule.members, self._schedule.examples
-        self._frozen = frozen
-        trainable = [name for name in trainable_names(members[0].start, model) if name not in frozen]
-        is_models_own = len(members[0].start) == len(model.names) and not client.overrides("loss", "predict")
-        self._replay = Replay(model, model.operations) if model.operations and is_models_own else None
-        self._has_penalty = client.overrides("penalty")
-        contexts: list[tuple[Parts, Parts]] = [({}, {})] * len(members)
-        if self._has_penalty or client.overrides("loss"):
-            contexts = model.visit([(member.instruction, member.state) for member in self.members])
-        self._mapped = Mapped(client, contexts, trainable)
-        self._starts = {name: model.visit(self._start_of(name)) for name in members[0].start}
+    def __init__(self, client: Client, spec: MethodSpec, jobs: Sequence[TrainJob]) -> None:
+        self._client, model, hooks = client, client.model, spec.client_hooks
+        self._lr = client.train.lr_in(jobs[0].data.round)
+        self._schedule = _Schedule(jobs, client.train)
+        self.jobs, self.examples = self._schedule.jobs, self._schedule.examples
+        self._frozen = jobs[0].frozen
+        is_models_own = jobs[0].start.keys() == set(model.names) and hooks.isdisjoint({"loss", "predict"})
+        operations = (model.operations if is_models_own else None) or []
+        self._matrices = linear_inputs(operations)
+        self._kernels = {one.weight for one in operations if one.kind is Kind.CONVOLUTION}
+        self._has_penalty, self._steps_add_up = "penalty" in hooks, steps_add_up(spec, client.train)
+        self._starts = {name: model.visit(self._start_of(name)) for name in jobs[0].start}
         self._weights: CohortWeights = {name: self._stack(name) for name in self._starts}
-        chain = Chain.of(model, model.operations or ()) if self._replay else None
-        self.losses = self._train(chain or self._replay or self._mapped)
+        self._reads_context = self._has_penalty or "loss" in hooks
+        self.losses = self._train(
+            (MlpGradients.of(model, operations) or Replay(model, operations)) if operations else self._mapped
+        )
 
-    def changes(self) -> dict[str, Stack]:
+    @cached_property
+    def _mapped(self) -> VmapGradients:
+        model = self._client.model
+        contexts = [(job.instruction, job.state) if self._reads_context else ({}, {}) for job in self.jobs]
+        trainable = [name for name in trainable_names(self.jobs[0].start, model) if name not in self._frozen]
+        return VmapGradients(self._client, model.visit(contexts), trainable)
+
+    def updates(self) -> dict[str, Stack]:
         """Trained minus starting weights. It reuses the weights' memory, so it is the last call."""
-        changes: dict[str, Stack] = {}
+        updates: dict[str, Stack] = {}
         for name, stack in self._weights.items():
             if isinstance(stack, LowRank):
-                changes[name] = stack.change()
+                updates[name] = stack.change()
             else:
                 dtype = change_dtype(stack.dtype)
-                changes[name] = stack.to(dtype).sub_(self._starts[name].to(dtype))
-        return changes
+                updates[name] = stack.to(dtype).sub_(self._starts[name].to(dtype))
+        return updates
 
-    def outcomes(self) -> Iterator[Trained]:
-        """What the plain loop would have returned for each member."""
+    def __iter__(self) -> Iterator[Trained]:
+        """What sequential training would have returned for each job."""
         stacks = {
             name: (dense(stack.change()).add_(stack.start) if isinstance(stack, LowRank) else stack).contiguous().cpu()
             for name, stack in self._weights.items()
         }
-        for place, member in enumerate(self.members):
-            weights = {name: stack[place] for name, stack in stacks.items()}
-            yield Trained(weights, int(self._schedule.steps[place]), self._lr, self.losses[place], member.data)
+        for index, job in enumerate(self.jobs):
+            weights = {name: stack[index] for name, stack in stacks.items()}
+            yield Trained(weights, int(self._schedule.steps[index]), self._lr, self.losses[index], job.data)
 
     def _start_of(self, name: str) -> Tensor:
-        """The members' starting values, with a leading axis of one if they share them."""
-        tensors = [member.start[name] for member in self.members]
+        """The jobs' starting values, with a leading axis of one if they share them."""
+        tensors = [job.start[name] for job in self.jobs]
         is_shared = all(tensor is tensors[0] for tensor in tensors)
         return (tensors[0][None] if is_shared else torch.stack(tensors)).detach()
 
     def _stack(self, name: str) -> Tensor | LowRank:
-        start, replay = self._starts[name], self._replay
-        if replay and name in replay.matrices and name not in self._frozen and len(start) == 1:
-            inputs, schedule = replay.matrices[name], self._schedule
-            if steps_add_up(self._client) and LowRank.pays(start[0], schedule.usual_rows * inputs):
-                return LowRank(start[0], len(self.members), schedule.most_rows * inputs)
-        stack = start.expand(len(self.members), *start.shape[1:])
-        if replay and name in replay.kernels:  # with the channels last, as the values are
+        start, inputs, schedule = self._starts[name], self._matrices.get(name), self._schedule
+        is_factored = self._steps_add_up and name not in self._frozen and len(start) == 1
+        if inputs and is_factored and LowRank.pays(start[0], schedule.usual_rows * inputs):
+            return LowRank(start[0], len(self.jobs), schedule.most_rows * inputs)
+        stack = start.expand(len(self.jobs), *start.shape[1:])
+        if name in self._kernels:  # with the channels last, as the values are
             return own(stack.movedim(2, -1)).movedim(-1, 2)
         return own(stack)
 
     def _train(self, source: Gradients) -> list[float]:
-        model, optimizer = self._client.model, CohortOptimizer(self._weights, self._client.train, self._lr)
+        model, optimizer = self._client.model, BatchedOptimizer(self._weights, self._client.train, self._lr)
         stacks = cast(Weights, self._weights)  # the low-rank form is not used with a penalty
         losses = []
         with model.training(), torch.enable_grad():

@@ -1,31 +1,33 @@
-"""The plain loop's convolutions with the channels last in memory, where the processor's kernels are fastest."""
+"""Sequential training's convolutions with the channels last in memory, where the processor's kernels are fastest."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear, pad
+from torch.overrides import TorchFunctionMode
 
-from fedsim.errors import CODE_FAILURES
-from fedsim.parts import Weights, own
-from fedsim.randomness import keyed_globals
-from fedsim.training.patches import has_large, using_patches
+from fedsim.common.errors import CODE_FAILURES
+from fedsim.common.parts import Weights, own
+from fedsim.common.randomness import keyed_globals
+from fedsim.core.client import Client
+from fedsim.core.spec import OBJECTIVE_HOOKS, STEP_HOOKS, MethodSpec
 
-if TYPE_CHECKING:
-    from fedsim.base.client import Client
-
-_SEEING_WEIGHTS = "work", "loss", "penalty", "predict", "parameter_groups"
+_SEEING_WEIGHTS = OBJECTIVE_HOOKS | STEP_HOOKS | {"work"}
 
 
-def find_kernels(client: "Client", two_rows: Tensor) -> frozenset[str]:
+def find_kernels(client: Client, spec: MethodSpec, two_rows: Tensor) -> frozenset[str]:
     """The weights to lay out so. None where the user's code could tell, as a `view` of an image can."""
     model = client.model
     layers = [name for name, layer in model.module.named_modules() if isinstance(layer, nn.Conv2d)]
     kernels = frozenset(f"{name}.weight".lstrip(".") for name in layers).intersection(model.parameters)
-    stay_inside = isinstance(client.train.optimizer, str) and not client.overrides(*_SEEING_WEIGHTS)
+    stay_inside = isinstance(client.train.optimizer, str) and spec.client_hooks.isdisjoint(_SEEING_WEIGHTS)
     # Without the patches, turning a large kernel's layout at every step costs more than this one saves.
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     is_slower = has_avx512 and has_large(map(model.module.get_parameter, kernels))
-    is_wanted = kernels and stay_inside and not model.packaged and not is_slower
+    is_wanted = kernels and stay_inside and not model.pretrained and not is_slower
     return kernels if is_wanted and _is_unnoticed(client, kernels, two_rows) else frozenset()
 
 
@@ -37,7 +39,7 @@ def laid_out(weights: Weights, kernels: frozenset[str]) -> Weights:
     }
 
 
-def _is_unnoticed(client: "Client", kernels: frozenset[str], x: Tensor) -> bool:
+def _is_unnoticed(client: Client, kernels: frozenset[str], x: Tensor) -> bool:
     model, start = client.model, client.model.module.state_dict()
     usual = {name: start[name] for name in model.names}
     weights = laid_out(usual, kernels)
@@ -50,3 +52,46 @@ def _is_unnoticed(client: "Client", kernels: frozenset[str], x: Tensor) -> bool:
     except CODE_FAILURES:
         return False
     return is_alike
+
+
+_LARGE = 2**18
+_PIXELS_PER_CHANNEL = 2
+
+
+def using_patches(kernels: Iterable[Tensor]) -> AbstractContextManager[object]:
+    """With wider vectors than AVX2's, some processors convolve far faster than they multiply matrices."""
+    return _Patches() if has_large(kernels) and torch.backends.cpu.get_cpu_capability() == "AVX2" else nullcontext()
+
+
+def has_large(kernels: Iterable[Tensor]) -> bool:
+    return any(kernel.is_cpu and kernel.numel() >= _LARGE for kernel in kernels)
+
+
+def convolve(
+    x: Tensor, kernel: Tensor, bias: Tensor | None, stride: tuple[int, ...], margin: tuple[int, ...]
+) -> Tensor:
+    """`conv2d`, for a kernel with its channels last. So has the result."""
+    padded = pad(x.permute(0, 2, 3, 1), (0, 0, margin[1], margin[1], margin[0], margin[0]))
+    height, width = kernel.shape[2:]
+    down, across = padded.shape[1] - height + 1, padded.shape[2] - width + 1
+    shifted = [
+        padded[:, top : top + down : stride[0], left : left + across : stride[1]]
+        for top in range(height)
+        for left in range(width)
+    ]
+    return linear(torch.cat(shifted, -1), kernel.permute(0, 2, 3, 1).flatten(1), bias).permute(0, 3, 1, 2)
+
+
+def _pays(x: Tensor, kernel: Tensor, bias: object, stride: Any, margin: Any, dilation: object, groups: int) -> bool:
+    is_usual = x.ndim == 4 and dilation == (1, 1) and groups == 1
+    if not (is_usual and all(isinstance(pair, tuple) and len(pair) == 2 for pair in (stride, margin))):
+        return False
+    is_few = x[:, 0].numel() <= _PIXELS_PER_CHANNEL * len(kernel) * stride[0] * stride[1]
+    return is_few and kernel.numel() >= _LARGE and kernel.is_contiguous(memory_format=torch.channels_last)
+
+
+class _Patches(TorchFunctionMode):
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.conv2d and len(args) == 7 and _pays(*args):  # as nn.Conv2d calls it
+            return convolve(*args[:5])
+        return function(*args, **kwargs or {})

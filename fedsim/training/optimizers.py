@@ -1,74 +1,93 @@
-"""The update rules of torch.optim, applied in place to a stack of clients."""
+"""The scenario's optimiser for one client's tensors, and what it remembers from round to round."""
 
-import math
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedsim.exchange.factored import Factored, Stack, dense
+from fedsim.common.parts import Parts, Weights
+from fedsim.models.model import Model
 from fedsim.scenario.schema import TrainSettings
-from fedsim.training.low_rank import CohortWeights, LowRank, first_clients
 
-_BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-8
+OPTIMIZER = "fedsim optimizer"
+"""In a client's state: by slot, and then by the name of a tensor, its shape and the optimiser's state for it."""
+
+_at_work: ContextVar[Model | None] = ContextVar("model at work", default=None)
 
 
-class CohortOptimizer:
-    """A gradient covers the first clients of the stack: those that still have batches. The rest stay untouched."""
+@contextmanager
+def working_with(model: Model) -> Iterator[None]:
+    """For a client's `work`, whose `optimizing` blocks are then the training steps of this model."""
+    token = _at_work.set(model)
+    try:
+        with model.evaluating():  # also undoes a `train()` of the client's own
+            yield
+    finally:
+        _at_work.reset(token)
 
-    def __init__(self, weights: CohortWeights, settings: TrainSettings, lr: float) -> None:
-        self._weights = weights
-        self._lr = lr
-        self._settings = settings
-        self._moments: dict[tuple[str, int], Tensor] = {}
-        self._steps: Counter[str] = Counter()
 
-    @torch.no_grad()
-    def step(self, gradients: Mapping[str, Stack]) -> None:
-        for name, gradient in gradients.items():
-            stack = self._weights[name]
-            if isinstance(stack, LowRank):
-                assert isinstance(gradient, Factored)
-                stack.descend(gradient, self._lr)
-            elif isinstance(gradient, Factored) and self._settings.is_plain_sgd:
-                first_clients(stack, len(gradient)).baddbmm_(gradient.left.mT, gradient.right, alpha=-self._lr)
-            else:
-                rule = self._sgd if self._settings.optimizer == "sgd" else self._adam
-                rule(name, first_clients(stack, len(gradient)), dense(gradient))
+@contextmanager
+def optimizing(
+    tensors: Mapping[str, Tensor],
+    settings: TrainSettings,
+    state: Parts,
+    lr: float,
+    groups: Sequence[Mapping[str, Any]] | None = None,
+    slot: str = "",
+) -> Iterator[torch.optim.Optimizer]:
+    """`train.optimizer` over `tensors`, which it marks as needing gradients and changes in place.
 
-    @torch.no_grad()
-    def step_with_penalty(self, gradients: Mapping[str, Stack], penalties: Mapping[str, Tensor]) -> None:
-        """Plain SGD can take the two in turn, which spares forming a factored gradient."""
-        if self._settings.is_plain_sgd:
-            self.step(gradients)
-            self.step(penalties)
-            return
-        both = {name: dense(gradients[name]) + one if name in gradients else one for name, one in penalties.items()}
-        self.step({**gradients, **both})
+    With `train.keep_optimizer` it goes on from where the last block with this `state` and `slot` ended.
+    `groups` are as in torch.optim, with names under `params`. In a client's `work`, the model is in training mode
+    for the block.
+    """
+    groups = [{"params": list(tensors)}] if groups is None else groups
+    trained = {name: tensors[name].requires_grad_() for group in groups for name in group["params"]}
+    optimizer = _build([{**group, "params": [trained[n] for n in group["params"]]} for group in groups], settings, lr)
+    kept = state.setdefault(OPTIMIZER, {}).setdefault(slot, {}) if settings.keep_optimizer else {}
+    model = _at_work.get()
+    with remembering(optimizer, trained, kept), model.training() if model else nullcontext():
+        yield optimizer
 
-    def _moment(self, name: str, order: int, weights: Tensor) -> Tensor:
-        if (name, order) not in self._moments:
-            self._moments[name, order] = torch.zeros_like(weights)
-        return self._moments[name, order][: len(weights)]
 
-    def _sgd(self, name: str, weights: Tensor, gradient: Tensor) -> None:
-        settings = self._settings
-        if settings.weight_decay:
-            gradient = gradient.add(weights, alpha=settings.weight_decay)
-        if settings.momentum:
-            gradient = self._moment(name, 1, weights).mul_(settings.momentum).add_(gradient)
-        weights.add_(gradient, alpha=-self._lr)
+@contextmanager
+def remembering(optimizer: torch.optim.Optimizer, trained: Mapping[str, Tensor], kept: Parts) -> Iterator[None]:
+    """The optimiser starts from the state in `kept`, and leaves its own there."""
+    # Not `load_state_dict`, which matches tensors by their order and rounds the state to their precision.
+    for name, tensor in trained.items():
+        if name in kept and kept[name][0] == tuple(tensor.shape):
+            optimizer.state[tensor] = kept[name][1]
+    yield
+    for name, tensor in trained.items():
+        kept[name] = tuple(tensor.shape), dict(optimizer.state.get(tensor, {}))
 
-    def _adam(self, name: str, weights: Tensor, gradient: Tensor) -> None:
-        settings = self._settings
-        if settings.weight_decay and settings.optimizer == "adamw":
-            weights.mul_(1 - self._lr * settings.weight_decay)
-        elif settings.weight_decay:
-            gradient = gradient.add(weights, alpha=settings.weight_decay)
-        self._steps[name] += 1
-        steps = self._steps[name]
-        mean = self._moment(name, 1, weights).lerp_(gradient, 1 - _BETA_1)
-        square = self._moment(name, 2, weights).mul_(_BETA_2).addcmul_(gradient, gradient, value=1 - _BETA_2)
-        spread = square.sqrt().div_(math.sqrt(1 - _BETA_2**steps)).add_(_EPSILON)
-        weights.addcdiv_(mean, spread, value=-self._lr / (1 - _BETA_1**steps))
+
+def _build(groups: list[dict[str, Any]], settings: TrainSettings, lr: float) -> torch.optim.Optimizer:
+    if settings.optimizer == "sgd":
+        return sgd([{"momentum": settings.momentum} | group for group in groups], lr, settings.weight_decay)
+    if isinstance(settings.optimizer, str):
+        return (adamw if settings.optimizer == "adamw" else adam)(groups, lr, settings.weight_decay)
+    built: torch.optim.Optimizer = settings._plugin.build(params=groups, lr=lr, weight_decay=settings.weight_decay)
+    return built
+
+
+def sgd(params: list[Any], lr: float, weight_decay: float = 0.0) -> torch.optim.Optimizer:
+    return torch.optim.SGD(params, lr, weight_decay=weight_decay)
+
+
+def adam(params: list[Any], lr: float = 1e-3, weight_decay: float = 0.0) -> torch.optim.Optimizer:
+    return torch.optim.Adam(params, lr, weight_decay=weight_decay)
+
+
+def adamw(params: list[Any], lr: float = 1e-3, weight_decay: float = 0.01) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(params, lr, weight_decay=weight_decay)
+
+
+def trainable_names(start: Weights, model: Model) -> list[str]:
+    """The model's parameters, and any tensors of its own that a client has added."""
+    if missing := [name for name in model.names if name not in start]:
+        raise LookupError(f"the weights to train lack {missing[0]!r}; send it, or add it in the client's `begin`")
+    return [name for name, tensor in start.items() if name not in model.buffers and tensor.is_floating_point()]

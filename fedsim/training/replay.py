@@ -1,6 +1,5 @@
 """Gradients for a cohort from a network's recorded operations, each done once for all the clients."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,11 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import group_norm, layer_norm
 
-from fedsim.data.rows import Rows
-from fedsim.exchange.factored import Factored, Stack
+from fedsim.core.low_rank import CohortWeights, Factored, LowRank, Stack
+from fedsim.data.federated import Rows
 from fedsim.models.model import Model
 from fedsim.models.recording import Kind, Operation
-from fedsim.training.low_rank import CohortWeights, LowRank
 
 
 class Replay:
@@ -22,9 +20,6 @@ class Replay:
     def __init__(self, model: Model, operations: Sequence[Operation]) -> None:
         self._model = model
         self._operations = _pooling_first(operations)
-        self.matrices = {str(one.weight): math.prod(one.shape[:-1]) for one in operations if one.kind is Kind.LINEAR}
-        """The linear layers' weights, each with the number of its inputs that a row makes."""
-        self.kernels = {one.weight for one in operations if one.kind is Kind.CONVOLUTION}
 
     def gradients(self, weights: CohortWeights, batch: Rows, scale: Tensor) -> tuple[Tensor, dict[str, Stack]]:
         step = _Step(weights, batch.x)

@@ -11,21 +11,27 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from fedsim.base.strategy import Strategy
+from fedsim import (
+    Cell,
+    ClientData,
+    Exhibit,
+    InputError,
+    Part,
+    Parts,
+    Round,
+    SettingError,
+    Step,
+    SteppedStrategy,
+    Steps,
+    Updates,
+)
 from fedsim.clients.independence.client import KEY, PLACE, PLAN, ROWS, SHARES, STANDING, SUMMARY, blank_reply
 from fedsim.clients.independence.moments import Basis
 from fedsim.clients.independence.sample import Floats, Standing, site_key
-from fedsim.data.rows import ClientData
-from fedsim.errors import InputError, SettingError
-from fedsim.exchange.messages import Part
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.exhibits import Cell, Exhibit
-from fedsim.parts import Parts
-from fedsim.scenario.schema import Names
 from fedsim.strategies.fedit import pooling, reporting
 from fedsim.strategies.fedit.findings import Findings
 from fedsim.strategies.fedit.question import ask
+from fedsim.toolkit.options import Names
 
 logger = logging.getLogger("fedsim")
 
@@ -41,12 +47,13 @@ _REMEDIES = {
 }
 
 
-class IndependenceTest(Strategy):
+class IndependenceTest(SteppedStrategy):
     """A test whose sites each send one array, which the server only adds up."""
 
     client = "independence"
     has_global_model = False
     outputs = (PAIRS,)
+    not_checkpointed = ("_*", "question", "places", "plan")
     title: str
     """What the report calls it."""
     assumptions = reporting.ASSUMPTIONS
@@ -103,21 +110,30 @@ class IndependenceTest(Strategy):
         self.plan: dict[str, Any] = {name: getattr(question, name) for name in ("tests", "given", "categories")}
         self.plan |= {"sites": len(self.places), "selection": 0} | self.request(round)
         self.weights = np.ones((len(question.tests), len(self.places)))
-        self.findings: Findings | None = None
+        self.found: dict[str, Any] = {}
+        self._findings: Findings | None = None
         if question.passed_over:
             logger.warning("%s", reporting.passed_over(question))
 
-    def instruct(self, round: Round, client: str) -> Parts:
-        place, key = self.places[client], site_key(round.seed, client)
-        return {PLAN: self.plan, KEY: key, PLACE: place, SHARES: torch.tensor(self.weights[:, place])}
+    @property
+    def findings(self) -> Findings | None:
+        if self.found and self._findings is None:
+            self._findings = Findings(self.question, self.alpha, weights=self.weights, **self.found)
+        return self._findings
 
-    def instruct_evaluation(self, round: Round, client: str) -> Parts:
-        return {}
+    def steps(self, round: Round) -> Steps:
+        def instruct(client: str) -> Parts:
+            place, key = self.places[client], site_key(round.seed, client)
+            return {PLAN: self.plan, KEY: key, PLACE: place, SHARES: torch.tensor(self.weights[:, place])}
 
-    def expects(self, round: Round) -> dict[str, Part]:
-        return {name: Part(like, "sum", weighted=False) for name, like in blank_reply(self.plan, False).items()}
+        sums = {name: Part(like, "sum", weighted=False) for name, like in blank_reply(self.plan, False).items()}
+        self._decide_all((yield Step(instruct, sums)))
+        assert self.findings
+        _announce(self.findings, round)
+        round.stop()
+        return None
 
-    def aggregate(self, updates: Updates) -> None:
+    def _decide_all(self, updates: Updates) -> None:
         summaries = updates.part(SUMMARY).sum().numpy()
         counts, standing = (updates.part(name).sum().round().long().numpy() for name in (ROWS, STANDING))
         if self.pools_rows:  # one client has answered for all
@@ -129,11 +145,8 @@ class IndependenceTest(Strategy):
         for test, (values, p_value) in decided.items():
             statistics[test], p_values[test] = values, p_value
         rows, missing = counts.T
-        self.findings = Findings(
-            self.question, self.alpha, list(self.places), statistics, p_values, rows, missing, standing, self.weights
-        )
-        _announce(self.findings, updates.round)
-        updates.round.stop()
+        self.found = {"sites": list(self.places), "statistics": statistics, "p_values": p_values}
+        self.found |= {"rows": rows, "missing": missing, "standing": standing}
 
     def report(self, round: Round) -> Sequence[Exhibit]:
         return list(reporting.exhibits(self.findings, self.title, self.assumptions)) if self.findings else ()
@@ -155,17 +168,6 @@ class IndependenceTest(Strategy):
     def export(self, round: Round, folder: Path) -> None:
         if self.findings:
             reporting.pairs_table(self.findings).write_csv(folder / PAIRS)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Only what the rounds have changed; `setup` makes the rest again."""
-        found = vars(self.findings) if self.findings else {}
-        names = ("sites", "statistics", "p_values", "rows", "missing", "standing")
-        return {"weights": self.weights, "found": {name: found[name] for name in names if found}}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.weights = state["weights"]
-        if state["found"]:
-            self.findings = Findings(self.question, self.alpha, weights=self.weights, **state["found"])
 
 
 class PermutationTest(IndependenceTest):

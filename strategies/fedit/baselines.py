@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import Field
 from scipy.special import chdtrc, gammaincc
 
+from fedsim import Round
 from fedsim.clients.independence.sample import Floats
-from fedsim.exchange.round import Round
 from fedsim.strategies.fedit.base import IndependenceTest, PermutationTest
 
 

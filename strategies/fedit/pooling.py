@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import chdtrc
 
+from fedsim import Exhibit, Note, Table
 from fedsim.clients.independence.baselines import Spearman, pooled_spearman, spearman_within
 from fedsim.clients.independence.client import columns_of
 from fedsim.clients.independence.sample import FEWEST_ROWS, Floats, Indices, complete_rows, is_complete
-from fedsim.exhibits import Exhibit, Note, Table
 from fedsim.strategies.fedit.findings import Findings, adjusted
 from fedsim.strategies.fedit.reporting import listed, p_text
 

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fedsim import Preprocessor, SettingError
 from fedsim.clients.independence.sample import MOST_CATEGORIES
-from fedsim.data.preparation import Preparation
-from fedsim.data.spelling import name_key
-from fedsim.errors import SettingError, brief, suggest
+from fedsim.toolkit.data import name_key
+from fedsim.toolkit.options import brief, suggest
 
 MOST_PAIRS = 1000
 
@@ -37,7 +37,7 @@ class Question:
         return [self.names[column] for side in self.tests[test] for column in side]
 
 
-def ask(preparation: Preparation, x: list[str], y: list[str], given: list[str], columns: list[str]) -> Question:
+def ask(preparation: Preprocessor, x: list[str], y: list[str], given: list[str], columns: list[str]) -> Question:
     """One test of x against y or, with neither, one for each pair of `columns`."""
     if preparation.task != "none":
         raise SettingError("data.task", "a test of independence has no label. Remove it, or make it none.")

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from fedsim import Chart, Exhibit, Graph, Note, Table
 from fedsim.clients.independence.sample import MOST_CATEGORIES, Standing
-from fedsim.exhibits import Chart, Exhibit, Graph, Note, Table
 from fedsim.strategies.fedit.findings import Findings
 from fedsim.strategies.fedit.question import Question
 

@@ -7,15 +7,10 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
+from fedsim import Exhibit, Note, Part, Round, SettingError, Step, Steps
 from fedsim.clients.independence.client import KEY, PLAN, SELECTION, blank_reply
 from fedsim.clients.independence.moments import SHARED_MOMENTS, correlation, permutation_p
-from fedsim.clients.independence.sample import Floats
-from fedsim.errors import SettingError
-from fedsim.exchange.messages import Part
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.exhibits import Exhibit, Note
-from fedsim.parts import Parts
+from fedsim.clients.independence.sample import Floats, site_key
 from fedsim.strategies.fedit.base import PermutationTest
 from fedsim.strategies.fedit.weighting import MOST_SITES_FOR_M, Variant, choose_weights, too_many_for_m
 
@@ -23,7 +18,7 @@ from fedsim.strategies.fedit.weighting import MOST_SITES_FOR_M, Variant, choose_
 class FedIT(PermutationTest):
     """T is the correlation of all sites' canonical ranks together, from the weighted sum of their moments.
 
-    S takes one round. M and ML first take one in which they read each site's moments on its selection rows.
+    M and ML first take a step in which they read each site's moments on its selection rows.
     """
 
     def __init__(
@@ -39,12 +34,6 @@ class FedIT(PermutationTest):
         super().__init__(**options)
         self.variant, self.selection = variant, selection
         self.title = "FedIT" if variant == "S" else f"FedIT-{variant}"
-        self.is_selecting = variant != "S"
-        self.cohort: list[str] = []
-        """The sites that answered the selection round."""
-
-    def defaults(self) -> dict[str, Any]:
-        return super().defaults() | {"rounds": 1 if self.variant == "S" else 2}
 
     def request(self, round: Round) -> dict[str, Any]:
         if self.variant == "M" and round.clients_per_round > MOST_SITES_FOR_M:
@@ -57,39 +46,19 @@ class FedIT(PermutationTest):
         statistics = correlation(summary)
         return statistics, permutation_p(statistics)
 
-    def select(self, round: Round) -> Sequence[str]:
-        return self.cohort or super().select(round)
-
-    def instruct(self, round: Round, client: str) -> Parts:
-        parts = super().instruct(round, client)
-        return {name: parts[name] for name in (PLAN, KEY)} if self.is_selecting else parts
-
-    def expects(self, round: Round) -> dict[str, Part]:
-        if self.is_selecting:
-            return {SELECTION: Part(blank_reply(self.plan, True)[SELECTION], "each", weighted=False)}
-        return super().expects(round)
-
-    def aggregate(self, updates: Updates) -> None:
-        if not self.is_selecting:
-            super().aggregate(updates)
-            return
-        by_test = updates.part(SELECTION).stacked().numpy().swapaxes(0, 1)
-        self.weights = np.zeros_like(self.weights)
-        places = [self.places[client] for client in updates.clients]
-        self.weights[:, places] = [choose_weights(self.variant, moments) for moments in by_test]
-        self.cohort, self.is_selecting = updates.clients, False
+    def steps(self, round: Round) -> Steps:
+        if self.variant != "S":
+            moments = Part(blank_reply(self.plan, True)[SELECTION], "each", weighted=False)
+            updates = yield Step(lambda site: {PLAN: self.plan, KEY: site_key(round.seed, site)}, {SELECTION: moments})
+            by_test = updates.part(SELECTION).stacked().numpy().swapaxes(0, 1)
+            self.weights = np.zeros_like(self.weights)
+            places = [self.places[client] for client in updates.clients]
+            self.weights[:, places] = [choose_weights(self.variant, moments) for moments in by_test]
+        return (yield from super().steps(round))
 
     def report(self, round: Round) -> Sequence[Exhibit]:
-        if self.findings is None:
-            text = f"There is no result yet: round 1 only chose {self.title}'s weights. Add rounds=2 and --resume."
-            return [Note(text, conclusion=True)]
+        if self.findings is None or self.variant == "S":
+            return super().report(round)
         how = "chose the sites to count" if self.variant == "M" else "learnt the sites' weights"
         text = f"{self.title} {how} on {self.selection:.0%} of each site's rows, and tested only the other rows."
-        return [*super().report(round), *[Note(text)] * (self.variant != "S")]
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"cohort": self.cohort, "is_selecting": self.is_selecting}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.cohort, self.is_selecting = state["cohort"], state["is_selecting"]
+        return [*super().report(round), Note(text)]

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.exchange.round import Round
-from fedsim.exhibits import Chart
+from fedsim import Chart, Round
 
 Traces = dict[str, NDArray[np.float64]]
 """By figure, rows of (round, gradient evaluations, value)."""
@@ -24,7 +23,7 @@ _SUSPECT_GROWTH = 10
 def extend(traces: Traces, round: Round, evaluations: int) -> None:
     """Points thin out to one for each hundredth of the rounds so far, because they are in every checkpoint."""
     for name in _TITLES:
-        if (value := round.figures.get(name)) is not None:
+        if (value := round.metrics.get(name)) is not None:
             rows = traces.get(name, np.empty((0, 3)))
             is_crowded = len(rows) > 1 and rows[-1, 0] - rows[-2, 0] < _SPACING * rows[-1, 0]
             traces[name] = np.vstack([rows[:-1] if is_crowded else rows, [round.number, evaluations, value]])

@@ -13,25 +13,17 @@ import safetensors.torch
 import torch
 from pydantic import Field, PositiveFloat
 
-from fedsim.base.client import Client
+from fedsim import Cell, Client, Diverged, Exhibit, Note, Part, Parts, Round, RunError, SettingError, Updates, Weights
 from fedsim.clients.klevel.client import CENTRE, MEASURE, MESSAGE, STATUS, KLevelClient
 from fedsim.clients.klevel.hierarchy import Hierarchy
 from fedsim.clients.klevel.problem import Problem, Scope
 from fedsim.clients.klevel.problems import PROBLEMS
 from fedsim.clients.klevel.recipe import Recipe, Variant
-from fedsim.errors import Diverged, RunError, SettingError, blaming
-from fedsim.exchange.messages import Part
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.exhibits import Cell, Exhibit, Note
-from fedsim.parts import Parts, Weights, own
-from fedsim.randomness import keyed_globals
-from fedsim.roster import Roster
-from fedsim.scenario.options import Nested
-from fedsim.scenario.plugins import Plugin
-from fedsim.scenario.schema import Count
 from fedsim.strategies.klevel import progress
 from fedsim.strategies.peers import Peers, consensus_error
+from fedsim.toolkit.data import Roster
+from fedsim.toolkit.options import Count, Nested, Plugin, blaming
+from fedsim.toolkit.tensors import keyed_globals, own
 
 logger = logging.getLogger("fedsim")
 
@@ -44,6 +36,7 @@ class KLevel(Peers):
     """Relays the nodes' messages and watches their mean. `KLevelClient` has the iteration."""
 
     client = "klevel"
+    not_checkpointed = ("_*",)
     outputs = (VARIABLES,)
 
     def __init__(
@@ -142,10 +135,6 @@ class KLevel(Peers):
             for name, tensor in variables.tensors(place, mean).items()
         }
         (folder / VARIABLES).write_bytes(safetensors.torch.save(tensors))
-
-    def state_dict(self) -> dict[str, Any]:
-        """The private attributes follow from the scenario."""
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def _problem(self) -> Problem:
         problem = self._make_problem()

@@ -7,20 +7,12 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from fedsim.base.strategy import Strategy
+from fedsim import INPUT, Ask, Exhibit, InputError, Part, Parts, Round, Strategy, Table, Updates
 from fedsim.clients.language.air.client import RULES
 from fedsim.clients.language.air.evidence import parse_calls
 from fedsim.clients.language.air.guardrails import blocks, is_shareable
 from fedsim.clients.language.air.rules import MAX_CHARACTERS, format_condition, format_rules, parse_rules
-from fedsim.data.readers.content import read_utf8
-from fedsim.errors import InputError
-from fedsim.exchange.messages import Part
-from fedsim.exchange.queries import Ask
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.exhibits import Exhibit, Table
-from fedsim.parts import Parts
-from fedsim.scenario.options import INPUT
+from fedsim.toolkit.data import read_utf8
 
 FILE = "shared.air"
 _SHOWN_REFUSALS = 50
@@ -28,6 +20,7 @@ _SHOWN_REFUSALS = 50
 
 class Air(Strategy):
     client = "air"
+    not_checkpointed = ("_*",)
     has_global_model = False
     outputs = (FILE,)
 
@@ -91,6 +84,3 @@ class Air(Strategy):
 
     def export(self, round: Round, folder: Path) -> None:
         (folder / FILE).write_text(self.shared or "// No guardrail has been shared.\n", encoding="utf-8")
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"shared": self.shared, "refused": self.refused}

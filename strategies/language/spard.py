@@ -6,20 +6,14 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from fedsim.base.wrapper import Wrapper
+from fedsim import INPUT, Round, SettingError, Updates, Weights, Wrapper
 from fedsim.clients.language.adapted import Adapted
 from fedsim.clients.language.spard.examples import read_prompts_of
 from fedsim.clients.language.spard.guard import Guard
 from fedsim.clients.language.spard.projection import Constraint
-from fedsim.errors import SettingError
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.parts import Weights
-from fedsim.scenario.options import INPUT
-from fedsim.scenario.schema import Count
+from fedsim.toolkit.options import Count
 
 _FILE = "server_safe_set.jsonl"
-_REBUILT = ("pool", "sample", "size", "beta", "constraint", "corrections", "_guard", "_task")
 
 
 class Spard(Wrapper):
@@ -29,6 +23,7 @@ class Spard(Wrapper):
     """
 
     outputs: tuple[str, ...] = (_FILE,)
+    not_checkpointed = ("_*", "pool", "sample", "constraint")
 
     def __init__(
         self,
@@ -80,9 +75,6 @@ class Spard(Wrapper):
     def export(self, round: Round, folder: Path) -> None:
         super().export(round, folder)
         self._guard.pool.write(self.safe, folder / _FILE)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in super().state_dict().items() if name not in _REBUILT}
 
     @torch.enable_grad()
     def _gradients(self, weights: Weights) -> list[torch.Tensor]:

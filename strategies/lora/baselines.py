@@ -4,14 +4,11 @@ from typing import Annotated
 
 from pydantic import Field
 
+from fedsim import WEIGHTS, Part, Parts, Reading, Round, Updates, Weights
 from fedsim.clients.adapters import adapters_of
-from fedsim.exchange.messages import Part, Reading
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.models.pretrained.experts import A, B, as_frozen
-from fedsim.parts import WEIGHTS, Parts, Weights
 from fedsim.strategies.fedavg import FedAvg
 from fedsim.strategies.lora.uploads import UploadStrategy, instruction
+from fedsim.toolkit.pretrained import A, B, as_frozen
 
 
 class FedAvgLora(FedAvg):

@@ -5,15 +5,12 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
+from fedsim import Cell, Parts, Round, Weights
 from fedsim.clients.adapters import adapters_of, new_routers
-from fedsim.exchange.messages import Part
-from fedsim.exchange.round import Round
-from fedsim.exhibits import Cell
-from fedsim.models.pretrained.experts import ROUTER, as_frozen
-from fedsim.parts import WEIGHTS, Parts, Weights
 from fedsim.strategies.lora import tree
 from fedsim.strategies.lora.uploads import instruction
 from fedsim.strategies.lora.warmup import EqualSteps, Joins, WarmUp, WarmUpStrategy
+from fedsim.toolkit.pretrained import ROUTER, as_frozen
 
 
 class FedLEASE(WarmUpStrategy):
@@ -64,9 +61,6 @@ class FedLEASE(WarmUpStrategy):
 
     def echoed(self) -> Weights:
         return self.routers
-
-    def expects(self, round: Round) -> dict[str, Part]:
-        return {WEIGHTS: Part(self._start | self.routers)} if super().expects(round) else {}
 
     def describe(self, round: Round, client: str) -> dict[str, Cell]:
         return {"group": self.groups[self.members.index(client)] if client in self.members else None}

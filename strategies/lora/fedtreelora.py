@@ -8,14 +8,11 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from fedsim.errors import SettingError
-from fedsim.exchange.round import Round
-from fedsim.exhibits import Cell, Exhibit
-from fedsim.models.pretrained.experts import A, B, as_frozen
-from fedsim.parts import Parts, Weights
+from fedsim import Cell, Exhibit, Parts, Round, SettingError, Weights
 from fedsim.strategies.lora import showing, tree
 from fedsim.strategies.lora.uploads import instruction
 from fedsim.strategies.lora.warmup import EqualSteps, Joins, WarmUp, WarmUpStrategy
+from fedsim.toolkit.pretrained import A, B, as_frozen
 
 
 class FedTreeLoRA(WarmUpStrategy):

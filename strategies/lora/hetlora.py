@@ -5,16 +5,12 @@ from typing import Annotated, Literal
 import torch
 from pydantic import Field
 
+from fedsim import WEIGHTS, Cell, Round, Updates, Weights
 from fedsim.clients.adapters import adapters_of
-from fedsim.exchange.factored import weighted_sum
-from fedsim.exchange.round import Round
-from fedsim.exchange.slices import padded
-from fedsim.exchange.updates import Updates
-from fedsim.exhibits import Cell
-from fedsim.models.pretrained.experts import A, B
-from fedsim.parts import WEIGHTS, Weights
-from fedsim.scenario.schema import Count
 from fedsim.strategies.sizes import Sized, deal
+from fedsim.toolkit.options import Count
+from fedsim.toolkit.pretrained import A, B
+from fedsim.toolkit.tensors import padded, weighted_sum
 
 
 class HetLora(Sized):

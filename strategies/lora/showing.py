@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from fedsim.exchange.round import Round
-from fedsim.exhibits import Chart, Exhibit, Note, Table, Tree
+from fedsim import Chart, Exhibit, Note, Round, Table, Tree
 
 if TYPE_CHECKING:
     from fedsim.strategies.lora.fedtreelora import FedTreeLoRA

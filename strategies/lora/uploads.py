@@ -1,17 +1,14 @@
 """What the personalised LoRA methods share: each client's last upload, and means over groups of clients."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from fedsim.base.strategy import Strategy
+from fedsim import WEIGHTS, Part, Parts, Round, Strategy, Updates, Weights
 from fedsim.clients.adapters import FROZEN, TASK, adapters_of
-from fedsim.exchange.messages import Part
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.models.pretrained.experts import A, B
-from fedsim.parts import WEIGHTS, Parts, Weights
+from fedsim.toolkit.pretrained import A, B
 
 
 def mean_of(uploads: Sequence[Weights], names: Iterable[str]) -> Weights:
@@ -27,6 +24,7 @@ class UploadStrategy(Strategy):
     """Keeps the last upload of each client, with which an absent one counts. A shared head is averaged over all."""
 
     client = "adapter"
+    not_checkpointed = ("_*",)
     personalised = True
     has_global_model = False
     factors: tuple[str, ...] = (A, B)
@@ -50,15 +48,16 @@ class UploadStrategy(Strategy):
     def expects(self, round: Round) -> dict[str, Part]:
         return {WEIGHTS: Part(self._start)}
 
-    def aggregate(self, updates: Updates) -> None:
+    def aggregate(self, updates: Updates) -> Weights | None:
+        self.keep_uploads(updates, partial(self.instruct, updates.round))
+        return None
+
+    def keep_uploads(self, updates: Updates, instruct: Callable[[str], Parts]) -> None:
         """An update is measured from what the client was sent, so a tensor that it was not sent arrives whole."""
-        sent = {client: self.instruct(updates.round, client).get(WEIGHTS, {}) for client in updates.clients}
+        sent = {client: instruct(client).get(WEIGHTS, {}) for client in updates.clients}
         for client, update in updates.part(WEIGHTS).each().items():
             self.uploads[client] = {name: change + sent[client].get(name, 0) for name, change in update.items()}
         self._made.clear()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def send(self) -> list[str]:
         return [*self.factors, *self._head]

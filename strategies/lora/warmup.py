@@ -9,14 +9,11 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from fedsim import WEIGHTS, Part, Parts, Round, SettingError, Step, SteppedStrategy, Steps, Weights
 from fedsim.clients.adapters import adapters_of
-from fedsim.errors import SettingError, suggest
-from fedsim.exchange.messages import Part
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.models.pretrained.experts import B
-from fedsim.parts import Parts, Weights
 from fedsim.strategies.lora.uploads import UploadStrategy, instruction
+from fedsim.toolkit.options import suggest
+from fedsim.toolkit.pretrained import B
 
 WarmUp = Annotated[
     NonNegativeInt, Field(description="Rounds in which each client trains alone. They count in `rounds`.")
@@ -25,7 +22,7 @@ EqualSteps = Annotated[bool, Field(description="In the warm-up, every client tak
 Joins = Annotated[dict[str, PositiveInt] | None, Field(description="By name, the round in which a late client joins.")]
 
 
-class WarmUpStrategy(UploadStrategy):
+class WarmUpStrategy(SteppedStrategy, UploadStrategy):
     """Distances are fair only between clients that have warmed up for equally long.
 
     With every client in every round, the warm-up is one round of training a round. Otherwise a client does all of
@@ -75,24 +72,26 @@ class WarmUpStrategy(UploadStrategy):
         chosen = set(drawn[: round.clients_per_round])
         return [client for client in present if client in chosen]
 
-    def instruct(self, round: Round, client: str) -> Parts:
-        if client in self.members:
-            return self.instruct_member(round, self.members.index(client))
-        if self._is_silent(round):
-            return instruction({}, {}, send=[], warm_to=round.number, equal_steps=self.equal_steps)
-        return instruction(self.echoed(), {}, send=self.send(), warm_to=self.warmup, equal_steps=self.equal_steps)
+    def instruct_evaluation(self, round: Round, client: str) -> Parts:
+        return UploadStrategy.instruct_evaluation(self, round, client)
 
     def echoed(self) -> Weights:
         """Tensors that members send back, and that a client which is still warming up does not have."""
         return {}
 
-    def expects(self, round: Round) -> dict[str, Part]:
-        return {} if self._is_silent(round) else super().expects(round)
+    def steps(self, round: Round) -> Steps:
+        if self._is_gradual and round.number < self.warmup:
+            yield Step(instruction({}, {}, send=[], warm_to=round.number, equal_steps=self.equal_steps), {})
+            return None
+        warm_up = instruction(self.echoed(), {}, send=self.send(), warm_to=self.warmup, equal_steps=self.equal_steps)
 
-    def aggregate(self, updates: Updates) -> None:
-        if not self._is_silent(updates.round):
-            super().aggregate(updates)
-            self._admit(updates.round, [client for client in updates.clients if client not in self.warm])
+        def instruct(client: str) -> Parts:
+            return self.instruct_member(round, self.members.index(client)) if client in self.members else warm_up
+
+        updates = yield Step(instruct, {WEIGHTS: Part(self._start | self.echoed())})
+        self.keep_uploads(updates, instruct)
+        self._admit(round, [client for client in updates.clients if client not in self.warm])
+        return None
 
     def features(self) -> list[NDArray[np.float64]]:
         """For each block, a row for each member: its flattened B matrices after the warm-up."""
@@ -105,9 +104,6 @@ class WarmUpStrategy(UploadStrategy):
             )
             for names in self._matrices
         ]
-
-    def _is_silent(self, round: Round) -> bool:
-        return self._is_gradual and round.number < self.warmup
 
     def _admit(self, round: Round, arrivals: list[str]) -> None:
         for client in arrivals:

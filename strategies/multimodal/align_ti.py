@@ -4,15 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from fedsim.base.client import Answer, Client
-from fedsim.base.wrapper import Wrapper
+from fedsim import Answer, Chart, Client, ClientData, Exhibit, Note, Part, Parts, Round, SettingError, Wrapper
 from fedsim.clients.multimodal.align_ti.client import LAYER, AlignTiClient
-from fedsim.data.rows import ClientData
-from fedsim.errors import SettingError
-from fedsim.exchange.messages import Part
-from fedsim.exchange.round import Round
-from fedsim.exhibits import Chart, Exhibit, Note
-from fedsim.parts import Parts
 
 _TOPIC, _SUMS, _PAIRS = "layer scores", "sums", "pairs"
 

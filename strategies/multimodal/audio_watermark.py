@@ -10,8 +10,24 @@ import numpy as np
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from fedsim.base.client import Client
-from fedsim.base.strategy import Strategy
+from fedsim import (
+    Ask,
+    Chart,
+    Client,
+    Exhibit,
+    Function,
+    InputError,
+    Note,
+    Part,
+    Parts,
+    Round,
+    RunError,
+    SettingError,
+    Strategy,
+    Table,
+    Updates,
+    Weights,
+)
 from fedsim.clients.multimodal.audio_watermark import client as site
 from fedsim.clients.multimodal.audio_watermark.bigram import Bigram, bigram
 from fedsim.clients.multimodal.audio_watermark.clusters import (
@@ -29,22 +45,13 @@ from fedsim.clients.multimodal.audio_watermark.mark import LONGEST_CONTEXT, Dete
 from fedsim.clients.multimodal.audio_watermark.mel import MelCodec
 from fedsim.clients.multimodal.audio_watermark.saved import FILE, Saved
 from fedsim.clients.multimodal.audio_watermark.trials import LEVEL, NO_KEY, Bench
-from fedsim.errors import InputError, RunError, SettingError, brief, suggest
-from fedsim.exchange.messages import Part
-from fedsim.exchange.queries import Ask
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.exhibits import Chart, Exhibit, Note, Table
-from fedsim.parts import Parts, Weights
-from fedsim.randomness import stream
-from fedsim.registry import Entry
-from fedsim.scenario.options import Function, Nested
+from fedsim.toolkit.options import Entry, Nested, brief, suggest
+from fedsim.toolkit.tensors import stream
 
 logger = logging.getLogger("fedsim")
 
 _PACKAGE = "fedsim.clients.multimodal.audio_watermark"
 _GENERATORS = {"bigram": Entry(f"{_PACKAGE}.bigram:bigram", "A stand-in, fitted to the recordings")}
-_STATE = ("codebook", "steps", "received", "clusters", "chosen")
 _TABLE = "clusters.csv"
 _UNFINISHED = "The run ended before any tokens were counted, so it has no clusters. Raise `rounds`, and --resume."
 
@@ -54,6 +61,7 @@ class AudioWatermark(Strategy):
     the one in use. The run ends when every client has been counted."""
 
     client = "audio-watermark"
+    not_checkpointed = ("_*", "edits")
     has_global_model = False
     reads_each_later = True
     outputs = (FILE, _TABLE)
@@ -141,7 +149,7 @@ class AudioWatermark(Strategy):
     def select(self, round: Round) -> Sequence[str]:
         """Those that have not been counted come first."""
         drawn = [round.clients[place] for place in round.rng("select").permutation(round.available)]
-        return sorted(sorted(drawn, key=self.received.__contains__)[: round.clients_per_round], key=round.place_of)
+        return sorted(sorted(drawn, key=self.received.__contains__)[: round.clients_per_round], key=round.index_of)
 
     def instruct(self, round: Round, client: str) -> Parts:
         fitting = {site.FITTING: self._steps_left == 1} if self._steps_left else {}
@@ -210,9 +218,6 @@ class AudioWatermark(Strategy):
             self._saved().write(folder, self._codec_block)
             streams, tokens = np.indices(self.clusters.shape).reshape(2, -1)
             Table("", {"stream": streams, "token": tokens, "cluster": self.clusters.ravel()}).write_csv(folder / _TABLE)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _STATE}
 
     @property
     def _mel(self) -> MelCodec | None:

@@ -12,21 +12,29 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedsim.base.client import Answer
-from fedsim.base.strategy import Strategy
+from fedsim import (
+    Answer,
+    Ask,
+    Chart,
+    Exhibit,
+    InputError,
+    Note,
+    Part,
+    Parts,
+    Round,
+    RunError,
+    Step,
+    SteppedStrategy,
+    Steps,
+    Table,
+    Weights,
+)
 from fedsim.clients.multimodal.gcpa import client as site
 from fedsim.clients.multimodal.gcpa import scoring
 from fedsim.clients.multimodal.gcpa.correction import Recipe, Trainer, drift, unit
 from fedsim.clients.multimodal.gcpa.procrustes import consensus_of, gcca, procrustes, relative_change, residual
 from fedsim.clients.multimodal.gcpa.universe import FOLDER, Universe, with_correction
-from fedsim.errors import InputError, RunError
-from fedsim.exchange.messages import Part
-from fedsim.exchange.queries import Ask
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.exhibits import Chart, Exhibit, Note, Table
-from fedsim.parts import Parts, Weights
-from fedsim.scenario.schema import Count
+from fedsim.toolkit.options import Count
 
 logger = logging.getLogger("fedsim")
 
@@ -35,7 +43,7 @@ MAX_ENCODERS, MAX_VALUES = 32, 2**28
 _FILE, _RIDGE, _CHECKS_A_ROUND, _ROWS_A_DIRECTION = "retrieval.csv", 1e-3, 5, 4
 
 
-class Gcpa(Strategy):
+class Gcpa(SteppedStrategy):
     """Round 1 gathers the prepared spaces, and each later one is an iteration of GPA until that has converged.
 
     The server then holds every mapped item, and spends the remaining rounds on the correction.
@@ -45,6 +53,7 @@ class Gcpa(Strategy):
     has_global_model = False
     outputs = (FOLDER, _FILE)
     queries: Mapping[str, Answer] = {site.OPENING: site.open_spaces, site.HELD_OUT: site.send_held_out}
+    reads_each_later = True
 
     def __init__(
         self,
@@ -85,26 +94,20 @@ class Gcpa(Strategy):
             self._open(round)
         return super().select(round)
 
-    def instruct(self, round: Round, client: str) -> Parts:
-        if self.is_aligned:
-            return {}
-        towards = {} if self.consensus is None else {site.CONSENSUS: self.consensus}
-        return self.instruct_evaluation(round, client) | {site.WIDTH: self.width} | towards
-
     def instruct_evaluation(self, round: Round, client: str) -> Parts:
         held = self.held.get(client, [])
         own = {name: self.projections[name] for name in held if name in self.projections}
         parts: Parts = {site.HELD: held, site.SLOTS: self._slots, site.SHARES_SPACE: self.method != "pairwise"}
         return parts | ({site.PROJECTIONS: own} if own else {})
 
-    def expects(self, round: Round) -> dict[str, Part]:
-        return {} if self.is_aligned else {site.MAPPED: Part(self._blank("train"), weighted=False)}
-
-    def aggregate(self, updates: Updates) -> None:
-        round = updates.round
+    def steps(self, round: Round) -> Steps:
         if self.is_aligned:
+            yield Step({}, {})
             self._correct(round)
-            return
+            return None
+        fit = {site.WIDTH: self.width} | ({} if self.consensus is None else {site.CONSENSUS: self.consensus})
+        mapped = Part(self._blank("train"), weighted=False)
+        updates = yield Step(lambda client: self.instruct_evaluation(round, client) | fit, {site.MAPPED: mapped})
         arrived = self._by_encoder(updates.part(site.MAPPED).each())
         self.mapped = {name: (self.mapped | arrived)[name] for name in self.names if name in self.mapped | arrived}
         spaces = list(self.mapped.values())
@@ -118,6 +121,7 @@ class Gcpa(Strategy):
                 self.mapped = {name: space @ self.projections[name] for name, space in self.mapped.items()}
         if self.is_aligned and self.method != "gcpa":
             round.stop()
+        return None
 
     def conclude(self, round: Round, ask: Ask) -> None:
         """The held-out items reach the server only now, so nothing has been fitted to them."""
@@ -176,7 +180,6 @@ class Gcpa(Strategy):
         return {name: found[name] for name in self.names if name in found}
 
     def _open(self, round: Round) -> None:
-        assert round.ask is not None
         asked: dict[str, Parts] = {client: {"clients": len(round.clients)} for client in round.clients}
         answers = round.ask(site.OPENING, asked, {site.OPENING: Part()})
         for client, reason in answers.dropped.items():

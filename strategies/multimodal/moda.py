@@ -1,7 +1,7 @@
 """MoDA with a gate of each client's own. The paper has no server, so this is our choice."""
 
+from fedsim import Model
 from fedsim.clients.multimodal.moda.network import GATE
-from fedsim.models.model import Model
 from fedsim.strategies.fedper import SharedLayers
 
 

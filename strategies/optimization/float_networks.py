@@ -11,17 +11,11 @@ import safetensors.torch
 from pydantic import Field
 from torch import nn
 
-from fedsim.base.strategy import Strategy
+from fedsim import Exhibit, InputError, Note, Part, Parts, Round, Strategy, Table, Updates
 from fedsim.clients.optimization.float_networks.client import BLOCKS, INPUTS, ROWS, SEND_ROWS
 from fedsim.clients.optimization.float_networks.compiler import compile_blocks
 from fedsim.clients.optimization.float_networks.network import Block, average, concatenate, from_json, to_json
 from fedsim.clients.optimization.float_networks.targets import Targets
-from fedsim.errors import InputError
-from fedsim.exchange.messages import Part
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.exhibits import Exhibit, Note, Table
-from fedsim.parts import Parts
 
 logger = logging.getLogger("fedsim")
 

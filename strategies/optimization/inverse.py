@@ -8,18 +8,11 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from fedsim.base.client import Answer
-from fedsim.base.strategy import Strategy
+from fedsim import Answer, Exhibit, InputError, Note, Part, Parts, Round, RunError, Strategy, Table, Updates
 from fedsim.clients.optimization.inverse.client import OPENING, OUTCOME, PLACE, RANKING, open_log
 from fedsim.clients.optimization.inverse.estimates import EXACT_UP_TO
 from fedsim.clients.optimization.inverse.learner import Learner, OnCycle, Rule, mistake_bound
-from fedsim.data.spelling import in_order
-from fedsim.errors import InputError, RunError
-from fedsim.exchange.messages import Part
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.exhibits import Exhibit, Note, Table
-from fedsim.parts import Parts
+from fedsim.toolkit.data import in_order
 
 logger = logging.getLogger("fedsim")
 
@@ -34,6 +27,7 @@ class InverseOptimization(Strategy):
     has_global_model = False
     outputs = (_FILE,)
     queries: Mapping[str, Answer] = {OPENING: open_log}
+    reads_each_later = True
 
     def __init__(
         self,
@@ -117,7 +111,6 @@ class InverseOptimization(Strategy):
         super().load_state_dict(state | {"learner": self.learner})
 
     def _open_logs(self, round: Round) -> None:
-        assert round.ask is not None
         answers = round.ask(OPENING, {client: {} for client in round.clients}, {OPENING: Part()})
         for client, reason in answers.dropped.items():
             logger.warning("Client %s takes no part, because it did not list its items: %s.", client, reason)

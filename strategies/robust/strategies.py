@@ -8,17 +8,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
-from fedsim.base.defences import BAD_SHARE, count_bad, has_enough_replies
-from fedsim.base.wrapper import Wrapper
-from fedsim.errors import SettingError
-from fedsim.exchange.messages import Part
-from fedsim.exchange.round import Round
-from fedsim.exchange.spilling import by_columns
-from fedsim.exchange.updates import Updates
-from fedsim.parts import WEIGHTS, Weights, as_change, as_rows, from_vector
-from fedsim.privacy.clipping import clip_rows
-from fedsim.scenario.schema import Count
+from fedsim import WEIGHTS, Part, Round, SettingError, Updates, Weights, Wrapper
 from fedsim.strategies.robust import rules
+from fedsim.toolkit.options import Count
+from fedsim.toolkit.tensors import as_change, as_rows, by_columns, clip_rows, from_vector
+from fedsim.toolkit.training import BAD_SHARE, count_bad, has_enough_replies
 
 Minority = Annotated[float, Field(ge=0, lt=0.5)]
 _ROUNDING = "It is rounded down, but not to no client."

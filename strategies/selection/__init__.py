@@ -1,6 +1,6 @@
 """Ways to choose a round's clients. Each wraps the scenario's strategy, and replaces its `select`."""
 
-from fedsim.registry import Entry
+from fedsim.common.registry import Entry
 
 REGISTRY = {
     "uniform": Entry("fedsim.strategies.selection.uniform:Uniform", "Every available client alike"),

@@ -6,10 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.exchange.messages import Part
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.parts import Weights
+from fedsim import Part, Round, Updates, Weights
 from fedsim.strategies.selection.uniform import Uniform
 
 

@@ -8,12 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat
 
-from fedsim.base.strategy import Strategy
-from fedsim.base.wrapper import Wrapper
-from fedsim.exchange.round import Round
-from fedsim.exchange.updates import Updates
-from fedsim.parts import Weights
-from fedsim.scenario.schema import Count
+from fedsim import Round, Strategy, Updates, Weights, Wrapper
+from fedsim.toolkit.options import Count
 
 _CLIP, _CUT_OFF = 0.95, 0.95
 _DECAY, _LEAST_EXPLORATION = 0.98, 0.2
@@ -73,7 +69,7 @@ class Oort(Wrapper):
     def aggregate(self, updates: Updates) -> Weights | None:
         round, total = updates.round, 0.0
         for client, examples, loss in zip(updates.clients, updates.examples, updates.losses, strict=True):
-            place = round.place_of(client)
+            place = round.index_of(client)
             self.utility[place], self.duration[place] = examples * abs(loss or 0), round.durations[client]
             total += float(self.utility[place])
         self.gained.append(total)

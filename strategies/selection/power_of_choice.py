@@ -6,13 +6,10 @@ from typing import Annotated
 import torch
 from pydantic import Field
 
-from fedsim.base.client import Answer
-from fedsim.base.strategy import Strategy
+from fedsim import Answer, Part, Round, Strategy
 from fedsim.clients.losses import LOSS, answer_loss
-from fedsim.exchange.messages import Part
-from fedsim.exchange.round import Round
-from fedsim.scenario.schema import Count
 from fedsim.strategies.selection.by_size import BySize, draw_by_size
+from fedsim.toolkit.options import Count
 
 _TOPIC = "current loss"
 
@@ -21,6 +18,7 @@ class PowerOfChoice(BySize):
     """Draws candidates by size, asks each for the current model's loss on its rows, and keeps the highest."""
 
     queries: Mapping[str, Answer] = {_TOPIC: answer_loss}
+    reads_each_later = True
 
     def __init__(
         self,
@@ -45,7 +43,6 @@ class PowerOfChoice(BySize):
         drawn = draw_by_size(round, int(self.ratio * wanted + 0.5))
         if len(drawn) <= wanted:
             return round.named(drawn)
-        assert round.ask is not None
         instructions = {client: self.instruct(round, client) for client in round.named(drawn)}
         answers = round.ask(_TOPIC, instructions, {LOSS: Part(torch.zeros((), dtype=torch.float64))})
         losses = answers.part(LOSS).each()

@@ -1,7 +1,6 @@
 """The default way to choose, by name."""
 
-from fedsim.base.strategy import Strategy
-from fedsim.base.wrapper import Wrapper
+from fedsim import Strategy, Wrapper
 
 
 class Uniform(Wrapper):

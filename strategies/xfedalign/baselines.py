@@ -6,16 +6,14 @@ import numpy as np
 from pydantic import Field
 from torch import nn
 
+from fedsim import Parts, Round, SettingError
 from fedsim.clients.explaining.tables import Array, normalise
 from fedsim.clients.sparse import L1
-from fedsim.errors import SettingError
-from fedsim.exchange.round import Round
-from fedsim.parts import Parts
-from fedsim.scenario.schema import Count
 from fedsim.strategies.fedavg import FedAvg
 from fedsim.strategies.xfedalign.explainer import Explainer, MapsOption, Measure, WordRows
 from fedsim.strategies.xfedalign.poisoning import PoisonClass, PoisonClients, Poisoning, PoisonStrength
 from fedsim.strategies.xfedalign.prior import coarsen, combine
+from fedsim.toolkit.options import Count
 
 
 class LocalXai(Explainer):

@@ -9,24 +9,16 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from fedsim.base.explaining import NewRows
-from fedsim.base.wrapper import Wrapper
+from fedsim import Ask, Cell, Exhibit, Model, NewRows, Part, Parts, Round, SettingError, Wrapper
 from fedsim.clients.explaining import answers
 from fedsim.clients.explaining.answers import TABLES, Maps
 from fedsim.clients.explaining.site import ASKED, layout_of
 from fedsim.clients.explaining.tables import Array, drifts, leading, normalise
-from fedsim.errors import SettingError, import_optional
-from fedsim.exchange.messages import Part
-from fedsim.exchange.queries import Ask
-from fedsim.exchange.round import Round
-from fedsim.exhibits import Cell, Exhibit
-from fedsim.models.estimator import Estimator
-from fedsim.models.model import Model
-from fedsim.parts import Parts
-from fedsim.scenario.schema import Count
 from fedsim.strategies.xfedalign import files, showing
 from fedsim.strategies.xfedalign.findings import Findings
 from fedsim.strategies.xfedalign.poisoning import Poisoning
+from fedsim.toolkit.options import Count, import_optional
+from fedsim.toolkit.training import Estimator
 
 MapsOption = Annotated[
     Maps,
@@ -57,8 +49,8 @@ class Explainer(Wrapper):
 
     outputs = files.NAMES
     queries = {"explaining table": answers.send_table, "explaining measures": answers.send_measures}  # noqa: RUF012
-    checkpointed: tuple[str, ...] = ()
-    """The attributes that change from round to round. The constructor and `setup` make the others again."""
+    reads_each_later = True
+    not_checkpointed = ("_*", "layout", "shape", "measured", "findings", "fitting", "poisoning")
     poisoning: Poisoning | None = None
 
     def __init__(
@@ -179,10 +171,6 @@ class Explainer(Wrapper):
 
     def explain(self, round: Round, rows: NewRows) -> dict[str, Any]:
         return files.explain_rows(self.layout, rows)
-
-    def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict()
-        return {name: value for name, value in state.items() if name in self.checkpointed or name not in vars(self)}
 
 
 def _check_explainable(model: Model) -> None:

@@ -7,13 +7,13 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
-from fedsim.base.explaining import NewRows
+from fedsim import InputError, NewRows
 from fedsim.clients.explaining.layout import Layout
 from fedsim.clients.explaining.tables import Array, example_maps, leading
 from fedsim.clients.explaining.vocabulary import name_own_features
-from fedsim.csv_text import csv_text
-from fedsim.errors import InputError, brief
 from fedsim.strategies.xfedalign.findings import Findings
+from fedsim.toolkit.data import csv_text
+from fedsim.toolkit.options import brief
 
 NAMES: tuple[str, ...] = "attributions.csv", "own_attributions.csv", "attributions.safetensors"
 _ALIGNED, _OWN, _TENSORS = NAMES

@@ -9,21 +9,15 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
-from fedsim.base.strategy import Strategy
+from fedsim import Ask, Exhibit, Note, Part, Parts, Round, SettingError, Strategy, Table
 from fedsim.clients.explaining import answers, artifact
 from fedsim.clients.explaining.surrogate import Fitting
 from fedsim.clients.explaining.tables import Array, mix, normalise
-from fedsim.errors import SettingError
-from fedsim.exchange.messages import Part
-from fedsim.exchange.queries import Ask
-from fedsim.exchange.round import Round
-from fedsim.exhibits import Exhibit, Note, Table
-from fedsim.parts import Parts
-from fedsim.privacy.accounting import Accountant, Releases
-from fedsim.scenario.schema import Count
 from fedsim.strategies.xfedalign.explainer import Explainer
 from fedsim.strategies.xfedalign.poisoning import PoisonClass, PoisonClients, Poisoning, PoisonStrength
 from fedsim.strategies.xfedalign.prior import Rule, next_prior, warmed
+from fedsim.toolkit.options import Count
+from fedsim.toolkit.training import Accountant, Releases
 
 logger = logging.getLogger("fedsim")
 
@@ -39,7 +33,6 @@ class XFedAlign(Explainer):
     """
 
     queries = {**Explainer.queries, "explaining artifact": answers.send_artifact}  # noqa: RUF012
-    checkpointed = "table", "honest_table", "uploads", "allowed", "noise_multiplier", "rejected", "artifact_bytes"
 
     def __init__(
         self,
@@ -77,7 +70,7 @@ class XFedAlign(Explainer):
         self._poison = poison_clients, poison_strength, poison_class
 
     def setup(self, round: Round) -> None:
-        if round.hook_secret is not None:  # a deployment
+        if round.secret is not None:  # a deployment
             self.is_secret = True
             if self.epsilon and self.measure == "auto":  # the full tables would undo the noise
                 self.measure = 0

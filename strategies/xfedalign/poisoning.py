@@ -6,12 +6,11 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
+from fedsim import Round, SettingError
 from fedsim.clients.explaining.layout import Layout
 from fedsim.clients.explaining.tables import Array, leading, mix, normalise
-from fedsim.data.labels import class_number
-from fedsim.errors import SettingError
-from fedsim.exchange.round import Round
-from fedsim.scenario.schema import Name
+from fedsim.toolkit.data import class_number
+from fedsim.toolkit.options import Name
 
 PoisonClients = Annotated[int, Field(ge=0, description="How many simulated clients poison their uploads.")]
 PoisonStrength = Annotated[float, Field(ge=0, le=1, description="The trigger's share of a poisoned row.")]

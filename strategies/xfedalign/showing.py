@@ -5,8 +5,8 @@ from itertools import islice
 
 import numpy as np
 
+from fedsim import Cell, Chart, Exhibit, Images, Note, Table, Words
 from fedsim.clients.explaining.tables import Array, leading
-from fedsim.exhibits import Cell, Chart, Exhibit, Images, Note, Table, Words
 from fedsim.strategies.xfedalign.findings import LEAST_SHIFT, TIMES_CHANCE, TIMES_OTHERS, Findings
 
 _BARS, _CLASSES_CHARTED, _CLASSES_SHOWN, _WORDS, _SITES = 15, 6, 20, 15, 20

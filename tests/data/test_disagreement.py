@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedsim import InputError
-from fedsim.data.agreeing import SitePool, Summaries, Unsettled
-from fedsim.data.loading import OneSite
-from fedsim.floor import Floor
+from fedsim.common.floor import Floor
+from fedsim.data.federated_statistics import FederatedStatistics, Summaries, Unsettled
+from fedsim.data.loader import OneSite
 
 from agreement import assert_as_simulated, load, write_sites
 from support import federation_of, needs_data
@@ -50,7 +50,7 @@ def stops_at_sites(names, **data):
     """Each site's error, when the sites see nothing of each other but totals."""
     totals, errors = Summaries(), {}
     while True:
-        pools, is_settled = [SitePool(f"{name}.csv", totals, Floor(5)) for name in names], True
+        pools, is_settled = [FederatedStatistics(f"{name}.csv", totals, Floor(5)) for name in names], True
         for name, pool in zip(names, pools, strict=True):
             try:
                 load(f"{name}.csv", DATA | data, OneSite(name, names, pool, list))

@@ -4,8 +4,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fedsim.common.randomness import stream
 from fedsim.data.partitioners import dirichlet, iid, shards
-from fedsim.randomness import stream
 
 from support import build, by_hospital, clients_csv, federation_of, needs_data, run, visits
 

@@ -12,8 +12,8 @@ from PIL import Image
 
 import fedsim
 from fedsim import InputError
-from fedsim.data.loading import load_partition
-from fedsim.data.preparation import Preparation
+from fedsim.data.loader import load_partition
+from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.readers.image_file import decode, upright
 from fedsim.scenario import schema
 from fedsim.scenario.document import read_document
@@ -173,7 +173,7 @@ def test_a_run_of_format_1_predicts_from_8_stretched_bits():
 def test_a_run_of_format_1_resumes_with_its_own_pixels():
     pair(np.full((300, 400), 1040, "u2"))
     document = read_document(scenario(test=0))
-    earlier = Preparation(task="classification", shape=[1, 64, 64])
+    earlier = Preprocessor(task="classification", shape=[1, 64, 64])
     data = load_partition(schema.validate(document.values), document, earlier=earlier).partition.dataset
     torch.testing.assert_close(data.train.x, torch.full((2, 1, 64, 64), 4 / 255))
 

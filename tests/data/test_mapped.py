@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fedsim
-from fedsim.data import assigning, mapping
+from fedsim.common.randomness import keys_of, scrambled
+from fedsim.data import assignment, mapping
 from fedsim.data.inputs import Deferred
 from fedsim.data.splitting import hold_out_of_each
-from fedsim.randomness import keys_of, scrambled
 
 from support import build, refusal, run
 
@@ -30,7 +30,7 @@ def make_large(monkeypatch):
     def make_large():
         for name, value in {"LARGE": 800, "_VALUES_AT_ONCE": 240, "_KEPT_BYTES": 0, "_TOUCHED_BYTES": 500}.items():
             monkeypatch.setattr(mapping, name, value)
-        monkeypatch.setattr("fedsim.parts._DIGESTED_AT_ONCE", 240)
+        monkeypatch.setattr("fedsim.common.parts._DIGESTED_AT_ONCE", 240)
         reads, read = [], Deferred.__getitem__
         monkeypatch.setattr(Deferred, "__getitem__", lambda *given: reads.append(len(x := read(*given))) or x)
         return reads
@@ -161,8 +161,8 @@ def test_many_sites_get_the_rows_of_few(monkeypatch):
     source = {"x": VECTORS, "y": np.arange(90) % 3, "user": np.arange(90) % 7}
     scenario = {"data": {"source": source, "validation": 0.25}, "partition": {"name": "site", "column": "user"}}
     few = build(**scenario).partition
-    monkeypatch.setattr(assigning, "_SPLIT_ONE_BY_ONE", 2)
-    monkeypatch.setattr(assigning, "_SPLIT_AT_ONCE", 30)
+    monkeypatch.setattr(assignment, "_SPLIT_ONE_BY_ONE", 2)
+    monkeypatch.setattr(assignment, "_SPLIT_AT_ONCE", 30)
     many = build(**scenario).partition
     assert list(map(many.row_counts, many.clients)) == list(map(few.row_counts, few.clients))
     assert not torch.equal(many.dataset.test.x, few.dataset.test.x)

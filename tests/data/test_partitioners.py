@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedsim.common.randomness import stream
 from fedsim.data.partitioners import dirichlet, iid, shards
 from fedsim.data.splitting import deal_alike
-from fedsim.randomness import stream
 
 from support import build, refusal
 

@@ -10,7 +10,7 @@ import fedsim
 from fedsim.deployment import issuing
 from fedsim.deployment.address import Address
 from fedsim.deployment.kit import Kit
-from fedsim.engine.federation import resolve_code
+from fedsim.engine.build import resolve_code
 
 from deploying import SCENARIO, SITES, make_kits, write_rows
 from support import contents, write

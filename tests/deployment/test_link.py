@@ -22,9 +22,9 @@ from fedsim.deployment import certificates, issuing, wire
 from fedsim.deployment.address import Address
 from fedsim.deployment.connection import Connection
 from fedsim.deployment.kit import Kit
-from fedsim.deployment.server import coordinating
-from fedsim.flower.private.letters import PIECE_BYTES, Letter
-from fedsim.flower.private.superlink import SuperLink
+from fedsim.deployment.server import KitServer
+from fedsim.deployment.transport.envelopes import PIECE_BYTES, Envelope
+from fedsim.deployment.transport.superlink import SuperLink
 
 from deploying import Relay, free_port, make_kits
 
@@ -111,8 +111,8 @@ def test_a_port_in_use_a_missing_server_and_an_expired_certificate():
             own.address.listen()
         with pytest.raises(fedsim.InputError, match=r"certificate has expired.*deploy renew"):
             connect().test()
-    with pytest.raises(fedsim.InputError, match=r"server\.crt: the certificate expired on"), coordinating(own, None):
-        pass
+    with pytest.raises(fedsim.InputError, match=r"server\.crt: the certificate expired on"):
+        KitServer(own, None)
     issuing.renew(kits)
     with serve()[1]:
         connect().test()
@@ -149,11 +149,11 @@ def test_a_transfer_goes_on_where_it_broke_and_a_model_is_fetched_once(share):
         with serving:
             thread = echo(
                 connect(patience=60),
-                lambda letter: Letter(b"", {"x": letter.blocks["x"][::-1]} if letter.head else {}),
+                lambda letter: Envelope(b"", {"x": letter.blocks["x"][::-1]} if letter.head else {}),
                 2,
             )
             for head in (b"train", b""):
-                link.post({"a": Letter(head, {"x": block})}, math.inf)
+                link.post({"a": Envelope(head, {"x": block})}, math.inf)
                 assert link.wait(["a"], 120) == ["a"]
                 assert link.take("a").blocks == ({"x": block[::-1]} if head else {})
             thread.join()
@@ -163,8 +163,8 @@ def test_a_transfer_goes_on_where_it_broke_and_a_model_is_fetched_once(share):
 
 @pytest.mark.parametrize("block", [os.urandom, bytes])  # zeros are one piece, listed many times
 def test_an_oversized_reply_is_refused(link, block):
-    thread = echo(connect(patience=60), lambda _: Letter(b"", {"x": block(8 * PIECE_BYTES)}))
-    link.post({"a": Letter(b"", {})}, 2.5 * PIECE_BYTES)
+    thread = echo(connect(patience=60), lambda _: Envelope(b"", {"x": block(8 * PIECE_BYTES)}))
+    link.post({"a": Envelope(b"", {})}, 2.5 * PIECE_BYTES)
     assert link.wait(["a"], 120) == ["a"]
     with pytest.raises(ValueError, match="large"):
         link.take("a")
@@ -189,7 +189,7 @@ def test_a_damaged_letter_is_read_or_refused_and_nothing_else(data):
     text[data.draw(st.integers(0, len(text) - 1))] = data.draw(st.integers(0, 255))
     try:
         assert isinstance(
-            wire.unseal(wire.Receipt, Letter(bytes(texts[0]), {"weights": bytes(texts[1])})).head, wire.Receipt
+            wire.unseal(wire.Receipt, Envelope(bytes(texts[0]), {"weights": bytes(texts[1])})).head, wire.Receipt
         )
     except ValueError as error:
         assert str(error).startswith("it is malformed")

@@ -13,7 +13,7 @@ from fedsim.deployment.kit import Kit
 from fedsim.deployment.own_rows import OwnRows
 from fedsim.deployment.server import Server
 from fedsim.deployment.trial import describe_site
-from fedsim.engine.running import Observer
+from fedsim.engine.observer import Observer
 
 from deploying import SCENARIO, SITES, Threads, make_kits, sent_by, simulate, write_rows
 from support import unbinned, write
@@ -92,13 +92,13 @@ def test_an_interrupted_server_resumes_with_the_sites_still_waiting():
 
 def test_a_round_that_the_server_lost_counts_once(counting, monkeypatch):
     make_kits(counting)
-    threads, close = Threads(), fedsim.engine.journal.Journal.close_round
+    threads, close = Threads(), fedsim.engine.checkpointer.Checkpointer.close_round
     for name in SITES:
         threads.site(name)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         # The sites have trained in round 3, and were evaluated with their new states.
         patch.setattr(
-            fedsim.engine.journal.Journal,
+            fedsim.engine.checkpointer.Checkpointer,
             "close_round",
             lambda self, state, record: interrupt() if state.round == 3 else close(self, state, record),
         )

@@ -20,8 +20,8 @@ import fedsim
 from fedsim.deployment import certificates, connection
 from fedsim.deployment.address import Address
 from fedsim.deployment.kit import Kit
-from fedsim.flower.private.letters import PIECE_BYTES, Letter
-from fedsim.flower.private.superlink import SuperLink
+from fedsim.deployment.transport.envelopes import PIECE_BYTES, Envelope
+from fedsim.deployment.transport.superlink import SuperLink
 
 from deploying import Relay, make_kits
 
@@ -41,12 +41,12 @@ def linked(seconds_per_piece, patience=30):
 
 
 def ready_to_reply(link, site):
-    link.post({"a": Letter(b"", {})}, math.inf)
+    link.post({"a": Envelope(b"", {})}, math.inf)
     return site.receive()[1]
 
 
 def uploaded(link, site, block=BLOCK):
-    ready_to_reply(link, site)(Letter(b"", {"x": block}), True)
+    ready_to_reply(link, site)(Envelope(b"", {"x": block}), True)
     return link.take("a").blocks["x"] if link.wait(["a"], 0) else None
 
 
@@ -132,7 +132,7 @@ def times_heard(link, send):
 
     link._state.heard = Noting()
     with suppress(fedsim.InputError):
-        send(Letter(b"", {str(n): BLOCK[:30_000] for n in range(30)}), True)
+        send(Envelope(b"", {str(n): BLOCK[:30_000] for n in range(30)}), True)
     return len(times)
 
 
@@ -158,5 +158,5 @@ def test_a_download_outlasts_the_servers_keep_alive(monkeypatch):
     monkeypatch.setattr(uvicorn, "Config", hurried)
     monkeypatch.setattr(asyncio.constants, "SSL_SHUTDOWN_TIMEOUT", asyncio.constants.SSL_SHUTDOWN_TIMEOUT / 600)
     with linked(1.5, patience=0) as (link, site, _):
-        link.post({"a": Letter(b"", {"x": BLOCK})}, math.inf)
+        link.post({"a": Envelope(b"", {"x": BLOCK})}, math.inf)
         assert site.receive()[0].blocks["x"] == BLOCK

@@ -8,7 +8,7 @@ import torch
 import fedsim
 from fedsim import Client, RunError
 from fedsim.api import write_report
-from fedsim.parts import tensors_sha256
+from fedsim.common.parts import tensors_sha256
 
 from quadratics import quadratic, solve
 from support import build, refusal, run, sites, write

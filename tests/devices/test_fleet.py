@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedsim import InputError
-from fedsim.devices.availability import Availability
-from fedsim.devices.fleet import Fleet
+from fedsim.runtimes.devices.availability import Availability
+from fedsim.runtimes.devices.fleet import Fleet
 from fedsim.scenario import schema
 from fedsim.scenario.schema import TrainSettings
-from fedsim.training.batches import count_steps, rows_in_steps, steps_in_rows
+from fedsim.training.minibatches import count_steps, rows_in_steps, steps_in_rows
 
 from support import run, write
 

@@ -11,7 +11,7 @@ from sklearn.metrics import log_loss
 
 import fedsim
 from fedsim.comparison.expansion import expand
-from fedsim.engine.federation import build_federation
+from fedsim.engine.build import build_federation
 from fedsim.scenario.document import read_document
 
 from support import federation_of
@@ -212,7 +212,7 @@ def test_a_given_validation_split_is_used_in_place_of_a_share():
     np.savez("d.npz", **images, **{f"{split}_labels": np.arange(rows) % 2 for split, rows in sizes.items()})
     for stated in ({}, {"rounds": 3, "evaluate.patience": 2}):
         federation = federation_of({"data": "d.npz"}, **stated)
-        assert list(map(len, federation.partition.dataset.sides)) == [100, 30, 20]
+        assert list(map(len, federation.partition.dataset.splits)) == [100, 30, 20]
         assert federation.settings.evaluate.keep == "best"
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import fedsim
 from fedsim import InputError
-from fedsim.csv_text import csv_text
+from fedsim.common.csv_text import csv_text
 from fedsim.data import sheet
 from fedsim.data.readers import blocks
 

@@ -15,7 +15,7 @@ import torch
 
 import fedsim
 from fedsim import InputError
-from fedsim.engine import journal
+from fedsim.engine import checkpointer
 from fedsim.runtimes import plan
 from fedsim.store.checkpoint import Checkpoint
 from fedsim.store.folder import RunFolder, claim
@@ -193,7 +193,7 @@ def test_quick_rounds_share_a_checkpoint(monkeypatch):
             now[0] += 1
             return []
 
-    monkeypatch.setattr(journal, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(checkpointer, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     monkeypatch.setattr(Checkpoint, "commit", slow_commit)
     run(strategy=Ticking, rounds=220, train={"lr": 0})
     assert len(commits) == 5  # at the start, and after rounds 1, 101, 201 and 220

@@ -12,11 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fedsim
-from fedsim.devices import turns
-from fedsim.engine import evaluation, scoring_together
-from fedsim.exchange import candidates
-from fedsim.exchange.candidates import Candidates
-from fedsim.randomness import stream
+from fedsim.common.randomness import stream
+from fedsim.core import candidates
+from fedsim.core.candidates import Candidates
+from fedsim.engine import evaluation
+from fedsim.runtimes import joint_scoring
+from fedsim.runtimes.devices import turns
 from fedsim.store.checkpoint import Checkpoint
 from fedsim.store.codec import Snapshot
 from fedsim.strategies import FedAvg
@@ -31,8 +32,8 @@ from support import build, run
 def asked(monkeypatch):
     """Any population counts as large. It lists the evaluations that went client by client."""
     calls, ask = [], evaluation._ask_clients
-    monkeypatch.setattr(scoring_together, "FEWEST_CLIENTS", 2)
-    monkeypatch.setattr(scoring_together, "_VALUES_AT_ONCE", 24)
+    monkeypatch.setattr(joint_scoring, "FEWEST_CLIENTS", 2)
+    monkeypatch.setattr(joint_scoring, "_VALUES_AT_ONCE", 24)
     monkeypatch.setattr(evaluation, "_ASKED_AT_ONCE", 7)
     monkeypatch.setattr(evaluation, "_ask_clients", lambda *given: calls.append(1) or ask(*given))
     return calls
@@ -46,7 +47,7 @@ def test_figures_of_each_are_the_figures_of_its_own_rows(sizes, classes, seed):
     task = Regression(3, 2) if is_regression else Classification(list(range(classes)), seed % 2, None)
     outputs = torch.from_numpy(rng.integers(-2, 3, (sizes.sum(), task.outputs)).astype(np.float32))  # with many ties
     targets = torch.from_numpy(rng.integers(0, max(classes, 2), sizes.sum()))
-    found, expected = task.figures_of_each(outputs, targets, sizes), Task.figures_of_each(task, outputs, targets, sizes)
+    found, expected = task.metrics_of_each(outputs, targets, sizes), Task.metrics_of_each(task, outputs, targets, sizes)
     assert expected.keys() <= found.keys()
     for name, values in found.items():
         np.testing.assert_allclose(values, expected.get(name, np.full(len(sizes), np.nan)), atol=1e-12, err_msg=name)
@@ -65,7 +66,7 @@ def test_one_pass_gives_what_asking_each_client_does(scenario, asked, monkeypatc
     scenario |= {"partition": {"clients": 20, "size_skew": 1.5}, "clients_per_round": 4, "rounds": 1}
     together = run(**scenario)
     assert not asked
-    monkeypatch.setattr(scoring_together, "FEWEST_CLIENTS", 100)
+    monkeypatch.setattr(joint_scoring, "FEWEST_CLIENTS", 100)
     apart = run(**scenario)
     assert asked and together.metrics == pytest.approx(apart.metrics, rel=1e-5)
     pd.testing.assert_frame_equal(together.clients, apart.clients, rtol=1e-5, check_like=True)

@@ -11,13 +11,12 @@ from fuzz.inputs import NUMBERS, altered, clearly_refused, damaged, fuzz, nests
 from hypothesis import strategies as st
 
 from fedsim import InputError
+from fedsim.core.flower import records
+from fedsim.core.replies import Failure, Part, Reply
+from fedsim.core.round import Op, Request, Round
 from fedsim.deployment import wire
 from fedsim.deployment.site_store import SiteStore
-from fedsim.exchange.messages import Exchange, Failure, Part, Reply
-from fedsim.exchange.round import Round
-from fedsim.exchange.tally import tally_replies
-from fedsim.flower import records
-from fedsim.flower.private.letters import Letter
+from fedsim.deployment.transport.envelopes import Envelope
 from fedsim.store.codec import Snapshot
 
 
@@ -84,7 +83,7 @@ def reason_for(reply):
     """Why it is left out, if it is. Two clients send it, and a good one beside them must count either way."""
     replies = {"odd": reply, "good": GOOD, "twin": reply}
     round = Round(1, WEIGHTS, list(replies), 3, 0)
-    tally = tally_replies(replies, Exchange("train", round, {client: {} for client in replies}, EXPECTED))
+    tally = Request(Op.TRAIN, round, {client: {} for client in replies}, EXPECTED).aggregate(replies)
     assert "good" in tally.examples and sorted([*tally.examples, *tally.dropped]) == sorted(replies)
     assert math.isfinite(tally.mean_loss())
     Snapshot.of(tally.each).pack()  # a strategy may keep what it was sent
@@ -166,7 +165,7 @@ def odd_letters(draw):
             blocks["note"] = draw((DEEP | JSON.map(json.dumps)).map(str.encode) | damaged(st.just(blocks["note"])))
         case name:
             blocks[name] = draw(with_odd_header(blocks[name]) | damaged(st.just(blocks[name]), PIECES))
-    return Letter(head, blocks)
+    return Envelope(head, blocks)
 
 
 @fuzz(35, odd_letters())

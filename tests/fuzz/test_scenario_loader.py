@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from fedsim import InputError
 from fedsim.cli.results import describe_federation
+from fedsim.common.registry import KINDS
 from fedsim.comparison.running import check_comparison
 from fedsim.data import NAMED_SETS
-from fedsim.engine.federation import build_federation
-from fedsim.registry import KINDS
+from fedsim.engine.build import build_federation
 from fedsim.scenario import options, yaml_text
 from fedsim.scenario.document import read_document
 from fedsim.scenario.schema import Settings

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from fedsim import InputError
-from fedsim.data.loading import load_partition
+from fedsim.data.loader import load_partition
 from fedsim.data.readers.paths import read_path
 from fedsim.data.sheet import Reading
 from fedsim.data.table import Table
@@ -55,7 +55,7 @@ def prepare_or_refuse(name, content, **options):
     with clearly_refused():
         dataset = prepared(name, content, **options)
         dataset.preparation.model_dump_json()
-        for rows in dataset.sides:
+        for rows in dataset.splits:
             assert options.get("task") == "none" or (rows.x.isfinite().all() and rows.y.isfinite().all())
 
 

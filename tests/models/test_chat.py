@@ -11,7 +11,7 @@ from tiny_chat import TEMPLATES, chat_model, chat_scenario
 
 import fedsim
 from fedsim.data.tokens import EARLIER, PROMPT, RESPONSE
-from fedsim.engine.federation import build_federation
+from fedsim.engine.build import build_federation
 from fedsim.models.pretrained.encoders import make_encoder
 from fedsim.models.pretrained.source import find_source
 from fedsim.scenario.document import read_document
@@ -110,7 +110,7 @@ def test_the_saved_tokenizer_asks_as_in_training(template, set_clock):
     from transformers import AutoTokenizer
 
     federation = federation_of(chat_scenario(template))
-    network = federation.client.model.packaged
+    network = federation.client.model.pretrained
     network.save(federation.initial_weights(), folder := Path("adapter"))
     trained_on = pieces(template, "red", "yes")[0]
     set_clock(2031, 3, 2)

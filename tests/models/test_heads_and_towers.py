@@ -12,7 +12,7 @@ from PIL import Image
 from tiny_chat import chat_scenario
 
 import fedsim
-from fedsim.randomness import keyed_globals
+from fedsim.common.randomness import keyed_globals
 
 from reader import blocks
 from support import federation_of
@@ -94,7 +94,7 @@ def test_the_manuals_snippet_loads_over_a_head_of_another_size():
 @pytest.mark.parametrize("task", ["generation", "classification"])
 def test_a_task_on_text_adapts_no_vision_tower(task):
     overrides = {"data.task": task, "data.label": "output", "model.lora.targets": ["q_proj"]}
-    network = federation_of(chat_scenario("base", "gemma3"), **overrides).client.model.packaged
+    network = federation_of(chat_scenario("base", "gemma3"), **overrides).client.model.pretrained
     expected = [(block, f"model.language_model.layers.{block}.self_attn.q_proj") for block in range(2)]
     assert [(matrix.block, matrix.name) for matrix in network.matrices] == expected
 

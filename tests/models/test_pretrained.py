@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import fedsim
 from fedsim.cli.results import describe_federation
+from fedsim.common.files import safe_name
 from fedsim.data.tokens import EARLIER, PROMPT, RESPONSE
-from fedsim.files import safe_name
 from fedsim.models.pretrained.encoders import make_encoder
 from fedsim.models.pretrained.source import find_source
 from fedsim.tasks import IGNORED
@@ -69,8 +69,7 @@ def instructions(rows=8):
 def logits_of(finished, client, data):
     """A client's logits, by the path that `fedsim predict --client` takes."""
     from fedsim.data.new_rows import read_new_rows
-    from fedsim.engine.predicting import _inputs
-    from fedsim.engine.restoring import restore_client, restore_method
+    from fedsim.engine.prediction import _inputs, restore_client, restore_method
     from fedsim.scenario import schema
     from fedsim.scenario.document import read_document
 
@@ -209,7 +208,7 @@ def test_the_saved_tokenizer_of_a_model_without_a_template_asks_as_in_training()
     )
     text = saved.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
     assert text == "### User:\nred\n\n### Assistant:\n"
-    assert saved(text)["input_ids"] == finished.build_model().packaged.encoder.encode_dialogues([asked])[0].ids
+    assert saved(text)["input_ids"] == finished.build_model().pretrained.encoder.encode_dialogues([asked])[0].ids
 
 
 def test_clients_and_runs_share_one_backbone_but_not_a_head():
@@ -414,4 +413,4 @@ def test_rouge_by_hand_and_in_other_scripts():
     # "the cat" in "The cat sat down": precision 1, recall 1/2, so F is 2/3; one of three word pairs gives 1/2.
     task.count_texts(["the cat", "Привет, мир", "你好"], ["The cat sat down.", "привет мир", "你们"], statistics)
     expected = {"rouge1": (2 / 3 + 1 + 1 / 2) / 3, "rouge2": (1 / 2 + 1 + 0) / 3, "rougeL": (2 / 3 + 1 + 1 / 2) / 3}
-    assert task.figures(statistics) == pytest.approx(expected)
+    assert task.metrics_from(statistics) == pytest.approx(expected)

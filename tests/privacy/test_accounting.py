@@ -6,8 +6,8 @@ import pytest
 from scipy.optimize import brentq
 from scipy.stats import norm
 
-from fedsim.privacy.accounting import Accountant, Releases
-from fedsim.quiet_opacus import opacus
+from fedsim.common.quiet_opacus import opacus
+from fedsim.transforms.privacy.accounting import Accountant, Releases
 
 PRV = Accountant(1e-5)
 pytestmark = pytest.mark.filterwarnings("ignore:Optimal order")
@@ -54,7 +54,7 @@ def test_the_noise_found_is_the_least_that_serves_every_case():
 
 @pytest.mark.slow
 def test_importing_opacus_leaves_the_root_logger_alone():
-    code = "import logging; from fedsim.quiet_opacus import opacus; opacus(); assert not logging.root.handlers"
+    code = "import logging; from fedsim.common.quiet_opacus import opacus; opacus(); assert not logging.root.handlers"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from fedsim import InputError
-from fedsim.privacy import sharing
-from fedsim.privacy.clipping import clip_rows
-from fedsim.privacy.ledger import Ledger
-from fedsim.privacy.membership import advantage_bound, measure_advantage
-from fedsim.privacy.ring import DOUBLE, NARROW, WIDE, OutOfRange, add
-from fedsim.randomness import Secret, keyed_globals
+from fedsim.common.parts import clip_rows
+from fedsim.common.randomness import Secret, keyed_globals
+from fedsim.transforms.privacy import sharing
+from fedsim.transforms.privacy.ledger import Ledger
+from fedsim.transforms.privacy.membership import advantage_bound, measure_advantage
+from fedsim.transforms.privacy.ring import DOUBLE, NARROW, WIDE, OutOfRange, add
 
 from support import tensor
 

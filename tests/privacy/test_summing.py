@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fedsim.privacy.masking import PHASES, SumFailed
-from fedsim.privacy.summing import Summand, secure_sum
-from fedsim.randomness import keyed_globals
+from fedsim.common.randomness import keyed_globals
+from fedsim.transforms.privacy.masking import PHASES, SumFailed
+from fedsim.transforms.privacy.summing import Summand, secure_sum
 
 
 class Wire:

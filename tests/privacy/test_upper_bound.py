@@ -7,7 +7,7 @@ import pytest
 from scipy.optimize import minimize_scalar
 from scipy.special import log_ndtr, logsumexp
 
-from fedsim.privacy.accounting import Accountant, Releases
+from fedsim.transforms.privacy.accounting import Accountant, Releases
 
 
 def gaussian_delta(epsilon, mu):

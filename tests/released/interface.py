@@ -8,8 +8,8 @@ from pkgutil import resolve_name
 import typer
 
 from fedsim.cli.main import app
+from fedsim.common.registry import KINDS
 from fedsim.data import NAMED_SETS
-from fedsim.registry import KINDS
 from fedsim.scenario import shipped
 from fedsim.scenario.json_schema import scenario_schema
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from markupsafe import escape
 
-from fedsim import Images, Words, exhibits
+from fedsim import Images, Words
 from fedsim.api import write_report
+from fedsim.common import exhibits
 from fedsim.strategies import FedAvg
 
 from support import HOSTILE, run

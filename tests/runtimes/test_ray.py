@@ -15,10 +15,10 @@ from torch import nn
 
 import fedsim
 from fedsim import Callback, Client, InputError, Round, RunError
-from fedsim.exchange.messages import Exchange
+from fedsim.core.round import Op, Request
 from fedsim.runtimes.ray import arrays, connection, user_modules
+from fedsim.runtimes.ray.actor_pool import count_workers
 from fedsim.runtimes.ray.cluster import Demand
-from fedsim.runtimes.ray.crew import count_workers
 from fedsim.runtimes.ray.orders import Division
 from fedsim.scenario.user_code import load_file
 from fedsim.strategies import REGISTRY
@@ -70,7 +70,7 @@ def test_the_chunks_of_a_dead_worker_are_done_again(variant, pretended, caplog):
     pretended.kills = lambda call: call in pretended.work()[2::7]
     scenario = SKEWED | VARIANTS[variant]
     assert_same(run(**scenario, runtime="ray"), run(**scenario))
-    assert len(pretended.hired) > 4
+    assert len(pretended.started) > 4
     assert "A Ray worker is lost" in caplog.text
 
 
@@ -78,14 +78,14 @@ def test_a_chunk_that_kills_every_worker_ends_the_run_which_then_resumes_here(pr
     pretended.kills = lambda call: call.method == "work" and call.arguments[0].get().blank.round.number == 2
     with pytest.raises(RunError, match=r"round 2: the chunk with client .* 3 Ray workers in turn died on it"):
         run("out", strategy="scaffold", runtime="ray")
-    assert (len(pretended.hired), fedsim.load("out").rounds) == (4, 1)
-    assert set(pretended.dead) == set(pretended.hired)
+    assert (len(pretended.started), fedsim.load("out").rounds) == (4, 1)
+    assert set(pretended.dead) == set(pretended.started)
     assert_same(run("out", resume=True, strategy="scaffold"), run(strategy="scaffold"))
 
 
 def test_the_idle_workers_of_a_lost_node_use_up_no_attempts(pretended):
     pretended.resources = [{"CPU": 5}]
-    pretended.kills = lambda call: call in pretended.work()[1:2] and not pretended.dead.extend(pretended.hired)
+    pretended.kills = lambda call: call in pretended.work()[1:2] and not pretended.dead.extend(pretended.started)
     assert_same(run(runtime={"name": "ray", "workers": 5}), run())
 
 
@@ -109,7 +109,7 @@ def test_a_local_run_resumes_on_ray_with_the_clusters_workers(pretended):
     with pytest.raises(InputError, match=r"runtime\.name was 'local' and is now 'flower'"):
         run("out", resume=True, **longer, runtime="flower")
     assert_same(run("out", resume=True, **longer, runtime="ray"), run(**longer))
-    assert len(pretended.hired) == 3
+    assert len(pretended.started) == 3
 
 
 def test_the_rows_travel_once_and_the_weights_once_a_round(pretended):
@@ -136,7 +136,7 @@ def test_what_clients_share_is_shared_again_at_the_worker():
     shared, own, weights = torch.ones(9), torch.zeros(9), {"w": torch.ones(3)}
     pair = {"shared": shared, "own": own}
     instructions = {"a": {"x": pair, "weights": weights}, "b": {"x": pair}, "c": {"x": {"shared": shared}, "n": [1]}}
-    division = Division(Exchange("train", Round(1, weights, "abc", 3), instructions, {}), ["ab", "c"])
+    division = Division(Request(Op.TRAIN, Round(1, weights, "abc", 3), instructions, {}), ["ab", "c"])
     assert [id(value) for value in division.common.values] == [id(weights), id(weights["w"]), id(shared)]
     common = Stored.of(division.common).get()
     first, second = (common.exchange_with(Stored.of(division.instructions_of(c)).get()) for c in ("ab", "c"))
@@ -256,7 +256,7 @@ def test_cells_run_whole_on_the_workers(pretended):
     assert not fedsim.compare(scenario, "ray", overrides=["runtime=ray"], callbacks=[Listener()]).failures
     fedsim.compare(scenario, "local")
     assert hashes("ray") == hashes("local")
-    assert (len(hashes("ray")), len(pretended.work()), len(pretended.hired)) == (4, 5, 4)
+    assert (len(hashes("ray")), len(pretended.work()), len(pretended.started)) == (4, 5, 4)
     assert len(pretended.puts) == 1 + 2 + 4  # the code, each seed's rows, each cell
     assert heard == [1, 2, "finished"] * 4
 

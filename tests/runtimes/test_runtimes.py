@@ -9,8 +9,8 @@ from flwr.serverapp import ServerApp
 from torch import nn
 
 from fedsim import Client
-from fedsim.flower import records
-from fedsim.randomness import globals_position
+from fedsim.common.randomness import globals_position
+from fedsim.core.flower import records
 from fedsim.runtimes import plan
 
 from support import build, run

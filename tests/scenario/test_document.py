@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedsim import InputError
-from fedsim.engine.federation import build_federation
+from fedsim.engine.build import build_federation
 from fedsim.scenario.document import read_document
 
 from support import write

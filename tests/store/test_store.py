@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 import fedsim
 from fedsim.store import checkpoint as checkpoint_module
-from fedsim.store.checkpoint import Checkpoint
-from fedsim.store.client_states import EMPTY, ClientStates
+from fedsim.store.checkpoint import EMPTY, Checkpoint, ClientStates
 from fedsim.store.codec import Snapshot
 
 from support import clients_csv, run

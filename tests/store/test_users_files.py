@@ -10,7 +10,7 @@ import pytest
 import fedsim
 from fedsim import InputError
 from fedsim.deployment.site_store import SiteStore
-from fedsim.store.client_states import EMPTY
+from fedsim.store.checkpoint import EMPTY
 
 from support import TINY, by_hospital, compare, run, visits, write
 

@@ -13,11 +13,9 @@ import fedsim
 from fedsim import Reply, Round
 from fedsim.clients.fednova import gradient_weight
 from fedsim.clients.moon import MoonClient
-from fedsim.engine.collecting import collect
-from fedsim.engine.slicing import in_slices
-from fedsim.exchange.messages import Exchange
-from fedsim.exchange.tally import tally_replies
-from fedsim.models.layers import narrow_shapes, trained_layers
+from fedsim.core.round import Op, Request
+from fedsim.engine.scheduler import in_slices
+from fedsim.models.layers import narrow_shapes
 from fedsim.strategies import HetLora, Ifca
 
 from quadratics import Shift, Sum, pair, solve
@@ -164,12 +162,12 @@ def test_hetlora_over_two_rounds():
 
     def play(weights, trained):
         round = Round(1, weights, ["a", "b"], 2)
-        exchange = Exchange("train", round, {c: strategy.instruct(round, c) for c in trained}, strategy.expects(round))
+        request = Request(Op.TRAIN, round, {c: strategy.instruct(round, c) for c in trained}, strategy.expects(round))
 
         def dispatch(part):
-            return [tally_replies({c: Reply({"weights": trained[c]}, 1) for c in part.instructions}, part)]
+            return [part.aggregate({c: Reply({"weights": trained[c]}, 1) for c in part.instructions})]
 
-        change = strategy.aggregate(fedsim.Updates(exchange, collect(exchange, in_slices(exchange, dispatch), 1)))
+        change = strategy.aggregate(fedsim.Updates(request, request.collect(in_slices(request, dispatch), 1)))
         return {name: weights[name] + change[name] for name in names}
 
     # The products are 2 and 6, so the shares are 1/4 and 3/4, and a's missing rank counts as zeros.
@@ -347,7 +345,7 @@ def test_a_fine_tuned_model_is_the_one_that_predicts():
 def test_a_residual_network_narrows():
     model = build(**sites(2, 2, shape=(3, 8, 8)), model="resnet18").client.model
     shapes = narrow_shapes(model, 0.25)
-    assert trained_layers(model)[-1] == "head"
+    assert model.layers[-1] == "head"
     assert (shapes["stem.0.weight"], shapes["stage4.0.shortcut.0.weight"]) == ([16, 3, 3, 3], [128, 64, 1, 1])
     assert (shapes["stem.1.running_var"], shapes["head.weight"]) == ([16], [3, 128])
 

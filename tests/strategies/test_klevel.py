@@ -15,7 +15,8 @@ from fedsim.clients.klevel import Level, Problem
 from fedsim.clients.klevel.client import ESTIMATE, POINT, TRACKER, VECTORS, KLevelClient
 from fedsim.clients.klevel.hierarchy import Hierarchy
 from fedsim.clients.klevel.problems.quadratic import Quadratic
-from fedsim.engine.running import Observer, run_federation
+from fedsim.engine.observer import Observer
+from fedsim.engine.run import run_federation
 from fedsim.store.folder import claim
 from fedsim.testing import check_strategy
 

@@ -15,8 +15,8 @@ from scipy.optimize import minimize
 from torch import nn
 
 import fedsim
-from fedsim import exhibits
 from fedsim.clients.klevel import Level, Problem, demos
+from fedsim.common import exhibits
 from fedsim.scenario.json_schema import scenario_schema
 
 from reader import blocks

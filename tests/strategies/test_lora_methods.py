@@ -10,14 +10,14 @@ import fedsim
 from fedsim import Reply
 from fedsim.api import write_report
 from fedsim.cli.results import describe_federation
-from fedsim.engine.running import Observer, run_federation
-from fedsim.exchange.messages import Exchange
-from fedsim.exchange.tally import tally_replies
+from fedsim.common.parts import tensors_sha256
+from fedsim.core.round import Request
+from fedsim.engine.observer import Observer
+from fedsim.engine.run import run_federation
 from fedsim.models.pretrained import experts
 from fedsim.models.pretrained.anatomy import Matrix
-from fedsim.parts import tensors_sha256
 from fedsim.scenario import shipped
-from fedsim.store.client_states import ClientStates
+from fedsim.store.checkpoint import ClientStates
 from fedsim.store.folder import claim
 
 from support import clients_csv, federation_of, read_csv, tensor
@@ -54,11 +54,11 @@ def with_uploads(strategy, uploads_of, sites=8):
 
 
 def play(strategy, round, uploads):
-    exchange = Exchange(
+    request = Request(
         "train", round, {name: strategy.instruct(round, name) for name in uploads}, strategy.expects(round)
     )
     replies = {name: Reply({"weights": upload}, 1 + int(name[1:])) for name, upload in uploads.items()}
-    strategy.aggregate(fedsim.Updates(exchange, tally_replies(replies, exchange)))
+    strategy.aggregate(fedsim.Updates(request, request.aggregate(replies)))
 
 
 PAPERS = tree(distance="frobenius")

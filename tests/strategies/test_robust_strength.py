@@ -6,7 +6,7 @@ import flwr.serverapp.strategy as stock
 import pytest
 
 from fedsim import Reply, Round
-from fedsim.base.stock import StockStrategy
+from fedsim.core.flower.stock import StockStrategy
 from fedsim.strategies import FedAvg, GeometricMedian, Krum, Median, MultiKrum, NormClip, TrimmedMean
 
 from support import refusal, run, tensor, updates_of

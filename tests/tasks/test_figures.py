@@ -1,4 +1,4 @@
-"""Figures against scikit-learn's, and across clients."""
+"""Metrics against scikit-learn's, and across clients."""
 
 import csv
 
@@ -21,7 +21,7 @@ def figures(task, outputs, targets, pieces=1):
     statistics = task.no_statistics()
     for part in zip(outputs.chunk(pieces), targets.chunk(pieces), strict=True):
         task.count(*part, statistics)
-    return task.figures(statistics)
+    return task.metrics_from(statistics)
 
 
 @given(st.integers(0, 99), st.sampled_from([2, 3, 6]), st.integers(1, 5))

@@ -12,7 +12,7 @@ from sklearn import metrics
 import fedsim
 from fedsim.api import write_report
 from fedsim.cli.results import describe_run
-from fedsim.floor import Floor
+from fedsim.common.floor import Floor
 from fedsim.tasks.classification import Classification
 
 from deploying import SCENARIO, SITES, Threads, make_kits, write_rows
@@ -42,7 +42,7 @@ def test_two_labels_with_ties_at_any_scale(seed, scale, positive):
     task = Classification([0, 1], positive, None)
     statistics = counted(task, np.column_stack([0 * odds, odds]), y)
     is_event, scores = y == positive, odds if positive else -odds
-    found, curve = task.figures(statistics), pd.DataFrame(task.curve(statistics))
+    found, curve = task.metrics_from(statistics), pd.DataFrame(task.curve(statistics))
     assert found["auc"] == pytest.approx(metrics.roc_auc_score(is_event, scores))
     assert found["pr_auc"] == pytest.approx(metrics.average_precision_score(is_event, scores))
     false, true, _ = metrics.roc_curve(is_event, scores, drop_intermediate=False)
@@ -61,7 +61,7 @@ def test_several_labels_at_any_scale(scale):
 
 def test_many_clients_at_once_each_get_the_exact_auc():
     outputs, y = confident(0)
-    found = Classification([0, 1], 1, None).figures_of_each(torch.tensor(outputs), torch.tensor(y), np.array([99, 201]))
+    found = Classification([0, 1], 1, None).metrics_of_each(torch.tensor(outputs), torch.tensor(y), np.array([99, 201]))
     expected = [metrics.roc_auc_score(y[own], outputs[own, 1]) for own in (slice(99), slice(99, None))]
     assert found["auc"] == pytest.approx(expected)
 
@@ -77,7 +77,7 @@ def test_past_the_limit_on_memory_the_bins_give_the_auc(monkeypatch):
     task, (outputs, y) = Classification([0, 1], 1, None), confident(2)
     statistics = counted(task, outputs, y)
     assert statistics.rows == 0
-    assert task.figures(statistics)["auc"] == pytest.approx(metrics.roc_auc_score(y, outputs[:, 1]), abs=0.001)
+    assert task.metrics_from(statistics)["auc"] == pytest.approx(metrics.roc_auc_score(y, outputs[:, 1]), abs=0.001)
 
 
 def test_a_long_curve_is_thinned():

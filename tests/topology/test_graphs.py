@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedsim
+from fedsim.core.topology.schedule import Topology
 from fedsim.scenario.schema import TopologySettings
-from fedsim.topology.schedule import Topology
 
 from support import TINY, build, by_hospital, compare, federation_of, refusal, run, visits, write
 

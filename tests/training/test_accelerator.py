@@ -6,7 +6,7 @@ from torch import nn
 
 import fedsim
 from fedsim.models import accelerator, model
-from fedsim.runtimes import chunk
+from fedsim.runtimes.worker import ClientWorker
 from fedsim.scenario.schema import RuntimeSettings
 
 from support import build, refusal, run, sites
@@ -127,15 +127,15 @@ def test_bfloat16_rounds_the_products_and_keeps_the_weights(overrides, caplog):
 
 def test_chunks_are_halved_until_they_fit(monkeypatch, caplog):
     scenario = sites(*[4] * 7) | {"rounds": 2, "runtime.precision": "float64"}
-    whole, tried, train_chunk = run(**scenario), [], chunk.train_chunk
+    whole, tried, train_chunk = run(**scenario), [], ClientWorker._train_together
 
-    def at_most_two(client, exchange, views, stored):
+    def at_most_two(worker, request, views, *rest):
         tried.append(len(views))
         if len(views) > 2:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return train_chunk(client, exchange, views, stored)
+        return train_chunk(worker, request, views, *rest)
 
-    monkeypatch.setattr(chunk, "train_chunk", at_most_two)
+    monkeypatch.setattr(ClientWorker, "_train_together", at_most_two)
     torch.testing.assert_close(run(**scenario).weights, whole.weights, rtol=0, atol=1e-12)
     assert tried == [7, 4, 2, 2, 2, 1, 2, 2, 2, 1]
     assert ["ran out of memory" in message for message in caplog.messages] == [True, True]

@@ -8,11 +8,10 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from fedsim import Client, Reply
-from fedsim.exchange.factored import Factored
-from fedsim.runtimes import chunk
+from fedsim.core.low_rank import Factored, LowRank
+from fedsim.runtimes.worker import ClientWorker
 from fedsim.strategies import FedAvg
-from fedsim.training.chain import Chain
-from fedsim.training.low_rank import LowRank
+from fedsim.training.mlp_gradients import MlpGradients
 
 from support import build, run, sites
 
@@ -106,7 +105,9 @@ def test_the_tuned_forms_are_the_ones_tested_above(monkeypatch):
     run(**federation, model=MODELS["wide"], train={"batch_size": 4, "epochs": 2}, rounds=1)
     assert shapes == [(160, 128), (160, 160)]
     some_model = build(**federation).client.model
-    assert [name for name, operations in recorded.items() if operations and Chain.of(some_model, operations)] == [
+    assert [
+        name for name, operations in recorded.items() if operations and MlpGradients.of(some_model, operations)
+    ] == [
         "linear",
         "wide",
     ]
@@ -234,8 +235,10 @@ def test_what_cannot_be_batched_takes_the_plain_loop_and_says_why_once(overrides
 
 
 def test_the_batched_path_is_the_default(monkeypatch):
-    cohorts, train_chunk = [], chunk.train_chunk
-    monkeypatch.setattr(chunk, "train_chunk", lambda *given: cohorts.append(len(given[2])) or train_chunk(*given))
+    cohorts, train_chunk = [], ClientWorker._train_together
+    monkeypatch.setattr(
+        ClientWorker, "_train_together", lambda *given: cohorts.append(len(given[2])) or train_chunk(*given)
+    )
     run()
     assert cohorts == [4, 4, 4]
 

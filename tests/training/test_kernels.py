@@ -4,30 +4,29 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from fedsim.exchange import products
-from fedsim.exchange.factored import Factored
+from fedsim.core import low_rank
+from fedsim.core.low_rank import Factored
 from fedsim.tasks.classification import Classification
-from fedsim.training import scratch
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("left", [(30, 10, 500), (300, 500)])
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_a_large_product_is_the_plain_one(left, is_transposed, monkeypatch):
-    monkeypatch.setattr(products, "_ONEDNN_IS_FASTER", True)
+    monkeypatch.setattr(low_rank, "_ONEDNN_IS_FASTER", True)
     draws = torch.Generator().manual_seed(0)
     left, right = torch.randn(left, generator=draws), torch.randn(500, 200, generator=draws)
     if is_transposed:
         left, right = left.mT.contiguous().mT, right.T.contiguous().T
     exact = (left.double() @ right.double()).float()
     for rows_vary in (False, True):
-        torch.testing.assert_close(products.product(left, right, rows_vary=rows_vary), exact, rtol=0, atol=2e-4)
-    assert products.product(left.requires_grad_(), right).requires_grad
+        torch.testing.assert_close(low_rank.product(left, right, rows_vary=rows_vary), exact, rtol=0, atol=2e-4)
+    assert low_rank.product(left.requires_grad_(), right).requires_grad
 
 
 @pytest.mark.parametrize("onednn", sorted({False, torch.backends.mkldnn.is_available()}))
 def test_a_sum_of_uneven_factors_leaves_out_the_padding(onednn, monkeypatch):
-    monkeypatch.setattr(products, "_ONEDNN_IS_FASTER", onednn)
+    monkeypatch.setattr(low_rank, "_ONEDNN_IS_FASTER", onednn)
     draws, lengths = torch.Generator().manual_seed(0), [700, 450, 3]
     left, right = torch.randn(3, 720, 150, generator=draws), torch.randn(3, 720, 250, generator=draws)
     scale, exact = torch.tensor([0.5, 0.2, 0.3]), torch.zeros(150, 250, dtype=torch.float64)
@@ -49,8 +48,8 @@ def test_the_gradient_of_a_classification_is_autograds(classes):
 
 def test_scratch_memory_is_used_again_only_when_no_view_of_it_is_left():
     like, shape = torch.zeros(1), (10, 2**20)
-    view = scratch.empty(like, *shape)[:1].detach()
-    address, other = view.data_ptr(), scratch.empty(like, *shape)
+    view = low_rank._scratch(like, *shape)[:1].detach()
+    address, other = view.data_ptr(), low_rank._scratch(like, *shape)
     assert other.shape == shape and other.data_ptr() != address
     del view
-    assert scratch.empty(like, *shape).data_ptr() == address
+    assert low_rank._scratch(like, *shape).data_ptr() == address

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fedsim.training import patches
+from fedsim.training import channels_last
 
 from support import build, run, sites
 
@@ -19,7 +19,7 @@ def pairs(least, most):
 def test_a_product_of_patches_is_the_convolution(image, kernel, stride, margin):
     draws = torch.Generator().manual_seed(0)
     given = [torch.randn(shape, generator=draws).double() for shape in ((2, 3, *image), (4, 3, *kernel), (4,))]
-    torch.testing.assert_close(patches.convolve(*given, stride, margin), torch.conv2d(*given, stride, margin))
+    torch.testing.assert_close(channels_last.convolve(*given, stride, margin), torch.conv2d(*given, stride, margin))
 
 
 class Recomputed(nn.Sequential):
@@ -35,12 +35,12 @@ def test_training_with_patches_gives_the_same_model(container, is_used, monkeypa
 
     scenario = sites(3, 5, shape=(2, 8, 8)) | {"model": model, "train": {"batch_size": 2}}
     scenario["runtime"] = {"precision": "float64", "vectorize": False}
-    usual, calls, convolve = run(**scenario), [], patches.convolve
-    monkeypatch.setattr(patches, "_LARGE", 1)
-    monkeypatch.setattr(patches, "_PIXELS_PER_CHANNEL", 100)
+    usual, calls, convolve = run(**scenario), [], channels_last.convolve
+    monkeypatch.setattr(channels_last, "_LARGE", 1)
+    monkeypatch.setattr(channels_last, "_PIXELS_PER_CHANNEL", 100)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     assert bool(build(**scenario).client.model.channels_last) == is_used
-    monkeypatch.setattr(patches, "convolve", lambda *given: calls.append(given[1].shape) or convolve(*given))
+    monkeypatch.setattr(channels_last, "convolve", lambda *given: calls.append(given[1].shape) or convolve(*given))
     torch.testing.assert_close(run(**scenario).weights, usual.weights, rtol=0, atol=1e-10)
     assert set(calls) == {(4, 2, 3, 3)}
     assert (len(calls) >= 3 * (2 + 3)) == is_used  # a call for each step, besides the trial's

@@ -8,9 +8,9 @@ from torch import nn
 
 import fedsim
 from fedsim import Client
-from fedsim.quiet_opacus import opacus
-from fedsim.randomness import stream
-from fedsim.training import private
+from fedsim.common.quiet_opacus import opacus
+from fedsim.common.randomness import stream
+from fedsim.training import dp_sgd
 
 from support import build, refusal, run, sites
 from tiny_models import texts, tiny_model
@@ -91,7 +91,7 @@ def test_one_row_of_any_size_moves_a_step_by_at_most_the_clip(size):
         federation = build(**sites(10), privacy=DP, train={"lr": 1, "batch_size": "full"})
         data = federation.partition.data_of("0", 1)
         data.train.x[0] = first_row
-        sealed = private.SealedData(data, clip=0.5, noise=0.8, steps=1, source=partial(stream, 0))
+        sealed = dp_sgd.SealedData(data, clip=0.5, noise=0.8, steps=1, source=partial(stream, 0))
         weights = federation.client.work({"weights": federation.initial_weights()}, {}, sealed).parts["weights"]
         return torch.cat([tensor.flatten() for tensor in weights.values()])
 
@@ -101,9 +101,9 @@ def test_one_row_of_any_size_moves_a_step_by_at_most_the_clip(size):
 
 @pytest.mark.parametrize("strategy", ["fedavg", "fedavg-lora"])
 def test_lora_trains_through_empty_batches(strategy, monkeypatch):
-    sizes, attach = [], private._RowGradients.attach
+    sizes, attach = [], dp_sgd._RowGradients.attach
     monkeypatch.setattr(
-        private._RowGradients, "attach", lambda self, rows: sizes.append(len(rows)) or attach(self, rows)
+        dp_sgd._RowGradients, "attach", lambda self, rows: sizes.append(len(rows)) or attach(self, rows)
     )
     texts().head(24).to_csv("texts.csv", index=False)
     scenario = {"data": {"source": "texts.csv", "text": ["text"], "drop": ["site", "second"]}, "partition.clients": 1}

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fedsim.core.low_rank import LowRank
 from fedsim.models.recording import record
-from fedsim.training.low_rank import LowRank
 
 from support import build, run, sites
 

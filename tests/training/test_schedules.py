@@ -7,7 +7,7 @@ import torch
 import fedsim
 from fedsim import Client, Rows
 from fedsim.scenario.schema import Schedule
-from fedsim.training.batches import vary
+from fedsim.training.minibatches import vary
 
 from support import build, clients_csv, run, sites
 

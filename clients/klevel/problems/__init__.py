@@ -1,6 +1,6 @@
 """The problems that come with fedsim."""
 
-from fedsim.registry import Entry
+from fedsim.toolkit.options import Entry
 
 PROBLEMS = {
     "weighting": Entry(f"{__name__}.weighting:Weighting", "How much each site's labelled rows help"),

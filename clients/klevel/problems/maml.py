@@ -9,8 +9,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from fedsim import Weights
 from fedsim.clients.klevel.problem import Level, Problem, Scope
-from fedsim.parts import Weights
 
 _SUPPORT, _QUERY = (0, 0.5), (0.5, 1)
 

@@ -9,9 +9,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from fedsim import Chart, ClientData, Exhibit, Table
 from fedsim.clients.klevel.problem import Level, Problem
-from fedsim.data.rows import ClientData
-from fedsim.exhibits import Chart, Exhibit, Table
 
 
 class Portfolio(Problem):

@@ -9,9 +9,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from fedsim import ClientData
 from fedsim.clients.klevel.problem import Batch, Level, Problem
-from fedsim.data.rows import ClientData
-from fedsim.randomness import stream
+from fedsim.toolkit.tensors import stream
 
 _RIDGE = 0.5
 

@@ -8,10 +8,9 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
+from fedsim import Cell, Chart, Exhibit, Note
 from fedsim.clients.klevel.problem import Level, Problem
-from fedsim.errors import suggest
-from fedsim.exhibits import Cell, Chart, Exhibit, Note
-from fedsim.scenario.schema import Name
+from fedsim.toolkit.options import Name, suggest
 
 _PRETRAINING, _TUNING, _JUDGING = (0, 140 / 180), (140 / 180, 145 / 180), (145 / 180, 1)
 

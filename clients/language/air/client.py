@@ -9,23 +9,28 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from fedsim.base.client import Client
+from fedsim import (
+    INPUT,
+    AsWritten,
+    Client,
+    ClientData,
+    Exhibit,
+    Floor,
+    InputError,
+    Note,
+    Parts,
+    Reply,
+    Rows,
+    SettingError,
+    Table,
+)
 from fedsim.clients.language.air import guardrails
 from fedsim.clients.language.air.agent import Agent
 from fedsim.clients.language.air.evidence import parse_calls
 from fedsim.clients.language.air.guard import Guard, Halted, Judge
 from fedsim.clients.language.air.routines import Routines
 from fedsim.clients.language.air.rules import Rule, format_rules, parse_rules, read_rules
-from fedsim.data.rows import ClientData, Rows
-from fedsim.data.written import AsWritten
-from fedsim.errors import InputError, SettingError, describe
-from fedsim.exchange.messages import Reply
-from fedsim.exhibits import Exhibit, Note, Table
-from fedsim.floor import Floor
-from fedsim.parts import Parts
-from fedsim.registry import Entry
-from fedsim.scenario.options import INPUT, NameOrPath, Nested
-from fedsim.scenario.plugins import Plugin
+from fedsim.toolkit.options import Entry, NameOrPath, Nested, Plugin, describe
 
 RULES = "rules"
 """The one part of its messages."""

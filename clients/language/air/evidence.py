@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fedsim.errors import InputError
+from fedsim import InputError
 
 SHOWN_CHARACTERS = 500
 SHOWN_CALLS = 5

@@ -12,6 +12,7 @@ from typing import Any, Literal, NoReturn
 
 from filelock import FileLock
 
+from fedsim import InputError
 from fedsim.clients.language.air import guardrails as patterns
 from fedsim.clients.language.air.evidence import (
     SHOWN_CALLS,
@@ -23,10 +24,9 @@ from fedsim.clients.language.air.evidence import (
     describe_changes,
 )
 from fedsim.clients.language.air.rules import Rule, format_rules, holds, parse_rules, read_rules
-from fedsim.data.readers.content import read_utf8
-from fedsim.errors import InputError, brief, suggest
-from fedsim.errors import describe as describe_error
-from fedsim.files import write_atomically
+from fedsim.toolkit.data import read_utf8, write_atomically
+from fedsim.toolkit.options import brief, suggest
+from fedsim.toolkit.options import describe as describe_error
 
 MAX_RECOVERY_CALLS = 5
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat
 
+from fedsim import InputError
 from fedsim.clients.language.air.evidence import Evidence
-from fedsim.errors import InputError, brief
-from fedsim.scenario.options import NameOrPath
+from fedsim.toolkit.options import NameOrPath, brief
 
 _MAX_REPLY_BYTES = 1 << 20
 _INSTRUCTION = (
@@ -25,7 +25,7 @@ def load_local(path: str, kind: str) -> tuple[Any, Any]:
     """A tokenizer and a network, from a folder or the hub. `kind` is the name of one of transformers' Auto classes."""
     import transformers
 
-    from fedsim.models.pretrained.source import find_source
+    from fedsim.toolkit.pretrained import find_source
 
     try:
         source = find_source(os.path.abspath(path) if os.path.isdir(path) else path, None)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping
 
+from fedsim import InputError
 from fedsim.clients.language.air.evidence import Evidence
 from fedsim.clients.language.air.guard import Tools
 from fedsim.clients.language.air.judges import load_local
-from fedsim.errors import InputError, brief, suggest
+from fedsim.toolkit.options import brief, suggest
 
 Routine = Callable[[Tools, Evidence], object]
 

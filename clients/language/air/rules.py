@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, NoReturn
 
-from fedsim.data.readers.content import read_utf8
-from fedsim.errors import InputError, brief
+from fedsim import InputError
+from fedsim.toolkit.data import read_utf8
+from fedsim.toolkit.options import brief
 
 MAX_CHARACTERS = 1_000_000
 MAX_STRING = 2_000

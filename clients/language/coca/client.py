@@ -10,20 +10,28 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedsim.base.client import Client
+from fedsim import (
+    Chart,
+    Client,
+    ClientData,
+    Exhibit,
+    Floor,
+    InputError,
+    Parts,
+    Reply,
+    Rows,
+    SettingError,
+    Table,
+    Weights,
+)
 from fedsim.clients.language import policy_rows
 from fedsim.clients.language.adapted import Adapted
 from fedsim.clients.language.coca.diagnostics import probe_accuracy
 from fedsim.clients.language.coca.rewriting import Annotation, Format, before_mark, find_mark, keywords, parse, rewrite
 from fedsim.clients.language.judging import Judge, Verdict, error_rates
 from fedsim.clients.language.policy_rows import PROMPT, Request, optional_texts, read_requests
-from fedsim.data.rows import ClientData, Rows
-from fedsim.errors import InputError, SettingError
-from fedsim.exchange.messages import Reply
-from fedsim.exhibits import Chart, Exhibit, Table
-from fedsim.floor import Floor
-from fedsim.parts import Parts, Weights, tensors_sha256
-from fedsim.scenario.schema import Count
+from fedsim.toolkit.options import Count
+from fedsim.toolkit.tensors import tensors_sha256
 
 CONCEPTS, RESTRICTED_CONCEPTS, THOUGHT, FRAMING = "concepts", "restricted_concepts", "thought", "framing"
 FAMILIAR = "direct"

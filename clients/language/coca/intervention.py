@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedsim.parts import Weights
+from fedsim import Weights
 
 R, W, B = ".reft_R", ".reft_W", ".reft_b"
 """What follows a block's name in the names of its three tensors."""

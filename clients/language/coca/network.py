@@ -9,16 +9,10 @@ from pydantic import Field, NonNegativeInt
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from fedsim import Preprocessor, SettingError, TrainSettings, Weights
 from fedsim.clients.language.coca.intervention import R, intervening, new_intervention, orthonormal
-from fedsim.data.preparation import Preparation
-from fedsim.errors import SettingError
-from fedsim.models.packaged import Placement
-from fedsim.models.pretrained.anatomy import ALL
-from fedsim.models.pretrained.encoders import SourceEncoder
-from fedsim.models.pretrained.network import Lora, Pretrained
-from fedsim.parts import Weights
-from fedsim.scenario.options import NameOrPath
-from fedsim.scenario.schema import Count, TrainSettings
+from fedsim.toolkit.options import Count, NameOrPath
+from fedsim.toolkit.pretrained import ALL, Lora, Placement, Pretrained, SourceEncoder
 
 FILE = "loreft.safetensors"
 _AS_FOR_PRETRAINED = Field(description="As for `pretrained`.")
@@ -30,7 +24,7 @@ class Reft(Pretrained):
     def __init__(
         self,
         encoder: SourceEncoder,
-        preparation: Preparation,
+        preparation: Preprocessor,
         placement: Placement,
         path: Annotated[NameOrPath, Field(description="A causal model's name on the Hugging Face hub, or its folder.")],
         revision: Annotated[str | None, _AS_FOR_PRETRAINED] = None,
@@ -53,7 +47,7 @@ class Reft(Pretrained):
             raise SettingError("model.blocks", f"the last block is {len(names) - 1}. Remove {max(blocks)}.")
         if rank > width:
             raise SettingError("model.rank", f"it is {rank}, but the model is {width} wide. Lower it.")
-        self.rank, self.matrices, self.obstacle = rank, (), "they take turns on one backbone"
+        self.rank, self.matrices, self.fallback_reason = rank, (), "they take turns on one backbone"
         for block in sorted(set(blocks or range(len(names)))):
             for name, tensor in new_intervention(names[block], width, rank, placement.dtype).items():
                 self._register(name, nn.Parameter(tensor))

@@ -11,7 +11,21 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedsim.base.client import Client
+from fedsim import (
+    WEIGHTS,
+    Chart,
+    Client,
+    ClientData,
+    Exhibit,
+    Floor,
+    InputError,
+    Note,
+    Parts,
+    Reply,
+    Rows,
+    SettingError,
+    Weights,
+)
 from fedsim.clients.language import policy_rows
 from fedsim.clients.language.adapted import split_dialogues, split_exchanges
 from fedsim.clients.language.judging import Judge, error_rates, words
@@ -20,13 +34,8 @@ from fedsim.clients.language.moe.network import VOTES, Moe
 from fedsim.clients.language.moe.routing import Mixture, Route, throughout
 from fedsim.clients.language.moe.search import random_subset
 from fedsim.clients.language.policy_rows import RESPONSE, Request, optional_texts, read_requests
-from fedsim.data.rows import ClientData, Rows
-from fedsim.errors import InputError, SettingError
-from fedsim.exchange.messages import Reply
-from fedsim.exhibits import Chart, Exhibit, Note
-from fedsim.floor import Floor
-from fedsim.parts import WEIGHTS, Parts, Weights, tensors_sha256
-from fedsim.scenario.schema import Count
+from fedsim.toolkit.options import Count
+from fedsim.toolkit.tensors import tensors_sha256
 
 TARGET = "target"
 FOLDER = "audit"
@@ -72,7 +81,7 @@ class MoeRoutesClient(Client):
         return usual | {"train.optimizer": "adamw", "train.lr": 1e-5, "train.keep_optimizer": True}
 
     def setup(self) -> None:
-        if not isinstance(network := self.model.packaged, Moe):
+        if not isinstance(network := self.model.pretrained, Moe):
             raise SettingError("model", "this client audits a mixture of experts. Write {name: moe, path: NAME}.")
         self.network = network
         openings = self._targets(["?"] * len(self.judge.answers), self.judge.answers)

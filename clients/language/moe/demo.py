@@ -13,18 +13,13 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
+from fedsim import TrainSettings, optimizing
 from fedsim.clients.language import stand_in
 from fedsim.clients.language.adapted import split_exchanges
 from fedsim.clients.language.moe.network import Moe, Trains
 from fedsim.clients.language.stand_in import Question
-from fedsim.data.tokens import Encoder
-from fedsim.models.packaged import Placement
-from fedsim.models.pretrained.encoders import TextEncoder
-from fedsim.models.pretrained.source import Source
-from fedsim.randomness import keyed_globals, stream
-from fedsim.scenario.schema import TrainSettings
-from fedsim.tasks import IGNORED
-from fedsim.training.optimizing import optimizing
+from fedsim.toolkit.pretrained import IGNORED, Encoder, ModelSource, Placement, TextEncoder
+from fedsim.toolkit.tensors import keyed_globals, stream
 
 _TEMPLATE = "{% for m in messages %}{{ m.content }} {{ '<reply>' if m.role == 'user' else '<end>' }} {% endfor %}"
 _SHAPE = {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 128, "max_position_embeddings": 128}
@@ -79,7 +74,7 @@ class _WordEncoder(TextEncoder):
         MixtralConfig.from_dict(_SHAPE | _PARTS | tokens | {"router_aux_loss_coef": 0.02}).save_pretrained(
             self._folder.name
         )
-        super().__init__(Source(self._folder.name, "files-demo"), None)
+        super().__init__(ModelSource(self._folder.name, "files-demo"), None)
 
     def pinned(self) -> dict[str, Any]:
         return {}

@@ -12,18 +12,21 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from fedsim import SettingError, TrainSettings, Weights
 from fedsim.clients.language.adapted import examples_of
 from fedsim.clients.language.causal import Causal
 from fedsim.clients.language.moe.routing import Mixture, Routers
-from fedsim.data.tokens import Encoder
-from fedsim.errors import SettingError
-from fedsim.models.packaged import Packaged, Placement
-from fedsim.models.pretrained.backbone import CAUSAL, Design
-from fedsim.models.pretrained.encoders import TextEncoder, make_encoder
-from fedsim.models.pretrained.source import find_source
-from fedsim.parts import Weights
-from fedsim.scenario.options import NameOrPath
-from fedsim.scenario.schema import TrainSettings
+from fedsim.toolkit.options import NameOrPath
+from fedsim.toolkit.pretrained import (
+    CAUSAL,
+    Design,
+    Encoder,
+    Placement,
+    PretrainedModel,
+    TextEncoder,
+    find_source,
+    make_encoder,
+)
 
 VOTES = "votes"
 """(layers, experts): the share of the federation that would disable each expert."""
@@ -34,7 +37,7 @@ _AS_FOR_PRETRAINED = Field(description="As for `pretrained`.")
 Trains = Annotated[Literal["blocks", "routers"], Field(description="Whole MoE blocks, or only their routers.")]
 
 
-class Moe(Packaged):
+class Moe(PretrainedModel):
     output = "hardened"
     encoder: TextEncoder
 

@@ -11,6 +11,23 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from fedsim import (
+    WEIGHTS,
+    AsWritten,
+    Chart,
+    ClientData,
+    Exhibit,
+    Function,
+    Note,
+    Parts,
+    Reply,
+    Round,
+    Rows,
+    SettingError,
+    Weights,
+    Written,
+    optimizing,
+)
 from fedsim.clients.language.causal import mask_of
 from fedsim.clients.language.prompts import PROMPT
 from fedsim.clients.language.ps_ppo import cutoffs
@@ -19,17 +36,9 @@ from fedsim.clients.language.ps_ppo.objective import prefix_loss
 from fedsim.clients.language.ps_ppo.trace import Trace
 from fedsim.clients.language.rewards import Rollouts, Sampler, reward_figures
 from fedsim.clients.language.tuning import TuningClient, logger
-from fedsim.data.rows import ClientData, Rows
-from fedsim.data.written import AsWritten, Written
-from fedsim.errors import SettingError
-from fedsim.exchange.messages import Reply
-from fedsim.exchange.round import Round
-from fedsim.exhibits import Chart, Exhibit, Note
-from fedsim.parts import WEIGHTS, Parts, Weights, map_tensors, own
-from fedsim.scenario.options import Function
-from fedsim.scenario.schema import Count, Share
-from fedsim.training.batches import PADDING, plan_batches
-from fedsim.training.optimizing import optimizing
+from fedsim.toolkit.options import Count, Share
+from fedsim.toolkit.tensors import map_tensors, own
+from fedsim.toolkit.training import NO_ROW, plan_batches
 
 Budget = Annotated[float, Field(ge=1)]
 _TOTALS = "totals"
@@ -102,9 +111,9 @@ class PsPpoClient(TuningClient):
         with optimizing(weights, self.train, state, self.train.lr_in(data.round)) as optimizer:
             for first in range(0, len(plan), self.refresh):
                 steps = plan[first : first + self.refresh]
-                cells = data.train.cells.take(steps[steps != PADDING])
+                cells = data.train.cells.take(steps[steps != NO_ROW])
                 groups = iter(self._groups(weights, cells, budget or self.budget, writing, cutting, totals))
-                for prompts in (steps != PADDING).sum(axis=1).tolist():
+                for prompts in (steps != NO_ROW).sum(axis=1).tolist():
                     optimizer.zero_grad()
                     for group in filter(None, islice(groups, prompts)):
                         self._learn(weights, group, prompts, totals)

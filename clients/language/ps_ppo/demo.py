@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from fedsim.models.pretrained.source import find_source
+from fedsim.toolkit.pretrained import find_source
 
 _WINDOW = 8
 

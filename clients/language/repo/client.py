@@ -9,17 +9,14 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from fedsim import AsWritten, Function, Parts, Rows, SettingError, Weights
 from fedsim.clients.language.causal import mask_of
 from fedsim.clients.language.repo.pairs import SIDES, Pair, read_pairs
 from fedsim.clients.language.repo.regret import Variant, log_ratio, negative_regret, preference_loss
 from fedsim.clients.language.rewards import Sampler, reward_figures
 from fedsim.clients.language.tuning import TuningClient, logger
-from fedsim.data.rows import Rows
-from fedsim.data.written import AsWritten
-from fedsim.errors import SettingError
-from fedsim.parts import Parts, Weights, tensors_sha256
-from fedsim.scenario.options import Function
-from fedsim.scenario.schema import Count
+from fedsim.toolkit.options import Count
+from fedsim.toolkit.tensors import tensors_sha256
 
 _references: WeakKeyDictionary[torch.nn.Module, dict[object, Tensor]] = WeakKeyDictionary()
 """For each backbone, the pairs' reference log-probabilities. The arms of a comparison share them."""

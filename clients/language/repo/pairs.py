@@ -4,10 +4,9 @@ import math
 import os
 from typing import Any, NamedTuple
 
+from fedsim import Written
 from fedsim.clients.language.prompts import PROMPT, Text, as_dialogue, by_file, plain_ids, prompt_ids, read_texts
-from fedsim.data.tokens import RESPONSE
-from fedsim.data.written import Written
-from fedsim.models.pretrained.encoders import TextEncoder
+from fedsim.toolkit.pretrained import RESPONSE, TextEncoder
 
 SIDES = ("chosen", "rejected")
 _ROUNDING = 1e-3

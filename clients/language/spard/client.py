@@ -11,7 +11,21 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from fedsim.base.scoring import Scores
+from fedsim import (
+    INPUT,
+    WEIGHTS,
+    ClientData,
+    Exhibit,
+    Note,
+    Parts,
+    Reply,
+    Round,
+    Rows,
+    SettingError,
+    Table,
+    Weights,
+    optimizing,
+)
 from fedsim.clients.language.adapted import examples_of
 from fedsim.clients.language.judging import Judge, error_rates
 from fedsim.clients.language.prompts import plain_ids
@@ -19,19 +33,10 @@ from fedsim.clients.language.spard.examples import Examples, joined, read_probes
 from fedsim.clients.language.spard.guard import Guard, Selection
 from fedsim.clients.language.spard.projection import Constraint
 from fedsim.clients.language.tuning import TuningClient
-from fedsim.data.rows import ClientData, Rows
-from fedsim.data.tokens import Dialogue
-from fedsim.errors import SettingError
-from fedsim.exchange.messages import Reply
-from fedsim.exchange.round import Round
-from fedsim.exhibits import Exhibit, Note, Table
-from fedsim.parts import WEIGHTS, Parts, Weights, map_tensors, own, tensors_sha256
-from fedsim.scenario.options import INPUT
-from fedsim.scenario.schema import Count
-from fedsim.tasks import IGNORED
-from fedsim.training.batches import PADDING, plan_batches
-from fedsim.training.optimizing import optimizing
-from fedsim.training.plain import descend
+from fedsim.toolkit.options import Count
+from fedsim.toolkit.pretrained import IGNORED, Dialogue
+from fedsim.toolkit.tensors import map_tensors, own, tensors_sha256
+from fedsim.toolkit.training import NO_ROW, Scores, descend, plan_batches
 
 _FOLDER, _FILE = "safe_set", "examples.jsonl"
 _SPARE_TOKENS = 4
@@ -135,7 +140,7 @@ class SpardClient(TuningClient):
             targets = rows.y[part][:, : outputs.shape[1]]
             task.count(outputs, targets, statistics)
             exact += int(((outputs.argmax(dim=2) == targets) | (targets == IGNORED)).all(dim=1).sum())
-        scores = Scores({"accuracy": exact / len(rows)} | task.figures(statistics))
+        scores = Scores({"accuracy": exact / len(rows)} | task.metrics_from(statistics))
         scores.statistics = statistics  # the mean of the sites' perplexities is not that of all their rows
         return scores
 
@@ -176,7 +181,7 @@ class SpardClient(TuningClient):
 
     def _batches(self, rows: Rows, data: ClientData, steps: int | None = None) -> Iterator[Rows]:
         for places in plan_batches(np.arange(len(rows)), data, self.train, steps):
-            yield rows.take(places[places != PADDING])
+            yield rows.take(places[places != NO_ROW])
 
     def _correcting(
         self,

@@ -9,16 +9,20 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from fedsim import Rows, SettingError, Written
 from fedsim.clients.language.prompts import PROMPT, Text, as_dialogue, read_prompts, read_texts
-from fedsim.data import tokens
-from fedsim.data.rows import Rows
-from fedsim.data.sheet import Reading
-from fedsim.data.sources import find_origin, read_source
-from fedsim.data.table import Table
-from fedsim.data.tokens import MESSAGES, PADDING, USUAL_RESPONSES, Dialogue, Encoder
-from fedsim.data.written import Written
-from fedsim.errors import SettingError
-from fedsim.tasks import IGNORED
+from fedsim.toolkit.data import Reading, Table, find_origin, read_source
+from fedsim.toolkit.pretrained import (
+    IGNORED,
+    MESSAGES,
+    PADDING,
+    USUAL_RESPONSES,
+    Dialogue,
+    Encoder,
+    answers,
+    encode_dialogues,
+    read_messages,
+)
 
 _PROMPTS = (PROMPT, "instruction", "question", "text")
 _MARKS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -35,7 +39,7 @@ class Examples:
     def read(cls, key: str, source: str, encoder: Encoder) -> "Examples":
         cells = _read(key, source)
         if MESSAGES in cells:
-            dialogues = tokens.read_messages(cells.table, MESSAGES, needs_response=True)
+            dialogues = read_messages(cells.table, MESSAGES, needs_response=True)
         else:
             prompts, column = _prompts(key, cells), _column(key, cells, USUAL_RESPONSES)
             dialogues = []
@@ -44,8 +48,8 @@ class Examples:
                 dialogues.append(as_dialogue(prompt, "user") + as_dialogue(trimmed, "assistant"))
                 if dialogues[-1][-1]["role"] != "assistant" or not dialogues[-1][-1]["content"].strip():
                     raise cells.fault(place, column, "is no response. Fill it in, or remove the row.")
-        x, _ = tokens.encode_dialogues(cells.table, dialogues, cells.rows, encoder)
-        return cls(dialogues, Rows(torch.from_numpy(x), torch.from_numpy(tokens.answers(x))))
+        x, _ = encode_dialogues(cells.table, dialogues, cells.rows, encoder)
+        return cls(dialogues, Rows(torch.from_numpy(x), torch.from_numpy(answers(x))))
 
     def write(self, places: Sequence[int], path: Path) -> None:
         """In a form that `read` takes. `row` counts the source's rows from 1."""

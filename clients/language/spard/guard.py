@@ -9,14 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim import Model, Rows, SettingError, Weights
 from fedsim.clients.language.adapted import Adapted, examples_of
 from fedsim.clients.language.causal import Ids
 from fedsim.clients.language.spard.examples import Examples
 from fedsim.clients.language.spard.selection import relevance, select_diverse
-from fedsim.data.rows import Rows
-from fedsim.errors import SettingError
-from fedsim.models.model import Model
-from fedsim.parts import Weights, tensors_sha256
+from fedsim.toolkit.tensors import tensors_sha256
 
 logger = logging.getLogger("fedsim")
 

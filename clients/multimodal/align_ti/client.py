@@ -8,6 +8,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
+from fedsim import ClientData, Exhibit, Images, InputError, Parts, Reply, Rows, SettingError, Table, Weights
 from fedsim.clients.language.causal import Causal
 from fedsim.clients.multimodal.align_ti.attention import relevance, weights_by_layer
 from fedsim.clients.multimodal.align_ti.network import Student
@@ -16,13 +17,8 @@ from fedsim.clients.multimodal.align_ti.transitions import takes_ribbon
 from fedsim.clients.multimodal.answering import AnsweringClient, ColumnsOption, answer_figures, as_square, in_grey
 from fedsim.clients.multimodal.feeding import Fed, Lines, Prompts, lay_out, row_means, scores_at
 from fedsim.clients.multimodal.questions import Example, Question, other_questions
-from fedsim.data.rows import ClientData, Rows
-from fedsim.errors import InputError, SettingError
-from fedsim.exchange.messages import Reply
-from fedsim.exhibits import Exhibit, Images, Table
-from fedsim.parts import Parts, Weights
-from fedsim.randomness import stream
-from fedsim.scenario.schema import Count
+from fedsim.toolkit.options import Count
+from fedsim.toolkit.tensors import stream
 
 LAYER = "layer"
 """The teacher's layer for IVA: in an instruction or, where the server chooses none, in a client's state."""
@@ -33,6 +29,7 @@ _SHOWN = 4
 class AlignTiClient(AnsweringClient):
     """Align-TI (Chen et al. 2026, arXiv:2602.09483): CE + KD + IVA + TPA. Its baselines leave terms out."""
 
+    takes_step_limit = True
     default_model = "student"
 
     def __init__(
@@ -62,11 +59,11 @@ class AlignTiClient(AnsweringClient):
 
     def setup(self) -> None:
         super().setup()
-        if not isinstance(self.model.packaged, Student):
+        if not isinstance(self.model.pretrained, Student):
             raise SettingError(
                 "model", "this client needs a teacher. Write {name: student, teacher: NAME, path: NAME}."
             )
-        self.network, self.encoder = self.model.packaged, self.model.packaged.encoder
+        self.network, self.encoder = self.model.pretrained, self.model.pretrained.encoder
         if isinstance(self.layer, int) and self.layer >= self.network.teacher_layers:
             raise SettingError("client.layer", f"the teacher's last is {self.network.teacher_layers - 1}. Lower it.")
         self._window = self.network.window if "tpa" in self.shares else None
@@ -76,10 +73,6 @@ class AlignTiClient(AnsweringClient):
     @property
     def chooses_layer(self) -> bool:
         return self.layer == "auto" and "iva" in self.shares and self.encoder.projector is not None
-
-    @property
-    def follows_steps(self) -> bool:
-        return True
 
     def check(self, rows: Rows) -> None:
         super().check(rows)

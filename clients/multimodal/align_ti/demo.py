@@ -15,9 +15,9 @@ from torch.nn.functional import cross_entropy
 from fedsim.clients.multimodal import digit_demos
 from fedsim.clients.multimodal.digit_demos import NAMES, SIDE, Digits
 from fedsim.clients.multimodal.feeding import Lines, answer_losses, scores_at
-from fedsim.models.pretrained.source import find_source
-from fedsim.randomness import stream
-from fedsim.scenario.options import NameOrPath
+from fedsim.toolkit.options import NameOrPath
+from fedsim.toolkit.pretrained import find_source
+from fedsim.toolkit.tensors import stream
 
 _CELLS = ("top left", "top right", "bottom left", "bottom right")
 QUESTIONS = {

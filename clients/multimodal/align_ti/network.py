@@ -10,19 +10,23 @@ import torch
 from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 
+from fedsim import SettingError, TrainSettings, Weights
 from fedsim.clients.multimodal.align_ti import demo
 from fedsim.clients.multimodal.align_ti.attention import blocks_of
 from fedsim.clients.multimodal.answering import MaxTokens, Tiles, find_model, refuse_prepared_rows
 from fedsim.clients.multimodal.feeding import Fed
 from fedsim.clients.multimodal.questions import QuestionEncoder, question_encoder
-from fedsim.data.tokens import Encoder
-from fedsim.errors import SettingError
-from fedsim.models.packaged import Packaged, Placement
-from fedsim.models.pretrained.backbone import CAUSAL, VISION_LANGUAGE, Design
-from fedsim.models.pretrained.source import Source, quietly
-from fedsim.parts import Weights
-from fedsim.scenario.options import NameOrPath, OptionalNameOrPath
-from fedsim.scenario.schema import TrainSettings
+from fedsim.toolkit.options import NameOrPath, OptionalNameOrPath
+from fedsim.toolkit.pretrained import (
+    CAUSAL,
+    VISION_LANGUAGE,
+    Design,
+    Encoder,
+    ModelSource,
+    Placement,
+    PretrainedModel,
+    quietly,
+)
 
 Part = Literal["blocks", "projector", "embeddings"]
 _CHANGES, _A, _B = "changes.", ":A", ":B"
@@ -31,7 +35,7 @@ _CHANGES, _A, _B = "changes.", ":A", ":B"
 class Pairing(QuestionEncoder):
     """Both models read the student's tokens, in the student's chat template. Each has its own image processor."""
 
-    def __init__(self, teacher: Source, student: Source, max_tokens: int | None, tiles: bool) -> None:
+    def __init__(self, teacher: ModelSource, student: ModelSource, max_tokens: int | None, tiles: bool) -> None:
         super().__init__(student, max_tokens, tiles)
         self.teacher = _of_teacher(question_encoder, teacher, None, tiles)
         theirs, ours = self.teacher.processor.get_vocab(), self.processor.get_vocab()
@@ -52,7 +56,7 @@ class Pairing(QuestionEncoder):
 _pairing = lru_cache(maxsize=2)(Pairing)
 
 
-class Student(Packaged):
+class Student(PretrainedModel):
     output = "student"
     encoder: Pairing
 

@@ -9,12 +9,11 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from fedsim import InputError
 from fedsim.clients.multimodal.audio_watermark import attribute, create_key, load, read_key
 from fedsim.clients.multimodal.audio_watermark.saved import FILE
 from fedsim.clients.multimodal.audio_watermark.sound import SUFFIXES, wav_bytes
-from fedsim.csv_text import csv_text
-from fedsim.data.readers.files import files_in
-from fedsim.errors import InputError
+from fedsim.toolkit.data import csv_text, files_in
 
 # A traceback with local variables would show the key.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)

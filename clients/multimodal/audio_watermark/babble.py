@@ -8,9 +8,9 @@ import torch
 from pydantic import Field
 from scipy.ndimage import uniform_filter1d
 
+from fedsim import Written
 from fedsim.clients.multimodal.audio_watermark.sound import Samples
-from fedsim.data.written import Written
-from fedsim.randomness import stream
+from fedsim.toolkit.tensors import stream
 
 VOICE, UTTERANCE, SECONDS = "voice", "made_up_utterance", "seconds"
 RATE, _HOP = 16_000, 160

@@ -7,7 +7,7 @@ from typing import Annotated
 import torch
 from pydantic import Field
 
-from fedsim.base.client import Client
+from fedsim import AsWritten, Client, ClientData, Floor, Parts, Reply, Rows, SettingError
 from fedsim.clients.multimodal.audio_watermark import babble
 from fedsim.clients.multimodal.audio_watermark.clusters import Counts, count_pairs, counts_to_json, matches
 from fedsim.clients.multimodal.audio_watermark.codecs import Checked
@@ -16,13 +16,8 @@ from fedsim.clients.multimodal.audio_watermark.mark import Tokens, Watermark
 from fedsim.clients.multimodal.audio_watermark.mel import MelCodec
 from fedsim.clients.multimodal.audio_watermark.sound import SUFFIXES, Samples, read_wav, resampled
 from fedsim.clients.multimodal.audio_watermark.trials import NO_KEY, false_alarms
-from fedsim.data.rows import ClientData, Rows
-from fedsim.data.written import AsWritten
-from fedsim.errors import SettingError, suggest
-from fedsim.exchange.messages import Reply
-from fedsim.floor import Floor
-from fedsim.parts import Parts
-from fedsim.randomness import stream
+from fedsim.toolkit.options import suggest
+from fedsim.toolkit.tensors import stream
 
 CODEBOOK, FITTING, CLUSTERS, TEST = "codebook", "fitting", "clusters", "test"
 """The parts of an instruction."""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.sparse import coo_array, csr_array
 
-from fedsim.errors import import_optional
+from fedsim.toolkit.options import import_optional
 
 Algorithm = Literal["louvain", "leiden"]
 Counts = Any

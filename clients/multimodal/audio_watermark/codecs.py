@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from pydantic import Field
 
+from fedsim import InputError, SettingError
 from fedsim.clients.multimodal.audio_watermark.mark import Tokens
 from fedsim.clients.multimodal.audio_watermark.sound import RATES, Samples
-from fedsim.errors import InputError, SettingError, blaming, brief
-from fedsim.models.pretrained.source import Source, find_source
-from fedsim.registry import Entry
-from fedsim.scenario.options import NameOrPath
+from fedsim.toolkit.options import Entry, NameOrPath, blaming, brief
+from fedsim.toolkit.pretrained import ModelSource, find_source
 
 KEY = "strategy.codec"
 CODECS = {
@@ -136,7 +135,7 @@ class PretrainedCodec:
 
 
 @lru_cache(maxsize=1)
-def _network(source: Source) -> Any:
+def _network(source: ModelSource) -> Any:
     from transformers import AutoModel
 
     with _as_the_codecs_fault():

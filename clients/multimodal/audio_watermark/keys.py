@@ -6,8 +6,8 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
+from fedsim import InputError
 from fedsim.clients.multimodal.audio_watermark.mark import KEY_BYTES
-from fedsim.errors import InputError
 
 _LARGEST_FILE = 1024
 

@@ -13,10 +13,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from fedsim import Weights
 from fedsim.clients.multimodal.audio_watermark.mark import Tokens
 from fedsim.clients.multimodal.audio_watermark.sound import Samples
-from fedsim.parts import Weights
-from fedsim.randomness import stream
+from fedsim.toolkit.tensors import stream
 
 BANDS, FRAMES_A_SECOND = 40, 50
 _FLOOR, _LEVELS, _FINE_LEVELS = 1e-2, 64, 2**24

@@ -9,6 +9,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from fedsim import InputError
 from fedsim.clients.multimodal.audio_watermark.bigram import Bigram
 from fedsim.clients.multimodal.audio_watermark.clusters import counts_from_json, counts_to_json
 from fedsim.clients.multimodal.audio_watermark.codecs import CODECS, Checked, PretrainedCodec
@@ -16,10 +17,7 @@ from fedsim.clients.multimodal.audio_watermark.mark import Tokens, Watermark
 from fedsim.clients.multimodal.audio_watermark.mel import MelCodec
 from fedsim.clients.multimodal.audio_watermark.sound import read_wav
 from fedsim.clients.multimodal.audio_watermark.trials import NO_KEY
-from fedsim.errors import InputError, brief, describe
-from fedsim.scenario import plugins
-from fedsim.scenario.document import read_document
-from fedsim.scenario.schema import Choice
+from fedsim.toolkit.options import Choice, brief, configure, describe, find_code, read_document
 
 FILE = "watermark.safetensors"
 _FORMAT, _SETTINGS = 1, ("gamma", "delta", "context")
@@ -75,8 +73,8 @@ def _load(path: Path, given: Any) -> Saved:
         raise InputError(f"{path}: it was made with the codec {brief(block.name)}. Name that again, as with --codec.")
     inner = given
     if given is None or isinstance(given, str | type):
-        code = plugins.find_code("codec", given or block.name, Path.cwd(), "codec", CODECS)
-        inner = plugins.configure("codec", code, block, read_document({})).build()
+        code = find_code("codec", given or block.name, Path.cwd(), "codec", CODECS)
+        inner = configure("codec", code, block, read_document({})).build()
     if isinstance(inner, MelCodec):
         inner = inner.with_codebook({name: tensors[name] for name in ("centroids", "spectra")})
     codec = Checked(inner)

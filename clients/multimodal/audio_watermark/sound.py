@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy.io import wavfile
 from scipy.signal import resample_poly
 
-from fedsim.errors import InputError
+from fedsim import InputError
 
 logger = logging.getLogger("fedsim")
 

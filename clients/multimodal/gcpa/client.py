@@ -7,18 +7,12 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedsim.base.client import Client
+from fedsim import AsWritten, Client, ClientData, Parts, Reply, Rows, SettingError
 from fedsim.clients.multimodal.gcpa.procrustes import Map, procrustes
 from fedsim.clients.multimodal.gcpa.spaces import Space, find_spaces
 from fedsim.clients.multimodal.gcpa.universe import FOLDER, Universe
-from fedsim.data.rows import ClientData, Rows
-from fedsim.data.written import AsWritten
-from fedsim.errors import SettingError
-from fedsim.exchange.messages import Reply
-from fedsim.parts import Parts
-from fedsim.randomness import stream
-from fedsim.scenario.options import NamesOrPaths
-from fedsim.scenario.schema import Name
+from fedsim.toolkit.options import Name, NamesOrPaths
+from fedsim.toolkit.tensors import stream
 
 HELD, SLOTS, WIDTH, CONSENSUS, PROJECTIONS, MAPPED = "held", "slots", "width", "consensus", "projections", "mapped"
 OPENING, HELD_OUT, SHARES_SPACE = "opening", "held out", "shares space"

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, layer_norm, linear
 
-from fedsim.parts import Weights, map_tensors, own
-from fedsim.randomness import stream
-from fedsim.training.optimizing import adamw, remembering
+from fedsim import Weights
+from fedsim.toolkit.tensors import map_tensors, own, stream
+from fedsim.toolkit.training import adamw, remembering
 
 _HELD_OUT, _MANY_HELD_OUT, _ROWS_AT_ONCE = 0.1, 4096, 8192
 

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsim.models.pretrained.encoders import ImageEncoder, TextEncoder
-from fedsim.models.pretrained.source import find_source
+from fedsim.toolkit.pretrained import ImageEncoder, TextEncoder, find_source
 
 _ITEMS_AT_ONCE = 32
 

@@ -9,14 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsim import InputError, Rows, SettingError, Written
 from fedsim.clients.multimodal.gcpa.encoding import encode
-from fedsim.data.pixels import fills_16_bits
-from fedsim.data.readers import images
-from fedsim.data.rows import Rows
-from fedsim.data.sheet import Reading
-from fedsim.data.spelling import name_key
-from fedsim.data.written import Written
-from fedsim.errors import InputError, SettingError, blaming
+from fedsim.toolkit.data import SUFFIXES, Reading, fills_16_bits, load_images, name_key
+from fedsim.toolkit.options import blaming
 
 _KEY = "client.encoders"
 _ROWS_EXAMINED, _USUAL_SIDE = 20, 224
@@ -78,13 +74,11 @@ class Space:
         (example,) = _first(cells, 1).texts(column)
         if _looks_like_vector(example):
             raise SettingError(_KEY, f"the column {column!r} holds embeddings already. Write null for its encoder.")
-        if not example.strip().lower().endswith(images.SUFFIXES):
+        if not example.strip().lower().endswith(SUFFIXES):
             return texts
         paths, side = cells.paths(column), self.image_size or _USUAL_SIDE
         reading = Reading(image_shape=(3, side, side), stretches=True)  # as an encoder's own processor does
-        x, depth = images.load_images(
-            len(paths), paths.__getitem__, lambda row: f"{cells.where(row)}, {paths[row]}", reading
-        )
+        x, depth = load_images(len(paths), paths.__getitem__, lambda row: f"{cells.where(row)}, {paths[row]}", reading)
         if x.dtype == np.uint8:
             return torch.from_numpy(x)
         if depth > 16 or not fills_16_bits(x.max()):

@@ -11,11 +11,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from fedsim import InputError, Weights
 from fedsim.clients.multimodal.gcpa.correction import Recipe, Trainer, correct, unit, untrained
 from fedsim.clients.multimodal.gcpa.procrustes import Map, consensus_of, gpa, procrustes
-from fedsim.errors import InputError, suggest
-from fedsim.files import safe_name
-from fedsim.parts import Weights
+from fedsim.toolkit.data import safe_name
+from fedsim.toolkit.options import suggest
 
 FOLDER = "universe"
 _MAPS, _CORRECTION = "maps", "correction.safetensors"

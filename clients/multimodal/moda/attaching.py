@@ -12,11 +12,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from fedsim import InputError
 from fedsim.clients.multimodal.moda.gate import Gate, masks_of
 from fedsim.clients.multimodal.questions import PROJECTORS
-from fedsim.errors import InputError
-from fedsim.models.pretrained.peft_files import read_adapter
-from fedsim.models.pretrained.source import quietly
+from fedsim.toolkit.pretrained import quietly, read_adapter
 
 FILE = "gate.safetensors"
 

@@ -8,6 +8,7 @@ import torch
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
+from fedsim import ClientData, Exhibit, Parts, Rows, SettingError, Weights
 from fedsim.clients.language.causal import Causal
 from fedsim.clients.multimodal.answering import AnsweringClient, ColumnsOption, answer_figures
 from fedsim.clients.multimodal.feeding import Fed, Lines, Prompts, answer_losses, lay_out, scores_at
@@ -15,10 +16,6 @@ from fedsim.clients.multimodal.moda import pictures
 from fedsim.clients.multimodal.moda.network import GATE, Moda, of_adapter
 from fedsim.clients.multimodal.questions import Example, Question, other_questions
 from fedsim.clients.personal_layers import PersonalLayersClient
-from fedsim.data.rows import ClientData, Rows
-from fedsim.errors import SettingError
-from fedsim.exhibits import Exhibit
-from fedsim.parts import Parts, Weights
 
 _PICTURES = "turned-down"
 
@@ -47,9 +44,9 @@ class ModaClient(AnsweringClient, PersonalLayersClient):
 
     def setup(self) -> None:
         super().setup()
-        if not isinstance(self.model.packaged, Moda):
+        if not isinstance(self.model.pretrained, Moda):
             raise SettingError("model", "this client needs a model with a gate. Write {name: moda, path: NAME}.")
-        self.network, self.encoder = self.model.packaged, self.model.packaged.encoder
+        self.network, self.encoder = self.model.pretrained, self.model.pretrained.encoder
 
     def parameter_groups(self, names: list[str], lr: float, instruction: Parts) -> list[dict[str, Any]]:
         gate = [name for name in names if name.startswith(GATE)]

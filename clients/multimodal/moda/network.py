@@ -8,21 +8,15 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from fedsim import Preprocessor, SettingError, TrainSettings, Weights
 from fedsim.clients.multimodal.answering import MaxTokens, Tiles, find_model, refuse_prepared_rows
 from fedsim.clients.multimodal.feeding import Fed
 from fedsim.clients.multimodal.moda import demo
 from fedsim.clients.multimodal.moda.attaching import save_gate
 from fedsim.clients.multimodal.moda.gate import Gate, Kind, Start, masks_of
 from fedsim.clients.multimodal.questions import QuestionEncoder, question_encoder
-from fedsim.data.preparation import Preparation
-from fedsim.data.tokens import Encoder
-from fedsim.errors import SettingError
-from fedsim.models.packaged import Placement
-from fedsim.models.pretrained.backbone import VISION_LANGUAGE
-from fedsim.models.pretrained.network import Lora, Pretrained
-from fedsim.parts import Weights
-from fedsim.scenario.options import NameOrPath
-from fedsim.scenario.schema import Count, Share, TrainSettings
+from fedsim.toolkit.options import Count, NameOrPath, Share
+from fedsim.toolkit.pretrained import VISION_LANGUAGE, Encoder, Lora, Placement, Pretrained
 
 GATE = "gate."
 _AS_FOR_PRETRAINED = Field(description="As for `pretrained`.")
@@ -36,7 +30,7 @@ class Moda(Pretrained):
     def __init__(
         self,
         encoder: QuestionEncoder,
-        preparation: Preparation,
+        preparation: Preprocessor,
         placement: Placement,
         path: Annotated[NameOrPath, Field(description="A vision-language model: its name on the hub, or its folder.")],
         revision: Annotated[str | None, _AS_FOR_PRETRAINED] = None,
@@ -68,7 +62,7 @@ class Moda(Pretrained):
         if width % heads:
             raise SettingError("model.heads", f"{heads} heads cannot share a width of {width}. Choose a divisor of it.")
         self.gate = None if gate == "none" else Gate(width, heads, layers, inner, dropout, gate, start)
-        self.obstacle = "they take turns on one backbone"
+        self.fallback_reason = "they take turns on one backbone"
 
     @staticmethod
     def make_encoder(options: Mapping[str, Any]) -> Encoder:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fedsim import Exhibit, Images, Table
 from fedsim.clients.multimodal.answering import as_square, in_grey
 from fedsim.clients.multimodal.questions import Picture
-from fedsim.exhibits import Exhibit, Images, Table
 
 
 class Shown(NamedTuple):

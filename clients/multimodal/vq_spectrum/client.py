@@ -11,16 +11,23 @@ from pydantic import Field
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from fedsim.base.client import Client
+from fedsim import (
+    AsWritten,
+    Client,
+    ClientData,
+    Exhibit,
+    Images,
+    InputError,
+    Note,
+    Parts,
+    Round,
+    Rows,
+    SettingError,
+    Weights,
+)
 from fedsim.clients.multimodal.vq_spectrum.quantizer import Quantized, Quantizer
 from fedsim.clients.multimodal.vq_spectrum.report import SPECTRUM, in_words, spectrum_chart, spectrum_table
 from fedsim.clients.multimodal.vq_spectrum.spectrum import Spectrum, correlation, overlap
-from fedsim.data.rows import ClientData, Rows
-from fedsim.data.written import AsWritten
-from fedsim.errors import InputError, SettingError
-from fedsim.exchange.round import Round
-from fedsim.exhibits import Exhibit, Images, Note
-from fedsim.parts import Parts, Weights
 
 _FOLDER = "autoencoder"
 _PENALTIES = {"spectrum": overlap, "correlation": correlation}

@@ -7,9 +7,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fedsim.data.readers.arrays import read_npy
-from fedsim.data.sheet import Reading
-from fedsim.errors import InputError, suggest
+from fedsim import InputError
+from fedsim.toolkit.data import Reading, read_npy
+from fedsim.toolkit.options import suggest
 
 SUFFIXES = (".safetensors", ".npy")
 MAX_VALUES, MAX_DIMENSIONS = 2**28, 8192

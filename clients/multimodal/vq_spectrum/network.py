@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 from pydantic import Field
 from torch import Tensor, nn
 
+from fedsim import INPUT
 from fedsim.clients.multimodal.vq_spectrum.files import MAX_DIMENSIONS, read_codebook
 from fedsim.clients.multimodal.vq_spectrum.quantizer import Quantizer
-from fedsim.models.networks import image_shape
-from fedsim.scenario.options import INPUT
+from fedsim.toolkit.training import image_shape
 
 _STRIDE = 4
 

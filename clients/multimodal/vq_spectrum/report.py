@@ -9,16 +9,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedsim.base.client import Client
+from fedsim import AsWritten, Chart, Client, ClientData, Exhibit, InputError, Note, Parts, Reply, Rows, Table
 from fedsim.clients.multimodal.vq_spectrum.files import SUFFIXES, check_shape, read_codebook
 from fedsim.clients.multimodal.vq_spectrum.spectrum import Spectrum, overlap
-from fedsim.data.readers.files import PATH
-from fedsim.data.rows import ClientData, Rows
-from fedsim.data.written import AsWritten
-from fedsim.errors import InputError
-from fedsim.exchange.messages import Reply
-from fedsim.exhibits import Chart, Exhibit, Note, Table
-from fedsim.parts import Parts
+from fedsim.toolkit.data import PATH
 
 SPECTRUM = "spectrum.csv"
 _FOLDER, _DRAWN_AT_MOST = "spectra", 8

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from fedsim.base.client import Client
+from fedsim import AsWritten, Cell, Client, ClientData, Exhibit, InputError, Parts, Reply, Round, Rows
 from fedsim.clients.optimization.branch_and_cut import showing
 from fedsim.clients.optimization.branch_and_cut.appraisal import appraise
 from fedsim.clients.optimization.branch_and_cut.formulas import known_size
@@ -21,16 +21,8 @@ from fedsim.clients.optimization.branch_and_cut.relaxation import Relaxation
 from fedsim.clients.optimization.branch_and_cut.scores import BranchingScore, Ties
 from fedsim.clients.optimization.branch_and_cut.simplex import Unsolvable
 from fedsim.clients.optimization.branch_and_cut.tree import NODE_LIMIT, add_cuts, choose
-from fedsim.csv_text import csv_text
-from fedsim.data.rows import ClientData, Rows
-from fedsim.data.written import AsWritten
-from fedsim.errors import InputError, blaming
-from fedsim.exchange.messages import Reply
-from fedsim.exchange.round import Round
-from fedsim.exhibits import Cell, Exhibit
-from fedsim.parts import Parts
-from fedsim.registry import Entry
-from fedsim.scenario.options import Nested
+from fedsim.toolkit.data import csv_text
+from fedsim.toolkit.options import Entry, Nested, blaming
 
 logger = logging.getLogger("fedsim")
 

@@ -9,17 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedsim import WEIGHTS, ClientData, Exhibit, Parts, Reply, Round, SettingError, Table
 from fedsim.clients.optimization.branch_and_cut.client import RESULTS, TreeCounter
 from fedsim.clients.optimization.branch_and_cut.instances import instances_of
 from fedsim.clients.optimization.branch_and_cut.linear import FEATURES, fit, labelled, linear
 from fedsim.clients.optimization.branch_and_cut.problem import Floats
 from fedsim.clients.optimization.branch_and_cut.tree import NodeLimit, solve
-from fedsim.data.rows import ClientData
-from fedsim.errors import SettingError
-from fedsim.exchange.messages import Reply
-from fedsim.exchange.round import Round
-from fedsim.exhibits import Exhibit, Table
-from fedsim.parts import WEIGHTS, Parts
 
 
 class LinearScore(nn.Module):

@@ -6,13 +6,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from fedsim import InputError, Written
 from fedsim.clients.optimization.branch_and_cut.families import FAMILIES, MOST_BLOCKS
 from fedsim.clients.optimization.branch_and_cut.gomory import gomory_cuts
 from fedsim.clients.optimization.branch_and_cut.mps import read_mps
 from fedsim.clients.optimization.branch_and_cut.problem import Problem
 from fedsim.clients.optimization.branch_and_cut.simplex import Solver
-from fedsim.data.written import Written
-from fedsim.errors import InputError, suggest
+from fedsim.toolkit.options import suggest
 
 CUTS_FOR_A_FILE = 10
 Family = Literal["close-cuts", "misleading-cuts", "branching", "scaled"]

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from fedsim import InputError
 from fedsim.clients.optimization.branch_and_cut.problem import FLOOR, Cuts, Problem
 from fedsim.clients.optimization.branch_and_cut.simplex import load_highspy
-from fedsim.data.readers.content import read_utf8
-from fedsim.errors import InputError, brief
+from fedsim.toolkit.data import read_utf8
+from fedsim.toolkit.options import brief
 
 MOST_BYTES = 20 * 1024**2
 _HARMLESS = re.compile(r"switching to fixed format|inconsistent bounds|\|values?\| in .*: ignored", re.IGNORECASE)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from fedsim import Chart, Exhibit, Note, Table
 from fedsim.clients.optimization.branch_and_cut.families import FAMILIES
-from fedsim.exhibits import Chart, Exhibit, Note, Table
 
 Results = Sequence[Mapping[str, Any]]
 STOPPED = "node limit"

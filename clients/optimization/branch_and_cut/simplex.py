@@ -8,7 +8,7 @@ from scipy import sparse
 from scipy.optimize import linprog
 
 from fedsim.clients.optimization.branch_and_cut.problem import Floats, Problem
-from fedsim.errors import import_optional
+from fedsim.toolkit.options import import_optional
 
 Solver = Literal["scipy", "highspy"]
 Simplex = Callable[[Floats, Floats], Floats | None]

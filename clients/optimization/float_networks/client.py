@@ -8,20 +8,14 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fedsim.base.client import Client
+from fedsim import AsWritten, Client, ClientData, Exhibit, Parts, Preprocessor, Reply, Rows, Weights
 from fedsim.clients.optimization.float_networks import table
 from fedsim.clients.optimization.float_networks.compiler import answers, compile_blocks, differentiate
 from fedsim.clients.optimization.float_networks.network import concatenate, from_json, to_json
 from fedsim.clients.optimization.float_networks.targets import Floats, Targets
-from fedsim.data.preparation import Preparation
-from fedsim.data.rows import ClientData, Rows
-from fedsim.data.spelling import name_key
-from fedsim.data.written import AsWritten
-from fedsim.exchange.messages import Reply
-from fedsim.exhibits import Exhibit
-from fedsim.models.networks import mlp
-from fedsim.parts import Parts, Weights
-from fedsim.scenario.schema import Count
+from fedsim.toolkit.data import name_key
+from fedsim.toolkit.options import Count
+from fedsim.toolkit.training import mlp
 
 BLOCKS, INPUTS, ROWS, SEND_ROWS = "blocks", "inputs", "rows", "send-rows"
 
@@ -82,7 +76,7 @@ class Fitted(nn.Module):
 
     def __init__(
         self,
-        preparation: Preparation,
+        preparation: Preprocessor,
         hidden: Annotated[tuple[Count, ...], Field(description="The widths of the hidden layers.")] = (96, 64),
     ) -> None:
         super().__init__()

@@ -5,11 +5,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from fedsim import Chart, Exhibit, InputError, Written
 from fedsim.clients.optimization.float_networks.targets import Floats, RowError, Targets
-from fedsim.data.spelling import name_key
-from fedsim.data.written import Written
-from fedsim.errors import InputError
-from fedsim.exhibits import Chart, Exhibit
+from fedsim.toolkit.data import name_key
 
 VALUE, GRADIENT, UPSTREAM = "value", "gradient", "upstream"
 _ROWS_DRAWN = 256

@@ -5,17 +5,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from fedsim.base.client import Client
+from fedsim import AsWritten, Client, ClientData, InputError, Parts, Reply, Rows, Table, Written
 from fedsim.clients.optimization.inverse.learner import MAX_ITEMS, difference
 from fedsim.clients.optimization.inverse.log import CHOSEN, OFFERED, entries
 from fedsim.clients.optimization.inverse.sets import Action
-from fedsim.data.rows import ClientData, Rows
-from fedsim.data.spelling import name_key
-from fedsim.data.written import AsWritten, Written
-from fedsim.errors import InputError, brief
-from fedsim.exchange.messages import Reply
-from fedsim.exhibits import Table
-from fedsim.parts import Parts
+from fedsim.toolkit.data import name_key
+from fedsim.toolkit.options import brief
 
 RANKING, PLACE, OUTCOME, OPENING = "ranking", "place", "outcome", "opening"
 _RECOMMENDATIONS = "recommendations"

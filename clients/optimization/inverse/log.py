@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from fedsim import Written
 from fedsim.clients.optimization.inverse.learner import MAX_ITEMS
 from fedsim.clients.optimization.inverse.sets import Action, Allocations, FeasibleSet, Groups, SpanningTrees, Subsets
-from fedsim.data.written import Written
-from fedsim.errors import brief
+from fedsim.toolkit.options import brief
 
 OFFERED, CHOSEN, TAKE, WORTH = "offered", "chosen", "take", "worth"
 _Read = TypeVar("_Read")

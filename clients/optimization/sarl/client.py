@@ -10,7 +10,21 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from fedsim.base.client import Client
+from fedsim import (
+    WEIGHTS,
+    AsWritten,
+    Client,
+    ClientData,
+    Exhibit,
+    InputError,
+    Note,
+    Parts,
+    Reply,
+    Rows,
+    SettingError,
+    Weights,
+    Written,
+)
 from fedsim.clients.optimization.sarl import showing, traffic
 from fedsim.clients.optimization.sarl.airspace import Outcome
 from fedsim.clients.optimization.sarl.flying import fly, pooled, scripted
@@ -19,15 +33,8 @@ from fedsim.clients.optimization.sarl.networks import Agent
 from fedsim.clients.optimization.sarl.shield import Policy, Shielding
 from fedsim.clients.optimization.sarl.timetable import Timetable, read_timetable, refuse_split_episodes
 from fedsim.clients.optimization.sarl.traffic import MOST_FLIGHTS, Flights
-from fedsim.data.rows import ClientData, Rows
-from fedsim.data.written import AsWritten, Written
-from fedsim.errors import InputError, SettingError, blaming
-from fedsim.exchange.messages import Reply
-from fedsim.exhibits import Exhibit, Note
-from fedsim.parts import WEIGHTS, Parts, Weights
-from fedsim.randomness import stream
-from fedsim.registry import Entry
-from fedsim.scenario.options import Nested
+from fedsim.toolkit.options import Entry, Nested, blaming
+from fedsim.toolkit.tensors import stream
 
 SEED = "traffic_seed"
 FLIGHTS = "flights"

@@ -10,7 +10,7 @@ from fedsim.clients.optimization.sarl.airspace import Airspace, Outcome
 from fedsim.clients.optimization.sarl.observation import NEIGHBOUR_SIZE, NEIGHBOURS, OWN_SIZE, Observation
 from fedsim.clients.optimization.sarl.shield import Shielding
 from fedsim.clients.optimization.sarl.traffic import Flights, ring
-from fedsim.errors import import_optional
+from fedsim.toolkit.options import import_optional
 
 if TYPE_CHECKING:
     import gymnasium

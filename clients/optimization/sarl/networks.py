@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedsim import InputError
 from fedsim.clients.optimization.sarl.observation import NEIGHBOUR_SIZE, NEIGHBOURS, OWN_SIZE, Observation
 from fedsim.clients.optimization.sarl.traffic import Floats
-from fedsim.errors import InputError
 
 ROUTER, LEVELS = slice(0, 4), slice(4, 7)
 """The logits for hold, speed, altitude and heading, and those for down, stay and up."""

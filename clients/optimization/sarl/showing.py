@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from fedsim import Chart, Exhibit, Table, Tracks
 from fedsim.clients.optimization.sarl.airspace import Outcome
 from fedsim.clients.optimization.sarl.flying import TRACK_COLUMNS, Logbook
 from fedsim.clients.optimization.sarl.timetable import Timetable
-from fedsim.exhibits import Chart, Exhibit, Table, Tracks
 
 _SHOWN = {
     "success": "success",

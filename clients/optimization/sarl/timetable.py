@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fedsim import InputError, Written
 from fedsim.clients.optimization.sarl.airspace import ARRIVAL_KM
 from fedsim.clients.optimization.sarl.traffic import (
     CEILING_FT,
@@ -17,9 +18,7 @@ from fedsim.clients.optimization.sarl.traffic import (
     Flights,
     Floats,
 )
-from fedsim.data.spelling import name_key, value_key
-from fedsim.data.written import Written
-from fedsim.errors import InputError
+from fedsim.toolkit.data import name_key, value_key
 
 EPISODE, FLIGHT = "episode", "flight"
 WIDEST_KM, LATEST_S = 500, 86_400

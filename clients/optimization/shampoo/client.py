@@ -9,14 +9,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedsim.base.client import Client
+from fedsim import Chart, Client, ClientData, Exhibit, Parts, Rows, Trained, Weights
 from fedsim.clients.optimization.shampoo.bound import Constants
 from fedsim.clients.optimization.shampoo.optimizer import as_matrix
-from fedsim.data.rows import ClientData, Rows
-from fedsim.exhibits import Chart, Exhibit
-from fedsim.parts import Parts, Weights, map_tensors, own
-from fedsim.scenario.schema import Count
-from fedsim.training.plain import Trained
+from fedsim.toolkit.options import Count
+from fedsim.toolkit.tensors import map_tensors, own
 
 _NOISE_BATCHES = 4
 

@@ -8,18 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedsim.base.client import Client
+from fedsim import WEIGHTS, Chart, Client, ClientData, Exhibit, Parts, Reply, batches, optimizing
 from fedsim.clients.optimization.shampoo.bound import Constants
 from fedsim.clients.optimization.shampoo.optimizer import Shampoo
-from fedsim.data.rows import ClientData
-from fedsim.exchange.messages import Reply
-from fedsim.exhibits import Chart, Exhibit
-from fedsim.parts import WEIGHTS, Parts
-from fedsim.randomness import stream
-from fedsim.scenario.schema import Count
-from fedsim.training.batches import count_steps
-from fedsim.training.optimizing import optimizing
-from fedsim.training.plain import batches
+from fedsim.toolkit.options import Count
+from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.training import count_steps
 
 ROWS, COLUMNS = 16, 8
 _POINTS_DRAWN = 64

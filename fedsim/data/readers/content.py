@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from fedsim.common.decoding import decode
+from fedsim.common.errors import InputError
 from fedsim.data import sheet
 from fedsim.data.readers.expansion import FLOOR, check_expansion
-from fedsim.decoding import decode
-from fedsim.errors import InputError
 
 _GZIP = b"\x1f\x8b"
 _UNPACK = "If it is sound, unpack it and name that file."

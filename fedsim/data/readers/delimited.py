@@ -15,13 +15,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from fedsim.common.errors import InputError
 from fedsim.data.conventions import CODE, PLACE_CODE, is_named
 from fedsim.data.quantities import DOTTED_THOUSANDS
 from fedsim.data.readers import header
 from fedsim.data.readers.content import read_utf8, stem_of, utf8_blocks
 from fedsim.data.sheet import MAX_COLUMNS, Reading, Sheet, make_sheet, too_wide
 from fedsim.data.spelling import name_key
-from fedsim.errors import InputError
 
 logger = logging.getLogger("fedsim")
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from fedsim.common.errors import InputError
 from fedsim.data import sheet
-from fedsim.errors import InputError
 
 FLOOR = 256 * 1024**2
 """Any file may expand to this many bytes."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from fedsim.common.errors import InputError
 from fedsim.data.readers import arrays, images
 from fedsim.data.readers.content import stem_of, suffix_of
 from fedsim.data.readers.files import has_suffix, list_files, named_in
@@ -12,7 +13,6 @@ from fedsim.data.readers.layout import Place, place_files, with_classes, with_ta
 from fedsim.data.readers.listing import Listing, list_folder, mention, some_names
 from fedsim.data.readers.splits import SPLITS, TRAIN, read_splits, together
 from fedsim.data.sheet import Reading, Sheet, Source
-from fedsim.errors import InputError
 
 _MOST_FIGURES = 10
 """So many pictures beside tables illustrate them."""

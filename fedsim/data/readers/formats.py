@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from fedsim.common.errors import InputError, import_optional
 from fedsim.data.readers import arrays, records, statistical
 from fedsim.data.readers.content import stem_of, suffix_of
 from fedsim.data.readers.delimited import read_delimited
 from fedsim.data.readers.objects import read_object
 from fedsim.data.sheet import Reading, Sheet, Source
-from fedsim.errors import InputError, import_optional
 
 Reader = Callable[[Path, Reading], Sheet | Source]
 _READERS: dict[str, Reader] = {

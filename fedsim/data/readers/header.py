@@ -4,9 +4,9 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 
+from fedsim.common.errors import InputError
 from fedsim.data.sheet import Reading
 from fedsim.data.spelling import is_number, name_key
-from fedsim.errors import InputError
 
 logger = logging.getLogger("fedsim")
 

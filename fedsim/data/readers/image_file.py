@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsim.common.errors import InputError
 from fedsim.data.pixels import AS_STORED, fills_16_bits
-from fedsim.errors import InputError
 
 if TYPE_CHECKING:
     from PIL.Image import Image

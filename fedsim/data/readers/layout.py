@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fedsim.common.errors import InputError
 from fedsim.data.readers.listing import some_names
 from fedsim.data.readers.splits import SPLITS, TRAIN
 from fedsim.data.sheet import Reading
-from fedsim.errors import InputError
 
 logger = logging.getLogger("fedsim")
 

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+from fedsim.common.errors import InputError
 from fedsim.data.readers import outputs
 from fedsim.data.readers.content import read_utf8, suffix_of
 from fedsim.data.sheet import Reading
 from fedsim.data.spelling import is_number, name_key
-from fedsim.errors import InputError
 
 logger = logging.getLogger("fedsim")
 

@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from fedsim.common.errors import InputError, describe
 from fedsim.data.readers.arrays import array_sheet
 from fedsim.data.readers.images import load_images
 from fedsim.data.readers.records import column_of, read_records
 from fedsim.data.readers.splits import SPLITS, TRAIN, read_splits
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet, Source, make_sheet
-from fedsim.errors import InputError, describe
 
 logger = logging.getLogger("fedsim")
 

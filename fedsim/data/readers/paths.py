@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from fedsim.common.errors import InputError
 from fedsim.data.readers import arrays
 from fedsim.data.readers.files import has_suffix, list_files
 from fedsim.data.readers.folders import read_folder, read_pictures
@@ -11,7 +12,6 @@ from fedsim.data.readers.images import is_picture
 from fedsim.data.readers.listing import Listing, base_of, is_stored_set, list_pattern, mention, some_names
 from fedsim.data.readers.splits import together
 from fedsim.data.sheet import Reading, Source
-from fedsim.errors import InputError
 
 
 def read_path(path: Path, reading: Reading) -> Source:

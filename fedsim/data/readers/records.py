@@ -15,6 +15,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from fedsim.common.errors import InputError, suggest
 from fedsim.data import sheet
 from fedsim.data.quantities import DOTTED_THOUSANDS
 from fedsim.data.readers import header
@@ -22,7 +23,6 @@ from fedsim.data.readers.content import read_utf8, stem_of, utf8_blocks
 from fedsim.data.readers.measuring import check_cells, check_parquet, check_workbook
 from fedsim.data.sheet import Reading, Sheet, make_sheet
 from fedsim.data.spelling import name_key
-from fedsim.errors import InputError, suggest
 
 logger = logging.getLogger("fedsim")
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+from fedsim.common.errors import InputError
 from fedsim.data.sheet import Reading, Sheet, Source
-from fedsim.errors import InputError
 
 TRAIN = "train"
 SPLITS = {

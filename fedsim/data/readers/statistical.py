@@ -13,10 +13,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fedsim.common.errors import InputError
 from fedsim.data.readers import expansion, readstat_child
 from fedsim.data.readers.content import read_bytes, stem_of
 from fedsim.data.sheet import Reading, Sheet, make_sheet
-from fedsim.errors import InputError
 
 _TRANSPORT_RECORD = 80
 

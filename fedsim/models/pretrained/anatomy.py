@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from fedsim.errors import SettingError, suggest
+from fedsim.common.errors import SettingError, suggest
 
 _QUERY_OR_VALUE = re.compile(r"(query|value|[qv])(_proj|_lin)?|w[qv]")
 _FUSED = re.compile(r"c_attn|query_key_value|w?qkv(_proj)?|in_proj", re.IGNORECASE)

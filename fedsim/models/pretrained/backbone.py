@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 from torch.utils.checkpoint import checkpoint
 
-from fedsim.errors import SettingError, import_optional
+from fedsim.common.errors import SettingError, import_optional
+from fedsim.common.parts import Weights
+from fedsim.common.randomness import keyed_globals
 from fedsim.models.pretrained import experts
 from fedsim.models.pretrained.anatomy import Anatomy, Matrix
-from fedsim.models.pretrained.source import Source
-from fedsim.parts import Weights
-from fedsim.randomness import keyed_globals
+from fedsim.models.pretrained.source import ModelSource
 
 logger = logging.getLogger("fedsim")
 
@@ -30,7 +30,7 @@ VISION_LANGUAGE = "ImageTextToText"
 class Design:
     """All that decides the frozen network."""
 
-    source: Source
+    source: ModelSource
     kind: str
     outputs: int | None
     padding: int | None

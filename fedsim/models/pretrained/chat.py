@@ -4,8 +4,8 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
+from fedsim.common.errors import SettingError, describe
 from fedsim.data.tokens import EARLIER, PROMPT, RESPONSE, Dialogue
-from fedsim.errors import SettingError, describe
 
 FIXED_DAY = date(2024, 7, 26)
 """The date that every template is told. Llama's own templates fall back on it where there is no clock."""

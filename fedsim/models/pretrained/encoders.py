@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from fedsim.common.errors import SettingError
 from fedsim.data.tokens import PROMPT, RESPONSE, Dialogue, Encoder, Tokens
-from fedsim.errors import SettingError
 from fedsim.models.pretrained.chat import HEADINGS, Chat, Format1Chat
-from fedsim.models.pretrained.source import Source
+from fedsim.models.pretrained.source import ModelSource
 
 _USUAL_TOKENS = 512
 
 
 class SourceEncoder(Encoder):
-    source: Source
+    source: ModelSource
     processor: Any
 
     def pinned(self) -> dict[str, Any]:
@@ -34,7 +34,7 @@ class SourceEncoder(Encoder):
 
 
 class TextEncoder(SourceEncoder):
-    def __init__(self, source: Source, max_tokens: int | None) -> None:
+    def __init__(self, source: ModelSource, max_tokens: int | None) -> None:
         from transformers import AutoTokenizer
 
         self.source, self.processor = source, source.read(AutoTokenizer, "tokenizer")
@@ -126,7 +126,7 @@ class TextEncoder(SourceEncoder):
 
 
 class ImageEncoder(SourceEncoder):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelSource) -> None:
         from transformers import AutoImageProcessor
 
         self.source, self.processor = source, source.read(AutoImageProcessor, "image processor")
@@ -163,7 +163,7 @@ class ImageEncoder(SourceEncoder):
 
 
 @lru_cache(maxsize=4)
-def make_encoder(source: Source, max_tokens: int | None) -> SourceEncoder:
+def make_encoder(source: ModelSource, max_tokens: int | None) -> SourceEncoder:
     config = source.config()
     takes_text = hasattr(config.get_text_config(), "vocab_size")
     return TextEncoder(source, max_tokens) if takes_text else ImageEncoder(source)

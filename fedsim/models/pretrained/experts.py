@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
+from fedsim.common.parts import Weights
 from fedsim.models.pretrained.anatomy import Matrix
-from fedsim.parts import Weights
 
 A, B = ".lora_A", ".lora_B"
 FROZEN_A, FROZEN_B = ".frozen_A", ".frozen_B"

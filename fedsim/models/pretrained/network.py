@@ -12,10 +12,10 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
-from fedsim.data.preparation import Preparation
+from fedsim.common.errors import SettingError
+from fedsim.common.parts import Weights
+from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.tokens import PADDING, PROMPT, RESPONSE, Encoder
-from fedsim.errors import SettingError
-from fedsim.models.packaged import Packaged, Placement
 from fedsim.models.pretrained import experts, memory
 from fedsim.models.pretrained.backbone import (
     CAUSAL,
@@ -27,12 +27,13 @@ from fedsim.models.pretrained.backbone import (
     calling,
     shared_backbone,
 )
+from fedsim.models.pretrained.base import Placement, PretrainedModel
 from fedsim.models.pretrained.encoders import ImageEncoder, SourceEncoder, TextEncoder, make_encoder
 from fedsim.models.pretrained.peft_files import Adapter, read_adapter, write_adapter
 from fedsim.models.pretrained.source import find_source
-from fedsim.parts import Weights
+from fedsim.scenario.block import Block
 from fedsim.scenario.options import NameOrPath
-from fedsim.scenario.schema import Block, Share, TrainSettings
+from fedsim.scenario.schema import Share, TrainSettings
 
 logger = logging.getLogger("fedsim")
 
@@ -48,8 +49,8 @@ class Lora(Block):
     targets: list[str] | str | None = Field(default=None, description="Matrices' names, or `all`.")
 
 
-class Pretrained(Packaged):
-    obstacle = None
+class Pretrained(PretrainedModel):
+    fallback_reason = None
     output = "adapters"
     encoder: SourceEncoder
     generating_kind = CAUSAL
@@ -58,7 +59,7 @@ class Pretrained(Packaged):
     def __init__(
         self,
         encoder: SourceEncoder,
-        preparation: Preparation,
+        preparation: Preprocessor,
         placement: Placement,
         path: Annotated[NameOrPath, Field(description="A model's name on the Hugging Face hub, or its folder.")],
         revision: Annotated[str | None, Field(description="A branch, tag or commit. A run stores the commit.")] = None,
@@ -96,7 +97,7 @@ class Pretrained(Packaged):
         self._anatomy = self._design.anatomy(every_tower=preparation.format_1_day is not None)
         self.tokens_in_a_pass = _TOKENS_IN_A_PASS.get(placement.device, _TOKENS_IN_A_PASS["accelerator"])
         if checkpointing or bits or encoder.image_side:  # the first two ask for little memory
-            self.obstacle = "they take turns on one backbone"
+            self.fallback_reason = "they take turns on one backbone"
         lora, earlier = lora or Lora(), read_adapter(init).without(self._anatomy.unused) if init else None
         self.matrices = self._anatomy.targets(lora.targets or (earlier.matrices if earlier else None))
         self.rank = lora.rank or (earlier.rank if earlier else 8 if generates else 4)

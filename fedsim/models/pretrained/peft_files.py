@@ -10,11 +10,11 @@ from typing import Any
 import safetensors.torch
 from safetensors import SafetensorError
 
-from fedsim.errors import SettingError
+from fedsim.common.errors import SettingError
+from fedsim.common.parts import Weights, own
 from fedsim.models.pretrained.anatomy import Matrix
 from fedsim.models.pretrained.backbone import CAUSAL, TEXT_CLASSIFIER, Design
 from fedsim.models.pretrained.experts import A, B
-from fedsim.parts import Weights, own
 
 _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."

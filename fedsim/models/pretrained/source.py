@@ -10,14 +10,14 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from fedsim.errors import InputError, SettingError, describe
+from fedsim.common.errors import InputError, SettingError, describe
 
 _SAMPLED_BYTES = 1 << 16
 _FINGERPRINT = "files-"
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     path: str
     revision: str
     """A commit on the hub, or a fingerprint of a folder's files."""
@@ -40,9 +40,9 @@ class Source:
         return config
 
 
-def find_source(path: str, revision: str | None) -> Source:
+def find_source(path: str, revision: str | None) -> ModelSource:
     if not os.path.isabs(path):
-        return Source(path, _commit(path, revision))
+        return ModelSource(path, _commit(path, revision))
     if not Path(path, "config.json").is_file():
         found = "it has no config.json" if os.path.isdir(path) else "there is no such folder"
         hint = " It holds an adapter, which belongs in model.init." * Path(path, "adapter_config.json").is_file()
@@ -52,7 +52,7 @@ def find_source(path: str, revision: str | None) -> Source:
         raise SettingError(
             "model.revision", f"the files in {path} are not those of {revision}. Restore them, or remove this key."
         )
-    return Source(path, fingerprint)
+    return ModelSource(path, fingerprint)
 
 
 @lru_cache(maxsize=16)

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import fedsim
-from fedsim.errors import InputError, RunError, describe
+from fedsim.common.errors import InputError, RunError, describe
+from fedsim.common.version import __version__
 from fedsim.runtimes.ray import arrays, user_modules
 from fedsim.scenario.schema import RuntimeSettings
 
@@ -54,7 +54,7 @@ class Cluster:
         """Ray copies it once to each node that asks for it."""
         return self._ray.put(value)
 
-    def hire(self, demand: Demand, is_stoppable: bool) -> Any:
+    def start(self, demand: Demand, is_stoppable: bool) -> Any:
         """A new process that holds an `Actor`. A stoppable one hears a call while it is at work."""
         resources = {"num_cpus": demand.threads, "num_gpus": int(demand.needs_gpu)}
         return self._actors.options(**resources, max_concurrency=1 + is_stoppable, runtime_env=_DIRECT).remote()
@@ -113,8 +113,8 @@ class Actor:
     """Holds one worker, which is built only once the user's code is in place."""
 
     def start(self, version: str, modules: user_modules.Modules, kind: type, *arguments: Any) -> None:
-        if version != fedsim.__version__:
-            raise RunError(f"its node has fedsim {fedsim.__version__}, not {version}. Install the same on every node.")
+        if version != __version__:
+            raise RunError(f"its node has fedsim {__version__}, not {version}. Install the same on every node.")
         user_modules.install(modules)
         self._worker = kind(*arguments)
 

@@ -11,12 +11,11 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.util import find_spec
 from typing import Any, Literal
 
-from fedsim.errors import RunError, SettingError, brief, describe, lacking
-from fedsim.randomness import borrowed_globals
-from fedsim.runtimes import RAY
+from fedsim.common.errors import RunError, SettingError, brief, describe, lacking
+from fedsim.common.randomness import borrowed_globals
 from fedsim.runtimes.plan import cores
 from fedsim.runtimes.ray.cluster import Cluster, sending_tensors
-from fedsim.scenario.schema import RuntimeSettings
+from fedsim.scenario.schema import RAY, RuntimeSettings
 
 _SECONDS_TO_ANSWER = 10
 NO_PROBED_RESOURCES = {"TPU": 0}

@@ -1,4 +1,4 @@
-"""An exchange cut up for workers: what several chunks need, which travels once, and each chunk's own."""
+"""A request cut up for workers: what several chunks need, which travels once, and each chunk's own."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fedsim.exchange.messages import Exchange
-from fedsim.parts import Parts
+from fedsim.common.parts import Parts
+from fedsim.core.round import Request, Round
 
 _EVERY_CHUNK = -1
 
 
-class _Place(NamedTuple):
+class _Index(NamedTuple):
     """Stands in for one of the common values."""
 
     number: int
@@ -20,16 +20,16 @@ class _Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Common:
-    blank: Exchange
+    blank: Request
     """With no instructions, and only what a site may know of the round."""
     values: list[Any]
 
-    def exchange_with(self, instructions: dict[str, Parts]) -> Exchange:
-        """What was one object in the whole exchange is one again, because training chooses its path by that."""
+    def request_with(self, instructions: dict[str, Parts]) -> Request:
+        """What was one object in the whole request is one again, because training chooses its path by that."""
         seen: dict[int, Any] = {}
 
         def restored(value: Any) -> Any:
-            if isinstance(value, _Place):
+            if isinstance(value, _Index):
                 return self.values[value.number]
             if isinstance(value, dict) and id(value) not in seen:
                 seen[id(value)] = {key: restored(item) for key, item in value.items()}
@@ -39,35 +39,38 @@ class Common:
 
 
 class Division:
-    def __init__(self, exchange: Exchange, chunks: Sequence[Sequence[str]]) -> None:
-        self._exchange = exchange
+    def __init__(self, request: Request, chunks: Sequence[Sequence[str]]) -> None:
+        self._request = request
         self._homes: dict[int, int] = {}
-        self._places: dict[int, _Place] = {}
-        blank = replace(exchange, round=replace(exchange.round, clients=(), model=None, topology=None), instructions={})
+        self._indices: dict[int, _Index] = {}
+        round = Round(
+            request.round.number, request.round.weights, (), request.round.clients_per_round, request.round.seed
+        )
+        blank = replace(request, round=round, instructions={})
         self.common = Common(blank, [])
-        self._visit(exchange.round.weights, _EVERY_CHUNK)
+        self._visit(request.round.weights, _EVERY_CHUNK)
         for number, chunk in enumerate(chunks):
             for client in chunk:
-                self._visit(exchange.instructions[client], number)
+                self._visit(request.instructions[client], number)
 
     def instructions_of(self, chunk: Sequence[str]) -> dict[str, Parts]:
         seen: dict[int, Any] = {}
 
         def lightened(value: Any) -> Any:
-            if id(value) in self._places:
-                return self._places[id(value)]
+            if id(value) in self._indices:
+                return self._indices[id(value)]
             if isinstance(value, dict) and id(value) not in seen:
                 seen[id(value)] = {key: lightened(item) for key, item in value.items()}
             return seen.get(id(value), value)
 
-        return {client: lightened(self._exchange.instructions[client]) for client in chunk}
+        return {client: lightened(self._request.instructions[client]) for client in chunk}
 
     def _visit(self, value: Any, home: int) -> None:
         if not isinstance(value, dict | list | Tensor) or self._homes.get(id(value)) in (home, _EVERY_CHUNK):
             return
         home = self._homes[id(value)] = _EVERY_CHUNK if id(value) in self._homes else home
         if home == _EVERY_CHUNK:
-            self._places[id(value)] = _Place(len(self.common.values))
+            self._indices[id(value)] = _Index(len(self.common.values))
             self.common.values.append(value)
         for item in value.values() if isinstance(value, dict) else ():
             self._visit(item, home)

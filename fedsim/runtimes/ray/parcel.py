@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from fedsim.common.errors import RunError, describe
+from fedsim.data.federated import Dataset
 from fedsim.data.inputs import values_behind
-from fedsim.data.rows import Dataset
-from fedsim.errors import RunError, describe
 from fedsim.runtimes.ray import arrays
 from fedsim.runtimes.ray.cluster import Cluster, Ref
 
@@ -47,5 +47,5 @@ def wrap(cluster: Cluster, value: Value, dataset: Dataset, rows: Ref) -> Parcel[
 
 def _values_of(dataset: Dataset) -> list[arrays.Values]:
     """Each once, although the sides of a mapped dataset read from the same arrays."""
-    found = (values for rows in dataset.sides for tensor in (rows.x, rows.y) for values in values_behind(tensor))
+    found = (values for rows in dataset.splits for tensor in (rows.x, rows.y) for values in values_behind(tensor))
     return list({id(values): values for values in found}.values())

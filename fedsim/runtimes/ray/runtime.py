@@ -1,93 +1,107 @@
-"""One run on Ray. Workers hold the rows and nothing else that lasts, so any of them can do any chunk again."""
+"""One run on Ray. Actors hold the rows and nothing else that lasts, so any of them can do any chunk again."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
 
-from fedsim.base.client import Client
-from fedsim.data.partition import Partition
-from fedsim.errors import RunError
-from fedsim.exchange.messages import Exchange
-from fedsim.exchange.tally import Tally
-from fedsim.parts import Parts
-from fedsim.randomness import borrowed_globals, keyed_globals
-from fedsim.runtimes.chunk import ChunkRunner, Intake
-from fedsim.runtimes.conduct import conduct_of
-from fedsim.runtimes.plan import Plan
-from fedsim.runtimes.ray.cluster import Cluster, Demand
-from fedsim.runtimes.ray.connection import connected
-from fedsim.runtimes.ray.crew import Crew, Task, Undone, count_workers
+from fedsim.common.errors import RunError
+from fedsim.common.parts import Parts
+from fedsim.common.randomness import borrowed_globals, keyed_globals
+from fedsim.core.replies import PartialAggregate
+from fedsim.core.round import Request
+from fedsim.runtimes.federation import Federation
+from fedsim.runtimes.plan import tune_allocator
+from fedsim.runtimes.ray.actor_pool import ActorPool, ActorTask, Undone, count_workers
+from fedsim.runtimes.ray.cluster import Demand
+from fedsim.runtimes.ray.connection import connected, require_answer
 from fedsim.runtimes.ray.orders import Common, Division
 from fedsim.runtimes.ray.parcel import Parcel, put_rows, wrap
-from fedsim.runtimes.sites import Dispatch, Sites
-from fedsim.store.client_states import EMPTY
+from fedsim.runtimes.runtime import Build
+from fedsim.runtimes.simulation import Simulation
+from fedsim.runtimes.worker import ClientWorker
+from fedsim.scenario.document import Document
+from fedsim.store.checkpoint import EMPTY
 from fedsim.store.codec import Snapshot
+from fedsim.store.identity import Identity
 
 States = dict[str, Snapshot | None]
 """None is `EMPTY`, which the store knows by its identity."""
-Memory = dict[str, Any]
-"""What a `Conduct` keeps of each client between exchanges."""
+Memory = list[dict[str, Any]]
+"""What each transform keeps of some clients between requests."""
 
 
-def host(sites: Sites, loop: Callable[[Dispatch], None]) -> None:
-    runtime, partition = sites.settings.runtime, sites.partition
-    demand = Demand.of(runtime)
-    with connected(runtime, runtime.workers) as cluster:
-        chunks = math.ceil(int(sites.settings.clients_per_round) / sites.plan.chunk)
-        count = count_workers(cluster, demand, runtime.workers, useful=chunks)
-        rows = put_rows(cluster, partition.dataset)
-        parcel = wrap(cluster, (sites.client, partition, sites.plan), partition.dataset, rows)
-        with closing(Crew(cluster, demand, count, (ChunkWorker, parcel), runtime.timeout, has_cells=False)) as crew:
-            loop(_RayRuntime(sites, cluster, crew).dispatch)
+class RayRuntime(Simulation):
+    def prepare(self, document: Document, stored: Identity | None, build: Build) -> Federation:
+        federation = super().prepare(document, stored, build)
+        with document.locating():
+            require_answer(federation.settings.runtime.address)
+        return federation
 
+    @contextmanager
+    def workers_started(self) -> Iterator[None]:
+        settings, dataset = self.federation.settings, self.federation.partition.dataset
+        runtime, demand = settings.runtime, Demand.of(settings.runtime)
+        with connected(runtime, runtime.workers) as cluster:
+            chunks = math.ceil(int(settings.clients_per_round) / self.worker.plan.chunk)
+            count = count_workers(cluster, demand, runtime.workers, useful=chunks)
+            actor = ChunkActor, wrap(cluster, self.worker, dataset, put_rows(cluster, dataset))
+            self._cluster, self._pool = (
+                cluster,
+                ActorPool(cluster, demand, count, actor, runtime.timeout, has_cells=False),
+            )
+            with closing(self._pool):
+                yield
 
-class _RayRuntime:
-    def __init__(self, sites: Sites, cluster: Cluster, crew: Crew) -> None:
-        self._sites, self._cluster, self._crew = sites, cluster, crew
-        self._intake = Intake(sites)
-
-    def dispatch(self, exchange: Exchange) -> Iterator[Tally]:
-        chunks, conduct = list(self._sites.chunks(exchange)), conduct_of(self._sites.client)
-        division = Division(exchange, chunks)
+    def send(self, request: Request) -> Iterator[PartialAggregate]:
+        chunks = self.worker.data.chunks(request.instructions, self.worker.plan.chunk)
+        division = Division(request, chunks)
         common = self._cluster.put(division.common)
 
-        def prepare(number: int) -> Task:
+        def prepare(number: int) -> ActorTask:
             chunk = chunks[number]
-            stored = _sendable({name: self._sites.states.get(name) for name in chunk})
-            return common, division.instructions_of(chunk), stored, conduct.release(chunk) if conduct else {}
+            stored = _sendable({name: self.states.get(name) for name in chunk})
+            return common, division.instructions_of(chunk), stored, _release(self.worker, chunk)
 
-        for number, result in self._crew.results(len(chunks), prepare):
+        for number, result in self._pool.results(len(chunks), prepare):
             if isinstance(result, Undone):
                 raise RunError(
-                    f"round {exchange.round.number}: the chunk with client {chunks[number][0]} cannot be done: "
+                    f"round {request.round.number}: the chunk with client {chunks[number][0]} cannot be done: "
                     f"{result.reason}. If memory ran out, lower runtime.workers or runtime.chunk; "
                     "runtime=local shows whether the client's own code crashes."
                 )
-            tally, states, obstacle, memory = result
-            if conduct:
-                conduct.adopt(memory)
-            yield self._intake.take((tally, _received(states), obstacle))
+            replies, states, fallback_reason, memory = result
+            _adopt(self.worker, memory)
+            self.explain(fallback_reason)
+            self.states.propose(_received(states))
+            yield replies
 
 
-class ChunkWorker:
-    def __init__(self, parcel: Parcel[tuple[Client, Partition, Plan]]) -> None:
-        self._client, partition, plan = parcel.open(shares_rows=True)
-        torch.set_num_threads(plan.threads)
-        self._client.model.load()
-        self._runner = ChunkRunner(self._client, partition, plan)
+class ChunkActor:
+    def __init__(self, parcel: Parcel[ClientWorker]) -> None:
+        self._worker = worker = parcel.open(shares_rows=True)
+        torch.set_num_threads(worker.plan.threads)
+        tune_allocator(worker.plan)
+        worker.client.model.load()
 
     def work(
         self, common: Common, instructions: dict[str, Parts], stored: States, memory: Memory
-    ) -> tuple[Tally, States, str | None, Memory]:
-        exchange, conduct = common.exchange_with(instructions), conduct_of(self._client)
-        if conduct:
-            conduct.adopt(memory)
+    ) -> tuple[PartialAggregate, States, str | None, Memory]:
+        _adopt(self._worker, memory)
         with borrowed_globals():
-            tally, states, obstacle = self._runner.run(exchange, _received(stored), self._client, keyed_globals)
-        return tally, _sendable(states), obstacle, conduct.release(stored) if conduct else {}
+            result = self._worker.run_chunk(common.request_with(instructions), _received(stored), keyed_globals)
+        return result.replies, _sendable(result.states), result.fallback_reason, _release(self._worker, stored)
+
+
+def _release(worker: ClientWorker, clients: Iterable[str]) -> Memory:
+    return [transform.release(clients) for transform in worker.transforms]
+
+
+def _adopt(worker: ClientWorker, memory: Memory) -> None:
+    for transform, own in zip(worker.transforms, memory, strict=True):
+        transform.adopt(own)
 
 
 def _sendable(states: dict[str, Snapshot]) -> States:

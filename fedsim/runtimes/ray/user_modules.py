@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-from fedsim.errors import is_users_file
+from fedsim.common.errors import is_users_file
 from fedsim.scenario.user_code import imported_files
 
 Modules = dict[str, tuple[str, bytes]]

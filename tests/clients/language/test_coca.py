@@ -23,7 +23,7 @@ from fedsim.clients.language.coca import (
 )
 from fedsim.clients.language.coca.intervention import edit, orthonormal
 from fedsim.clients.language.coca.rewriting import keywords
-from fedsim.parts import tensors_sha256
+from fedsim.common.parts import tensors_sha256
 
 from support import federation_of
 from tiny_models import tiny_model

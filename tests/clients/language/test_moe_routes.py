@@ -11,7 +11,7 @@ import torch
 
 import fedsim
 from fedsim.clients.language.moe import Mixture, f_sour, rosais, search, shared_route, throughout
-from fedsim.parts import tensors_sha256
+from fedsim.common.parts import tensors_sha256
 
 from support import federation_of
 from tiny_language import FAMILIES, tiny_mixture

@@ -19,7 +19,7 @@ from fedsim.clients.language.ps_ppo import (
 )
 from fedsim.clients.language.ps_ppo.cutoffs import exponential_law, fixed_prefix
 from fedsim.clients.language.ps_ppo.trace import Trace
-from fedsim.randomness import stream
+from fedsim.common.randomness import stream
 
 from support import refusal_of
 from tiny_language import assert_resumes, assert_same_adapter, in_peft, plain_log_probs, tuning

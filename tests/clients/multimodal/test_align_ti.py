@@ -16,7 +16,7 @@ from fedsim.clients.multimodal.align_ti import Fed, Lines, demo, distillation_te
 from fedsim.clients.multimodal.align_ti.attention import relevance, visual_weights
 from fedsim.clients.multimodal.align_ti.terms import divergence
 from fedsim.clients.multimodal.align_ti.transitions import draw, gather, takes_ribbon
-from fedsim.randomness import keyed_globals
+from fedsim.common.randomness import keyed_globals
 
 from reader import follow
 from support import federation_of, refusal_of

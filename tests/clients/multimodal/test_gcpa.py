@@ -17,7 +17,8 @@ from fedsim.clients.multimodal.gcpa import Recipe, Universe, encode
 from fedsim.clients.multimodal.gcpa.correction import Trainer, correct, correction_loss, unit, untrained
 from fedsim.clients.multimodal.gcpa.procrustes import Map, gcca, gpa, residual
 from fedsim.clients.multimodal.gcpa.scoring import ranks
-from fedsim.engine.running import Observer, run_federation
+from fedsim.engine.observer import Observer
+from fedsim.engine.run import run_federation
 from fedsim.store.folder import claim
 
 from reader import follow
@@ -169,7 +170,7 @@ def test_any_number_of_clients_is_the_centralized_method_also_after_a_resume(cli
     changes = {"partition.clients": clients}
     run("out", **changes, rounds=3)
     finished, spaces = run("out", resume=True, **changes), related()
-    train, _, test = (side.cells.rows for side in federation_of(PAPER, **SMALL).partition.dataset.sides)
+    train, _, test = (side.cells.rows for side in federation_of(PAPER, **SMALL).partition.dataset.splits)
     central = Universe.fit({name: rows[train] for name, rows in spaces.items()}, 4, Recipe(steps=25))
     loaded = Universe.load("out")
     for name, rows in spaces.items():

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 import fedsim
 from fedsim.clients.multimodal.moda import Gate, attached, demo, load
 from fedsim.clients.multimodal.moda.gate import masks_of
-from fedsim.randomness import keyed_globals
+from fedsim.common.randomness import keyed_globals
 
 from reader import follow
 from support import ROOT, federation_of, needs_data, refusal_of

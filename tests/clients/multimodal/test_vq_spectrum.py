@@ -17,7 +17,7 @@ from fedsim.clients.multimodal.vq_spectrum.client import CodebookClient
 from fedsim.clients.multimodal.vq_spectrum.network import Autoencoder
 from fedsim.clients.multimodal.vq_spectrum.quantizer import nearest
 from fedsim.clients.multimodal.vq_spectrum.spectrum import correlation, overlap
-from fedsim.training.plain import batches
+from fedsim.training.minibatches import batches
 
 from reader import follow
 from support import federation_of, needs_data, read_csv, tensor, write

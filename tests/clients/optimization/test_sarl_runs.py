@@ -8,7 +8,7 @@ import torch
 
 import fedsim
 from fedsim.clients.optimization.sarl import Agent, Learner, Learning, SavedPolicy, airspace, ring
-from fedsim.randomness import keyed_globals, stream
+from fedsim.common.randomness import keyed_globals, stream
 from fedsim.testing import check_strategy
 
 from support import clients_csv, federation_of, read_csv, refusal_of, run_of, write

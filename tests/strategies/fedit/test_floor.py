@@ -5,7 +5,7 @@ import pytest
 
 from fedsim.clients.independence.moments import correlation, permutation_p, site_moments
 from fedsim.clients.independence.sample import Standing, Variable, prepare
-from fedsim.floor import Floor
+from fedsim.common.floor import Floor
 
 NUMBERS = np.arange(60.0)
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from fedsim.clients.independence.sample import site_key
-from fedsim.randomness import stream
+from fedsim.common.randomness import stream
 from fedsim.strategies.fedit import independence_test
 
 from support import ROOT

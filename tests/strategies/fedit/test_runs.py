@@ -11,10 +11,10 @@ from scipy import stats
 
 import fedsim
 from fedsim.api import write_report
-from fedsim.base import hooks
 from fedsim.cli.results import describe_run
 from fedsim.clients.independence.baselines import Spearman
 from fedsim.clients.independence.client import IndependenceClient
+from fedsim.core import hooks
 from fedsim.strategies import FedIT
 from fedsim.strategies.fedit import independence_test, pooling
 
@@ -123,8 +123,8 @@ def test_an_untidy_survey_runs_as_written(survey, caplog):
 )
 def test_only_the_selection_reads_single_sites(strategy, reads):
     federation = federation_of("survey.yaml", strategy=strategy)
-    exchange = hooks.plan_training(federation.strategy, federation.round(1, {}))
-    assert {part.read for part in exchange.expected.values()} == reads
+    request = hooks.plan_training(federation.strategy, federation.round(1, {}))
+    assert {part.read for part in request.expected.values()} == reads
 
 
 def test_what_a_site_sends_does_not_grow_with_its_rows():

@@ -14,7 +14,7 @@ from fedsim.clients.independence import moments
 from fedsim.clients.independence.baselines import kernel_products, pooled_spearman, spearman_within
 from fedsim.clients.independence.moments import correlation, directions, features, permutation_p, site_moments
 from fedsim.clients.independence.sample import Sample, Variable, indicators, mid_ranks, prepare
-from fedsim.randomness import stream
+from fedsim.common.randomness import stream
 from fedsim.strategies.fedit.baselines import gamma_test
 from fedsim.strategies.fedit.findings import adjusted
 from fedsim.strategies.fedit.weighting import ascend, choose_weights

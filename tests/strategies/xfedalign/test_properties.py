@@ -16,7 +16,7 @@ from fedsim.clients.explaining.surrogate import Fitting, agreement, fit_surrogat
 from fedsim.clients.explaining.tables import drifts, example_maps, jsd, mix, normalise
 from fedsim.clients.explaining.vocabulary import name_features, name_own_features
 from fedsim.data.features import Feature
-from fedsim.data.preparation import Preparation
+from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.words import hash_words, places_of, terms_of
 from fedsim.strategies.xfedalign.prior import coarsen, combine, next_prior, warmed
 
@@ -30,7 +30,7 @@ def sizes(rng, *shape):
 
 
 def layout(*shape, **facts):
-    return Layout(Preparation(**{"task": "classification", "shape": shape, "classes": [0, 1]} | facts))
+    return Layout(Preprocessor(**{"task": "classification", "shape": shape, "classes": [0, 1]} | facts))
 
 
 @few

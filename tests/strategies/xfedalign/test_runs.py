@@ -11,9 +11,10 @@ import torch
 from opacus.accountants import RDPAccountant
 
 import fedsim
-from fedsim import Client, Images, Words, exhibits
+from fedsim import Client, Images, Words
 from fedsim.clients.explaining import answers
 from fedsim.clients.explaining.site import layout_of
+from fedsim.common import exhibits
 from fedsim.report.sections import conclusion
 from fedsim.strategies import XFedAlign
 
@@ -199,7 +200,7 @@ def test_removing_a_word_gives_the_tokens_of_the_text_without_it(architecture, c
     scenario = lora_scenario(architecture, strategy="xfedalign")
     scenario["data"]["text"] = columns
     model = federation_of(scenario).client.model
-    layout, encoder = layout_of(model), model.packaged.encoder
+    layout, encoder = layout_of(model), model.pretrained.encoder
 
     def tokens(*pair):
         ((ids, marks, _),) = encoder.encode_texts([[text] for text in pair[: len(columns)]])

@@ -1,1 +1,0 @@
-"""Privacy, compression and simulated bad clients: options that wrap any strategy for which they are sound."""

@@ -1,8 +1,0 @@
-"""Code that is told how a run is going, such as an experiment tracker."""
-
-from fedsim.registry import Entry
-
-REGISTRY = {
-    "tensorboard": Entry("fedsim.callbacks.tensorboard:TensorBoard", "Event files in the run folder's tensorboard/"),
-    "mlflow": Entry("fedsim.callbacks.mlflow:MLflow", "Settings and figures, sent to MLFLOW_TRACKING_URI"),
-}

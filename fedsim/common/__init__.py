@@ -1,0 +1,1 @@
+"""What every other package uses: errors, files, tensors in messages, and keyed randomness."""

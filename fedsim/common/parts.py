@@ -1,0 +1,163 @@
+"""Weights and message parts. A part is a tensor, a dict of tensors, or JSON."""
+
+import json
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from hashlib import sha256
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Weights = dict[str, Tensor]
+Shapes = Mapping[str, Sequence[int]]
+Parts = dict[str, Any]
+
+WEIGHTS = "weights"
+"""The one part that is a change to a model."""
+_DIGESTED_AT_ONCE = 2**21
+_JSON = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
+
+
+def tensors_of(part: object) -> Weights | None:
+    """A part's tensors by name, where a lone tensor has the empty name. None for a JSON part."""
+    if isinstance(part, Tensor):
+        return {"": part}
+    if isinstance(part, dict) and part and all(isinstance(value, Tensor) for value in part.values()):
+        return part
+    return None
+
+
+def as_part(tensors: Weights) -> Any:
+    """The inverse of `tensors_of`."""
+    return tensors.get("", tensors)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tensors: Weights) -> Weights:
+    return {name: function(tensor) for name, tensor in tensors.items()}
+
+
+def json_text(name: str, part: object) -> str:
+    try:
+        return _JSON.encode(part)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"part {name!r} is not a tensor, a dict of tensors or finite JSON: {error}") from None
+
+
+def part_bytes(name: str, part: object) -> int:
+    """The size of a part's payload, without names or framing."""
+    tensors = tensors_of(part)
+    return len(json_text(name, part)) if tensors is None else sum(tensor.nbytes for tensor in tensors.values())
+
+
+def copy_parts(parts: Parts) -> Parts:
+    """The parts as a receiver would have them: its own tensors, and JSON after a round trip."""
+    copies = {}
+    for name, part in parts.items():
+        tensors = tensors_of(part)
+        copies[name] = json.loads(json_text(name, part)) if tensors is None else as_part(map_tensors(own, tensors))
+    return copies
+
+
+def own(tensor: Tensor) -> Tensor:
+    """A contiguous copy outside any graph."""
+    return (tensor.detach() if tensor.requires_grad else tensor).clone(memory_format=torch.contiguous_format)
+
+
+def change_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type in which a difference of two tensors of this type loses nothing that matters."""
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.int64
+
+
+def apply_change(weights: Weights, change: Weights) -> Weights:
+    """New weights with the old types. Tensors that `change` does not name stay as they are."""
+    changed = dict(weights)
+    for name, step in change.items():
+        old = weights[name]
+        if old.is_floating_point():
+            new = old.to(change_dtype(old.dtype)) + step.detach()
+        else:
+            new = old.long() + step.detach().double().round().long()
+        changed[name] = new.to(old.dtype).contiguous()
+    return changed
+
+
+def as_rows(stacks: Weights) -> Tensor:
+    """Tensors that share a first axis as one float64 matrix, in the order of their names."""
+    return torch.cat([stacks[name].reshape(len(stacks[name]), -1).double() for name in sorted(stacks)], dim=1)
+
+
+def as_vector(tensors: Weights) -> Tensor:
+    return as_rows({name: tensor.detach()[None] for name, tensor in tensors.items()})[0]
+
+
+def from_vector(vector: Tensor, like: Weights) -> Weights:
+    """The inverse of `as_vector`, in the vector's type."""
+    names = sorted(like)
+    pieces = dict(zip(names, vector.split([like[name].numel() for name in names]), strict=True))
+    return {name: pieces[name].reshape(tensor.shape) for name, tensor in like.items()}
+
+
+def as_change(values: Weights, like: Weights) -> Weights:
+    """Values in the types that a mean of changes to `like` has."""
+    return {
+        name: value.to(change_dtype(like[name].dtype) if like[name].is_floating_point() else torch.float64)
+        for name, value in values.items()
+    }
+
+
+def shapes_digest(tensors: Weights) -> int:
+    """Equal for tensors whose vectors can be added up. It fits in an int64."""
+    shapes = [[name, list(tensors[name].shape)] for name in sorted(tensors)]
+    return int.from_bytes(sha256(json.dumps(shapes).encode()).digest()[:6])
+
+
+def tensors_sha256(tensors: Mapping[str, Tensor]) -> str:
+    """A digest of names, types, shapes and values, whatever their order or memory layout."""
+    digest = sha256()
+    for name in sorted(tensors):
+        tensor = tensors[name]
+        digest.update(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode())
+        rows = len(tensor) if tensor.ndim else 1
+        step = max(_DIGESTED_AT_ONCE * rows // max(tensor.numel(), 1), 1)  # rows of data may be on disk
+        for start in range(0, rows if tensor.numel() else 0, step):
+            part = tensor[start : start + step] if tensor.ndim else tensor
+            digest.update(part.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def clip_rows(rows: Tensor, clip: float) -> Tensor:
+    """Each row, shortened to the L2 norm `clip` if it is longer."""
+    # Dividing first keeps the squares of huge values finite.
+    largest = rows.abs().amax(dim=-1, keepdim=True).clamp(min=1e-300)
+    directions = rows / largest
+    return directions * largest.minimum(clip / directions.norm(dim=-1, keepdim=True).clamp(min=1))
+
+
+def corner(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A view, so that it can be written into."""
+    return tensor[tuple(map(slice, shape))]
+
+
+def sliced(weights: Weights, shapes: Shapes) -> Weights:
+    """A smaller model, as the leading corner of each tensor."""
+    return {name: own(corner(weights[name], shape)) for name, shape in shapes.items()}
+
+
+def padded(corners: Weights, like: Weights) -> Weights:
+    whole = {name: tensor.new_zeros(like[name].shape) for name, tensor in corners.items()}
+    for name, tensor in corners.items():
+        corner(whole[name], tensor.shape).copy_(tensor)
+    return whole
+
+
+def form(value: Any) -> Hashable:
+    """Equal for values that differ only in the content of tensors and numbers, and so can be stacked."""
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype
+    if isinstance(value, dict):
+        return tuple((key, form(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return type(value), *map(form, value)
+    if type(value) in (int, float):
+        return float
+    return value if value is None or isinstance(value, str | bool) else id(value)

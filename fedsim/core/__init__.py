@@ -1,0 +1,1 @@
+"""The two halves of a method, and the messages between them."""

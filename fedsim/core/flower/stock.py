@@ -1,0 +1,200 @@
+"""One of Flower's own strategies inside fedsim's loop."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import strategy as flower
+from flwr.serverapp.strategy import Strategy as FlowerStrategy
+
+from fedsim.common.errors import RunError
+from fedsim.common.parts import WEIGHTS, Parts, Weights, apply_change, as_vector, clip_rows, from_vector, map_tensors
+from fedsim.core.flower import internals, records
+from fedsim.core.flower.defences import StockDefences
+from fedsim.core.flower.grid import InProcessGrid, node_ids
+from fedsim.core.round import Round, Updates
+from fedsim.core.strategy import Strategy
+
+logger = logging.getLogger("fedsim")
+_MOST_POLLS = 10
+_MINIMA = "min_train_nodes", "min_available_nodes"
+_CLIPPING_NORM, _NORM_BIT = "clipping_norm", "norm_bit"  # the keys by which Flower's wrappers and mods talk
+_PRIVACY_WRAPPERS = (
+    flower.DifferentialPrivacyClientSideAdaptiveClipping,
+    flower.DifferentialPrivacyClientSideFixedClipping,
+    flower.DifferentialPrivacyServerSideAdaptiveClipping,
+    flower.DifferentialPrivacyServerSideFixedClipping,
+)
+
+
+class StockStrategy(Strategy):
+    """The stock strategy sees fedsim's cohort as its whole grid, and only the replies that passed fedsim's checks."""
+
+    def __init__(self, stock: FlowerStrategy, client_is_default: bool) -> None:
+        self._stock = stock
+        self._warn_of_config = client_is_default
+        self._nodes: dict[str, int] = {}
+        self._sent: dict[str, Message] = {}
+        self._instructions: dict[str, Parts] = {}
+
+    @property
+    def needs_losses(self) -> bool:
+        return self._option("train_loss_key", None) is not None
+
+    @property
+    def adds_noise(self) -> bool:
+        """Whether one of Flower's privacy wrappers is inside it. They draw from the global generators."""
+        return any(isinstance(layer, _PRIVACY_WRAPPERS) for layer in self._layers())
+
+    def setup(self, round: Round) -> None:
+        self._nodes = dict(zip(round.clients, node_ids(len(round.clients)), strict=True))
+        for option in _MINIMA:
+            if (needed := self._option(option, 0)) > round.clients_per_round:
+                raise ValueError(
+                    f"{option} is {needed}, so Flower would wait for ever on {round.clients_per_round} clients a "
+                    f"round. Lower strategy.{option}, or raise clients_per_round"
+                )
+        self._defences = StockDefences(self._layers(), round.clients_per_round)
+
+    def select(self, round: Round) -> Sequence[str]:
+        if any(self._option(option, 0) > round.clients_per_round for option in _MINIMA):
+            return []  # too few devices are online
+        clients = {self._nodes[client]: client for client in super().select(round)}
+        arrays = records.to_record(_without_bfloat16(round.weights))
+        with _as_flower_server():
+            messages = list(self._stock.configure_train(round.number, arrays, ConfigRecord(), _Cohort(list(clients))))
+        messages.sort(key=lambda message: message.metadata.dst_node_id)
+        self._sent = {clients[message.metadata.dst_node_id]: message for message in messages}
+        contents = {id(message.content): message.content for message in messages}
+        decoded = {key: self._instruction(content, round.weights) for key, content in contents.items()}
+        self._instructions = {client: decoded[id(message.content)] for client, message in self._sent.items()}
+        return list(self._sent)
+
+    def instruct(self, round: Round, client: str) -> Parts:
+        return self._instructions[client]
+
+    def instruct_evaluation(self, round: Round, client: str) -> Parts:
+        return {WEIGHTS: round.weights}
+
+    def aggregate(self, updates: Updates) -> Weights | None:
+        if not self._defences.allow(updates):
+            return None
+        replies = []
+        changes = updates.part(WEIGHTS).each()
+        # Flower sizes its noise for equal weights, so a larger client would be less protected.
+        weights = [1] * len(updates) if self.adds_noise else updates.examples
+        for client, examples, loss in zip(updates.clients, weights, _losses(updates), strict=True):
+            instruction = self._instructions[client]
+            metrics = MetricRecord({self._option("weighted_by_key", records.EXAMPLES): examples})
+            if _CLIPPING_NORM in instruction:
+                trained, is_clipped = _clipped(instruction, changes[client])
+                metrics[_NORM_BIT] = int(is_clipped)
+            else:
+                trained = apply_change(instruction[WEIGHTS], changes[client])
+            if loss is not None:
+                metrics[self._option("train_loss_key", records.LOSS)] = loss
+            arrays = records.to_record(_without_bfloat16(trained))
+            content = RecordDict({self._option("arrayrecord_key", "arrays"): arrays, "metrics": metrics})
+            replies.append(Message(content, reply_to=self._sent[client]))
+        with _as_flower_server(), self._defences.at_planned_strength(len(replies)):
+            result, _ = self._stock.aggregate_train(updates.round.number, replies)
+        if not isinstance(result, ArrayRecord):
+            return None
+        # In float64 the difference is exact, so adding it back gives just what Flower computed.
+        old = updates.round.weights
+        return {name: new.double() - old[name].double() for name, new in records.from_record(result).items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "." * depth + name: value
+            for depth, layer in enumerate(self._layers())
+            for name, value in vars(layer).items()
+            if not isinstance(value, FlowerStrategy)
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        layers = list(self._layers())
+        for key, value in state.items():
+            vars(layers[key.count(".")])[key.lstrip(".")] = value
+
+    def _layers(self) -> Iterator[FlowerStrategy]:
+        """The stock strategy, and those that it wraps."""
+        layer: Any = self._stock
+        while layer is not None:
+            yield layer
+            layer = next((value for value in vars(layer).values() if isinstance(value, FlowerStrategy)), None)
+
+    def _option(self, name: str, default: Any) -> Any:
+        return next((getattr(layer, name) for layer in self._layers() if hasattr(layer, name)), default)
+
+    def _instruction(self, content: RecordDict, weights: Weights) -> Parts:
+        parts = records.decode_parts(content)
+        parts[WEIGHTS] = {name: tensor.to(weights[name].dtype) for name, tensor in parts[WEIGHTS].items()}
+        if self._warn_of_config and (unread := sorted(parts.keys() - {WEIGHTS, _CLIPPING_NORM})):
+            self._warn_of_config = False
+            logger.warning(
+                "%s sends %s, which the default client does not read. Set `client` to one that does.",
+                type(self._stock).__name__,
+                ", ".join(unread),
+            )
+        return parts
+
+
+class _Cohort(InProcessGrid):
+    """A grid that can only be sampled from."""
+
+    def __init__(self, nodes: list[int]) -> None:
+        super().__init__(nodes, self._refuse)
+        self._polls = 0
+
+    def get_node_ids(self) -> list[int]:
+        self._polls += 1
+        if self._polls > _MOST_POLLS:
+            raise ValueError("it keeps waiting for more nodes than clients_per_round gives it")
+        return super().get_node_ids()
+
+    def push_messages(self, messages: Any) -> NoReturn:
+        self._refuse(messages)
+
+    def _refuse(self, message: Any) -> NoReturn:
+        raise ValueError("it sends messages of its own, and fedsim carries only those that configure_train returns")
+
+
+@contextmanager
+def _as_flower_server() -> Iterator[None]:
+    flower_log = logging.getLogger("flwr")
+    level = flower_log.level
+    flower_log.setLevel(logging.WARNING)  # Flower logs several lines a round
+    try:
+        with internals.server_identity():
+            yield
+    finally:
+        flower_log.setLevel(level)
+
+
+def _losses(updates: Updates) -> Sequence[float | None]:
+    try:
+        return updates.losses
+    except RunError:  # privacy hides them, and most of Flower's strategies only log them
+        return [None] * len(updates)
+
+
+def _clipped(instruction: Parts, change: Weights) -> tuple[Weights, bool]:
+    """The weights after a clipped change, and whether the change was too long.
+
+    Flower's client-side wrappers only send a norm. They leave the clipping to a mod, which fedsim's clients lack.
+    """
+    sent, norm, vector = instruction[WEIGHTS], instruction[_CLIPPING_NORM], as_vector(change)
+    is_long = bool(vector.norm() > norm)
+    steps = from_vector(clip_rows(vector, norm), change) if is_long else change
+    # Rounding a count to the nearest integer, or a weight to bfloat16, could lengthen the change again.
+    steps = {name: step if sent[name].is_floating_point() else step.trunc() for name, step in steps.items()}
+    return apply_change(_without_bfloat16(sent), steps), is_long
+
+
+def _without_bfloat16(weights: Weights) -> Weights:
+    """Flower's strategies compute in numpy, which has no bfloat16."""
+    return map_tensors(lambda tensor: tensor.float() if tensor.dtype == torch.bfloat16 else tensor, weights)

@@ -1,0 +1,180 @@
+"""Many clients' matrices as thin factors, in which they train and are added up without ever being formed."""
+
+import math
+import weakref
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import pad
+
+_BLOCK = 512
+
+
+@dataclass(frozen=True)
+class Factored:
+    """Client c's matrix is `left[c].T @ right[c]`, the form of a linear layer's gradient over a few rows."""
+
+    left: Tensor
+    """(clients, rows, outputs)"""
+    right: Tensor
+    """(clients, rows, inputs)"""
+    lengths: list[int] | None = None
+    """How many rows each client has, where they differ. The rest may hold anything."""
+
+    def __len__(self) -> int:
+        return len(self.left)
+
+    def weighted_sum(self, scale: Tensor) -> Tensor:
+        """The sum over clients, without forming any client's matrix."""
+        if self.lengths is not None and self.left.is_cpu:  # an accelerator prefers one product, padding and all
+            return self._sum_of_real_rows(scale)
+        left, right = self._padded()
+        if (scale == scale[0]).all():
+            return product(left.flatten(0, 1).T, right.flatten(0, 1)).mul_(scale[0].item())
+        return product((left * scale.to(left)[:, None, None]).flatten(0, 1).T, right.flatten(0, 1))
+
+    def dense(self) -> Tensor:
+        left, right = self._padded()
+        return left.mT @ right
+
+    def _sum_of_real_rows(self, scale: Tensor) -> Tensor:
+        """In blocks of one size, so that oneDNN compiles one kernel and the block stays in the cache."""
+        width = self.left.shape[1]
+        places = (torch.arange(width) < torch.tensor(self.lengths)[:, None]).flatten().nonzero()[:, 0]
+        total, shares = self.left.new_zeros(self.left.shape[2], self.right.shape[2]), scale.to(self.left)[:, None]
+        lefts, rights = self.left.flatten(0, 1), self.right.flatten(0, 1)
+        for block in places.split(_BLOCK):  # index_select copies whole rows, where indexing goes value by value
+            left, right = lefts.index_select(0, block).mul_(shares[block // width]).T, rights.index_select(0, block)
+            total = add_product(total, left, right) if len(block) == _BLOCK else total.addmm_(left, right)
+        return total
+
+    def _padded(self) -> tuple[Tensor, Tensor]:
+        if self.lengths is None:
+            return self.left, self.right
+        is_padding = torch.arange(self.left.shape[1]) >= torch.tensor(self.lengths)[:, None]
+        is_padding = is_padding[..., None].to(self.left.device)
+        return self.left.masked_fill(is_padding, 0), self.right.masked_fill(is_padding, 0)
+
+
+Stack = Tensor | Factored
+"""A tensor for each client of a chunk, along the first axis."""
+
+
+def dense(stack: Stack) -> Tensor:
+    return stack.dense() if isinstance(stack, Factored) else stack
+
+
+def weighted_sum(stack: Stack, scale: Tensor) -> Tensor:
+    if isinstance(stack, Factored):
+        return stack.weighted_sum(scale)
+    values = stack if stack.is_floating_point() else stack.cpu().double()
+    return (scale.to(values) @ values.reshape(len(stack), stack[0].numel())).reshape(stack.shape[1:])
+
+
+def first_clients(stack: Tensor, count: int) -> Tensor:
+    """Those that still have batches. Even a slice costs a torch call, and a step is short."""
+    return stack if count == stack.shape[0] else stack[:count]
+
+
+class LowRank:
+    """After plain SGD a client's matrix is `start - lr * D.T @ H`, for its inputs H and output gradients D so far.
+
+    Keeping H and D lets all the clients share one product with `start`, and spares writing a matrix for each.
+    """
+
+    def __init__(self, start: Tensor, clients: int, rows: int) -> None:
+        self.start, self.dtype = start, start.dtype
+        self._transposed = start.T
+        self._left = _scratch(start, clients, rows, start.shape[0])
+        self._right = _scratch(start, clients, rows, start.shape[1])
+        self._rows = 0
+        self._lengths = np.zeros(clients, np.int64)
+
+    @staticmethod
+    def pays(start: Tensor, rows: float) -> bool:
+        """Whether the factors for this many rows are smaller than the matrix."""
+        return rows * sum(start.shape) < start.numel()
+
+    def linear(self, inputs: Tensor) -> Tensor:
+        """The layer's outputs, without a bias, for the first `len(inputs)` clients."""
+        return self._times(inputs, self._transposed, self._right, self._left)
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        """The gradient of `linear`'s inputs, from that of its outputs."""
+        return self._times(gradient, self.start, self._left, self._right)
+
+    def descend(self, gradient: Factored, lr: float) -> None:
+        """One step for the first `len(gradient)` clients; the others have finished."""
+        active, new = len(gradient), slice(self._rows, self._rows + gradient.left.shape[1])
+        torch.mul(gradient.left, -lr, out=self._left[:active, new])
+        self._right[:active, new] = gradient.right
+        self._rows = self._lengths[:active] = new.stop
+
+    def change(self) -> Factored:
+        if self._lengths[-1] == self._rows:
+            return Factored(self._left[:, : self._rows], self._right[:, : self._rows])
+        return Factored(self._left, self._right, self._lengths.tolist())  # whole, so that they flatten without a copy
+
+    def _times(self, values: Tensor, shared: Tensor, near: Tensor, far: Tensor) -> Tensor:
+        """`values @ (shared + near.T @ far)` for each client."""
+        so_far = slice(values.shape[0]), slice(self._rows)
+        result = product(values, shared, rows_vary=values.shape[0] < near.shape[0])
+        if not self._rows:
+            return result
+        likeness = values.bmm(near[so_far].mT)
+        return result.baddbmm_(likeness, far[so_far].to(likeness.dtype))  # under autocast, products have another type
+
+
+CohortWeights = dict[str, Tensor | LowRank]
+"""Every client's weights, along the first axis."""
+
+
+_LARGE = 2**24  # multiplications
+_ROWS = 128  # oneDNN takes 2 ms to compile a kernel for each shape, so changing counts of rows are rounded up to these
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_CAN_NAME_CPU = hasattr(torch.cpu, "get_capabilities")  # an older torch cannot
+_IS_INTEL = _CAN_NAME_CPU and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+_ONEDNN_IS_FASTER = torch.backends.mkldnn.is_available() and _HAS_AVX512 and not _IS_INTEL
+
+
+def product(left: Tensor, right: Tensor, *, rows_vary: bool = False) -> Tensor:
+    """`left @ right`, where `right` is one matrix. MKL is the faster on Intel's processors, but not on AMD's."""
+    if not _suits_onednn(left, right):
+        return left @ right
+    rows = left.flatten(0, -2)
+    padded = pad(rows, (0, 0, 0, -len(rows) % _ROWS)) if rows_vary else rows.contiguous()
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(padded, right.T, None, "none", [], "")
+    return result[: len(rows)].view(*left.shape[:-1], -1)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """`total += left @ right`."""
+    return total.add_(product(left, right)) if _suits_onednn(left, right) else total.addmm_(left, right)
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    is_plain = left.is_cpu and left.dtype == right.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    is_large = left.numel() * right.shape[1] >= _LARGE
+    return _ONEDNN_IS_FASTER and is_plain and is_large and not (left.requires_grad or right.requires_grad)
+
+
+# The allocator itself reuses smaller blocks. A larger one comes fresh from the system, with a fault for each page.
+_LEAST, _MOST = 32 * 1024**2, 128 * 1024**2
+_free: deque[NDArray[np.uint8]] = deque(maxlen=2)
+
+
+def _scratch(like: Tensor, *shape: int) -> Tensor:
+    """`like.new_empty(shape)`. The memory is free for another call once the tensor and all its views are gone."""
+    size = math.prod(shape) * like.element_size()
+    if not (like.is_cpu and _LEAST <= size <= _MOST):
+        return like.new_empty(shape)
+    try:
+        block = _free.pop()
+    except IndexError:
+        block = torch.empty(_MOST, dtype=torch.uint8).numpy()  # torch aligns it, and untouched pages cost nothing
+    weakref.finalize(lent := block[:size], _free.append, block)
+    return torch.from_numpy(lent).view(like.dtype).view(shape)

@@ -1,0 +1,152 @@
+"""Everything that the framework needs to know of a method, read from its classes in one place."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedsim.core.client import Answer, Client, Trainer
+from fedsim.core.flower.stock import StockStrategy
+from fedsim.core.introspection import interface_of, is_stated, own_hooks
+from fedsim.core.replies import Part
+from fedsim.core.steps import SteppedStrategy
+from fedsim.core.strategy import Strategy
+from fedsim.core.wrapper import Wrapper
+from fedsim.data.written import AsWritten
+from fedsim.tasks import Task
+
+OBJECTIVE_HOOKS = frozenset({"predict", "loss", "penalty"})
+"""A client's hooks that decide what is differentiated."""
+STEP_HOOKS = frozenset({"parameter_groups", "adjust_gradients", "after_each_step"})
+"""Those that act on one client's optimiser."""
+TELLING_HOOKS = ("evaluate", "score", "measure", "exhibits", "report", "export")
+"""Those whose results leave a client beside its updates."""
+_DEVICE_HOOKS = "loss", "penalty", "predict", "score", "work", "adjust_gradients", "after_each_step"
+
+
+@dataclass(frozen=True)
+class MethodSpec:
+    """A method's flags, and the hooks that it replaces. `Strategy` and `Client` say what each flag means."""
+
+    name: str
+    """The strategy's, as the scenario has it."""
+    strategy_class: str
+    """That of the strategy which trains, inside any wrappers."""
+    client_class: str
+    strategy_traits: frozenset[str]
+    """The hooks and flags in which the strategy, or one inside it, departs from `Strategy`."""
+    client_hooks: frozenset[str]
+    transform_hooks: dict[str, frozenset[str]]
+    """By the transform's name."""
+
+    personalised: bool
+    has_global_model: bool
+    pools_rows: bool
+    uses_topology: bool
+    buffer: int | None
+    sends_slices: bool
+    has_server_step: bool
+    queries: Mapping[str, Answer]
+    strategy_outputs: tuple[str, ...]
+    chooses_clients: bool
+    adds_flowers_noise: bool
+
+    default_model: Any
+    as_written: AsWritten | None
+    shares_rows: bool
+    keeps_private: bool
+    unsavable: str | None
+    update_parts: tuple[str, ...]
+    client_outputs: tuple[str, ...]
+    local_trainer: Trainer | None
+    begins_as_sent: bool
+    is_portable: bool
+    takes_step_limit: bool
+    allows_dp_sgd: bool
+    dp_sgd_covers_work: bool
+    works_together: bool
+    """Whether the client has its own `work_together`, and no subclass has changed `work` since."""
+
+    expected: dict[str, Part] = field(default_factory=dict)
+    """The parts of a reply in round 1. It is filled in for `Transform.check`."""
+
+    @classmethod
+    def read(
+        cls, strategy: Strategy | None, client: Client, name: str = "", transforms: Mapping[str, object] = {}
+    ) -> "MethodSpec":
+        """Without a strategy, its flags are the defaults. A run reads again after `setup`, which may set one."""
+        layers, flags, hooks = _layers(strategy), strategy or Strategy, own_hooks(client, Client)
+        if model := vars(client).get("model"):  # the client's `loss` is its task's
+            hooks |= own_hooks(model.task, Task) & {"loss"}
+
+        def promise(flag: str, *about: str) -> bool:
+            """What a class says of its hooks, a subclass that replaces one must say again."""
+            return bool(getattr(client, flag)) and (flag in vars(client) or is_stated(type(client), flag, about))
+
+        return cls(
+            name=name,
+            strategy_class=type(layers[-1]).__name__ if layers else "",
+            client_class=type(client).__name__,
+            strategy_traits=frozenset(trait for layer in layers for trait in _traits(layer)),
+            client_hooks=hooks,
+            transform_hooks={key: own_hooks(each, _root(each)) for key, each in transforms.items()},
+            personalised=flags.personalised or client.personalised,
+            **{flag: getattr(flags, flag) for flag in _STRATEGY_FLAGS},
+            **{flag: getattr(client, flag) for flag in _CLIENT_FLAGS},
+            strategy_outputs=tuple(flags.outputs),
+            client_outputs=tuple(client.outputs),
+            chooses_clients=bool(layers) and "select" in own_hooks(layers[-1], Strategy),
+            adds_flowers_noise=any(isinstance(layer, StockStrategy) and layer.adds_noise for layer in layers),
+            begins_as_sent=promise("begins_as_sent", "begin"),
+            is_portable=promise("is_portable", *_DEVICE_HOOKS),
+            takes_step_limit=promise("takes_step_limit", "work"),
+            dp_sgd_covers_work=is_stated(type(client), "allows_dp_sgd", ["work"]),
+            works_together="work_together" in hooks and is_stated(type(client), "work_together", ["work"]),
+        )
+
+    @property
+    def is_one_model(self) -> bool:
+        """Whether the run ends with one model for all the clients."""
+        return self.has_global_model and not self.personalised
+
+    @property
+    def cpu_reason(self) -> str | None:
+        """Why `runtime.device: auto` keeps the client on the CPU."""
+        own = next((f"has its own `{hook}` and " for hook in _DEVICE_HOOKS if hook in self.client_hooks), "")
+        return None if self.is_portable else f"{self.client_class} {own}is not marked `is_portable`"
+
+    def own_hook(self, *hooks: str) -> str | None:
+        """As a reason, the first of these that the client replaces."""
+        return next((f"{self.client_class} has its own `{hook}`" for hook in hooks if hook in self.client_hooks), None)
+
+
+_STRATEGY_FLAGS = (
+    *("has_global_model", "pools_rows", "uses_topology", "buffer", "sends_slices", "has_server_step", "queries"),
+)
+_CLIENT_FLAGS = (
+    *("default_model", "as_written", "shares_rows", "keeps_private", "unsavable", "update_parts", "local_trainer"),
+    "allows_dp_sgd",
+)
+
+
+def _layers(strategy: Strategy | None) -> list[Strategy]:
+    """From the outermost wrapper to the strategy that trains."""
+    if strategy is None:
+        return []
+    return [strategy, *_layers(strategy.base if isinstance(strategy, Wrapper) else None)]
+
+
+def _root(instance: object) -> type:
+    return next(each for each in reversed(type(instance).__mro__) if each.__module__.startswith("fedsim"))
+
+
+def _traits(strategy: Strategy) -> Iterator[str]:
+    # The adapter's `select` offers Flower's strategy only the cohort that chance has drawn.
+    yield from own_hooks(
+        strategy, next(kind for kind in (Wrapper, StockStrategy, Strategy) if isinstance(strategy, kind))
+    )
+    flags = {name: usual for name, usual in interface_of(strategy).items() if not callable(usual)}
+    yield from (name for name, usual in flags.items() if getattr(strategy, name) != usual)
+    if isinstance(strategy, StockStrategy) and strategy.needs_losses:
+        yield "needs_losses"
+    if isinstance(strategy, SteppedStrategy):
+        yield "steps"

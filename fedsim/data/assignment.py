@@ -1,0 +1,220 @@
+"""Giving each row of a table a side (training, validation or test) and a client."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim.common.errors import InputError, SettingError
+from fedsim.common.floor import MAX_SITES
+from fedsim.common.randomness import keyed_globals, keys_of, stream
+from fedsim.data.federated import Shares
+from fedsim.data.foreign import is_flower_partitioner, owners_from_flower
+from fedsim.data.identifiers import People
+from fedsim.data.indices import Indices
+from fedsim.data.labels import Labels
+from fedsim.data.partitioners import Sites, group_rows
+from fedsim.data.sheet import Sheet
+from fedsim.data.spelling import in_order, name_key
+from fedsim.data.splitting import TEST, TRAIN, VALIDATION, deal_alike, hold_out, hold_out_of_each
+from fedsim.data.table import ABSENT, Table
+from fedsim.scenario.plugins import Plugin
+from fedsim.scenario.schema import DataSettings
+
+logger = logging.getLogger("fedsim")
+
+_SPLIT_ONE_BY_ONE = 100_000
+"""More sites than this are split together, by the same rule and with other draws."""
+_SPLIT_AT_ONCE = 2**18
+
+
+@dataclass(frozen=True)
+class Assignment:
+    clients: list[str]
+    sides: Indices
+    owners: Indices
+    """ABSENT for a test row from a site that has no training rows."""
+    people: People | None = None
+
+
+@dataclass(frozen=True)
+class Assigner:
+    table: Table
+    labels: Labels
+    is_given_test: NDArray[np.bool_]
+    settings: DataSettings
+    seed: int
+    validation_sheets: int = 0
+    """How many of the table's last sheets are a given validation split. `is_given_test` covers them too."""
+    people: People | None = None
+    """Those found in the rows, where the scenario names no `data.group`."""
+
+    def assign(self, plugin: Plugin) -> Assignment:
+        if plugin.code.target is Sites:
+            return self._by_site(plugin.build().column)
+        sides = self._split([""], np.where(self.is_given_test, ABSENT, 0))
+        strata, training = self.labels.strata(), np.flatnonzero(sides == TRAIN)
+        owners = np.full(len(sides), ABSENT)
+        with keyed_globals(self.seed, "partitioner"):
+            made = plugin.build(labels=strata[training].copy(), rng=stream(self.seed, "partition"))
+            if is_flower_partitioner(made):
+                made = owners_from_flower(made, plugin, self.table, strata, training, self.settings.label, self.seed)
+        owners[training] = _checked(made, len(training), plugin.code.name)
+        self._deal(owners, sides, [VALIDATION, TEST])
+        return Assignment(list(map(str, range(owners.max() + 1))), sides, owners, self.people)
+
+    def as_site(self, name: str, sites: list[str]) -> Assignment:
+        """Every row is that of one real site."""
+        owners = np.full(len(self.table), sites.index(name))
+        return Assignment(sites, self._split(sites, np.where(self.is_given_test, ABSENT, owners)), owners, self.people)
+
+    def _by_site(self, column: str | None) -> Assignment:
+        if column is None:
+            names, owners = _sites_by_file(self.table, self.is_given_test)
+            is_named = (owners != ABSENT).all()
+        else:
+            training = self.table.first(self.table.sheet_of_row[~self.is_given_test].max() + 1)
+            key = training.key(column, "partition.column names")
+            is_named = all(key in sheet.cells for sheet in self.table.sheets)
+            names, owners = _sites_by_column(self.table if is_named else training, key, self.is_given_test)
+        sides = self._split(names, np.where(self.is_given_test, ABSENT, owners))
+        if not is_named:
+            self._deal(owners, np.where(self.is_given_test | (sides == TRAIN), sides, ABSENT), [VALIDATION, TEST])
+        elif strangers := np.count_nonzero(owners == ABSENT):
+            logger.warning("%d test rows are from sites with no training rows, and count for no client.", strangers)
+        return Assignment(names, sides, owners, self.people)
+
+    def _split(self, names: list[str], owners: Indices) -> Indices:
+        """Each site splits its own rows, keyed by its name, as it would on its own machine."""
+        settings, groups = self.settings, self._groups(owners)
+        sides = np.where(self.is_given_test, np.int8(TEST), np.int8(TRAIN))
+        if self.validation_sheets:
+            sides[self.table.sheet_of_row >= len(self.table.sheets) - self.validation_sheets] = VALIDATION
+        shares = {TEST: settings.test if isinstance(settings.test, float) else 0, VALIDATION: settings.validation}
+        fewest = settings.validation_min_rows if len(names) <= MAX_SITES else 0  # more sites are never real ones
+        are_many = len(names) > _SPLIT_ONE_BY_ONE and groups is None
+        for side, share in shares.items() if are_many else ():
+            if share:
+                self._hold_out_of_all(names, owners, sides, side, share)
+        for rows in () if are_many else group_rows(owners):
+            if owners[rows[0]] == ABSENT:
+                continue
+            rng = stream(self.seed, "test split", names[owners[rows[0]]])
+            for side, share in [pair for pair in shares.items() if pair[1]]:
+                if side == VALIDATION and fewest:
+                    share = max(share, fewest / len(rows)) if len(rows) >= 3 * fewest else 0
+                is_held = hold_out(self.labels.values[rows], None if groups is None else groups[rows], share, rng)
+                sides[rows[is_held]], rows = side, rows[~is_held]
+        if groups is not None:
+            self._reunite(groups, sides, owners)
+        for side, key in {TEST: "data.test", VALIDATION: "data.validation"}.items():
+            if shares[side] and not (sides == side).any() and not (side == VALIDATION and fewest):
+                logger.warning("%s holds out no rows, because each site has only one row or one group.", key)
+        return sides
+
+    def _hold_out_of_all(self, names: list[str], owners: Indices, sides: Indices, side: int, share: float) -> None:
+        left = Shares(np.where(sides == TRAIN, owners, ABSENT), len(names))
+        for first, end in left.runs(_SPLIT_AT_ONCE):
+            rows, keys = left.of_several(first, end), keys_of(self.seed, f"split {side}", names[first:end])
+            sides[rows[hold_out_of_each(self.labels.values[rows], left.sizes[first:end], keys, share)]] = side
+
+    def _groups(self, owners: Indices) -> Indices | None:
+        if self.people:
+            # A site that is one person is tested on that person's other rows.
+            first_rows, is_own = self.people.first_rows, owners != ABSENT
+            someone = np.zeros(owners.max() + 1, np.int64)
+            someone[owners[is_own]] = first_rows[is_own]
+            has_others = np.bincount(owners[is_own & (first_rows != someone[owners])], minlength=len(someone)) > 0
+            is_alone = is_own & ~has_others[owners]
+            return np.where(is_alone, len(owners) + np.arange(len(owners)), first_rows)
+        if not self.settings.group:
+            return None
+        key = self.table.key(self.settings.group, "data.group names")
+        return _required(self.table, key, "group", self.table.categories(key, missing=()).codes)
+
+    def _reunite(self, groups: Indices, sides: Indices, owners: Indices) -> None:
+        """A person who is at several sites goes to the side that their first row is on."""
+        own = np.flatnonzero(~self.is_given_test)
+        first = np.full(groups.max() + 1, ABSENT)
+        first[groups[own[::-1]]] = own[::-1]
+        sides[own] = sides[first[groups[own]]]
+        sizes = np.bincount(owners[own])
+        for site in np.flatnonzero((sizes > 0) & (np.bincount(owners[sides == TRAIN], minlength=len(sizes)) == 0)):
+            sides[own[groups[own] == groups[owners == site][0]]] = TRAIN  # every site keeps something to train on
+        if shared := np.count_nonzero(first[np.unique(groups[self.is_given_test])] != ABSENT):
+            column = self.table.header(self.people.keys[0]) if self.people else self.settings.group
+            logger.warning("%d values of %r are in both the training and the test data.", shared, column)
+
+    def _deal(self, owners: Indices, sides: Indices, which: list[int]) -> None:
+        strata, is_training = self.labels.strata(), sides == TRAIN
+        for side in which:
+            rng = stream(self.seed, "test rows" if side == TEST else "validation rows")
+            owners[sides == side] = deal_alike(owners[is_training], strata[is_training], strata[sides == side], rng)
+
+
+def without_siteless_rows(table: Table, column: str) -> Table:
+    key = name_key(column)
+    if any(key not in sheet.cells for sheet in table.sheets):
+        return table
+    has_site = table.categories(key, missing=()).codes != ABSENT
+    if has_site.all() or not has_site[table.sheet_of_row == 0].any():
+        return table  # with no site at all, the error that follows says more than a count
+    message = "%s, column %r: the row has no site. Rows left out for that: %d."
+    logger.warning(message, table.where(int(has_site.argmin())), table.header(key), np.count_nonzero(~has_site))
+    return table.take(has_site)
+
+
+def _sites_by_file(table: Table, is_given_test: NDArray[np.bool_]) -> tuple[list[str], Indices]:
+    sheets: dict[str, Sheet] = {}
+    for number in np.flatnonzero(np.bincount(table.sheet_of_row[~is_given_test])):
+        sheet = table.sheets[number]
+        other = sheets.setdefault(name_key(sheet.site), sheet)
+        if other is not sheet and not (sheet.shares_site and other.shares_site and other.site == sheet.site):
+            raise InputError(
+                f"{sheet.origin}: it and {other.origin} would both be the site {sheet.site!r}. Rename one."
+            )
+    if len(sheets) == 1:
+        raise SettingError(
+            "partition", "one file would make one site. Name the column of sites in partition.column, or more files."
+        )
+    places = {key: place for place, key in enumerate(in_order(sheets))}
+    owner_of_sheet = np.array([places.get(name_key(sheet.site), ABSENT) for sheet in table.sheets])
+    return [sheets[key].site for key in places], owner_of_sheet[table.sheet_of_row]
+
+
+def _sites_by_column(table: Table, key: str, is_given_test: NDArray[np.bool_]) -> tuple[list[str], Indices]:
+    """`table` may end before the test rows, which are then nobody's."""
+    found = table.categories(key, missing=())  # NA may well be North America
+    table.note_merged_cases(key, found)
+    codes = np.full(len(is_given_test), ABSENT)
+    codes[: len(table)] = _required(table, key, "site", found.codes)
+    present = np.flatnonzero(np.bincount(codes[~is_given_test]))
+    renumber = np.full(len(found.keys) + 1, ABSENT)
+    renumber[present] = np.arange(len(present))
+    return [found.name(code) for code in present.tolist()], renumber[codes]
+
+
+def _required(table: Table, key: str, what: str, codes: Indices) -> Indices:
+    if (codes == ABSENT).any():
+        where = table.where(int((codes == ABSENT).argmax()))
+        raise InputError(
+            f"{where}, column {table.header(key)!r}: the row has no {what}. Fill it in, or remove the row."
+        )
+    return codes
+
+
+def _checked(made: Any, rows: int, name: str) -> Indices:
+    try:
+        owners = np.asarray(made)
+    except ValueError:
+        owners = np.empty(0)
+    is_sound = owners.shape == (rows,) and owners.dtype.kind in "iu"
+    if not is_sound or owners.min() != 0 or owners.max() >= rows or not np.bincount(owners.astype(np.int64)).all():
+        raise SettingError(
+            "partition",
+            f"{name} must return one client number for each of the {rows} training rows, "
+            "counting from 0 with none left out.",
+        )
+    return owners.astype(np.int64)

@@ -1,0 +1,305 @@
+"""Prepared rows, which client holds them, and one client's view of its own."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.common.files import safe_name
+from fedsim.common.floor import Floor
+from fedsim.common.parts import tensors_sha256
+from fedsim.common.randomness import stream
+from fedsim.data.indices import Indices, stable_order
+from fedsim.data.preprocessor import Preprocessor, TrainingDefaults
+from fedsim.data.written import Written
+
+SPLITS = "train", "validation", "test"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Inputs `x` and targets `y`, with the rows on the first axis. A class is a number; a regression's is scaled."""
+
+    x: Tensor
+    y: Tensor
+    written: Written | None = None
+    """The same rows as the user wrote them, for a client that has `as_written`."""
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def take(self, indices: Indices | Tensor, memory: Tensor | None = None) -> "Rows":
+        """A copy of some rows, whose inputs may overwrite `memory`. The axes of `indices` become the leading axes."""
+        index = torch.as_tensor(indices)
+        places = index.flatten()
+        inputs = torch.index_select(self.x, 0, places, out=None if memory is None else memory.resize_(0))
+        x, y = (values.unflatten(0, index.shape) for values in (inputs, self.y.index_select(0, places)))
+        return Rows(x, y, None if self.written is None else self.written.take(index.numpy()))
+
+    @property
+    def cells(self) -> Written:
+        """`written`, for a client that has asked for it."""
+        if self.written is None:
+            raise LookupError("the rows are not kept as written; set the client's `as_written` to a fedsim.AsWritten")
+        return self.written
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: Rows
+    validation: Rows
+    test: Rows
+    preparation: Preprocessor
+    augment: tuple[str, ...] = ()
+    texts: dict[str, list[str]] = field(default_factory=dict)
+    """Each text column of the training rows, as written."""
+    fingerprint: str = ""
+    """Of the rows' `written`."""
+    decisions: dict[str, list[str]] = field(default_factory=dict)
+    """By a column's header, what was decided about it as the rows were read."""
+    group: str | None = None
+    """The column whose rows stay in one split, whether the scenario names it or it was found to repeat people."""
+    defaults: TrainingDefaults | None = None
+    """For a table whose scenario states no learning rate."""
+
+    @property
+    def splits(self) -> tuple[Rows, Rows, Rows]:
+        return self.train, self.validation, self.test
+
+    @property
+    def classes(self) -> list[Any]:
+        """The user's label for each class number; empty unless the task is classification."""
+        return self.preparation.classes
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one row's inputs."""
+        return tuple(self.train.x.shape[1:])
+
+
+class Roster(tuple[str, ...]):
+    """The clients' names in order. Looking one up costs the same however many there are."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.numbers = {name: number for number, name in enumerate(self)}
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.numbers
+
+
+class Shares:
+    """Row numbers grouped by owner, in flat arrays however many clients there are. A negative owner is nobody."""
+
+    def __init__(self, owners: Indices, clients: int) -> None:
+        self.owners = owners
+        strangers = np.count_nonzero(owners < 0)
+        self.sizes = np.bincount(owners[owners >= 0] if strangers else owners, minlength=clients)
+        self.rows = stable_order(owners)[strangers:]
+        self._edges = np.concatenate([[0], np.cumsum(self.sizes)])
+
+    def of(self, number: int) -> Indices:
+        return self.rows[self._edges.item(number) : self._edges.item(number + 1)]
+
+    def of_several(self, first: int, end: int) -> Indices:
+        return self.rows[self._edges.item(first) : self._edges.item(end)]
+
+    def runs(self, most_rows: int) -> Iterator[tuple[int, int]]:
+        """Ranges of clients that have at most so many rows together, unless a range is one client."""
+        ends, first = np.cumsum(self.sizes.clip(min=1)), 0
+        while first < len(ends):
+            end = max(int(np.searchsorted(ends, (ends[first - 1] if first else 0) + most_rows, "right")), first + 1)
+            yield first, end
+            first = end
+
+
+class _Everything(Shares):
+    def __init__(self, shares: Shares) -> None:
+        self.owners, self.rows = shares.owners, np.sort(shares.rows)
+        self.sizes = np.full_like(shares.sizes, len(self.rows))
+
+    def of(self, number: int) -> Indices:
+        return self.rows
+
+
+class ClientData:
+    """One client's view of one round: its name, its rows and its random streams."""
+
+    floor = Floor()
+    """At a real site, the disclosure floor. Ask it before sending a number about only some of the rows."""
+    step_limit: int | None = None
+    """The steps that fit before the deadline, for a device that does only part of its work."""
+
+    def __init__(self, client: str, round: int, partition: "Partition") -> None:
+        self.client = client
+        self.round = round
+        self.augment = partition.dataset.augment
+        self._partition = partition
+        self._number = partition.clients.numbers[client]
+        self._train_rows = partition.train.of(self._number)
+
+    @cached_property
+    def train(self) -> Rows:
+        pool, rows = self._located()
+        return pool.take(rows)
+
+    @cached_property
+    def validation(self) -> Rows:
+        return self._partition.dataset.validation.take(self._partition.validation.of(self._number))
+
+    @cached_property
+    def test(self) -> Rows:
+        return self._partition.dataset.test.take(self._partition.test.of(self._number))
+
+    @property
+    def train_rows(self) -> int:
+        """`len(train)`, without gathering the rows."""
+        return len(self._train_rows)
+
+    @property
+    def place(self) -> int:
+        """This client's index among all the clients, from 0."""
+        return self._number
+
+    @property
+    def seed(self) -> int:
+        """The scenario's, for draws that must not depend on which client holds a row."""
+        return self._partition.seed
+
+    @property
+    def judged(self) -> Rows:
+        """`test`, or `train` where no client has test rows. So no total over clients mixes the two."""
+        return self.test if len(self._partition.dataset.test) else self.train
+
+    def texts(self, column: str) -> list[str]:
+        """A text column of `train`, as written."""
+        texts = self._partition.dataset.texts[column]
+        return [texts[row] for row in self._train_rows]
+
+    def own_folder(self, folder: Path) -> Path:
+        """Where `export` writes this client's files: `folder` if it is the only client, or else a folder inside it."""
+        own = folder if len(self._partition.clients) == 1 else folder / safe_name(self.client)
+        own.mkdir(parents=True, exist_ok=True)
+        return own
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """A generator that depends only on the seed, the purpose, this client and this round."""
+        return stream(self._partition.seed, purpose, self.client, self.round)
+
+    def under_floor(self, floor: Floor) -> Self:
+        """The same view at a site with this floor."""
+        view = copy.copy(self)
+        view.floor = floor
+        return view
+
+    def without_splits(self, splits: Iterable[str]) -> Self:
+        """A view in which `test`, `validation` or both have no rows."""
+        view = copy.copy(self)
+        vars(view).update({split: getattr(self, split).take(np.empty(0, np.int64)) for split in splits})
+        return view
+
+    def _located(self) -> tuple[Rows, Indices]:
+        """Where the training rows lie, so that a cohort can gather its batches without a copy for each client."""
+        return self._partition.dataset.train, self._train_rows
+
+
+class FederatedData(ABC):
+    """The clients' names and sizes, and each one's rows on demand."""
+
+    clients: Roster
+    preparation: Preprocessor
+    seed: int
+    sizes: dict[str, Indices]
+    """By split, each client's number of rows."""
+    sample: Tensor
+    """Two rows of inputs, which show a model their form."""
+    defaults: TrainingDefaults | None
+    group: str | None = None
+    splits: tuple[Rows, ...] = ()
+    """All the training, validation and test rows, if they are in this process."""
+
+    @abstractmethod
+    def data_of(self, client: str, round: int) -> ClientData: ...
+
+    def facts(self) -> dict[str, Any]:
+        """What a resumed run must find unchanged."""
+        preparation, shape = self.preparation, list(self.sample.shape[1:])
+        return {"task": preparation.task, "shape": shape, "classes": preparation.classes, "sha256": None}
+
+    def train_rows(self, client: str) -> int:
+        return int(self.sizes["train"].item(self.clients.numbers[client]))
+
+    def row_counts(self, client: str) -> tuple[int, ...]:
+        return tuple(int(self.sizes[split][self.clients.numbers[client]]) for split in SPLITS)
+
+    def chunks(self, cohort: Iterable[str], size: int) -> list[list[str]]:
+        """The cohort in groups of like size. They fix the order of every sum, so no runtime makes its own."""
+        ordered = sorted(cohort, key=lambda name: (-self.train_rows(name), self.clients.numbers[name]))
+        count = math.ceil(len(ordered) / size)
+        ends = [len(ordered) * number // count for number in range(1, count + 1)]  # even, so that no worker waits
+        return [ordered[start:end] for start, end in pairwise([0, *ends])]
+
+
+class FederationInfo(FederatedData):
+    """What a deployment's server knows of the data: names, counts and preprocessing."""
+
+    def __init__(
+        self,
+        preparation: Preprocessor,
+        dtype: torch.dtype,
+        rows: Mapping[str, Sequence[int]],
+        seed: int,
+        defaults: TrainingDefaults | None = None,
+    ) -> None:
+        """`rows` has each client's numbers of training, validation and test rows."""
+        self.clients, self.preparation, self.seed, self.defaults = Roster(rows), preparation, seed, defaults
+        self.sizes = dict(zip(SPLITS, np.array(list(rows.values()), np.int64).T, strict=True))
+        self.sample = torch.zeros(2, *preparation.shape, dtype=dtype)
+
+    def data_of(self, client: str, round: int) -> NoReturn:
+        raise LookupError(f"the rows of {client} are at its site")
+
+
+class Partition(FederatedData):
+    """One dataset in this process, with an owner for each row."""
+
+    def __init__(self, dataset: Dataset, clients: Sequence[str], owners: Sequence[Indices], seed: int) -> None:
+        """`owners` gives the client number of each training, validation and test row."""
+        self.clients, self.seed = Roster(clients), seed
+        self._hold(dataset, *(Shares(part, len(clients)) for part in owners))
+
+    def data_of(self, client: str, round: int) -> ClientData:
+        return ClientData(client, round, self)
+
+    def facts(self) -> dict[str, Any]:
+        tensors = {"clients": torch.frombuffer(bytearray(repr(tuple(self.clients)).encode()), dtype=torch.uint8)}
+        for split, rows, shares in zip(SPLITS, self.splits, (self.train, self.validation, self.test), strict=True):
+            tensors |= {f"{split} x": rows.x, f"{split} y": rows.y, f"{split} owners": torch.from_numpy(shares.owners)}
+        written = {"written": self.dataset.fingerprint} if self.dataset.fingerprint else {}
+        return super().facts() | {"sha256": tensors_sha256(tensors)} | written
+
+    def with_training_rows(self, rows: Rows) -> Self:
+        return copy.copy(self)._hold(replace(self.dataset, train=rows), self.train, self.validation, self.test)
+
+    def pooled(self) -> Self:
+        """Each client has every client's training rows, and keeps its own validation and test rows."""
+        return copy.copy(self)._hold(self.dataset, _Everything(self.train), self.validation, self.test)
+
+    def shared(self) -> Self:
+        """For clients that differ by what they see of a row. Each has all the rows of each split, in one order."""
+        return copy.copy(self)._hold(self.dataset, *map(_Everything, (self.train, self.validation, self.test)))
+
+    def _hold(self, dataset: Dataset, *shares: Shares) -> Self:
+        self.dataset, self.preparation, self.defaults = dataset, dataset.preparation, dataset.defaults
+        self.splits, self.sample, self.group = dataset.splits, dataset.train.x[[0, -1]], dataset.group
+        self.train, self.validation, self.test = shares
+        self.sizes = {split: own.sizes for split, own in zip(SPLITS, shares, strict=True)}
+        return self

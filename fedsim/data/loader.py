@@ -1,0 +1,325 @@
+"""From a scenario's `data` and `partition` blocks to each client's prepared rows."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from fedsim.common.errors import SettingError, suggest
+from fedsim.common.floor import MAX_SITES, Floor
+from fedsim.common.registry import KINDS
+from fedsim.data.assignment import Assigner, without_siteless_rows
+from fedsim.data.federated import FederatedData
+from fedsim.data.identifiers import People, find_people
+from fedsim.data.kinds import stated_kinds
+from fedsim.data.labels import Labels, holds_sentences, is_free_text, read_labels, read_responses, require_named_classes
+from fedsim.data.missing import without_listed
+from fedsim.data.notation import FORMAT_1
+from fedsim.data.partitioners import Sites
+from fedsim.data.preprocessing import prepare
+from fedsim.data.preprocessor import Preprocessor
+from fedsim.data.readers.splits import like_training
+from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet, Source
+from fedsim.data.sources import Origin, find_origin, read_source, with_arguments
+from fedsim.data.spelling import name_key
+from fedsim.data.summaries import Pool
+from fedsim.data.table import Table
+from fedsim.data.tokens import MESSAGES, USUAL_RESPONSES, Encoder
+from fedsim.data.totals import without_totals
+from fedsim.data.written import AsWritten
+from fedsim.scenario import plugins
+from fedsim.scenario.document import Document
+from fedsim.scenario.plugins import Plugin
+from fedsim.scenario.schema import DataSettings, PartitionChoice, Settings
+
+logger = logging.getLogger("fedsim")
+
+DEFAULT_TEST_SHARE = 0.2
+VALIDATION_SHARE = 0.1
+READING_KEYS = tuple(
+    f"data.{name}" for name in ("columns", "sheet", "encoding", "decimal", "dates", "first_year", "units", "missing")
+)
+"""The settings that say how one file is written, and so may differ from file to file."""
+_WHERE_LABELS_BELONG = "Its labels belong in `y`, in y.npy beside x.npy, or in a folder for each class."
+_USUAL_LABELS = ("label", ARRAY_LABEL)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    partition: FederatedData
+    data: DataSettings
+    """With its paths made absolute and its defaults filled in, like `choice`."""
+    choice: PartitionChoice
+    code: dict[str, str]
+    pool: Pool = field(default_factory=Pool)
+
+
+@dataclass(frozen=True)
+class OneSite:
+    """A real site, which loads only its own rows."""
+
+    name: str
+    sites: list[str]
+    pool: Pool
+    admit: Callable[[list[Sheet]], list[Sheet]]
+    """Removes what the site lets nothing read."""
+
+
+Load = Callable[[Settings, Document, Encoder | None, AsWritten | None], Loaded]
+
+
+def load_partition(
+    settings: Settings,
+    document: Document,
+    encoder: Encoder | None = None,
+    as_written: AsWritten | None = None,
+    one: OneSite | None = None,
+    earlier: Preprocessor | None = None,
+) -> Loaded:
+    """`encoder` is that of a model which prepares its own inputs, and `as_written` is the client's.
+
+    `earlier` is the preprocessing of a run in stored format 1. Its model fits the rows as they were read then, so it
+    keeps its columns and its split, and has no disclosure floor.
+    """
+    pool = one.pool if one else Pool()
+    origin = find_origin("data.source", settings.data.source, document.folder_of("data.source"))
+    defaults = origin.named.defaults if origin.named else {}
+    data = settings.data.model_copy(
+        update={key: value for key, value in defaults.items() if key not in settings.data.model_fields_set}
+    )
+    origin, data.options = with_arguments(origin, settings, document)
+    plugin = _partitioner(settings.partition, origin, document)
+    site = plugin.arguments.get("column") or plugin.arguments.get("partition_by")
+    by_file = plugin.code.target is Sites and not site
+    reading = replace(_reading(data, site, encoder, as_written), by_site=by_file, as_format_1=earlier is not None)
+    source, origins = _read_splits(origin, data, reading, document)
+    if settings.evaluate.watches_validation and not (earlier or source.validation):
+        _hold_out_by_default(data, settings.min_count)
+    training, test, validation = (
+        one.admit(sheets) if one and sheets else sheets for sheets in (source.sheets, source.test, source.validation)
+    )
+    is_interpreted = not earlier and (not as_written or as_written.prepared)
+    sheets = [without_listed(sheet, data.missing) for sheet in (*training, *test, *validation)]
+    if is_interpreted:
+        sheets = [without_totals(sheet, data.decimal) for sheet in sheets]
+    table = Table(sheets, data, {key: FORMAT_1 for sheet in sheets for key in sheet.cells} if earlier else None)
+    _check_named_columns(table, data)
+    resize = ", or set data.image_size in the scenario" if table.sheets[0].depth else ""
+    pool.same("form", table.form, f"Save it as they do{resize}.")
+    for column in as_written.columns if as_written else ():
+        table.key(column, "the method reads")
+    if site and not one:
+        table = without_siteless_rows(table, site)
+    lists_messages = data.messages is not None
+    if as_written and not as_written.prepared:
+        labels = _no_labels(table, data)
+    elif _is_generation(table, data, encoder):
+        pool.same("task", "generation", "Set data.task in the scenario.")
+        table, labels = _read_responses(table, data)
+    else:
+        if earlier and not data.task:  # a stored run is not asked again what its labels are
+            data.task = earlier.task  # type: ignore[assignment]
+        table, labels = _read_labels(table, data, pool)
+    data.task = labels.task  # type: ignore[assignment]
+    is_given_test = table.sheet_of_row >= len(training)
+    _check_test_labels(replace(labels, classes=[]) if one else labels, is_given_test, training, test)
+    if table.has_arrays:
+        table.forget()
+    people = _people(table, len(training), data, site, by_file and not one) if is_interpreted else None
+    assigner = Assigner(table, labels, is_given_test, data, settings.seed, len(validation), people)
+    assignment = assigner.as_site(one.name, one.sites) if one else assigner.assign(plugin)
+    if table.has_arrays:
+        table.forget()
+    are_sites = plugin.code.target is Sites and len(assignment.clients) <= MAX_SITES
+    if not earlier and are_sites and not (one or origin.named or table.has_arrays):
+        pool = Pool(Floor(settings.min_count))
+        require_named_classes(labels, assignment.owners, data, pool)
+    if data.messages and not lists_messages:
+        problem = f"a site reads dialogues only if the scenario lists them. Write data.messages: {data.messages}."
+        pool.require("data.messages", problem)
+    settings = settings.model_copy(update={"data": data})
+    partition = prepare(table, labels, assignment, settings, site, encoder, pool, as_written, reading, earlier)
+    if pool.floor and pool.floor.withheld and not one:
+        logger.info("As at real sites, privacy.min_count withholds some summaries. `fedsim check` lists them.")
+
+    digests = [plugin.digests(), *(found.code.digests() for found in origins if found.code)]
+    choice = PartitionChoice.model_validate(plugin.resolved.model_dump() | settings.partition.shifts())
+    return Loaded(partition, data, choice, {path: digest for files in digests for path, digest in files.items()}, pool)
+
+
+def _reading(data: DataSettings, site: str | None, encoder: Encoder | None, as_written: AsWritten | None) -> Reading:
+    worded = [site, data.group, data.messages, *data.text, *data.categorical, *data.codes]
+    if data.task in ("generation", "classification"):
+        worded.append(data.label)
+    reading = replace(
+        reading_for(data, [data.label or _USUAL_LABELS[0]], worded),
+        needs_classes=data.task != "none" and (not as_written or as_written.prepared),
+        classes=(*data.classes, *data.labels),
+    )
+    if encoder and encoder.image_side:  # its own processor stretches an image too
+        reading = replace(reading, image_shape=reading.image_shape or (encoder.image_side,) * 2, stretches=True)
+    if as_written:
+        usual = reading.wanted if as_written.prepared else reading.verbatim
+        wanted = (*usual, *map(name_key, as_written.columns))
+        reading = replace(reading, wanted=wanted, as_written=True, files=as_written.files)
+    return reading
+
+
+def _read_splits(
+    origin: Origin, data: DataSettings, reading: Reading, document: Document
+) -> tuple[Source, list[Origin]]:
+    """With the test rows that `data.test` gives. It fills in `data.source` and `data.test`."""
+    source, origins = read_source(origin, reading), [origin]
+    data.source, test = origin.stored, source.test if data.test is None else []
+    if data.test is None and not source.test:
+        data.test = DEFAULT_TEST_SHARE
+    elif data.test is not None and not isinstance(data.test, float):
+        origins.append(find_origin("data.test", data.test, document.folder_of("data.test")))
+        given = read_source(origins[1], like_training(reading, source.sheets))
+        data.test, test = origins[1].stored, given.test or given.sheets
+    if source.test and test is not source.test:
+        logger.info("%s: this test split is not used, because data.test is set.", source.test[0].origin)
+    return Source(source.sheets, test, [] if reading.as_format_1 else source.validation), origins
+
+
+def _hold_out_by_default(data: DataSettings, min_count: int) -> None:
+    if "validation" not in data.model_fields_set:
+        data.validation = VALIDATION_SHARE
+        if "validation_min_rows" not in data.model_fields_set:
+            data.validation_min_rows = min_count
+
+
+def reading_for(data: DataSettings, wanted: list[Any], verbatim: list[Any]) -> Reading:
+    """Both lists name columns that the header should hold; a None among them is skipped."""
+    return Reading(
+        wanted=tuple(name_key(name) for name in wanted + verbatim if isinstance(name, str)),
+        verbatim=tuple(name_key(name) for name in verbatim if isinstance(name, str)),
+        decimal=data.decimal,
+        columns=tuple(data.columns),
+        sheet=data.sheet,
+        encoding=data.encoding,
+        image_shape=(data.image_size,) * 2 if data.image_size else (),
+    )
+
+
+def _check_named_columns(table: Table, data: DataSettings) -> None:
+    """A misspelt name would leave its column as it is. A site may lack a column that the scenario drops."""
+    headers = {key: header for sheet in table.sheets for key, header in sheet.headers.items()}
+    for setting in ("missing", "units", "first_year", "sites_differ"):
+        names = getattr(data, setting)
+        if isinstance(names, bool) or (setting == "missing" and isinstance(names, list)):
+            continue
+        for name in names:
+            if name_key(name) not in headers and name not in data.drop:
+                problem = f"{table.origin} has no column {name!r}. {suggest(name, list(headers.values())[:40])}"
+                raise SettingError(f"data.{setting}", problem)
+
+
+def _people(table: Table, files: int, data: DataSettings, site: str | None, by_file: bool) -> People | None:
+    if data.group is not None:
+        return None
+    listed = (data.label, data.messages, site, *data.keep, *stated_kinds(data))
+    skipped, dropped = {name_key(name) for name in listed if name}, set(map(name_key, data.drop))
+    people = find_people(table, files, skipped, dropped, by_file)
+    for key in people.keys if people else ():
+        table.note(key, "rows that share its value stay in one split")
+        message = "%s: column %r repeats, so rows that share a value are held out together. Else set data.group: false."
+        logger.info(message, table.origin, table.header(key))
+    return people
+
+
+def _partitioner(choice: PartitionChoice, origin: Origin, document: Document) -> Plugin:
+    natural = origin.named.site_column if origin.named else None
+    options = choice.model_extra or {}
+    if natural and (choice.name == "site" or (choice.name is None and not options)):
+        choice = PartitionChoice.model_validate({"name": "site", "column": natural} | options)
+    return plugins.resolve("partition", choice, KINDS["partition"].default, document)
+
+
+def _is_generation(table: Table, data: DataSettings, encoder: Encoder | None) -> bool:
+    is_stated = data.task == "generation" or data.messages is not None
+    if data.messages and data.task not in (None, "generation"):
+        raise SettingError("data.messages", f"dialogues are for generation, but data.task is {data.task}. Remove one.")
+    if encoder is None or encoder.image_side:
+        if is_stated:
+            raise SettingError("model", "generation needs a language model. Use `pretrained`, with a causal model.")
+        return False
+    if is_stated or data.task or data.labels or table.has_arrays:
+        return is_stated
+    columns = table.sheets[0].cells
+    label = data.label or next((name for name in (*_USUAL_LABELS, *USUAL_RESPONSES) if name in columns), None)
+    if label is None:
+        return MESSAGES in columns
+    key = table.key(label, "data.label names")
+    is_response = label in USUAL_RESPONSES and (data.label is None or holds_sentences(table, key))
+    return is_response or is_free_text(table, key)
+
+
+def _no_labels(table: Table, data: DataSettings) -> Labels:
+    """For a client that reads everything itself. `generation` only tells a pretrained model which head to have."""
+    if data.task not in (None, "none", "generation"):
+        raise SettingError("data.task", f"it is {data.task}, but the method reads the rows in its own way. Remove it.")
+    key = name_key(data.label or ARRAY_LABEL)
+    if table.has_arrays and all(key in sheet.cells for sheet in table.sheets):
+        # Nothing predicts these classes, but the splits and a label skew follow them.
+        return Labels(data.task or "none", np.unique(table.categories(key).codes, return_inverse=True)[1])
+    return Labels(data.task or "none", np.zeros(len(table), np.int64))
+
+
+def _read_responses(table: Table, data: DataSettings) -> tuple[Table, Labels]:
+    """It fills in `data.label` or `data.messages`."""
+    first = table.sheets[0]
+    if data.messages and (data.label or data.text):
+        raise SettingError(
+            "data.messages", "the dialogues hold prompts and responses. Remove data.text and data.label."
+        )
+    if not data.messages:
+        data.label = data.label or next(
+            (name for name in (*USUAL_RESPONSES, *_USUAL_LABELS) if name in first.cells), None
+        )
+    if data.label:
+        return read_responses(table, table.key(data.label, "data.label names"))
+    if not data.messages and MESSAGES not in first.cells:
+        raise SettingError("data.label", f"name the column of responses. {suggest('', first.headers.values())}")
+    data.messages = data.messages or MESSAGES
+    return table, Labels("generation", np.zeros(len(table), np.int64))
+
+
+def _read_labels(table: Table, data: DataSettings, pool: Pool) -> tuple[Table, Labels]:
+    """It fills in `data.label`."""
+    if data.task == "none":
+        data.label = None
+        return table, Labels(data.task, np.zeros(len(table), np.int64))
+    if data.task == "next-character":
+        if len(data.text) != 1 or table.has_arrays:
+            raise SettingError("data.text", "next-character learns from one column of text. Name exactly one.")
+        has_text = np.array([bool(text) for text in table.texts(table.key(data.text[0], "data.text names"))])
+        if not has_text.any():
+            raise SettingError("data.text", f"column {data.text[0]!r} is empty. Name another.")
+        return table.take(has_text), Labels(data.task, np.zeros(has_text.sum(), np.int64))
+    first = table.sheets[0]
+    data.label = data.label or next((name for name in _USUAL_LABELS if name in first.cells), None)
+    if data.label is None:
+        columns = list(first.headers.values())[:40]
+        hint = _WHERE_LABELS_BELONG if table.has_arrays else suggest("", columns)
+        hint += " To predict the text itself, set data.task to next-character." * (len(data.text) == 1)
+        raise SettingError("data.label", f"name the column of {first.origin} to predict. {hint}")
+    return read_labels(table, table.key(data.label, "data.label names"), data, pool)
+
+
+def _check_test_labels(labels: Labels, is_test: Any, training: list[Sheet], test: list[Sheet]) -> None:
+    if is_test.all():
+        raise SettingError("data.label", f"no row of {training[0].origin} has one. Name another column.")
+    if not labels.classes:
+        return
+    if len(seen := np.flatnonzero(np.bincount(labels.values[~is_test]))) < 2:
+        only = labels.classes[seen[0]]
+        raise SettingError("data.label", f"every label in {training[0].origin} is {only!r}. Give at least two classes.")
+    if test and not np.isin(labels.values[is_test], seen).any():
+        raise SettingError(
+            "data.test",
+            f"none of the labels in {test[0].origin} occurs in {training[0].origin}. "
+            "Write them alike, or map them with data.labels.",
+        )

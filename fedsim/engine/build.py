@@ -1,0 +1,277 @@
+"""From a scenario to its `Federation`."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+import torch
+
+from fedsim.common.errors import SettingError, blaming
+from fedsim.common.randomness import SecretSeed, keyed_globals, mark_forward_passes
+from fedsim.core.client import Client
+from fedsim.core.round import Round
+from fedsim.core.spec import MethodSpec
+from fedsim.core.strategy import Strategy
+from fedsim.core.topology.resolving import file_digests, refuse_unused, resolve_topology
+from fedsim.data.federated import Partition
+from fedsim.data.loader import Load, load_partition
+from fedsim.data.preprocessor import Preprocessor, TrainingDefaults
+from fedsim.data.tokens import Encoder
+from fedsim.engine.method import Method, build_fleet, build_method, refuse_simulated, with_options
+from fedsim.engine.model_selection import require_validation_rows, resolve_selection
+from fedsim.models.build import build_model, encoder_of, pretrained_class
+from fedsim.models.estimator import Estimator
+from fedsim.models.model import Model
+from fedsim.runtimes.federation import Federation
+from fedsim.runtimes.plan import make_plan
+from fedsim.runtimes.ray.connection import check_ray
+from fedsim.scenario import plugins, schema
+from fedsim.scenario.document import Document, dotted, with_defaults
+from fedsim.scenario.plugins import Plugin
+from fedsim.scenario.schema import DEPLOYMENT, RAY, Settings, TrainSettings
+from fedsim.store.identity import Identity
+from fedsim.store.migration import earlier_model_defaults
+from fedsim.training.binding import bind_client
+from fedsim.transforms.attacks import poisoned
+from fedsim.transforms.build import build_transforms, keep_noise, resolve_transforms
+from fedsim.transforms.soundness import check_settings
+from fedsim.transforms.transform import Transform, client_halves
+
+
+def build_federation(
+    document: Document,
+    stored: Identity | None = None,
+    autos: dict[str, Any] | None = None,
+    load: Load | None = None,
+) -> Federation:
+    """`stored` is the run to resume. What it left to a default keeps the value it had."""
+    earlier = stored.settings if stored else None
+    kept = Preprocessor(**stored.preparation) if stored and stored.keeps_preparation else None
+    with document.locating():
+        settings, method = _settings_and_method(document, earlier)
+        check_ray(settings.runtime, document.inherited)
+        for key, value in (earlier["runtime"] if earlier else autos or {}).items():
+            is_left_to_ray = key in ("address", "workers") and settings.runtime.name == RAY
+            if getattr(settings.runtime, key) == "auto" and not is_left_to_ray:
+                setattr(settings.runtime, key, value)
+        schedule = settings.train.schedule
+        if schedule.name != "constant" and schedule.horizon is None:
+            schedule.horizon = (earlier and earlier["train"]["schedule"]["horizon"]) or settings.rounds
+        keep_noise(settings, earlier)
+        has_default_rounds = leaves_rounds_open(document, method, stored)
+        resolve_selection(settings, method.spec, has_default_rounds)
+        if settings.attack and not settings.evaluate.divergence:
+            settings.evaluate.divergence = "record"
+        secret = _secret(settings, document, method, stored)
+        federation = _build(settings, document, method, load or partial(load_partition, earlier=kept), secret)
+        if not load:  # else the rows are one site's, or at the sites
+            require_validation_rows(federation.settings, len(federation.partition.dataset.validation))
+    federation.keeps_preparation, federation.has_default_rounds = kept is not None, has_default_rounds
+    return federation
+
+
+def _secret(settings: Settings, document: Document, method: Method, stored: Identity | None) -> SecretSeed | None:
+    if stored and stored.secret:
+        return SecretSeed(stored.secret, 16)
+    if settings.runtime.name == DEPLOYMENT:
+        return SecretSeed.create()
+    is_seeded = stored or ("seed" in document.values and "seed" not in document.inherited)
+    adds_noise = settings.privacy_level or method.spec.adds_flowers_noise
+    return SecretSeed.create() if adds_noise and not is_seeded else None
+
+
+def resolve_code(document: Document) -> tuple[dict[str, Any], dict[str, str]]:
+    """The blocks that may name the user's files, resolved with no data, and a digest of each file of code."""
+    settings, method = _settings_and_method(document)
+    model_plugin, _ = _resolve_before_data(settings, document, method)
+    _, code = with_options(method.strategy, method.spec, settings, document)
+    chosen = {"strategy": method.strategy_plugin, "client": method.client_plugin, "model": model_plugin}
+    blocks = {key: plugin.resolved.model_dump() for key, plugin in chosen.items()}
+    code |= _digests([*chosen.values(), *resolve_transforms(settings, document)])
+    if not isinstance(optimizer := settings.train.optimizer, str):
+        blocks["train"] = (document.values.get("train") or {}) | {"optimizer": optimizer.model_dump()}
+    return blocks | settings.model_dump(include={"topology", "selection", "server", "transforms"}), code
+
+
+def _settings_and_method(document: Document, earlier: dict[str, Any] | None = None) -> tuple[Settings, Method]:
+    """What the scenario leaves out comes from the method, or else from the model."""
+    method = build_method(schema.validate(document.values), document)
+    values = with_defaults(document.values, method.defaults())
+    model = (values.get("model") or {}).get("name")
+    values = with_defaults(values, earlier_model_defaults(model, earlier, document.has_format_1_defaults))
+    if "clients" not in (document.values.get("partition") or {}):
+        document.inherited.add("partition.clients")  # a method's own number lapses under a partition that takes none
+    return schema.validate(with_defaults(values, _model_defaults(schema.validate(values), document))), method
+
+
+def _model_defaults(settings: Settings, document: Document) -> dict[str, Any]:
+    pretrained = settings.model.name is not None and pretrained_class(
+        plugins.resolve("model", settings.model, "", document)
+    )
+    return pretrained.defaults(settings.train) if pretrained else {}
+
+
+def _resolve_before_data(settings: Settings, document: Document, method: Method) -> tuple[Plugin, Encoder | None]:
+    """The model's code, and its encoder if it has one. It fills in `settings.topology`."""
+    spec = method.spec
+    if settings.runtime.name == DEPLOYMENT:
+        refuse_simulated(spec, settings)
+    if settings.topology and not spec.uses_topology:
+        refuse_unused(spec.name, document)
+    settings.topology = resolve_topology(settings.topology, document) if spec.uses_topology else None
+    default_model = spec.default_model or ("lstm" if settings.data.task == "next-character" else "mlp")
+    model_plugin = plugins.resolve("model", settings.model, default_model, document)
+    encoder = encoder_of(model_plugin)
+    return model_plugin.pin(encoder.pinned()) if encoder else model_plugin, encoder
+
+
+def _build(settings: Settings, document: Document, method: Method, load: Load, secret: SecretSeed | None) -> Federation:
+    seed, client, spec = settings.seed, method.client, method.spec
+    model_plugin, encoder = _resolve_before_data(settings, document, method)
+    strategy, code = with_options(method.strategy, spec, settings, document)
+    loaded = load(settings, document, encoder, spec.as_written)
+    data = cast(Partition, loaded.partition).shared() if spec.shares_rows else loaded.partition
+    settings.clients_per_round = cohort = _cohort_size(settings, len(data.clients))
+
+    defaults = None if document.has_format_1_defaults else data.defaults
+    model_plugin = with_default_head(model_plugin, defaults)
+    model = build_model(model_plugin, data.preparation, seed, settings.runtime, spec.cpu_reason)
+    usual_lr = fixed_rate(data.preparation)
+    if "lr" not in settings.train.model_fields_set:
+        settings.train.lr = defaults.lr if defaults and not isinstance(model.module, Estimator) else usual_lr
+    _check_trainable(model, spec, settings, usual_lr)
+    is_private = settings.privacy_level == "example"
+    with keyed_globals(seed, "set up client"):
+        bind_client(client, model, settings.train, is_private)
+    for rows in filter(len, data.splits[1:] if is_private else data.splits):  # only DP-SGD reads the training rows
+        with blaming("client", "checking the rows"):
+            client.check(rows)
+
+    check_settings(settings, spec, model, cohort, len(data.clients))
+    data = poisoned(settings.attack, cast(Partition, data), document.inherited) if settings.attack else data
+    own_transforms = resolve_transforms(settings, document)
+    transforms = build_transforms(settings, own_transforms, client, data, secret, document.inherited)
+    named = {transform.name: transform for transform in transforms}
+
+    spec = MethodSpec.read(strategy, client, spec.name, named)
+    fleet, start = build_fleet(spec, settings, data.clients), first_round(settings, data.clients, model)
+    start.rows, start.speeds = data.sizes["train"], fleet.speed if fleet else None
+    start.secret = secret if settings.runtime.name == DEPLOYMENT or spec.adds_flowers_noise else None
+    first = set_up(strategy, client, spec, start, f"setting up {spec.name}")
+    spec = MethodSpec.read(strategy, client, spec.name, named)  # `setup` may have changed a flag
+    _check_transforms(transforms, strategy, spec, first)
+
+    plan = make_plan(settings.runtime, client, spec, bool(client_halves(spec, transforms)), data, cohort)
+    if settings.runtime.name == DEPLOYMENT:
+        mark_forward_passes(model.module)
+    runtime: dict[str, Any] = {"chunk": plan.chunk, "threads": plan.threads, "device": model.accelerator.device}
+    runtime |= {} if settings.runtime.name == RAY else {"workers": plan.workers}  # only the cluster can say
+    chosen = {"strategy": method.strategy_plugin, "client": method.client_plugin, "model": model_plugin}
+    resolved: dict[str, Any] = {key: plugin.resolved for key, plugin in chosen.items()}
+    resolved |= {
+        "data": loaded.data,
+        "partition": loaded.choice,
+        "runtime": settings.runtime.model_copy(update=runtime),
+    }
+    code |= loaded.code | _digests([*chosen.values(), *own_transforms])
+    code |= file_digests(start.topology.settings) if start.topology else {}
+    settings, stated = settings.model_copy(update=resolved), frozenset(dotted(document.values))
+    return Federation(
+        settings, data, strategy, client, spec, transforms, plan, start, fleet, code, stated, loaded.pool, secret
+    )
+
+
+def _digests(plugins: Iterable[Plugin]) -> dict[str, str]:
+    return {path: digest for plugin in plugins for path, digest in plugin.digests().items()}
+
+
+def set_up(strategy: Strategy, client: Client, spec: MethodSpec, start: Round, action: str) -> Round:
+    """Gives the round 0 that the strategy has seen."""
+    first = start.at(0, client.model.initial_weights() if spec.has_global_model else {})
+    with blaming("strategy", action), keyed_globals(start.seed, "setup"):
+        strategy.setup(first)
+        strategy.equip(client, first)
+    return first
+
+
+def _check_transforms(transforms: list[Transform], strategy: Strategy, spec: MethodSpec, first: Round) -> None:
+    if not transforms:
+        return
+    with blaming("strategy", "declaring its parts"):
+        spec = replace(spec, expected=strategy.expects(first.at(1, first.weights)))
+    for transform in transforms:
+        with blaming("transforms", f"{type(transform).__name__}.check"):
+            transform.check(spec)
+
+
+def first_round(settings: Settings, clients: Sequence[str], model: Model) -> Round:
+    """Round 0 of a resolved scenario, without weights."""
+    start = Round(0, {}, clients, int(settings.clients_per_round), settings.seed, frozenset(model.buffers), model)
+    start.dtype, start.planned = getattr(torch, settings.runtime.precision), settings.rounds
+    if settings.topology is not None:
+        from fedsim.core.topology.schedule import Topology  # networkx is slow to import
+
+        start.topology = Topology(settings.topology, clients, settings.seed)
+    return start
+
+
+def _check_trainable(model: Model, spec: MethodSpec, settings: Settings, usual_lr: float) -> None:
+    if model.pretrained and model.pretrained.private and not spec.keeps_private:
+        raise SettingError(
+            "model.head", f"{spec.client_class} cannot keep a part of the model to itself. Use shared or frozen."
+        )
+    if "work" in spec.client_hooks:
+        return
+    if model.preparation.task == "none" and "loss" not in spec.client_hooks:
+        raise SettingError("data.task", "it is none, so there is nothing to learn. Remove it, and name a data.label.")
+    if not model.parameters:
+        raise SettingError("model", f"{settings.model.name} has nothing to train. Name a model, such as mlp.")
+    if not isinstance(model.module, Estimator):
+        return
+    if spec.client_hooks & {"loss", "penalty", "adjust_gradients", "after_each_step"}:
+        raise SettingError("model", f"an estimator cannot follow the loss of {spec.client_class}. Use linear or mlp.")
+    usual = TrainSettings(epochs=settings.train.epochs, lr=usual_lr).model_dump()
+    if unheard := [key for key, value in settings.train.model_dump().items() if value != usual[key]]:
+        raise SettingError(
+            f"train.{unheard[0]}", "an estimator takes only train.epochs. Set its own options in `model`."
+        )
+
+
+def _cohort_size(settings: Settings, clients: int) -> int:
+    cohort = clients if settings.clients_per_round == "all" else settings.clients_per_round
+    if cohort > clients:
+        raise SettingError(
+            "clients_per_round",
+            f"it is {cohort}, but there are only {clients} clients. Lower it to {clients}, or raise partition.clients.",
+        )
+    if settings.quorum > cohort:
+        raise SettingError(
+            "quorum",
+            f"it is {settings.quorum}, but a round has only {cohort} clients. "
+            f"Lower it to {cohort}, or raise clients_per_round.",
+        )
+    return cohort
+
+
+def leaves_rounds_open(document: Document, method: Method, stored: Identity | None) -> bool:
+    """Whether neither the scenario nor its method said how long to train when the run began."""
+    if stored:
+        return stored.has_default_rounds
+    is_stated = document.values.get("rounds") is not None or "rounds" in method.defaults()
+    return not (is_stated or document.has_format_1_defaults)
+
+
+def with_default_head(model: Plugin, defaults: TrainingDefaults | None) -> Plugin:
+    """At a table's small rate, training would never undo the noise that a random last layer puts into predictions."""
+    options = model.resolved.model_dump()
+    if not defaults or not {"zero_head", "head_bias"} <= options.keys() or options["zero_head"] is not None:
+        return model
+    return model.pin({"zero_head": True, "head_bias": options["head_bias"] or defaults.head_bias})
+
+
+def fixed_rate(preparation: Preprocessor) -> float:
+    """The default where the rows give none: for arrays, for an estimator, and for a table of format 1."""
+    is_table = bool(preparation.features) and all(feature.kind != "text" for feature in preparation.features)
+    # At the usual rate a squared error can diverge.
+    return 0.03 if is_table or preparation.task == "regression" else TrainSettings().lr

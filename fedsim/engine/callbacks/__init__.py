@@ -1,0 +1,10 @@
+"""Code that is told how a run is going, such as an experiment tracker."""
+
+from fedsim.common.registry import Entry
+
+REGISTRY = {
+    "tensorboard": Entry(
+        "fedsim.engine.callbacks.tensorboard:TensorBoard", "Event files in the run folder's tensorboard/"
+    ),
+    "mlflow": Entry("fedsim.engine.callbacks.mlflow:MLflow", "Settings and figures, sent to MLFLOW_TRACKING_URI"),
+}

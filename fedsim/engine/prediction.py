@@ -1,0 +1,263 @@
+"""A finished run's model applied to new rows."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.common.csv_text import Columns
+from fedsim.common.errors import InputError, blaming, brief, suggest
+from fedsim.common.parts import Parts, Weights, copy_parts
+from fedsim.core.client import Client
+from fedsim.core.round import Round
+from fedsim.core.spec import MethodSpec
+from fedsim.core.strategy import NewRows, Strategy
+from fedsim.data.federated import Roster
+from fedsim.data.indices import Indices
+from fedsim.data.inputs import Inputs
+from fedsim.data.loader import READING_KEYS
+from fedsim.data.new_rows import Block, read_new_rows
+from fedsim.data.preprocessor import Preprocessor
+from fedsim.data.spelling import name_key
+from fedsim.data.table import Table
+from fedsim.data.unfamiliar import find_unfamiliar
+from fedsim.data.written import Written
+from fedsim.engine.build import first_round, set_up
+from fedsim.engine.method import build_strategy, with_options
+from fedsim.models.model import Model
+from fedsim.scenario import schema
+from fedsim.scenario.document import Document, Overrides
+from fedsim.scenario.schema import DEPLOYMENT, Settings
+from fedsim.store import folder
+from fedsim.store.checkpoint import Checkpoint, ClientStates, ServerState
+from fedsim.store.result import Run
+from fedsim.training.binding import bind_client
+
+logger = logging.getLogger("fedsim")
+
+FLAG = "flag"
+_INPUTS_AT_ONCE = 2**24
+
+
+def predict(
+    run: Run, data: Any, overrides: Overrides = (), client_name: str | None = None, top: int | None = None
+) -> Iterator[Columns]:
+    """The output in blocks, with a row for each row of the data, in its order. `top` asks for explanations."""
+    predictor = _restore(run, overrides, client_name, top)
+    preparation, flagged, rows = run.preparation, 0, 0
+    waiting: list[Block] = []  # the columns are known only once there is a row to predict
+    predicted: Columns = {}
+    for block in read_new_rows(data, predictor.settings, preparation, predictor.reads_as_written):
+        waiting.append(block)
+        predicted = predictor.predict(block.table) if len(block.table) else predicted
+        while predicted and waiting:
+            columns = _output(own := waiting.pop(0), predicted, preparation)
+            flagged, rows = flagged + sum(map(bool, columns.get(FLAG, ()))), rows + own.rows
+            yield columns
+    if waiting:
+        raise InputError(f"{waiting[0].table.origin}: it holds no rows of data. Save it again with its rows.")
+    if flagged:
+        logger.warning("%s of %s rows are flagged; the column %r says why.", f"{flagged:,}", f"{rows:,}", FLAG)
+
+
+def joined(blocks: Iterable[Columns]) -> Columns:
+    """Blocks with the same columns, end to end."""
+    first, *others = blocks
+    return {name: _end_to_end([own[name] for own in (first, *others)]) for name in first} if others else first
+
+
+def _end_to_end(parts: Sequence[Any]) -> Any:
+    if all(isinstance(part, np.ndarray) for part in parts):
+        return np.concatenate(parts)
+    return [cell for part in parts for cell in part]
+
+
+def _output(block: Block, predicted: Columns, preparation: Preprocessor) -> Columns:
+    """The predictions at their rows' places, with the ids and, for a table, the flags."""
+    columns = {name: _spread(values, block.places, block.rows) for name, values in predicted.items()}
+    ids = {name: cells for name, cells in block.ids.items() if name not in (*columns, FLAG)}
+    if block.table.has_arrays:
+        return ids | columns
+    unfamiliar = find_unfamiliar(block.table, preparation.features) if len(block.table) else {}
+    flags = block.others | {int(block.places[row]): problem for row, problem in unfamiliar.items()}
+    return columns | ids | {FLAG: [flags.get(place, "") for place in range(block.rows)]}
+
+
+def _spread(values: Any, places: Indices, rows: int) -> Any:
+    """With an empty cell for each row that is not among the places."""
+    if len(places) == rows:
+        return values
+    if isinstance(values, np.ndarray) and values.dtype.kind == "f":
+        numbers = np.full((rows, *values.shape[1:]), np.nan, values.dtype)
+        numbers[places] = values[: len(places)]
+        return numbers
+    by_place = dict(zip(places.tolist(), values, strict=False))
+    return list(map(by_place.get, range(rows)))
+
+
+@dataclass(frozen=True)
+class Restored:
+    strategy: Strategy
+    round: Round
+    state: Parts
+    """Of the client that was asked for."""
+
+    def weights_of(self, client: Client, name: str) -> Weights:
+        """The weights that this client was evaluated with."""
+        return client.begin(copy_parts(self.strategy.instruct_evaluation(self.round, name)), self.state)
+
+
+@dataclass(frozen=True)
+class _Predictor:
+    folder: Path
+    settings: Settings
+    client: Client
+    weights: Weights
+    client_name: str | None
+    top: int | None
+    method: Restored | None
+
+    @property
+    def reads_as_written(self) -> bool:
+        as_written = MethodSpec.read(None, self.client).as_written
+        return bool(as_written and not as_written.prepared and self.client.model.preparation.shape == [1])
+
+    def predict(self, table: Table) -> Columns:
+        client, model = self.client, self.client.model
+        with blaming("predict", "running the model"), torch.no_grad():
+            if self.reads_as_written:
+                return client.predict_written(self.weights, Written(table, np.arange(len(table))))
+            if model.preparation.text:
+                return model.predictions(_after_each_text(client, self.weights, table))
+            batches = _inputs(model, table, self.settings.runtime.precision)
+            return joined(self._of_batch(table, rows, x) for rows, x in batches)
+
+    def _of_batch(self, table: Table, rows: Indices, x: Tensor) -> Columns:
+        model = self.client.model
+        parts, numbers = model.passes(x, self.settings.train), torch.arange(len(x))
+        order = torch.cat([numbers[part] for part in parts]).argsort()
+        if model.pretrained and model.preparation.task == "generation":
+            written = [text for part in parts for text in model.pretrained.generate(self.weights, x[part])]
+            return {"prediction": [written[place] for place in order.tolist()]}
+        outputs = torch.cat([self.client.predict(self.weights, x[part]) for part in parts])[order]
+        return model.predictions(outputs) | self._explain(table, rows, x, outputs)
+
+    def _explain(self, table: Table, rows: Indices, x: Tensor, outputs: Tensor) -> Columns:
+        if not (self.top and self.method):
+            return {}
+        prose = [feature.name for feature in self.client.model.preparation.features if feature.kind == "text"]
+        texts = {name: table.texts(name_key(name))[rows[0] : rows[-1] + 1] for name in prose}
+        asked = NewRows(x, outputs, texts, self.top, self.client_name, self.folder)
+        with blaming("predict", "explaining the predictions"), torch.enable_grad():
+            explained = self.method.strategy.explain(self.method.round, asked)
+        if explained is None:
+            raise InputError(
+                f"{self.folder}: its strategy, {self.settings.strategy.name}, gives no explanations. "
+                "Leave out --explain, or train with one that does; `fedsim list strategies` shows them."
+            )
+        return explained
+
+
+def _restore(run: Run, overrides: Overrides, client_name: str | None, top: int | None) -> _Predictor:
+    if top is not None and (type(top) is not int or top < 1):
+        raise InputError(f"top: it is {brief(top)}. Make it a whole number above 0.")
+    if not run.weights and client_name is None:
+        fix = "Name a client with --client." if run.is_personalised else "Name another run."
+        raise InputError(f"{run.path}: this run has no model to predict with. {fix}")
+    if run.status != "finished":
+        logger.warning("%s is %s, so this is its model after round %d.", run.path, run.status, run.rounds)
+    if run.is_personalised and client_name is None:
+        logger.warning("%s is personalised, and this is the shared model; --client gives a client's own.", run.path)
+    document, preparation = run.document(overrides), run.preparation
+    if top and preparation.task not in ("classification", "regression"):
+        raise InputError(
+            f"{run.path}: its task is {preparation.task}, and only a class or a number can be explained. "
+            "Leave out --explain."
+        )
+    if fixed := document.overridden_outside(READING_KEYS):
+        raise InputError(
+            f"override {fixed[0]}: the run has fixed it. Only these can change: {', '.join(READING_KEYS)}."
+        )
+    with document.locating():
+        settings = schema.validate(document.values)
+        client, weights, method = restore_client(run, settings, document), run.weights, None
+        if client_name is not None or top:
+            method = restore_method(run, settings, document, client, client_name)
+        if method and client_name is not None:
+            with blaming("client", f"finding the model of {client_name}"):
+                weights = method.weights_of(client, client_name)
+    if not weights:
+        raise InputError(f"{run.path}: this run has no model to predict with. Name another run.")
+    return _Predictor(run.path, settings, client, weights, client_name, top, method)
+
+
+def _inputs(model: Model, table: Table, dtype: str) -> Iterator[tuple[Indices, Tensor]]:
+    """Some rows at a time, and their prepared inputs."""
+    preparation, everything = model.preparation, np.arange(len(table))
+    if model.pretrained and preparation.tokenized:
+        x, cut = preparation.encode_tokens(table, everything, model.pretrained.encoder, with_response=False)
+        if cut:
+            logger.warning("%d of %d rows are cut to model.max_tokens.", cut, len(x))
+        yield everything, torch.from_numpy(x)
+        return
+    if table.has_arrays:
+        pixels = preparation.pixels
+        inputs = Inputs(table.sheets, pixels.depth if pixels else None, as_format_1=pixels is None)
+        prepare = partial(_arrays, table, inputs, preparation)
+    else:
+        prepare = partial(preparation.encode_features, table)
+    step = max(_INPUTS_AT_ONCE // prod(preparation.shape), 1)
+    for start in range(0, len(table), step):
+        rows = everything[start : start + step]
+        yield rows, torch.from_numpy(prepare(rows, dtype))
+
+
+def _arrays(table: Table, inputs: Inputs, preparation: Preprocessor, rows: Indices, dtype: str) -> Any:
+    x = inputs.take(rows, dtype)
+    if list(x.shape[1:]) != preparation.shape:
+        wanted = tuple(preparation.shape)
+        raise InputError(f"{table.origin}: a row has shape {x.shape[1:]}, but the model takes {wanted}. Reshape it.")
+    preparation.normalize(x)
+    return x
+
+
+def _after_each_text(client: Client, weights: Weights, table: Table) -> Tensor:
+    preparation = client.model.preparation
+    texts = table.texts(table.key(str(preparation.text), "the model needs"))
+    windows = (torch.tensor([numbers[-preparation.shape[0] :]]) for numbers in preparation.encode_characters(texts))
+    return torch.stack([client.predict(weights, window)[0, -1].clone() for window in windows])
+
+
+def restore_client(run: Run, settings: Settings, document: Document) -> Client:
+    client: Client = run.trained_plugin("client", settings.client, document).build()
+    bind_client(client, run.build_model(), settings.train)
+    return client
+
+
+def restore_method(run: Run, settings: Settings, document: Document, client: Client, name: str | None) -> Restored:
+    if name is not None and settings.runtime.name == DEPLOYMENT:
+        raise InputError(
+            f"{run.path}: --client is for simulations. Each site has its own folder; name that, without it."
+        )
+    if run.status != "finished" or not folder.holds_checkpoint(run.path):
+        raise InputError(f"{run.path}: this needs a finished run with its {folder.CHECKPOINT}. Finish or restore it.")
+    clients = Roster(run.clients["client"])
+    if name is not None and name not in clients:
+        raise InputError(f"{run.path}: the run has no client {brief(name)}. {suggest(name, clients[:40])}")
+    with closing(Checkpoint(run.path / folder.CHECKPOINT)) as checkpoint:
+        server = ServerState.read(checkpoint)
+        state = {} if name is None else ClientStates(checkpoint, 0).get(name).restore()
+    strategy = build_strategy(run.trained_plugin("strategy", settings.strategy, document), client)
+    strategy, _ = with_options(strategy, spec := MethodSpec.read(strategy, client), settings, document)
+    start = set_up(strategy, client, spec, first_round(settings, clients, client.model), "loading the checkpoint")
+    with blaming("strategy", "loading the checkpoint"):
+        strategy.load_state_dict({key: value.restore() for key, value in server.strategy.items()})
+    return Restored(strategy, start.at(server.round, server.weights), state)

@@ -1,0 +1,187 @@
+"""A run from start to end: starting or resuming a folder, and leaving it in order however the run ends."""
+
+import logging
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+
+from fedsim.common.errors import Diverged, InputError, RunError, Untrained, describe
+from fedsim.engine.build import build_federation
+from fedsim.engine.checkpointer import Checkpointer, uninterrupted
+from fedsim.engine.loop import run_rounds
+from fedsim.engine.observer import Observer, Watched
+from fedsim.engine.results import collect_details, collect_exhibits, export, note_withheld, refuse_to_replace
+from fedsim.engine.resume import (
+    has_finished,
+    missing_results,
+    restore_copies,
+    resumed_state,
+    where_it_is_now,
+)
+from fedsim.runtimes import RUNTIMES
+from fedsim.runtimes.federation import Federation
+from fedsim.runtimes.runtime import Runtime
+from fedsim.scenario.document import Document
+from fedsim.store.folder import (
+    CLIENTS,
+    CURVES,
+    RunFolder,
+    claim,
+    holds_checkpoint,
+    latest_folder,
+    new_folder,
+    refuse_taken,
+    summarise,
+)
+from fedsim.store.result import Run
+
+logger = logging.getLogger("fedsim")
+
+_WRITE_ERRORS = (OSError, sqlite3.Error)
+
+
+def run_document(
+    document: Document,
+    out: Path | None,
+    resume: bool,
+    observer: Observer,
+    autos: dict[str, Any] | None = None,
+    runtime: Runtime | None = None,
+) -> Run:
+    """`autos` gives a new run values for the settings that are `auto`. `runtime` replaces the one that is named."""
+    path = out or (latest_folder(document.name) if resume else None)
+    block = document.values.get("runtime")
+    runtime = runtime or make_runtime(block.get("name") if isinstance(block, dict) else None)
+    with ExitStack() as stack:
+        # Bad input should leave no folder behind, so a new one is made only after the federation.
+        folder = stack.enter_context(claim(path, resume)) if path and holds_checkpoint(path) else None
+        stored = folder.stored_identity() if folder else None
+        if path and not folder:
+            refuse_taken(path)
+        document = where_it_is_now(document, path, stored)
+        stack.enter_context(runtime.stack)
+        federation = runtime.prepare(document, stored, partial(build_federation, document, stored, autos))
+        folder = folder or stack.enter_context(claim(path or new_folder(document.name), resume))
+        run_federation(federation, folder, observer, runtime)
+        model = (document.values.get("model") or {}).get("name")
+        return Run(folder.path, None if isinstance(model, str) else model)
+
+
+def make_runtime(name: object) -> Runtime:
+    """A name that is none is refused with the rest of the scenario, when that is built."""
+    runtime: Runtime = resolve_name(RUNTIMES.get(str(name), RUNTIMES["local"]).target)()
+    return runtime
+
+
+def run_federation(
+    federation: Federation, folder: RunFolder, observer: Observer, runtime: Runtime | None = None
+) -> None:
+    runtime, state = runtime or make_runtime(federation.settings.runtime.name), None
+    if folder.checkpoint.is_new:
+        refuse_to_replace(federation, folder.path)
+    elif has_finished(federation, folder, state := resumed_state(federation, folder)):
+        with _writing(folder):
+            restore_copies(federation.identity, folder, state)
+        if not runtime.finishes_again(next((folder.path / name for name in missing_results(federation, folder)), None)):
+            return
+    for transform in federation.transforms:
+        transform.open(folder.path, is_resumed=state is not None)
+    details = collect_details(federation)
+    spends_budget = bool(federation.settings.privacy_level)  # a round that is done again is paid for again
+    with _writing(folder):
+        checkpointer = Checkpointer(federation, folder, state, is_eager=runtime.saves_every_round or spends_budget)
+        folder.write_details(details)
+    with _recording_failure(federation, folder, checkpointer), _torch_threads(federation.plan.threads):
+        observer.started(federation, folder.path, checkpointer.state.round)
+        with runtime.started(federation, checkpointer.states, folder.path):
+            final = run_rounds(federation, runtime, checkpointer, observer.round_ended)
+            state = checkpointer.state
+            runtime.finish(last := federation.round(state.round, state.weights))
+            if exhibits := collect_exhibits(federation, runtime, last) + note_withheld(
+                federation, runtime, final.clients
+            ):
+                folder.write_details(details | {"exhibits": exhibits})
+            export(federation, runtime, last, folder.path)
+            with_own_models = runtime.own_models_sha256(last) if federation.spec.personalised else None
+        folder.write_model(state)
+        folder.write_columns(CLIENTS, final.clients)
+        folder.write_table(CURVES, final.curve)
+        metrics = state.metrics | final.headline | final.over_clients
+        folder.write_summary(summarise("finished", federation.identity, state, metrics, with_own_models))
+
+
+@contextmanager
+def _writing(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except _WRITE_ERRORS as error:
+        raise _cannot_write(folder, error) from error
+
+
+@contextmanager
+def _recording_failure(federation: Federation, folder: RunFolder, checkpointer: Checkpointer) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, Exception) as error:
+        is_stop = isinstance(error, KeyboardInterrupt)
+        failure = error if is_stop or isinstance(error, RunError | InputError) else _as_run_error(folder, error)
+        with uninterrupted():
+            # Each step is worth trying even if the disk had no room for the one before.
+            with suppress(*_WRITE_ERRORS, InputError):
+                checkpointer.salvage()
+            summary = summarise("interrupted" if is_stop else "failed", federation.identity, checkpointer.state, {})
+            with suppress(*_WRITE_ERRORS):
+                folder.write_summary(summary if is_stop else summary | {"error": str(failure)})
+            with suppress(*_WRITE_ERRORS, InputError):
+                folder.rewind_history()
+            with suppress(*_WRITE_ERRORS):
+                folder.write_model(checkpointer.state)
+        if not isinstance(failure, Diverged | Untrained):  # resuming would only repeat these
+            failure.add_note(
+                f"{folder.path} is checkpointed at round {checkpointer.state.round}; --resume continues from there."
+            )
+        if failure is error:
+            raise
+        raise failure from error
+
+
+def _as_run_error(folder: RunFolder, error: BaseException) -> RunError:
+    return _cannot_write(folder, error) if isinstance(error, _WRITE_ERRORS) else RunError(describe(error))
+
+
+def _cannot_write(folder: RunFolder, error: BaseException) -> RunError:
+    cause = getattr(error, "strerror", None) or error
+    return RunError(f"{folder.path}: cannot write the run: {cause}. Check that the disk has room.")
+
+
+@contextmanager
+def _torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def run_with_callbacks(
+    watched: Watched,
+    document: Document,
+    out: Path | None,
+    resume: bool,
+    autos: dict[str, Any] | None = None,
+    runtime: Runtime | None = None,
+) -> Run:
+    try:
+        finished = run_document(document, out, resume, watched, autos, runtime)
+    except BaseException as error:
+        watched.tell("ended", "interrupted" if isinstance(error, KeyboardInterrupt) else "failed", {})
+        raise
+    watched.tell("ended", finished.status, finished.metrics)
+    return finished

@@ -1,1 +1,0 @@
-"""Flower's messages and grid, as fedsim uses them."""

@@ -1,0 +1,88 @@
+"""Which rows a client sees at each step, and how its images are varied."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsim.data.federated import ClientData, Rows
+from fedsim.data.indices import Indices
+from fedsim.scenario.schema import TrainSettings
+
+NO_ROW = -1
+_SHORT = 256
+
+
+def count_steps(rows: int, settings: TrainSettings) -> int:
+    return settings.steps or settings.epochs * _per_epoch(rows, settings)
+
+
+def rows_in_steps(steps: int, rows: int, settings: TrainSettings) -> int:
+    """How many rows the first `steps` batches hold. The last batch of an epoch may be short."""
+    epochs, rest = divmod(steps, _per_epoch(rows, settings))
+    return epochs * rows + rest * settings.batch_rows(rows)
+
+
+def steps_in_rows(seen: float, rows: int, settings: TrainSettings) -> int:
+    """The most steps whose batches hold no more than `seen` rows."""
+    epochs, rest = divmod(int(seen), rows)
+    return epochs * _per_epoch(rows, settings) + rest // settings.batch_rows(rows)
+
+
+def _per_epoch(rows: int, settings: TrainSettings) -> int:
+    return -(-rows // settings.batch_rows(rows))
+
+
+def plan_batches(rows: Indices, data: ClientData, settings: TrainSettings, steps: int | None = None) -> Indices:
+    """The given rows as (steps, batch size), shuffled for each epoch. `NO_ROW` fills up the short batches."""
+    size = settings.batch_rows(len(rows))
+    per_epoch = -(-len(rows) // size)
+    steps = steps or settings.steps or settings.epochs * per_epoch
+    plan = np.empty((-(-steps // per_epoch), per_epoch * size), np.int64)
+    plan[:, len(rows) :] = NO_ROW
+    rng = data.rng("shuffle")
+    for epoch in range(len(plan)):
+        # Shuffling an array hands the interpreter to another thread, which costs more than a short list does.
+        order = rows.tolist() if len(rows) <= _SHORT else rows.copy()
+        rng.shuffle(order)
+        plan[epoch, : len(rows)] = order
+    return plan.reshape(-1, size)[:steps]
+
+
+def plan_variations(plan: Indices, data: ClientData) -> Indices:
+    """A random whole number for each place of a plan, which `vary` reads its crop and its flip from."""
+    return data.rng("augment").integers(2**31, size=plan.shape)
+
+
+def vary(batch: Rows, numbers: Indices, augment: tuple[str, ...]) -> Rows:
+    """Shift each image by up to an eighth of its size, filling with zeros, and mirror half of them."""
+    *_, channels, height, width = batch.x.shape
+    images, draws = batch.x.reshape(-1, channels, height, width), torch.from_numpy(numbers).reshape(-1, 1)
+    is_mirrored, draws = (draws % 2 == 1) & ("flip" in augment), draws // 2
+    margin = max(min(height, width) // 8, 1) if "crop" in augment else 0
+    top, left = draws % (2 * margin + 1), draws // (2 * margin + 1) % (2 * margin + 1)
+    across = torch.arange(width)
+    lines, columns = top + torch.arange(height), left + torch.where(is_mirrored, across.flip(0), across)
+    padded: Tensor = torch.nn.functional.pad(images, (margin,) * 4)
+    cropped = padded[torch.arange(len(images))[:, None, None], :, lines[:, :, None], columns[:, None, :]]
+    return Rows(cropped.permute(0, 3, 1, 2).contiguous().view(batch.x.shape), batch.y)
+
+
+def draw_rows(data: ClientData, indices: Indices, size: int | None, rng: np.random.Generator) -> Rows:
+    """`size` of the training rows at `indices`, with replacement, or all of those. Only the rows drawn are gathered."""
+    pool, own = data._located()
+    if size is None:
+        return pool.take(own[indices])
+    batch = pool.take(own[indices[rng.integers(len(indices), size=size)]])
+    return vary(batch, rng.integers(2**31, size=size), data.augment) if data.augment else batch
+
+
+def batches(data: ClientData, settings: TrainSettings) -> Iterator[Rows]:
+    """Those of one round, in order."""
+    plan = plan_batches(np.arange(len(data.train)), data, settings)
+    variations = plan_variations(plan, data) if data.augment else plan
+    for rows, numbers in zip(plan, variations, strict=True):
+        batch = data.train.take(rows[rows != NO_ROW])
+        yield replace(batch, x=vary(batch, numbers[: len(batch)], data.augment).x) if data.augment else batch

@@ -1,0 +1,124 @@
+"""One client's training at a time."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fedsim.common.parts import Parts, Weights
+from fedsim.common.randomness import forward_pass
+from fedsim.core.client import Client, Trained, Trainer, TrainJob
+from fedsim.core.spec import MethodSpec
+from fedsim.data.federated import Rows
+from fedsim.models.accelerator import CPU, Accelerator, moved
+from fedsim.models.estimator import Estimator
+from fedsim.training.channels_last import laid_out, using_patches
+from fedsim.training.minibatches import batches
+from fedsim.training.optimizers import optimizing, trainable_names
+
+
+class SequentialTrainer(Trainer):
+    """One client after another, with torch's own optimisers. The other trainers are tested against it."""
+
+    def __init__(self, spec: MethodSpec) -> None:
+        self.spec = spec
+
+    def cpu_reason(self, client: Client) -> str | None:
+        """Why it leaves an accelerator unused."""
+        return "train.keep_optimizer keeps the optimiser's state there" if client.train.keep_optimizer else None
+
+    def train(self, client: Client, jobs: Sequence[TrainJob]) -> list[Trained]:
+        return [self._train(client, job) for job in jobs]
+
+    def _train(self, client: Client, job: TrainJob) -> Trained:
+        model, settings, lr = client.model, client.train.with_steps(job.steps), client.train.lr_in(job.data.round)
+        visits = not self.cpu_reason(client)
+        visit = model.visit if visits else Accelerator().put
+        weights = visit(laid_out(job.start, model.channels_last if visits else frozenset()))
+        names = [name for name in trainable_names(weights, model) if name not in job.frozen]
+        groups = client.parameter_groups(names, lr, job.instruction)
+        with model.training(), optimizing(weights, settings, job.state, lr, groups, job.slot) as optimizer:
+            steps, loss = self._descend(client, weights, optimizer, job, visit)
+        optimizer.zero_grad()  # so that the copies below can take the gradients' memory
+        trained = {name: tensor.detach().contiguous() for name, tensor in weights.items()}
+        return Trained(moved(trained, CPU), steps, lr, loss, job.data)
+
+    def _descend(
+        self, client: Client, weights: Weights, optimizer: Optimizer, job: TrainJob, visit: Callable[[Any], Any]
+    ) -> tuple[int, float]:
+        context = job.instruction, job.state
+        if not self.spec.client_hooks.isdisjoint({"loss", "penalty", "adjust_gradients", "after_each_step"}):
+            context = visit(context)
+        planned = batches(job.data, client.train.with_steps(job.steps))
+        return descend(client, weights, optimizer, map(visit, planned), *context)
+
+
+class PartialFitTrainer(Trainer):
+    """A scikit-learn estimator has its own batches and step sizes, so it gets a whole epoch at a time."""
+
+    def unsupported(self, client: Client) -> str | None:
+        return None if isinstance(client.model.module, Estimator) else "the model has no partial_fit"
+
+    def train(self, client: Client, jobs: Sequence[TrainJob]) -> Iterator[Trained]:
+        estimator = cast(Estimator, client.model.module)
+        for job in jobs:
+            rows, seed = job.data.train, int(job.data.rng("estimator").integers(2**31))
+            epochs = list(batches(job.data, client.train.model_copy(update={"batch_size": "full"})))
+            weights = estimator.fit(job.start, [(epoch.x, epoch.y) for epoch in epochs], seed)
+            loss = client.model.criterion(client.predict(weights, rows.x), rows.y).mean().item()
+            yield Trained(weights, len(epochs), 0.0, loss, job.data)
+
+
+def descend(
+    client: Client,
+    weights: Weights,
+    optimizer: Optimizer,
+    batches: Iterable[Rows],
+    instruction: Parts,
+    state: Parts,
+) -> tuple[int, float]:
+    """A step on the client's loss for each batch, inside `optimizing`. It gives the steps and the mean loss."""
+    module, settings = client.model.module, client.train
+    patches = using_patches(weights[name] for name in client.model.channels_last)
+    steps, rows, total = 0, 0, 0.0
+    for batch in batches:
+        optimizer.zero_grad()
+        for number, part in enumerate(_parts(batch, settings.micro_batch)):
+            with torch.enable_grad(), _tolerating_one_row(module, part), patches:
+                with forward_pass():
+                    loss = client.loss(weights, part, instruction, state).mean()
+                penalty = None if number else client.penalty(weights, instruction, state)
+                share = loss if part is batch else loss * (len(part) / len(batch))
+                (share if penalty is None else share + penalty).backward()
+            total += loss.item() * len(part)
+        gradients = {name: tensor.grad for name, tensor in weights.items() if tensor.grad is not None}
+        for name, gradient in client.adjust_gradients(gradients, weights, batch, instruction, state).items():
+            weights[name].grad = gradient
+        optimizer.step()
+        with torch.no_grad():
+            client.after_each_step(weights, instruction, state)
+        steps, rows = steps + 1, rows + len(batch)
+    return steps, total / rows
+
+
+def _parts(batch: Rows, size: int | None) -> list[Rows]:
+    if size is None or size >= len(batch):
+        return [batch]
+    return [batch.take(indices) for indices in torch.arange(len(batch)).split(size)]
+
+
+def _tolerating_one_row(module: nn.Module, batch: Rows) -> ExitStack:
+    """One value has no variance, so a BatchNorm that gets only one uses its running statistics for that step."""
+
+    def choose_mode(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        norm.train(inputs[0].numel() > inputs[0].shape[1])
+
+    undo = ExitStack()
+    for layer in module.modules() if len(batch) == 1 else ():
+        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d) and layer.training:
+            undo.callback(layer.train)
+            undo.enter_context(layer.register_forward_pre_hook(choose_mode))
+    return undo

@@ -1,0 +1,65 @@
+"""Many clients' training on one frozen network, whose large products serve all their batches at once."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor
+
+from fedsim.common.parts import map_tensors, own
+from fedsim.core.client import Client, Trained, Trainer, TrainJob
+from fedsim.data.federated import Rows
+from fedsim.models.pretrained.base import PretrainedModel
+from fedsim.training.minibatches import batches
+from fedsim.training.optimizers import optimizing, trainable_names
+
+
+class SharedBackboneTrainer(Trainer):
+    """The jobs' weights may differ in form, and each has its own optimiser."""
+
+    def unsupported(self, client: Client) -> str | None:
+        return client.model.pretrained.fallback_reason if client.model.pretrained else "the model has no backbone"
+
+    def train(self, client: Client, jobs: Sequence[TrainJob]) -> list[Trained]:
+        if not jobs or (network := client.model.pretrained) is None:
+            return []
+        lr = client.train.lr_in(jobs[0].data.round)
+        weights = [map_tensors(own, job.start) for job in jobs]
+        steps, rows, totals = [0] * len(jobs), [0] * len(jobs), [0.0] * len(jobs)
+        with client.model.training(), ExitStack() as stack, torch.enable_grad():
+            optimizers = []
+            for job, tensors in zip(jobs, weights, strict=True):
+                groups = client.parameter_groups(trainable_names(tensors, client.model), lr, job.instruction)
+                optimizers.append(stack.enter_context(optimizing(tensors, client.train, {}, lr, groups)))
+            for step in itertools.zip_longest(*(batches(job.data, client.train.with_steps(job.steps)) for job in jobs)):
+                for indices in _passes(network, {index: batch for index, batch in enumerate(step) if batch}):
+                    given = [step[index] for index in indices]
+                    with client.model.accelerator.computing():
+                        outputs = network.run_each([weights[index] for index in indices], [batch.x for batch in given])
+                    losses = client.model.criterion(outputs, torch.cat([batch.y for batch in given]))
+                    means: Tensor = torch.stack([own.mean() for own in losses.split([len(batch) for batch in given])])
+                    means.sum().backward()
+                    for index, batch, mean in zip(indices, given, means.tolist(), strict=True):
+                        optimizers[index].step()
+                        optimizers[index].zero_grad()
+                        steps[index] += 1
+                        rows[index] += len(batch)
+                        totals[index] += mean * len(batch)
+        return [
+            Trained(map_tensors(Tensor.detach, weights[index]), steps[index], lr, totals[index] / rows[index], job.data)
+            for index, job in enumerate(jobs)
+        ]
+
+
+def _passes(network: PretrainedModel, step: dict[int, Rows]) -> Iterator[list[int]]:
+    """Batches of like length go together, since a pass is padded to its longest row."""
+    lengths = {index: int(network.lengths(batch.x).max()) for index, batch in step.items()}
+    most = network.tokens_in_a_pass
+    together: list[int] = []
+    for index in sorted(step, key=lengths.__getitem__):
+        if together and sum(len(step[one]) for one in [*together, index]) * lengths[index] > most:
+            yield together
+            together = []
+        together.append(index)
+    yield together

@@ -1,0 +1,75 @@
+"""A test of membership on the final model, beside the most that its epsilon allows."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedsim.common.errors import SettingError
+from fedsim.common.exhibits import Exhibit, Note
+from fedsim.common.randomness import stream
+from fedsim.core.client import Client, row_losses
+from fedsim.core.round import Round
+from fedsim.core.spec import MethodSpec
+from fedsim.data.federated import Dataset
+from fedsim.data.indices import Indices
+from fedsim.transforms.budget import Accounted
+from fedsim.transforms.client_level import ClientLevel
+from fedsim.transforms.privacy.membership import advantage_bound, measure_advantage
+from fedsim.transforms.soundness import require_one_model
+from fedsim.transforms.transform import BuiltIn
+
+_FEWEST_PAIRS, _MOST_PAIRS = 20, 5000
+
+
+class Audit(BuiltIn):
+    name = "audit"
+
+    def __init__(self, data: Dataset, client: Client, seed: int, privacy: Accounted | None) -> None:
+        self._data, self._scorer, self._privacy = data, client, privacy
+        self._members, self._others = _pairs(data, stream(seed, "audit"))
+        self._finding = ""
+
+    def check(self, spec: MethodSpec) -> None:
+        require_one_model(spec, self._scorer.model, "privacy.audit")
+        if len(self._members) < _FEWEST_PAIRS:
+            raise SettingError(
+                "privacy.audit", f"it needs {_FEWEST_PAIRS} test rows to set against training rows. Raise data.test."
+            )
+
+    def conclude(self, round: Round) -> None:
+        members, others = self._data.train.take(self._members), self._data.test.take(self._others)
+        advantage, margin = measure_advantage(
+            *(row_losses(self._scorer, round.weights, rows) for rows in (members, others))
+        )
+        round.record(membership_advantage=advantage, membership_margin=margin)
+        self._finding = (
+            f"Membership audit: a threshold on the loss tells training rows from test rows with an advantage (true "
+            f"minus false positive rate) of {advantage:z.3f} ± {margin:.3f}, on {len(members) // 2:,} rows of each."
+        )
+        if self._privacy and math.isfinite(epsilon := self._privacy.spent()):
+            # To change one row of a client is to remove that client and add another.
+            steps = 2 if isinstance(self._privacy, ClientLevel) else 1
+            round.record(
+                membership_bound=(bound := advantage_bound(epsilon, self._privacy.mechanism.accountant.delta, steps))
+            )
+            self._finding += f" Epsilon allows any test at most {bound:.3f}."
+            if advantage - margin > bound:
+                self._finding += (
+                    " The test beats that: the test rows are unlike the training rows, or epsilon is wrong."
+                )
+        self._finding += " A low figure proves nothing, because stronger tests exist."
+
+    def report(self, round: Round) -> Sequence[Exhibit]:
+        return [Note(self._finding)]
+
+
+def _pairs(data: Dataset, rng: np.random.Generator) -> tuple[Indices, Indices]:
+    """Training and test rows with the same mix of labels, which would otherwise give them away."""
+    train, test = (rows.y.numpy() if data.classes else np.zeros(len(rows)) for rows in (data.train, data.test))
+    found = [np.empty((0, 2), np.int64)]
+    for label in np.unique(test):
+        splits = [rng.permutation(np.flatnonzero(labels == label)) for labels in (train, test)]
+        found.append(np.column_stack([split[: min(map(len, splits))] for split in splits]))
+    members, others = rng.permutation(np.concatenate(found))[:_MOST_PAIRS].T
+    return members.copy(), others.copy()

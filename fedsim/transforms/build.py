@@ -1,0 +1,121 @@
+"""From a scenario's blocks to its list of transforms."""
+
+import inspect
+import logging
+import math
+from typing import Any, cast
+
+import torch
+
+from fedsim.common.errors import SettingError
+from fedsim.common.randomness import SecretSeed, keyed_globals
+from fedsim.core.client import Client
+from fedsim.data.federated import FederatedData, Partition
+from fedsim.scenario import plugins
+from fedsim.scenario.document import Document
+from fedsim.scenario.plugins import Plugin
+from fedsim.scenario.schema import DEPLOYMENT, Settings
+from fedsim.scenario.transforms import PrivacySettings
+from fedsim.transforms import soundness
+from fedsim.transforms.attacks import Attack
+from fedsim.transforms.audit import Audit
+from fedsim.transforms.budget import Accounted, Mechanism, calibrate
+from fedsim.transforms.client_level import ClientLevel
+from fedsim.transforms.compression import Compression, make_codec
+from fedsim.transforms.disclosure import Disclosure
+from fedsim.transforms.example_level import ExampleLevel, releases_of
+from fedsim.transforms.privacy.accounting import Releases
+from fedsim.transforms.secure_sum import SecureSum
+from fedsim.transforms.transform import Transform
+
+logger = logging.getLogger("fedsim")
+
+
+def keep_noise(settings: Settings, earlier: dict[str, Any] | None) -> None:
+    """A resumed run keeps the noise that was found for it, even if `rounds` has been raised."""
+    if earlier and settings.privacy and settings.privacy.level and settings.privacy.noise is None:
+        settings.privacy.noise = (earlier.get("privacy") or {}).get("noise")
+
+
+def resolve_transforms(settings: Settings, document: Document) -> list[Plugin]:
+    """The code of the user's own, whose blocks it resolves in `settings`."""
+    found = []
+    for choice in settings.transforms or ():
+        code = plugins.find_code("transforms", choice.name, document.folder_of("transforms"), "transforms", {})
+        if not (inspect.isclass(code.target) and issubclass(code.target, Transform)):
+            raise SettingError("transforms", f"{code.name} is no transform. Name a subclass of fedsim.Transform.")
+        found.append(plugins.configure("transforms", code, choice, document))
+    settings.transforms = [plugin.resolved for plugin in found] or None
+    return found
+
+
+def build_transforms(
+    settings: Settings,
+    own: list[Plugin],
+    client: Client,
+    data: FederatedData,
+    secret: SecretSeed | None,
+    inherited: set[str],
+) -> list[Transform]:
+    """In the order that a reply passes them at a client. `secret` is what a simulation's noise follows for the seed."""
+    privacy, buffers, cohort = (
+        settings.privacy or PrivacySettings(),
+        client.model.buffers,
+        int(settings.clients_per_round),
+    )
+    transforms: list[Transform] = []
+    for number, plugin in enumerate(own, start=1):
+        with keyed_globals(settings.seed, "build transform", round=number):
+            transforms.append(built := plugin.build())
+        vars(built)["name"] = f"{soundness.OWN}{type(built).__name__} ({number})"
+    accounted = _accounted(settings, privacy, data, cohort, secret) if privacy.level else None
+    transforms += [accounted] if accounted else []
+    if settings.attack:
+        transforms.append(Attack(settings.attack, cast(Partition, data), client))
+    if settings.compression:
+        codec = make_codec(settings.compression, getattr(torch, settings.runtime.precision), inherited)
+        transforms.append(Compression(codec, buffers, bool(settings.compression.feedback)))
+    if privacy.secure_sum:
+        transforms.append(
+            SecureSum(privacy.threshold, cohort, privacy.clip if privacy.level == "client" else None, buffers)
+        )
+    if privacy.level or privacy.secure_sum:
+        transforms.append(Disclosure(privacy, data.preparation))
+    if privacy.audit:
+        transforms.append(Audit(cast(Partition, data).dataset, client, settings.seed, accounted))
+    return transforms
+
+
+def _accounted(
+    settings: Settings, privacy: PrivacySettings, data: FederatedData, cohort: int, secret: SecretSeed | None
+) -> Accounted:
+    mechanism = _calibrate(settings, privacy, data, cohort, secret)
+    if privacy.level == "client":
+        return ClientLevel(mechanism, cohort, len(data.clients), privacy.secure_sum)
+    unit = "It protects single rows: a person with several rows has less protection."
+    if group := settings.data.group or data.group:
+        unit = f"It protects single rows, not people: a {group!r} with several has less protection."
+        logger.warning("privacy.level is example. %s", unit)
+    if data.preparation.text:
+        unit += " A row is one window of a text."
+    rows = {client: data.train_rows(client) for client in data.clients}
+    return ExampleLevel(mechanism, settings.train, rows, max(settings.quorum, 1 + privacy.secure_sum), unit)
+
+
+def _calibrate(
+    settings: Settings, privacy: PrivacySettings, data: FederatedData, cohort: int, secret: SecretSeed | None
+) -> Mechanism:
+    clients = len(data.clients)
+    if privacy.level == "client":
+        planned, first = ({Releases(cohort / clients, rounds)} for rounds in (settings.rounds, 1))
+        units, noun = clients, "clients"
+    else:
+        sizes = set(data.sizes["train"].tolist()) - {0}  # a deployed site knows only its own
+        if not sizes:
+            raise SettingError("privacy.level", "each client's epsilon needs its number of rows, and none is known.")
+        visits = math.ceil(settings.rounds * cohort / clients)
+        planned, first = ({releases_of(settings.train, n, rounds) for n in sizes} for rounds in (visits, 1))
+        units, noun = max(sizes), "rows at a client"
+    if privacy.delta and privacy.delta * units >= 1:
+        logger.warning("privacy.delta is no smaller than one in %s %s, so it promises little.", f"{units:,}", noun)
+    return calibrate(privacy, planned, first, None if settings.runtime.name == DEPLOYMENT else secret or settings.seed)

@@ -1,0 +1,61 @@
+"""What a run with privacy options releases all the same."""
+
+from collections.abc import Iterator, Sequence
+
+from fedsim.common.exhibits import Exhibit, Note
+from fedsim.core.round import Round
+from fedsim.core.spec import TELLING_HOOKS, MethodSpec
+from fedsim.data.preprocessor import Preprocessor
+from fedsim.scenario.transforms import PrivacySettings
+from fedsim.transforms.transform import BuiltIn
+
+_NAMED_AT_MOST = 8
+
+
+class Disclosure(BuiltIn):
+    name = "disclosure"
+
+    def __init__(self, settings: PrivacySettings, preparation: Preprocessor) -> None:
+        self._settings, self._preparation = settings, preparation
+
+    def check(self, spec: MethodSpec) -> None:
+        self._own_hooks = [hook for hook in TELLING_HOOKS if hook in spec.client_hooks]
+
+    def report(self, round: Round) -> Sequence[Exhibit]:
+        released = "; ".join([*self._of_the_data(), *self._of_the_run()])
+        return [Note(f"Also released, exactly and outside these protections: {released}.")]
+
+    def _of_the_data(self) -> Iterator[str]:
+        found = self._preparation
+        is_scaled = any(feature.kind in ("numeric", "date") and not feature.is_raw for feature in found.features)
+        if is_scaled or found.array_mean or found.task == "regression":
+            yield (
+                "the scaling statistics, which are means and standard deviations over all training rows, and which "
+                "training takes as public"
+            )
+        if names := [repr(feature.name) for feature in found.features if feature.kind == "categorical"]:
+            more = f" and {len(names) - _NAMED_AT_MOST:,} more columns" * (len(names) > _NAMED_AT_MOST)
+            yield f"the names of the categories in {', '.join(names[:_NAMED_AT_MOST])}{more}"
+        if found.features:
+            yield "each column's name, type and notation, and whether it has gaps"
+            yield "where the clients are sites, rough sums by which they compare their units and codes"
+        if found.features and not self._settings.level:
+            yield "without a stated train.lr, the length of the rows or the classes' counts, as powers of two"
+        if found.characters:
+            yield "the characters that occur in the text"
+        if found.classes:
+            yield "the names of the labels" + ", their weights" * bool(found.class_weights) + " and their mix"
+        yield "each client's number of rows"
+
+    def _of_the_run(self) -> Iterator[str]:
+        if self._settings.level != "example":
+            yield "each round's mean training loss" + ", which the server has from each client" * (
+                not self._settings.secure_sum
+            )
+        yield "the evaluation on test and validation rows, client by client"
+        if self._own_hooks:
+            yield f"whatever the client's own hooks tell ({', '.join(self._own_hooks)})"
+        if self._settings.audit:
+            yield "the audit's figures"
+        yield "the size of each cohort, and the name and error of any client that fails"
+        yield "whatever the choice of these settings has taken from earlier runs on the same rows"

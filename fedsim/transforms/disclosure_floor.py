@@ -1,0 +1,93 @@
+"""The disclosure floor at a real site. All that its client sends beside model updates passes here.
+
+The summaries of the data pass the same `Floor` as they are made, in `data/withholding.py`.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from fedsim.common.floor import Floor
+from fedsim.common.parts import Parts
+from fedsim.core.client import Client
+from fedsim.core.replies import WITHHELD, Reply
+from fedsim.core.round import Op
+from fedsim.core.scores import METRICS, STATISTICS, VALIDATION, blank_statistics
+from fedsim.core.spec import MethodSpec
+from fedsim.data.federated import ClientData, Rows
+from fedsim.training.minibatches import count_steps, rows_in_steps
+from fedsim.transforms.transform import BuiltIn, ClientContext, Refusal
+
+
+class DisclosureFloor(BuiltIn):
+    """It comes first at a site, and is made for one request."""
+
+    name = "floor"
+    ops = tuple(Op)
+
+    def __init__(self, floor: Floor, client: Client, spec: MethodSpec, data: ClientData) -> None:
+        self._floor = floor
+        self._client, self._spec = client, spec
+        self._data = data.under_floor(floor)
+        self.metrics: dict[str, Any] = {}
+        """Those of an evaluation before any was withheld, for the site's own results."""
+
+    def before_client(self, context: ClientContext) -> None:
+        context.data = self.view(context.op)
+
+    def view(self, op: Op) -> ClientData:
+        """The rows as a hook sees them. Outside training, held-out rows that would give a person away are not there."""
+        if op.kind in ("train", "finish"):
+            return self._data
+        splits = {"test": self._data.test, "validation": self._data.validation}
+        return self._data.without_splits([name for name, rows in splits.items() if not self._may_score(name, rows)])
+
+    def on_client(self, reply: Reply, context: ClientContext, state: Parts) -> Reply:
+        if context.op.kind == "train":
+            return self._screen_training(context.instruction, reply)
+        if context.op.kind == "evaluate":
+            return self._screen_evaluation(context.op, reply)
+        if not self._has_enough_rows("its answers to the method's queries"):
+            raise Refusal(WITHHELD)
+        return reply
+
+    def screen_report(self, report: Any) -> Any:
+        return report if report is None or self._has_enough_rows("what its client adds to the report") else None
+
+    def _screen_training(self, instruction: Parts, reply: Reply) -> Reply:
+        is_update = reply.parts.keys() & set(self._spec.update_parts) or self._client.model.parameters
+        is_summary = reply.parts and not is_update
+        rows = min(len(self._data.train), int(reply.examples))
+        if is_summary and not self._floor.admits(rows, "the method's statistics"):
+            raise Refusal(WITHHELD)
+        if reply.loss is None:
+            return reply
+        train = self._client.train.with_steps(self._client.local_steps(instruction, self._data))
+        seen = min(rows, rows_in_steps(count_steps(rows, train), rows, train))
+        return reply if self._floor.admits(seen, "its training loss") else replace(reply, loss=None)
+
+    def _screen_evaluation(self, op: Op, reply: Reply) -> Reply:
+        task, metrics, statistics = self._client.model.task, reply.parts[METRICS], dict(reply.parts[STATISTICS])
+        self.metrics = metrics
+        is_methods_own = op is Op.MEASURE or (op is Op.EVALUATE and "evaluate" in self._spec.client_hooks)
+        if is_methods_own and metrics and not self._has_enough_rows("the method's own metrics"):
+            blank = blank_statistics(task) | {"clients": statistics["clients"]}
+            return replace(reply, parts={METRICS: {}, STATISTICS: blank})
+        view = self.view(op)
+        for prefix, split, rows in (("", "test", view.test), (VALIDATION, "validation", view.validation)):
+            names = {prefix + name for name in task.metrics_by_label}
+            if names and self._floor.are_rare(rows.y.bincount().numpy()).any():
+                self._floor.withhold(f"a label's count and metrics on its {split} rows")
+                metrics = {name: value for name, value in metrics.items() if name not in names}
+            own = {name: statistics[prefix + name] for name in task.no_statistics()}
+            statistics |= {prefix + name: sums for name, sums in task.disclosable(own, self._floor).items()}
+        return replace(reply, parts={METRICS: metrics, STATISTICS: statistics})
+
+    def _may_score(self, split: str, rows: Rows) -> bool:
+        if not self._floor.admits(len(rows), f"the number of its {split} rows, and every metric on them"):
+            return False
+        if is_telling := self._client.model.task.has_telling_target(rows.y, self._floor):
+            self._floor.withhold(f"every metric on its {split} rows, among which a label stands out")
+        return not is_telling
+
+    def _has_enough_rows(self, what: str) -> bool:
+        return self._floor.admits(len(self._data.train), what)

@@ -1,0 +1,141 @@
+"""Epsilon and noise by Opacus's Rényi accountant, or its PRV accountant (Gopi et al. 2021, arXiv:2106.02848).
+
+`noise` is the noise's standard deviation over the L2 sensitivity of one release.
+
+The figures are those of `PRVAccountant.get_epsilon`. That call spends most of its time on Rényi divergences that do
+not depend on the number of steps, so we put its parts together ourselves and keep those. We also allow for
+rounding errors, which Opacus does not, and which outweigh a very small delta.
+"""
+
+import math
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from fedsim.common.quiet_opacus import opacus
+
+_ERROR = 0.01
+"""Opacus's default. It is added to the estimate, so the figure is an upper bound."""
+_ROUNDING = 10 * float(np.finfo(np.float64).eps)
+"""What rounding may take from delta for each step. Against exact values it took under a tenth of this."""
+_FIXED_ROUNDING = 100 * _ROUNDING
+"""Likewise, whatever the steps, in the transforms and the sum over the tail."""
+_MOST_POINTS = 4_000_000
+_WIDEST_DOMAIN = 200
+_LEAST_NOISE, _MOST_NOISE = 0.1, 1e5
+_TOLERANCE = 1e-3
+_FURTHER_ORDERS = [1.01, 1.03, *(2**power for power in range(6, 13))]
+"""Opacus's own run from 1.1 to 63, which cannot show an epsilon under 0.1. With sampling these would be slow."""
+
+
+class Releases(NamedTuple):
+    """Gaussian releases, each of which has the protected unit with the chance `rate`, independently and in secret."""
+
+    rate: float
+    steps: int
+
+
+@dataclass(frozen=True)
+class Accountant:
+    delta: float
+    name: Literal["prv", "rdp"] = "prv"
+
+    def epsilon(self, cases: Iterable[Releases], noise: float) -> float:
+        """The largest among the cases. The cheap Rényi bound rules most of them out."""
+        largest = 0.0
+        for bound, case in sorted(
+            ((_renyi_epsilon(case, noise, self.delta), case) for case in set(cases)), reverse=True
+        ):
+            if bound > largest:
+                largest = max(largest, _tight_epsilon(case, noise, self.delta) if self.name == "prv" else bound)
+        return largest
+
+    def is_within(self, budget: float, case: Releases, noise: float) -> bool:
+        return _renyi_epsilon(case, noise, self.delta) <= budget or self.epsilon([case], noise) <= budget
+
+    def noise_for(self, budget: float, cases: Iterable[Releases]) -> float:
+        """The least noise multiplier, to within 0.2%, that keeps every case within the budget. Raises ValueError."""
+        noise = 0.0
+        for case in sorted(set(cases), key=lambda case: (-(case.rate**2) * case.steps, case)):
+            if not noise or not self.is_within(budget, case, noise):
+                noise = max(noise, self._least_noise(budget, case))
+        return noise
+
+    def _least_noise(self, budget: float, case: Releases) -> float:
+        from scipy.optimize import brentq
+
+        def excess(logarithm: float) -> float:
+            return math.log(max(self.epsilon([case], math.exp(logarithm)), 1e-12) / budget)
+
+        low = high = 0.0
+        while excess(high) > 0:
+            low, high = high, high + 1
+            if high > math.log(_MOST_NOISE):
+                raise ValueError(f"no noise lets the accountant show an epsilon this small at delta {self.delta:g}")
+        while excess(low) <= 0:
+            low, high = low - 0.5, low
+            if low < math.log(_LEAST_NOISE):
+                return math.exp(high)
+        noise = math.exp(brentq(excess, low, high, xtol=_TOLERANCE / 4))
+        while True:  # the root may lie on either side; five digits read well in the resolved scenario
+            noise = float(f"{noise * (1 + _TOLERANCE / 2):.5g}")
+            if self.epsilon([case], noise) <= budget:
+                return noise
+
+
+@lru_cache(maxsize=100_000)
+def _tight_epsilon(releases: Releases, noise: float, delta: float) -> float:
+    """Where the PRV accountant would need too fine a grid, or breaks down, this is the looser Rényi bound."""
+    bound = _renyi_epsilon(releases, noise, delta)
+    if bound > _WIDEST_DOMAIN or noise < _LEAST_NOISE:
+        return bound
+    try:
+        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            tight = _prv_epsilon(releases, noise, delta)
+    except (ValueError, RuntimeError, IndexError):
+        return bound
+    return tight if 0 < tight < bound else bound
+
+
+@lru_cache(maxsize=10_000)
+def _divergences(rate: float, noise: float) -> tuple[Any, Any]:
+    """Opacus's orders, and one release's Rényi divergence at each."""
+    orders = opacus().accountants.RDPAccountant.DEFAULT_ALPHAS + _FURTHER_ORDERS * (rate == 1)
+    compute_rdp = opacus().accountants.analysis.rdp.compute_rdp
+    # With hardly any noise the series for sampling does not settle. Leaving sampling out is always safe.
+    return orders, compute_rdp(q=rate if noise >= _LEAST_NOISE else 1.0, noise_multiplier=noise, steps=1, orders=orders)
+
+
+@lru_cache(maxsize=100_000)
+def _renyi_epsilon(releases: Releases, noise: float, delta: float) -> float:
+    if not releases.steps:
+        return 0.0
+    if noise < 1e-100:
+        return math.inf
+    get_privacy_spent = opacus().accountants.analysis.rdp.get_privacy_spent
+    orders, divergences = _divergences(releases.rate, noise)
+    with warnings.catch_warnings(action="ignore"):  # of an order at the end of the list, where the bound holds too
+        return max(float(get_privacy_spent(orders=orders, rdp=divergences * releases.steps, delta=delta)[0]), 0.0)
+
+
+def _prv_epsilon(releases: Releases, noise: float, delta: float) -> float:
+    prv = opacus().accountants.analysis.prv
+    slack, count = delta / 1000, releases.steps
+    # Composing raises a Fourier transform to the power `count`, which multiplies its rounding errors by as much.
+    # The grid's own errors use about half of `slack`, so the rest covers rounding until rounding is the larger.
+    allowance = max(slack, _FIXED_ROUNDING + count * _ROUNDING)
+    if allowance > delta / 2:
+        return math.inf
+    whole, single = _renyi_epsilon(releases, noise, slack / 4), Releases(releases.rate, 1)
+    reach = max(whole, _renyi_epsilon(single, noise, slack / (8 * count)), _ERROR) + 3
+    mesh = _ERROR / math.sqrt(count * math.log(12 / slack) / 2)
+    if 2 * reach / mesh > _MOST_POINTS or reach > _WIDEST_DOMAIN:
+        return math.inf
+    domain = prv.Domain.create_aligned(-reach, reach, mesh)
+    loss = prv.PoissonSubsampledGaussianPRV(releases.rate, noise)
+    step = prv.discretize(prv.TruncatedPrivacyRandomVariable(loss, domain.t_min, domain.t_max), domain)
+    return float(prv.compose_heterogeneous([step], [count]).compute_epsilon(delta, allowance, _ERROR)[2])

@@ -1,0 +1,68 @@
+"""A secure sum of float64 vectors over any transport that carries JSON, in the wide ring."""
+
+import base64
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fedsim.transforms.privacy.masking import MASK, MOST_SITES, PHASES, Member, Message, add_up, least_sites
+from fedsim.transforms.privacy.ring import WIDE, Words
+
+Ask = Callable[[str, dict[str, Message]], Mapping[str, Any]]
+"""Sends one phase's message to each site, and gives the replies by site. It leaves out a site that failed."""
+
+
+class Summand:
+    """One site's vector in one sum. Keep it in memory from the first phase to the last, and make another for the next
+    sum. A value that is not finite, or is outside the ring's range, raises ValueError here."""
+
+    def __init__(self, site: str, values: ArrayLike, threshold: float = 1.0) -> None:
+        self._member = Member(site, WIDE.encode(np.asarray(values, np.float64).ravel(), MOST_SITES), threshold)
+
+    def answer(self, phase: str, message: Message) -> Message:
+        """The method of that name."""
+        if phase not in PHASES:
+            raise ValueError(f"a secure sum has no phase {phase!r}")
+        reply: Message = getattr(self, phase)(message)
+        return reply
+
+    def advertise(self, message: Message) -> Message:
+        return self._member.advertise()
+
+    def share(self, message: Message) -> Message:
+        return self._member.share(message)
+
+    def mask(self, message: Message) -> Message:
+        return {"masked": base64.b64encode(self._member.mask(message).astype("<u8").tobytes()).decode()}
+
+    def unmask(self, message: Message) -> Message:
+        return self._member.unmask(message)
+
+
+class Total(NamedTuple):
+    values: NDArray[np.float64]
+    sites: list[str]
+    """Those whose vectors are in it."""
+
+
+def secure_sum(sites: Sequence[str], length: int, ask: Ask, threshold: float = 1.0) -> Total:
+    """Raises SumFailed if under this share of the sites remain.
+
+    By default all must remain: the difference between two sums over different sites would show the one between them.
+    """
+
+    def decoding(phase: str, messages: dict[str, Message]) -> Iterator[tuple[str, Any]]:
+        for site, reply in ask(phase, messages).items():
+            yield site, _words(reply) if phase == MASK else reply
+
+    total, senders = add_up(sites, decoding, (WIDE.limbs, length), least_sites(threshold, len(sites)))
+    return Total(WIDE.decode(total), senders)
+
+
+def _words(reply: Any) -> Words | None:
+    try:
+        return np.frombuffer(base64.b64decode(reply["masked"], validate=True), "<u8").reshape(WIDE.limbs, -1)
+    except (TypeError, ValueError, KeyError):
+        return None

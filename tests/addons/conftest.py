@@ -1,8 +1,0 @@
-import pytest
-
-
-@pytest.fixture
-def deployed(monkeypatch):
-    """Makes the `flower` runtime count as a deployment. Its sites get only messages, through `perform`."""
-    monkeypatch.setattr("fedsim.addons.assembling.DEPLOYMENT", "flower")
-    return {"runtime": "flower"}
