@@ -8,7 +8,7 @@ from torch import nn
 
 from fedsim import WEIGHTS, Client, ClientData, Model, Parts, Reply, SettingError, Trained, TrainJob, Weights
 from fedsim.toolkit.pretrained import FROZEN_A, ROUTER, SHARE, A, B, Pretrained, as_frozen, is_frozen, share_name
-from fedsim.toolkit.tensors import forward_pass
+from fedsim.toolkit.randomness import forward_pass
 from fedsim.toolkit.training import Scores, SharedBackboneTrainer, count_steps
 
 FROZEN, TASK = "frozen", "task"

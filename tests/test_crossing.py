@@ -55,7 +55,7 @@ def test_check_refuses_what_the_record_says(name):
 
 
 def test_an_option_that_is_ignored_is_singled_out(monkeypatch):
-    monkeypatch.setattr(Attack, "carry", lambda self, exchange, dispatch: dispatch(exchange))
+    monkeypatch.setattr(Attack, "around", lambda self, exchange, dispatch: dispatch(exchange))
     subject = Subject("fedavg")
     subject.try_together(["resume", "top-k", "sign-flip"])
     assert subject.faults == {"sign-flip": "sign-flip has no effect"}

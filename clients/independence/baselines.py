@@ -7,7 +7,7 @@ import numpy as np
 
 from fedsim.clients.independence.moments import Basis, correlation, permutation_p, site_moments
 from fedsim.clients.independence.sample import Floats, Indices, Sample, Variable, centre, indicators, mid_ranks
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 _ROWS_FOR_BANDWIDTH = 500
 

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from fedsim.clients.independence.sample import Floats, Indices, Sample, Variable, centre, indicators, mid_ranks
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 Basis = Literal["sine", "cosine"]
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim import Floor
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]

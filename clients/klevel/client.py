@@ -13,7 +13,7 @@ from fedsim.clients.inbox import START, Inbox
 from fedsim.clients.klevel import divergence
 from fedsim.clients.klevel.hierarchy import Draw, Hierarchy
 from fedsim.clients.klevel.recipe import Recipe
-from fedsim.toolkit.tensors import forward_pass
+from fedsim.toolkit.randomness import forward_pass
 from fedsim.toolkit.training import Estimator, as_metric
 
 logger = logging.getLogger("fedsim")

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 if TYPE_CHECKING:
     import pandas

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fedsim import Cell, ClientData, Exhibit, Model
 from fedsim.toolkit.data import Indices, Roster
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 from fedsim.toolkit.training import draw_rows
 
 Scope = Literal["global", "local"]

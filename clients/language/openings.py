@@ -1,6 +1,6 @@
 """Sentence openings for demonstrations. Every phrase is model-written."""
 
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 _SUBJECTS = (
     "teacher farmer doctor painter captain student baker singer driver writer pilot tailor miner nurse judge cook"

@@ -16,7 +16,7 @@ from fedsim.clients.language.causal import Completion, Step
 from fedsim.clients.language.prompts import PROMPT, Text, as_dialogue, prompt_ids, read_prompts
 from fedsim.toolkit.data import name_key
 from fedsim.toolkit.options import brief
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 _KEY = "client.reward"
 _GIVEN = ("prompts", "completions", "completion_ids")

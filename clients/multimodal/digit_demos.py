@@ -17,7 +17,7 @@ from fedsim import TrainSettings, optimizing
 from fedsim.clients.multimodal.feeding import Fed
 from fedsim.toolkit.data import ARRAY_LABEL, Reading, cached_folder, find_origin
 from fedsim.toolkit.pretrained import find_source, quietly
-from fedsim.toolkit.tensors import keyed_globals
+from fedsim.toolkit.randomness import keyed_globals
 
 logger = logging.getLogger("fedsim")
 

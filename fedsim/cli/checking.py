@@ -1,10 +1,10 @@
 """What `fedsim check` tries of a single run."""
 
+from fedsim.common.registry import DEPLOYMENT
 from fedsim.engine.build import build_federation
 from fedsim.engine.trial import try_training
 from fedsim.runtimes.federation import Federation
 from fedsim.scenario.document import Document
-from fedsim.scenario.schema import DEPLOYMENT
 
 
 def check_federation(document: Document) -> Federation:

@@ -40,6 +40,8 @@ class Kind:
         return entries
 
 
+RAY, DEPLOYMENT = "ray", "deployment"
+"""The runtimes under which other settings resolve differently."""
 OPTIMIZER = "train.optimizer"
 
 KINDS = {

@@ -11,11 +11,11 @@ from fedsim.common.errors import InputError, suggest
 from fedsim.comparison.design import Design
 from fedsim.comparison.intervals import Range, range_of
 from fedsim.core.round import as_metric
-from fedsim.core.scores import METRICS, PREFIXES
+from fedsim.core.scores import PREFIXES
 from fedsim.report import wording
 from fedsim.store.result import Run
 from fedsim.tasks import RANKING
-from fedsim.tasks.within_sites import WITHIN_SITE, within_sites
+from fedsim.tasks.within_sites import WITHIN_SITE, WITHIN_SITE_METRICS, within_sites
 
 _WITHOUT_DIRECTION = {"p_value"}
 """A test with a smaller p-value is not the better one: it may be wrong."""
@@ -41,7 +41,7 @@ class Measure:
     @classmethod
     def of(cls, design: Design, runs: Sequence[Run]) -> "Measure":
         known = list(dict.fromkeys(name for run in runs for name in run.metrics))
-        derived = [WITHIN_SITE + name for name in METRICS if name in known]
+        derived = [WITHIN_SITE + name for name in WITHIN_SITE_METRICS if name in known]
         if design.metric and runs and design.metric not in known + derived:
             raise InputError(
                 f"compare.metric: no run has {design.metric!r}. {suggest(design.metric, known)} "
@@ -50,8 +50,10 @@ class Measure:
         name = design.metric or next(filter(None, (run.headline for run in runs)), "accuracy")
         by_rows, bare = any(run.is_personalised for run in runs), name.removeprefix("row_")
         are_sites = bool(runs) and all(has_natural_sites(run) and len(run.clients) > 1 for run in runs)
-        is_given = any(_within_sites(run).get(WITHIN_SITE + bare) is not None for run in runs if bare in METRICS)
-        if is_given and ((name in METRICS and are_sites) or (bare in RANKING and by_rows)):
+        is_given = any(
+            _within_sites(run).get(WITHIN_SITE + bare) is not None for run in runs if bare in WITHIN_SITE_METRICS
+        )
+        if is_given and ((name in WITHIN_SITE_METRICS and are_sites) or (bare in RANKING and by_rows)):
             name = WITHIN_SITE + bare
         is_lower_better = wording.is_lower_better(name) if design.better == "auto" else design.better == "lower"
         is_ranked = design.better != "auto" or name not in _WITHOUT_DIRECTION

@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from fedsim.common.errors import ChangedRun, InputError, RunError, brief
 from fedsim.common.files import write_atomically
+from fedsim.common.registry import RAY
 from fedsim.comparison import result, resuming
 from fedsim.comparison.design import DESIGN, Cell, holds_comparison
 from fedsim.comparison.expansion import Expansion, expand, naming
@@ -32,7 +33,7 @@ from fedsim.runtimes.federation import Federation
 from fedsim.runtimes.plan import cores
 from fedsim.runtimes.ray.connection import require_answer
 from fedsim.scenario.document import Document
-from fedsim.scenario.schema import RAY, RuntimeSettings
+from fedsim.scenario.schema import RuntimeSettings
 from fedsim.store.folder import CHECKPOINT, SCENARIO, holds_bytes, holds_checkpoint, latest_folder, new_folder
 from fedsim.store.moving import relocated
 from fedsim.store.result import Run

@@ -5,7 +5,6 @@ import dis
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import cache
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -50,7 +49,6 @@ def interface_of(half: Flagged) -> dict[str, Any]:
     return _members(next(each for each in type(half).__mro__ if Flagged in each.__bases__))
 
 
-@cache
 def _members(base: type) -> dict[str, Any]:
     ours = [each for each in reversed(base.__mro__) if each.__module__.startswith("fedsim")]
     return {name: usual for each in ours for name, usual in vars(each).items() if not name.startswith("_")}

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.common.errors import InputError, SettingError, is_users_file
+from fedsim.common.registry import DEPLOYMENT
 from fedsim.data.sources import AT_THE_SITES, find_origin
 from fedsim.deployment.kit import FILES
 from fedsim.deployment.own_rows import columns_read
 from fedsim.engine.build import build_federation, resolve_code
 from fedsim.scenario import schema, yaml_text
 from fedsim.scenario.document import Document
-from fedsim.scenario.schema import DEPLOYMENT, Settings
+from fedsim.scenario.schema import Settings
 from fedsim.store.moving import map_paths
 
 logger = logging.getLogger("fedsim")

@@ -9,6 +9,7 @@ import torch
 
 from fedsim.common.errors import SettingError, blaming
 from fedsim.common.randomness import SecretSeed, keyed_globals, mark_forward_passes
+from fedsim.common.registry import DEPLOYMENT, RAY
 from fedsim.core.client import Client
 from fedsim.core.round import Round
 from fedsim.core.spec import MethodSpec
@@ -29,7 +30,7 @@ from fedsim.runtimes.ray.connection import check_ray
 from fedsim.scenario import plugins, schema
 from fedsim.scenario.document import Document, dotted, with_defaults
 from fedsim.scenario.plugins import Plugin
-from fedsim.scenario.schema import DEPLOYMENT, RAY, Settings, TrainSettings
+from fedsim.scenario.schema import Settings, TrainSettings
 from fedsim.store.identity import Identity
 from fedsim.store.migration import earlier_model_defaults
 from fedsim.training.binding import bind_client

@@ -16,6 +16,7 @@ from torch import Tensor
 from fedsim.common.csv_text import Columns
 from fedsim.common.errors import InputError, blaming, brief, suggest
 from fedsim.common.parts import Parts, Weights, copy_parts
+from fedsim.common.registry import DEPLOYMENT
 from fedsim.core.client import Client
 from fedsim.core.round import Round
 from fedsim.core.spec import MethodSpec
@@ -35,7 +36,7 @@ from fedsim.engine.method import build_strategy, with_options
 from fedsim.models.model import Model
 from fedsim.scenario import schema
 from fedsim.scenario.document import Document, Overrides
-from fedsim.scenario.schema import DEPLOYMENT, Settings
+from fedsim.scenario.schema import Settings
 from fedsim.store import folder
 from fedsim.store.checkpoint import Checkpoint, ClientStates, ServerState
 from fedsim.store.result import Run

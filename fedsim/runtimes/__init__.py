@@ -1,7 +1,6 @@
 """Where a request goes, and where the clients' work happens."""
 
-from fedsim.common.registry import Entry
-from fedsim.scenario.schema import DEPLOYMENT, RAY
+from fedsim.common.registry import DEPLOYMENT, RAY, Entry
 
 RUNTIMES = {
     "local": Entry("fedsim.runtimes.local:LocalRuntime", "This process, with many clients trained as one batch"),

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fedsim.common.errors import blaming
 from fedsim.common.parts import map_tensors, own, part_bytes
 from fedsim.common.randomness import globals_position, keyed_globals
+from fedsim.common.registry import RAY
 from fedsim.core.client import Client, Trainer
 from fedsim.core.low_rank import LowRank
 from fedsim.core.spec import MethodSpec
@@ -22,7 +23,7 @@ from fedsim.data.indices import Indices
 from fedsim.models.model import Model
 from fedsim.models.pretrained.base import PretrainedModel
 from fedsim.models.recording import record
-from fedsim.scenario.schema import RAY, RuntimeSettings
+from fedsim.scenario.schema import RuntimeSettings
 from fedsim.training.batched import BatchedTrainer, linear_inputs, steps_add_up
 from fedsim.training.channels_last import find_kernels
 from fedsim.training.minibatches import count_steps

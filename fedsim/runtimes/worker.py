@@ -16,7 +16,6 @@ from torch import Tensor
 from fedsim.common.errors import CODE_FAILURES, describe
 from fedsim.common.exhibits import Exhibit
 from fedsim.common.parts import WEIGHTS, Parts, Weights, as_part, copy_parts, form, own, tensors_of
-from fedsim.common.registry import OPTIMIZER
 from fedsim.core.client import Client, TrainJob
 from fedsim.core.replies import Failure, PartialAggregate, Reply, aggregate_stacks, error_in, error_in_form
 from fedsim.core.round import Header, Op, Request, as_metric
@@ -28,7 +27,7 @@ from fedsim.runtimes.plan import Plan
 from fedsim.store.checkpoint import EMPTY
 from fedsim.store.codec import Snapshot
 from fedsim.training.batched import Cohort
-from fedsim.training.optimizers import working_with
+from fedsim.training.optimizers import KEPT_OPTIMIZER, working_with
 from fedsim.training.vmap_gradients import CannotBatch
 from fedsim.transforms.transform import OTHER_SCENARIO, ClientContext, Refusal, Transform
 
@@ -161,7 +160,9 @@ class ClientWorker:
 
     def _set_aside(self, op: Op, state: Parts) -> Parts:
         """Take out of a state what the client must neither see nor change."""
-        keys = [transform.state_key for transform in self.transforms] + ([OPTIMIZER] if op is Op.PERSONALISE else [])
+        keys = [transform.state_key for transform in self.transforms] + (
+            [KEPT_OPTIMIZER] if op is Op.PERSONALISE else []
+        )
         return {key: state.pop(key, {}) for key in keys}
 
     def _transformed(self, reply: Reply, header: Header, context: ClientContext, aside: Parts) -> Reply | Failure:

@@ -16,9 +16,6 @@ Count = Annotated[int, Field(ge=1, le=10**9)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Cores = Annotated[int, Field(ge=1, le=1024)]
 
-RAY, DEPLOYMENT = "ray", "deployment"
-"""The runtimes under which other settings resolve differently."""
-
 
 class Choice(Block):
     """A name, and options that the code of that name checks."""

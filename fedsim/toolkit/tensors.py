@@ -1,4 +1,4 @@
-"""Dicts of tensors, and keyed randomness."""
+"""Dicts of tensors."""
 
 from fedsim.common.parts import (
     Shapes,
@@ -18,6 +18,5 @@ from fedsim.common.parts import (
     sliced,
     tensors_sha256,
 )
-from fedsim.common.randomness import forward_pass, keyed_globals, stream
 from fedsim.core.low_rank import weighted_sum
 from fedsim.core.spill import by_columns

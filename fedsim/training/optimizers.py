@@ -12,7 +12,7 @@ from fedsim.common.parts import Parts, Weights
 from fedsim.models.model import Model
 from fedsim.scenario.schema import TrainSettings
 
-OPTIMIZER = "fedsim optimizer"
+KEPT_OPTIMIZER = "fedsim optimizer"
 """In a client's state: by slot, and then by the name of a tensor, its shape and the optimiser's state for it."""
 
 _at_work: ContextVar[Model | None] = ContextVar("model at work", default=None)
@@ -47,7 +47,7 @@ def optimizing(
     groups = [{"params": list(tensors)}] if groups is None else groups
     trained = {name: tensors[name].requires_grad_() for group in groups for name in group["params"]}
     optimizer = _build([{**group, "params": [trained[n] for n in group["params"]]} for group in groups], settings, lr)
-    kept = state.setdefault(OPTIMIZER, {}).setdefault(slot, {}) if settings.keep_optimizer else {}
+    kept = state.setdefault(KEPT_OPTIMIZER, {}).setdefault(slot, {}) if settings.keep_optimizer else {}
     model = _at_work.get()
     with remembering(optimizer, trained, kept), model.training() if model else nullcontext():
         yield optimizer

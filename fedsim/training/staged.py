@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fedsim.common.parts import Parts, form
-from fedsim.common.registry import OPTIMIZER
 from fedsim.core.client import Client, Trained, Trainer, TrainJob
 from fedsim.core.replies import Reply
 from fedsim.core.spec import MethodSpec
@@ -15,6 +14,7 @@ from fedsim.data.federated import ClientData
 from fedsim.models.estimator import Estimator
 from fedsim.training.batched import BatchedTrainer
 from fedsim.training.minibatches import count_steps
+from fedsim.training.optimizers import KEPT_OPTIMIZER
 from fedsim.training.vmap_gradients import CannotBatch
 
 
@@ -55,7 +55,7 @@ class StagedClient(Client):
         stages, usual = self.stages(instruction, state, data), self.steps(instruction, data)
         stage, slots = _advance(stages, None), map(str, itertools.count())
         while not isinstance(stage, Reply):
-            kept = {OPTIMIZER: state.setdefault(OPTIMIZER, {})} if self.train.keep_optimizer else {}
+            kept = {KEPT_OPTIMIZER: state.setdefault(KEPT_OPTIMIZER, {})} if self.train.keep_optimizer else {}
             job = replace(self._job(stage, data, usual), state=kept, slot=next(slots))
             stage = _advance(stages, next(iter(self._trainer.train(self, [job]))))
         return stage

@@ -9,12 +9,13 @@ import torch
 
 from fedsim.common.errors import SettingError
 from fedsim.common.randomness import SecretSeed, keyed_globals
+from fedsim.common.registry import DEPLOYMENT
 from fedsim.core.client import Client
 from fedsim.data.federated import FederatedData, Partition
 from fedsim.scenario import plugins
 from fedsim.scenario.document import Document
 from fedsim.scenario.plugins import Plugin
-from fedsim.scenario.schema import DEPLOYMENT, Settings
+from fedsim.scenario.schema import Settings
 from fedsim.scenario.transforms import PrivacySettings
 from fedsim.transforms import soundness
 from fedsim.transforms.attacks import Attack

@@ -23,7 +23,8 @@ from fedsim.strategies.klevel import progress
 from fedsim.strategies.peers import Peers, consensus_error
 from fedsim.toolkit.data import Roster
 from fedsim.toolkit.options import Count, Nested, Plugin, blaming
-from fedsim.toolkit.tensors import keyed_globals, own
+from fedsim.toolkit.randomness import keyed_globals
+from fedsim.toolkit.tensors import own
 
 logger = logging.getLogger("fedsim")
 

@@ -46,7 +46,7 @@ from fedsim.clients.multimodal.audio_watermark.mel import MelCodec
 from fedsim.clients.multimodal.audio_watermark.saved import FILE, Saved
 from fedsim.clients.multimodal.audio_watermark.trials import LEVEL, NO_KEY, Bench
 from fedsim.toolkit.options import Entry, Nested, brief, suggest
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 logger = logging.getLogger("fedsim")
 

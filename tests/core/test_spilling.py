@@ -29,7 +29,7 @@ def received(budget):
     """Seven clients, which reply in chunks out of order. One sends NaN."""
     clients, generator = list("abcdefg"), torch.Generator().manual_seed(0)
     round = Round(1, LIKE, clients, 7)
-    round.overflow = Overflow(budget, Path.cwd())
+    overflow = Overflow(budget, Path.cwd())
     request = Request(Op.TRAIN, round, {client: {} for client in clients}, {"weights": Part(LIKE), "note": Part()})
     replies = {}
     for client in clients:

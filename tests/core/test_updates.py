@@ -35,7 +35,7 @@ def test_each_way_of_reading():
 def test_a_sum_keeps_no_single_client():
     expected = EXPECTED | {"weights": Part(ROUND.weights, "sum")}
     updates = updates_of(ROUND, expected, {"a": reply((11, 20), 1)})
-    assert "weights" not in updates._tally.each
+    assert "weights" not in updates._replies.each
     with pytest.raises(ValueError, match="declare it as 'each'"):
         updates.stacked()
     with pytest.raises(LookupError, match="Did you mean 'size'"):
@@ -62,7 +62,7 @@ def test_a_sum_keeps_no_single_client():
 )
 def test_a_bad_reply_is_left_out_of_every_part(bad, reason):
     updates = updates_of(ROUND, EXPECTED, {"a": bad, "b": reply((11, 22), 2, size=5.0)})
-    assert reason in updates._tally.dropped["a"]
+    assert reason in updates._replies.dropped["a"]
     assert updates.clients == list(updates.part("note").each()) == ["b"]
     assert (updates.mean()["w"].tolist(), updates.part("size").sum()) == ([1, 2], 5)
 

@@ -9,6 +9,7 @@ import torch
 
 import fedsim
 from fedsim import Part, Strategy, Wrapper
+from fedsim.core.introspection import interface_of
 from fedsim.strategies import FedAvg
 from fedsim.testing import check_strategy
 
@@ -25,7 +26,7 @@ def count_rows(client, instruction, state, data):
     return {"rows": torch.tensor(float(len(data.train)))}
 
 
-class FederationInfo(Wrapper):
+class Census(Wrapper):
     queries = {"rows": count_rows}  # noqa: RUF012
 
     def __init__(self, silent: str = "", **options):
@@ -52,7 +53,8 @@ class FederationInfo(Wrapper):
 
 def test_a_wrapper_passes_on_every_hook_and_flag():
     flowers = dir(Strategy.__bases__[-1])
-    public = {name: value for name, value in vars(Strategy).items() if name[0] != "_" and name not in flowers}
+    public = {name: value for name, value in interface_of(FedAvg()).items() if name not in flowers}
+    del public["not_checkpointed"]  # each layer has its own
     base = FedAvg()
     wrapper = Wrapper(base)
     assert {name for name, value in public.items() if inspect.isfunction(value)} <= vars(Wrapper).keys()
@@ -62,7 +64,7 @@ def test_a_wrapper_passes_on_every_hook_and_flag():
 
 
 def test_a_wrapper_resumes_with_its_own_state_and_its_bases():
-    check_strategy({"name": FederationInfo, "base": "scaffold"}, "resumes")
+    check_strategy({"name": Census, "base": "scaffold"}, "resumes")
 
 
 def test_queries_are_answered_counted_and_leave_training_alone():
@@ -71,7 +73,7 @@ def test_queries_are_answered_counted_and_leave_training_alone():
             return {"remembers": len(state)}
 
     scenario = sites(3, 5, 9) | {"rounds": 2, "client": Remembering}
-    alone, asked = run(**scenario), run(**scenario, strategy={"name": FederationInfo, "silent": "1"})
+    alone, asked = run(**scenario), run(**scenario, strategy={"name": Census, "silent": "1"})
     assert asked.model_sha256 == alone.model_sha256
     assert asked.history[["clients", "total", "unanswered"]].values.tolist() == [[3, 12, 1], [3, 24, 1]]
     assert set(asked.history["bytes_up"] - alone.history["bytes_up"]) == {2 * 4}
@@ -81,9 +83,9 @@ def test_queries_are_answered_counted_and_leave_training_alone():
 
 
 def test_a_query_may_get_no_answer_but_needs_a_known_topic():
-    assert run(**sites(3), strategy={"name": FederationInfo, "silent": "0"}).metrics["total"] == 0
+    assert run(**sites(3), strategy={"name": Census, "silent": "0"}).metrics["total"] == 0
 
-    class Misspelt(FederationInfo):
+    class Misspelt(Census):
         def count(self, clients, ask):
             return super().count(clients, ask, "row")
 
@@ -93,7 +95,7 @@ def test_a_query_may_get_no_answer_but_needs_a_known_topic():
 
 def test_a_nested_block_is_checked_resolved_and_overridden_like_any_other():
     def nested(base):
-        return WINE | {"strategy": {"name": FederationInfo, "base": base}}
+        return WINE | {"strategy": {"name": Census, "base": base}}
 
     assert build(**nested(None)).settings.strategy.base == {"name": "fedavg"}
     twice = build(**nested({"name": Wrapper, "base": {"name": "fedprox", "mu": 0.5}}))

@@ -67,7 +67,7 @@ def test_nothing_about_one_test_row_leaves_and_the_site_trains(caplog):
     assert deployed.model_sha256 == simulated.model_sha256 and deployed.history["clients"].tolist() == [3]
     assert [cell for cell in read_csv("deployed/clients.csv")[0].values() if cell] == ["a", "5"]
     assert replies("a", "summarise")[-1]["parts"]["summarise"]["facts"]["rows"] == [5, 0, 0]
-    assert all(line["parts"]["figures"] == {} for line in replies("a", "evaluate"))
+    assert all(line["parts"]["metrics"] == {} for line in replies("a", "evaluate"))
     assert deployed.metrics["accuracy"] == pytest.approx(simulated.clients["accuracy"][1:].mean())
     assert len(read_csv("deployed/curves.csv")) <= 40 / 5
     assert "Site a withholds the number of its test rows, and every metric on them" in caplog.text
@@ -78,7 +78,7 @@ def test_a_rare_outcome_has_no_metric_of_its_own_and_its_rows_count_in_the_rest(
     write_rows(a=patients(100, 0).assign(outcome=["yes"] * 10 + ["no"] * 90))  # two of the test rows
     deployed, simulated = deploy(), simulate(STUDY)
     assert deployed.metrics["accuracy"] == pytest.approx(simulated.metrics["accuracy"])
-    assert {name for line in replies("a", "evaluate") for name in line["parts"]["figures"]} == {"accuracy", "loss"}
+    assert {name for line in replies("a", "evaluate") for name in line["parts"]["metrics"]} == {"accuracy", "loss"}
     positives = [federation_of(STUDY).partition.data_of(site, 0).test.y.sum().item() for site in "bc"]
     others = np.average(simulated.clients["sensitivity"][1:], weights=positives)
     assert deployed.metrics["sensitivity"] == pytest.approx(others)
@@ -92,7 +92,7 @@ def test_a_site_of_four_rows_sends_its_update_and_nothing_else():
     (trained,) = replies("a", "train")
     assert list(trained["parts"]) == ["weights"] and "loss" not in trained
     assert deployed.metrics["answers"] == 2 and [line["parts"] for line in replies("a", "query")] == [{}]
-    assert all(line["parts"]["figures"] == {} for line in replies("a", "evaluate"))
+    assert all(line["parts"]["metrics"] == {} for line in replies("a", "evaluate"))
     assert "a finding" not in json.dumps(sent_by("a")) and "a finding" in json.dumps(sent_by("b"))
 
 

@@ -92,14 +92,14 @@ def test_an_interrupted_server_resumes_with_the_sites_still_waiting():
 
 def test_a_round_that_the_server_lost_counts_once(counting, monkeypatch):
     make_kits(counting)
-    threads, close = Threads(), fedsim.engine.checkpointer.Checkpointer.close_round
+    threads, close = Threads(), fedsim.engine.checkpointer.Checkpointer.commit
     for name in SITES:
         threads.site(name)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         # The sites have trained in round 3, and were evaluated with their new states.
         patch.setattr(
             fedsim.engine.checkpointer.Checkpointer,
-            "close_round",
+            "commit",
             lambda self, state, record: interrupt() if state.round == 3 else close(self, state, record),
         )
         threads.server()

@@ -219,7 +219,7 @@ def put_labels_beside():
 @pytest.mark.parametrize("name", FILES)
 def test_the_samples_are_whole(name):
     put_labels_beside()
-    assert sum(map(len, prepared(name, sample(name)).sides)) == ROWS
+    assert sum(map(len, prepared(name, sample(name)).splits)) == ROWS
 
 
 @fuzz(35, st.sampled_from(FILES), st.data())

@@ -105,7 +105,7 @@ def test_a_deployment_goes_on_from_its_sites_states(archive):
     assert (resumed.rounds, resumed.preparation) == (4, stored)
     assert not threads.errors
     # Site a has under 5 test rows of a label, and sends no more metrics on them, whatever it once sent.
-    figures = [line["parts"]["figures"] for line in sent_by("a")[earlier:] if line["task"] == "evaluate"]
+    figures = [line["parts"]["metrics"] for line in sent_by("a")[earlier:] if line["task"] == "evaluate"]
     assert {name for own in figures for name in own} == {"accuracy", "loss"}
 
 

@@ -139,7 +139,7 @@ def test_what_clients_share_is_shared_again_at_the_worker():
     division = Division(Request(Op.TRAIN, Round(1, weights, "abc", 3), instructions, {}), ["ab", "c"])
     assert [id(value) for value in division.common.values] == [id(weights), id(weights["w"]), id(shared)]
     common = Stored.of(division.common).get()
-    first, second = (common.exchange_with(Stored.of(division.instructions_of(c)).get()) for c in ("ab", "c"))
+    first, second = (common.request_with(Stored.of(division.instructions_of(c)).get()) for c in ("ab", "c"))
     assert first.instructions["a"]["x"] is first.instructions["b"]["x"]
     assert first.instructions["a"]["weights"] is first.round.weights
     assert first.instructions["a"]["x"]["shared"] is second.instructions["c"]["x"]["shared"]

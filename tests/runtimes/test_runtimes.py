@@ -5,7 +5,6 @@ import pytest
 import torch
 from flwr.app import Message
 from flwr.clientapp import ClientApp
-from flwr.serverapp import ServerApp
 from torch import nn
 
 from fedsim import Client
@@ -62,8 +61,8 @@ def test_flower_gives_the_hash_of_the_plain_loop(variant):
     assert local.history.drop(columns="seconds").equals(flower.history.drop(columns="seconds"))
 
 
-def test_the_flower_runtime_passes_messages_between_real_apps(monkeypatch):
-    calls, serve, answer = [], ServerApp.__call__, ClientApp.__call__
+def test_the_flower_runtime_passes_messages_to_a_real_app(monkeypatch):
+    calls, answer = [], ClientApp.__call__
 
     def watched_answer(app, message, context):
         reply = answer(app, message, context)
@@ -71,10 +70,9 @@ def test_the_flower_runtime_passes_messages_between_real_apps(monkeypatch):
         calls.append((message.metadata.message_type, sorted(reply.content.array_records)))
         return reply
 
-    monkeypatch.setattr(ServerApp, "__call__", lambda *given: calls.append("server") or serve(*given))
     monkeypatch.setattr(ClientApp, "__call__", watched_answer)
     run(runtime="flower", rounds=1)
-    assert calls == ["server", *[("train", ["arrays"])] * 4, *[("evaluate", ["part:statistics"])] * 4]
+    assert calls == [*[("train", ["arrays"])] * 4, *[("evaluate", ["part:statistics"])] * 4]
 
 
 def test_every_kind_of_part_survives_a_message():

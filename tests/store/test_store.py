@@ -89,7 +89,7 @@ def test_the_store_acts_as_a_dict_at_any_budget(checkpoint, steps, budget):
     checkpoint.rollback()
     states, expected = ClientStates(checkpoint, budget), {}
     for client, value, counts in steps:
-        states.propose(client, Snapshot.of({"v": value}) if value else EMPTY)
+        states.propose({client: Snapshot.of({"v": value}) if value else EMPTY})
         if counts:
             expected[client] = {"v": value} if value else {}
         else:

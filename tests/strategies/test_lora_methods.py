@@ -40,7 +40,7 @@ def finish(scenario, **overrides):
             name: federation.client.begin(
                 federation.strategy.instruct_evaluation(last, name), states.get(name).restore()
             )
-            for name in (last.clients if federation.is_personalised else ())
+            for name in (last.clients if federation.spec.personalised else ())
         }
 
 

@@ -56,7 +56,7 @@ def test_several_labels_at_any_scale(scale):
     odds = [outputs[:, label] - logsumexp(np.delete(outputs, label, axis=1), axis=1) for label in range(5)]
     task = Classification(list(range(5)), None, None)
     expected = np.mean([metrics.roc_auc_score(y == label, own) for label, own in enumerate(odds)])
-    assert task.figures(counted(task, outputs, y))["auc"] == pytest.approx(expected)
+    assert task.metrics_from(counted(task, outputs, y))["auc"] == pytest.approx(expected)
 
 
 def test_many_clients_at_once_each_get_the_exact_auc():
@@ -69,7 +69,7 @@ def test_many_clients_at_once_each_get_the_exact_auc():
 def test_a_sites_bins_tell_confident_scores_apart():
     task, (outputs, y) = Classification([0, 1], 1, None), confident(1)
     sent = task.disclosable(counted(task, outputs, y), Floor(5))
-    assert task.figures(sent)["auc"] == pytest.approx(metrics.roc_auc_score(y, outputs[:, 1]), abs=0.003)
+    assert task.metrics_from(sent)["auc"] == pytest.approx(metrics.roc_auc_score(y, outputs[:, 1]), abs=0.003)
 
 
 def test_past_the_limit_on_memory_the_bins_give_the_auc(monkeypatch):

@@ -101,7 +101,9 @@ def test_an_edge_list_names_sites(text):
     visits().to_csv("visits.csv", index=False)
     write("links.csv", text)
     federation = federation_of(by_hospital("visits.csv"), strategy="dsgd", topology="links.csv")
-    assert edges_of(federation.topology.graph(1)) == pairs(("North", "South"), ("South", "East"), ("East", "Zürich"))
+    assert edges_of(federation.start.topology.graph(1)) == pairs(
+        ("North", "South"), ("South", "East"), ("East", "Zürich")
+    )
 
 
 @pytest.mark.parametrize(

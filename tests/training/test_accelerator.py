@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import fedsim
-from fedsim.models import accelerator, model
+from fedsim.models import accelerator
 from fedsim.runtimes.worker import ClientWorker
 from fedsim.scenario.schema import RuntimeSettings
 
@@ -21,7 +21,9 @@ def lazy_backend():
 
 @pytest.fixture
 def on_device(lazy_backend, monkeypatch):
-    monkeypatch.setattr(model, "choose_device", lambda runtime: "cpu" if runtime.device == "cpu" else "lazy")
+    monkeypatch.setattr(
+        "fedsim.models.build.choose_device", lambda runtime: "cpu" if runtime.device == "cpu" else "lazy"
+    )
 
 
 class Fixed(nn.Module):
@@ -80,7 +82,7 @@ def test_training_that_stays_on_the_cpu_says_so(on_device, overrides, reason, ca
 
 
 def test_nothing_is_said_of_devices_on_a_machine_with_none(monkeypatch, caplog):
-    monkeypatch.setattr(model, "choose_device", lambda runtime: "cpu")
+    monkeypatch.setattr("fedsim.models.build.choose_device", lambda runtime: "cpu")
     build(**sites(*RAGGED), client=type("Fixed", (fedsim.Client,), {"is_portable": False}))
     assert not caplog.messages
 

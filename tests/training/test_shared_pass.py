@@ -26,7 +26,7 @@ def test_a_shared_pass_gives_each_client_its_own_result(architecture, changes, m
     monkeypatch.setattr(Pretrained, "drops_out", False)
     alone = fedsim.run(scenario | {"runtime": {"precision": "float64", "vectorize": False}})
     monkeypatch.setattr(Pretrained, "run_each", lambda *given: sharing.append(len(given[1])) or run_each(*given))
-    monkeypatch.setattr("fedsim.runtimes.chunk.Intake._explain", lambda self, why: why and pytest.fail(why))
+    monkeypatch.setattr("fedsim.runtimes.simulation.Simulation.explain", lambda self, why: why and pytest.fail(why))
     together = fedsim.run(scenario | {"runtime": {"precision": "float64"}})
     assert max(sharing) == 4
     torch.testing.assert_close(together.weights, alone.weights, rtol=0, atol=1e-6)  # Llama's norm is float32
@@ -36,4 +36,4 @@ def test_a_shared_pass_gives_each_client_its_own_result(architecture, changes, m
 
 def test_large_batches_take_turns():
     scenario = lora_scenario(table=texts(2, 200), train={"batch_size": 100})
-    assert "keeps the backbone busy" in federation_of(scenario).plan.obstacle
+    assert "keeps the backbone busy" in federation_of(scenario).plan.fallback_reason

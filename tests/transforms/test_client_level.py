@@ -12,6 +12,7 @@ import fedsim
 from fedsim import Client, Reply
 from fedsim.common.parts import as_vector
 from fedsim.engine.checkpointer import Checkpointer
+from fedsim.engine.scheduler import Scheduler
 from fedsim.strategies import FedAvg
 from fedsim.testing import check_strategy
 from fedsim.transforms.client_level import ClientLevel
@@ -102,10 +103,10 @@ def test_deployed_cohorts_owe_nothing_to_the_seed(deployed):
     federation = build(**sites(*[1] * 100), **deployed, clients_per_round=50, privacy=QUICK)
     cohorts = []
     for _ in range(2):
-        strategy = ClientLevel(FedAvg(), federation.addons[0].mechanism, 50, 100, False)
+        strategy = ClientLevel(federation.transforms[0].mechanism, 50, 100, False)
         (folder := Path(str(len(cohorts)), "checkpoint")).mkdir(parents=True)
         strategy.open(folder.parent, is_resumed=False)
-        cohorts.append(strategy.select(federation.round(1, {})))
+        cohorts.append(strategy.select(federation.round(1, {}), []))
     assert cohorts[0] != cohorts[1]
 
 
@@ -137,7 +138,7 @@ def test_a_run_stops_at_its_budget_and_extending_it_adds_to_what_is_spent():
 @pytest.mark.parametrize("level", ["client", "example"])
 def test_a_replayed_round_spends_again_but_never_past_the_budget(level, budget, monkeypatch):
     scenario = sites(2, 2) | {"privacy": {"level": level} | budget, "rounds": 3}
-    close = Checkpointer.close_round
+    close = Checkpointer.commit
 
     def stop_in_the_last(self, state, record):
         if state.round == 3:
@@ -145,7 +146,7 @@ def test_a_replayed_round_spends_again_but_never_past_the_budget(level, budget, 
         close(self, state, record)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Checkpointer, "close_round", stop_in_the_last)
+        patch.setattr(Checkpointer, "commit", stop_in_the_last)
         run("out", **scenario)
     after_two = fedsim.load("out").model_sha256
     finished = run("out", resume=True, **scenario)
@@ -185,7 +186,7 @@ def test_the_number_of_updates_does_not_tell_how_many_replied():
 
 
 def test_a_loop_that_skips_an_empty_round_is_caught(monkeypatch):
-    monkeypatch.setattr("fedsim.engine.build.Federation.quorum", 1)
+    monkeypatch.setattr(Scheduler, "quorum", property(lambda _: 1, lambda *_: None), raising=False)
     with pytest.raises(fedsim.RunError, match="ended without the noise"):
         run(**sites(*[1] * 10), clients_per_round=1, rounds=1, seed=5, privacy=QUICK, train={"lr": 0})
 

@@ -83,7 +83,7 @@ def test_an_unreadable_payload_costs_only_its_client(monkeypatch):
         return payload | {"places": payload["places"] + 9999 * (len(calls) == 1)}, left
 
     monkeypatch.setattr(TopK, "encode", once_wrong)
-    monkeypatch.setattr("fedsim.addons.site.compress", spoil)
+    monkeypatch.setattr("fedsim.transforms.compression.compress", spoil)
     (reason,) = run(compression="top-k", rounds=1).history["dropped"][0].values()
     assert reason == "its compressed update cannot be read: it names a place outside the model"
 

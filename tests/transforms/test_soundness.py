@@ -35,7 +35,7 @@ class Asking(FedAvg):
         (SECURE, {"strategy": "flwr.serverapp.strategy:FedAvg"}, "which a secure sum hides"),
         (SECURE, {"strategy": "dsgd"}, "which a secure sum hides"),
         (SECURE, {"strategy": "local"}, "send nothing to protect"),
-        (SECURE, {"strategy": Asking}, "asks the clients for more"),
+        (SECURE, {"selection": "power-of-choice"}, "reads each client's own reply in a later step"),
         (SECURE, {"compression": "top-k"}, "nothing would be saved"),
         (SECURE, {"attack": "sign-flip"}, "alters single updates"),
         (SECURE, {"clients_per_round": 1}, "takes 2 to 1,000 clients, not 1"),

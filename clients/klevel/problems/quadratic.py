@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedsim import ClientData
 from fedsim.clients.klevel.problem import Batch, Level, Problem
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 _RIDGE = 0.5
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from fedsim.clients.language import stand_in
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 
 def requests(

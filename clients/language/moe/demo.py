@@ -19,7 +19,7 @@ from fedsim.clients.language.adapted import split_exchanges
 from fedsim.clients.language.moe.network import Moe, Trains
 from fedsim.clients.language.stand_in import Question
 from fedsim.toolkit.pretrained import IGNORED, Encoder, ModelSource, Placement, TextEncoder
-from fedsim.toolkit.tensors import keyed_globals, stream
+from fedsim.toolkit.randomness import keyed_globals, stream
 
 _TEMPLATE = "{% for m in messages %}{{ m.content }} {{ '<reply>' if m.role == 'user' else '<end>' }} {% endfor %}"
 _SHAPE = {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 128, "max_position_embeddings": 128}

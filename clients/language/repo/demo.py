@@ -9,7 +9,7 @@ from fedsim.clients.language.openings import openings
 from fedsim.clients.language.repo.pairs import SIDES
 from fedsim.toolkit.options import NameOrPath
 from fedsim.toolkit.pretrained import find_source
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 _TEMPERATURES = (0.7, 1.3)
 # Among two cool and two warm continuations: the two mixed pairs that use all four, and then the rest.

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from fedsim.clients.language.stand_in import ALLOWED, RESTRICTED, Question, questions
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 Table = list[dict[str, Any]]
 

@@ -18,7 +18,7 @@ from fedsim.clients.multimodal.answering import AnsweringClient, ColumnsOption, 
 from fedsim.clients.multimodal.feeding import Fed, Lines, Prompts, lay_out, row_means, scores_at
 from fedsim.clients.multimodal.questions import Example, Question, other_questions
 from fedsim.toolkit.options import Count
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 LAYER = "layer"
 """The teacher's layer for IVA: in an instruction or, where the server chooses none, in a client's state."""

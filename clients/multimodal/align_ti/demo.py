@@ -17,7 +17,7 @@ from fedsim.clients.multimodal.digit_demos import NAMES, SIDE, Digits
 from fedsim.clients.multimodal.feeding import Lines, answer_losses, scores_at
 from fedsim.toolkit.options import NameOrPath
 from fedsim.toolkit.pretrained import find_source
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 _CELLS = ("top left", "top right", "bottom left", "bottom right")
 QUESTIONS = {

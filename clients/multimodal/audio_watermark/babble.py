@@ -10,7 +10,7 @@ from scipy.ndimage import uniform_filter1d
 
 from fedsim import Written
 from fedsim.clients.multimodal.audio_watermark.sound import Samples
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 VOICE, UTTERANCE, SECONDS = "voice", "made_up_utterance", "seconds"
 RATE, _HOP = 16_000, 160

@@ -17,7 +17,7 @@ from fedsim.clients.multimodal.audio_watermark.mel import MelCodec
 from fedsim.clients.multimodal.audio_watermark.sound import SUFFIXES, Samples, read_wav, resampled
 from fedsim.clients.multimodal.audio_watermark.trials import NO_KEY, false_alarms
 from fedsim.toolkit.options import suggest
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 CODEBOOK, FITTING, CLUSTERS, TEST = "codebook", "fitting", "clusters", "test"
 """The parts of an instruction."""

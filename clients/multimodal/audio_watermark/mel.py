@@ -16,7 +16,7 @@ from torch import Tensor
 from fedsim import Weights
 from fedsim.clients.multimodal.audio_watermark.mark import Tokens
 from fedsim.clients.multimodal.audio_watermark.sound import Samples
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 BANDS, FRAMES_A_SECOND = 40, 50
 _FLOOR, _LEVELS, _FINE_LEVELS = 1e-2, 64, 2**24

@@ -12,7 +12,7 @@ from fedsim import SettingError
 from fedsim.clients.multimodal.audio_watermark.codecs import Checked, as_samples
 from fedsim.clients.multimodal.audio_watermark.mark import Detection, Tokens, Watermark
 from fedsim.toolkit.options import blaming, brief
-from fedsim.toolkit.tensors import keyed_globals, stream
+from fedsim.toolkit.randomness import keyed_globals, stream
 
 LEVEL = 0.01
 """A clip counts as detected at this p."""

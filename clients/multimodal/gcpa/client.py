@@ -12,7 +12,7 @@ from fedsim.clients.multimodal.gcpa.procrustes import Map, procrustes
 from fedsim.clients.multimodal.gcpa.spaces import Space, find_spaces
 from fedsim.clients.multimodal.gcpa.universe import FOLDER, Universe
 from fedsim.toolkit.options import Name, NamesOrPaths
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 HELD, SLOTS, WIDTH, CONSENSUS, PROJECTIONS, MAPPED = "held", "slots", "width", "consensus", "projections", "mapped"
 OPENING, HELD_OUT, SHARES_SPACE = "opening", "held out", "shares space"

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.functional import gelu, layer_norm, linear
 
 from fedsim import Weights
-from fedsim.toolkit.tensors import map_tensors, own, stream
+from fedsim.toolkit.randomness import stream
+from fedsim.toolkit.tensors import map_tensors, own
 from fedsim.toolkit.training import adamw, remembering
 
 _HELD_OUT, _MANY_HELD_OUT, _ROWS_AT_ONCE = 0.1, 4096, 8192

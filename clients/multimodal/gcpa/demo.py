@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 
 def views(images: NDArray[Any], blur: float) -> dict[str, NDArray[Any]]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from fedsim.clients.multimodal import digit_demos
 from fedsim.clients.multimodal.digit_demos import NAMES, Digits
 from fedsim.clients.multimodal.feeding import Lines, answer_losses, scores_at
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 COLOURS = ("red", "green")
 _QUESTION = "What is the {} digit ?"

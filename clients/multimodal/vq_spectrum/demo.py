@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 _SIDE, _FIRST_HELD_OUT = 32, 480
 

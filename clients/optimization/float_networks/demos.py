@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from fedsim.clients.optimization.float_networks.targets import Floats
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 _LOSSES = 1.0, 1.3, 1.7, 2.5
 

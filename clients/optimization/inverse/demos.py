@@ -7,7 +7,7 @@ from pydantic import Field
 
 from fedsim.clients.optimization.inverse.learner import MAX_ITEMS, Learner, Rule
 from fedsim.clients.optimization.inverse.sets import Subsets
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 Items = Annotated[int, Field(ge=4, le=MAX_ITEMS)]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedsim.clients.optimization.inverse import estimates
 from fedsim.clients.optimization.inverse.sets import Action, FeasibleSet
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 Rule = Literal["centroid", "topological", "gradient"]
 OnCycle = Literal["restart", "skip"]

@@ -34,7 +34,7 @@ from fedsim.clients.optimization.sarl.shield import Policy, Shielding
 from fedsim.clients.optimization.sarl.timetable import Timetable, read_timetable, refuse_split_episodes
 from fedsim.clients.optimization.sarl.traffic import MOST_FLIGHTS, Flights
 from fedsim.toolkit.options import Entry, Nested, blaming
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 
 SEED = "traffic_seed"
 FLIGHTS = "flights"

@@ -12,7 +12,7 @@ from fedsim import WEIGHTS, Chart, Client, ClientData, Exhibit, Parts, Reply, ba
 from fedsim.clients.optimization.shampoo.bound import Constants
 from fedsim.clients.optimization.shampoo.optimizer import Shampoo
 from fedsim.toolkit.options import Count
-from fedsim.toolkit.tensors import stream
+from fedsim.toolkit.randomness import stream
 from fedsim.toolkit.training import count_steps
 
 ROWS, COLUMNS = 16, 8

@@ -13,9 +13,10 @@ from typing import Any, Literal
 
 from fedsim.common.errors import RunError, SettingError, brief, describe, lacking
 from fedsim.common.randomness import borrowed_globals
+from fedsim.common.registry import RAY
 from fedsim.runtimes.plan import cores
 from fedsim.runtimes.ray.cluster import Cluster, sending_tensors
-from fedsim.scenario.schema import RAY, RuntimeSettings
+from fedsim.scenario.schema import RuntimeSettings
 
 _SECONDS_TO_ANSWER = 10
 NO_PROBED_RESOURCES = {"TPU": 0}

@@ -14,7 +14,6 @@ from fedsim.api import write_report
 from fedsim.cli.results import describe_run
 from fedsim.clients.independence.baselines import Spearman
 from fedsim.clients.independence.client import IndependenceClient
-from fedsim.core import hooks
 from fedsim.strategies import FedIT
 from fedsim.strategies.fedit import independence_test, pooling
 
@@ -64,7 +63,7 @@ def test_a_run_equals_the_plain_function(survey, variant, runtime):
     assert finished.metrics["p_value"] == result.pvalue > 0.02
     assert finished.metrics["statistic"] == pytest.approx(result.statistic, abs=1e-12)
     assert {row["client"]: float(row["weight"]) for row in clients_csv(finished)} == pytest.approx(result.weights)
-    assert (finished.rounds, finished.model_sha256) == (1 if variant == "S" else 2, None)
+    assert (finished.rounds, finished.model_sha256) == (1, None)
 
 
 def test_vectors_categories_strata_and_gaps_equal_the_plain_function(survey):
@@ -123,8 +122,7 @@ def test_an_untidy_survey_runs_as_written(survey, caplog):
 )
 def test_only_the_selection_reads_single_sites(strategy, reads):
     federation = federation_of("survey.yaml", strategy=strategy)
-    request = hooks.plan_training(federation.strategy, federation.round(1, {}))
-    assert {part.read for part in request.expected.values()} == reads
+    assert {part.read for part in federation.strategy.expects(federation.round(1, {})).values()} == reads
 
 
 def test_what_a_site_sends_does_not_grow_with_its_rows():
@@ -141,22 +139,22 @@ def test_the_result_needs_no_pooled_rows():
     assert simulated.details["exhibits"][:-2] == deployed.details["exhibits"]
 
 
-@pytest.mark.parametrize(("variant", "round"), [("S", 1), ("ML", 1), ("ML", 2)])
-def test_a_site_that_fails_is_left_out_of_every_shuffle(survey, variant, round):
+@pytest.mark.parametrize(("variant", "is_testing"), [("S", True), ("ML", False), ("ML", True)])
+def test_a_site_that_fails_is_left_out_of_every_shuffle(survey, variant, is_testing):
     class Failing(IndependenceClient):
         def work(self, instruction, state, data):
-            assert (data.client, data.round) != ("South", round)
+            assert (data.client, "shares" in instruction) != ("South", is_testing)
             return super().work(instruction, state, data)
 
     finished = run(client=Failing, strategy={"variant": variant, "y": "shoe"})
     assert finished.metrics["sites"] == 2
     assert "South, because it was not asked, or its reply did not count" in said(finished)
-    if round == 1:
+    if variant == "S" or not is_testing:
         others = survey[survey["clinic"] != "South"]
         assert finished.metrics["p_value"] == direct(others, "age", "shoe", variant=variant).pvalue
 
 
-def test_a_site_that_forgets_all_between_the_rounds_still_tests_only_its_other_rows(survey):
+def test_a_site_that_forgets_all_between_the_steps_still_tests_only_its_other_rows(survey):
     class Forgetful(IndependenceClient):
         def work(self, instruction, state, data):
             return super().work(instruction, {}, data)
@@ -165,12 +163,8 @@ def test_a_site_that_forgets_all_between_the_rounds_still_tests_only_its_other_r
     assert finished.metrics["statistic"] == pytest.approx(direct(survey, "age", "shoe", variant="ML").statistic)
 
 
-def test_a_run_resumes_between_selecting_and_testing():
-    halfway = run("out", rounds=1, strategy={"variant": "ML"})
-    assert not halfway.metrics
-    assert "rounds=2 and --resume" in describe_run(halfway)
-    resumed, unbroken = run("out", resume=True, strategy={"variant": "ML"}), run(strategy={"variant": "ML"})
-    assert (resumed.metrics, resumed.details) == (unbroken.metrics, unbroken.details)
+def test_a_run_that_is_killed_after_its_round_reports_the_same():
+    unbroken = run("out", strategy={"variant": "ML"})
     Path("out/summary.json").unlink()  # as if killed after the last checkpoint
     assert run("out", resume=True, strategy={"variant": "ML"}).details == unbroken.details
 

@@ -271,12 +271,13 @@ def test_a_malformed_artifact_is_left_out_and_the_run_goes_on(change, reason, ca
 
 
 def test_a_site_whose_table_is_not_finite_is_not_measured():
-    class Broken(Client):
-        def answer(self, instruction, state, data):
-            data.train.x.mul_(math.nan if data.client == "1" else 1)
-            return super().answer(instruction, state, data)
+    class Broken(fedsim.Transform):
+        ops = (fedsim.Op.QUERY,)
 
-    finished = run(**WINE, strategy=QUICK, client=Broken)
+        def before_client(self, context):
+            context.data.train.x.mul_(math.nan if context.data.client == "1" else 1)
+
+    finished = run(**WINE, strategy=QUICK, transforms=[Broken])
     assert set(tables(finished).index.unique("client")) == {"global", "0", "2"}
     assert "2 of the 3 sites were measured" in notes(finished)
 
