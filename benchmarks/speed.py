@@ -69,7 +69,7 @@ class OwnModule(nn.Module):
 
 
 def load_yardstick(path: Path, workload: Workload) -> dict[str, Any]:
-    from fedsim.models.resnet import resnet18
+    from fedsim.models.networks import resnet18
 
     peers = runpy.run_path(str(path))
     peers["MODELS"].update({"own module": OwnModule, "resnet18": lambda: resnet18((1, 28, 28), 10)})

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fedsim import Client, Weights
-from fedsim.toolkit.training import mixing_weights
+from fedsim.clients.layers import mixing_weights
 
 
 class NarrowClient(Client):

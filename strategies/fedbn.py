@@ -3,8 +3,8 @@
 import logging
 
 from fedsim import Model
+from fedsim.clients.layers import NORMS, weights_of
 from fedsim.strategies.fedper import SharedLayers
-from fedsim.toolkit.training import NORMS, weights_of
 
 logger = logging.getLogger("fedsim")
 

@@ -5,8 +5,8 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt
 
 from fedsim import WEIGHTS, Model, Part, Parts, Reading, Round, Updates, Weights
+from fedsim.clients.layers import weights_of
 from fedsim.strategies.fedavg import FedAvg
-from fedsim.toolkit.training import weights_of
 
 Layers = Annotated[NonNegativeInt, Field(description="How many of the last layers are each client's own; 0 is FedAvg.")]
 

@@ -8,9 +8,9 @@ import torch
 from pydantic import Field
 
 from fedsim import WEIGHTS, Cell, Round, Updates, Weights
+from fedsim.clients.layers import narrow_shapes
 from fedsim.strategies.sizes import Sized, deal
 from fedsim.toolkit.tensors import corner
-from fedsim.toolkit.training import narrow_shapes
 
 Width = Annotated[float, Field(gt=0, le=1)]
 

@@ -94,7 +94,7 @@ def server(
 
     own = Kit.open(kit, "server")
     with (Address.parse(listen, "--listen") if listen else own.address.to_listen_on()).listen() as listener:
-        from fedsim.cli.running import run_and_print
+        from fedsim.cli.progress import run_and_print
         from fedsim.deployment.server import OWN_KEYS, KitServer
 
         document = own.document(overrides or (), (*OWN_KEYS, "rounds") if resume else OWN_KEYS)

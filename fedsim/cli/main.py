@@ -49,7 +49,7 @@ def run(
 
     document = read_document(scenario, overrides or ())
 
-    from fedsim.cli.running import run_and_print
+    from fedsim.cli.progress import run_and_print
 
     run_and_print(document, out, resume, callbacks or (), not no_report)
 
@@ -68,7 +68,7 @@ def compare(
     no_report: NoReportOption = False,
 ) -> None:
     """Run every arm, grid point and seed of a scenario, and make one table."""
-    from fedsim.cli.running import point_to_report
+    from fedsim.cli.progress import point_to_report
 
     comparison = fedsim.compare(
         scenario,

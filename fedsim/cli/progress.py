@@ -1,19 +1,25 @@
-"""A live bar on a terminal, and plain lines anywhere else."""
+"""A run in a terminal, simulated or deployed: a live bar there, and plain lines anywhere else."""
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from rich import progress
 from rich.console import Console
 
+from fedsim.api import run_watched
+from fedsim.cli import results
 from fedsim.cli.results import shown
-from fedsim.engine.observer import Observer
+from fedsim.common.files import from_here
+from fedsim.engine.observer import Observer, Watched
 from fedsim.engine.scheduler import Record
 from fedsim.report.wording import count
 from fedsim.runtimes.federation import Federation
+from fedsim.runtimes.runtime import Runtime
+from fedsim.scenario.document import Document
+from fedsim.store.folder import REPORT
 
 _LINES_PER_RUN = 10
 _LONGEST_SILENCE = 10.0
@@ -76,3 +82,22 @@ def reporting() -> Iterator[Observer]:
     finally:
         if bar.live.is_started:
             bar.stop()
+
+
+def run_and_print(
+    document: Document,
+    out: Path | None,
+    resume: bool,
+    callbacks: Sequence[str],
+    report: bool,
+    runtime: Runtime | None = None,
+) -> None:
+    with reporting() as observer:
+        finished = run_watched(document, out, resume, Watched(observer, callbacks), report, runtime)
+    print(results.describe_run(finished))
+    point_to_report(finished.path)
+
+
+def point_to_report(folder: Path) -> None:
+    if (path := folder / REPORT).is_file():
+        print(f"Report: {from_here(path)}")

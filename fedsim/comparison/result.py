@@ -6,13 +6,13 @@ from pathlib import Path
 import pandas
 
 from fedsim.common.files import write_atomically
-from fedsim.comparison import formats, tables
+from fedsim.comparison import tables
 from fedsim.comparison.analysis import Analysis
 from fedsim.comparison.design import Design
+from fedsim.comparison.tables import as_latex, as_markdown, as_plain_text
 from fedsim.report.wording import one_line
-from fedsim.store import notebook
 from fedsim.store.folder import FIGURES, REPORT, write_csv
-from fedsim.store.result import Run
+from fedsim.store.result import Run, framed
 
 RUNS, TABLE, MARKDOWN, LATEX, SITES = "compare.csv", "table.csv", "table.md", "table.tex", "sites.csv"
 FILES = RUNS, TABLE, MARKDOWN, LATEX, SITES, REPORT, FIGURES
@@ -54,8 +54,8 @@ class Comparison:
         write_csv(self.path / RUNS, tables.run_rows(analysis))
         write_csv(self.path / TABLE, tables.arm_rows(analysis))
         write_csv(self.path / SITES, list(tables.site_rows(analysis)))
-        write_atomically(self.path / MARKDOWN, formats.as_markdown(table, notes).encode())
-        write_atomically(self.path / LATEX, formats.as_latex(table, notes).encode())
+        write_atomically(self.path / MARKDOWN, as_markdown(table, notes).encode())
+        write_atomically(self.path / LATEX, as_latex(table, notes).encode())
         (self.path / REPORT).unlink(missing_ok=True)
         if report:
             from fedsim.comparison.page import write_comparison_report
@@ -68,7 +68,7 @@ class Comparison:
             one_line(text, 2000)
             for text in (tables.verdict(self._analysis), table.caption, *tables.notes(self._analysis))
         )
-        return "\n".join([verdict, "", formats.as_plain_text(table), "", *remarks])
+        return "\n".join([verdict, "", as_plain_text(table), "", *remarks])
 
     def _repr_html_(self) -> str:
-        return notebook.framed(self.path / REPORT) or self.table.to_html(index=False)
+        return framed(self.path / REPORT) or self.table.to_html(index=False)

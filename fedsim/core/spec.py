@@ -1,7 +1,7 @@
 """Everything that the framework needs to know of a method, read from its classes in one place."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from fedsim.core.client import Answer, Client, Trainer
@@ -82,25 +82,26 @@ class MethodSpec:
             """What a class says of its hooks, a subclass that replaces one must say again."""
             return bool(getattr(client, flag)) and (flag in vars(client) or is_stated(type(client), flag, about))
 
+        derived: dict[str, Any] = {
+            "strategy_class": type(layers[-1]).__name__ if layers else "",
+            "client_class": type(client).__name__,
+            "strategy_traits": frozenset(trait for layer in layers for trait in _traits(layer)),
+            "client_hooks": hooks,
+            "transform_hooks": {key: own_hooks(each, _root(each)) for key, each in transforms.items()},
+            "personalised": flags.personalised or client.personalised,
+            "strategy_outputs": tuple(flags.outputs),
+            "client_outputs": tuple(client.outputs),
+            "chooses_clients": bool(layers) and "select" in own_hooks(layers[-1], Strategy),
+            "adds_flowers_noise": any(isinstance(layer, StockStrategy) and layer.adds_noise for layer in layers),
+            "begins_as_sent": promise("begins_as_sent", "begin"),
+            "is_portable": promise("is_portable", *_DEVICE_HOOKS),
+            "takes_step_limit": promise("takes_step_limit", "work"),
+            "dp_sgd_covers_work": is_stated(type(client), "allows_dp_sgd", ["work"]),
+            "works_together": "work_together" in hooks and is_stated(type(client), "work_together", ["work"]),
+        }
+        copied = {each.name for each in fields(cls)} - {"name", "expected", *derived}
         return cls(
-            name=name,
-            strategy_class=type(layers[-1]).__name__ if layers else "",
-            client_class=type(client).__name__,
-            strategy_traits=frozenset(trait for layer in layers for trait in _traits(layer)),
-            client_hooks=hooks,
-            transform_hooks={key: own_hooks(each, _root(each)) for key, each in transforms.items()},
-            personalised=flags.personalised or client.personalised,
-            **{flag: getattr(flags, flag) for flag in _STRATEGY_FLAGS},
-            **{flag: getattr(client, flag) for flag in _CLIENT_FLAGS},
-            strategy_outputs=tuple(flags.outputs),
-            client_outputs=tuple(client.outputs),
-            chooses_clients=bool(layers) and "select" in own_hooks(layers[-1], Strategy),
-            adds_flowers_noise=any(isinstance(layer, StockStrategy) and layer.adds_noise for layer in layers),
-            begins_as_sent=promise("begins_as_sent", "begin"),
-            is_portable=promise("is_portable", *_DEVICE_HOOKS),
-            takes_step_limit=promise("takes_step_limit", "work"),
-            dp_sgd_covers_work=is_stated(type(client), "allows_dp_sgd", ["work"]),
-            works_together="work_together" in hooks and is_stated(type(client), "work_together", ["work"]),
+            name, **derived, **{flag: getattr(client if hasattr(Client, flag) else flags, flag) for flag in copied}
         )
 
     @property
@@ -117,15 +118,6 @@ class MethodSpec:
     def own_hook(self, *hooks: str) -> str | None:
         """As a reason, the first of these that the client replaces."""
         return next((f"{self.client_class} has its own `{hook}`" for hook in hooks if hook in self.client_hooks), None)
-
-
-_STRATEGY_FLAGS = (
-    *("has_global_model", "pools_rows", "uses_topology", "buffer", "sends_slices", "has_server_step", "queries"),
-)
-_CLIENT_FLAGS = (
-    *("default_model", "as_written", "shares_rows", "keeps_private", "unsavable", "update_parts", "local_trainer"),
-    "allows_dp_sgd",
-)
 
 
 def _layers(strategy: Strategy | None) -> list[Strategy]:

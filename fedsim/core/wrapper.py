@@ -1,27 +1,32 @@
 """A strategy that adds to another."""
 
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Annotated, Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any, TypeVar, cast
 
 from pydantic import Field
 
-from fedsim.common.exhibits import Cell, Exhibit
-from fedsim.common.parts import Parts, Weights
+from fedsim.common.parts import Weights
 from fedsim.common.registry import KINDS
-from fedsim.core.client import Client
-from fedsim.core.replies import Part
-from fedsim.core.round import Ask, Round, Updates
-from fedsim.core.strategy import NewRows, Strategy
-from fedsim.data.federated import ClientData
+from fedsim.core.round import Round, Updates
+from fedsim.core.strategy import Strategy
 from fedsim.scenario.options import Nested
 
+Hook = TypeVar("Hook", bound=Callable[..., Any])
 _OF_BASE = "base/"
 _COPIED = (
     *("client", "personalised", "has_global_model", "pools_rows", "reads", "reads_each_later", "uses_topology"),
     *("buffer", "sends_slices", "has_server_step"),
 )
 _REBUILT = (*_COPIED, "base", "outputs", "queries")
+
+
+def _left_to_base(hook: Hook) -> Hook:
+    @wraps(hook)
+    def forwarded(self: "Wrapper", *arguments: Any, **named: Any) -> Any:
+        return getattr(self.base, hook.__name__)(*arguments, **named)
+
+    return cast(Hook, forwarded)
 
 
 class Wrapper(Strategy):
@@ -54,60 +59,29 @@ class Wrapper(Strategy):
         self.outputs = (*base.outputs, *self.outputs)
         self.queries = {**base.queries, **self.queries}
 
-    def defaults(self) -> dict[str, Any]:
-        return self.base.defaults()
+    defaults = _left_to_base(Strategy.defaults)
+    equip = _left_to_base(Strategy.equip)
+    select = _left_to_base(Strategy.select)
+    instruct = _left_to_base(Strategy.instruct)
+    instruct_evaluation = _left_to_base(Strategy.instruct_evaluation)
+    instruct_personalising = _left_to_base(Strategy.instruct_personalising)
+    workload = _left_to_base(Strategy.workload)
+    reply_bytes = _left_to_base(Strategy.reply_bytes)
+    expects = _left_to_base(Strategy.expects)
+    follow_up = _left_to_base(Strategy.follow_up)
+    conclude = _left_to_base(Strategy.conclude)
+    report = _left_to_base(Strategy.report)
+    report_pooled = _left_to_base(Strategy.report_pooled)
+    describe = _left_to_base(Strategy.describe)
+    export = _left_to_base(Strategy.export)
+    explain = _left_to_base(Strategy.explain)
 
     def setup(self, round: Round) -> None:
         self.base.setup(round)
         self.personalised, self.has_global_model = self.base.personalised, self.base.has_global_model
 
-    def equip(self, client: Client, round: Round) -> None:
-        self.base.equip(client, round)
-
-    def select(self, round: Round) -> Sequence[str]:
-        return self.base.select(round)
-
-    def instruct(self, round: Round, client: str) -> Parts:
-        return self.base.instruct(round, client)
-
-    def instruct_evaluation(self, round: Round, client: str) -> Parts:
-        return self.base.instruct_evaluation(round, client)
-
-    def instruct_personalising(self, round: Round, client: str) -> Parts | None:
-        return self.base.instruct_personalising(round, client)
-
-    def workload(self, round: Round, client: str) -> float:
-        return self.base.workload(round, client)
-
-    def reply_bytes(self, round: Round, client: str) -> int | None:
-        return self.base.reply_bytes(round, client)
-
-    def expects(self, round: Round) -> dict[str, Part]:
-        return self.base.expects(round)
-
     def aggregate(self, updates: Updates) -> Weights | None:
         return self.base.aggregate(updates)
-
-    def follow_up(self, round: Round, cohort: Sequence[str], ask: Ask) -> None:
-        self.base.follow_up(round, cohort, ask)
-
-    def conclude(self, round: Round, ask: Ask) -> None:
-        self.base.conclude(round, ask)
-
-    def report(self, round: Round) -> Sequence[Exhibit]:
-        return self.base.report(round)
-
-    def report_pooled(self, round: Round, clients: Iterable[ClientData]) -> Sequence[Exhibit]:
-        return self.base.report_pooled(round, clients)
-
-    def describe(self, round: Round, client: str) -> dict[str, Cell]:
-        return self.base.describe(round, client)
-
-    def export(self, round: Round, folder: Path) -> None:
-        self.base.export(round, folder)
-
-    def explain(self, round: Round, rows: NewRows) -> dict[str, Any] | None:
-        return self.base.explain(round, rows)
 
     def state_dict(self) -> dict[str, Any]:
         own = {name: value for name, value in super().state_dict().items() if name not in _REBUILT}

@@ -1,4 +1,4 @@
-"""Giving each row of a table a side (training, validation or test) and a client."""
+"""Giving each row of a table a split (training, validation or test) and a client."""
 
 import logging
 from dataclasses import dataclass
@@ -7,18 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.common.errors import InputError, SettingError
+from fedsim.common.errors import InputError, SettingError, blaming, import_optional
 from fedsim.common.floor import MAX_SITES
-from fedsim.common.randomness import keyed_globals, keys_of, stream
+from fedsim.common.randomness import keyed_globals, keys_of, scrambled, stream
 from fedsim.data.federated import Shares
-from fedsim.data.foreign import is_flower_partitioner, owners_from_flower
 from fedsim.data.identifiers import People
-from fedsim.data.indices import Indices
+from fedsim.data.indices import Indices, stable_order
 from fedsim.data.labels import Labels
 from fedsim.data.partitioners import Sites, group_rows
 from fedsim.data.sheet import Sheet
 from fedsim.data.spelling import in_order, name_key
-from fedsim.data.splitting import TEST, TRAIN, VALIDATION, deal_alike, hold_out, hold_out_of_each
 from fedsim.data.table import ABSENT, Table
 from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import DataSettings
@@ -218,3 +216,89 @@ def _checked(made: Any, rows: int, name: str) -> Indices:
             "counting from 0 with none left out.",
         )
     return owners.astype(np.int64)
+
+
+_ROW = "fedsim row"
+
+
+def is_flower_partitioner(made: object) -> bool:
+    return hasattr(made, "load_partition")
+
+
+def owners_from_flower(
+    partitioner: Any, plugin: Plugin, table: Table, strata: Indices, training: Indices, label: str | None, seed: int
+) -> Indices:
+    """It sees the class numbers as `label` and under the label's own name, and any column that `partition_by` names."""
+    order = stream(seed, "partition").permutation(len(training))  # several of them slice without shuffling
+    columns: dict[str, Any] = {_ROW: order, "label": strata[training[order]]}
+    if isinstance(by := plugin.arguments.get("partition_by"), str) and by not in columns:
+        if name_key(by) == name_key(label or ""):
+            columns[by] = columns["label"]
+        else:
+            key = table.key(by, "partition.partition_by names")
+            parsed = table.parse(key)
+            columns[by] = (table.categories(key).codes if parsed.is_other.any() else parsed.values)[training[order]]
+    owners = np.full(len(training), ABSENT)
+    with blaming("partition", f"running {plugin.code.name}"):
+        partitioner.dataset = import_optional("datasets", plugin.code.name).Dataset.from_dict(columns)
+        for number in range(partitioner.num_partitions):
+            rows = partitioner.load_partition(number).with_format("numpy")[:][_ROW].astype(np.int64)
+            if (owners[rows] != ABSENT).any():
+                raise SettingError("partition", f"{plugin.code.name} gives a row to two clients. Choose another.")
+            owners[rows] = number
+    is_left = owners == ABSENT
+    if is_left.all():
+        raise SettingError("partition", f"{plugin.code.name} gives no client any rows. Check its options.")
+    if is_left.any():
+        logger.warning("%s leaves out %d rows; they go to clients of their class.", plugin.code.name, is_left.sum())
+        own = strata[training]
+        owners[is_left] = deal_alike(owners[~is_left], own[~is_left], own[is_left], stream(seed, "left rows"))
+    used, owners = np.unique(owners, return_inverse=True)
+    if empty := partitioner.num_partitions - len(used):
+        logger.warning("%s leaves %d clients without rows, so there are %d.", plugin.code.name, empty, len(used))
+    return owners
+
+
+TRAIN, VALIDATION, TEST = range(3)
+
+
+def hold_out(strata: Indices, groups: Indices | None, share: float, rng: np.random.Generator) -> NDArray[np.bool_]:
+    """Which rows to hold out: a stratified share, that never takes all and never divides a group."""
+    if groups is not None:
+        _, first, member = np.unique(groups, return_index=True, return_inverse=True)
+        return hold_out(strata[first], None, share, rng)[member]
+    total = len(strata)
+    wanted = min(max(round(share * total), 1), total - 1) if share else 0
+    is_held = np.zeros(total, bool)
+    if wanted > 0:
+        shuffled = rng.permutation(total)
+        by_stratum = shuffled[stable_order(strata[shuffled])]
+        # Even steps through sorted rows give each stratum its share to within one row.
+        is_held[by_stratum[(np.arange(wanted) * total + rng.integers(total)) // wanted]] = True
+    return is_held
+
+
+def hold_out_of_each(strata: Indices, sizes: Indices, keys: NDArray[np.uint64], share: float) -> NDArray[np.bool_]:
+    """`hold_out` for many sites, whose rows lie one after another. A site's key alone decides its draws."""
+    site, starts = np.repeat(np.arange(len(sizes)), sizes), np.cumsum(sizes) - sizes
+    draws = scrambled(keys[site], np.arange(len(site)) - starts[site] + 1) >> np.uint64(40)
+    ranks = strata if strata.dtype.kind == "i" else np.unique(strata, return_inverse=True)[1]
+    by_stratum = stable_order((site * (ranks.max(initial=0) + 1) + ranks << 24) + draws.astype(np.int64))
+    wanted = np.minimum(np.rint(share * sizes).astype(np.int64).clip(min=1), (sizes - 1).clip(min=0))
+    offsets = (scrambled(keys, np.zeros_like(sizes)) % sizes.clip(min=1).astype(np.uint64)).astype(np.int64)
+    holder = np.repeat(np.arange(len(sizes)), wanted)
+    steps = np.arange(len(holder)) - (np.cumsum(wanted) - wanted)[holder]
+    is_held = np.zeros(len(site), bool)
+    is_held[by_stratum[starts[holder] + (steps * sizes[holder] + offsets[holder]) // wanted[holder]]] = True
+    return is_held
+
+
+def deal_alike(owners: Indices, strata: Indices, new_strata: Indices, rng: np.random.Generator) -> Indices:
+    """Owners for further rows, sharing each class as the training rows share it: a client is tested on its own mix."""
+    holders = {int(strata[rows[0]]): np.sort(owners[rows]) for rows in group_rows(strata)}
+    new_owners = np.empty(len(new_strata), np.int64)
+    for rows in group_rows(new_strata):
+        pool = holders.get(int(new_strata[rows[0]]), owners)
+        steps = (np.arange(len(rows)) * len(pool) + rng.integers(len(pool))) // len(rows)
+        new_owners[rng.permutation(rows)] = pool[steps]
+    return new_owners

@@ -1,8 +1,11 @@
-"""A table's input columns: what each learns from the training rows, and the numbers that it becomes."""
+"""A table's input columns: what each learns from the training rows, and the numbers that it becomes.
+
+Texts become hashed words and pairs of words. Hashing needs no vocabulary, so no site has to reveal one.
+"""
 
 import logging
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,7 +22,6 @@ from fedsim.data.notation import FORMAT_1, Notation, Signs
 from fedsim.data.spelling import in_order, name_key
 from fedsim.data.summaries import Holdings
 from fedsim.data.table import ABSENT, Table
-from fedsim.data.words import hash_words
 from fedsim.scenario.schema import DataSettings
 
 logger = logging.getLogger("fedsim")
@@ -203,3 +205,29 @@ def _commonest(table: Table, name: str, counts: Mapping[str, int]) -> list[str]:
         message = "%s: column %r has %d categories; only the commonest %d are told apart."
         logger.warning(message, table.origin, name, len(counts), MAX_CATEGORIES)
     return in_order(sorted(in_order(counts), key=lambda value: -counts[value])[:MAX_CATEGORIES])
+
+
+def hash_words(texts: list[str], width: int) -> Any:
+    """A sparse row of length 1 for each text."""
+    return _vectorizer(width).transform(texts)
+
+
+def terms_of(texts: Iterable[str]) -> list[list[str]]:
+    """The distinct words and pairs of words that `hash_words` finds in each text."""
+    analyse = _vectorizer(1).build_analyzer()
+    return [list(dict.fromkeys(analyse(text))) for text in texts]
+
+
+def places_of(terms: list[str], width: int) -> list[int]:
+    """The input that each term sets."""
+    if not terms:
+        return []
+    places: list[int] = _vectorizer(width, analyzer=lambda term: [term]).transform(terms).indices.tolist()
+    return places
+
+
+def _vectorizer(width: int, **reading: Any) -> Any:
+    from sklearn.feature_extraction.text import HashingVectorizer
+
+    reading = reading or {"ngram_range": (1, 2), "token_pattern": r"\w+", "strip_accents": "unicode"}
+    return HashingVectorizer(n_features=width, alternate_sign=False, binary=True, **reading)

@@ -1,8 +1,9 @@
-"""The label column: which task it sets, and each row's class or value."""
+"""The label column: which task it sets, each row's class or value, and which of two labels is the event."""
 
 import logging
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
@@ -12,12 +13,11 @@ from numpy.typing import NDArray
 
 from fedsim.common.errors import InputError, SettingError, suggest
 from fedsim.data.cells import Parsed
-from fedsim.data.conventions import SYNONYMS
-from fedsim.data.counts import ask_about_counts
+from fedsim.data.conventions import CLASS_OR_SCALE, CODE, EVENTS, ID, NEGATIONS, NON_EVENTS, SYNONYMS, is_named
 from fedsim.data.indices import Indices
 from fedsim.data.notation import Notation
 from fedsim.data.spelling import in_order, is_number, mean_the_same, name_key, value_key
-from fedsim.data.summaries import UNNAMED_CLASS, Pool
+from fedsim.data.summaries import UNNAMED_CLASS, Holdings, Pool
 from fedsim.data.table import ABSENT, Categories, Table
 from fedsim.scenario.schema import DataSettings
 
@@ -274,3 +274,79 @@ def _map_labels(
             renamed[place] = pairs[old]
     shown = {fold(str(name)): name for name in reversed(renamed) if name is not None}
     return renumber(found.codes, renamed, shown, fold)
+
+
+_TOPIC = "shape of the label"
+_FEWEST_VALUES = 8
+_TOP_OF_A_SCALE = 10
+
+
+def ask_about_counts(header: str, labels: NDArray[np.float64], pool: Pool) -> None:
+    """Each real site judges its own rows, and those with enough different labels vote."""
+    if is_named(header, CLASS_OR_SCALE, CODE, ID):
+        return
+    values, sizes = np.unique(labels[~np.isnan(labels)], return_counts=True)
+    own = {"counts" if _has_thin_tail(values, sizes) else "classes": 1} if len(values) >= _FEWEST_VALUES else {}
+    votes = pool.categories(_TOPIC, own)
+    if votes.get("counts", 0) > votes.get("classes", 0) and not pool.is_open(_TOPIC):
+        raise SettingError(
+            "data.task",
+            f"{header!r} holds whole numbers that thin out towards the largest, as counts do. Write data.task: "
+            "regression if they are amounts, or data.task: classification if each is a class.",
+        )
+
+
+def _has_thin_tail(values: NDArray[np.float64], sizes: NDArray[Any]) -> bool:
+    """A count has no largest value, so its rows peter out. A scale or a list of classes ends while it has rows."""
+    if values[0] < 0 or np.median(np.diff(values)) != 1:
+        return False
+    peters_out = sizes[-1] < max(5, sizes.max() / 200) and sizes[-(len(sizes) // 4) :].sum() < 0.05 * sizes.sum()
+    # Extra zeros may stand before the peak. Chance moves the root of a number of rows by about a half.
+    tail = np.sqrt(sizes[1 + sizes[1:].argmax() :])
+    falls_steadily = (tail - np.minimum.accumulate(tail) <= 2 + tail / 10).all()
+    median = values[np.searchsorted(np.cumsum(sizes), sizes.sum() / 2)]
+    is_bell_on_a_scale = values[-1] <= _TOP_OF_A_SCALE and values[-1] - median <= 1.5 * (median - values[0])
+    return bool(peters_out and falls_steadily and not is_bell_on_a_scale)
+
+
+_INITIALS = {"ny": "y", "jn": "j", "ft": "t", "np": "p"}
+"""One letter says nothing alone: F is false beside T, and female beside M."""
+_MOST_BANDS = 11
+
+
+def named_event(classes: Sequence[Any]) -> int | None:
+    """The index of the label that the two names themselves mark as the event."""
+    keys = [value_key(str(label)) for label in classes]
+    if (initial := _INITIALS.get("".join(sorted(keys)))) in keys:
+        return keys.index(initial)
+    first, second = (_leaning(str(label)) for label in classes)
+    return None if first == second else int(second > first)
+
+
+def _leaning(label: str) -> int:
+    """1 for an event, -1 for its absence, and 0 for a name that does not say."""
+    key = value_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", label))
+    if is_number(key):  # beside 2, a 1 means yes in some files and no in others
+        return -1 if float(key) <= 0 else 0
+    if key.startswith(("<", "≤")):
+        return -1
+    if key.startswith((">", "≥")) or key.endswith("+"):
+        return 1
+    words = set(re.findall(r"[^\W\d_]+", re.sub(r"^non(?=[a-z]{4})", "non ", key)))
+    leaning = (not words.isdisjoint(EVENTS)) - (not words.isdisjoint(NON_EVENTS))
+    return leaning if words.isdisjoint(NEGATIONS) else -(leaning or 1)
+
+
+def rarer_at_sites(labels: Indices, holdings: Holdings, min_count: int) -> int:
+    """The index of the rarer of two labels over all sites, or of the second if neither is.
+
+    No site gives its counts. It gives only the band that its share lies in, and a band spans `min_count` rows or more.
+    """
+    rows = np.bincount(holdings.owners)
+    seconds = np.bincount(holdings.owners, labels[holdings.rows]).astype(np.int64)
+    bands = (rows // min_count).clip(1, _MOST_BANDS)
+    band = seconds * bands // (rows + 1)
+    leads = np.rint(rows * (2 * band + 1 - bands) / bands)  # of the second label, at the middle of the band
+    lead = holdings.count("the label: rough lead of the second", int(leads.sum()))
+    holdings.pool.settle()
+    return int(lead <= 0)

@@ -12,8 +12,7 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from fedsim.common.errors import InputError, import_optional
-from fedsim.data import unpacking
-from fedsim.data.published import Published
+from fedsim.data.downloads import Downloads, Published, adult, ag_news, as_published, cifar, femnist, sst2, trec
 from fedsim.data.readers.arrays import array_sheet
 from fedsim.data.readers.paths import read_path
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Source, make_sheet
@@ -42,7 +41,7 @@ def cached_folder(name: str, fill: Callable[[Path], None]) -> Path:
 @dataclass(frozen=True)
 class NamedSet:
     files: tuple[Published, ...] = ()
-    unpack: Callable[[unpacking.Downloads, Path], None] = unpacking.as_published
+    unpack: Callable[[Downloads, Path], None] = as_published
     bundled: Callable[[], Source] | None = None
     defaults: dict[str, Any] = field(default_factory=dict)
     """For the keys of the `data` block."""
@@ -117,7 +116,7 @@ FEMNIST = NamedSet(
         "https://storage.googleapis.com/tff-datasets-public/",
         {"fed_emnist.tar.bz2": "sha256:fe1ed5a502cea3a952eb105920bff8cffb32836b5173cb18a57a32c3606f3ea0"},
     ),
-    unpacking.femnist,
+    femnist,
     site_column="writer",
     needs="h5py",
 )
@@ -126,14 +125,14 @@ CIFAR10 = NamedSet(
         "https://www.cs.toronto.edu/~kriz/",
         {"cifar-10-binary.tar.gz": "sha256:c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"},
     ),
-    unpacking.cifar,
+    cifar,
 )
 CIFAR100 = NamedSet(
     _files(
         "https://www.cs.toronto.edu/~kriz/",
         {"cifar-100-binary.tar.gz": "sha256:58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec"},
     ),
-    unpacking.cifar,
+    cifar,
 )
 ADULT = NamedSet(
     _files(
@@ -143,7 +142,7 @@ ADULT = NamedSet(
             "adult.test": "sha256:a2a9044bc167a35b2361efbabec64e89d69ce82d9790d2980119aac5fd7e9c05",
         },
     ),
-    unpacking.adult,
+    adult,
     defaults={"label": "income"},
 )
 SST2 = NamedSet(
@@ -151,7 +150,7 @@ SST2 = NamedSet(
         "https://dl.fbaipublicfiles.com/glue/data/",
         {"SST-2.zip": "sha256:d67e16fb55739c1b32cdce9877596db1c127dc322d93c082281f64057c16deaa"},
     ),
-    unpacking.sst2,
+    sst2,
     defaults={"text": ["sentence"]},
 )
 AG_NEWS = NamedSet(
@@ -159,7 +158,7 @@ AG_NEWS = NamedSet(
         "https://raw.githubusercontent.com/mhjabreel/CharCnn_Keras/master/data/ag_news_csv/",
         {"train.csv": "md5:b1a00f826fdfbd249f79597b59e1dc12", "test.csv": "md5:d52ea96a97a2d943681189a97654912d"},
     ),
-    unpacking.ag_news,
+    ag_news,
     defaults={"text": ["title", "description"]},
 )
 TREC = NamedSet(
@@ -170,6 +169,6 @@ TREC = NamedSet(
             "TREC_10.label": "sha256:033f22c028c2bbba9ca682f68ffe204dc1aa6e1cf35dd6207f2d4ca67f0d0e8e",
         },
     ),
-    unpacking.trec,
+    trec,
     defaults={"text": ["text"], "drop": ["label", "fine_label"]},
 )

@@ -1,6 +1,7 @@
-"""Reading the rows that a trained model is asked about. Each keeps its place, whatever it holds."""
+"""The rows that a trained model is asked about, and the cells in them that are unlike any that it was trained on."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,21 +10,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fedsim.common.errors import InputError, SettingError
+from fedsim.common.errors import InputError, SettingError, brief
 from fedsim.data import cells
 from fedsim.data.conventions import ID, NUMBERING, PERSON, PERSON_ID, UNNAMED, is_named
+from fedsim.data.features import Feature
 from fedsim.data.identifiers import has_fractions
 from fedsim.data.indices import Indices
 from fedsim.data.loader import reading_for
 from fedsim.data.missing import without_listed
 from fedsim.data.notation import FORMAT_1
 from fedsim.data.preprocessor import Preprocessor
-from fedsim.data.readers.blocks import read_blocks
+from fedsim.data.readers.formats import read_blocks
 from fedsim.data.readers.images import FILE
 from fedsim.data.sheet import Reading, Sheet
 from fedsim.data.sources import find_origin
 from fedsim.data.spelling import name_key
-from fedsim.data.table import Table
+from fedsim.data.table import ABSENT, Table
 from fedsim.data.totals import Mask, find_totals, repeated_headers
 from fedsim.scenario.schema import DataSettings, Settings
 
@@ -181,3 +183,41 @@ def _as_given(sheet: Sheet, key: str) -> Sequence[Any]:
         for place, value in zip(_places(sheet).tolist(), values, strict=True):
             given[place] = value
     return given
+
+
+_FAR = 6
+"""Standard deviations from the training rows' mean."""
+
+
+def find_unfamiliar(table: Table, features: Sequence[Feature]) -> dict[int, str]:
+    """By row, what is unfamiliar about it."""
+    found: dict[int, list[str]] = {}
+    has_value = np.full(len(table), not features)
+    for feature in features:
+        is_empty, is_odd, problem = _judge(table, feature)
+        has_value |= ~is_empty
+        texts = table.texts(name_key(feature.name)) if is_odd.any() else []
+        for row in _rows(is_odd):
+            found.setdefault(row, []).append(f"{feature.name}: {brief(texts[row])} {problem}")
+    described = {row: "; ".join(problems) for row, problems in found.items()}
+    return described | dict.fromkeys(_rows(~has_value), "every input is missing")
+
+
+def _rows(is_so: Mask) -> list[int]:
+    return list(map(int, np.flatnonzero(is_so)))
+
+
+def _judge(table: Table, feature: Feature) -> tuple[Mask, Mask, str]:
+    """Which cells are empty, which are odd, and what is odd about those."""
+    key = table.key(feature.name, "the model needs")
+    if feature.kind == "text":
+        return np.array([not text for text in table.texts(key)], bool), np.zeros(len(table), bool), ""
+    if feature.kind == "categorical":
+        is_empty, places = feature.places_of(table)
+        return is_empty, (places == ABSENT) & ~is_empty, "is no category that the model knows"
+    values = table.measurements(key, feature.kind).values
+    is_far = np.abs(values - feature.mean) > _FAR * feature.spread + 1e-6 * abs(feature.mean)
+    # Zeros and ones have just this variance. A rare one lies far from their mean, and is no odd value.
+    if math.isclose(feature.spread**2, feature.mean * (1 - feature.mean), rel_tol=0.02) and feature.spread:
+        is_far &= ~np.isin(values, (0, 1))
+    return np.isnan(values), is_far, "is far from the training rows' values"

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fedsim.common.errors import SettingError, suggest
 from fedsim.common.floor import MAX_SITES
 from fedsim.data import sheet, shifts, tokens
-from fedsim.data.assignment import Assignment
+from fedsim.data.assignment import TEST, TRAIN, VALIDATION, Assignment
 from fedsim.data.audit import audit
 from fedsim.data.disagreement import compare_sites
 from fedsim.data.features import fit_features, write_scaled
@@ -19,13 +19,11 @@ from fedsim.data.federated import Dataset, Partition, Rows
 from fedsim.data.indices import Indices, stable_order
 from fedsim.data.inputs import Deferred, Inputs, in_blocks
 from fedsim.data.kinds import stated_kinds
-from fedsim.data.labels import Labels, check_spellings, class_number
+from fedsim.data.labels import Labels, check_spellings, class_number, named_event, rarer_at_sites
 from fedsim.data.pixels import DEPTHS, Pixels, is_bright
-from fedsim.data.positive import named_event, rarer_at_sites
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.sheet import Reading
 from fedsim.data.spelling import name_key
-from fedsim.data.splitting import TEST, TRAIN, VALIDATION
 from fedsim.data.summaries import Holdings, Pool
 from fedsim.data.table import Table
 from fedsim.data.tokens import Encoder

@@ -13,9 +13,9 @@ from fedsim.data.federated_statistics import FederatedStatistics, Summaries, Uns
 from fedsim.data.loader import READING_KEYS, Load, OneSite, load_partition
 from fedsim.data.sheet import Sheet
 from fedsim.data.sources import Sources, sharing_sources
-from fedsim.deployment import ceiling, kit
+from fedsim.deployment import kit
 from fedsim.deployment.kit import Kit
-from fedsim.deployment.limits import Limits
+from fedsim.deployment.limits import Limits, check_epsilon_cap
 from fedsim.deployment.wire import Facts, Terms
 from fedsim.engine.build import build_federation
 from fedsim.runtimes.federation import Federation
@@ -48,7 +48,7 @@ class OwnRows:
         self.pool = FederatedStatistics(self.origin, Summaries(), self.floor)
         """That of the latest pass."""
         if self.limits.max_epsilon:
-            ceiling.check_scenario(settings, own.path / kit.LIMITS)
+            check_epsilon_cap(settings, own.path / kit.LIMITS)
         self._sources: Sources = {}
         self._said: set[str] = set()
 

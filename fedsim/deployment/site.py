@@ -24,12 +24,12 @@ from fedsim.core.replies import WITHHELD, Failure, Reply, error_in_form
 from fedsim.core.round import Header, Op
 from fedsim.data.federated_statistics import Summaries, Unlisted, Unsettled
 from fedsim.data.summaries import Disagreement
-from fedsim.deployment import ceiling, kit, wire
+from fedsim.deployment import kit, wire
 from fedsim.deployment.connection import Connection
 from fedsim.deployment.kit import Kit
+from fedsim.deployment.limits import charge_epsilon_cap
 from fedsim.deployment.own_rows import OwnRows, facts_of
-from fedsim.deployment.site_result import write_result
-from fedsim.deployment.site_store import SiteStore
+from fedsim.deployment.site_store import SiteStore, write_result
 from fedsim.deployment.transport.envelopes import Envelope
 from fedsim.deployment.wire import Fault, Order, Progress, Receipt, Terms
 from fedsim.runtimes.federation import Federation
@@ -37,7 +37,7 @@ from fedsim.store.checkpoint import EMPTY
 from fedsim.store.codec import Snapshot
 from fedsim.transforms.disclosure_floor import DisclosureFloor
 from fedsim.transforms.example_level import SPENT, ExampleLevel
-from fedsim.transforms.privacy.ledger import Ledger
+from fedsim.transforms.privacy.accounting import Ledger
 from fedsim.transforms.privacy.masking import ADVERTISE
 from fedsim.transforms.privacy.ring import OUT_OF_RANGE, OutOfRange
 from fedsim.transforms.privacy.summing import Summand
@@ -157,7 +157,7 @@ class Site:
             self.result = folder
             return Receipt(), {} if report is None else {wire.FINISH: report}
         is_capped = header.op.kind == "train" and limits.max_epsilon
-        if is_capped and not ceiling.charge(self._runs / _LEDGER, limits, settings, data.train_rows, header):
+        if is_capped and not charge_epsilon_cap(self._runs / _LEDGER, limits, settings, data.train_rows, header):
             return self._failure(order, f"training would pass max_epsilon, {limits.max_epsilon:g}", "limit")
         outcome, state = worker.answer(header, instruction, stored, data, seeding)
         if header.op.kind == "evaluate" and isinstance(outcome, Reply):

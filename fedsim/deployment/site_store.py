@@ -1,19 +1,28 @@
-"""What a site keeps of a run on its own disk: its states, and in the end its model."""
+"""What a site keeps of a run on its own disk: its states, and in the end a folder that opens like a run's."""
 
 import json
 import re
 import zlib
+from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+
 from fedsim.common.errors import InputError
-from fedsim.common.files import write_atomically
-from fedsim.common.parts import Parts, tensors_of, tensors_sha256
+from fedsim.common.files import safe_name, write_atomically
+from fedsim.common.parts import Parts, map_tensors, own, tensors_of, tensors_sha256
 from fedsim.common.randomness import SecretSeed
 from fedsim.core.round import Header
+from fedsim.data.federated import ClientData
+from fedsim.engine.results import GLOBAL
+from fedsim.runtimes.federation import Federation
+from fedsim.runtimes.worker import ClientWorker
+from fedsim.scenario import yaml_text
 from fedsim.store import FORMAT
-from fedsim.store.checkpoint import EMPTY
+from fedsim.store import folder as files
+from fedsim.store.checkpoint import EMPTY, ServerState
 from fedsim.store.codec import Snapshot
 
 _MARK = "site.json"
@@ -73,3 +82,29 @@ class SiteStore:
         for path in self._states.iterdir():
             if path.name not in names and _STATE_FILE.fullmatch(path.name):
                 path.unlink()
+
+
+def write_result(
+    federation: Federation,
+    worker: ClientWorker,
+    instruction: Parts,
+    state: Snapshot,
+    data: ClientData,
+    metrics: dict[str, Any],
+    folder: Path,
+) -> None:
+    """`instruction` is that of an evaluation."""
+    identity, weights = replace(federation.identity, personalised=False), worker.own_weights(instruction, state)
+    folder.mkdir(parents=True, exist_ok=True)
+    model_name = safe_name(data.client) if federation.spec.personalised else GLOBAL
+    worker.export(instruction, state, worker.final_view(data.client, data.round), folder, model_name)
+    if weights:
+        write_atomically(folder / files.MODEL, safetensors.torch.save(map_tensors(own, weights)))
+    summary = files.summarise("finished", identity, ServerState(data.round, weights, {}), metrics)
+    for name, text in {
+        files.SCENARIO: yaml_text.dump(identity.scenario()),
+        files.PREPARATION: json.dumps(identity.preparation),
+        files.ROUNDS: "",
+        files.SUMMARY: json.dumps(summary | {"site": data.client}, indent=2) + "\n",
+    }.items():
+        write_atomically(folder / name, text.encode())

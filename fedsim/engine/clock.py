@@ -18,8 +18,7 @@ from fedsim.core.replies import PartialAggregate
 from fedsim.core.round import TIMELINE, Op, Request, Round, Updates
 from fedsim.engine.scheduler import Record, Scheduler
 from fedsim.runtimes.devices.availability import Mask, Numbers
-from fedsim.runtimes.devices.turns import Turns
-from fedsim.runtimes.devices.visits import COUNTED, REJECTED, SURPLUS, Job, Visit, plan_visit, transfer_seconds
+from fedsim.runtimes.devices.visits import COUNTED, REJECTED, SURPLUS, Job, Turns, Visit, plan_visit, transfer_seconds
 from fedsim.runtimes.federation import Federation
 
 logger = logging.getLogger("fedsim")

@@ -25,11 +25,10 @@ from fedsim.data.federated import Roster
 from fedsim.data.indices import Indices
 from fedsim.data.inputs import Inputs
 from fedsim.data.loader import READING_KEYS
-from fedsim.data.new_rows import Block, read_new_rows
+from fedsim.data.new_rows import Block, find_unfamiliar, read_new_rows
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.spelling import name_key
 from fedsim.data.table import Table
-from fedsim.data.unfamiliar import find_unfamiliar
 from fedsim.data.written import Written
 from fedsim.engine.build import first_round, set_up
 from fedsim.engine.method import build_strategy, with_options

@@ -6,8 +6,8 @@ REGISTRY = {
     "linear": Entry("fedsim.models.networks:linear", "Logistic regression"),
     "mlp": Entry("fedsim.models.networks:mlp", "Fully connected layers with ReLU"),
     "cnn": Entry("fedsim.models.networks:cnn", "Convolutions with max pooling, then fully connected layers"),
-    "resnet18": Entry("fedsim.models.resnet:resnet18", "ResNet-18, with BatchNorm or GroupNorm"),
-    "lstm": Entry("fedsim.models.lstm:CharacterLstm", "A character LSTM, for the task next-character"),
+    "resnet18": Entry("fedsim.models.networks:resnet18", "ResNet-18, with BatchNorm or GroupNorm"),
+    "lstm": Entry("fedsim.models.networks:CharacterLstm", "A character LSTM, for the task next-character"),
     "pretrained": Entry("fedsim.models.pretrained.network:Pretrained", "A transformers model with LoRA adapters"),
     "vq-autoencoder": Entry(
         "fedsim.clients.multimodal.vq_spectrum.network:Autoencoder", "Convolutions around a vector quantizer"

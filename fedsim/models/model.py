@@ -20,7 +20,7 @@ from fedsim.models.pretrained.base import PretrainedModel
 from fedsim.models.recording import Operation
 from fedsim.scenario.schema import TrainSettings
 from fedsim.tasks import Statistics, Task
-from fedsim.tasks.generation import Generation
+from fedsim.tasks.text import Generation
 
 _ROWS_AT_ONCE = 1024
 

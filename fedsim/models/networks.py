@@ -1,11 +1,12 @@
-"""The built-in networks. Each names its last layer `head`."""
+"""The built-in networks. Each names its last layer `head`. ResNet-18 is that of He et al. 2016 (arXiv:1512.03385)."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from fedsim.common.errors import SettingError
 from fedsim.scenario.schema import Count
@@ -93,3 +94,72 @@ def _dense_layers(inputs: int, hidden: tuple[int, ...], outputs: int, norm: Norm
         inputs = width
     layers["head"] = nn.Linear(inputs, outputs)
     return layers
+
+
+class CharacterLstm(nn.Module):
+    """The defaults are those of the Shakespeare model of McMahan et al. 2017."""
+
+    def __init__(
+        self,
+        task: str,
+        outputs: int,
+        embedding: Annotated[Count, Field(description="Values for each character.")] = 8,
+        width: Annotated[Count, Field(description="Of each layer.")] = 256,
+        layers: Annotated[Count, Field(description="How many LSTM layers there are.")] = 2,
+    ) -> None:
+        super().__init__()
+        if task != "next-character":
+            raise SettingError("model", "lstm predicts characters. Set data.task to next-character, or use mlp.")
+        self.embedding = nn.Embedding(outputs, embedding)
+        self.lstm = nn.LSTM(embedding, width, layers, batch_first=True)
+        self.head = nn.Linear(width, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scores: Tensor = self.head(self.lstm(self.embedding(x))[0])
+        return scores
+
+
+_SMALL = 64
+MakeNorm = Callable[[int], nn.Module]
+
+
+class _Block(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int, norm: MakeNorm) -> None:
+        super().__init__()
+        self.residual = nn.Sequential(
+            *_convolution(inputs, width, 3, stride, norm), nn.ReLU(), *_convolution(width, width, 3, 1, norm)
+        )
+        self.shortcut = nn.Sequential(*_convolution(inputs, width, 1, stride, norm)) if stride > 1 else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        total: Tensor = self.residual(x) + self.shortcut(x)
+        return total.relu()
+
+
+def _convolution(inputs: int, width: int, kernel: int, stride: int, norm: MakeNorm) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, width, kernel, stride, kernel // 2, bias=False), norm(width)]
+
+
+def resnet18(
+    shape: tuple[int, ...],
+    outputs: int,
+    norm: Annotated[
+        Literal["batch", "group"], Field(description="`group` keeps no statistics, so clients train as a batch.")
+    ] = "batch",
+    stem: Annotated[
+        Literal["auto", "small", "standard"], Field(description="`small` keeps the image's size.")
+    ] = "auto",
+) -> nn.Module:
+    """The small stem is one 3 x 3 convolution; the standard one would shrink a 32 x 32 image to 8 x 8 at once."""
+    channels, *sides = image_shape(shape, "resnet18")
+    make_norm: MakeNorm = nn.BatchNorm2d if norm == "batch" else lambda width: nn.GroupNorm(2, width)
+    if stem == "small" or (stem == "auto" and max(sides) <= _SMALL):
+        first = nn.Sequential(*_convolution(channels, 64, 3, 1, make_norm), nn.ReLU())
+    else:
+        first = nn.Sequential(*_convolution(channels, 64, 7, 2, make_norm), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+    layers: OrderedDict[str, nn.Module] = OrderedDict(stem=first)
+    for number, (inputs, width) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], start=1):
+        blocks = _Block(inputs, width, width // inputs, make_norm), _Block(width, width, 1, make_norm)
+        layers[f"stage{number}"] = nn.Sequential(*blocks)
+    layers.update(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), head=nn.Linear(512, outputs))
+    return nn.Sequential(layers)

@@ -7,17 +7,18 @@ from typing import Any
 
 from fedsim.common import exhibits
 from fedsim.common.exhibits import Chart, Exhibit, Graph, Images, Note, Table, Tracks, Tree, Words
-from fedsim.report import charts, diagrams, wording
+from fedsim.report import charts, wording
+from fedsim.report.charts import graph, images, tracks, tree
 from fedsim.report.page import ROWS_AT_MOST, Figure, Listing, Section
 from fedsim.store.folder import SCENARIO
 from fedsim.store.result import Run
 
 _DRAWN: dict[type[Exhibit], Callable[..., None]] = {
     Chart: charts.exhibit,
-    Graph: diagrams.graph,
-    Tracks: diagrams.tracks,
-    Tree: diagrams.tree,
-    Images: diagrams.images,
+    Graph: graph,
+    Tracks: tracks,
+    Tree: tree,
+    Images: images,
 }
 
 

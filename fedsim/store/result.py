@@ -2,8 +2,10 @@
 
 import json
 import logging
+from collections.abc import Mapping
 from contextlib import closing
 from functools import cached_property
+from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +25,7 @@ from fedsim.scenario.document import Document, Overrides, read_document
 from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import Choice, as_optimizer
 from fedsim.scenario.user_code import file_digests
-from fedsim.store import FORMAT, folder, notebook
+from fedsim.store import FORMAT, folder
 from fedsim.store.checkpoint import Checkpoint, ServerState
 from fedsim.store.identity import Identity
 from fedsim.store.migration import migrate_preparation
@@ -112,7 +114,7 @@ class Run:
         return float((max if is_lower_better else min)(values)) if values else None
 
     def _repr_html_(self) -> str:
-        return notebook.framed(self.path / folder.REPORT) or notebook.listed(
+        return framed(self.path / folder.REPORT) or listed(
             f"{self.path}: {self.status}, {self.rounds} rounds", self.metrics
         )
 
@@ -233,3 +235,16 @@ class Run:
         if isinstance(cause, FileNotFoundError) and folder.holds_checkpoint(self.path):
             cause, fix = "it is missing", "Run the scenario with --resume, which restores it from the checkpoint."
         return InputError(f"{self.path / name}: it cannot be read ({cause}). {fix}")
+
+
+def framed(report: Path) -> str | None:
+    """A report in a frame, which keeps its styles out of the notebook. None if there is none."""
+    if not report.is_file():
+        return None
+    page = escape(report.read_text("utf-8", errors="replace"))
+    return f'<iframe sandbox srcdoc="{page}" style="width: 100%; height: 640px; border: 0"></iframe>'
+
+
+def listed(title: str, values: Mapping[str, object]) -> str:
+    rows = "".join(f"<tr><th>{escape(name)}</th><td>{escape(str(value))}</td></tr>" for name, value in values.items())
+    return f"<table><caption>{escape(title)}</caption>{rows}</table>"

@@ -48,8 +48,8 @@ Statistics = dict[str, Tensor]
 REGISTRY = {
     "classification": Entry("fedsim.tasks.classification:Classification", "One of several classes for each row"),
     "regression": Entry("fedsim.tasks.regression:Regression", "One number for each row"),
-    "next-character": Entry("fedsim.tasks.next_character:NextCharacter", "Each character of a text, from those before"),
-    "generation": Entry("fedsim.tasks.generation:Generation", "A response to each prompt"),
+    "next-character": Entry("fedsim.tasks.text:NextCharacter", "Each character of a text, from those before"),
+    "generation": Entry("fedsim.tasks.text:Generation", "A response to each prompt"),
     "none": Entry("fedsim.tasks.unlabelled:Unlabelled", "Nothing to predict, for a method with its own objective"),
 }
 

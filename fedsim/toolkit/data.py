@@ -2,6 +2,7 @@
 
 from fedsim.common.csv_text import csv_text
 from fedsim.common.files import safe_name, write_atomically
+from fedsim.data.features import places_of, terms_of
 from fedsim.data.federated import Roster
 from fedsim.data.indices import Indices
 from fedsim.data.labels import class_number
@@ -16,4 +17,3 @@ from fedsim.data.sheet import ARRAY_LABEL, Reading
 from fedsim.data.sources import find_origin, read_source
 from fedsim.data.spelling import in_order, name_key, value_key
 from fedsim.data.table import Table
-from fedsim.data.words import places_of, terms_of

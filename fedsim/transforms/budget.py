@@ -13,8 +13,7 @@ from fedsim.common.randomness import NoiseSource, Secret, SecretSeed, stream
 from fedsim.core.round import Round
 from fedsim.scenario.transforms import PrivacySettings
 from fedsim.store.folder import CHECKPOINT
-from fedsim.transforms.privacy.accounting import Accountant, Releases
-from fedsim.transforms.privacy.ledger import Ledger
+from fedsim.transforms.privacy.accounting import Accountant, Ledger, Releases
 from fedsim.transforms.transform import BuiltIn
 
 logger = logging.getLogger("fedsim")

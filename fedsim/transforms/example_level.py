@@ -14,8 +14,7 @@ from fedsim.scenario.schema import TrainSettings
 from fedsim.training.dp_sgd import SealedData, WithoutTrainingRows, sampling_rate
 from fedsim.training.minibatches import count_steps
 from fedsim.transforms.budget import Accounted, Mechanism
-from fedsim.transforms.privacy.accounting import Releases
-from fedsim.transforms.privacy.ledger import Ledger
+from fedsim.transforms.privacy.accounting import Ledger, Releases
 from fedsim.transforms.soundness import require_known
 from fedsim.transforms.transform import OTHER_SCENARIO, ClientContext
 

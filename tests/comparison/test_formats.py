@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from fedsim import Table
-from fedsim.comparison import formats
+from fedsim.comparison import tables
 from fedsim.report.wording import one_line
 
 from support import HOSTILE
@@ -13,7 +13,7 @@ from support import HOSTILE
 
 def test_latex_by_hand():
     table = Table("", {"arm": [*HOSTILE, r"[a]\b~^"], "gain": ["-0.5 ± 0.1"] * 6}, "95% sure")
-    text = formats.as_latex(table, ["a_b"])
+    text = tables.as_latex(table, ["a_b"])
     body = text.partition("\\midrule\n")[2].partition("\\bottomrule")[0].splitlines()
     assert [line.rpartition(" & ")[0].rstrip() for line in body] == [
         r"\textless{}script\textgreater{}alert(1)\textless{}/script\textgreater{}",
@@ -29,7 +29,7 @@ def test_latex_by_hand():
 
 @given(st.sampled_from(HOSTILE) | st.text("a <>&|\\`*_[]()$~!#\n", max_size=20))
 def test_a_markdown_parser_reads_any_name_back_as_text(name):
-    text = formats.as_markdown(Table("", {"arm": [name], "n": ["1"]}), [])
+    text = tables.as_markdown(Table("", {"arm": [name], "n": ["1"]}), [])
     tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(text)
     cells = [token.children for token in tokens if token.type == "inline"]
     assert {child.type for cell in cells for child in cell} <= {"text"}
@@ -37,6 +37,6 @@ def test_a_markdown_parser_reads_any_name_back_as_text(name):
 
 
 def test_a_terminal_gets_aligned_columns_and_no_control_codes():
-    text = formats.as_plain_text(Table("", {"arm": ["病院", "\x1b[2J"], "n": ["1", "100"]}))
+    text = tables.as_plain_text(Table("", {"arm": ["病院", "\x1b[2J"], "n": ["1", "100"]}))
     assert text == "arm     n\n病院    1\n [2J  100"
     assert not re.search(r"[\x00-\x09\x0b-\x1f]", text)

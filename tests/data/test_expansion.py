@@ -12,7 +12,7 @@ import pytest
 from pyarrow import parquet
 
 from fedsim import InputError
-from fedsim.data.readers import expansion
+from fedsim.data.readers import content
 from fedsim.data.readers.paths import read_path
 from fedsim.data.sheet import Reading
 
@@ -21,7 +21,7 @@ LONG = "x" * 30_000
 
 @pytest.fixture(autouse=True)
 def _low_floor(monkeypatch):
-    monkeypatch.setattr(expansion, "FLOOR", 1024**2)
+    monkeypatch.setattr(content, "FLOOR", 1024**2)
 
 
 def rows_of(name):
@@ -29,7 +29,7 @@ def rows_of(name):
 
 
 def test_the_limit_is_a_ratio_between_a_floor_and_a_ceiling():
-    assert [expansion.limit_for(size) for size in (100, 10_000, 10**9)] == [1024**2, 2_000_000, 16 * 1024**3]
+    assert [content.limit_for(size) for size in (100, 10_000, 10**9)] == [1024**2, 2_000_000, 16 * 1024**3]
 
 
 def test_a_gzip_file_past_the_limit_is_refused():
@@ -77,7 +77,7 @@ def test_a_workbook_that_repeats_a_long_text_is_refused():
         for name in set(old.namelist()) - {"xl/sharedStrings.xml"}:  # each 1 now stands for the second shared text
             new.writestr(name, old.read(name).replace(b't="n"', b't="s"'))
         new.writestr("xl/sharedStrings.xml", f"<sst><si><t>a</t></si><si><t>{LONG}</t></si></sst>")
-    assert sum(member.file_size for member in new.infolist()) < expansion.FLOOR
+    assert sum(member.file_size for member in new.infolist()) < content.FLOOR
     with pytest.raises(InputError, match=r"t\.xlsx: it expands"):
         rows_of("t.xlsx")
 

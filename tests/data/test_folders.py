@@ -11,7 +11,7 @@ from PIL import Image
 
 import fedsim
 from fedsim.comparison import design, result
-from fedsim.data.readers import outputs
+from fedsim.data.readers import listing
 from fedsim.store.folder import OWN_NAMES
 
 from support import federation_of, refusal_of, write
@@ -223,8 +223,8 @@ def test_a_users_own_clients_csv_is_data():
 
 
 def test_the_readers_know_every_name_that_is_written():
-    assert set(OWN_NAMES) == outputs.OF_A_RUN
-    assert {*result.FILES, design.DESIGN} < outputs.OF_A_COMPARISON
+    assert set(OWN_NAMES) == listing.OF_A_RUN
+    assert {*result.FILES, design.DESIGN} < listing.OF_A_COMPARISON
 
 
 @pytest.mark.parametrize(

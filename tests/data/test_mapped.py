@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import fedsim
 from fedsim.common.randomness import keys_of, scrambled
 from fedsim.data import assignment, mapping
+from fedsim.data.assignment import hold_out_of_each
 from fedsim.data.inputs import Deferred
-from fedsim.data.splitting import hold_out_of_each
 
 from support import build, refusal, run
 

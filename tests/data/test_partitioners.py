@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsim.common.randomness import stream
+from fedsim.data.assignment import deal_alike
 from fedsim.data.partitioners import dirichlet, iid, shards
-from fedsim.data.splitting import deal_alike
 
 from support import build, refusal
 

@@ -9,7 +9,7 @@ from sklearn.preprocessing import StandardScaler
 import fedsim
 from fedsim import InputError
 from fedsim.common.randomness import stream
-from fedsim.data.splitting import hold_out
+from fedsim.data.assignment import hold_out
 from fedsim.data.summaries import Holdings, Pool
 
 from support import by_hospital, federation_of, visits

@@ -21,7 +21,7 @@ from PIL import Image
 import fedsim
 from fedsim import InputError
 from fedsim.data import named, sources
-from fedsim.data.published import Published
+from fedsim.data.downloads import Published
 
 from support import by_hospital, federation_of, needs_data, visits, write
 

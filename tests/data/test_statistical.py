@@ -10,7 +10,7 @@ import pytest
 
 import fedsim
 from fedsim import InputError
-from fedsim.data.readers import expansion, readstat_child
+from fedsim.data.readers import content, readstat_child
 from fedsim.data.readers.statistical import READERS
 from fedsim.data.sheet import Reading
 
@@ -92,7 +92,7 @@ def test_a_crash_of_the_library_is_a_message(monkeypatch):
 
 
 def test_a_compressed_file_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(expansion, "FLOOR", 1024**2)
+    monkeypatch.setattr(content, "FLOOR", 1024**2)
     WRITERS[".zsav"](pd.DataFrame({"a": np.zeros(200_000)}), "t.zsav")
     with pytest.raises(InputError, match=r"t\.zsav: it expands .* export it as CSV"):
         read("t.zsav")

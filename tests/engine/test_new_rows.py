@@ -13,7 +13,7 @@ import fedsim
 from fedsim import InputError
 from fedsim.common.csv_text import csv_text
 from fedsim.data import sheet
-from fedsim.data.readers import blocks
+from fedsim.data.readers import formats
 
 from support import by_hospital, command, visits, write
 
@@ -100,7 +100,7 @@ def test_a_cell_of_text_stays_one_cell(cell):
 
 @pytest.fixture
 def in_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(formats, "_SMALL_BYTES", 0)
     monkeypatch.setattr(sheet, "BLOCK_ROWS", 7)
 
 

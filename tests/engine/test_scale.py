@@ -17,7 +17,6 @@ from fedsim.core import candidates
 from fedsim.core.candidates import Candidates
 from fedsim.engine import evaluation
 from fedsim.runtimes import joint_scoring
-from fedsim.runtimes.devices import turns
 from fedsim.store.checkpoint import Checkpoint
 from fedsim.store.codec import Snapshot
 from fedsim.strategies import FedAvg
@@ -114,7 +113,7 @@ def test_candidates_are_drawn_evenly_after_a_look_at_few(monkeypatch):
 @pytest.mark.parametrize("strategy", ["fedavg", "fedbuff"])
 def test_a_large_fleet_resumes_and_counts_its_turns(strategy, monkeypatch):
     monkeypatch.setattr(candidates, "LISTED_AT_MOST", 100)
-    monkeypatch.setattr(turns, "_ROUNDS_APART", 2)
+    monkeypatch.setattr("fedsim.runtimes.devices.visits._ROUNDS_APART", 2)
     rng = np.random.default_rng(0)
     scenario = {
         "data": {"source": (rng.normal(size=(1500, 2)), rng.integers(2, size=1500))},

@@ -4,7 +4,7 @@ from torch import nn
 
 import fedsim
 from fedsim.models import networks
-from fedsim.models.resnet import resnet18
+from fedsim.models.networks import resnet18
 
 from support import build, refusal, run, sites, write
 

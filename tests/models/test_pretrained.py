@@ -19,7 +19,7 @@ from fedsim.data.tokens import EARLIER, PROMPT, RESPONSE
 from fedsim.models.pretrained.encoders import make_encoder
 from fedsim.models.pretrained.source import find_source
 from fedsim.tasks import IGNORED
-from fedsim.tasks.generation import Generation
+from fedsim.tasks.text import Generation
 
 from support import HOSTILE, federation_of, write
 from tiny_models import ARCHITECTURES, WORDS, lora_scenario, scrambled, texts, tiny_model

@@ -13,9 +13,9 @@ from scipy import stats
 from fedsim import InputError
 from fedsim.common.parts import clip_rows
 from fedsim.common.randomness import Secret, keyed_globals
-from fedsim.transforms.privacy import sharing
-from fedsim.transforms.privacy.ledger import Ledger
-from fedsim.transforms.privacy.membership import advantage_bound, measure_advantage
+from fedsim.transforms.audit import advantage_bound, measure_advantage
+from fedsim.transforms.privacy import masking
+from fedsim.transforms.privacy.accounting import Ledger
 from fedsim.transforms.privacy.ring import DOUBLE, NARROW, WIDE, OutOfRange, add
 
 from support import tensor
@@ -53,12 +53,12 @@ def test_a_value_out_of_range_is_an_error(value):
 
 
 def test_any_three_of_five_shares_give_the_secret_and_two_do_not():
-    assert all(pow(base, sharing.PRIME - 1, sharing.PRIME) == 1 for base in (2, 3, 5, 7))
+    assert all(pow(base, masking.PRIME - 1, masking.PRIME) == 1 for base in (2, 3, 5, 7))
     secret = b"\xff" * 32
-    shares = dict(enumerate(sharing.split(secret, 3, range(1, 6)), start=1))
+    shares = dict(enumerate(masking.split_secret(secret, 3, range(1, 6)), start=1))
     for count in (2, 3):
         for points in combinations(shares, count):
-            joined = sharing.join(map(shares.get, points), sharing.interpolation_weights(points))
+            joined = masking.join_shares(map(shares.get, points), masking.interpolation_weights(points))
             assert (joined == secret) == (count == 3)
 
 

@@ -19,7 +19,7 @@ from fedsim.core.round import Op, Request
 from fedsim.runtimes.ray import arrays, connection, user_modules
 from fedsim.runtimes.ray.actor_pool import count_workers
 from fedsim.runtimes.ray.cluster import Demand
-from fedsim.runtimes.ray.orders import Division
+from fedsim.runtimes.ray.parcel import Division
 from fedsim.scenario.user_code import load_file
 from fedsim.strategies import REGISTRY
 

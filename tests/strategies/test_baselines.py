@@ -12,10 +12,10 @@ from torch import nn
 import fedsim
 from fedsim import Reply, Round
 from fedsim.clients.fednova import gradient_weight
+from fedsim.clients.layers import narrow_shapes
 from fedsim.clients.moon import MoonClient
 from fedsim.core.round import Op, Request
 from fedsim.engine.scheduler import in_slices
-from fedsim.models.layers import narrow_shapes
 from fedsim.strategies import HetLora, Ifca
 
 from quadratics import Shift, Sum, pair, solve

@@ -12,7 +12,7 @@ import torch
 import fedsim
 from fedsim.clients.explaining import answers
 from fedsim.clients.multimodal.audio_watermark import client as recordings
-from fedsim.data.words import places_of
+from fedsim.data.features import places_of
 from fedsim.deployment.site import Site
 
 from crossing import in_this_process

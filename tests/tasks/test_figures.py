@@ -11,8 +11,8 @@ from sklearn import metrics
 
 import fedsim
 from fedsim.tasks.classification import Classification
-from fedsim.tasks.next_character import NextCharacter
 from fedsim.tasks.regression import Regression
+from fedsim.tasks.text import NextCharacter
 
 from support import by_hospital, clients_csv, federation_of, tensor, visits
 

@@ -10,8 +10,7 @@ from fedsim.common.randomness import keyed_globals
 from fedsim.core.round import Header, Op
 from fedsim.store.checkpoint import EMPTY
 from fedsim.testing import check_strategy
-from fedsim.transforms.privacy.accounting import Accountant, Releases
-from fedsim.transforms.privacy.ledger import Ledger
+from fedsim.transforms.privacy.accounting import Accountant, Ledger, Releases
 
 from support import build, by_hospital, clients_csv, refusal, run, sites, visits
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import fedsim
 from fedsim import Strategy, Wrapper
-from fedsim.comparison.tradeoff import against_epsilon
+from fedsim.comparison.page import against_epsilon
 from fedsim.engine.build import build_federation
 from fedsim.scenario.document import read_document
 from fedsim.strategies import FedAvg

@@ -9,9 +9,8 @@ import numpy as np
 from fedsim.common.errors import SettingError
 from fedsim.common.exhibits import Graph
 from fedsim.common.randomness import stream
-from fedsim.core.topology.edge_list import listed_graph
+from fedsim.core.topology.graphs import MAX_NODES, listed_graph, named_graph
 from fedsim.core.topology.mixing import Mixing
-from fedsim.core.topology.shapes import MAX_NODES, named_graph
 from fedsim.scenario.schema import TopologySettings
 
 _LAID_OUT_AT_MOST = 200

@@ -20,8 +20,7 @@ from numpy.typing import NDArray
 from fedsim.common.errors import InputError
 from fedsim.data import mapping, sheet
 from fedsim.data.conventions import PERSON_ID, is_named
-from fedsim.data.readers.content import read_bytes
-from fedsim.data.readers.expansion import check_expansion
+from fedsim.data.readers.content import check_expansion, read_bytes
 from fedsim.data.readers.splits import SPLITS, TRAIN, read_splits
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet, Source, make_sheet
 from fedsim.data.spelling import name_key

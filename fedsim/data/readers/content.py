@@ -1,4 +1,4 @@
-"""A file's bytes and text, however it was packed and encoded."""
+"""A file's bytes and text, however it was packed and encoded. A small packed one must not use up the memory."""
 
 import gzip
 import io
@@ -11,7 +11,6 @@ from pathlib import Path
 from fedsim.common.decoding import decode
 from fedsim.common.errors import InputError
 from fedsim.data import sheet
-from fedsim.data.readers.expansion import FLOOR, check_expansion
 
 _GZIP = b"\x1f\x8b"
 _UNPACK = "If it is sound, unpack it and name that file."
@@ -99,3 +98,27 @@ def utf8_blocks(
                 lines.clear()
         if lines:
             yield _as_utf8("".join(lines).encode("latin-1"), path, encoding, above), above
+
+
+FLOOR = 256 * 1024**2
+"""Any file may expand to this many bytes."""
+RATIO = 200
+"""Beyond the floor, a file may expand to this many times its size."""
+
+
+def limit_for(packed: int) -> int:
+    """The bytes to which `packed` bytes may expand."""
+    return min(max(FLOOR, RATIO * packed), sheet.MAX_BYTES)
+
+
+def check_expansion(path: Path, unpacked: int, fix: str, packed: int | None = None) -> None:
+    """Refuse a file whose content takes `unpacked` bytes, if that passes the limit. `fix` ends the message.
+
+    A reader that cannot know the size beforehand calls this as it goes, with the bytes read so far as `packed`.
+    """
+    packed = path.stat().st_size if packed is None else packed
+    if unpacked > (limit := limit_for(packed)):
+        bound = (
+            f"{FLOOR >> 20} MiB and to over {RATIO} times its size" if limit < sheet.MAX_BYTES else f"{limit >> 30} GiB"
+        )
+        raise InputError(f"{path}: it expands to over {bound}, the limit. {fix}")

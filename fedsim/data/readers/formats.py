@@ -1,10 +1,12 @@
-"""Choosing the reader for one file of rows."""
+"""Choosing the reader for one file of rows, and reading a large table a block at a time."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from fedsim.common.errors import InputError, import_optional
-from fedsim.data.readers import arrays, records, statistical
+from fedsim.data.readers import arrays, delimited, records, statistical
 from fedsim.data.readers.content import stem_of, suffix_of
 from fedsim.data.readers.delimited import read_delimited
 from fedsim.data.readers.objects import read_object
@@ -52,3 +54,19 @@ def own_name(path: Path) -> str:
     if arrays.is_npy_inputs(path):
         return arrays.npy_name(path)
     return path.name.partition("-images")[0] if arrays.is_idx_images(path) else stem_of(path)
+
+
+_SMALL_BYTES = 1024**2
+_IN_BLOCKS = {
+    delimited.read_delimited: delimited.delimited_blocks,
+    records.read_parquet: records.parquet_blocks,
+    records.read_json: records.json_blocks,
+}
+
+
+def read_blocks(path: Path, reading: Reading) -> Iterator[Sheet] | None:
+    """None for what is read whole: a small file, a folder, or a format that allows nothing else."""
+    if not os.path.isfile(path) or path.stat().st_size <= _SMALL_BYTES:
+        return None
+    blocks = next((blocks for whole, blocks in _IN_BLOCKS.items() if whole is reader_for(path)), None)
+    return blocks and (replace(sheet, folder=path.parent) for sheet in blocks(path, reading))

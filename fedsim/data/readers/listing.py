@@ -1,4 +1,4 @@
-"""What a folder or a pattern holds, with its notes and system files set aside."""
+"""What a folder or a pattern holds, with its notes, system files and fedsim's own outputs set aside."""
 
 import glob
 import json
@@ -7,12 +7,12 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 from fedsim.common.errors import InputError
-from fedsim.data.readers import outputs
 from fedsim.data.readers.content import read_utf8, suffix_of
 from fedsim.data.sheet import Reading
 from fedsim.data.spelling import is_number, name_key
@@ -52,8 +52,8 @@ def list_folder(folder: Path, reading: Reading) -> Listing:
             entries = sorted(here.iterdir())
         except OSError as error:
             raise InputError(f"{here}: cannot be read: {error.strerror}. Check its permissions.") from None
-        written, above = outputs.written_in(here), above | {here.resolve()}
-        if all(_SYSTEM.fullmatch(path.name) for path in entries) and outputs.RUNS not in (here.name, here.parent.name):
+        written, above = written_in(here), above | {here.resolve()}
+        if all(_SYSTEM.fullmatch(path.name) for path in entries) and RUNS not in (here.name, here.parent.name):
             listing.empty.append(here)
         for path in entries:
             if path.name in written or _is_no_data(path, reading):
@@ -69,10 +69,10 @@ def list_folder(folder: Path, reading: Reading) -> Listing:
 
 def list_pattern(pattern: Path, reading: Reading) -> Listing:
     """Its `files` may be folders."""
-    listing, base, written_in = Listing(), base_of(pattern), cache(outputs.written_in)
+    listing, base, outputs_in = Listing(), base_of(pattern), cache(written_in)
     for path in matches(pattern):
         steps = [path, *path.parents][: len(path.relative_to(base).parts)]
-        is_written = any(step.name in written_in(step.parent) or outputs.is_all_written(step) for step in steps)
+        is_written = any(step.name in outputs_in(step.parent) or is_all_written(step) for step in steps)
         is_aside = is_written or _is_no_data(path, reading) or _holds_only_notes(path, reading)
         (listing.aside if is_aside else listing.files).append(path)
     return _without_notes(listing, reading)
@@ -106,7 +106,7 @@ def _is_no_data(path: Path, reading: Reading) -> bool:
     if _SYSTEM.fullmatch(path.name):
         return True
     if path.is_dir():
-        return outputs.is_all_written(path) or os.path.exists(path / "pyvenv.cfg")
+        return is_all_written(path) or os.path.exists(path / "pyvenv.cfg")
     if suffix_of(path) in reading.files:
         return False
     if _NOTE_NAME.fullmatch(path.name):
@@ -174,3 +174,36 @@ def mention(folder: Path, aside: Sequence[Path]) -> None:
 def some_names(folder: Path, paths: Sequence[Path], most: int = _NAMES_SHOWN) -> str:
     names = ", ".join(path.relative_to(folder).as_posix() for path in sorted(paths)[:most])
     return f"{names} and {len(paths) - most:,} more" if len(paths) > most else names
+
+
+OF_A_RUN = frozenset(
+    {"scenario.yaml", "rounds.jsonl", "clients.csv", "curves.csv", "summary.json", "details.json", "preparation.json"}
+    | {"model.safetensors", "report.html", "figures", "checkpoint"}
+)
+OF_A_COMPARISON = frozenset(
+    {"scenario.yaml", "compare.json", "compare.csv", "table.csv", "table.md", "table.tex", "sites.csv"}
+    | {"report.html", "figures", "cells"}
+)
+RUNS = "runs"
+
+
+def written_in(folder: Path) -> frozenset[str]:
+    """The names in this folder that a run or a comparison has written. Any others there are the user's."""
+    if _holds(folder, "compare.json", "scenario.yaml") or _holds(folder, "cells/lock"):
+        return OF_A_COMPARISON
+    marks = [("checkpoint/state.sqlite",), ("checkpoint/lock",), ("scenario.yaml", "preparation.json", "rounds.jsonl")]
+    if not any(_holds(folder, *names) for names in marks):
+        return frozenset()
+    names = OF_A_RUN | ({"sites"} if _holds(folder, "checkpoint/kits") else set())
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        names |= set(json.loads((folder / "details.json").read_bytes())["outputs"])
+    return names
+
+
+def is_all_written(folder: Path) -> bool:
+    """Whether it is a kit, or a folder that fedsim has made for a run."""
+    return _holds(folder, "kit.json", "scenario.yaml") or (folder.parent.name == RUNS and bool(written_in(folder)))
+
+
+def _holds(folder: Path, *names: str) -> bool:
+    return all(os.path.exists(folder / name) for name in names)

@@ -10,7 +10,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedsim.data.readers.expansion import check_expansion
+from fedsim.data.readers.content import check_expansion
 
 _AS_CSV = "If it is sound, save it as CSV."
 _ROW_BYTES = 64

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedsim.common.errors import InputError
-from fedsim.data.readers import expansion, readstat_child
-from fedsim.data.readers.content import read_bytes, stem_of
+from fedsim.data.readers import readstat_child
+from fedsim.data.readers.content import check_expansion, limit_for, read_bytes, stem_of
 from fedsim.data.sheet import Reading, Sheet, make_sheet
 
 _TRANSPORT_RECORD = 80
@@ -23,10 +23,10 @@ _TRANSPORT_RECORD = 80
 
 def _read(program: str, function: str, path: Path, reading: Reading) -> Sheet:
     """Every kind of missing value that the file declares is a gap, and dates are dates."""
-    content, limit = read_bytes(path), expansion.limit_for(path.stat().st_size)
+    content, limit = read_bytes(path), limit_for(path.stat().st_size)
     answer = _ask_child(function, content, limit, reading.encoding)
     if answer is None:
-        expansion.check_expansion(path, limit + 1, "If it is sound, export it as CSV.")
+        check_expansion(path, limit + 1, "If it is sound, export it as CSV.")
     if function == "read_xport" and len(content) % _TRANSPORT_RECORD:  # the library would give the rows before the cut
         answer = "it ends inside a record"
     if isinstance(answer, str):

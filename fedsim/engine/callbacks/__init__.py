@@ -4,7 +4,7 @@ from fedsim.common.registry import Entry
 
 REGISTRY = {
     "tensorboard": Entry(
-        "fedsim.engine.callbacks.tensorboard:TensorBoard", "Event files in the run folder's tensorboard/"
+        "fedsim.engine.callbacks.trackers:TensorBoard", "Event files in the run folder's tensorboard/"
     ),
-    "mlflow": Entry("fedsim.engine.callbacks.mlflow:MLflow", "Settings and figures, sent to MLFLOW_TRACKING_URI"),
+    "mlflow": Entry("fedsim.engine.callbacks.trackers:MLflow", "Settings and figures, sent to MLFLOW_TRACKING_URI"),
 }

@@ -16,7 +16,7 @@ from fedsim.common.errors import SettingError
 from fedsim.common.parts import Weights
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.tokens import PADDING, PROMPT, RESPONSE, Encoder
-from fedsim.models.pretrained import experts, memory
+from fedsim.models.pretrained import experts
 from fedsim.models.pretrained.backbone import (
     CAUSAL,
     IMAGE_CLASSIFIER,
@@ -25,6 +25,7 @@ from fedsim.models.pretrained.backbone import (
     Call,
     Design,
     calling,
+    estimate_memory,
     shared_backbone,
 )
 from fedsim.models.pretrained.base import Placement, PretrainedModel
@@ -217,7 +218,7 @@ class Pretrained(PretrainedModel):
         side = self.encoder.image_side
         tokens = (side // getattr(config, "patch_size", 16)) ** 2 + 1 if side else self._preparation.shape[-1]
         rows = min(train.batch_rows(math.ceil(self._preparation.rows_per_client)), train.micro_batch or 10**9)
-        parts = memory.estimate(self._design, self._anatomy, trained, rows, tokens, self._checkpointing)
+        parts = estimate_memory(self._design, self._anatomy, trained, rows, tokens, self._checkpointing)
         names = dict.fromkeys(matrix.name.rpartition(".")[2] for matrix in self.matrices)
         return {
             "backbone": f"{config.model_type}: {self._anatomy.parameters:,} frozen parameters in "

@@ -1,8 +1,10 @@
-"""One client's turn: how long it takes, and how it ends."""
+"""A client's turns: how long one takes, how it ends, and how many have counted."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from fedsim.runtimes.devices.availability import Span
+import numpy as np
+
+from fedsim.runtimes.devices.availability import Numbers, Span
 from fedsim.runtimes.devices.fleet import Fleet
 from fedsim.scenario.schema import TrainSettings
 from fedsim.training.minibatches import count_steps, rows_in_steps, steps_in_rows
@@ -62,3 +64,35 @@ def plan_visit(
     ends.insert(0 if leaves <= start else len(ends), (leaves, OFFLINE))
     end, outcome = min(ends, key=lambda ending: ending[0])
     return Visit(job.client, start, end, outcome), steps if outcome == PARTIAL else None
+
+
+_ROUNDS_APART = 64
+
+
+class Turns:
+    """Totals and a log of the latest rounds. No array is ever changed, so a round's state needs no copy of them."""
+
+    def __init__(self, clients: int, stored: dict[str, Any]) -> None:
+        self._counts: Numbers = stored["counts"] if stored else np.zeros((clients, 2), np.int64)
+        self._log: list[tuple[Numbers, Numbers]] = list(stored.get("turns", ()))
+        self._asked: list[int] = []
+
+    def ask(self, number: int) -> None:
+        self._asked.append(number)
+
+    def close(self, counted: list[int]) -> None:
+        """End a round."""
+        self._log.append((np.array(self._asked, np.int64), np.array(counted, np.int64)))
+        self._asked = []
+        if len(self._log) >= _ROUNDS_APART:
+            self._counts, self._log = self.totals(), []
+
+    def totals(self) -> Numbers:
+        counts = self._counts.copy()
+        for numbers in self._log:
+            for column in (0, 1):
+                np.add.at(counts[:, column], numbers[column], 1)
+        return counts
+
+    def state(self) -> dict[str, Any]:
+        return {"counts": self._counts, "turns": list(self._log)}

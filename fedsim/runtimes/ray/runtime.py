@@ -17,8 +17,7 @@ from fedsim.runtimes.plan import tune_allocator
 from fedsim.runtimes.ray.actor_pool import ActorPool, ActorTask, Undone, count_workers
 from fedsim.runtimes.ray.cluster import Demand
 from fedsim.runtimes.ray.connection import connected, require_answer
-from fedsim.runtimes.ray.orders import Common, Division
-from fedsim.runtimes.ray.parcel import Parcel, put_rows, wrap
+from fedsim.runtimes.ray.parcel import Common, Division, Parcel, put_rows, wrap
 from fedsim.runtimes.runtime import Build
 from fedsim.runtimes.simulation import Simulation
 from fedsim.runtimes.worker import ClientWorker

@@ -5,13 +5,15 @@
     mask        it sends its vector plus its own mask, plus or minus a mask agreed with each other site
     unmask      it gives up its share of the seed of each site that sent a vector, or else of that site's mask key
 
-The pairs' masks cancel in the sum, and the shares remove the rest. Every secret comes from the operating system.
+The pairs' masks cancel in the sum, and the shares (Shamir 1979) remove the rest. Every secret comes from the
+operating system.
 """
 
 import base64
 import json
 import math
 import os
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from hashlib import sha256
 from typing import Any
@@ -24,9 +26,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from fedsim.transforms.privacy import sharing
 from fedsim.transforms.privacy.ring import Words, add
-from fedsim.transforms.privacy.sharing import SHARE_BYTES
 
 ADVERTISE, SHARE, MASK, UNMASK = PHASES = "advertise", "share", "mask", "unmask"
 MOST_SITES = 1000
@@ -38,6 +38,7 @@ Ask = Callable[[str, dict[str, Message]], Iterable[tuple[str, Any]]]
 
 _NONCE = bytes(12)  # each key encrypts one message
 _KEYS = "_box_key", "_mask_key"
+SHARE_BYTES = 33
 _BOX_BYTES = 2 * SHARE_BYTES + 16
 
 
@@ -81,7 +82,7 @@ class Member:
             raise ValueError("the threshold does not fit this site's privacy.threshold and the number of sites")
         points = _points(self._keys)
         secrets = self._mask_key.private_bytes_raw(), self._seed
-        pairs = zip(*(sharing.split(secret, self._threshold, points.values()) for secret in secrets), strict=True)
+        pairs = zip(*(split_secret(secret, self._threshold, points.values()) for secret in secrets), strict=True)
         shares = {
             site: b"".join(s.to_bytes(SHARE_BYTES) for s in pair) for site, pair in zip(points, pairs, strict=True)
         }
@@ -168,9 +169,9 @@ def add_up(sites: Sequence[str], ask: Ask, shape: tuple[int, int], threshold: in
 
 def _unmasked(total: Words, keys: dict[str, Message], senders: list[str], shares: dict[str, Message]) -> Words:
     points = _points(keys)
-    weights = sharing.interpolation_weights([points[holder] for holder in shares])
+    weights = interpolation_weights([points[holder] for holder in shares])
     for site in next(iter(shares.values())):
-        secret = sharing.join((int.from_bytes(_bytes(held[site])) for held in shares.values()), weights)
+        secret = join_shares((int.from_bytes(_bytes(held[site])) for held in shares.values()), weights)
         if site in senders:
             is_right = _text(sha256(secret).digest()) == keys[site]["seed"]
             total = add(total, _expand(secret, total.shape), -1)
@@ -225,3 +226,36 @@ def _holds(reply: object, names: set[str], size: int) -> bool:
         )
     except (TypeError, ValueError):
         return False
+
+
+PRIME = 2**256 + 297
+"""The first above every secret."""
+
+
+def split_secret(secret: bytes, threshold: int, points: Iterable[int]) -> list[int]:
+    """A share for each point above 0. Any `threshold` of them give the secret, and fewer say nothing of it."""
+    coefficients = [*(secrets.randbelow(PRIME) for _ in range(threshold - 1)), int.from_bytes(secret)]
+    shares = []
+    for point in points:
+        value = 0
+        for coefficient in coefficients:
+            value = (value * point + coefficient) % PRIME
+        shares.append(value)
+    return shares
+
+
+def interpolation_weights(points: Sequence[int]) -> list[int]:
+    """Lagrange's, for the value at 0. They serve every secret that was shared at these points."""
+    weights = []
+    for point in points:
+        above = below = 1
+        for other in points:
+            if other != point:
+                above, below = above * other % PRIME, below * (other - point) % PRIME
+        weights.append(above * pow(below, -1, PRIME) % PRIME)
+    return weights
+
+
+def join_shares(shares: Iterable[int], weights: Sequence[int]) -> bytes:
+    secret = sum(share * weight for share, weight in zip(shares, weights, strict=True)) % PRIME
+    return secret.to_bytes(SHARE_BYTES)[1:]

@@ -15,9 +15,8 @@ from fedsim.clients.explaining.layout import Layout
 from fedsim.clients.explaining.surrogate import Fitting, agreement, fit_surrogate
 from fedsim.clients.explaining.tables import drifts, example_maps, jsd, mix, normalise
 from fedsim.clients.explaining.vocabulary import name_features, name_own_features
-from fedsim.data.features import Feature
+from fedsim.data.features import Feature, hash_words, places_of, terms_of
 from fedsim.data.preprocessor import Preprocessor
-from fedsim.data.words import hash_words, places_of, terms_of
 from fedsim.strategies.xfedalign.prior import coarsen, combine, next_prior, warmed
 
 few = settings(max_examples=25)

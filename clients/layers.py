@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from fedsim.common.errors import describe
-from fedsim.models.model import Model, watching
+from fedsim import Model
+from fedsim.toolkit.options import describe
+from fedsim.toolkit.training import watching
 
 NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 _MIXING = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
