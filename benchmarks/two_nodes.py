@@ -27,7 +27,7 @@ def two_nodes(store_bytes: int = 200 * 1024**2) -> Iterator[Any]:
     """Each node has one CPU and an object store of its own."""
     from ray.cluster_utils import Cluster
 
-    from fedsim.runtimes.ray.connection import NO_PROBED_RESOURCES, keeping_private
+    from fedsim.runtimes.ray.cluster import NO_PROBED_RESOURCES, keeping_private
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, keeping_private():
         os.environ["RAY_TMPDIR"] = folder

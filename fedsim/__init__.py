@@ -1,7 +1,10 @@
 """Federated learning from one YAML file. The public names are listed in docs/python.md."""
 
+import ast
 import os
+from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedsim.common.version import __version__
@@ -41,43 +44,19 @@ if TYPE_CHECKING:
     from fedsim.training.staged import Stage, StagedClient, Stages
     from fedsim.transforms.transform import ClientContext, Refusal, Transform
 
-# Loaded on first use, so that `fedsim --help` does not wait for torch.
-_NAMES = {
-    "api": "compare load predict run",
-    "common.errors": "Diverged InputError RunError SettingError",
-    "common.exhibits": "Cell Chart Exhibit Graph Images Note Table Tracks Tree Words",
-    "common.floor": "Floor",
-    "common.parts": "WEIGHTS Parts Weights",
-    "comparison.result": "Comparison",
-    "core.client": "Answer Client Trained Trainer TrainJob",
-    "core.replies": "Part PartialAggregate Reading Reply",
-    "core.round": "Ask Op Request Round Updates",
-    "core.spec": "MethodSpec",
-    "core.steps": "Step SteppedStrategy Steps",
-    "core.strategy": "NewRows Strategy",
-    "core.wrapper": "Wrapper",
-    "data.federated": "ClientData Rows",
-    "data.preprocessor": "Preprocessor",
-    "data.written": "AsWritten Written",
-    "engine.callbacks.callback": "Callback",
-    "models.model": "Model",
-    "scenario.options": "INPUT Function",
-    "scenario.schema": "TrainSettings",
-    "store.result": "Run",
-    "tasks": "Task",
-    "training.minibatches": "batches",
-    "training.optimizers": "optimizing",
-    "training.staged": "Stage StagedClient Stages",
-    "transforms.transform": "ClientContext Refusal Transform",
-}
-_HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
+
+@cache
+def _homes() -> dict[str, str]:
+    """The imports above are carried out on first use, so that `fedsim --help` does not wait for torch."""
+    listed = [node for node in ast.walk(ast.parse(Path(__file__).read_bytes())) if isinstance(node, ast.ImportFrom)]
+    return {each.name: str(node.module) for node in listed if node.col_offset for each in node.names}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _homes():
         raise AttributeError(f"module 'fedsim' has no attribute {name!r}")
-    return getattr(import_module(f"fedsim.{_HOMES[name]}"), name)
+    return getattr(import_module(_homes()[name]), name)
 
 
 def __dir__() -> list[str]:
-    return sorted(_HOMES)
+    return sorted(_homes())

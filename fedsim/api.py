@@ -11,7 +11,7 @@ from fedsim.common.errors import InputError, RunError, describe
 from fedsim.comparison.design import DESIGN, holds_comparison
 from fedsim.engine import prediction
 from fedsim.engine.observer import Callbacks, Observer, Watched
-from fedsim.engine.run import run_with_callbacks
+from fedsim.engine.run import run_document
 from fedsim.report import is_wanted
 from fedsim.runtimes.runtime import Runtime
 from fedsim.scenario.document import Document, Overrides, ScenarioSource, read_document
@@ -106,7 +106,7 @@ def run_watched(
     if out and holds_comparison(out):
         raise InputError(f"{out}: its {DESIGN} shows that it holds a comparison. Choose another --out.")
     try:
-        finished = run_with_callbacks(watched, document, out, resume, runtime=runtime)
+        finished = run_document(document, out, resume, watched, runtime=runtime)
     except RunError:
         if watched.path and is_wanted(report):
             _try_to_report(watched.path)

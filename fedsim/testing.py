@@ -133,7 +133,9 @@ def _batched_equals_plain(subject: _Subject) -> None:
         return subject.execute(federation)
 
     batched, plain = run(True), run(False)
-    problem = "batched training differs from the plain loop. `loss` and `penalty` must be pure, with no random draws."
+    problem = (
+        "batched training differs from sequential training. `loss` and `penalty` must be pure, with no random draws."
+    )
     torch.testing.assert_close(batched.weights, plain.weights, rtol=0, atol=1e-10, msg=problem)
     torch.testing.assert_close(_defined(batched), _defined(plain), rtol=0, atol=1e-8, msg=problem)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedsim import WEIGHTS, Parts, Round, Strategy, Weights
 from fedsim.toolkit.options import brief, suggest
-from fedsim.toolkit.tensors import Shapes, part_bytes, sliced
+from fedsim.toolkit.tensors import corner, own, part_bytes
 
 Size = TypeVar("Size", int, float)
 
@@ -26,6 +26,14 @@ def deal(sizes: Sequence[Size] | Mapping[str, Size], round: Round) -> list[Size]
     speeds = np.ones(count) if round.speeds is None else round.speeds
     ranks = np.lexsort((round.rng("sizes").permutation(count), -speeds)).argsort()
     return [ordered[rank * len(ordered) // count] for rank in ranks.tolist()]
+
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def sliced(weights: Weights, shapes: Shapes) -> Weights:
+    """A smaller model, as the leading corner of each tensor."""
+    return {name: own(corner(weights[name], shape)) for name, shape in shapes.items()}
 
 
 class Sized(Strategy):

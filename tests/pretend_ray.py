@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import cloudpickle
 import pytest
 
-from fedsim.runtimes.ray import arrays, connection, user_modules
+from fedsim.runtimes.ray import arrays, user_modules
 from fedsim.runtimes.ray.cluster import Actor, WorkerLost
 
 _REDUCERS = ChainMap(
@@ -109,7 +109,7 @@ def pretend(monkeypatch):
     pretended = PretendCluster()
     for module in ("fedsim.runtimes.ray.runtime", "fedsim.comparison.on_ray"):
         monkeypatch.setattr(f"{module}.connected", lambda runtime, workers: nullcontext(pretended))
-    monkeypatch.setattr(connection, "find_spec", lambda name: True)
+    monkeypatch.setattr("fedsim.runtimes.ray.cluster.find_spec", lambda name: True)
     monkeypatch.setattr(user_modules, "gather", dict)  # this process has them
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     return pretended

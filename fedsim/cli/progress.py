@@ -49,16 +49,16 @@ class _Reporter(Observer):
         number = record["round"]
         self._latest |= {name: record[name] for name in ("train_loss", "accuracy", "rmse") if name in record}
         if self._bar is not None:
-            self._bar.update(self._bar.task_ids[0], completed=number, description=_figures(self._latest))
+            self._bar.update(self._bar.task_ids[0], completed=number, description=_in_a_line(self._latest))
             return
         is_milestone = number % max(self._rounds // _LINES_PER_RUN, 1) == 0 or number == self._rounds
         if is_milestone or time.monotonic() - self._last_line > _LONGEST_SILENCE:
             self._last_line = time.monotonic()
-            figures = _figures({name: record.get(name) for name in self._latest})
-            print(f"round {number}/{self._rounds}  {figures}".rstrip(), file=sys.stderr, flush=True)
+            metrics = _in_a_line({name: record.get(name) for name in self._latest})
+            print(f"round {number}/{self._rounds}  {metrics}".rstrip(), file=sys.stderr, flush=True)
 
 
-def _figures(values: Record) -> str:
+def _in_a_line(values: Record) -> str:
     return "  ".join(f"{name} {shown(value)}" for name, value in values.items() if value is not None)
 
 

@@ -36,7 +36,7 @@ def shown(value: float | None) -> str:
 def describe_run(run: Run) -> str:
     metrics, main = run.metrics, run.preparation.make_task().main_metric
     is_detail = re.compile(r"(row|client|worst_client|validation|within_site)_").match
-    # Without a task, the figures are the method's own, and one that is whole is a count.
+    # Without a task, the metrics are the method's own, and one that is whole is a count.
     as_text = shown if main else _shown_or_count
     lines = {name: as_text(value) for name, value in metrics.items() if not is_detail(name)}
     for name in [name for name in lines if WITHIN_SITE + name in metrics]:

@@ -1,7 +1,7 @@
 """Weights and message parts. A part is a tensor, a dict of tensors, or JSON."""
 
 import json
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 Weights = dict[str, Tensor]
-Shapes = Mapping[str, Sequence[int]]
 Parts = dict[str, Any]
 
 WEIGHTS = "weights"
@@ -138,11 +137,6 @@ def corner(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor[tuple(map(slice, shape))]
 
 
-def sliced(weights: Weights, shapes: Shapes) -> Weights:
-    """A smaller model, as the leading corner of each tensor."""
-    return {name: own(corner(weights[name], shape)) for name, shape in shapes.items()}
-
-
 def padded(corners: Weights, like: Weights) -> Weights:
     whole = {name: tensor.new_zeros(like[name].shape) for name, tensor in corners.items()}
     for name, tensor in corners.items():
@@ -161,3 +155,8 @@ def form(value: Any) -> Hashable:
     if type(value) in (int, float):
         return float
     return value if value is None or isinstance(value, str | bool) else id(value)
+
+
+def parameters_in(tensors: Weights, buffers: Iterable[str]) -> Weights:
+    left_out = set(buffers)
+    return {name: tensor for name, tensor in tensors.items() if name not in left_out}

@@ -50,7 +50,7 @@ class Line:
     chosen: Trial
     tried: list[Trial]
     seeds: int
-    """How many seeds gave the figure."""
+    """How many seeds gave the metric."""
     value: Estimate
     difference: Estimate | None
     """From the first arm, seed by seed. None for the first arm itself."""
@@ -105,7 +105,7 @@ class Analysis:
         ]
 
     def validation(self, trial: Trial) -> tuple[str | None, Estimate]:
-        """The figure by which a point is chosen, and its name."""
+        """The metric by which a point is chosen, and its name."""
         name = next(filter(None, map(self.measure.validation_name, trial.runs.values())), None)
         values = [self.measure.metrics(run).get(name or "") for run in trial.runs.values()]
         return name, Estimate.of(values, range_of("loss") if name == "validation_loss" else self.measure.range)

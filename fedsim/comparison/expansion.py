@@ -1,17 +1,19 @@
-"""From a scenario's `compare` block to a scenario for each cell."""
+"""From a scenario's `compare` block to a scenario for each cell, and to one that repeats it from any folder."""
 
 import itertools
 import json
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 from fedsim.common.errors import InputError, SettingError, brief
 from fedsim.comparison.design import Cell, Design, describe_values
 from fedsim.data.loader import VALIDATION_SHARE
-from fedsim.scenario import schema, user_code
+from fedsim.scenario import schema, user_code, yaml_text
 from fedsim.scenario.document import Document, dotted, long_form, plain
 
 _CELLS_AT_MOST = 10_000
@@ -182,3 +184,57 @@ def _without_effect(base: Document, documents: list[Document]) -> list[str]:
     typed = {key for key in dotted(base.values) if base.is_overridden(key) and not key.startswith("compare")}
     unused = sorted(typed.difference(*(document.overridden for document in documents)))
     return [f"The override of {key} has no effect, because every arm or the grid sets it." for key in unused]
+
+
+def scenario_text(document: Document, expansion: Expansion, resolved: Mapping[str, dict[str, Any]]) -> str:
+    """The scenario as written, with absolute paths. Defaults stay out, because they may differ from cell to cell.
+
+    `resolved` has the resolved settings of a cell of each variant, by its folder.
+    """
+    paths: dict[tuple[str, str], str] = {}
+    taken = set()
+    for folder, settings in resolved.items():
+        written = dotted(expansion.documents[folder].values)
+        for key, value in dotted(settings).items():
+            taken.add(key)
+            # A block may have been written as its name alone, and a file of edges as the topology's name.
+            for index in {key, key.removesuffix(".name"), key.replace("topology.edges", "topology.name")}:
+                for before, after in zip(_listed(written.get(index)), _listed(value), strict=False):
+                    if isinstance(before, str) and isinstance(after, str) and os.path.isabs(after):
+                        paths[index, before] = after
+
+    def pin(key: str, value: Any) -> Any:
+        value = long_form(key, value)
+        if isinstance(value, dict):
+            return {inner: pin(f"{key}.{inner}", item) for inner, item in value.items()}
+        if isinstance(value, str):
+            return paths.get((key, value), value)
+        if isinstance(value, list):
+            return [pin(key, item) for item in value]
+        if callable(value) or user_code.is_built_model(value):
+            return user_code.reference_to(value)
+        return value if isinstance(value, int | float | None) else f"<{type(value).__name__}>"
+
+    def pin_grid(grid: dict[str, Any]) -> dict[str, Any]:
+        # A value that holds no path keeps its form, because the names of the cells' folders follow from it.
+        return {
+            key: [value if pin(key, value) == long_form(key, value) else pin(key, value) for value in values]
+            for key, values in dotted(grid).items()
+        }
+
+    def pin_block(block: dict[str, Any]) -> dict[str, Any]:
+        return {key: pin_grid(value or {}) if key == "grid" else pin(key, value) for key, value in block.items()}
+
+    values = pin_block({key: value for key, value in document.values.items() if key != "compare"})
+    for *blocks, option in (key.split(".") for key in document.inherited - taken):
+        reduce(lambda block, word: block.get(word) or {}, blocks, values).pop(option, None)
+    compare = expansion.settings
+    values["compare"] = {
+        "arms": {arm: pin_block(block or {}) for arm, block in compare.arms.items()},
+        "grid": pin_grid(compare.grid),
+    } | compare.model_dump(exclude={"arms", "grid", "workers"}, exclude_none=True)
+    return yaml_text.dump(values)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -9,7 +9,7 @@ from typing import Any
 
 from fedsim.common.errors import InputError, RunError, describe
 from fedsim.engine.observer import Callbacks, Observer, Watched
-from fedsim.engine.run import run_with_callbacks
+from fedsim.engine.run import run_document
 from fedsim.scenario.document import Document
 
 logger = logging.getLogger("fedsim")
@@ -32,7 +32,7 @@ class Job:
     def run(self) -> Outcome:
         with held_warnings() as warnings:
             try:
-                run_with_callbacks(Watched(Observer(), self.callbacks), self.document, self.path, True, self.autos)
+                run_document(self.document, self.path, True, Watched(Observer(), self.callbacks), self.autos)
             except Exception as error:
                 return Outcome(wording_of(error), warnings)
         return Outcome(None, warnings)

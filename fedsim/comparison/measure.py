@@ -1,4 +1,4 @@
-"""The one figure by which all the arms of a comparison are judged."""
+"""The one metric by which all the arms of a comparison are judged."""
 
 import re
 from collections.abc import Sequence
@@ -61,7 +61,7 @@ class Measure:
 
     @property
     def plain_name(self) -> str:
-        """The figure as rounds.jsonl and clients.csv have it: `accuracy` for `worst_client_accuracy`."""
+        """The metric as rounds.jsonl and clients.csv have it: `accuracy` for `worst_client_accuracy`."""
         return re.sub(r"^(worst_client|client|row|within_site)_", "", self.name)
 
     @property
@@ -112,7 +112,7 @@ class Measure:
         return next((name for name in names if name in metrics), None)
 
     def curve(self, run: Run) -> "pandas.Series[float]":
-        """The plain figure at each round that has it, by the same definition for every arm."""
+        """The plain metric at each round that has it, by the same definition for every arm."""
         history = run.history.set_index("round")
         names = [f"row_{self.plain_name}", self.plain_name]
         if run.is_personalised and self.plain_name in RANKING:

@@ -21,8 +21,7 @@ from fedsim.engine.scheduler import Record
 from fedsim.runtimes.federation import Federation
 from fedsim.runtimes.local import LocalRuntime
 from fedsim.runtimes.ray.actor_pool import ActorPool, ActorTask, Undone, count_workers
-from fedsim.runtimes.ray.cluster import Cluster, Demand, Ref
-from fedsim.runtimes.ray.connection import connected
+from fedsim.runtimes.ray.cluster import Cluster, Demand, Ref, connected
 from fedsim.runtimes.ray.parcel import Parcel, put_rows, wrap
 from fedsim.scenario.schema import RuntimeSettings
 from fedsim.store.folder import CHECKPOINT, LOCK, SUMMARY, claim

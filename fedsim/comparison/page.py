@@ -26,8 +26,8 @@ _SITES_DRAWN = 12
 def write_comparison_report(analysis: Analysis, path: Path) -> None:
     parts = [Section("The table", tables=[tables.readable_table(analysis)]), *against_epsilon(analysis)]
     drawn = list(zip(analysis.groups, analysis.sites, strict=True))[:_GROUPS_DRAWN]
-    for place, (group, sites) in enumerate(drawn, start=1):
-        suffix, where = (f"-{place}", f", with {group.condition}") if group.condition else ("", "")
+    for index, (group, sites) in enumerate(drawn, start=1):
+        suffix, where = (f"-{index}", f", with {group.condition}") if group.condition else ("", "")
         if figures := list(_learning(analysis, group, suffix)):
             times = list(_simulated_times(analysis, group))
             parts.append(Section(f"Learning curves and traffic{where}", figures=figures, tables=times))
@@ -38,9 +38,9 @@ def write_comparison_report(analysis: Analysis, path: Path) -> None:
     parts += [*_grid(analysis), sections.dropped_clients(labelled)]
     if errors := {label: run.summary["error"] for label, run in labelled.items() if "error" in run.summary}:
         parts.append(Section("Failed runs", tables=[Table("", {"run": errors.keys(), "error": errors.values()})]))
-    for place, line in enumerate(analysis.groups[0].lines, start=1):
+    for index, line in enumerate(analysis.groups[0].lines, start=1):
         for seed, run in list(line.chosen.runs.items())[:1]:
-            parts += sections.method_exhibits(run, f"From {line.chosen.arm}, at seed {seed}", f"arm-{place}")
+            parts += sections.method_exhibits(run, f"From {line.chosen.arm}, at seed {seed}", f"arm-{index}")
     versions: dict[str, str] = next((run.summary.get("versions", {}) for run in labelled.values()), {})
     parts.append(sections.repeating("compare", path, versions, "Each run has its own folder under cells/."))
     notes = tables.notes(analysis)
@@ -128,7 +128,7 @@ def _sites(
         yield from [Section(f"Site by site{where}", figures=figures)] * bool(figures)
         return
     clients = sites[reference.arm].index
-    # Every arm is listed, with or without figures, so that it keeps its colour.
+    # Every arm is listed, with or without metrics, so that it keeps its colour.
     every = {
         line.chosen.arm: sites.get(line.chosen.arm, sites[reference.arm][:0]).reindex(clients) for line in group.lines
     }
@@ -185,7 +185,7 @@ def _grid(analysis: Analysis) -> Iterator[Section]:
     ]
     if rows:
         columns = {name: [row[name] for row in rows] for name in rows[0]}
-        yield Section("The grid", tables=[Table("", columns, "compare.csv has every figure of every point.")])
+        yield Section("The grid", tables=[Table("", columns, "compare.csv has every metric of every point.")])
 
 
 def against_epsilon(analysis: Analysis) -> Iterator[Section]:

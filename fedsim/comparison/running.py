@@ -16,11 +16,10 @@ from fedsim.common.files import write_atomically
 from fedsim.common.registry import RAY
 from fedsim.comparison import result, resuming
 from fedsim.comparison.design import DESIGN, Cell, holds_comparison
-from fedsim.comparison.expansion import Expansion, expand, naming
+from fedsim.comparison.expansion import Expansion, expand, naming, scenario_text
 from fedsim.comparison.job import Job, Outcome, held_warnings
 from fedsim.comparison.on_ray import run_on_ray
 from fedsim.comparison.pool import run_side_by_side
-from fedsim.comparison.repeating import scenario_text
 from fedsim.comparison.result import Comparison
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.sources import Sources, sharing_sources
@@ -31,7 +30,7 @@ from fedsim.engine.trial import try_training
 from fedsim.report import wording
 from fedsim.runtimes.federation import Federation
 from fedsim.runtimes.plan import cores
-from fedsim.runtimes.ray.connection import require_answer
+from fedsim.runtimes.ray.cluster import require_answer
 from fedsim.scenario.document import Document
 from fedsim.scenario.schema import RuntimeSettings
 from fedsim.store.folder import CHECKPOINT, SCENARIO, holds_bytes, holds_checkpoint, latest_folder, new_folder
@@ -287,8 +286,8 @@ def _follow(
             name = metric if metric in run.metrics else run.headline
             forms = [f"{WITHIN_SITE}{name}", *([f"row_{name}"] if run.is_personalised else [])]
             name = next((form for form in forms if run.metrics.get(form) is not None), name)  # as the table has it
-            figure = f"{name} {wording.number(run.metrics[name])}" if name else "finished"
-            logger.info("%d/%d  %s: %s", done, len(cells), label, figure)
+            metric = f"{name} {wording.number(run.metrics[name])}" if name else "finished"
+            logger.info("%d/%d  %s: %s", done, len(cells), label, metric)
         else:
             failures[label] = outcome.error
             logger.warning("%d/%d  %s failed: %s", done, len(cells), label, outcome.error)

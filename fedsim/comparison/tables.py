@@ -23,7 +23,7 @@ def run_rows(analysis: Analysis) -> list[Row]:
     cells = analysis.design.cells
     keys = list(dict.fromkeys(key for cell in cells for key in cell.grid))
     metrics = {folder: analysis.measure.metrics(run) for folder, run in analysis.finished.items()}
-    names = list(dict.fromkeys(name for figures in metrics.values() for name in figures))
+    names = list(dict.fromkeys(name for own in metrics.values() for name in own))
     chosen = {line.chosen.cells[0].variant for group in analysis.groups for line in group.lines}
     rows = []
     for cell in cells:
@@ -62,8 +62,8 @@ def site_rows(analysis: Analysis) -> Iterator[Row]:
         condition = {key: _scalar(value) for key, value in group.reference.cells[0].condition.items()}
         shared = condition | {"metric": analysis.measure.plain_name, "reference": group.reference.arm}
         for arm, table in arms.items():
-            for client, *figures in table.itertuples():
-                mean, gain = site_estimates(analysis, figures)
+            for client, *values in table.itertuples():
+                mean, gain = site_estimates(analysis, values)
                 yield {"client": client, "arm": arm} | shared | mean.columns("mean") | gain.columns("gain")
 
 
@@ -124,7 +124,7 @@ def _caption(analysis: Analysis) -> str:
     tuned = [line for group in analysis.groups for line in group.lines if len(line.tried) > 1 and line.chosen.runs]
     for name in dict.fromkeys(analysis.validation(line.chosen)[0] for line in tuned):
         sentences.append(
-            f"Grid points are chosen by {name}." if name else "An arm with no validation figure keeps its first point."
+            f"Grid points are chosen by {name}." if name else "An arm with no validation metric keeps its first point."
         )
     return " ".join(sentences)
 
@@ -217,7 +217,7 @@ def as_plain_text(table: Table) -> str:
 
 def as_markdown(table: Table, notes: list[str]) -> str:
     header, *rows = _aligned(table, _markdown)
-    rule = ["-" * max(cell_len(name) - 1, 2) + (":" if place else "-") for place, name in enumerate(header)]
+    rule = ["-" * max(cell_len(name) - 1, 2) + (":" if index else "-") for index, name in enumerate(header)]
     lines = [f"| {' | '.join(row)} |" for row in (header, rule, *rows)]
     return "\n".join([*lines, "", _markdown(_joined(table, notes)), ""])
 
@@ -253,9 +253,9 @@ def _joined(table: Table, notes: list[str]) -> str:
 def _aligned(table: Table, escape: Callable[[str], str]) -> list[tuple[str, ...]]:
     """The header and the rows. The first column is flush left and the others flush right."""
     columns = []
-    for place, (name, values) in enumerate(table.columns.items()):
+    for index, (name, values) in enumerate(table.columns.items()):
         texts = [escape(one_line(value)) for value in (name, *values)]
         width = max(map(cell_len, texts))
         gaps = [" " * (width - cell_len(text)) for text in texts]
-        columns.append([gap + text if place else text + gap for gap, text in zip(gaps, texts, strict=True)])
+        columns.append([gap + text if index else text + gap for gap, text in zip(gaps, texts, strict=True)])
     return list(zip(*columns, strict=True))

@@ -23,10 +23,10 @@ from fedsim.data.federated import ClientData, Rows
 from fedsim.data.written import AsWritten, Written
 from fedsim.models.model import Model
 from fedsim.scenario.schema import TrainSettings
-from fedsim.tasks.grouped import Floats
+from fedsim.tasks import Floats
 
 Answer = Callable[["Client", Parts, Parts, ClientData], Parts]
-"""A site's side of a query: the parts to send, from its client, the instruction, its state and its data."""
+"""A site's half of a query: the parts to send, from its client, the instruction, its state and its data."""
 
 
 @dataclass(frozen=True)

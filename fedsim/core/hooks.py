@@ -39,7 +39,8 @@ def calling(owner: object, hook: str, round: Round) -> Iterator[None]:
     except InputError:  # the strategy's own word on data that only the replies could show to be unfit
         raise
     except RunError as error:  # the strategy ends the run in its own words
-        raise (Diverged if isinstance(error, Diverged) else RunError)(f"round {round.number}: {error}") from error
+        when = "" if str(error).startswith(f"round {round.number}") else f"round {round.number}: "
+        raise (Diverged if isinstance(error, Diverged) else RunError)(f"{when}{error}") from error
     except CODE_FAILURES as error:
         cause = str(error) if isinstance(error, _Misuse) else f"failed: {describe(error)}"
         raise RunError(f"round {round.number}: {type(owner).__name__}.{hook} {cause}") from error

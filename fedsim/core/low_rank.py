@@ -44,10 +44,10 @@ class Factored:
     def _sum_of_real_rows(self, scale: Tensor) -> Tensor:
         """In blocks of one size, so that oneDNN compiles one kernel and the block stays in the cache."""
         width = self.left.shape[1]
-        places = (torch.arange(width) < torch.tensor(self.lengths)[:, None]).flatten().nonzero()[:, 0]
+        indices = (torch.arange(width) < torch.tensor(self.lengths)[:, None]).flatten().nonzero()[:, 0]
         total, shares = self.left.new_zeros(self.left.shape[2], self.right.shape[2]), scale.to(self.left)[:, None]
         lefts, rights = self.left.flatten(0, 1), self.right.flatten(0, 1)
-        for block in places.split(_BLOCK):  # index_select copies whole rows, where indexing goes value by value
+        for block in indices.split(_BLOCK):  # index_select copies whole rows, where indexing goes value by value
             left, right = lefts.index_select(0, block).mul_(shares[block // width]).T, rights.index_select(0, block)
             total = add_product(total, left, right) if len(block) == _BLOCK else total.addmm_(left, right)
         return total

@@ -212,12 +212,12 @@ def _stack_part(part: str, like: Weights, replies: dict[str, Reply], received_by
         name: torch.empty(len(replies), *tensor.shape, dtype=change_dtype(tensor.dtype))
         for name, tensor in like.items()
     }
-    for place, (client, reply) in enumerate(replies.items()):
+    for index, (client, reply) in enumerate(replies.items()):
         received = received_by(client) if part == WEIGHTS else {}
         for name, tensor in (tensors_of(reply.parts[part]) or {}).items():
-            stacks[name][place] = tensor.detach()
+            stacks[name][index] = tensor.detach()
             if name in received:
-                stacks[name][place] -= received[name].to(stacks[name].dtype)
+                stacks[name][index] -= received[name].to(stacks[name].dtype)
     return dict(stacks)
 
 
@@ -276,8 +276,8 @@ def _add_up(
         if declared.read == "each":
             whole = {name: dense(stack).cpu() for name, stack in tensors.items()}
             total.each[part] = {
-                client: as_part({name: stack[place] for name, stack in whole.items()})
-                for place, client in enumerate(examples)
+                client: as_part({name: stack[index] for name, stack in whole.items()})
+                for index, client in enumerate(examples)
             }
     return total
 

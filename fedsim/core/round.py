@@ -133,7 +133,7 @@ class Round:
 
     def named(self, places: Iterable[int]) -> list[str]:
         """The clients at these indices, in the order of `clients`."""
-        return [self.clients[place] for place in sorted(map(int, places))]
+        return [self.clients[index] for index in sorted(map(int, places))]
 
     def mixing(self, present: Iterable[str] | None = None) -> "Mixing":
         """This round's graph and its weights, among all the clients or only those present."""

@@ -143,8 +143,8 @@ class _SpiltStack(Tensor):
 def _ranks_clients(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     if name not in _BY_RANK or not args or not isinstance(args[0], _SpiltStack) or "out" in kwargs:
         return False
-    place = 2 if name in ("quantile", "kthvalue") else 1
-    dim = args[place] if len(args) > place else kwargs.get("dim")
+    index = 2 if name in ("quantile", "kthvalue") else 1
+    dim = args[index] if len(args) > index else kwargs.get("dim")
     return type(dim) is int and dim == 0 and args[0].numel() > 0
 
 
@@ -156,8 +156,8 @@ def _columns_of(stack: Tensor) -> Iterator[Tensor]:
             yield stack.reshape(clients, width)[:, start : start + step]
             continue
         columns = torch.empty(clients, min(step, width - start), dtype=stack.dtype)
-        for place, row in enumerate(columns):
-            stack.scratch.read_into(row, (place * width + start) * stack.dtype.itemsize)
+        for index, row in enumerate(columns):
+            stack.scratch.read_into(row, (index * width + start) * stack.dtype.itemsize)
         yield columns
 
 

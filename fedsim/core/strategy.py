@@ -230,14 +230,9 @@ class Strategy(Flagged, Queries, Reporting, CostModel, FlowerStrategy):
         # Flower's wrapper strategies call the four methods above without `start`.
         if options or "_hosting" not in vars(self):
             check_strategy_overrides(self, in_flowers_loop=True)
-            if self.uses_topology:
-                raise RunError(
-                    "Flower's own loop has no topology. Run this strategy in a scenario with `runtime: flower`."
-                )
-            if self.buffer or self.sends_slices:
-                raise RunError(
-                    "Flower's own loop takes like replies from one cohort. Use a scenario with `runtime: flower`."
-                )
+            if self.uses_topology or self.buffer or self.sends_slices:
+                limit = "has no topology" if self.uses_topology else "takes like replies from one cohort"
+                raise RunError(f"Flower's own loop {limit}. Run this strategy in a scenario with `runtime: flower`.")
             vars(self)["_hosting"] = FlowerHosting(self, *options)
         hosting: FlowerHosting = vars(self)["_hosting"]
         return hosting

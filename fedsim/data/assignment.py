@@ -31,7 +31,7 @@ _SPLIT_AT_ONCE = 2**18
 @dataclass(frozen=True)
 class Assignment:
     clients: list[str]
-    sides: Indices
+    splits: Indices
     owners: Indices
     """ABSENT for a test row from a site that has no training rows."""
     people: People | None = None
@@ -52,16 +52,16 @@ class Assigner:
     def assign(self, plugin: Plugin) -> Assignment:
         if plugin.code.target is Sites:
             return self._by_site(plugin.build().column)
-        sides = self._split([""], np.where(self.is_given_test, ABSENT, 0))
-        strata, training = self.labels.strata(), np.flatnonzero(sides == TRAIN)
-        owners = np.full(len(sides), ABSENT)
+        splits = self._split([""], np.where(self.is_given_test, ABSENT, 0))
+        strata, training = self.labels.strata(), np.flatnonzero(splits == TRAIN)
+        owners = np.full(len(splits), ABSENT)
         with keyed_globals(self.seed, "partitioner"):
             made = plugin.build(labels=strata[training].copy(), rng=stream(self.seed, "partition"))
             if is_flower_partitioner(made):
                 made = owners_from_flower(made, plugin, self.table, strata, training, self.settings.label, self.seed)
         owners[training] = _checked(made, len(training), plugin.code.name)
-        self._deal(owners, sides, [VALIDATION, TEST])
-        return Assignment(list(map(str, range(owners.max() + 1))), sides, owners, self.people)
+        self._deal(owners, splits, [VALIDATION, TEST])
+        return Assignment(list(map(str, range(owners.max() + 1))), splits, owners, self.people)
 
     def as_site(self, name: str, sites: list[str]) -> Assignment:
         """Every row is that of one real site."""
@@ -77,46 +77,46 @@ class Assigner:
             key = training.key(column, "partition.column names")
             is_named = all(key in sheet.cells for sheet in self.table.sheets)
             names, owners = _sites_by_column(self.table if is_named else training, key, self.is_given_test)
-        sides = self._split(names, np.where(self.is_given_test, ABSENT, owners))
+        splits = self._split(names, np.where(self.is_given_test, ABSENT, owners))
         if not is_named:
-            self._deal(owners, np.where(self.is_given_test | (sides == TRAIN), sides, ABSENT), [VALIDATION, TEST])
+            self._deal(owners, np.where(self.is_given_test | (splits == TRAIN), splits, ABSENT), [VALIDATION, TEST])
         elif strangers := np.count_nonzero(owners == ABSENT):
             logger.warning("%d test rows are from sites with no training rows, and count for no client.", strangers)
-        return Assignment(names, sides, owners, self.people)
+        return Assignment(names, splits, owners, self.people)
 
     def _split(self, names: list[str], owners: Indices) -> Indices:
         """Each site splits its own rows, keyed by its name, as it would on its own machine."""
         settings, groups = self.settings, self._groups(owners)
-        sides = np.where(self.is_given_test, np.int8(TEST), np.int8(TRAIN))
+        splits = np.where(self.is_given_test, np.int8(TEST), np.int8(TRAIN))
         if self.validation_sheets:
-            sides[self.table.sheet_of_row >= len(self.table.sheets) - self.validation_sheets] = VALIDATION
+            splits[self.table.sheet_of_row >= len(self.table.sheets) - self.validation_sheets] = VALIDATION
         shares = {TEST: settings.test if isinstance(settings.test, float) else 0, VALIDATION: settings.validation}
         fewest = settings.validation_min_rows if len(names) <= MAX_SITES else 0  # more sites are never real ones
         are_many = len(names) > _SPLIT_ONE_BY_ONE and groups is None
-        for side, share in shares.items() if are_many else ():
+        for split, share in shares.items() if are_many else ():
             if share:
-                self._hold_out_of_all(names, owners, sides, side, share)
+                self._hold_out_of_all(names, owners, splits, split, share)
         for rows in () if are_many else group_rows(owners):
             if owners[rows[0]] == ABSENT:
                 continue
             rng = stream(self.seed, "test split", names[owners[rows[0]]])
-            for side, share in [pair for pair in shares.items() if pair[1]]:
-                if side == VALIDATION and fewest:
+            for split, share in [pair for pair in shares.items() if pair[1]]:
+                if split == VALIDATION and fewest:
                     share = max(share, fewest / len(rows)) if len(rows) >= 3 * fewest else 0
                 is_held = hold_out(self.labels.values[rows], None if groups is None else groups[rows], share, rng)
-                sides[rows[is_held]], rows = side, rows[~is_held]
+                splits[rows[is_held]], rows = split, rows[~is_held]
         if groups is not None:
-            self._reunite(groups, sides, owners)
-        for side, key in {TEST: "data.test", VALIDATION: "data.validation"}.items():
-            if shares[side] and not (sides == side).any() and not (side == VALIDATION and fewest):
+            self._reunite(groups, splits, owners)
+        for split, key in {TEST: "data.test", VALIDATION: "data.validation"}.items():
+            if shares[split] and not (splits == split).any() and not (split == VALIDATION and fewest):
                 logger.warning("%s holds out no rows, because each site has only one row or one group.", key)
-        return sides
+        return splits
 
-    def _hold_out_of_all(self, names: list[str], owners: Indices, sides: Indices, side: int, share: float) -> None:
-        left = Shares(np.where(sides == TRAIN, owners, ABSENT), len(names))
+    def _hold_out_of_all(self, names: list[str], owners: Indices, splits: Indices, split: int, share: float) -> None:
+        left = Shares(np.where(splits == TRAIN, owners, ABSENT), len(names))
         for first, end in left.runs(_SPLIT_AT_ONCE):
-            rows, keys = left.of_several(first, end), keys_of(self.seed, f"split {side}", names[first:end])
-            sides[rows[hold_out_of_each(self.labels.values[rows], left.sizes[first:end], keys, share)]] = side
+            rows, keys = left.of_several(first, end), keys_of(self.seed, f"split {split}", names[first:end])
+            splits[rows[hold_out_of_each(self.labels.values[rows], left.sizes[first:end], keys, share)]] = split
 
     def _groups(self, owners: Indices) -> Indices | None:
         if self.people:
@@ -132,24 +132,24 @@ class Assigner:
         key = self.table.key(self.settings.group, "data.group names")
         return _required(self.table, key, "group", self.table.categories(key, missing=()).codes)
 
-    def _reunite(self, groups: Indices, sides: Indices, owners: Indices) -> None:
-        """A person who is at several sites goes to the side that their first row is on."""
+    def _reunite(self, groups: Indices, splits: Indices, owners: Indices) -> None:
+        """A person who is at several sites goes to the split that their first row is on."""
         own = np.flatnonzero(~self.is_given_test)
         first = np.full(groups.max() + 1, ABSENT)
         first[groups[own[::-1]]] = own[::-1]
-        sides[own] = sides[first[groups[own]]]
+        splits[own] = splits[first[groups[own]]]
         sizes = np.bincount(owners[own])
-        for site in np.flatnonzero((sizes > 0) & (np.bincount(owners[sides == TRAIN], minlength=len(sizes)) == 0)):
-            sides[own[groups[own] == groups[owners == site][0]]] = TRAIN  # every site keeps something to train on
+        for site in np.flatnonzero((sizes > 0) & (np.bincount(owners[splits == TRAIN], minlength=len(sizes)) == 0)):
+            splits[own[groups[own] == groups[owners == site][0]]] = TRAIN  # every site keeps something to train on
         if shared := np.count_nonzero(first[np.unique(groups[self.is_given_test])] != ABSENT):
             column = self.table.header(self.people.keys[0]) if self.people else self.settings.group
             logger.warning("%d values of %r are in both the training and the test data.", shared, column)
 
-    def _deal(self, owners: Indices, sides: Indices, which: list[int]) -> None:
-        strata, is_training = self.labels.strata(), sides == TRAIN
-        for side in which:
-            rng = stream(self.seed, "test rows" if side == TEST else "validation rows")
-            owners[sides == side] = deal_alike(owners[is_training], strata[is_training], strata[sides == side], rng)
+    def _deal(self, owners: Indices, splits: Indices, which: list[int]) -> None:
+        strata, is_training = self.labels.strata(), splits == TRAIN
+        for split in which:
+            rng = stream(self.seed, "test rows" if split == TEST else "validation rows")
+            owners[splits == split] = deal_alike(owners[is_training], strata[is_training], strata[splits == split], rng)
 
 
 def without_siteless_rows(table: Table, column: str) -> Table:
@@ -177,7 +177,7 @@ def _sites_by_file(table: Table, is_given_test: NDArray[np.bool_]) -> tuple[list
         raise SettingError(
             "partition", "one file would make one site. Name the column of sites in partition.column, or more files."
         )
-    places = {key: place for place, key in enumerate(in_order(sheets))}
+    places = {key: index for index, key in enumerate(in_order(sheets))}
     owner_of_sheet = np.array([places.get(name_key(sheet.site), ABSENT) for sheet in table.sheets])
     return [sheets[key].site for key in places], owner_of_sheet[table.sheet_of_row]
 

@@ -6,14 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from fedsim.data import cells
-from fedsim.data.conventions import (
-    ID,
-    NUMBERING,
-    PERSON,
-    PERSON_ID,
-    UNNAMED,
-    is_named,
-)
+from fedsim.data.conventions import ID, NUMBERING, PERSON, PERSON_ID, UNNAMED, is_named
 from fedsim.data.kinds import BOUNDS, IDS, Kind, are_padded, find_kinds, stated_kinds
 from fedsim.data.notation import Signs
 from fedsim.data.quantities import FEW_VALUES

@@ -69,7 +69,7 @@ class Feature(BaseModel):
     def places_of(self, table: Table, rows: Indices | slice = slice(None)) -> tuple[NDArray[np.bool_], Indices]:
         """Which of these rows' cells are empty, and each one's place in `categories`, or ABSENT."""
         found = table.categories(name_key(self.name), [word for word in MISSING if word not in self.categories])
-        places, codes = {value: place for place, value in enumerate(self.categories)}, found.codes[rows]
+        places, codes = {value: index for index, value in enumerate(self.categories)}, found.codes[rows]
         return codes == ABSENT, np.array([*(places.get(value, ABSENT) for value in found.keys), ABSENT])[codes]
 
     def encode(self, table: Table, rows: Indices, out: NDArray[Any], withheld: Indices | None = None) -> None:
@@ -161,7 +161,7 @@ def fit_features(
 def _fit_categories(table: Table, name: str, settings: DataSettings, holdings: Holdings, min_count: int) -> Feature:
     found, topic, pool = table.categories(name_key(name)), f"column {name!r}", holdings.pool
     counts = holdings.counts(topic, found.codes, len(found.keys))
-    own = {found.keys[place]: int(counts[place]) for place in np.flatnonzero(counts).tolist()}
+    own = {found.keys[index]: int(counts[index]) for index in np.flatnonzero(counts).tolist()}
     pooled, has_floor = pool.categories(f"{topic}: categories", own), min_count > 1
     if pool.is_open(f"{topic}: categories"):
         return Feature(name=name, kind="categorical", width=1)
@@ -222,8 +222,8 @@ def places_of(terms: list[str], width: int) -> list[int]:
     """The input that each term sets."""
     if not terms:
         return []
-    places: list[int] = _vectorizer(width, analyzer=lambda term: [term]).transform(terms).indices.tolist()
-    return places
+    indices: list[int] = _vectorizer(width, analyzer=lambda term: [term]).transform(terms).indices.tolist()
+    return indices
 
 
 def _vectorizer(width: int, **reading: Any) -> Any:

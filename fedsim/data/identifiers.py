@@ -8,17 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedsim.data import cells
-from fedsim.data.conventions import (
-    CODE,
-    ID,
-    NUMBERING,
-    PERSON,
-    PERSON_ID,
-    PLACE_CODE,
-    TIME_AXIS,
-    UNNAMED,
-    is_named,
-)
+from fedsim.data.conventions import CODE, ID, NUMBERING, PERSON, PERSON_ID, PLACE_CODE, TIME_AXIS, UNNAMED, is_named
 from fedsim.data.dates import looks_like_dates
 from fedsim.data.indices import Indices
 from fedsim.data.quantities import numbers_if_any

@@ -52,9 +52,9 @@ class Inputs:
         if len(self._parts) == 1:
             return np.require(self._of_part(0, rows), dtype, ["C", "W"])
         found, parts = np.empty((len(rows), *self.row_shape), dtype), np.searchsorted(self._starts, rows, "right") - 1
-        for places in group_rows(parts):
-            part = parts[places[0]]
-            found[places] = self._of_part(part, rows[places] - self._starts[part])
+        for indices in group_rows(parts):
+            part = parts[indices[0]]
+            found[indices] = self._of_part(part, rows[indices] - self._starts[part])
         return found
 
     def _of_part(self, part: int, rows: Indices) -> Array:
@@ -75,8 +75,8 @@ class Deferred:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, places: slice | Indices) -> Array:
-        x = self.inputs.take(self.rows[places], self.precision)
+    def __getitem__(self, indices: slice | Indices) -> Array:
+        x = self.inputs.take(self.rows[indices], self.precision)
         self.finish(x)
         return x
 
@@ -126,9 +126,9 @@ class _DeferredTensor(Tensor):
     def _rows(self, index: Any) -> Tensor:
         if isinstance(index, slice):
             return torch.from_numpy(self.source[index])
-        places = np.asarray(index)
-        places = np.flatnonzero(places) if places.dtype == bool else places.astype(np.int64, copy=False)
-        return torch.from_numpy(self.source[places.reshape(-1)]).reshape(*places.shape, *self.shape[1:])
+        indices = np.asarray(index)
+        indices = np.flatnonzero(indices) if indices.dtype == bool else indices.astype(np.int64, copy=False)
+        return torch.from_numpy(self.source[indices.reshape(-1)]).reshape(*indices.shape, *self.shape[1:])
 
 
 def _names_rows(index: object) -> bool:

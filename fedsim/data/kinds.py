@@ -10,15 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedsim.data import cells
-from fedsim.data.conventions import (
-    BAND,
-    CODE,
-    ID,
-    LIKE_AN_AMOUNT,
-    PLACE_CODE,
-    SEVERAL_NUMBERS,
-    is_named,
-)
+from fedsim.data.conventions import BAND, CODE, ID, LIKE_AN_AMOUNT, PLACE_CODE, SEVERAL_NUMBERS, is_named
 from fedsim.data.dates import looks_like_dates
 from fedsim.data.identifiers import FEWEST_ROWS, has_fractions, holds_ids
 from fedsim.data.indices import Indices

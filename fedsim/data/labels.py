@@ -269,9 +269,9 @@ def _map_labels(
     places = {old: _place_of(names, old) for old in pairs}
     for old in pool.missing_labels(pairs, lambda old: int(np.count_nonzero(found.codes == places[old]))):
         class_number(names, old, "data.labels")
-    for old, place in places.items():
-        if place is not None:
-            renamed[place] = pairs[old]
+    for old, index in places.items():
+        if index is not None:
+            renamed[index] = pairs[old]
     shown = {fold(str(name)): name for name in reversed(renamed) if name is not None}
     return renumber(found.codes, renamed, shown, fold)
 

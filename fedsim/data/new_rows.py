@@ -180,8 +180,8 @@ def _as_given(sheet: Sheet, key: str) -> Sequence[Any]:
         values = column.to_pylist()
         if pa.types.is_floating(column.type):  # a workbook stores 1001 so, and pandas a column with a gap
             values = [int(value) if value is not None and value.is_integer() else value for value in values]
-        for place, value in zip(_places(sheet).tolist(), values, strict=True):
-            given[place] = value
+        for index, value in zip(_places(sheet).tolist(), values, strict=True):
+            given[index] = value
     return given
 
 

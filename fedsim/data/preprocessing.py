@@ -49,9 +49,9 @@ def prepare(
 ) -> Partition:
     """`site` is the column that the clients come from. It fills in `settings.data.normalize`."""
     data, shift, dtype = settings.data, settings.partition, settings.runtime.precision
-    order = stable_order(assignment.sides)  # training rows first, so that each side is one slice
-    sides, owners = assignment.sides[order], assignment.owners[order]
-    training = np.count_nonzero(sides == TRAIN)
+    order = stable_order(assignment.splits)  # training rows first, so that each split is one slice
+    splits, owners = assignment.splits[order], assignment.owners[order]
+    training = np.count_nonzero(splits == TRAIN)
     held = order[:training], owners[:training], pool
     holdings = SiteHoldings(*held, pool.floor, assignment.owners) if pool.floor else Holdings(*held)
     values = labels.values
@@ -73,7 +73,7 @@ def prepare(
         preparation.fit_characters([texts[row] for row in holdings.rows], holdings)
         pool.settle()
         x, y, text_of_window = preparation.encode_windows([texts[row] for row in order])
-        sides, owners, order = sides[text_of_window], owners[text_of_window], order[text_of_window]
+        splits, owners, order = splits[text_of_window], owners[text_of_window], order[text_of_window]
     elif encoder and not encoder.image_side:
         x = _tokenize(table, preparation, order, settings, _reserved(table, settings, site, pool), encoder, holdings)
         y = tokens.answers(x) if labels.task == "generation" else y
@@ -94,7 +94,7 @@ def prepare(
             audit(table, preparation.features, labels, holdings.rows)
         x = preparation.encode_features(table, order, dtype, withheld)
 
-    preparation.rows_per_client = holdings.count("training rows", np.count_nonzero(sides == TRAIN)) / len(
+    preparation.rows_per_client = holdings.count("training rows", np.count_nonzero(splits == TRAIN)) / len(
         assignment.clients
     )
     if isinstance(holdings, SiteHoldings):
@@ -133,10 +133,10 @@ def prepare(
     if shift.noise:
         shifts.add_noise(x, owners, assignment.clients, shift.noise, settings.seed)
 
-    edges = np.searchsorted(sides, [VALIDATION, TEST])
+    edges = np.searchsorted(splits, [VALIDATION, TEST])
     train, validation, test = (
         Rows(inputs, torch.from_numpy(targets), Written(table, rows) if as_written else None)
-        for inputs, targets, rows in zip(_sides(x, edges), np.split(y, edges), np.split(order, edges), strict=True)
+        for inputs, targets, rows in zip(_splits(x, edges), np.split(y, edges), np.split(order, edges), strict=True)
     )
     prose = {each.name: table.texts(name_key(each.name)) for each in preparation.features if each.kind == "text"}
     written = {name: [column[row] for row in holdings.rows] for name, column in prose.items()}
@@ -181,7 +181,7 @@ def _arrays(
     return whole
 
 
-def _sides(x: NDArray[Any] | Deferred, edges: Indices) -> list[torch.Tensor]:
+def _splits(x: NDArray[Any] | Deferred, edges: Indices) -> list[torch.Tensor]:
     if isinstance(x, Deferred):
         return [replace(x, rows=rows).tensor() for rows in np.split(x.rows, edges)]
     return list(map(torch.from_numpy, np.split(x, edges)))

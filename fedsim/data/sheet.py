@@ -112,8 +112,8 @@ class Source:
 
     def changed(self, **facts: Any) -> "Source":
         """With these fields of every sheet replaced."""
-        sides = self.sheets, self.test, self.validation
-        return Source(*([replace(sheet, **facts) for sheet in side] for side in sides))
+        splits = self.sheets, self.test, self.validation
+        return Source(*([replace(sheet, **facts) for sheet in split] for split in splits))
 
     @property
     def is_mapped(self) -> bool:

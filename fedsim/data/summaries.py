@@ -1,6 +1,6 @@
 """Statistics of the training rows, made only by adding up what each client says of its own.
 
-A real site can compute its share of each with no other site's rows. `agreeing.py` is that side of the same code.
+A real site can compute its share of each with no other site's rows. `federated_statistics.py` is that half.
 """
 
 import math

@@ -254,10 +254,10 @@ class Table:
         commonest_first = np.argsort(-counts, kind="stable")
         folded = [text if (value := fold(text)) == text else value for text in written]  # so that one copy is held
         spellings: dict[str, tuple[str, ...]] = {}
-        for place in commonest_first.tolist():
-            spellings[folded[place]] = (*spellings.get(folded[place], ()), written[place])
+        for index in commonest_first.tolist():
+            spellings[folded[index]] = (*spellings.get(folded[index], ()), written[index])
         keys = in_order(value for value in spellings if value.lower() not in missing)
-        places = {value: place for place, value in enumerate(keys)}
+        places = {value: index for index, value in enumerate(keys)}
         recode = np.array([places.get(value, ABSENT) for value in folded], np.int64)[indices]
         ends = np.cumsum([len(column.texts) for column in columns])[:-1]
         codes = [column.spread(own, ABSENT) for column, own in zip(columns, np.split(recode, ends), strict=True)]

@@ -46,10 +46,10 @@ _ROWS_A_TOPIC = 16
 
 def tickets() -> Source:
     rng, rows = stream(0, "tickets"), []
-    for place, office in enumerate(_OFFICES):
+    for index, office in enumerate(_OFFICES):
         for topic, things in list(_TOPICS.items()) * _ROWS_A_TOPIC:
             text = str(rng.choice(_FRAMES)).format(rng.choice(things.split(", ")))
             text += str(rng.choice(_ENDINGS)).format(rng.integers(1, 400))
-            rows.append((office, text, "urgent" if topic in _URGENT[place // 4] else "routine"))
+            rows.append((office, text, "urgent" if topic in _URGENT[index // 4] else "routine"))
     columns = zip(("office", "text", "label"), map(pa.array, zip(*rows, strict=True)), strict=True)
     return Source([make_sheet("tickets", "tickets", columns, len(rows))])

@@ -152,6 +152,6 @@ def _stacked(table: Table, parts: list[list[Tokens]]) -> tuple[NDArray[np.int32]
         )
     x = np.zeros((len(rows), 2, width), np.int32)
     x[:, 0] = PADDING
-    for place, row in enumerate(rows):
-        x[place, :, : len(row.ids)] = row.ids, row.marks
+    for index, row in enumerate(rows):
+        x[index, :, : len(row.ids)] = row.ids, row.marks
     return x, sum(row.is_cut for row in rows)

@@ -87,14 +87,14 @@ class Written:
         packed = self._packed(column)
         cells = self.values(column) if packed is None else packed.take(self.rows).to_numpy(zero_copy_only=False)
         vectors: list[NDArray[np.float64]] = []
-        for place, cell in enumerate(cells):
+        for index, cell in enumerate(cells):
             is_numbers = isinstance(cell, list) and all(type(n) in (int, float) and abs(n) < 1e150 for n in cell)
             cell = np.asarray(cell if is_numbers or isinstance(cell, np.ndarray) else [], np.float64)
             if not len(cell) or not np.isfinite(cell).all():
-                raise self.fault(place, column, "is no list of finite numbers. Write it as [0.1, -2, 3].")
+                raise self.fault(index, column, "is no list of finite numbers. Write it as [0.1, -2, 3].")
             if vectors and len(cell) != len(vectors[0]):
                 problem = f"has {len(cell)} numbers, and another row {len(vectors[0])}. Give every row as many."
-                raise self.fault(place, column, problem)
+                raise self.fault(index, column, problem)
             vectors.append(cell)
         return np.stack(vectors) if vectors else np.empty((0, 0))
 
@@ -107,16 +107,16 @@ class Written:
         """As `paths`, where a cell may also be empty or hold the file itself: as a `data:` URI in base64, as binary,
         or as the `{bytes, path}` of Hugging Face's datasets."""
         found: list[Path | bytes | None] = []
-        for place, (row, cell) in enumerate(zip(self.rows.tolist(), self._cells(column, True), strict=True)):
+        for index, (row, cell) in enumerate(zip(self.rows.tolist(), self._cells(column, True), strict=True)):
             if isinstance(cell := _unpacked(cell), dict) and cell.keys() == {"bytes", "path"}:
                 cell = cell["bytes"] or cell["path"]
             if isinstance(cell, list | dict):
-                raise self.fault(place, column, "is not one file. Write a single path.")
+                raise self.fault(index, column, "is not one file. Write a single path.")
             if isinstance(cell, str) and cell.lstrip().startswith("data:"):
                 try:
                     cell = b64decode("".join(cell.split()).split(";base64,", 1)[1], validate=True)
                 except (ValueError, IndexError):
-                    raise self.fault(place, column, "is no whole data: URI in base64. Write it again.") from None
+                    raise self.fault(index, column, "is no whole data: URI in base64. Write it again.") from None
             if not isinstance(cell, bytes | None):
                 cell = absolute(str(cell).strip(), self.table.locate(row)[0].folder or Path.cwd())
             found.append(cell)
@@ -142,14 +142,14 @@ class Written:
             for values in (pc.list_value_length(own := cells.take(self.rows)), own.flatten()):
                 digest.update(values.to_numpy(zero_copy_only=False).tobytes())
         for column in dict.fromkeys([*as_written.paths, *[PATH] * bool(as_written.files)]):
-            for place, path in enumerate(self.contents(column)):
+            for index, path in enumerate(self.contents(column)):
                 if not isinstance(path, Path):
                     continue
                 try:
                     with path.open("rb") as file:
                         digest.update(file_digest(file, "sha256").digest())
                 except OSError as error:
-                    raise self.fault(place, column, f"cannot be read: {error.strerror}. Check the path.") from None
+                    raise self.fault(index, column, f"cannot be read: {error.strerror}. Check the path.") from None
         return digest.hexdigest()
 
     def stored(self, without: Container[str] = ()) -> dict[str, list[Any]]:
@@ -181,13 +181,13 @@ class Written:
         numbers = self.table.sheet_of_row[self.rows]
         found: list[Any] = [None] * len(self)
         for number in np.unique(numbers).tolist():
-            sheet, places = self.table.sheets[number], np.flatnonzero(numbers == number)
+            sheet, indices = self.table.sheets[number], np.flatnonzero(numbers == number)
             if key not in sheet.cells:
                 continue
-            own = self.rows[places] - np.searchsorted(self.table.sheet_of_row, number)
+            own = self.rows[indices] - np.searchsorted(self.table.sheet_of_row, number)
             cells = sheet.untrimmed.get(key, sheet.cells[key]).take(own).to_pylist()
-            for place, cell in zip(places.tolist(), cells, strict=True):
-                found[place] = cell
+            for index, cell in zip(indices.tolist(), cells, strict=True):
+                found[index] = cell
         return found
 
 

@@ -71,28 +71,28 @@ def _attempt(dispatcher: Dispatcher, terms: Terms, is_secure: bool) -> Agreement
 
 
 def _one_pass(dispatcher: Dispatcher, terms: Terms) -> dict[str, Progress] | None:
-    parts, progress, faults = {wire.TERMS: terms.model_dump()}, {}, {}
+    parts, progress, errors = {wire.TERMS: terms.model_dump()}, {}, {}
     orders = {site: (dispatcher.order(wire.SUMMARISE), parts) for site in terms.sites}
     for site, answer in dispatcher.ask(orders, needed=len(orders)).items():
         if isinstance(answer, Failure):
-            faults[site] = answer.reason
+            errors[site] = answer.reason
             continue
         try:
             progress[site] = Progress.model_validate(answer.parts.get(wire.SUMMARISE))
         except ValidationError:
             raise InputError(f"site {site}: its summary is malformed. Check its fedsim, or revoke it.") from None
-    if wire.FAULTS["unlisted"] in faults.values():
+    if wire.ERRORS["unlisted"] in errors.values():
         raise InputError(f"data.classes: {UNNAMED_CLASS} Then make new kits.")
-    if len(faults) == len(orders) and set(faults.values()) == {wire.FAULTS["unfit"]}:
+    if len(errors) == len(orders) and set(errors.values()) == {wire.ERRORS["unfit"]}:
         raise InputError("no site's data fits the scenario, and each site's own output says why. Correct one of them.")
-    if len(faults) == len(orders) and wire.FAULTS["differs"] in faults.values():
+    if len(errors) == len(orders) and wire.ERRORS["differs"] in errors.values():
         raise InputError(
-            f"the sites {', '.join(faults)} write a column in different units or codes, and each one's own output "
+            f"the sites {', '.join(errors)} write a column in different units or codes, and each one's own output "
             "names it. Correct the files, and start again."
         )
-    for site, reason in faults.items():
+    for site, reason in errors.items():
         logger.warning("Waiting for site %s to start again: %s.", site, reason)
-    return None if faults else progress
+    return None if errors else progress
 
 
 def _sum_securely(dispatcher: Dispatcher, layout: Summaries) -> Summaries:

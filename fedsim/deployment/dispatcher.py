@@ -28,7 +28,7 @@ class Absence(Failure):
 
 
 class Exit(Failure):
-    """The site has stopped over a fault that its operator can correct."""
+    """The site has stopped over an error that its operator can correct."""
 
 
 SiteAnswer = Opened[Receipt] | Failure
@@ -92,8 +92,8 @@ class Dispatcher:
             opened = wire.unseal(Receipt, self._link.take(site))
         except ValueError as error:
             return Failure(f"its reply cannot be read: {error}")
-        if fault := opened.head.fault:
-            return (Exit if fault in wire.STOPPING else Failure)(wire.FAULTS[fault])
+        if code := opened.head.error:
+            return (Exit if code in wire.STOPPING else Failure)(wire.ERRORS[code])
         return opened
 
     def _is_missing(self, site: str) -> bool:

@@ -103,11 +103,7 @@ class OwnRows:
 def columns_read(federation: Federation) -> list[str]:
     """Apart from the label."""
     preparation = federation.data.preparation
-    return [
-        *federation.pool.columns,
-        *preparation.tokenized,
-        *filter(None, [preparation.text]),
-    ]
+    return [*federation.pool.columns, *preparation.tokenized, *filter(None, [preparation.text])]
 
 
 def told_rows(partition: FederatedData, site: str, floor: Floor) -> tuple[int, int, int]:

@@ -45,12 +45,12 @@ def deal(partition: Partition, folder: Path) -> None:
     for number, client in enumerate(partition.clients):
         data = partition.data_of(client, 0)
         own: dict[str, Any] = {
-            "sides": [(rows.x, rows.y) for rows in (data.train, data.validation, data.test)],
+            "splits": [(rows.x, rows.y) for rows in (data.train, data.validation, data.test)],
             "texts": {column: data.texts(column) for column in dataset.texts},
             "preparation": dataset.preparation.model_dump(),
         }
         if (written := dataset.train.written) is not None:
-            rows = np.concatenate([side.cells.rows for side in (data.train, data.validation, data.test)])
+            rows = np.concatenate([split.cells.rows for split in (data.train, data.validation, data.test)])
             own["written"] = Written(written.table, rows).stored(), str(written.table.sheets[0].folder or Path.cwd())
         (folder / f"rows-{number}").write_bytes(Snapshot.of(own).pack())
 
@@ -67,16 +67,18 @@ class _RehearsedRows(OwnRows):
         def dealt(settings: Settings, *_: Any) -> Loaded:
             number = terms.sites.index(self._name)
             own = Snapshot.unpack((self._role.dealt / f"rows-{number}").read_bytes()).restore()
-            sides = [Rows(*side) for side in own["sides"]]
+            splits = [Rows(*split) for split in own["splits"]]
             if "written" in own:
                 cells, folder = own["written"]
                 written = Written.restored(f"the rows of {self._name}", cells, Path(folder), settings.data)
-                places = np.split(written.rows, np.cumsum([len(side) for side in sides[:-1]]))
-                sides = [replace(side, written=written.take(each)) for side, each in zip(sides, places, strict=True)]
-            train, validation, test = sides
+                indices = np.split(written.rows, np.cumsum([len(split) for split in splits[:-1]]))
+                splits = [
+                    replace(split, written=written.take(each)) for split, each in zip(splits, indices, strict=True)
+                ]
+            train, validation, test = splits
             preparation, augment = Preprocessor(**own["preparation"]), tuple(settings.data.augment)
             dataset = Dataset(train, validation, test, preparation, augment, own["texts"])
-            partition = Partition(dataset, terms.sites, [np.full(len(rows), number) for rows in sides], settings.seed)
+            partition = Partition(dataset, terms.sites, [np.full(len(rows), number) for rows in splits], settings.seed)
             return Loaded(partition, settings.data, settings.partition, {})
 
         return super().load(terms) if self._role.source else dealt

@@ -31,7 +31,7 @@ from fedsim.deployment.limits import charge_epsilon_cap
 from fedsim.deployment.own_rows import OwnRows, facts_of
 from fedsim.deployment.site_store import SiteStore, write_result
 from fedsim.deployment.transport.envelopes import Envelope
-from fedsim.deployment.wire import Fault, Order, Progress, Receipt, Terms
+from fedsim.deployment.wire import ErrorCode, Order, Progress, Receipt, Terms
 from fedsim.runtimes.federation import Federation
 from fedsim.store.checkpoint import EMPTY
 from fedsim.store.codec import Snapshot
@@ -62,7 +62,7 @@ class Site:
         self._store: SiteStore | None = None
         self._metrics: dict[str, Any] = {}
         self._summand: Summand | None = None
-        self._fault: Fault = "failed"
+        self._error_code: ErrorCode = "failed"
 
     def serve(self, connection: Connection) -> None:
         """SiteAnswer the server until the run ends."""
@@ -82,7 +82,7 @@ class Site:
             self._note(order, receipt, parts, sealed)
             send(sealed, insists)
 
-        order, self._fault = None, "mismatch"
+        order, self._error_code = None, "mismatch"
         try:
             order, instruction = self._opened(envelope)
             with _ONE_AT_A_TIME:
@@ -90,8 +90,8 @@ class Site:
         except InputError as error:
             lacks_classes = isinstance(error, Unlisted) and error.key == "data.classes"
             if lacks_classes or isinstance(error, Disagreement):
-                self._fault = "unlisted" if lacks_classes else "differs"
-            reply(order, Receipt(fault=self._fault), {}, False)
+                self._error_code = "unlisted" if lacks_classes else "differs"
+            reply(order, Receipt(error=self._error_code), {}, False)
             raise
         is_last = order.task in (wire.END, wire.FAIL)
         reply(order, receipt, parts, not is_last)
@@ -118,7 +118,7 @@ class Site:
     def _work(self, order: Order, parts: Parts) -> tuple[Receipt, Parts]:
         if order.task in (wire.END, wire.FAIL):
             return Receipt(), {}
-        self._fault = "unfit"
+        self._error_code = "unfit"
         if order.task == wire.ADD_UP:
             return self._add_up(order, parts)
         terms = Terms.model_validate(parts[wire.TERMS])
@@ -130,7 +130,7 @@ class Site:
             federation = self._prepared(terms)
         except Unsettled:
             raise InputError(f"{self._rows.origin}: it is not the data that this run began with. Give that.") from None
-        self._fault = "lost"
+        self._error_code = "lost"
         if self._store is None:
             self._store = SiteStore(self._runs / terms.run, federation.identity.data["sha256"], self._rows.may_change)
             for transform in federation.transforms:
@@ -165,10 +165,10 @@ class Site:
         return self._receipt(order, outcome, state)
 
     def _receipt(self, order: Order, outcome: Reply | Failure, state: Snapshot | None) -> tuple[Receipt, Parts]:
-        if (fault := error_in_form(outcome)) == WITHHELD:
-            return Receipt(fault="withheld"), {}
-        if fault:
-            return self._failure(order, fault, _kind_of(outcome, fault))
+        if (reason := error_in_form(outcome)) == WITHHELD:
+            return Receipt(error="withheld"), {}
+        if reason:
+            return self._failure(order, reason, _kind_of(outcome, reason))
         assert self._store
         assert isinstance(outcome, Reply)
         try:
@@ -220,9 +220,9 @@ class Site:
             self._ready = terms, self._rows.federation(terms)
         return self._ready[1]
 
-    def _failure(self, order: Order, cause: str, fault: Fault = "failed") -> tuple[Receipt, Parts]:
+    def _failure(self, order: Order, cause: str, code: ErrorCode = "failed") -> tuple[Receipt, Parts]:
         logger.warning("Site %s, round %d: %s. The server is not told the cause.", self.name, order.round, cause)
-        return Receipt(fault=fault), {}
+        return Receipt(error=code), {}
 
     def _note(self, order: Order | None, receipt: Receipt, parts: Parts, sealed: Envelope) -> None:
         """Written before the reply leaves. JSON is given in full, and tensors by their size and digest."""
@@ -238,7 +238,7 @@ class Site:
             file.write(json.dumps(line | receipt.model_dump(exclude_none=True) | {"parts": shown}) + "\n")
 
 
-def _kind_of(outcome: object, fault: str) -> Fault:
+def _kind_of(outcome: object, reason: str) -> ErrorCode:
     if isinstance(outcome, Reply) and isinstance(outcome.loss, float) and not math.isfinite(outcome.loss):
         return "diverged"
-    return "range" if fault.startswith(OUT_OF_RANGE) else "limit" if SPENT in fault else "failed"
+    return "range" if reason.startswith(OUT_OF_RANGE) else "limit" if SPENT in reason else "failed"

@@ -23,8 +23,10 @@ TERMS, _INSTRUCTION = "terms", "instruction/"
 Token = Annotated[str, Field(pattern=r"^[0-9a-f-]{0,64}$")]
 """A name that the server chooses, and that is safe as a file's."""
 Count = Annotated[int, Field(ge=0, lt=2**40)]
-Fault = Literal["failed", "diverged", "unfit", "mismatch", "lost", "limit", "range", "withheld", "unlisted", "differs"]
-FAULTS: dict[Fault, str] = {
+ErrorCode = Literal[
+    "failed", "diverged", "unfit", "mismatch", "lost", "limit", "range", "withheld", "unlisted", "differs"
+]
+ERRORS: dict[ErrorCode, str] = {
     "failed": "its work failed, and only the site's own output says why",
     "diverged": "its loss is not a finite number",
     "unfit": "its data does not fit, and only the site's own output says why",
@@ -37,8 +39,8 @@ FAULTS: dict[Fault, str] = {
     "unlisted": "it has a label that no site may name",
 }
 """All that a site can say of a failure. An exception's text might quote a row."""
-STOPPING: tuple[Fault, ...] = ("unfit", "mismatch", "lost", "unlisted", "differs")
-"""After these a site exits, and can be started again with the fault corrected."""
+STOPPING: tuple[ErrorCode, ...] = ("unfit", "mismatch", "lost", "unlisted", "differs")
+"""After these a site exits, and can be started again with the error corrected."""
 _INLINE_BYTES = 2048
 
 
@@ -80,7 +82,7 @@ def instruction_in(parts: Parts) -> Parts:
 class Receipt(_Strict):
     """The head of a reply."""
 
-    fault: Fault | None = None
+    error: ErrorCode | None = None
     examples: int = 1
     loss: float | None = None
     state: Literal["unchanged", "empty", "new"] = "unchanged"
@@ -137,7 +139,7 @@ def seal(head: Order | Receipt, parts: Parts, known: dict[int, bytes] | None = N
         tensors = tensors_of(part)
         if id(part) not in known:
             numbered = tensors and {
-                str(place): tensor for place, tensor in enumerate(map_tensors(own, tensors).values())
+                str(index): tensor for index, tensor in enumerate(map_tensors(own, tensors).values())
             }
             known[id(part)] = safetensors.torch.save(numbered) if numbered else json_text(name, part).encode()
         if tensors is None and len(known[id(part)]) <= _INLINE_BYTES:
@@ -155,7 +157,7 @@ def unseal(kind: type[Head], envelope: Envelope) -> Opened[Head]:
         for name, (form, content) in cover.parts.items():
             if form == "tensors":
                 numbered = safetensors.torch.load(envelope.blocks[name])
-                parts[name] = as_part({str(key): numbered[str(place)] for place, key in enumerate(content)})
+                parts[name] = as_part({str(key): numbered[str(index)] for index, key in enumerate(content)})
             else:
                 parts[name] = content if form == "inline" else json.loads(envelope.blocks[name])
         return Opened(kind.model_validate(cover.head), parts)

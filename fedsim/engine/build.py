@@ -19,20 +19,21 @@ from fedsim.data.federated import Partition
 from fedsim.data.loader import Load, load_partition
 from fedsim.data.preprocessor import Preprocessor, TrainingDefaults
 from fedsim.data.tokens import Encoder
+from fedsim.engine.evaluator import require_validation_rows, resolve_selection
 from fedsim.engine.method import Method, build_fleet, build_method, refuse_simulated, with_options
-from fedsim.engine.model_selection import require_validation_rows, resolve_selection
 from fedsim.models.build import build_model, encoder_of, pretrained_class
 from fedsim.models.estimator import Estimator
 from fedsim.models.model import Model
 from fedsim.runtimes.federation import Federation
 from fedsim.runtimes.plan import make_plan
-from fedsim.runtimes.ray.connection import check_ray
+from fedsim.runtimes.ray.cluster import check_ray
 from fedsim.scenario import plugins, schema
 from fedsim.scenario.document import Document, dotted, with_defaults
 from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import Settings, TrainSettings
 from fedsim.store.identity import Identity
 from fedsim.store.migration import earlier_model_defaults
+from fedsim.tasks.unlabelled import Unlabelled
 from fedsim.training.binding import bind_client
 from fedsim.transforms.attacks import poisoned
 from fedsim.transforms.build import build_transforms, keep_noise, resolve_transforms
@@ -41,10 +42,7 @@ from fedsim.transforms.transform import Transform, client_halves
 
 
 def build_federation(
-    document: Document,
-    stored: Identity | None = None,
-    autos: dict[str, Any] | None = None,
-    load: Load | None = None,
+    document: Document, stored: Identity | None = None, autos: dict[str, Any] | None = None, load: Load | None = None
 ) -> Federation:
     """`stored` is the run to resume. What it left to a default keeps the value it had."""
     earlier = stored.settings if stored else None
@@ -149,18 +147,19 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
         with blaming("client", "checking the rows"):
             client.check(rows)
 
+    spec = MethodSpec.read(strategy, client, spec.name)
     check_settings(settings, spec, model, cohort, len(data.clients))
     data = poisoned(settings.attack, cast(Partition, data), document.inherited) if settings.attack else data
     own_transforms = resolve_transforms(settings, document)
     transforms = build_transforms(settings, own_transforms, client, data, secret, document.inherited)
-    named = {transform.name: transform for transform in transforms}
 
-    spec = MethodSpec.read(strategy, client, spec.name, named)
     fleet, start = build_fleet(spec, settings, data.clients), first_round(settings, data.clients, model)
     start.rows, start.speeds = data.sizes["train"], fleet.speed if fleet else None
     start.secret = secret if settings.runtime.name == DEPLOYMENT or spec.adds_flowers_noise else None
     first = set_up(strategy, client, spec, start, f"setting up {spec.name}")
-    spec = MethodSpec.read(strategy, client, spec.name, named)  # `setup` may have changed a flag
+    spec = MethodSpec.read(
+        strategy, client, spec.name, {each.name: each for each in transforms}
+    )  # `setup` may have changed a flag
     _check_transforms(transforms, strategy, spec, first)
 
     plan = make_plan(settings.runtime, client, spec, bool(client_halves(spec, transforms)), data, cohort)
@@ -170,11 +169,7 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     runtime |= {} if settings.runtime.name == RAY else {"workers": plan.workers}  # only the cluster can say
     chosen = {"strategy": method.strategy_plugin, "client": method.client_plugin, "model": model_plugin}
     resolved: dict[str, Any] = {key: plugin.resolved for key, plugin in chosen.items()}
-    resolved |= {
-        "data": loaded.data,
-        "partition": loaded.choice,
-        "runtime": settings.runtime.model_copy(update=runtime),
-    }
+    resolved.update(data=loaded.data, partition=loaded.choice, runtime=settings.runtime.model_copy(update=runtime))
     code |= loaded.code | _digests([*chosen.values(), *own_transforms])
     code |= file_digests(start.topology.settings) if start.topology else {}
     settings, stated = settings.model_copy(update=resolved), frozenset(dotted(document.values))
@@ -224,7 +219,7 @@ def _check_trainable(model: Model, spec: MethodSpec, settings: Settings, usual_l
         )
     if "work" in spec.client_hooks:
         return
-    if model.preparation.task == "none" and "loss" not in spec.client_hooks:
+    if isinstance(model.task, Unlabelled) and "loss" not in spec.client_hooks:
         raise SettingError("data.task", "it is none, so there is nothing to learn. Remove it, and name a data.label.")
     if not model.parameters:
         raise SettingError("model", f"{settings.model.name} has nothing to train. Name a model, such as mlp.")
@@ -242,16 +237,11 @@ def _check_trainable(model: Model, spec: MethodSpec, settings: Settings, usual_l
 def _cohort_size(settings: Settings, clients: int) -> int:
     cohort = clients if settings.clients_per_round == "all" else settings.clients_per_round
     if cohort > clients:
-        raise SettingError(
-            "clients_per_round",
-            f"it is {cohort}, but there are only {clients} clients. Lower it to {clients}, or raise partition.clients.",
-        )
+        fix = f"Lower it to {clients}, or raise partition.clients."
+        raise SettingError("clients_per_round", f"it is {cohort}, but there are only {clients} clients. {fix}")
     if settings.quorum > cohort:
-        raise SettingError(
-            "quorum",
-            f"it is {settings.quorum}, but a round has only {cohort} clients. "
-            f"Lower it to {cohort}, or raise clients_per_round.",
-        )
+        fix = f"Lower it to {cohort}, or raise clients_per_round."
+        raise SettingError("quorum", f"it is {settings.quorum}, but a round has only {cohort} clients. {fix}")
     return cohort
 
 

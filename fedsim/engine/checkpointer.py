@@ -1,5 +1,6 @@
 """Keeping a run resumable: what the last whole round left, and when that reaches the disk."""
 
+import json
 import logging
 import signal
 import threading
@@ -16,7 +17,7 @@ from fedsim.core.round import Round
 from fedsim.runtimes.federation import Federation
 from fedsim.store.checkpoint import ClientStates, ServerState
 from fedsim.store.codec import Snapshot
-from fedsim.store.folder import RunFolder
+from fedsim.store.folder import ROUNDS, RunFolder
 
 logger = logging.getLogger("fedsim")
 
@@ -60,7 +61,10 @@ class Checkpointer:
         with uninterrupted():
             self._is_whole = False
             self.states.accept()
-            self._folder.append_round(record)
+            line = json.dumps(record, allow_nan=False) + "\n"
+            self._folder.checkpoint.append_history(record["round"], line)
+            with (self._folder.path / ROUNDS).open("ab") as file:
+                file.write(line.encode())
             self.state = state
             self._is_whole = True
         if self._saves_every_round or time.monotonic() >= self._due:

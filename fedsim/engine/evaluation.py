@@ -16,14 +16,7 @@ from fedsim.common.parts import WEIGHTS
 from fedsim.core import hooks
 from fedsim.core.replies import PartialAggregate
 from fedsim.core.round import RESERVED_METRICS, Metrics, Op, Request, Round, as_metric
-from fedsim.core.scores import (
-    METRICS,
-    PREFIXES,
-    STATISTICS,
-    VALIDATION,
-    Scores,
-    expected_metrics,
-)
+from fedsim.core.scores import METRICS, PREFIXES, STATISTICS, VALIDATION, Scores, expected_metrics
 from fedsim.core.strategy import Strategy
 from fedsim.data.federated import SPLITS, FederatedData
 from fedsim.runtimes.federation import Federation

@@ -8,8 +8,7 @@ from fedsim.core.spill import Overflow
 from fedsim.engine.checkpointer import Checkpointer
 from fedsim.engine.clock import AsynchronousScheduler, SynchronousScheduler
 from fedsim.engine.evaluation import Evaluation
-from fedsim.engine.evaluator import Evaluator
-from fedsim.engine.model_selection import with_last_model
+from fedsim.engine.evaluator import Evaluator, with_last_model
 from fedsim.engine.scheduler import Record, Scheduler
 from fedsim.runtimes.federation import Federation
 from fedsim.runtimes.runtime import Runtime

@@ -25,9 +25,8 @@ from fedsim.runtimes.devices.fleet import Fleet
 from fedsim.scenario import plugins
 from fedsim.scenario.devices import DeviceSettings
 from fedsim.scenario.document import Document
-from fedsim.scenario.optimizers import resolve_optimizer, resolve_server
 from fedsim.scenario.options import FLOWERS_FEDAVG
-from fedsim.scenario.plugins import Code, Plugin
+from fedsim.scenario.plugins import Code, Plugin, resolve_optimizer, resolve_server
 from fedsim.scenario.schema import Settings
 from fedsim.training.server_optimizer import WithServerOptimizer
 

@@ -28,6 +28,9 @@ class Observer:
     def round_ended(self, record: Record) -> None:
         """A round has been recorded."""
 
+    def ended(self, status: str, metrics: dict[str, Any]) -> None:
+        """Also after a failure, and before the run has started."""
+
 
 def build_callbacks(given: Callbacks) -> list[Callback]:
     """A name is `tensorboard`, `mlflow`, `./file.py:Name` or `package.module:Name`."""
@@ -54,23 +57,26 @@ class Watched(Observer):
     def replay(self, path: Path, settings: dict[str, Any], rounds_before: int, records: Sequence[Record]) -> None:
         """Tell the callbacks of a run that has ended on another machine, and whose folder is now here."""
         self.path = path
-        self.tell("started", path, settings, rounds_before)
+        self._tell("started", path, settings, rounds_before)
         for record in records:
-            self.tell("round_ended", record)
+            self._tell("round_ended", record)
         if self._callbacks:
             ended = Run(path)
-            self.tell("ended", ended.status, ended.metrics)
+            self.ended(ended.status, ended.metrics)
 
     def started(self, federation: Federation, path: Path, rounds_done: int) -> None:
         self.path = path
         self._observer.started(federation, path, rounds_done)
-        self.tell("started", path, federation.identity.settings, rounds_done)
+        self._tell("started", path, federation.identity.settings, rounds_done)
 
     def round_ended(self, record: Record) -> None:
         self._observer.round_ended(record)
-        self.tell("round_ended", record)
+        self._tell("round_ended", record)
 
-    def tell(self, event: str, *details: Any) -> None:
+    def ended(self, status: str, metrics: dict[str, Any]) -> None:
+        self._tell("ended", status, metrics)
+
+    def _tell(self, event: str, *details: Any) -> None:
         if self.path is None:
             return
         for callback in list(self._callbacks):

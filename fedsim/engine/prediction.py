@@ -88,18 +88,18 @@ def _output(block: Block, predicted: Columns, preparation: Preprocessor) -> Colu
         return ids | columns
     unfamiliar = find_unfamiliar(block.table, preparation.features) if len(block.table) else {}
     flags = block.others | {int(block.places[row]): problem for row, problem in unfamiliar.items()}
-    return columns | ids | {FLAG: [flags.get(place, "") for place in range(block.rows)]}
+    return columns | ids | {FLAG: [flags.get(index, "") for index in range(block.rows)]}
 
 
-def _spread(values: Any, places: Indices, rows: int) -> Any:
+def _spread(values: Any, indices: Indices, rows: int) -> Any:
     """With an empty cell for each row that is not among the places."""
-    if len(places) == rows:
+    if len(indices) == rows:
         return values
     if isinstance(values, np.ndarray) and values.dtype.kind == "f":
         numbers = np.full((rows, *values.shape[1:]), np.nan, values.dtype)
-        numbers[places] = values[: len(places)]
+        numbers[indices] = values[: len(indices)]
         return numbers
-    by_place = dict(zip(places.tolist(), values, strict=False))
+    by_place = dict(zip(indices.tolist(), values, strict=False))
     return list(map(by_place.get, range(rows)))
 
 
@@ -146,7 +146,7 @@ class _Predictor:
         order = torch.cat([numbers[part] for part in parts]).argsort()
         if model.pretrained and model.preparation.task == "generation":
             written = [text for part in parts for text in model.pretrained.generate(self.weights, x[part])]
-            return {"prediction": [written[place] for place in order.tolist()]}
+            return {"prediction": [written[index] for index in order.tolist()]}
         outputs = torch.cat([self.client.predict(self.weights, x[part]) for part in parts])[order]
         return model.predictions(outputs) | self._explain(table, rows, x, outputs)
 

@@ -54,7 +54,7 @@ def _label_mix(partition: Partition) -> dict[str, Any]:
     return {"clients": [partition.clients[number] for number in numbers], "labels": names, "rows": rows.tolist()}
 
 
-def collect_exhibits(federation: Federation, runtime: Runtime, round: Round) -> list[dict[str, Any]]:
+def collect_exhibits(federation: Federation, runtime: Runtime, round: Round, clients: Columns) -> list[dict[str, Any]]:
     """Those that the server makes, and then those that need the clients' rows."""
     strategy, client = federation.strategy, federation.client
 
@@ -66,10 +66,10 @@ def collect_exhibits(federation: Federation, runtime: Runtime, round: Round) -> 
     for transform in federation.transforms:
         found += hooks.exhibits_of(transform, "report", round, partial(transform.report, round))
     found += hooks.exhibits_of(client, "exhibits_of_all", round, partial(client.exhibits_of_all, round))
-    return found + runtime.exhibits(round)
+    return found + runtime.exhibits(round) + _note_withheld(federation, runtime, clients)
 
 
-def note_withheld(federation: Federation, runtime: Runtime, clients: Columns) -> list[dict[str, Any]]:
+def _note_withheld(federation: Federation, runtime: Runtime, clients: Columns) -> list[dict[str, Any]]:
     """Which sites the final metrics of a deployment leave out. `clients` has the columns of clients.csv."""
     task, names = federation.client.model.task, federation.data.clients
     if not runtime.min_count or not task.main_metric or not federation.client.model.names:

@@ -15,30 +15,15 @@ from fedsim.common.errors import Diverged, InputError, RunError, Untrained, desc
 from fedsim.engine.build import build_federation
 from fedsim.engine.checkpointer import Checkpointer, uninterrupted
 from fedsim.engine.loop import run_rounds
-from fedsim.engine.observer import Observer, Watched
-from fedsim.engine.results import collect_details, collect_exhibits, export, note_withheld, refuse_to_replace
-from fedsim.engine.resume import (
-    has_finished,
-    missing_results,
-    restore_copies,
-    resumed_state,
-    where_it_is_now,
-)
+from fedsim.engine.observer import Observer
+from fedsim.engine.results import collect_details, collect_exhibits, export, refuse_to_replace
+from fedsim.engine.resume import has_finished, missing_results, restore_copies, resumed_state, where_it_is_now
 from fedsim.runtimes import RUNTIMES
 from fedsim.runtimes.federation import Federation
 from fedsim.runtimes.runtime import Runtime
-from fedsim.scenario.document import Document
-from fedsim.store.folder import (
-    CLIENTS,
-    CURVES,
-    RunFolder,
-    claim,
-    holds_checkpoint,
-    latest_folder,
-    new_folder,
-    refuse_taken,
-    summarise,
-)
+from fedsim.scenario.document import Document, dotted
+from fedsim.store import folder as folders
+from fedsim.store.folder import CLIENTS, CURVES, RunFolder, claim, summarise
 from fedsim.store.result import Run
 
 logger = logging.getLogger("fedsim")
@@ -55,22 +40,29 @@ def run_document(
     runtime: Runtime | None = None,
 ) -> Run:
     """`autos` gives a new run values for the settings that are `auto`. `runtime` replaces the one that is named."""
-    path = out or (latest_folder(document.name) if resume else None)
-    block = document.values.get("runtime")
-    runtime = runtime or make_runtime(block.get("name") if isinstance(block, dict) else None)
+    path = out or (folders.latest_folder(document.name) if resume else None)
+    named = dotted(document.values).get("runtime.name")
+    is_chosen, runtime = runtime or named, runtime or make_runtime(named)  # else the method's defaults may name one
     with ExitStack() as stack:
+        stack.push(lambda kind, *_: observer.ended(_status_after(kind), {}) if kind else None)
         # Bad input should leave no folder behind, so a new one is made only after the federation.
-        folder = stack.enter_context(claim(path, resume)) if path and holds_checkpoint(path) else None
+        folder = stack.enter_context(claim(path, resume)) if path and folders.holds_checkpoint(path) else None
         stored = folder.stored_identity() if folder else None
         if path and not folder:
-            refuse_taken(path)
+            folders.refuse_taken(path)
         document = where_it_is_now(document, path, stored)
         stack.enter_context(runtime.stack)
         federation = runtime.prepare(document, stored, partial(build_federation, document, stored, autos))
-        folder = folder or stack.enter_context(claim(path or new_folder(document.name), resume))
-        run_federation(federation, folder, observer, runtime)
+        folder = folder or stack.enter_context(claim(path or folders.new_folder(document.name), resume))
+        run_federation(federation, folder, observer, runtime if is_chosen else None)
         model = (document.values.get("model") or {}).get("name")
-        return Run(folder.path, None if isinstance(model, str) else model)
+        finished = Run(folder.path, None if isinstance(model, str) else model)
+    observer.ended(finished.status, finished.metrics)
+    return finished
+
+
+def _status_after(error: type[BaseException]) -> str:
+    return "interrupted" if issubclass(error, KeyboardInterrupt) else "failed"
 
 
 def make_runtime(name: object) -> Runtime:
@@ -103,9 +95,7 @@ def run_federation(
             final = run_rounds(federation, runtime, checkpointer, observer.round_ended)
             state = checkpointer.state
             runtime.finish(last := federation.round(state.round, state.weights))
-            if exhibits := collect_exhibits(federation, runtime, last) + note_withheld(
-                federation, runtime, final.clients
-            ):
+            if exhibits := collect_exhibits(federation, runtime, last, final.clients):
                 folder.write_details(details | {"exhibits": exhibits})
             export(federation, runtime, last, folder.path)
             with_own_models = runtime.own_models_sha256(last) if federation.spec.personalised else None
@@ -135,7 +125,7 @@ def _recording_failure(federation: Federation, folder: RunFolder, checkpointer: 
             # Each step is worth trying even if the disk had no room for the one before.
             with suppress(*_WRITE_ERRORS, InputError):
                 checkpointer.salvage()
-            summary = summarise("interrupted" if is_stop else "failed", federation.identity, checkpointer.state, {})
+            summary = summarise(_status_after(type(error)), federation.identity, checkpointer.state, {})
             with suppress(*_WRITE_ERRORS):
                 folder.write_summary(summary if is_stop else summary | {"error": str(failure)})
             with suppress(*_WRITE_ERRORS, InputError):
@@ -168,20 +158,3 @@ def _torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
-
-
-def run_with_callbacks(
-    watched: Watched,
-    document: Document,
-    out: Path | None,
-    resume: bool,
-    autos: dict[str, Any] | None = None,
-    runtime: Runtime | None = None,
-) -> Run:
-    try:
-        finished = run_document(document, out, resume, watched, autos, runtime)
-    except BaseException as error:
-        watched.tell("ended", "interrupted" if isinstance(error, KeyboardInterrupt) else "failed", {})
-        raise
-    watched.tell("ended", finished.status, finished.metrics)
-    return finished

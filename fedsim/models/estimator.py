@@ -74,4 +74,4 @@ def _learned(estimator: Any) -> Iterator[tuple[str, Any]]:
         if is_float_array(value) or name == "t_":
             yield name, value
         elif isinstance(value, list) and all(map(is_float_array, value)):
-            yield from ((f"{name}{place}", array) for place, array in enumerate(value))
+            yield from ((f"{name}{index}", array) for index, array in enumerate(value))

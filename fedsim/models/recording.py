@@ -76,12 +76,12 @@ class Operation:
 
         return self.function(*_mapped(filled, self.arguments), **_mapped(filled, self.options))
 
-    def reading(self, place: int) -> "Operation":
+    def reading(self, index: int) -> "Operation":
         """An operation of one input, given another."""
         arguments, options = _mapped(
-            lambda item: Value(place) if isinstance(item, Value) else item, (self.arguments, self.options)
+            lambda item: Value(index) if isinstance(item, Value) else item, (self.arguments, self.options)
         )
-        return replace(self, inputs=(place,), arguments=arguments, options=options)
+        return replace(self, inputs=(index,), arguments=arguments, options=options)
 
 
 class _Unknown(Exception):

@@ -33,14 +33,14 @@ class Curve:
 def lines(axes: Axes, curves: Mapping[str, Curve], x: str, y: str, target: float | None = None) -> None:
     handles: list[Any] = []
     heights: list[float] = []
-    for place, curve in enumerate(curves.values()):
+    for index, curve in enumerate(curves.values()):
         if not np.size(curve.x):
             handles.append(None)
             continue
         kept = _evenly(np.size(curve.x), _POINTS_AT_MOST)
-        xs, ys, shade = _floats(curve.x)[kept], _floats(curve.y)[kept], colour(place)
+        xs, ys, shade = _floats(curve.x)[kept], _floats(curve.y)[kept], colour(index)
         marker = "o" if len(kept) < 8 else ""
-        handles += axes.plot(xs, ys, color=shade, linestyle=_DASHES[place % len(_DASHES)], marker=marker, ms=3)
+        handles += axes.plot(xs, ys, color=shade, linestyle=_DASHES[index % len(_DASHES)], marker=marker, ms=3)
         heights += ys[np.isfinite(ys)].tolist()
         if curve.margin is not None:
             below, above = np.broadcast_to(_floats(curve.margin), (2, np.size(curve.x)))[:, kept]
@@ -64,8 +64,8 @@ def label_mix(axes: Axes, clients: Sequence[str], labels: Sequence[str], rows: A
     ends = shares.cumsum(axis=1)
     edges = np.arange(len(clients) + 1) - 0.5
     handles = [
-        axes.stairs(end, edges, baseline=end - share, orientation="horizontal", fill=True, color=colour(place), lw=0)
-        for place, (share, end) in enumerate(zip(shares.T, ends.T, strict=True))
+        axes.stairs(end, edges, baseline=end - share, orientation="horizontal", fill=True, color=colour(index), lw=0)
+        for index, (share, end) in enumerate(zip(shares.T, ends.T, strict=True))
     ]
     axes.hlines(edges, 0, 1, color="white", linewidth=1.5 if len(clients) <= NAMED_AT_MOST else 0.3)
     axes.set_xlim(0, 1)
@@ -77,15 +77,15 @@ def label_mix(axes: Axes, clients: Sequence[str], labels: Sequence[str], rows: A
 def dots(axes: Axes, rows: Sequence[str], series: Mapping[str, tuple[Any, Any]], x: str, zero: bool = False) -> None:
     """A row for each name. A series is its values and the margins of their intervals, as in a `Curve`."""
     handles: list[Any] = []
-    for place, (values, margins) in enumerate(series.values()):
+    for index, (values, margins) in enumerate(series.values()):
         if np.isnan(_floats(values)).all():
             handles.append(None)
             continue
-        heights = np.arange(len(rows)) + 0.6 * ((place + 0.5) / len(series) - 0.5)
+        heights = np.arange(len(rows)) + 0.6 * ((index + 0.5) / len(series) - 0.5)
         errors = None if margins is None else _floats(margins)
-        marker = _MARKERS[place % len(_MARKERS)]
+        marker = _MARKERS[index % len(_MARKERS)]
         handles.append(
-            axes.errorbar(_floats(values), heights, xerr=errors, fmt=marker, color=colour(place), ms=3.5, lw=1)[0]
+            axes.errorbar(_floats(values), heights, xerr=errors, fmt=marker, color=colour(index), ms=3.5, lw=1)[0]
         )
     if zero:
         axes.axvline(0, color="#57606a", linewidth=0.8)
@@ -125,8 +125,8 @@ def _histogram(axes: Axes, series: Mapping[str, NDArray[np.float64]]) -> None:
     known = [values[np.isfinite(values)] for values in series.values()]
     edges = np.histogram_bin_edges(np.concatenate(known), bins=30)
     handles = [
-        axes.stairs(np.histogram(values, edges)[0], edges, fill=True, color=colour(2 * place), alpha=0.75)
-        for place, values in enumerate(known)
+        axes.stairs(np.histogram(values, edges)[0], edges, fill=True, color=colour(2 * index), alpha=0.75)
+        for index, values in enumerate(known)
     ]
     _finish(axes, next(iter(series)) if len(series) == 1 else "", "count", handles, list(series))
 
@@ -145,14 +145,14 @@ def _series(axes: Axes, chart: Chart) -> None:
         lines(axes, {name: Curve(_floats(first), values) for name, values in series.items()}, x, y)
     elif chart.kind == "scatter":
         kept = _evenly(len(first), _POINTS_AT_MOST)
-        for place, values in enumerate(series.values()):
-            handles.append(axes.scatter(_floats(first)[kept], values[kept], s=9, color=colour(place)))
+        for index, values in enumerate(series.values()):
+            handles.append(axes.scatter(_floats(first)[kept], values[kept], s=9, color=colour(index)))
         _finish(axes, x, y, handles, list(series))
     else:
         kept, height = _evenly(len(first), 3 * NAMED_AT_MOST), 0.8 / len(series)
-        for place, values in enumerate(series.values()):
-            starts = np.arange(len(kept)) - 0.4 + place * height
-            handles.append(axes.barh(starts, values[kept], height, align="edge", color=colour(place)))
+        for index, values in enumerate(series.values()):
+            starts = np.arange(len(kept)) - 0.4 + index * height
+            handles.append(axes.barh(starts, values[kept], height, align="edge", color=colour(index)))
         name_rows(axes, [first[row] for row in kept], length=26)
         _finish(axes, y, x, handles, list(series), grid="x")
 
@@ -213,8 +213,8 @@ def _floats(values: Any) -> NDArray[np.float64]:
     return np.asarray(values, dtype=np.float64)  # None becomes NaN, which is not drawn
 
 
-def colour(place: int) -> str:
-    return _COLOURS[place % len(_COLOURS)]
+def colour(index: int) -> str:
+    return _COLOURS[index % len(_COLOURS)]
 
 
 _EDGES_AT_MOST = 2000
@@ -225,15 +225,15 @@ def graph(axes: Axes, exhibit: Graph) -> None:
     """Nodes with no stated place stand on a circle. A heavier edge is thicker."""
     count = len(exhibit.nodes)
     angles = np.pi / 2 - 2 * np.pi * np.arange(count) / count
-    places = np.array(exhibit.places) if exhibit.places else np.column_stack([np.cos(angles), np.sin(angles)])
-    at = dict(zip(exhibit.nodes, places, strict=True))
+    indices = np.array(exhibit.places) if exhibit.places else np.column_stack([np.cos(angles), np.sin(angles)])
+    at = dict(zip(exhibit.nodes, indices, strict=True))
     edges = sorted(exhibit.edges, key=lambda edge: -abs(edge[2]))[:_EDGES_AT_MOST]
     heaviest = max((abs(weight) for *_, weight in edges), default=0) or 1
     widths = [0.4 + (1.4 if len(edges) <= 100 else 0.2) * abs(weight) / heaviest for *_, weight in edges]
     axes.add_collection(LineCollection([[at[a], at[b]] for a, b, _ in edges], linewidths=widths, colors="#8c959f"))
-    axes.scatter(places[:, 0], places[:, 1], s=36 if count <= 50 else 6, color=colour(0), zorder=2)
+    axes.scatter(indices[:, 0], indices[:, 1], s=36 if count <= 50 else 6, color=colour(0), zorder=2)
     for name, (x, y) in at.items() if count <= 2 * NAMED_AT_MOST else ():
-        away = np.array([x, y]) - places.mean(axis=0)
+        away = np.array([x, y]) - indices.mean(axis=0)
         right, up = away / (np.hypot(*away) or 1)
         across = "left" if right > 0.2 else "right" if right < -0.2 else "center"
         offset = {"xytext": (6 * right, 8 * up), "textcoords": "offset points"}
@@ -258,8 +258,8 @@ def images(axes: Axes, exhibit: Images) -> None:
 
 
 def tracks(axes: Axes, exhibit: Tracks) -> None:
-    for place, (name, points) in enumerate(exhibit.paths.items()):
-        axes.plot(*zip(*points, strict=True), color=colour(place), lw=1, marker="o", markevery=[0], ms=3)
+    for index, (name, points) in enumerate(exhibit.paths.items()):
+        axes.plot(*zip(*points, strict=True), color=colour(index), lw=1, marker="o", markevery=[0], ms=3)
         if len(exhibit.paths) <= NAMED_AT_MOST:
             axes.annotate(one_line(name, 12), points[0], xytext=(3, 3), textcoords="offset points", fontsize=7)
     if exhibit.marks:

@@ -11,8 +11,8 @@ from fedsim.common.exhibits import Table
 from fedsim.core.round import RESERVED_METRICS
 from fedsim.report import charts, sections, wording
 from fedsim.report.charts import Curve
-from fedsim.report.device_sections import participation
 from fedsim.report.page import Figure, Page, Section, write_page
+from fedsim.report.sections import participation
 from fedsim.store.checkpoint import BEST_ROUND, DIVERGED_ROUND
 from fedsim.store.result import Run
 from fedsim.tasks import HIGHER_IS_BETTER, LOWER_IS_BETTER
@@ -31,7 +31,7 @@ def write_run_report(run: Run) -> Path:
         run.status == "finished" and run.model_sha256 is not None
     )
     own, conclusion = list(sections.method_exhibits(run, "From the method", "method")), sections.conclusion(run)
-    # A method that gives its figures once, such as a statistical test, has no curves.
+    # A method that gives its metrics once, such as a statistical test, has no curves.
     is_one_shot = bool(conclusion) and metric in run.history and run.history[metric].count() == 1 and not run.weights
     is_own_first = bool(conclusion) or _is_alone(run)
     parts = [
@@ -43,7 +43,7 @@ def write_run_report(run: Run) -> Path:
         *_traffic(run.history, is_drawn=not is_one_shot),
         sections.dropped_clients({"": run}),
         *(() if is_own_first else own),
-        *_final_figures(run),
+        *_final_metrics(run),
         sections.repeating("run", run.path, run.summary.get("versions", {}), *fingerprint),
     ]
     notes = [str(run.summary["error"])] if "error" in run.summary else []
@@ -76,7 +76,7 @@ def _lead(run: Run, metric: str | None) -> str:
     if DIVERGED_ROUND in run.metrics:
         return f"{subject} diverged by round {run.metrics[DIVERGED_ROUND]:,.0f} of {settings['rounds']:,}."
     if metric is None or run.metrics.get(metric) is None:
-        return f"{subject} finished {rounds}, with no figure on test rows."
+        return f"{subject} finished {rounds}, with no metric on test rows."
     scope = " as the mean over the clients' own models" if run.is_personalised else ""
     worst = run.worst_client(metric, wording.is_lower_better(metric))
     tail = "" if worst is None or _is_alone(run) else f"; the worst client has {wording.number(worst)}"
@@ -110,7 +110,7 @@ def _within_sites(run: Run) -> Iterator[Section]:
 def _learning(run: Run, metric: str | None) -> Iterator[Section]:
     history = run.history
     own = [name for name in history.columns if name not in RESERVED_METRICS and not name.startswith(_OVER_CLIENTS)]
-    # The task's other figures follow the main one closely, so only the method's own get curves too.
+    # The task's other metrics follow the main one closely, so only the method's own get curves too.
     own = [
         name for name in own if not name.startswith("validation_") and name not in HIGHER_IS_BETTER | LOWER_IS_BETTER
     ]
@@ -165,7 +165,7 @@ def _clients(run: Run, metric: str | None) -> Section:
         else:
             draw = partial(charts.ranked, series={"": clients[metric]}, y=metric)
         untested = int(clients[metric].isna().sum())
-        remark = f" Clients without this figure: {untested:,}." if untested else ""
+        remark = f" Clients without this metric: {untested:,}." if untested else ""
         figures.append(Figure("clients", f"{metric} by client", f"On each client's own test rows.{remark}", draw))
         listed = clients.sort_values(metric, ascending=not wording.is_lower_better(metric), kind="stable")
         caption = "The worst first. "
@@ -191,7 +191,7 @@ def _traffic(history: pandas.DataFrame, is_drawn: bool) -> Iterator[Section]:
     yield Section("Traffic", [f"The clients sent {sent} and received {received}. {time}"], [figure] * is_drawn)
 
 
-def _final_figures(run: Run) -> Iterator[Section]:
+def _final_metrics(run: Run) -> Iterator[Section]:
     forms = {
         "value": "{}",
         "within sites": WITHIN_SITE + "{}",
@@ -207,4 +207,4 @@ def _final_figures(run: Run) -> Iterator[Section]:
     columns = {title: [metrics.get(form.format(name), "") for name in names] for title, form in forms.items()}
     if names:
         shown = {title: values for title, values in columns.items() if set(values) != {""}}
-        yield Section("Final figures", tables=[Table("", {"metric": names} | shown, "summary.json has them in full.")])
+        yield Section("Final metrics", tables=[Table("", {"metric": names} | shown, "summary.json has them in full.")])

@@ -1,12 +1,16 @@
-"""The sections that the reports of a run and of a comparison share."""
+"""The sections that the reports of a run and of a comparison share, and those of a run on the virtual clock."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from matplotlib.axes import Axes
+
 from fedsim.common import exhibits
 from fedsim.common.exhibits import Chart, Exhibit, Graph, Images, Note, Table, Tracks, Tree, Words
+from fedsim.core.round import TIMELINE
 from fedsim.report import charts, wording
 from fedsim.report.charts import graph, images, tracks, tree
 from fedsim.report.page import ROWS_AT_MOST, Figure, Listing, Section
@@ -56,11 +60,11 @@ def dropped_clients(runs: Mapping[str, Run]) -> Section:
 
 def method_exhibits(run: Run, title: str, prefix: str) -> Iterator[Section]:
     text, figures, tables, words = [], [], [], []
-    for place, exhibit in enumerate(_exhibits(run), start=1):
+    for index, exhibit in enumerate(_exhibits(run), start=1):
         if isinstance(exhibit, Note):
             text += [exhibit.text] * (not exhibit.conclusion)
         elif type(exhibit) in _DRAWN:
-            name = f"{prefix}-{place}-{wording.slug(exhibit.title)}".rstrip("-")
+            name = f"{prefix}-{index}-{wording.slug(exhibit.title)}".rstrip("-")
             figures.append(Figure(name, exhibit.title, exhibit.caption, partial(_draw, exhibit)))
         elif isinstance(exhibit, Table):
             tables.append(exhibit)
@@ -90,3 +94,74 @@ def repeating(verb: str, folder: Path, versions: Mapping[str, str], *remarks: st
         listings.append(Listing(SCENARIO, scenario.read_text("utf-8", errors="replace"), is_folded=True))
     made_with = ", ".join(f"{name} {version}" for name, version in versions.items())
     return Section("Repeat it", [*remarks, *[f"Run with {made_with}."] * bool(versions)], listings=listings)
+
+
+_VISITS_DRAWN = 300
+_CLIENTS_DRAWN = 60
+_OUTCOMES = {
+    "replied": 0,
+    "partial": 6,
+    "late": 1,
+    "dropped out": 3,
+    "went offline": 5,
+    "not needed": 9,
+    "rejected": 4,
+}
+"""The place of each one's colour."""
+
+
+def participation(run: Run) -> Iterator[Section]:
+    if TIMELINE not in run.history:
+        return
+    visits = [visit for own in run.history[TIMELINE] for visit in own]
+    clock, outcomes = float(run.history["clock"].iloc[-1]), Counter(outcome for *_, outcome in visits)
+    text = [f"The run took {wording.duration(clock)} of simulated time."] * (clock > 0)
+    if outcomes:
+        counts = ", ".join(f"{outcome} {count:,}" for outcome, count in outcomes.most_common())
+        text.append(f"How the clients' {wording.count(len(visits), 'turn')} ended: {counts}.")
+    figures = list(_timeline(run, visits)) if clock > 0 and visits else []
+    tables = []
+    if "times_counted" in run.clients:
+        absent = run.clients[run.clients["times_counted"] == 0]
+        share = absent["train_rows"].sum() / run.clients["train_rows"].sum()
+        text.append(
+            f"{len(absent):,} of the {len(run.clients):,} clients never took part. They hold {share:.1%} of the rows."
+            if len(absent)
+            else "Every client took part at least once."
+        )
+        names = ["client", "train_rows", "tier", "speed", "times_asked", run.headline]
+        columns = {name: absent[name].head(ROWS_AT_MOST) for name in names if name and name in absent}
+        caption = "No reply of theirs counted. clients.csv has every client's device and turns."
+        tables = [Table("Who never took part", columns, caption)] * bool(len(absent))
+    yield Section("Devices and participation", text, figures, tables)
+
+
+def _timeline(run: Run, visits: list[list[Any]]) -> Iterator[Figure]:
+    asked = list(dict.fromkeys(client for client, *_ in visits))
+    has_speeds = "speed" in run.clients
+    if not run.clients.empty:
+        ordered = run.clients.sort_values("speed", ascending=False, kind="stable") if has_speeds else run.clients
+        shown = set(asked[:_CLIENTS_DRAWN]) if len(ordered) > _CLIENTS_DRAWN else set(ordered["client"])
+        asked = [client for client in ordered["client"] if client in shown]
+    rows = {client: row for row, client in enumerate(asked[:_CLIENTS_DRAWN])}
+    drawn = [visit for visit in visits if visit[0] in rows][:_VISITS_DRAWN]
+    caption = "From a client's instruction to the end of its turn" + (
+        ", the fastest at the top." if has_speeds else "."
+    )
+    if len(drawn) < len(visits):
+        caption += f" The first {len(drawn):,} turns of {len(rows):,} clients; rounds.jsonl has them all."
+    yield Figure("timeline", "Timeline", caption, partial(_draw_timeline, rows=rows, visits=drawn))
+
+
+def _draw_timeline(axes: Axes, rows: dict[str, int], visits: Sequence[list[Any]]) -> None:
+    handles: dict[str, Any] = {}
+    for outcome, place in _OUTCOMES.items():
+        if own := [(rows[client], end - start, start) for client, start, end, its in visits if its == outcome]:
+            heights, widths, starts = zip(*own, strict=True)
+            handles[outcome] = axes.barh(heights, widths, 0.8, starts, color=charts.colour(place), ec="white", lw=0.2)
+    axes.set(xlabel="simulated seconds", ylabel="client")
+    axes.set_xlim(left=0)
+    charts.name_rows(axes, list(rows))
+    axes.figure.legend(
+        list(handles.values()), list(handles), loc="outside upper center", ncols=3, columnspacing=1, handlelength=1
+    )

@@ -18,7 +18,7 @@ TIERS: dict[str, dict[str, float]] = {
     "laptop": {"speed": 1000, "upload": 2_500_000, "download": 12_500_000},
     "workstation": {"speed": 10_000, "upload": 125_000_000, "download": 125_000_000},
 }
-"""Round figures for a small network. They are not measurements."""
+"""Round values for a small network. They are not measurements."""
 
 _NUMBER = {"type": "number", "exclusiveMinimum": 0}
 Rate = Annotated[
@@ -92,7 +92,7 @@ def _check_rate(key: str, rate: Any) -> None:
 
 
 def _whole_tiers(tiers: Any) -> dict[str, dict[str, Any]] | None:
-    """Each tier as a block with its `share`, and with a built-in tier's figures filled in."""
+    """Each tier as a block with its `share`, and with a built-in tier's values filled in."""
     names = [tiers] if isinstance(tiers, str) else tiers
     if isinstance(names, list) and all(isinstance(name, str) for name in names):
         tiers = {name: names.count(name) for name in names}

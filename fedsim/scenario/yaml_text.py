@@ -90,7 +90,7 @@ class _Builder:
         if isinstance(node, yaml.MappingNode) and tag == "map":
             return self._mapping(node, path, depth)
         if isinstance(node, yaml.SequenceNode) and tag == "seq":
-            return [self.build(item, (*path, str(place)), depth + 1) for place, item in enumerate(node.value)]
+            return [self.build(item, (*path, str(index)), depth + 1) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.ScalarNode) and tag == "str":
             return self._text(node)
         if isinstance(node, yaml.ScalarNode) and tag in _SCALARS and _SCALARS[tag][0].match(node.value):

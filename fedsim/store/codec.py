@@ -46,7 +46,7 @@ class Snapshot:
 
     def restore(self) -> Any:
         try:
-            return _rebuild(self.outline, lambda place: self.tensors[place].clone())
+            return _rebuild(self.outline, lambda index: self.tensors[index].clone())
         except _DAMAGE as error:
             raise _unreadable(error) from error
 
@@ -63,11 +63,11 @@ class Snapshot:
         """Safetensors files to put end to end, so that writing a large state does not hold it again in memory."""
         part = {_OUTLINE: torch.frombuffer(bytearray(json.dumps(self.outline).encode()), dtype=torch.uint8)}
         size = 0
-        for place, tensor in enumerate(self.tensors):
+        for index, tensor in enumerate(self.tensors):
             if size + tensor.nbytes >= _PART_BYTES:  # a large tensor has a part to itself, which changes only with it
                 yield safetensors.torch.save(part)
                 part, size = {}, 0
-            part[str(place)], size = tensor, size + tensor.nbytes
+            part[str(index)], size = tensor, size + tensor.nbytes
         yield safetensors.torch.save(part)
 
     @classmethod
@@ -75,7 +75,7 @@ class Snapshot:
         try:
             tensors = {name: tensor for part in _parts_of(content) for name, tensor in part.items()}
             outline = json.loads(tensors.pop(_OUTLINE).numpy().tobytes())
-            return cls(outline, [tensors[str(place)] for place in range(len(tensors))])
+            return cls(outline, [tensors[str(index)] for index in range(len(tensors))])
         except _DAMAGE as error:
             raise _unreadable(error) from error
 

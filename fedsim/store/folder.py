@@ -104,12 +104,6 @@ class RunFolder:
     def rewind_history(self) -> None:
         write_atomically(self.path / ROUNDS, "".join(self.checkpoint.history()).encode())
 
-    def append_round(self, record: dict[str, Any]) -> None:
-        line = json.dumps(record, allow_nan=False) + "\n"
-        self.checkpoint.append_history(record["round"], line)
-        with (self.path / ROUNDS).open("ab") as file:
-            file.write(line.encode())
-
     def write_table(self, name: str, rows: list[dict[str, Any]]) -> None:
         if rows:
             write_csv(self.path / name, rows)

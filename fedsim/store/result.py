@@ -75,7 +75,7 @@ class Run:
         if self.status != "finished":
             return pandas.DataFrame()
         try:
-            # Only an empty figure is a gap. NA and null are names like any other.
+            # Only an empty metric is a gap. NA and null are names like any other.
             table = pandas.read_csv(
                 self.path / folder.CLIENTS, dtype={"client": str}, keep_default_na=False, na_values=""
             )
@@ -103,7 +103,7 @@ class Run:
 
     @property
     def headline(self) -> str | None:
-        """The name of the figure that sums this run up."""
+        """The name of the metric that sums this run up."""
         names = list(self.metrics) or [name for name in self.history.columns if name not in RESERVED_METRICS]
         return next(
             (name for name in (self.preparation.make_task().main_metric, "loss", *names) if name in names), None

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.common.floor import Floor
 from fedsim.common.registry import Entry
-from fedsim.tasks.grouped import Floats, Sizes
 
+Floats = NDArray[np.float64]
+Sizes = NDArray[np.int64]
 IGNORED = -100
 """A target that only pads a window."""
 
@@ -96,13 +98,13 @@ class Task(ABC):
     def metrics_of_each(self, outputs: Tensor, targets: Tensor, sizes: Sizes) -> dict[str, Floats]:
         """The metrics of several clients, whose rows lie one after another. NaN stands for an undefined one."""
         found: dict[str, Floats] = {}
-        for place, own in enumerate(zip(outputs.split(sizes.tolist()), targets.split(sizes.tolist()), strict=True)):
-            if sizes[place]:
+        for index, own in enumerate(zip(outputs.split(sizes.tolist()), targets.split(sizes.tolist()), strict=True)):
+            if sizes[index]:
                 self.count(*own, statistics := self.no_statistics())
                 for name, value in self.metrics_from(statistics).items():
                     if name not in found:
                         found[name] = np.full(len(sizes), np.nan)
-                    found[name][place] = value
+                    found[name][index] = value
         return found
 
     @abstractmethod
@@ -120,3 +122,19 @@ class Task(ABC):
     def curve(self, statistics: Statistics, rows_a_step: int = 1) -> list[dict[str, Any]]:
         """The rows of curves.csv, for a task that has a threshold to choose."""
         return []
+
+
+def owners_of(sizes: Sizes) -> Sizes:
+    return np.repeat(np.arange(len(sizes)), sizes)
+
+
+# For the metrics of many clients at once, whose rows lie one client after another.
+
+
+def sums_of(values: Any, sizes: Sizes) -> Floats:
+    return np.asarray(np.bincount(owners_of(sizes), values, len(sizes)), np.float64)
+
+
+def ratio(above: Any, below: Any) -> Floats:
+    """NaN where there is nothing to divide by."""
+    return np.asarray(np.divide(above, below, out=np.full(np.shape(below), np.nan), where=below > 0))

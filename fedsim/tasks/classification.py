@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from fedsim.common.floor import Floor
-from fedsim.tasks import Statistics, Task
-from fedsim.tasks.grouped import Floats, Sizes, owners_of, ratio, sums_of
+from fedsim.tasks import Floats, Sizes, Statistics, Task, owners_of, ratio, sums_of
 from fedsim.tasks.ranking import Thresholds, WithRows, binned_aucs, bins_of, exact_auc, log_odds
 
 _IN_ORDER = "accuracy", "loss", "macro_f1", "auc", "sensitivity", "specificity", "pr_auc"

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.tasks.grouped import Floats
+from fedsim.tasks import Floats
 
 MOST_KEPT = 2**25
 """Scores, of 8 bytes each. With more rows times classes than this, only the histograms are kept."""

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from fedsim.common.floor import Floor
-from fedsim.tasks import Statistics, Task
-from fedsim.tasks.grouped import Floats, Sizes, ratio, sums_of
+from fedsim.tasks import Floats, Sizes, Statistics, Task, ratio, sums_of
 
 _LEAST_VARIATION = 1e-12
 

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsim.tasks import Statistics, Task
-from fedsim.tasks.grouped import Floats, Sizes
+from fedsim.tasks import Floats, Sizes, Statistics, Task
 
 
 class Unlabelled(Task):

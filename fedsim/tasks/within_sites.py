@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.tasks import RANKING
-from fedsim.tasks.grouped import Floats
+from fedsim.tasks import RANKING, Floats
 
 WITHIN_SITE = "within_site_"
 WITHIN_SITE_METRICS = (*RANKING, "r2")

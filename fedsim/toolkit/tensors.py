@@ -1,7 +1,6 @@
 """Dicts of tensors."""
 
 from fedsim.common.parts import (
-    Shapes,
     apply_change,
     as_change,
     as_part,
@@ -15,7 +14,6 @@ from fedsim.common.parts import (
     own,
     padded,
     part_bytes,
-    sliced,
     tensors_sha256,
 )
 from fedsim.core.low_rank import weighted_sum

@@ -1,6 +1,6 @@
 """Parts of local training and of a server's step."""
 
-from fedsim.core.flower.defences import BAD_SHARE, count_bad, has_enough_replies
+from fedsim.core.flower.stock import BAD_SHARE, count_bad, has_enough_replies
 from fedsim.core.round import as_metric
 from fedsim.core.scores import Scores
 from fedsim.core.topology.mixing import Mixing

@@ -195,12 +195,12 @@ class _RowGradients:
                 self._can_map = True
                 return stacks
         stacks = {name: leaf.new_zeros(len(rows), *leaf.shape) for name, leaf in self._leaves.items()}
-        for place, (x, y) in enumerate(zip(rows.x, rows.y, strict=True)):
+        for index, (x, y) in enumerate(zip(rows.x, rows.y, strict=True)):
             with torch.enable_grad():
                 loss = self._loss(self._leaves, x, y)
                 found = torch.autograd.grad(loss, list(self._leaves.values()), materialize_grads=True)
             for stack, gradient in zip(stacks.values(), found, strict=True):
-                stack[place] = gradient
+                stack[index] = gradient
         return stacks
 
     def _loss(self, leaves: Weights, x: Tensor, y: Tensor) -> Tensor:

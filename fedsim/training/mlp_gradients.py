@@ -31,8 +31,8 @@ class MlpGradients:
     def of(cls, model: Model, operations: Sequence[Operation]) -> "MlpGradients | None":
         """None unless each operation reads the one before, and only the input is reshaped."""
         layers: list[_Layer] = []
-        for place, operation in enumerate(operations):
-            if operation.inputs != (place,) or len(operation.shape) != 1:
+        for index, operation in enumerate(operations):
+            if operation.inputs != (index,) or len(operation.shape) != 1:
                 return None
             if operation.kind is Kind.LINEAR:
                 layers.append(_Layer(str(operation.weight), operation.bias))
@@ -51,13 +51,13 @@ class MlpGradients:
         gradient = gradient.reshape(values[-1].shape)
 
         gradients: dict[str, Stack] = {}
-        for place, layer in reversed(list(enumerate(self._layers))):
+        for index, layer in reversed(list(enumerate(self._layers))):
             if layer.has_relu:
-                gradient = torch.ops.aten.threshold_backward.default(gradient, values[place + 1], 0)
-            gradients[layer.weight] = Factored(gradient, values[place])
+                gradient = torch.ops.aten.threshold_backward.default(gradient, values[index + 1], 0)
+            gradients[layer.weight] = Factored(gradient, values[index])
             if layer.bias:
                 gradients[layer.bias] = gradient.sum(1)
-            if place:
+            if index:
                 gradient = _backward(weights[layer.weight], gradient)
         return losses.view(scale.shape), gradients
 

@@ -42,12 +42,12 @@ class _Step:
         self._leaves: dict[str, Tensor] = {}
         self._linear: list[tuple[Operation, Tensor, Tensor]] = []
 
-    def folded(self, place: int) -> Tensor:
-        value, is_grouped = self._values[place]
+    def folded(self, index: int) -> Tensor:
+        value, is_grouped = self._values[index]
         return torch.unflatten(value, 1, (self._clients, -1)).transpose(0, 1).flatten(0, 1) if is_grouped else value
 
-    def grouped(self, place: int) -> Tensor:
-        value, is_grouped = self._values[place]
+    def grouped(self, index: int) -> Tensor:
+        value, is_grouped = self._values[index]
         if is_grouped:
             return value
         by_row = torch.unflatten(value, 0, (self._clients, self._rows)).movedim((0, 2), (-2, -1))
@@ -120,10 +120,10 @@ class _Step:
 
 def _pooling_first(recorded: Sequence[Operation]) -> list[Operation]:
     """A ReLU that only a max pool reads moves behind it, where it gives the same result from fewer values."""
-    operations, readers = list(recorded), Counter(place for one in recorded for place in one.inputs)
-    for place in range(1, len(operations)):
-        relu, pool = operations[place - 1 : place + 1]
-        if relu.name == "relu" and pool.name.startswith("max_pool") and pool.inputs == (place,) and readers[place] == 1:
-            operations[place - 1] = pool.reading(relu.inputs[0])
-            operations[place] = replace(relu.reading(place), shape=pool.shape)
+    operations, readers = list(recorded), Counter(index for one in recorded for index in one.inputs)
+    for index in range(1, len(operations)):
+        relu, pool = operations[index - 1 : index + 1]
+        if relu.name == "relu" and pool.name.startswith("max_pool") and pool.inputs == (index,) and readers[index] == 1:
+            operations[index - 1] = pool.reading(relu.inputs[0])
+            operations[index] = replace(relu.reading(index), shape=pool.shape)
     return operations

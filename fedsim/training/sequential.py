@@ -73,12 +73,7 @@ class PartialFitTrainer(Trainer):
 
 
 def descend(
-    client: Client,
-    weights: Weights,
-    optimizer: Optimizer,
-    batches: Iterable[Rows],
-    instruction: Parts,
-    state: Parts,
+    client: Client, weights: Weights, optimizer: Optimizer, batches: Iterable[Rows], instruction: Parts, state: Parts
 ) -> tuple[int, float]:
     """A step on the client's loss for each batch, inside `optimizing`. It gives the steps and the mean loss."""
     module, settings = client.model.module, client.train

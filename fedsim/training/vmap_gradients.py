@@ -47,9 +47,9 @@ class VmapGradients:
         if not self._is_padding_checked and not scale.all():
             counts = scale.count_nonzero(dim=1)
             # Padding repeats the first row, which a batch of one row might not notice. So prefer a longer one.
-            place = int(torch.where(counts < scale.shape[1], counts, 0).argmax())
-            self._check_rows_are_independent(stacks, place, Rows(batch.x[place], batch.y[place]), int(counts[place]))
-            self._is_padding_checked = bool(counts[place] > 1)
+            index = int(torch.where(counts < scale.shape[1], counts, 0).argmax())
+            self._check_rows_are_independent(stacks, index, Rows(batch.x[index], batch.y[index]), int(counts[index]))
+            self._is_padding_checked = bool(counts[index] > 1)
         return losses.detach(), gradients
 
     def penalty_gradients(self, weights: Weights, clients: int) -> Weights:
@@ -60,12 +60,12 @@ class VmapGradients:
         leaves, penalties = self._map(one, weights, clients)
         return self._gradients(penalties, leaves, torch.ones_like(penalties))
 
-    def _check_rows_are_independent(self, weights: Weights, place: int, padded: Rows, rows: int) -> None:
+    def _check_rows_are_independent(self, weights: Weights, index: int, padded: Rows, rows: int) -> None:
         """Padding is sound only if it leaves the real rows' losses as they were. Try that on one client."""
-        own = {name: stack[place] for name, stack in weights.items()}
+        own = {name: stack[index] for name, stack in weights.items()}
         with torch.no_grad(), self._client.model.evaluating():  # so that dropout does not tell the two apart
             with_padding, without = (
-                self._client.loss(own, batch, *self._contexts[place])
+                self._client.loss(own, batch, *self._contexts[index])
                 for batch in (padded, Rows(padded.x[:rows], padded.y[:rows]))
             )
         rounding = torch.finfo(self._client.model.accelerator.autocast or without.dtype).eps ** 0.7

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedsim.common.errors import SettingError
 from fedsim.common.exhibits import Cell, Exhibit, Note
-from fedsim.common.parts import WEIGHTS, Weights, as_vector, from_vector, map_tensors, own
+from fedsim.common.parts import WEIGHTS, Weights, as_vector, from_vector, map_tensors, own, parameters_in
 from fedsim.common.randomness import stream
 from fedsim.core.client import Client
 from fedsim.core.replies import PartialAggregate, with_updates
@@ -20,7 +20,7 @@ from fedsim.data.federated import Dataset, Partition, Rows
 from fedsim.data.labels import class_number
 from fedsim.scenario.transforms import AttackSettings
 from fedsim.transforms.soundness import require_one_model, require_updates
-from fedsim.transforms.transform import BuiltIn, parameters_in
+from fedsim.transforms.transform import BuiltIn
 
 _STAMPED_SHARE = 0.5
 _DEEDS = {

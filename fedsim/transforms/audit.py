@@ -58,7 +58,7 @@ class Audit(BuiltIn):
                 self._finding += (
                     " The test beats that: the test rows are unlike the training rows, or epsilon is wrong."
                 )
-        self._finding += " A low figure proves nothing, because stronger tests exist."
+        self._finding += " A low advantage proves nothing, because stronger tests exist."
 
     def report(self, round: Round) -> Sequence[Exhibit]:
         return [Note(self._finding)]

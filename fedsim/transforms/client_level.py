@@ -7,14 +7,23 @@ import numpy as np
 import torch
 
 from fedsim.common.errors import RunError
-from fedsim.common.parts import WEIGHTS, Weights, as_change, as_vector, clip_rows, from_vector, map_tensors, tensors_of
+from fedsim.common.parts import (
+    WEIGHTS,
+    Weights,
+    as_change,
+    as_vector,
+    clip_rows,
+    from_vector,
+    map_tensors,
+    parameters_in,
+    tensors_of,
+)
 from fedsim.core.replies import Part, PartialAggregate
 from fedsim.core.round import Request, Round, Send, Updates
 from fedsim.core.spec import MethodSpec
 from fedsim.transforms.budget import Accounted, Mechanism
 from fedsim.transforms.privacy.accounting import Releases
 from fedsim.transforms.soundness import require_known
-from fedsim.transforms.transform import parameters_in
 
 _EVERYONE = ""
 _TELLING = "clients", "examples", "losses", "dropped", "too_small", "bytes_up"

@@ -16,6 +16,7 @@ from fedsim.common.parts import (
     as_vector,
     change_dtype,
     from_vector,
+    parameters_in,
     part_bytes,
     shapes_digest,
     tensors_of,
@@ -24,15 +25,8 @@ from fedsim.core.replies import Part, PartialAggregate, Reply, error_in_form, wi
 from fedsim.core.round import Request, Round, Send
 from fedsim.core.spec import MethodSpec
 from fedsim.scenario.transforms import CompressionSettings
-from fedsim.transforms.soundness import require_updates
-from fedsim.transforms.transform import (
-    BuiltIn,
-    ClientContext,
-    Refusal,
-    declared_weights,
-    parameters_in,
-    require_weights_sent,
-)
+from fedsim.transforms.soundness import declared_weights, require_updates, require_weights_sent
+from fedsim.transforms.transform import BuiltIn, ClientContext, Refusal
 
 _BLOCK = 256
 

@@ -56,6 +56,6 @@ class Disclosure(BuiltIn):
         if self._own_hooks:
             yield f"whatever the client's own hooks tell ({', '.join(self._own_hooks)})"
         if self._settings.audit:
-            yield "the audit's figures"
+            yield "the audit's metrics"
         yield "the size of each cohort, and the name and error of any client that fails"
         yield "whatever the choice of these settings has taken from earlier runs on the same rows"

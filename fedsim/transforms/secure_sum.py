@@ -21,33 +21,18 @@ from fedsim.common.parts import (
     as_vector,
     clip_rows,
     from_vector,
+    parameters_in,
     shapes_digest,
     tensors_of,
 )
 from fedsim.core.replies import Part, PartialAggregate, Reply, error_in_form
 from fedsim.core.round import Op, Request, Round, Send, Updates
 from fedsim.core.spec import MethodSpec
-from fedsim.transforms.privacy.masking import (
-    ADVERTISE,
-    MASK,
-    MOST_SITES,
-    SHARE,
-    Member,
-    Message,
-    SumFailed,
-    add_up,
-    least_sites,
-)
+from fedsim.transforms.privacy import masking
+from fedsim.transforms.privacy.masking import ADVERTISE, MASK, SHARE, Member, Message, least_sites
 from fedsim.transforms.privacy.ring import DOUBLE, NARROW, OUT_OF_RANGE, OutOfRange, Ring
-from fedsim.transforms.soundness import require_known
-from fedsim.transforms.transform import (
-    OTHER_SCENARIO,
-    BuiltIn,
-    ClientContext,
-    Refusal,
-    parameters_in,
-    require_weights_sent,
-)
+from fedsim.transforms.soundness import require_known, require_weights_sent
+from fedsim.transforms.transform import OTHER_SCENARIO, BuiltIn, ClientContext, Refusal
 
 SECURE = "secure-sum"
 """The one part of a reply, and the key of a site's orders."""
@@ -92,8 +77,8 @@ class SecureSum(BuiltIn):
         invited = self._invited if request.op is Op.TRAIN else self._cohort  # or a query could single a few sites out
         threshold = least_sites(self._threshold, max(invited, len(request.instructions)))
         try:
-            words, senders = add_up(list(request.instructions), session.ask, session.shape, threshold)
-        except SumFailed as error:
+            words, senders = masking.add_up(list(request.instructions), session.ask, session.shape, threshold)
+        except masking.SumFailed as error:
             first = next((f". Client {name}: {why}" for name, why in session.replies.dropped.items()), "")
             if self._clip:
                 raise RunError(f"{when}: {error}, so nothing is revealed{first}.") from None
@@ -133,7 +118,7 @@ class SecureSum(BuiltIn):
         if not (vector := as_vector(tensors)).isfinite().all():
             raise Refusal("its reply holds NaN or infinity")
         try:
-            words = ring.encode(vector.numpy(), min(orders["sites"], MOST_SITES))
+            words = ring.encode(vector.numpy(), min(orders["sites"], masking.MOST_SITES))
         except OutOfRange as error:
             raise Refusal(str(error)) from None
         member = Member(context.data.client, words, self._threshold)
@@ -175,7 +160,7 @@ class _Session:
     """The phases of one sum as requests."""
 
     def __init__(self, request: Request, send: Send) -> None:
-        self._exchange, self._dispatch = request, send
+        self._request, self._send = request, send
         self.parts = {name: tensors_of(declared.like) or {} for name, declared in request.expected.items()}
         self._is_double = any(tensor.dtype == torch.float64 for tensor in _named(self.parts).values())
         self.like, self.ring = _named(self.parts) | {_LOSS: torch.zeros(2)}, ring_for(self._is_double)
@@ -183,7 +168,7 @@ class _Session:
         self.replies = PartialAggregate()
 
     def ask(self, phase: str, messages: dict[str, Message]) -> Iterator[tuple[str, Any]]:
-        request = self._exchange
+        request = self._request
         if phase == ADVERTISE:
             weighted = [name for name, declared in request.expected.items() if declared.weighted]
             orders = {"shapes": shapes_digest(self.like), "weighted": weighted, "double": self._is_double}
@@ -197,7 +182,7 @@ class _Session:
                 Op.TRANSFORM, request.round, instructions, {SECURE: Part(like, opaque=phase == MASK)}, phase
             )
         self.replies.bytes_down += asking.bytes_down
-        for chunk in self._dispatch(asking):
+        for chunk in self._send(asking):
             self.replies.bytes_up += chunk.bytes_up
             self.replies.dropped |= chunk.dropped
             self.replies.examples |= chunk.examples if phase == ADVERTISE else {}
@@ -215,7 +200,7 @@ class _Session:
         chunk, counted = self.replies, set(senders)
         chunk.examples = {site: chunk.examples[site] for site in senders}
         own = chunk.dropped if senders else {}
-        chunk.dropped = {site: own.get(site, reason) for site in self._exchange.instructions if site not in counted}
+        chunk.dropped = {site: own.get(site, reason) for site in self._request.instructions if site not in counted}
         return chunk
 
 

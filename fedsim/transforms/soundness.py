@@ -5,8 +5,9 @@ from typing import NoReturn
 
 from torch import nn
 
-from fedsim.common.errors import SettingError
-from fedsim.common.parts import WEIGHTS
+from fedsim.common.errors import RunError, SettingError
+from fedsim.common.parts import WEIGHTS, Weights, tensors_of
+from fedsim.core.round import Request
 from fedsim.core.spec import MethodSpec
 from fedsim.models.model import Model
 from fedsim.scenario.document import dotted
@@ -168,3 +169,18 @@ def _check_secure_sum(settings: Settings, cohort: int, clients: int) -> None:
 
 def _refuse(key: str, problem: str) -> NoReturn:
     raise SettingError(key, problem)
+
+
+def require_weights_sent(request: Request, key: str) -> None:
+    """A site can work out its update only from weights that it was sent."""
+    needed = declared_weights(request).keys() & request.round.weights.keys()
+    for client, instruction in request.instructions.items():
+        if missing := needed - instruction.get(WEIGHTS, {}).keys():
+            raise RunError(
+                f"round {request.round.number}: {key} needs each client to know its update, but the strategy expects "
+                f"{min(missing)!r} from {client} without sending it as part of {WEIGHTS!r}. Send it, or remove {key}."
+            )
+
+
+def declared_weights(request: Request) -> Weights:
+    return tensors_of(request.expected[WEIGHTS].like) or {}

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from fedsim.common.errors import RunError
 from fedsim.common.exhibits import Cell, Exhibit
 from fedsim.common.parts import WEIGHTS, Parts, Weights, apply_change, change_dtype, tensors_of
 from fedsim.core.replies import Part, PartialAggregate, Reply
@@ -160,26 +159,6 @@ def send_through(transforms: Sequence[Transform], send: Send) -> Send:
 
 def _around(transform: Transform, send: Send, request: Request) -> Iterable[PartialAggregate]:
     return transform.around(request, send) if request.op in transform.ops and request.expected else send(request)
-
-
-def declared_weights(request: Request) -> Weights:
-    return tensors_of(request.expected[WEIGHTS].like) or {}
-
-
-def parameters_in(tensors: Weights, buffers: Iterable[str]) -> Weights:
-    left_out = set(buffers)
-    return {name: tensor for name, tensor in tensors.items() if name not in left_out}
-
-
-def require_weights_sent(request: Request, key: str) -> None:
-    """A site can work out its update only from weights that it was sent."""
-    needed = declared_weights(request).keys() & request.round.weights.keys()
-    for client, instruction in request.instructions.items():
-        if missing := needed - instruction.get(WEIGHTS, {}).keys():
-            raise RunError(
-                f"round {request.round.number}: {key} needs each client to know its update, but the strategy expects "
-                f"{min(missing)!r} from {client} without sending it as part of {WEIGHTS!r}. Send it, or remove {key}."
-            )
 
 
 def client_halves(spec: MethodSpec, transforms: Sequence[Transform]) -> list[Transform]:

@@ -23,7 +23,7 @@ def test_a_site_in_other_units_stops_and_the_run_waits_for_it_to_convert_them(pr
     threads.start(lambda: finished.append(threads.server()))
     threads.site("a"), threads.site("c"), threads.site("b", in_grams("b")).join(60)
     assert "grams.csv: the sites disagree. At site b, 'dose' has mean 1." in str(threads.errors.pop("b"))
-    assert sent_by("b")[-1]["fault"] == "differs"
+    assert sent_by("b")[-1]["error"] == "differs"
     assert all(line["round"] == 0 for site in SITES for line in sent_by(site))
     threads.site("b", "grams.csv", overrides={"data.units.dose": {"": 1000}})
     threads.join()

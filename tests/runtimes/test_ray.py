@@ -16,7 +16,7 @@ from torch import nn
 import fedsim
 from fedsim import Callback, Client, InputError, Round, RunError
 from fedsim.core.round import Op, Request
-from fedsim.runtimes.ray import arrays, connection, user_modules
+from fedsim.runtimes.ray import arrays, user_modules
 from fedsim.runtimes.ray.actor_pool import count_workers
 from fedsim.runtimes.ray.cluster import Demand
 from fedsim.runtimes.ray.parcel import Division
@@ -199,7 +199,7 @@ def test_bad_settings_are_refused_before_there_is_a_folder(monkeypatch):
             compare({"fedavg": {}}, overrides={"runtime": runtime})
     assert not Path("out").exists()
     assert fedsim.run({"data": "wine", "rounds": 1, "runtime": runtime}, overrides=["runtime=local"]).rounds == 1
-    monkeypatch.setattr(connection, "find_spec", lambda name: None)
+    monkeypatch.setattr("fedsim.runtimes.ray.cluster.find_spec", lambda name: None)
     assert "pip install '.[ray]'" in refusal(runtime="ray")
 
 

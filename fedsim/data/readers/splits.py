@@ -37,7 +37,7 @@ def together(parts: Sequence[Source]) -> Source:
             f"{whole.sheets[0].origin}: it has no test split, but {split.test[0].origin} is one. Give every part "
             "one, or list the training files in data.source and the test files in data.test."
         )
-    sides = [[sheet for part in parts for sheet in getattr(part, side)] for side in ("sheets", "test", "validation")]
-    if len({sheet.site for sheet in sides[0]}) == 1 < len({sheet.folder for sheet in sides[0]}):
-        sides = [[replace(one, site=one.folder.name) if one.folder else one for one in side] for side in sides]
-    return Source(*sides)
+    splits = [[sheet for part in parts for sheet in getattr(part, split)] for split in ("sheets", "test", "validation")]
+    if len({sheet.site for sheet in splits[0]}) == 1 < len({sheet.folder for sheet in splits[0]}):
+        splits = [[replace(one, site=one.folder.name) if one.folder else one for one in split] for split in splits]
+    return Source(*splits)

@@ -6,5 +6,5 @@ REGISTRY = {
     "tensorboard": Entry(
         "fedsim.engine.callbacks.trackers:TensorBoard", "Event files in the run folder's tensorboard/"
     ),
-    "mlflow": Entry("fedsim.engine.callbacks.trackers:MLflow", "Settings and figures, sent to MLFLOW_TRACKING_URI"),
+    "mlflow": Entry("fedsim.engine.callbacks.trackers:MLflow", "Settings and metrics, sent to MLFLOW_TRACKING_URI"),
 }

@@ -77,11 +77,11 @@ class MLflow(Callback):
         self._send()
         self._client.set_terminated(self._run, _STATUSES[status])
 
-    def _add(self, figures: dict[str, Any], prefix: str) -> None:
+    def _add(self, metrics: dict[str, Any], prefix: str) -> None:
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        self._pending += [Metric(prefix + _key(name), v, now, self._round) for name, v in numbers_in(figures).items()]
+        self._pending += [Metric(prefix + _key(name), v, now, self._round) for name, v in numbers_in(metrics).items()]
 
     def _send(self) -> None:
         self._client.log_batch(self._run, metrics=self._pending)

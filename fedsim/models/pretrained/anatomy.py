@@ -43,7 +43,7 @@ class Anatomy:
         inside = set((part or network).modules())
         blocks = [name for name in _blocks(network) if network.get_submodule(name) in inside]
         unused = tuple(name for name in _blocks(network) if name not in blocks)
-        places = {name: place for place, name in enumerate(blocks)}
+        places = {name: index for index, name in enumerate(blocks)}
         backbone = set(network.base_model.modules())
         matrices, head = [], []
         for name, module in network.named_modules():
@@ -92,7 +92,7 @@ def _blocks(network: nn.Module) -> list[str]:
     for name, module in network.named_modules():
         if isinstance(module, nn.ModuleList) and not name.startswith(tuple(lists)):
             lists.append(f"{name}.")
-            blocks += [f"{name}.{place}" for place in range(len(module))]
+            blocks += [f"{name}.{index}" for index in range(len(module))]
     return blocks
 
 

@@ -135,4 +135,4 @@ class Format1Chat(Chat):
 
 def _answered(dialogue: Dialogue) -> list[int]:
     """The places of the assistant's turns that follow another turn."""
-    return [place for place, turn in enumerate(dialogue) if turn["role"] == "assistant" and place]
+    return [index for index, turn in enumerate(dialogue) if turn["role"] == "assistant" and index]

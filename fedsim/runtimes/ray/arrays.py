@@ -36,9 +36,9 @@ def travelling_apart(large: Sequence[Values]) -> Iterator[None]:
 
 
 def take_apart(value: Values) -> Pieces:
-    for place, large in enumerate(_apart.get()):
+    for index, large in enumerate(_apart.get()):
         if large is value:
-            return _large_at, (place,)
+            return _large_at, (index,)
     if isinstance(value, Tensor) and _is_plain(value):
         return copied, (layout_of(value),)
     return tuple(value.__reduce_ex__(4))  # from protocol 5, numpy would keep Ray's read-only buffer
@@ -89,5 +89,5 @@ def _is_plain(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.layout == torch.strided and not is_special
 
 
-def _large_at(place: int) -> Values:
-    return _apart.get()[place]
+def _large_at(index: int) -> Values:
+    return _apart.get()[index]

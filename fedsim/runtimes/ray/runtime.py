@@ -15,8 +15,7 @@ from fedsim.core.round import Request
 from fedsim.runtimes.federation import Federation
 from fedsim.runtimes.plan import tune_allocator
 from fedsim.runtimes.ray.actor_pool import ActorPool, ActorTask, Undone, count_workers
-from fedsim.runtimes.ray.cluster import Demand
-from fedsim.runtimes.ray.connection import connected, require_answer
+from fedsim.runtimes.ray.cluster import Demand, connected, require_answer
 from fedsim.runtimes.ray.parcel import Common, Division, Parcel, put_rows, wrap
 from fedsim.runtimes.runtime import Build
 from fedsim.runtimes.simulation import Simulation

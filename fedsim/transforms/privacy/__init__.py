@@ -1,1 +1,1 @@
-"""The mathematics of privacy: accounting, clipping and the secure sum. `fedsim.addons` puts them into a run."""
+"""The mathematics of privacy, with no transport: the accountant, its ledger, and the secure sum."""

@@ -2,7 +2,7 @@
 
 `noise` is the noise's standard deviation over the L2 sensitivity of one release.
 
-The figures are those of `PRVAccountant.get_epsilon`. That call spends most of its time on Rényi divergences that do
+The values are those of `PRVAccountant.get_epsilon`. That call spends most of its time on Rényi divergences that do
 not depend on the number of steps, so we put its parts together ourselves and keep those. We also allow for
 rounding errors, which Opacus does not, and which outweigh a very small delta.
 """
@@ -24,7 +24,7 @@ from fedsim.common.errors import InputError
 from fedsim.common.quiet_opacus import opacus
 
 _ERROR = 0.01
-"""Opacus's default. It is added to the estimate, so the figure is an upper bound."""
+"""Opacus's default. It is added to the estimate, so the value is an upper bound."""
 _ROUNDING = 10 * float(np.finfo(np.float64).eps)
 """What rounding may take from delta for each step. Against exact values it took under a tenth of this."""
 _FIXED_ROUNDING = 100 * _ROUNDING

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedsim.transforms.privacy.masking import MASK, MOST_SITES, PHASES, Member, Message, add_up, least_sites
+from fedsim.transforms.privacy import masking
+from fedsim.transforms.privacy.masking import MASK, Member, Message, add_up, least_sites
 from fedsim.transforms.privacy.ring import WIDE, Words
 
 Ask = Callable[[str, dict[str, Message]], Mapping[str, Any]]
@@ -19,26 +20,16 @@ class Summand:
     sum. A value that is not finite, or is outside the ring's range, raises ValueError here."""
 
     def __init__(self, site: str, values: ArrayLike, threshold: float = 1.0) -> None:
-        self._member = Member(site, WIDE.encode(np.asarray(values, np.float64).ravel(), MOST_SITES), threshold)
+        self._member = Member(site, WIDE.encode(np.asarray(values, np.float64).ravel(), masking.MOST_SITES), threshold)
 
     def answer(self, phase: str, message: Message) -> Message:
-        """The method of that name."""
-        if phase not in PHASES:
+        if phase not in masking.PHASES:
             raise ValueError(f"a secure sum has no phase {phase!r}")
-        reply: Message = getattr(self, phase)(message)
-        return reply
-
-    def advertise(self, message: Message) -> Message:
-        return self._member.advertise()
-
-    def share(self, message: Message) -> Message:
-        return self._member.share(message)
-
-    def mask(self, message: Message) -> Message:
-        return {"masked": base64.b64encode(self._member.mask(message).astype("<u8").tobytes()).decode()}
-
-    def unmask(self, message: Message) -> Message:
-        return self._member.unmask(message)
+        if phase == MASK:
+            return {"masked": base64.b64encode(self._member.mask(message).astype("<u8").tobytes()).decode()}
+        if phase == masking.ADVERTISE:
+            return self._member.advertise()
+        return self._member.share(message) if phase == masking.SHARE else self._member.unmask(message)
 
 
 class Total(NamedTuple):
