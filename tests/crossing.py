@@ -23,7 +23,7 @@ import numpy as np
 import pytest
 
 import fedsim
-from fedsim.cli.checking import check_federation
+from fedsim.cli.results import check_federation
 from fedsim.common.errors import describe
 from fedsim.data.sources import sharing_sources
 from fedsim.deployment import rehearsed_site

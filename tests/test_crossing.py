@@ -3,7 +3,7 @@
 import pytest
 
 import fedsim
-from fedsim.cli.checking import check_federation
+from fedsim.cli.results import check_federation
 from fedsim.scenario.document import read_document
 from fedsim.scenario.schema import Settings
 from fedsim.strategies import REGISTRY

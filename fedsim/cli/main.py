@@ -105,10 +105,9 @@ def check(scenario: ScenarioArgument, overrides: OverridesArgument = None) -> No
     document = read_document(scenario, overrides or ())
 
     from fedsim.cli import results
-    from fedsim.cli.checking import check_federation
 
     if document.values.get("compare") is None:
-        print(results.describe_federation(document.label, check_federation(document)))
+        print(results.describe_federation(document.label, results.check_federation(document)))
         return
 
     from fedsim.comparison.running import check_comparison

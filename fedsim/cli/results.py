@@ -1,4 +1,4 @@
-"""The text that `run` and `check` print."""
+"""What `check` tries of a single run, and the text that it and `run` print."""
 
 import re
 from typing import Any, TypeGuard
@@ -8,13 +8,17 @@ import numpy as np
 from fedsim.common.errors import brief
 from fedsim.common.exhibits import Exhibit, Note, restore
 from fedsim.common.files import from_here
+from fedsim.common.registry import DEPLOYMENT
 from fedsim.data.features import Feature
 from fedsim.data.federated import Dataset, Partition
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.spelling import name_key
 from fedsim.data.summaries import Pool
+from fedsim.engine.build import build_federation
+from fedsim.engine.trial import try_training
 from fedsim.report.wording import count, is_count, one_line
 from fedsim.runtimes.federation import Federation
+from fedsim.scenario.document import Document
 from fedsim.scenario.schema import Settings
 from fedsim.store.checkpoint import DIVERGED_ROUND
 from fedsim.store.result import Run
@@ -213,3 +217,14 @@ def _mix(partition: Partition, client: str) -> str:
     counts = np.bincount(y)
     present = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
     return _some([f"{preparation.classes[label]!r}: {counts[label] / len(y):.0%}" for label in present], _LABELS_SHOWN)
+
+
+def check_federation(document: Document) -> Federation:
+    federation = build_federation(document)
+    if federation.settings.runtime.name == DEPLOYMENT:
+        from fedsim.deployment.rehearsal import pack_for_rehearsal  # its server is slow to import
+
+        pack_for_rehearsal(document, federation)
+    with document.locating():
+        try_training(federation)
+    return federation

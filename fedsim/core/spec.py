@@ -87,7 +87,7 @@ class MethodSpec:
             "client_class": type(client).__name__,
             "strategy_traits": frozenset(trait for layer in layers for trait in _traits(layer)),
             "client_hooks": hooks,
-            "transform_hooks": {key: own_hooks(each, _root(each)) for key, each in transforms.items()},
+            "transform_hooks": {key: own_hooks(each, _root_of(each)) for key, each in transforms.items()},
             "personalised": flags.personalised or client.personalised,
             "strategy_outputs": tuple(flags.outputs),
             "client_outputs": tuple(client.outputs),
@@ -127,10 +127,6 @@ def _layers(strategy: Strategy | None) -> list[Strategy]:
     return [strategy, *_layers(strategy.base if isinstance(strategy, Wrapper) else None)]
 
 
-def _root(instance: object) -> type:
-    return next(each for each in reversed(type(instance).__mro__) if each.__module__.startswith("fedsim"))
-
-
 def _traits(strategy: Strategy) -> Iterator[str]:
     # The adapter's `select` offers Flower's strategy only the cohort that chance has drawn.
     yield from own_hooks(
@@ -142,3 +138,7 @@ def _traits(strategy: Strategy) -> Iterator[str]:
         yield "needs_losses"
     if isinstance(strategy, SteppedStrategy):
         yield "steps"
+
+
+def _root_of(instance: object) -> type:
+    return next(each for each in reversed(type(instance).__mro__) if each.__module__.startswith("fedsim"))

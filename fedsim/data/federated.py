@@ -221,7 +221,7 @@ class FederatedData(ABC):
     """By split, each client's number of rows."""
     sample: Tensor
     """Two rows of inputs, which show a model their form."""
-    defaults: TrainingDefaults | None
+    defaults: TrainingDefaults | None = None
     group: str | None = None
     splits: tuple[Rows, ...] = ()
     """All the training, validation and test rows, if they are in this process."""
@@ -252,15 +252,10 @@ class FederationInfo(FederatedData):
     """What a deployment's server knows of the data: names, counts and preprocessing."""
 
     def __init__(
-        self,
-        preparation: Preprocessor,
-        dtype: torch.dtype,
-        rows: Mapping[str, Sequence[int]],
-        seed: int,
-        defaults: TrainingDefaults | None = None,
+        self, preparation: Preprocessor, dtype: torch.dtype, rows: Mapping[str, Sequence[int]], seed: int
     ) -> None:
         """`rows` has each client's numbers of training, validation and test rows."""
-        self.clients, self.preparation, self.seed, self.defaults = Roster(rows), preparation, seed, defaults
+        self.clients, self.preparation, self.seed = Roster(rows), preparation, seed
         self.sizes = dict(zip(SPLITS, np.array(list(rows.values()), np.int64).T, strict=True))
         self.sample = torch.zeros(2, *preparation.shape, dtype=dtype)
 

@@ -10,11 +10,10 @@ from numpy.typing import NDArray
 
 from fedsim.common.errors import SettingError, suggest
 from fedsim.common.floor import MAX_SITES
-from fedsim.data import sheet, shifts, tokens
+from fedsim.data import partitioners, sheet, tokens
 from fedsim.data.assignment import TEST, TRAIN, VALIDATION, Assignment
-from fedsim.data.audit import audit
 from fedsim.data.disagreement import compare_sites
-from fedsim.data.features import fit_features, write_scaled
+from fedsim.data.features import Feature, fit_features, write_scaled
 from fedsim.data.federated import Dataset, Partition, Rows
 from fedsim.data.indices import Indices, stable_order
 from fedsim.data.inputs import Deferred, Inputs, in_blocks
@@ -56,7 +55,7 @@ def prepare(
     holdings = SiteHoldings(*held, pool.floor, assignment.owners) if pool.floor else Holdings(*held)
     values = labels.values
     if shift.concepts > 1:
-        values = shifts.shift_concepts(values, assignment.owners, len(labels.classes), shift.concepts)
+        values = partitioners.shift_concepts(values, assignment.owners, len(labels.classes), shift.concepts)
     preparation = Preprocessor(task=labels.task, shape=[], label=data.label, classes=labels.classes)
     preparation.format_1_day = earlier.format_1_day if earlier else None
     y = _targets(table, preparation, values, holdings, settings)[order]
@@ -120,7 +119,7 @@ def prepare(
     if data.augment and x[:1].ndim != 4:
         raise SettingError("data.augment", "only images can be cropped and flipped. Remove it.")
     if shift.rotate:
-        shifts.rotate(x, owners, len(assignment.clients), shift.rotate)
+        partitioners.rotate(x, owners, len(assignment.clients), shift.rotate)
     if data.normalize is None and table.has_arrays:
         # Deep images often use a sliver of their range, in which a model would see one grey.
         is_deep = preparation.pixels is not None and preparation.pixels.depth > 8
@@ -131,7 +130,7 @@ def prepare(
             preparation.normalize(x)
     pool.settle()
     if shift.noise:
-        shifts.add_noise(x, owners, assignment.clients, shift.noise, settings.seed)
+        partitioners.add_noise(x, owners, assignment.clients, shift.noise, settings.seed)
 
     edges = np.searchsorted(splits, [VALIDATION, TEST])
     train, validation, test = (
@@ -282,3 +281,42 @@ def _class_weights(wanted: str | dict[str, float], classes: list[Any], counts: I
         weights[class_number(classes, label, "train.class_weights")] = weight
     scaled: list[float] = (weights * counts.sum() / (weights @ counts)).tolist()
     return scaled
+
+
+_FEWEST_ROWS, _MOST_ROWS = 20, 10_000
+
+
+def audit(table: Table, features: list[Feature], labels: Labels, training: Indices) -> None:
+    if len(training) < _FEWEST_ROWS:
+        return
+    rows = training[:: -(-len(training) // _MOST_ROWS)]
+    for feature in features:
+        if feature.kind not in ("numeric", "categorical"):
+            continue
+        key, is_numeric = name_key(feature.name), feature.kind == "numeric"
+        column: NDArray[Any] = table.measurements(key).values if is_numeric else table.categories(key).codes
+        if _gives_away(column[rows], is_numeric, labels.values[rows], labels.task == "regression"):
+            message = "%s: column %r gives the label away. If so, list it under data.drop."
+            logger.warning(message, table.origin, feature.name)
+
+
+def _gives_away(values: NDArray[Any], is_numeric: bool, y: NDArray[Any], is_regression: bool) -> bool:
+    """Whether this column alone leaves under 1% of the error of ignoring every column."""
+    codes = np.unique(values, return_inverse=True)[1]
+    sizes = np.bincount(codes)
+    is_coarse = len(sizes) <= len(values) / 5
+    if is_regression:
+        if is_coarse and (y - (np.bincount(codes, y) / sizes)[codes]).var() < 0.01 * y.var():
+            return True
+        can_correlate = is_numeric and len(sizes) > 1 and y.var() > 0 and not np.isnan(values).any()
+        return bool(can_correlate and np.corrcoef(values, y)[0, 1] ** 2 > 0.99)
+    baseline = len(y) - np.bincount(y).max()
+    if baseline < 5:
+        return False
+    if is_coarse:
+        pairs, counts = np.unique(y * len(sizes) + codes, return_counts=True)
+        best = np.zeros(len(sizes), np.int64)
+        np.maximum.at(best, pairs % len(sizes), counts)
+        return bool(len(y) - best.sum() <= 0.01 * baseline)
+    # Sorted by a column that separates the classes, the label changes only between them.
+    return bool(is_numeric and np.count_nonzero(np.diff(y[np.argsort(values, kind="stable")])) < len(np.unique(y)))

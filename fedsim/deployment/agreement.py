@@ -35,7 +35,8 @@ class Agreement(BaseModel):
 
     def loaded(self, settings: Settings, *_: Any) -> Loaded:
         dtype = torch.int64 if self.facts.is_integer else getattr(torch, settings.runtime.precision)
-        info = FederationInfo(self.facts.preparation, dtype, self.rows, settings.seed, self.facts.defaults)
+        info = FederationInfo(self.facts.preparation, dtype, self.rows, settings.seed)
+        info.defaults = self.facts.defaults
         data = type(settings.data).model_validate(settings.data.model_dump() | self.facts.resolved)
         return Loaded(info, data, settings.partition, {})
 

@@ -150,7 +150,8 @@ class Site:
             folder = self._results or self._store.folder
             try:
                 with seeding(settings.seed, "export", "", order.round):
-                    write_result(federation, worker, instruction, stored, data, self._metrics, folder)
+                    data = worker.final_view(self.name, order.round)
+                    write_result(federation, instruction, stored, data, self._metrics, folder)
                     report = floor.screen_report(worker.report(stored))
             except CODE_FAILURES as error:
                 return self._failure(order, describe(error))

@@ -18,7 +18,6 @@ from fedsim.core.round import Header
 from fedsim.data.federated import ClientData
 from fedsim.engine.results import GLOBAL
 from fedsim.runtimes.federation import Federation
-from fedsim.runtimes.worker import ClientWorker
 from fedsim.scenario import yaml_text
 from fedsim.store import FORMAT
 from fedsim.store import folder as files
@@ -85,19 +84,14 @@ class SiteStore:
 
 
 def write_result(
-    federation: Federation,
-    worker: ClientWorker,
-    instruction: Parts,
-    state: Snapshot,
-    data: ClientData,
-    metrics: dict[str, Any],
-    folder: Path,
+    federation: Federation, instruction: Parts, state: Snapshot, data: ClientData, metrics: dict[str, Any], folder: Path
 ) -> None:
     """`instruction` is that of an evaluation."""
-    identity, weights = replace(federation.identity, personalised=False), worker.own_weights(instruction, state)
+    identity, worker = replace(federation.identity, personalised=False), federation.worker()
+    weights = worker.own_weights(instruction, state)
     folder.mkdir(parents=True, exist_ok=True)
     model_name = safe_name(data.client) if federation.spec.personalised else GLOBAL
-    worker.export(instruction, state, worker.final_view(data.client, data.round), folder, model_name)
+    worker.export(instruction, state, data, folder, model_name)
     if weights:
         write_atomically(folder / files.MODEL, safetensors.torch.save(map_tensors(own, weights)))
     summary = files.summarise("finished", identity, ServerState(data.round, weights, {}), metrics)

@@ -47,15 +47,9 @@ class Checkpointer:
 
     def after(self, round: Round, weights: Weights, clock: dict[str, Any]) -> ServerState:
         """The state that a round has led to."""
-        return replace(
-            self._with_attributes(self.state),
-            round=round.number,
-            weights=weights,
-            metrics=self.state.metrics | round.metrics,
-            stopped=round.stopped,
-            clock=clock,
-            awaits_update=self.state.awaits_update and weights is round.weights,
-        )
+        state = replace(self.state, round=round.number, weights=weights, stopped=round.stopped, clock=clock)
+        awaits_update = state.awaits_update and weights is round.weights
+        return self._with_attributes(replace(state, metrics=state.metrics | round.metrics, awaits_update=awaits_update))
 
     def commit(self, state: ServerState, record: dict[str, Any]) -> None:
         with uninterrupted():

@@ -55,15 +55,16 @@ def evaluate(
     known = known or _evaluate_whole(federation, runtime, round)
     if not each_client and not federation.spec.personalised:
         return known
-    headline, expected = known.headline, expected_metrics(federation.client.model.task)
-    metrics = runtime.score_together(round) or _ask_clients(
-        federation, runtime, partial(hooks.plan_evaluation, federation.strategy, round, Op.EVALUATE, expected)
-    )
+    headline, task = known.headline, federation.client.model.task
+    plan = partial(hooks.plan_evaluation, federation.strategy, round, Op.EVALUATE, expected_metrics(task))
+    metrics = runtime.score_together(round) or _ask_clients(federation, runtime, plan)
     over_clients = _summaries(federation, metrics)
     if metrics.counted == metrics.clients:
         over_clients |= _exact_ranking(federation.data, headline, over_clients)
     over_clients |= _within_sites(federation, metrics, over_clients)
-    curve = _curve(federation, runtime, metrics, known.test_statistics)
+    curve = task.curve(known.test_statistics) if known.test_statistics else []
+    if not known.test_statistics and metrics.are_the_tasks_own:
+        curve = task.curve(metrics.statistics, runtime.min_count or 1)
     if federation.spec.personalised:
         means = {name: over_clients[f"client_{name}"] for name in metrics.columns if name not in RESERVED_METRICS}
         headline = means | headline
@@ -78,9 +79,8 @@ def _evaluate_whole(federation: Federation, runtime: Runtime, round: Round) -> E
         whole = score_globally(federation, runtime, round)
     if "measure" not in federation.spec.client_hooks:
         return whole
-    request = hooks.plan_evaluation(
-        federation.strategy, round, Op.MEASURE, expected_metrics(federation.client.model.task)
-    )
+    expected = expected_metrics(federation.client.model.task)
+    request = hooks.plan_evaluation(federation.strategy, round, Op.MEASURE, expected)
     replies = request.collect(runtime.send(request), quorum=1)
     measured = {client: own for client in round.clients if (own := replies.each[METRICS].get(client))}
     if not measured:  # real sites may withhold theirs
@@ -144,22 +144,10 @@ def _within_sites(federation: Federation, metrics: ClientMetrics, over_clients: 
         return {}
     found: dict[str, float] = {}
     for prefix, split in zip(PREFIXES, _HELD_OUT, strict=True):
-        found |= {
-            WITHIN_SITE + prefix + name: math.nan
-            for name in WITHIN_SITE_METRICS
-            if f"row_{prefix}{name}" in over_clients
-        }
+        pooled = [prefix + name for name in WITHIN_SITE_METRICS if f"row_{prefix}{name}" in over_clients]
+        found |= {WITHIN_SITE + name: math.nan for name in pooled}
         found |= within_sites(metrics.columns, federation.data.sizes[split], prefix)
     return {name: as_metric(value) for name, value in found.items()}
-
-
-def _curve(
-    federation: Federation, runtime: Runtime, metrics: ClientMetrics, whole: Statistics | None
-) -> list[dict[str, Any]]:
-    task = federation.client.model.task
-    if whole is not None:
-        return task.curve(whole)
-    return task.curve(metrics.statistics, runtime.min_count or 1) if metrics.are_the_tasks_own else []
 
 
 def score_globally(federation: Federation, runtime: Runtime, round: Round) -> Evaluation:
@@ -199,10 +187,8 @@ def _client_table(federation: Federation, runtime: Runtime, round: Round, metric
     table: Columns = {"client": round.clients, "train_rows": sizes["train"], "test_rows": sizes["test"]}
     if sizes["validation"].any():
         table["validation_rows"] = sizes["validation"]
-    for name, is_held_out in {
-        "test_rows": settings.data.test != 0,
-        "validation_rows": settings.data.validation > 0,
-    }.items():
+    held_out = {"test_rows": settings.data.test != 0, "validation_rows": settings.data.validation > 0}
+    for name, is_held_out in held_out.items():
         if runtime.min_count and is_held_out and name in table:
             table[name] = [int(rows) or None for rows in table[name]]  # a site gives 0 for any number under its floor
     if settings.partition.concepts > 1:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import fedsim
-from fedsim.cli.checking import check_federation
+from fedsim.cli.results import check_federation
 from fedsim.comparison.running import check_comparison
 from fedsim.scenario.document import read_document
 from fedsim.strategies import FedAvg

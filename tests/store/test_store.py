@@ -14,6 +14,7 @@ import fedsim
 from fedsim.store import checkpoint as checkpoint_module
 from fedsim.store.checkpoint import EMPTY, Checkpoint, ClientStates
 from fedsim.store.codec import Snapshot
+from fedsim.store.migration import migrate_server_state
 
 from support import clients_csv, run
 
@@ -121,3 +122,13 @@ def test_loading_what_is_not_a_whole_run():
         Path("out/summary.json").write_text(text)
         with pytest.raises(fedsim.InputError, match=message):
             fedsim.load("out")
+
+
+def test_format_1s_work_in_flight_keeps_its_step_limit():
+    flights = [
+        (("a", 0.0, 1.0, "partial"), 0, {}, {"mu": 1, "local-steps": 3}),
+        (("b", 0.0, 1.0, "replied"), 0, {}, {}),
+    ]
+    stored = migrate_server_state({"figures": {"drift": 0.5}, "pacing": {"flights": flights}})
+    assert stored["metrics"] == {"drift": 0.5}
+    assert [flight[3:] for flight in stored["clock"]["flights"]] == [({"mu": 1}, 3), ({}, None)]

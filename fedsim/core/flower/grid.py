@@ -25,7 +25,7 @@ class InProcessGrid(Grid):
     def __init__(self, nodes: Sequence[int], handle: Callable[[Message], Message]) -> None:
         self._nodes = nodes
         self._handle = handle
-        self._run = internals.empty_run()
+        self._run = internals.Run.create_empty(internals.RUN_ID)
         self._waiting: dict[str, Message] = {}
         self._ids = itertools.count(1)
 

@@ -11,10 +11,6 @@ SERVER_NODE = 1
 RUN_ID = 1
 
 
-def empty_run() -> Run:
-    return Run.create_empty(RUN_ID)
-
-
 @contextmanager
 def server_identity(run_id: int = RUN_ID) -> Iterator[None]:
     """Let `Message(...)` work outside Flower's own programs. An identity that Flower has set is left alone."""
