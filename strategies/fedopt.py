@@ -1,4 +1,4 @@
-"""FedAvg under a server optimiser, by the usual names. The rules are in fedsim/base/server_optimizer.py."""
+"""FedAvg under a server optimiser, by the usual names. The rules are in fedsim/training/server_optimizer.py."""
 
 from typing import Annotated, Any
 

@@ -17,6 +17,7 @@ from support import ROOT, federation_of, run_of, unbinned
 
 EXAMPLES = {name: ROOT / "examples" / name / "scenario.yaml" for name in ("adaptive-clip", "k-means", "two-steps")}
 ALIKE = {"runtime.vectorize": False, "runtime.chunk": 2, "runtime.threads": 1, "runtime.workers": 1}
+ALIKE["privacy.min_count"] = 1  # a deployment would otherwise withhold the metrics of small sites
 
 
 def check_runtime(name, runtime):
@@ -25,7 +26,7 @@ def check_runtime(name, runtime):
     resumed = run_of(EXAMPLES[name], "out", resume=True, rounds=3, **ALIKE, runtime=runtime)
     assert "dropped" not in resumed.history
     assert resumed.model_sha256 == unbroken.model_sha256
-    assert unbinned(resumed.metrics) == pytest.approx(unbinned(unbroken.metrics), rel=1e-6) or runtime == "deployment"
+    assert unbinned(resumed.metrics) == pytest.approx(unbinned(unbroken.metrics), rel=1e-6)
     own = [column for column in ("train_loss", "bound", "mean", "spread") if column in unbroken.history]
     pd.testing.assert_frame_equal(resumed.history[own], unbroken.history[own])
 

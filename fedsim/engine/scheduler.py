@@ -96,7 +96,9 @@ class Scheduler:
         def train(instructions: dict[str, Parts], expects: dict[str, Part]) -> Updates:
             return self._ask(Request(Op.TRAIN, round, instructions, expects), self.quorum)
 
-        before, round.ask, round.train = (round.ask, round.train), ask, train
+        before, round.ask = (round.ask, round.train), ask
+        if "steps" in self._spec.strategy_traits:  # which differential privacy refuses: each step would be a release
+            round.train = train
         try:
             yield
         finally:
