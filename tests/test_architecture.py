@@ -1,6 +1,7 @@
 """The shape of the package: its imports, and how much of it one round crosses."""
 
 import ast
+import re
 import sys
 from pathlib import Path
 
@@ -62,3 +63,22 @@ def test_a_round_of_fedavg_crosses_few_files():
         sys.setprofile(None)
     assert len(rounds) == 5
     assert 10 < max(map(len, rounds[1:-1])) <= 25
+
+
+def test_the_diagram_has_a_rounds_hooks_in_the_order_of_their_calls():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    diagram = page[page.index("each        select") : page.index("each        instruct_personalising")]
+    drawn = [word for word in re.findall(r"\w+", diagram) if word not in ("each", "round", "batch")]
+    drawn[-5:-1] = "reply", "on_client", "on_server", "aggregate"  # their arrows point to the left
+    calls = []
+
+    def traced(base, **flags):
+        def noting(name):
+            return lambda *arguments: calls.append(name) or getattr(base, name)(*arguments)
+
+        return type(base.__name__, (base,), {name: noting(name) for name in drawn if hasattr(base, name)} | flags)
+
+    strategy, transforms = traced(FedAvg, queries={"any": print}), [{"name": traced(fedsim.Transform)}]
+    one_step = {"rounds": 1, "train": {"steps": 1}, "clients_per_round": 1}
+    run(strategy=strategy, client=traced(fedsim.Client), transforms=transforms, **one_step)
+    assert calls[calls.index("select") : calls.index("follow_up") + 1] == drawn

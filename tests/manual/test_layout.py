@@ -40,6 +40,6 @@ def test_a_test_follows_every_page_that_has_code():
 
 
 def test_the_architecture_lists_the_layers_that_the_imports_are_held_to():
-    rows = re.findall(r"^\| (`.*?) \|", prose(PAGES["architecture"]), re.MULTILINE)
+    rows = re.findall(r"^\| (`.*?) \|", prose(PAGES["architecture"]).partition("## Packages")[2], re.MULTILINE)
     contract = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["importlinter"]["contracts"][0]
     assert [row.replace("`", "").replace(",", " |") for row in rows] == contract["layers"] and contract["exhaustive"]

@@ -61,6 +61,17 @@ def test_methods():
     follow("methods", *SHORT)
     torch.testing.assert_close(fedsim.load("own").weights, fedsim.run("noniid", overrides=SHORT).weights)
     assert fedsim.load("runs/block").metrics["training_errors"] > 0
+    once = fedsim.load("own").history["bytes_up"]
+    assert list(fedsim.load("twice").history["bytes_up"]) == list(2 * once)
+
+
+def test_extending():
+    follow("extending", *SHORT)
+    assert set(fedsim.load("scaled").weights) == {"matrix", "scale"}
+    signs = fedsim.load("runs/block")
+    start = fedsim.run(signs.path / "scenario.yaml", overrides={"transforms": None, "train.lr": 0}).weights
+    steps = [float((signs.weights[name] - start[name]).abs().max()) for name in start]
+    assert 0 < max(steps) <= 0.005 * signs.rounds + 1e-6
 
 
 def test_baselines():

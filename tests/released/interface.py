@@ -2,6 +2,8 @@
 
 import inspect
 import re
+from dataclasses import is_dataclass
+from functools import cache
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -15,61 +17,82 @@ from fedsim.scenario.json_schema import scenario_schema
 
 RELEASED = Path(__file__).with_name("interface.txt")
 DOCS = Path(__file__).parents[2] / "docs"
-_MADE_BY_FEDSIM = {"Run", "Comparison", "Round", "Updates", "ClientData", "Rows", "Trained"}
+_MADE_BY_FEDSIM = {
+    *("Run", "Comparison", "Round", "Updates", "ClientData", "Rows", "Written", "Floor", "NewRows", "Preprocessor"),
+    *("TrainSettings", "TrainJob", "Request", "PartialAggregate", "ClientContext", "MethodSpec", "Op", "Ask"),
+}
+_VARIABLES = {"ClientData": "data", "Preprocessor": "preparation", "TrainSettings": "train"}
+"""What the manual calls an instance, where that is not the class's name in lower case."""
 _CODE = re.compile(r"```.*?```|`[^`]+`", re.DOTALL)
 _Parameter = inspect.Parameter
 
 
 def listed_names():
-    """Those of docs/python.md. A bare name in a table's first column is in the module of the one before it."""
-    for cell in re.findall(r"^\| (`fedsim.*?) \|", (DOCS / "python.md").read_text("utf-8"), re.MULTILINE):
+    """Those of docs/python.md, each with the pages that its row leads to."""
+    found = {}
+    for cell, rest in re.findall(r"^\| (`fedsim.*?) \|(.*)", (DOCS / "python.md").read_text("utf-8"), re.MULTILINE):
         module = ""
         for name in re.findall(r"`([\w.]+)[^`]*`", cell):
-            module = name.rpartition(".")[0] or module
-            yield f"{module}.{name.rpartition('.')[2]}"
+            module = name.rpartition(".")[0] or module  # a bare name is in the module of the one before it
+            found[f"{module}.{name.rpartition('.')[2]}"] = {"python.md", *re.findall(r"\(([\w/-]+\.md)", rest)}
+    return found
 
 
-def signature_lines(name, function):
-    """A line for each way to pass an argument, and for each that may be left out. Fewer lines break some caller."""
+def signature_lines(name, function, is_shown=lambda argument: True):
+    """A line for each argument that is needed or shown, and one for those needed. Fewer lines break some caller."""
     parameters = [each for each in inspect.signature(function).parameters.values() if each.name not in ("self", "cls")]
-    for place, each in enumerate(parameters):
-        if each.kind in (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD):
-            yield f"{name}({'*' * (1 + (each.kind is _Parameter.VAR_KEYWORD))})"
-        else:
-            yield f"{name}({each.name})" if each.kind is _Parameter.KEYWORD_ONLY else f"{name}({place}: {each.name})"
-    is_needed = lambda each: each.default is _Parameter.empty and "VAR" not in each.kind.name  # noqa: E731
-    yield f"{name} needs ({', '.join(each.name for each in parameters if is_needed(each))})"
+    needed = [each.name for each in parameters if each.default is _Parameter.empty and "VAR" not in each.kind.name]
+    passed = [each.name for each in parameters if each.kind is _Parameter.POSITIONAL_OR_KEYWORD]
+    yield f"{name}({', '.join(needed)})"
+    for each in parameters:
+        if each.default is not _Parameter.empty and is_shown(each.name):
+            yield f"{name}({passed.index(each.name)}: {each.name}=)" if each.name in passed else f"{name}({each.name}=)"
 
 
-def _members(kind):
+def _members(kind, listed):
+    """Without those of a base class that is listed itself."""
+    bases = [base for base in kind.__mro__[1:] if base in listed]
     own = [base for base in kind.__mro__ if base.__module__.startswith("fedsim")]
-    assigned = (re.findall(r"self\.(\w+)(?::[^=\n]+)?(?:, self\.\w+)* = ", _source(base)) for base in own)
-    declared = ({*vars(base), *vars(base).get("__annotations__", ())} for base in own)
-    return {name for names in (*assigned, *declared) for name in names if not name.startswith("_")}
+    makers = [vars(base).get("__post_init__" if is_dataclass(base) else "__init__") for base in own]
+    source = "".join(inspect.getsource(maker) for maker in makers if maker and maker.__module__.startswith("fedsim"))
+    assigned = re.findall(r"self\.(\w+)(?=(?::[^=\n]+)?(?:, self\.\w+)* = )", source)
+    declared = (name for base in own for name in (*vars(base), *vars(base).get("__annotations__", ())))
+    names = {name for name in (*assigned, *declared) if not name.startswith("_")}
+    return names.difference(*(_members(base, ()) for base in bases))
 
 
-def _source(kind):
-    return inspect.getsource(kind.__init__) if "__init__" in vars(kind) and not hasattr(kind, "__match_args__") else ""
+@cache
+def _code(page):
+    return " ".join(_CODE.findall((DOCS / page).read_text("utf-8")))
 
 
 def _python():
-    """A class's member is public if the manual names it. Once released it stays so."""
-    code = " ".join(" ".join(_CODE.findall(page.read_text("utf-8"))) for page in DOCS.rglob("*.md"))
-    named, before = set(re.findall(r"\w+", code)), released()
-    for name in listed_names():
+    """A member or an argument is public if its own pages show it. Once released it stays so."""
+    listed, before = listed_names(), released()
+    values = {name: resolve_name(name) for name in listed}
+    classes = [value for value in values.values() if inspect.isclass(value)]
+    everywhere = " ".join(_code(page.relative_to(DOCS)) for page in DOCS.rglob("*.md"))
+    for name, value in values.items():
         yield name
         module, _, last = name.rpartition(".")
-        value, is_built_in = resolve_name(name), module in ("fedsim.strategies", "fedsim.clients")
-        if not callable(value) or not getattr(value, "__module__", "").startswith("fedsim"):
+        if name.startswith("fedsim.toolkit") or not getattr(value, "__module__", "").startswith("fedsim"):
+            continue
+        shown = set(re.findall(r"\w+", " ".join(map(_code, listed[name]))))
+        shown |= set(re.findall(rf"\b{_VARIABLES.get(last, last.lower())}\.(\w+)", everywhere))
+        shown |= {
+            word for line in before if re.match(rf"{name}[.(]", line) for word in re.findall(r"\w+", line[len(name) :])
+        }
+        if module in ("fedsim.strategies", "fedsim.clients"):  # their options are among the scenario's keys
+            yield from signature_lines(name, value, lambda argument: False)
             continue
         is_error = inspect.isclass(value) and issubclass(value, Exception)
-        if not is_error and not (module == "fedsim" and last in _MADE_BY_FEDSIM):
-            yield from signature_lines(name, value)
-        members = _members(value) if inspect.isclass(value) and not is_built_in else ()
-        for member in (member for member in members if member in named or f"{name}.{member}" in before):
-            yield f"{name}.{member}"
+        if callable(value) and not is_error and not (module == "fedsim" and last in _MADE_BY_FEDSIM):
+            yield from signature_lines(name, value, shown.__contains__)
+        for member in _members(value, classes) & shown if inspect.isclass(value) else ():
             if inspect.isroutine(method := getattr(value, member, None)) and not inspect.ismethoddescriptor(method):
-                yield from signature_lines(f"{name}.{member}", method)
+                yield from signature_lines(f"{name}.{member}", method, shown.__contains__)
+            else:
+                yield f"{name}.{member}"
 
 
 def _commands(command, words):
