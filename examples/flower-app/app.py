@@ -61,6 +61,6 @@ def evaluate(message: Message, context: Context) -> Message:
 
 
 if __name__ == "__main__":
-    from fedsim.core.flower.grid import run_apps
+    from fedsim.testing import run_apps
 
     run_apps(server, client, nodes=5, run_config={"rounds": 10})

@@ -89,7 +89,7 @@ def test_a_site_guards_its_own_threshold_and_answers_each_phase_once():
     with pytest.raises(SumFailed):
         wire.total()
     with pytest.raises(ValueError, match="fewer sites remain"):
-        wire.sites["site 0"].unmask({"senders": ["site 0", "site 1"]})
+        wire.sites["site 0"].answer("unmask", {"senders": ["site 0", "site 1"]})
 
 
 @pytest.mark.parametrize("phase", PHASES)

@@ -80,12 +80,12 @@ def test_an_unreadable_payload_costs_only_its_client(monkeypatch):
 
     def spoil(codec, update, *rest):
         payload, left = compress(codec, update, *rest)
-        return payload | {"places": payload["places"] + 9999 * (len(calls) == 1)}, left
+        return payload | {"indices": payload["indices"] + 9999 * (len(calls) == 1)}, left
 
     monkeypatch.setattr(TopK, "encode", once_wrong)
     monkeypatch.setattr("fedsim.transforms.compression.compress", spoil)
     (reason,) = run(compression="top-k", rounds=1).history["dropped"][0].values()
-    assert reason == "its compressed update cannot be read: it names a place outside the model"
+    assert reason == "its compressed update cannot be read: it names an index outside the model"
 
 
 def test_an_option_of_the_other_codec_is_refused():
