@@ -8,7 +8,6 @@ import numpy as np
 from fedsim.common.errors import brief
 from fedsim.common.exhibits import Exhibit, Note, restore
 from fedsim.common.files import from_here
-from fedsim.common.registry import DEPLOYMENT
 from fedsim.data.features import Feature
 from fedsim.data.federated import Dataset, Partition
 from fedsim.data.preprocessor import Preprocessor
@@ -18,6 +17,7 @@ from fedsim.engine.build import build_federation
 from fedsim.engine.trial import try_training
 from fedsim.report.wording import count, is_count, one_line
 from fedsim.runtimes.federation import Federation
+from fedsim.runtimes.runtime import runtime_named
 from fedsim.scenario.document import Document
 from fedsim.scenario.schema import Settings
 from fedsim.store.checkpoint import DIVERGED_ROUND
@@ -221,10 +221,7 @@ def _mix(partition: Partition, client: str) -> str:
 
 def check_federation(document: Document) -> Federation:
     federation = build_federation(document)
-    if federation.settings.runtime.name == DEPLOYMENT:
-        from fedsim.deployment.rehearsal import pack_for_rehearsal  # its server is slow to import
-
-        pack_for_rehearsal(document, federation)
+    runtime_named(federation.settings.runtime.name).check_federation(document, federation)
     with document.locating():
         try_training(federation)
     return federation

@@ -63,7 +63,7 @@ def _infer_kind(table: Table, key: str, holdings: Holdings, is_kept: bool) -> st
         return "date"
     is_code = _is_named_as_code(table, key)
     if not is_code and (parsed := table.parse(key)).holds_numbers(holdings.rows):
-        return _kind_of_figures(table, key, parsed, is_kept)
+        return _kind_of_numbers(table, key, parsed, is_kept)
     is_filled = table.categories(key).codes != ABSENT if is_code else parsed.is_other | ~np.isnan(parsed.values)
     rows = holdings.rows if is_filled.all() else holdings.rows[is_filled[holdings.rows]]
     return _kind_of_words(table, key, rows, is_kept) if len(rows) else None
@@ -102,8 +102,8 @@ def _nearly_all_differ(table: Table, key: str) -> bool:
     return bool(pc.count_distinct(texts).as_py() >= 0.9 * filled)
 
 
-def _kind_of_figures(table: Table, key: str, parsed: cells.Parsed, is_kept: bool) -> str:
-    """Metrics are amounts, unless they are padded or all as long as a serial number."""
+def _kind_of_numbers(table: Table, key: str, parsed: cells.Parsed, is_kept: bool) -> str:
+    """Numbers are amounts, unless they are padded or all as long as a serial number."""
     sample = parsed.values[:: len(parsed.values) // _SAMPLE + 1]
     sample = sample[~np.isnan(sample)]
     distinct = len(np.unique(sample))

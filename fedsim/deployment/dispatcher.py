@@ -5,14 +5,16 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedsim.common.parts import Parts
 from fedsim.common.version import __version__
 from fedsim.core.replies import Failure
 from fedsim.deployment import wire
-from fedsim.deployment.transport.superlink import SuperLink
 from fedsim.deployment.wire import Opened, Order, Receipt
+
+if TYPE_CHECKING:
+    from fedsim.deployment.transport.superlink import SuperLink
 
 logger = logging.getLogger("fedsim")
 
@@ -35,7 +37,7 @@ SiteAnswer = Opened[Receipt] | Failure
 
 
 class Dispatcher:
-    def __init__(self, link: SuperLink, fingerprint: str, watch: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, link: "SuperLink", fingerprint: str, watch: Callable[[], None] = lambda: None) -> None:
         """`watch` is called while waiting, and may raise to end the wait."""
         self.sites: list[str] = []
         self._link = link

@@ -41,11 +41,15 @@ class Rehearsal(Server):
         super().__init__()
         self._children: list[subprocess.Popen[bytes]] = []
 
+    @classmethod
+    def check_federation(cls, document: Document, federation: Federation) -> None:
+        _pack(document, federation)
+
     def prepare(self, document: Document, stored: Identity | None, build: Build) -> Federation:
         federation = build(None)
         self._partition = federation.partition
         self.requires_everyone = document.values.get("quorum") is None
-        self._packed = pack_for_rehearsal(document, federation)
+        self._packed = _pack(document, federation)
         if federation.pool.needs:
             with document.locating():
                 raise SettingError(*federation.pool.needs[0])
@@ -121,7 +125,7 @@ class Rehearsal(Server):
                 child.wait()
 
 
-def pack_for_rehearsal(document: Document, federation: Federation) -> Packed:
+def _pack(document: Document, federation: Federation) -> Packed:
     """Raises InputError for what cannot be rehearsed."""
     with document.locating():
         if (count := len(federation.partition.clients)) > MAX_SITES:

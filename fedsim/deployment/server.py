@@ -11,18 +11,19 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-from fedsim.common.errors import InputError, RunError
+from fedsim.common.errors import InputError, RunError, SettingError
 from fedsim.common.parts import part_bytes
 from fedsim.core import hooks
 from fedsim.core.replies import Failure, PartialAggregate, Reply
 from fedsim.core.round import Op, Request, Round
+from fedsim.core.spec import MethodSpec
 from fedsim.deployment import certificates, kit, wire
 from fedsim.deployment.address import Address
 from fedsim.deployment.agreement import Agreement, agree
 from fedsim.deployment.dispatcher import Absence, Dispatcher, SiteAnswer
 from fedsim.deployment.issuing import in_site_order
 from fedsim.deployment.kit import Kit
-from fedsim.deployment.transport.superlink import Keys, SuperLink
+from fedsim.deployment.transport.envelopes import Keys
 from fedsim.deployment.wire import Terms
 from fedsim.runtimes.federation import Federation
 from fedsim.runtimes.runtime import Build, Runtime
@@ -48,7 +49,7 @@ class Server(Runtime):
     terms: Terms
     requires_everyone: bool
     """Whether the scenario states no quorum."""
-    saves_every_round = True
+    saves_every_round = keeps_secrets = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -56,7 +57,22 @@ class Server(Runtime):
         self._round = -1
         self._reports: dict[str, Any] = {}
 
+    @classmethod
+    def check_method(cls, spec: MethodSpec, settings: schema.Settings) -> None:
+        for key, is_used, cause in (
+            ("strategy", spec.pools_rows, f"{spec.name} pools the sites' rows"),
+            ("strategy", spec.buffer, f"{spec.name} is asynchronous on a virtual clock"),
+            ("client", spec.shares_rows, "it gives every site the same rows in one order"),
+            ("devices", settings.devices, "it makes up the sites' speeds and absences"),
+            ("attack", settings.attack, "it makes up bad clients"),
+            ("privacy.audit", settings.privacy and settings.privacy.audit, "it reads training rows at the server"),
+        ):
+            if is_used:
+                raise SettingError(key, f"{cause}, which only a simulation does. Remove it for a deployment.")
+
     def open(self, own: Kit, listener: socket.socket, keys: Keys, watch: Callable[[], None] = lambda: None) -> None:
+        from fedsim.deployment.transport.superlink import SuperLink  # it is slow to import, and no site needs it
+
         link, certificate = SuperLink(keys), own.path / kit.CERTIFICATE
         try:
             self.stack.enter_context(link.serving(listener, certificate, own.path / kit.SERVER_KEY))

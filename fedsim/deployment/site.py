@@ -65,7 +65,7 @@ class Site:
         self._error_code: ErrorCode = "failed"
 
     def serve(self, connection: Connection) -> None:
-        """SiteAnswer the server until the run ends."""
+        """Answer the server until the run ends."""
         try:
             self._runs.mkdir(parents=True, exist_ok=True, mode=0o700)
             with FileLock(self._runs / "lock", timeout=0), connection.alive():

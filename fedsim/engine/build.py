@@ -9,7 +9,7 @@ import torch
 
 from fedsim.common.errors import SettingError, blaming
 from fedsim.common.randomness import SecretSeed, keyed_globals, mark_forward_passes
-from fedsim.common.registry import DEPLOYMENT, RAY
+from fedsim.common.registry import RAY
 from fedsim.core.client import Client
 from fedsim.core.round import Round
 from fedsim.core.spec import MethodSpec
@@ -20,13 +20,14 @@ from fedsim.data.loader import Load, load_partition
 from fedsim.data.preprocessor import Preprocessor, TrainingDefaults
 from fedsim.data.tokens import Encoder
 from fedsim.engine.evaluator import require_validation_rows, resolve_selection
-from fedsim.engine.method import Method, build_fleet, build_method, refuse_simulated, with_options
+from fedsim.engine.method import Method, build_fleet, build_method, with_options
 from fedsim.models.build import build_model, encoder_of, pretrained_class
 from fedsim.models.estimator import Estimator
 from fedsim.models.model import Model
 from fedsim.runtimes.federation import Federation
 from fedsim.runtimes.plan import make_plan
 from fedsim.runtimes.ray.cluster import check_ray
+from fedsim.runtimes.runtime import runtime_named
 from fedsim.scenario import plugins, schema
 from fedsim.scenario.document import Document, dotted, with_defaults
 from fedsim.scenario.plugins import Plugin
@@ -73,7 +74,7 @@ def build_federation(
 def _secret(settings: Settings, document: Document, method: Method, stored: Identity | None) -> SecretSeed | None:
     if stored and stored.secret:
         return SecretSeed(stored.secret, 16)
-    if settings.runtime.name == DEPLOYMENT:
+    if runtime_named(settings.runtime.name).keeps_secrets:
         return SecretSeed.create()
     is_seeded = stored or ("seed" in document.values and "seed" not in document.inherited)
     adds_noise = settings.privacy_level or method.spec.adds_flowers_noise
@@ -114,8 +115,7 @@ def _model_defaults(settings: Settings, document: Document) -> dict[str, Any]:
 def _resolve_before_data(settings: Settings, document: Document, method: Method) -> tuple[Plugin, Encoder | None]:
     """The model's code, and its encoder if it has one. It fills in `settings.topology`."""
     spec = method.spec
-    if settings.runtime.name == DEPLOYMENT:
-        refuse_simulated(spec, settings)
+    runtime_named(settings.runtime.name).check_method(spec, settings)
     if settings.topology and not spec.uses_topology:
         refuse_unused(spec.name, document)
     settings.topology = resolve_topology(settings.topology, document) if spec.uses_topology else None
@@ -127,6 +127,7 @@ def _resolve_before_data(settings: Settings, document: Document, method: Method)
 
 def _build(settings: Settings, document: Document, method: Method, load: Load, secret: SecretSeed | None) -> Federation:
     seed, client, spec = settings.seed, method.client, method.spec
+    keeps_secrets = runtime_named(settings.runtime.name).keeps_secrets
     model_plugin, encoder = _resolve_before_data(settings, document, method)
     strategy, code = with_options(method.strategy, spec, settings, document)
     loaded = load(settings, document, encoder, spec.as_written)
@@ -151,19 +152,18 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     check_settings(settings, spec, model, cohort, len(data.clients))
     data = poisoned(settings.attack, cast(Partition, data), document.inherited) if settings.attack else data
     own_transforms = resolve_transforms(settings, document)
-    transforms = build_transforms(settings, own_transforms, client, data, secret, document.inherited)
+    noise_seed = None if keeps_secrets else secret or seed
+    transforms = build_transforms(settings, own_transforms, client, data, noise_seed, document.inherited)
 
     fleet, start = build_fleet(spec, settings, data.clients), first_round(settings, data.clients, model)
     start.rows, start.speeds = data.sizes["train"], fleet.speed if fleet else None
-    start.secret = secret if settings.runtime.name == DEPLOYMENT or spec.adds_flowers_noise else None
+    start.secret = secret if keeps_secrets or spec.adds_flowers_noise else None
     first = set_up(strategy, client, spec, start, f"setting up {spec.name}")
-    spec = MethodSpec.read(
-        strategy, client, spec.name, {each.name: each for each in transforms}
-    )  # `setup` may have changed a flag
+    spec = MethodSpec.read(strategy, client, spec.name, {each.name: each for each in transforms})  # after `setup`
     _check_transforms(transforms, strategy, spec, first)
 
     plan = make_plan(settings.runtime, client, spec, bool(client_halves(spec, transforms)), data, cohort)
-    if settings.runtime.name == DEPLOYMENT:
+    if keeps_secrets:
         mark_forward_passes(model.module)
     runtime: dict[str, Any] = {"chunk": plan.chunk, "threads": plan.threads, "device": model.accelerator.device}
     runtime |= {} if settings.runtime.name == RAY else {"workers": plan.workers}  # only the cluster can say

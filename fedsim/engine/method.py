@@ -205,17 +205,3 @@ def build_fleet(spec: MethodSpec, settings: Settings, clients: Roster) -> Fleet 
     if spec.buffer and settings.quorum > spec.buffer:
         raise SettingError("quorum", f"it is {settings.quorum}, but the server updates at {spec.buffer}. Lower it.")
     return Fleet(devices, clients, settings.seed)
-
-
-def refuse_simulated(spec: MethodSpec, settings: Settings) -> None:
-    """For a deployment."""
-    for key, is_used, cause in (
-        ("strategy", spec.pools_rows, f"{spec.name} pools the sites' rows"),
-        ("strategy", spec.buffer, f"{spec.name} is asynchronous on a virtual clock"),
-        ("client", spec.shares_rows, "it gives every site the same rows in one order"),
-        ("devices", settings.devices, "it makes up the sites' speeds and absences"),
-        ("attack", settings.attack, "it makes up bad clients"),
-        ("privacy.audit", settings.privacy and settings.privacy.audit, "it reads training rows at the server"),
-    ):
-        if is_used:
-            raise SettingError(key, f"{cause}, which only a simulation does. Remove it for a deployment.")

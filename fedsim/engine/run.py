@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -18,9 +17,8 @@ from fedsim.engine.loop import run_rounds
 from fedsim.engine.observer import Observer
 from fedsim.engine.results import collect_details, collect_exhibits, export, refuse_to_replace
 from fedsim.engine.resume import has_finished, missing_results, restore_copies, resumed_state, where_it_is_now
-from fedsim.runtimes import RUNTIMES
 from fedsim.runtimes.federation import Federation
-from fedsim.runtimes.runtime import Runtime
+from fedsim.runtimes.runtime import Runtime, runtime_named
 from fedsim.scenario.document import Document, dotted
 from fedsim.store import folder as folders
 from fedsim.store.folder import CLIENTS, CURVES, RunFolder, claim, summarise
@@ -42,7 +40,7 @@ def run_document(
     """`autos` gives a new run values for the settings that are `auto`. `runtime` replaces the one that is named."""
     path = out or (folders.latest_folder(document.name) if resume else None)
     named = dotted(document.values).get("runtime.name")
-    is_chosen, runtime = runtime or named, runtime or make_runtime(named)  # else the method's defaults may name one
+    is_chosen, runtime = runtime or named, runtime or runtime_named(named)()  # else the method may name one
     with ExitStack() as stack:
         stack.push(lambda kind, *_: observer.ended(_status_after(kind), {}) if kind else None)
         # Bad input should leave no folder behind, so a new one is made only after the federation.
@@ -65,16 +63,10 @@ def _status_after(error: type[BaseException]) -> str:
     return "interrupted" if issubclass(error, KeyboardInterrupt) else "failed"
 
 
-def make_runtime(name: object) -> Runtime:
-    """A name that is none is refused with the rest of the scenario, when that is built."""
-    runtime: Runtime = resolve_name(RUNTIMES.get(str(name), RUNTIMES["local"]).target)()
-    return runtime
-
-
 def run_federation(
     federation: Federation, folder: RunFolder, observer: Observer, runtime: Runtime | None = None
 ) -> None:
-    runtime, state = runtime or make_runtime(federation.settings.runtime.name), None
+    runtime, state = runtime or runtime_named(federation.settings.runtime.name)(), None
     if folder.checkpoint.is_new:
         refuse_to_replace(federation, folder.path)
     elif has_finished(federation, folder, state := resumed_state(federation, folder)):

@@ -4,14 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
+from typing import Any, cast
 
 from fedsim.core.replies import PartialAggregate
 from fedsim.core.round import Request, Round
+from fedsim.core.spec import MethodSpec
 from fedsim.data.loader import Load
+from fedsim.runtimes import RUNTIMES
 from fedsim.runtimes.federation import Federation
 from fedsim.runtimes.joint_scoring import ClientMetrics
 from fedsim.scenario.document import Document
+from fedsim.scenario.schema import Settings
 from fedsim.store.checkpoint import ClientStates
 from fedsim.store.identity import Identity
 
@@ -25,6 +29,16 @@ class Runtime(ABC):
     min_count: int | None = None
     """The disclosure floor to which the clients hold their replies, if they have one."""
     saves_every_round = False
+    keeps_secrets = False
+    """Whether noise, and the global generators in a method's hooks, follow each party's secret and never the seed."""
+
+    @classmethod  # noqa: B027
+    def check_method(cls, spec: MethodSpec, settings: Settings) -> None:
+        """Refuse what it cannot run, before any data is read."""
+
+    @classmethod  # noqa: B027
+    def check_federation(cls, document: Document, federation: Federation) -> None:
+        """For `fedsim check`: refuse what only `prepare` would find."""
 
     def __init__(self) -> None:
         self.stack = ExitStack()
@@ -78,3 +92,8 @@ class Runtime(ABC):
     def own_models_sha256(self, round: Round) -> str | None:
         """Of the global model and of each client's own, for a personalised method."""
         return None
+
+
+def runtime_named(name: object) -> type[Runtime]:
+    """A name that is none is refused with the rest of the scenario, when that is built."""
+    return cast(type[Runtime], resolve_name(RUNTIMES.get(str(name), RUNTIMES["local"]).target))

@@ -99,7 +99,7 @@ class _Schedule:
 
 
 def steps_add_up(spec: MethodSpec, settings: TrainSettings) -> bool:
-    """Whether a matrix updates by nothing but its loss's gradients, as the low-rank form needs."""
+    """Whether a matrix changes by nothing but its loss's gradients, as the low-rank form needs."""
     return settings.is_plain_sgd and spec.client_hooks.isdisjoint(OBJECTIVE_HOOKS)
 
 

@@ -8,8 +8,7 @@ from typing import Any, cast
 import torch
 
 from fedsim.common.errors import SettingError
-from fedsim.common.randomness import SecretSeed, keyed_globals
-from fedsim.common.registry import DEPLOYMENT
+from fedsim.common.randomness import keyed_globals
 from fedsim.core.client import Client
 from fedsim.data.federated import FederatedData, Partition
 from fedsim.scenario import plugins
@@ -55,10 +54,10 @@ def build_transforms(
     own: list[Plugin],
     client: Client,
     data: FederatedData,
-    secret: SecretSeed | None,
+    noise_seed: int | None,
     inherited: set[str],
 ) -> list[Transform]:
-    """In the order that a reply passes them at a client. `secret` is what a simulation's noise follows for the seed."""
+    """In the order that a reply passes them at a client. Without `noise_seed`, noise comes from the system."""
     privacy, buffers, cohort = (
         settings.privacy or PrivacySettings(),
         client.model.buffers,
@@ -69,7 +68,7 @@ def build_transforms(
         with keyed_globals(settings.seed, "build transform", round=number):
             transforms.append(built := plugin.build())
         vars(built)["name"] = f"{soundness.OWN}{type(built).__name__} ({number})"
-    accounted = _accounted(settings, privacy, data, cohort, secret) if privacy.level else None
+    accounted = _accounted(settings, privacy, data, cohort, noise_seed) if privacy.level else None
     transforms += [accounted] if accounted else []
     if settings.attack:
         transforms.append(Attack(settings.attack, cast(Partition, data), client))
@@ -88,9 +87,9 @@ def build_transforms(
 
 
 def _accounted(
-    settings: Settings, privacy: PrivacySettings, data: FederatedData, cohort: int, secret: SecretSeed | None
+    settings: Settings, privacy: PrivacySettings, data: FederatedData, cohort: int, noise_seed: int | None
 ) -> Accounted:
-    mechanism = _calibrate(settings, privacy, data, cohort, secret)
+    mechanism = _calibrate(settings, privacy, data, cohort, noise_seed)
     if privacy.level == "client":
         return ClientLevel(mechanism, cohort, len(data.clients), privacy.secure_sum)
     unit = "It protects single rows: a person with several rows has less protection."
@@ -104,7 +103,7 @@ def _accounted(
 
 
 def _calibrate(
-    settings: Settings, privacy: PrivacySettings, data: FederatedData, cohort: int, secret: SecretSeed | None
+    settings: Settings, privacy: PrivacySettings, data: FederatedData, cohort: int, noise_seed: int | None
 ) -> Mechanism:
     clients = len(data.clients)
     if privacy.level == "client":
@@ -119,4 +118,4 @@ def _calibrate(
         units, noun = max(sizes), "rows at a client"
     if privacy.delta and privacy.delta * units >= 1:
         logger.warning("privacy.delta is no smaller than one in %s %s, so it promises little.", f"{units:,}", noun)
-    return calibrate(privacy, planned, first, None if settings.runtime.name == DEPLOYMENT else secret or settings.seed)
+    return calibrate(privacy, planned, first, noise_seed)

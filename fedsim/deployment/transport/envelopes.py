@@ -1,6 +1,6 @@
 """Named blocks of bytes as one Flower message. A large block travels as Flower objects, each named by its hash."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from flwr.app import ConfigRecord, Message, RecordDict
@@ -10,6 +10,8 @@ from flwr.supercore.inflatable.inflatable_object import get_object_body
 
 from fedsim.core.flower.internals import set_message_id
 
+Keys = Callable[[], Mapping[bytes, str]]
+"""The site of each public key that is admitted at this moment."""
 PIECE_BYTES = 2 * 1024**2
 """A broken connection costs at most this much."""
 _SMALL_BYTES, _ENCLOSED_BYTES = 32 * 1024, 1024**2

@@ -6,7 +6,7 @@ import math
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -37,10 +37,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.types import Message as Event
 
 from fedsim.core.flower.internals import server_identity
-from fedsim.deployment.transport.envelopes import PIECE_BYTES, Envelope, addressed, cut_up, put_together
-
-Keys = Callable[[], Mapping[bytes, str]]
-"""The site of each public key that is admitted at this moment."""
+from fedsim.deployment.transport.envelopes import PIECE_BYTES, Envelope, Keys, addressed, cut_up, put_together
 
 _ROUTES = {
     f"/v1/fleet/{name}"
