@@ -62,6 +62,14 @@ def test_k_means_finds_scikit_learns_centres_and_predicts_its_clusters():
     assert stored.model(torch.from_numpy(x)).argmin(dim=1).tolist() == reference.predict(x).tolist()
 
 
+def test_k_means_leaves_no_cluster_empty_far_from_its_start():
+    x = np.random.default_rng(0).normal(np.repeat([50, 150, 250], 30), 5)
+    np.savez("far.npz", x=np.stack([x, x], axis=1))
+    changes = {"data": {"source": "far.npz", "test": 0, "normalize": False}, "model.clusters": 3}
+    centres = run_of(EXAMPLES["k-means"], **changes).weights["centres"][:, 0]
+    assert sorted(centres.tolist()) == pytest.approx(x.reshape(3, 30).mean(axis=1), rel=1e-5)
+
+
 def test_the_two_steps_clip_as_numpy_does_on_all_the_rows():
     values, low, high = load_wine().data[:, 1], -np.inf, np.inf
     for _ in range(5):

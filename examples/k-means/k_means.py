@@ -1,5 +1,4 @@
-"""Lloyd's algorithm. The server needs only sums, so it runs under the secure sum."""
-
+# Lloyd's algorithm. The server needs only sums, so it runs under the secure sum.
 import torch
 
 import fedsim
@@ -36,4 +35,5 @@ class KMeans(fedsim.Strategy):
 
     def aggregate(self, updates):
         sums, counts = updates.part("sums").sum(), updates.part("counts").sum()
-        return {"centres": torch.where(counts > 0, sums / counts - updates.round.weights["centres"], 0)}
+        spare = 1.01 * sums[counts.argmax()] / counts.max()  # an empty cluster splits the largest
+        return {"centres": torch.where(counts > 0, sums / counts, spare) - updates.round.weights["centres"]}

@@ -148,10 +148,10 @@ _BOUND = {"train": _TRAINING, "model": "`predict`"}
 def check_strategy_overrides(strategy: FlowerStrategy, in_flowers_loop: bool = False) -> None:
     """Raises TypeError. The strategy is fedsim's or Flower's."""
     if not isinstance(strategy, Flagged):
-        _refuse_unused(strategy, ("configure_train", "aggregate_train"), _OF_STOCK)
+        refuse_unused(strategy, ("configure_train", "aggregate_train"), _OF_STOCK)
         return
     hooks = interface_of(strategy).keys() - (() if in_flowers_loop else _IN_FLOWERS_LOOP)
-    _refuse_unused(strategy, hooks, _OF_STRATEGIES | ({} if in_flowers_loop else _IN_FLOWERS_LOOP))
+    refuse_unused(strategy, hooks, _OF_STRATEGIES | ({} if in_flowers_loop else _IN_FLOWERS_LOOP))
 
 
 def check_client_overrides(client: Flagged) -> None:
@@ -164,10 +164,10 @@ def check_client_overrides(client: Flagged) -> None:
     for name in vars(client):
         if inspect.isfunction(interface.get(name)):  # the runtimes choose their path by the class's hooks
             raise TypeError(f"it sets `self.{name}`, which is a hook. Define `{name}` in the class, or rename it")
-    _refuse_unused(client, interface, _OF_CLIENTS)
+    refuse_unused(client, interface, _OF_CLIENTS)
 
 
-def _refuse_unused(half: object, hooks: Collection[str], others: Mapping[str, str]) -> None:
+def refuse_unused(half: object, hooks: Collection[str], others: Mapping[str, str]) -> None:
     """A name that the class's own code uses is a helper, whatever it resembles."""
     own = [each for each in type(half).__mro__[:-1] if each.__module__.partition(".")[0] not in ("fedsim", "flwr")]
     members = {name: member for each in own for name, member in vars(each).items()}

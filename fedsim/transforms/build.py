@@ -7,9 +7,10 @@ from typing import Any, cast
 
 import torch
 
-from fedsim.common.errors import SettingError
+from fedsim.common.errors import SettingError, blaming
 from fedsim.common.randomness import keyed_globals
 from fedsim.core.client import Client
+from fedsim.core.introspection import refuse_unused
 from fedsim.data.federated import FederatedData, Partition
 from fedsim.scenario import plugins
 from fedsim.scenario.document import Document
@@ -58,15 +59,14 @@ def build_transforms(
     inherited: set[str],
 ) -> list[Transform]:
     """In the order that a reply passes them at a client. Without `noise_seed`, noise comes from the system."""
-    privacy, buffers, cohort = (
-        settings.privacy or PrivacySettings(),
-        client.model.buffers,
-        int(settings.clients_per_round),
-    )
+    privacy = settings.privacy or PrivacySettings()
+    buffers, cohort = client.model.buffers, int(settings.clients_per_round)
     transforms: list[Transform] = []
     for number, plugin in enumerate(own, start=1):
         with keyed_globals(settings.seed, "build transform", round=number):
             transforms.append(built := plugin.build())
+        with blaming("transforms", f"checking {plugin.code.name}"):
+            refuse_unused(built, vars(Transform), {})
         vars(built)["name"] = f"{soundness.OWN}{type(built).__name__} ({number})"
     accounted = _accounted(settings, privacy, data, cohort, noise_seed) if privacy.level else None
     transforms += [accounted] if accounted else []

@@ -118,6 +118,7 @@ def test_it_can_refuse_a_method_by_its_spec():
         ([FedAvg], "is no transform. Name a subclass of fedsim.Transform"),
         ([{"name": Affine, "time": 2}], "has no such option. Did you mean 'times'?"),
         ([{"times": 2}], "transforms: it is empty. Make it a name, such as ./file.py:Name"),
+        ([type("Typo", (fedsim.Transform,), {"on_clinet": print})], "would ignore. Use `on_client`"),
         (["top-k"], "Your own is ./file.py:Name"),
     ],
 )
