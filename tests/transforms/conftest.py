@@ -3,6 +3,6 @@ import pytest
 
 @pytest.fixture
 def deployed(monkeypatch):
-    """Makes the `flower` runtime count as a deployment. Its sites get only messages, through `perform`."""
-    monkeypatch.setattr("fedsim.transforms.build.DEPLOYMENT", "flower")
+    """Makes the `flower` runtime keep secrets, as a deployment does. Its sites get only messages."""
+    monkeypatch.setattr("fedsim.runtimes.flower.FlowerRuntime.keeps_secrets", True)
     return {"runtime": "flower"}
