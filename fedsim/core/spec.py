@@ -18,6 +18,8 @@ OBJECTIVE_HOOKS = frozenset({"predict", "loss", "penalty"})
 """A client's hooks that decide what is differentiated."""
 STEP_HOOKS = frozenset({"parameter_groups", "adjust_gradients", "after_each_step"})
 """Those that act on one client's optimiser."""
+EACH_STEP_HOOKS = frozenset({"loss", "penalty", "adjust_gradients", "after_each_step"})
+"""Those that are given the instruction and the state at every step."""
 TELLING_HOOKS = ("evaluate", "score", "measure", "exhibits", "report", "export")
 """Those whose results leave a client beside its updates."""
 _DEVICE_HOOKS = "loss", "penalty", "predict", "score", "work", "adjust_gradients", "after_each_step"

@@ -12,7 +12,7 @@ from fedsim.common.randomness import SecretSeed, keyed_globals, mark_forward_pas
 from fedsim.common.registry import RAY
 from fedsim.core.client import Client
 from fedsim.core.round import Round
-from fedsim.core.spec import MethodSpec
+from fedsim.core.spec import EACH_STEP_HOOKS, MethodSpec
 from fedsim.core.strategy import Strategy
 from fedsim.core.topology.resolving import file_digests, refuse_unused, resolve_topology
 from fedsim.data.federated import Partition
@@ -225,7 +225,7 @@ def _check_trainable(model: Model, spec: MethodSpec, settings: Settings, usual_l
         raise SettingError("model", f"{settings.model.name} has nothing to train. Name a model, such as mlp.")
     if not isinstance(model.module, Estimator):
         return
-    if spec.client_hooks & {"loss", "penalty", "adjust_gradients", "after_each_step"}:
+    if spec.client_hooks & EACH_STEP_HOOKS:
         raise SettingError("model", f"an estimator cannot follow the loss of {spec.client_class}. Use linear or mlp.")
     usual = TrainSettings(epochs=settings.train.epochs, lr=usual_lr).model_dump()
     if unheard := [key for key, value in settings.train.model_dump().items() if value != usual[key]]:

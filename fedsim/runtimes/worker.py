@@ -251,12 +251,14 @@ class ClientWorker:
             examples = dict(zip(names, outcomes.examples, strict=True))
             losses = dict(zip(names, outcomes.losses, strict=True))
             return aggregate_stacks(examples, losses, {WEIGHTS: outcomes.updates()}, request.expected)
-        by_name, replies = {job.data.client: job for job in jobs}, {}
+        by_name, replies = {job.data.client: job for job in jobs}, dict[str, Reply | Failure]()
         for trained in outcomes:
             job = by_name[name := trained.data.client]
-            reply = Reply(self.client.reply(trained, job.instruction, job.state), job.data.train_rows, trained.loss)
-            context = ClientContext(request.op, request.instructions[name], job.data, job.data.seed)
-            replies[name] = self._transformed(reply, request.header(name), context, aside.get(name, {}))
+            parts = self.client.reply(trained, job.instruction, job.state)
+            replies[name] = reply = Reply(parts, job.data.train_rows, trained.loss)
+            if self.transforms:
+                context = ClientContext(request.op, request.instructions[name], job.data, job.data.seed)
+                replies[name] = self._transformed(reply, request.header(name), context, aside[name])
         return request.aggregate(replies)
 
 

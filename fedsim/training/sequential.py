@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from fedsim.common.parts import Parts, Weights
 from fedsim.common.randomness import forward_pass
 from fedsim.core.client import Client, Trained, Trainer, TrainJob
-from fedsim.core.spec import MethodSpec
+from fedsim.core.spec import EACH_STEP_HOOKS, MethodSpec
 from fedsim.data.federated import Rows
 from fedsim.models.accelerator import CPU, Accelerator, moved
 from fedsim.models.estimator import Estimator
@@ -50,7 +50,7 @@ class SequentialTrainer(Trainer):
         self, client: Client, weights: Weights, optimizer: Optimizer, job: TrainJob, visit: Callable[[Any], Any]
     ) -> tuple[int, float]:
         context = job.instruction, job.state
-        if not self.spec.client_hooks.isdisjoint({"loss", "penalty", "adjust_gradients", "after_each_step"}):
+        if not self.spec.client_hooks.isdisjoint(EACH_STEP_HOOKS):
             context = visit(context)
         planned = batches(job.data, client.train.with_steps(job.steps))
         return descend(client, weights, optimizer, map(visit, planned), *context)

@@ -34,7 +34,7 @@ class AlignTi(Wrapper):
 
     def select(self, round: Round) -> Sequence[str]:
         cohort = super().select(round)
-        if self.layers_to_score and not self.scores and round.ask:
+        if self.layers_to_score and not self.scores:
             blank = torch.zeros(self.layers_to_score, dtype=torch.float64)
             expects = {_SUMS: Part(blank, "sum"), _PAIRS: Part(blank[0], "sum")}
             answers = round.ask(_TOPIC, {client: {} for client in cohort}, expects)
