@@ -19,6 +19,7 @@ from fedsim.common.floor import Floor
 from fedsim.common.parts import tensors_sha256
 from fedsim.common.randomness import stream
 from fedsim.data.indices import Indices, stable_order
+from fedsim.data.inputs import selected
 from fedsim.data.preprocessor import Preprocessor, TrainingDefaults
 from fedsim.data.written import Written
 
@@ -44,6 +45,12 @@ class Rows:
         inputs = torch.index_select(self.x, 0, places, out=None if memory is None else memory.resize_(0))
         x, y = (values.unflatten(0, index.shape) for values in (inputs, self.y.index_select(0, places)))
         return Rows(x, y, None if self.written is None else self.written.take(index.numpy()))
+
+    def select(self, indices: Indices) -> "Rows":
+        """Like `take` for one list of rows, but inputs that are read on demand stay unread."""
+        if (x := selected(self.x, indices)) is None:
+            return self.take(indices)
+        return Rows(x, self.y[torch.as_tensor(indices)], None if self.written is None else self.written.take(indices))
 
     @property
     def cells(self) -> Written:
@@ -149,15 +156,15 @@ class ClientData:
     @cached_property
     def train(self) -> Rows:
         pool, rows = self._located()
-        return pool.take(rows)
+        return pool.select(rows)
 
     @cached_property
     def validation(self) -> Rows:
-        return self._partition.dataset.validation.take(self._partition.validation.of(self._number))
+        return self._partition.dataset.validation.select(self._partition.validation.of(self._number))
 
     @cached_property
     def test(self) -> Rows:
-        return self._partition.dataset.test.take(self._partition.test.of(self._number))
+        return self._partition.dataset.test.select(self._partition.test.of(self._number))
 
     @property
     def train_rows(self) -> int:
@@ -203,7 +210,7 @@ class ClientData:
     def without_splits(self, splits: Iterable[str]) -> Self:
         """A view in which `test`, `validation` or both have no rows."""
         view = copy.copy(self)
-        vars(view).update({split: getattr(self, split).take(np.empty(0, np.int64)) for split in splits})
+        vars(view).update({split: getattr(self, split).select(np.empty(0, np.int64)) for split in splits})
         return view
 
     def _located(self) -> tuple[Rows, Indices]:

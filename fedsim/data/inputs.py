@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -93,6 +93,13 @@ def in_blocks(x: Array | Deferred, rows: int | None = None) -> Iterator[tuple[sl
     for span in mapping.spans(rows, x[:1].shape[1:]):
         span = slice(span.start, min(span.stop, rows))
         yield span, x[span]
+
+
+def selected(tensor: Tensor, indices: Indices) -> Tensor | None:
+    """Some rows of inputs that are prepared as they are read, still unread. None for any other tensor."""
+    if not isinstance(tensor, _DeferredTensor):
+        return None
+    return replace(tensor.source, rows=tensor.source.rows[indices]).tensor()
 
 
 def values_behind(tensor: Tensor) -> Sequence[Tensor | Array]:

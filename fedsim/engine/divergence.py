@@ -15,7 +15,6 @@ from fedsim.store.checkpoint import ServerState
 _GROWTH_AT_THE_END, _GROWTH_IN_ANY_ROUND = 10, 1000
 _LEAST_START = 0.5
 """About the loss of guessing. A model that began far better than that has not diverged if it falls back to it."""
-_SAMPLE = 2000
 SUSPECT_LOSS = _GROWTH_IN_ANY_ROUND * _LEAST_START
 _LARGE_INPUT = 10
 
@@ -102,7 +101,7 @@ class DivergenceCheck:
             fixes.append("lower the strategy's own rate")
         if self._is_private:
             fixes.append("lower privacy.clip, which scales the noise")
-        x = next((rows.x[:_SAMPLE] for rows in federation.data.splits), federation.data.sample)
+        x = federation.data.sample
         if settings.data.normalize is False and x.is_floating_point() and x.abs().max() > _LARGE_INPUT:
             fixes.append("scale the inputs with data.normalize: true")
         return f"{', or '.join(fixes)}."

@@ -1,5 +1,6 @@
 """A model as a function of its weights."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
@@ -22,7 +23,7 @@ from fedsim.scenario.schema import TrainSettings
 from fedsim.tasks import Statistics, Task
 from fedsim.tasks.text import Generation
 
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE, _INPUTS_AT_ONCE = 1024, 2**23
 
 
 class Model:
@@ -158,7 +159,8 @@ class Model:
 
     def passes(self, x: Tensor, train: TrainSettings) -> Sequence[slice | Tensor]:
         """The rows in groups that fit in memory without gradients."""
-        return [slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(x), _ROWS_AT_ONCE)]
+        size = max(min(_ROWS_AT_ONCE, _INPUTS_AT_ONCE // max(math.prod(x.shape[1:]), 1)), 1)
+        return [slice(start, start + size) for start in range(0, len(x), size)]
 
     def count(self, weights: Weights, rows: Rows, outputs: Tensor, statistics: Statistics) -> None:
         """Add some rows to the task's statistics."""

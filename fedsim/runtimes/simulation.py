@@ -77,7 +77,7 @@ class Simulation(Runtime):
         if not rows:
             return None
         with keyed_globals(round.seed, "score", round=round.number):
-            sample = rows.take(torch.arange(0, len(rows), len(rows) // _SAMPLE + 1))
+            sample = rows.select(np.arange(0, len(rows), len(rows) // _SAMPLE + 1))
             return float(row_losses(self.federation.client, round.weights, sample).mean())
 
     def reports(self, round: Round) -> dict[str, Any]:
