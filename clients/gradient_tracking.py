@@ -46,6 +46,6 @@ class TrackingClient(DsgdClient):
         leaves = {name: weights[name].requires_grad_() for name in self.model.parameters}
         size = self.train.micro_batch or (self.train.batch_rows(len(rows)) if self.model.pretrained else _ROWS_AT_ONCE)
         with torch.enable_grad():
-            for x, y in zip(rows.x.split(size), rows.y.split(size), strict=True):
-                (self.loss(weights, Rows(x, y), instruction, state).sum() / len(rows)).backward()
+            for part in map(rows.take, torch.arange(len(rows)).split(size)):
+                (self.loss(weights, part, instruction, state).mean() * (len(part) / len(rows))).backward()
         return {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}

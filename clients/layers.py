@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from fedsim import Model
 from fedsim.toolkit.options import describe
-from fedsim.toolkit.training import watching
+from fedsim.toolkit.training import layer_of, watching
 
 NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 _MIXING = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -17,7 +17,7 @@ _MIXING = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 def weights_of(model: Model, layers: list[str]) -> list[str]:
     """The names of these modules' own parameters and buffers."""
-    return [name for name in model.names if name.rpartition(".")[0] in layers]
+    return [name for name in model.names if layer_of(name) in layers]
 
 
 def narrow_shapes(model: Model, width: float) -> dict[str, list[int]]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedsim import Client, ClientData, Parts, Rows, Weights
+from fedsim import Client, ClientData, Parts, Weights
 
 LOSS = "loss"
 
@@ -11,7 +11,7 @@ LOSS = "loss"
 @torch.no_grad()
 def mean_loss(client: Client, weights: Weights, instruction: Parts, state: Parts, data: ClientData) -> Tensor:
     rows = data.train
-    parts = (Rows(rows.x[part], rows.y[part]) for part in client.model.passes(rows.x, client.train))
+    parts = (part for _, part in client.model.parts_of(rows, client.train))
     with client.model.evaluating():
         totals = [client.loss(weights, part, instruction, state).mean().double() * len(part) for part in parts]
     return torch.stack(totals).sum() / len(rows)

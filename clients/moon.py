@@ -29,14 +29,17 @@ class MoonClient(Client):
         return super().begin(instruction, state)
 
     def loss(self, weights: Weights, batch: Rows, instruction: Parts, state: Parts) -> Tensor:
-        outputs, own = self.model.features(weights, batch.x)
+        losses, own = self._with_features(weights, batch)
         with self.model.evaluating():  # as in the authors' code: the two references have no dropout, and stay fixed
             shared, previous = (
-                self.model.features(fixed, batch.x)[1] for fixed in (instruction[WEIGHTS], state[_PREVIOUS])
+                self._with_features(fixed, batch)[1] for fixed in (instruction[WEIGHTS], state[_PREVIOUS])
             )
-        contrast = contrastive_loss(own, shared, previous, instruction[TEMPERATURE])
-        total: Tensor = self.model.criterion(outputs, batch.y) + instruction[MU] * contrast
+        total: Tensor = losses + instruction[MU] * contrastive_loss(own, shared, previous, instruction[TEMPERATURE])
         return total
+
+    def _with_features(self, weights: Weights, batch: Rows) -> tuple[Tensor, Tensor]:
+        with self.model.watching_features() as seen:
+            return super().loss(weights, batch, {}, {}), seen[-1]
 
     def reply(self, trained: Trained, instruction: Parts, state: Parts) -> Parts:
         state[_PREVIOUS] = trained.weights

@@ -38,9 +38,10 @@ if TYPE_CHECKING:
     from fedsim.scenario.options import INPUT, Function
     from fedsim.scenario.schema import TrainSettings
     from fedsim.store.result import Run
-    from fedsim.tasks import Task
+    from fedsim.tasks import SummedTask, Task
     from fedsim.training.minibatches import batches
     from fedsim.training.optimizers import optimizing
+    from fedsim.training.own_loop import ModuleClient
     from fedsim.training.staged import Stage, StagedClient, Stages
     from fedsim.transforms.transform import ClientContext, Refusal, Transform
 

@@ -104,7 +104,9 @@ def server(
 @app.command()
 def site(
     kit: Annotated[Path, typer.Argument(help="This site's kit.")],
-    data: Annotated[str, typer.Option(metavar="FILE", help="This site's rows, in any form that data.source takes.")],
+    data: Annotated[
+        str | None, typer.Option(metavar="FILE", help="This site's rows, in any form that data.source takes.")
+    ] = None,
     overrides: ReadingArgument = None,
     test: Annotated[str | None, typer.Option(metavar="FILE", help="Test rows, in place of a share of --data.")] = None,
     check: Annotated[

@@ -22,6 +22,7 @@ from fedsim.scenario.document import Document
 from fedsim.scenario.schema import Settings
 from fedsim.store.checkpoint import DIVERGED_ROUND
 from fedsim.store.result import Run
+from fedsim.tasks import OWN
 from fedsim.tasks.within_sites import WITHIN_SITE
 
 _CLIENTS_SHOWN = 20
@@ -81,7 +82,8 @@ def describe_federation(label: str, federation: Federation) -> str:
     train = settings.train.model_dump(exclude_defaults=True) | settings.train.model_dump(include={"lr", "batch_size"})
     lines = {
         "data": f"{settings.data.source}: {len(data.train):,} training{validation} and {len(data.test):,} test rows"
-        + f" of shape {data.shape}" * (not data.preparation.tokenized),
+        + f" of shape {data.shape}" * bool(data.shape and not data.preparation.tokenized)
+        + ", read as they are used" * (data.train.held is not data.train),
         "task": _task(data.preparation),
         **({"tokens": _tokens(data.preparation)} if data.preparation.tokenized else {}),
         "partition": f"{_block(shifted)}: {sizes.min():,} to {sizes.max():,} training rows "
@@ -97,6 +99,9 @@ def describe_federation(label: str, federation: Federation) -> str:
         "runtime": f"{settings.runtime.name}: {path}; {workers} of {count(plan.threads, 'thread')}",
     }
     tables = [*_column_table(data), "", *_client_table(partition)]
+    if not data.preparation.has_rows:
+        lines |= {"data": "each client loads its own", "partition": count(len(partition.clients), "client")}
+        tables, _ = [], lines.pop("task")
     return "\n".join([f"{label} is valid", *_aligned(lines), *tables, *_disclosure(federation.pool)])
 
 
@@ -139,6 +144,11 @@ def _task(preparation: Preprocessor) -> str:
         return "generation of " + (repr(preparation.label) if preparation.label else "the assistant's turns")
     if preparation.task == "none":
         return "none: the rows have no label"
+    if preparation.task == OWN:
+        return f"your own, with the metrics {', '.join(preparation.metrics)}"
+    if targets := preparation.targets:
+        named = f": {_some(list(map(repr, targets.names)), 12)}" if targets.names else ""
+        return f"{preparation.task}, with targets of shape {tuple(targets.shape)}{named}"
     if preparation.text:
         return f"the next of {len(preparation.characters) - 2} characters in {preparation.text!r}"
     if not preparation.classes:
@@ -210,7 +220,9 @@ def _listed(lines: dict[str, str], noun: str, heading: str, total: int) -> list[
 
 def _mix(partition: Partition, client: str) -> str:
     preparation = partition.dataset.preparation
-    y = partition.dataset.train.y.numpy()[partition.train.of(partition.clients.numbers[client])]
+    if preparation.targets:
+        return ""
+    y = partition.dataset.train.held.y.numpy()[partition.train.of(partition.clients.numbers[client])]
     if not preparation.classes:
         is_number = preparation.task == "regression"
         return f"mean {y.mean() * preparation.target_spread + preparation.target_mean:.4g}" if is_number else ""

@@ -19,11 +19,13 @@ from fedsim.core.introspection import Flagged
 from fedsim.core.replies import Reply
 from fedsim.core.round import Round
 from fedsim.core.scores import Scores, score_splits
+from fedsim.data.batch import Arguments, map_batch
 from fedsim.data.federated import ClientData, Rows
 from fedsim.data.written import AsWritten, Written
 from fedsim.models.model import Model
 from fedsim.scenario.schema import TrainSettings
 from fedsim.tasks import Floats
+from fedsim.tasks.own import OwnTask
 
 Answer = Callable[["Client", Parts, Parts, ClientData], Parts]
 """A site's half of a query: the parts to send, from its client, the instruction, its state and its data."""
@@ -53,8 +55,8 @@ class Trained:
     weights: Weights
     steps: int
     lr: float
-    loss: float
-    """The mean over every row seen, without the penalty. DP-SGD gives NaN."""
+    loss: float | None
+    """The mean over every row seen, without the penalty. DP-SGD gives NaN, and the user's own loop may give none."""
     data: ClientData
 
 
@@ -133,7 +135,8 @@ class Client(Flagged, ClientReporting):
 
     def loss(self, weights: Weights, batch: Rows, instruction: Parts, state: Parts) -> Tensor:
         """The loss of each row. It must be a pure function, because many clients run through it at once."""
-        return self.model.task.loss(partial(self.predict, weights), batch)
+        losses: Tensor = self._through_task(self.model.task.loss, weights, batch)
+        return losses
 
     def penalty(self, weights: Weights, instruction: Parts, state: Parts) -> Tensor | None:
         """A term that is added to each batch's mean loss and left out of `train_loss`. Pure, like `loss`."""
@@ -184,6 +187,10 @@ class Client(Flagged, ClientReporting):
     """Whether every client has all the rows, and the partition only says how many clients there are."""
     takes_step_limit = True
     """Whether it stops at `data.step_limit`, as partial work needs. A class with its own `work` must say so again."""
+    has_opaque_loop = False
+    """Whether it trains in the user's own code, in which fedsim sees no step."""
+    loads_own_data = False
+    """Whether a scenario may leave `data` out. `data.place` then says which client it is."""
     local_trainer: Trainer | None = None
     """In place of the one that fedsim would choose."""
 
@@ -229,13 +236,30 @@ class Client(Flagged, ClientReporting):
         if self.as_written and not self.as_written.prepared:
             return {}
         model, weights = self.model, self.model.visit(weights)
+        if isinstance(model.task, OwnTask):
+            return self._score_own(model.task, weights, rows)
         statistics = model.task.no_statistics()
-        for part in model.passes(rows.x, self.train):
+        for _, part in model.parts_of(rows, self.train):
             with forward_pass(), model.evaluating():
-                # A matrix product's last digits depend on where its rows start in memory, and a copy is aligned.
-                outputs = self.predict(weights, model.visit(rows.x[part].clone()))
-            model.count(weights, Rows(rows.x[part], rows.y[part]), outputs.cpu(), statistics)
+                outputs = self.predict(weights, map_batch(model.visit, part.x))
+            model.count(weights, part, outputs.cpu(), statistics)
         return Scores.of(model.task, statistics)
+
+    def _score_own(self, task: OwnTask, weights: Weights, rows: Rows) -> Scores:
+        with task.summing() as sums:
+            for _, part in self.model.parts_of(rows, self.train):
+                with forward_pass(), self.model.evaluating():
+                    sums.add(self._through_task(task.metrics, weights, self.model.visit(part)), len(part))
+            return Scores.of(task, task.statistics_of(sums))
+
+    def _through_task(self, hook: Callable[[Any, Any], Any], weights: Weights, rows: Rows) -> Any:
+        """The user's own task gets the module itself, unless `predict` has something to add to it."""
+        if not isinstance(self.model.task, OwnTask):
+            return hook(partial(self.predict, weights), rows)
+        if type(self).predict is not Client.predict:
+            return hook(lambda *given, **named: self.predict(weights, Arguments.of(*given, **named)), rows.batch)
+        with self.model.accelerator.computing():
+            return self.model.as_module(weights, lambda module: hook(module, rows.batch))
 
     def predict_written(self, weights: Weights, cells: Written) -> dict[str, Any]:
         """The columns of `fedsim predict`, for a client that reads a table in its own way."""
@@ -246,6 +270,6 @@ class Client(Flagged, ClientReporting):
 def row_losses(client: Client, weights: Weights, rows: Rows) -> Floats:
     """The task's loss of each row, whatever loss the client trains on."""
     weights, losses = map_tensors(own, weights), torch.zeros(len(rows), dtype=torch.float64)
-    for part in client.model.passes(rows.x, client.train):
-        losses[part] = client.model.criterion(client.predict(weights, rows.x[part]), rows.y[part]).double()
+    for indices, part in client.model.parts_of(rows, client.train):
+        losses[indices] = Client.loss(client, weights, part, {}, {}).double()
     return losses.numpy()

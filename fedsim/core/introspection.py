@@ -129,7 +129,8 @@ _OF_STRATEGIES = {
     "evaluate": "`conclude`, or the client's `score`",
 }
 _OF_CLIENTS = {
-    **dict.fromkeys(("fit", "local_train", "local_update", "train_step", "train_epoch", "update"), _TRAINING),
+    "fit": "fedsim.ModuleClient as its base",
+    **dict.fromkeys(("local_train", "local_update", "train_step", "train_epoch", "update"), _TRAINING),
     **dict.fromkeys(("training_step", "compute_loss", "criterion"), "`loss`"),
     **dict.fromkeys(("set_parameters", "set_weights"), "`begin`"),
     **dict.fromkeys(("get_parameters", "get_weights"), "`reply`"),
@@ -164,7 +165,8 @@ def check_client_overrides(client: Flagged) -> None:
     for name in vars(client):
         if inspect.isfunction(interface.get(name)):  # the runtimes choose their path by the class's hooks
             raise TypeError(f"it sets `self.{name}`, which is a hook. Define `{name}` in the class, or rename it")
-    refuse_unused(client, interface, _OF_CLIENTS)
+    added = (name for base in type(client).__mro__ if _is_frameworks(base) for name in vars(base))
+    refuse_unused(client, {*interface, *(name for name in added if not name.startswith("_"))}, _OF_CLIENTS)
 
 
 def refuse_unused(half: object, hooks: Collection[str], others: Mapping[str, str]) -> None:
@@ -176,7 +178,7 @@ def refuse_unused(half: object, hooks: Collection[str], others: Mapping[str, str
         if name.startswith("_") or name in hooks:
             continue
         meant = _meant(name, callable(member), hooks, others)
-        if meant and name not in _attributes_read(type(half), own, apart_from=name):
+        if meant and name not in _attributes_read(type(half).__mro__, own, apart_from=name):
             raise TypeError(
                 f"it has `{name}`, which fedsim would ignore. Use {meant}. "
                 f"If `{name}` is a helper of your own, start its name with an underscore"
@@ -192,7 +194,18 @@ def _meant(name: str, is_method: bool, hooks: Collection[str], others: Mapping[s
     return f"`{close[0]}`" if close else None
 
 
-def _attributes_read(subclass: type, own: Collection[type], apart_from: str) -> set[str]:
+def attributes_read(subclass: type) -> set[str]:
+    """The names of the attributes that a method's own code uses, apart from the framework's."""
+    own = [each for each in subclass.__mro__[:-1] if not _is_frameworks(each)]
+    return _attributes_read(own, own, "")
+
+
+def _is_frameworks(owner: type) -> bool:
+    package, _, inner = owner.__module__.partition(".")
+    return package == "fedsim" and not inner.startswith(("clients", "strategies"))
+
+
+def _attributes_read(bases: Collection[type], own: Collection[type], apart_from: str) -> set[str]:
     """By the methods of a class, and by the functions and classes beside it, such as those that answer queries."""
     modules = {each.__module__ for each in own} & sys.modules.keys()
     beside = [
@@ -202,7 +215,7 @@ def _attributes_read(subclass: type, own: Collection[type], apart_from: str) -> 
         if (inspect.isfunction(value) or inspect.isclass(value)) and value.__module__ == module
     ]
     # Flower's interface, and fedsim's side of it, call the very names that would be ignored here.
-    classes = [each for each in (*subclass.__mro__, *beside) if inspect.isclass(each)]
+    classes = [each for each in (*bases, *beside) if inspect.isclass(each)]
     classes = [each for each in classes if each is not FlowerStrategy and Flagged not in each.__bases__]
     members = [member for each in classes for name, member in vars(each).items() if name != apart_from]
     functions = (inspect.unwrap(_function_of(member)) for member in (*beside, *members))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from fedsim.common.parts import Weights
 from fedsim.core.replies import Part
 from fedsim.data.federated import Rows
-from fedsim.tasks import Statistics, Task
+from fedsim.tasks import Statistics, SummedTask
 
 METRICS, STATISTICS = "metrics", "statistics"
 """The parts of a reply to an evaluation."""
@@ -22,7 +22,7 @@ class Scores(dict[str, float]):
     """Those of the test rows as the task made them, with whatever it keeps of single rows. They are never sent."""
 
     @classmethod
-    def of(cls, task: Task, statistics: Statistics) -> "Scores":
+    def of(cls, task: SummedTask, statistics: Statistics) -> "Scores":
         scores = cls(task.metrics_from(statistics))
         scores.statistics = scores.test_statistics = statistics
         return scores
@@ -45,19 +45,19 @@ def score_splits(
     return with_validation(metrics, score(weights, validation)) if validation else metrics
 
 
-def blank_statistics(task: Task) -> Weights:
+def blank_statistics(task: SummedTask) -> Weights:
     """The part of an evaluation's reply that is summed. `clients` counts those that filled it in."""
     blank = {prefix + name: zeros for prefix in PREFIXES for name, zeros in task.no_statistics().items()}
     return blank | {"clients": next(iter(blank.values())).new_zeros(())}
 
 
-def statistics_part(task: Task, metrics: dict[str, float]) -> Weights:
+def statistics_part(task: SummedTask, metrics: dict[str, float]) -> Weights:
     blank = blank_statistics(task)
     if not isinstance(metrics, Scores) or not all(sums.isfinite().all() for sums in metrics.statistics.values()):
         return blank
     return blank | metrics.statistics | {"clients": blank["clients"] + 1}
 
 
-def expected_metrics(task: Task) -> dict[str, Part]:
+def expected_metrics(task: SummedTask) -> dict[str, Part]:
     """The parts of a reply to an evaluation."""
     return {METRICS: Part(), STATISTICS: Part(blank_statistics(task), "sum", weighted=False)}

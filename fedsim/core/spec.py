@@ -12,7 +12,7 @@ from fedsim.core.steps import SteppedStrategy
 from fedsim.core.strategy import Strategy
 from fedsim.core.wrapper import Wrapper
 from fedsim.data.written import AsWritten
-from fedsim.tasks import Task
+from fedsim.tasks import SummedTask
 
 OBJECTIVE_HOOKS = frozenset({"predict", "loss", "penalty"})
 """A client's hooks that decide what is differentiated."""
@@ -55,6 +55,8 @@ class MethodSpec:
     default_model: Any
     as_written: AsWritten | None
     shares_rows: bool
+    loads_own_data: bool
+    has_opaque_loop: bool
     keeps_private: bool
     unsavable: str | None
     update_parts: tuple[str, ...]
@@ -78,7 +80,7 @@ class MethodSpec:
         """Without a strategy, its flags are the defaults. A run reads again after `setup`, which may set one."""
         layers, flags, hooks = _layers(strategy), strategy or Strategy, own_hooks(client, Client)
         if model := vars(client).get("model"):  # the client's `loss` is its task's
-            hooks |= own_hooks(model.task, Task) & {"loss"}
+            hooks |= own_hooks(model.task, SummedTask) & {"loss"}
 
         def promise(flag: str, *about: str) -> bool:
             """What a class says of its hooks, a subclass that replaces one must say again."""

@@ -23,6 +23,7 @@ from fedsim.scenario.schema import DataSettings
 
 logger = logging.getLogger("fedsim")
 
+DEFAULT_TEST_SHARE = 0.2
 _SPLIT_ONE_BY_ONE = 100_000
 """More sites than this are split together, by the same rule and with other draws."""
 _SPLIT_AT_ONCE = 2**18
@@ -48,6 +49,8 @@ class Assigner:
     """How many of the table's last sheets are a given validation split. `is_given_test` covers them too."""
     people: People | None = None
     """Those found in the rows, where the scenario names no `data.group`."""
+    untested: frozenset[str] = frozenset()
+    """The sites that hold out the usual share, because only others have a test split."""
 
     def assign(self, plugin: Plugin) -> Assignment:
         if plugin.code.target is Sites:
@@ -100,7 +103,8 @@ class Assigner:
             if owners[rows[0]] == ABSENT:
                 continue
             rng = stream(self.seed, "test split", names[owners[rows[0]]])
-            for split, share in [pair for pair in shares.items() if pair[1]]:
+            own = {TEST: DEFAULT_TEST_SHARE} if names[owners[rows[0]]] in self.untested else {}
+            for split, share in [pair for pair in (shares | own).items() if pair[1]]:
                 if split == VALIDATION and fewest:
                     share = max(share, fewest / len(rows)) if len(rows) >= 3 * fewest else 0
                 is_held = hold_out(self.labels.values[rows], None if groups is None else groups[rows], share, rng)

@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
@@ -17,7 +17,8 @@ from torch import Tensor
 from fedsim.common.files import safe_name
 from fedsim.common.floor import Floor
 from fedsim.common.parts import tensors_sha256
-from fedsim.common.randomness import stream
+from fedsim.common.randomness import keyed_globals, stream
+from fedsim.data.batch import Batch
 from fedsim.data.indices import Indices, stable_order
 from fedsim.data.inputs import selected
 from fedsim.data.preprocessor import Preprocessor, TrainingDefaults
@@ -53,6 +54,20 @@ class Rows:
         return Rows(x, self.y[torch.as_tensor(indices)], None if self.written is None else self.written.take(indices))
 
     @property
+    def batch(self) -> Any:
+        """As a `Task` gets them."""
+        return Batch(self.x, self.y)
+
+    @property
+    def held(self) -> "Rows":
+        """What is in memory of them. Of a Dataset that is where each example is, and its label if that is small."""
+        return self
+
+    def converted(self, convert: Callable[[Any], Any]) -> "Rows":
+        """With a function, such as a move to a device, applied to the tensors."""
+        return replace(self, x=convert(self.x), y=convert(self.y))
+
+    @property
     def cells(self) -> Written:
         """`written`, for a client that has asked for it."""
         if self.written is None:
@@ -70,7 +85,7 @@ class Dataset:
     texts: dict[str, list[str]] = field(default_factory=dict)
     """Each text column of the training rows, as written."""
     fingerprint: str = ""
-    """Of the rows' `written`."""
+    """Of what the rows' tensors do not show: their `written`, or some of a Dataset's examples."""
     decisions: dict[str, list[str]] = field(default_factory=dict)
     """By a column's header, what was decided about it as the rows were read."""
     group: str | None = None
@@ -90,7 +105,7 @@ class Dataset:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one row's inputs."""
-        return tuple(self.train.x.shape[1:])
+        return tuple(self.train.x.shape[1:] if self.train.held is self.train else self.preparation.shape)
 
 
 class Roster(tuple[str, ...]):
@@ -177,6 +192,11 @@ class ClientData:
         return self._number
 
     @property
+    def population(self) -> int:
+        """How many clients there are."""
+        return len(self._partition.clients)
+
+    @property
     def seed(self) -> int:
         """The scenario's, for draws that must not depend on which client holds a row."""
         return self._partition.seed
@@ -227,7 +247,7 @@ class FederatedData(ABC):
     sizes: dict[str, Indices]
     """By split, each client's number of rows."""
     sample: Tensor
-    """Two rows of inputs, which show a model their form."""
+    """Two rows of inputs, which show a model their form. They mean nothing where the rows are read on demand."""
     defaults: TrainingDefaults | None = None
     group: str | None = None
     splits: tuple[Rows, ...] = ()
@@ -239,7 +259,17 @@ class FederatedData(ABC):
     def facts(self) -> dict[str, Any]:
         """What a resumed run must find unchanged."""
         preparation, shape = self.preparation, list(self.sample.shape[1:])
+        shape = preparation.shape if preparation.form else shape
         return {"task": preparation.task, "shape": shape, "classes": preparation.classes, "sha256": None}
+
+    def sample_rows(self) -> Rows | None:
+        """A real batch, for a model that zeros would not suit. One example twice is sure to collate."""
+        if not (self.splits and self.preparation.form and self.preparation.has_rows):
+            return None
+        rows = self.splits[0].take(np.zeros(2, np.int64))
+        with keyed_globals(0, "sample of examples"):
+            rows.batch  # noqa: B018
+        return rows
 
     def train_rows(self, client: str) -> int:
         return int(self.sizes["train"].item(self.clients.numbers[client]))
@@ -284,12 +314,14 @@ class Partition(FederatedData):
     def facts(self) -> dict[str, Any]:
         tensors = {"clients": torch.frombuffer(bytearray(repr(tuple(self.clients)).encode()), dtype=torch.uint8)}
         for split, rows, shares in zip(SPLITS, self.splits, (self.train, self.validation, self.test), strict=True):
-            tensors |= {f"{split} x": rows.x, f"{split} y": rows.y, f"{split} owners": torch.from_numpy(shares.owners)}
+            owners = torch.from_numpy(shares.owners)
+            tensors |= {f"{split} x": rows.held.x, f"{split} y": rows.held.y, f"{split} owners": owners}
         written = {"written": self.dataset.fingerprint} if self.dataset.fingerprint else {}
         return super().facts() | {"sha256": tensors_sha256(tensors)} | written
 
-    def with_training_rows(self, rows: Rows) -> Self:
-        return copy.copy(self)._hold(replace(self.dataset, train=rows), self.train, self.validation, self.test)
+    def with_dataset(self, **changes: Any) -> Self:
+        """With the same owners."""
+        return copy.copy(self)._hold(replace(self.dataset, **changes), self.train, self.validation, self.test)
 
     def pooled(self) -> Self:
         """Each client has every client's training rows, and keeps its own validation and test rows."""
@@ -301,7 +333,7 @@ class Partition(FederatedData):
 
     def _hold(self, dataset: Dataset, *shares: Shares) -> Self:
         self.dataset, self.preparation, self.defaults = dataset, dataset.preparation, dataset.defaults
-        self.splits, self.sample, self.group = dataset.splits, dataset.train.x[[0, -1]], dataset.group
+        self.splits, self.sample, self.group = dataset.splits, dataset.train.held.x[[0, -1]], dataset.group
         self.train, self.validation, self.test = shares
         self.sizes = {split: own.sizes for split, own in zip(SPLITS, shares, strict=True)}
         return self

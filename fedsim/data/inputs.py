@@ -32,10 +32,19 @@ class Inputs:
         self._starts = np.cumsum([0, *(sheet.rows for sheet in filled)])
         self.row_shape: tuple[int, ...] = self._parts[0][0].shape[1:]
         self.depth: int | None = None
-        if len(self.row_shape) == 3 and not as_format_1:
+        self._own_type = np.result_type(*self.arrays) if filled[0].is_raw else None
+        if filled[0].is_raw:
+            self._whites = [1] * len(filled)
+        elif len(self.row_shape) == 3 and not as_format_1:
             self.depth, self._whites = find_whites(filled, trained)
         else:
             self._whites = [255 if holds_bytes(sheet) else 1 for sheet in filled]
+
+    def type_under(self, precision: str) -> str:
+        """Raw whole numbers stay whole, in a type that torch can index with."""
+        if self._own_type is None or self._own_type.kind == "f":
+            return precision
+        return self._own_type.name if self._own_type.name in ("bool", "uint8") else "int64"
 
     @property
     def should_stay(self) -> bool:
@@ -81,7 +90,7 @@ class Deferred:
         return x
 
     def tensor(self) -> Tensor:
-        shell = torch.tensor(torch.nan, dtype=getattr(torch, self.precision)).expand(len(self), *self.inputs.row_shape)
+        shell = torch.tensor(torch.nan).to(getattr(torch, self.precision)).expand(len(self), *self.inputs.row_shape)
         tensor = shell.as_subclass(_DeferredTensor)
         tensor.source = self
         return tensor

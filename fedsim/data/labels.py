@@ -20,6 +20,7 @@ from fedsim.data.spelling import in_order, is_number, mean_the_same, name_key, v
 from fedsim.data.summaries import UNNAMED_CLASS, Holdings, Pool
 from fedsim.data.table import ABSENT, Categories, Table
 from fedsim.scenario.schema import DataSettings
+from fedsim.tasks import Targets
 
 logger = logging.getLogger("fedsim")
 
@@ -34,10 +35,13 @@ class Labels:
     values: NDArray[Any]
     """Class numbers, or a regression's targets."""
     classes: list[Any] = field(default_factory=list)
+    targets: NDArray[Any] | None = None
+    """Where they are more than that, or the user's own. `values` are then only the strata."""
+    described: Targets | None = None
 
     def strata(self) -> Indices:
         """Classes to split and to partition by. A regression's are its deciles."""
-        if self.task != "regression":
+        if self.task != "regression" or self.described:
             return self.values
         return np.searchsorted(np.quantile(self.values, np.linspace(0.1, 0.9, 9)), self.values)
 
@@ -59,7 +63,7 @@ def _place_of(classes: list[Any], label: object) -> int | None:
 def read_labels(table: Table, key: str, settings: DataSettings, pool: Pool) -> tuple[Table, Labels]:
     """The rows that have a label, and their labels."""
     numbers = _as_numbers(table, key, settings)
-    task = settings.task or ("classification" if numbers is None else _infer_task(numbers.values))
+    task = str(settings.task or ("classification" if numbers is None else _infer_task(numbers.values)))
     if table.trained is None and not table.has_arrays:
         spelling = {} if task == "regression" else table.spelling_signs(key)
         pool.notations(table, "label", {key: {**(numbers.signs if numbers else {}), **spelling}})
@@ -125,7 +129,7 @@ def holds_sentences(table: Table, key: str) -> bool:
 
 def _are_images(table: Table) -> bool:
     """Their classes are often numbered from the commonest down, with a tail as thin as a count's."""
-    return (x := table.sheets[0].x) is not None and len(x.shape) > 2
+    return (x := table.sheets[0].x) is not None and (len(x.shape) > 2 or table.sheets[0].is_raw)
 
 
 def _exactly(text: str) -> str:
@@ -319,11 +323,11 @@ def named_event(classes: Sequence[Any]) -> int | None:
     keys = [value_key(str(label)) for label in classes]
     if (initial := _INITIALS.get("".join(sorted(keys)))) in keys:
         return keys.index(initial)
-    first, second = (_leaning(str(label)) for label in classes)
+    first, second = (leaning(str(label)) for label in classes)
     return None if first == second else int(second > first)
 
 
-def _leaning(label: str) -> int:
+def leaning(label: str) -> int:
     """1 for an event, -1 for its absence, and 0 for a name that does not say."""
     key = value_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", label))
     if is_number(key):  # beside 2, a 1 means yes in some files and no in others
@@ -333,8 +337,8 @@ def _leaning(label: str) -> int:
     if key.startswith((">", "≥")) or key.endswith("+"):
         return 1
     words = set(re.findall(r"[^\W\d_]+", re.sub(r"^non(?=[a-z]{4})", "non ", key)))
-    leaning = (not words.isdisjoint(EVENTS)) - (not words.isdisjoint(NON_EVENTS))
-    return leaning if words.isdisjoint(NEGATIONS) else -(leaning or 1)
+    sign = (not words.isdisjoint(EVENTS)) - (not words.isdisjoint(NON_EVENTS))
+    return sign if words.isdisjoint(NEGATIONS) else -(sign or 1)
 
 
 def rarer_at_sites(labels: Indices, holdings: Holdings, min_count: int) -> int:

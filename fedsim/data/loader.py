@@ -2,22 +2,28 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from fedsim.common.errors import SettingError, suggest
 from fedsim.common.floor import MAX_SITES, Floor
 from fedsim.common.registry import KINDS
-from fedsim.data.assignment import Assigner, without_siteless_rows
-from fedsim.data.federated import FederatedData
+from fedsim.data.assignment import DEFAULT_TEST_SHARE, Assigner, without_siteless_rows
+from fedsim.data.batch import BatchForm
+from fedsim.data.datasets import NotAsGiven, examples_of, labelled, read_on_demand, read_once, would_convert
+from fedsim.data.examples import Examples
+from fedsim.data.federated import Dataset, FederatedData, Partition, Rows
 from fedsim.data.identifiers import People, find_people
 from fedsim.data.kinds import stated_kinds
 from fedsim.data.labels import Labels, holds_sentences, is_free_text, read_labels, read_responses, require_named_classes
 from fedsim.data.missing import without_listed
 from fedsim.data.notation import FORMAT_1
-from fedsim.data.partitioners import Sites
+from fedsim.data.own_code import data_plugins, plain_examples
+from fedsim.data.partitioners import Sites, dirichlet, iid, shards
 from fedsim.data.preprocessing import prepare
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.readers.splits import like_training
@@ -26,17 +32,18 @@ from fedsim.data.sources import Origin, find_origin, read_source, with_arguments
 from fedsim.data.spelling import name_key
 from fedsim.data.summaries import Pool
 from fedsim.data.table import Table
+from fedsim.data.targets import arrays_under, as_numbered, read_own, read_several
 from fedsim.data.tokens import MESSAGES, USUAL_RESPONSES, Encoder
 from fedsim.data.totals import without_totals
 from fedsim.data.written import AsWritten
 from fedsim.scenario import plugins
 from fedsim.scenario.document import Document
 from fedsim.scenario.plugins import Plugin
-from fedsim.scenario.schema import DataSettings, PartitionChoice, Settings
+from fedsim.scenario.schema import THE_CLIENTS_OWN, Choice, DataSettings, PartitionChoice, Settings
+from fedsim.tasks import OWN
 
 logger = logging.getLogger("fedsim")
 
-DEFAULT_TEST_SHARE = 0.2
 VALIDATION_SHARE = 0.1
 READING_KEYS = tuple(
     f"data.{name}" for name in ("columns", "sheet", "encoding", "decimal", "dates", "first_year", "units", "missing")
@@ -54,6 +61,8 @@ class Loaded:
     choice: PartitionChoice
     code: dict[str, str]
     pool: Pool = field(default_factory=Pool)
+    other_raw: bool | None = None
+    """The value of `data.raw` that would give the model other tensors, where the scenario leaves that open."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +93,8 @@ def load_partition(
     keeps its columns and its split, and has no disclosure floor.
     """
     pool = one.pool if one else Pool()
+    if settings.data.source == THE_CLIENTS_OWN:
+        return _without_rows(settings, document, one)
     origin = find_origin("data.source", settings.data.source, document.folder_of("data.source"))
     defaults = origin.named.defaults if origin.named else {}
     data = settings.data.model_copy(
@@ -94,6 +105,10 @@ def load_partition(
     site = plugin.arguments.get("column") or plugin.arguments.get("partition_by")
     by_file = plugin.code.target is Sites and not site
     reading = replace(_reading(data, site, encoder, as_written), by_site=by_file, as_format_1=earlier is not None)
+    code = data_plugins(data, document)
+    examples, is_own_task = plain_examples(code, data, settings.runtime.precision), "task" in code
+    is_raw, has_own_batches = is_own_task if data.raw is None else data.raw, is_own_task or "collate" in code
+    reading = replace(reading, is_raw=is_raw, keeps_datasets=True, has_own_batches=has_own_batches)
     source, origins = _read_splits(origin, data, reading, document)
     if settings.evaluate.watches_validation and not (earlier or source.validation):
         _hold_out_by_default(data, settings.min_count)
@@ -101,7 +116,13 @@ def load_partition(
         one.admit(sheets) if one and sheets else sheets for sheets in (source.sheets, source.test, source.validation)
     )
     is_interpreted = not earlier and (not as_written or as_written.prepared)
-    sheets = [without_listed(sheet, data.missing) for sheet in (*training, *test, *validation)]
+    sheets, given = [*training, *test, *validation], training[0].dataset
+    if any(sheet.dataset for sheet in sheets):
+        if reason := _needs_arrays(settings, encoder, as_written, earlier):
+            sheets = read_once(sheets, reading, reason)
+        else:
+            sheets, examples = _with_labels(sheets, examples_of(sheets, examples), data, plugin)
+    sheets = [without_listed(sheet, data.missing) for sheet in sheets]
     if is_interpreted:
         sheets = [without_totals(sheet, data.decimal) for sheet in sheets]
     table = Table(sheets, data, {key: FORMAT_1 for sheet in sheets for key in sheet.cells} if earlier else None)
@@ -121,14 +142,15 @@ def load_partition(
     else:
         if earlier and not data.task:  # a stored run is not asked again what its labels are
             data.task = earlier.task  # type: ignore[assignment]
-        table, labels = _read_labels(table, data, pool)
-    data.task = labels.task  # type: ignore[assignment]
+        table, labels = _read_targets(table, data, pool, bool(examples.datasets))
+        _require_label_to_skew(labels, plugin)
+    data.task = code["task"].resolved if is_own_task else labels.task  # type: ignore[assignment]
     is_given_test = table.sheet_of_row >= len(training)
     _check_test_labels(replace(labels, classes=[]) if one else labels, is_given_test, training, test)
     if table.has_arrays:
         table.forget()
     people = _people(table, len(training), data, site, by_file and not one) if is_interpreted else None
-    assigner = Assigner(table, labels, is_given_test, data, settings.seed, len(validation), people)
+    assigner = Assigner(table, labels, is_given_test, data, settings.seed, len(validation), people, source.untested)
     assignment = assigner.as_site(one.name, one.sites) if one else assigner.assign(plugin)
     if table.has_arrays:
         table.forget()
@@ -144,9 +166,107 @@ def load_partition(
     if pool.floor and pool.floor.withheld and not one:
         logger.info("As at real sites, privacy.min_count withholds some summaries. `fedsim check` lists them.")
 
-    digests = [plugin.digests(), *(found.code.digests() for found in origins if found.code)]
+    first, preparation = table.sheets[0], partition.preparation
+    if examples.datasets or examples.transform or examples.collate:
+        partition = read_on_demand(partition, examples, first.origin, given.batch_size if given else None)
+    elif is_own_task or first.is_raw:
+        preparation.form = BatchForm(shape=preparation.shape, dtype=str(partition.sample.dtype).removeprefix("torch."))
+    other_raw = None
+    if examples.datasets:
+        other_raw = False if would_convert(partition.sample_rows()) else None
+    elif first.x is not None and not (first.is_raw or first.depth or earlier or origin.named):
+        other_raw = True if first.is_reshaped or first.x.dtype.kind != "f" else None
+    data = data.model_copy(update={name: each.resolved for name, each in code.items()})
+
+    digests = [plugin.digests(), *(found.digests() for found in origins), *(own.digests() for own in code.values())]
     choice = PartitionChoice.model_validate(plugin.resolved.model_dump() | settings.partition.shifts())
-    return Loaded(partition, data, choice, {path: digest for files in digests for path, digest in files.items()}, pool)
+    files = {path: digest for own in digests for path, digest in own.items()}
+    return Loaded(partition, data, choice, files, pool, other_raw if settings.data.raw is None else None)
+
+
+def _without_rows(settings: Settings, document: Document, one: OneSite | None) -> Loaded:
+    """Each client loads its own data, so all that there is to make is their names."""
+    plugin = plugins.resolve("partition", settings.partition, KINDS["partition"].default, document)
+    choice = PartitionChoice.model_validate(plugin.resolved.model_dump())
+    count = (choice.model_extra or {}).get("clients", 0)
+    usual = plugins.resolve("partition", PartitionChoice.model_validate({"clients": count or 1}), "iid", document)
+    if (
+        not one
+        and choice.model_dump() | settings.partition.shifts()
+        != usual.resolved.model_dump() | PartitionChoice().shifts()
+    ):
+        raise SettingError("partition", "the clients load their own data, so it takes only `clients`. Remove the rest.")
+    names = one.sites if one else list(map(str, range(count)))
+    owners = np.array([names.index(one.name)]) if one else np.arange(count)
+    rows = Rows(torch.zeros(len(owners), 1), torch.zeros(len(owners), dtype=torch.int64))
+    preparation = Preprocessor(task="none", shape=[], form=BatchForm(), has_rows=False)
+    dataset = Dataset(rows, rows.take(owners[:0]), rows.take(owners[:0]), preparation)
+    return Loaded(Partition(dataset, names, [owners, owners[:0], owners[:0]], settings.seed), settings.data, choice, {})
+
+
+def _needs_arrays(
+    settings: Settings, encoder: Encoder | None, as_written: AsWritten | None, earlier: Preprocessor | None
+) -> str | None:
+    """What keeps a Dataset from being read on demand."""
+    data, shifts = (
+        settings.data,
+        settings.partition.model_dump(include={"rotate", "noise", "concepts"}, exclude_defaults=True),
+    )
+    needs = {f"data.{key}": getattr(data, key) for key in ("normalize", "augment", "labels")}
+    needs |= {f"partition.{key}": True for key in shifts}
+    needs |= {"data.raw: false": data.raw is False, "a pretrained model": encoder, "the method": as_written}
+    needs |= {"the attack": settings.attack and not settings.attack.alters_updates, "the stored run": earlier}
+    return next((what for what, is_so in needs.items() if is_so), None)
+
+
+def _with_labels(
+    sheets: list[Sheet], examples: Examples, data: DataSettings, partitioner: Plugin
+) -> tuple[list[Sheet], Examples]:
+    """The user's own task needs none, but a partition may use them."""
+    if not isinstance(data.task, Choice):
+        return labelled(sheets, examples, data.task != "none")
+    if partitioner.code.target not in (Sites, iid):
+        with suppress(SettingError):
+            return labelled(sheets, examples, True)
+    return labelled(sheets, examples, False)
+
+
+def _require_label_to_skew(labels: Labels, partitioner: Plugin) -> None:
+    if (
+        partitioner.code.target in (dirichlet, shards)
+        and (labels.described or labels.task == OWN)
+        and not labels.values.any()
+    ):
+        raise SettingError(
+            "partition", f"{partitioner.code.name} needs a label for each row. Name one in data.label, or use iid."
+        )
+
+
+def _read_targets(table: Table, data: DataSettings, pool: Pool, are_examples: bool) -> tuple[Table, Labels]:
+    """It fills in `data.label`, unless the rows are a Dataset's examples."""
+    first, is_own = table.sheets[0], isinstance(data.task, Choice)
+    if data.task in ("none", "next-character"):
+        return _read_labels(table, data, pool)
+    if are_examples:
+        data = data.model_copy(update={"label": None})
+    if not data.targets:
+        data.label = data.label or next((name for name in _USUAL_LABELS if name in first.cells | first.arrays), None)
+    y = arrays_under(table, key := name_key(data.label or ""))
+    if data.targets or first.some_targets or (y is not None and y.shape[1:] not in ((), (1,))):
+        return read_several(table, y, data, pool)
+    if data.task in ("multilabel", "segmentation"):
+        wanted = "several columns in data.label, or a matrix" if data.task == "multilabel" else "a mask for each image"
+        raise SettingError("data.task", f"{data.task} needs {wanted}, and {table.origin} has one value a row.")
+    if is_own and data.label is None:
+        return table, Labels(OWN, np.zeros(len(table), np.int64))
+    if is_own and table.parse(table.key(data.label or "", "data.label names")).holds_numbers() and not data.labels:
+        return read_own(table, key, y, pool)
+    table, labels = _read_labels(table, data.model_copy(update={"task": "classification"}) if is_own else data, pool)
+    if not (first.is_raw and labels.task == "classification" and not is_own):
+        return table, replace(labels, task=OWN if is_own else labels.task)
+    if (numbered := as_numbered(labels)) is None and are_examples:
+        raise NotAsGiven("data.source", f"the labels of {table.origin} are no class numbers from 0. Number them.")
+    return table, numbered or labels
 
 
 def _reading(data: DataSettings, site: str | None, encoder: Encoder | None, as_written: AsWritten | None) -> Reading:
@@ -154,7 +274,7 @@ def _reading(data: DataSettings, site: str | None, encoder: Encoder | None, as_w
     if data.task in ("generation", "classification"):
         worded.append(data.label)
     reading = replace(
-        reading_for(data, [data.label or _USUAL_LABELS[0]], worded),
+        reading_for(data, data.targets or [data.label or _USUAL_LABELS[0]], worded),
         needs_classes=data.task != "none" and (not as_written or as_written.prepared),
         classes=(*data.classes, *data.labels),
     )
@@ -181,7 +301,11 @@ def _read_splits(
         data.test, test = origins[1].stored, given.test or given.sheets
     if source.test and test is not source.test:
         logger.info("%s: this test split is not used, because data.test is set.", source.test[0].origin)
-    return Source(source.sheets, test, [] if reading.as_format_1 else source.validation), origins
+    validation, untested = (
+        [] if reading.as_format_1 else source.validation,
+        source.untested if data.test is None else frozenset(),
+    )
+    return Source(source.sheets, test, validation, untested), origins
 
 
 def _hold_out_by_default(data: DataSettings, min_count: int) -> None:
@@ -220,7 +344,7 @@ def _check_named_columns(table: Table, data: DataSettings) -> None:
 def _people(table: Table, files: int, data: DataSettings, site: str | None, by_file: bool) -> People | None:
     if data.group is not None:
         return None
-    listed = (data.label, data.messages, site, *data.keep, *stated_kinds(data))
+    listed = (data.label, *data.targets, data.messages, site, *data.keep, *stated_kinds(data))
     skipped, dropped = {name_key(name) for name in listed if name}, set(map(name_key, data.drop))
     people = find_people(table, files, skipped, dropped, by_file)
     for key in people.keys if people else ():
@@ -246,7 +370,7 @@ def _is_generation(table: Table, data: DataSettings, encoder: Encoder | None) ->
         if is_stated:
             raise SettingError("model", "generation needs a language model. Use `pretrained`, with a causal model.")
         return False
-    if is_stated or data.task or data.labels or table.has_arrays:
+    if is_stated or data.task or data.targets or data.labels or table.has_arrays:
         return is_stated
     columns = table.sheets[0].cells
     label = data.label or next((name for name in (*_USUAL_LABELS, *USUAL_RESPONSES) if name in columns), None)
@@ -259,8 +383,9 @@ def _is_generation(table: Table, data: DataSettings, encoder: Encoder | None) ->
 
 def _no_labels(table: Table, data: DataSettings) -> Labels:
     """For a client that reads everything itself. `generation` only tells a pretrained model which head to have."""
-    if data.task not in (None, "none", "generation"):
-        raise SettingError("data.task", f"it is {data.task}, but the method reads the rows in its own way. Remove it.")
+    if isinstance(data.task, Choice) or data.task not in (None, "none", "generation"):
+        task = data.task.name if isinstance(data.task, Choice) else data.task
+        raise SettingError("data.task", f"it is {task}, but the method reads the rows in its own way. Remove it.")
     key = name_key(data.label or ARRAY_LABEL)
     if table.has_arrays and all(key in sheet.cells for sheet in table.sheets):
         # Nothing predicts these classes, but the splits and a label skew follow them.

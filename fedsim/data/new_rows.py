@@ -73,7 +73,7 @@ def read_new_rows(data: Any, settings: Settings, preparation: Preprocessor, as_w
 def _reading(settings: DataSettings, preparation: Preprocessor, as_written: bool) -> Reading:
     features, pixels = preparation.features, preparation.pixels
     worded = [preparation.text, *preparation.tokenized, *(each.name for each in features if each.kind != "numeric")]
-    image_shape = tuple(preparation.shape) if len(preparation.shape) == 3 else ()
+    image_shape = tuple(preparation.shape) if len(preparation.shape) == 3 and not preparation.is_raw else ()
     return replace(
         reading_for(settings, [each.name for each in features], worded),
         optional=name_key(preparation.label or ""),
@@ -82,6 +82,9 @@ def _reading(settings: DataSettings, preparation: Preprocessor, as_written: bool
         as_format_1=pixels is None if image_shape else any(each.notation == FORMAT_1 for each in features),
         as_written=as_written,
         is_for_predicting=True,
+        is_raw=preparation.is_raw,
+        keeps_datasets=preparation.is_raw,
+        has_own_batches=preparation.is_raw and not preparation.shape,
     )
 
 
@@ -147,7 +150,14 @@ def _check_notation(table: Table, preparation: Preprocessor, shown: dict[tuple[s
 def _id_columns(sheet: Sheet, settings: Settings, preparation: Preprocessor) -> dict[str, str]:
     """By key, the headers of those that are named as ids or, failing that, of the first unused one that differs."""
     options = settings.partition.model_extra or {}
-    used = [preparation.label, preparation.text, *preparation.tokenized, *(each.name for each in preparation.features)]
+    targets = preparation.targets.names if preparation.targets else []
+    used = [
+        preparation.label,
+        *targets,
+        preparation.text,
+        *preparation.tokenized,
+        *(each.name for each in preparation.features),
+    ]
     taken = {name_key(name) for name in (*used, options.get("column"), options.get("partition_by")) if name}
     usable = {key: header for key, header in sheet.headers.items() if cells.is_usable(sheet.cells[key])}
     usable = {key: header for key, header in usable.items() if key != name_key(preparation.label or "")}

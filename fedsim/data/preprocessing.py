@@ -25,6 +25,7 @@ from fedsim.data.sheet import Reading
 from fedsim.data.spelling import name_key
 from fedsim.data.summaries import Holdings, Pool
 from fedsim.data.table import Table
+from fedsim.data.targets import prepared_targets
 from fedsim.data.tokens import Encoder
 from fedsim.data.training_defaults import choose_defaults
 from fedsim.data.withholding import SiteHoldings
@@ -58,8 +59,9 @@ def prepare(
         values = partitioners.shift_concepts(values, assignment.owners, len(labels.classes), shift.concepts)
     preparation = Preprocessor(task=labels.task, shape=[], label=data.label, classes=labels.classes)
     preparation.format_1_day = earlier.format_1_day if earlier else None
-    y = _targets(table, preparation, values, holdings, settings)[order]
-    if len(labels.classes) == 2 and data.positive is None:
+    preparation.is_raw = table.sheets[0].is_raw
+    y = _targets(table, preparation, replace(labels, values=values), holdings, settings)[order]
+    if len(labels.classes) == 2 and data.positive is None and labels.task == "classification":
         are_sites = pool.is_partial or (bool(site or reading.by_site) and len(assignment.clients) <= MAX_SITES)
         preparation.positive = earlier.positive if earlier else _event(labels, holdings, are_sites, settings)
 
@@ -89,7 +91,7 @@ def prepare(
         preparation.features, withheld = fit_features(table, reserved, people, own, holdings, min_count)
         pool.settle()
         preparation.shape = [sum(feature.width for feature in preparation.features)]
-        if labels.task != "none":
+        if labels.task != "none" and not labels.described:
             audit(table, preparation.features, labels, holdings.rows)
         x = preparation.encode_features(table, order, dtype, withheld)
 
@@ -98,9 +100,10 @@ def prepare(
     )
     if isinstance(holdings, SiteHoldings):
         compare_sites(table, preparation.features, labels, holdings, assignment.clients, data)
-    if labels.classes and not earlier:
+    if labels.classes and not (earlier or table.has_arrays):
         check_spellings(table, labels, data)
-    needs_rate = preparation.features and labels.task != "none" and "lr" not in settings.train.model_fields_set
+    is_usual = labels.task in ("classification", "regression") and not labels.described
+    needs_rate = preparation.features and is_usual and "lr" not in settings.train.model_fields_set
     defaults = choose_defaults(preparation, x, y, holdings, settings) if needs_rate and not earlier else None
 
     if encoder and encoder.image_side and not (as_written and not as_written.prepared):
@@ -123,7 +126,10 @@ def prepare(
     if data.normalize is None and table.has_arrays:
         # Deep images often use a sliver of their range, in which a model would see one grey.
         is_deep = preparation.pixels is not None and preparation.pixels.depth > 8
-        data.normalize = is_deep or (len(preparation.shape) == 3 and preparation.shape[0] == 3)
+        is_colour = len(preparation.shape) == 3 and preparation.shape[0] == 3
+        data.normalize = is_deep or (is_colour and not preparation.is_raw)
+    if data.normalize and x[:1].dtype.kind != "f":
+        raise SettingError("data.normalize", "raw whole numbers cannot be standardised. Set data.raw to false.")
     if data.normalize:
         preparation.fit_arrays(x, holdings)
         if not isinstance(x, Deferred):
@@ -161,7 +167,7 @@ def _arrays(
 ) -> NDArray[Any] | Deferred:
     """It fills in `preparation.shape` and `preparation.pixels`."""
     inputs = Inputs(table.sheets, as_format_1=reading.as_format_1)
-    shift, precision = settings.partition, settings.runtime.precision
+    shift, precision = settings.partition, inputs.type_under(settings.runtime.precision)
     preparation.shape = list(inputs.row_shape)
     if inputs.depth is not None:
         pool.same("depth of pixels", DEPTHS[inputs.depth], "Save the images as they do.")
@@ -233,18 +239,24 @@ def _reserved(table: Table, settings: Settings, site: str | None, pool: Pool) ->
     headers = {key: header for sheet in table.sheets for key, header in sheet.headers.items()}
     for name in pool.nowhere("columns that data.drop names", data.drop, lambda name: name_key(name) in headers):
         raise SettingError("data.drop", f"{table.origin} has no column {name!r}. {suggest(name, headers.values())}")
-    return {name_key(name) for name in (data.label, data.group, site, *data.drop) if name}
+    return {name_key(name) for name in (data.label, *data.targets, data.group, site, *data.drop) if name}
 
 
 def _targets(
-    table: Table, preparation: Preprocessor, values: NDArray[Any], holdings: Holdings, settings: Settings
+    table: Table, preparation: Preprocessor, labels: Labels, holdings: Holdings, settings: Settings
 ) -> NDArray[Any]:
+    values, preparation.targets = labels.values, labels.described
     positive, weights, classes = settings.data.positive, settings.train.class_weights, preparation.classes
     for key, value in {"data.positive": positive, "train.class_weights": weights}.items():
         if value is not None and not classes:
             raise SettingError(
                 key, f"the task is {preparation.task}, which has no classes. Remove it, or set data.task."
             )
+    is_as_given = preparation.is_raw and preparation.task == "regression"
+    if labels.described:
+        return prepared_targets(labels, holdings, settings.runtime.precision, is_as_given)
+    if is_as_given:
+        return values.astype(settings.runtime.precision)
     if preparation.task == "regression":
         scaling = holdings.scaling("the label", values)
         preparation.target_mean, preparation.target_spread = scaling.mean, scaling.spread or 1.0

@@ -14,16 +14,18 @@ from pydantic import BaseModel, Field, FiniteFloat, SerializerFunctionWrapHandle
 from fedsim import tasks
 from fedsim.common.errors import InputError
 from fedsim.data import sheet, tokens
+from fedsim.data.batch import BatchForm
 from fedsim.data.features import Feature
 from fedsim.data.indices import Indices
 from fedsim.data.inputs import Deferred, in_blocks
 from fedsim.data.pixels import Pixels
 from fedsim.data.summaries import Holdings, usable_spread
 from fedsim.data.table import Table
-from fedsim.tasks import IGNORED, Task
+from fedsim.tasks import IGNORED, SummedTask, Targets
 
 START, UNKNOWN = "", "\N{REPLACEMENT CHARACTER}"
 _MAX_CHARACTERS = 1000
+_RARE = "format_1_day", "targets", "form", "is_raw", "metrics", "has_rows"
 
 
 class TrainingDefaults(BaseModel):
@@ -62,6 +64,15 @@ class Preprocessor(BaseModel):
     truncated_rows: int = 0
     rows_per_client: float = 0.0
     """The mean number of training rows."""
+    targets: Targets | None = None
+    form: BatchForm | None = None
+    """Where the model gets the user's own tensors, or the task is the user's."""
+    is_raw: bool = False
+    """Whether arrays keep their own types and shapes."""
+    metrics: list[str] = []
+    """Those of the user's task."""
+    has_rows: bool = True
+    """False where each client loads data of its own, and one blank row stands for it."""
 
     @property
     def positive_label(self) -> Any:
@@ -69,12 +80,13 @@ class Preprocessor(BaseModel):
 
     @model_serializer(mode="wrap")
     def _stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Only a run that began in format 1 stores that format's day."""
-        return {key: value for key, value in dump(self).items() if key != "format_1_day" or value}
+        """What few runs need is stored only by those."""
+        rare = {name: type(self).model_fields[name].default for name in _RARE}
+        return {key: value for key, value in dump(self).items() if key not in rare or value != rare[key]}
 
-    def make_task(self) -> Task:
+    def make_task(self) -> SummedTask:
         kind = resolve_name(tasks.REGISTRY[self.task].target)
-        task: Task = kind(**{name: getattr(self, name) for name in inspect.signature(kind).parameters})
+        task: SummedTask = kind(**{name: getattr(self, name) for name in inspect.signature(kind).parameters})
         return task
 
     def encode_features(

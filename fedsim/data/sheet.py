@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -54,6 +54,19 @@ class Reading:
     """Suffixes of files that are listed, not read."""
     is_for_predicting: bool = False
     """Whether every column that is not wanted is verbatim, and a line with no values is a row where it can be one."""
+    is_raw: bool = False
+    """Whether arrays keep their own types and shapes."""
+    keeps_datasets: bool = False
+    """Whether a torch Dataset stays unread."""
+    has_own_batches: bool = False
+    """Whether the user's code makes or reads the batches, so that a list of dicts is a Dataset and no table."""
+
+
+class GivenDataset(NamedTuple):
+    examples: Any
+    collate: Callable[[list[Any]], Any] | None = None
+    """That of its DataLoader, like `batch_size`."""
+    batch_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +95,16 @@ class Sheet:
     """Those that remain, if some have been left out. `x` itself may be too large to copy."""
     given_rows: int = 0
     """How many the reader found, with the blank ones and any others that have been left out since."""
+    arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """By key, the arrays beside `x` that may be targets as they are. `rows_of_x` holds for them too."""
+    is_raw: bool = False
+    """Whether `x` is to reach the model as it is."""
+    is_reshaped: bool = False
+    """Whether `x` has other axes than it was given with."""
+    dataset: GivenDataset | None = None
+    """What it stands for, if that is still unread."""
+    some_targets: list[NDArray[Any]] = field(default_factory=list)
+    """A sample of a Dataset's, where they are too large to hold."""
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -109,11 +132,14 @@ class Source:
     """The publisher's own test split."""
     validation: list[Sheet] = field(default_factory=list)
     """A second held-out split, beside that one."""
+    untested: frozenset[str] = frozenset()
+    """The sites that have no test split, where others have."""
 
     def changed(self, **facts: Any) -> "Source":
         """With these fields of every sheet replaced."""
         splits = self.sheets, self.test, self.validation
-        return Source(*([replace(sheet, **facts) for sheet in split] for split in splits))
+        sheets, test, validation = ([replace(sheet, **facts) for sheet in split] for split in splits)
+        return Source(sheets, test, validation)
 
     @property
     def is_mapped(self) -> bool:

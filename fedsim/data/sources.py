@@ -1,9 +1,10 @@
 """What `data.source` or `data.test` stands for, and reading it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from inspect import isroutine
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -16,7 +17,7 @@ from fedsim.data.named import NamedSet, local_folder
 from fedsim.data.readers.listing import matches
 from fedsim.data.readers.objects import read_object
 from fedsim.data.readers.paths import read_path
-from fedsim.data.readers.splits import together
+from fedsim.data.readers.splits import SPLITS, TRAIN, read_splits, together
 from fedsim.data.sheet import Reading, Source
 from fedsim.scenario.document import Document
 from fedsim.scenario.options import FUNCTION_NAME, check_option, parameters_of
@@ -33,7 +34,7 @@ _shared: list[Sources] = []
 
 @dataclass(frozen=True)
 class Origin:
-    stored: str | list[str]
+    stored: str | list[str] | dict[str, Any]
     """As the resolved scenario gives it."""
     read: Callable[[Reading], Source]
     named: NamedSet | None = None
@@ -41,6 +42,11 @@ class Origin:
     is_in_memory: bool = False
     arguments: str = ""
     """Those of a function, as text."""
+    parts: tuple["Origin", ...] = ()
+
+    def digests(self) -> dict[str, str]:
+        found = self.code.digests() if self.code else {}
+        return found | {path: digest for part in self.parts for path, digest in part.digests().items()}
 
 
 @contextmanager
@@ -61,15 +67,21 @@ def read_source(origin: Origin, reading: Reading) -> Source:
 
 
 def find_origin(key: str, value: Any, folder: Path) -> Origin:
-    if callable(value) or (isinstance(value, str) and FUNCTION_NAME.fullmatch(value)):
+    is_function = callable(value) and not hasattr(value, "__getitem__")
+    if is_function or (isinstance(value, str) and FUNCTION_NAME.fullmatch(value)):
         code = find_code("data", value, folder, place=key)
         return Origin(code.name, partial(_call, key, code, {}), code=code)
     if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
         parts = [find_origin(key, item, folder) for item in value]
         return Origin([str(part.stored) for part in parts], partial(_read_together, parts))
+    if _names_parts(value) and _names_files(value):
+        named_parts = {name: find_origin(f"{key}.{name}", part, folder) for name, part in value.items()}
+        stored, own = {name: part.stored for name, part in named_parts.items()}, tuple(named_parts.values())
+        is_in_memory = any(part.is_in_memory for part in own)
+        return Origin(stored, partial(_read_value, named_parts, key), is_in_memory=is_in_memory, parts=own)
     if not isinstance(value, str):
         name = f"<{type(value).__name__}>"
-        return Origin(name, partial(read_object, value, key), is_in_memory=True)
+        return Origin(name, partial(_read_value, value, key), is_in_memory=True)
     if value in NAMED_SETS:
         named = resolve_name(NAMED_SETS[value].target)
         return Origin(value, partial(named.read, value), named)
@@ -96,6 +108,38 @@ def with_arguments(origin: Origin, settings: Settings, document: Document) -> tu
     return origin, stored
 
 
+def _names_parts(value: Any) -> bool:
+    """Whether it has a source for each split, or for each site."""
+    return isinstance(value, Mapping) and bool(value) and "x" not in value
+
+
+def _names_files(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and isinstance(value[0], str)
+    return any(map(_names_files, value.values())) if _names_parts(value) else isinstance(value, str) or isroutine(value)
+
+
+def _read_value(value: Any, origin: str, reading: Reading) -> Source:
+    if isinstance(value, Origin):
+        return value.read(reading)
+    if not _names_parts(value) or (TRAIN in value and not isinstance(value[TRAIN], Origin)):
+        return read_object(value, origin, reading)
+    if TRAIN in value:
+        if others := [name for name in value if name not in SPLITS]:
+            raise SettingError(f"{origin}.{others[0]}", "beside `train`, only `validation` and `test` can be named.")
+        splits = {SPLITS[name]: part for name, part in value.items()}
+        return read_splits(splits, lambda split, reading: splits[split].read(reading).sheets, reading)
+    sites = {
+        str(name): _read_value(part, f"{origin}, {name}", reading).changed(site=str(name), shares_site=True)
+        for name, part in value.items()
+    }
+    sheets, test, validation = (
+        [sheet for site in sites.values() for sheet in getattr(site, split)]
+        for split in ("sheets", "test", "validation")
+    )
+    return Source(sheets, test, validation, frozenset(name for name, site in sites.items() if test and not site.test))
+
+
 def _read_together(parts: list[Origin], reading: Reading) -> Source:
     return together([part.read(reading) for part in parts])
 
@@ -103,7 +147,7 @@ def _read_together(parts: list[Origin], reading: Reading) -> Source:
 def _call(key: str, code: Code, arguments: dict[str, Any], reading: Reading) -> Source:
     # One key for every seed: the seed varies the split and the training, not the data.
     with blaming(key, f"calling {code.name}"), keyed_globals(0, "data function"):
-        return read_object(code.target(**arguments), code.name, reading)
+        return _read_value(code.target(**arguments), code.name, reading)
 
 
 def _refuse(key: str, text: str, path: Path) -> Path:

@@ -23,6 +23,8 @@ logger = logging.getLogger("fedsim")
 
 _MOST_PASSES = 20
 _OF_EACH_SITE = {"label", "tokenized"}  # a site may use another of the usual column names
+_OF_OWN_BATCHES: dict[str, Any] = {"shape": True, "form": True, "targets": {"shape"}}
+"""A network of the user's may take images of any size."""
 
 
 class Agreement(BaseModel):
@@ -113,8 +115,9 @@ def _sum_securely(dispatcher: Dispatcher, layout: Summaries) -> Summaries:
 def _concluded(terms: Terms, facts: dict[str, Facts]) -> Agreement:
     first, *others = facts
     for site in others:
-        ours, theirs = (facts[name].preparation.model_dump(exclude=_OF_EACH_SITE) for name in (first, site))
-        if differing := [key for key in ours if ours[key] != theirs[key]]:
+        own = dict.fromkeys(_OF_EACH_SITE, True) | (_OF_OWN_BATCHES if facts[first].preparation.form else {})
+        ours, theirs = (facts[name].preparation.model_dump(exclude=own) for name in (first, site))
+        if differing := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
             raise InputError(
                 f"sites {first} and {site} differ in the {differing[0]} of their prepared rows. "
                 "Compare what `fedsim deploy site --check` says at each."

@@ -21,24 +21,31 @@ from fedsim.engine.build import build_federation
 from fedsim.runtimes.federation import Federation
 from fedsim.scenario import schema
 from fedsim.scenario.document import Overrides
+from fedsim.scenario.schema import THE_CLIENTS_OWN
 
 logger = logging.getLogger("fedsim")
 
-OWN_KEYS = (*READING_KEYS, "data.sites_differ", "runtime.threads", "runtime.device")
+OWN_KEYS = (*READING_KEYS, "data.sites_differ", "client.node_config", "runtime.threads", "runtime.device")
 """The settings that a site may choose for itself."""
-_DECIDED_BY_ROWS = {"label", "task", "normalize", "messages", "validation", "validation_min_rows"}
+_DECIDED_BY_ROWS = {"label", "task", "raw", "normalize", "messages", "validation", "validation_min_rows"}
 
 
 class OwnRows:
     may_change = False
     """Whether a run may go on with other rows than this site began it with."""
 
-    def __init__(self, own: Kit, data: str | list[str], test: str | None = None, overrides: Overrides = ()) -> None:
-        self.origin = str(data)
+    def __init__(
+        self, own: Kit, data: str | list[str] | None, test: str | None = None, overrides: Overrides = ()
+    ) -> None:
+        """Without `data`, the client must load its own."""
+        self.origin = str(data or "the client's own data")
         self.limits = Limits.read(own.path / kit.LIMITS)
         self._kit = own
         self.document = own.document(overrides, OWN_KEYS)
-        self.document.override("data.source", data)
+        if data is not None:
+            self.document.override("data.source", data)
+        elif self.document.values["data"]["source"] != THE_CLIENTS_OWN:
+            raise InputError("--data: missing. Name this site's rows, for example --data patients.csv.")
         if test is not None:
             self.document.override("data.test", test)
         with self.document.locating():
@@ -114,11 +121,11 @@ def told_rows(partition: FederatedData, site: str, floor: Floor) -> tuple[int, i
 
 
 def facts_of(federation: Federation, site: str, floor: Floor) -> Facts:
-    partition = federation.partition
+    partition, decided = federation.partition, federation.settings.data.model_dump(include=_DECIDED_BY_ROWS)
     return Facts(
         preparation=partition.dataset.preparation,
         rows=told_rows(partition, site, floor),
-        is_integer=not partition.dataset.train.x.is_floating_point(),
-        resolved=federation.settings.data.model_dump(include=_DECIDED_BY_ROWS),
+        is_integer=not partition.dataset.train.held.x.is_floating_point(),
+        resolved={key: value for key, value in decided.items() if not isinstance(value, dict)},  # a path is the site's
         defaults=partition.dataset.defaults,
     )

@@ -15,7 +15,8 @@ from fedsim.deployment.own_rows import columns_read
 from fedsim.engine.build import build_federation, resolve_code
 from fedsim.scenario import schema, yaml_text
 from fedsim.scenario.document import Document
-from fedsim.scenario.schema import Settings
+from fedsim.scenario.schema import THE_CLIENTS_OWN, Settings
+from fedsim.scenario.user_code import package_root
 from fedsim.store.moving import map_paths
 
 logger = logging.getLogger("fedsim")
@@ -79,19 +80,23 @@ def pack(document: Document, settings: Settings, sites: int, is_local: bool = Fa
 
     paths = {Path(path) for path in code if is_users_file(path)}
     for key, block in blocks.items():
-        names = [str(each and each.get("name")) for each in (block if isinstance(block, list) else [block])]
+        named = block.values() if key == "data" else block if isinstance(block, list) else [block]
+        names = [str(each and each.get("name")) for each in named]
         if any(name.startswith(("<", "__main__")) or "<locals>" in name for name in names):
             raise SettingError(key, "another machine cannot load it from this program. Name it as ./file.py:Name.")
         _replace_paths(block, paths.add)
     paths = {path for path in paths if not (is_local and path.is_dir())}
-    root = _common_folder(paths)
+    root = package_root(Path(os.path.commonpath([path.parent for path in paths]))) if paths else Path()
     in_kit = {path: (FILES / path.relative_to(root)).as_posix() for path in sorted(paths)}
-    values |= _replace_paths(blocks, lambda path: f"./{in_kit[path]}" if path in in_kit else path)
+    blocks = _replace_paths(blocks, lambda path: f"./{in_kit[path]}" if path in in_kit else path)
+    values |= blocks | {"data": values["data"] | blocks["data"]}
     return Packed(yaml_text.dump(values).encode(), {name: path for path, name in in_kit.items()})
 
 
 def _data_block(document: Document, settings: Settings) -> tuple[dict[str, Any], str | None]:
     """With what a named set implies. Also gives the column that names a row's site, which is no input."""
+    if settings.data.source == THE_CLIENTS_OWN:
+        return {"source": THE_CLIENTS_OWN, "task": "none"}, None
     written, options = dict(document.values["data"]), (settings.partition.model_extra or {})
     column = options.get("column") or options.get("partition_by")
     try:
@@ -104,14 +109,6 @@ def _data_block(document: Document, settings: Settings) -> tuple[dict[str, Any],
         written.pop("test", None)
     written.pop("options", None)
     return written | {"source": AT_THE_SITES}, column
-
-
-def _common_folder(paths: set[Path]) -> Path:
-    """Above any package, so that its modules can be imported by their full names."""
-    root = Path(os.path.commonpath([path.parent for path in paths])) if paths else Path()
-    while paths and (root / "__init__.py").is_file() and root != root.parent:
-        root = root.parent
-    return root
 
 
 def _replace_paths(blocks: Any, rename: Callable[[Path], Any]) -> Any:

@@ -143,7 +143,7 @@ def _outline(partition: FederatedData) -> object:
 
 def _told_of(partition: Partition, min_count: int) -> FederationInfo:
     rows = {client: told_rows(partition, client, Floor(min_count)) for client in partition.clients}
-    return FederationInfo(partition.dataset.preparation, partition.dataset.train.x.dtype, rows, partition.seed)
+    return FederationInfo(partition.dataset.preparation, partition.sample.dtype, rows, partition.seed)
 
 
 def _files_to_read(federation: Federation) -> str | list[str] | None:
@@ -154,7 +154,7 @@ def _files_to_read(federation: Federation) -> str | list[str] | None:
         return None
     if (choice.model_extra or {}).get("column") and federation.partition.dataset.decisions:
         return None  # a site's own rows of the one file may show less of a column than all the rows did
-    if federation.keeps_preparation or str(data.source).startswith("<"):
+    if federation.keeps_preparation or isinstance(data.source, dict) or str(data.source).startswith("<"):
         return None
     origin = find_origin("data.source", data.source, Path())
     return None if origin.code or origin.named else data.source  # a named set is public, and has no floor

@@ -3,17 +3,21 @@
 import json
 import logging
 import os
+import pickle
 import signal
 import sys
 import threading
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import cloudpickle
 import numpy as np
 from pydantic import BaseModel
 
 from fedsim.common.errors import InputError, RunError, describe
+from fedsim.data.examples import Examples, LazyRows
 from fedsim.data.federated import Dataset, Partition, Rows
 from fedsim.data.loader import Load, Loaded
 from fedsim.data.preprocessor import Preprocessor
@@ -26,8 +30,11 @@ from fedsim.deployment.kit import Kit
 from fedsim.deployment.own_rows import OwnRows
 from fedsim.deployment.site import Site
 from fedsim.deployment.wire import Terms
+from fedsim.runtimes.ray import user_modules
 from fedsim.scenario.schema import Settings, validate
 from fedsim.store.codec import Snapshot
+
+_EXAMPLES = "examples"
 
 
 class Role(BaseModel):
@@ -42,10 +49,12 @@ class Role(BaseModel):
 def deal(partition: Partition, folder: Path) -> None:
     """Write each client's rows, for a partition that only a simulation can make."""
     dataset = partition.dataset
+    if isinstance(dataset.train, LazyRows):
+        (folder / _EXAMPLES).write_bytes(_pickled(dataset.train.examples))
     for number, client in enumerate(partition.clients):
         data = partition.data_of(client, 0)
         own: dict[str, Any] = {
-            "splits": [(rows.x, rows.y) for rows in (data.train, data.validation, data.test)],
+            "splits": [(rows.held.x, rows.held.y) for rows in (data.train, data.validation, data.test)],
             "texts": {column: data.texts(column) for column in dataset.texts},
             "preparation": dataset.preparation.model_dump(),
         }
@@ -53,6 +62,24 @@ def deal(partition: Partition, folder: Path) -> None:
             rows = np.concatenate([split.cells.rows for split in (data.train, data.validation, data.test)])
             own["written"] = Written(written.table, rows).stored(), str(written.table.sheets[0].folder or Path.cwd())
         (folder / f"rows-{number}").write_bytes(Snapshot.of(own).pack())
+
+
+def _pickled(examples: Examples) -> bytes:
+    """For this process's own children, in a temporary folder that only its user can read."""
+    try:
+        return pickle.dumps((user_modules.gather(), cloudpickle.dumps(examples)))
+    except Exception as error:
+        raise InputError(
+            f"the Datasets cannot be handed to the rehearsal's sites: {describe(error)}. Keep no open file or "
+            "connection on one: open it in `__getitem__`."
+        ) from None
+
+
+@cache
+def _unpickled(path: Path) -> Examples:
+    modules, examples = pickle.loads(path.read_bytes())
+    user_modules.install(modules)
+    return cast(Examples, pickle.loads(examples))
 
 
 class _RehearsedRows(OwnRows):
@@ -75,6 +102,8 @@ class _RehearsedRows(OwnRows):
                 splits = [
                     replace(split, written=written.take(each)) for split, each in zip(splits, indices, strict=True)
                 ]
+            if (path := self._role.dealt / _EXAMPLES).exists():
+                splits = [LazyRows(rows, _unpickled(path), rows is splits[0]) for rows in splits]
             train, validation, test = splits
             preparation, augment = Preprocessor(**own["preparation"]), tuple(settings.data.augment)
             dataset = Dataset(train, validation, test, preparation, augment, own["texts"])

@@ -1,13 +1,14 @@
 """From a scenario to its `Federation`."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 import torch
 
-from fedsim.common.errors import SettingError, blaming
+from fedsim.common.errors import InputError, SettingError, blaming
 from fedsim.common.randomness import SecretSeed, keyed_globals, mark_forward_passes
 from fedsim.common.registry import RAY
 from fedsim.core.client import Client
@@ -15,13 +16,15 @@ from fedsim.core.round import Round
 from fedsim.core.spec import EACH_STEP_HOOKS, MethodSpec
 from fedsim.core.strategy import Strategy
 from fedsim.core.topology.resolving import file_digests, refuse_unused, resolve_topology
+from fedsim.data.datasets import NotAsGiven
 from fedsim.data.federated import Partition
-from fedsim.data.loader import Load, load_partition
+from fedsim.data.loader import Load, Loaded, load_partition
+from fedsim.data.own_code import build_task, data_plugins
 from fedsim.data.preprocessor import Preprocessor, TrainingDefaults
 from fedsim.data.tokens import Encoder
 from fedsim.engine.evaluator import require_validation_rows, resolve_selection
 from fedsim.engine.method import Method, build_fleet, build_method, with_options
-from fedsim.models.build import build_model, encoder_of, pretrained_class
+from fedsim.models.build import DoesNotFit, build_model, encoder_of, pretrained_class
 from fedsim.models.estimator import Estimator
 from fedsim.models.model import Model
 from fedsim.runtimes.federation import Federation
@@ -31,7 +34,7 @@ from fedsim.runtimes.runtime import runtime_named
 from fedsim.scenario import plugins, schema
 from fedsim.scenario.document import Document, dotted, with_defaults
 from fedsim.scenario.plugins import Plugin
-from fedsim.scenario.schema import Settings, TrainSettings
+from fedsim.scenario.schema import THE_CLIENTS_OWN, Settings, TrainSettings
 from fedsim.store.identity import Identity
 from fedsim.store.migration import earlier_model_defaults
 from fedsim.tasks.unlabelled import Unlabelled
@@ -88,7 +91,9 @@ def resolve_code(document: Document) -> tuple[dict[str, Any], dict[str, str]]:
     _, code = with_options(method.strategy, method.spec, settings, document)
     chosen = {"strategy": method.strategy_plugin, "client": method.client_plugin, "model": model_plugin}
     blocks = {key: plugin.resolved.model_dump() for key, plugin in chosen.items()}
-    code |= _digests([*chosen.values(), *resolve_transforms(settings, document)])
+    of_data = data_plugins(settings.data, document)
+    blocks["data"] = {key: plugin.resolved.model_dump() for key, plugin in of_data.items()}
+    code |= _digests([*chosen.values(), *of_data.values(), *resolve_transforms(settings, document)])
     if not isinstance(optimizer := settings.train.optimizer, str):
         blocks["train"] = (document.values.get("train") or {}) | {"optimizer": optimizer.model_dump()}
     return blocks | settings.model_dump(include={"topology", "selection", "server", "transforms"}), code
@@ -130,13 +135,15 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     keeps_secrets = runtime_named(settings.runtime.name).keeps_secrets
     model_plugin, encoder = _resolve_before_data(settings, document, method)
     strategy, code = with_options(method.strategy, spec, settings, document)
-    loaded = load(settings, document, encoder, spec.as_written)
+    if settings.data.source == THE_CLIENTS_OWN and not spec.loads_own_data:
+        raise SettingError("data", schema.NO_DATA)
+    loaded, model_plugin, model = _rows_and_model(settings, document, spec, load, model_plugin, encoder)
     data = cast(Partition, loaded.partition).shared() if spec.shares_rows else loaded.partition
     settings.clients_per_round = cohort = _cohort_size(settings, len(data.clients))
 
     defaults = None if document.has_format_1_defaults else data.defaults
-    model_plugin = with_default_head(model_plugin, defaults)
-    model = build_model(model_plugin, data.preparation, seed, settings.runtime, spec.cpu_reason)
+    if (form := data.preparation.form) and form.batch_size and "batch_size" not in settings.train.model_fields_set:
+        settings.train.batch_size = form.batch_size
     usual_lr = fixed_rate(data.preparation)
     if "lr" not in settings.train.model_fields_set:
         settings.train.lr = defaults.lr if defaults and not isinstance(model.module, Estimator) else usual_lr
@@ -178,6 +185,33 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     )
 
 
+def _rows_and_model(
+    settings: Settings, document: Document, spec: MethodSpec, load: Load, plugin: Plugin, encoder: Encoder | None
+) -> tuple[Loaded, Plugin, Model]:
+    """Where the scenario leaves `data.raw` open and the model fails on the tensors, it gets them in the other form."""
+    other_raw: bool | None = None
+
+    def attempt(settings: Settings) -> tuple[Loaded, Plugin, Model]:
+        nonlocal other_raw
+        loaded = load(settings, document, encoder, spec.as_written)
+        data, other_raw = loaded.partition, loaded.other_raw
+        pinned = with_default_head(plugin, None if document.has_format_1_defaults else data.defaults)
+        task = build_task(data_plugins(settings.data, document).get("task"))
+        arguments = data.preparation, settings.seed, settings.runtime, spec.cpu_reason, task, data.sample_rows()
+        return loaded, pinned, build_model(pinned, *arguments)
+
+    try:
+        return attempt(settings)
+    except (DoesNotFit, NotAsGiven) as error:
+        other_raw = False if isinstance(error, NotAsGiven) and settings.data.raw is None else other_raw
+        if other_raw is not None:
+            with suppress(InputError):
+                return attempt(
+                    settings.model_copy(update={"data": settings.data.model_copy(update={"raw": other_raw})})
+                )
+        raise
+
+
 def _digests(plugins: Iterable[Plugin]) -> dict[str, str]:
     return {path: digest for plugin in plugins for path, digest in plugin.digests().items()}
 
@@ -217,7 +251,7 @@ def _check_trainable(model: Model, spec: MethodSpec, settings: Settings, usual_l
         raise SettingError(
             "model.head", f"{spec.client_class} cannot keep a part of the model to itself. Use shared or frozen."
         )
-    if "work" in spec.client_hooks:
+    if "work" in spec.client_hooks or (spec.local_trainer and model.parameters):
         return
     if isinstance(model.task, Unlabelled) and "loss" not in spec.client_hooks:
         raise SettingError("data.task", "it is none, so there is nothing to learn. Remove it, and name a data.label.")

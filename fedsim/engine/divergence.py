@@ -102,6 +102,11 @@ class DivergenceCheck:
         if self._is_private:
             fixes.append("lower privacy.clip, which scales the noise")
         x = federation.data.sample
-        if settings.data.normalize is False and x.is_floating_point() and x.abs().max() > _LARGE_INPUT:
+        if (
+            settings.data.normalize is False
+            and not federation.data.preparation.form
+            and x.is_floating_point()
+            and x.abs().max() > _LARGE_INPUT
+        ):
             fixes.append("scale the inputs with data.normalize: true")
         return f"{', or '.join(fixes)}."

@@ -206,4 +206,10 @@ def _client_table(federation: Federation, runtime: Runtime, round: Round, metric
                     own = metrics.columns.get(name)
                     described[name] = [None] * count if own is None else list(map(as_metric, own))
                 described[name][number] = cell
+    if not federation.data.preparation.has_rows:  # then only the clients know their sizes
+        table |= {name: _counts(metrics.columns.get(name), count) for name in ("train_rows", "test_rows")}
     return table | metrics.columns | described | table
+
+
+def _counts(column: NDArray[np.float64] | None, clients: int) -> list[int | None]:
+    return [None] * clients if column is None else [int(rows) if np.isfinite(rows) else None for rows in column]

@@ -4,9 +4,11 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 
 from fedsim.common.errors import SettingError, blaming
@@ -28,6 +30,8 @@ from fedsim.scenario.document import Document
 from fedsim.scenario.options import FLOWERS_FEDAVG
 from fedsim.scenario.plugins import Code, Plugin, resolve_optimizer, resolve_server
 from fedsim.scenario.schema import Settings
+from fedsim.training.client_app import FlowerClient, project_config
+from fedsim.training.own_loop import OpaqueClient
 from fedsim.training.server_optimizer import WithServerOptimizer
 
 
@@ -65,6 +69,8 @@ def resolve_method(settings: Settings, document: Document) -> tuple[Plugin, Plug
     strategy = _innermost(plugin).code
     needed = _find("client", getattr(strategy.target, "client", Strategy.client), Client, document)
     client = needed if settings.client.name is None else _find("client", settings.client.name, Client, document)
+    if client.target is not needed.target and issubclass(cast(type, client.target), OpaqueClient):
+        client = _joined(client, needed, strategy.name)
     if client.target is not needed.target and (
         _extends(needed.target, client.target) or _is_left_over(client, document)
     ):
@@ -75,7 +81,27 @@ def resolve_method(settings: Settings, document: Document) -> tuple[Plugin, Plug
             f"{strategy.name} needs the client {needed.name}, and {client.name} does not extend it. "
             f"Subclass {needed.target.__name__}, or remove the client key.",
         )
-    return plugin, plugins.configure("client", client, settings.client, document)
+    configured = plugins.configure("client", client, settings.client, document)
+    if _extends(client.target, FlowerClient):
+        configured = configured.pin(
+            {"run_config": project_config(client.file) | configured.arguments.get("run_config", {})}
+        )
+    return plugin, configured
+
+
+def _joined(client: Code, needed: Code, strategy: str) -> Code:
+    """A loop of the user's own, between the `begin` and the `reply` of the client that the strategy needs."""
+    own = cast(type[OpaqueClient], client.target)
+    if _extends(own, needed.target):
+        return client
+    try:
+        return replace(client, target=own.joined_with(cast(type[Client], needed.target)))
+    except TypeError as error:
+        raise SettingError(
+            "client",
+            f"{strategy} {error}, and fedsim cannot reach inside the loop of {client.name}. Choose another strategy, "
+            "or remove the client key and give your loss as a fedsim.Task.",
+        ) from None
 
 
 def build_client(plugin: Plugin) -> Client:
@@ -142,13 +168,19 @@ def _is_left_over(client: Code, document: Document) -> bool:
 
 def _find(key: str, name: Any, base: type, document: Document) -> Code:
     code = plugins.find_code(key, name, document.folder_of(f"{key}.name"))
+    if isinstance(code.target, ClientApp):
+        code = replace(code, target=FlowerClient.running(code.target))
     _check_kind(key, code, base)
     return code
 
 
 def _check_kind(key: str, code: Code, base: type) -> None:
     if not _extends(code.target, base):
-        wanted = "fedsim.Client" if base is Client else "fedsim.Strategy or of flwr.serverapp.strategy.Strategy"
+        wanted = (
+            "fedsim.Client, or a Flower ClientApp"
+            if base is Client
+            else "fedsim.Strategy or of flwr.serverapp.strategy.Strategy"
+        )
         raise SettingError(key, f"{code.name} is not a {key.partition('.')[0]}. Name a subclass of {wanted}.")
 
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -16,22 +16,27 @@ from torch import Tensor
 from fedsim.common.csv_text import Columns
 from fedsim.common.errors import InputError, blaming, brief, suggest
 from fedsim.common.parts import Parts, Weights, copy_parts
+from fedsim.common.randomness import keyed_globals
 from fedsim.common.registry import DEPLOYMENT
 from fedsim.core.client import Client
 from fedsim.core.round import Round
 from fedsim.core.spec import MethodSpec
 from fedsim.core.strategy import NewRows, Strategy
-from fedsim.data.federated import Roster
+from fedsim.data.batch import inputs_of
+from fedsim.data.datasets import examples_of, numbered
+from fedsim.data.examples import Examples, LazyRows
+from fedsim.data.federated import Roster, Rows
 from fedsim.data.indices import Indices
 from fedsim.data.inputs import Inputs
 from fedsim.data.loader import READING_KEYS
 from fedsim.data.new_rows import Block, find_unfamiliar, read_new_rows
+from fedsim.data.own_code import build_task, plain_examples
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.spelling import name_key
 from fedsim.data.table import Table
 from fedsim.data.written import Written
 from fedsim.engine.build import first_round, set_up
-from fedsim.engine.method import build_strategy, with_options
+from fedsim.engine.method import build_strategy, resolve_method, with_options
 from fedsim.models.model import Model
 from fedsim.scenario import schema
 from fedsim.scenario.document import Document, Overrides
@@ -39,6 +44,7 @@ from fedsim.scenario.schema import Settings
 from fedsim.store import folder
 from fedsim.store.checkpoint import Checkpoint, ClientStates, ServerState
 from fedsim.store.result import Run
+from fedsim.tasks.own import OwnTask
 from fedsim.training.binding import bind_client
 
 logger = logging.getLogger("fedsim")
@@ -124,6 +130,7 @@ class _Predictor:
     client_name: str | None
     top: int | None
     method: Restored | None
+    examples: Examples
 
     @property
     def reads_as_written(self) -> bool:
@@ -137,8 +144,38 @@ class _Predictor:
                 return client.predict_written(self.weights, Written(table, np.arange(len(table))))
             if model.preparation.text:
                 return model.predictions(_after_each_text(client, self.weights, table))
+            is_own = isinstance(model.task, OwnTask) or self.examples.transform or self.examples.collate
+            if is_own or table.sheets[0].dataset:
+                return joined(
+                    self._of_own(part)
+                    for rows in self._own_rows(table)
+                    for _, part in model.parts_of(rows, self.settings.train)
+                )
             batches = _inputs(model, table, self.settings.runtime.precision)
             return joined(self._of_batch(table, rows, x) for rows, x in batches)
+
+    def _own_rows(self, table: Table) -> Iterator[Rows]:
+        """New rows need no target, so arrays and tables get zeros."""
+        preparation, examples = self.client.model.preparation, self.examples
+        if table.sheets[0].dataset:
+            examples = replace(examples_of(table.sheets, examples), label=preparation.label)
+            yield from (LazyRows(numbered(n, sheet.rows), examples, False) for n, sheet in enumerate(table.sheets))
+            return
+        for _, x in _inputs(self.client.model, table, self.settings.runtime.precision):
+            rows = Rows(
+                x, torch.zeros(len(x), *(preparation.targets.shape if preparation.targets else ()), dtype=torch.int64)
+            )
+            yield LazyRows(rows, examples, False) if examples.transform or examples.collate else rows
+
+    def _of_own(self, rows: Rows) -> Columns:
+        model, form = self.client.model, self.client.model.preparation.form
+        if self.top:
+            raise InputError(f"{self.folder}: batches of your own cannot be explained. Leave out --explain.")
+        with keyed_globals(self.settings.seed, "predict"):
+            if isinstance(model.task, OwnTask):
+                return dict(self.client._through_task(model.task.predict, self.weights, rows))
+            x = inputs_of(rows.batch, model.preparation.label, form.fields if form else None)
+            return model.predictions(self.client.predict(self.weights, x))
 
     def _of_batch(self, table: Table, rows: Indices, x: Tensor) -> Columns:
         model = self.client.model
@@ -169,6 +206,10 @@ class _Predictor:
 def _restore(run: Run, overrides: Overrides, client_name: str | None, top: int | None) -> _Predictor:
     if top is not None and (type(top) is not int or top < 1):
         raise InputError(f"top: it is {brief(top)}. Make it a whole number above 0.")
+    if not run.preparation.has_rows:
+        raise InputError(
+            f"{run.path}: its clients loaded their own data, so fedsim cannot prepare more. Use run.model."
+        )
     if not run.weights and client_name is None:
         fix = "Name a client with --client." if run.is_personalised else "Name another run."
         raise InputError(f"{run.path}: this run has no model to predict with. {fix}")
@@ -189,6 +230,7 @@ def _restore(run: Run, overrides: Overrides, client_name: str | None, top: int |
     with document.locating():
         settings = schema.validate(document.values)
         client, weights, method = restore_client(run, settings, document), run.weights, None
+        examples = plain_examples(run.trained_data_code(settings, document), settings.data, settings.runtime.precision)
         if client_name is not None or top:
             method = restore_method(run, settings, document, client, client_name)
         if method and client_name is not None:
@@ -196,7 +238,7 @@ def _restore(run: Run, overrides: Overrides, client_name: str | None, top: int |
                 weights = method.weights_of(client, client_name)
     if not weights:
         raise InputError(f"{run.path}: this run has no model to predict with. Name another run.")
-    return _Predictor(run.path, settings, client, weights, client_name, top, method)
+    return _Predictor(run.path, settings, client, weights, client_name, top, method, examples)
 
 
 def _inputs(model: Model, table: Table, dtype: str) -> Iterator[tuple[Indices, Tensor]]:
@@ -214,15 +256,15 @@ def _inputs(model: Model, table: Table, dtype: str) -> Iterator[tuple[Indices, T
         prepare = partial(_arrays, table, inputs, preparation)
     else:
         prepare = partial(preparation.encode_features, table)
-    step = max(_INPUTS_AT_ONCE // prod(preparation.shape), 1)
+    step = max(_INPUTS_AT_ONCE // prod(inputs.row_shape if table.has_arrays else preparation.shape), 1)
     for start in range(0, len(table), step):
         rows = everything[start : start + step]
         yield rows, torch.from_numpy(prepare(rows, dtype))
 
 
 def _arrays(table: Table, inputs: Inputs, preparation: Preprocessor, rows: Indices, dtype: str) -> Any:
-    x = inputs.take(rows, dtype)
-    if list(x.shape[1:]) != preparation.shape:
+    x = inputs.take(rows, inputs.type_under(dtype))
+    if list(x.shape[1:]) != preparation.shape and not preparation.is_raw:
         wanted = tuple(preparation.shape)
         raise InputError(f"{table.origin}: a row has shape {x.shape[1:]}, but the model takes {wanted}. Reshape it.")
     preparation.normalize(x)
@@ -237,8 +279,13 @@ def _after_each_text(client: Client, weights: Weights, table: Table) -> Tensor:
 
 
 def restore_client(run: Run, settings: Settings, document: Document) -> Client:
-    client: Client = run.trained_plugin("client", settings.client, document).build()
-    bind_client(client, run.build_model(), settings.train)
+    plugin = run.trained_plugin("client", settings.client, document)
+    if getattr(plugin.code.target, "has_opaque_loop", True):  # a ClientApp, or a loop that its strategy may add to
+        run.trained_plugin("strategy", settings.strategy, document)
+        plugin = resolve_method(settings, document)[1]
+    client: Client = plugin.build()
+    task = build_task(run.trained_data_code(settings, document).get("task"))
+    bind_client(client, run.build_model(task), settings.train)
     return client
 
 

@@ -34,13 +34,15 @@ _QUARTERS = 4
 def collect_details(federation: Federation) -> dict[str, Any]:
     """Its size does not grow with the clients or the classes."""
     data = federation.data
-    has_labels = data.splits and data.preparation.task in ("classification", "regression")
+    has_labels = (
+        data.splits and data.preparation.task in ("classification", "regression") and not data.preparation.targets
+    )
     label_mix = _label_mix(federation.partition) if has_labels else None
     return {"clients": len(data.clients), "label_mix": label_mix, "outputs": list(federation.outputs)}
 
 
 def _label_mix(partition: Partition) -> dict[str, Any]:
-    targets, names = partition.dataset.train.y.numpy(), [str(label) for label in partition.dataset.classes]
+    targets, names = partition.dataset.train.held.y.numpy(), [str(label) for label in partition.dataset.classes]
     if not names:  # a regression, whose targets are shown by quarter
         targets = np.searchsorted(np.quantile(targets, np.arange(1, _QUARTERS) / _QUARTERS), targets)
         names = ["lowest quarter", "second", "third", "highest quarter"]

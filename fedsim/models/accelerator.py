@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedsim.common.errors import SettingError
 from fedsim.data.federated import Rows
@@ -47,11 +48,13 @@ def moved(value: Held, device: str | torch.device) -> Held:
             is_too_fine = item.dtype == torch.float64 and torch.device(device).type == "mps"
             copies[id(item)] = item.to(device, torch.float32 if is_too_fine else None)
         elif isinstance(item, Rows):
-            copies[id(item)] = replace(item, x=move(item.x), y=move(item.y))
+            copies[id(item)] = item.converted(partial(moved, device=device))
         elif type(item) is dict:
             copies[id(item)] = {key: move(inner) for key, inner in item.items()}
         elif type(item) in (list, tuple):
             copies[id(item)] = type(item)(map(move, item))
+        elif callable(getattr(item, "to", None)) and not isinstance(item, nn.Module):  # a packed sequence, or a graph
+            copies[id(item)] = item.to(device)
         return copies.get(id(item), item)
 
     result: Held = move(value)

@@ -3,6 +3,8 @@
 import inspect
 import logging
 import math
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,15 +12,19 @@ from torch import Tensor, nn
 
 from fedsim.common.errors import CODE_FAILURES, SettingError, blaming, describe
 from fedsim.common.randomness import keyed_globals
+from fedsim.data.batch import call, leaves_of
+from fedsim.data.federated import Rows
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.tokens import Encoder
 from fedsim.models.accelerator import CPU, Accelerator, choose_device
 from fedsim.models.estimator import Estimator
 from fedsim.models.model import Adapters, Model, Network
 from fedsim.models.pretrained.base import Placement, PretrainedModel
+from fedsim.scenario.options import parameters_of
 from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import RuntimeSettings
-from fedsim.tasks import Task
+from fedsim.tasks import OWN, Task
+from fedsim.tasks.own import OwnTask
 
 logger = logging.getLogger("fedsim")
 
@@ -34,14 +40,35 @@ def encoder_of(plugin: Plugin) -> Encoder | None:
         return pretrained.make_encoder(plugin.arguments) if pretrained else None
 
 
+class DoesNotFit(SettingError):
+    """The model fails on the data's tensors."""
+
+
 def build_model(
-    plugin: Plugin, preparation: Preprocessor, seed: int, runtime: RuntimeSettings, cpu_reason: str | None = None
+    plugin: Plugin,
+    preparation: Preprocessor,
+    seed: int,
+    runtime: RuntimeSettings,
+    cpu_reason: str | None = None,
+    own_task: Task | None = None,
+    sample: Rows | None = None,
 ) -> Model:
-    """`cpu_reason` is why the code around the network may not run on an accelerator."""
-    task, shape, name = preparation.make_task(), tuple(preparation.shape), plugin.code.name
-    dtype = getattr(torch, runtime.precision)
-    facts = {"inputs": math.prod(shape), "outputs": task.outputs, "shape": shape, "task": preparation.task}
-    facts |= {"encoder": encoder_of(plugin), "preparation": preparation}
+    """`cpu_reason` is why the code around the network may not run on an accelerator.
+
+    Where the batches are the user's own, `sample` is one of them. What it shows is entered in `preparation`.
+    """
+    form, name, dtype = preparation.form, plugin.code.name, getattr(torch, runtime.precision)
+    shape = tuple(preparation.shape if form is None or form.shape is None else form.shape)
+    facts = {"inputs": math.prod(shape), "outputs": preparation.make_task().outputs, "shape": shape}
+    if not shape and (asked := sorted(parameters_of(plugin.code.target).keys() & {"inputs", "shape"})):
+        raise SettingError(
+            "model", f"{name} needs the `{asked[0]}` of a row, which this data does not fix. Name your own."
+        )
+    facts |= {"task": preparation.task, "encoder": encoder_of(plugin), "preparation": preparation}
+    if own_task and pretrained_class(plugin):
+        raise SettingError(
+            "data.task", f"{name} has its own head and loss. Remove it, or load the model in your own file."
+        )
     accelerator = Accelerator(choose_device(runtime), getattr(torch, runtime.autocast) if runtime.autocast else None)
     # A pretrained network moves its own tensors, whatever calls it.
     if cpu_reason and runtime.device == "auto" and not accelerator.is_cpu and not pretrained_class(plugin):
@@ -50,15 +77,19 @@ def build_model(
     with keyed_globals(seed, "initial weights"):
         model = _as_model(plugin.build(**facts, placement=Placement(dtype, accelerator.device)), name, preparation)
         with blaming("model", f"starting {name}"):
-            model.bind(preparation, accelerator, dtype)
+            model.bind(preparation, accelerator, dtype, own_task)
         if model.pretrained:
             return model
-        x = model.blank_rows()
-        if list(model.module.parameters()):
+        model.sample = sample
+        # A server or a stored run has no batch, and zeros do for one only under a task of ours.
+        can_try = form is None or sample is not None or (form.shape is not None and preparation.task != OWN)
+        if can_try and list(model.module.parameters()):
             if preparation.task == "generation":
                 raise SettingError("model", "generation needs a language model. Use `pretrained`, with a causal model.")
-            _try_out(model.module, name, x, model.task)
-        if not accelerator.is_cpu and (error := _error_on_device(model, x)):
+            _try_out(model, name)
+        if not can_try:
+            accelerator.device = CPU
+        elif not accelerator.is_cpu and (error := _error_on_device(model)):
             if runtime.device != "auto":
                 raise SettingError("runtime.device", f"{name} cannot use {runtime.device}: {error}. Set it to cpu.")
             if model.parameters:
@@ -79,22 +110,49 @@ def _as_model(built: Any, name: str, preparation: Preprocessor) -> Model:
     return Adapters(built) if isinstance(built, PretrainedModel) else Network(built)
 
 
-def _error_on_device(model: Model, x: Tensor) -> str | None:
+def _error_on_device(model: Model) -> str | None:
     if not model.parameters or isinstance(model.module, Estimator):
         return "it is no torch network"
+    weights, task = model.visit(model.initial_weights()), model.task
     try:
         with torch.no_grad():
-            model(model.visit(model.initial_weights()), model.visit(x)).cpu()
+            if isinstance(task, OwnTask) and model.sample:
+                model.as_module(weights, partial(_metric_names, task, model.visit(model.sample)))
+            else:
+                model(weights, model.visit(model.sample).x if model.sample else model.visit(model.blank_rows())).cpu()
     except CODE_FAILURES as error:
         return describe(error).rstrip(".")
     return None
 
 
-def _try_out(module: nn.Module, name: str, x: Tensor, task: Task) -> None:
+def _try_out(model: Model, name: str) -> None:
     """Refuse a network that does not fit the data. This also gives lazy layers their sizes."""
-    with blaming("model", f"running {name} on a batch of shape {tuple(x.shape)}"), torch.no_grad():
-        outputs = module.eval()(x)
-    if not isinstance(outputs, Tensor):
-        raise SettingError("model", f"{name} returns a {type(outputs).__name__}. Return one tensor.")
-    if wanted := task.misfit(outputs, x):
-        raise SettingError("model", f"{name} returns shape {tuple(outputs.shape)} for 2 rows. Return {wanted}.")
+    task, sample, module = model.task, model.sample, model.module.eval()
+    if isinstance(task, OwnTask) and sample:
+        with blaming("data.task", f"running it with {name} on a batch"), torch.no_grad():
+            task.loss(module, sample.batch)
+            task.names[:] = _metric_names(task, sample, module)
+    else:
+        x = sample.x if sample else model.blank_rows()
+        on = f"a batch of shape {tuple(x.shape)}" if isinstance(x, Tensor) else "a batch"
+        try:
+            with blaming("model", f"running {name} on {on}"), torch.no_grad():
+                outputs = task.scores_in(call(module, x))
+        except SettingError as error:
+            raise DoesNotFit("model", str(error).removeprefix("model: ")) from error
+        if wanted := task.misfit(outputs, x if isinstance(x, Tensor) else torch.zeros(2)):
+            raise DoesNotFit("model", f"{name} returns shape {tuple(outputs.shape)} for 2 rows. Return {wanted}.")
+    with suppress(*CODE_FAILURES), keyed_globals(0, "survey"), torch.enable_grad():
+        outputs = model.as_module(model.initial_weights(), model.exercise)  # none of which needs a gradient
+        model.has_other_references = any(getattr(leaf, "requires_grad", False) for leaf in leaves_of(outputs))
+    if sample and model.preparation.form:
+        model.preparation.form.layers = model.layers
+
+
+def _metric_names(task: OwnTask, sample: Rows, module: nn.Module) -> list[str]:
+    """With the main one first."""
+    with task.summing() as sums:
+        sums.add(found := task.metrics(module, sample.batch), len(sample))
+    if (main := task.task.main_metric) and main not in found:
+        raise ValueError(f"its main_metric is {main!r}, which `metrics` does not give")
+    return sorted(found, key=lambda name: name != main)

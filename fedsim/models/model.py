@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -13,17 +13,23 @@ from torch import Tensor, nn
 from fedsim.common.errors import blaming
 from fedsim.common.parts import Weights, own
 from fedsim.common.randomness import forward_pass
+from fedsim.data.batch import call
+from fedsim.data.examples import LazyRows
 from fedsim.data.federated import Rows
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.tokens import RESPONSE
 from fedsim.models.accelerator import CPU, Accelerator, Held
+from fedsim.models.modules import BufferSlot, Result, as_real, call_with, layer_of, named_tensors, swapped, watching
 from fedsim.models.pretrained.base import PretrainedModel
 from fedsim.models.recording import Operation
 from fedsim.scenario.schema import TrainSettings
-from fedsim.tasks import Statistics, Task
+from fedsim.tasks import Statistics, SummedTask, Task
+from fedsim.tasks.own import OwnTask
 from fedsim.tasks.text import Generation
 
 _ROWS_AT_ONCE, _INPUTS_AT_ONCE = 1024, 2**23
+_CAN_SWAP = "cpu", "cuda", "mps"
+"""The devices whose tensors can take the place of a parameter's values."""
 
 
 class Model:
@@ -41,6 +47,10 @@ class Model:
     """Its training pass, where a run has recorded one."""
     channels_last: frozenset[str] = frozenset()
     """The kernels that sequential training lays out so, where a run has tried that."""
+    has_other_references = False
+    """Whether the module also reaches a parameter in some way, such as a plain list, that no stand-in would replace."""
+    sample: Rows | None = None
+    """A real batch, where the batches are the user's own and the rows are at hand."""
 
     def init(self) -> Weights:
         """The starting weights. It is called once, with `preparation` set and the global generators seeded."""
@@ -54,8 +64,8 @@ class Model:
         """The columns that `fedsim predict` writes."""
         return self.task.predictions(outputs)
 
-    def make_task(self) -> Task:
-        """Its loss and its metrics. By default they follow from `data.task`."""
+    def make_task(self) -> SummedTask:
+        """Its loss and its metrics, unless `data.task` names a `Task`. By default they follow from the data."""
         return self.preparation.make_task()
 
     def save(self, weights: Weights, folder: Path) -> None:
@@ -68,16 +78,22 @@ class Model:
         """Lines for `fedsim check`."""
         return {}
 
-    def bind(self, preparation: Preprocessor, accelerator: Accelerator, dtype: torch.dtype) -> None:
+    def bind(
+        self, preparation: Preprocessor, accelerator: Accelerator, dtype: torch.dtype, own_task: Task | None = None
+    ) -> None:
         """Called by the framework, once. The weights are the trainable parameters and the persistent buffers."""
         self.preparation, self.accelerator, self._trains = preparation, accelerator, False
-        self.task = self.make_task()
+        self._at_rest: Weights = {}
+        """Inside `holding`, the module's own values."""
+        self._held: Weights = {}
+        self._buffer_slots: dict[str, BufferSlot] = {}
+        self.task = OwnTask(own_task, preparation.metrics) if own_task else self.make_task()
         self.module = module = self._make_module()
         module.eval()
         for tensor in (*module.parameters(), *module.buffers()):
             if tensor.dtype in (torch.float32, torch.float64):  # half precision is the author's choice, and stays
                 tensor.data = tensor.data.to(dtype)
-        self._dtype = dtype
+        self.dtype = dtype
 
     def _make_module(self) -> nn.Module:
         return _AsModule(self)
@@ -97,35 +113,132 @@ class Model:
         return self.parameters + self.buffers
 
     def initial_weights(self) -> Weights:
-        state = self.module.state_dict()
-        return {name: own(state[name]) for name in self.names}
+        tensors = self._at_rest or named_tensors(self.module)
+        return {name: own(as_real(tensors[name])) for name in self.names}
+
+    def for_module(self, weights: Mapping[str, Tensor]) -> Weights:
+        """The module's own among some weights. A complex one travels as pairs of real numbers."""
+        given = {name: weights[name] for name in self.names}
+        return given | {name: torch.view_as_complex(given[name]) for name in self._complex}
+
+    @cached_property
+    def _complex(self) -> list[str]:
+        return [
+            name for name, tensor in named_tensors(self.module).items() if tensor.is_complex() and name in self.names
+        ]
 
     def __call__(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
         with self.accelerator.computing():
             outputs = self.apply(weights, x)
-        return outputs.float() if outputs.dtype == self.accelerator.autocast else outputs
+        is_rounded = isinstance(outputs, Tensor) and outputs.dtype == self.accelerator.autocast
+        return outputs.float() if is_rounded else outputs
+
+    def as_module(self, weights: Mapping[str, Tensor], use: Callable[[nn.Module], Result]) -> Result:
+        """What `use` makes of the module while that has these weights."""
+        if self._holds(weights):
+            result = use(self.module)
+            self._read_buffers(weights)
+            return result
+        given = self.for_module(weights)
+        if not all(tensor.is_cpu for tensor in given.values()):
+            given |= self._fixed_on_device
+        if not self.is_training:  # some layers write into their buffers in either mode, as quantisation's observers do
+            given |= {name: given[name].clone() for name in self.buffers}
+        if self.has_other_references and not self._at_rest:
+            with swapped(self.module, given):
+                return use(self.module)
+        result = call_with(self.module, given, use, self._has_tied_weights)
+        if self.is_training and isinstance(weights, dict):  # a module may replace a buffer instead of writing into it
+            weights.update({name: as_real(given[name]) for name in self.buffers})
+        return result
+
+    @cached_property
+    def _has_tied_weights(self) -> bool:
+        return len(self.module.state_dict()) > len(self.buffers) + len(list(self.module.parameters()))
+
+    @cached_property
+    def _fixed_on_device(self) -> Weights:
+        tensors = self._at_rest or named_tensors(self.module)
+        return self.accelerator.put({name: one for name, one in tensors.items() if name not in self.names})
+
+    @contextmanager
+    def holding(self, weights: Weights) -> Iterator[Weights]:
+        """For a training: the module's own tensors with these values, which they share.
+
+        The module then trains as in a plain loop, with its hooks on gradients and with recomputed activations.
+        """
+        tensors = named_tensors(self.module)
+        fits = all(
+            (weights[name].shape, weights[name].dtype) == (tensors[name].shape, tensors[name].dtype)
+            and weights[name].device.type in _CAN_SWAP
+            for name in self.names
+        )
+        if self.pretrained or self._at_rest or not fits:
+            yield weights
+            return
+        given = {name: weights[name] for name in self.names}
+        given |= {} if all(tensor.is_cpu for tensor in given.values()) else self._fixed_on_device
+        self._at_rest = {name: tensor.detach() for name, tensor in tensors.items()}
+        self._held = {name: tensors[name] for name in self.parameters}
+        try:
+            with swapped(self.module, given) as self._buffer_slots:
+                yield weights | {name: tensors[name] for name in self.names}
+        finally:
+            self._at_rest, self._held = {}, {}
+
+    def _holds(self, weights: Mapping[str, Tensor]) -> bool:
+        slots = self._buffer_slots
+        return (
+            bool(self._held)
+            and self.is_training
+            and all(weights[name] is tensor for name, tensor in self._held.items())
+            and all(weights[name] is slots[name].value for name in self.buffers)
+        )
+
+    def _read_buffers(self, weights: Mapping[str, Tensor]) -> None:
+        if isinstance(weights, dict):
+            weights.update({name: self._buffer_slots[name].value for name in self.buffers})
+
+    def exercise(self, module: nn.Module) -> Any:
+        """One pass over two rows, as the task would make it."""
+        if self.sample is None:
+            return module(self.blank_rows())
+        if isinstance(self.task, OwnTask):
+            return self.task.loss(module, self.sample.batch)
+        return call(module, self.sample.x)
 
     def features(self, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs, and for each row the inputs of the last layer."""
+        with self.watching_features() as seen:
+            return self(weights, x), seen[-1]
+
+    @contextmanager
+    def watching_features(self) -> Iterator[list[Tensor]]:
+        """A list to which each pass in the block adds the inputs of the last layer, for each row."""
         seen: list[Tensor] = []
-        with self.module.get_submodule(self.layers[-1]).register_forward_pre_hook(
-            lambda _, given: seen.append(given[0])
-        ):
-            return self(weights, x), seen[-1].flatten(1)
+        head = self.module.get_submodule(self.layers[-1])
+        with head.register_forward_pre_hook(lambda _, given: seen.append(given[0].flatten(1))):
+            yield seen
 
     @cached_property
     def layers(self) -> list[str]:
         """The modules that hold parameters themselves, in the order in which they run. The last is the head."""
         if self.pretrained:
             raise ValueError("it cannot look inside a pretrained model. Use another model, or a strategy for LoRA")
-        owners, order = {name.rpartition(".")[0] for name in self.parameters}, list[str]()
+        if (form := self.preparation.form) and self.sample is None:
+            return form.layers or list(dict.fromkeys(map(layer_of, self.parameters)))
+        owners, order = set(map(layer_of, self.parameters)), list[str]()
         with watching(self.module, lambda name, layer, x: order.append(name)), torch.no_grad(), self.evaluating():
-            self.module(self.blank_rows())
+            self.exercise(self.module)
         return list(dict.fromkeys(name for name in reversed(order) if name in owners))[::-1]
 
     def blank_rows(self) -> Tensor:
         """Two rows of zeros, in the shape and type of the inputs."""
-        return torch.zeros(2, *self.preparation.shape, dtype=torch.int64 if self.preparation.text else self._dtype)
+        if (form := self.preparation.form) is None:
+            return torch.zeros(2, *self.preparation.shape, dtype=torch.int64 if self.preparation.text else self.dtype)
+        if form.shape is None:
+            raise ValueError("it needs inputs that are one tensor of one shape, and these batches are of your own form")
+        return torch.zeros(2, *form.shape, dtype=getattr(torch, str(form.dtype)))
 
     @property
     def is_training(self) -> bool:
@@ -162,6 +275,16 @@ class Model:
         size = max(min(_ROWS_AT_ONCE, _INPUTS_AT_ONCE // max(math.prod(x.shape[1:]), 1)), 1)
         return [slice(start, start + size) for start in range(0, len(x), size)]
 
+    def parts_of(self, rows: Rows, train: TrainSettings) -> Iterator[tuple[Tensor, Rows]]:
+        """Each of those groups with its indices. Of the user's own batches, only the training size is known to fit."""
+        numbers = torch.arange(len(rows))
+        if isinstance(rows, LazyRows):
+            passes: Sequence[slice | Tensor] = rows.passes(train.micro_batch or train.batch_rows(_ROWS_AT_ONCE))
+        else:
+            passes = self.passes(rows.x, train)
+        # A matrix product's last digits depend on where its rows start in memory, and a copy is aligned.
+        return ((numbers[part], rows.take(numbers[part])) for part in passes)
+
     def count(self, weights: Weights, rows: Rows, outputs: Tensor, statistics: Statistics) -> None:
         """Add some rows to the task's statistics."""
         self.task.count(outputs, rows.y, statistics)
@@ -191,36 +314,15 @@ class Network(Model):
     """Any torch module, run with the given weights in place of its own."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self._visiting: Weights | None = None
+        self.module = module.module if isinstance(module, nn.DataParallel) else module
 
     def _make_module(self) -> nn.Module:
         return self.module
 
-    @cached_property
-    def _has_tied_weights(self) -> bool:
-        return len(self.module.state_dict()) > len(self.buffers) + len(list(self.module.parameters()))
-
     def apply(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
         """The outputs are on the device of `x`."""
-        given = {name: weights[name] for name in self.names} | ({} if x.is_cpu else self._fixed_on_device())
-        if not self.is_training:  # some layers write into their buffers in either mode, as quantisation's observers do
-            given |= {name: given[name].clone() for name in self.buffers}
-        outputs = torch.func.functional_call(self.module, given, (x,), tie_weights=self._has_tied_weights)
-        if not isinstance(outputs, Tensor):
-            mode = "training" if self.is_training else "evaluation"
-            raise TypeError(f"the network returns a {type(outputs).__name__} in {mode} mode, and not one tensor")
-        if self.is_training and isinstance(weights, dict):  # a module may replace a buffer instead of writing into it
-            weights.update({name: given[name] for name in self.buffers})
-        return outputs
-
-    def _fixed_on_device(self) -> Weights:
-        if self._visiting is None:
-            tensors = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
-            self._visiting = self.accelerator.put(
-                {name: one for name, one in tensors.items() if name not in self.names}
-            )
-        return self._visiting
+        scores: Tensor = self.task.scores_in(self.as_module(weights, partial(call, x=x)))
+        return scores
 
 
 class Adapters(Network):
@@ -259,14 +361,3 @@ class Adapters(Network):
 
     def visit(self, value: Held) -> Held:
         return value
-
-
-@contextmanager
-def watching(module: nn.Module, see: Callable[[str, nn.Module, Tensor], None]) -> Iterator[None]:
-    def before(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        see(name, layer, inputs[0] if inputs else torch.empty(0))
-
-    with ExitStack() as hooks:
-        for name, layer in module.named_modules():
-            hooks.enter_context(layer.register_forward_pre_hook(partial(before, name)))
-        yield

@@ -17,6 +17,7 @@ from fedsim.core.round import Round
 from fedsim.core.scores import VALIDATION, Scores, blank_statistics
 from fedsim.data.federated import Rows, Shares
 from fedsim.runtimes.federation import Federation
+from fedsim.tasks.own import OwnTask
 
 FEWEST_CLIENTS = MAX_SITES + 1
 """A deployment can have one less, and the metrics that its sites send equal its simulation's to the last digit."""
@@ -56,7 +57,8 @@ def score_together(federation: Federation, round: Round) -> ClientMetrics | None
     client, partition, spec = federation.client, federation.partition, federation.spec
     is_wanted = len(round.clients) >= FEWEST_CLIENTS and federation.settings.runtime.vectorize
     is_usual = spec.begins_as_sent and spec.client_hooks.isdisjoint({"evaluate", "score"}) and not spec.as_written
-    if not is_wanted or not is_usual or client.model.pretrained:
+    is_plain = partition.dataset.test.held is partition.dataset.test and not isinstance(client.model.task, OwnTask)
+    if not (is_wanted and is_usual and is_plain) or client.model.pretrained:
         return None
     metrics = ClientMetrics(len(round.clients), blank_statistics(client.model.task), len(round.clients))
     metrics.statistics["clients"] += metrics.counted

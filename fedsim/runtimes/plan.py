@@ -18,12 +18,15 @@ from fedsim.common.registry import RAY
 from fedsim.core.client import Client, Trainer
 from fedsim.core.low_rank import LowRank
 from fedsim.core.spec import MethodSpec
+from fedsim.data.examples import LazyRows
 from fedsim.data.federated import FederatedData
 from fedsim.data.indices import Indices
 from fedsim.models.model import Model
+from fedsim.models.modules import call_with, hookable
 from fedsim.models.pretrained.base import PretrainedModel
 from fedsim.models.recording import record
 from fedsim.scenario.schema import RuntimeSettings
+from fedsim.tasks.own import OwnTask
 from fedsim.training.batched import BatchedTrainer, linear_inputs, steps_add_up
 from fedsim.training.channels_last import find_kernels
 from fedsim.training.minibatches import count_steps
@@ -65,6 +68,8 @@ class _Survey:
     bytes_per_row: int = 0
     draws: bool = False
     keeps_statistics: bool = False
+    rows_reason: str | None = None
+    """Why the rows of several clients cannot be read as one batch."""
 
 
 def make_plan(
@@ -72,17 +77,18 @@ def make_plan(
 ) -> Plan:
     """Fill in each `auto`, and record the model's operations. Neither chunk nor threads depend on the workers."""
     model, sizes, has_own_work = client.model, data.sizes["train"], "work" in spec.client_hooks
-    survey = _survey(model, data.sample)
+    survey, two_rows = _survey(model, data), _two_rows(model, data)
     batch_rows = client.train.batch_rows(int(sizes.max()))
     is_wanted = settings.name in ("local", RAY) and settings.vectorize
     reason = _fallback_reason(client, spec, survey, has_transforms) if is_wanted else None
     if is_wanted and model.pretrained:
-        reason = reason or _backbone_reason(model.pretrained, spec, data.splits[0].x, batch_rows)
+        reason = reason or _backbone_reason(model.pretrained, spec, data.splits[0].held.x, batch_rows)
     is_batched = is_wanted and reason is None
-    if is_batched and model.parameters and not model.pretrained:
-        with model.training():
-            model.operations = record(model.module, model.parameters, data.sample[0], min(batch_rows, _MOST_RECORDED))
-    model.channels_last = find_kernels(client, spec, data.sample)
+    if two_rows is not None:
+        if is_batched and model.parameters and not model.pretrained:
+            with model.training():
+                model.operations = record(model.module, model.parameters, two_rows[0], min(batch_rows, _MOST_RECORDED))
+        model.channels_last = find_kernels(client, spec, two_rows)
 
     weight_bytes, value_bytes = _weight_bytes(client, spec, sizes), batch_rows * survey.bytes_per_row
     client_bytes, chunk = weight_bytes + value_bytes, settings.chunk
@@ -155,32 +161,49 @@ def _fallback_reason(client: Client, spec: MethodSpec, survey: _Survey, has_tran
         return "a transform gives each client its own view of the rows"
     if spec.local_trainer:
         return f"{spec.client_class} has its own `local_trainer`"
+    if survey.rows_reason:
+        return survey.rows_reason
     if spec.works_together:
         return "each reply is encoded on its own" if has_transforms else None
     if reason := spec.own_hook("work") or BatchedTrainer(spec).unsupported(client):
         return reason
-    return "the model updates buffers from each batch, as BatchNorm does" if survey.keeps_statistics else None
+    if survey.keeps_statistics:
+        return "the model updates buffers from each batch, as BatchNorm does"
+    return None
 
 
-def _survey(model: Model, two_rows: Tensor) -> _Survey:
-    if not model.names or model.pretrained:
-        return _Survey(draws=model.pretrained is not None)
-    values = [two_rows[0].numel()]
+def _two_rows(model: Model, data: FederatedData) -> Tensor | None:
+    """None unless the module is known to take just one tensor, of one shape."""
+    if (form := data.preparation.form) is None:
+        return data.sample
+    return None if form.shape is None or isinstance(model.task, OwnTask) else model.blank_rows()
+
+
+def _survey(model: Model, data: FederatedData) -> _Survey:
+    # The user's Dataset and transform may draw, and need not bear being read by several threads.
+    lazy = next((rows for rows in data.splits if isinstance(rows, LazyRows)), None)
+    rows_reason, form = None if lazy is None else lazy.examples.fallback_reason, data.preparation.form
+    if not model.names or model.pretrained or (form and model.sample is None):
+        return _Survey(draws=model.pretrained is not None or form is not None, rows_reason=rows_reason)
+    values = [math.prod(data.preparation.shape) if form else data.sample[0].numel()]
 
     def count(module: nn.Module, inputs: object, output: object) -> None:
         values.append(output.numel() // 2 if isinstance(output, Tensor) else 0)
 
     before = dict(model.module.named_buffers())
     buffers = map_tensors(own, before)
-    hooks = [layer.register_forward_hook(count) for layer in model.module.modules() if not list(layer.children())]
+    hooks = [layer.register_forward_hook(count) for _, layer in hookable(model.module) if not list(layer.children())]
     with blaming("model", "a training pass"), keyed_globals(0, "survey"), torch.no_grad(), model.training():
         position = globals_position()
-        torch.func.functional_call(model.module, buffers, (two_rows,))
-        draws = globals_position() != position
+        call_with(model.module, buffers, model.exercise if form else lambda module: module(data.sample))
+        draws = globals_position() != position or lazy is not None
     for hook in hooks:
         hook.remove()
     is_changed = any(not torch.equal(buffers[name], before[name]) for name in before)
-    return _Survey(sum(values) * two_rows.element_size(), draws, is_changed)
+    value_bytes = (
+        model.module.get_parameter(model.parameters[0]).itemsize if form and model.parameters else data.sample.itemsize
+    )
+    return _Survey(sum(values) * value_bytes, draws, is_changed, rows_reason)
 
 
 def cores() -> int:

@@ -20,6 +20,9 @@ from fedsim.scenario.document import Document
 from fedsim.scenario.schema import BATCHED_OPTIMIZERS, Choice, TrainSettings
 from fedsim.scenario.server import USUAL, ServerSettings
 
+_MAY_BE_OBJECTS = "client", "data.transform", "data.collate"
+"""The keys that also take a callable object, such as a ClientApp or a Compose."""
+
 
 @dataclass(frozen=True)
 class Code:
@@ -98,9 +101,12 @@ def _input_digests(key: str, source: str) -> dict[str, str]:
 def find_code(key: str, name: Any, folder: Path, place: str = "", entries: Mapping[str, Entry] | None = None) -> Code:
     """Find a registered name, `file.py:Name` or `package.module:Name`. A class or function stands for itself."""
     if key == "model" and user_code.is_built_model(name):
-        return Code(user_code.reference_to(name), lambda: copy.deepcopy(name))
+        return Code(user_code.reference_to(name), lambda: user_code.copy_of(name))
+    if key == "data.task" and not callable(name) and hasattr(name, "loss"):
+        return Code(f"<{type(name).__name__}>", lambda: copy.deepcopy(name))
     if callable(name):
-        return Code(user_code.reference_to(name), name)
+        is_object = key in _MAY_BE_OBJECTS and not (inspect.isclass(name) or inspect.isroutine(name))
+        return Code(f"<{type(name).__name__}>" if is_object else user_code.reference_to(name), name)
     place = place or f"{key}.name"
     if not isinstance(name, str):
         hint = "; `fedsim list` shows them" if entries is None else f", such as {next(iter(entries), './file.py:Name')}"
@@ -114,8 +120,8 @@ def find_code(key: str, name: Any, folder: Path, place: str = "", entries: Mappi
         if entries is None:
             entries = KINDS[key].built_in() if name in KINDS[key].built_in() else KINDS[key].entries()
         if (entry := entries.get(name)) is None:
-            hint = suggest(name, entries)
-            raise SettingError(place, f"there is no {key} {brief(name)}. {hint} Your own is ./file.py:Name.")
+            hint = f" {suggest(name, entries)}" if entries else ""
+            raise SettingError(place, f"there is no {key} {brief(name)}.{hint} Your own is ./file.py:Name.")
         with blaming(place, f"importing {entry.target}"):
             return Code(name, resolve_name(entry.target))
     if home.endswith(".py"):
@@ -124,16 +130,18 @@ def find_code(key: str, name: Any, folder: Path, place: str = "", entries: Mappi
             raise SettingError(place, f"there is no file {path}. Correct the path, which is relative to {folder}.")
         with blaming(place, f"loading {path}"):
             module = user_code.load_file(path)
-        return Code(f"{path}:{attribute}", _attribute(place, module, attribute, home), path)
+        return Code(f"{path}:{attribute}", _attribute(key, place, module, attribute, home), path)
     user_code.make_importable(Path.cwd())
     with blaming(place, f"importing {home}"):
         module = resolve_name(f"{home}:")
-    return Code(name, _attribute(place, module, attribute, home))
+    target, file = _attribute(key, place, module, attribute, home), getattr(module, "__file__", None)
+    is_object = not (inspect.isclass(target) or inspect.isroutine(target))  # and so does not know where it was made
+    return Code(name, target, Path(file) if file and is_object else None)
 
 
-def _attribute(place: str, module: object, attribute: str, home: str) -> Any:
+def _attribute(key: str, place: str, module: object, attribute: str, home: str) -> Any:
     target = reduce(lambda owner, word: getattr(owner, word, None), attribute.split("."), module)
-    if inspect.isclass(target) or inspect.isroutine(target):
+    if inspect.isclass(target) or inspect.isroutine(target) or (key in _MAY_BE_OBJECTS and callable(target)):
         return target
     names = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
     hint = suggest(attribute, names) if names else "Define it there."

@@ -72,15 +72,52 @@ Augmentations = Annotated[
     ),
 ]
 
+TaskName = Literal["classification", "regression", "multilabel", "segmentation", "next-character", "generation", "none"]
+THE_CLIENTS_OWN = "<the clients' own data>"
+"""The `data.source` of a scenario that names none."""
+NO_DATA = "missing. Name the data, for example `data: {source: digits}`."
+
+
+def _as_block(value: Any) -> Any:
+    return value if isinstance(value, dict | Choice | None) else {"name": value}
+
+
+def _as_task(value: Any) -> Any:
+    if isinstance(value, str) and value in get_args(TaskName):
+        return value
+    if isinstance(value, str) and not value.startswith("<") and ":" not in value:
+        raise SettingError(
+            "data.task", f"there is no task {value!r}. {suggest(value, get_args(TaskName))} Your own is ./file.py:Name."
+        )
+    return _as_block(value)
+
+
+OwnCode = Annotated[Choice | None, BeforeValidator(_as_block, json_schema_input_type=Any)]
+
 
 class DataSettings(Block):
     source: Any = Field(
-        description="A named set, a file, a folder, a pattern, a list of files, or `./file.py:function`."
+        description="A named set, a file, a folder, a pattern, a list of files, `./file.py:function`, or one of these "
+        "for each site's name."
     )
     options: dict[str, Any] = Field(default={}, description="The arguments of a `source` that is a function.")
-    label: Name | None = Field(default=None, description="The column to predict. Default: one called `label` or `y`.")
-    task: Literal["classification", "regression", "next-character", "generation", "none"] | None = Field(
-        default=None, description="Default: inferred from the label. `none` reads rows with no label, unscaled."
+    label: Annotated[Name | None, BeforeValidator(lambda value: value, json_schema_input_type=Names | None)] = Field(
+        default=None,
+        description="The column to predict, or the key of a dict batch's target. Default: one called `label` or `y`.",
+    )
+    targets: Names = Field(default=[], description="Several columns to predict. A list under `label` means the same.")
+    task: Annotated[TaskName | Choice | None, BeforeValidator(_as_task, json_schema_input_type=Any)] = Field(
+        default=None,
+        description="`classification`, `regression`, `multilabel`, `segmentation`, `next-character`, `generation`, or "
+        "your own `fedsim.Task` as ./file.py:Name. `none` reads rows with no label, unscaled. "
+        "Default: inferred from the label.",
+    )
+    transform: OwnCode = Field(default=None, description="Your function, applied to an example each time it is used.")
+    collate: OwnCode = Field(default=None, description="Your function that makes a batch from a list of examples.")
+    raw: bool | None = Field(
+        default=None,
+        description="Whether tensors reach the model with their own types, shapes and values. Default: those of a "
+        "torch Dataset or for your own task do, and other arrays if the model runs only on those.",
     )
     test: Annotated[Any, AfterValidator(_share_or_source)] = Field(
         default=None, description="A share, or other data. Default: the source's own test split, else 0.2."
@@ -147,6 +184,13 @@ class DataSettings(Block):
     window: Annotated[int, Field(ge=1, le=10_000)] = Field(
         default=80, description="Characters in a row of a `next-character` task."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _several_labels(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or not isinstance(listed := values.get("label") or values.get("targets"), list):
+            return values
+        return values | {"label": listed[0] if len(listed) == 1 else None, "targets": listed if listed[1:] else []}
 
 
 class PartitionChoice(Choice):
@@ -416,6 +460,13 @@ class Settings(Block):
     def min_count(self) -> int:
         return self.privacy.min_count if self.privacy else DEFAULT_MIN_COUNT
 
+    @model_validator(mode="before")
+    @classmethod
+    def _client_may_have_the_data(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("data") is None and values.get("client"):
+            return values | {"data": {"source": THE_CLIENTS_OWN, "task": "none"}}
+        return values
+
     @model_validator(mode="after")
     def _can_stop_early(self) -> Self:
         if self.evaluate.watches_validation and not self.evaluate.every:
@@ -435,7 +486,7 @@ def validate(values: dict[str, Any]) -> Settings:
         if first["type"] == "extra_forbidden":
             raise SettingError(key, f"unknown key. {_key_hint(str(first['loc'][-1]), block)}") from None
         if first["type"] == "missing":
-            raise SettingError(key, "missing. Name the data, for example `data: {source: digits}`.") from None
+            raise SettingError(key, NO_DATA) from None
         wanted = [problem for problem in error.errors() if _descend(problem["loc"])[0] == key]
         raise SettingError(key, explain(wanted)) from None
 

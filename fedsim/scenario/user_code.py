@@ -1,6 +1,7 @@
 """Loading the user's own files, and telling when they have changed."""
 
 import ast
+import copy
 import inspect
 import sys
 from collections.abc import Iterator
@@ -15,19 +16,27 @@ _PREFIX = "fedsim_user_"
 
 
 def load_file(path: Path) -> ModuleType:
-    """Run a Python file as a module, once for each content that it has. It may import its neighbours."""
+    """Run a Python file as a module, once for each content that it has. It may import what is beside it."""
     source = path.read_bytes()
     name = _PREFIX + sha256(bytes(path) + source).hexdigest()[:16]
     if name not in sys.modules:
         make_importable(path.parent)
+        make_importable(root := package_root(path.parent))
         module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
+        module.__file__, module.__package__ = str(path), ".".join(path.parent.relative_to(root).parts)
         try:
             exec(compile(source, path, "exec"), vars(module))
         except BaseException:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def package_root(folder: Path) -> Path:
+    """The folder above any package, from which its modules are imported by their full names."""
+    while (folder / "__init__.py").is_file() and folder != folder.parent:
+        folder = folder.parent
+    return folder
 
 
 def make_importable(folder: Path) -> None:
@@ -41,12 +50,20 @@ def is_built_model(value: Any) -> bool:
     return not inspect.isclass(value) and (hasattr(value, "named_parameters") or hasattr(value, "partial_fit"))
 
 
+def copy_of(model: Any) -> Any:
+    """A deep copy. Torch refuses one of a computed weight, as pruning and the older weight norm leave them."""
+    layers = model.modules() if hasattr(model, "modules") else ()
+    computed = (value for layer in layers for value in vars(layer).values() if getattr(value, "grad_fn", None))
+    return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
+
+
 def reference_to(target: Any) -> str:
     """The name by which a scenario refers to a class or a function. A built model's is a digest of it."""
     if is_built_model(target):
         from fedsim.common.parts import tensors_sha256  # it loads torch
 
         state = target.state_dict() if hasattr(target, "state_dict") else {}
+        state = {name: value for name, value in state.items() if hasattr(value, "shape")}  # not its extra state
         digest = sha256(f"{target!r} {tensors_sha256(state)}".encode()).hexdigest()
         return f"<{type(target).__name__} {digest[:12]}>"
     module = str(getattr(target, "__module__", ""))
@@ -83,7 +100,8 @@ def _with_imports(pending: list[tuple[Path, Path]]) -> dict[str, str]:
             source = path.read_bytes()
             digests[str(path)] = sha256(source).hexdigest()
             if is_users_file(str(path)):
-                pending += [(found, root) for found in imported_files(source, path, root)]
+                roots = dict.fromkeys([root, package_root(root)])
+                pending += [(found, root) for each in roots for found in imported_files(source, path, each)]
     return digests
 
 

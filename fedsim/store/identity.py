@@ -50,7 +50,7 @@ class Identity:
         for key in before.keys() & after.keys():
             pairs = paired_paths(before[key], after[key])
             if pairs and all(self._may_have_moved(key, old, new) for old, new in pairs.items()):
-                moves |= {} if key in DATA_KEYS else pairs
+                moves |= {} if _names_rows(key) else pairs
                 before[key] = after[key]
         if {before.get("runtime.name"), after.get("runtime.name")} == {"local", "ray"}:  # they give the same bits
             before["runtime.name"] = after["runtime.name"]
@@ -70,7 +70,7 @@ class Identity:
         ]
         # Other settings give other rows too; say so only where they do not explain it.
         if (self.data, self.preparation) != (stored.data, stored.preparation) and not changes:
-            files = [str(after[key]) for key in DATA_KEYS if isinstance(after[key], str | list)]
+            files = [str(after[key]) for key in after if _names_rows(key) and isinstance(after[key], str | list)]
             changes.append(f"the data in {' or '.join(files)} has changed")
         if not renamed:
             edited = changed_files(stored.code, self.code, moves)
@@ -79,8 +79,12 @@ class Identity:
 
     def _may_have_moved(self, key: str, old: Path, new: Path) -> bool:
         """True where a digest will show any change."""
-        is_rows = key in DATA_KEYS and self.data["sha256"] is not None
+        is_rows = _names_rows(key) and self.data["sha256"] is not None
         return old == new or is_rows or any(Path(path).is_relative_to(new) for path in self.code) or is_copy(old, new)
+
+
+def _names_rows(key: str) -> bool:
+    return ".".join(key.split(".")[:2]) in DATA_KEYS
 
 
 def _is_newer(key: str, before: dict[str, Any], stated: Collection[str]) -> bool:

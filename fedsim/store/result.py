@@ -17,6 +17,7 @@ from fedsim.common.csv_text import as_written
 from fedsim.common.errors import InputError, is_users_file
 from fedsim.common.parts import Weights, tensors_sha256
 from fedsim.core.round import RESERVED_METRICS
+from fedsim.data.own_code import data_plugins
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.models.build import build_model
 from fedsim.models.model import Model
@@ -30,6 +31,7 @@ from fedsim.store.checkpoint import Checkpoint, ServerState
 from fedsim.store.identity import Identity
 from fedsim.store.migration import migrate_preparation
 from fedsim.store.moving import relocated, split_path
+from fedsim.tasks import Task
 
 if TYPE_CHECKING:
     import pandas
@@ -151,7 +153,7 @@ class Run:
             )
         return model.module.eval() if model else None
 
-    def build_model(self) -> Model:
+    def build_model(self, task: Task | None = None) -> Model:
         """The run's network, with the global weights if there are any."""
         document = self.document(self._given_model)
         with document.locating():
@@ -159,7 +161,9 @@ class Run:
             plugin = self.trained_plugin("model", settings.model, document)
             if settings.runtime.device != "cpu":
                 settings.runtime.device = "auto"  # this machine may have none
-            model = build_model(plugin, self.preparation, settings.seed, settings.runtime)
+            model = build_model(plugin, self.preparation, settings.seed, settings.runtime, own_task=task)
+        if any(map(nn.parameter.is_lazy, model.module.parameters())):  # they take their sizes from the weights
+            model.module.load_state_dict(self.weights, strict=False)
         shapes = [
             {name: tensor.shape for name, tensor in own.items()} for own in (model.initial_weights(), self.weights)
         ]
@@ -170,7 +174,8 @@ class Run:
             raise InputError(
                 f"{self.path}: {plugin.code.name} no longer fits the weights. Restore it, or use .weights."
             )
-        model.module.load_state_dict(self.weights, strict=False)  # frozen and tied tensors are not stored
+        weights = self.weights and self.weights | model.for_module(self.weights)
+        model.module.load_state_dict(weights, strict=False)  # frozen and tied tensors are not stored
         model.module.eval()
         return model
 
@@ -188,6 +193,16 @@ class Run:
             for path in self._unknown(digests):  # a library's, which may have been upgraded, or one with no record
                 logger.warning("%s: the code in %s may not be what the run was trained with.", self.path, path)
         return plugin
+
+    def trained_data_code(self, settings: schema.Settings, document: Document) -> dict[str, Plugin]:
+        """Likewise the task, the transform and the collate function."""
+        for choice in (settings.data.task, settings.data.transform, settings.data.collate):
+            if isinstance(choice, Choice) and (named := split_path(choice.name)) and named[0].is_file():
+                self._refuse_edited(file_digests(named[0]))
+        found = data_plugins(settings.data, document)
+        for plugin in found.values():
+            self._refuse_edited(plugin.code_digests())
+        return found
 
     def _refuse_edited(self, digests: dict[str, str]) -> None:
         if self._code is not None and (edited := next(filter(is_users_file, self._unknown(digests)), None)):

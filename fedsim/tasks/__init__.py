@@ -2,12 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import BaseModel
 from torch import Tensor
 
 from fedsim.common.floor import Floor
@@ -17,6 +18,10 @@ Floats = NDArray[np.float64]
 Sizes = NDArray[np.int64]
 IGNORED = -100
 """A target that only pads a window."""
+OWN = "own"
+"""What a stored run calls a `Task` of the user's."""
+_SCORES = "logits", "out"
+"""What transformers and torchvision call them."""
 
 LOWER_IS_BETTER = frozenset({"loss", "rmse", "mae", "perplexity"})
 HIGHER_IS_BETTER = frozenset(
@@ -32,6 +37,8 @@ HIGHER_IS_BETTER = frozenset(
         "rouge2",
         "rougeL",
         "token_accuracy",
+        "dice",
+        "iou",
     }
 )
 RANGES = (
@@ -47,23 +54,74 @@ Statistics = dict[str, Tensor]
 """Counts and sums in float64. Those of several clients add up to those of all their rows."""
 
 
+class Targets(BaseModel):
+    """Where a row has more than one value to predict."""
+
+    shape: list[int]
+    """Of one row's."""
+    names: list[str] = []
+    """Of each entry of a vector, or of each class of a mask or of the user's own task."""
+    means: list[float] = []
+    """Of each entry of a regression's vector, like `spreads`."""
+    spreads: list[float] = []
+
+
 REGISTRY = {
     "classification": Entry("fedsim.tasks.classification:Classification", "One of several classes for each row"),
-    "regression": Entry("fedsim.tasks.regression:Regression", "One number for each row"),
+    "regression": Entry("fedsim.tasks.regression:regression", "One number or several for each row"),
+    "multilabel": Entry("fedsim.tasks.multilabel:MultiLabel", "Yes or no to each of several labels"),
+    "segmentation": Entry("fedsim.tasks.segmentation:Segmentation", "A class for each pixel or voxel"),
     "next-character": Entry("fedsim.tasks.text:NextCharacter", "Each character of a text, from those before"),
     "generation": Entry("fedsim.tasks.text:Generation", "A response to each prompt"),
     "none": Entry("fedsim.tasks.unlabelled:Unlabelled", "Nothing to predict, for a method with its own objective"),
+    OWN: Entry("fedsim.tasks.own:unloaded", "The user's own"),
 }
 
 
-class Task(ABC):
-    """A built-in one is given those fields of the `Preprocessor` that its constructor names."""
+class Task:
+    """The loss and the metrics of your own batches, under every strategy. Name it in `data.task`.
+
+    `model` is your module with the weights in use, and `batch` is what your data gives. Constructor arguments become
+    YAML options.
+
+    Example:
+        class Lesions(fedsim.Task):
+            def loss(self, model, batch):
+                return dice_loss(model(batch["image"]), batch["mask"])
+
+            def metrics(self, model, batch):
+                return {"dice": dice(model(batch["image"]), batch["mask"])}
+    """
+
+    main_metric = ""
+    """The one that a table shows. By default the first of `metrics`, or else `loss`."""
+
+    def loss(self, model: Any, batch: Any) -> Tensor:
+        """One value for each example, or their mean."""
+        raise NotImplementedError("a fedsim.Task needs `loss`")
+
+    def metrics(self, model: Any, batch: Any) -> Mapping[str, Any]:
+        """By name: one value for each example, their mean, or a torchmetrics object that you have updated.
+
+        An example whose value is NaN is left out of that metric.
+        """
+        return {}
+
+    def predict(self, model: Any, batch: Any) -> Mapping[str, Any]:
+        """The columns that `fedsim predict` writes, each with a value for each example."""
+        raise NotImplementedError("the task needs a `predict(model, batch)` that returns a dict of columns")
+
+
+class SummedTask(Task, ABC):
+    """A task that compares outputs with targets, and whose metrics follow from sums that clients can add.
+
+    A built-in one is given those fields of the `Preprocessor` that its constructor names.
+    """
 
     outputs: int
     """How many values a model gives for each prediction."""
-    main_metric: str
     metrics_by_label: tuple[str, ...] = ()
-    """Those that rest on each label's own rows, or show how many it has. The first is always defined."""
+    """Those that rest on each class's own rows, or show how many it has. The first is always defined."""
 
     @abstractmethod
     def misfit(self, outputs: Tensor, x: Tensor) -> str | None:
@@ -73,9 +131,28 @@ class Task(ABC):
     def criterion(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss of each row, from the model's outputs."""
 
-    def loss(self, model: Callable[[Tensor], Tensor], batch: Any) -> Tensor:
-        """The training loss of each row of a batch. `model` has the weights being trained."""
+    def loss(self, model: Any, batch: Any) -> Tensor:
         return self.criterion(model(batch.x), batch.y)
+
+    def scores_in(self, outputs: Any) -> Any:
+        """The tensor that `criterion` takes, among all that a network returns."""
+        if isinstance(outputs, Tensor):
+            return outputs
+        named = outputs._asdict() if hasattr(outputs, "_asdict") else outputs
+        if isinstance(named, Mapping) and (usual := [named[name] for name in _SCORES if name in named]):
+            return usual[0]
+        parts = named.values() if isinstance(named, Mapping) else named if isinstance(named, tuple | list) else ()
+        tensors = [part for part in parts if isinstance(part, Tensor)]
+        if len(fitting := tensors if len(tensors) == 1 else list(filter(self.could_be_scores, tensors))) != 1:
+            raise TypeError(
+                f"the network returns a {type(outputs).__name__}, in which the scores cannot be told from the rest. "
+                "Return them alone or as `logits`, or give data.task a fedsim.Task"
+            )
+        return fitting[0]
+
+    def could_be_scores(self, output: Tensor) -> bool:
+        """Whether one of several outputs has the form that the task needs."""
+        return output.ndim > 0 and math.prod(output.shape[1:]) == self.outputs
 
     def criterion_and_gradient(self, outputs: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         """The loss of each row, and the gradient of `sum(scale * loss)` at the outputs."""
@@ -118,6 +195,10 @@ class Task(ABC):
     def disclosable(self, statistics: Statistics, floor: Floor) -> Statistics:
         """What a site may send of its statistics, given that it has enough rows in all."""
         return statistics
+
+    def metrics_to_withhold(self, labels: Tensor, statistics: Statistics, floor: Floor) -> tuple[str, ...]:
+        """Likewise, the metrics that rest on only a few of those rows."""
+        return ()
 
     def curve(self, statistics: Statistics, rows_a_step: int = 1) -> list[dict[str, Any]]:
         """The rows of curves.csv, for a task that has a threshold to choose."""

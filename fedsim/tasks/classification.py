@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from fedsim.common.floor import Floor
-from fedsim.tasks import Floats, Sizes, Statistics, Task, owners_of, ratio, sums_of
+from fedsim.tasks import Floats, Sizes, Statistics, SummedTask, owners_of, ratio, sums_of
 from fedsim.tasks.ranking import Thresholds, WithRows, binned_aucs, bins_of, exact_auc, log_odds
 
 _IN_ORDER = "accuracy", "loss", "macro_f1", "auc", "sensitivity", "specificity", "pr_auc"
@@ -19,7 +19,7 @@ _CURVE_POINTS = 10_000
 """With more rows than this, curves.csv has a threshold for every few of them."""
 
 
-class Classification(Task):
+class Classification(SummedTask):
     main_metric = "accuracy"
     metrics_by_label = ("macro_f1", "auc", "sensitivity", "specificity", "pr_auc")
 
@@ -31,11 +31,18 @@ class Classification(Task):
         self._bins = max(8192 // len(classes), 128)
 
     def misfit(self, outputs: Tensor, x: Tensor) -> str | None:
-        fits = outputs.ndim == 2 and outputs.shape[1] >= self.outputs
+        fits = outputs.ndim == 2 and outputs.shape[1] >= self.outputs and len(outputs) == len(x)
         return None if fits else f"one score for each class: shape ({len(x)}, {self.outputs})"
 
+    def scores_in(self, outputs: Any) -> Any:
+        """One logit z stands for the two scores (0, z), whose cross-entropy is the binary one."""
+        outputs = super().scores_in(outputs)
+        if self.outputs != 2 or outputs.shape[1:] not in ((), (1,)):
+            return outputs
+        return torch.nn.functional.pad(outputs.reshape(-1, 1), (1, 0))
+
     def criterion(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        weights = None
+        outputs, weights = self.scores_in(outputs), None
         if self._weights is not None:
             weights = torch.nn.functional.pad(self._weights, (0, outputs.shape[1] - self.outputs)).to(outputs)
         if outputs.shape[1] < _VECTOR:  # with the classes first, torch vectorises over the rows instead
@@ -43,7 +50,7 @@ class Classification(Task):
         return cross_entropy(outputs, targets, weights, reduction="none")
 
     def criterion_and_gradient(self, outputs: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-        if self._weights is not None or outputs.shape[1] >= _VECTOR:
+        if self._weights is not None or not 1 < outputs.shape[1] < _VECTOR:
             return super().criterion_and_gradient(outputs, targets, scale)
         logs, answers = outputs.T.log_softmax(0), targets[None]
         losses, scale = logs.gather(0, answers).neg_()[0], scale.to(logs)[None]
@@ -148,6 +155,9 @@ class Classification(Task):
         for histogram in histograms.reshape(-1, self._bins):
             histogram[:] = floor.merged_bins(histogram)
         return statistics | {"counts": torch.from_numpy(counts), "histograms": torch.from_numpy(histograms)}
+
+    def metrics_to_withhold(self, labels: Tensor, statistics: Statistics, floor: Floor) -> tuple[str, ...]:
+        return self.metrics_by_label if floor.are_rare(labels.bincount().numpy()).any() else ()
 
     def curve(self, statistics: Statistics, rows_a_step: int = 1) -> list[dict[str, Any]]:
         if self._positive is None or not statistics["histograms"][self._positive].sum(dim=1).all():

@@ -61,13 +61,13 @@ class WithRows(dict[str, Tensor]):
             self._scores, self._targets = [], []
 
     def sorted_scores(self, classes: list[int]) -> Iterator[tuple[Floats, Floats]]:
-        """For each class, its scores on other rows and on its own."""
+        """For each class, its scores on other rows and on its own. Rows with several labels have a flag for each."""
         targets = np.concatenate(self._targets)
         step = max(_SORTED_AT_ONCE // len(targets), 1)
         for start in range(0, len(classes), step):
             some = classes[start : start + step]
             for label, scores in zip(some, np.concatenate([part[:, some] for part in self._scores]).T, strict=True):
-                is_own = targets == label
+                is_own = targets == label if targets.ndim == 1 else targets[:, label]
                 yield np.sort(scores[~is_own]), np.sort(scores[is_own])
 
 

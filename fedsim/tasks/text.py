@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from fedsim.tasks import IGNORED, Statistics, Task
+from fedsim.tasks import IGNORED, Statistics, SummedTask
 
 
-class NextCharacter(Task):
+class NextCharacter(SummedTask):
     main_metric = "accuracy"
 
     def __init__(self, characters: list[str]) -> None:

@@ -5,15 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsim.tasks import Floats, Sizes, Statistics, Task
+from fedsim.tasks import Floats, Sizes, Statistics, SummedTask
 
 
-class Unlabelled(Task):
+class Unlabelled(SummedTask):
     outputs = 1
     main_metric = ""
 
     def misfit(self, outputs: Tensor, x: Tensor) -> str | None:
         return None
+
+    def scores_in(self, outputs: Any) -> Any:
+        return outputs
 
     def criterion(self, outputs: Tensor, targets: Tensor) -> Tensor:
         raise ValueError("data.task is none, so the client needs a `loss` of its own")

@@ -5,7 +5,7 @@ from fedsim.core.round import as_metric
 from fedsim.core.scores import Scores
 from fedsim.core.topology.mixing import Mixing
 from fedsim.models.estimator import Estimator
-from fedsim.models.model import watching
+from fedsim.models.modules import layer_of, watching
 from fedsim.models.networks import image_shape, mlp
 from fedsim.training.binding import bind_client
 from fedsim.training.minibatches import NO_ROW, count_steps, draw_rows, plan_batches

@@ -17,6 +17,7 @@ from fedsim.core.spec import OBJECTIVE_HOOKS, STEP_HOOKS, MethodSpec
 from fedsim.data.federated import Rows
 from fedsim.data.indices import Indices
 from fedsim.models.estimator import Estimator
+from fedsim.models.modules import has_gradient_hooks
 from fedsim.models.recording import Kind, Operation
 from fedsim.scenario.schema import TrainSettings
 from fedsim.training.minibatches import NO_ROW, plan_batches, plan_variations, vary
@@ -67,7 +68,7 @@ class _Schedule:
 
         A batch lasts until the next is asked for, because they share memory that then stays in the cache.
         """
-        memory = torch.empty(0, dtype=self._pool.x.dtype)
+        memory = torch.empty(0, dtype=self._pool.held.x.dtype)
         for lines, width in self._lines():
             batch = self._pool.take(self._rows[lines, :width], memory)
             if self._augment:
@@ -123,6 +124,10 @@ class BatchedTrainer(Trainer):
             return "a scikit-learn estimator fits itself"
         if any(isinstance(layer, nn.RNNBase) for layer in client.model.module.modules()):
             return "torch cannot batch a recurrent layer over its weights"
+        if client.model.has_other_references:
+            return "the network reaches a parameter other than by its name"
+        if has_gradient_hooks(client.model.module):
+            return "the network has hooks on its gradients"
         return None
 
     def train(self, client: Client, jobs: Sequence[TrainJob]) -> "Cohort":

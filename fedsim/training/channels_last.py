@@ -14,6 +14,7 @@ from fedsim.common.parts import Weights, own
 from fedsim.common.randomness import keyed_globals
 from fedsim.core.client import Client
 from fedsim.core.spec import OBJECTIVE_HOOKS, STEP_HOOKS, MethodSpec
+from fedsim.models.modules import has_gradient_hooks
 
 _SEEING_WEIGHTS = OBJECTIVE_HOOKS | STEP_HOOKS | {"work"}
 
@@ -27,7 +28,11 @@ def find_kernels(client: Client, spec: MethodSpec, two_rows: Tensor) -> frozense
     # Without the patches, turning a large kernel's layout at every step costs more than this one saves.
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     is_slower = has_avx512 and has_large(map(model.module.get_parameter, kernels))
-    is_wanted = kernels and stay_inside and not model.pretrained and not is_slower
+    is_wanted = (
+        kernels
+        and stay_inside
+        and not (model.pretrained or is_slower or model.has_other_references or has_gradient_hooks(model.module))
+    )
     return kernels if is_wanted and _is_unnoticed(client, kernels, two_rows) else frozenset()
 
 
@@ -40,8 +45,7 @@ def laid_out(weights: Weights, kernels: frozenset[str]) -> Weights:
 
 
 def _is_unnoticed(client: Client, kernels: frozenset[str], x: Tensor) -> bool:
-    model, start = client.model, client.model.module.state_dict()
-    usual = {name: start[name] for name in model.names}
+    model, usual = client.model, client.model.initial_weights()
     weights = laid_out(usual, kernels)
     try:
         with keyed_globals(0, "survey"), torch.enable_grad(), using_patches(weights[name] for name in kernels):

@@ -18,6 +18,7 @@ from fedsim.common.parts import Parts, Weights, own
 from fedsim.common.quiet_opacus import opacus
 from fedsim.common.randomness import NoiseSource, Secret, SecretSeed, keyed_globals, stream
 from fedsim.core.client import Client, TrainJob
+from fedsim.data.examples import LazyRows
 from fedsim.data.federated import ClientData, Rows
 from fedsim.data.indices import Indices
 from fedsim.models.estimator import Estimator
@@ -46,7 +47,7 @@ class _Counted:
     def __len__(self) -> int:
         return self._count
 
-    x = y = take = written = cells = property(_refuse)
+    x = y = take = select = batch = held = written = cells = property(_refuse)
 
 
 class WithoutTrainingRows(ClientData):
@@ -82,10 +83,17 @@ class _Blanks(ClientData):
     def __init__(self, data: ClientData, count: int) -> None:
         vars(self).update(vars(data))
         pool = data._located()[0]
-        self._rows = Rows(pool.x.new_zeros(count, *pool.x.shape[1:]), pool.y.new_zeros(count, *pool.y.shape[1:]))
+        if isinstance(pool, LazyRows):  # only an example can show its form
+            self._rows: Rows = pool.select(np.zeros(count, np.int64)).converted(_without_values)
+        else:
+            self._rows = Rows(pool.x.new_zeros(count, *pool.x.shape[1:]), pool.y.new_zeros(count, *pool.y.shape[1:]))
 
     def _located(self) -> tuple[Rows, Indices]:
         return self._rows, np.arange(len(self._rows))
+
+
+def _without_values(leaf: Any) -> Any:
+    return torch.zeros_like(leaf) if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
 
 
 def sealed_blanks(data: ClientData, settings: TrainSettings) -> SealedData:
@@ -145,7 +153,7 @@ def train_privately(
         for batch in _poisson_batches(data, sampling_rate(client.train, len(data.train)), steps):
             for start in range(0, max(len(batch), 1), at_once):  # an empty batch is a step of noise alone
                 private.zero_grad(set_to_none=True)
-                gradients.attach(Rows(batch.x[start : start + at_once], batch.y[start : start + at_once]))
+                gradients.attach(batch.take(np.arange(start, min(start + at_once, len(batch)))))
                 private.signal_skip_step(start + at_once < len(batch))
                 private.pre_step()
             with torch.enable_grad():  # the penalty reads no row, so it needs neither clipping nor noise
@@ -187,23 +195,27 @@ class _RowGradients:
             vars(self._leaves[name])["grad_sample"] = stack.nan_to_num(0, 0, 0)
 
     def _of(self, rows: Rows) -> Weights:
-        if self._can_map and len(rows):
+        # The user's collate function may mix the rows, so it gets one at a time.
+        if self._can_map and len(rows) and not (isinstance(rows, LazyRows) and rows.examples.fallback_reason):
             self._can_map = False
             with suppress(RuntimeError, NotImplementedError):  # the loop below raises whatever is the loss's own fault
-                mapped = torch.vmap(torch.func.grad(self._loss), (None, 0, 0), randomness="different")
+                mapped = torch.vmap(torch.func.grad(self._loss_of_row), (None, 0, 0), randomness="different")
                 stacks: Weights = mapped({name: leaf.detach() for name, leaf in self._leaves.items()}, rows.x, rows.y)
                 self._can_map = True
                 return stacks
         stacks = {name: leaf.new_zeros(len(rows), *leaf.shape) for name, leaf in self._leaves.items()}
-        for index, (x, y) in enumerate(zip(rows.x, rows.y, strict=True)):
+        for index in range(len(rows)):
             with torch.enable_grad():
-                loss = self._loss(self._leaves, x, y)
+                loss = self._loss(self._leaves, rows.take(np.array([index])))
                 found = torch.autograd.grad(loss, list(self._leaves.values()), materialize_grads=True)
             for stack, gradient in zip(stacks.values(), found, strict=True):
                 stack[index] = gradient
         return stacks
 
-    def _loss(self, leaves: Weights, x: Tensor, y: Tensor) -> Tensor:
+    def _loss_of_row(self, leaves: Weights, x: Tensor, y: Tensor) -> Tensor:
+        return self._loss(leaves, Rows(x[None], y[None]))
+
+    def _loss(self, leaves: Weights, row: Rows) -> Tensor:
         # Copies, so that nothing a model writes into its buffers outlives the row.
         buffers = {name: own(self._weights[name]) for name in self._client.model.buffers}
-        return self._client.loss(self._weights | buffers | leaves, Rows(x[None], y[None]), *self._context).mean()
+        return self._client.loss(self._weights | buffers | leaves, row, *self._context).mean()

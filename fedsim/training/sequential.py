@@ -40,10 +40,11 @@ class SequentialTrainer(Trainer):
         weights = visit(laid_out(job.start, model.channels_last if visits else frozenset()))
         names = [name for name in trainable_names(weights, model) if name not in job.frozen]
         groups = client.parameter_groups(names, lr, job.instruction)
-        with model.training(), optimizing(weights, settings, job.state, lr, groups, job.slot) as optimizer:
-            steps, loss = self._descend(client, weights, optimizer, job, visit)
-        optimizer.zero_grad()  # so that the copies below can take the gradients' memory
-        trained = {name: tensor.detach().contiguous() for name, tensor in weights.items()}
+        with model.holding(weights) as weights:
+            with model.training(), optimizing(weights, settings, job.state, lr, groups, job.slot) as optimizer:
+                steps, loss = self._descend(client, weights, optimizer, job, visit)
+            optimizer.zero_grad()  # so that the copies below can take the gradients' memory
+            trained = {name: tensor.detach().contiguous() for name, tensor in weights.items()}
         return Trained(moved(trained, CPU), steps, lr, loss, job.data)
 
     def _descend(

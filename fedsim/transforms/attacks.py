@@ -53,6 +53,8 @@ def poisoned(settings: AttackSettings, partition: Partition, inherited: set[str]
         return partition
     if not data.classes:
         raise SettingError("attack.name", f"{settings.name} needs classes, and the task has none. Choose another.")
+    if data.train.held is not data.train:
+        raise SettingError("attack.name", f"{settings.name} cannot alter rows that are read on demand. Choose another.")
     x, y = data.train.x, data.train.y.clone()
     rows = np.flatnonzero(np.isin(partition.train.owners, [partition.clients.numbers[client] for client in bad]))
     if settings.name == "label-flip":
@@ -65,7 +67,7 @@ def poisoned(settings: AttackSettings, partition: Partition, inherited: set[str]
         rows = rows[stream(partition.seed, "stamped rows").random(len(y))[rows] < _STAMPED_SHARE]
         x = x.clone()
         x[rows], y[rows] = stamped(x[rows], data), _target(settings, data)
-    return partition.with_training_rows(Rows(x, y))
+    return partition.with_dataset(train=Rows(x, y))
 
 
 def stamped(images: Tensor, data: Dataset) -> Tensor:

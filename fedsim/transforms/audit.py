@@ -66,7 +66,7 @@ class Audit(BuiltIn):
 
 def _pairs(data: Dataset, rng: np.random.Generator) -> tuple[Indices, Indices]:
     """Training and test rows with the same mix of labels, which would otherwise give them away."""
-    train, test = (rows.y.numpy() if data.classes else np.zeros(len(rows)) for rows in (data.train, data.test))
+    train, test = (rows.held.y.numpy() if data.classes else np.zeros(len(rows)) for rows in (data.train, data.test))
     found = [np.empty((0, 2), np.int64)]
     for label in np.unique(test):
         splits = [rng.permutation(np.flatnonzero(labels == label)) for labels in (train, test)]

@@ -3,6 +3,7 @@
 The summaries of the data pass the same `Floor` as they are made, in `data/withholding.py`.
 """
 
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +29,8 @@ class DisclosureFloor(BuiltIn):
         self._floor = floor
         self._client, self._spec = client, spec
         self._data = data.under_floor(floor)
+        # A client that loads its own data says how much it has.
+        self._rows = len(data.train) if client.model.preparation.has_rows else sys.maxsize
         self.metrics: dict[str, Any] = {}
         """Those of an evaluation before any was withheld, for the site's own results."""
 
@@ -56,7 +59,7 @@ class DisclosureFloor(BuiltIn):
     def _screen_training(self, instruction: Parts, reply: Reply) -> Reply:
         is_update = reply.parts.keys() & set(self._spec.update_parts) or self._client.model.parameters
         is_summary = reply.parts and not is_update
-        rows = min(len(self._data.train), int(reply.examples))
+        rows = min(self._rows, int(reply.examples))
         if is_summary and not self._floor.admits(rows, "the method's statistics"):
             raise Refusal(WITHHELD)
         if reply.loss is None:
@@ -74,20 +77,19 @@ class DisclosureFloor(BuiltIn):
             return replace(reply, parts={METRICS: {}, STATISTICS: blank})
         view = self.view(op)
         for prefix, split, rows in (("", "test", view.test), (VALIDATION, "validation", view.validation)):
-            names = {prefix + name for name in task.metrics_by_label}
-            if names and self._floor.are_rare(rows.y.bincount().numpy()).any():
-                self._floor.withhold(f"a label's count and metrics on its {split} rows")
-                metrics = {name: value for name, value in metrics.items() if name not in names}
             own = {name: statistics[prefix + name] for name in task.no_statistics()}
+            if names := task.metrics_to_withhold(rows.held.y, own, self._floor):
+                self._floor.withhold(f"a label's count and metrics on its {split} rows")
+                metrics = {name: value for name, value in metrics.items() if name not in [prefix + n for n in names]}
             statistics |= {prefix + name: sums for name, sums in task.disclosable(own, self._floor).items()}
         return replace(reply, parts={METRICS: metrics, STATISTICS: statistics})
 
     def _may_score(self, split: str, rows: Rows) -> bool:
         if not self._floor.admits(len(rows), f"the number of its {split} rows, and every metric on them"):
             return False
-        if is_telling := self._client.model.task.has_telling_target(rows.y, self._floor):
+        if is_telling := self._client.model.task.has_telling_target(rows.held.y, self._floor):
             self._floor.withhold(f"every metric on its {split} rows, among which a label stands out")
         return not is_telling
 
     def _has_enough_rows(self, what: str) -> bool:
-        return self._floor.admits(len(self._data.train), what)
+        return self._floor.admits(self._rows, what)

@@ -122,6 +122,12 @@ def _check_client_level(settings: Settings, model: Model) -> None:
 
 def _check_example_level(spec: MethodSpec, model: Model) -> None:
     name, fix = spec.client_class, "Choose another method, or use privacy.level: client."
+    if spec.has_opaque_loop:
+        _refuse(
+            "privacy.level",
+            f"DP-SGD must clip each example's gradient, and fedsim cannot reach inside the loop of {name}. Remove the "
+            "client key and give your loss as a fedsim.Task, or use privacy.level: client.",
+        )
     own_trainer = spec.local_trainer and f"{name} has its own `local_trainer`"
     if (
         own := (not spec.dp_sgd_covers_work and spec.own_hook("work"))

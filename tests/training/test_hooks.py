@@ -111,7 +111,7 @@ def test_a_model_without_a_module_trains_by_gradient_descent_and_saves_itself(ve
     assert not caplog.messages
 
 
-class FirstOutput(fedsim.Task):
+class FirstOutput(fedsim.SummedTask):
     outputs, main_metric = 3, "loss"
 
     def criterion(self, outputs, targets):

@@ -79,7 +79,7 @@ def _read_members(path: Path, origin: str, archive: zipfile.ZipFile, members: Me
     check_expansion(path, sum(member.file_size for member in used.values()), _UNCOMPRESSED)
     arrays = {"x": _mapped_member(path, archive, mapped)} if mapped else {}
     arrays |= {name: _member(archive, member) for name, member in used.items()}
-    return array_sheet(origin, path.stem, arrays.pop("x"), arrays)
+    return array_sheet(origin, path.stem, arrays.pop("x"), arrays, reading.is_raw)
 
 
 def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
@@ -166,7 +166,7 @@ def read_npy(path: Path, reading: Reading) -> Sheet:
     for name, file in files.items():
         with _reading(file, ".npy", _SAVE_APART):
             arrays[name] = _mapped(file, 0, file.stat().st_size)
-    return array_sheet(str(path), npy_name(path), arrays.pop("x"), arrays)
+    return array_sheet(str(path), npy_name(path), arrays.pop("x"), arrays, reading.is_raw)
 
 
 def _beside(path: Path) -> dict[str, Path]:
@@ -229,7 +229,10 @@ def _idx_array(path: Path) -> NDArray[Any]:
         return np.frombuffer(content, dtype, offset=start).reshape(shape)
 
 
-def array_sheet(origin: str, site: str, x: NDArray[Any], columns: Mapping[str, Any], **more: Any) -> Sheet:
+def array_sheet(
+    origin: str, site: str, x: NDArray[Any], columns: Mapping[str, Any], is_raw: bool = False, **more: Any
+) -> Sheet:
+    """With `is_raw`, `x` keeps its shape. Otherwise images get their channels first."""
     if x.dtype.kind not in "biuf":
         raise InputError(f"{origin}: x holds {x.dtype.name} values. Convert them to real numbers.")
     if x.ndim == 0 or x.size == 0:
@@ -241,9 +244,19 @@ def array_sheet(origin: str, site: str, x: NDArray[Any], columns: Mapping[str, A
             row = done + usable.argmin()
             raise InputError(f"{origin}: x[{row}] holds NaN or infinity. Fill it in, or remove that row.")
         done += len(block)
-    named = [(name, _as_column(origin, name, values, x)) for name, values in columns.items()]
+    numeric = {
+        name: each for name, each in columns.items() if isinstance(each, np.ndarray) and each.dtype.kind in "biuf"
+    }
+    several = {name for name, each in numeric.items() if each.shape[1:] not in ((), (1,)) and len(each) == len(x)}
+    named = [(name, _as_column(origin, name, values, x)) for name, values in columns.items() if name not in several]
     more.setdefault("place", "index {}".format)
-    return make_sheet(origin, site, named, len(x), x=_channels_first(x), **more)
+    more["arrays"] = {name_key(name): each for name, each in numeric.items() if is_raw or name in several}
+    more["is_reshaped"] = not is_raw and channels_first(x) is not x
+    return make_sheet(origin, site, named, len(x), x=x if is_raw else channels_first(x), is_raw=is_raw, **more)
+
+
+def as_array(values: Any) -> Any:
+    return values.detach().cpu().numpy() if hasattr(values, "detach") else np.asarray(values)
 
 
 def _as_column(origin: str, name: str, values: Any, x: NDArray[Any]) -> pa.Array:
@@ -253,7 +266,7 @@ def _as_column(origin: str, name: str, values: Any, x: NDArray[Any]) -> pa.Array
             values = values[:, 0]
         if values.ndim != 1:
             raise InputError(
-                f"{origin}: {name} has shape {values.shape}. Give one value a row; for one-hot rows use y.argmax(1)."
+                f"{origin}: x has shape {x.shape}, but {name} has {values.shape}. Give both the same rows."
             )
         try:
             values = _as_arrow(values)
@@ -276,7 +289,7 @@ def _as_arrow(values: NDArray[Any]) -> pa.Array:
     return pa.array(values.astype(np.float64 if values.itemsize > 8 else values.dtype.newbyteorder("="), copy=False))
 
 
-def _channels_first(x: NDArray[Any]) -> NDArray[Any]:
+def channels_first(x: NDArray[Any]) -> NDArray[Any]:
     if x.ndim in (1, 3):
         return x[:, None]
     if x.ndim == 4 and x.shape[3] in _CHANNELS and x.shape[1] not in _CHANNELS:

@@ -12,10 +12,11 @@ import pyarrow.compute as pc
 import torch
 
 from fedsim.common.errors import InputError, describe
-from fedsim.data.readers.arrays import array_sheet
+from fedsim.data.readers.arrays import array_sheet, as_array
 from fedsim.data.readers.images import load_images
 from fedsim.data.readers.records import column_of, read_records
 from fedsim.data.readers.splits import SPLITS, TRAIN, read_splits
+from fedsim.data.readers.torch_data import is_torch_data, read_torch_data
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet, Source, make_sheet
 
 logger = logging.getLogger("fedsim")
@@ -42,6 +43,8 @@ def _is_withheld(split: Sheet, reading: Reading) -> bool:
 
 
 def _read_split(value: Any, origin: str, reading: Reading) -> Sheet:
+    if is_torch_data(value, reading):
+        return read_torch_data(value, origin, reading)
     libraries = {base.__module__.partition(".")[0] for base in type(value).__mro__}
     if "pandas" in libraries and hasattr(value, "columns"):
         columns = ((str(name), _from_pandas(values, reading)) for name, values in value.items())
@@ -51,27 +54,19 @@ def _read_split(value: Any, origin: str, reading: Reading) -> Sheet:
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return read_records({f"item {number}": row for number, row in enumerate(value, 1)}, origin, "data", reading)
     try:
-        if isinstance(value, torch.utils.data.Dataset):
-            is_stream = isinstance(value, torch.utils.data.IterableDataset)
-            pairs = list(value) if is_stream else [value[row] for row in range(len(value))]  # type: ignore[call-overload, arg-type]
-            value = tuple(np.stack([_as_array(pair[side]) for pair in pairs]) for side in (0, 1))
         if isinstance(value, np.ndarray | torch.Tensor):
             value = {"x": value}
         if isinstance(value, tuple | list) and len(value) == 2:
             value = {"x": value[0], ARRAY_LABEL: value[1]}
         if isinstance(value, Mapping) and "x" in value:
-            arrays = {str(name): _as_array(values) for name, values in value.items()}
-            return array_sheet(origin, "data", arrays.pop("x"), arrays)
+            arrays = {str(name): as_array(values) for name, values in value.items()}
+            return array_sheet(origin, "data", arrays.pop("x"), arrays, reading.is_raw)
     except (ValueError, TypeError, LookupError) as error:
         raise InputError(f"{origin}: its rows are not (input, label) pairs of one shape: {describe(error)}.") from error
     raise InputError(
         f"{origin}: this {type(value).__name__} is not data that can be read. Give (x, y) arrays, a DataFrame, "
         "a torch or Hugging Face Dataset, or {'train': ..., 'test': ...} of those."
     )
-
-
-def _as_array(values: Any) -> Any:
-    return values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
 
 
 def _from_pandas(series: Any, reading: Reading) -> pa.Array:

@@ -40,4 +40,4 @@ def together(parts: Sequence[Source]) -> Source:
     splits = [[sheet for part in parts for sheet in getattr(part, split)] for split in ("sheets", "test", "validation")]
     if len({sheet.site for sheet in splits[0]}) == 1 < len({sheet.folder for sheet in splits[0]}):
         splits = [[replace(one, site=one.folder.name) if one.folder else one for one in split] for split in splits]
-    return Source(*splits)
+    return Source(splits[0], splits[1], splits[2])

@@ -51,7 +51,8 @@ def wrap(cluster: Cluster, value: Value, dataset: Dataset, rows: Ref) -> Parcel[
 
 def _values_of(dataset: Dataset) -> list[arrays.Values]:
     """Each once, although the sides of a mapped dataset read from the same arrays."""
-    found = (values for rows in dataset.splits for tensor in (rows.x, rows.y) for values in values_behind(tensor))
+    held = [rows.held for rows in dataset.splits]
+    found = (values for rows in held for tensor in (rows.x, rows.y) for values in values_behind(tensor))
     return list({id(values): values for values in found}.values())
 
 

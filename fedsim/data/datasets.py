@@ -1,0 +1,230 @@
+"""Torch Datasets as the rows of a run. Only their labels are read beforehand, and only if something needs them."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from fedsim.common.errors import CODE_FAILURES, InputError, SettingError, describe
+from fedsim.common.parts import tensors_sha256
+from fedsim.common.randomness import globals_position, keyed_globals
+from fedsim.data.batch import BatchForm, inputs_of, leaves_of, target_key, target_of
+from fedsim.data.examples import Examples, LazyRows
+from fedsim.data.federated import Partition, Rows
+from fedsim.data.readers.arrays import array_sheet, channels_first
+from fedsim.data.readers.torch_data import as_arrays
+from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet
+from fedsim.tasks import OWN
+
+logger = logging.getLogger("fedsim")
+
+_TRIED = 32
+"""Examples that are read to find their form, and whose digest a resumed run compares."""
+
+
+class NotAsGiven(SettingError):
+    """A Dataset's examples are of no use as they are, and might be once converted as arrays are."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some examples from all over the rows, each as a batch of one."""
+
+    batches: list[Any]
+    draws: bool
+    digest: str
+    """Empty if the examples differ each time, even under one seed."""
+
+    @classmethod
+    def of(cls, held: Rows, examples: Examples, origin: str, is_training: bool = True, size: int = _TRIED) -> "Sample":
+        rows = np.unique(np.linspace(0, len(held) - 1, size).astype(np.int64))
+        digests = []
+        for _ in range(2):
+            with keyed_globals(0, "sample of examples"):
+                position = globals_position()
+                batches = [_read_one(held, row, examples, origin, is_training) for row in rows]
+                draws = globals_position() != position
+            digests.append(_digest(batches))
+        return cls(batches, draws or digests[0] != digests[1], digests[0] if digests[0] == digests[1] else "")
+
+
+def _read_one(held: Rows, row: int, examples: Examples, origin: str, is_training: bool = True) -> Any:
+    one = held.take(np.array([row]))
+    index, step = int(one.x[0, 1]) if examples.datasets else row, "reading"
+    try:
+        example, step = examples.example(one.x[0], one.y[0], is_training), "collating"
+        return examples.collated([example])
+    except CODE_FAILURES as error:
+        problem = f"{step} example {index} of {origin} failed: {describe(error).rstrip('.')}."
+        if step == "collating" and not examples.collate:
+            raise NotAsGiven("data.source", f"{problem} Give tensors, or name a data.collate.") from error
+        raise SettingError("data.source", problem) from error
+
+
+def _digest(batches: list[Any]) -> str:
+    leaves = leaves_of(batches)
+    dense = {str(n): leaf for n, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.layout == torch.strided}
+    plain = [leaf for leaf in leaves if isinstance(leaf, str | int | float)]
+    return sha256(f"{tensors_sha256(dense)} {plain}".encode()).hexdigest()
+
+
+def read_once(sheets: Sequence[Sheet], reading: Reading, reason: str) -> list[Sheet]:
+    """With each Dataset turned into arrays. `reason` is the setting that needs those."""
+    found = []
+    for sheet in sheets:
+        with keyed_globals(0, "data function"):
+            position = globals_position()
+            found.append(as_arrays(sheet, reading) if sheet.dataset else sheet)
+            if globals_position() != position and not reading.as_format_1:
+                raise InputError(
+                    f"{sheet.origin}: it changes its examples at random, but {reason} would read each just once, and "
+                    "so freeze it. Do without that, or have the Dataset give fixed examples and use data.transform."
+                )
+    return found
+
+
+def examples_of(sheets: Sequence[Sheet], plain: Examples) -> Examples:
+    """For sheets that stand for Datasets."""
+    given = [sheet.dataset for sheet in sheets if sheet.dataset]
+    for sheet in sheets:
+        if sheet.dataset is None:
+            other = next(each for each in sheets if each.dataset)
+            raise InputError(f"{sheet.origin}: it is no torch Dataset, but {other.origin} is. Give both in one form.")
+        if not plain.collate and _code_of(sheet.dataset.collate) != _code_of(given[0].collate):
+            raise InputError(f"{sheet.origin}: its collate function is not that of {sheets[0].origin}. Give both one.")
+    return replace(plain, datasets=[each.examples for each in given], collate=plain.collate or given[0].collate)
+
+
+def _code_of(function: Any) -> Any:
+    return getattr(function, "__code__", type(function))
+
+
+def labelled(sheets: Sequence[Sheet], examples: Examples, needs_labels: bool) -> tuple[list[Sheet], Examples]:
+    """Sheets whose `x` finds each example, with the examples' targets as `y`. Large ones, such as masks, stay unread,
+    and a sample stands for them."""
+    helds = [numbered(number, sheet.rows) for number, sheet in enumerate(sheets)]
+    origin, label = sheets[0].origin, examples.label
+    spread = np.unique(np.linspace(0, len(sheets) - 1, _TRIED).astype(np.int64)).tolist()
+    each = max(_TRIED // len(spread), 4)
+    sample = [batch for n in spread for batch in Sample.of(helds[n], examples, sheets[n].origin, size=each).batches]
+    if isinstance(sample[0], Mapping):
+        label = _told(origin, target_key, sample[0], label) if needs_labels or label else _usual_key(sample[0])
+    examples = replace(examples, label=label)
+    targets = [_told(origin, _target, batch, label) for batch in sample] if needs_labels else []
+    is_small = bool(targets) and targets[0].ndim < 2 and len({target.shape for target in targets}) == 1
+    found = []
+    for sheet, held in zip(sheets, helds, strict=True):
+        columns = {ARRAY_LABEL: _labels(held, examples, sheet.origin)} if is_small else {}
+        made = array_sheet(sheet.origin, sheet.site, held.x.numpy(), columns, is_raw=True)
+        found.append(replace(made, shares_site=sheet.shares_site, some_targets=[] if is_small else targets))
+    return found, examples
+
+
+def numbered(dataset: int, rows: int) -> Rows:
+    """The held rows of a whole Dataset."""
+    return Rows(torch.stack([torch.full((rows,), dataset), torch.arange(rows)], dim=1), torch.zeros(rows))
+
+
+def _usual_key(batch: Any) -> str | None:
+    try:
+        return target_key(batch, None)
+    except LookupError:
+        return None
+
+
+def _told(origin: str, function: Any, *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except (LookupError, TypeError, ValueError) as error:
+        raise SettingError("data.source", f"in {origin}, {error.args[0]}.") from None
+
+
+def _target(batch: Any, label: str | None) -> NDArray[Any]:
+    """That of a batch's one example."""
+    return np.asarray(target_of(batch, label))[0]  # type: ignore[no-any-return]
+
+
+def _labels(held: Rows, examples: Examples, origin: str) -> NDArray[Any]:
+    """From the Dataset's own list of them if a sample agrees with it, and else from one pass over it."""
+
+    def read(rows: Any) -> NDArray[Any]:
+        with keyed_globals(0, "labels"):
+            found = [
+                _told(origin, _target, _read_one(held, row, examples, origin, False), examples.label) for row in rows
+            ]
+        if odd := [row for row, target in zip(rows, found, strict=True) if target.shape != found[0].shape]:
+            raise SettingError(
+                "data.task", f"the target of example {odd[0]} of {origin} has another shape. Give a Task."
+            )
+        return np.stack(found)
+
+    listed = _listed_labels(examples.datasets[int(held.x[0, 0])])
+    if listed is not None and len(listed) == len(held) and listed.ndim < 3:
+        # One of each label too, in case the Dataset renames some as it reads them.
+        firsts = np.unique(listed, return_index=True, axis=0)[1][: 64 * _TRIED if listed.dtype.kind in "iu" else _TRIED]
+        rows = np.union1d(np.linspace(0, len(held) - 1, _TRIED).astype(np.int64), firsts)
+        if np.array_equal(tried := read(rows), listed[rows]):
+            return listed.astype(tried.dtype)
+    return read(range(len(held)))
+
+
+def _listed_labels(dataset: Any) -> NDArray[Any] | None:
+    if isinstance(dataset, Subset):
+        listed = _listed_labels(dataset.dataset)
+        return None if listed is None else listed[np.asarray(dataset.indices)]
+    if isinstance(dataset, ConcatDataset):
+        parts: Any = list(map(_listed_labels, dataset.datasets))
+        are_alike = all(part is not None and part.shape[1:] == parts[0].shape[1:] for part in parts)
+        return np.concatenate(parts) if are_alike else None
+    given = dataset.tensors[-1] if isinstance(dataset, TensorDataset) else None
+    for name in ("targets", "labels"):
+        given = getattr(dataset, name, None) if given is None else given
+    try:
+        listed = np.asarray(given)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return listed if listed.ndim and listed.dtype.kind in "biuf" else None
+
+
+def read_on_demand(partition: Partition, examples: Examples, origin: str, batch_size: int | None) -> Partition:
+    """The same rows, passed through `examples` at each use. It fills in the form of the batches."""
+    dataset, preparation = partition.dataset, partition.preparation
+    sample = Sample.of(dataset.train, examples, origin)
+    inputs = [inputs_of(batch, examples.label) for batch in sample.batches]
+    forms = {(x.shape[1:], x.dtype) if isinstance(x, Tensor) else None for x in inputs}
+    first = sample.batches[0]
+    preparation.form = form = BatchForm(fields=len(first) if isinstance(first, tuple | list) else None)
+    form.batch_size = batch_size
+    if len(forms) == 1 and (steady := forms.pop()) and not examples.collate:
+        form.shape, form.dtype = list(steady[0]), str(steady[1]).removeprefix("torch.")
+    if examples.datasets:
+        preparation.shape, preparation.label = form.shape or [], examples.label
+    if not sample.digest:
+        message = "%s draws from a generator of its own, so the run will not repeat. Draw from torch's or numpy's."
+        logger.warning(message, origin)
+    if len(dataset.test) and Sample.of(dataset.test, examples, origin, is_training=False).draws:
+        logger.info("The test examples are changed at random too. For steady metrics, give a test set that is not.")
+
+    reason = None
+    if sample.draws:
+        reason = "the examples are changed at random, and a client's draws must be its own"
+    elif form.shape is None or (preparation.task == OWN and form.fields != 2):
+        reason = "the batches are of your own form"
+    scalar = {"classification": torch.int64, "regression": examples.dtype}.get(preparation.task)
+    examples = replace(examples, fallback_reason=reason, scalar_target=None if preparation.targets else scalar)
+    splits = {name: getattr(dataset, name) for name in ("train", "validation", "test")}
+    lazy = {name: LazyRows(rows, examples, name == "train") for name, rows in splits.items()}
+    return partition.with_dataset(**lazy, fingerprint=sample.digest)
+
+
+def would_convert(rows: Rows | None) -> bool:
+    """Whether these inputs would have another type or other axes as arrays that are not raw."""
+    x = rows.x if rows else None
+    return isinstance(x, Tensor) and (not x.is_floating_point() or channels_first(x.numpy()).shape != x.shape)

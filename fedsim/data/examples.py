@@ -1,0 +1,103 @@
+"""Rows that pass through the user's own code each time they are used: a Dataset, a transform, a collate function."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from fedsim.common.randomness import forward_pass
+from fedsim.data.batch import inputs_of, map_batch, target_of
+from fedsim.data.federated import Rows
+from fedsim.data.indices import Indices
+
+
+@dataclass(frozen=True)
+class Examples:
+    """How held rows become a batch."""
+
+    dtype: torch.dtype
+    datasets: Sequence[Any] = ()
+    """With any, a held row's `x` is the number of its Dataset and its index there. Else it is the example's input."""
+    transform: Callable[[Any, bool], Any] | None = None
+    """It takes an example, and whether that is for training."""
+    collate: Callable[[list[Any]], Any] | None = None
+    label: str | None = None
+    """The key of a dict's target."""
+    scalar_target: torch.dtype | None = None
+    """The type that the task needs, if it has one number for each example."""
+    fallback_reason: str | None = None
+    """Why the batches of several clients cannot be read as one."""
+
+    def example(self, x: Tensor, y: Tensor, is_training: bool) -> Any:
+        with forward_pass():  # so that a real site draws what its simulation does
+            example = self.datasets[int(x[0])][int(x[1])] if self.datasets else (x.clone(), y.clone())
+            return self.transform(example, is_training) if self.transform else example
+
+    def collated(self, examples: list[Any]) -> Any:
+        with forward_pass():
+            return map_batch(self._in_precision, (self.collate or default_collate)(examples))
+
+    def read(self, held: Rows, is_training: bool) -> Any:
+        with forward_pass():
+            return self.collated([self.example(x, y, is_training) for x, y in zip(held.x[:], held.y, strict=True)])
+
+    def _in_precision(self, leaf: Any) -> Any:
+        is_float = isinstance(leaf, Tensor) and leaf.dtype in (torch.float32, torch.float64)
+        return leaf.to(self.dtype) if is_float else leaf
+
+
+class LazyRows(Rows):
+    """It reads its examples when `batch`, `x` or `y` is first used. Whatever is taken from it reads them afresh."""
+
+    def __init__(
+        self, held: Rows, examples: Examples, is_training: bool, convert: Callable[[Any], Any] | None = None
+    ) -> None:
+        self._held, self.examples, self.is_training, self._convert = held, examples, is_training, convert
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} unread rows>"
+
+    @property
+    def held(self) -> Rows:
+        return self._held
+
+    @cached_property
+    def batch(self) -> Any:
+        batch = self.examples.read(self._held, self.is_training)
+        return self._convert(batch) if self._convert else batch
+
+    @cached_property
+    def x(self) -> Any:
+        return inputs_of(self.batch, self.examples.label)
+
+    @cached_property
+    def y(self) -> Tensor:
+        y, dtype = torch.as_tensor(target_of(self.batch, self.examples.label)), self.examples.scalar_target
+        return y.reshape(len(self)).to(dtype) if dtype else y
+
+    def select(self, indices: Indices) -> "LazyRows":
+        return LazyRows(self._held.select(indices), self.examples, self.is_training, self._convert)
+
+    def take(self, indices: Indices | Tensor, memory: Tensor | None = None) -> Rows:
+        rows = self.select((index := np.asarray(indices)).reshape(-1))
+        return rows if index.ndim == 1 else Rows(rows.x.unflatten(0, index.shape), rows.y.unflatten(0, index.shape))
+
+    def converted(self, convert: Callable[[Any], Any]) -> "LazyRows":
+        return LazyRows(self._held, self.examples, self.is_training, partial(map_batch, convert))
+
+    def passes(self, size: int) -> list[slice]:
+        """No pass mixes two Datasets, whose images may differ in size."""
+        sources = self._held.x[:, 0].numpy() if self.examples.datasets else np.zeros(len(self))
+        edges = [0, *(np.flatnonzero(np.diff(sources)) + 1).tolist(), len(self)]
+        return [
+            slice(start, min(start + size, end)) for first, end in pairwise(edges) for start in range(first, end, size)
+        ]

@@ -1,0 +1,161 @@
+"""Targets that are more than one class or number for each row, and those of the user's own task."""
+
+import logging
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsim.common.errors import InputError, SettingError
+from fedsim.data.labels import MAX_CLASSES, Labels, leaning
+from fedsim.data.summaries import Holdings, Pool
+from fedsim.data.table import ABSENT, Table
+from fedsim.scenario.schema import DataSettings
+from fedsim.tasks import OWN, Targets
+from fedsim.tasks.segmentation import VOID
+
+logger = logging.getLogger("fedsim")
+
+Array = NDArray[Any]
+_ENOUGH = 10_000
+"""Stands for the rows behind a fact about how the targets are written, which says nothing of any one row."""
+
+
+def arrays_under(table: Table, key: str) -> Array | None:
+    """The array of that name beside every sheet's inputs, if they have one."""
+    sheets = [sheet for sheet in table.sheets if sheet.rows]
+    if not any(key in sheet.arrays for sheet in sheets):
+        return None
+    shapes = [sheet.arrays[key].shape[1:] if key in sheet.arrays else None for sheet in sheets]
+    for sheet, shape in zip(sheets, shapes, strict=True):
+        if shape != shapes[0]:
+            raise InputError(f"{sheet.origin}: its {key} is not shaped like that of {table.origin}. Save both alike.")
+    parts = [sheet.arrays[key][slice(None) if sheet.rows_of_x is None else sheet.rows_of_x] for sheet in sheets]
+    return np.concatenate(parts) if parts[1:] else parts[0]
+
+
+def read_several(table: Table, y: Array | None, data: DataSettings, pool: Pool) -> tuple[Table, Labels]:
+    """From the array `y`, from the columns in `data.targets`, or from a sample of a Dataset's targets."""
+    names, sample = data.targets, table.sheets[0].some_targets
+    if names:
+        y = np.column_stack([_column(table, table.key(name, "data.label names")) for name in names])
+    if y is not None and y.dtype.kind == "f":
+        table, y = _complete_rows(table, y)
+    values = np.unique(np.concatenate([np.unique(each) for each in sample]) if y is None else y)
+    shape = sample[0].shape if y is None else y.shape[1:]
+    is_whole = values.dtype.kind != "f" or bool(np.isin(values, (0, 1)).all())
+    task = data.task if isinstance(data.task, str) or data.task is None else OWN
+    task = task or _infer(table.origin, y, values, len(shape), is_whole)
+    pool.same("task", task, "Set data.task in the scenario.")
+    described = Targets(shape=list(shape))
+    if task == "segmentation":
+        described.names = _mask_classes(values, pool)
+    elif task in ("multilabel", "regression") and (y is not None or len(shape) > 1):
+        described.names = names or [str(number) for number in range(shape[0])] * (len(shape) == 1)
+    elif task != OWN:
+        raise SettingError("data.task", f"{task} does not fit targets of shape {shape}. Remove it, or give a Task.")
+    if task == "multilabel" and (len(shape) > 1 or values.min() < 0 or values.max() > 1):
+        raise SettingError("data.task", f"multilabel needs a row of 0 and 1, and {table.origin} has other targets.")
+    return table, Labels(task, _strata(task, y, len(table)), targets=y, described=described)
+
+
+def _column(table: Table, key: str) -> Array:
+    """Numbers, or 1 and 0 for words such as yes and no."""
+    if table.parse(key).holds_numbers():
+        table.numbers(key)
+        return table.measurements(key).values
+    found = table.categories(key)
+    leanings = [leaning(found.name(code)) for code in range(len(found.keys))]
+    if 0 in leanings:
+        row = int((found.codes == leanings.index(0)).argmax())
+        raise table.fault_at(key, row, "is neither a number nor a yes or no, as one of several targets must be.")
+    return np.where(found.codes == ABSENT, np.nan, np.array([*leanings, 0])[found.codes] > 0)
+
+
+def _complete_rows(table: Table, y: Array) -> tuple[Table, Array]:
+    keep = np.asarray(np.isfinite(y.reshape(len(y), -1)).all(axis=1))
+    if not keep.any():
+        raise InputError(f"{table.origin}: no row has all its targets. Fill them in, or name fewer.")
+    if not keep.all():
+        message = "%s: a target is missing. Rows without all of them are left out: %d in all."
+        logger.warning(message, table.where(int(keep.argmin())), np.count_nonzero(~keep))
+    return table.take(keep), y if keep.all() else y[keep]
+
+
+def _infer(origin: str, y: Array | None, values: Array, axes: int, is_whole: bool) -> str:
+    if not is_whole:
+        return "regression"
+    if axes > 1:
+        return "segmentation"
+    if y is None or not np.isin(values, (0, 1)).all():
+        raise SettingError(
+            "data.task", f"{origin} has several whole numbers for each row. Set it to regression, or give a Task."
+        )
+    if (y.sum(axis=1) == 1).all():
+        raise SettingError(
+            "data.task",
+            f"each row of {origin} has just one of its labels. For one-hot rows use y.argmax(1); otherwise set it "
+            "to multilabel.",
+        )
+    return "multilabel"
+
+
+def _mask_classes(values: Array, pool: Pool) -> list[str]:
+    is_white = pool.count_rows("masks of 0 and 255", _ENOUGH * (set(values.tolist()) - {0} == {VOID}))
+    highest = pool.largest("highest class of a mask", np.full(_ENOUGH, int(values[values != VOID].max(initial=1))))
+    pool.settle()
+    return ["0", str(VOID)] if is_white and highest == 1 else list(map(str, range(highest + 1)))
+
+
+def _strata(task: str, y: Array | None, rows: int) -> Array:
+    """A row with several labels counts as its rarest, and one with several numbers by the decile of its first."""
+    if y is None or y.ndim != 2:
+        return np.zeros(rows, np.int64)
+    if task == "multilabel":
+        has_it = y > 0.5
+        return np.where(has_it.any(axis=1), 1 + np.where(has_it, has_it.sum(axis=0), rows + 1).argmin(axis=1), 0)
+    return Labels("regression", y[:, 0]).strata()
+
+
+def read_own(table: Table, key: str, y: Array | None, pool: Pool) -> tuple[Table, Labels]:
+    """Numbers for the user's own task, which gets them as they are. Whole ones from 0 count as classes."""
+    values = table.numbers(key) if table.has_arrays else table.measurements(key).values
+    table, values = _complete_rows(table, values) if y is None else (table, values)
+    is_float = y.dtype.kind == "f" if y is not None else bool((values != np.floor(values)).any())
+    is_float = pool.count_rows("labels with fractions", _ENOUGH * is_float) > 0
+    is_numbering = not is_float and 0 <= values.min() <= values.max() < MAX_CLASSES
+    highest = pool.largest("highest label", values.astype(np.int64) if is_numbering else np.full(_ENOUGH, MAX_CLASSES))
+    pool.settle()
+    described = Targets(shape=[], names=list(map(str, range(highest + 1))) if highest < MAX_CLASSES else [])
+    strata = values.astype(np.int64) if is_numbering else Labels("regression", np.nan_to_num(values)).strata()
+    targets = values.astype(np.float64 if is_float else np.int64) if y is None else y
+    return table, Labels(OWN, strata, targets=targets, described=described)
+
+
+def as_numbered(labels: Labels) -> Labels | None:
+    """With each class at its own number, as the user's network has it. None unless they are whole numbers from 0."""
+    numbers = [{"true": 1, "false": 0}.get(label, label) for label in labels.classes]
+    if not all(type(number) is int and 0 <= number < MAX_CLASSES for number in numbers):
+        return None
+    return Labels(labels.task, np.array(numbers)[labels.values], list(range(max(numbers) + 1)))
+
+
+def prepared_targets(labels: Labels, holdings: Holdings, precision: str, is_raw: bool) -> Array:
+    """Each entry of a regression's vector is standardised, unless it is raw."""
+    if (y := labels.targets) is None:
+        return labels.values
+    described = labels.described
+    if labels.task != "regression" or not described or not described.names:
+        return y.astype(precision if y.dtype.kind == "f" or labels.task == "regression" else _whole_type(y), copy=False)
+    described.means, described.spreads = [0.0] * y.shape[1], [1.0] * y.shape[1]
+    scaled = y.astype(precision)
+    for index, name in enumerate(described.names) if not is_raw else ():
+        scaling = holdings.scaling(f"the target {name!r}", column := y[:, index].astype(np.float64))
+        described.means[index], described.spreads[index] = scaling.mean, (spread := scaling.spread or 1.0)
+        scaled[:, index] = holdings.scaled_targets((column - scaling.mean) / spread, scaling)
+    return scaled
+
+
+def _whole_type(y: Array) -> Any:
+    """Masks are large, so bytes stay bytes."""
+    return y.dtype if y.dtype.name in ("bool", "uint8") else np.int64

@@ -1,0 +1,153 @@
+"""Clients that train in a loop of the user's own, which fedsim cannot look inside."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from fedsim.common.errors import SettingError
+from fedsim.common.parts import Weights, own
+from fedsim.core.client import Client, Trained, Trainer, TrainJob
+from fedsim.core.introspection import attributes_read
+from fedsim.core.spec import EACH_STEP_HOOKS
+from fedsim.data.examples import Examples, LazyRows
+from fedsim.data.federated import ClientData
+from fedsim.models.estimator import Estimator
+from fedsim.models.modules import as_real, named_tensors
+from fedsim.scenario.schema import TrainSettings
+from fedsim.scenario.user_code import copy_of
+from fedsim.training.minibatches import vary
+
+_INSIDE_A_LOOP = EACH_STEP_HOOKS | {"predict", "parameter_groups", "local_steps", "work"}
+
+
+class OpaqueClient(Client):
+    """The base of those clients. Of a strategy's own client it can take what happens before and after training."""
+
+    takes_step_limit = False
+    has_opaque_loop = True
+
+    @classmethod
+    def joined_with(cls, needed: type[Client]) -> type[Client]:
+        """A class that is both. Raises TypeError with the reason where there can be none."""
+        own = {name for base in needed.__mro__ if not issubclass(Client, base) for name in vars(base)}
+        if inside := sorted(own & _INSIDE_A_LOOP):
+            raise TypeError(f"changes local training through `{inside[0]}`")
+        if "__init__" in own or attributes_read(needed) & {"steps", "lr"}:
+            raise TypeError("relies on the steps and the rate of local training")
+        return type(cls.__name__, (cls, needed), {"__module__": cls.__module__})
+
+    def refuse_unheard(self, heard: set[str], fix: str) -> None:
+        """Refuse the `train` keys that would have no effect."""
+        if self.model.pretrained or isinstance(self.model.module, Estimator) or not self.model.parameters:
+            raise SettingError("model", f"{type(self).__name__} trains a torch module. Name one, as ./net.py:Net.")
+        usual = TrainSettings(optimizer=self.train.optimizer).model_dump() | {"optimizer": "sgd"}
+        for key, value in self.train.model_dump(exclude=heard).items():
+            if value != usual[key]:
+                raise SettingError(f"train.{key}", f"{type(self).__name__} has its own loop, {fix.format(key)}.")
+
+    def module_with(self, weights: Weights) -> nn.Module:
+        """A copy, so that nothing that the loop does to it reaches another client."""
+        module: nn.Module = copy_of(self.model.module)
+        tensors = named_tensors(module)
+        for name, tensor in self.model.for_module(weights).items():
+            tensors[name].data = own(tensor)
+        return module
+
+    def weights_among(self, tensors: Mapping[str, torch.Tensor], start: Weights) -> Weights:
+        """Those that travel, from all that the loop has left."""
+        if missing := [name for name in self.model.names if name not in tensors]:
+            raise LookupError(f"the trained model has no {missing[0]!r}, which the scenario's model has")
+        return start | {name: as_real(tensors[name].detach()).to("cpu", start[name].dtype) for name in self.model.names}
+
+
+class _FitTrainer(Trainer):
+    def unsupported(self, client: Client) -> str | None:
+        assert isinstance(client, ModuleClient)
+        heard = {"batch_size", *attributes_read(type(client))}
+        heard |= {"lr", "schedule"} if "lr" in inspect.signature(client.fit).parameters else set()
+        client.refuse_unheard(heard, "which does not read `self.train.{0}`. Use that there, or remove it")
+        return None
+
+    def train(self, client: Client, jobs: Sequence[TrainJob]) -> Iterator[Trained]:
+        assert isinstance(client, ModuleClient)
+        for job in jobs:
+            module, lr = client.module_with(job.start).train(), client.train.lr_in(job.data.round)
+            offered = {"lr": lr, "instruction": job.instruction, "state": job.state, "data": job.data}
+            asked = {name: offered[name] for name in inspect.signature(client.fit).parameters if name in offered}
+            with torch.enable_grad():
+                loss = client.fit(module, loader_of(job.data, client.train, client.model.dtype), **asked)
+            yield Trained(client.weights_among(named_tensors(module), job.start), 0, lr, loss_in(loss), job.data)
+
+
+class ModuleClient(OpaqueClient):
+    """Runs a training loop that you already have. fedsim scores the model, by the scenario's task.
+
+    Example:
+        class Mine(fedsim.ModuleClient):
+            def fit(self, module, loader):
+                return train(module, loader, epochs=2)
+    """
+
+    local_trainer: Trainer | None = _FitTrainer()
+    is_portable = True
+
+    def fit(self, module: nn.Module, loader: DataLoader[Any]) -> Any:
+        """Train `module` in place, and perhaps return the mean loss. It has the received weights, on the CPU.
+
+        `loader` gives the client's training rows, shuffled anew for each pass. Name an argument `lr`, `instruction`,
+        `state` or `data` to get the round's learning rate, or what a client's other hooks get.
+        """
+        raise NotImplementedError("a fedsim.ModuleClient needs `fit`")
+
+    def defaults(self) -> dict[str, Any]:
+        # The rate that a table's columns would give is for fedsim's own loop.
+        return super().defaults() | {"train.lr": TrainSettings().lr}
+
+
+def loss_in(result: Any) -> float | None:
+    """From a number, a dict of metrics, or nothing."""
+    if isinstance(result, Mapping):
+        result = next((result[name] for name in ("train_loss", "loss") if name in result), None)
+    is_number = isinstance(result, int | float | np.number) or (isinstance(result, torch.Tensor) and result.ndim == 0)
+    return float(result.detach() if isinstance(result, torch.Tensor) else result) if is_number else None
+
+
+class _ClientRows(Dataset[Any]):
+    def __init__(self, data: ClientData, examples: Examples) -> None:
+        self._rows, self._examples = data.train.held, examples
+        self._augment, self._rng = data.augment, data.rng("augment")
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Any:
+        if self._augment:
+            row = vary(self._rows.take(np.array([index])), self._rng.integers(2**31, size=1), self._augment)
+            return self._examples.example(row.x[0], row.y[0], True)
+        return self._examples.example(self._rows.x[index], self._rows.y[index], True)
+
+
+class _Shuffled:
+    """The order of fedsim's own loop, epoch by epoch."""
+
+    def __init__(self, data: ClientData) -> None:
+        self._rows, self._rng = data.train_rows, data.rng("shuffle")
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __iter__(self) -> Iterator[int]:
+        self._rng.shuffle(order := list(range(self._rows)))
+        return iter(order)
+
+
+def loader_of(data: ClientData, settings: TrainSettings, dtype: torch.dtype) -> DataLoader[Any]:
+    examples = data.train.examples if isinstance(data.train, LazyRows) else Examples(dtype)
+    size, rows = settings.batch_rows(data.train_rows), _ClientRows(data, examples)
+    # With a generator of its own, it leaves the global one to the examples and the network.
+    return DataLoader(rows, size, sampler=_Shuffled(data), collate_fn=examples.collated, generator=torch.Generator())
