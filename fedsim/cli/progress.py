@@ -31,9 +31,11 @@ class _Reporter(Observer):
         self._rounds = 0
         self._latest: Record = {}
         self._last_line = time.monotonic()
+        self._main_metric = ""
 
     def started(self, federation: Federation, path: Path, rounds_done: int) -> None:
         settings, self._rounds = federation.settings, federation.settings.rounds
+        self._main_metric = federation.client.model.task.main_metric
         action = f"Resuming {path} after round {rounds_done}" if rounds_done else f"Writing {path}"
         clients = count(len(federation.data.clients), "client")
         print(
@@ -47,7 +49,7 @@ class _Reporter(Observer):
 
     def round_ended(self, record: Record) -> None:
         number = record["round"]
-        self._latest |= {name: record[name] for name in ("train_loss", "accuracy", "rmse") if name in record}
+        self._latest |= {name: record[name] for name in ("train_loss", "accuracy", self._main_metric) if name in record}
         if self._bar is not None:
             self._bar.update(self._bar.task_ids[0], completed=number, description=_in_a_line(self._latest))
             return

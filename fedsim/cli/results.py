@@ -80,6 +80,7 @@ def describe_federation(label: str, federation: Federation) -> str:
     shifted = settings.partition.model_dump(exclude_defaults=True, exclude_none=True)
     validation = f", {len(data.validation):,} validation" if data.validation else ""
     train = settings.train.model_dump(exclude_defaults=True) | settings.train.model_dump(include={"lr", "batch_size"})
+    optimizer = train.pop("optimizer", "sgd")
     lines = {
         "data": f"{settings.data.source}: {len(data.train):,} training{validation} and {len(data.test):,} test rows"
         + f" of shape {data.shape}" * bool(data.shape and not data.preparation.tokenized)
@@ -91,7 +92,7 @@ def describe_federation(label: str, federation: Federation) -> str:
         "model": f"{_block(settings.model.model_dump())}: {count(parameters, 'parameter')}",
         **federation.client.model.facts(settings.train),
         **({"export": f"none, because {federation.spec.unsavable}"} if federation.spec.unsavable else {}),
-        "train": _block({"name": train.pop("optimizer", "sgd")} | train),
+        "train": _block({"name": "the client's own loop" if federation.spec.has_opaque_loop else optimizer} | train),
         "strategy": _block(settings.strategy.model_dump()),
         "client": _block(settings.client.model_dump()),
         **{name: text for transform in federation.transforms for name, text in transform.facts().items()},
@@ -151,11 +152,12 @@ def _task(preparation: Preprocessor) -> str:
         return f"{preparation.task}, with targets of shape {tuple(targets.shape)}{named}"
     if preparation.text:
         return f"the next of {len(preparation.characters) - 2} characters in {preparation.text!r}"
+    of_label = f" of {preparation.label!r}" if preparation.label else ""
     if not preparation.classes:
         spread = f"mean {preparation.target_mean:.4g}, standard deviation {preparation.target_spread:.4g}"
-        return f"regression of {preparation.label!r}: {spread}"
+        return f"regression{of_label}" + f": {spread}" * (not preparation.is_raw)
     positive = "" if preparation.positive is None else f"; {preparation.positive_label!r} is positive"
-    return f"classification of {preparation.label!r}: {_some(list(map(repr, preparation.classes)), 12)}{positive}"
+    return f"classification{of_label}: {_some(list(map(repr, preparation.classes)), 12)}{positive}"
 
 
 def _tokens(preparation: Preprocessor) -> str:

@@ -142,6 +142,7 @@ _OF_STOCK = {
     **dict.fromkeys(("configure_fit", "select", "instruct", "start"), "`configure_train`"),
     **dict.fromkeys(("aggregate_fit", "aggregate"), "`aggregate_train`"),
 }
+_OF_TASKS = {"training_step": "`loss`", **dict.fromkeys(("evaluate", "validation_step", "test_step"), "`metrics`")}
 _BOUND = {"train": _TRAINING, "model": "`predict`"}
 """What `bind_client` sets, over anything else of these names."""
 
@@ -167,6 +168,14 @@ def check_client_overrides(client: Flagged) -> None:
             raise TypeError(f"it sets `self.{name}`, which is a hook. Define `{name}` in the class, or rename it")
     added = (name for base in type(client).__mro__ if _is_frameworks(base) for name in vars(base))
     refuse_unused(client, {*interface, *(name for name in added if not name.startswith("_"))}, _OF_CLIENTS)
+
+
+def check_task_overrides(task: object, hooks: Collection[str]) -> None:
+    """Raises TypeError."""
+    for name in vars(task).keys() & set(hooks):
+        if callable(getattr(task, name)):
+            raise TypeError(f"it sets `self.{name}`, which hides that hook. Store it under another name")
+    refuse_unused(task, hooks, _OF_TASKS)
 
 
 def refuse_unused(half: object, hooks: Collection[str], others: Mapping[str, str]) -> None:
@@ -200,6 +209,20 @@ def attributes_read(subclass: type) -> set[str]:
     return _attributes_read(own, own, "")
 
 
+def train_keys_read(subclass: type) -> set[str] | None:
+    """Each KEY of a `self.train.KEY` in a client's own code. None if it hands on `self.train` as a whole."""
+    own = [each for each in subclass.__mro__[:-1] if not _is_frameworks(each)]
+    functions = (inspect.unwrap(_function_of(member)) for each in own for member in vars(each).values())
+    steps = [step for each in functions if inspect.isfunction(each) for step in _instructions(each.__code__)]
+    keys = set()
+    for owner, attribute, following in zip(steps, steps[1:], steps[2:], strict=False):
+        if "self" in owner.argrepr and attribute.argval == "train":
+            if following.opname != "LOAD_ATTR":
+                return None
+            keys.add(following.argval)
+    return keys
+
+
 def _is_frameworks(owner: type) -> bool:
     package, _, inner = owner.__module__.partition(".")
     return package == "fedsim" and not inner.startswith(("clients", "strategies"))
@@ -219,16 +242,16 @@ def _attributes_read(bases: Collection[type], own: Collection[type], apart_from:
     classes = [each for each in classes if each is not FlowerStrategy and Flagged not in each.__bases__]
     members = [member for each in classes for name, member in vars(each).items() if name != apart_from]
     functions = (inspect.unwrap(_function_of(member)) for member in (*beside, *members))
-    return {name for each in functions if inspect.isfunction(each) for name in _loads(each.__code__)}
+    steps = (step for each in functions if inspect.isfunction(each) for step in _instructions(each.__code__))
+    return {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
 
 
 def _function_of(member: Any) -> Any:
     return member.fget if isinstance(member, property) else getattr(member, "func", member)
 
 
-def _loads(code: CodeType) -> Iterator[str]:
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
     for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            yield instruction.argval
-        elif isinstance(instruction.argval, CodeType):  # a comprehension, or an inner function
-            yield from _loads(instruction.argval)
+        yield instruction
+        if isinstance(instruction.argval, CodeType):  # a comprehension, or an inner function
+            yield from _instructions(instruction.argval)

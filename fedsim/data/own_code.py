@@ -7,13 +7,11 @@ from typing import Any
 
 import torch
 
-from fedsim.common.errors import SettingError
 from fedsim.data.examples import Examples
 from fedsim.scenario import plugins
 from fedsim.scenario.document import Document
 from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import Choice, DataSettings
-from fedsim.tasks import Task
 
 _TRAINING = "training"
 """The argument by which a transform asks whether an example is a training one."""
@@ -28,19 +26,6 @@ def data_plugins(data: DataSettings, document: Document) -> dict[str, Plugin]:
             code = plugins.find_code(key, choice.name, document.folder_of(f"{key}.name"), key, entries={})
             found[name] = plugins.configure(key, code, choice, document, (_TRAINING,), takes=name != "task")
     return found
-
-
-def build_task(plugin: Plugin | None) -> Task | None:
-    if plugin is None:
-        return None
-    task, name = plugin.build(), plugin.code.name
-    if not isinstance(task, Task):
-        raise SettingError(plugin.key, f"{name} is no task. Name a subclass of fedsim.Task.")
-    for hook in vars(task).keys() & {"loss", "metrics", "predict"}:
-        raise SettingError(
-            plugin.key, f"{name} sets `self.{hook}`, which hides that hook. Store it under another name."
-        )
-    return task
 
 
 def plain_examples(found: dict[str, Plugin], data: DataSettings, precision: str) -> Examples:

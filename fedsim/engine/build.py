@@ -19,11 +19,11 @@ from fedsim.core.topology.resolving import file_digests, refuse_unused, resolve_
 from fedsim.data.datasets import NotAsGiven
 from fedsim.data.federated import Partition
 from fedsim.data.loader import Load, Loaded, load_partition
-from fedsim.data.own_code import build_task, data_plugins
+from fedsim.data.own_code import data_plugins
 from fedsim.data.preprocessor import Preprocessor, TrainingDefaults
 from fedsim.data.tokens import Encoder
 from fedsim.engine.evaluator import require_validation_rows, resolve_selection
-from fedsim.engine.method import Method, build_fleet, build_method, with_options
+from fedsim.engine.method import Method, build_fleet, build_method, build_task, with_options
 from fedsim.models.build import DoesNotFit, build_model, encoder_of, pretrained_class
 from fedsim.models.estimator import Estimator
 from fedsim.models.model import Model

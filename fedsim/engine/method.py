@@ -17,7 +17,12 @@ from fedsim.common.randomness import keyed_globals
 from fedsim.common.registry import KINDS
 from fedsim.core.client import Client
 from fedsim.core.flower.stock import StockStrategy
-from fedsim.core.introspection import check_client_overrides, check_options, check_strategy_overrides
+from fedsim.core.introspection import (
+    check_client_overrides,
+    check_options,
+    check_strategy_overrides,
+    check_task_overrides,
+)
 from fedsim.core.spec import MethodSpec
 from fedsim.core.strategy import Strategy
 from fedsim.core.wrapper import Wrapper
@@ -30,6 +35,7 @@ from fedsim.scenario.document import Document
 from fedsim.scenario.options import FLOWERS_FEDAVG
 from fedsim.scenario.plugins import Code, Plugin, resolve_optimizer, resolve_server
 from fedsim.scenario.schema import Settings
+from fedsim.tasks import Task
 from fedsim.training.client_app import FlowerClient, project_config
 from fedsim.training.own_loop import OpaqueClient
 from fedsim.training.server_optimizer import WithServerOptimizer
@@ -237,3 +243,13 @@ def build_fleet(spec: MethodSpec, settings: Settings, clients: Roster) -> Fleet 
     if spec.buffer and settings.quorum > spec.buffer:
         raise SettingError("quorum", f"it is {settings.quorum}, but the server updates at {spec.buffer}. Lower it.")
     return Fleet(devices, clients, settings.seed)
+
+
+def build_task(plugin: Plugin | None) -> Task | None:
+    if plugin is None:
+        return None
+    if not isinstance(task := plugin.build(), Task):
+        raise SettingError(plugin.key, f"{plugin.code.name} is no task. Name a subclass of fedsim.Task.")
+    with _refusing(plugin):
+        check_task_overrides(task, ("loss", "metrics", "predict", "main_metric"))
+    return task

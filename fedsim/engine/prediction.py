@@ -30,13 +30,13 @@ from fedsim.data.indices import Indices
 from fedsim.data.inputs import Inputs
 from fedsim.data.loader import READING_KEYS
 from fedsim.data.new_rows import Block, find_unfamiliar, read_new_rows
-from fedsim.data.own_code import build_task, plain_examples
+from fedsim.data.own_code import plain_examples
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.spelling import name_key
 from fedsim.data.table import Table
 from fedsim.data.written import Written
 from fedsim.engine.build import first_round, set_up
-from fedsim.engine.method import build_strategy, resolve_method, with_options
+from fedsim.engine.method import build_strategy, build_task, resolve_method, with_options
 from fedsim.models.model import Model
 from fedsim.scenario import schema
 from fedsim.scenario.document import Document, Overrides

@@ -79,7 +79,7 @@ def make_plan(
     model, sizes, has_own_work = client.model, data.sizes["train"], "work" in spec.client_hooks
     survey, two_rows = _survey(model, data), _two_rows(model, data)
     batch_rows = client.train.batch_rows(int(sizes.max()))
-    is_wanted = settings.name in ("local", RAY) and settings.vectorize
+    is_wanted = settings.name in ("local", RAY) and settings.vectorize and not spec.has_opaque_loop
     reason = _fallback_reason(client, spec, survey, has_transforms) if is_wanted else None
     if is_wanted and model.pretrained:
         reason = reason or _backbone_reason(model.pretrained, spec, data.splits[0].held.x, batch_rows)

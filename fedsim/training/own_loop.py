@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from fedsim.common.errors import SettingError
 from fedsim.common.parts import Weights, own
 from fedsim.core.client import Client, Trained, Trainer, TrainJob
-from fedsim.core.introspection import attributes_read
+from fedsim.core.introspection import attributes_read, train_keys_read
 from fedsim.core.spec import EACH_STEP_HOOKS
 from fedsim.data.examples import Examples, LazyRows
 from fedsim.data.federated import ClientData
@@ -68,7 +68,8 @@ class OpaqueClient(Client):
 class _FitTrainer(Trainer):
     def unsupported(self, client: Client) -> str | None:
         assert isinstance(client, ModuleClient)
-        heard = {"batch_size", *attributes_read(type(client))}
+        read = train_keys_read(type(client))
+        heard = {"batch_size", *(TrainSettings.model_fields if read is None else read)}
         heard |= {"lr", "schedule"} if "lr" in inspect.signature(client.fit).parameters else set()
         client.refuse_unheard(heard, "which does not read `self.train.{0}`. Use that there, or remove it")
         return None
