@@ -8,11 +8,6 @@ from fedsim.toolkit.tensors import change_dtype
 WORK = "work"
 
 
-def gradient_weight(steps: int, momentum: float) -> float:
-    """The paper's ||a_i||_1: the sum of the weights with which the gradients enter an update."""
-    return (steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum)
-
-
 class FedNovaClient(Client):
     """Sends its update divided by ||a_i||_1, and that number, so that the server needs only sums."""
 
@@ -21,7 +16,7 @@ class FedNovaClient(Client):
             raise ValueError("FedNova needs an update that is a weighted sum of gradients. Use train.optimizer: sgd")
 
     def reply(self, trained: Trained, instruction: Parts, state: Parts) -> Parts:
-        work, weights = gradient_weight(trained.steps, self.train.momentum), dict(trained.weights)
+        work, weights = self.train.gradient_weight(trained.steps), dict(trained.weights)
         for name in self.model.parameters:
             received = instruction[WEIGHTS][name].to(change_dtype(weights[name].dtype))
             weights[name] = received + (weights[name] - received) / work

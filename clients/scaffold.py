@@ -9,16 +9,21 @@ CONTROL = "control"
 
 
 class ScaffoldClient(Client):
-    """Steps along g - c_i + c, then sets c_i' = c_i - c + (x - y) / (steps * lr)."""
+    """Steps along g - c_i + c, then sets c_i' = c_i - c + (x - y) / (steps * lr).
+
+    The paper has no momentum. With it, x - y = lr sum_k a_k (g_k - c_i + c), so we divide by sum_k a_k in place of the
+    steps. The corrections cancel as before, and c_i' is the mean of the gradients g_k with the weights a_k.
+    """
 
     begins_as_sent = True
     is_portable = True
 
     def setup(self) -> None:
-        if self.train.optimizer != "sgd" or self.train.momentum or not self.train.lr:
+        train = self.train
+        if train.optimizer != "sgd" or not train.lr or (train.momentum and train.keep_optimizer):
             raise ValueError(
-                "SCAFFOLD reads the mean gradient off the distance moved, which holds only for plain steps. "
-                "Use train.optimizer: sgd, with no momentum and lr above 0"
+                "SCAFFOLD reads the mean gradient off the distance moved, which must be a sum of this round's "
+                "gradients. Use train.optimizer: sgd, with lr above 0, and no momentum under train.keep_optimizer"
             )
 
     def begin(self, instruction: Parts, state: Parts) -> Weights:
@@ -32,7 +37,7 @@ class ScaffoldClient(Client):
         return torch.stack([((server[name] - own[name]) * weights[name]).sum() for name in own]).sum()
 
     def reply(self, trained: Trained, instruction: Parts, state: Parts) -> Parts:
-        received, span = instruction[WEIGHTS], trained.steps * trained.lr
+        received, span = instruction[WEIGHTS], self.train.gradient_weight(trained.steps) * trained.lr
         moved = {
             name: (received[name] - trained.weights[name]) / span - server
             for name, server in instruction[CONTROL].items()

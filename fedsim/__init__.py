@@ -39,9 +39,11 @@ if TYPE_CHECKING:
     from fedsim.scenario.schema import TrainSettings
     from fedsim.store.result import Run
     from fedsim.tasks import SummedTask, Task
+    from fedsim.training.class_sums import class_sums, no_class_sums
     from fedsim.training.minibatches import batches
     from fedsim.training.optimizers import optimizing
     from fedsim.training.own_loop import ModuleClient
+    from fedsim.training.sequential import gradients_at
     from fedsim.training.staged import Stage, StagedClient, Stages
     from fedsim.transforms.transform import ClientContext, Refusal, Transform
 

@@ -29,6 +29,7 @@ TINY = {
     "model": "linear",
     "train": {"batch_size": 100},
 }
+RECIPE = {"lr": 0.1, "momentum": 0.9, "nesterov": True, "weight_decay": 0.01, "clip_norm": 0.5, "label_smoothing": 0.1}
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "$x_1$", "50% & more", "../../x"]
 
 

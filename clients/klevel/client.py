@@ -58,7 +58,7 @@ class KLevelClient(Client):
         if self.model.pretrained or isinstance(self.model.module, Estimator):
             raise SettingError("model", "klevel takes second derivatives of a plain torch module. Use linear or mlp.")
         usual = TrainSettings()
-        for key in ("optimizer", "epochs", "steps", "momentum", "weight_decay", "micro_batch"):
+        for key in ("optimizer", "epochs", "steps", "momentum", "weight_decay", "clip_norm", "micro_batch"):
             if getattr(self.train, key) != getattr(usual, key):
                 raise SettingError(f"train.{key}", "a round of klevel is one plain step at every level. Remove it.")
 

@@ -88,6 +88,8 @@ def describe_federation(label: str, federation: Federation) -> str:
         **({"tokens": _tokens(data.preparation)} if data.preparation.tokenized else {}),
         "partition": f"{_block(shifted)}: {sizes.min():,} to {sizes.max():,} training rows "
         f"a client, median {np.median(sizes):,.0f}",
+        **({"unseen": count(len(unseen.indices), "more client")} if (unseen := federation.unseen) else {}),
+        **({"server": count(len(rows), "row")} if (rows := federation.start.data) else {}),
         "model": f"{_block(settings.model.model_dump())}: {count(parameters, 'parameter')}",
         **federation.client.model.facts(settings.train),
         **({"export": f"none, because {federation.spec.unsavable}"} if federation.spec.unsavable else {}),

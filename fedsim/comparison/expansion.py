@@ -122,6 +122,8 @@ def _axes(grid: Any, place: str) -> dict[str, list[Setting]]:
     for key, values in dotted(grid).items():
         if not isinstance(values, list) or not values:
             raise SettingError(f"{place}.{key}", f"it is {brief(values)}. Make it a list of values, as [0.03, 0.1].")
+        if key == "clients_per_round" and {(int, True), (float, False)} <= {(type(v), v == 1) for v in values}:
+            raise SettingError(f"{place}.{key}", "beside fractions, 1 would be one client. Write 1.0 for all of them.")
         axes[key] = [_setting(key, value, f"{place}.{key}") for value in values]
         if len({json.dumps(_stored((setting,)), sort_keys=True) for setting in axes[key]}) < len(values):
             raise SettingError(f"{place}.{key}", "it lists a value twice. Keep one.")

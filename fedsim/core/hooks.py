@@ -23,6 +23,7 @@ class RoundHooks(Protocol):
     def select(self, round: Round) -> Sequence[str]: ...
     def instruct(self, round: Round, client: str) -> Parts: ...
     def instruct_evaluation(self, round: Round, client: str) -> Parts: ...
+    def instruct_personalising(self, round: Round, client: str) -> Parts | None: ...
     def expects(self, round: Round) -> dict[str, Part]: ...
     def aggregate(self, updates: Updates) -> Weights | None: ...
 
@@ -69,6 +70,12 @@ def declare(strategy: RoundHooks, request: Request) -> Request:
         if not all(isinstance(declared, Part) for declared in request.expected.values()):
             raise _Misuse("must return a dict of fedsim.Part.")
     return request
+
+
+def plan_personalising(strategy: RoundHooks, round: Round, clients: Sequence[str]) -> Request:
+    with calling(strategy, "instruct_personalising", round):
+        asked = ((client, strategy.instruct_personalising(round, client)) for client in clients)
+        return Request(Op.PERSONALISE, round, {c: checked(parts) for c, parts in asked if parts is not None}, {})
 
 
 def plan_evaluation(

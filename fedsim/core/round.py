@@ -3,11 +3,12 @@
 import copy
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, Self, SupportsFloat
 
 import numpy as np
@@ -15,13 +16,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.common.errors import Diverged, RunError, suggest
+from fedsim.common.errors import Diverged, RunError, SettingError, suggest
 from fedsim.common.parts import WEIGHTS, Parts, Weights, as_part, map_tensors, part_bytes, tensors_of
 from fedsim.common.randomness import SecretSeed, keyed_globals, secret_globals, stream
 from fedsim.core.candidates import Candidates
 from fedsim.core.replies import WITHHELD, Part, PartialAggregate, aggregate_replies
 from fedsim.core.spill import Overflow, Spill
-from fedsim.data.federated import Roster
+from fedsim.data.federated import Roster, Rows
 from fedsim.models.model import Model
 
 logger = logging.getLogger("fedsim")
@@ -74,6 +75,8 @@ class Round:
     """Likewise each device's rows a second, in a run on the clock. It is infinite where none is stated."""
     secret: SecretSeed | None = field(default=None, repr=False)
     """What the global generators follow in the server's hooks, in a deployment or under Flower's privacy wrappers."""
+    data: Rows | None = field(default=None, repr=False)
+    """The rows of the scenario's `data.server`. Where `setup` runs at a site or to predict, there are zero of them."""
 
     def __post_init__(self) -> None:
         """What follows belongs to one round, and starts afresh in the next."""
@@ -127,6 +130,14 @@ class Round:
         """A uniform sample of the available clients. Unlike `available`, it does not cost by the population."""
         rng = self.rng(purpose)
         return self.named(self.free.draw(rng, count) if self.free else rng.choice(len(self.clients), count, False))
+
+    def batches(self, size: int, steps: int) -> Iterator[Rows]:
+        """So many batches of `data`, which is shuffled for each pass. The last batch of a pass may be short."""
+        if not self.data:
+            raise SettingError("data.server", "the strategy needs rows at the server. Give a share, or a source.")
+        rows, rng = self.data, self.rng("server batches")
+        passes = (torch.from_numpy(rng.permutation(len(rows))).split(size) for _ in range(steps))
+        return map(rows.take, islice(chain.from_iterable(passes), steps))
 
     def index_of(self, client: str) -> int:
         return self.clients.numbers[client] if isinstance(self.clients, Roster) else self.clients.index(client)

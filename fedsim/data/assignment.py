@@ -1,4 +1,4 @@
-"""Giving each row of a table a split (training, validation or test) and a client."""
+"""Giving each row of a table a split (training, validation, test or the server's) and a client."""
 
 import logging
 from dataclasses import dataclass
@@ -94,6 +94,7 @@ class Assigner:
         if self.validation_sheets:
             splits[self.table.sheet_of_row >= len(self.table.sheets) - self.validation_sheets] = VALIDATION
         shares = {TEST: settings.test if isinstance(settings.test, float) else 0, VALIDATION: settings.validation}
+        shares[SERVER] = settings.server if isinstance(settings.server, float) else 0
         fewest = settings.validation_min_rows if len(names) <= MAX_SITES else 0  # more sites are never real ones
         are_many = len(names) > _SPLIT_ONE_BY_ONE and groups is None
         for split, share in shares.items() if are_many else ():
@@ -111,7 +112,7 @@ class Assigner:
                 splits[rows[is_held]], rows = split, rows[~is_held]
         if groups is not None:
             self._reunite(groups, splits, owners)
-        for split, key in {TEST: "data.test", VALIDATION: "data.validation"}.items():
+        for split, key in {TEST: "data.test", VALIDATION: "data.validation", SERVER: "data.server"}.items():
             if shares[split] and not (splits == split).any() and not (split == VALIDATION and fewest):
                 logger.warning("%s holds out no rows, because each site has only one row or one group.", key)
         return splits
@@ -263,7 +264,7 @@ def owners_from_flower(
     return owners
 
 
-TRAIN, VALIDATION, TEST = range(3)
+TRAIN, VALIDATION, TEST, SERVER = range(4)
 
 
 def hold_out(strata: Indices, groups: Indices | None, share: float, rng: np.random.Generator) -> NDArray[np.bool_]:

@@ -111,6 +111,17 @@ def read_labels(table: Table, key: str, settings: DataSettings, pool: Pool) -> t
     return table.take(keep), Labels(task, codes if keep.all() else codes[keep], classes)
 
 
+def known_classes(table: Table, key: str, settings: DataSettings, classes: list[Any]) -> tuple[Indices, list[Any]]:
+    """For further rows: each one's index among `classes` or ABSENT, and their labels that are none of those."""
+    found = table.categories(key, ("nan",), _exactly) if table.has_arrays else table.categories(key)
+    renamed = _renamings(settings.labels)
+    old, labels = list(renamed), [found.name(code) for code in range(len(found.keys))]
+    labels = [label if (index := _place_of(old, label)) is None else renamed[old[index]] for label in labels]
+    places = {label: _place_of(classes, label) for label in labels if label is not None}
+    numbers = np.array([*(ABSENT if places.get(label) is None else places[label] for label in labels), ABSENT])
+    return numbers[found.codes], [label for label, place in places.items() if place is None]
+
+
 def read_responses(table: Table, key: str) -> tuple[Table, Labels]:
     """The rows that have a response. Any text is one, also `none`, so only an empty cell is missing."""
     keep = _report_unlabelled(table, key, np.array([not text for text in table.texts(key)]))
@@ -256,6 +267,15 @@ def require_named_classes(labels: Labels, owners: Indices, settings: DataSetting
             pool.require("data.classes", UNNAMED_CLASS)
 
 
+def _renamings(mapping: dict[str, Any]) -> dict[str, Any]:
+    """`data.labels` as the new label for each old one."""
+    return {
+        str(old): new
+        for left, right in mapping.items()
+        for old, new in ([(old, left) for old in right] if isinstance(right, list) else [(left, right)])
+    }
+
+
 def _map_labels(
     found: Categories, mapping: dict[str, Any], fold: Callable[[str], str], pool: Pool
 ) -> tuple[Indices, list[Any]]:
@@ -264,12 +284,7 @@ def _map_labels(
         fold(str(name)) != key for name, key in zip(names, found.keys, strict=True) if "." in key
     ):  # 1 and 01, or 1.10
         names = [spellings[0] for spellings in found.spellings]
-    renamed = list(names)
-    pairs = {
-        str(old): new
-        for left, right in mapping.items()
-        for old, new in ([(old, left) for old in right] if isinstance(right, list) else [(left, right)])
-    }
+    renamed, pairs = list(names), _renamings(mapping)
     places = {old: _place_of(names, old) for old in pairs}
     for old in pool.missing_labels(pairs, lambda old: int(np.count_nonzero(found.codes == places[old]))):
         class_number(names, old, "data.labels")

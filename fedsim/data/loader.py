@@ -27,6 +27,7 @@ from fedsim.data.partitioners import Sites, dirichlet, iid, shards
 from fedsim.data.preprocessing import prepare
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.readers.splits import like_training
+from fedsim.data.set_aside import SetAside, Unseen
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet, Source
 from fedsim.data.sources import Origin, find_origin, read_source, with_arguments
 from fedsim.data.spelling import name_key
@@ -63,6 +64,8 @@ class Loaded:
     pool: Pool = field(default_factory=Pool)
     other_raw: bool | None = None
     """The value of `data.raw` that would give the model other tensors, where the scenario leaves that open."""
+    unseen: Unseen | None = None
+    server: Rows | None = None
 
 
 @dataclass(frozen=True)
@@ -162,7 +165,8 @@ def load_partition(
         problem = f"a site reads dialogues only if the scenario lists them. Write data.messages: {data.messages}."
         pool.require("data.messages", problem)
     settings = settings.model_copy(update={"data": data})
-    partition = prepare(table, labels, assignment, settings, site, encoder, pool, as_written, reading, earlier)
+    aside = SetAside(assignment, settings)
+    partition = prepare(table, labels, aside.assignment, settings, site, encoder, pool, as_written, reading, earlier)
     if pool.floor and pool.floor.withheld and not one:
         logger.info("As at real sites, privacy.min_count withholds some summaries. `fedsim check` lists them.")
 
@@ -181,11 +185,16 @@ def load_partition(
     digests = [plugin.digests(), *(found.digests() for found in origins), *(own.digests() for own in code.values())]
     choice = PartitionChoice.model_validate(plugin.resolved.model_dump() | settings.partition.shifts())
     files = {path: digest for own in digests for path, digest in own.items()}
-    return Loaded(partition, data, choice, files, pool, other_raw if settings.data.raw is None else None)
+    partition, unseen, server = aside.take_from(partition)
+    other_raw = other_raw if settings.data.raw is None else None
+    return Loaded(partition, data, choice, files, pool, other_raw, unseen, server)
 
 
 def _without_rows(settings: Settings, document: Document, one: OneSite | None) -> Loaded:
     """Each client loads its own data, so all that there is to make is their names."""
+    if settings.evaluate.unseen or settings.data.server_has_rows:
+        key = "evaluate.unseen" if settings.evaluate.unseen else "data.server"
+        raise SettingError(key, "the clients load their own data, so fedsim can prepare no rows for it. Remove it.")
     plugin = plugins.resolve("partition", settings.partition, KINDS["partition"].default, document)
     choice = PartitionChoice.model_validate(plugin.resolved.model_dump())
     count = (choice.model_extra or {}).get("clients", 0)

@@ -2,13 +2,16 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
+from torch import Tensor
 
 from fedsim.common.errors import InputError, SettingError, brief
 from fedsim.data import cells
@@ -16,6 +19,7 @@ from fedsim.data.conventions import ID, NUMBERING, PERSON, PERSON_ID, UNNAMED, i
 from fedsim.data.features import Feature
 from fedsim.data.identifiers import has_fractions
 from fedsim.data.indices import Indices
+from fedsim.data.inputs import Inputs
 from fedsim.data.loader import reading_for
 from fedsim.data.missing import without_listed
 from fedsim.data.notation import FORMAT_1
@@ -26,12 +30,14 @@ from fedsim.data.sheet import Reading, Sheet
 from fedsim.data.sources import find_origin
 from fedsim.data.spelling import name_key
 from fedsim.data.table import ABSENT, Table
+from fedsim.data.tokens import Encoder
 from fedsim.data.totals import Mask, find_totals, repeated_headers
 from fedsim.scenario.schema import DataSettings, Settings
 
 logger = logging.getLogger("fedsim")
 
 _LONGEST_ID = 64
+_INPUTS_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True)
@@ -50,10 +56,17 @@ class Block:
 
 
 def read_new_rows(data: Any, settings: Settings, preparation: Preprocessor, as_written: bool) -> Iterator[Block]:
-    reading, id_columns = _reading(settings.data, preparation, as_written), None
+    reading = reading_of(settings.data, preparation, as_written)
+    return blocks_of(_read(data, reading), reading, settings, preparation)
+
+
+def blocks_of(
+    parts: Iterable[list[Sheet]], reading: Reading, settings: Settings, preparation: Preprocessor
+) -> Iterator[Block]:
+    id_columns = None
     notations = {name_key(each.name): each.notation_of_new_rows() for each in preparation.features}
     shown: dict[tuple[str, str], set[str]] = {}
-    for given in _read(data, reading):
+    for given in parts:
         id_columns = _id_columns(given[0], settings, preparation) if id_columns is None else id_columns
         sheets, others, places, start = [], dict[int, str](), [], 0
         for sheet in given:
@@ -64,13 +77,45 @@ def read_new_rows(data: Any, settings: Settings, preparation: Preprocessor, as_w
             start += sheet.given_rows
         table = Table([sheet for sheet in sheets if sheet.rows] or sheets, settings.data, notations)
         if len(table):
-            _check_form(table, preparation, as_written)
+            _check_form(table, preparation, reading.as_written)
             _check_notation(table, preparation, shown)
         ids = {name: [cell for own in given for cell in _as_given(own, key)] for key, name in id_columns.items()}
         yield Block(start, ids, table, np.concatenate(places), others)
 
 
-def _reading(settings: DataSettings, preparation: Preprocessor, as_written: bool) -> Reading:
+def prepared_inputs(
+    preparation: Preprocessor, table: Table, dtype: str, encoder: Encoder | None
+) -> Iterator[tuple[Indices, Tensor]]:
+    """Some rows at a time, and their prepared inputs."""
+    everything = np.arange(len(table))
+    if encoder and preparation.tokenized:
+        x, cut = preparation.encode_tokens(table, everything, encoder, with_response=False)
+        if cut:
+            logger.warning("%d of %d rows are cut to model.max_tokens.", cut, len(x))
+        yield everything, torch.from_numpy(x)
+        return
+    if table.has_arrays:
+        pixels = preparation.pixels
+        inputs = Inputs(table.sheets, pixels.depth if pixels else None, as_format_1=pixels is None)
+        prepare = partial(_arrays, table, inputs, preparation)
+    else:
+        prepare = partial(preparation.encode_features, table)
+    step = max(_INPUTS_AT_ONCE // math.prod(inputs.row_shape if table.has_arrays else preparation.shape), 1)
+    for start in range(0, len(table), step):
+        rows = everything[start : start + step]
+        yield rows, torch.from_numpy(prepare(rows, dtype))
+
+
+def _arrays(table: Table, inputs: Inputs, preparation: Preprocessor, rows: Indices, dtype: str) -> Any:
+    x = inputs.take(rows, inputs.type_under(dtype))
+    if list(x.shape[1:]) != preparation.shape and not preparation.is_raw:
+        wanted = tuple(preparation.shape)
+        raise InputError(f"{table.origin}: a row has shape {x.shape[1:]}, but the model takes {wanted}. Reshape it.")
+    preparation.normalize(x)
+    return x
+
+
+def reading_of(settings: DataSettings, preparation: Preprocessor, as_written: bool) -> Reading:
     features, pixels = preparation.features, preparation.pixels
     worded = [preparation.text, *preparation.tokenized, *(each.name for each in features if each.kind != "numeric")]
     image_shape = tuple(preparation.shape) if len(preparation.shape) == 3 and not preparation.is_raw else ()

@@ -16,6 +16,7 @@ from fedsim.data.indices import Indices, stable_order
 from fedsim.scenario.schema import Count, Name
 
 Clients = Annotated[Count, Field(description="How many clients there are.")]
+MinSize = Annotated[Count, Field(description="The fewest training rows of a client. The largest clients give them.")]
 SizeSkew = Annotated[
     float, Field(ge=0, le=10, description="The standard deviation of the logarithm of the clients' sizes.")
 ]
@@ -34,10 +35,12 @@ def iid(
     clients: Clients = 10,
     size_skew: SizeSkew = 0.0,
     shuffle: Annotated[bool, Field(description="`false` deals consecutive slices.")] = True,
+    min_size: MinSize = 1,
 ) -> Indices:
     """Without a skew the shares differ by at most one row. Without `shuffle` they are consecutive slices."""
     owners = _runs(len(labels), _sizes(len(labels), clients, size_skew, rng))
-    return rng.permutation(owners) if shuffle else owners
+    owners = _fill_small_clients(owners, clients, min_size, rng)
+    return rng.permutation(owners) if shuffle else np.sort(owners)
 
 
 def dirichlet(
@@ -48,6 +51,7 @@ def dirichlet(
         float, Field(gt=0, le=1e12, description="0.1 leaves a client few labels; 100 is nearly IID.")
     ] = 0.5,
     size_skew: SizeSkew = 0.0,
+    min_size: MinSize = 1,
 ) -> Indices:
     """Each class is shared among the clients in proportions drawn from Dirichlet(alpha), times their sizes."""
     sizes = _sizes(len(labels), clients, size_skew, rng)
@@ -57,7 +61,7 @@ def dirichlet(
         # Even steps with a random start follow the proportions closely, and favour no client when rounding.
         points = (np.arange(len(rows)) + rng.random()) / len(rows) * edges[-1]
         owners[rng.permutation(rows)] = np.searchsorted(edges, points).clip(max=clients - 1)
-    return _fill_empty_clients(owners, clients, rng)
+    return _fill_small_clients(owners, clients, min_size, rng)
 
 
 def shards(
@@ -66,6 +70,7 @@ def shards(
     clients: Clients = 10,
     per_client: Annotated[Count, Field(description="Shards for each client.")] = 2,
     size_skew: SizeSkew = 0.0,
+    min_size: MinSize = 1,
 ) -> Indices:
     """McMahan et al. 2017: sort by label, cut into shards, and deal `per_client` of them to each client."""
     sizes, count = _sizes(len(labels), clients, size_skew, rng), clients * per_client
@@ -77,9 +82,12 @@ def shards(
         )
     shuffled = rng.permutation(len(labels))
     owners = np.empty(len(labels), np.int64)
-    owner_of_shard = rng.permutation(count) // per_client
-    by_label = shuffled[stable_order(labels[shuffled])]
-    owners[by_label] = owner_of_shard[_runs(len(labels), sizes[owner_of_shard])]
+    owner_of_shard, place = np.divmod(rng.permutation(count), per_client)
+    in_label_order = owner_of_shard[_runs(len(labels), sizes[owner_of_shard])]
+    if np.bincount(in_label_order).min() < min_size:  # the shards are cut anew, so that no client gains labels
+        rows = np.bincount(_fill_small_clients(in_label_order, clients, min_size, rng))
+        in_label_order = np.repeat(owner_of_shard, (rows[owner_of_shard] + place) // per_client)
+    owners[shuffled[stable_order(labels[shuffled])]] = in_label_order
     return owners
 
 
@@ -106,18 +114,24 @@ def _sizes(rows: int, clients: int, skew: float, rng: np.random.Generator) -> ND
     return rng.lognormal(0, skew, clients) if skew else np.ones(clients)
 
 
-def _fill_empty_clients(owners: Indices, clients: int, rng: np.random.Generator) -> Indices:
-    """Give each empty client one row of the client that is then largest. Redrawing might never end."""
+def _fill_small_clients(owners: Indices, clients: int, least: int, rng: np.random.Generator) -> Indices:
+    """Each row that a client lacks comes from the client that is then largest. Redrawing might never end."""
+    if clients * least > len(owners):
+        raise SettingError(
+            "partition.min_size",
+            f"{clients} clients with {least} rows each need {clients * least} training rows, but there are "
+            f"{len(owners)}. Lower it to {len(owners) // clients}, or lower partition.clients.",
+        )
     sizes = np.bincount(owners, minlength=clients)
-    if sizes.all():
+    if sizes.min() >= least:
         return owners
     order, starts = stable_order(owners), np.cumsum(sizes) - sizes
-    for donor in np.flatnonzero(sizes > 1):
+    for donor in np.flatnonzero(sizes > least):
         rng.shuffle(order[starts[donor] : starts[donor] + sizes[donor]])
     # Each donor is one number, which sorts by falling size and then by client.
-    donors = (np.arange(clients) - sizes * clients)[sizes > 1].tolist()
+    donors = (np.arange(clients) - sizes * clients)[sizes > least].tolist()
     heapq.heapify(donors)
-    for client in np.flatnonzero(sizes == 0):
+    for client in np.repeat(np.arange(clients), (least - sizes).clip(min=0)):
         negated_size, donor = divmod(donors[0], clients)
         owners[order[starts[donor] - negated_size - 1]] = client
         heapq.heapreplace(donors, donors[0] + clients)
@@ -147,7 +161,8 @@ def add_noise(x: NDArray[Any], owners: Indices, names: list[str], spread: float,
         raise SettingError("partition.noise", "characters cannot take noise. Remove it.")
     levels = spread * _degree(owners, len(names))
     for rows in group_rows(owners):
-        x[rows] += levels[rows[0]] * stream(seed, "noise", names[owners[rows[0]]]).standard_normal(x[rows].shape)
+        if level := levels[rows[0]]:
+            x[rows] += level * stream(seed, "noise", names[owners[rows[0]]]).standard_normal(x[rows].shape)
 
 
 def shift_concepts(y: Indices, owners: Indices, classes: int, concepts: int) -> Indices:

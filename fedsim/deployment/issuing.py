@@ -57,7 +57,8 @@ def make_kits(out: Path, packed: "Packed", address: Address, sites: Sequence[str
         _write(server / kit.SCENARIO, packed.scenario)
         for name, source in packed.files.items():
             _copy(source, server / name)
-        _fill(server, Manifest(role="server", address=str(address), columns=packed.columns))
+        manifest = Manifest(role="server", address=str(address), columns=packed.columns, server_rows=packed.server_rows)
+        _fill(server, manifest)
         renew(made)
         for site in sites:
             _make_site(made, site, sites)
@@ -98,7 +99,8 @@ def _make_site(kits: Path, site: str, sites: Sequence[str]) -> Path:
         for name in (kit.SCENARIO, kit.FILES):
             if (server.path / name).exists():
                 _copy(server.path / name, made / name)
-        _fill(made, server.manifest.model_copy(update={"role": "site", "site": site, "sites": in_site_order(sites)}))
+        own = {"role": "site", "site": site, "sites": in_site_order(sites), "server_rows": None}
+        _fill(made, server.manifest.model_copy(update=own))
     _write(server.path / kit.ADMITTED / f"{safe_name(site)}.pub", certificates.public_pem(key))
     return path
 

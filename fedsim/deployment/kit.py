@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from hashlib import sha256
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -37,6 +37,8 @@ class Manifest(BaseModel):
     """For a site, those that there were when its kit was made."""
     columns: list[str] = []
     """Those that the simulated model read."""
+    server_rows: str | list[str] | dict[str, Any] | None = None
+    """The scenario's `data.server`. Only the server's kit has it."""
 
 
 @dataclass(frozen=True)

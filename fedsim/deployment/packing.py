@@ -9,6 +9,7 @@ from typing import Any
 
 from fedsim.common.errors import InputError, SettingError, is_users_file
 from fedsim.common.registry import DEPLOYMENT
+from fedsim.data.server_rows import AT_THE_SERVER
 from fedsim.data.sources import AT_THE_SITES, find_origin
 from fedsim.deployment.kit import FILES
 from fedsim.deployment.own_rows import columns_read
@@ -32,13 +33,14 @@ class Packed:
     """By its name in a kit, each file or folder that the scenario needs."""
     columns: list[str] = field(default_factory=list)
     """Those that a simulation reads, if the data is at hand."""
+    server_rows: str | list[str] | dict[str, Any] | None = None
 
 
 def pack_for_kits(document: Document, sites: list[str]) -> Packed:
     document.override("runtime.name", DEPLOYMENT)
     with document.locating():
         settings = schema.validate(document.values)
-        packed = pack(document, settings, len(sites))
+        packed = replace(pack(document, settings, len(sites)), server_rows=server_source(document, settings))
         if settings.quorum > len(sites):
             raise SettingError("quorum", f"it is {settings.quorum}, but --sites names {len(sites)}. Lower it.")
     if settings.partition.name not in (None, "site"):
@@ -48,6 +50,18 @@ def pack_for_kits(document: Document, sites: list[str]) -> Packed:
             "data.test is left aside: each site holds out a fifth of its rows, or names its own with --test."
         )
     return replace(packed, columns=_simulated_columns(document, settings))
+
+
+def server_source(document: Document, settings: Settings) -> str | list[str] | dict[str, Any] | None:
+    """`data.server`, as a real server finds it from any folder."""
+    source, key = settings.data.server, "data.server"
+    if not isinstance(source, float | None):
+        return find_origin(key, source, document.folder_of(key)).stored
+    if source:
+        raise SettingError(
+            key, "a share would take rows from the sites, which keep theirs. Name the server's own file."
+        )
+    return None
 
 
 def _simulated_columns(document: Document, settings: Settings) -> list[str]:
@@ -108,6 +122,8 @@ def _data_block(document: Document, settings: Settings) -> tuple[dict[str, Any],
     if not isinstance(settings.data.test, float):
         written.pop("test", None)
     written.pop("options", None)
+    if settings.data.server_has_rows:
+        written["server"] = AT_THE_SERVER
     return written | {"source": AT_THE_SITES}, column
 
 

@@ -152,6 +152,8 @@ def _files_to_read(federation: Federation) -> str | list[str] | None:
     is_shifted = choice.shifts() != type(choice)().shifts()
     if choice.name != "site" or is_shifted or data.group or not isinstance(data.test, float):
         return None
+    if isinstance(data.server, float) and data.server:
+        return None
     if (choice.model_extra or {}).get("column") and federation.partition.dataset.decisions:
         return None  # a site's own rows of the one file may show less of a column than all the rows did
     if federation.keeps_preparation or isinstance(data.source, dict) or str(data.source).startswith("<"):

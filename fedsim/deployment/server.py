@@ -23,6 +23,7 @@ from fedsim.deployment.agreement import Agreement, agree
 from fedsim.deployment.dispatcher import Absence, Dispatcher, SiteAnswer
 from fedsim.deployment.issuing import in_site_order
 from fedsim.deployment.kit import Kit
+from fedsim.deployment.packing import server_source
 from fedsim.deployment.transport.envelopes import Keys
 from fedsim.deployment.wire import Terms
 from fedsim.runtimes.federation import Federation
@@ -36,7 +37,7 @@ from fedsim.store.identity import Identity
 
 logger = logging.getLogger("fedsim")
 
-OWN_KEYS = ("quorum", "runtime.timeout", "runtime.threads", "runtime.device")
+OWN_KEYS = ("quorum", "data.server", "runtime.timeout", "runtime.threads", "runtime.device")
 """The settings that only the server uses."""
 _FAREWELL_SECONDS = 20.0
 _EXPIRY_NOTICE = timedelta(days=30)
@@ -64,6 +65,7 @@ class Server(Runtime):
             ("strategy", spec.buffer, f"{spec.name} is asynchronous on a virtual clock"),
             ("client", spec.shares_rows, "it gives every site the same rows in one order"),
             ("devices", settings.devices, "it makes up the sites' speeds and absences"),
+            ("evaluate.unseen", settings.evaluate.unseen, "it sets clients aside and scores them at the server"),
             ("attack", settings.attack, "it makes up bad clients"),
             ("privacy.audit", settings.privacy and settings.privacy.audit, "it reads training rows at the server"),
         ):
@@ -175,6 +177,7 @@ class KitServer(Server):
         if newcomers := [site for site in admitted if site not in sites]:
             logger.warning("A run keeps the sites that it began with, so %s joins only the next.", newcomers[0])
         self.requires_everyone = document.values.get("quorum") is None
+        self._find_own_rows(document)
         if not agreement:  # a resume waits with this, because one that is refused should not end the sites
             with document.locating():
                 is_masked = schema.validate(document.values).has_secure_sum
@@ -193,6 +196,13 @@ class KitServer(Server):
         logger.info("The run has finished. Any site that is still waiting is now told so.")
         self._start(self.terms.sites)
         return super().finishes_again(missing)
+
+    def _find_own_rows(self, document: Document) -> None:
+        """The scenario is the same in every kit, so only the server's manifest names its rows."""
+        if self._kit.manifest.server_rows and not document.is_overridden("data.server"):
+            document.values["data"]["server"] = self._kit.manifest.server_rows
+        with document.locating():  # before the sites are waited for
+            server_source(document, schema.validate(document.values))
 
     def _start(self, sites: list[str]) -> None:
         self.open(self._kit, self._listener, self._kit.admitted)

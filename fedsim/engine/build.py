@@ -21,9 +21,11 @@ from fedsim.data.federated import Partition
 from fedsim.data.loader import Load, Loaded, load_partition
 from fedsim.data.own_code import build_task, data_plugins
 from fedsim.data.preprocessor import Preprocessor, TrainingDefaults
+from fedsim.data.server_rows import with_server_source
 from fedsim.data.tokens import Encoder
 from fedsim.engine.evaluator import require_validation_rows, resolve_selection
 from fedsim.engine.method import Method, build_fleet, build_method, with_options
+from fedsim.engine.unseen import check_unseen
 from fedsim.models.build import DoesNotFit, build_model, encoder_of, pretrained_class
 from fedsim.models.estimator import Estimator
 from fedsim.models.model import Model
@@ -58,9 +60,8 @@ def build_federation(
             is_left_to_ray = key in ("address", "workers") and settings.runtime.name == RAY
             if getattr(settings.runtime, key) == "auto" and not is_left_to_ray:
                 setattr(settings.runtime, key, value)
-        schedule = settings.train.schedule
-        if schedule.name != "constant" and schedule.horizon is None:
-            schedule.horizon = (earlier and earlier["train"]["schedule"]["horizon"]) or settings.rounds
+        horizon = (earlier and earlier["train"]["schedule"]["horizon"]) or settings.rounds
+        settings.train.schedule = settings.train.schedule.resolved(horizon, document.inherited)
         keep_noise(settings, earlier)
         has_default_rounds = leaves_rounds_open(document, method, stored)
         resolve_selection(settings, method.spec, has_default_rounds)
@@ -138,6 +139,7 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     if settings.data.source == THE_CLIENTS_OWN and not spec.loads_own_data:
         raise SettingError("data", schema.NO_DATA)
     loaded, model_plugin, model = _rows_and_model(settings, document, spec, load, model_plugin, encoder)
+    loaded = with_server_source(loaded, settings, document, encoder, spec.as_written)
     data = cast(Partition, loaded.partition).shared() if spec.shares_rows else loaded.partition
     settings.clients_per_round = cohort = _cohort_size(settings, len(data.clients))
 
@@ -163,11 +165,13 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     transforms = build_transforms(settings, own_transforms, client, data, noise_seed, document.inherited)
 
     fleet, start = build_fleet(spec, settings, data.clients), first_round(settings, data.clients, model)
-    start.rows, start.speeds = data.sizes["train"], fleet.speed if fleet else None
+    start.rows, start.speeds, start.data = data.sizes["train"], fleet.speed if fleet else None, loaded.server
     start.secret = secret if keeps_secrets or spec.adds_flowers_noise else None
     first = set_up(strategy, client, spec, start, f"setting up {spec.name}")
     spec = MethodSpec.read(strategy, client, spec.name, {each.name: each for each in transforms})  # after `setup`
     _check_transforms(transforms, strategy, spec, first)
+    if loaded.unseen:
+        check_unseen(loaded.unseen, strategy, spec, first)
 
     plan = make_plan(settings.runtime, client, spec, bool(client_halves(spec, transforms)), data, cohort)
     if keeps_secrets:
@@ -180,8 +184,9 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     code |= loaded.code | _digests([*chosen.values(), *own_transforms])
     code |= file_digests(start.topology.settings) if start.topology else {}
     settings, stated = settings.model_copy(update=resolved), frozenset(dotted(document.values))
+    pool, unseen = loaded.pool, loaded.unseen
     return Federation(
-        settings, data, strategy, client, spec, transforms, plan, start, fleet, code, stated, loaded.pool, secret
+        settings, data, strategy, client, spec, transforms, plan, start, fleet, code, stated, pool, secret, unseen
     )
 
 
@@ -270,8 +275,11 @@ def _check_trainable(model: Model, spec: MethodSpec, settings: Settings, usual_l
 
 def _cohort_size(settings: Settings, clients: int) -> int:
     cohort = clients if settings.clients_per_round == "all" else settings.clients_per_round
+    if isinstance(cohort, float):
+        cohort = max(int(cohort * clients + 1e-9), 1)  # 0.29 x 100 is a little under 29
     if cohort > clients:
         fix = f"Lower it to {clients}, or raise partition.clients."
+        fix += " Those of evaluate.unseen do not count." if settings.evaluate.unseen else ""
         raise SettingError("clients_per_round", f"it is {cohort}, but there are only {clients} clients. {fix}")
     if settings.quorum > cohort:
         fix = f"Lower it to {cohort}, or raise clients_per_round."

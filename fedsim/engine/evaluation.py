@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 from fedsim.common.csv_text import Columns
 from fedsim.common.errors import CODE_FAILURES, RunError, describe
-from fedsim.common.parts import WEIGHTS
+from fedsim.common.parts import WEIGHTS, copy_parts
 from fedsim.core import hooks
 from fedsim.core.replies import PartialAggregate
-from fedsim.core.round import RESERVED_METRICS, Metrics, Op, Request, Round, as_metric
+from fedsim.core.round import RESERVED_METRICS, Metrics, Op, Request, Round, Send, as_metric
 from fedsim.core.scores import METRICS, PREFIXES, STATISTICS, VALIDATION, Scores, expected_metrics
 from fedsim.core.strategy import Strategy
-from fedsim.data.federated import SPLITS, FederatedData
+from fedsim.data.federated import SPLITS, FederatedData, Partition
+from fedsim.engine.unseen import send_to_unseen
 from fedsim.runtimes.federation import Federation
 from fedsim.runtimes.joint_scoring import ClientMetrics
 from fedsim.runtimes.runtime import Runtime
@@ -26,6 +27,7 @@ from fedsim.tasks import HIGHER_IS_BETTER, LOWER_IS_BETTER, RANKING, Statistics
 from fedsim.tasks.within_sites import WITHIN_SITE, WITHIN_SITE_METRICS, within_sites
 from fedsim.transforms.transform import Transform
 
+UNSEEN = "unseen_"
 _HELD_OUT = "test", "validation"
 _ASKED_AT_ONCE = 20_000
 _ROUNDING = 1e-4
@@ -57,7 +59,7 @@ def evaluate(
         return known
     headline, task = known.headline, federation.client.model.task
     plan = partial(hooks.plan_evaluation, federation.strategy, round, Op.EVALUATE, expected_metrics(task))
-    metrics = runtime.score_together(round) or _ask_clients(federation, runtime, plan)
+    metrics = runtime.score_together(round) or _ask_clients(federation, runtime.send, plan)
     over_clients = _summaries(federation, metrics)
     if metrics.counted == metrics.clients:
         over_clients |= _exact_ranking(federation.data, headline, over_clients)
@@ -77,6 +79,10 @@ def _evaluate_whole(federation: Federation, runtime: Runtime, round: Round) -> E
     whole = Evaluation({})
     if round.weights and not federation.spec.personalised:
         whole = score_globally(federation, runtime, round)
+    if federation.unseen:
+        whole = replace(
+            whole, headline=whole.headline | _unseen_metrics(federation, federation.unseen.partition, round)
+        )
     if "measure" not in federation.spec.client_hooks:
         return whole
     expected = expected_metrics(federation.client.model.task)
@@ -95,13 +101,28 @@ def _evaluate_whole(federation: Federation, runtime: Runtime, round: Round) -> E
     return replace(whole, headline=whole.headline | added, measured=measured)
 
 
-def _ask_clients(federation: Federation, runtime: Runtime, plan: Callable[[Sequence[str]], Request]) -> ClientMetrics:
+def _unseen_metrics(federation: Federation, unseen: Partition, round: Round) -> Metrics:
+    """As the headline is for the other clients: over all their test rows or, if personalised, a mean over them."""
+    client = federation.client
+    if not federation.spec.personalised:
+        with hooks.calling(client, "score", round):
+            scores = client.score(copy_parts({WEIGHTS: round.weights})[WEIGHTS], unseen.dataset.test)
+        return {UNSEEN + name: as_metric(value) for name, value in scores.items()}
+    plan = partial(hooks.plan_evaluation, federation.strategy, round, Op.EVALUATE, expected_metrics(client.model.task))
+    newcomers = replace(federation, data=unseen)
+    metrics = _ask_clients(newcomers, partial(send_to_unseen, federation), plan)
+    found = _summaries(newcomers, metrics)
+    means = {UNSEEN + name: found[f"client_{name}"] for name in metrics.columns}
+    return means | {f"row_{UNSEEN}{name}": found[f"row_{name}"] for name in metrics.columns}
+
+
+def _ask_clients(federation: Federation, send: Send, plan: Callable[[Sequence[str]], Request]) -> ClientMetrics:
     clients, total = federation.data.clients, PartialAggregate()
     metrics = ClientMetrics(len(clients), {})
     requests = math.ceil(len(clients) / _ASKED_AT_ONCE)
     for first, end in pairwise(len(clients) * index // requests for index in range(requests + 1)):
         request = plan(clients[first:end])
-        replies = request.collect(runtime.send(request), quorum=1)
+        replies = request.collect(send(request), quorum=1)
         for number, client in enumerate(clients[first:end], first):
             metrics.enter(number, replies.each[METRICS].get(client, {}))
         metrics.counted += len(replies.examples)
@@ -164,7 +185,7 @@ def score_globally(federation: Federation, runtime: Runtime, round: Round) -> Ev
         instructions = {client: {WEIGHTS: round.weights} for client in clients}
         return Request(Op.SCORE, round, instructions, expected_metrics(federation.client.model.task))
 
-    over_clients = _summaries(federation, _ask_clients(federation, runtime, plan))
+    over_clients = _summaries(federation, _ask_clients(federation, runtime.send, plan))
     pooled = {name.removeprefix("row_"): value for name, value in over_clients.items() if name.startswith("row_")}
     return Evaluation({name: value for name, value in pooled.items() if name not in RESERVED_METRICS})
 
@@ -192,7 +213,8 @@ def _client_table(federation: Federation, runtime: Runtime, round: Round, metric
         if runtime.min_count and is_held_out and name in table:
             table[name] = [int(rows) or None for rows in table[name]]  # a site gives 0 for any number under its floor
     if settings.partition.concepts > 1:
-        table["concept"] = np.arange(count) % settings.partition.concepts
+        unseen = federation.unseen.indices if federation.unseen else np.empty(0, np.int64)
+        table["concept"] = np.delete(np.arange(count + len(unseen)), unseen) % settings.partition.concepts
     described: Columns = {}
     owners: list[Strategy | Transform] = [federation.strategy, *federation.transforms]
     for owner in owners:

@@ -9,7 +9,7 @@ from functools import partial
 
 from fedsim.common.errors import Diverged, RunError, SettingError, Untrained
 from fedsim.core import hooks
-from fedsim.core.round import Op, Request, Round
+from fedsim.core.round import Request, Round
 from fedsim.core.spec import MethodSpec
 from fedsim.engine.divergence import SUSPECT_LOSS, DivergenceCheck
 from fedsim.engine.evaluation import Evaluation, evaluate
@@ -116,11 +116,7 @@ class Evaluator:
 
     def _personalise(self, round: Round) -> None:
         """Like an evaluation, it reaches every client and costs neither traffic nor simulated time."""
-        strategy = self._federation.strategy
-        with hooks.calling(strategy, "instruct_personalising", round):
-            asked = ((client, strategy.instruct_personalising(round, client)) for client in round.clients)
-            instructions = {client: hooks.checked(parts) for client, parts in asked if parts is not None}
-        request = Request(Op.PERSONALISE, round, instructions, {})
+        request = hooks.plan_personalising(self._federation.strategy, round, round.clients)
         self._states.withdraw(request.collect(self._runtime.send(request), quorum=0).dropped)
 
     def _watched_loss(self, evaluation: Evaluation) -> float | None:

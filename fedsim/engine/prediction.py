@@ -4,8 +4,6 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +25,11 @@ from fedsim.data.datasets import examples_of, numbered
 from fedsim.data.examples import Examples, LazyRows
 from fedsim.data.federated import Roster, Rows
 from fedsim.data.indices import Indices
-from fedsim.data.inputs import Inputs
 from fedsim.data.loader import READING_KEYS
-from fedsim.data.new_rows import Block, find_unfamiliar, read_new_rows
+from fedsim.data.new_rows import Block, find_unfamiliar, prepared_inputs, read_new_rows
 from fedsim.data.own_code import build_task, plain_examples
 from fedsim.data.preprocessor import Preprocessor
+from fedsim.data.server_rows import no_rows
 from fedsim.data.spelling import name_key
 from fedsim.data.table import Table
 from fedsim.data.written import Written
@@ -50,7 +48,6 @@ from fedsim.training.binding import bind_client
 logger = logging.getLogger("fedsim")
 
 FLAG = "flag"
-_INPUTS_AT_ONCE = 2**24
 
 
 def predict(
@@ -242,33 +239,8 @@ def _restore(run: Run, overrides: Overrides, client_name: str | None, top: int |
 
 
 def _inputs(model: Model, table: Table, dtype: str) -> Iterator[tuple[Indices, Tensor]]:
-    """Some rows at a time, and their prepared inputs."""
-    preparation, everything = model.preparation, np.arange(len(table))
-    if model.pretrained and preparation.tokenized:
-        x, cut = preparation.encode_tokens(table, everything, model.pretrained.encoder, with_response=False)
-        if cut:
-            logger.warning("%d of %d rows are cut to model.max_tokens.", cut, len(x))
-        yield everything, torch.from_numpy(x)
-        return
-    if table.has_arrays:
-        pixels = preparation.pixels
-        inputs = Inputs(table.sheets, pixels.depth if pixels else None, as_format_1=pixels is None)
-        prepare = partial(_arrays, table, inputs, preparation)
-    else:
-        prepare = partial(preparation.encode_features, table)
-    step = max(_INPUTS_AT_ONCE // prod(inputs.row_shape if table.has_arrays else preparation.shape), 1)
-    for start in range(0, len(table), step):
-        rows = everything[start : start + step]
-        yield rows, torch.from_numpy(prepare(rows, dtype))
-
-
-def _arrays(table: Table, inputs: Inputs, preparation: Preprocessor, rows: Indices, dtype: str) -> Any:
-    x = inputs.take(rows, inputs.type_under(dtype))
-    if list(x.shape[1:]) != preparation.shape and not preparation.is_raw:
-        wanted = tuple(preparation.shape)
-        raise InputError(f"{table.origin}: a row has shape {x.shape[1:]}, but the model takes {wanted}. Reshape it.")
-    preparation.normalize(x)
-    return x
+    encoder = model.pretrained.encoder if model.pretrained and model.preparation.tokenized else None
+    return prepared_inputs(model.preparation, table, dtype, encoder)
 
 
 def _after_each_text(client: Client, weights: Weights, table: Table) -> Tensor:
@@ -304,7 +276,9 @@ def restore_method(run: Run, settings: Settings, document: Document, client: Cli
         state = {} if name is None else ClientStates(checkpoint, 0).get(name).restore()
     strategy = build_strategy(run.trained_plugin("strategy", settings.strategy, document), client)
     strategy, _ = with_options(strategy, spec := MethodSpec.read(strategy, client), settings, document)
-    start = set_up(strategy, client, spec, first_round(settings, clients, client.model), "loading the checkpoint")
+    start = first_round(settings, clients, client.model)
+    start.data = no_rows(run.preparation, settings) if settings.data.server_has_rows else None
+    start = set_up(strategy, client, spec, start, "loading the checkpoint")
     with blaming("strategy", "loading the checkpoint"):
         strategy.load_state_dict({key: value.restore() for key, value in server.strategy.items()})
     return Restored(strategy, start.at(server.round, server.weights), state)

@@ -21,7 +21,7 @@ from fedsim.runtimes.federation import Federation
 from fedsim.runtimes.runtime import Runtime, runtime_named
 from fedsim.scenario.document import Document, dotted
 from fedsim.store import folder as folders
-from fedsim.store.folder import CLIENTS, CURVES, RunFolder, claim, summarise
+from fedsim.store.folder import CLIENTS, CURVES, UNSEEN, RunFolder, claim, summarise
 from fedsim.store.result import Run
 
 logger = logging.getLogger("fedsim")
@@ -93,6 +93,8 @@ def run_federation(
             with_own_models = runtime.own_models_sha256(last) if federation.spec.personalised else None
         folder.write_model(state)
         folder.write_columns(CLIENTS, final.clients)
+        if federation.unseen:
+            folder.write_columns(UNSEEN, federation.unseen.columns())
         folder.write_table(CURVES, final.curve)
         metrics = state.metrics | final.headline | final.over_clients
         folder.write_summary(summarise("finished", federation.identity, state, metrics, with_own_models))

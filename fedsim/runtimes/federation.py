@@ -11,6 +11,8 @@ from fedsim.core.round import Round
 from fedsim.core.spec import MethodSpec
 from fedsim.core.strategy import Strategy
 from fedsim.data.federated import FederatedData, Partition
+from fedsim.data.server_rows import digest_of
+from fedsim.data.set_aside import Unseen
 from fedsim.data.summaries import Pool
 from fedsim.runtimes.devices.fleet import Fleet
 from fedsim.runtimes.plan import Plan
@@ -41,6 +43,7 @@ class Federation:
     """Where the clients' summaries met. It knows what they withheld, and what a deployment would ask for."""
     secret: SecretSeed | None = field(repr=False)
     """What a deployed server's hooks or a simulation's privacy noise follow."""
+    unseen: Unseen | None = None
     agreement: dict[str, Any] | None = None
     """What a deployment's sites agreed about their data."""
     keeps_preparation: bool = False
@@ -72,9 +75,14 @@ class Federation:
 
     @cached_property
     def identity(self) -> Identity:
+        facts = self.data.facts()
+        if rows := self.start.data:
+            facts["server"] = digest_of(rows)
+        if self.unseen:
+            facts["unseen"] = self.unseen.partition.facts()["sha256"]
         return Identity(
             self.settings.model_dump(),
-            self.data.facts(),
+            facts,
             self.code,
             self.data.preparation.model_dump(),
             self.spec.personalised,

@@ -1,6 +1,7 @@
 """The keys of a scenario. docs/scenario.md describes them."""
 
 import math
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -122,6 +123,9 @@ class DataSettings(Block):
     test: Annotated[Any, AfterValidator(_share_or_source)] = Field(
         default=None, description="A share, or other data. Default: the source's own test split, else 0.2."
     )
+    server: Annotated[Any, AfterValidator(_share_or_source)] = Field(
+        default=None, description="A share of the training rows, or other data, that the server holds as `round.data`."
+    )
     validation: Share = Field(
         default=0.0,
         description="The share of the rows left after `test` to hold out for validation. "
@@ -192,6 +196,10 @@ class DataSettings(Block):
             return values
         return values | {"label": listed[0] if len(listed) == 1 else None, "targets": listed if listed[1:] else []}
 
+    @property
+    def server_has_rows(self) -> bool:
+        return bool(self.server) if isinstance(self.server, float | None) else True
+
 
 class PartitionChoice(Choice):
     rotate: float = Field(
@@ -206,18 +214,46 @@ class PartitionChoice(Choice):
         return {"rotate": self.rotate, "noise": self.noise, "concepts": self.concepts}
 
 
+_SCHEDULE_OPTIONS = {"exponential": {"gamma"}, "milestones": {"gamma", "milestones"}}
+"""Every other schedule takes `horizon` and `floor`."""
+
+
 class Schedule(Block):
-    name: Literal["constant", "cosine", "linear", "step"] = Field(default="constant", description="How the rate falls.")
+    name: Literal["constant", "cosine", "linear", "step", "exponential", "milestones"] = Field(
+        default="constant", description="How the rate falls."
+    )
     horizon: Count | None = Field(
         default=None,
         description="The round in which it reaches its floor. Default: `rounds` when the run first starts.",
     )
     floor: Annotated[float, Field(gt=0, le=1)] = Field(default=0.01, description="The final rate, as a share of `lr`.")
     warmup: Annotated[int, Field(ge=0)] = Field(default=0, description="Rounds over which the rate first rises.")
+    gamma: Annotated[float, Field(gt=0, le=1)] | None = Field(
+        default=None, description="The factor after each round of `exponential`, or each milestone. Default there: 0.1."
+    )
+    milestones: list[Count] = Field(default=[], description="The rounds after which `milestones` lowers the rate.")
+
+    def resolved(self, horizon: int, inherited: Collection[str]) -> "Schedule":
+        """With its defaults, and without the options that were written for a name which has been replaced."""
+        taken = {"name", "warmup", *_SCHEDULE_OPTIONS.get(self.name, ("horizon", "floor"))}
+        for option in self.model_dump(exclude=taken, exclude_defaults=True):
+            if (key := f"train.schedule.{option}") not in inherited:
+                raise SettingError(key, f"the schedule {self.name} does not take it. Remove it, or name another.")
+        if self.name == "exponential" and not self.gamma:
+            raise SettingError("train.schedule.gamma", "missing. Give the factor for each round, such as 0.998.")
+        if self.name == "milestones" and not self.milestones:
+            raise SettingError("train.schedule.milestones", "missing. List the rounds, such as [50, 75].")
+        defaults: dict[str, Any] = {} if self.name == "constant" else {"horizon": horizon, "gamma": 0.1}
+        options = defaults | self.model_dump(exclude_defaults=True)
+        return Schedule(**{option: value for option, value in options.items() if option in taken})
 
     def factor(self, round: int) -> float:
         if round <= self.warmup:
             return round / (self.warmup + 1)
+        if self.gamma and self.name == "exponential":
+            return self.gamma ** (round - self.warmup - 1)
+        if self.gamma and self.name == "milestones":
+            return self.gamma ** sum(round > milestone for milestone in self.milestones)
         if self.name == "constant" or self.horizon is None:
             return 1.0
         progress = min((round - self.warmup - 1) / max(self.horizon - self.warmup - 1, 1), 1)
@@ -261,7 +297,14 @@ class TrainSettings(Block):
         default=None, description="Steps a round, in place of epochs."
     )
     momentum: Share = Field(default=0.0, description="For sgd only.")
+    nesterov: bool = Field(default=False, description="Whether the momentum is Nesterov's, as in `torch.optim.SGD`.")
     weight_decay: Annotated[float, Field(ge=0)] = Field(default=0.0, description="Default for adamw: 0.01.")
+    clip_norm: Annotated[float, Field(gt=0)] | None = Field(
+        default=None, description="The longest gradient of a step, with a method's penalty and before weight decay."
+    )
+    label_smoothing: Share = Field(
+        default=0.0, description="The share of a label that the training loss spreads over all the classes."
+    )
     class_weights: Literal["balanced"] | dict[str, Annotated[float, Field(gt=0)]] | None = Field(
         default=None, description="`balanced`, or a weight for each label that should not have 1."
     )
@@ -274,6 +317,8 @@ class TrainSettings(Block):
         if name != "sgd" and self.momentum:
             own = "" if name in BATCHED_OPTIMIZERS else " Its own options go under train.optimizer."
             raise SettingError("train.momentum", f"only sgd takes it. Remove it to use {name}.{own}")
+        if self.nesterov and not self.momentum:
+            raise SettingError("train.nesterov", "it needs sgd with momentum. Set train.momentum, or remove it.")
         if self.steps and self.epochs != 1:
             raise SettingError("train.steps", f"it replaces train.epochs, which is {self.epochs}. Keep one of them.")
         if name in ("adam", "adamw") and "lr" not in self.model_fields_set:
@@ -285,7 +330,16 @@ class TrainSettings(Block):
     @property
     def is_plain_sgd(self) -> bool:
         """Whether a step is just `weights -= lr * gradient`."""
-        return self.optimizer == "sgd" and not self.momentum and not self.weight_decay
+        return self.optimizer == "sgd" and not (self.momentum or self.weight_decay or self.clip_norm)
+
+    def gradient_weight(self, steps: int) -> float:
+        """The sum of the weights with which gradients enter so many steps of sgd, if its momentum starts at zero.
+
+        It is FedNova's ||a||_1. The distance moved, over this and the rate, is a weighted mean of the gradients.
+        """
+        momentum = self.momentum
+        weight = (steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum)
+        return steps + momentum * weight if self.nesterov else weight
 
     def with_steps(self, steps: int | None) -> Self:
         """With `steps`, if given, in place of its own epochs or steps."""
@@ -328,6 +382,9 @@ class EvaluateSettings(Block):
         default=None,
         description="The round whose model the run ends with. "
         "Default: the `best` by validation loss under `patience` or where `rounds` is left out, else the `last`.",
+    )
+    unseen: Share = Field(
+        default=0.0, description="The share of the clients that never train. They give `unseen_accuracy` and the like."
     )
     divergence: Literal["fail", "record"] | None = Field(
         default=None,
@@ -413,7 +470,9 @@ class Settings(Block):
         default=0, description="Random draws follow from it. Privacy noise does so only in a simulation that states it."
     )
     rounds: Count = Field(default=100, description="`--resume` may change it, and the memory budgets.")
-    clients_per_round: Count | Literal["all"] = Field(default="all", description="The size of the cohort.")
+    clients_per_round: Count | Annotated[float, Field(gt=0, le=1)] | Literal["all"] = Field(
+        default="all", description="The size of the cohort, or a fraction of the clients: `1` is one, and `1.0` is all."
+    )
     quorum: Count = Field(default=1, description="A round with fewer good replies ends the run.")
     data: DataSettings = Field(description="The rows, and how to read them.")
     partition: PartitionChoice = Field(

@@ -27,9 +27,9 @@ from fedsim.store.identity import Identity
 
 SCENARIO, ROUNDS, CLIENTS, SUMMARY = "scenario.yaml", "rounds.jsonl", "clients.csv", "summary.json"
 MODEL, CHECKPOINT = "model.safetensors", "checkpoint/state.sqlite"
-PREPARATION, CURVES = "preparation.json", "curves.csv"
+PREPARATION, CURVES, UNSEEN = "preparation.json", "curves.csv", "unseen.csv"
 DETAILS, REPORT, FIGURES = "details.json", "report.html", "figures"
-_WRITTEN = (SCENARIO, ROUNDS, CLIENTS, SUMMARY, MODEL, PREPARATION, CURVES, DETAILS, REPORT, FIGURES)
+_WRITTEN = (SCENARIO, ROUNDS, CLIENTS, SUMMARY, MODEL, PREPARATION, CURVES, UNSEEN, DETAILS, REPORT, FIGURES)
 OWN_NAMES = (*_WRITTEN, "checkpoint")
 _RUNS = Path("runs")
 LOCK = "checkpoint/lock"

@@ -11,7 +11,7 @@ from fedsim.store.checkpoint import Checkpoint
 from fedsim.store.migration import migrate_identity
 from fedsim.store.moving import changed_files, is_copy, paired_paths
 
-DATA_KEYS = "data.source", "data.test"
+DATA_KEYS = "data.source", "data.test", "data.server"
 
 
 @dataclass(frozen=True)

@@ -122,6 +122,8 @@ class SummedTask(Task, ABC):
     """How many values a model gives for each prediction."""
     metrics_by_label: tuple[str, ...] = ()
     """Those that rest on each class's own rows, or show how many it has. The first is always defined."""
+    label_smoothing: float | None = None
+    """0 where `criterion` can smooth its labels. The framework then sets it to `train.label_smoothing`."""
 
     @abstractmethod
     def misfit(self, outputs: Tensor, x: Tensor) -> str | None:

@@ -1,5 +1,6 @@
 """One class for each row."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ _CURVE_POINTS = 10_000
 class Classification(SummedTask):
     main_metric = "accuracy"
     metrics_by_label = ("macro_f1", "auc", "sensitivity", "specificity", "pr_auc")
+    label_smoothing: float = 0.0
 
     def __init__(self, classes: list[Any], positive: int | None, class_weights: list[float] | None) -> None:
         self.outputs = len(classes)
@@ -45,12 +47,13 @@ class Classification(SummedTask):
         outputs, weights = self.scores_in(outputs), None
         if self._weights is not None:
             weights = torch.nn.functional.pad(self._weights, (0, outputs.shape[1] - self.outputs)).to(outputs)
+        losses = partial(cross_entropy, weight=weights, reduction="none", label_smoothing=self.label_smoothing)
         if outputs.shape[1] < _VECTOR:  # with the classes first, torch vectorises over the rows instead
-            return cross_entropy(outputs.T[None], targets[None], weights, reduction="none")[0]
-        return cross_entropy(outputs, targets, weights, reduction="none")
+            return losses(outputs.T[None], targets[None])[0]
+        return losses(outputs, targets)
 
     def criterion_and_gradient(self, outputs: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-        if self._weights is not None or not 1 < outputs.shape[1] < _VECTOR:
+        if self._weights is not None or self.label_smoothing or not 1 < outputs.shape[1] < _VECTOR:
             return super().criterion_and_gradient(outputs, targets, scale)
         logs, answers = outputs.T.log_softmax(0), targets[None]
         losses, scale = logs.gather(0, answers).neg_()[0], scale.to(logs)[None]

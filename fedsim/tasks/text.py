@@ -13,6 +13,7 @@ from fedsim.tasks import IGNORED, Statistics, SummedTask
 
 class NextCharacter(SummedTask):
     main_metric = "accuracy"
+    label_smoothing: float = 0.0
 
     def __init__(self, characters: list[str]) -> None:
         self.outputs = len(characters)
@@ -23,7 +24,7 @@ class NextCharacter(SummedTask):
         return None if outputs.shape == wanted else f"a score for each character at each place: shape {wanted}"
 
     def criterion(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return _losses(outputs, targets).sum(dim=1) / (targets != IGNORED).sum(dim=1)
+        return _losses(outputs, targets, self.label_smoothing).sum(dim=1) / (targets != IGNORED).sum(dim=1)
 
     def no_statistics(self) -> Statistics:
         return {"sums": torch.zeros(3, dtype=torch.float64)}
@@ -48,8 +49,9 @@ class NextCharacter(SummedTask):
         return {"prediction": [self._characters[best] for best in number.tolist()], "p": probability.numpy()}
 
 
-def _losses(outputs: Tensor, targets: Tensor) -> Tensor:
-    losses = cross_entropy(outputs.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="none")
+def _losses(outputs: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+    scores, answers = outputs.flatten(0, 1), targets.flatten()
+    losses = cross_entropy(scores, answers, ignore_index=IGNORED, reduction="none", label_smoothing=smoothing)
     return losses.view(targets.shape)
 
 

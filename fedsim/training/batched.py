@@ -216,6 +216,15 @@ class Cohort:
 
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-8
+_CLIP_EPSILON = 1e-6
+
+
+def _clipped(gradients: Mapping[str, Stack], norm: float) -> Weights:
+    """What `torch.nn.utils.clip_grad_norm_` makes of each client's gradients."""
+    stacks = {name: dense(gradient) for name, gradient in gradients.items()}
+    lengths = torch.stack([stack.reshape(len(stack), -1).norm(dim=1) for stack in stacks.values()]).norm(dim=0)
+    factors = (norm / (lengths + _CLIP_EPSILON)).clamp(max=1)
+    return {name: stack * factors.to(stack).view(-1, *[1] * (stack.ndim - 1)) for name, stack in stacks.items()}
 
 
 class BatchedOptimizer:
@@ -230,6 +239,8 @@ class BatchedOptimizer:
 
     @torch.no_grad()
     def step(self, gradients: Mapping[str, Stack]) -> None:
+        if self._settings.clip_norm and gradients:
+            gradients = _clipped(gradients, self._settings.clip_norm)
         for name, gradient in gradients.items():
             stack = self._weights[name]
             if isinstance(stack, LowRank):
@@ -261,7 +272,8 @@ class BatchedOptimizer:
         if settings.weight_decay:
             gradient = gradient.add(weights, alpha=settings.weight_decay)
         if settings.momentum:
-            gradient = self._moment(name, 1, weights).mul_(settings.momentum).add_(gradient)
+            velocity = self._moment(name, 1, weights).mul_(settings.momentum).add_(gradient)
+            gradient = gradient.add(velocity, alpha=settings.momentum) if settings.nesterov else velocity
         weights.add_(gradient, alpha=-self._lr)
 
     def _adam(self, name: str, weights: Tensor, gradient: Tensor) -> None:

@@ -16,6 +16,10 @@ logger = logging.getLogger("fedsim")
 def bind_client(client: Client, model: Model, settings: TrainSettings, is_private: bool = False) -> None:
     """Then it calls the client's `setup`. With `is_private`, only DP-SGD may train."""
     vars(client).update(model=model, train=settings)  # not setattr: a client may be a frozen dataclass
+    if settings.label_smoothing and not client.has_opaque_loop:  # which says itself what its loop reads
+        if model.task.label_smoothing is None or (client.as_written and not client.as_written.prepared):
+            raise SettingError("train.label_smoothing", "the loss has no class labels to smooth. Remove it.")
+        model.task.label_smoothing = settings.label_smoothing
     spec = MethodSpec.read(None, client)
     trainer = spec.local_trainer or (DpSgdTrainer if is_private else SequentialTrainer)(spec)
     if not (is_private or spec.local_trainer or PartialFitTrainer().unsupported(client)):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,12 +42,14 @@ def optimizing(
     """`train.optimizer` over `tensors`, which it marks as needing gradients and changes in place.
 
     With `train.keep_optimizer` it goes on from where the last block with this `state` and `slot` ended.
-    `groups` are as in torch.optim, with names under `params`. In a client's `work`, the model is in training mode
-    for the block.
+    Its `step` first clips the gradients to `train.clip_norm`. `groups` are as in torch.optim, with names under
+    `params`. In a client's `work`, the model is in training mode for the block.
     """
     groups = [{"params": list(tensors)}] if groups is None else groups
     trained = {name: tensors[name].requires_grad_() for group in groups for name in group["params"]}
     optimizer = _build([{**group, "params": [trained[n] for n in group["params"]]} for group in groups], settings, lr)
+    if settings.clip_norm:
+        optimizer.register_step_pre_hook(partial(_clip, list(trained.values()), settings.clip_norm))
     kept = state.setdefault(KEPT_OPTIMIZER, {}).setdefault(slot, {}) if settings.keep_optimizer else {}
     model = _at_work.get()
     with remembering(optimizer, trained, kept), model.training() if model else nullcontext():
@@ -65,9 +68,22 @@ def remembering(optimizer: torch.optim.Optimizer, trained: Mapping[str, Tensor],
         kept[name] = tuple(tensor.shape), dict(optimizer.state.get(tensor, {}))
 
 
+def _clip(tensors: list[Tensor], norm: float, optimizer: object, args: Any, kwargs: Any) -> Any:
+    """A step that is given a closure has no gradients until it calls that, so they are clipped there."""
+    closure = args[1] if args[1:] else kwargs.get("closure")
+
+    def clipped() -> Any:
+        loss = closure() if closure else None
+        torch.nn.utils.clip_grad_norm_(tensors, norm)
+        return loss
+
+    return (args[:1], kwargs | {"closure": clipped}) if closure else clipped()
+
+
 def _build(groups: list[dict[str, Any]], settings: TrainSettings, lr: float) -> torch.optim.Optimizer:
     if settings.optimizer == "sgd":
-        return sgd([{"momentum": settings.momentum} | group for group in groups], lr, settings.weight_decay)
+        momentum = {"momentum": settings.momentum, "nesterov": settings.nesterov}
+        return sgd([momentum | group for group in groups], lr, settings.weight_decay)
     if isinstance(settings.optimizer, str):
         return (adamw if settings.optimizer == "adamw" else adam)(groups, lr, settings.weight_decay)
     built: torch.optim.Optimizer = settings._plugin.build(params=groups, lr=lr, weight_decay=settings.weight_decay)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fedsim.common.parts import Parts, Weights
+from fedsim.common.parts import Parts, Weights, map_tensors, own
 from fedsim.common.randomness import forward_pass
 from fedsim.core.client import Client, Trained, Trainer, TrainJob
 from fedsim.core.spec import EACH_STEP_HOOKS, MethodSpec
@@ -77,27 +77,49 @@ def descend(
     client: Client, weights: Weights, optimizer: Optimizer, batches: Iterable[Rows], instruction: Parts, state: Parts
 ) -> tuple[int, float]:
     """A step on the client's loss for each batch, inside `optimizing`. It gives the steps and the mean loss."""
-    module, settings = client.model.module, client.train
     patches = using_patches(weights[name] for name in client.model.channels_last)
     steps, rows, total = 0, 0, 0.0
     for batch in batches:
         optimizer.zero_grad()
-        for number, part in enumerate(_parts(batch, settings.micro_batch)):
-            with torch.enable_grad(), _tolerating_one_row(module, part), patches:
-                with forward_pass():
-                    loss = client.loss(weights, part, instruction, state).mean()
-                penalty = None if number else client.penalty(weights, instruction, state)
-                share = loss if part is batch else loss * (len(part) / len(batch))
-                (share if penalty is None else share + penalty).backward()
-            total += loss.item() * len(part)
-        gradients = {name: tensor.grad for name, tensor in weights.items() if tensor.grad is not None}
-        for name, gradient in client.adjust_gradients(gradients, weights, batch, instruction, state).items():
+        with patches:
+            total += _backward(client, weights, batch, instruction, state)
+        for name, gradient in client.adjust_gradients(_gradients(weights), weights, batch, instruction, state).items():
             weights[name].grad = gradient
         optimizer.step()
         with torch.no_grad():
             client.after_each_step(weights, instruction, state)
         steps, rows = steps + 1, rows + len(batch)
     return steps, total / rows
+
+
+def gradients_at(client: Client, weights: Weights, batch: Rows, instruction: Parts, state: Parts) -> Weights:
+    """The gradients of the client's mean `loss` on a batch and of its `penalty`, as a step at these weights has them.
+
+    It works on a copy, so the weights and BatchNorm's statistics stay as they are.
+    """
+    copies = map_tensors(own, weights)
+    for name in trainable_names(copies, client.model):
+        copies[name].requires_grad_()
+    _backward(client, copies, batch, instruction, state)
+    return _gradients(copies)
+
+
+def _backward(client: Client, weights: Weights, batch: Rows, instruction: Parts, state: Parts) -> float:
+    """Add to each tensor's `grad`, and give the sum of the rows' losses."""
+    total = 0.0
+    for number, part in enumerate(_parts(batch, client.train.micro_batch)):
+        with torch.enable_grad(), _tolerating_one_row(client.model.module, part):
+            with forward_pass():
+                loss = client.loss(weights, part, instruction, state).mean()
+            penalty = None if number else client.penalty(weights, instruction, state)
+            share = loss if part is batch else loss * (len(part) / len(batch))
+            (share if penalty is None else share + penalty).backward()
+        total += loss.item() * len(part)
+    return total
+
+
+def _gradients(weights: Weights) -> Weights:
+    return {name: tensor.grad for name, tensor in weights.items() if tensor.grad is not None}
 
 
 def _parts(batch: Rows, size: int | None) -> list[Rows]:

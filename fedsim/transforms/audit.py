@@ -1,7 +1,8 @@
 """The loss-threshold test of membership (Yeom et al. 2018, arXiv:1709.01604), and what epsilon allows it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ from fedsim.core.round import Round
 from fedsim.core.spec import MethodSpec
 from fedsim.data.federated import Dataset
 from fedsim.data.indices import Indices
+from fedsim.tasks import SummedTask
 from fedsim.transforms.budget import Accounted
 from fedsim.transforms.client_level import ClientLevel
 from fedsim.transforms.soundness import require_one_model
@@ -39,9 +41,9 @@ class Audit(BuiltIn):
 
     def conclude(self, round: Round) -> None:
         members, others = self._data.train.take(self._members), self._data.test.take(self._others)
-        advantage, margin = measure_advantage(
-            *(row_losses(self._scorer, round.weights, rows) for rows in (members, others))
-        )
+        with _unsmoothed(self._scorer.model.task):
+            losses = [row_losses(self._scorer, round.weights, rows) for rows in (members, others)]
+        advantage, margin = measure_advantage(*losses)
         round.record(membership_advantage=advantage, membership_margin=margin)
         self._finding = (
             f"Membership audit: a threshold on the loss tells training rows from test rows with an advantage (true "
@@ -62,6 +64,16 @@ class Audit(BuiltIn):
 
     def report(self, round: Round) -> Sequence[Exhibit]:
         return [Note(self._finding)]
+
+
+@contextmanager
+def _unsmoothed(task: SummedTask) -> Iterator[None]:
+    """A smoothed loss rises again for the rows that the model is surest of, which would hide them from the test."""
+    smoothing, task.label_smoothing = task.label_smoothing, 0.0
+    try:
+        yield
+    finally:
+        task.label_smoothing = smoothing
 
 
 def _pairs(data: Dataset, rng: np.random.Generator) -> tuple[Indices, Indices]:

@@ -70,3 +70,29 @@ def test_refusals():
 def test_the_partition_does_not_depend_on_the_method():
     first, second = (build(partition="dirichlet", strategy=name).partition for name in ("fedavg", "scaffold"))
     assert (first.train.rows == second.train.rows).all()
+
+
+@given(LABELS, st.data(), st.sampled_from([1e-3, 100]), st.sampled_from([0, 10]))
+def test_any_least_size_that_the_rows_allow_is_met(labels, data, alpha, skew):
+    clients = data.draw(st.integers(1, len(labels)))
+    least, per_client = (data.draw(st.integers(1, len(labels) // clients)) for _ in range(2))
+    for partitioner, options in [(iid, {}), (dirichlet, {"alpha": alpha}), (shards, {"per_client": per_client})]:
+        owners = partitioner(labels, stream(0, "test"), clients, size_skew=skew, min_size=least, **options)
+        assert np.bincount(owners, minlength=clients).min() >= least
+
+
+def test_a_least_size_moves_only_the_rows_that_are_lacking():
+    labels = np.arange(1000) % 10
+    before, after = (dirichlet(labels, stream(0, "test"), 30, 0.5, min_size=least) for least in (1, 25))
+    assert 0 < (25 - np.bincount(before)).clip(min=0).sum() == np.count_nonzero(before != after)
+
+
+def test_a_least_size_keeps_each_client_to_its_shards():
+    """Where every row has its own label, a shard is a run of labels."""
+    owners = shards(np.arange(300), stream(0, "test"), 10, 2, size_skew=3, min_size=20)
+    assert np.count_nonzero(np.diff(owners)) < 10 * 2
+
+
+def test_a_least_size_that_the_rows_cannot_meet_is_refused():
+    message = refusal(partition={"clients": 100, "min_size": 15})
+    assert "partition.min_size: 100 clients with 15 rows each need 1500" in message and "Lower it to 14" in message

@@ -79,6 +79,14 @@ def test_baselines():
     assert last_run().settings["server"]["name"] == "adam" and Path("mine.yaml").exists()
 
 
+@slow
+def test_recipes():
+    np.savez("images.npz", x=np.zeros((1300, 3, 8, 8), np.uint8), y=np.arange(1300) % 10)
+    follow("recipes", "rounds=1", "train.epochs=1", stand_ins={"source: cifar10": "source: images.npz"})
+    assert fedsim.load("runs/block").history["clients"].tolist() == [10]
+    assert fedsim.load("runs/block-2").metrics["unseen_accuracy"] > 0.3
+
+
 def test_fedit():
     visits().rename(columns={"hospital": "clinic", "dose": "blood_pressure"}).to_csv("survey.csv", index=False)
     assert follow("fedit").names["result"].pvalue < 0.01

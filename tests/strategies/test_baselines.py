@@ -11,7 +11,6 @@ from torch import nn
 
 import fedsim
 from fedsim import Reply, Round
-from fedsim.clients.fednova import gradient_weight
 from fedsim.clients.layers import narrow_shapes
 from fedsim.clients.moon import MoonClient
 from fedsim.core.round import Op, Request
@@ -288,13 +287,14 @@ def test_fednova_removes_the_bias_of_unequal_steps():
     assert solve("fedavg", **problem).metrics["value"] == pytest.approx(6 * 25 / 26, abs=2e-4)
 
 
-def test_fednovas_work_under_momentum_is_the_distance_that_a_unit_gradient_goes():
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_fednovas_work_under_momentum_is_the_distance_that_a_unit_gradient_goes(nesterov):
     weight = torch.zeros((), dtype=torch.float64, requires_grad=True)
-    optimizer = torch.optim.SGD([weight], lr=1, momentum=0.9)
+    optimizer = torch.optim.SGD([weight], lr=1, momentum=0.9, nesterov=nesterov)
     weight.backward()
     for _ in range(7):
         optimizer.step()
-    assert gradient_weight(7, 0.9) == pytest.approx(-weight.item())
+    assert fedsim.TrainSettings(momentum=0.9, nesterov=nesterov).gradient_weight(7) == pytest.approx(-weight.item())
 
 
 WITH_NORM = SMALL | {"model": named("mlp", hidden=[6], norm="batch"), "rounds": 1}

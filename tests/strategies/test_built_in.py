@@ -88,9 +88,11 @@ def test_scaffold_reaches_the_optimum_where_fedavg_keeps_its_bias():
     assert drifting.weights["w"].item() == pytest.approx(4 * 0.51 / 0.7, abs=1e-9)
 
 
-@pytest.mark.parametrize("train", [{"momentum": 0.9}, {"optimizer": "adam"}, {"lr": 0}], ids=str)
+@pytest.mark.parametrize(
+    "train", [{"momentum": 0.9, "keep_optimizer": True}, {"optimizer": "adam"}, {"lr": 0}], ids=str
+)
 def test_scaffold_refuses_steps_that_it_cannot_read(train):
-    assert "holds only for plain steps" in refusal(strategy="scaffold", train=train)
+    assert "must be a sum of this round's gradients" in refusal(strategy="scaffold", train=train)
 
 
 def test_scaffold_sends_twice_the_bytes():

@@ -81,6 +81,20 @@ def test_any_sizes_batches_and_chunks(agree, sizes, batch_size, epochs, optimize
     agree(**sites(*sizes), model=MODELS["wide"], train=train, rounds=1, runtime={"chunk": chunk})
 
 
+@settings(max_examples=15)
+@given(
+    st.sampled_from([*OPTIMIZERS, {"momentum": 0.9, "nesterov": True}, {"momentum": 0.5, "nesterov": True}]),
+    st.sampled_from([0.05, 1.0, 3.0, None]),
+    st.sampled_from([0.1, 0.0]),
+    st.sampled_from([None, {"0": 3}]),
+    st.sampled_from(list(MODELS)),
+    st.sampled_from(["fedavg", {"name": "fedprox", "mu": 0.5}]),
+)
+def test_any_recipe(agree, optimizer, clip, smoothing, weights, model, strategy):
+    train = {"batch_size": 4, "clip_norm": clip, "label_smoothing": smoothing, "class_weights": weights} | optimizer
+    agree(**sites(1, 3, 10, shape=(2, 8, 8)), model=MODELS[model], train=train, strategy=strategy, rounds=1)
+
+
 @pytest.mark.parametrize("model", ["wide", "cnn", "module"])
 @pytest.mark.parametrize(
     "overrides",

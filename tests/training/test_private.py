@@ -48,14 +48,24 @@ def opacus_loop(federation, make_optimizer, monkeypatch, size, steps, pull=0.0):
     return dict(module.state_dict()), sizes
 
 
+def clipping_nesterov(parameters):
+    def clip(optimizer, *_):
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.05)
+
+    optimizer = torch.optim.SGD(parameters, 0.1, 0.9, nesterov=True)
+    optimizer.register_step_pre_hook(clip)
+    return optimizer
+
+
 @pytest.mark.parametrize(
     ("changes", "make_optimizer", "size"),
     [
         ({"model": "mlp", "train.momentum": 0.9}, lambda p: torch.optim.SGD(p, 0.1, 0.9), 1),
         ({"model": "mlp", "train.micro_batch": 3, "train.optimizer": "adam"}, lambda p: torch.optim.Adam(p, 0.1), 8),
         ({"model": "cnn", "strategy": {"name": "fedprox", "mu": 0.7}}, lambda p: torch.optim.SGD(p, 0.1), 8),
+        ({"train.momentum": 0.9, "train.nesterov": True, "train.clip_norm": 0.05}, clipping_nesterov, 8),
     ],
-    ids=["empty batches", "adam in parts", "convolutions and a penalty"],
+    ids=["empty batches", "adam in parts", "convolutions and a penalty", "a clip after the noise"],
 )
 def test_one_client_matches_a_plain_opacus_loop(changes, make_optimizer, size, monkeypatch):
     scenario = sites(24, shape=(1, 8, 8)) | {"train": {"lr": 0.1, "batch_size": size, "steps": 9}} | changes

@@ -1,15 +1,18 @@
 """Steps, learning-rate schedules, augmentation and early stopping."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
+from torch.optim import lr_scheduler
 
 import fedsim
 from fedsim import Client, Rows
 from fedsim.scenario.schema import Schedule
 from fedsim.training.minibatches import vary
 
-from support import build, clients_csv, run, sites
+from support import TINY, build, clients_csv, federation_of, refusal, run, sites
 
 
 @pytest.mark.parametrize(
@@ -26,6 +29,40 @@ def test_schedules(options, factors):
     assert [Schedule(horizon=5, floor=0.2, **options).factor(number) for number in range(1, 7)] == pytest.approx(
         factors
     )
+
+
+@pytest.mark.parametrize(
+    ("schedule", "in_torch"),
+    [
+        ({"name": "exponential", "gamma": 0.9}, partial(lr_scheduler.ExponentialLR, gamma=0.9)),
+        ({"name": "milestones", "milestones": [2, 5]}, partial(lr_scheduler.MultiStepLR, milestones=[2, 5])),
+    ],
+    ids=["exponential", "milestones"],
+)
+def test_a_schedule_gives_torchs_rates(schedule, in_torch):
+    train, optimizer = build(train={"schedule": schedule}).settings.train, torch.optim.SGD([torch.zeros(1)], 0.1)
+    scheduler = in_torch(optimizer)
+    for number in range(1, 8):
+        assert train.lr_in(number) == pytest.approx(scheduler.get_last_lr()[0])
+        optimizer.step(), scheduler.step()
+
+
+@pytest.mark.parametrize(
+    ("schedule", "problem"),
+    [
+        ("exponential", "train.schedule.gamma: missing"),
+        ("milestones", "train.schedule.milestones: missing"),
+        ({"name": "cosine", "gamma": 0.1}, "train.schedule.gamma: the schedule cosine does not take it"),
+        ({"name": "exponential", "gamma": 0.9, "floor": 0.5}, "train.schedule.floor: the schedule exponential does"),
+    ],
+)
+def test_a_schedule_refuses_options_that_do_not_fit(schedule, problem):
+    assert problem in refusal(train={"schedule": schedule})
+
+
+def test_a_schedules_options_lapse_when_an_override_replaces_it():
+    scenario = TINY | {"train": {"schedule": {"name": "exponential", "gamma": 0.5}}}
+    assert federation_of(scenario, train={"schedule": "linear"}).settings.train.lr_in(3) == pytest.approx(0.001)
 
 
 def test_an_extended_run_keeps_its_horizon():

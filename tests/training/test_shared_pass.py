@@ -6,7 +6,7 @@ import torch
 import fedsim
 from fedsim.models.pretrained.network import Pretrained
 
-from support import federation_of
+from support import RECIPE, federation_of
 from tiny_models import lora_scenario, texts
 
 
@@ -17,8 +17,9 @@ from tiny_models import lora_scenario, texts
         ("bert", {"strategy": {"name": "fedtreelora", "warmup": 1, "distance": "frobenius"}}),
         ("gpt2", {"strategy": "fedavg-lora"}),
         ("llama", {"data": {"source": "texts.csv", "text": ["text"], "label": "second", "task": "generation"}}),
+        ("bert", {"strategy": "fedavg", "train": RECIPE | {"optimizer": "sgd", "batch_size": 4}}),
     ],
-    ids=["default client", "mixed experts", "flat layers", "generation"],
+    ids=["default client", "mixed experts", "flat layers", "generation", "recipe"],
 )
 def test_a_shared_pass_gives_each_client_its_own_result(architecture, changes, monkeypatch):
     scenario = lora_scenario(architecture, texts(4, 12).iloc[5:], rounds=2) | changes

@@ -1,0 +1,37 @@
+"""A client's features added up by class, for methods that share prototypes."""
+
+import torch
+
+from fedsim.common.parts import Weights
+from fedsim.core.client import Client
+from fedsim.data.federated import ClientData
+from fedsim.models.model import Model
+
+
+@torch.no_grad()
+def no_class_sums(model: Model) -> Weights:
+    """What `class_sums` gives for no rows. Use it to declare the part, and as the totals before round 1."""
+    if not (classes := len(model.preparation.classes)):
+        raise ValueError("it adds up features by class, and the task has no classes. Use it for a classification")
+    with model.evaluating():
+        _, features = model.features(model.initial_weights(), model.blank_rows())
+    return {"sums": features.new_zeros(classes, features.shape[1]), "counts": features.new_zeros(classes)}
+
+
+@torch.no_grad()
+def class_sums(client: Client, weights: Weights, data: ClientData) -> Weights:
+    """For each class, the `sums` of the last layer's inputs over the training rows, and the `counts` of those rows.
+
+    At a real site, a class with too few rows has zeros. So has the next smallest, or subtraction would give it away.
+    """
+    model, totals = client.model, no_class_sums(client.model)
+    sums, counts = totals["sums"], totals["counts"]
+    with model.evaluating():
+        for _, part in model.parts_of(data.train, client.train):
+            sums.index_add_(0, part.y, model.features(weights, part.x)[1].to(sums))
+            counts += part.y.bincount(minlength=len(counts))
+    is_withheld = torch.tensor([not data.floor.admits(int(count), "a rare class's features") for count in counts])
+    if is_withheld.any():
+        is_withheld[counts.masked_fill(is_withheld | (counts == 0), torch.inf).argmin()] = True
+    sums[is_withheld], counts[is_withheld] = 0, 0
+    return totals
