@@ -40,7 +40,7 @@ from fedsim.data.written import AsWritten
 from fedsim.scenario import plugins
 from fedsim.scenario.document import Document
 from fedsim.scenario.plugins import Plugin
-from fedsim.scenario.schema import THE_CLIENTS_OWN, Choice, DataSettings, PartitionChoice, Settings
+from fedsim.scenario.schema import Choice, DataSettings, PartitionChoice, Settings
 from fedsim.tasks import OWN
 
 logger = logging.getLogger("fedsim")
@@ -96,7 +96,7 @@ def load_partition(
     keeps its columns and its split, and has no disclosure floor.
     """
     pool = one.pool if one else Pool()
-    if settings.data.source == THE_CLIENTS_OWN:
+    if settings.data.is_the_clients_own:
         return _without_rows(settings, document, one)
     origin = find_origin("data.source", settings.data.source, document.folder_of("data.source"))
     defaults = origin.named.defaults if origin.named else {}

@@ -109,7 +109,7 @@ def pack(document: Document, settings: Settings, sites: int, is_local: bool = Fa
 
 def _data_block(document: Document, settings: Settings) -> tuple[dict[str, Any], str | None]:
     """With what a named set implies. Also gives the column that names a row's site, which is no input."""
-    if settings.data.source == THE_CLIENTS_OWN:
+    if settings.data.is_the_clients_own:
         return {"source": THE_CLIENTS_OWN, "task": "none"}, None
     written, options = dict(document.values["data"]), (settings.partition.model_extra or {})
     column = options.get("column") or options.get("partition_by")

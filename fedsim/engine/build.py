@@ -36,7 +36,7 @@ from fedsim.runtimes.runtime import runtime_named
 from fedsim.scenario import plugins, schema
 from fedsim.scenario.document import Document, dotted, with_defaults
 from fedsim.scenario.plugins import Plugin
-from fedsim.scenario.schema import THE_CLIENTS_OWN, Settings, TrainSettings
+from fedsim.scenario.schema import Settings, TrainSettings
 from fedsim.store.identity import Identity
 from fedsim.store.migration import earlier_model_defaults
 from fedsim.tasks.unlabelled import Unlabelled
@@ -136,7 +136,7 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     keeps_secrets = runtime_named(settings.runtime.name).keeps_secrets
     model_plugin, encoder = _resolve_before_data(settings, document, method)
     strategy, code = with_options(method.strategy, spec, settings, document)
-    if settings.data.source == THE_CLIENTS_OWN and not spec.loads_own_data:
+    if settings.data.is_the_clients_own and not spec.loads_own_data:
         raise SettingError("data", schema.NO_DATA)
     loaded, model_plugin, model = _rows_and_model(settings, document, spec, load, model_plugin, encoder)
     loaded = with_server_source(loaded, settings, document, encoder, spec.as_written)

@@ -197,6 +197,10 @@ class DataSettings(Block):
         return values | {"label": listed[0] if len(listed) == 1 else None, "targets": listed if listed[1:] else []}
 
     @property
+    def is_the_clients_own(self) -> bool:
+        return isinstance(self.source, str) and self.source == THE_CLIENTS_OWN
+
+    @property
     def server_has_rows(self) -> bool:
         return bool(self.server) if isinstance(self.server, float | None) else True
 
