@@ -54,6 +54,7 @@ def test_fedsam_against_torch(micro_batch):
     hand.assert_model(x, train={"micro_batch": micro_batch})
 
 
+@pytest.mark.slow
 def test_a_second_gradient_leaves_batchnorms_statistics_alone():
     scenario = {"data": "wine", "model": {"name": "mlp", "hidden": [4], "norm": "batch"}, "rounds": 1}
     assert run_of(scenario, **FEDSAM, **{"client.rho": 0.0}).model_sha256 == run_of(scenario).model_sha256
@@ -117,6 +118,7 @@ def test_feddf_against_torch():
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_it_resumes_exactly(name):
     scenario, small = EXAMPLES / name / "scenario.yaml", {"data": "wine", "partition.clients": 5, "train.epochs": 1}
     small |= {"strategy.batches": 3, "strategy.batch_size": 4} if name == "feddf" else {}

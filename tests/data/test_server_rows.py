@@ -103,6 +103,7 @@ def test_a_run_does_not_resume_once_the_servers_rows_have_changed():
         run_of(scenario, "out", resume=True, rounds=3)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_a_copy_of_the_servers_file():
     visits(30).to_csv("more.csv", index=False)
     run_of(by_hospital(visits(), server="more.csv"), "out")

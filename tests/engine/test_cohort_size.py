@@ -17,6 +17,7 @@ def test_a_value_that_is_neither_a_count_nor_a_fraction_is_refused(written):
     assert f"clients_per_round: it is {written}" in refusal(clients_per_round=written)
 
 
+@pytest.mark.slow
 def test_a_fraction_resumes_as_its_count():
     run("out", clients_per_round=0.5, rounds=1)
     assert run("out", True, clients_per_round=2).model_sha256 == run(clients_per_round=0.5).model_sha256

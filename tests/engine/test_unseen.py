@@ -39,6 +39,7 @@ def test_every_client_keeps_the_rows_that_it_would_have_had():
             assert torch.equal(ours.test.x, theirs.test.x) and torch.equal(ours.train.y, theirs.train.y)
 
 
+@pytest.mark.slow
 def test_the_table_of_clients_keeps_their_concepts():
     clients = run(**UNSEEN, **{"partition.concepts": 4}).clients
     assert clients["concept"].tolist() == [int(name) % 4 for name in clients["client"]]
@@ -48,7 +49,7 @@ def test_the_table_of_clients_keeps_their_concepts():
     "overrides",
     [
         {"selection": "power-of-choice", "clients_per_round": 0.5},
-        {"strategy": {"name": "fedbuff", "buffer": 2}, "devices": {"speed": [1, 3]}},
+        pytest.param({"strategy": {"name": "fedbuff", "buffer": 2}, "devices.speed": [1, 3]}, marks=pytest.mark.slow),
         pytest.param({"strategy": "centralized"}, marks=pytest.mark.slow),
         pytest.param({"strategy": "dsgd"}, marks=pytest.mark.slow),
         pytest.param({"strategy": "flwr.serverapp.strategy:FedMedian"}, marks=pytest.mark.slow),
@@ -81,6 +82,7 @@ def test_a_personalised_method_tunes_the_final_model_at_each_unseen_client():
     assert finished.metrics["row_unseen_loss"] == pytest.approx(np.average(losses, weights=sizes))
 
 
+@pytest.mark.slow
 def test_a_run_does_not_resume_once_an_unseen_sites_rows_have_changed():
     scenario = by_hospital(table := visits(160)) | {"evaluate": {"unseen": 0.25}}
     table.loc[table["hospital"].isin(unseen_in(run_of(scenario, "out"))), "age"] += 1
@@ -108,7 +110,7 @@ class ByIndex(FineTune):
         ({"data.test": 0}, "those clients have no test rows"),
         ({"runtime": "deployment"}, "only a simulation does"),
         ({"strategy": ByIndex}, "has no model for a client that is new to it"),
-        ({"strategy": "fisher", "data": {"source": "wine", "test": 0.2}}, "trains no model to score"),
+        ({"strategy": "fisher", "data": {"source": "wine", "test": 0.2}, "model": "none"}, "trains no model to score"),
         ({"clients_per_round": 4}, "Those of evaluate.unseen do not count"),
     ],
 )

@@ -94,6 +94,7 @@ def test_feddyn_against_torch():
     hand.assert_model(x)
 
 
+@pytest.mark.slow
 def test_qfedavg_against_torch():
     hand, lipschitz = ByHand(strategy={"name": "qfedavg", "q": 2.0}), 1 / RECIPE["lr"]
     x = hand.start
@@ -108,6 +109,7 @@ def test_qfedavg_against_torch():
     hand.assert_model(x)
 
 
+@pytest.mark.slow
 def test_gradient_tracking_against_torch():
     """On a complete graph, mixing is the plain mean."""
     hand = ByHand(strategy="gradient-tracking", topology="complete")
@@ -176,6 +178,7 @@ def test_smoothing_a_text_leaves_the_padding_out():
     torch.testing.assert_close(model.criterion(outputs, targets), expected[None])
 
 
+@pytest.mark.slow
 def test_the_losses_that_an_audit_reads_are_not_smoothed():
     untrained = {"privacy": {"audit": True}, "train.lr": 0, "rounds": 1}
     plain, smoothed = (run(**untrained, train={"label_smoothing": share}).metrics for share in (0.0, 0.9))

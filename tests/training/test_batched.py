@@ -81,7 +81,8 @@ def test_any_sizes_batches_and_chunks(agree, sizes, batch_size, epochs, optimize
     agree(**sites(*sizes), model=MODELS["wide"], train=train, rounds=1, runtime={"chunk": chunk})
 
 
-@settings(max_examples=15)
+@pytest.mark.slow
+@settings(max_examples=60)
 @given(
     st.sampled_from([*OPTIMIZERS, {"momentum": 0.9, "nesterov": True}, {"momentum": 0.5, "nesterov": True}]),
     st.sampled_from([0.05, 1.0, 3.0, None]),
