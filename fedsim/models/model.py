@@ -173,18 +173,19 @@ class Model:
             and weights[name].device.type in _CAN_SWAP
             for name in self.names
         )
-        if self.pretrained or self._at_rest or not fits:
+        if self.pretrained or not fits:
             yield weights
             return
         given = {name: weights[name] for name in self.names}
         given |= {} if all(tensor.is_cpu for tensor in given.values()) else self._fixed_on_device
-        self._at_rest = {name: tensor.detach() for name, tensor in tensors.items()}
+        outer = self._at_rest, self._held, self._buffer_slots
+        self._at_rest = self._at_rest or {name: tensor.detach() for name, tensor in tensors.items()}
         self._held = {name: tensors[name] for name in self.parameters}
         try:
             with swapped(self.module, given) as self._buffer_slots:
                 yield weights | {name: tensors[name] for name in self.names}
         finally:
-            self._at_rest, self._held = {}, {}
+            self._at_rest, self._held, self._buffer_slots = outer
 
     def _holds(self, weights: Mapping[str, Tensor]) -> bool:
         slots = self._buffer_slots

@@ -59,17 +59,17 @@ class BufferSlot(NamedTuple):
 def swapped(module: nn.Module, values: Weights) -> Iterator[dict[str, BufferSlot]]:
     """The module's tensors stay the same objects, but have these values, and need no gradient until they are told."""
     tensors = named_tensors(module)
-    before = {name: (tensor.data, tensor.requires_grad) for name, tensor in tensors.items()}
+    before = {name: (tensor.data, tensor.requires_grad, tensor.grad) for name, tensor in tensors.items()}
     places = (name.rpartition(".") for name, _ in module.named_buffers())
     slots = {owner + dot + name: BufferSlot(module.get_submodule(owner), name) for owner, dot, name in places}
     try:
         for name, value in values.items():
-            tensors[name].requires_grad_(False).data = value
+            tensors[name].grad, tensors[name].requires_grad_(False).data = None, value
         yield slots
     finally:
-        for name, (data, needs_gradient) in before.items():
+        for name, (data, needs_gradient, gradient) in before.items():
             tensors[name].grad, tensors[name].data = None, data
-            tensors[name].requires_grad_(needs_gradient)
+            tensors[name].requires_grad_(needs_gradient).grad = gradient
         for name, slot in slots.items():
             slot.owner._buffers[slot.name] = tensors[name]
 

@@ -9,6 +9,8 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
+import fedsim
+
 from plain_torch import assert_equals_plain, fedavg, run_sites, seeded
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -136,3 +138,19 @@ def test_a_parametrised_layer_counts_as_one_layer():
     finished = run_sites(BATCHES, network, strategy="fedper")
     moved = {name for name, tensor in finished.weights.items() if not torch.equal(tensor, network().state_dict()[name])}
     assert moved == {"0.weight", "0.bias"}
+
+
+@pytest.mark.parametrize("name", ["recomputed", "parameters in a list"])
+def test_gradients_at_other_weights_are_those_of_the_whole_module_there(name):
+    class FromHalfway(fedsim.Client):
+        def adjust_gradients(self, gradients, weights, batch, instruction, state):
+            return fedsim.gradients_at(self, {key: each / 2 for key, each in weights.items()}, batch, {}, {})
+
+    def loss_halfway(module, batch):
+        halved = network()
+        halved.load_state_dict({key: each / 2 for key, each in module.state_dict().items()})
+        gradients = torch.autograd.grad(loss(halved, batch), list(halved.parameters()), materialize_grads=True)
+        return sum((each * gradient).sum() for each, gradient in zip(module.parameters(), gradients, strict=True))
+
+    network = seeded(MODULES[name])
+    assert_equals_plain(run_sites(BATCHES, network, client=FromHalfway), fedavg(network, BATCHES, SIZES, loss_halfway))

@@ -104,7 +104,9 @@ def test_what_cannot_reach_inside_a_loop_is_refused(overrides, reason):
 
 
 def test_a_plain_client_with_fit_is_told_its_base():
-    assert "Use fedsim.ModuleClient" in refusal_of(ARRAYS, client=type("Plain", (fedsim.Client,), {"fit": lambda *_: None}))
+    assert "Use fedsim.ModuleClient" in refusal_of(
+        ARRAYS, client=type("Plain", (fedsim.Client,), {"fit": lambda *_: None})
+    )
 
 
 def message_app(mods=()):
