@@ -121,7 +121,7 @@ class Threads:
         def play():
             try:
                 own = Kit.open(Path(kit or f"kits/sites/{name}"), "site")
-                rows = OwnRows(own, data or f"rows/{name}.csv", **options)
+                rows = OwnRows(own, f"rows/{name}.csv" if data is None else data or None, **options)
                 Site(own, rows, own.path / "runs").serve(Connection(own, patience=20))
             except Exception as error:
                 self.errors[name] = error

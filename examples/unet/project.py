@@ -33,7 +33,7 @@ class Scans(Dataset):
 
 
 def block(inputs, outputs):
-    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU())
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.InstanceNorm2d(outputs, affine=True), nn.ReLU())
 
 
 class UNet(nn.Module):
@@ -59,7 +59,7 @@ def dice_loss(logits, mask):
 
 if __name__ == "__main__":
     model = UNet()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     for _ in range(10):
         for batch in DataLoader(Scans("north", train=True), batch_size=8, shuffle=True):
             optimizer.zero_grad()

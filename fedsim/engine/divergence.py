@@ -32,7 +32,7 @@ class DivergenceCheck:
         self._federation, self._runtime = federation, runtime
         client, hooks = federation.client, federation.spec.client_hooks
         self._is_private = federation.settings.privacy_level is not None
-        self._has_task_loss = bool(client.model.parameters) and not (
+        self._has_task_loss = bool(client.model.parameters and client.model.has_loss_in_evaluation) and not (
             federation.spec.as_written or client.model.preparation.task == "none"
         )
         self._trains_on_task_loss = self._has_task_loss and hooks.isdisjoint({"loss", "work"})

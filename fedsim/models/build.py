@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.common.errors import CODE_FAILURES, SettingError, blaming, describe
+from fedsim.common.parts import map_tensors, own
 from fedsim.common.randomness import keyed_globals
 from fedsim.data.batch import call, leaves_of
 from fedsim.data.federated import Rows
@@ -19,12 +20,13 @@ from fedsim.data.tokens import Encoder
 from fedsim.models.accelerator import CPU, Accelerator, choose_device
 from fedsim.models.estimator import Estimator
 from fedsim.models.model import Adapters, Model, Network
+from fedsim.models.modules import call_with
 from fedsim.models.pretrained.base import Placement, PretrainedModel
 from fedsim.scenario.options import parameters_of
 from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import RuntimeSettings
 from fedsim.tasks import OWN, Task
-from fedsim.tasks.own import OwnTask
+from fedsim.tasks.own import LOSS, OwnTask
 
 logger = logging.getLogger("fedsim")
 
@@ -130,7 +132,7 @@ def _try_out(model: Model, name: str) -> None:
     task, sample, module = model.task, model.sample, model.module.eval()
     if isinstance(task, OwnTask) and sample:
         with blaming("data.task", f"running it with {name} on a batch"), torch.no_grad():
-            task.loss(module, sample.batch)
+            task.names[:] = [LOSS] if _has_loss_in_evaluation(model) else []
             task.names[:] = _metric_names(task, sample, module)
     else:
         x = sample.x if sample else model.blank_rows()
@@ -142,11 +144,21 @@ def _try_out(model: Model, name: str) -> None:
             raise DoesNotFit("model", str(error).removeprefix("model: ")) from error
         if wanted := task.misfit(outputs, x if isinstance(x, Tensor) else torch.zeros(2)):
             raise DoesNotFit("model", f"{name} returns shape {tuple(outputs.shape)} for 2 rows. Return {wanted}.")
-    with suppress(*CODE_FAILURES), keyed_globals(0, "survey"), torch.enable_grad():
+    with suppress(*CODE_FAILURES), keyed_globals(0, "survey"), torch.enable_grad(), model.in_mode_of_loss():
         outputs = model.as_module(model.initial_weights(), model.exercise)  # none of which needs a gradient
         model.has_other_references = any(getattr(leaf, "requires_grad", False) for leaf in leaves_of(outputs))
     if sample and model.preparation.form:
         model.preparation.form.layers = model.layers
+
+
+def _has_loss_in_evaluation(model: Model) -> bool:
+    """A detector, for one, gives its losses only in training mode. It raises if there is none in either."""
+    with suppress(*CODE_FAILURES):
+        model.exercise(model.module)
+        return True
+    with model.training():
+        call_with(model.module, map_tensors(own, dict(model.module.named_buffers())), model.exercise)
+    return False
 
 
 def _metric_names(task: OwnTask, sample: Rows, module: nn.Module) -> list[str]:

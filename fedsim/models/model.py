@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.common.errors import blaming
-from fedsim.common.parts import Weights, own
+from fedsim.common.parts import Weights, map_tensors, own
 from fedsim.common.randomness import forward_pass
 from fedsim.data.batch import call
 from fedsim.data.examples import LazyRows
@@ -24,7 +24,7 @@ from fedsim.models.pretrained.base import PretrainedModel
 from fedsim.models.recording import Operation
 from fedsim.scenario.schema import TrainSettings
 from fedsim.tasks import Statistics, SummedTask, Task
-from fedsim.tasks.own import OwnTask
+from fedsim.tasks.own import LOSS, OwnTask
 from fedsim.tasks.text import Generation
 
 _ROWS_AT_ONCE, _INPUTS_AT_ONCE = 1024, 2**23
@@ -229,8 +229,8 @@ class Model:
         if (form := self.preparation.form) and self.sample is None:
             return form.layers or list(dict.fromkeys(map(layer_of, self.parameters)))
         owners, order = set(map(layer_of, self.parameters)), list[str]()
-        with watching(self.module, lambda name, layer, x: order.append(name)), torch.no_grad(), self.evaluating():
-            self.exercise(self.module)
+        with watching(self.module, lambda name, layer, x: order.append(name)), torch.no_grad(), self.in_mode_of_loss():
+            call_with(self.module, map_tensors(own, dict(self.module.named_buffers())), self.exercise)
         return list(dict.fromkeys(name for name in reversed(order) if name in owners))[::-1]
 
     def blank_rows(self) -> Tensor:
@@ -253,6 +253,14 @@ class Model:
     def evaluating(self) -> AbstractContextManager[None]:
         """Evaluation mode for a block that may lie inside a training step, such as a teacher's pass."""
         return self._in_mode(False)
+
+    @property
+    def has_loss_in_evaluation(self) -> bool:
+        return not isinstance(self.task, OwnTask) or LOSS in self.task.names
+
+    def in_mode_of_loss(self) -> AbstractContextManager[None]:
+        """Evaluation mode, unless the task has no loss there."""
+        return self._in_mode(not self.has_loss_in_evaluation)
 
     @contextmanager
     def _in_mode(self, training: bool) -> Iterator[None]:

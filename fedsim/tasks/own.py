@@ -37,14 +37,14 @@ class OwnTask(SummedTask):
         return {name: cells.tolist() if hasattr(cells, "tolist") else list(cells) for name, cells in columns.items()}
 
     def metrics(self, model: Any, batch: Any) -> Mapping[str, Any]:
-        """With the loss, unless the task has a metric of that name."""
+        """With the loss if `names` has it, unless the task has a metric of that name."""
         found = self.task.metrics(model, batch)
         if not isinstance(found, Mapping):
             raise TypeError(f"`metrics` returns a {type(found).__name__}, and not a dict")
         # Calling a torchmetrics object updates it, and gives the value of that batch alone.
         called = {id(getattr(each, "_forward_cache", None)): each for each in self._metric_objects()}
         found = {str(name): called.get(id(value), value) for name, value in found.items()}
-        return found if LOSS in found else found | {LOSS: self.loss(model, batch)}
+        return found if LOSS in found or LOSS not in self.names else found | {LOSS: self.loss(model, batch)}
 
     @contextmanager
     def summing(self) -> Iterator["MetricSums"]:
@@ -60,7 +60,8 @@ class OwnTask(SummedTask):
         sums = added.totals()
         if unknown := sums.keys() - set(self.names):
             raise ValueError(f"`metrics` gives {min(unknown)!r} for only some batches. Give NaN for the others")
-        return {"sums": torch.tensor([sums.get(name, (0, 0, 0)) for name in self.names], dtype=torch.float64)}
+        listed = [sums.get(name, (0, 0, 0)) for name in self.names]
+        return {"sums": torch.tensor(listed, dtype=torch.float64).view(-1, 3)}
 
     def no_statistics(self) -> Statistics:
         return self.statistics_of(MetricSums())

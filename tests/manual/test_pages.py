@@ -257,3 +257,10 @@ def test_a_command_in_a_sentence(command):
     shorter = LEAST.get(name, ("rounds=1", "train.steps=1"))
     printed = Reader(shorter).fedsim(verb, name, *overrides)
     assert printed.startswith("Finished") if verb == "run" else pd.read_csv(next(Path("runs").glob("*/table.csv"))).size
+
+
+def test_pytorch():
+    shutil.copytree(ROOT / "examples/flower-quickstart", ".", dirs_exist_ok=True)
+    follow("pytorch", *SHORT)
+    built_in, own_task, own_loop = (fedsim.load(f"runs/{name}") for name in ("run", "run-2", "run-3"))
+    assert built_in.metrics["dice"] > 0.8 and own_task.metrics["right"] > 0.6 and own_loop.metrics["dice"] > 0.8

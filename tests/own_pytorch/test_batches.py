@@ -252,3 +252,32 @@ def test_a_network_that_fits_neither_form_is_refused():
 def test_outputs_that_could_each_be_the_scores_are_refused():
     with pytest.raises(fedsim.InputError, match="Return them alone or as `logits`"):
         run_sites(shares(VECTORS, THREE), lambda: Wrapped(lambda _, scores: (scores, -scores)))
+
+
+class Detector(nn.Linear):
+    """Like torchvision's, it takes lists, and gives its losses only in training mode."""
+
+    def forward(self, images, targets=None):
+        boxes = [super(Detector, self).forward(image).mean(dim=0) for image in images]
+        if not self.training:
+            return [{"box": box} for box in boxes]
+        return {"box": torch.stack([(box - each["box"]).abs().sum() for box, each in zip(boxes, targets, strict=True)])}
+
+
+class Detection(fedsim.Task):
+    def loss(self, model, batch):
+        return sum(losses.mean() for losses in model(*batch).values())
+
+    def metrics(self, model, batch):
+        return {"left": [float(found["box"][0]) for found in model(batch[0])]}
+
+
+def test_a_network_with_a_loss_only_in_training_mode():
+    def unzip(examples):
+        return tuple(zip(*examples, strict=True))
+
+    sites = sites_of([(draw(2 + row % 3, 5, seed=row), {"box": draw(4, seed=row)}) for row in range(ROWS)])
+    network = seeded(lambda: Detector(5, 4))
+    finished = run_sites(sites, network, {"task": Detection, "collate": unzip, "test": sites[0]})
+    assert_equals_plain(finished, fedavg(network, list(map(unzip, sites)), SIZES, Detection().loss))
+    assert "left" in finished.metrics and "loss" not in finished.metrics

@@ -172,10 +172,8 @@ def test_a_scenario_names_a_file_for_each_site_and_notices_a_change():
     table = pd.DataFrame(X.numpy(), columns=list("abcd")).assign(label=Y)
     for name, rows in {"a": table[:40], "b": table[40:70], "b-test": table[70:80]}.items():
         rows.to_csv(f"{name}.csv", index=False)
-    write(
-        "s.yaml",
-        "data: {source: {north: a.csv, south: {train: b.csv, test: b-test.csv}}}\npartition: site\nrounds: 1\ntrain: {lr: 0.1}",
-    )
+    sources = "{north: a.csv, south: {train: b.csv, test: b-test.csv}}"
+    write("s.yaml", f"data: {{source: {sources}}}\npartition: site\nrounds: 1\ntrain: {{lr: 0.1}}")
     assert run_of("s.yaml", "out").clients["test_rows"].tolist() == [8, 10]
     table[:41].to_csv("a.csv", index=False)
     with pytest.raises(fedsim.InputError, match=r"a\.csv.* has changed"):

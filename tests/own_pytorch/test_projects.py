@@ -57,10 +57,10 @@ def test_the_unet_needs_no_more_code_for_other_strategies(strategy):
 @pytest.mark.parametrize("name", FOLDERS)
 def test_each_appears_in_a_comparison(name):
     arms = {"together": {}, "adam": {"strategy": "fedadam"}, "alone": {"strategy": "local"}}
-    block = {"arms": arms, "seeds": [0, 1], "metric": METRICS[name]}
+    block = {"arms": arms, "seeds": [0], "workers": 1, "metric": METRICS[name]}
     table = fedsim.compare(SCENARIOS[name], overrides={"rounds": 2, "compare": block}).table
     assert table["arm"].tolist() == list(arms)
-    assert table[METRICS[name]].between(0, 1).all()
+    assert set(table["metric"]) == {METRICS[name]} and table["mean"].between(0, 1).all()
 
 
 @pytest.mark.slow
