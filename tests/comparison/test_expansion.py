@@ -96,7 +96,7 @@ def test_a_bad_block_is_refused_before_anything_is_written(block, message):
 def test_check_builds_every_arm_and_writes_nothing():
     done = CliRunner().invoke(app, ["check", "compare"])
     assert "Every arm is valid: fedavg, fedprox, scaffold, local, centralized." in done.stdout
-    refused = CliRunner().invoke(app, ["check", "compare", "train.momentum=0.9"])
+    refused = CliRunner().invoke(app, ["check", "compare", "train.optimizer=adam"])
     assert "This is in the arm 'scaffold'" in str(refused.exception)
     assert not list(Path().iterdir())
 

@@ -54,7 +54,14 @@ def test_the_table_of_clients_keeps_their_concepts():
         pytest.param({"strategy": "dsgd"}, marks=pytest.mark.slow),
         pytest.param({"strategy": "flwr.serverapp.strategy:FedMedian"}, marks=pytest.mark.slow),
         pytest.param({"privacy": {"level": "client", "noise": 0.1}, "seed": 1}, marks=pytest.mark.slow),
-        pytest.param({"privacy": {"level": "example", "noise": 1.0}, "strategy": "fedper"}, marks=pytest.mark.slow),
+        pytest.param(
+            {
+                "privacy": {"level": "example", "noise": 1.0},
+                "strategy": "fedper",
+                "model": {"name": "mlp", "zero_head": False},
+            },
+            marks=pytest.mark.slow,
+        ),
         pytest.param({"data.server": 0.2, "strategy": "finetune", "runtime": "flower"}, marks=pytest.mark.slow),
     ],
     ids=str,

@@ -9,7 +9,7 @@ from fedsim.scenario.document import read_document
 
 from support import write
 
-IID = {"name": "iid", "size_skew": 0, "shuffle": True, "rotate": 0, "noise": 0, "concepts": 1}
+IID = {"name": "iid", "size_skew": 0, "shuffle": True, "min_size": 1, "rotate": 0, "noise": 0, "concepts": 1}
 
 
 def resolved(source, *overrides):
