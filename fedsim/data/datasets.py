@@ -65,6 +65,8 @@ def _read_one(held: Rows, row: int, examples: Examples, origin: str, is_training
         problem = f"{step} example {index} of {origin} failed: {describe(error).rstrip('.')}."
         if step == "collating" and not examples.collate:
             raise NotAsGiven("data.source", f"{problem} Give tensors, or name a data.collate.") from error
+        if step == "reading" and not examples.datasets:
+            raise SettingError("data.transform", f"{problem} It must take a pair (x, y), and return one.") from error
         raise SettingError("data.source", problem) from error
 
 
@@ -222,6 +224,18 @@ def read_on_demand(partition: Partition, examples: Examples, origin: str, batch_
     splits = {name: getattr(dataset, name) for name in ("train", "validation", "test")}
     lazy = {name: LazyRows(rows, examples, name == "train") for name, rows in splits.items()}
     return partition.with_dataset(**lazy, fingerprint=sample.digest)
+
+
+def require_stackable(rows: Rows, batch_size: int | str) -> None:
+    """Padding would change what a network computes, so it is the user's to do."""
+    if not isinstance(rows, LazyRows) or rows.examples.collate or batch_size == 1:
+        return
+    try:
+        with keyed_globals(0, "sample of examples"):
+            rows.take(np.arange(len(rows))[rows.passes(_TRIED)[0]]).batch  # noqa: B018
+    except RuntimeError as error:
+        problem = f"the examples differ in shape ({describe(error)}). Name a function that pads them."
+        raise SettingError("data.collate", problem) from error
 
 
 def would_convert(rows: Rows | None) -> bool:

@@ -110,8 +110,10 @@ def load_partition(
     reading = replace(_reading(data, site, encoder, as_written), by_site=by_file, as_format_1=earlier is not None)
     code = data_plugins(data, document)
     examples, is_own_task = plain_examples(code, data, settings.runtime.precision), "task" in code
-    is_raw, has_own_batches = is_own_task if data.raw is None else data.raw, is_own_task or "collate" in code
-    reading = replace(reading, is_raw=is_raw, keeps_datasets=True, has_own_batches=has_own_batches)
+    is_raw = is_own_task if data.raw is None else data.raw
+    reading = replace(
+        reading, is_raw=is_raw, keeps_datasets=True, has_collate="collate" in code, has_own_task=is_own_task
+    )
     source, origins = _read_splits(origin, data, reading, document)
     if settings.evaluate.watches_validation and not (earlier or source.validation):
         _hold_out_by_default(data, settings.min_count)

@@ -33,6 +33,7 @@ from fedsim.data.table import ABSENT, Table
 from fedsim.data.tokens import Encoder
 from fedsim.data.totals import Mask, find_totals, repeated_headers
 from fedsim.scenario.schema import DataSettings, Settings
+from fedsim.tasks import OWN
 
 logger = logging.getLogger("fedsim")
 
@@ -129,7 +130,8 @@ def reading_of(settings: DataSettings, preparation: Preprocessor, as_written: bo
         is_for_predicting=True,
         is_raw=preparation.is_raw,
         keeps_datasets=preparation.is_raw,
-        has_own_batches=preparation.is_raw and not preparation.shape,
+        has_collate=preparation.is_raw and not preparation.shape,
+        has_own_task=preparation.is_raw and preparation.task == OWN,
     )
 
 
@@ -174,6 +176,11 @@ def _check_form(table: Table, preparation: Preprocessor, as_written: bool) -> No
     if table.has_arrays == is_table:
         forms = ("arrays or images", "a table") if is_table else ("a table", "arrays or images")
         raise InputError(f"{table.origin}: it holds {forms[0]}, but the run was trained on {forms[1]}. Give the same.")
+    if preparation.is_raw and table.sheets[0].depth:
+        raise InputError(
+            f"{table.origin}: it holds image files, but the run was trained on your own tensors, and fedsim does not "
+            "know how you made those. Give a Dataset that reads the files in the same way."
+        )
     for feature in preparation.features:
         feature.require_same_unit(table)
 

@@ -95,9 +95,9 @@ def prepare(
             audit(table, preparation.features, labels, holdings.rows)
         x = preparation.encode_features(table, order, dtype, withheld)
 
-    preparation.rows_per_client = holdings.count("training rows", np.count_nonzero(splits == TRAIN)) / len(
-        assignment.clients
-    )
+    # Unseen clients have no training rows here, and do not count.
+    clients = len(assignment.clients) if pool.is_partial else int(np.count_nonzero(np.bincount(holdings.owners)))
+    preparation.rows_per_client = holdings.count("training rows", np.count_nonzero(splits == TRAIN)) / clients
     if isinstance(holdings, SiteHoldings):
         compare_sites(table, preparation.features, labels, holdings, assignment.clients, data)
     if labels.classes and not (earlier or table.has_arrays):

@@ -59,7 +59,6 @@ class SetAside:
         seen = _part_of(prepared, ~is_unseen, SPLITS, with_strangers=True)
         if not is_unseen.any():
             return seen, None, server
-        seen.preparation.rows_per_client = len(dataset.train) / len(seen.clients)
         # An unseen client has no use for validation rows, so all that it was prepared with become its training rows.
         unseen = _part_of(prepared, is_unseen, ("validation", "train", "test"), with_strangers=False)
         if not unseen.dataset.test:

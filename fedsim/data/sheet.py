@@ -58,8 +58,9 @@ class Reading:
     """Whether arrays keep their own types and shapes."""
     keeps_datasets: bool = False
     """Whether a torch Dataset stays unread."""
-    has_own_batches: bool = False
-    """Whether the user's code makes or reads the batches, so that a list of dicts is a Dataset and no table."""
+    has_collate: bool = False
+    """Like `has_own_task`, it makes a list of dicts a Dataset and no table."""
+    has_own_task: bool = False
 
 
 class GivenDataset(NamedTuple):

@@ -94,8 +94,8 @@ def _infer(origin: str, y: Array | None, values: Array, axes: int, is_whole: boo
     if (y.sum(axis=1) == 1).all():
         raise SettingError(
             "data.task",
-            f"each row of {origin} has just one of its labels. For one-hot rows use y.argmax(1); otherwise set it "
-            "to multilabel.",
+            f"each row of {origin} has just one of its labels. For one-hot rows use y.argmax(1), and for mixed ones "
+            "give a Task. Otherwise set it to multilabel.",
         )
     return "multilabel"
 

@@ -16,7 +16,7 @@ from fedsim.core.round import Round
 from fedsim.core.spec import EACH_STEP_HOOKS, MethodSpec
 from fedsim.core.strategy import Strategy
 from fedsim.core.topology.resolving import file_digests, refuse_unused, resolve_topology
-from fedsim.data.datasets import NotAsGiven
+from fedsim.data.datasets import NotAsGiven, require_stackable
 from fedsim.data.federated import Partition
 from fedsim.data.loader import Load, Loaded, load_partition
 from fedsim.data.own_code import data_plugins
@@ -146,6 +146,8 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     defaults = None if document.has_format_1_defaults else data.defaults
     if (form := data.preparation.form) and form.batch_size and "batch_size" not in settings.train.model_fields_set:
         settings.train.batch_size = form.batch_size
+    if form and form.shape is None and data.splits:
+        require_stackable(data.splits[0], settings.train.batch_size)
     usual_lr = fixed_rate(data.preparation)
     if "lr" not in settings.train.model_fields_set:
         settings.train.lr = defaults.lr if defaults and not isinstance(model.module, Estimator) else usual_lr

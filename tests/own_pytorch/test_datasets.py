@@ -1,11 +1,13 @@
 """A Dataset is read as it is used, and its random changes are fresh and repeatable."""
 
 import random
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, WeightedRandomSampler
 
@@ -192,3 +194,33 @@ def test_predictions_are_the_modules(new):
     finished = run_of(scenario(Listed(PAIRS)))
     expected = finished.model((X + Y[:, None])[:5]).softmax(dim=1)[:, 1].detach()
     np.testing.assert_allclose(fedsim.predict(fedsim.load(finished.path), new)["p_1"], expected, atol=1e-6)
+
+
+def test_sequences_of_unequal_length_need_a_collate_function_or_batches_of_one():
+    series = scenario([(X[: 2 + row % 3], row % 2) for row in range(12)])
+    series["model"] = lambda: nn.Sequential(nn.AdaptiveAvgPool2d((1, 4)), nn.Flatten(), linear())
+    assert "data.collate: the examples differ in shape" in refusal_of(series)
+    assert "dropped" not in run_of(series, **{"train.batch_size": 1}).history
+
+
+def test_a_transform_of_the_input_alone_is_told_what_it_gets():
+    assert "It must take a pair (x, y)" in refusal_of(scenario((X, Y), transform=lambda x: x.flip(0)))
+
+
+def test_image_files_are_not_predicted_as_if_they_were_the_datasets_tensors():
+    pairs = [(torch.randn(1, 2, 2), row % 2) for row in range(12)]
+    finished = run_of(scenario(pairs) | {"model": "linear"})
+    Path("new").mkdir()
+    Image.new("L", (2, 2)).save("new/1.png")
+    with pytest.raises(fedsim.InputError, match="does not know how you made those"):
+        fedsim.predict(finished, "new")
+
+
+def test_a_hugging_face_set_goes_through_a_collate_function():
+    def collate(records):
+        return torch.tensor([record["values"] for record in records]), torch.tensor([r["kind"] for r in records])
+
+    stored = pytest.importorskip("datasets").Dataset.from_dict({"values": X[:40].tolist(), "kind": Y[:40].tolist()})
+    torch.testing.assert_close(
+        run_of(scenario(stored, collate=collate)).weights, run_of(scenario((X[:40], Y[:40]))).weights
+    )

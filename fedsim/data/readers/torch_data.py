@@ -21,10 +21,10 @@ def is_torch_data(value: Any, reading: Reading) -> bool:
     if isinstance(value, list):
         if len(value) > 2 and isinstance(value[0], tuple | list):
             return True
-        return reading.has_own_batches and bool(value) and isinstance(value[0], dict)
+        return (reading.has_collate or reading.has_own_task) and bool(value) and isinstance(value[0], dict)
     if hasattr(value, "with_transform"):  # Hugging Face's
         is_formatted = getattr(value, "format", {}).get("type") in ("custom", "torch")
-        return reading.has_own_batches and is_formatted and hasattr(value, "features")
+        return hasattr(value, "features") and (reading.has_collate or (reading.has_own_task and is_formatted))
     is_container = isinstance(value, tuple | str | bytes) or any(hasattr(value, name) for name in ("keys", "shape"))
     return not is_container and hasattr(value, "__getitem__") and hasattr(value, "__len__")
 
