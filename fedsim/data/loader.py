@@ -379,7 +379,7 @@ def _is_generation(table: Table, data: DataSettings, encoder: Encoder | None) ->
         raise SettingError("data.messages", f"dialogues are for generation, but data.task is {data.task}. Remove one.")
     if encoder is None or encoder.image_side:
         if is_stated:
-            raise SettingError("model", "generation needs a language model. Use `pretrained`, with a causal model.")
+            raise SettingError("model", "generation needs a language model. Use `pretrained`, with one that writes text.")
         return False
     if is_stated or data.task or data.targets or data.labels or table.has_arrays:
         return is_stated

@@ -27,6 +27,7 @@ def scenario_schema() -> Schema:
         _add_names(block, KINDS[key].built_in(), KINDS[key].provided)
     _allow_short_forms(keys)
     keys["topology"]["anyOf"].append({"type": "array"})  # the edges alone
+    schema["anyOf"] = [{"required": schema.pop("required")}, {"required": ["client"]}]  # a client may load the data
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "fedsim scenario"} | schema
 
 

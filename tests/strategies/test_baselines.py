@@ -115,7 +115,7 @@ def test_moon_over_two_rounds():
     class Linear(MoonClient):
         def setup(self):
             super().setup()
-            self.model.criterion = lambda outputs, targets: outputs[:, 1]
+            self.model.task.criterion = lambda outputs, targets: outputs[:, 1]
 
     # The features are (1, w), and the losses -w and w / 3. The clients reach 1 and -1/3, whose mean is 0.
     # In round 2 only the push away from those is left: 2 sigmoid(2 (cos - 1)) d cos / dw.
