@@ -27,6 +27,7 @@ def adapters_of(model: Model | None) -> Pretrained:
         raise SettingError(
             "model", "this method trains LoRA adapters. Use `model: {name: pretrained, path: HUB_NAME_OR_FOLDER}`."
         )
+    model.module.require_lora()
     return model.module
 
 

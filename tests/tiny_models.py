@@ -27,6 +27,18 @@ _CONFIGS = {
     "vit": _SIZE | {"image_size": 12, "patch_size": 4},
 }
 ARCHITECTURES = tuple(_CONFIGS)
+_SIDES = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
+_CONFIGS |= {
+    "t5": {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2, "dropout_rate": 0.0}
+    | {"decoder_start_token_id": 0},
+    "bart": {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in _SIDES.items()}
+    | {"d_model": 16, "dropout": 0.0, "init_std": 0.2, "decoder_start_token_id": 3, "forced_eos_token_id": 3},
+    "resnet": {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [1, 1], "layer_type": "basic"},
+    "convnext": {"num_stages": 1, "hidden_sizes": [8], "depths": [1], "layer_scale_init_value": 1.0},
+}
+_CONFIGS["steady gpt2"] = _CONFIGS["gpt2"] | dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+_FORMS = dict.fromkeys(["gpt2", "llama"], "ForCausalLM") | dict.fromkeys(["t5", "bart"], "ForSeq2SeqLM")
+IMAGE_ARCHITECTURES = "vit", "resnet", "convnext"
 _folder = tempfile.TemporaryDirectory()
 
 
@@ -37,7 +49,8 @@ def tiny_model(architecture="bert"):
 
     transformers.logging.disable_progress_bar()
     path, options = Path(_folder.name, architecture), _CONFIGS[architecture] | {"initializer_range": 0.2}
-    if architecture == "vit":
+    architecture = architecture.removeprefix("steady ")  # without dropout
+    if architecture in IMAGE_ARCHITECTURES:
         size = {"height": 12, "width": 12}
         transformers.ViTImageProcessorPil(size=size, image_mean=[0.4, 0.5, 0.6], image_std=[0.2] * 3).save_pretrained(
             path
@@ -47,7 +60,7 @@ def tiny_model(architecture="bert"):
         tokenizer.save_pretrained(path)
         options |= {"vocab_size": len(tokenizer), "max_position_embeddings": 66, "bos_token_id": 2, "eos_token_id": 3}
         options |= {"pad_token_id": tokenizer.pad_token_id}
-    auto = transformers.AutoModelForCausalLM if architecture in ("gpt2", "llama") else transformers.AutoModel
+    auto = getattr(transformers, f"AutoModel{_FORMS.get(architecture, '')}")
     with keyed_globals(0, "tiny model"):
         auto.from_config(transformers.AutoConfig.for_model(architecture, **options)).save_pretrained(path)
     return str(path)
@@ -60,8 +73,10 @@ def _tokenizer(architecture):
     vocabulary = {word: number for number, word in enumerate(["<pad>", "<unk>", "<start>", "<end>", *WORDS])}
     core = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    if "bert" in architecture:
+    if "bert" in architecture or architecture == "bart":
         core.post_processor = processors.BertProcessing(("<end>", 3), ("<start>", 2))
+    if architecture == "t5":
+        core.post_processor = processors.TemplateProcessing("$A <end>", special_tokens=[("<end>", 3)])
     return PreTrainedTokenizerFast(
         tokenizer_object=core,
         unk_token="<unk>",

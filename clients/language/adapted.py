@@ -26,6 +26,7 @@ class Adapted:
                 "this client needs a causal language model. Write {name: pretrained, path: NAME}, and set data.task "
                 "to generation.",
             )
+        network.require_lora()
         assert isinstance(network.encoder, TextEncoder)
         self.pretrained, self.encoder, self.rows_at_once = network, network.encoder, rows_at_once
 

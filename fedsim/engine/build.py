@@ -112,10 +112,10 @@ def _settings_and_method(document: Document, earlier: dict[str, Any] | None = No
 
 
 def _model_defaults(settings: Settings, document: Document) -> dict[str, Any]:
-    pretrained = settings.model.name is not None and pretrained_class(
-        plugins.resolve("model", settings.model, "", document)
-    )
-    return pretrained.defaults(settings.train) if pretrained else {}
+    if settings.model.name is None:
+        return {}
+    pretrained = pretrained_class(plugin := plugins.resolve("model", settings.model, "", document))
+    return pretrained.defaults_with(plugin.arguments, settings.train) if pretrained else {}
 
 
 def _resolve_before_data(settings: Settings, document: Document, method: Method) -> tuple[Plugin, Encoder | None]:

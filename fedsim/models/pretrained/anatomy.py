@@ -1,4 +1,4 @@
-"""A transformer's blocks, matrices and head, found from its modules and not from a list of architectures."""
+"""A network's blocks, matrices and head, found from its modules and not from a list of architectures."""
 
 import re
 from collections.abc import Sequence
@@ -36,6 +36,8 @@ class Anatomy:
     parameters: int
     unused: tuple[str, ...] = ()
     """The blocks outside the part that counts."""
+    fixed: frozenset[str] = frozenset()
+    """The parameters that never train: those outside that part, and constants such as sinusoidal positions."""
 
     @classmethod
     def of(cls, network: Any, has_head: bool, part: nn.Module | None = None) -> "Anatomy":
@@ -57,21 +59,29 @@ class Anatomy:
                     matrices.append(matrix)
                 elif has_head and module not in backbone:
                     head.append(matrix)
-        if not matrices:
-            raise SettingError(
-                "model.path",
-                f"{type(network).__name__} has no blocks of linear layers for LoRA to adapt. Name a transformer.",
-            )
         parameters = sum(tensor.numel() for tensor in network.parameters())
-        return cls(tuple(blocks), tuple(matrices), tuple(head), parameters, unused)
+        idle = set(network.base_model.parameters()) - set((part or network).parameters())
+        fixed = frozenset(name for name, own in network.named_parameters() if own in idle or not own.requires_grad)
+        return cls(tuple(blocks), tuple(matrices), tuple(head), parameters, unused, fixed)
+
+    @property
+    def head_names(self) -> tuple[str, ...]:
+        """The names of the head's tensors."""
+        kinds = {True: ("weight", "bias"), False: ("weight",)}
+        return tuple(f"{matrix.name}.{kind}" for matrix in self.head for kind in kinds[matrix.has_bias])
+
+    @property
+    def attention(self) -> list[str]:
+        """The last words of the names of the query and value matrices, or of the matrix that holds both."""
+        known = dict.fromkeys(_last(matrix.name) for matrix in self.matrices)
+        return [*filter(_QUERY_OR_VALUE.fullmatch, known)] or [*filter(_FUSED.fullmatch, known)]
 
     def targets(self, wanted: Sequence[str] | str | None) -> tuple[Matrix, ...]:
         """A name matches the end of a matrix's path. By default query and value, or the matrix that holds both."""
         if wanted == ALL:
             return self.matrices
         known = list(dict.fromkeys(_last(matrix.name) for matrix in self.matrices))
-        if not wanted:
-            wanted = [*filter(_QUERY_OR_VALUE.fullmatch, known)] or [*filter(_FUSED.fullmatch, known)]
+        wanted = wanted or self.attention
         if not wanted:
             raise SettingError("model.lora.targets", f"no matrix looks like a query. {suggest('', known)}")
         chosen: set[Matrix] = set()

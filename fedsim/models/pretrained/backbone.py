@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -23,7 +23,7 @@ from fedsim.models.pretrained.source import ModelSource
 logger = logging.getLogger("fedsim")
 
 CAUSAL, TEXT_CLASSIFIER, IMAGE_CLASSIFIER = "CausalLM", "SequenceClassification", "ImageClassification"
-VISION_LANGUAGE = "ImageTextToText"
+VISION_LANGUAGE, SEQ2SEQ = "ImageTextToText", "Seq2SeqLM"
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,13 @@ class Design:
             network = self.auto_class().from_config(config)
         if self.kind == VISION_LANGUAGE:
             return Anatomy.of(network, has_head=False, part=network.get_decoder())
-        has_towers = self.kind != IMAGE_CLASSIFIER and "text_config" in config.sub_configs
+        has_towers = self.kind in (CAUSAL, TEXT_CLASSIFIER) and "text_config" in config.sub_configs
         part = network.get_decoder() if has_towers and not every_tower else None
-        return Anatomy.of(network, has_head=self.kind != CAUSAL, part=part)
+        return Anatomy.of(network, has_head=self.kind not in (CAUSAL, SEQ2SEQ), part=part)
+
+    def is_convolutional(self, anatomy: Anatomy) -> bool:
+        """Whether it is a network for images that has no attention."""
+        return self.kind == IMAGE_CLASSIFIER and not anatomy.attention
 
 
 @dataclass(frozen=True)
@@ -84,9 +88,12 @@ class Call:
 
     weights: Sequence[Mapping[str, Tensor]]
     """Of each client whose rows are in the batch, in their order."""
-    scale: float
-    dropout: float = 0.0
     checkpointing: bool = False
+    recomputing: Callable[[], AbstractContextManager[None]] = nullcontext
+    """What a checkpointed block needs around it to run again."""
+    scale: float = 1.0
+    dropout: float = 0.0
+    """Both are the adapter's."""
     real: Tensor | None = None
     """The places of the tokens that are no padding, in the flattened batch."""
     shape: tuple[int, ...] = ()
@@ -220,33 +227,12 @@ def _block(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         with calling(call):
             return forward(*arguments, **options)
 
-    return checkpoint(repeatable, *arguments, use_reentrant=False)
+    return checkpoint(
+        repeatable, *arguments, use_reentrant=False, context_fn=lambda: (nullcontext(), call.recomputing())
+    )
 
 
 def _at_places(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
     """Scores over the vocabulary at every token would take more memory than all the rest."""
     places = _call.get().places
     return forward(hidden if places is None else hidden.take_along_dim(places[..., None], dim=1))
-
-
-_COPIES_OF_ADAPTER = 4
-"""The weights, their gradients and Adam's two moments."""
-_COPIES_OF_SCORES = 3
-
-
-def estimate_memory(
-    design: Design, anatomy: Anatomy, trained: int, rows: int, tokens: int, checkpointing: bool
-) -> dict[str, float]:
-    """Bytes for one pass over full-length rows. A block keeps about one value for each input and output of its
-    matrices, and two for each pair of tokens in each attention head."""
-    config: Any = design.config().get_text_config()
-    size = design.dtype.itemsize
-    in_blocks = sum(matrix.inputs * matrix.outputs for matrix in anatomy.matrices)
-    frozen = in_blocks * (design.bits / 8 if design.bits else size) + (anatomy.parameters - in_blocks) * size
-    blocks, width = len(anatomy.blocks), anatomy.matrices[0].inputs
-    per_block = sum(matrix.inputs + matrix.outputs for matrix in anatomy.matrices) / blocks
-    per_block += 2 * tokens * getattr(config, "num_attention_heads", 1)
-    per_token = size * (per_block + blocks * width if checkpointing else blocks * per_block)
-    if design.kind == CAUSAL:
-        per_token += _COPIES_OF_SCORES * 4 * config.vocab_size / 2  # a response may be half of a row
-    return {"backbone": frozen, "activations": rows * tokens * per_token, "adapter": _COPIES_OF_ADAPTER * 4 * trained}

@@ -19,7 +19,7 @@ class Placement(NamedTuple):
 
 
 class PretrainedModel(nn.Module, ABC):
-    """Its parameters are only those that train. Its constructor loads nothing large, and may ask for the
+    """Its constructor loads nothing large but the tensors that train, and may ask for the
     `encoder`, the data's `preparation` and its `placement`."""
 
     encoder: Encoder
@@ -43,6 +43,11 @@ class PretrainedModel(nn.Module, ABC):
     def defaults(train: TrainSettings) -> dict[str, Any]:
         """Values, by dotted key, for settings that the scenario and the strategy leave out."""
         return {}
+
+    @classmethod
+    def defaults_with(cls, options: Mapping[str, Any], train: TrainSettings) -> dict[str, Any]:
+        """The defaults for a model with these options. Override it where they depend on one."""
+        return cls.defaults(train)
 
     @abstractmethod
     def load(self) -> None:

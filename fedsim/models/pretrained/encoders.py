@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
+from torch.nn.utils.rnn import pad_sequence
 
 from fedsim.common.errors import SettingError
-from fedsim.data.tokens import PROMPT, RESPONSE, Dialogue, Encoder, Tokens
+from fedsim.data.tokens import PADDING, PROMPT, RESPONSE, Dialogue, Encoder, Tokens
 from fedsim.models.pretrained.chat import HEADINGS, Chat, Format1Chat
 from fedsim.models.pretrained.source import ModelSource
 
@@ -92,6 +93,12 @@ class TextEncoder(SourceEncoder):
         start = [] if self.processor.chat_template else self.opening()
         return [[(start, PROMPT), *((next(encoded), mark) for _, mark in row)] for row in pieces]
 
+    def prompts(self, x: Tensor) -> Tensor:
+        """The rows without their responses, as `generate` takes them: padded on the left, with room for an answer."""
+        room = self.limit - self.max_tokens // 2
+        prompts = [x.new_tensor(self.shortened(prompt.tolist(), room)) for prompt in _prompts(x)]
+        return pad_sequence(prompts, True, PADDING, padding_side="left").long()
+
     def save_headings(self, folder: Path) -> None:
         """Beside a saved tokenizer, so that whoever loads it asks as the model was trained to be asked."""
         if not self.processor.chat_template:
@@ -123,6 +130,31 @@ class TextEncoder(SourceEncoder):
         prompt = self.shortened(prompt, self.max_tokens - len(response))
         ids, marks = [token for token, _ in prompt], [mark for _, mark in prompt]
         return Tokens(ids + response, marks + [RESPONSE] * len(response), is_cut)
+
+
+class Seq2SeqEncoder(TextEncoder):
+    """For an encoder-decoder model, such as T5. A row is the encoder's tokens, and then the decoder's."""
+
+    def marked_pieces(self, dialogues: Sequence[Dialogue]) -> list[list[tuple[list[int], int]]]:
+        """Plain text, as such models are pretrained on. The turns before the response are a paragraph each."""
+        rows = []
+        for dialogue in dialogues:
+            turns = [turn["content"] for turn in dialogue]
+            response = turns.pop() if dialogue[-1]["role"] == "assistant" else None
+            rows.append([(self.processor("\n\n".join(turns), verbose=False)["input_ids"] or [self.padding], PROMPT)])
+            if response is not None:
+                ids = self.processor(text_target=response, verbose=False)["input_ids"]
+                has_end = not set(ids).isdisjoint(self.ends)  # without one, nothing would teach the model to stop
+                rows[-1].append((ids if has_end else ids + self.ends[:1], RESPONSE))
+        return rows
+
+    def prompts(self, x: Tensor) -> Tensor:
+        """Padded on the right, since an encoder counts its positions from the first token."""
+        return pad_sequence(_prompts(x), True, PADDING).long()
+
+
+def _prompts(x: Tensor) -> list[Tensor]:
+    return [ids[(ids != PADDING) & (marks != RESPONSE)] for ids, marks in x]
 
 
 class ImageEncoder(SourceEncoder):
@@ -165,5 +197,6 @@ class ImageEncoder(SourceEncoder):
 @lru_cache(maxsize=4)
 def make_encoder(source: ModelSource, max_tokens: int | None) -> SourceEncoder:
     config = source.config()
-    takes_text = hasattr(config.get_text_config(), "vocab_size")
-    return TextEncoder(source, max_tokens) if takes_text else ImageEncoder(source)
+    if not hasattr(config.get_text_config(), "vocab_size"):
+        return ImageEncoder(source)
+    return (Seq2SeqEncoder if config.is_encoder_decoder else TextEncoder)(source, max_tokens)

@@ -1,7 +1,6 @@
-"""The model `pretrained`: a frozen transformer, with LoRA (Hu et al. 2022, arXiv:2106.09685) and a new head."""
+"""The model `pretrained`: a network from transformers, of which an adapter, the head or every layer trains."""
 
 import json
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -9,50 +8,45 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field, PositiveFloat
+from pydantic import Field
 from torch import Tensor, nn
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
 from fedsim.common.errors import SettingError
 from fedsim.common.parts import Weights
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.tokens import PADDING, PROMPT, RESPONSE, Encoder
-from fedsim.models.pretrained import experts
 from fedsim.models.pretrained.backbone import (
     CAUSAL,
     IMAGE_CLASSIFIER,
+    SEQ2SEQ,
     TEXT_CLASSIFIER,
     Backbone,
     Call,
     Design,
     calling,
-    estimate_memory,
-    shared_backbone,
 )
 from fedsim.models.pretrained.base import Placement, PretrainedModel
-from fedsim.models.pretrained.encoders import ImageEncoder, SourceEncoder, TextEncoder, make_encoder
-from fedsim.models.pretrained.peft_files import Adapter, read_adapter, write_adapter
+from fedsim.models.pretrained.encoders import ImageEncoder, Seq2SeqEncoder, SourceEncoder, TextEncoder, make_encoder
+from fedsim.models.pretrained.full import FullTuning
+from fedsim.models.pretrained.lora import Lora, LoraTuning
+from fedsim.models.pretrained.memory import describe_memory
 from fedsim.models.pretrained.source import find_source
-from fedsim.scenario.block import Block
+from fedsim.models.pretrained.tuning import Tuning
 from fedsim.scenario.options import NameOrPath
-from fedsim.scenario.schema import Share, TrainSettings
-
-logger = logging.getLogger("fedsim")
+from fedsim.scenario.schema import TrainSettings
 
 _WORTH_SKIPPING = 0.1
 """The share of padding from which leaving it out of the products saves more than the copies cost."""
 _TOKENS_IN_A_PASS = {"cpu": 768, "accelerator": 16384}
-
-
-class Lora(Block):
-    rank: Annotated[int, Field(ge=1, le=1024)] | None = Field(default=None, description="Default: 4; 8 for generation.")
-    alpha: PositiveFloat = Field(default=16.0, description="The change is scaled by alpha / rank.")
-    dropout: Share = Field(default=0.05, description="On the adapter's inputs.")
-    targets: list[str] | str | None = Field(default=None, description="Matrices' names, or `all`.")
+_GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0}
+"""Stated, because a model's own settings fill in whatever is left out."""
 
 
 class Pretrained(PretrainedModel):
-    fallback_reason = None
-    output = "adapters"
+    """A model from transformers. Its `Tuning` decides which tensors train."""
+
     encoder: SourceEncoder
     generating_kind = CAUSAL
     """The form of the backbone for the task `generation`."""
@@ -81,11 +75,21 @@ class Pretrained(PretrainedModel):
         ] = None,
         bits: Annotated[Literal[4, 8] | None, Field(description="Quantise the backbone with bitsandbytes.")] = None,
         checkpointing: Annotated[bool, Field(description="Recompute each block's activations to save memory.")] = False,
+        tune: Annotated[
+            Literal["lora", "head", "full"] | None,
+            Field(
+                description="What trains: a LoRA adapter and the head, the head alone, or every layer. "
+                "Default: `lora`, or `head` for a convolutional network."
+            ),
+        ] = None,
     ) -> None:
         super().__init__()
         self.encoder, self._preparation, self._checkpointing = encoder, preparation, checkpointing
         generates = preparation.task == "generation"
-        kind = self.generating_kind if generates else IMAGE_CLASSIFIER if encoder.image_side else TEXT_CLASSIFIER
+        if generates:
+            kind = SEQ2SEQ if isinstance(encoder, Seq2SeqEncoder) else self.generating_kind
+        else:
+            kind = IMAGE_CLASSIFIER if encoder.image_side else TEXT_CLASSIFIER
         self._design = Design(
             encoder.source,
             kind,
@@ -97,22 +101,28 @@ class Pretrained(PretrainedModel):
         )
         self._anatomy = self._design.anatomy(every_tower=preparation.format_1_day is not None)
         self.tokens_in_a_pass = _TOKENS_IN_A_PASS.get(placement.device, _TOKENS_IN_A_PASS["accelerator"])
+        if tune is None:
+            tune = "head" if self._design.is_convolutional(self._anatomy) and not (lora or init) else "lora"
+        _refuse_unfit(tune, generates, head, lora=lora, init=init, dtype=dtype, bits=bits)
+        self._tuning = tuning = self._make_tuning(tune, lora, init)
+        self.matrices, self.rank, self.fallback_reason = tuning.matrices, tuning.rank, tuning.fallback_reason
+        self.output = getattr(self, "output", tuning.output)  # a subclass may name its own
         if checkpointing or bits or encoder.image_side:  # the first two ask for little memory
-            self.fallback_reason = "they take turns on one backbone"
-        lora, earlier = lora or Lora(), read_adapter(init).without(self._anatomy.unused) if init else None
-        self.matrices = self._anatomy.targets(lora.targets or (earlier.matrices if earlier else None))
-        self.rank = lora.rank or (earlier.rank if earlier else 8 if generates else 4)
-        self._scale, self._dropout = lora.alpha / self.rank, lora.dropout
-        if earlier and "alpha" not in lora.model_fields_set:
-            self._scale = earlier.scale
+            self.fallback_reason = self.fallback_reason or "they take turns on one backbone"
 
-        adapter, new_head = self._new_adapter(), self._new_head()
-        if earlier:
-            adapter, new_head = self._adopt(earlier, adapter), self._adopt_head(earlier, new_head)
-        self.head_names = tuple(new_head)
+        self.head_names = self._anatomy.head_names
         self.private = self.head_names if head == "local" else ()
-        for name, tensor in (adapter | new_head).items():
-            self._register(name, nn.Parameter(tensor.to(placement.dtype), name in adapter or head != "frozen"))
+        for name, part in tuning.start().items():
+            self._register(name, part)
+        for name, parameter in self.named_parameters():
+            if head == "frozen" and name in self.head_names:
+                parameter.requires_grad_(False)
+
+    def _make_tuning(self, tune: str, lora: Lora | None, init: Path | None) -> Tuning:
+        if tune == "lora":
+            return LoraTuning(self._design, self._anatomy, lora or Lora(), init)
+        classes = [str(label) for label in self._preparation.classes]
+        return (FullTuning if tune == "full" else Tuning)(self._design, self._anatomy, classes)
 
     @staticmethod
     def make_encoder(options: Mapping[str, Any]) -> Encoder:
@@ -124,58 +134,60 @@ class Pretrained(PretrainedModel):
         # Reading a client's state from disk costs nothing beside one of its steps.
         return usual | {"train.batch_size": 16, "rounds": 25, "runtime.state_memory_mb": 0}
 
+    @classmethod
+    def defaults_with(cls, options: Mapping[str, Any], train: TrainSettings) -> dict[str, Any]:
+        usual = cls.defaults(train)
+        if options.get("tune") != "full":
+            return usual
+        # An adapter's rate would wipe out what the layers have learnt.
+        return usual | {"train.lr": 1e-3 if usual.get("train.optimizer", train.optimizer) == "sgd" else 5e-5}
+
+    def require_lora(self) -> LoraTuning:
+        """Raise SettingError unless the model trains LoRA adapters. A method that works on them calls it."""
+        if not isinstance(self._tuning, LoraTuning):
+            raise SettingError(
+                "model.tune",
+                f"it is {self._tuning.name}, but this method trains LoRA adapters. "
+                "Set it to lora, or use a method such as fedavg.",
+            )
+        return self._tuning
+
     def load(self) -> None:
         if (source := self._design.source).commit is None:  # on a cluster's node, the folder may be another
             find_source(source.path, source.revision)
         self._backbone()
 
     def run(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
-        """A causal model gives scores only where a response's token is next: (rows, longest response, vocabulary)."""
+        """A language model gives scores only where a response's token is next: (rows, longest response, vocabulary)."""
         return self.run_each([weights], [x])
 
     def run_each(self, weights: Sequence[Mapping[str, Tensor]], x: Sequence[Tensor]) -> Tensor:
-        is_random = self.training and self.drops_out
-        network, rows = self._backbone().in_mode(is_random), torch.cat(list(x)).to(self._design.device)
+        rows = torch.cat(list(x)).to(self._design.device)
         layout: dict[str, Any] = {}
         if isinstance(self.encoder, ImageEncoder):
             inputs = {"pixel_values": self.encoder.pixels(rows).to(self._design.dtype)}
+        elif self._design.kind == SEQ2SEQ:
+            inputs = self._seq2seq_inputs(rows)
         else:
             inputs, layout = self._token_inputs(rows)
-        training = {"dropout": self._dropout * is_random, "checkpointing": self._checkpointing} if self.training else {}
         if len(x) > 1:
             layout["rows_of_each"] = [len(own) for own in x]
             layout["tokens_of_each"] = [int(self.lengths(own).sum()) for own in x]
-        call = Call([self._on_device(own) for own in weights], self._scale, **training, **layout)  # type: ignore[arg-type]
-        with calling(call):
+        call = Call([self._on_device(own) for own in weights], self.training and self._checkpointing, **layout)
+        with self._tuning.running(call, self.training and self.drops_out) as network:
             scores: Tensor = network(**inputs).logits
         return scores.to("cpu", next(self.parameters()).dtype)
 
     def generate(self, weights: Mapping[str, Tensor], x: Tensor) -> list[str]:
         """Greedily, and for at most half of `max_tokens`."""
-        from transformers import GenerationConfig
-
-        encoder, network = self.encoder, self._backbone().in_mode(False)
+        encoder, config = self.encoder, self._generation_config()
         assert isinstance(encoder, TextEncoder)
-        room = encoder.max_tokens // 2
-        prompts = [
-            encoder.shortened(ids[(ids != PADDING) & (marks != RESPONSE)].tolist(), encoder.limit - room)
-            for ids, marks in x
-        ]
-        width = max(map(len, prompts))
-        ids = torch.tensor(
-            [[PADDING] * (width - len(prompt)) + prompt for prompt in prompts], device=self._design.device
-        )
-        config = GenerationConfig(
-            max_new_tokens=room,
-            do_sample=False,
-            repetition_penalty=1.0,
-            pad_token_id=encoder.padding,
-            eos_token_id=self.ends(),
-        )
-        with calling(Call([self._on_device(weights)], self._scale)):
+        ids = encoder.prompts(x).to(self._design.device)
+        with self._tuning.running(Call([self._on_device(weights)]), drops_out=False) as network:
             is_real = ids != PADDING
             answers = network.generate(ids.where(is_real, encoder.padding), config, attention_mask=is_real.long())
-        return [encoder.decode(answer[width:].tolist()) for answer in answers]
+        start = ids.shape[1] if self.is_causal else 1  # after the prompt, or the decoder's first token
+        return [encoder.decode(answer[start:].tolist()) for answer in answers]
 
     @property
     def is_causal(self) -> bool:
@@ -197,16 +209,11 @@ class Pretrained(PretrainedModel):
         options: dict[str, Any] = {"checkpointing": self._checkpointing and torch.is_grad_enabled()}
         if (~is_real).float().mean() >= _WORTH_SKIPPING:
             options |= {"real": is_real.flatten().nonzero()[:, 0], "shape": tuple(is_real.shape)}
-        return calling(Call([self._on_device(weights)], self._scale, self._dropout * dropout, **options))
+        return calling(self.require_lora().adapting(Call([self._on_device(weights)], **options), dropout))
 
     def save(self, weights: Weights, folder: Path) -> None:
-        backbone, tensors = self._backbone(), dict(self.named_parameters()) | weights
-        modules = [*dict.fromkeys(name.partition(".")[0] for name in self.head_names), *backbone.invented]
-        others = {name: tensor for module in modules for name, tensor in backbone.tensors_under(module).items()}
-        others |= {name: tensors[name] for name in self.head_names}
-        adapter = Adapter(experts.merged(tensors, self.matrices), others, self._scale, self.encoder.source.path)
         folder.mkdir(parents=True)
-        write_adapter(folder, adapter, self._design, self.matrices, modules, self._dropout)
+        self._tuning.save(dict(self.named_parameters()) | weights, folder)
         self._save_encoder(folder)
         if self.head_names:
             meaning = {"classes"} if self._preparation.classes else {"target_mean", "target_spread"}
@@ -214,39 +221,57 @@ class Pretrained(PretrainedModel):
             (folder / "labels.json").write_text(json.dumps(labels, indent=1) + "\n")
 
     def facts(self, train: TrainSettings) -> dict[str, str]:
-        config, trained = self._design.config(), sum(p.numel() for p in self.parameters() if p.requires_grad)
-        side = self.encoder.image_side
-        tokens = (side // getattr(config, "patch_size", 16)) ** 2 + 1 if side else self._preparation.shape[-1]
+        trained = sum(tensor.numel() for tensor in self.parameters() if tensor.requires_grad)
         rows = min(train.batch_rows(math.ceil(self._preparation.rows_per_client)), train.micro_batch or 10**9)
-        parts = estimate_memory(self._design, self._anatomy, trained, rows, tokens, self._checkpointing)
-        names = dict.fromkeys(matrix.name.rpartition(".")[2] for matrix in self.matrices)
-        return {
-            "backbone": f"{config.model_type}: {self._anatomy.parameters:,} frozen parameters in "
-            f"{len(self._anatomy.blocks)} blocks, on {self._design.device}; its weights load when the run starts",
-            "adapter": f"rank {self.rank} on {', '.join(names)}: {trained / self._anatomy.parameters:.4%} as many",
-            "memory": f"about {sum(parts.values()) / 1e9:.2f} GB to train on {rows} rows of {tokens} tokens at once: "
-            + ", ".join(f"{name} {size / 1e9:.2f}" for name, size in parts.items()),
-        }
+        size = self.encoder.image_side or self._preparation.shape[-1]
+        keeps_all = self._tuning.trains_blocks and not self._checkpointing
+        memory = describe_memory(self._design, self._anatomy, trained, rows, size, keeps_all)
+        return self._tuning.facts(trained) | {"memory": memory}
 
     def _save_encoder(self, folder: Path) -> None:
-        from transformers import GenerationConfig
-
         encoder = self.encoder
         if isinstance(encoder, ImageEncoder):
             encoder.save_as_applied(folder, self._preparation.shape)
             return
         encoder.save(folder)
-        if isinstance(encoder, TextEncoder) and self.is_causal:
-            GenerationConfig(eos_token_id=self.ends(), pad_token_id=encoder.padding).save_pretrained(folder)
-            if self._preparation.tokenized:
-                encoder.save_headings(folder)
+        if self._design.kind in (CAUSAL, SEQ2SEQ):
+            self._generation_config().save_pretrained(folder)
+        if isinstance(encoder, TextEncoder) and self.is_causal and self._preparation.tokenized:
+            encoder.save_headings(folder)
+
+    def _generation_config(self) -> Any:
+        """Greedy, with the model's own rules for tokens, such as the one that its decoder starts from."""
+        from transformers import GenerationConfig
+
+        assert isinstance(self.encoder, TextEncoder)
+        own = self.frozen_network().generation_config.to_diff_dict()
+        rules = {key: value for key, value in own.items() if key.endswith(("_id", "_ids", "suppress_tokens"))}
+        rules |= {"pad_token_id": self.encoder.padding, "eos_token_id": self.ends()}
+        return GenerationConfig(**rules, **_GREEDY, max_new_tokens=self.encoder.max_tokens // 2)
 
     def _backbone(self) -> Backbone:
-        return shared_backbone(self._design, self._anatomy)
+        return self._tuning.backbone()
 
     def _on_device(self, weights: Mapping[str, Tensor]) -> Weights:
-        frozen = {name: self.get_parameter(name) for name in self.head_names}
-        return {name: tensor.to(self._design.device) for name, tensor in (frozen | dict(weights)).items()}
+        """Buffers stay where they are, because a pass writes into them."""
+        frozen, buffers = {name: self.get_parameter(name) for name in self.head_names}, dict(self.named_buffers())
+        return {
+            name: t if name in buffers else t.to(self._design.device) for name, t in (frozen | dict(weights)).items()
+        }
+
+    def _seq2seq_inputs(self, x: Tensor) -> dict[str, Any]:
+        """The prompts for the encoder. The decoder gets each response one token late."""
+        assert isinstance(self.encoder, TextEncoder)
+        own, padding = self.frozen_network().generation_config, self.encoder.padding
+        start = own.bos_token_id if own.decoder_start_token_id is None else own.decoder_start_token_id
+        prompts = self.encoder.prompts(x)
+        responses = pad_sequence([ids[marks == RESPONSE] for ids, marks in x.long()], True, padding)
+        return {
+            "input_ids": prompts.where(prompts != PADDING, padding),
+            "attention_mask": (prompts != PADDING).long(),
+            "decoder_input_ids": pad(responses[:, :-1], (1, 0), value=start),
+            "use_cache": False,
+        }
 
     def _token_inputs(self, x: Tensor) -> tuple[dict[str, Any], dict[str, Any]]:
         """The batch, padded only to its own longest row, and where in it the work lies."""
@@ -269,51 +294,27 @@ class Pretrained(PretrainedModel):
             inputs["use_cache"] = False
         return inputs, layout
 
-    def _new_adapter(self) -> Weights:
-        adapter = {}
-        for matrix in self.matrices:
-            adapter[matrix.name + experts.A] = nn.Linear(matrix.inputs, self.rank, bias=False).weight.detach()
-            adapter[matrix.name + experts.B] = torch.zeros(matrix.outputs, self.rank)
-        return adapter
-
-    def _new_head(self) -> Weights:
-        """As transformers starts one, but from the run's seed, since runs share the backbone."""
-        spread, head = getattr(self._design.config(), "initializer_range", None) or 0.02, {}
-        for matrix in self._anatomy.head:
-            head[f"{matrix.name}.weight"] = spread * torch.randn(matrix.outputs, matrix.inputs)
-            head |= {f"{matrix.name}.bias": torch.zeros(matrix.outputs)} if matrix.has_bias else {}
-        return head
-
-    def _adopt(self, earlier: Adapter, adapter: Weights) -> Weights:
-        if earlier.rank != self.rank:
-            raise SettingError(
-                "model.lora.rank",
-                f"it is {self.rank}, but the adapter in model.init has rank {earlier.rank}. Set that, or remove it.",
-            )
-        for name, tensor in earlier.factors.items():
-            if name not in adapter or adapter[name].shape != tensor.shape:
-                raise SettingError(
-                    "model.init",
-                    f"its {name} fits no adapted matrix. It was made for {earlier.base}: "
-                    "name that in model.path, and leave model.lora.targets out.",
-                )
-        if earlier.base != self.encoder.source.path:
-            logger.warning("The adapter in model.init was made for %s, not %s.", earlier.base, self.encoder.source.path)
-        rescaled = earlier.scale / self._scale
-        return adapter | {name: t * rescaled if name.endswith(experts.B) else t for name, t in earlier.factors.items()}
-
-    def _adopt_head(self, earlier: Adapter, head: Weights) -> Weights:
-        if all(name in earlier.others and earlier.others[name].shape == tensor.shape for name, tensor in head.items()):
-            return {name: earlier.others[name] for name in head}
-        logger.warning("The adapter in model.init has no head for these labels, so the head starts afresh.")
-        return head
-
-    def _register(self, name: str, parameter: nn.Parameter) -> None:
+    def _register(self, name: str, part: nn.Parameter | nn.Module) -> None:
         """Under the backbone's own path, so that a tensor has one name here, in messages and in files."""
         *path, last = name.split(".")
-        holder: nn.Module = self
-        for word in path:
-            if word not in dict(holder.named_children()):
-                holder.add_module(word, nn.Module())
-            holder = holder.get_submodule(word)
-        holder.register_parameter(last, parameter)
+        holder: Any = self
+        for word in path:  # not `add_module`, which refuses T5's `encoder` beside the attribute of that name
+            holder = holder._modules.setdefault(word, nn.Module())
+        (holder._modules if isinstance(part, nn.Module) else holder._parameters)[last] = part
+
+
+def _refuse_unfit(tune: str, generates: bool, head: str, **options: Any) -> None:
+    """Refuse what makes no sense with this value of `model.tune`."""
+    if tune == "head" and generates:
+        raise SettingError("model.tune", "it is head, but generation has no new head to train. Use lora or full.")
+    if tune == "head" and head == "frozen":
+        raise SettingError("model.head", "it is frozen, but model.tune is head, so nothing would train. Remove it.")
+    for key in ("lora", "init"):
+        if tune != "lora" and options[key] is not None:
+            raise SettingError(f"model.{key}", f"it is for LoRA, but model.tune is {tune}. Remove one of them.")
+    for key in ("dtype", "bits"):
+        if tune == "full" and options[key] is not None:
+            raise SettingError(
+                f"model.{key}",
+                "it shrinks a frozen backbone, but model.tune is full. Remove it, and see runtime.autocast.",
+            )

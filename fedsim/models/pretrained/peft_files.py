@@ -13,12 +13,12 @@ from safetensors import SafetensorError
 from fedsim.common.errors import SettingError
 from fedsim.common.parts import Weights, own
 from fedsim.models.pretrained.anatomy import Matrix
-from fedsim.models.pretrained.backbone import CAUSAL, TEXT_CLASSIFIER, Design
+from fedsim.models.pretrained.backbone import CAUSAL, SEQ2SEQ, TEXT_CLASSIFIER, Design
 from fedsim.models.pretrained.experts import A, B
 
 _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
-_TASKS = {CAUSAL: "CAUSAL_LM", TEXT_CLASSIFIER: "SEQ_CLS"}
+_TASKS = {CAUSAL: "CAUSAL_LM", SEQ2SEQ: "SEQ_2_SEQ_LM", TEXT_CLASSIFIER: "SEQ_CLS"}
 _NOT_PLAIN = ("use_dora", "rank_pattern", "alpha_pattern", "lora_bias", "layer_replication", "target_parameters")
 
 
