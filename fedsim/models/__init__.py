@@ -8,7 +8,9 @@ REGISTRY = {
     "cnn": Entry("fedsim.models.networks:cnn", "Convolutions with max pooling, then fully connected layers"),
     "resnet18": Entry("fedsim.models.networks:resnet18", "ResNet-18, with BatchNorm or GroupNorm"),
     "lstm": Entry("fedsim.models.networks:CharacterLstm", "A character LSTM, for the task next-character"),
-    "pretrained": Entry("fedsim.models.pretrained.network:Pretrained", "A transformers model: LoRA, its head, or all"),
+    "pretrained": Entry(
+        "fedsim.models.pretrained.network:Pretrained", "A transformers model, with LoRA, a new head, or tuned in full"
+    ),
     "vq-autoencoder": Entry(
         "fedsim.clients.multimodal.vq_spectrum.network:Autoencoder", "Convolutions around a vector quantizer"
     ),

@@ -84,7 +84,7 @@ def test_the_manuals_snippet_loads_over_a_head_of_another_size():
     AutoModelForSequenceClassification.from_pretrained(tiny_model(), num_labels=5).save_pretrained("base")
     finished = fedsim.run(lora_scenario(rounds=1), "out", overrides={"model.path": "./base"})
     stand_ins = {"runs/fedtreelora/adapters/Lyon": "out/adapters/global"}
-    (snippet,) = (block for block in blocks("pretrained", stand_ins) if block.language == "python")
+    snippet = next(block for block in blocks("pretrained", stand_ins) if block.language == "python")
     exec(snippet.text, names := {})
     logits = names["model"](**names["tokenizer"]("red one", return_tensors="pt")).logits
     predicted = fedsim.predict(finished, pd.DataFrame({"text": ["red one"]}))

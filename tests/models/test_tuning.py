@@ -334,7 +334,6 @@ def real_run(path, tune, data, **changes):
     model = {"name": "pretrained", "path": path, "tune": tune} | changes.pop("model", {})
     scenario = {"rounds": 3, "data": data, "partition": {"clients": 2}, "model": model, "evaluate": {"every": 0}}
     finished = fedsim.run(scenario | changes)
-    print(finished.history["train_loss"].tolist(), finished.metrics)
     assert finished.history["train_loss"].is_monotonic_decreasing
     return finished
 

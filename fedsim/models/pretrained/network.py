@@ -148,7 +148,7 @@ class Pretrained(PretrainedModel):
             raise SettingError(
                 "model.tune",
                 f"it is {self._tuning.name}, but this method trains LoRA adapters. "
-                "Set it to lora, or use a method such as fedavg.",
+                "Use a method such as fedavg, or a transformer with `tune: lora`.",
             )
         return self._tuning
 

@@ -1,6 +1,7 @@
 """Which of a pretrained network's tensors train, and how they reach a pass and an export."""
 
 import copy
+import shutil
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -60,6 +61,8 @@ class Tuning:
         network = self.backbone().network
         with _SAVING, holding(network, tensors), quietly():
             network.save_pretrained(folder)
+        for file in folder.glob("*.safetensors"):  # safetensors lets only the owner read them
+            shutil.copymode(folder / "config.json", file)
         if self._classes:
             config = copy.deepcopy(network.config)
             config.id2label = dict(enumerate(self._classes))
@@ -93,7 +96,7 @@ class Tuning:
 def holding(network: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
     """The network with these tensors in place of its own, as in `torch.func.functional_call`, for a block of code."""
     named: Weights = dict(network.named_parameters()) | dict(network.named_buffers())
-    given = {id(named[name]): tensor for name, tensor in tensors.items()}  # by identity, so that ties hold
+    given = {id(named[name]): tensor for name, tensor in tensors.items() if name in named}  # ids keep ties
     stores: list[Any] = [store for layer in network.modules() for store in (layer._parameters, layer._buffers)]
     places = [(store, key, own) for store in stores for key, own in store.items() if id(own) in given]
     for store, key, own in places:
