@@ -82,7 +82,7 @@ def plain_loss(network, form, x, y):
     [
         ("resnet", "head"),
         ("resnet", "full"),
-        ("steady gpt2", "full"),
+        pytest.param("steady gpt2", "full", marks=slow),
         ("t5", "full"),
         *(pytest.param(*case, marks=slow) for case in [("bert", "head"), ("bert", "full"), ("bart", "full")]),
         *(pytest.param("convnext", tune, marks=slow) for tune in ("head", "full")),
