@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
@@ -18,9 +19,15 @@ from fedsim.common.randomness import globals_position, keyed_globals
 from fedsim.data.batch import BatchForm, inputs_of, leaves_of, target_key, target_of
 from fedsim.data.examples import Examples, LazyRows
 from fedsim.data.federated import Partition, Rows
+from fedsim.data.partitioners import Sites, iid
+from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.readers.arrays import array_sheet, channels_first
 from fedsim.data.readers.torch_data import as_arrays
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet
+from fedsim.data.tokens import Encoder
+from fedsim.data.written import AsWritten
+from fedsim.scenario.plugins import Plugin
+from fedsim.scenario.schema import Choice, DataSettings, Settings
 from fedsim.tasks import OWN
 
 logger = logging.getLogger("fedsim")
@@ -108,7 +115,7 @@ def _code_of(function: Any) -> Any:
     return getattr(function, "__code__", type(function))
 
 
-def labelled(sheets: Sequence[Sheet], examples: Examples, needs_labels: bool) -> tuple[list[Sheet], Examples]:
+def _labelled(sheets: Sequence[Sheet], examples: Examples, needs_labels: bool) -> tuple[list[Sheet], Examples]:
     """Sheets whose `x` finds each example, with the examples' targets as `y`. Large ones, such as masks, stay unread,
     and a sample stands for them."""
     helds = [numbered(number, sheet.rows) for number, sheet in enumerate(sheets)]
@@ -242,3 +249,30 @@ def would_convert(rows: Rows | None) -> bool:
     """Whether these inputs would have another type or other axes as arrays that are not raw."""
     x = rows.x if rows else None
     return isinstance(x, Tensor) and (not x.is_floating_point() or channels_first(x.numpy()).shape != x.shape)
+
+
+def needs_arrays(
+    settings: Settings, encoder: Encoder | None, as_written: AsWritten | None, earlier: Preprocessor | None
+) -> str | None:
+    """What keeps a Dataset from being read on demand."""
+    data, shifts = (
+        settings.data,
+        settings.partition.model_dump(include={"rotate", "noise", "concepts"}, exclude_defaults=True),
+    )
+    needs = {f"data.{key}": getattr(data, key) for key in ("normalize", "augment", "labels")}
+    needs |= {f"partition.{key}": True for key in shifts}
+    needs |= {"data.raw: false": data.raw is False, "a pretrained model": encoder, "the method": as_written}
+    needs |= {"the attack": settings.attack and not settings.attack.alters_updates, "the stored run": earlier}
+    return next((what for what, is_so in needs.items() if is_so), None)
+
+
+def with_labels(
+    sheets: list[Sheet], examples: Examples, data: DataSettings, partitioner: Plugin
+) -> tuple[list[Sheet], Examples]:
+    """The user's own task needs none, but a partition may use them."""
+    if not isinstance(data.task, Choice):
+        return _labelled(sheets, examples, data.task != "none")
+    if partitioner.code.target not in (Sites, iid):
+        with suppress(SettingError):
+            return _labelled(sheets, examples, True)
+    return _labelled(sheets, examples, False)

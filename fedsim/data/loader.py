@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,34 +13,39 @@ from fedsim.common.floor import MAX_SITES, Floor
 from fedsim.common.registry import KINDS
 from fedsim.data.assignment import DEFAULT_TEST_SHARE, Assigner, without_siteless_rows
 from fedsim.data.batch import BatchForm
-from fedsim.data.datasets import NotAsGiven, examples_of, labelled, read_on_demand, read_once, would_convert
-from fedsim.data.examples import Examples
+from fedsim.data.datasets import (
+    examples_of,
+    needs_arrays,
+    read_on_demand,
+    read_once,
+    with_labels,
+    would_convert,
+)
 from fedsim.data.federated import Dataset, FederatedData, Partition, Rows
 from fedsim.data.identifiers import People, find_people
 from fedsim.data.kinds import stated_kinds
-from fedsim.data.labels import Labels, holds_sentences, is_free_text, read_labels, read_responses, require_named_classes
+from fedsim.data.labels import require_named_classes
 from fedsim.data.missing import without_listed
 from fedsim.data.notation import FORMAT_1
 from fedsim.data.own_code import data_plugins, plain_examples
-from fedsim.data.partitioners import Sites, dirichlet, iid, shards
+from fedsim.data.partitioners import Sites
 from fedsim.data.preprocessing import prepare
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.readers.splits import like_training
 from fedsim.data.set_aside import SetAside, Unseen
-from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet, Source
+from fedsim.data.sheet import Reading, Sheet, Source
 from fedsim.data.sources import Origin, find_origin, read_source, with_arguments
 from fedsim.data.spelling import name_key
 from fedsim.data.summaries import Pool
+from fedsim.data.supervision import USUAL_LABELS, check_test_labels, read_supervision, require_label_to_skew
 from fedsim.data.table import Table
-from fedsim.data.targets import arrays_under, as_numbered, read_own, read_several
-from fedsim.data.tokens import MESSAGES, USUAL_RESPONSES, Encoder
+from fedsim.data.tokens import Encoder
 from fedsim.data.totals import without_totals
 from fedsim.data.written import AsWritten
 from fedsim.scenario import plugins
 from fedsim.scenario.document import Document
 from fedsim.scenario.plugins import Plugin
-from fedsim.scenario.schema import Choice, DataSettings, PartitionChoice, Settings
-from fedsim.tasks import OWN
+from fedsim.scenario.schema import DataSettings, PartitionChoice, Settings
 
 logger = logging.getLogger("fedsim")
 
@@ -50,8 +54,6 @@ READING_KEYS = tuple(
     f"data.{name}" for name in ("columns", "sheet", "encoding", "decimal", "dates", "first_year", "units", "missing")
 )
 """The settings that say how one file is written, and so may differ from file to file."""
-_WHERE_LABELS_BELONG = "Its labels belong in `y`, in y.npy beside x.npy, or in a folder for each class."
-_USUAL_LABELS = ("label", ARRAY_LABEL)
 
 
 @dataclass(frozen=True)
@@ -123,10 +125,10 @@ def load_partition(
     is_interpreted = not earlier and (not as_written or as_written.prepared)
     sheets, given = [*training, *test, *validation], training[0].dataset
     if any(sheet.dataset for sheet in sheets):
-        if reason := _needs_arrays(settings, encoder, as_written, earlier):
+        if reason := needs_arrays(settings, encoder, as_written, earlier):
             sheets = read_once(sheets, reading, reason)
         else:
-            sheets, examples = _with_labels(sheets, examples_of(sheets, examples), data, plugin)
+            sheets, examples = with_labels(sheets, examples_of(sheets, examples), data, plugin)
     sheets = [without_listed(sheet, data.missing) for sheet in sheets]
     if is_interpreted:
         sheets = [without_totals(sheet, data.decimal) for sheet in sheets]
@@ -139,19 +141,13 @@ def load_partition(
     if site and not one:
         table = without_siteless_rows(table, site)
     lists_messages = data.messages is not None
-    if as_written and not as_written.prepared:
-        labels = _no_labels(table, data)
-    elif _is_generation(table, data, encoder):
-        pool.same("task", "generation", "Set data.task in the scenario.")
-        table, labels = _read_responses(table, data)
-    else:
-        if earlier and not data.task:  # a stored run is not asked again what its labels are
-            data.task = earlier.task  # type: ignore[assignment]
-        table, labels = _read_targets(table, data, pool, bool(examples.datasets))
-        _require_label_to_skew(labels, plugin)
+    if earlier and not data.task:  # a stored run is not asked again what its labels are
+        data.task = earlier.task  # type: ignore[assignment]
+    table, labels = read_supervision(table, data, pool, encoder, as_written, bool(examples.datasets))
+    require_label_to_skew(labels, plugin)
     data.task = code["task"].resolved if is_own_task else labels.task  # type: ignore[assignment]
     is_given_test = table.sheet_of_row >= len(training)
-    _check_test_labels(replace(labels, classes=[]) if one else labels, is_given_test, training, test)
+    check_test_labels(replace(labels, classes=[]) if one else labels, is_given_test, training, test)
     if table.has_arrays:
         table.forget()
     people = _people(table, len(training), data, site, by_file and not one) if is_interpreted else None
@@ -215,77 +211,12 @@ def _without_rows(settings: Settings, document: Document, one: OneSite | None) -
     return Loaded(Partition(dataset, names, [owners, owners[:0], owners[:0]], settings.seed), settings.data, choice, {})
 
 
-def _needs_arrays(
-    settings: Settings, encoder: Encoder | None, as_written: AsWritten | None, earlier: Preprocessor | None
-) -> str | None:
-    """What keeps a Dataset from being read on demand."""
-    data, shifts = (
-        settings.data,
-        settings.partition.model_dump(include={"rotate", "noise", "concepts"}, exclude_defaults=True),
-    )
-    needs = {f"data.{key}": getattr(data, key) for key in ("normalize", "augment", "labels")}
-    needs |= {f"partition.{key}": True for key in shifts}
-    needs |= {"data.raw: false": data.raw is False, "a pretrained model": encoder, "the method": as_written}
-    needs |= {"the attack": settings.attack and not settings.attack.alters_updates, "the stored run": earlier}
-    return next((what for what, is_so in needs.items() if is_so), None)
-
-
-def _with_labels(
-    sheets: list[Sheet], examples: Examples, data: DataSettings, partitioner: Plugin
-) -> tuple[list[Sheet], Examples]:
-    """The user's own task needs none, but a partition may use them."""
-    if not isinstance(data.task, Choice):
-        return labelled(sheets, examples, data.task != "none")
-    if partitioner.code.target not in (Sites, iid):
-        with suppress(SettingError):
-            return labelled(sheets, examples, True)
-    return labelled(sheets, examples, False)
-
-
-def _require_label_to_skew(labels: Labels, partitioner: Plugin) -> None:
-    if (
-        partitioner.code.target in (dirichlet, shards)
-        and (labels.described or labels.task == OWN)
-        and not labels.values.any()
-    ):
-        raise SettingError(
-            "partition", f"{partitioner.code.name} needs a label for each row. Name one in data.label, or use iid."
-        )
-
-
-def _read_targets(table: Table, data: DataSettings, pool: Pool, are_examples: bool) -> tuple[Table, Labels]:
-    """It fills in `data.label`, unless the rows are a Dataset's examples."""
-    first, is_own = table.sheets[0], isinstance(data.task, Choice)
-    if data.task in ("none", "next-character"):
-        return _read_labels(table, data, pool)
-    if are_examples:
-        data = data.model_copy(update={"label": None})
-    if not data.targets:
-        data.label = data.label or next((name for name in _USUAL_LABELS if name in first.cells | first.arrays), None)
-    y = arrays_under(table, key := name_key(data.label or ""))
-    if data.targets or first.some_targets or (y is not None and y.shape[1:] not in ((), (1,))):
-        return read_several(table, y, data, pool)
-    if data.task in ("multilabel", "segmentation"):
-        wanted = "several columns in data.label, or a matrix" if data.task == "multilabel" else "a mask for each image"
-        raise SettingError("data.task", f"{data.task} needs {wanted}, and {table.origin} has one value a row.")
-    if is_own and data.label is None:
-        return table, Labels(OWN, np.zeros(len(table), np.int64))
-    if is_own and table.parse(table.key(data.label or "", "data.label names")).holds_numbers() and not data.labels:
-        return read_own(table, key, y, pool)
-    table, labels = _read_labels(table, data.model_copy(update={"task": "classification"}) if is_own else data, pool)
-    if not (first.is_raw and labels.task == "classification" and not is_own):
-        return table, replace(labels, task=OWN if is_own else labels.task)
-    if (numbered := as_numbered(labels)) is None and are_examples:
-        raise NotAsGiven("data.source", f"the labels of {table.origin} are no class numbers from 0. Number them.")
-    return table, numbered or labels
-
-
 def _reading(data: DataSettings, site: str | None, encoder: Encoder | None, as_written: AsWritten | None) -> Reading:
     worded = [site, data.group, data.messages, *data.text, *data.categorical, *data.codes]
     if data.task in ("generation", "classification"):
         worded.append(data.label)
     reading = replace(
-        reading_for(data, data.targets or [data.label or _USUAL_LABELS[0]], worded),
+        reading_for(data, data.targets or [data.label or USUAL_LABELS[0]], worded),
         needs_classes=data.task != "none" and (not as_written or as_written.prepared),
         classes=(*data.classes, *data.labels),
     )
@@ -371,91 +302,3 @@ def _partitioner(choice: PartitionChoice, origin: Origin, document: Document) ->
     if natural and (choice.name == "site" or (choice.name is None and not options)):
         choice = PartitionChoice.model_validate({"name": "site", "column": natural} | options)
     return plugins.resolve("partition", choice, KINDS["partition"].default, document)
-
-
-def _is_generation(table: Table, data: DataSettings, encoder: Encoder | None) -> bool:
-    is_stated = data.task == "generation" or data.messages is not None
-    if data.messages and data.task not in (None, "generation"):
-        raise SettingError("data.messages", f"dialogues are for generation, but data.task is {data.task}. Remove one.")
-    if encoder is None or encoder.image_side:
-        if is_stated:
-            raise SettingError("model", "generation needs a language model. Use `pretrained`, with one that writes text.")
-        return False
-    if is_stated or data.task or data.targets or data.labels or table.has_arrays:
-        return is_stated
-    columns = table.sheets[0].cells
-    label = data.label or next((name for name in (*_USUAL_LABELS, *USUAL_RESPONSES) if name in columns), None)
-    if label is None:
-        return MESSAGES in columns
-    key = table.key(label, "data.label names")
-    is_response = label in USUAL_RESPONSES and (data.label is None or holds_sentences(table, key))
-    return is_response or is_free_text(table, key)
-
-
-def _no_labels(table: Table, data: DataSettings) -> Labels:
-    """For a client that reads everything itself. `generation` only tells a pretrained model which head to have."""
-    if isinstance(data.task, Choice) or data.task not in (None, "none", "generation"):
-        task = data.task.name if isinstance(data.task, Choice) else data.task
-        raise SettingError("data.task", f"it is {task}, but the method reads the rows in its own way. Remove it.")
-    key = name_key(data.label or ARRAY_LABEL)
-    if table.has_arrays and all(key in sheet.cells for sheet in table.sheets):
-        # Nothing predicts these classes, but the splits and a label skew follow them.
-        return Labels(data.task or "none", np.unique(table.categories(key).codes, return_inverse=True)[1])
-    return Labels(data.task or "none", np.zeros(len(table), np.int64))
-
-
-def _read_responses(table: Table, data: DataSettings) -> tuple[Table, Labels]:
-    """It fills in `data.label` or `data.messages`."""
-    first = table.sheets[0]
-    if data.messages and (data.label or data.text):
-        raise SettingError(
-            "data.messages", "the dialogues hold prompts and responses. Remove data.text and data.label."
-        )
-    if not data.messages:
-        data.label = data.label or next(
-            (name for name in (*USUAL_RESPONSES, *_USUAL_LABELS) if name in first.cells), None
-        )
-    if data.label:
-        return read_responses(table, table.key(data.label, "data.label names"))
-    if not data.messages and MESSAGES not in first.cells:
-        raise SettingError("data.label", f"name the column of responses. {suggest('', first.headers.values())}")
-    data.messages = data.messages or MESSAGES
-    return table, Labels("generation", np.zeros(len(table), np.int64))
-
-
-def _read_labels(table: Table, data: DataSettings, pool: Pool) -> tuple[Table, Labels]:
-    """It fills in `data.label`."""
-    if data.task == "none":
-        data.label = None
-        return table, Labels(data.task, np.zeros(len(table), np.int64))
-    if data.task == "next-character":
-        if len(data.text) != 1 or table.has_arrays:
-            raise SettingError("data.text", "next-character learns from one column of text. Name exactly one.")
-        has_text = np.array([bool(text) for text in table.texts(table.key(data.text[0], "data.text names"))])
-        if not has_text.any():
-            raise SettingError("data.text", f"column {data.text[0]!r} is empty. Name another.")
-        return table.take(has_text), Labels(data.task, np.zeros(has_text.sum(), np.int64))
-    first = table.sheets[0]
-    data.label = data.label or next((name for name in _USUAL_LABELS if name in first.cells), None)
-    if data.label is None:
-        columns = list(first.headers.values())[:40]
-        hint = _WHERE_LABELS_BELONG if table.has_arrays else suggest("", columns)
-        hint += " To predict the text itself, set data.task to next-character." * (len(data.text) == 1)
-        raise SettingError("data.label", f"name the column of {first.origin} to predict. {hint}")
-    return read_labels(table, table.key(data.label, "data.label names"), data, pool)
-
-
-def _check_test_labels(labels: Labels, is_test: Any, training: list[Sheet], test: list[Sheet]) -> None:
-    if is_test.all():
-        raise SettingError("data.label", f"no row of {training[0].origin} has one. Name another column.")
-    if not labels.classes:
-        return
-    if len(seen := np.flatnonzero(np.bincount(labels.values[~is_test]))) < 2:
-        only = labels.classes[seen[0]]
-        raise SettingError("data.label", f"every label in {training[0].origin} is {only!r}. Give at least two classes.")
-    if test and not np.isin(labels.values[is_test], seen).any():
-        raise SettingError(
-            "data.test",
-            f"none of the labels in {test[0].origin} occurs in {training[0].origin}. "
-            "Write them alike, or map them with data.labels.",
-        )

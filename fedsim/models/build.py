@@ -87,7 +87,9 @@ def build_model(
         can_try = form is None or sample is not None or (form.shape is not None and preparation.task != OWN)
         if can_try and list(model.module.parameters()):
             if preparation.task == "generation":
-                raise SettingError("model", "generation needs a language model. Use `pretrained`, with one that writes text.")
+                raise SettingError(
+                    "model", "generation needs a language model. Use `pretrained`, with one that writes text."
+                )
             _try_out(model, name)
         if not can_try:
             accelerator.device = CPU

@@ -19,7 +19,7 @@ from fedsim.data.federated import Rows
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.tokens import RESPONSE
 from fedsim.models.accelerator import CPU, Accelerator, Held
-from fedsim.models.modules import BufferSlot, Result, as_real, call_with, layer_of, named_tensors, swapped, watching
+from fedsim.models.modules import Result, Slots, as_real, call_with, layer_of, named_tensors, swapped, watching
 from fedsim.models.pretrained.base import PretrainedModel
 from fedsim.models.recording import Operation
 from fedsim.scenario.schema import TrainSettings
@@ -85,8 +85,7 @@ class Model:
         self.preparation, self.accelerator, self._trains = preparation, accelerator, False
         self._at_rest: Weights = {}
         """Inside `holding`, the module's own values."""
-        self._held: Weights = {}
-        self._buffer_slots: dict[str, BufferSlot] = {}
+        self._held: Slots | None = None
         self.task = OwnTask(own_task, preparation.metrics) if own_task else self.make_task()
         self.module = module = self._make_module()
         module.eval()
@@ -135,9 +134,10 @@ class Model:
 
     def as_module(self, weights: Mapping[str, Tensor], use: Callable[[nn.Module], Result]) -> Result:
         """What `use` makes of the module while that has these weights."""
-        if self._holds(weights):
+        if self._held and self.is_training and self._held.has(weights, self.names):
             result = use(self.module)
-            self._read_buffers(weights)
+            if isinstance(weights, dict):
+                weights.update({name: self._held.tensor(name) for name in self.buffers})
             return result
         given = self.for_module(weights)
         if not all(tensor.is_cpu for tensor in given.values()):
@@ -178,27 +178,13 @@ class Model:
             return
         given = {name: weights[name] for name in self.names}
         given |= {} if all(tensor.is_cpu for tensor in given.values()) else self._fixed_on_device
-        outer = self._at_rest, self._held, self._buffer_slots
+        outer = self._at_rest, self._held
         self._at_rest = self._at_rest or {name: tensor.detach() for name, tensor in tensors.items()}
-        self._held = {name: tensors[name] for name in self.parameters}
         try:
-            with swapped(self.module, given) as self._buffer_slots:
+            with swapped(self.module, given) as self._held:
                 yield weights | {name: tensors[name] for name in self.names}
         finally:
-            self._at_rest, self._held, self._buffer_slots = outer
-
-    def _holds(self, weights: Mapping[str, Tensor]) -> bool:
-        slots = self._buffer_slots
-        return (
-            bool(self._held)
-            and self.is_training
-            and all(weights[name] is tensor for name, tensor in self._held.items())
-            and all(weights[name] is slots[name].value for name in self.buffers)
-        )
-
-    def _read_buffers(self, weights: Mapping[str, Tensor]) -> None:
-        if isinstance(weights, dict):
-            weights.update({name: self._buffer_slots[name].value for name in self.buffers})
+            self._at_rest, self._held = outer
 
     def exercise(self, module: nn.Module) -> Any:
         """One pass over two rows, as the task would make it."""

@@ -1,9 +1,9 @@
 """Running a torch module with other weights than its own, and looking inside it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -46,32 +46,45 @@ def call_with(module: nn.Module, tensors: Weights, use: Callable[[nn.Module], Re
     return result
 
 
-class BufferSlot(NamedTuple):
-    owner: nn.Module
-    name: str
+class Slots:
+    """Where a module keeps each of its tensors. A pass may put another buffer there."""
 
-    @property
-    def value(self) -> Tensor:
-        return self.owner._buffers[self.name]  # type: ignore[return-value]
+    def __init__(self, module: nn.Module) -> None:
+        self._places: dict[str, tuple[Any, str]] = {}
+        for name in named_tensors(module):
+            path, _, key = name.rpartition(".")
+            owner = module.get_submodule(path)
+            self._places[name] = owner._parameters if key in owner._parameters else owner._buffers, key
+
+    def tensor(self, name: str) -> Tensor:
+        store, key = self._places[name]
+        found: Tensor = store[key]
+        return found
+
+    def has(self, weights: Mapping[str, Tensor], names: Iterable[str]) -> bool:
+        """Whether these are the module's very own tensors."""
+        return all(weights[name] is self.tensor(name) for name in names)
+
+    def put(self, name: str, tensor: Tensor) -> None:
+        store, key = self._places[name]
+        store[key] = tensor
 
 
 @contextmanager
-def swapped(module: nn.Module, values: Weights) -> Iterator[dict[str, BufferSlot]]:
+def swapped(module: nn.Module, values: Weights) -> Iterator[Slots]:
     """The module's tensors stay the same objects, but have these values, and need no gradient until they are told."""
     tensors = named_tensors(module)
     before = {name: (tensor.data, tensor.requires_grad, tensor.grad) for name, tensor in tensors.items()}
-    places = (name.rpartition(".") for name, _ in module.named_buffers())
-    slots = {owner + dot + name: BufferSlot(module.get_submodule(owner), name) for owner, dot, name in places}
+    places = Slots(module)
     try:
         for name, value in values.items():
             tensors[name].grad, tensors[name].requires_grad_(False).data = None, value
-        yield slots
+        yield places
     finally:
         for name, (data, needs_gradient, gradient) in before.items():
             tensors[name].grad, tensors[name].data = None, data
             tensors[name].requires_grad_(needs_gradient).grad = gradient
-        for name, slot in slots.items():
-            slot.owner._buffers[slot.name] = tensors[name]
+            places.put(name, tensors[name])
 
 
 @contextmanager
