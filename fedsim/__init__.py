@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from fedsim.engine.callbacks.callback import Callback
     from fedsim.models.model import Model
     from fedsim.scenario.options import INPUT, Function
-    from fedsim.scenario.schema import TrainSettings
+    from fedsim.scenario.train import TrainSettings
     from fedsim.store.result import Run
     from fedsim.tasks import SummedTask, Task
     from fedsim.training.class_sums import class_sums, no_class_sums

@@ -23,7 +23,7 @@ from fedsim.data.batch import Arguments, map_batch
 from fedsim.data.federated import ClientData, Rows
 from fedsim.data.written import AsWritten, Written
 from fedsim.models.model import Model
-from fedsim.scenario.schema import TrainSettings
+from fedsim.scenario.train import TrainSettings
 from fedsim.tasks import Floats
 from fedsim.tasks.own import OwnTask
 

@@ -18,8 +18,8 @@ from fedsim.data.partitioners import Sites, group_rows
 from fedsim.data.sheet import Sheet
 from fedsim.data.spelling import in_order, name_key
 from fedsim.data.table import ABSENT, Table
+from fedsim.scenario.data import DataSettings
 from fedsim.scenario.plugins import Plugin
-from fedsim.scenario.schema import DataSettings
 
 logger = logging.getLogger("fedsim")
 

@@ -13,7 +13,7 @@ from fedsim.data.quantities import FEW_VALUES
 from fedsim.data.spelling import name_key
 from fedsim.data.summaries import Holdings, Kinds
 from fedsim.data.table import ABSENT, Table
-from fedsim.scenario.schema import DataSettings
+from fedsim.scenario.data import DataSettings
 
 logger = logging.getLogger("fedsim")
 

@@ -20,14 +20,15 @@ from fedsim.data.batch import BatchForm, inputs_of, leaves_of, target_key, targe
 from fedsim.data.examples import Examples, LazyRows
 from fedsim.data.federated import Partition, Rows
 from fedsim.data.partitioners import Sites, iid
-from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.readers.arrays import array_sheet, channels_first
 from fedsim.data.readers.torch_data import as_arrays
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet
 from fedsim.data.tokens import Encoder
 from fedsim.data.written import AsWritten
+from fedsim.scenario.block import Choice
+from fedsim.scenario.data import DataSettings
 from fedsim.scenario.plugins import Plugin
-from fedsim.scenario.schema import Choice, DataSettings, Settings
+from fedsim.scenario.schema import Settings
 from fedsim.tasks import OWN
 
 logger = logging.getLogger("fedsim")
@@ -91,7 +92,7 @@ def read_once(sheets: Sequence[Sheet], reading: Reading, reason: str) -> list[Sh
         with keyed_globals(0, "data function"):
             position = globals_position()
             found.append(as_arrays(sheet, reading) if sheet.dataset else sheet)
-            if globals_position() != position and not reading.as_format_1:
+            if globals_position() != position:
                 raise InputError(
                     f"{sheet.origin}: it changes its examples at random, but {reason} would read each just once, and "
                     "so freeze it. Do without that, or have the Dataset give fixed examples and use data.transform."
@@ -251,9 +252,7 @@ def would_convert(rows: Rows | None) -> bool:
     return isinstance(x, Tensor) and (not x.is_floating_point() or channels_first(x.numpy()).shape != x.shape)
 
 
-def needs_arrays(
-    settings: Settings, encoder: Encoder | None, as_written: AsWritten | None, earlier: Preprocessor | None
-) -> str | None:
+def needs_arrays(settings: Settings, encoder: Encoder | None, as_written: AsWritten | None) -> str | None:
     """What keeps a Dataset from being read on demand."""
     data, shifts = (
         settings.data,
@@ -262,7 +261,7 @@ def needs_arrays(
     needs = {f"data.{key}": getattr(data, key) for key in ("normalize", "augment", "labels")}
     needs |= {f"partition.{key}": True for key in shifts}
     needs |= {"data.raw: false": data.raw is False, "a pretrained model": encoder, "the method": as_written}
-    needs |= {"the attack": settings.attack and not settings.attack.alters_updates, "the stored run": earlier}
+    needs |= {"the attack": settings.attack and not settings.attack.alters_updates}
     return next((what for what, is_so in needs.items() if is_so), None)
 
 

@@ -22,7 +22,7 @@ from fedsim.data.spelling import mean_the_same, name_key
 from fedsim.data.summaries import Disagreement
 from fedsim.data.table import Table
 from fedsim.data.withholding import SiteHoldings
-from fedsim.scenario.schema import DataSettings
+from fedsim.scenario.data import DataSettings
 
 logger = logging.getLogger("fedsim")
 

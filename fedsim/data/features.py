@@ -22,7 +22,7 @@ from fedsim.data.notation import FORMAT_1, Notation, Signs
 from fedsim.data.spelling import in_order, name_key
 from fedsim.data.summaries import Holdings
 from fedsim.data.table import ABSENT, Table
-from fedsim.scenario.schema import DataSettings
+from fedsim.scenario.data import DataSettings
 
 logger = logging.getLogger("fedsim")
 

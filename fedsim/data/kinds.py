@@ -17,7 +17,7 @@ from fedsim.data.indices import Indices
 from fedsim.data.quantities import FEW_VALUES
 from fedsim.data.summaries import Holdings, Kinds
 from fedsim.data.table import ABSENT, Table
-from fedsim.scenario.schema import DataSettings
+from fedsim.scenario.data import DataSettings
 
 Kind = Literal["numeric", "date", "categorical", "text"]
 BOUNDS = {"below": -1, "above": 1}

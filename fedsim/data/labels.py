@@ -19,7 +19,7 @@ from fedsim.data.notation import Notation
 from fedsim.data.spelling import in_order, is_number, mean_the_same, name_key, value_key
 from fedsim.data.summaries import UNNAMED_CLASS, Holdings, Pool
 from fedsim.data.table import ABSENT, Categories, Table
-from fedsim.scenario.schema import DataSettings
+from fedsim.scenario.data import DataSettings
 from fedsim.tasks import Targets
 
 logger = logging.getLogger("fedsim")

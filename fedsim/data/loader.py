@@ -43,9 +43,10 @@ from fedsim.data.tokens import Encoder
 from fedsim.data.totals import without_totals
 from fedsim.data.written import AsWritten
 from fedsim.scenario import plugins
+from fedsim.scenario.data import DataSettings
 from fedsim.scenario.document import Document
 from fedsim.scenario.plugins import Plugin
-from fedsim.scenario.schema import DataSettings, PartitionChoice, Settings
+from fedsim.scenario.schema import PartitionChoice, Settings
 
 logger = logging.getLogger("fedsim")
 
@@ -112,9 +113,9 @@ def load_partition(
     reading = replace(_reading(data, site, encoder, as_written), by_site=by_file, as_format_1=earlier is not None)
     code = data_plugins(data, document)
     examples, is_own_task = plain_examples(code, data, settings.runtime.precision), "task" in code
-    is_raw = is_own_task if data.raw is None else data.raw
+    is_raw = is_own_task and not origin.named if data.raw is None else data.raw
     reading = replace(
-        reading, is_raw=is_raw, keeps_datasets=True, has_collate="collate" in code, has_own_task=is_own_task
+        reading, is_raw=is_raw, keeps_datasets=not earlier, has_collate="collate" in code, has_own_task=is_own_task
     )
     source, origins = _read_splits(origin, data, reading, document)
     if settings.evaluate.watches_validation and not (earlier or source.validation):
@@ -125,7 +126,7 @@ def load_partition(
     is_interpreted = not earlier and (not as_written or as_written.prepared)
     sheets, given = [*training, *test, *validation], training[0].dataset
     if any(sheet.dataset for sheet in sheets):
-        if reason := needs_arrays(settings, encoder, as_written, earlier):
+        if reason := needs_arrays(settings, encoder, as_written):
             sheets = read_once(sheets, reading, reason)
         else:
             sheets, examples = with_labels(sheets, examples_of(sheets, examples), data, plugin)

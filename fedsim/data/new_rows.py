@@ -32,7 +32,8 @@ from fedsim.data.spelling import name_key
 from fedsim.data.table import ABSENT, Table
 from fedsim.data.tokens import Encoder
 from fedsim.data.totals import Mask, find_totals, repeated_headers
-from fedsim.scenario.schema import DataSettings, Settings
+from fedsim.scenario.data import DataSettings
+from fedsim.scenario.schema import Settings
 from fedsim.tasks import OWN
 
 logger = logging.getLogger("fedsim")

@@ -9,9 +9,10 @@ import torch
 
 from fedsim.data.examples import Examples
 from fedsim.scenario import plugins
+from fedsim.scenario.block import Choice
+from fedsim.scenario.data import DataSettings
 from fedsim.scenario.document import Document
 from fedsim.scenario.plugins import Plugin
-from fedsim.scenario.schema import Choice, DataSettings
 
 _TRAINING = "training"
 """The argument by which a transform asks whether an example is a training one."""

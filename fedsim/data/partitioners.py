@@ -13,7 +13,7 @@ from torch.nn.functional import affine_grid, grid_sample
 from fedsim.common.errors import SettingError
 from fedsim.common.randomness import stream
 from fedsim.data.indices import Indices, stable_order
-from fedsim.scenario.schema import Count, Name
+from fedsim.scenario.block import Count, Name
 
 Clients = Annotated[Count, Field(description="How many clients there are.")]
 MinSize = Annotated[Count, Field(description="The fewest training rows of a client. The largest clients give them.")]

@@ -23,8 +23,9 @@ from fedsim.data.spelling import name_key
 from fedsim.data.table import ABSENT, Table
 from fedsim.data.tokens import Encoder
 from fedsim.data.written import AsWritten
+from fedsim.scenario.data import DataSettings
 from fedsim.scenario.document import Document
-from fedsim.scenario.schema import DataSettings, Settings
+from fedsim.scenario.schema import Settings
 
 logger = logging.getLogger("fedsim")
 

@@ -16,8 +16,9 @@ from fedsim.data.table import Table
 from fedsim.data.targets import arrays_under, as_numbered, read_own, read_several
 from fedsim.data.tokens import MESSAGES, USUAL_RESPONSES, Encoder
 from fedsim.data.written import AsWritten
+from fedsim.scenario.block import Choice
+from fedsim.scenario.data import DataSettings
 from fedsim.scenario.plugins import Plugin
-from fedsim.scenario.schema import Choice, DataSettings
 from fedsim.tasks import OWN
 
 _WHERE_LABELS_BELONG = "Its labels belong in `y`, in y.npy beside x.npy, or in a folder for each class."

@@ -22,7 +22,7 @@ from fedsim.data.indices import Indices
 from fedsim.data.notation import Notation, Signs
 from fedsim.data.sheet import Sheet
 from fedsim.data.spelling import in_order, is_number, name_key
-from fedsim.scenario.schema import DataSettings
+from fedsim.scenario.data import DataSettings
 
 logger = logging.getLogger("fedsim")
 

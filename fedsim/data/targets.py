@@ -10,7 +10,7 @@ from fedsim.common.errors import InputError, SettingError
 from fedsim.data.labels import MAX_CLASSES, Labels, leaning
 from fedsim.data.summaries import Holdings, Pool
 from fedsim.data.table import ABSENT, Table
-from fedsim.scenario.schema import DataSettings
+from fedsim.scenario.data import DataSettings
 from fedsim.tasks import OWN, Targets
 from fedsim.tasks.segmentation import VOID
 

@@ -13,7 +13,7 @@ from fedsim.common.errors import InputError, SettingError, brief, suggest
 from fedsim.data import sheet
 from fedsim.data.indices import Indices
 from fedsim.data.table import Table
-from fedsim.scenario.schema import DataSettings
+from fedsim.scenario.data import DataSettings
 from fedsim.tasks import IGNORED
 
 logger = logging.getLogger("fedsim")

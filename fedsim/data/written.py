@@ -21,7 +21,7 @@ from fedsim.data.readers.records import column_of
 from fedsim.data.sheet import Reading, Sheet
 from fedsim.data.spelling import name_key
 from fedsim.data.table import Table
-from fedsim.scenario.schema import DataSettings
+from fedsim.scenario.data import DataSettings
 
 _PURPOSE = "the method reads"
 

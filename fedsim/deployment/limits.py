@@ -15,8 +15,9 @@ from fedsim.core.round import Header
 from fedsim.data.sheet import Sheet
 from fedsim.data.spelling import name_key
 from fedsim.scenario import yaml_text
+from fedsim.scenario.block import Count, Names
 from fedsim.scenario.document import read_text
-from fedsim.scenario.schema import Count, Names, Settings, explain
+from fedsim.scenario.schema import Settings, explain
 from fedsim.transforms.example_level import DP_SGD, releases_of
 from fedsim.transforms.privacy.accounting import Accountant, Ledger, Releases
 

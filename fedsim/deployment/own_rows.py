@@ -20,8 +20,8 @@ from fedsim.deployment.wire import Facts, Terms
 from fedsim.engine.build import build_federation
 from fedsim.runtimes.federation import Federation
 from fedsim.scenario import schema
+from fedsim.scenario.data import THE_CLIENTS_OWN
 from fedsim.scenario.document import Overrides
-from fedsim.scenario.schema import THE_CLIENTS_OWN
 
 logger = logging.getLogger("fedsim")
 

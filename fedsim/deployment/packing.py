@@ -15,8 +15,9 @@ from fedsim.deployment.kit import FILES
 from fedsim.deployment.own_rows import columns_read
 from fedsim.engine.build import build_federation, resolve_code
 from fedsim.scenario import schema, yaml_text
+from fedsim.scenario.data import THE_CLIENTS_OWN
 from fedsim.scenario.document import Document
-from fedsim.scenario.schema import THE_CLIENTS_OWN, Settings
+from fedsim.scenario.schema import Settings
 from fedsim.scenario.user_code import package_root
 from fedsim.store.moving import map_paths
 

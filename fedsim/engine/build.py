@@ -34,9 +34,11 @@ from fedsim.runtimes.plan import make_plan
 from fedsim.runtimes.ray.cluster import check_ray
 from fedsim.runtimes.runtime import runtime_named
 from fedsim.scenario import plugins, schema
+from fedsim.scenario.data import NO_DATA
 from fedsim.scenario.document import Document, dotted, with_defaults
 from fedsim.scenario.plugins import Plugin
-from fedsim.scenario.schema import Settings, TrainSettings
+from fedsim.scenario.schema import Settings
+from fedsim.scenario.train import TrainSettings
 from fedsim.store.identity import Identity
 from fedsim.store.migration import earlier_model_defaults
 from fedsim.tasks.unlabelled import Unlabelled
@@ -115,7 +117,7 @@ def _model_defaults(settings: Settings, document: Document) -> dict[str, Any]:
     if settings.model.name is None:
         return {}
     pretrained = pretrained_class(plugin := plugins.resolve("model", settings.model, "", document))
-    return pretrained.defaults_with(plugin.arguments, settings.train) if pretrained else {}
+    return pretrained.defaults(plugin.arguments, settings.train) if pretrained else {}
 
 
 def _resolve_before_data(settings: Settings, document: Document, method: Method) -> tuple[Plugin, Encoder | None]:
@@ -137,7 +139,7 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     model_plugin, encoder = _resolve_before_data(settings, document, method)
     strategy, code = with_options(method.strategy, spec, settings, document)
     if settings.data.is_the_clients_own and not spec.loads_own_data:
-        raise SettingError("data", schema.NO_DATA)
+        raise SettingError("data", NO_DATA)
     loaded, model_plugin, model = _rows_and_model(settings, document, spec, load, model_plugin, encoder)
     loaded = with_server_source(loaded, settings, document, encoder, spec.as_written)
     data = cast(Partition, loaded.partition).shared() if spec.shares_rows else loaded.partition

@@ -22,7 +22,7 @@ from fedsim.models.accelerator import CPU, Accelerator, Held
 from fedsim.models.modules import Result, Slots, as_real, call_with, layer_of, named_tensors, swapped, watching
 from fedsim.models.pretrained.base import PretrainedModel
 from fedsim.models.recording import Operation
-from fedsim.scenario.schema import TrainSettings
+from fedsim.scenario.train import TrainSettings
 from fedsim.tasks import Statistics, SummedTask, Task
 from fedsim.tasks.own import LOSS, OwnTask
 from fedsim.tasks.text import Generation

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedsim.common.errors import SettingError
-from fedsim.scenario.schema import Count
+from fedsim.scenario.block import Count
 
 Norm = Annotated[Literal["batch"] | None, Field(description="`batch` puts BatchNorm before each ReLU.")]
 ZeroHead = Annotated[

@@ -1,8 +1,8 @@
-"""The base of every block of a scenario."""
+"""The base of every block of a scenario, and the types that several blocks share."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 class Block(BaseModel):
@@ -14,3 +14,30 @@ class Block(BaseModel):
         if not isinstance(values, dict):
             return values
         return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
+
+
+Count = Annotated[int, Field(ge=1, le=10**9)]
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Choice(Block):
+    """A name, and options that the code of that name checks."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Any = None
+
+
+def _as_name(value: Any) -> Any:
+    """A column or a label may be called 2024."""
+    return str(value) if type(value) in (int, float) else str(value).lower() if type(value) is bool else value
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Name = Annotated[str, BeforeValidator(_as_name, json_schema_input_type=str | float | bool)]
+
+Names = Annotated[list[Name], BeforeValidator(as_list, json_schema_input_type=list[Name] | Name)]

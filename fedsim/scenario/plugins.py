@@ -16,9 +16,10 @@ from fedsim.common.errors import SettingError, blaming, brief, suggest
 from fedsim.common.files import absolute
 from fedsim.common.registry import KINDS, OPTIMIZER, Entry
 from fedsim.scenario import options, plugins, user_code
+from fedsim.scenario.block import Choice
 from fedsim.scenario.document import Document
-from fedsim.scenario.schema import BATCHED_OPTIMIZERS, Choice, TrainSettings
 from fedsim.scenario.server import USUAL, ServerSettings
+from fedsim.scenario.train import BATCHED_OPTIMIZERS, TrainSettings
 
 _MAY_BE_OBJECTS = "client", "data.transform", "data.collate"
 """The keys that also take a callable object, such as a ClientApp or a Compose."""

@@ -22,9 +22,10 @@ from fedsim.data.preprocessor import Preprocessor
 from fedsim.models.build import build_model
 from fedsim.models.model import Model
 from fedsim.scenario import plugins, schema
+from fedsim.scenario.block import Choice
 from fedsim.scenario.document import Document, Overrides, read_document
 from fedsim.scenario.plugins import Plugin
-from fedsim.scenario.schema import Choice, as_optimizer
+from fedsim.scenario.train import as_optimizer
 from fedsim.scenario.user_code import file_digests
 from fedsim.store import FORMAT, folder
 from fedsim.store.checkpoint import Checkpoint, ServerState

@@ -19,7 +19,7 @@ from fedsim.data.indices import Indices
 from fedsim.models.estimator import Estimator
 from fedsim.models.modules import has_gradient_hooks
 from fedsim.models.recording import Kind, Operation
-from fedsim.scenario.schema import TrainSettings
+from fedsim.scenario.train import TrainSettings
 from fedsim.training.minibatches import NO_ROW, plan_batches, plan_variations, vary
 from fedsim.training.mlp_gradients import MlpGradients
 from fedsim.training.optimizers import trainable_names

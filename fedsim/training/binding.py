@@ -6,7 +6,7 @@ from fedsim.common.errors import SettingError, blaming
 from fedsim.core.client import Client
 from fedsim.core.spec import MethodSpec
 from fedsim.models.model import Model
-from fedsim.scenario.schema import TrainSettings
+from fedsim.scenario.train import TrainSettings
 from fedsim.training.dp_sgd import DpSgdTrainer
 from fedsim.training.sequential import PartialFitTrainer, SequentialTrainer
 

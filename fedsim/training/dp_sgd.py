@@ -22,7 +22,7 @@ from fedsim.data.examples import LazyRows
 from fedsim.data.federated import ClientData, Rows
 from fedsim.data.indices import Indices
 from fedsim.models.estimator import Estimator
-from fedsim.scenario.schema import TrainSettings
+from fedsim.scenario.train import TrainSettings
 from fedsim.training.minibatches import count_steps, vary
 from fedsim.training.sequential import SequentialTrainer
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedsim.data.federated import ClientData, Rows
 from fedsim.data.indices import Indices
-from fedsim.scenario.schema import TrainSettings
+from fedsim.scenario.train import TrainSettings
 
 NO_ROW = -1
 _SHORT = 256

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedsim.common.parts import Parts, Weights
 from fedsim.models.model import Model
-from fedsim.scenario.schema import TrainSettings
+from fedsim.scenario.train import TrainSettings
 
 KEPT_OPTIMIZER = "fedsim optimizer"
 """In a client's state: by slot, and then by the name of a tensor, its shape and the optimiser's state for it."""

@@ -18,7 +18,7 @@ from fedsim.data.examples import Examples, LazyRows
 from fedsim.data.federated import ClientData
 from fedsim.models.estimator import Estimator
 from fedsim.models.modules import as_real, named_tensors
-from fedsim.scenario.schema import TrainSettings
+from fedsim.scenario.train import TrainSettings
 from fedsim.scenario.user_code import copy_of
 from fedsim.training.minibatches import vary
 

@@ -10,7 +10,7 @@ from fedsim.common.randomness import SecretSeed
 from fedsim.core.replies import PartialAggregate, Reply
 from fedsim.core.round import Op, Request, Round, Send, Updates, as_metric
 from fedsim.core.spec import MethodSpec
-from fedsim.scenario.schema import TrainSettings
+from fedsim.scenario.train import TrainSettings
 from fedsim.training.dp_sgd import SealedData, WithoutTrainingRows, sampling_rate
 from fedsim.training.minibatches import count_steps
 from fedsim.transforms.budget import Accounted, Mechanism

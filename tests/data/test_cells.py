@@ -17,7 +17,7 @@ from fedsim.data.readers.objects import read_object
 from fedsim.data.readers.paths import read_path
 from fedsim.data.sheet import Reading
 from fedsim.data.table import Table
-from fedsim.scenario.schema import DataSettings
+from fedsim.scenario.data import DataSettings
 
 from support import by_hospital, federation_of, visits
 

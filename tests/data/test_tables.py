@@ -18,7 +18,7 @@ from fedsim.data import sheet
 from fedsim.data.readers.paths import read_path
 from fedsim.data.sheet import Reading
 from fedsim.data.table import Table
-from fedsim.scenario.schema import DataSettings
+from fedsim.scenario.data import DataSettings
 
 from support import by_hospital, clients_csv, federation_of, needs_data, visits, write
 

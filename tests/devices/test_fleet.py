@@ -12,7 +12,7 @@ from fedsim import InputError
 from fedsim.runtimes.devices.availability import Availability
 from fedsim.runtimes.devices.fleet import Fleet
 from fedsim.scenario import schema
-from fedsim.scenario.schema import TrainSettings
+from fedsim.scenario.train import TrainSettings
 from fedsim.training.minibatches import count_steps, rows_in_steps, steps_in_rows
 
 from support import run, write

@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 
 import fedsim
 from fedsim import Client, Rows
-from fedsim.scenario.schema import Schedule
+from fedsim.scenario.train import Schedule
 from fedsim.training.minibatches import vary
 
 from support import TINY, build, clients_csv, federation_of, refusal, run, sites

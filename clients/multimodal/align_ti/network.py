@@ -128,7 +128,7 @@ class Student(PretrainedModel):
         return _pairing(teacher, student, options.get("max_tokens"), options.get("tiles", False))
 
     @staticmethod
-    def defaults(train: TrainSettings) -> dict[str, Any]:
+    def defaults(options: Mapping[str, Any], train: TrainSettings) -> dict[str, Any]:
         usual = {} if "optimizer" in train.model_fields_set else {"train.optimizer": "adamw", "train.lr": 2e-5}
         return usual | {"train.batch_size": 4, "runtime.state_memory_mb": 0}
 

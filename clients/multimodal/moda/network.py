@@ -70,7 +70,7 @@ class Moda(Pretrained):
         return question_encoder(source, options.get("max_tokens"), options.get("tiles", False))
 
     @staticmethod
-    def defaults(train: TrainSettings) -> dict[str, Any]:
+    def defaults(options: Mapping[str, Any], train: TrainSettings) -> dict[str, Any]:
         usual = {} if "optimizer" in train.model_fields_set else {"train.optimizer": "adamw", "train.lr": 2e-4}
         return usual | {"train.batch_size": 4, "runtime.state_memory_mb": 0}
 

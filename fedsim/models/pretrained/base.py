@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedsim.common.parts import Weights
 from fedsim.data.tokens import PADDING, Encoder
-from fedsim.scenario.schema import TrainSettings
+from fedsim.scenario.train import TrainSettings
 
 
 class Placement(NamedTuple):
@@ -40,14 +40,9 @@ class PretrainedModel(nn.Module, ABC):
         """What turns rows into its inputs. The data is read before the network is built."""
 
     @staticmethod
-    def defaults(train: TrainSettings) -> dict[str, Any]:
+    def defaults(options: Mapping[str, Any], train: TrainSettings) -> dict[str, Any]:
         """Values, by dotted key, for settings that the scenario and the strategy leave out."""
         return {}
-
-    @classmethod
-    def defaults_with(cls, options: Mapping[str, Any], train: TrainSettings) -> dict[str, Any]:
-        """The defaults for a model with these options. Override it where they depend on one."""
-        return cls.defaults(train)
 
     @abstractmethod
     def load(self) -> None:

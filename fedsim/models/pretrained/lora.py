@@ -18,8 +18,7 @@ from fedsim.models.pretrained.anatomy import ALL, Anatomy
 from fedsim.models.pretrained.backbone import Call, Design, calling
 from fedsim.models.pretrained.peft_files import Adapter, read_adapter, write_adapter
 from fedsim.models.pretrained.tuning import Tuning
-from fedsim.scenario.block import Block
-from fedsim.scenario.schema import Share
+from fedsim.scenario.block import Block, Share
 
 logger = logging.getLogger("fedsim")
 

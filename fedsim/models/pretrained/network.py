@@ -35,7 +35,7 @@ from fedsim.models.pretrained.memory import describe_memory
 from fedsim.models.pretrained.source import find_source
 from fedsim.models.pretrained.tuning import Tuning
 from fedsim.scenario.options import NameOrPath
-from fedsim.scenario.schema import TrainSettings
+from fedsim.scenario.train import TrainSettings
 
 _WORTH_SKIPPING = 0.1
 """The share of padding from which leaving it out of the products saves more than the copies cost."""
@@ -129,18 +129,12 @@ class Pretrained(PretrainedModel):
         return make_encoder(find_source(options["path"], options.get("revision")), options.get("max_tokens"))
 
     @staticmethod
-    def defaults(train: TrainSettings) -> dict[str, Any]:
+    def defaults(options: Mapping[str, Any], train: TrainSettings) -> dict[str, Any]:
         usual = {} if "optimizer" in train.model_fields_set else {"train.optimizer": "adamw", "train.lr": 3e-3}
+        if options.get("tune") == "full":  # an adapter's rate would wipe out what the layers have learnt
+            usual["train.lr"] = 1e-3 if usual.get("train.optimizer", train.optimizer) == "sgd" else 5e-5
         # Reading a client's state from disk costs nothing beside one of its steps.
         return usual | {"train.batch_size": 16, "rounds": 25, "runtime.state_memory_mb": 0}
-
-    @classmethod
-    def defaults_with(cls, options: Mapping[str, Any], train: TrainSettings) -> dict[str, Any]:
-        usual = cls.defaults(train)
-        if options.get("tune") != "full":
-            return usual
-        # An adapter's rate would wipe out what the layers have learnt.
-        return usual | {"train.lr": 1e-3 if usual.get("train.optimizer", train.optimizer) == "sgd" else 5e-5}
 
     def require_lora(self) -> LoraTuning:
         """Raise SettingError unless the model trains LoRA adapters. A method that works on them calls it."""

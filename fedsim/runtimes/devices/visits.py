@@ -6,7 +6,7 @@ import numpy as np
 
 from fedsim.runtimes.devices.availability import Numbers, Span
 from fedsim.runtimes.devices.fleet import Fleet
-from fedsim.scenario.schema import TrainSettings
+from fedsim.scenario.train import TrainSettings
 from fedsim.training.minibatches import count_steps, rows_in_steps, steps_in_rows
 
 REPLIED, PARTIAL = "replied", "partial"

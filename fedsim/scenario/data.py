@@ -1,0 +1,174 @@
+"""The `data` block of a scenario."""
+
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from fedsim.common.errors import SettingError, suggest
+from fedsim.scenario.block import Block, Choice, Count, Name, Names, Share, as_list
+
+
+def _share_or_source(value: Any) -> Any:
+    if isinstance(value, int | float) and (isinstance(value, bool) or not 0 <= value < 1):
+        raise ValueError("a share from 0 up to 1, such as 0.2, or a path")
+    return float(value) if isinstance(value, int) else value
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        b"a".decode(name, "ignore")
+    except LookupError:
+        raise ValueError("an encoding that Python knows, such as cp1251 or shift_jis") from None
+    return name
+
+
+Missing = Annotated[
+    dict[Name, Names] | list[Name],
+    BeforeValidator(
+        lambda value: value if isinstance(value, dict) else as_list(value),
+        json_schema_input_type=dict[str, Names] | Names,
+    ),
+]
+
+Augmentation = Literal["crop", "flip"]
+
+Augmentations = Annotated[
+    list[Augmentation],
+    BeforeValidator(
+        lambda value: ["crop", "flip"] * value if isinstance(value, bool) else as_list(value),
+        json_schema_input_type=list[Augmentation] | Augmentation | bool,
+    ),
+]
+
+TaskName = Literal["classification", "regression", "multilabel", "segmentation", "next-character", "generation", "none"]
+
+THE_CLIENTS_OWN = "<the clients' own data>"
+"""The `data.source` of a scenario that names none."""
+
+NO_DATA = "missing. Name the data, for example `data: {source: digits}`."
+
+
+def _as_block(value: Any) -> Any:
+    return value if isinstance(value, dict | Choice | None) else {"name": value}
+
+
+def _as_task(value: Any) -> Any:
+    if isinstance(value, str) and value in get_args(TaskName):
+        return value
+    if isinstance(value, str) and not value.startswith("<") and ":" not in value:
+        raise SettingError(
+            "data.task", f"there is no task {value!r}. {suggest(value, get_args(TaskName))} Your own is ./file.py:Name."
+        )
+    return _as_block(value)
+
+
+OwnCode = Annotated[Choice | None, BeforeValidator(_as_block, json_schema_input_type=Any)]
+
+
+class DataSettings(Block):
+    source: Any = Field(
+        description="A named set, a file, a folder, a pattern, a list of files, `./file.py:function`, or one of these "
+        "for each site's name."
+    )
+    options: dict[str, Any] = Field(default={}, description="The arguments of a `source` that is a function.")
+    label: Annotated[Name | None, BeforeValidator(lambda value: value, json_schema_input_type=Names | None)] = Field(
+        default=None,
+        description="The column to predict, or the key of a dict batch's target. Default: one called `label` or `y`.",
+    )
+    targets: Names = Field(default=[], description="Several columns to predict. A list under `label` means the same.")
+    task: Annotated[TaskName | Choice | None, BeforeValidator(_as_task, json_schema_input_type=Any)] = Field(
+        default=None,
+        description="`classification`, `regression`, `multilabel`, `segmentation`, `next-character`, `generation`, or "
+        "your own `fedsim.Task` as ./file.py:Name. `none` reads rows with no label, unscaled. "
+        "Default: inferred from the label.",
+    )
+    transform: OwnCode = Field(default=None, description="Your function, applied to an example each time it is used.")
+    collate: OwnCode = Field(default=None, description="Your function that makes a batch from a list of examples.")
+    raw: bool | None = Field(
+        default=None,
+        description="Whether tensors reach the model with their own types, shapes and values. Default: those of a "
+        "torch Dataset or for your own task do, and other arrays if the model runs only on those.",
+    )
+    test: Annotated[Any, AfterValidator(_share_or_source)] = Field(
+        default=None, description="A share, or other data. Default: the source's own test split, else 0.2."
+    )
+    server: Annotated[Any, AfterValidator(_share_or_source)] = Field(
+        default=None, description="A share of the training rows, or other data, that the server holds as `round.data`."
+    )
+    validation: Share = Field(
+        default=0.0,
+        description="The share of the rows left after `test` to hold out for validation. "
+        "Default: 0.1 where such rows choose the model, unless the source has its own.",
+    )
+    validation_min_rows: Annotated[int, Field(ge=0)] = Field(
+        default=0,
+        description="A site holds out at least this many, or none if it has under three times as many. "
+        "Default: `privacy.min_count` with the default share, so that a site may report its loss.",
+    )
+    group: Annotated[Literal[False] | Name | None, Field(union_mode="left_to_right")] = Field(
+        default=None,
+        description="A column whose rows stay in one split, or `false` for none. Default: one that repeats people.",
+    )
+    labels: dict[str, Name | list[Name] | None] = Field(
+        default={},
+        description="Renames or merges labels: `{old: new}` or `{new: [old, old]}`. `{old: null}` drops rows.",
+    )
+    classes: Names = Field(
+        default=[], description="Every label, where one is too rare for any site to name. Default: those in the rows."
+    )
+    positive: Name | None = Field(
+        default=None, description="The label of interest. Default, of two: the one named as an event, else the rarer."
+    )
+    text: Names = Field(default=[], description="Columns of free text.")
+    messages: Name | None = Field(default=None, description="A column of dialogues, each a list of `{role, content}`.")
+    categorical: Names = Field(default=[], description="Columns to read as categories even if they hold numbers.")
+    codes: Names = Field(default=[], description="Columns of categories in which letter case, zeros and `NA` count.")
+    numeric: Names = Field(default=[], description="Columns to read as amounts even if they look like ids or codes.")
+    missing: Missing = Field(
+        default=[], description="Values that mean missing: a list for every column, or `{column: list}`."
+    )
+    units: dict[Name, dict[str, Annotated[float, Field(gt=0)]]] = Field(
+        default={}, description="`{column: {unit: factor}}` converts a column's numbers. `''` stands for no unit."
+    )
+    sites_differ: Annotated[bool | Names, Field(union_mode="left_to_right")] = Field(
+        default=False, description="Columns in which sites truly differ in scale or values, or `true` for all."
+    )
+    drop: Names = Field(default=[], description="Columns to ignore.")
+    keep: Names = Field(default=[], description="The only columns to read as inputs. Default: all.")
+    columns: Names = Field(default=[], description="The names of the columns, for files with no header.")
+    sheet: Name | None = Field(default=None, description="A workbook's sheet. Default: the one that has the label.")
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = Field(
+        default=None, description="Default: UTF-8, UTF-16 or Windows-1252, as the file shows."
+    )
+    decimal: Literal[".", ","] | None = Field(default=None, description="The decimal mark, where `1,234` is ambiguous.")
+    dates: Literal["day-first", "month-first", "year-first"] | None = Field(
+        default=None, description="Where `01/02/2024` is ambiguous."
+    )
+    first_year: dict[Name, Annotated[int, Field(ge=1, le=9900)]] = Field(
+        default={}, description="`{column: year}`: the earliest year that a two-digit year can stand for."
+    )
+    normalize: bool | None = Field(
+        default=None,
+        description="Standardise each channel of images or arrays. Default: colour images, and those of over 8 bits.",
+    )
+    augment: Augmentations = Field(default=[], description="Random changes to training images. `true` means both.")
+    image_size: Count | None = Field(default=None, description="The side of the square to fit image files in.")
+    text_features: Count = Field(default=4096, description="How many hashed inputs a text column becomes.")
+    window: Annotated[int, Field(ge=1, le=10_000)] = Field(
+        default=80, description="Characters in a row of a `next-character` task."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _several_labels(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or not isinstance(listed := values.get("label") or values.get("targets"), list):
+            return values
+        return values | {"label": listed[0] if len(listed) == 1 else None, "targets": listed if listed[1:] else []}
+
+    @property
+    def is_the_clients_own(self) -> bool:
+        return isinstance(self.source, str) and self.source == THE_CLIENTS_OWN
+
+    @property
+    def server_has_rows(self) -> bool:
+        return bool(self.server) if isinstance(self.server, float | None) else True
