@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from fedsim.common.errors import SettingError, brief, suggest
 from fedsim.common.floor import DEFAULT_MIN_COUNT
-from fedsim.scenario.block import Block, Choice, Count, Name, as_list
+from fedsim.scenario.block import Block, Choice, Count, Name, Share, as_list
 from fedsim.scenario.data import NO_DATA, THE_CLIENTS_OWN, DataSettings
 from fedsim.scenario.devices import DeviceSettings
 from fedsim.scenario.server import ServerSettings
