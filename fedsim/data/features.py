@@ -72,13 +72,17 @@ class Feature(BaseModel):
         places, codes = {value: index for index, value in enumerate(self.categories)}, found.codes[rows]
         return codes == ABSENT, np.array([*(places.get(value, ABSENT) for value in found.keys), ABSENT])[codes]
 
+    def hashed(self, table: Table, rows: Indices) -> Any:
+        """The inputs of some rows of a text, as a sparse matrix."""
+        texts = table.texts(table.key(self.name, "the model needs"))
+        return TEXT_LENGTH * hash_words([texts[row] for row in rows], self.width)
+
     def encode(self, table: Table, rows: Indices, out: NDArray[Any], withheld: Indices | None = None) -> None:
         """Write the inputs of some rows into `out`, which is zero. The `withheld` rows' numbers count as missing."""
         key = table.key(self.name, "the model needs")
         if self.kind == "text":
-            texts = table.texts(key)
-            hashed = hash_words([texts[row] for row in rows], self.width).tocoo()
-            out[hashed.row, hashed.col] = TEXT_LENGTH * hashed.data
+            hashed = self.hashed(table, rows).tocoo()
+            out[hashed.row, hashed.col] = hashed.data
             return
         if self.kind == "categorical":
             is_empty, own = self.places_of(table, rows)

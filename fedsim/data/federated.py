@@ -20,7 +20,7 @@ from fedsim.common.parts import tensors_sha256
 from fedsim.common.randomness import keyed_globals, stream
 from fedsim.data.batch import Batch
 from fedsim.data.indices import Indices, stable_order
-from fedsim.data.inputs import selected
+from fedsim.data.inputs import selected, stand_in
 from fedsim.data.preprocessor import Preprocessor, TrainingDefaults
 from fedsim.data.written import Written
 
@@ -315,7 +315,7 @@ class Partition(FederatedData):
         tensors = {"clients": torch.frombuffer(bytearray(repr(tuple(self.clients)).encode()), dtype=torch.uint8)}
         for split, rows, shares in zip(SPLITS, self.splits, (self.train, self.validation, self.test), strict=True):
             owners = torch.from_numpy(shares.owners)
-            tensors |= {f"{split} x": rows.held.x, f"{split} y": rows.held.y, f"{split} owners": owners}
+            tensors |= {f"{split} x": stand_in(rows.held.x), f"{split} y": rows.held.y, f"{split} owners": owners}
         written = {"written": self.dataset.fingerprint} if self.dataset.fingerprint else {}
         return super().facts() | {"sha256": tensors_sha256(tensors)} | written
 

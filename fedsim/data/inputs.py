@@ -1,16 +1,17 @@
-"""The inputs of a table of arrays, prepared as they are read, so that large ones are never copied."""
+"""The inputs of a table, prepared as they are read, so that large ones are never copied."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.data import mapping
+from fedsim.data import lazy, mapping
 from fedsim.data.indices import Indices
+from fedsim.data.lazy import LazyArray, Survey
 from fedsim.data.mapping import Array
 from fedsim.data.partitioners import group_rows
 from fedsim.data.pixels import find_whites, holds_bytes
@@ -22,13 +23,33 @@ _ABOUT_FORM = frozenset(
 )
 
 
+class Readable(Protocol):
+    """What deferred rows are read from."""
+
+    row_shape: tuple[int, ...]
+
+    @property
+    def arrays(self) -> list[Array]:
+        """All that another machine needs of the rows."""
+
+    def take(self, rows: Indices, dtype: str) -> Array:
+        """A copy that may be written to."""
+
+    def survey(self, rows: Indices) -> Survey | None:
+        """For rows that are slow to read."""
+
+
 class Inputs:
     """The sheets' `x` as one run of rows. Images of 8 or 16 bits are scaled to [0, 1]."""
 
     def __init__(self, sheets: Sequence[Sheet], trained: int | None = None, as_format_1: bool = False) -> None:
         """`trained` is the depth of a finished run's images. Format 1 scaled only whole numbers from 0 to 255."""
         filled = [sheet for sheet in sheets if sheet.rows]
-        self._parts = [(sheet.x, sheet.rows_of_x) for sheet in filled if sheet.x is not None]
+        parts = [(sheet.x, sheet.rows_of_x) for sheet in filled if sheet.x is not None]
+        self._are_lazy = any(isinstance(x, LazyArray) for x, _ in parts)
+        # Decoding is slow, so images are kept if they take no more room than inputs that are converted at once.
+        are_few = sum(math.prod(x.shape) * x.dtype.itemsize for x, _ in parts) <= 4 * mapping.LARGE
+        self._parts = [(x.whole if are_few and isinstance(x, LazyArray) else x, kept) for x, kept in parts]
         self._starts = np.cumsum([0, *(sheet.rows for sheet in filled)])
         self.row_shape: tuple[int, ...] = self._parts[0][0].shape[1:]
         self.depth: int | None = None
@@ -50,14 +71,20 @@ class Inputs:
     def should_stay(self) -> bool:
         """Whether to leave the rows where they are. Whole numbers in memory are converted once, which is quicker."""
         is_large = int(self._starts[-1]) * math.prod(self.row_shape) > mapping.LARGE
-        return is_large and any(mapping.is_mapped(x) or x.dtype.kind == "f" for x, _ in self._parts)
+        return is_large and (self._are_lazy or any(lazy.is_mapped(x) or x.dtype.kind == "f" for x, _ in self._parts))
 
     @property
     def arrays(self) -> list[Array]:
-        return [x for x, _ in self._parts]
+        return [array for x, _ in self._parts for array in (x.packed() if isinstance(x, LazyArray) else [x])]
+
+    def survey(self, rows: Indices) -> Survey | None:
+        surveys = [(x.survey(), kept) for x, kept in self._parts if isinstance(x, LazyArray)]
+        if len(surveys) < len(self._parts):
+            return None
+        of_parts = ([values if kept is None else values[kept] for values in own] for own, kept in surveys)
+        return Survey(*(np.concatenate(values)[rows] for values in zip(*of_parts, strict=True)))
 
     def take(self, rows: Indices, dtype: str) -> Array:
-        """A copy that may be written to."""
         if len(self._parts) == 1:
             return np.require(self._of_part(0, rows), dtype, ["C", "W"])
         found, parts = np.empty((len(rows), *self.row_shape), dtype), np.searchsorted(self._starts, rows, "right") - 1
@@ -68,7 +95,7 @@ class Inputs:
 
     def _of_part(self, part: int, rows: Indices) -> Array:
         x, kept = self._parts[part]
-        found = mapping.gather(x, rows if kept is None else kept[rows])
+        found = lazy.gather(x, rows if kept is None else kept[rows])
         return found if self._whites[part] == 1 else np.divide(found, self._whites[part], dtype=np.float32)
 
 
@@ -76,7 +103,7 @@ class Inputs:
 class Deferred:
     """Some of those rows in an order, and what is still to be done to them. A slice of it is an array."""
 
-    inputs: Inputs
+    inputs: Readable
     rows: Indices
     precision: str
     finish: Callable[[Array], None]
@@ -114,6 +141,12 @@ def selected(tensor: Tensor, indices: Indices) -> Tensor | None:
 def values_behind(tensor: Tensor) -> Sequence[Tensor | Array]:
     """The tensor itself, or the arrays that it reads from."""
     return tensor.source.inputs.arrays if isinstance(tensor, _DeferredTensor) else [tensor]
+
+
+def stand_in(tensor: Tensor) -> Tensor:
+    """What to digest for a tensor: itself or, if its rows are slow to read, the digest that each of them has."""
+    survey = tensor.source.inputs.survey(tensor.source.rows) if isinstance(tensor, _DeferredTensor) else None
+    return tensor if survey is None else torch.from_numpy(survey.digests)
 
 
 class _DeferredTensor(Tensor):

@@ -4,7 +4,7 @@ import math
 import mmap
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -22,6 +22,16 @@ _BYTES_PER_FAULT = 2**21
 """The most that a system maps in when one byte is read."""
 
 
+class _Transient(mmap.mmap):
+    """It gives its pages back whatever its size, because it may be one of many."""
+
+
+def map_file(file: IO[bytes]) -> Array:
+    """Its bytes, which can still be read once it is closed."""
+    mapping = _Transient(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return np.ndarray(len(mapping), np.uint8, mapping)
+
+
 def spans(rows: int, row_shape: tuple[int, ...]) -> Iterator[slice]:
     """The rows in runs of a few megabytes."""
     step = max(_VALUES_AT_ONCE // max(math.prod(row_shape), 1), 1)
@@ -31,7 +41,7 @@ def spans(rows: int, row_shape: tuple[int, ...]) -> Iterator[slice]:
 def blocks(x: Array) -> Iterator[Array]:
     for span in spans(len(x), x.shape[1:]):
         yield x[span]
-        _give_back(x[span])
+        give_back(x[span])
 
 
 def gather(x: Array, rows: NDArray[np.int64]) -> Array:
@@ -44,7 +54,7 @@ def gather(x: Array, rows: NDArray[np.int64]) -> Array:
     cuts = np.flatnonzero(np.diff(np.cumsum(touched) // _TOUCHED_BYTES)) + 1
     for start, end in pairwise([0, *cuts.tolist(), len(rows)]):
         found[order[start:end]] = x[ascending[start:end]]
-        _give_back(x[ascending[start] : ascending[end - 1] + 1])
+        give_back(x[ascending[start] : ascending[end - 1] + 1])
     return found
 
 
@@ -63,12 +73,12 @@ def _transient_mapping(x: Array) -> mmap.mmap | None:
     # In mode `c` a page may hold the user's own changes, which giving it back would undo.
     is_shared = isinstance(root, np.memmap) and root.mode != "c"
     mapping: object = root.base
-    if is_shared and isinstance(mapping, mmap.mmap) and len(mapping) > _KEPT_BYTES and hasattr(mmap, "MADV_DONTNEED"):
-        return mapping
-    return None
+    if not (isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED")):
+        return None
+    return mapping if isinstance(mapping, _Transient) or (is_shared and len(mapping) > _KEPT_BYTES) else None
 
 
-def _give_back(x: Array) -> None:
+def give_back(x: Array) -> None:
     """The pages stay in the system's cache for as long as it has room, so reading them again needs no disk."""
     if (mapping := _transient_mapping(x)) is None:
         return

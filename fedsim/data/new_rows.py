@@ -27,7 +27,7 @@ from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.readers.formats import read_blocks
 from fedsim.data.readers.images import FILE
 from fedsim.data.sheet import Reading, Sheet
-from fedsim.data.sources import find_origin
+from fedsim.data.sources import find_origin, with_inputs
 from fedsim.data.spelling import name_key
 from fedsim.data.table import ABSENT, Table
 from fedsim.data.tokens import Encoder
@@ -121,7 +121,7 @@ def reading_of(settings: DataSettings, preparation: Preprocessor, as_written: bo
     features, pixels = preparation.features, preparation.pixels
     worded = [preparation.text, *preparation.tokenized, *(each.name for each in features if each.kind != "numeric")]
     image_shape = tuple(preparation.shape) if len(preparation.shape) == 3 and not preparation.is_raw else ()
-    return replace(
+    reading = replace(
         reading_for(settings, [each.name for each in features], worded),
         optional=name_key(preparation.label or ""),
         image_shape=image_shape,
@@ -134,6 +134,7 @@ def reading_of(settings: DataSettings, preparation: Preprocessor, as_written: bo
         has_collate=preparation.is_raw and not preparation.shape,
         has_own_task=preparation.is_raw and preparation.task == OWN,
     )
+    return replace(reading, kept=()) if features or any(worded) else with_inputs(reading, settings)
 
 
 def _read(data: Any, reading: Reading) -> Iterator[list[Sheet]]:

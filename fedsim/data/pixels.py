@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from fedsim.common.errors import InputError
-from fedsim.data import mapping
+from fedsim.data import lazy
 from fedsim.data.sheet import Sheet
 
 FLOATS, AS_STORED = 0, 32
@@ -57,11 +57,11 @@ def holds_bytes(sheet: Sheet) -> bool:
         return False
     if sheet.depth or x.dtype == np.uint8:
         return _stored_depth(sheet) == 8
-    return all(block.min() >= 0 and block.max() <= 255 for block in mapping.blocks(x))
+    return all(block.min() >= 0 and block.max() <= 255 for block in lazy.blocks(x))
 
 
 def is_bright(sheet: Sheet) -> bool:
-    return sheet.x is not None and any(fills_16_bits(block.max()) for block in mapping.blocks(sheet.x))
+    return sheet.x is not None and any(fills_16_bits(block.max()) for block in lazy.blocks(sheet.x))
 
 
 def _stored_depth(sheet: Sheet) -> int:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedsim.common.errors import SettingError, suggest
 from fedsim.common.floor import MAX_SITES
-from fedsim.data import partitioners, sheet, tokens
+from fedsim.data import mapping, partitioners, sheet, tokens
 from fedsim.data.assignment import TEST, TRAIN, VALIDATION, Assignment
 from fedsim.data.disagreement import compare_sites
 from fedsim.data.features import Feature, fit_features, write_scaled
@@ -21,7 +21,9 @@ from fedsim.data.kinds import stated_kinds
 from fedsim.data.labels import Labels, check_spellings, class_number, named_event, rarer_at_sites
 from fedsim.data.pixels import DEPTHS, Pixels, is_bright
 from fedsim.data.preprocessor import Preprocessor
+from fedsim.data.readers.decoded import tell_of_resizing
 from fedsim.data.sheet import Reading
+from fedsim.data.sparse import SparseInputs
 from fedsim.data.spelling import name_key
 from fedsim.data.summaries import Holdings, Pool
 from fedsim.data.table import Table
@@ -82,7 +84,7 @@ def prepare(
         x = _arrays(table, order, preparation, settings, reading, pool)
     elif earlier and earlier.features:
         preparation.features, preparation.shape = earlier.features, earlier.shape
-        x = preparation.encode_features(table, order, dtype)
+        x = _features(table, order, preparation, settings, {})
     else:
         reserved, min_count = _reserved(table, settings, site, pool), settings.min_count if pool.floor else 1
         people, own = assignment.people.keys if assignment.people else [], data
@@ -93,7 +95,7 @@ def prepare(
         preparation.shape = [sum(feature.width for feature in preparation.features)]
         if labels.task != "none" and not labels.described:
             audit(table, preparation.features, labels, holdings.rows)
-        x = preparation.encode_features(table, order, dtype, withheld)
+        x = _features(table, order, preparation, settings, withheld)
 
     # Unseen clients have no training rows here, and do not count.
     clients = len(assignment.clients) if pool.is_partial else int(np.count_nonzero(np.bincount(holdings.owners)))
@@ -166,6 +168,7 @@ def _arrays(
     table: Table, order: Indices, preparation: Preprocessor, settings: Settings, reading: Reading, pool: Pool
 ) -> NDArray[Any] | Deferred:
     """It fills in `preparation.shape` and `preparation.pixels`."""
+    tell_of_resizing(table.sheets)
     inputs = Inputs(table.sheets, as_format_1=reading.as_format_1)
     shift, precision = settings.partition, inputs.type_under(settings.runtime.precision)
     preparation.shape = list(inputs.row_shape)
@@ -174,6 +177,7 @@ def _arrays(
         preparation.pixels = Pixels(depth=inputs.depth, are_stretched=reading.stretches)
     x = Deferred(inputs, order, precision, preparation.normalize)
     if inputs.should_stay and not (shift.rotate or shift.noise):
+        inputs.survey(order[:0])  # so that a damaged image stops the run before it trains
         return x
     if inputs.should_stay and len(x) * x[:1].nbytes > sheet.MAX_BYTES:
         raise SettingError(
@@ -184,6 +188,17 @@ def _arrays(
     for span, block in in_blocks(x):
         whole[span] = block
     return whole
+
+
+def _features(
+    table: Table, order: Indices, preparation: Preprocessor, settings: Settings, withheld: dict[str, Indices]
+) -> NDArray[Any] | Deferred:
+    features, precision = preparation.features, settings.runtime.precision
+    hashed = len(order) * sum(feature.width for feature in features if feature.kind == "text")
+    if hashed <= mapping.LARGE or settings.partition.noise:
+        return preparation.encode_features(table, order, precision, withheld)
+    inputs = SparseInputs(features, table, order, precision, withheld)
+    return Deferred(inputs, np.arange(len(order)), precision, preparation.normalize)
 
 
 def _splits(x: NDArray[Any] | Deferred, edges: Indices) -> list[torch.Tensor]:
@@ -217,7 +232,8 @@ def _tokenize(
 
 def _check_images(table: Table, x: NDArray[Any] | Deferred, normalize: bool | None, pixels: Pixels | None) -> None:
     is_image = x[:1].ndim == 4 and x[:1].shape[1] in (1, 3)
-    if not is_image or any(block.min() < 0 or block.max() > 1 for _, block in in_blocks(x)):
+    is_scaled = pixels is not None and pixels.depth in (8, 16)
+    if not is_image or (not is_scaled and any(block.min() < 0 or block.max() > 1 for _, block in in_blocks(x))):
         raise SettingError(
             "model.path",
             f"it is a model of grey or colour images with pixels from 0 to 1, or whole numbers up to 255, "

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import date
 from pkgutil import resolve_name
 from typing import Annotated, Any
@@ -119,24 +119,33 @@ class Preprocessor(BaseModel):
 
     def fit_arrays(self, x: NDArray[Any] | Deferred, holdings: Holdings) -> None:
         """`x` begins with the rows of `holdings`, in that order."""
-        channels, rows = self.shape[0], len(holdings.rows)
-        blocks = holdings.summable_channels(
-            lambda: ((span, block.reshape(len(block), channels, -1)) for span, block in in_blocks(x, rows))
-        )
+        channels, rows, size = self.shape[0], len(holdings.rows), math.prod(self.shape[1:])
 
-        def means(topic: str, of_rows: Callable[[NDArray[Any]], NDArray[Any]]) -> list[float]:
+        def read() -> Iterator[tuple[slice, NDArray[Any]]]:
+            return ((span, block.reshape(len(block), channels, -1)) for span, block in in_blocks(x, rows))
+
+        def means(topic: str, of_rows: Iterable[tuple[slice, NDArray[Any]]]) -> list[float]:
             shares = np.zeros((channels, holdings.owners.max() + 1))
             summed = 0
-            for span, block in blocks():
-                summed += block[:, 0].size
-                for own, values in zip(shares, of_rows(block).T, strict=True):
+            for span, sums in of_rows:
+                summed += len(sums) * size
+                for own, values in zip(shares, sums.T, strict=True):
                     np.add.at(own, holdings.owners[span], values)
             count = max(holdings.count("values in a channel", summed), 1)
             return [holdings.pool.sum(f"channel {number}: {topic}", own) / count for number, own in enumerate(shares)]
 
-        centres = means("sum", lambda values: values.sum(axis=2, dtype=np.float64))
+        blocks = holdings.summable_channels(read)
+        # The spread from a survey differs in its 16th digit, which a model in float64 would show.
+        may_use_survey = isinstance(x, Deferred) and x.precision == "float32" and blocks is read
+        survey = x.inputs.survey(x.rows[:rows]) if isinstance(x, Deferred) and may_use_survey else None
+        sums = ((span, block.sum(axis=2, dtype=np.float64)) for span, block in blocks())
+        centres = means("sum", [(slice(rows), survey.sums)] if survey else sums)
         holdings.pool.settle()
-        variances = means("squares", lambda values: np.square(values - np.array(centres)[:, None]).sum(axis=2))
+        if survey:
+            variances = means("squares", [(slice(rows), survey.squares + size * (survey.sums / size - centres) ** 2)])
+        else:
+            column = np.array(centres)[:, None]
+            variances = means("squares", ((span, np.square(block - column).sum(axis=2)) for span, block in blocks()))
         self.array_mean = centres  # only now, because deferred rows follow it as they are read
         self.array_spread = [usable_spread(*pair) or 1.0 for pair in zip(variances, centres, strict=True)]
 

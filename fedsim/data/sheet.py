@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedsim.common.errors import InputError, describe
-from fedsim.data import mapping
+from fedsim.data.lazy import LazyArray, is_mapped
 from fedsim.data.spelling import name_key
 
 MAX_BYTES = 16 * 1024**3
@@ -61,6 +61,16 @@ class Reading:
     has_collate: bool = False
     """Like `has_own_task`, it makes a list of dicts a Dataset and no table."""
     has_own_task: bool = False
+    kept: tuple[str, ...] | None = None
+    """Keys of the only columns that may be inputs."""
+    dropped: tuple[str, ...] = ()
+    takes_vectors: bool = True
+    """Whether a column of lists may be the input."""
+
+    def may_be_input(self, header: str) -> bool:
+        """For a column of images or vectors."""
+        key = name_key(header)
+        return key not in (*self.wanted, self.optional, *self.dropped) and (self.kept is None or key in self.kept)
 
 
 class GivenDataset(NamedTuple):
@@ -80,8 +90,10 @@ class Sheet:
     """By `name_key`. Each holds trimmed text, integers or floats, unless it is of a type that cannot be used."""
     headers: dict[str, str]
     place: Callable[[int], str] = lambda row: f"row {row + 1}"
-    x: NDArray[Any] | None = None
+    x: NDArray[Any] | LazyArray | None = None
     """Images or vectors. With them the columns are labels and sites, and no features."""
+    x_column: str | None = None
+    """The header of the column that `x` is from. It stays among the `cells`, empty, so that a site can remove it."""
     may_be_cut: bool = False
     """Whether the file ends without a line end."""
     untrimmed: dict[str, pa.Array] = field(default_factory=dict)
@@ -145,7 +157,7 @@ class Source:
     @property
     def is_mapped(self) -> bool:
         sheets = *self.sheets, *self.test, *self.validation
-        return any(sheet.x is not None and mapping.is_mapped(sheet.x) for sheet in sheets)
+        return any(sheet.x is not None and is_mapped(sheet.x) for sheet in sheets)
 
 
 def make_sheet(

@@ -14,15 +14,17 @@ from fedsim.common.files import absolute
 from fedsim.common.randomness import keyed_globals
 from fedsim.data import NAMED_SETS
 from fedsim.data.named import NamedSet, local_folder
+from fedsim.data.readers import hub
 from fedsim.data.readers.listing import matches
 from fedsim.data.readers.objects import read_object
 from fedsim.data.readers.paths import read_path
 from fedsim.data.readers.splits import SPLITS, TRAIN, read_splits, together
 from fedsim.data.sheet import Reading, Source
+from fedsim.data.spelling import name_key
 from fedsim.scenario.document import Document
 from fedsim.scenario.options import FUNCTION_NAME, check_option, parameters_of
 from fedsim.scenario.plugins import Code, find_code
-from fedsim.scenario.schema import Settings
+from fedsim.scenario.schema import DataSettings, Settings
 
 AT_THE_SITES = "<the sites' own rows>"
 """The `data.source` of a deployment."""
@@ -42,6 +44,8 @@ class Origin:
     is_in_memory: bool = False
     arguments: str = ""
     """Those of a function, as text."""
+    settings: Settings | None = None
+    """Those of the run whose `data.source` it is."""
     parts: tuple["Origin", ...] = ()
 
     def digests(self) -> dict[str, str]:
@@ -60,10 +64,19 @@ def sharing_sources(known: Sources | None = None) -> Iterator[Sources]:
 
 
 def read_source(origin: Origin, reading: Reading) -> Source:
+    if settings := origin.settings:
+        # A pretrained model reads a table's text, whatever token ids or embeddings lie beside it.
+        reading = replace(with_inputs(reading, settings.data), takes_vectors=settings.model.name != "pretrained")
     memo = _shared[-1] if _shared and not origin.is_in_memory else {}
     if (key := (f"{origin.stored}{origin.arguments}", reading)) not in memo:
         memo[key] = origin.read(reading)
     return memo[key]
+
+
+def with_inputs(reading: Reading, data: DataSettings) -> Reading:
+    """With what the scenario says of which columns are inputs. If it names some, no other is read as images."""
+    named = data.keep or [*data.text, *filter(None, [data.messages])]
+    return replace(reading, kept=tuple(map(name_key, named)) or None, dropped=tuple(map(name_key, data.drop)))
 
 
 def find_origin(key: str, value: Any, folder: Path) -> Origin:
@@ -82,6 +95,8 @@ def find_origin(key: str, value: Any, folder: Path) -> Origin:
     if not isinstance(value, str):
         name = f"<{type(value).__name__}>"
         return Origin(name, partial(_read_value, value, key), is_in_memory=True)
+    if value.startswith(hub.PREFIX):
+        return Origin(value, partial(hub.read_hub, hub.parse(key, value)))
     if value in NAMED_SETS:
         named = resolve_name(NAMED_SETS[value].target)
         return Origin(value, partial(named.read, value), named)
@@ -105,7 +120,7 @@ def with_arguments(origin: Origin, settings: Settings, document: Document) -> tu
             raise SettingError(place, f"{origin.stored} has no such option. {suggest(name, parameters)}")
     if origin.code and arguments:
         origin = replace(origin, read=partial(_call, "data.source", origin.code, arguments), arguments=repr(arguments))
-    return origin, stored
+    return replace(origin, settings=settings), stored
 
 
 def _names_parts(value: Any) -> bool:
@@ -159,4 +174,6 @@ def _refuse(key: str, text: str, path: Path) -> Path:
         raise SettingError(key, f"{text!r} is neither a share nor a file. Write a share as 0.2.")
     if text.isidentifier() or not text.strip():
         raise SettingError(key, f"{text!r} is neither a named set nor a file. {suggest(text, NAMED_SETS)}")
-    raise SettingError(key, f"there is no file {path}. Correct the path.")
+    # Only the prefix reaches the network: a name without it may be a mistyped path.
+    on_hub = f", or write {hub.PREFIX}{text} for a data set on the Hugging Face hub" * hub.could_be_name(text)
+    raise SettingError(key, f"there is no file {path}. Correct the path{on_hub}.")

@@ -66,6 +66,11 @@ class Table:
         self._measured: dict[tuple[str, str], Parsed] = {}
         self._categories: dict[object, Categories] = {}
         for sheet in sheets:
+            if sheet.x_column and name_key(sheet.x_column) not in sheet.cells:
+                raise InputError(
+                    f"{sheet.origin}: column {sheet.x_column!r} would be the input, but may not be read here. "
+                    "Allow it, or list it under data.drop."
+                )
             if _row_form(sheet) != _row_form(sheets[0]):
                 raise InputError(
                     f"{sheet.origin}: it holds {_row_form(sheet)}, but {self.origin} holds {_row_form(sheets[0])}. "

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.data.features import TEXT_LENGTH
+from fedsim.data.inputs import Deferred, in_blocks
 from fedsim.data.preprocessor import Preprocessor, TrainingDefaults
 from fedsim.data.summaries import Holdings
 from fedsim.data.withholding import SiteHoldings
@@ -20,7 +21,7 @@ _ENOUGH_ROWS = 250
 
 
 def choose_defaults(
-    preparation: Preprocessor, x: NDArray[Any], y: NDArray[Any], holdings: Holdings, settings: Settings
+    preparation: Preprocessor, x: NDArray[Any] | Deferred, y: NDArray[Any], holdings: Holdings, settings: Settings
 ) -> TrainingDefaults:
     """`x` and `y` begin with the rows of `holdings`, in that order."""
     rate, classes = _stable_rate(preparation, holdings, settings), len(preparation.classes)
@@ -52,10 +53,11 @@ def _stable_rate(preparation: Preprocessor, holdings: Holdings, settings: Settin
     return min(rate, highest) * math.sqrt(min(batch / _USUAL_BATCH, 1))
 
 
-def _longest_rows(x: NDArray[Any], y: NDArray[Any], holdings: Holdings) -> float:
+def _longest_rows(x: NDArray[Any] | Deferred, y: NDArray[Any], holdings: Holdings) -> float:
     """A rough bound on any row's squared length, from each client's sum of fourth powers, as a power of two."""
     rows, pool = len(holdings.rows), holdings.pool
-    squares = np.einsum("ij,ij->i", x[:rows], x[:rows]).astype(np.float64) + np.square(y[:rows], dtype=np.float64) + 1
+    lengths = np.concatenate([np.einsum("ij,ij->i", block, block) for _, block in in_blocks(x, rows)])
+    squares = lengths.astype(np.float64) + np.square(y[:rows], dtype=np.float64) + 1
     sums, sizes = np.bincount(holdings.owners, np.square(squares)), np.bincount(holdings.owners)
     largest = sums[sizes >= (pool.floor.min_count if pool.floor else 1)].max(initial=1.0)
     exponents = pool.categories("size of the longest rows", {str(round(math.log2(largest) / 2)): 1})

@@ -99,7 +99,11 @@ class SiteHoldings(Holdings):
             return lambda: ()
         _, first = next(iter(blocks()))
         usual = np.quantile(first, 0.5, axis=0, method="lower")
-        differing = np.sum([(block != usual).any(axis=2).sum(axis=0) for _, block in blocks()], axis=0)
+        differing = np.zeros(len(usual), np.int64)
+        for _, block in blocks():
+            differing += (block != usual).any(axis=2).sum(axis=0)
+            if differing.min() >= self.floor.min_count:  # the other rows, which may be on disk, change nothing
+                break
         is_exception = self.floor.are_rare(differing)
         if not is_exception.any():
             return blocks

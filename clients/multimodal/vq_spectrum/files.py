@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -22,7 +23,7 @@ def read_codebook(path: Path, tensor: str | None = None) -> Tensor:
         raise InputError(f"{path}: a codebook is a .safetensors or .npy file. Save it with numpy.save.")
     if path.suffix.lower() == ".npy":
         array = read_npy(path, Reading()).x
-        assert array is not None
+        assert isinstance(array, np.ndarray)
         check_shape(str(path), array.shape)
         return torch.from_numpy(array.astype("float64"))
     try:

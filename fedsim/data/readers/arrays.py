@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from fedsim.common.errors import InputError
 from fedsim.data import mapping, sheet
 from fedsim.data.conventions import PERSON_ID, is_named
+from fedsim.data.lazy import LazyArray
 from fedsim.data.readers.content import check_expansion, read_bytes
 from fedsim.data.readers.splits import SPLITS, TRAIN, read_splits
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet, Source, make_sheet
@@ -230,9 +231,25 @@ def _idx_array(path: Path) -> NDArray[Any]:
 
 
 def array_sheet(
-    origin: str, site: str, x: NDArray[Any], columns: Mapping[str, Any], is_raw: bool = False, **more: Any
+    origin: str, site: str, x: NDArray[Any] | LazyArray, columns: Mapping[str, Any], is_raw: bool = False, **more: Any
 ) -> Sheet:
     """With `is_raw`, `x` keeps its shape. Otherwise images get their channels first."""
+    shaped = x
+    if not isinstance(x, LazyArray):
+        _check_values(origin, x)
+        shaped = x if is_raw else channels_first(x)
+    numeric = {
+        name: each for name, each in columns.items() if isinstance(each, np.ndarray) and each.dtype.kind in "biuf"
+    }
+    several = {name for name, each in numeric.items() if each.shape[1:] not in ((), (1,)) and len(each) == len(x)}
+    named = [(name, _as_column(origin, name, values, x)) for name, values in columns.items() if name not in several]
+    more.setdefault("place", "index {}".format)
+    more["arrays"] = {name_key(name): each for name, each in numeric.items() if is_raw or name in several}
+    more["is_reshaped"] = shaped is not x
+    return make_sheet(origin, site, named, len(x), x=shaped, is_raw=is_raw, **more)
+
+
+def _check_values(origin: str, x: NDArray[Any]) -> None:
     if x.dtype.kind not in "biuf":
         raise InputError(f"{origin}: x holds {x.dtype.name} values. Convert them to real numbers.")
     if x.ndim == 0 or x.size == 0:
@@ -244,22 +261,13 @@ def array_sheet(
             row = done + usable.argmin()
             raise InputError(f"{origin}: x[{row}] holds NaN or infinity. Fill it in, or remove that row.")
         done += len(block)
-    numeric = {
-        name: each for name, each in columns.items() if isinstance(each, np.ndarray) and each.dtype.kind in "biuf"
-    }
-    several = {name for name, each in numeric.items() if each.shape[1:] not in ((), (1,)) and len(each) == len(x)}
-    named = [(name, _as_column(origin, name, values, x)) for name, values in columns.items() if name not in several]
-    more.setdefault("place", "index {}".format)
-    more["arrays"] = {name_key(name): each for name, each in numeric.items() if is_raw or name in several}
-    more["is_reshaped"] = not is_raw and channels_first(x) is not x
-    return make_sheet(origin, site, named, len(x), x=x if is_raw else channels_first(x), is_raw=is_raw, **more)
 
 
 def as_array(values: Any) -> Any:
     return values.detach().cpu().numpy() if hasattr(values, "detach") else np.asarray(values)
 
 
-def _as_column(origin: str, name: str, values: Any, x: NDArray[Any]) -> pa.Array:
+def _as_column(origin: str, name: str, values: Any, x: NDArray[Any] | LazyArray) -> pa.Array:
     if not isinstance(values, pa.Array | pa.ChunkedArray):
         values = np.asarray(values)
         if values.ndim == 2 and values.shape[1] == 1:

@@ -35,6 +35,11 @@ def _naming_faults(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: cannot be read: {error.strerror}. Check the path and its permissions.") from None
 
 
+def read_start(path: Path, size: int) -> bytes:
+    with _naming_faults(path), path.open("rb") as packed:
+        return (gzip.GzipFile(fileobj=packed) if packed.peek().startswith(_GZIP) else packed).read(size)
+
+
 def read_bytes(path: Path) -> bytes:
     with _naming_faults(path):
         if path.stat().st_size > sheet.MAX_BYTES:
@@ -116,9 +121,13 @@ def check_expansion(path: Path, unpacked: int, fix: str, packed: int | None = No
 
     A reader that cannot know the size beforehand calls this as it goes, with the bytes read so far as `packed`.
     """
-    packed = path.stat().st_size if packed is None else packed
-    if unpacked > (limit := limit_for(packed)):
-        bound = (
-            f"{FLOOR >> 20} MiB and to over {RATIO} times its size" if limit < sheet.MAX_BYTES else f"{limit >> 30} GiB"
-        )
+    check_ratio(path, min(unpacked, sheet.MAX_BYTES), fix, packed)
+    if unpacked > sheet.MAX_BYTES:
+        raise InputError(f"{path}: it expands to over {sheet.MAX_BYTES >> 30} GiB, the limit. {fix}")
+
+
+def check_ratio(path: Path, unpacked: int, fix: str, packed: int | None = None) -> None:
+    """The one limit of content that is not held in memory."""
+    if unpacked > max(FLOOR, RATIO * (path.stat().st_size if packed is None else packed)):
+        bound = f"{FLOOR >> 20} MiB and to over {RATIO} times its size"
         raise InputError(f"{path}: it expands to over {bound}, the limit. {fix}")

@@ -8,7 +8,7 @@ from fedsim.common.errors import InputError
 from fedsim.data.readers import arrays, images
 from fedsim.data.readers.content import stem_of, suffix_of
 from fedsim.data.readers.files import has_suffix, list_files, named_in
-from fedsim.data.readers.formats import own_name, read_file, reader_for
+from fedsim.data.readers.formats import own_name, read_file, reader_for, without_shard
 from fedsim.data.readers.layout import Place, place_files, with_classes, with_table_sites
 from fedsim.data.readers.listing import Listing, list_folder, mention, some_names
 from fedsim.data.readers.splits import SPLITS, TRAIN, read_splits, together
@@ -126,7 +126,7 @@ def _read_tables(
         source = read_one(place.path, reading)
         if place.site:
             return source.changed(site=place.site, shares_site=True)
-        is_named_for_split = place.split_at is not None and source.sheets[0].site.lower() in SPLITS
+        is_named_for_split = place.split_at is not None and without_shard(source.sheets[0].site).lower() in SPLITS
         return source.changed(site=folder.name) if is_named_for_split else source
 
     def read(split: str, reading: Reading) -> list[Sheet]:

@@ -1,12 +1,13 @@
 """Choosing the reader for one file of rows, and reading a large table a block at a time."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from fedsim.common.errors import InputError, import_optional
-from fedsim.data.readers import arrays, delimited, records, statistical
+from fedsim.data.readers import arrays, delimited, leaf, parquet_file, records, statistical
 from fedsim.data.readers.content import stem_of, suffix_of
 from fedsim.data.readers.delimited import read_delimited
 from fedsim.data.readers.objects import read_object
@@ -18,14 +19,18 @@ _READERS: dict[str, Reader] = {
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), records.read_excel),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), records.read_json),
     **statistical.READERS,
-    ".parquet": records.read_parquet,
+    ".parquet": parquet_file.read_parquet,
     ".npz": arrays.read_npz,
 }
+_SHARD = re.compile(r"-\d{5}-of-\d{5}(-[0-9a-f]+)?$")
+"""How the Hugging Face hub numbers the files of a split."""
 
 
 def reader_for(path: Path) -> Reader | None:
     if arrays.is_npy_inputs(path):
         return arrays.read_npy
+    if leaf.is_leaf(path):
+        return leaf.read_leaf
     return arrays.read_idx if arrays.is_idx_images(path) else _READERS.get(suffix_of(path))
 
 
@@ -50,16 +55,20 @@ def _read_stored_set(folder: Path, reading: Reading) -> Source:
 
 
 def own_name(path: Path) -> str:
-    """What a file is called apart from its format: `train` for train.csv.gz and for x_train.npy."""
+    """A file's name without its format: `train` for train.csv.gz, x_train.npy and train-00000-of-00002.parquet."""
     if arrays.is_npy_inputs(path):
         return arrays.npy_name(path)
-    return path.name.partition("-images")[0] if arrays.is_idx_images(path) else stem_of(path)
+    return path.name.partition("-images")[0] if arrays.is_idx_images(path) else without_shard(stem_of(path))
+
+
+def without_shard(stem: str) -> str:
+    return _SHARD.sub("", stem)
 
 
 _SMALL_BYTES = 1024**2
 _IN_BLOCKS = {
     delimited.read_delimited: delimited.delimited_blocks,
-    records.read_parquet: records.parquet_blocks,
+    parquet_file.read_parquet: parquet_file.parquet_blocks,
     records.read_json: records.json_blocks,
 }
 

@@ -1,6 +1,7 @@
 """The pixels of one image file."""
 
 import re
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ _BITS, _SAMPLE_FORMAT, _UNSIGNED = 258, 339, (1,)
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
 _GREY_OF_RGB = np.array([0.299, 0.587, 0.114])
 """ITU-R 601, which Pillow uses for 8 bits."""
+_FILTERS = threading.Lock()
+"""Clients decode in threads, which share the filters of warnings."""
 
 
 @contextmanager
@@ -27,13 +30,22 @@ def opened(file: Any, name: str) -> Iterator["Image"]:
     """Pillow decodes only when the pixels are used, so a fault inside the block is the file's too."""
     from PIL import Image
 
-    try:
-        with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
+    with naming_faults(name):
+        with _FILTERS, warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
             image = Image.open(file)
         with image:
             yield image
+
+
+@contextmanager
+def naming_faults(name: str) -> Iterator[None]:
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        yield
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError, Warning) as error:
-        raise InputError(f"{name}: not a readable image ({error}). Replace or remove it.") from None
+        cause = "it is in no known format" if isinstance(error, UnidentifiedImageError) else error
+        raise InputError(f"{name}: not a readable image ({cause}). Replace or remove it.") from None
 
 
 def depth_of(stored: "Image") -> int:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from fedsim.common.errors import InputError
 from fedsim.data.readers.content import read_utf8, suffix_of
+from fedsim.data.readers.leaf import USER_DATA
 from fedsim.data.sheet import Reading
 from fedsim.data.spelling import is_number, name_key
 
@@ -132,7 +133,7 @@ def _reads_as_note(path: Path, reading: Reading) -> bool:
         settings = json.loads(text)
     except (ValueError, RecursionError):
         return False
-    if not isinstance(settings, dict) or set(reading.wanted).intersection(map(name_key, settings)):
+    if not isinstance(settings, dict) or {*reading.wanted, name_key(USER_DATA)}.intersection(map(name_key, settings)):
         return False
     return not any(
         isinstance(value, list) and value and isinstance(value[0], list | dict) for value in settings.values()

@@ -1,6 +1,5 @@
 """Data that is already in memory: a DataFrame, arrays, a torch Dataset or a Hugging Face one."""
 
-import io
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,12 +7,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 
 from fedsim.common.errors import InputError, describe
 from fedsim.data.readers.arrays import array_sheet, as_array
-from fedsim.data.readers.images import load_images
+from fedsim.data.readers.hugging_face import read_dataset
 from fedsim.data.readers.records import column_of, read_records
 from fedsim.data.readers.splits import SPLITS, TRAIN, read_splits
 from fedsim.data.readers.torch_data import is_torch_data, read_torch_data
@@ -50,7 +48,7 @@ def _read_split(value: Any, origin: str, reading: Reading) -> Sheet:
         columns = ((str(name), _from_pandas(values, reading)) for name, values in value.items())
         return make_sheet(origin, "data", columns, len(value), place=lambda row: f"index {value.index[row]}")
     if "datasets" in libraries and hasattr(value, "column_names") and hasattr(value, "__len__"):
-        return _from_hugging_face(value, origin, reading)
+        return read_dataset(value, origin, reading)
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return read_records({f"item {number}": row for number, row in enumerate(value, 1)}, origin, "data", reading)
     try:
@@ -76,26 +74,3 @@ def _from_pandas(series: Any, reading: Reading) -> pa.Array:
         if reading.as_format_1 or not may_hold_numbers:
             return column
     return column_of(series.astype(object).where(series.notna(), None).tolist(), reading)
-
-
-def _from_hugging_face(dataset: Any, origin: str, reading: Reading) -> Sheet:
-    table = dataset.with_format("arrow")[:]
-    columns, pictures = {}, []
-    for name, feature in dataset.features.items():
-        if type(feature).__name__ == "Image":
-            pictures.append(table[name].to_pylist())
-        elif type(feature).__name__ == "ClassLabel":
-            columns[name] = pa.array(feature.names).take(pc.if_else(pc.less(table[name], 0), None, table[name]))
-        else:
-            columns[name] = table[name]
-    if not pictures:
-        return make_sheet(origin, "data", columns.items(), len(table))
-    if len(pictures) > 1:
-        raise InputError(f"{origin}: it has {len(pictures)} image columns. Keep one, with remove_columns.")
-
-    def file_of(row: int) -> Any:
-        stored = pictures[0][row] or {"bytes": None, "path": ""}
-        return io.BytesIO(stored["bytes"]) if stored["bytes"] else stored["path"]
-
-    x, depth = load_images(len(table), file_of, lambda row: f"{origin}, index {row}", reading)
-    return array_sheet(origin, "data", x, columns, depth=depth)

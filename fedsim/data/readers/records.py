@@ -1,4 +1,4 @@
-"""Tables whose cells have types: Excel, Parquet and JSON Lines. Their size is found out before they are built."""
+"""Tables whose cells have types: Excel and JSON Lines. Their size is found out before they are built."""
 
 import io
 import json
@@ -9,13 +9,10 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from fedsim.common.errors import InputError, suggest
 from fedsim.data import sheet
@@ -128,39 +125,6 @@ def _fill_merged(grid: list[list[Any]], ranges: list[Any], top: int, left: int, 
                     row[column] = grid[first][column]
 
 
-def read_parquet(path: Path, reading: Reading) -> Sheet:
-    with _opened_parquet(path) as file:
-        return _parquet_sheet(path, file.read())
-
-
-def parquet_blocks(path: Path, reading: Reading) -> Iterator[Sheet]:
-    with _opened_parquet(path) as file:
-        above, cells_a_block = 0, sheet.BLOCK_BYTES // 8
-        for batch in file.iter_batches(min(sheet.BLOCK_ROWS, cells_a_block // file.metadata.num_columns + 1)):
-            place = partial(lambda above, row: f"row {above + row + 1}", above)
-            yield _parquet_sheet(path, batch, is_block=True, place=place)
-            above += len(batch)
-
-
-@contextmanager
-def _opened_parquet(path: Path) -> Iterator[Any]:
-    from pyarrow import parquet
-
-    try:
-        check_parquet(path)
-        with parquet.ParquetFile(path) as file:
-            yield file
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise InputError(f"{path}: not a whole, readable Parquet file ({error}). Save it again.") from None
-
-
-def _parquet_sheet(path: Path, table: Any, **more: Any) -> Sheet:
-    table.validate(full=True)  # reading does not test that text is UTF-8
-    columns = zip(table.column_names, table.columns, strict=True)
-    kept = [(name, values) for name, values in columns if not name.startswith("__index_level_")]  # pandas's own
-    return make_sheet(str(path), stem_of(path), kept, len(table), **more)
-
-
 def read_json(path: Path, reading: Reading) -> Sheet:
     """An object on each line, or one list of objects."""
     return read_records(_json_records(read_utf8(path, reading.encoding), path), str(path), stem_of(path), reading)
@@ -187,11 +151,11 @@ def _json_records(content: bytes, path: Path, lines_above: int = 0) -> dict[str,
         lines = enumerate(io.StringIO(text, newline=None), start=lines_above + 1)
         records = {f"line {number}": _parse_json(line.strip(), path, number) for number, line in lines if line.strip()}
     if _SURROGATE.search(text):
-        _refuse_half_characters(records, path)
+        refuse_half_characters(records, path)
     return records
 
 
-def _refuse_half_characters(records: dict[str, Any], path: Path) -> None:
+def refuse_half_characters(records: dict[str, Any], path: Path) -> None:
     """JSON writes an emoji as two escapes, and a text that was cut to a length may keep only one."""
     for place, record in records.items():
         try:
@@ -224,11 +188,7 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
         raise InputError(f"{path}, line {line}: not valid JSON ({cause}). Put one whole object on each line.") from None
 
 
-_AS_CSV = "If it is sound, save it as CSV."
-_ROW_BYTES = 64
-"""For a row's label, site and place in the splits, which outweigh the cells of a narrow table."""
-_VALUE_BYTES = 4
-"""What the smallest value takes once it is an input."""
+AS_CSV = "If it is sound, save it as CSV."
 _WORKBOOK_CELL_BYTES = 32
 """The library holds each sheet as a full rectangle, in which an empty cell takes this too."""
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c\b[^<>]*? r="([A-Z]{1,3})(\d{1,9})"[^<>]*(?<!/)>(?!</)')
@@ -236,47 +196,12 @@ _SHARED_CELL = re.compile(rb' t="s"[^<>]*><(?:\w+:)?v>(\d{1,9})<')
 _SHARED_TEXT_END = re.compile(rb"</(?:\w+:)?si>|<(?:\w+:)?si/>")
 
 
-def check_parquet(path: Path) -> None:
-    """A value that repeats takes no room in the file."""
-    from pyarrow import parquet
-
-    metadata = parquet.read_metadata(path)
-    size, coded, prefixed = metadata.num_rows * _ROW_BYTES, set(), set()
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        for number, chunk in enumerate(map(group.column, range(group.num_columns))):
-            width = max(_VALUE_BYTES, metadata.schema.column(number).length)
-            size += max(chunk.num_values * width, chunk.total_uncompressed_size)
-            if chunk.physical_type == "BYTE_ARRAY" and "DELTA_BYTE_ARRAY" in chunk.encodings:
-                prefixed.add(chunk.path_in_schema)
-            elif chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:
-                coded.add(chunk.path_in_schema)
-    check_expansion(path, size, _AS_CSV)
-    with parquet.ParquetFile(path, read_dictionary=sorted(coded - prefixed)) as file:
-        # Text that is stored as what it adds to the text before it has no cheap form, so it comes in small batches.
-        for names, rows in ((coded - prefixed, 1024**2), (prefixed, 64)):
-            for group in range(metadata.num_row_groups) if names else []:
-                for batch in file.iter_batches(rows, [group], sorted(names)):
-                    size += sum(map(_text_bytes, batch.columns))
-                    check_expansion(path, size, _AS_CSV)
-
-
-def _text_bytes(values: Any) -> int:
-    """The length of all the text in a column, with each repeat written out."""
-    if isinstance(values, pa.ExtensionArray):
-        return _text_bytes(values.storage)
-    if pa.types.is_dictionary(values.type):
-        return int(pc.sum(pc.binary_length(values.dictionary).take(values.indices)).as_py() or 0)
-    if pa.types.is_struct(values.type):
-        return sum(map(_text_bytes, values.flatten()))
-    return _text_bytes(values.values) if pa.types.is_nested(values.type) else int(values.nbytes)
-
-
 def check_workbook(path: Path) -> None:
     """Measure the archive and, in Excel's own format, each sheet's rectangle and its uses of shared text."""
     if not zipfile.is_zipfile(path):
         return
     with zipfile.ZipFile(path) as archive:
-        check_expansion(path, sum(member.file_size for member in archive.infolist()), _AS_CSV)
+        check_expansion(path, sum(member.file_size for member in archive.infolist()), AS_CSV)
         shared = [name for name in archive.namelist() if name.lower().endswith("sharedstrings.xml")]
         lengths = dict(enumerate(map(len, _SHARED_TEXT_END.split(archive.read(shared[0]))))) if shared else {}
         text = cells = 0
@@ -291,7 +216,7 @@ def check_workbook(path: Path) -> None:
                     last_row = max(last_row, int(filled[-1][1]) if filled else 0)
                     uses = Counter(_SHARED_CELL.findall(block))
                     text += sum(lengths.get(int(number), 0) * count for number, count in uses.items())
-                    check_expansion(path, text, _AS_CSV)
+                    check_expansion(path, text, AS_CSV)
             last_column = max(columns, key=_column_number)
             cells += last_row * _column_number(last_column)
             check_cells(path, cells, f"A sheet reaches to column {last_column.decode()} and row {last_row}. ")

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from fedsim.common.errors import InputError
+from fedsim.data.readers.decoded import in_one_shape
 from fedsim.data.sheet import Reading, Sheet, Source
+from fedsim.data.spelling import name_key
 
 TRAIN = "train"
 SPLITS = {
@@ -24,8 +26,10 @@ def read_splits(splits: Iterable[str], read: Callable[[str, Reading], list[Sheet
 
 
 def like_training(reading: Reading, training: list[Sheet]) -> Reading:
-    """How to read held-out rows so that their images get the shape of the training ones."""
-    x = training[0].x
+    """How to read held-out rows so that their inputs are from the same column, and their images of the same shape."""
+    x, column = training[0].x, training[0].x_column
+    if x is None or column:
+        reading = replace(reading, kept=(name_key(column),) if column else ())
     return replace(reading, image_shape=x.shape[1:]) if x is not None and x.ndim == 4 else reading
 
 
@@ -40,4 +44,5 @@ def together(parts: Sequence[Source]) -> Source:
     splits = [[sheet for part in parts for sheet in getattr(part, split)] for split in ("sheets", "test", "validation")]
     if len({sheet.site for sheet in splits[0]}) == 1 < len({sheet.folder for sheet in splits[0]}):
         splits = [[replace(one, site=one.folder.name) if one.folder else one for one in split] for split in splits]
-    return Source(splits[0], splits[1], splits[2])
+    sheets, test, validation = in_one_shape(splits)
+    return Source(sheets, test, validation)
