@@ -12,12 +12,20 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 LIMIT_GB, MOST_GROWTH = 1.5, 1.2
 FEDSIM = [sys.executable, "-m", "fedsim"]
 SIDE, DISTINCT, CLASSES = 224, 2000, 4
-IMAGES = {"model": {"name": "cnn", "channels": [4, 8], "dense": [16]}}
+CNN = {"name": "cnn", "channels": [4, 8], "dense": [16]}
+SCENARIO = {
+    "data": {"source": "data", "test": 0.1},
+    "partition": {"clients": 20},
+    "clients_per_round": 2,
+    "rounds": 2,
+    "train": {"batch_size": 32, "steps": 10},
+    "evaluate": {"every": 2},
+}
 
 
 def jpegs() -> Iterator[bytes]:
@@ -101,15 +109,22 @@ def write_texts(path: Path, rows: int) -> None:
     (path / "a.csv").write_text("text,label\n" + "".join(lines))
 
 
-Write = Callable[[Path, int], None]
-PARTS: dict[str, tuple[Write, tuple[int, ...], dict[str, Any]]] = {
-    "folder": (write_folder, (2_000, 20_000), IMAGES),
-    "folder-large": (write_folder, (20_000, 200_000), IMAGES),
-    "parquet": (write_parquet, (2_000, 20_000), IMAGES),
-    "hugging-face": (write_hugging_face, (2_000, 20_000), IMAGES),
-    "vectors": (write_vectors, (400_000,), {}),
-    "table": (write_table, (2_000_000,), {}),
-    "texts": (write_texts, (200_000,), {}),
+class Part(NamedTuple):
+    write: Callable[[Path, int], None]
+    sizes: tuple[int, ...]
+    model: Any = CNN
+    new_rows: str | None = ""
+    """What is predicted, inside the data's folder."""
+
+
+PARTS = {
+    "folder": Part(write_folder, (2_000, 20_000)),
+    "folder-large": Part(write_folder, (20_000, 200_000), new_rows=None),
+    "parquet": Part(write_parquet, (2_000, 20_000)),
+    "hugging-face": Part(write_hugging_face, (2_000, 20_000)),
+    "vectors": Part(write_vectors, (400_000,), "mlp"),
+    "table": Part(write_table, (2_000_000,), "mlp", "a.parquet"),
+    "texts": Part(write_texts, (200_000,), "mlp", "a.csv"),
 }
 
 
@@ -120,27 +135,26 @@ def peak_gb(*arguments: object) -> float:
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
-def measure(write: Write, rows: int, settings: dict[str, Any]) -> tuple[float, float]:
-    """The peaks of a run of two rounds with its report, and of predicting all the rows."""
+def measure(part: Part, rows: int) -> tuple[float, float | None]:
+    """The peaks of a run with its report, and of predicting all the rows."""
     with tempfile.TemporaryDirectory() as folder:
         data, run, scenario = Path(folder, "data"), Path(folder, "run"), Path(folder, "study.yaml")
-        writer = multiprocessing.Process(target=write, args=(data, rows))  # a child's peak starts from its parent's
+        # A child's peak starts from its parent's, so this process must stay small.
+        writer = multiprocessing.Process(target=part.write, args=(data, rows))
         writer.start()
         writer.join()
-        common = {"data": "data", "partition": {"clients": 20}, "clients_per_round": 2, "rounds": 2}
-        scenario.write_text(json.dumps(common | {"train": {"batch_size": 32}, "evaluate": {"every": 2}} | settings))
-        new = data / "a.parquet" if write is write_table else data / "a.csv" if write is write_texts else data
-        return peak_gb("run", scenario, "--out", run), peak_gb("predict", run, new)
+        scenario.write_text(json.dumps(SCENARIO | {"model": part.model}))
+        trained = peak_gb("run", scenario, "--out", run)
+        return trained, None if part.new_rows is None else peak_gb("predict", run, data / part.new_rows)
 
 
 def main() -> None:
     lines, is_over = ["| Part | Rows | `run`, GB | `predict`, GB |", "|---|---|---|---|"], False
     for name in sys.argv[1:] or [name for name in PARTS if name != "folder-large"]:
-        write, sizes, settings = PARTS[name]
-        peaks = [measure(write, rows, settings) for rows in sizes]
-        for rows, (run, predict) in zip(sizes, peaks, strict=True):
-            lines.append(f"| `{name}` | {rows:,} | {run:.2f} | {predict:.2f} |")
-        is_over |= peaks[-1][0] > min(LIMIT_GB, MOST_GROWTH * peaks[0][0])
+        peaks = {rows: measure(PARTS[name], rows) for rows in PARTS[name].sizes}
+        for rows, (run, predict) in peaks.items():
+            lines.append(f"| `{name}` | {rows:,} | {run:.2f} | {f'{predict:.2f}' if predict else ''} |")
+        is_over |= peaks[max(peaks)][0] > min(LIMIT_GB, MOST_GROWTH * peaks[min(peaks)][0])
     print("\n".join(lines))
     sys.exit(is_over)
 
