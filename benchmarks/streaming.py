@@ -123,7 +123,7 @@ PARTS = {
     "parquet": Part(write_parquet, (2_000, 20_000)),
     "hugging-face": Part(write_hugging_face, (2_000, 20_000)),
     "vectors": Part(write_vectors, (400_000,), "mlp"),
-    "table": Part(write_table, (2_000_000,), "mlp", "a.parquet"),
+    "table": Part(write_table, (1_000_000,), "mlp", "a.parquet"),
     "texts": Part(write_texts, (200_000,), "mlp", "a.csv"),
 }
 

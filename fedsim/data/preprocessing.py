@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedsim.common.errors import SettingError, suggest
+from fedsim.common.errors import SettingError, brief, suggest
 from fedsim.common.floor import MAX_SITES
 from fedsim.data import mapping, partitioners, sheet, tokens
 from fedsim.data.assignment import TEST, TRAIN, VALIDATION, Assignment
@@ -22,6 +22,7 @@ from fedsim.data.labels import Labels, check_spellings, class_number, named_even
 from fedsim.data.pixels import DEPTHS, Pixels, is_bright
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.readers.decoded import tell_of_resizing
+from fedsim.data.readers.images import FILE
 from fedsim.data.sheet import Reading
 from fedsim.data.sparse import SparseInputs
 from fedsim.data.spelling import name_key
@@ -169,6 +170,10 @@ def _arrays(
 ) -> NDArray[Any] | Deferred:
     """It fills in `preparation.shape` and `preparation.pixels`."""
     tell_of_resizing(table.sheets)
+    first, data = table.sheets[0], settings.data
+    known = {*reading.wanted, FILE, *(name_key(name) for name in (first.x_column, data.label, *data.drop) if name)}
+    if first.x_column and (unused := [header for key, header in first.headers.items() if key not in known]):
+        logger.info("%s: the input is column %r alone, and not %s.", table.origin, first.x_column, brief(unused))
     inputs = Inputs(table.sheets, as_format_1=reading.as_format_1)
     shift, precision = settings.partition, inputs.type_under(settings.runtime.precision)
     preparation.shape = list(inputs.row_shape)

@@ -1,7 +1,6 @@
 """Arrow rows in which one column holds the inputs, as image files or as vectors. They are read a batch at a time."""
 
 import io
-import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -22,11 +21,9 @@ from fedsim.data.readers.arrays import array_sheet
 from fedsim.data.readers.decoded import Images, open_images
 from fedsim.data.readers.encoded import ImageFiles
 from fedsim.data.readers.images import FILE
-from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet
+from fedsim.data.sheet import Reading, Sheet
 from fedsim.data.spelling import name_key
 from fedsim.data.spool import Spool, spooling
-
-logger = logging.getLogger("fedsim")
 
 
 class Batch(NamedTuple):
@@ -95,9 +92,6 @@ def read_inputs(stream: Stream, field: pa.Field, reading: Reading) -> Sheet:
             files, paths = _image_files(cells(), spool, where, stream.folder)
             (x,), depth = open_images([files], reading)
     columns = {name: with_class_names(pa.chunked_array(own), stream.features.get(name)) for name, own in others.items()}
-    unused = [name for name in columns if name_key(name) not in (*reading.wanted, *reading.dropped, ARRAY_LABEL)]
-    if unused and not reading.is_for_predicting:
-        logger.info("%s: the input is column %r, and not %s.", origin, field.name, ", ".join(map(repr, unused)))
     columns[field.name] = pa.nulls(len(x))
     if paths is not None and paths.null_count < len(paths) and FILE not in map(name_key, columns):
         columns[FILE] = paths
