@@ -15,7 +15,7 @@ _ROWS_AT_ONCE, _ROWS_EXAMINED = 64, 8
 def read_dataset(dataset: Any, origin: str, reading: Reading) -> Sheet:
     rows, features = dataset.with_format("arrow"), dataset.features.to_dict()
     first = rows[:_ROWS_EXAMINED]
-    if len(first) and (field := find_input_column(origin, first.schema, first.column, reading)):
+    if len(first) and (field := find_input_column(origin, first.schema, features, first.column, reading)):
         return read_inputs(Stream(origin, "data", "index {}".format, _batches(rows), features), field, reading)
     table = rows[:]
     columns = ((name, with_class_names(table[name], feature)) for name, feature in features.items())

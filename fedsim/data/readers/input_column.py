@@ -43,15 +43,18 @@ class Stream(NamedTuple):
     """Where an image's relative path starts."""
 
 
-def find_input_column(origin: str, schema: pa.Schema, first: Callable[[str], Any], reading: Reading) -> pa.Field | None:
+def find_input_column(
+    origin: str, schema: pa.Schema, features: Mapping[str, Any], first: Callable[[str], Any], reading: Reading
+) -> pa.Field | None:
     """None for a plain table. `first` gives a column's first cells, which tell images from other bytes."""
+
+    def holds_images(field: pa.Field) -> bool:
+        if (declared := _kind_of(features.get(field.name))) not in (None, "Value") or reading.as_written:
+            return declared == "Image"  # sound and video have the same struct
+        return _is_file_struct(field.type) or (_is_binary(field.type) and any(map(_is_image, first(field.name))))
+
     allowed = [field for field in schema if reading.may_be_input(field.name)]
-    found = [
-        field
-        for field in allowed
-        if _is_file_struct(field.type)
-        or (_is_binary(field.type) and any(map(_is_image, first(field.name).to_pylist())))
-    ]
+    found = list(filter(holds_images, allowed))
     if not found and reading.takes_vectors and not reading.as_written:
         found = [field for field in allowed if _holds_vectors(field.type)]
     if len(found) > 1:
@@ -101,9 +104,13 @@ def read_inputs(stream: Stream, field: pa.Field, reading: Reading) -> Sheet:
 
 def with_class_names(numbers: Any, feature: Any) -> Any:
     """A Hugging Face ClassLabel numbers its names, and has -1 for a label that is withheld."""
-    if not (isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and pa.types.is_integer(numbers.type)):
+    if _kind_of(feature) != "ClassLabel" or not pa.types.is_integer(numbers.type):
         return numbers
     return pa.array(feature["names"]).take(pc.if_else(pc.less(numbers, 0), None, numbers))
+
+
+def _kind_of(feature: Any) -> str | None:
+    return feature.get("_type") if isinstance(feature, dict) else None
 
 
 class _Cells(NamedTuple):
@@ -204,7 +211,7 @@ def _is_file_struct(kind: pa.DataType) -> bool:
     return parts.keys() == {"bytes", "path"} and (_is_binary(parts["bytes"]) or pa.types.is_null(parts["bytes"]))
 
 
-def _is_image(content: bytes | None) -> bool:
-    with suppress(InputError), image_file.opened(io.BytesIO(content or b""), ""):
+def _is_image(cell: pa.Scalar) -> bool:
+    with suppress(InputError), image_file.opened(io.BytesIO(cell.as_py() or b""), ""):
         return True
     return False

@@ -68,7 +68,7 @@ def _read_users(path: Path, reading: Reading) -> Users:
                 f'{_origin(path, name)}: it lacks the list "x" or "y". Give both, with an item for each row.'
             )
         if len(x) != len(y) or (counts and counts[number] != len(y)):
-            stated = f', and "num_samples" says {counts[number]}' if counts else ""
+            stated = f', and "num_samples" says {counts[number]!r}' if counts else ""
             raise InputError(
                 f'{_origin(path, name)}: "x" has {len(x)} rows, "y" has {len(y)}{stated}. Make them agree.'
             )
@@ -107,14 +107,14 @@ def _of_vectors(path: Path, users: Users, reading: Reading) -> Iterator[Sheet]:
 
 def _of_texts(path: Path, users: Users, reading: Reading) -> Iterator[Sheet]:
     refuse_half_characters({f"user {name!r}": rows for name, rows in users.items()}, path)
-    is_running = len({len(str(text)) for x, _ in users.values() for text in x}) == 1 and all(
-        isinstance(label, str) and len(label) == 1 for _, y in users.values() for label in y
-    )
-    for name, (x, y) in users.items():
-        texts = list(map(_text_of, x))
-        if None in texts:
+    texts = {name: [text for text in map(_text_of, x) if text is not None] for name, (x, _) in users.items()}
+    labels = {str(label) for _, y in users.values() for label in y}
+    are_characters = all(len(label) == 1 for label in labels) and not all(map(str.isdigit, labels))
+    is_running = are_characters and len({len(text) for own in texts.values() for text in own}) == 1
+    for name, (_, y) in users.items():
+        if len(texts[name]) < len(y):
             raise _unlike(path, name)
-        columns = {TEXT: _passages(x, y)} if is_running else {TEXT: texts, ARRAY_LABEL: y}
+        columns = {TEXT: _passages(texts[name], y)} if is_running else {TEXT: texts[name], ARRAY_LABEL: y}
         named = ((header, column_of(values, reading)) for header, values in columns.items())
         yield make_sheet(_origin(path, name), name, named, len(columns[TEXT]), place="index {}".format)
 
@@ -124,11 +124,11 @@ def _text_of(row: Any) -> str | None:
     return row[-1] if is_tweet else row if isinstance(row, str) else None
 
 
-def _passages(windows: list[str], following: list[str]) -> list[str]:
+def _passages(windows: list[str], following: list[Any]) -> list[str]:
     """Shakespeare has a window at every character, with the next as its label. This is the text that they cover."""
     runs: list[list[str]] = []
     expected = None
-    for window, character in zip(windows, following, strict=True):
+    for window, character in zip(windows, map(str, following), strict=True):
         if window != expected:
             runs.append([window])
         runs[-1].append(character)

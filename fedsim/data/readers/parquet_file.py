@@ -89,12 +89,11 @@ def _input_column(path: Path, file: Any, reading: Reading) -> pa.Field | None:
     """A method that reads the rows as written opens their images itself."""
     if reading.as_written or not file.metadata.num_rows:
         return None
-    return find_input_column(
-        str(path),
-        file.schema_arrow,
-        lambda name: next(file.iter_batches(_ROWS_EXAMINED, columns=[name]))[name],
-        reading,
-    )
+
+    def first(name: str) -> Any:
+        return next(file.iter_batches(_ROWS_EXAMINED, columns=[name]))[name]
+
+    return find_input_column(str(path), file.schema_arrow, _features(file.schema_arrow), first, reading)
 
 
 def _with_inputs(path: Path, file: Any, field: pa.Field, reading: Reading) -> Sheet:
@@ -111,9 +110,8 @@ def _with_inputs(path: Path, file: Any, field: pa.Field, reading: Reading) -> Sh
             check_ratio(path, unpacked, "If it is sound, save it with no compression and no dictionary.")
             yield Batch(_validated(rows))
 
-    return read_inputs(
-        Stream(str(path), stem_of(path), _place, batches(), _features(schema), path.parent), field, reading
-    )
+    stream = Stream(str(path), stem_of(path), _place, batches(), _features(schema), path.parent)
+    return read_inputs(stream, field, reading)
 
 
 def _features(schema: pa.Schema) -> dict[str, Any]:
