@@ -21,10 +21,11 @@ from fedsim.data.readers.paths import read_path
 from fedsim.data.readers.splits import SPLITS, TRAIN, read_splits, together
 from fedsim.data.sheet import Reading, Source
 from fedsim.data.spelling import name_key
+from fedsim.scenario.data import DataSettings
 from fedsim.scenario.document import Document
 from fedsim.scenario.options import FUNCTION_NAME, check_option, parameters_of
 from fedsim.scenario.plugins import Code, find_code
-from fedsim.scenario.schema import DataSettings, Settings
+from fedsim.scenario.schema import Settings
 
 AT_THE_SITES = "<the sites' own rows>"
 """The `data.source` of a deployment."""

@@ -179,7 +179,7 @@ def some_names(folder: Path, paths: Sequence[Path], most: int = _NAMES_SHOWN) ->
 
 OF_A_RUN = frozenset(
     {"scenario.yaml", "rounds.jsonl", "clients.csv", "curves.csv", "summary.json", "details.json", "preparation.json"}
-    | {"model.safetensors", "report.html", "figures", "checkpoint"}
+    | {"unseen.csv", "model.safetensors", "report.html", "figures", "checkpoint"}
 )
 OF_A_COMPARISON = frozenset(
     {"scenario.yaml", "compare.json", "compare.csv", "table.csv", "table.md", "table.tex", "sites.csv"}
