@@ -46,6 +46,7 @@ class Inputs:
         """`trained` is the depth of a finished run's images. Format 1 scaled only whole numbers from 0 to 255."""
         filled = [sheet for sheet in sheets if sheet.rows]
         parts = [(sheet.x, sheet.rows_of_x) for sheet in filled if sheet.x is not None]
+        self._as_format_1 = as_format_1
         self._are_lazy = any(isinstance(x, LazyArray) for x, _ in parts)
         # Decoding is slow, so images are kept if they take no more room than inputs that are converted at once.
         are_few = sum(math.prod(x.shape) * x.dtype.itemsize for x, _ in parts) <= 4 * mapping.LARGE
@@ -78,7 +79,8 @@ class Inputs:
         return [array for x, _ in self._parts for array in (x.packed() if isinstance(x, LazyArray) else [x])]
 
     def survey(self, rows: Indices) -> Survey | None:
-        surveys = [(x.survey(), kept) for x, kept in self._parts if isinstance(x, LazyArray)]
+        # A stored run of format 1 has the digest and the spread that reading all the values gives.
+        surveys = [(x.survey(), kept) for x, kept in self._parts if isinstance(x, LazyArray) and not self._as_format_1]
         if len(surveys) < len(self._parts):
             return None
         of_parts = ([values if kept is None else values[kept] for values in own] for own, kept in surveys)

@@ -34,7 +34,7 @@ from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.readers.splits import like_training
 from fedsim.data.set_aside import SetAside, Unseen
 from fedsim.data.sheet import Reading, Sheet, Source
-from fedsim.data.sources import Origin, find_origin, read_source, with_arguments
+from fedsim.data.sources import Origin, find_origin, read_source, with_arguments, with_inputs
 from fedsim.data.spelling import name_key
 from fedsim.data.summaries import Pool
 from fedsim.data.supervision import USUAL_LABELS, check_test_labels, read_supervision, require_label_to_skew
@@ -217,7 +217,8 @@ def _reading(data: DataSettings, site: str | None, encoder: Encoder | None, as_w
     if data.task in ("generation", "classification"):
         worded.append(data.label)
     reading = replace(
-        reading_for(data, data.targets or [data.label or USUAL_LABELS[0]], worded),
+        with_inputs(reading_for(data, data.targets or [data.label or USUAL_LABELS[0]], worded), data),
+        takes_vectors=encoder is None,  # a pretrained model reads the text, whatever ids or embeddings lie beside it
         needs_classes=data.task != "none" and (not as_written or as_written.prepared),
         classes=(*data.classes, *data.labels),
     )

@@ -45,8 +45,6 @@ class Origin:
     is_in_memory: bool = False
     arguments: str = ""
     """Those of a function, as text."""
-    settings: Settings | None = None
-    """Those of the run whose `data.source` it is."""
     parts: tuple["Origin", ...] = ()
 
     def digests(self) -> dict[str, str]:
@@ -65,9 +63,6 @@ def sharing_sources(known: Sources | None = None) -> Iterator[Sources]:
 
 
 def read_source(origin: Origin, reading: Reading) -> Source:
-    if settings := origin.settings:
-        # A pretrained model reads a table's text, whatever token ids or embeddings lie beside it.
-        reading = replace(with_inputs(reading, settings.data), takes_vectors=settings.model.name != "pretrained")
     memo = _shared[-1] if _shared and not origin.is_in_memory else {}
     if (key := (f"{origin.stored}{origin.arguments}", reading)) not in memo:
         memo[key] = origin.read(reading)
@@ -121,7 +116,7 @@ def with_arguments(origin: Origin, settings: Settings, document: Document) -> tu
             raise SettingError(place, f"{origin.stored} has no such option. {suggest(name, parameters)}")
     if origin.code and arguments:
         origin = replace(origin, read=partial(_call, "data.source", origin.code, arguments), arguments=repr(arguments))
-    return replace(origin, settings=settings), stored
+    return origin, stored
 
 
 def _names_parts(value: Any) -> bool:

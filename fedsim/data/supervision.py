@@ -137,7 +137,7 @@ def _read_labels(table: Table, data: DataSettings, pool: Pool) -> tuple[Table, L
     data.label = data.label or next((name for name in USUAL_LABELS if name in first.cells), None)
     if data.label is None:
         columns = list(first.headers.values())[:40]
-        hint = _WHERE_LABELS_BELONG if table.has_arrays else suggest("", columns)
+        hint = _WHERE_LABELS_BELONG if table.has_arrays and not first.x_column else suggest("", columns)
         hint += " To predict the text itself, set data.task to next-character." * (len(data.text) == 1)
         raise SettingError("data.label", f"name the column of {first.origin} to predict. {hint}")
     return read_labels(table, table.key(data.label, "data.label names"), data, pool)

@@ -67,8 +67,8 @@ OwnCode = Annotated[Choice | None, BeforeValidator(_as_block, json_schema_input_
 
 class DataSettings(Block):
     source: Any = Field(
-        description="A named set, a file, a folder, a pattern, a list of files, `./file.py:function`, or one of these "
-        "for each site's name."
+        description="A named set, a file, a folder, a pattern, a list of files, `hf://owner/name`, "
+        "`./file.py:function`, or one of these for each site's name."
     )
     options: dict[str, Any] = Field(default={}, description="The arguments of a `source` that is a function.")
     label: Annotated[Name | None, BeforeValidator(lambda value: value, json_schema_input_type=Names | None)] = Field(

@@ -18,11 +18,13 @@ from fedsim import InputError
 from fedsim.common.floor import Floor
 from fedsim.data import mapping
 from fedsim.data.federated_statistics import FederatedStatistics, Summaries
-from fedsim.data.loader import OneSite
+from fedsim.data.loader import OneSite, load_partition
 from fedsim.data.readers import image_file
 from fedsim.data.readers.paths import read_path
 from fedsim.data.sheet import Reading
 from fedsim.deployment.limits import Limits
+from fedsim.scenario.document import read_document
+from fedsim.scenario.schema import validate
 
 from agreement import assert_as_simulated, load
 from pretend_ray import cluster  # noqa: F401
@@ -278,3 +280,15 @@ def test_sparse_text_gives_the_same_model_and_fingerprint(make_large):
 def test_sparse_text_reaches_a_ray_worker(make_large):
     make_large()
     assert run(**notes(), runtime="ray").model_sha256 == run(**notes()).model_sha256
+
+
+def test_streamed_images_keep_the_fingerprint_of_format_1(make_large):
+    document = read_document({"data": as_folder(), "partition": {"clients": 2}})
+    earlier = build(data="images").data.preparation
+
+    def facts():
+        return load_partition(validate(document.values), document, earlier=earlier).partition.facts()
+
+    held = facts()
+    make_large()
+    assert facts() == held
