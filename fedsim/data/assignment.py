@@ -108,7 +108,7 @@ class Assigner:
             for split, share in [pair for pair in (shares | own).items() if pair[1]]:
                 if split == VALIDATION and fewest:
                     share = max(share, fewest / len(rows)) if len(rows) >= 3 * fewest else 0
-                is_held = hold_out(self.labels.values[rows], None if groups is None else groups[rows], share, rng)
+                is_held = hold_out(self.labels.within(rows), None if groups is None else groups[rows], share, rng)
                 splits[rows[is_held]], rows = split, rows[~is_held]
         if groups is not None:
             self._reunite(groups, splits, owners)

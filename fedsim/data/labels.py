@@ -45,6 +45,23 @@ class Labels:
             return self.values
         return np.searchsorted(np.quantile(self.values, np.linspace(0.1, 0.9, 9)), self.values)
 
+    def within(self, rows: Indices) -> NDArray[Any]:
+        """What a site stratifies its own split by. It must not depend on other sites' rows, as `strata` does."""
+        if self.targets is None or self.targets.ndim > 2:
+            return self.values[rows]
+        own = self.targets[rows]
+        return own.astype(np.float64) if own.ndim == 1 else strata_of_several(self.task, own)
+
+
+def strata_of_several(task: str, y: NDArray[Any]) -> Indices:
+    """A row with several labels counts as its rarest, and one with several numbers by the decile of its first."""
+    if y.ndim != 2 or not len(y):
+        return np.zeros(len(y), np.int64)
+    if task == "multilabel":
+        has_it = y > 0.5
+        return np.where(has_it.any(axis=1), 1 + np.where(has_it, has_it.sum(axis=0), len(y) + 1).argmin(axis=1), 0)
+    return Labels("regression", y[:, 0]).strata()
+
 
 def class_number(classes: list[Any], label: object, key: str) -> int:
     """The class that a scenario key names."""

@@ -1,13 +1,14 @@
 """Targets that are more than one class or number for each row, and those of the user's own task."""
 
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.common.errors import InputError, SettingError
-from fedsim.data.labels import MAX_CLASSES, Labels, leaning
+from fedsim.data.labels import MAX_CLASSES, Labels, leaning, strata_of_several
 from fedsim.data.summaries import Holdings, Pool
 from fedsim.data.table import ABSENT, Table
 from fedsim.scenario.data import DataSettings
@@ -17,8 +18,8 @@ from fedsim.tasks.segmentation import VOID
 logger = logging.getLogger("fedsim")
 
 Array = NDArray[Any]
-_ENOUGH = 10_000
-"""Stands for the rows behind a fact about how the targets are written, which says nothing of any one row."""
+_MOST_IN_A_MASK = 32
+"""An image of floats with no more values than this, all of them whole, is a mask."""
 
 
 def arrays_under(table: Table, key: str) -> Array | None:
@@ -42,21 +43,28 @@ def read_several(table: Table, y: Array | None, data: DataSettings, pool: Pool) 
     if y is not None and y.dtype.kind == "f":
         table, y = _complete_rows(table, y)
     values = np.unique(np.concatenate([np.unique(each) for each in sample]) if y is None else y)
-    shape = sample[0].shape if y is None else y.shape[1:]
-    is_whole = values.dtype.kind != "f" or bool(np.isin(values, (0, 1)).all())
+    shape = _common_shape(sample) if y is None else y.shape[1:]
+    could_be_mask = len(shape) > 1 and len(values) <= _MOST_IN_A_MASK and (values == np.floor(values)).all()
+    is_whole = values.dtype.kind != "f" or bool(could_be_mask or np.isin(values, (0, 1)).all())
     task = data.task if isinstance(data.task, str) or data.task is None else OWN
     task = task or _infer(table.origin, y, values, len(shape), is_whole)
     pool.same("task", task, "Set data.task in the scenario.")
     described = Targets(shape=list(shape))
     if task == "segmentation":
-        described.names = _mask_classes(values, pool)
+        described.names = data.classes or _mask_classes(sample if y is None else y, pool)
     elif task in ("multilabel", "regression") and (y is not None or len(shape) > 1):
         described.names = names or [str(number) for number in range(shape[0])] * (len(shape) == 1)
     elif task != OWN:
         raise SettingError("data.task", f"{task} does not fit targets of shape {shape}. Remove it, or give a Task.")
     if task == "multilabel" and (len(shape) > 1 or values.min() < 0 or values.max() > 1):
         raise SettingError("data.task", f"multilabel needs a row of 0 and 1, and {table.origin} has other targets.")
-    return table, Labels(task, _strata(task, y, len(table)), targets=y, described=described)
+    strata = np.zeros(len(table), np.int64) if y is None else strata_of_several(task, y)
+    return table, Labels(task, strata, targets=y, described=described)
+
+
+def _common_shape(sample: list[Array]) -> tuple[int, ...]:
+    """With 0 for an axis whose length differs, so that it tells nothing of any one example."""
+    return tuple(lengths[0] * (len(set(lengths)) == 1) for lengths in zip(*(y.shape for y in sample), strict=False))
 
 
 def _column(table: Table, key: str) -> Array:
@@ -100,35 +108,27 @@ def _infer(origin: str, y: Array | None, values: Array, axes: int, is_whole: boo
     return "multilabel"
 
 
-def _mask_classes(values: Array, pool: Pool) -> list[str]:
-    is_white = pool.count_rows("masks of 0 and 255", _ENOUGH * (set(values.tolist()) - {0} == {VOID}))
-    highest = pool.largest("highest class of a mask", np.full(_ENOUGH, int(values[values != VOID].max(initial=1))))
+def _mask_classes(masks: Iterable[Array], pool: Pool) -> list[str]:
+    """A real site names a class only if enough of its masks have it. `data.classes` lists any others."""
+    tops = np.array([(mask[mask != VOID].max(initial=0), (mask == VOID).any()) for mask in masks], np.int64)
+    white = pool.count_rows("masks of 0 and 255", int(np.count_nonzero((tops == (0, 1)).all(axis=1))))
+    highest = pool.largest("highest class of a mask", tops[:, 0].clip(min=0))
     pool.settle()
-    return ["0", str(VOID)] if is_white and highest == 1 else list(map(str, range(highest + 1)))
-
-
-def _strata(task: str, y: Array | None, rows: int) -> Array:
-    """A row with several labels counts as its rarest, and one with several numbers by the decile of its first."""
-    if y is None or y.ndim != 2:
-        return np.zeros(rows, np.int64)
-    if task == "multilabel":
-        has_it = y > 0.5
-        return np.where(has_it.any(axis=1), 1 + np.where(has_it, has_it.sum(axis=0), rows + 1).argmin(axis=1), 0)
-    return Labels("regression", y[:, 0]).strata()
+    return ["0", str(VOID)] if white and not highest else list(map(str, range(max(highest, 1) + 1)))
 
 
 def read_own(table: Table, key: str, y: Array | None, pool: Pool) -> tuple[Table, Labels]:
     """Numbers for the user's own task, which gets them as they are. Whole ones from 0 count as classes."""
     values = table.numbers(key) if table.has_arrays else table.measurements(key).values
     table, values = _complete_rows(table, values) if y is None else (table, values)
-    is_float = y.dtype.kind == "f" if y is not None else bool((values != np.floor(values)).any())
-    is_float = pool.count_rows("labels with fractions", _ENOUGH * is_float) > 0
-    is_numbering = not is_float and 0 <= values.min() <= values.max() < MAX_CLASSES
-    highest = pool.largest("highest label", values.astype(np.int64) if is_numbering else np.full(_ENOUGH, MAX_CLASSES))
+    are_floats = values != np.floor(values) if y is None else np.full(len(values), y.dtype.kind == "f")
+    has_floats = pool.count_rows("labels that are floats", int(np.count_nonzero(are_floats))) or are_floats.any()
+    numbers = np.where(are_floats | (values < 0), MAX_CLASSES, values.clip(max=MAX_CLASSES)).astype(np.int64)
+    highest = pool.largest("highest label", numbers)
     pool.settle()
     described = Targets(shape=[], names=list(map(str, range(highest + 1))) if highest < MAX_CLASSES else [])
-    strata = values.astype(np.int64) if is_numbering else Labels("regression", np.nan_to_num(values)).strata()
-    targets = values.astype(np.float64 if is_float else np.int64) if y is None else y
+    strata = numbers if numbers.max() < MAX_CLASSES else Labels("regression", np.nan_to_num(values)).strata()
+    targets = values.astype(np.float64 if has_floats else np.int64) if y is None else y
     return table, Labels(OWN, strata, targets=targets, described=described)
 
 

@@ -1,5 +1,6 @@
 """Gradients for a cohort from `torch.vmap`, for any network and any loss that is a pure function."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -11,6 +12,9 @@ from fedsim.common.parts import Parts, Weights
 from fedsim.core.client import Client
 from fedsim.core.low_rank import CohortWeights, Stack
 from fedsim.data.federated import Rows
+
+# It speaks to torch's developers, of an operation that is batched by a loop.
+warnings.filterwarnings("ignore", "There is a performance drop because we have not yet implemented the batching rule")
 
 
 class CannotBatch(Exception):

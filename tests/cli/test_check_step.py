@@ -41,7 +41,7 @@ class TwoHeads(InPlace):
         ({"model": InPlace, "strategy": "ditto"}, "modified by an inplace operation"),
         ({"model": InPlace, "strategy": "flwr.serverapp.strategy:FedAvg"}, "modified by an inplace operation"),
         ({"model": InPlace} | DP_SGD, "modified by an inplace operation"),
-        ({"model": TwoHeads}, "returns a tuple in training mode"),
+        ({"model": TwoHeads}, "returns a tuple, in which the scores cannot be told"),
     ],
     ids=["backward", "stages", "flower", "dp-sgd", "training mode"],
 )

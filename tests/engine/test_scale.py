@@ -20,7 +20,7 @@ from fedsim.runtimes import joint_scoring
 from fedsim.store.checkpoint import Checkpoint
 from fedsim.store.codec import Snapshot
 from fedsim.strategies import FedAvg
-from fedsim.tasks import Task
+from fedsim.tasks import SummedTask
 from fedsim.tasks.classification import Classification
 from fedsim.tasks.regression import Regression
 
@@ -46,7 +46,10 @@ def test_figures_of_each_are_the_figures_of_its_own_rows(sizes, classes, seed):
     task = Regression(3, 2) if is_regression else Classification(list(range(classes)), seed % 2, None)
     outputs = torch.from_numpy(rng.integers(-2, 3, (sizes.sum(), task.outputs)).astype(np.float32))  # with many ties
     targets = torch.from_numpy(rng.integers(0, max(classes, 2), sizes.sum()))
-    found, expected = task.metrics_of_each(outputs, targets, sizes), Task.metrics_of_each(task, outputs, targets, sizes)
+    found, expected = (
+        task.metrics_of_each(outputs, targets, sizes),
+        SummedTask.metrics_of_each(task, outputs, targets, sizes),
+    )
     assert expected.keys() <= found.keys()
     for name, values in found.items():
         np.testing.assert_allclose(values, expected.get(name, np.full(len(sizes), np.nan)), atol=1e-12, err_msg=name)

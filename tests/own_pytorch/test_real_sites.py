@@ -1,12 +1,13 @@
 """Kits for the user's own project, with a server that has no rows."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
 from deploying import SITES, Threads, make_kits, sent_by, simulate
-from support import ROOT, write
+from support import ROOT, visits, write
 
 pytestmark = pytest.mark.slow
 PROJECT = """
@@ -89,3 +90,18 @@ def test_a_flower_app_needs_no_data_at_its_sites():
     assert deployed.metrics["eval_acc"] > 0.6
     assert deployed.clients["train_rows"].tolist() == [479] * 3
     assert {line["examples"] for line in sent_by("a") if line.get("task") == "train"} == {479}
+
+
+@pytest.mark.parametrize("labels", [["cough", "fever"], ["dose", "age"]])
+def test_several_columns_of_targets_give_the_simulations_model(labels):
+    Path("rows").mkdir()
+    for seed, site in enumerate(SITES):
+        table = visits(60, seed)[["age", "dose", "smoker"]].fillna(1000.0)
+        table = table.assign(cough=table["smoker"] == "yes", fever=table["age"] > 35 + 20 * seed)
+        table = table.assign(weight=table["age"] % 7 + 0.5)
+        table.to_csv(f"rows/{site}.csv", index=False)
+    scenario = {"data": {"source": "rows/*.csv", "label": labels}, "partition": "site", "rounds": 2}
+    make_kits(scenario)
+    deployed, simulated = deploy(lambda site: None), simulate(scenario)
+    torch.testing.assert_close(deployed.weights, simulated.weights)
+    assert deployed.metrics["loss"] == pytest.approx(simulated.metrics["loss"], rel=1e-5)

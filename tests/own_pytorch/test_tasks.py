@@ -10,6 +10,11 @@ from torch.nn import functional as F
 
 import fedsim
 from fedsim.common.floor import Floor
+from fedsim.data.federated_statistics import FederatedStatistics, Summaries
+from fedsim.data.readers.arrays import array_sheet
+from fedsim.data.table import Table
+from fedsim.data.targets import read_several
+from fedsim.scenario.data import DataSettings
 from fedsim.tasks import Targets
 from fedsim.tasks.multilabel import MultiLabel
 from fedsim.tasks.own import OwnTask
@@ -265,3 +270,18 @@ def test_an_own_task_gives_the_built_in_ones_model_under_each_strategy(strategy)
     assert own.metrics["row_loss"] > 0
     assert own.history["train_loss"].tolist() == pytest.approx(usual.history["train_loss"].tolist(), abs=1e-6)
     torch.testing.assert_close(own.weights, usual.weights)
+
+
+def test_floats_that_are_class_numbers_are_a_mask():
+    masks = torch.arange(96.0).reshape(6, 4, 4) % 3
+    block = {"data": {"source": (masks[:, None], masks)}, "model": lambda outputs: nn.Conv2d(1, outputs, 1)}
+    finished = run_of(block | {"rounds": 1, "partition": {"clients": 2}})
+    assert (finished.preparation.task, len(finished.weights["bias"])) == ("segmentation", 3)
+
+
+def test_a_site_does_not_tell_of_a_class_that_few_of_its_masks_have():
+    masks = np.zeros((9, 2, 2), np.uint8)
+    masks[:, 0, 0], masks[:2, 1, 1] = 1, 7
+    pool = FederatedStatistics("a", Summaries(), Floor(5), is_alone=True)
+    read_several(Table([array_sheet("a", "a", masks, {})]), masks, DataSettings(source=""), pool)
+    assert pool.shares.counts["highest class of a mask"] == {"1": 1}
