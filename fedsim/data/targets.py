@@ -11,6 +11,7 @@ from fedsim.common.errors import InputError, SettingError
 from fedsim.data.labels import MAX_CLASSES, Labels, leaning, strata_of_several
 from fedsim.data.summaries import Holdings, Pool
 from fedsim.data.table import ABSENT, Table
+from fedsim.scenario.block import Choice
 from fedsim.scenario.data import DataSettings
 from fedsim.tasks import OWN, Targets
 from fedsim.tasks.segmentation import VOID
@@ -40,13 +41,16 @@ def read_several(table: Table, y: Array | None, data: DataSettings, pool: Pool) 
     names, sample = data.targets, table.sheets[0].some_targets
     if names:
         y = np.column_stack([_column(table, table.key(name, "data.label names")) for name in names])
+    # A sample may hold only empty targets, such as the boxes of images without objects, which an own task can take.
+    if not (y.size if y is not None else isinstance(data.task, Choice) or any(each.size for each in sample)):
+        raise InputError(f"{table.origin}: its targets are empty arrays. Give at least one value for each row.")
     if y is not None and y.dtype.kind == "f":
         table, y = _complete_rows(table, y)
     values = np.unique(np.concatenate([np.unique(each) for each in sample]) if y is None else y)
     shape = _common_shape(sample) if y is None else y.shape[1:]
     could_be_mask = len(shape) > 1 and len(values) <= _MOST_IN_A_MASK and (values == np.floor(values)).all()
     is_whole = values.dtype.kind != "f" or bool(could_be_mask or np.isin(values, (0, 1)).all())
-    task = data.task if isinstance(data.task, str) or data.task is None else OWN
+    task = OWN if isinstance(data.task, Choice) else data.task
     task = task or _infer(table.origin, y, values, len(shape), is_whole)
     pool.same("task", task, "Set data.task in the scenario.")
     described = Targets(shape=list(shape))
@@ -87,6 +91,9 @@ def _complete_rows(table: Table, y: Array) -> tuple[Table, Array]:
     if not keep.all():
         message = "%s: a target is missing. Rows without all of them are left out: %d in all."
         logger.warning(message, table.where(int(keep.argmin())), np.count_nonzero(~keep))
+    rows, largest = y.reshape(len(y), -1), np.finfo(np.float32).max
+    if (is_huge := keep & ((rows.max(axis=1) > largest) | (rows.min(axis=1) < -largest))).any():
+        raise InputError(f"{table.where(int(is_huge.argmax()))}: a target is too large for float32. Rescale or fix it.")
     return table.take(keep), y if keep.all() else y[keep]
 
 

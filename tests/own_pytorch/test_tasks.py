@@ -251,6 +251,30 @@ def test_a_task_that_cannot_work_is_refused(task, problem):
     assert problem in refusal_of(scenario(Y, task=task))
 
 
+@pytest.mark.parametrize("task", [None, "regression", "multilabel", "segmentation"])
+def test_empty_targets_are_refused(task):
+    assert "its targets are empty arrays" in refusal_of(scenario(torch.zeros(90, 0), task=task))
+    examples = Listed([(x, torch.zeros(0, 4)) for x in X])
+    assert "its targets are empty arrays" in refusal_of(scenario(Y, source=examples, task=task))
+
+
+def test_an_own_task_gets_a_datasets_empty_targets():
+    class Unlabelled(fedsim.Task):
+        def loss(self, model, batch):
+            assert batch[1].shape[1:] == (0, 4)
+            return model(batch[0]).square().mean()
+
+    examples = Listed([(x, torch.zeros(0, 4)) for x in X])
+    finished = run_of(scenario(Y, source=examples, task=Unlabelled) | {"model": lambda: linear(1)})
+    losses = finished.history["train_loss"].dropna()
+    assert losses.iloc[-1] < losses.iloc[0]
+
+
+def test_a_target_too_large_to_train_on_is_refused():
+    y = X[:, :2].double().index_fill(0, torch.tensor(7), -1e200)
+    assert "index 7: a target is too large for float32" in refusal_of(scenario(y))
+
+
 STRATEGIES = ["fedprox", "scaffold", "moon", "feddyn", "fednova", "qfedavg", "fedper", "fedrep", "ditto", "finetune"]
 STRATEGIES += ["ifca", "heterofl", "local", "centralized", "dsgd", "gradient-tracking", "median", "fedbuff"]
 
