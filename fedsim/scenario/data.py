@@ -63,6 +63,7 @@ def _as_task(value: Any) -> Any:
 
 
 OwnCode = Annotated[Choice | None, BeforeValidator(_as_block, json_schema_input_type=Any)]
+_TaskAsWritten = TaskName | str | dict[str, Any] | None
 
 
 class DataSettings(Block):
@@ -76,11 +77,10 @@ class DataSettings(Block):
         description="The column to predict, or the key of a dict batch's target. Default: one called `label` or `y`.",
     )
     targets: Names = Field(default=[], description="Several columns to predict. A list under `label` means the same.")
-    task: Annotated[TaskName | Choice | None, BeforeValidator(_as_task, json_schema_input_type=Any)] = Field(
+    task: Annotated[TaskName | Choice | None, BeforeValidator(_as_task, json_schema_input_type=_TaskAsWritten)] = Field(
         default=None,
-        description="`classification`, `regression`, `multilabel`, `segmentation`, `next-character`, `generation`, or "
-        "your own `fedsim.Task` as ./file.py:Name. `none` reads rows with no label, unscaled. "
-        "Default: inferred from the label.",
+        description="A built-in task, or your own `fedsim.Task` as ./file.py:Name. `none` reads rows with no label, "
+        "unscaled. Default: inferred from the label.",
     )
     transform: OwnCode = Field(default=None, description="Your function, applied to an example each time it is used.")
     collate: OwnCode = Field(default=None, description="Your function that makes a batch from a list of examples.")

@@ -33,7 +33,7 @@ def with_member(base, name, member=lambda self, *given: None):
         ("strategy", Wrapper, "followup", "Use `follow_up`"),
         ("strategy", stock.FedAvg, "aggregate_fit", "Use `aggregate_train`"),
         ("client", Client, "train", "Override `work`"),
-        ("client", Client, "fit", "Use `work`"),
+        ("client", Client, "fit", "Use fedsim.ModuleClient as its base"),
         ("client", Client, "training_step", "Use `loss`"),
         ("client", Client, "penalties", "Use `penalty`"),
     ],
