@@ -205,13 +205,13 @@ def _meant(name: str, is_method: bool, hooks: Collection[str], others: Mapping[s
 
 def attributes_read(subclass: type) -> set[str]:
     """The names of the attributes that a method's own code uses, apart from the framework's."""
-    own = [each for each in subclass.__mro__[:-1] if not _is_frameworks(each)]
+    own = _own_classes(subclass)
     return _attributes_read(own, own, "")
 
 
 def train_keys_read(subclass: type) -> set[str] | None:
     """Each KEY of a `self.train.KEY` in a client's own code. None if it hands on `self.train` as a whole."""
-    own = [each for each in subclass.__mro__[:-1] if not _is_frameworks(each)]
+    own = _own_classes(subclass)
     functions = (inspect.unwrap(_function_of(member)) for each in own for member in vars(each).values())
     steps = [step for each in functions if inspect.isfunction(each) for step in _instructions(each.__code__)]
     keys = set()
@@ -221,6 +221,10 @@ def train_keys_read(subclass: type) -> set[str] | None:
                 return None
             keys.add(following.argval)
     return keys
+
+
+def _own_classes(subclass: type) -> list[type]:
+    return [each for each in subclass.__mro__[:-1] if not _is_frameworks(each)]
 
 
 def _is_frameworks(owner: type) -> bool:

@@ -19,6 +19,7 @@ from fedsim.common.randomness import globals_position, keyed_globals
 from fedsim.data.batch import BatchForm, inputs_of, leaves_of, target_key, target_of
 from fedsim.data.examples import Examples, LazyRows
 from fedsim.data.federated import Partition, Rows
+from fedsim.data.indices import Indices
 from fedsim.data.partitioners import Sites, iid
 from fedsim.data.readers.arrays import array_sheet, channels_first
 from fedsim.data.readers.torch_data import as_arrays
@@ -51,16 +52,27 @@ class Sample:
     """Empty if the examples differ each time, even under one seed."""
 
     @classmethod
-    def of(cls, held: Rows, examples: Examples, origin: str, is_training: bool = True, size: int = _TRIED) -> "Sample":
-        rows = np.unique(np.linspace(0, len(held) - 1, size).astype(np.int64))
+    def of(cls, held: Rows, examples: Examples, origin: str, is_training: bool = True) -> "Sample":
         digests = []
         for _ in range(2):
-            with keyed_globals(0, "sample of examples"):
-                position = globals_position()
-                batches = [_read_one(held, row, examples, origin, is_training) for row in rows]
-                draws = globals_position() != position
+            batches, draws = _read_some(held, examples, origin, _TRIED, is_training)
             digests.append(_digest(batches))
         return cls(batches, draws or digests[0] != digests[1], digests[0] if digests[0] == digests[1] else "")
+
+
+def _evenly(count: int, most: int) -> Indices:
+    """Up to `most` numbers below `count`, evenly spaced from the first to the last."""
+    return np.unique(np.linspace(0, count - 1, most).astype(np.int64))
+
+
+def _read_some(
+    held: Rows, examples: Examples, origin: str, most: int, is_training: bool = True
+) -> tuple[list[Any], bool]:
+    """Each as a batch of one, and whether reading them drew from the global generators."""
+    with keyed_globals(0, "sample of examples"):
+        position = globals_position()
+        batches = [_read_one(held, row, examples, origin, is_training) for row in _evenly(len(held), most)]
+        return batches, globals_position() != position
 
 
 def _read_one(held: Rows, row: int, examples: Examples, origin: str, is_training: bool = True) -> Any:
@@ -121,9 +133,9 @@ def _labelled(sheets: Sequence[Sheet], examples: Examples, needs_labels: bool) -
     and a sample stands for them."""
     helds = [numbered(number, sheet.rows) for number, sheet in enumerate(sheets)]
     origin, label = sheets[0].origin, examples.label
-    spread = np.unique(np.linspace(0, len(sheets) - 1, _TRIED).astype(np.int64)).tolist()
+    spread = _evenly(len(sheets), _TRIED).tolist()
     each = max(_TRIED // len(spread), 4)
-    sample = [batch for n in spread for batch in Sample.of(helds[n], examples, sheets[n].origin, size=each).batches]
+    sample = [batch for n in spread for batch in _read_some(helds[n], examples, sheets[n].origin, each)[0]]
     if isinstance(sample[0], Mapping):
         label = _told(origin, target_key, sample[0], label) if needs_labels or label else _usual_key(sample[0])
     examples = replace(examples, label=label)
@@ -179,7 +191,7 @@ def _labels(held: Rows, examples: Examples, origin: str) -> NDArray[Any]:
     if listed is not None and len(listed) == len(held) and listed.ndim < 3:
         # One of each label too, in case the Dataset renames some as it reads them.
         firsts = np.unique(listed, return_index=True, axis=0)[1][: 64 * _TRIED if listed.dtype.kind in "iu" else _TRIED]
-        rows = np.union1d(np.linspace(0, len(held) - 1, _TRIED).astype(np.int64), firsts)
+        rows = np.union1d(_evenly(len(held), _TRIED), firsts)
         if np.array_equal(tried := read(rows), listed[rows]):
             return listed.astype(tried.dtype)
     return read(range(len(held)))

@@ -34,6 +34,10 @@ class Examples:
     fallback_reason: str | None = None
     """Why the batches of several clients cannot be read as one."""
 
+    @property
+    def has_own_code(self) -> bool:
+        return bool(self.datasets or self.transform or self.collate)
+
     def example(self, x: Tensor, y: Tensor, is_training: bool) -> Any:
         with forward_pass():  # so that a real site draws what its simulation does
             example = self.datasets[int(x[0])][int(x[1])] if self.datasets else (x.clone(), y.clone())

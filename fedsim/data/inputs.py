@@ -23,6 +23,13 @@ _ABOUT_FORM = frozenset(
 )
 
 
+def raw_type(own: np.dtype[Any], precision: str) -> str:
+    """Whole numbers stay whole, in a type that torch can index with. Masks are large, so bytes stay bytes."""
+    if own.kind == "f":
+        return precision
+    return own.name if own.name in ("bool", "uint8") else "int64"
+
+
 class Readable(Protocol):
     """What deferred rows are read from."""
 
@@ -63,10 +70,7 @@ class Inputs:
             self._whites = [255 if holds_bytes(sheet) else 1 for sheet in filled]
 
     def type_under(self, precision: str) -> str:
-        """Raw whole numbers stay whole, in a type that torch can index with."""
-        if self._own_type is None or self._own_type.kind == "f":
-            return precision
-        return self._own_type.name if self._own_type.name in ("bool", "uint8") else "int64"
+        return precision if self._own_type is None else raw_type(self._own_type, precision)
 
     @property
     def should_stay(self) -> bool:

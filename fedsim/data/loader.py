@@ -170,7 +170,7 @@ def load_partition(
         logger.info("As at real sites, privacy.min_count withholds some summaries. `fedsim check` lists them.")
 
     first, preparation = table.sheets[0], partition.preparation
-    if examples.datasets or examples.transform or examples.collate:
+    if examples.has_own_code:
         partition = read_on_demand(partition, examples, first.origin, given.batch_size if given else None)
     elif is_own_task or first.is_raw:
         preparation.form = BatchForm(shape=preparation.shape, dtype=str(partition.sample.dtype).removeprefix("torch."))

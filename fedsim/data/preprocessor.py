@@ -136,8 +136,9 @@ class Preprocessor(BaseModel):
 
         blocks = holdings.summable_channels(read)
         # The spread from a survey differs in its 16th digit, which a model in float64 would show.
-        may_use_survey = isinstance(x, Deferred) and x.precision == "float32" and blocks is read
-        survey = x.inputs.survey(x.rows[:rows]) if isinstance(x, Deferred) and may_use_survey else None
+        survey = None
+        if isinstance(x, Deferred) and x.precision == "float32" and blocks is read:
+            survey = x.inputs.survey(x.rows[:rows])
         sums = ((span, block.sum(axis=2, dtype=np.float64)) for span, block in blocks())
         centres = means("sum", [(slice(rows), survey.sums)] if survey else sums)
         holdings.pool.settle()

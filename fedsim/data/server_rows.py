@@ -61,12 +61,11 @@ def with_server_source(
     else:
         x = torch.cat([x for _, x in prepared_inputs(preparation, table, dtype, encoder)])
         rows = Rows(x, torch.from_numpy(_targets(table, preparation, data, dtype)))
-    is_lazy = examples.datasets or examples.transform or examples.collate
     return replace(
         loaded,
         data=data.model_copy(update={"server": origin.stored}),
         code=loaded.code | origin.digests(),
-        server=LazyRows(rows, examples, is_training=False) if is_lazy else rows,
+        server=LazyRows(rows, examples, is_training=False) if examples.has_own_code else rows,
     )
 
 

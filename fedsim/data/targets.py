@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedsim.common.errors import InputError, SettingError
+from fedsim.data.inputs import raw_type
 from fedsim.data.labels import MAX_CLASSES, Labels, leaning, strata_of_several
+from fedsim.data.mapping import Array
 from fedsim.data.summaries import Holdings, Pool
 from fedsim.data.table import ABSENT, Table
 from fedsim.scenario.block import Choice
@@ -18,7 +18,6 @@ from fedsim.tasks.segmentation import VOID
 
 logger = logging.getLogger("fedsim")
 
-Array = NDArray[Any]
 _MOST_IN_A_MASK = 32
 """An image of floats with no more values than this, all of them whole, is a mask."""
 
@@ -85,13 +84,14 @@ def _column(table: Table, key: str) -> Array:
 
 
 def _complete_rows(table: Table, y: Array) -> tuple[Table, Array]:
-    keep = np.asarray(np.isfinite(y.reshape(len(y), -1)).all(axis=1))
+    rows = y.reshape(len(y), -1)
+    keep = np.asarray(np.isfinite(rows).all(axis=1))
     if not keep.any():
         raise InputError(f"{table.origin}: no row has all its targets. Fill them in, or name fewer.")
     if not keep.all():
         message = "%s: a target is missing. Rows without all of them are left out: %d in all."
         logger.warning(message, table.where(int(keep.argmin())), np.count_nonzero(~keep))
-    rows, largest = y.reshape(len(y), -1), np.finfo(np.float32).max
+    largest = np.finfo(np.float32).max
     if (is_huge := keep & ((rows.max(axis=1) > largest) | (rows.min(axis=1) < -largest))).any():
         raise InputError(f"{table.where(int(is_huge.argmax()))}: a target is too large for float32. Rescale or fix it.")
     return table.take(keep), y if keep.all() else y[keep]
@@ -153,7 +153,7 @@ def prepared_targets(labels: Labels, holdings: Holdings, precision: str, is_raw:
         return labels.values
     described = labels.described
     if labels.task != "regression" or not described or not described.names:
-        return y.astype(precision if y.dtype.kind == "f" or labels.task == "regression" else _whole_type(y), copy=False)
+        return y.astype(precision if labels.task == "regression" else raw_type(y.dtype, precision), copy=False)
     described.means, described.spreads = [0.0] * y.shape[1], [1.0] * y.shape[1]
     scaled = y.astype(precision)
     for index, name in enumerate(described.names) if not is_raw else ():
@@ -161,8 +161,3 @@ def prepared_targets(labels: Labels, holdings: Holdings, precision: str, is_raw:
         described.means[index], described.spreads[index] = scaling.mean, (spread := scaling.spread or 1.0)
         scaled[:, index] = holdings.scaled_targets((column - scaling.mean) / spread, scaling)
     return scaled
-
-
-def _whole_type(y: Array) -> Any:
-    """Masks are large, so bytes stay bytes."""
-    return y.dtype if y.dtype.name in ("bool", "uint8") else np.int64

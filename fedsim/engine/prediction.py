@@ -141,8 +141,7 @@ class _Predictor:
                 return client.predict_written(self.weights, Written(table, np.arange(len(table))))
             if model.preparation.text:
                 return model.predictions(_after_each_text(client, self.weights, table))
-            is_own = isinstance(model.task, OwnTask) or self.examples.transform or self.examples.collate
-            if is_own or table.sheets[0].dataset:
+            if isinstance(model.task, OwnTask) or self.examples.has_own_code or table.sheets[0].dataset:
                 return joined(
                     self._of_own(part)
                     for rows in self._own_rows(table)
@@ -162,7 +161,7 @@ class _Predictor:
             rows = Rows(
                 x, torch.zeros(len(x), *(preparation.targets.shape if preparation.targets else ()), dtype=torch.int64)
             )
-            yield LazyRows(rows, examples, False) if examples.transform or examples.collate else rows
+            yield LazyRows(rows, examples, False) if examples.has_own_code else rows
 
     def _of_own(self, rows: Rows) -> Columns:
         model, form = self.client.model, self.client.model.preparation.form

@@ -167,9 +167,7 @@ def _fallback_reason(client: Client, spec: MethodSpec, survey: _Survey, has_tran
         return "each reply is encoded on its own" if has_transforms else None
     if reason := spec.own_hook("work") or BatchedTrainer(spec).unsupported(client):
         return reason
-    if survey.keeps_statistics:
-        return "the model updates buffers from each batch, as BatchNorm does"
-    return None
+    return "the model updates buffers from each batch, as BatchNorm does" if survey.keeps_statistics else None
 
 
 def _two_rows(model: Model, data: FederatedData) -> Tensor | None:

@@ -34,6 +34,10 @@ def _as_name(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else str(value).lower() if type(value) is bool else value
 
 
+def as_block(value: Any) -> Any:
+    return value if isinstance(value, dict | Choice) else {"name": value}
+
+
 def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from fedsim.common.errors import SettingError, suggest
-from fedsim.scenario.block import Block, Choice, Count, Name, Names, Share, as_list
+from fedsim.scenario.block import Block, Choice, Count, Name, Names, Share, as_block, as_list
 
 
 def _share_or_source(value: Any) -> Any:
@@ -48,10 +48,6 @@ THE_CLIENTS_OWN = "<the clients' own data>"
 NO_DATA = "missing. Name the data, for example `data: {source: digits}`."
 
 
-def _as_block(value: Any) -> Any:
-    return value if isinstance(value, dict | Choice | None) else {"name": value}
-
-
 def _as_task(value: Any) -> Any:
     if isinstance(value, str) and value in get_args(TaskName):
         return value
@@ -59,10 +55,10 @@ def _as_task(value: Any) -> Any:
         raise SettingError(
             "data.task", f"there is no task {value!r}. {suggest(value, get_args(TaskName))} Your own is ./file.py:Name."
         )
-    return _as_block(value)
+    return as_block(value)
 
 
-OwnCode = Annotated[Choice | None, BeforeValidator(_as_block, json_schema_input_type=Any)]
+OwnCode = Annotated[Choice | None, BeforeValidator(as_block, json_schema_input_type=Any)]
 _TaskAsWritten = TaskName | str | dict[str, Any] | None
 
 

@@ -106,7 +106,7 @@ def find_code(key: str, name: Any, folder: Path, place: str = "", entries: Mappi
     if key == "data.task" and not callable(name) and hasattr(name, "loss"):
         return Code(f"<{type(name).__name__}>", lambda: copy.deepcopy(name))
     if callable(name):
-        is_object = key in _MAY_BE_OBJECTS and not (inspect.isclass(name) or inspect.isroutine(name))
+        is_object = key in _MAY_BE_OBJECTS and not _is_class_or_function(name)
         return Code(f"<{type(name).__name__}>" if is_object else user_code.reference_to(name), name)
     place = place or f"{key}.name"
     if not isinstance(name, str):
@@ -136,13 +136,17 @@ def find_code(key: str, name: Any, folder: Path, place: str = "", entries: Mappi
     with blaming(place, f"importing {home}"):
         module = resolve_name(f"{home}:")
     target, file = _attribute(key, place, module, attribute, home), getattr(module, "__file__", None)
-    is_object = not (inspect.isclass(target) or inspect.isroutine(target))  # and so does not know where it was made
+    is_object = not _is_class_or_function(target)  # and so does not know where it was made
     return Code(name, target, Path(file) if file and is_object else None)
+
+
+def _is_class_or_function(target: object) -> bool:
+    return inspect.isclass(target) or inspect.isroutine(target)
 
 
 def _attribute(key: str, place: str, module: object, attribute: str, home: str) -> Any:
     target = reduce(lambda owner, word: getattr(owner, word, None), attribute.split("."), module)
-    if inspect.isclass(target) or inspect.isroutine(target) or (key in _MAY_BE_OBJECTS and callable(target)):
+    if _is_class_or_function(target) or (key in _MAY_BE_OBJECTS and callable(target)):
         return target
     names = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
     hint = suggest(attribute, names) if names else "Define it there."

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from fedsim.common.errors import SettingError, brief, suggest
 from fedsim.common.floor import DEFAULT_MIN_COUNT
-from fedsim.scenario.block import Block, Choice, Count, Name, Share, as_list
+from fedsim.scenario.block import Block, Choice, Count, Name, Share, as_block, as_list
 from fedsim.scenario.data import NO_DATA, THE_CLIENTS_OWN, DataSettings
 from fedsim.scenario.devices import DeviceSettings
 from fedsim.scenario.server import ServerSettings
@@ -19,7 +19,7 @@ Cores = Annotated[int, Field(ge=1, le=1024)]
 def _as_blocks(value: Any) -> Any:
     if value is None:
         return None
-    return [item if isinstance(item, dict | Choice) else {"name": item} for item in as_list(value)]
+    return list(map(as_block, as_list(value)))
 
 
 class PartitionChoice(Choice):

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from fedsim.common.floor import Floor
 from fedsim.tasks import Floats, Sizes, Statistics, SummedTask, owners_of, ratio, sums_of
-from fedsim.tasks.ranking import Thresholds, WithRows, binned_aucs, bins_of, exact_auc, log_odds
+from fedsim.tasks.ranking import Thresholds, WithRows, binned_aucs, bins_of, exact_auc, log_odds, without_labels
 
 _IN_ORDER = "accuracy", "loss", "macro_f1", "auc", "sensitivity", "specificity", "pr_auc"
 _VECTOR = 16
@@ -150,14 +150,11 @@ class Classification(SummedTask):
         return metrics
 
     def disclosable(self, statistics: Statistics, floor: Floor) -> Statistics:
-        counts, histograms = statistics["counts"].numpy().copy(), statistics["histograms"].numpy().copy()
+        counts = statistics["counts"].numpy()
         is_withheld, common = floor.are_rare(counts[0]), np.flatnonzero(counts[0] >= floor.min_count)
         if is_withheld.any() and len(common):  # or subtraction from the total would give the rare count back
             is_withheld[common[counts[0, common].argmin()]] = True
-        counts[:, is_withheld], histograms[is_withheld] = 0, 0
-        for histogram in histograms.reshape(-1, self._bins):
-            histogram[:] = floor.merged_bins(histogram)
-        return statistics | {"counts": torch.from_numpy(counts), "histograms": torch.from_numpy(histograms)}
+        return without_labels(statistics, is_withheld, floor)
 
     def metrics_to_withhold(self, labels: Tensor, statistics: Statistics, floor: Floor) -> tuple[str, ...]:
         return self.metrics_by_label if floor.are_rare(labels.bincount().numpy()).any() else ()

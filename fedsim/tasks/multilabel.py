@@ -9,7 +9,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from fedsim.common.floor import Floor
 from fedsim.tasks import Statistics, SummedTask, Targets
-from fedsim.tasks.ranking import WithRows, binned_aucs, bins_of, exact_auc
+from fedsim.tasks.ranking import WithRows, binned_aucs, bins_of, exact_auc, without_labels
 
 
 class MultiLabel(SummedTask):
@@ -62,12 +62,8 @@ class MultiLabel(SummedTask):
         return {name: float(value) for name, value in metrics.items()}
 
     def disclosable(self, statistics: Statistics, floor: Floor) -> Statistics:
-        counts, histograms = statistics["counts"].numpy().copy(), statistics["histograms"].numpy().copy()
-        is_withheld = floor.are_rare(histograms.sum(axis=2)).any(axis=1)
-        counts[:, is_withheld], histograms[is_withheld] = 0, 0
-        for histogram in histograms.reshape(-1, self._bins):
-            histogram[:] = floor.merged_bins(histogram)
-        return statistics | {"counts": torch.from_numpy(counts), "histograms": torch.from_numpy(histograms)}
+        is_withheld = np.asarray(floor.are_rare(statistics["histograms"].numpy().sum(axis=2)).any(axis=1))
+        return without_labels(statistics, is_withheld, floor)
 
     def metrics_to_withhold(self, labels: Tensor, statistics: Statistics, floor: Floor) -> tuple[str, ...]:
         counts = torch.stack([labels > 0.5, labels <= 0.5]).sum(dim=1)

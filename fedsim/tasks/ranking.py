@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsim.tasks import Floats
+from fedsim.common.floor import Floor
+from fedsim.tasks import Floats, Statistics
 
 MOST_KEPT = 2**25
 """Scores, of 8 bytes each. With more rows times classes than this, only the histograms are kept."""
@@ -128,3 +129,12 @@ def _steps_of_at_least(rows: float, totals: NDArray[Any]) -> list[int]:
             kept.append(index)
             reached = total
     return [*kept, len(totals) - 1]
+
+
+def without_labels(statistics: Statistics, is_withheld: NDArray[np.bool_], floor: Floor) -> Statistics:
+    """With zeros for the withheld labels' counts and histograms, and the others' bins merged to meet the floor."""
+    counts, histograms = statistics["counts"].numpy().copy(), statistics["histograms"].numpy().copy()
+    counts[:, is_withheld], histograms[is_withheld] = 0, 0
+    for histogram in histograms.reshape(-1, histograms.shape[-1]):
+        histogram[:] = floor.merged_bins(histogram)
+    return statistics | {"counts": torch.from_numpy(counts), "histograms": torch.from_numpy(histograms)}

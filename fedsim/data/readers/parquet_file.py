@@ -30,7 +30,7 @@ def read_parquet(path: Path, reading: Reading) -> Sheet:
     with _opened(path) as file:
         if field := _input_column(path, file, reading):
             return _with_inputs(path, file, field, reading)
-        _check_size(path)
+        _check_size(path, file.metadata)
         return _table_sheet(path, _columns(file), file.metadata.num_rows)
 
 
@@ -39,7 +39,7 @@ def parquet_blocks(path: Path, reading: Reading) -> Iterator[Sheet]:
         if field := _input_column(path, file, reading):
             yield _with_inputs(path, file, field, reading)
             return
-        _check_size(path)
+        _check_size(path, file.metadata)
         above, cells_a_block = 0, sheet.BLOCK_BYTES // 8
         for batch in file.iter_batches(min(sheet.BLOCK_ROWS, cells_a_block // file.metadata.num_columns + 1)):
             columns = zip(batch.column_names, batch.columns, strict=True)
@@ -99,7 +99,7 @@ def _input_column(path: Path, file: Any, reading: Reading) -> pa.Field | None:
 def _with_inputs(path: Path, file: Any, field: pa.Field, reading: Reading) -> Sheet:
     metadata, schema = file.metadata, file.schema_arrow
     beside = [own.name for own in schema if own != field and is_beside_inputs(own, reading) and not _is_index(own.name)]
-    _check_size(path, unread=set(schema.names).difference(beside))
+    _check_size(path, metadata, unread=set(schema.names).difference(beside))
     stored = sum(metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups))
     at_once = min(sheet.BLOCK_BYTES * metadata.num_rows // max(stored, 1) + 1, _MOST_INPUTS_AT_ONCE)
 
@@ -121,11 +121,10 @@ def _features(schema: pa.Schema) -> dict[str, Any]:
     return {}
 
 
-def _check_size(path: Path, unread: Collection[str] = ()) -> None:
+def _check_size(path: Path, metadata: Any, unread: Collection[str] = ()) -> None:
     """A value that repeats takes no room in the file. The `unread` columns are never in memory together."""
     from pyarrow import parquet
 
-    metadata = parquet.read_metadata(path)
     size, coded, prefixed = metadata.num_rows * _ROW_BYTES, set(), set()
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         for number, chunk in enumerate(map(group.column, range(group.num_columns))):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.common.parts import Weights
+from fedsim.models.modules import named_tensors
 from fedsim.models.pretrained.anatomy import Anatomy, Matrix
 from fedsim.models.pretrained.backbone import Backbone, Call, Design, calling, shared_backbone
 from fedsim.models.pretrained.source import quietly
@@ -95,7 +96,7 @@ class Tuning:
 @contextmanager
 def holding(network: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
     """The network with these tensors in place of its own, as in `torch.func.functional_call`, for a block of code."""
-    named: Weights = dict(network.named_parameters()) | dict(network.named_buffers())
+    named = named_tensors(network)
     given = {id(named[name]): tensor for name, tensor in tensors.items() if name in named}  # ids keep ties
     stores: list[Any] = [store for layer in network.modules() for store in (layer._parameters, layer._buffers)]
     places = [(store, key, own) for store in stores for key, own in store.items() if id(own) in given]
