@@ -39,8 +39,9 @@ class ScaffoldClient(Client):
     def reply(self, trained: Trained, instruction: Parts, state: Parts) -> Parts:
         received, span = instruction[WEIGHTS], self.train.gradient_weight(trained.steps) * trained.lr
         moved = {
-            name: (received[name] - trained.weights[name]) / span - server
+            name: (received[name] - trained.weights[name]).div_(span).sub_(server)
             for name, server in instruction[CONTROL].items()
         }
-        state[CONTROL] = {name: own + moved[name] for name, own in state[CONTROL].items()}
+        for name, own in state[CONTROL].items():
+            own += moved[name]
         return {WEIGHTS: trained.weights, CONTROL: moved}

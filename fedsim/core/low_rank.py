@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -24,22 +24,37 @@ class Factored:
     """(clients, rows, inputs)"""
     lengths: list[int] | None = None
     """How many rows each client has, where they differ. The rest may hold anything."""
+    shared: tuple[Tensor, Tensor] | None = None
+    """One more term: a factor for each client, and the matrix that it multiplies."""
 
     def __len__(self) -> int:
         return len(self.left)
 
     def weighted_sum(self, scale: Tensor) -> Tensor:
         """The sum over clients, without forming any client's matrix."""
+        total = self._sum_of_products(scale)
+        if self.shared is None:
+            return total
+        return total.add_(self.shared[1], alpha=float(self.shared[0] @ scale.double().cpu()))
+
+    def dense(self) -> Tensor:
+        left, right = self._padded()
+        stack = left.mT.bmm(right)
+        return stack if self.shared is None else stack.addcmul_(self.shared[0].to(stack)[:, None, None], self.shared[1])
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether the factors are smaller than the matrices."""
+        (_, rows, outputs), inputs = self.left.shape, self.right.shape[2]
+        return rows * (outputs + inputs) < outputs * inputs
+
+    def _sum_of_products(self, scale: Tensor) -> Tensor:
         if self.lengths is not None and self.left.is_cpu:  # an accelerator prefers one product, padding and all
             return self._sum_of_real_rows(scale)
         left, right = self._padded()
         if (scale == scale[0]).all():
             return product(left.flatten(0, 1).T, right.flatten(0, 1)).mul_(scale[0].item())
         return product((left * scale.to(left)[:, None, None]).flatten(0, 1).T, right.flatten(0, 1))
-
-    def dense(self) -> Tensor:
-        left, right = self._padded()
-        return left.mT @ right
 
     def _sum_of_real_rows(self, scale: Tensor) -> Tensor:
         """In blocks of one size, so that oneDNN compiles one kernel and the block stays in the cache."""
@@ -75,6 +90,26 @@ def weighted_sum(stack: Stack, scale: Tensor) -> Tensor:
     return (scale.to(values) @ values.reshape(len(stack), stack[0].numel())).reshape(stack.shape[1:])
 
 
+def squared_norms(stack: Stack, dtype: torch.dtype) -> Tensor:
+    """Each client's, worked out in `dtype`. Thin factors give it from the products of their rows with each other."""
+    if isinstance(stack, Factored) and stack.is_thin and stack.lengths is None and stack.shared is None:
+        if stack.left.shape[1] == 1:
+            return squared_norms(stack.left, dtype).mul_(squared_norms(stack.right, dtype))
+        left, right = stack.left.to(dtype), stack.right.to(dtype)
+        return left.bmm(left.mT).mul_(right.bmm(right.mT)).sum((1, 2)).clamp_(min=0)
+    values = dense(stack)
+    values = values if values.ndim > 1 else values[:, None]
+    norms: Tensor = torch.linalg.vector_norm(values, dim=tuple(range(1, values.ndim)), dtype=dtype)
+    return norms.square_()
+
+
+def scaled(stack: Stack, factors: Tensor) -> Stack:
+    """Each client's gradient times its factor."""
+    if isinstance(stack, Factored):
+        return replace(stack, left=stack.left * factors.to(stack.left)[:, None, None])
+    return stack * factors.to(stack).view(-1, *[1] * (stack.ndim - 1))
+
+
 def first_clients(stack: Tensor, count: int) -> Tensor:
     """Those that still have batches. Even a slice costs a torch call, and a step is short."""
     return stack if count == stack.shape[0] else stack[:count]
@@ -83,16 +118,22 @@ def first_clients(stack: Tensor, count: int) -> Tensor:
 class LowRank:
     """After plain SGD a client's matrix is `start - lr * D.T @ H`, for its inputs H and output gradients D so far.
 
-    Keeping H and D lets all the clients share one product with `start`, and spares writing a matrix for each.
+    Keeping H and D lets all the clients share one product with `start`, and spares writing a matrix for each. Any rule
+    that is linear in the weights and the gradients keeps this form, with a factor on `start` and on each step's rows.
     """
 
-    def __init__(self, start: Tensor, clients: int, rows: int) -> None:
+    def __init__(self, start: Tensor, clients: int, rows: int, factors: NDArray[np.float64] | None = None) -> None:
+        """After t steps, `factors[t, 0]` is that on `start` and `factors[t, s]` that on step s. Else all are 1."""
         self.start, self.dtype = start, start.dtype
         self._transposed = start.T
         self._left = _scratch(start, clients, rows, start.shape[0])
         self._right = _scratch(start, clients, rows, start.shape[1])
+        self._factors = factors
+        self._widths: list[int] = []
+        """Each step's number of rows."""
         self._rows = 0
-        self._lengths = np.zeros(clients, np.int64)
+        self._steps = np.zeros(clients, np.int64)
+        self._on_start, self._on_rows = 1.0, start.new_empty(0)
 
     @staticmethod
     def pays(start: Tensor, rows: float) -> bool:
@@ -112,21 +153,38 @@ class LowRank:
         active, new = len(gradient), slice(self._rows, self._rows + gradient.left.shape[1])
         torch.mul(gradient.left, -lr, out=self._left[:active, new])
         self._right[:active, new] = gradient.right
-        self._rows = self._lengths[:active] = new.stop
+        self._widths.append(new.stop - new.start)
+        self._rows, self._steps[:active] = new.stop, len(self._widths)
+        if self._factors is not None:
+            now = self._factors[len(self._widths)]
+            self._on_start, self._on_rows = now[0], self._by_row(now)
 
     def change(self) -> Factored:
-        if self._lengths[-1] == self._rows:
-            return Factored(self._left[:, : self._rows], self._right[:, : self._rows])
-        return Factored(self._left, self._right, self._lengths.tolist())  # whole, so that they flatten without a copy
+        """It reuses the factors' memory, so it is the last call."""
+        shared = None
+        if self._factors is not None:
+            final = self._factors[self._steps]
+            self._left[:, : self._rows] *= self._by_row(final)[..., None]
+            shared = (torch.from_numpy(final[:, 0] - 1), self.start) if (final[:, 0] != 1).any() else None
+        if self._steps[-1] == len(self._widths):
+            return Factored(self._left[:, : self._rows], self._right[:, : self._rows], None, shared)
+        lengths = np.cumsum(self._widths)[self._steps - 1].tolist()
+        return Factored(self._left, self._right, lengths, shared)  # whole, so that they flatten without a copy
+
+    def _by_row(self, factors: NDArray[np.float64]) -> Tensor:
+        return torch.from_numpy(factors[..., 1 : len(self._widths) + 1].repeat(self._widths, axis=-1)).to(self.start)
 
     def _times(self, values: Tensor, shared: Tensor, near: Tensor, far: Tensor) -> Tensor:
-        """`values @ (shared + near.T @ far)` for each client."""
+        """`values @ (shared + near.T @ far)` for each client, with the factors."""
         so_far = slice(values.shape[0]), slice(self._rows)
         result = product(values, shared, rows_vary=values.shape[0] < near.shape[0])
         if not self._rows:
             return result
         likeness = values.bmm(near[so_far].mT)
-        return result.baddbmm_(likeness, far[so_far].to(likeness.dtype))  # under autocast, products have another type
+        if self._factors is not None:
+            likeness.mul_(self._on_rows)
+        # Under autocast, products have another type.
+        return result.baddbmm_(likeness, far[so_far].to(likeness.dtype), beta=self._on_start)
 
 
 CohortWeights = dict[str, Tensor | LowRank]

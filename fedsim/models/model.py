@@ -20,8 +20,8 @@ from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.tokens import RESPONSE
 from fedsim.models.accelerator import CPU, Accelerator, Held
 from fedsim.models.modules import Result, Slots, as_real, call_with, layer_of, named_tensors, swapped, watching
+from fedsim.models.operations import Operation
 from fedsim.models.pretrained.base import PretrainedModel
-from fedsim.models.recording import Operation
 from fedsim.scenario.train import TrainSettings
 from fedsim.tasks import Statistics, SummedTask, Task
 from fedsim.tasks.own import LOSS, OwnTask
@@ -45,6 +45,8 @@ class Model:
     """A network that the framework cannot look inside, and that speaks for itself."""
     operations: list[Operation] | None = None
     """Its training pass, where a run has recorded one."""
+    keeps_statistics = False
+    """Whether a training pass changes its buffers, where a run has tried that."""
     channels_last: frozenset[str] = frozenset()
     """The kernels that sequential training lays out so, where a run has tried that."""
     has_other_references = False

@@ -1,8 +1,9 @@
-"""What a network's `forward` does, as a list of operations that treat every row on its own."""
+"""What a network's `forward` does, as a list of operations that many clients can do together."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from enum import Enum, auto
+import inspect
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,102 +12,80 @@ from torch.overrides import TorchFunctionMode
 
 from fedsim.common.errors import CODE_FAILURES
 from fedsim.common.randomness import globals_position, keyed_globals
-
-
-class Kind(Enum):
-    ELEMENTWISE = auto()
-    BY_CHANNEL = auto()
-    BY_ROW = auto()
-    RESHAPE = auto()
-    LINEAR = auto()
-    CONVOLUTION = auto()
-    LAYER_NORM = auto()
-    GROUP_NORM = auto()
-
+from fedsim.models.modules import named_tensors
+from fedsim.models.operations import Kind, Operation, Value, leaves, mapped
 
 _POOLS = [f"{how}_pool{axes}d" for how in ("max", "avg", "adaptive_max", "adaptive_avg") for axes in (1, 2)]
 _KINDS = {
     name: kind
     for kind, names in {
         Kind.ELEMENTWISE: "relu relu6 leaky_relu elu selu gelu silu mish tanh sigmoid softplus hardtanh hardswish "
-        "hardsigmoid dropout add sub mul div neg abs exp square pow clamp sin cos __rsub__ __rdiv__",
-        Kind.BY_CHANNEL: " ".join([*_POOLS, "dropout1d", "dropout2d"]),
+        "hardsigmoid add sub mul div neg abs exp square pow clamp sin cos __rsub__ __rdiv__",
+        Kind.BY_CHANNEL: " ".join(_POOLS),
         Kind.BY_ROW: "softmax log_softmax normalize cat stack mean sum amax transpose permute pad __getitem__",
         Kind.RESHAPE: "view reshape flatten unflatten squeeze unsqueeze contiguous",
+        Kind.DROPOUT: "dropout dropout1d dropout2d",
         Kind.LINEAR: "linear",
         Kind.CONVOLUTION: "conv1d conv2d",
+        Kind.EMBEDDING: "embedding",
         Kind.LAYER_NORM: "layer_norm",
         Kind.GROUP_NORM: "group_norm",
+        Kind.BATCH_NORM: "batch_norm",
+        Kind.RECURRENT: "lstm gru rnn_tanh rnn_relu",
+        Kind.ATTENTION: "multi_head_attention_forward",
+        Kind.ZEROS: "zeros new_zeros",
     }.items()
     for name in names.split()
 }
 _ARGUMENTS = {
-    Kind.LINEAR: ("input", "weight", "bias"),
-    Kind.CONVOLUTION: ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
-    Kind.LAYER_NORM: ("input", "normalized_shape", "weight", "bias", "eps"),
-    Kind.GROUP_NORM: ("input", "num_groups", "weight", "bias", "eps"),
+    kind: names.split()
+    for kind, names in {
+        Kind.DROPOUT: "input p training inplace",
+        Kind.LINEAR: "input weight bias",
+        Kind.CONVOLUTION: "input weight bias stride padding dilation groups",
+        Kind.EMBEDDING: "input weight",
+        Kind.LAYER_NORM: "input normalized_shape weight bias eps",
+        Kind.GROUP_NORM: "input num_groups weight bias eps",
+        Kind.BATCH_NORM: "input running_mean running_var",
+        Kind.RECURRENT: "input states matrices has_biases layers dropout training is_bidirectional batch_first",
+        Kind.ATTENTION: " ".join(inspect.signature(nn.functional.multi_head_attention_forward).parameters),
+    }.items()
 }
+_NOT_REPLAYED = "max_norm", "scale_grad_by_freq", "sparse", "bias_k", "add_zero_attn", "use_separate_proj_weight"
+_STATISTICS = "running_mean", "running_var"
 _LOOKS = frozenset({"size", "dim", "numel", "__len__", "__get__", "is_floating_point"})
-_CASTS = frozenset({"float", "double", "to"})
-
-
-@dataclass(frozen=True)
-class Value:
-    """The result of the operation at this place, counted from 1. The network's input is 0."""
-
-    place: int
-
-
-@dataclass(frozen=True)
-class Operation:
-    kind: Kind
-    function: Callable[..., Tensor] = field(compare=False)
-    name: str
-    shape: tuple[int, ...]
-    """Of one row of its result."""
-    inputs: tuple[int, ...]
-    arguments: tuple[Any, ...] = ()
-    options: dict[str, Any] = field(default_factory=dict)
-    weight: str | None = None
-    bias: str | None = None
-
-    def apply(self, values: Mapping[int, Tensor]) -> Tensor:
-        def filled(item: Any) -> Any:
-            return values[item.place] if isinstance(item, Value) else item
-
-        return self.function(*_mapped(filled, self.arguments), **_mapped(filled, self.options))
-
-    def reading(self, index: int) -> "Operation":
-        """An operation of one input, given another."""
-        arguments, options = _mapped(
-            lambda item: Value(index) if isinstance(item, Value) else item, (self.arguments, self.options)
-        )
-        return replace(self, inputs=(index,), arguments=arguments, options=options)
+_CASTS = frozenset({"float", "double", "long", "to"})
 
 
 class _Unknown(Exception):
     """The network does something that a list of operations would not repeat."""
 
 
-def record(module: nn.Module, trained: Collection[str], row: Tensor, batch: int) -> list[Operation] | None:
-    """The operations of a pass in the present mode, or None if they are not all known and the same for any batch."""
-    layers = list(module.modules())
-    if not row.is_floating_point() or any(map(_has_hooks, layers)):
+def record(module: nn.Module, names: Collection[str], row: Tensor, batch: int) -> list[Operation] | None:
+    """The operations of a pass in the present mode, or None if they are not all known and the same for any batch.
+
+    `names` are those of the tensors that each client has for itself.
+    """
+    layers, sizes = list(module.modules()), sorted({1, 2, 3, batch})
+    if any(map(_has_hooks, layers)):
         return None
+    for layer in layers:
+        if isinstance(layer, nn.RNNBase):  # it would otherwise renew its list of weights in the pass
+            layer._update_flat_weights()  # type: ignore[no-untyped-call]
     attributes = [dict(vars(layer)) for layer in layers]
     try:
         with keyed_globals(0, "recording"), torch.enable_grad():
             position = globals_position()
-            first, *others = (_Recorder(module, trained).run(row, rows) for rows in sorted({1, 2, 3, batch}))
-            is_steady = globals_position() == position and all(other == first for other in others)
-    except (_Unknown, *CODE_FAILURES):
+            operations = _for_any_batch([_Recorder(module, names).run(row, rows) for rows in sizes], sizes, row)
+            is_steady = globals_position() == position
+    except CODE_FAILURES:
         is_steady = False
     for layer, before in zip(layers, attributes, strict=True):
         if vars(layer).keys() != before.keys() or any(vars(layer)[key] is not before[key] for key in before):
             vars(layer).clear()
             vars(layer).update(before)
             is_steady = False
-    return first if is_steady else None
+    return operations if is_steady else None
 
 
 def _has_hooks(layer: nn.Module) -> bool:
@@ -114,23 +93,31 @@ def _has_hooks(layer: nn.Module) -> bool:
     return any(value for name, value in vars(layer).items() if name.endswith("_hooks"))
 
 
+def _require(holds: object) -> None:
+    if not holds:
+        raise _Unknown
+
+
 class _Recorder(TorchFunctionMode):
-    def __init__(self, module: nn.Module, trained: Collection[str]) -> None:
+    """One pass. Its operations have their results' whole shapes, since it cannot show where the rows are."""
+
+    def __init__(self, module: nn.Module, names: Collection[str]) -> None:
         self._module = module
-        self._unused = {id(tensor): name for name, tensor in module.named_parameters() if name in trained}
+        self._unused = {id(tensor): name for name, tensor in named_tensors(module).items() if name in names}
         self._known: dict[int, tuple[Tensor, int, int]] = {}
         """By id: the tensor, which keeps its id taken; its place; and its version when it was given that place."""
         self._operations: list[Operation] = []
-        self._rows = 0
+        self._counter: dict[str, str] = {}
+        """The count of batches that a BatchNorm has raised, until it normalises."""
+        self._dtype = next(module.parameters()).dtype
         self._is_spoilt = False
 
     def run(self, row: Tensor, rows: int) -> list[Operation]:
-        x, self._rows = row.expand(rows, *row.shape).clone(), rows
-        self._name(x)
+        self._name(x := row.expand(rows, *row.shape).clone())
         with self:
             outputs = self._module(x)
-        if self._is_spoilt or not self._operations or self._value(outputs) != Value(len(self._operations)):
-            raise _Unknown
+        _require(self._operations and not (self._is_spoilt or self._counter))
+        _require(self._place(outputs) == len(self._operations))
         return self._operations
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -143,96 +130,158 @@ class _Recorder(TorchFunctionMode):
         name = function.__name__
         if name in _LOOKS or name in _CASTS:
             result = function(*arguments, **options)
-            if isinstance(result, Tensor) and result is not arguments[0]:
-                raise _Unknown
+            _require(not isinstance(result, Tensor) or result is arguments[0])
             return result
+        if name == "add_" and id(arguments[0]) in self._unused and not arguments[0].is_floating_point():
+            _require(arguments[1:] == (1,) and not (options or self._counter))
+            self._counter = {"num_batches_tracked": self._unused.pop(id(arguments[0]))}
+            return arguments[0]
         overwrites = name.endswith("_") and not name.endswith("__")
         name = name.removesuffix("_") if overwrites else name
-        if name not in _KINDS or not torch.is_grad_enabled():  # an autograd.Function runs without gradients
-            raise _Unknown
-        kind, details = _KINDS[name], self._details(_KINDS[name], arguments, options)
-        # Whether a value is dropped does not matter here, and drawing would look like the network's own draw.
-        is_random = name.startswith("dropout")
-        result = arguments[0].clone() if is_random else function(*arguments, **options)
-        if is_random and options.get("inplace"):
-            result = arguments[0].copy_(result)
-        if not isinstance(result, Tensor) or result.shape[:1] != (self._rows,) or result.dtype != self._dtype:
-            raise _Unknown
-        function = getattr(Tensor, name) if overwrites else function
-        operation = Operation(kind, function, name, tuple(result.shape[1:]), **details)
-        operands = {place: tensor for tensor, place, _ in self._known.values() if place in operation.inputs}
-        if kind is Kind.ELEMENTWISE and any(tensor.shape != result.shape for tensor in operands.values()):
-            operation = replace(operation, kind=Kind.BY_ROW)
-        if not _keeps_rows_apart(operation, operands):
-            raise _Unknown
-        self._operations.append(operation)
-        self._name(result)
+        _require(not (overwrites and id(arguments[0]) in self._unused))
+        _require(name in _KINDS and torch.is_grad_enabled())  # an autograd.Function runs without gradients
+        kind = _KINDS[name]
+        named = dict(zip(_ARGUMENTS.get(kind, ()), arguments, strict=False)) | options
+        details = self._layer(kind, dict(named)) if kind in _ARGUMENTS else self._call(kind, arguments, options)
+        result = _without_effects(kind, function, arguments, options, named)
+        function = getattr(Tensor, name) if overwrites and kind is not Kind.DROPOUT else function
+        first, *further = result if kind in (Kind.RECURRENT, Kind.ATTENTION) else [result]
+        _require(isinstance(first, Tensor))
+        self._add(Operation(kind, function, name, tuple(first.shape), **details), first)
+        place = len(self._operations)
+        for number, each in enumerate(further):
+            if each is not None:
+                self._add(Operation(Kind.FURTHER_RESULT, function, name, tuple(each.shape), (place,), (number,)), each)
         return result
 
-    def _details(self, kind: Kind, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+    def _call(self, kind: Kind, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+        """Of a function that has no weights of its own."""
+        _require(options.get("out") is None)
+        if kind is Kind.ZEROS:
+            return {}
         if kind is Kind.RESHAPE:
-            return {"inputs": (self._value(arguments[0]).place,)}
-        if kind in _ARGUMENTS:
-            named = dict(zip(_ARGUMENTS[kind], arguments, strict=False)) | options
-            inputs = (self._value(named.pop("input")).place,)
-            weights = {role: self._weight(named.pop(role, None)) for role in ("weight", "bias")}
-            return {"inputs": inputs, "options": named, **weights}
-        if "out" in options and options["out"] is not None:
-            raise _Unknown
-        given = _mapped(lambda item: self._value(item) if isinstance(item, Tensor) else item, (arguments, options))
-        places = dict.fromkeys(item.place for item in _leaves(given) if isinstance(item, Value))
+            return {"inputs": (self._place(arguments[0]),)}
+        tensors = [item for item in leaves((arguments, options)) if isinstance(item, Tensor)]
+        places = {id(tensor): self._place(tensor) for tensor in tensors if id(tensor) in self._known}
+        if others := [tensor for tensor in tensors if id(tensor) not in places]:
+            _require(kind is Kind.ELEMENTWISE and len(tensors) == 2 and places)
+            places[id(others[0])] = self._parameter(others[0], beside=next(iter(places.values())))
+        given = mapped(lambda item: Value(places[id(item)]) if isinstance(item, Tensor) else item, (arguments, options))
         apart = {"inplace": False} if "inplace" in options else {}  # an earlier value may be needed again
-        return {"inputs": tuple(places), "arguments": given[0], "options": given[1] | apart}
+        return {"inputs": tuple(places.values()), "arguments": given[0], "options": given[1] | apart}
+
+    def _layer(self, kind: Kind, named: dict[str, Any]) -> dict[str, Any]:
+        _require(not any(named.get(option) for option in _NOT_REPLAYED) and named.get("max_norm") is None)
+        tensors = {}
+        if kind is Kind.ATTENTION:
+            _require(named.pop("key") is named["query"] is named.pop("value"))
+            inputs = [named.pop("query")]
+        elif kind is Kind.RECURRENT:
+            inputs = [named.pop("input"), *leaves(named.pop("states"))]
+            named |= {str(number): matrix for number, matrix in enumerate(named.pop("matrices"))}
+            _require(len({state.shape for state in inputs[1:]}) == 1)  # they differ in an LSTM with projections
+        else:
+            inputs = [named.pop("input")]
+        if kind is Kind.BATCH_NORM:
+            _require(all(id(named[role]) in self._unused for role in _STATISTICS))
+            tensors, self._counter = self._counter, {}
+            tensors |= {role: self._unused.pop(id(named.pop(role))) for role in _STATISTICS}
+        tensors |= {role: self._weight(value) for role, value in named.items() if isinstance(value, Tensor)}
+        _require(not any(role.endswith("_mask") or role.startswith("static_") for role in tensors))
+        options = {key: value for key, value in named.items() if key not in (*tensors, "weight", "bias")}
+        return {"inputs": tuple(map(self._place, inputs)), "options": options, "tensors": tensors}
+
+    def _parameter(self, tensor: Tensor, beside: int) -> int:
+        """It is spread over the shape of the value at the place `beside`."""
+        like = next(value for value, place, _ in self._known.values() if place == beside)
+        shape, tensors = tuple(tensor.expand(like.shape).shape), {"weight": self._weight(tensor)}
+        self._operations.append(Operation(Kind.PARAMETER, Tensor.expand, "expand", shape, tensors=tensors))
+        return len(self._operations)
+
+    def _add(self, operation: Operation, result: Tensor) -> None:
+        _require(result.dtype == self._dtype or (result.dtype == torch.int64 and operation.kind is not Kind.ZEROS))
+        self._operations.append(operation)
+        self._name(result)
 
     def _name(self, tensor: Tensor) -> None:
         self._known[id(tensor)] = tensor, len(self._operations), tensor._version
-        self._dtype = tensor.dtype
 
-    def _value(self, tensor: Any) -> Value:
+    def _place(self, tensor: Any) -> int:
         _, place, version = self._known.get(id(tensor), (None, 0, None))
-        if version is None or version != tensor._version:  # a constant, or changed through another view of it
-            raise _Unknown
-        return Value(place)
+        _require(version is not None and version == tensor._version)  # no constant, nor changed through another view
+        return place
 
-    def _weight(self, tensor: Tensor | None) -> str | None:
-        if tensor is not None and id(tensor) not in self._unused:  # frozen, tied or computed
-            raise _Unknown
-        return None if tensor is None else self._unused.pop(id(tensor))
+    def _weight(self, tensor: Tensor) -> str:
+        _require(id(tensor) in self._unused and tensor.requires_grad)  # not frozen, tied or computed
+        return self._unused.pop(id(tensor))
 
 
-def _keeps_rows_apart(operation: Operation, operands: Mapping[int, Tensor]) -> bool:
-    """A pool or a convolution would read three axes as one image. Anything by row is tried on random values."""
-    ranks = {tensor.ndim for tensor in operands.values()}
-    if operation.kind in (Kind.BY_CHANNEL, Kind.CONVOLUTION):
-        return ranks == {int(operation.name[-2]) + 2}
-    if operation.kind is Kind.LAYER_NORM:
-        return len(operation.options["normalized_shape"]) <= len(operation.shape)
-    if operation.kind is Kind.LINEAR:
-        return 1 not in ranks
-    if operation.kind is not Kind.BY_ROW:
-        return True
-    draws = torch.Generator().manual_seed(0)
-    # More rows than any recording has, since the rows of many clients will go through it together.
+def _without_effects(
+    kind: Kind, function: Any, arguments: tuple[Any, ...], options: dict[str, Any], named: dict[str, Any]
+) -> Any:
+    """A result of the right form. A draw would look like the network's own, and statistics must stay as they are."""
+    if kind is Kind.DROPOUT and (named.get("inplace") or function.__name__.endswith("_")):
+        return arguments[0].mul_(1)
+    if kind in (Kind.DROPOUT, Kind.BATCH_NORM):
+        return arguments[0].clone()
+    if kind is Kind.RECURRENT:
+        return function(*(named | {"dropout": 0.0}).values())
+    return function(**named | {"dropout_p": 0.0}) if kind is Kind.ATTENTION else function(*arguments, **options)
+
+
+def _for_any_batch(passes: Sequence[list[Operation]], sizes: list[int], row: Tensor) -> list[Operation]:
+    """The passes must differ in nothing but one axis of each value, which is where its rows are."""
+    operations: list[Operation] = []
+    shapes, axes = [tuple(row.shape)], [0]
+    for versions in zip(*passes, strict=True):
+        first, lengths = versions[0], list(zip(*(one.shape for one in versions), strict=True))
+        _require(all(replace(one, shape=first.shape) == first for one in versions))
+        (axis,) = (axis for axis, each in enumerate(lengths) if len(set(each)) > 1)
+        _require(list(lengths[axis]) == sizes)
+        shape, row_axes = first.shape[:axis] + first.shape[axis + 1 :], (*(axes[each] for each in first.inputs), axis)
+        operation, given = replace(first, shape=shape, row_axes=row_axes), [shapes[place] for place in first.inputs]
+        if operation.kind is Kind.ELEMENTWISE and (set(given) != {shape} or len(set(row_axes)) > 1):
+            operation = replace(operation, kind=Kind.BY_ROW)
+        _require(_keeps_rows_apart(operation, given, max(sizes)))
+        operations.append(operation)
+        shapes.append(shape)
+        axes.append(axis)
+    _require(axes[-1] == 0)
+    return operations
+
+
+def _keeps_rows_apart(operation: Operation, shapes: list[tuple[int, ...]], most_rows: int) -> bool:
+    """Whether it takes the rows for rows. `shapes` are those of one row of each input."""
+    axes, rank, options = operation.row_axes, len(operation.shape) + 1, operation.options
+    match operation.kind:
+        case Kind.DROPOUT if operation.name == "dropout":
+            return True
+        case Kind.BY_CHANNEL | Kind.CONVOLUTION | Kind.DROPOUT:  # each would read too few axes as one image
+            return not any(axes) and rank == int(operation.name[-2]) + 2
+        case Kind.GROUP_NORM | Kind.BATCH_NORM:
+            return not any(axes)
+        case Kind.LAYER_NORM:
+            return axes[0] < rank - len(options["normalized_shape"])
+        case Kind.LINEAR:
+            return axes[0] < rank - 1
+        case Kind.RESHAPE:
+            return math.prod(shapes[0][: axes[0]]) == math.prod(operation.shape[: axes[1]])
+        case Kind.RECURRENT:
+            return rank == 3 and axes[0] == (0 if options["batch_first"] else 1) and set(axes[1:-1]) == {1}
+        case Kind.ATTENTION:
+            return rank == 3 and axes[0] == 1
+        case Kind.BY_ROW:
+            return _acts_by_row(operation, shapes, most_rows)
+    return True
+
+
+def _acts_by_row(operation: Operation, shapes: list[tuple[int, ...]], most_rows: int) -> bool:
+    """Tried on random values, and on more rows than any recording has, as those of many clients will be."""
+    draws, rows = torch.Generator().manual_seed(0), 2 * most_rows + 3
     values = {
-        place: torch.rand(2 * len(tensor) + 3, *tensor.shape[1:], generator=draws, dtype=torch.float64)
-        for place, tensor in operands.items()
+        place: torch.rand(rows, *shape, generator=draws, dtype=torch.float64)
+        for place, shape in zip(operation.inputs, shapes, strict=True)
     }
     whole, last = operation.apply(values), operation.apply({place: value[-1:] for place, value in values.items()})
-    fits = whole.shape == (len(next(iter(values.values()))), *operation.shape) and last.shape == whole[-1:].shape
+    fits = whole.shape == (rows, *operation.shape) and last.shape == whole[-1:].shape
     return fits and torch.allclose(whole[-1:], last)
-
-
-def _mapped(function: Callable[[Any], Any], item: Any) -> Any:
-    if isinstance(item, dict):
-        return {key: _mapped(function, value) for key, value in item.items()}
-    return (
-        type(item)([_mapped(function, value) for value in item]) if isinstance(item, list | tuple) else function(item)
-    )
-
-
-def _leaves(item: Any) -> Iterator[Any]:
-    if isinstance(item, dict | list | tuple):
-        for value in item.values() if isinstance(item, dict) else item:
-            yield from _leaves(value)
-    else:
-        yield item

@@ -27,7 +27,7 @@ from fedsim.models.pretrained.base import PretrainedModel
 from fedsim.models.recording import record
 from fedsim.scenario.schema import RuntimeSettings
 from fedsim.tasks.own import OwnTask
-from fedsim.training.batched import BatchedTrainer, linear_inputs, steps_add_up
+from fedsim.training.batched import BatchedTrainer, linear_inputs
 from fedsim.training.channels_last import find_kernels
 from fedsim.training.minibatches import count_steps
 from fedsim.training.shared_backbone import SharedBackboneTrainer
@@ -67,6 +67,9 @@ class _Survey:
 
     bytes_per_row: int = 0
     draws: bool = False
+    """From a global generator. A replay has its own."""
+    reads_draw: bool = False
+    """Whether reading the rows may."""
     keeps_statistics: bool = False
     rows_reason: str | None = None
     """Why the rows of several clients cannot be read as one batch."""
@@ -80,25 +83,28 @@ def make_plan(
     survey, two_rows = _survey(model, data), _two_rows(model, data)
     batch_rows = client.train.batch_rows(int(sizes.max()))
     is_wanted = settings.name in ("local", RAY) and settings.vectorize and not spec.has_opaque_loop
+    model.keeps_statistics, is_private = survey.keeps_statistics, DP_SGD in spec.transform_hooks
+    if two_rows is not None:
+        model.channels_last = find_kernels(client, spec, two_rows)
+    is_recorded = (is_wanted or (is_private and settings.vectorize)) and model.parameters and not model.pretrained
+    if is_recorded and (row := _one_row(model, data)) is not None:
+        with model.training():
+            model.operations = record(model.module, model.names, row, min(batch_rows, _MOST_RECORDED))
     reason = _fallback_reason(client, spec, survey, has_transforms) if is_wanted else None
     if is_wanted and model.pretrained:
         reason = reason or _backbone_reason(model.pretrained, spec, data.splits[0].held.x, batch_rows)
     is_batched = is_wanted and reason is None
-    if two_rows is not None:
-        if is_batched and model.parameters and not model.pretrained:
-            with model.training():
-                model.operations = record(model.module, model.parameters, two_rows[0], min(batch_rows, _MOST_RECORDED))
-        model.channels_last = find_kernels(client, spec, two_rows)
 
-    weight_bytes, value_bytes = _weight_bytes(client, spec, sizes), batch_rows * survey.bytes_per_row
+    weight_bytes, value_bytes = _weight_bytes(client, spec, sizes, is_batched), batch_rows * survey.bytes_per_row
     client_bytes, chunk = weight_bytes + value_bytes, settings.chunk
     step_bytes = max(weight_bytes + _PASSES_OVER_VALUES * value_bytes, 1)
     if chunk == "auto":
         is_uneven = sizes.std() > _UNEVEN * sizes.mean()
         chunk = _chunk(model, step_bytes, cohort, is_uneven)
 
-    is_long = is_wanted and client_bytes >= _BYTES_PER_WORKER and not has_own_work
-    suits_threads = (is_batched or is_long) and not survey.draws and model.accelerator.is_cpu
+    is_long = is_wanted and (client_bytes >= _BYTES_PER_WORKER or is_private) and not has_own_work
+    draws = survey.reads_draw or (survey.draws and not (model.operations and (is_batched or is_private)))
+    suits_threads = (is_batched or is_long) and not draws and model.accelerator.is_cpu
     # Ray's workers are processes, which share neither the interpreter nor the global generators.
     side_by_side = math.ceil(cohort / chunk) if settings.name == RAY or suits_threads else 1
     useful = client_bytes * (min(chunk, cohort) if is_batched else 1) // _BYTES_PER_THREAD
@@ -126,11 +132,12 @@ def _chunk(model: Model, client_bytes: int, cohort: int, is_uneven: bool) -> int
     return math.ceil(cohort / chunks)
 
 
-def _weight_bytes(client: Client, spec: MethodSpec, sizes: Indices) -> int:
+def _weight_bytes(client: Client, spec: MethodSpec, sizes: Indices, is_batched: bool) -> int:
     """Of the average client, with each matrix in the form that it will train in."""
     model, weights, train = client.model, client.model.initial_weights(), client.train
     total = part_bytes("", weights)
-    if model.operations and steps_add_up(spec, train):
+    # A penalty that differs from client to client, as one with a state does, rules the low-rank form out.
+    if is_batched and model.operations and train.optimizer == "sgd" and not spec.client_hooks >= {"penalty", "reply"}:
         # The form is chosen for the client that the average row belongs to.
         means = math.ceil(sizes.mean()), math.ceil(np.average(sizes, weights=sizes))
         seen, usually_seen = (count_steps(rows, train) * train.batch_rows(rows) for rows in means)
@@ -165,9 +172,14 @@ def _fallback_reason(client: Client, spec: MethodSpec, survey: _Survey, has_tran
         return survey.rows_reason
     if spec.works_together:
         return "each reply is encoded on its own" if has_transforms else None
-    if reason := spec.own_hook("work") or BatchedTrainer(spec).unsupported(client):
-        return reason
-    return "the model updates buffers from each batch, as BatchNorm does" if survey.keeps_statistics else None
+    return spec.own_hook("work") or BatchedTrainer(spec).unsupported(client)
+
+
+def _one_row(model: Model, data: FederatedData) -> Tensor | None:
+    """None unless the inputs are one tensor, of one shape."""
+    if (form := data.preparation.form) is None:
+        return data.sample[0]
+    return None if form.shape is None else model.blank_rows()[0]
 
 
 def _two_rows(model: Model, data: FederatedData) -> Tensor | None:
@@ -182,7 +194,7 @@ def _survey(model: Model, data: FederatedData) -> _Survey:
     lazy = next((rows for rows in data.splits if isinstance(rows, LazyRows)), None)
     rows_reason, form = None if lazy is None else lazy.examples.fallback_reason, data.preparation.form
     if not model.names or model.pretrained or (form and model.sample is None):
-        return _Survey(draws=model.pretrained is not None or form is not None, rows_reason=rows_reason)
+        return _Survey(draws=model.pretrained is not None, reads_draw=form is not None, rows_reason=rows_reason)
     values = [math.prod(data.preparation.shape) if form else data.sample[0].numel()]
 
     def count(module: nn.Module, inputs: object, output: object) -> None:
@@ -194,14 +206,14 @@ def _survey(model: Model, data: FederatedData) -> _Survey:
     with blaming("model", "a training pass"), keyed_globals(0, "survey"), torch.no_grad(), model.training():
         position = globals_position()
         call_with(model.module, buffers, model.exercise if form else lambda module: module(data.sample))
-        draws = globals_position() != position or lazy is not None
+        draws = globals_position() != position
     for hook in hooks:
         hook.remove()
     is_changed = any(not torch.equal(buffers[name], before[name]) for name in before)
     value_bytes = (
         model.module.get_parameter(model.parameters[0]).itemsize if form and model.parameters else data.sample.itemsize
     )
-    return _Survey(sum(values) * value_bytes, draws, is_changed, rows_reason)
+    return _Survey(sum(values) * value_bytes, draws, lazy is not None, is_changed, rows_reason)
 
 
 def cores() -> int:

@@ -27,8 +27,8 @@ from fedsim.runtimes.plan import Plan
 from fedsim.store.checkpoint import EMPTY
 from fedsim.store.codec import Snapshot
 from fedsim.training.batched import Cohort
+from fedsim.training.contexts import CannotBatch
 from fedsim.training.optimizers import KEPT_OPTIMIZER, working_with
-from fedsim.training.vmap_gradients import CannotBatch
 from fedsim.transforms.transform import OTHER_SCENARIO, ClientContext, Refusal, Transform
 
 logger = logging.getLogger("fedsim")

@@ -1,12 +1,8 @@
-"""DP-SGD (Abadi et al. 2016, arXiv:1607.00133) with Opacus's optimiser.
-
-A model here is a function of its weights, which Opacus's hooks cannot follow. So each row's gradient comes from the
-client's own `loss` on that row alone, which also means that no loss or layer can mix the rows.
-"""
+"""DP-SGD (Abadi et al. 2016, arXiv:1607.00133), with the steps that Opacus's optimiser takes."""
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
@@ -14,20 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim.common.parts import Parts, Weights, own
-from fedsim.common.quiet_opacus import opacus
+from fedsim.common.parts import Weights
 from fedsim.common.randomness import NoiseSource, Secret, SecretSeed, keyed_globals, stream
 from fedsim.core.client import Client, TrainJob
+from fedsim.core.spec import MethodSpec
 from fedsim.data.examples import LazyRows
 from fedsim.data.federated import ClientData, Rows
 from fedsim.data.indices import Indices
 from fedsim.models.estimator import Estimator
 from fedsim.scenario.train import TrainSettings
+from fedsim.training.contexts import Context
+from fedsim.training.dropout import Dropout
 from fedsim.training.minibatches import count_steps, vary
+from fedsim.training.row_gradients import RowGradients
 from fedsim.training.sequential import SequentialTrainer
-
-_GRADIENT_BYTES = 256 * 1024**2
-"""For the rows' own gradients. A batch that needs more is taken in parts."""
 
 
 def sampling_rate(settings: TrainSettings, rows: int) -> float:
@@ -75,6 +71,7 @@ class SealedData(WithoutTrainingRows):
         self._data, self._clip, self._noise, self._steps_left = data, clip, noise, steps
         self._batch_source = source("private batches", data.client, data.round)
         self._noise_source = source("private noise", data.client, data.round)
+        self._dropout_source = source("private dropout", data.client, data.round)
 
 
 class _Blanks(ClientData):
@@ -123,17 +120,17 @@ class DpSgdTrainer(SequentialTrainer):
         if not isinstance(job.data, SealedData):
             _refuse()
         steps = count_steps(len(job.data.train), client.train.with_steps(job.steps))
-        train_privately(client, weights, optimizer, steps, job.instruction, job.state, job.data)
+        train_privately(client, self.spec, weights, optimizer, steps, (job.instruction, job.state), job.data)
         return steps, math.nan
 
 
 def train_privately(
     client: Client,
+    spec: MethodSpec,
     weights: Weights,
     optimizer: torch.optim.Optimizer,
     steps: int,
-    instruction: Parts,
-    state: Parts,
+    context: Context,
     data: SealedData,
 ) -> None:
     """Moves the optimiser's tensors, which are among `weights`."""
@@ -141,29 +138,29 @@ def train_privately(
         raise PermissionError("the client trains for more steps than a round has, which its epsilon does not cover")
     data._steps_left -= steps
     size = client.train.batch_rows(len(data.train))
-    private = opacus().optimizers.DPOptimizer(
-        optimizer, noise_multiplier=data._noise, max_grad_norm=data._clip, expected_batch_size=size
-    )
-    private.add_noise = lambda: _add_noise(private.params, data._noise * data._clip, data._noise_source)
-    gradients = _RowGradients(client, weights, instruction, state)
-    at_once = client.train.micro_batch or max(_GRADIENT_BYTES // sum(leaf.nbytes for leaf in private.params), 1)
+    leaves = {name: tensor for name, tensor in weights.items() if tensor.requires_grad}
+    counts = [leaf.numel() for leaf in leaves.values()]
     # One more row would shift the other rows' dropout masks in a way that the seed could foretell.
-    is_deployed = isinstance(data._noise_source, Secret)
-    with keyed_globals(SecretSeed.create(), "private training") if is_deployed else nullcontext():
+    source = data._dropout_source
+    dropout = Dropout(np.random.default_rng() if isinstance(source, Secret) else source)
+    gradients = RowGradients(client, spec, weights, context, dropout)
+    with keyed_globals(SecretSeed.create(), "private training") if isinstance(source, Secret) else nullcontext():
         for batch in _poisson_batches(data, sampling_rate(client.train, len(data.train)), steps):
-            for start in range(0, max(len(batch), 1), at_once):  # an empty batch is a step of noise alone
-                private.zero_grad(set_to_none=True)
-                gradients.attach(batch.take(np.arange(start, min(start + at_once, len(batch)))))
-                private.signal_skip_step(start + at_once < len(batch))
-                private.pre_step()
+            # An empty batch is a step of noise alone.
+            noise = gaussian_noise(data._noise_source, sum(counts), data._noise * data._clip / size, client.model.dtype)
+            means = {
+                name: each.view(leaves[name].shape) for name, each in zip(leaves, noise.split(counts), strict=True)
+            }
+            gradients.add_clipped(batch, data._clip, 1 / size, means)
+            for name, leaf in leaves.items():
+                leaf.grad = means[name] if leaf.is_contiguous() else torch.empty_like(leaf).copy_(means[name])
             with torch.enable_grad():  # the penalty reads no row, so it needs neither clipping nor noise
-                penalty = client.penalty(weights, instruction, state)
+                penalty = client.penalty(weights, *context)
                 if penalty is not None and penalty.requires_grad:
                     penalty.backward()
             optimizer.step()
             with torch.no_grad():
-                client.after_each_step(weights, instruction, state)
-    private.zero_grad(set_to_none=True)
+                client.after_each_step(weights, *context)
 
 
 def _poisson_batches(data: SealedData, rate: float, steps: int) -> Iterator[Rows]:
@@ -175,47 +172,17 @@ def _poisson_batches(data: SealedData, rate: float, steps: int) -> Iterator[Rows
         yield batch
 
 
-def _add_noise(leaves: list[Any], spread: float, source: NoiseSource) -> None:
-    """In place of Opacus's own, which draws from a generator that is not cryptographic."""
-    for leaf in leaves:
-        noise = torch.from_numpy(source.standard_normal(leaf.numel())).view(leaf.shape)
-        leaf.grad = (leaf.summed_grad + spread * noise).to(leaf.dtype)
-
-
-class _RowGradients:
-    def __init__(self, client: Client, weights: Weights, instruction: Parts, state: Parts) -> None:
-        self._client, self._weights, self._context = client, weights, (instruction, state)
-        self._leaves = {name: tensor for name, tensor in weights.items() if tensor.requires_grad}
-        self._can_map = client.model.pretrained is None
-
-    def attach(self, rows: Rows) -> None:
-        """Give each trained tensor its `grad_sample`, as Opacus reads it."""
-        for name, stack in self._of(rows).items():
-            # A row that made the update NaN would show that it was in the batch.
-            vars(self._leaves[name])["grad_sample"] = stack.nan_to_num(0, 0, 0)
-
-    def _of(self, rows: Rows) -> Weights:
-        # The user's collate function may mix the rows, so it gets one at a time.
-        if self._can_map and len(rows) and not (isinstance(rows, LazyRows) and rows.examples.fallback_reason):
-            self._can_map = False
-            with suppress(RuntimeError, NotImplementedError):  # the loop below raises whatever is the loss's own fault
-                mapped = torch.vmap(torch.func.grad(self._loss_of_row), (None, 0, 0), randomness="different")
-                stacks: Weights = mapped({name: leaf.detach() for name, leaf in self._leaves.items()}, rows.x, rows.y)
-                self._can_map = True
-                return stacks
-        stacks = {name: leaf.new_zeros(len(rows), *leaf.shape) for name, leaf in self._leaves.items()}
-        for index in range(len(rows)):
-            with torch.enable_grad():
-                loss = self._loss(self._leaves, rows.take(np.array([index])))
-                found = torch.autograd.grad(loss, list(self._leaves.values()), materialize_grads=True)
-            for stack, gradient in zip(stacks.values(), found, strict=True):
-                stack[index] = gradient
-        return stacks
-
-    def _loss_of_row(self, leaves: Weights, x: Tensor, y: Tensor) -> Tensor:
-        return self._loss(leaves, Rows(x[None], y[None]))
-
-    def _loss(self, leaves: Weights, row: Rows) -> Tensor:
-        # Copies, so that nothing a model writes into its buffers outlives the row.
-        buffers = {name: own(self._weights[name]) for name in self._client.model.buffers}
-        return self._client.loss(self._weights | buffers | leaves, row, *self._context).mean()
+def gaussian_noise(source: NoiseSource, count: int, spread: float, dtype: torch.dtype) -> Tensor:
+    """A simulation in float32 takes it by Box and Muller's transform, which is thrice as fast as numpy's normals."""
+    if isinstance(source, Secret) or dtype != torch.float32:
+        return torch.from_numpy(source.standard_normal(count)).mul_(spread).to(dtype)
+    words = source.bit_generator.random_raw(math.ceil(count / 2)).view(np.int32)
+    words &= 2**31 - 1
+    noise = torch.from_numpy(words).float()
+    radii, angles = noise.chunk(2)
+    # A fraction of its own lets a uniform draw come arbitrarily close to 0, so that the tails are not cut off.
+    radii.add_(1 - source.random()).mul_(2**-31).log_().mul_(-2 * spread**2).sqrt_()
+    sines = angles.mul_(2 * math.pi * 2**-31).sin()
+    angles.cos_().mul_(radii)
+    radii.mul_(sines)
+    return noise[:count]

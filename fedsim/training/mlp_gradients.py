@@ -1,4 +1,4 @@
-"""Gradients for a cohort whose network is a chain of linear layers and ReLUs, worked out without autograd.
+"""Gradients for a cohort whose network is a chain of linear layers, ReLUs and dropout, without autograd.
 
 A step of such a network is so short that the number of torch calls counts, and this makes fewer than a replay.
 """
@@ -12,7 +12,9 @@ from torch import Tensor
 from fedsim.core.low_rank import CohortWeights, Factored, LowRank, Stack, first_clients
 from fedsim.data.federated import Rows
 from fedsim.models.model import Model
-from fedsim.models.recording import Kind, Operation
+from fedsim.models.operations import Kind, Operation
+from fedsim.training.dropout import Dropout, dropped_share
+from fedsim.training.output_loss import OutputLoss
 
 
 @dataclass
@@ -20,15 +22,17 @@ class _Layer:
     weight: str
     bias: str | None
     has_relu: bool = False
+    dropped: float = 0.0
 
 
 class MlpGradients:
-    def __init__(self, model: Model, layers: Sequence[_Layer]) -> None:
-        self._model = model
-        self._layers = layers
+    def __init__(self, layers: Sequence[_Layer], loss: OutputLoss, dropout: Dropout) -> None:
+        self._layers, self._loss, self._dropout = layers, loss, dropout
 
     @classmethod
-    def of(cls, model: Model, operations: Sequence[Operation]) -> "MlpGradients | None":
+    def of(
+        cls, model: Model, operations: Sequence[Operation], loss: OutputLoss, dropout: Dropout
+    ) -> "MlpGradients | None":
         """None unless each operation reads the one before, and only the input is reshaped."""
         layers: list[_Layer] = []
         for index, operation in enumerate(operations):
@@ -38,20 +42,25 @@ class MlpGradients:
                 layers.append(_Layer(str(operation.weight), operation.bias))
             elif operation.name == "relu" and layers:
                 layers[-1].has_relu = True
+            elif operation.kind is Kind.DROPOUT and layers and not layers[-1].dropped:
+                layers[-1].dropped = dropped_share(operation)
             elif operation.kind is not Kind.RESHAPE:
                 return None
-        return cls(model, layers) if layers and model.accelerator.autocast is None else None
+        return cls(layers, loss, dropout) if layers and model.accelerator.autocast is None else None
 
     def gradients(self, weights: CohortWeights, batch: Rows, scale: Tensor) -> tuple[Tensor, dict[str, Stack]]:
-        values = [batch.x.reshape(*scale.shape, -1)]
-        for layer in self._layers:
+        values, masks = [batch.x.reshape(*scale.shape, -1)], {}
+        for index, layer in enumerate(self._layers):
             values.append(_forward(layer, weights, values[-1]))
-        outputs, targets = values[-1].flatten(0, 1), batch.y.flatten(0, 1)
-        losses, gradient = self._model.task.criterion_and_gradient(outputs, targets, scale.flatten())
-        gradient = gradient.reshape(values[-1].shape)
+            if layer.dropped:
+                masks[index] = self._dropout.mask(values[-1], layer.dropped)
+                values[-1].mul_(masks[index])
+        losses, gradient = self._loss(values[-1], batch, scale)
 
         gradients: dict[str, Stack] = {}
         for index, layer in reversed(list(enumerate(self._layers))):
+            if layer.dropped:
+                gradient = gradient * masks[index]
             if layer.has_relu:
                 gradient = torch.ops.aten.threshold_backward.default(gradient, values[index + 1], 0)
             gradients[layer.weight] = Factored(gradient, values[index])
@@ -59,7 +68,7 @@ class MlpGradients:
                 gradients[layer.bias] = gradient.sum(1)
             if index:
                 gradient = _backward(weights[layer.weight], gradient)
-        return losses.view(scale.shape), gradients
+        return losses, gradients
 
 
 def _forward(layer: _Layer, weights: CohortWeights, inputs: Tensor) -> Tensor:

@@ -13,9 +13,9 @@ from fedsim.core.spec import MethodSpec
 from fedsim.data.federated import ClientData
 from fedsim.models.estimator import Estimator
 from fedsim.training.batched import BatchedTrainer
+from fedsim.training.contexts import CannotBatch
 from fedsim.training.minibatches import count_steps
 from fedsim.training.optimizers import KEPT_OPTIMIZER
-from fedsim.training.vmap_gradients import CannotBatch
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,14 @@ class StagedClient(Client):
         running = {each[2].client: self.stages(*each) for each in zip(instructions, states, data, strict=True)}
         usual = {own.client: self.steps(sent, own) for sent, own in zip(instructions, data, strict=True)}
         reached = {client: _advance(stages, None) for client, stages in running.items()}
+        slots = map(str, itertools.count())
         while not all(isinstance(stage, Reply) for stage in reached.values()):
+            slot = next(slots)
             groups: dict[Hashable, list[TrainJob]] = defaultdict(list)
             for own in data:
                 if not isinstance(stage := reached[own.client], Reply):
-                    groups[form(stage.instruction), *stage.frozen].append(self._job(stage, own, usual[own.client]))
+                    job = replace(self._job(stage, own, usual[own.client]), slot=slot)
+                    groups[form(stage.instruction), *stage.frozen].append(job)
             for jobs in groups.values():
                 for trained in trainer.train(self, jobs):
                     reached[trained.data.client] = _advance(running[trained.data.client], trained)
@@ -87,7 +90,7 @@ class StagedClient(Client):
         trainer = BatchedTrainer(MethodSpec.read(None, self))
         if self.model.pretrained:
             raise CannotBatch("they take turns on one backbone")
-        if reason := "the model has buffers, as BatchNorm does" if self.model.buffers else trainer.unsupported(self):
+        if reason := trainer.unsupported(self):
             raise CannotBatch(reason)
         return trainer
 

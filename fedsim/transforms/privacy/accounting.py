@@ -3,8 +3,8 @@
 `noise` is the noise's standard deviation over the L2 sensitivity of one release.
 
 The values are those of `PRVAccountant.get_epsilon`. That call spends most of its time on Rényi divergences that do
-not depend on the number of steps, so we put its parts together ourselves and keep those. We also allow for
-rounding errors, which Opacus does not, and which outweigh a very small delta.
+not depend on the number of steps, and on one slow integral. Every round needs an epsilon, so we put its parts together
+ourselves. We also allow for rounding errors, which Opacus does not, and which outweigh a very small delta.
 """
 
 import math
@@ -31,6 +31,8 @@ _FIXED_ROUNDING = 100 * _ROUNDING
 """Likewise, whatever the steps, in the transforms and the sum over the tail."""
 _MOST_POINTS = 4_000_000
 _WIDEST_DOMAIN = 200
+_SPREADS, _PIECES = 12, 100
+_NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(12)
 _LEAST_NOISE, _MOST_NOISE = 0.1, 1e5
 _TOLERANCE = 1e-3
 _FURTHER_ORDERS = [1.01, 1.03, *(2**power for power in range(6, 13))]
@@ -128,6 +130,8 @@ def _renyi_epsilon(releases: Releases, noise: float, delta: float) -> float:
 
 
 def _prv_epsilon(releases: Releases, noise: float, delta: float) -> float:
+    from scipy.fft import next_fast_len
+
     prv = opacus().accountants.analysis.prv
     slack, count = delta / 1000, releases.steps
     # Composing raises a Fourier transform to the power `count`, which multiplies its rounding errors by as much.
@@ -140,10 +144,35 @@ def _prv_epsilon(releases: Releases, noise: float, delta: float) -> float:
     mesh = _ERROR / math.sqrt(count * math.log(12 / slack) / 2)
     if 2 * reach / mesh > _MOST_POINTS or reach > _WIDEST_DOMAIN:
         return math.inf
-    domain = prv.Domain.create_aligned(-reach, reach, mesh)
-    loss = prv.PoissonSubsampledGaussianPRV(releases.rate, noise)
-    step = prv.discretize(prv.TruncatedPrivacyRandomVariable(loss, domain.t_min, domain.t_max), domain)
+    half = next_fast_len(math.ceil(reach / mesh) + 1, real=True)  # a length whose Fourier transform is quick
+    domain = prv.Domain((1 - half) * mesh, half * mesh, 2 * half)
+    edges = ((np.arange(2 * half + 1) - half + 0.5) * mesh).clip(domain.t_min, domain.t_max)
+    chances, least = np.zeros(len(edges)), np.searchsorted(edges, np.log1p(-releases.rate))
+    chances[least:] = prv.PoissonSubsampledGaussianPRV(releases.rate, noise).cdf(edges[least:])
+    masses = np.diff(chances) / (chances[-1] - chances[0])
+    shift = _mean_loss(releases.rate, noise, domain.t_min, domain.t_max) - (domain.ts * masses).sum()
+    if not abs(shift) < mesh / 2:
+        return math.inf
+    step = prv.DiscretePRV(masses, domain.shift_right(shift))
     return float(prv.compose_heterogeneous([step], [count]).compute_epsilon(delta, allowance, _ERROR)[2])
+
+
+def _mean_loss(rate: float, noise: float, least: float, most: float) -> float:
+    """Of one release, given that the privacy loss lies between these bounds.
+
+    An output x has the loss log(1 - rate + rate * exp((2 x - 1) / (2 noise^2))). It is normal about 1 with the chance
+    `rate`, and else about 0. Each of the two is integrated by Gauss and Legendre's rule, in short pieces.
+    """
+    with_unit, without = np.log(rate), np.log1p(-rate)
+    bounds = noise**2 * (np.log((np.exp([least, most]) - (1 - rate)).clip(min=0)) - with_unit) + 0.5
+    total = mass = 0.0
+    for centre, chance in ((0, 1 - rate), (1, rate)):
+        edges = np.linspace(*((bounds - centre) / noise).clip(-_SPREADS, _SPREADS), _PIECES + 1)
+        draws = edges[:-1, None] + np.diff(edges)[:, None] * (_NODES + 1) / 2
+        weights = chance * np.diff(edges)[:, None] * _NODE_WEIGHTS * np.exp(-(draws**2) / 2)
+        losses = np.logaddexp(without, with_unit + (centre + noise * draws - 0.5) / noise**2)
+        total, mass = total + (weights * losses).sum(), mass + weights.sum()
+    return float(total / mass)
 
 
 class Ledger:

@@ -1,0 +1,102 @@
+"""The operations of a recorded training pass, each of which can be done for many clients at once."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any
+
+from torch import Tensor
+
+
+class Kind(Enum):
+    ELEMENTWISE = auto()
+    BY_CHANNEL = auto()
+    BY_ROW = auto()
+    RESHAPE = auto()
+    DROPOUT = auto()
+    LINEAR = auto()
+    CONVOLUTION = auto()
+    EMBEDDING = auto()
+    LAYER_NORM = auto()
+    GROUP_NORM = auto()
+    BATCH_NORM = auto()
+    RECURRENT = auto()
+    ATTENTION = auto()
+    FURTHER_RESULT = auto()
+    """Of an operation that has several, such as a recurrent layer's last state."""
+    PARAMETER = auto()
+    """One that arithmetic reads, as a value that every row of a client shares."""
+    ZEROS = auto()
+
+
+@dataclass(frozen=True)
+class Value:
+    """The result of the operation at this place, counted from 1. The network's input is 0."""
+
+    place: int
+
+
+@dataclass(frozen=True)
+class Operation:
+    kind: Kind
+    function: Callable[..., Tensor] = field(compare=False)
+    name: str
+    shape: tuple[int, ...]
+    """Of one row of its result."""
+    inputs: tuple[int, ...] = ()
+    arguments: tuple[Any, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, str] = field(default_factory=dict)
+    """The names of the parameters and buffers that it uses, by their roles."""
+    row_axes: tuple[int, ...] = ()
+    """Where the network has the rows in each input, and then in the result."""
+
+    @property
+    def weight(self) -> str | None:
+        return self.tensors.get("weight")
+
+    @property
+    def bias(self) -> str | None:
+        return self.tensors.get("bias")
+
+    def apply(self, values: Mapping[int, Tensor]) -> Tensor:
+        """The values, by place, have their rows first. So has the result."""
+        is_turned = self.kind is Kind.BY_ROW and any(self.row_axes)
+        if is_turned:
+            axes = zip(self.inputs, self.row_axes, strict=False)
+            values = {place: values[place].movedim(0, axis) for place, axis in axes}
+
+        def filled(item: Any) -> Any:
+            return values[item.place] if isinstance(item, Value) else item
+
+        result = self.function(*mapped(filled, self.arguments), **mapped(filled, self.options))
+        return result.movedim(self.row_axes[-1], 0) if is_turned else result
+
+    def reading(self, index: int) -> "Operation":
+        """An operation of one input, given another."""
+        arguments, options = mapped(
+            lambda item: Value(index) if isinstance(item, Value) else item, (self.arguments, self.options)
+        )
+        return replace(self, inputs=(index,), arguments=arguments, options=options)
+
+
+def contributing(operations: Sequence[Operation]) -> list[Operation]:
+    """Those that the network's output depends on."""
+    needed = {len(operations)}
+    for place in range(len(operations), 0, -1):
+        needed.update(operations[place - 1].inputs if place in needed else ())
+    return [operations[place - 1] for place in sorted(needed - {0})]
+
+
+def mapped(function: Callable[[Any], Any], item: Any) -> Any:
+    if isinstance(item, dict):
+        return {key: mapped(function, value) for key, value in item.items()}
+    return type(item)([mapped(function, value) for value in item]) if isinstance(item, list | tuple) else function(item)
+
+
+def leaves(item: Any) -> Iterator[Any]:
+    if isinstance(item, dict | list | tuple):
+        for value in item.values() if isinstance(item, dict) else item:
+            yield from leaves(value)
+    else:
+        yield item

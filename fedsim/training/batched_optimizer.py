@@ -1,0 +1,155 @@
+"""SGD, Adam and AdamW for a cohort's stacked weights, with the results of torch's own for each client."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import lru_cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from fedsim.core.low_rank import CohortWeights, Factored, LowRank, Stack, dense, first_clients, scaled, squared_norms
+from fedsim.scenario.train import TrainSettings
+from fedsim.training.quadratic import Quadratic
+
+_ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+_CLIP_EPSILON = 1e-6
+_HAVE_FUSED_KERNELS = "cpu", "cuda", "mps"
+
+
+def clip_factors(gradients: Mapping[str, Stack], norm: float, dtype: torch.dtype) -> Tensor:
+    """What `torch.nn.utils.clip_grad_norm_` multiplies each client's gradients by."""
+    lengths = torch.stack([squared_norms(stack, dtype) for stack in gradients.values()]).sum(0).sqrt_()
+    return (norm / (lengths + _CLIP_EPSILON)).clamp_(max=1)
+
+
+def formed_unless_thin(gradients: Mapping[str, Stack]) -> dict[str, Stack]:
+    """For gradients that will be read twice."""
+    return {name: one if isinstance(one, Factored) and one.is_thin else dense(one) for name, one in gradients.items()}
+
+
+@lru_cache(maxsize=64)
+def sgd_factors(
+    steps: int, lr: float, momentum: float, nesterov: bool, decay: float, pull: float
+) -> NDArray[np.float64] | None:
+    """`LowRank`'s, for weights that decay to zero and are pulled to where they started. None if all are 1.
+
+    This is SGD itself, on the coordinates of the weights in the basis of the start and of each step's `-lr * gradient`.
+    """
+    if not (momentum or decay or pull):
+        return None
+    factors, move = np.zeros((steps + 1, steps + 1)), np.zeros(steps + 1)
+    factors[0, 0] = 1
+    for step in range(1, steps + 1):
+        before = factors[step - 1]
+        plain = -lr * (decay * before + pull * (before - factors[0]))
+        plain[step] = 1
+        move = momentum * move + plain
+        factors[step] = before + (plain + momentum * move if nesterov else move)
+    return factors
+
+
+class BatchedOptimizer:
+    """A gradient covers the first clients of the stack: those that still have batches. The rest stay untouched."""
+
+    def __init__(
+        self, weights: CohortWeights, settings: TrainSettings, lr: float, penalty: Mapping[str, Quadratic]
+    ) -> None:
+        """The tensors of `penalty` are stacked too, or have a first axis of one. A `LowRank` has its own part of it."""
+        self._weights, self._settings, self._lr = weights, settings, lr
+        self._penalty = {name: part for name, part in penalty.items() if isinstance(weights[name], Tensor)}
+        self._has_no_memory = settings.optimizer == "sgd" and not settings.momentum
+        self._memory: dict[str, list[Tensor]] = {}
+        self._steps: dict[str, int] = defaultdict(int)
+
+    @torch.no_grad()
+    def step(self, gradients: Mapping[str, Stack], clients: int, more: Mapping[str, Tensor] | None = None) -> None:
+        """`more` has the gradients of a penalty that is not quadratic."""
+        gradients, penalty, more = dict(gradients), self._penalty, more or {}
+        for name in (penalty.keys() | more.keys()) - gradients.keys():
+            gradients[name] = torch.zeros_like(self._active(name, clients))
+        if self._settings.clip_norm and gradients:
+            whole = {name: self._whole(name, gradients[name], more.get(name)) for name in (*penalty, *more)}
+            gradients, penalty, more = formed_unless_thin(gradients | whole), {}, {}
+            dtype = torch.promote_types(self._weights[next(iter(gradients))].dtype, torch.float32)
+            factors = clip_factors(gradients, self._settings.clip_norm, dtype)
+            gradients = {name: scaled(gradient, factors) for name, gradient in gradients.items()}
+        alike: dict[tuple[int, torch.dtype], list[list[Tensor]]] = defaultdict(list)
+        for name, gradient in gradients.items():
+            if isinstance(stack := self._weights[name], LowRank):
+                assert isinstance(gradient, Factored)
+                stack.descend(gradient, self._lr)
+            elif self._has_no_memory:
+                self._descend(first_clients(stack, clients), gradient, penalty.get(name), more.get(name))
+            else:
+                whole_gradient = self._whole(name, gradient, more.get(name)) if penalty or more else dense(gradient)
+                self._steps[name] += 1
+                alike[self._steps[name], stack.dtype].append(self._in_one_layout(name, stack, whole_gradient))
+        for (steps, _), tensors in alike.items():
+            rule = self._momentum if self._settings.optimizer == "sgd" else self._adam
+            rule(steps, *map(list, zip(*tensors, strict=True)))
+
+    def _active(self, name: str, clients: int) -> Tensor:
+        stack = self._weights[name]
+        assert isinstance(stack, Tensor)
+        return first_clients(stack, clients)
+
+    def _whole(self, name: str, gradient: Stack, more: Tensor | None) -> Tensor:
+        """With the penalty's."""
+        total, clients = dense(gradient), len(gradient)
+        if part := self._penalty.get(name):
+            if part.pull:
+                weights = self._active(name, clients)
+                total = total.add(weights if part.anchor is None else weights - part.anchor[:clients], alpha=part.pull)
+            total = total if part.slope is None else total + part.slope[:clients]
+        return total if more is None else total + more
+
+    def _descend(self, weights: Tensor, gradient: Stack, part: Quadratic | None, more: Tensor | None) -> None:
+        """Without momentum, each term moves the weights in place, and a factored gradient is never formed."""
+        lr, clients = self._lr, len(weights)
+        kept = 1 - lr * (self._settings.weight_decay + (part.pull if part else 0))
+        if isinstance(gradient, Factored):
+            weights.baddbmm_(gradient.left.mT, gradient.right, beta=kept, alpha=-lr)
+        else:
+            (weights if kept == 1 else weights.mul_(kept)).add_(gradient, alpha=-lr)
+        if part and part.anchor is not None:
+            weights.add_(part.anchor[:clients], alpha=lr * part.pull)
+        if part and part.slope is not None:
+            weights.add_(part.slope[:clients], alpha=-lr)
+        if more is not None:
+            weights.add_(more, alpha=-lr)
+
+    def _in_one_layout(self, name: str, stack: Tensor, gradient: Tensor) -> list[Tensor]:
+        """The weights, their gradient and what the rule remembers. A fused kernel reads each as one run of memory."""
+        if not stack.is_contiguous():  # kernels have their channels last
+            stack, gradient = stack.movedim(2, -1), gradient.movedim(2, -1)
+        if name not in self._memory:
+            self._memory[name] = [torch.zeros_like(stack) for _ in range(1 + (self._settings.optimizer != "sgd"))]
+        weights, *memory = (first_clients(each, gradient.shape[0]) for each in (stack, *self._memory[name]))
+        return [weights, gradient.contiguous(), *memory]
+
+    def _momentum(self, _: int, weights: list[Tensor], gradients: list[Tensor], velocities: list[Tensor]) -> None:
+        settings = self._settings
+        options = {"momentum": settings.momentum, "nesterov": settings.nesterov, "dampening": 0.0, "maximize": False}
+        options |= {"lr": self._lr, "weight_decay": settings.weight_decay}
+        sgd(weights, gradients, velocities, fused=_can_fuse(weights[0]), **options)
+
+    def _adam(
+        self, steps: int, weights: list[Tensor], gradients: list[Tensor], means: list[Tensor], squares: list[Tensor]
+    ) -> None:
+        settings, is_decoupled = self._settings, self._settings.optimizer == "adamw"
+        options = _ADAM | {"lr": self._lr, "weight_decay": settings.weight_decay}
+        if _can_fuse(weights[0]):  # directly, since `adam` takes longer to sort the tensors than a small step takes
+            counts = [torch.full((), steps, dtype=torch.float32, device=weights[0].device)] * len(weights)
+            fused = torch._fused_adamw_ if is_decoupled else torch._fused_adam_
+            fused(weights, gradients, means, squares, [], counts, **options)
+        else:
+            counts = [torch.tensor(steps - 1.0) for _ in weights]
+            adam(weights, gradients, means, squares, [], counts, decoupled_weight_decay=is_decoupled, **options)
+
+
+def _can_fuse(tensor: Tensor) -> bool:
+    return tensor.device.type in _HAVE_FUSED_KERNELS

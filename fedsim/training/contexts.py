@@ -1,0 +1,88 @@
+"""The user's pure functions over many clients at once, each with its own instruction and state."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedsim.common.errors import CODE_FAILURES, describe
+from fedsim.common.parts import Parts
+from fedsim.models.accelerator import is_out_of_memory
+from fedsim.models.model import Model
+
+# It speaks to torch's developers, of an operation that is batched by a loop.
+warnings.filterwarnings("ignore", "There is a performance drop because we have not yet implemented the batching rule")
+
+Context = tuple[Parts, Parts]
+"""A client's instruction and state."""
+
+
+class CannotBatch(Exception):
+    """These clients must train one at a time. The message says why."""
+
+
+@contextmanager
+def batching_users_code() -> Iterator[None]:
+    """What fails in here may work for one client at a time. Any other failure of a batched path is fedsim's fault."""
+    try:
+        yield
+    except CODE_FAILURES as error:
+        if isinstance(error, CannotBatch) or is_out_of_memory(error):
+            raise
+        raise CannotBatch(f"batching raised {describe(error)}") from error
+
+
+@dataclass(frozen=True)
+class _Varying:
+    """Marks a value that differs between the clients, by its place among the stacked tensors."""
+
+    place: int
+
+
+class Contexts:
+    """Those of a cohort, which have one `form`. What the clients share is held once."""
+
+    def __init__(self, model: Model, each: Sequence[Context]) -> None:
+        self.each = model.visit(each)
+        self._model = model
+        self._varying: list[Tensor] = []
+        self._template = self._merge(self.each)
+
+    def map(self, function: Callable[..., Tensor], clients: slice | Tensor, *stacks: Any) -> Tensor:
+        """`function(context, *values)` for some of the clients. The stacks have a value for each of those."""
+
+        def with_context(varying: list[Tensor], *values: Any) -> Tensor:
+            return function(_fill(self._template, varying), *values)
+
+        varying = [stack[clients] for stack in self._varying]
+        with batching_users_code():
+            found: Tensor = torch.vmap(with_context, randomness="different")(varying, *stacks)
+        return found
+
+    def _merge(self, values: Sequence[Any]) -> Any:
+        first = values[0]
+        if all(value is first for value in values):
+            return first
+        if isinstance(first, dict):
+            return {key: self._merge([value[key] for value in values]) for key in first}
+        if isinstance(first, list | tuple):
+            return type(first)(self._merge(items) for items in zip(*values, strict=True))
+        if isinstance(first, Tensor):
+            self._varying.append(torch.stack(list(values)))
+        elif type(first) in (int, float) and len(set(values)) > 1:
+            self._varying.append(self._model.visit(torch.tensor(values, dtype=torch.float64)))
+        else:
+            return first
+        return _Varying(len(self._varying) - 1)
+
+
+def _fill(template: Any, varying: list[Tensor]) -> Any:
+    if isinstance(template, dict):
+        return {key: _fill(value, varying) for key, value in template.items()}
+    if isinstance(template, list | tuple):
+        return type(template)(_fill(value, varying) for value in template)
+    return varying[template.place] if isinstance(template, _Varying) else template

@@ -1,0 +1,105 @@
+"""A cohort's loss as a function of the network's outputs, so that a replay can do the rest."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn, cast
+
+import torch
+from torch import Tensor
+
+from fedsim.common.parts import Weights
+from fedsim.core.client import Client
+from fedsim.core.spec import MethodSpec
+from fedsim.data.federated import Rows
+from fedsim.tasks import SummedTask
+from fedsim.training.contexts import CannotBatch, Context, Contexts, batching_users_code
+
+OutputLoss = Callable[[Tensor, Rows, Tensor], tuple[Tensor, Tensor]]
+"""From the outputs, the batch and each row's share: each row's loss, and the gradient of each client's mean loss at
+the outputs. All begin with the axes (clients, rows)."""
+
+
+def output_loss(
+    client: Client, spec: MethodSpec, contexts: Callable[[], Contexts], sample: Callable[[], Rows]
+) -> OutputLoss | None:
+    """None unless the network is recorded, and the loss needs only its outputs for the batch as that is.
+
+    A loss of the user's own is tried on `sample`, a batch of the first client's.
+    """
+    if not (operations := client.model.operations):
+        return None
+    if spec.client_hooks.isdisjoint({"loss", "predict"}):
+        return partial(_of_task, client.model.task)
+    loss = _OwnLoss(client, contexts())
+    return loss if loss.works_on(sample(), operations[-1].shape) else None
+
+
+def _of_task(task: SummedTask, outputs: Tensor, batch: Rows, scale: Tensor) -> tuple[Tensor, Tensor]:
+    losses, gradient = task.criterion_and_gradient(outputs.flatten(0, 1), batch.y.flatten(0, 1), scale.flatten())
+    return losses.view(scale.shape), gradient.reshape(outputs.shape)
+
+
+class _NeedsMore(BaseException):
+    """The loss wants more than the outputs. It is no Exception, which the user's code might catch."""
+
+
+def _refuse(*_: object) -> NoReturn:
+    raise _NeedsMore
+
+
+class _Absent:
+    """Stands for the weights or the module. Any look at it is refused."""
+
+    __getattribute__ = __getitem__ = __iter__ = __len__ = __contains__ = __or__ = __ror__ = __call__ = _refuse
+
+
+def _module_that_gives(outputs: Tensor, x: Tensor) -> Any:
+    """It can be called once, with `x`."""
+    left = [outputs]
+
+    class Module(_Absent):
+        def __call__(self, *given: Any, **named: Any) -> Tensor:  # type: ignore[override]
+            is_the_pass = len(given) == 1 and given[0] is x and not named and torch.is_grad_enabled()
+            return left.pop().clone() if is_the_pass and left else _refuse()
+
+    return Module()
+
+
+class _OwnLoss:
+    """The client's `loss`, run on a model that only hands over the outputs. It never sees a row of padding, so it may
+    mix a batch's rows, and give their mean."""
+
+    def __init__(self, client: Client, contexts: Contexts) -> None:
+        self._contexts, self._client, self._model = contexts, copy.copy(client), copy.copy(client.model)
+        vars(self._client).update(model=self._model)
+        vars(self._model).update(module=_Absent())
+
+    def works_on(self, batch: Rows, shape: tuple[int, ...]) -> bool:
+        x, scale = batch.x[None].clone(), torch.full((1, len(batch)), 1 / len(batch))
+        try:
+            self(x.new_zeros(1, len(batch), *shape, dtype=self._model.dtype), Rows(x, batch.y[None].clone()), scale)
+        except CannotBatch:
+            return False
+        return torch.equal(x[0], batch.x)
+
+    def __call__(self, outputs: Tensor, batch: Rows, scale: Tensor) -> tuple[Tensor, Tensor]:
+        outputs, counts = outputs.detach().requires_grad_(), scale.count_nonzero(dim=1)
+        losses, total = outputs.new_zeros(scale.shape), outputs.new_zeros(())
+        sizes = sorted(set(counts.tolist()))
+        with torch.enable_grad():
+            for size in sizes:
+                clients = (counts == size).nonzero()[:, 0] if len(sizes) > 1 else slice(len(counts))
+                given = (stack[clients, :size] for stack in (outputs, batch.x, batch.y))
+                means = self._contexts.map(self._mean_loss, clients, *given)
+                losses[clients], total = means.detach().to(losses)[:, None], total + means.sum()
+        with batching_users_code():
+            return losses, torch.autograd.grad(total, outputs)[0]
+
+    def _mean_loss(self, context: Context, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        weights, module = _Absent(), _module_that_gives(outputs, x)
+        vars(self._model).update(as_module=lambda given, use: use(module) if given is weights else _refuse())
+        try:
+            return self._client.loss(cast(Weights, weights), Rows(x, y), *context).mean()
+        except _NeedsMore:
+            raise CannotBatch("the loss uses the model differently from batch to batch") from None
