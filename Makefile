@@ -2,7 +2,6 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-PEERS ?= ../shared/bench/peers.py
 
 .PHONY: demo test test-slow lint bench
 
@@ -22,10 +21,10 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY) .peers/pfl
-	PYTHONPATH=.peers $(BIN)/python benchmarks/speed.py $(PEERS)
+	PYTHONPATH=.peers/pfl $(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/lora_speed.py
 	$(BIN)/python benchmarks/scale.py
-	$(BIN)/python benchmarks/cluster.py $(PEERS)
+	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/predicting.py
@@ -38,7 +37,12 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# pfl-research goes in a folder of its own, because its pins conflict with ours.
+# Each peer goes in a folder of its own, because its pins conflict with ours.
 .peers/pfl: | $(READY)
-	$(BIN)/python -m pip install --target .peers --no-deps pfl==0.6.0 dp-accounting prv-accountant absl-py dm-tree \
+	$(BIN)/python -m pip install --target $@ --no-deps pfl==0.6.0 dp-accounting prv-accountant absl-py dm-tree \
 		attrs wrapt mpmath multiprocess dill
+
+.peers/fedjax: | $(READY)
+	$(BIN)/python -m pip install --target $@.partial --upgrade jax==0.10.2 optax dm-haiku frozendict msgpack
+	$(BIN)/python -m pip install --target $@.partial --upgrade --no-deps fedjax==0.0.17
+	mv $@.partial $@

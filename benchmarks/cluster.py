@@ -1,16 +1,15 @@
 """One Ray worker against two, on a cluster of two nodes on this machine, and where the coordinator becomes the limit.
 
-    python benchmarks/cluster.py PEERS.py [--repeats 3] [--rounds 12] [--chunk N]
+    python benchmarks/cluster.py [--repeats 3] [--rounds 12] [--chunk N]
 
-The workload is the cnn of benchmarks/speed.py, from the same PEERS.py. Every worker has one thread. The cluster runs in
-a network namespace with only loopback. Exits 1 if the hashes differ, or the target is missed.
+The workload is the cnn of benchmarks/peers.py. Every worker has one thread. The cluster runs in a network namespace
+with only loopback. Exits 1 if the hashes differ, or the target is missed.
 """
 
 import argparse
 import itertools
 import logging
 import math
-import runpy
 import statistics
 import subprocess
 import sys
@@ -22,6 +21,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import peers
 from two_nodes import ISOLATED, two_nodes, why_not_isolated
 
 TARGET = 1.6
@@ -109,19 +109,18 @@ def measure(scenario: dict[str, Any], runtime: dict[str, Any]) -> Measured:
     return Measured(run.model_sha256, watch.chunks, seconds, cpu, sent)
 
 
-def compare(yardstick: Path, repeats: int, rounds: int, chunk: int | None) -> bool:
+def compare(repeats: int, rounds: int, chunk: int | None) -> bool:
     from fedsim.data.sources import sharing_sources
 
     logging.getLogger("fedsim").setLevel(logging.ERROR)
-    peers = runpy.run_path(str(yardstick))
-    clients, cohort = peers["WORKLOADS"]["cnn"]
+    clients, cohort = peers.WORKLOADS["cnn"]
     scenario = {
         "rounds": WARM_UP + rounds + 1,
         "clients_per_round": cohort,
         "data": "mnist",
         "partition": {"name": "iid", "clients": clients},
-        "model": peers["MODELS"]["cnn"],
-        "train": {"lr": peers["LR"], "batch_size": peers["BATCH"]},
+        "model": peers.MODELS["cnn"],
+        "train": {"lr": peers.LR, "batch_size": peers.BATCH},
         "evaluate": {"every": 0},
         "runtime": {"threads": 1, "chunk": chunk or "auto"},
     }
@@ -168,19 +167,16 @@ def report(runs: dict[str, list[Measured]]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("yardstick", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=12, help="that are timed")
     parser.add_argument("--chunk", type=int, help="default: fedsim's own choice")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not options.yardstick.is_file():
-        parser.error(f"there is no file {options.yardstick}")
     if min(options.repeats, options.rounds) < 1:
         parser.error("--repeats and --rounds must be at least 1")
     if not options.isolated:
         sys.exit(why_not_isolated() or subprocess.run([*ISOLATED, sys.executable, *sys.argv, "--isolated"]).returncode)
-    if not compare(options.yardstick, options.repeats, options.rounds, options.chunk):
+    if not compare(options.repeats, options.rounds, options.chunk):
         sys.exit(1)
 
 

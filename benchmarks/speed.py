@@ -1,8 +1,8 @@
 """Seconds per round of fedsim beside its peers, on the same rows, networks and starting weights.
 
-    python benchmarks/speed.py PEERS.py [--repeats 3] [--rounds 20] [--workloads tiny mlp] [--without flower]
+    python benchmarks/speed.py [--repeats 3] [--rounds 20] [--workloads tiny mlp] [--without flower]
 
-PEERS.py is the yardstick: it defines the three main workloads and runs them on the other tools. Every measurement is a
+peers.py is the yardstick: it defines the three main workloads and runs them on the other tools. Every measurement is a
 fresh process, and the tools take turns so that a slow spell of the machine falls on all of them. Flower starts Ray, so
 it runs in a network namespace with loopback only, which needs root. Exits 1 on a missed target.
 """
@@ -10,7 +10,6 @@ it runs in a network namespace with loopback only, which needs root. Exits 1 on 
 import argparse
 import json
 import os
-import runpy
 import statistics
 import subprocess
 import sys
@@ -21,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import peers
 import torch
 from torch import Tensor, nn
 
@@ -68,17 +68,15 @@ class OwnModule(nn.Module):
         return self.head(torch.relu(self.second(self.first(x.view(len(x), -1)).relu())))
 
 
-def load_yardstick(path: Path, workload: Workload) -> dict[str, Any]:
+def add_to_yardstick(workload: Workload) -> None:
     from fedsim.models.networks import resnet18
 
-    peers = runpy.run_path(str(path))
-    peers["MODELS"].update({"own module": OwnModule, "resnet18": lambda: resnet18((1, 28, 28), 10)})
+    peers.MODELS.update({"own module": OwnModule, "resnet18": lambda: resnet18((1, 28, 28), 10)})
     if workload.sizes:
-        peers["WORKLOADS"][workload.network] = workload.sizes
-    return peers
+        peers.WORKLOADS[workload.network] = workload.sizes
 
 
-def time_fedsim(peers: dict[str, Any], name: str, data: Path, is_ragged: bool) -> dict[str, Any]:
+def time_fedsim(name: str, data: Path, is_ragged: bool) -> dict[str, Any]:
     """Default runtime settings. The time runs from one round's end to the next, so it includes the run folder."""
     from fedsim import Round
     from fedsim.engine.observer import Observer
@@ -86,12 +84,12 @@ def time_fedsim(peers: dict[str, Any], name: str, data: Path, is_ragged: bool) -
     from fedsim.scenario.document import read_document
     from fedsim.strategies import FedAvg
 
-    clients, cohort = peers["WORKLOADS"][name]
+    clients, cohort = peers.WORKLOADS[name]
     ticks, shares = [], []
 
     def network() -> Any:
         torch.manual_seed(0)
-        return peers["MODELS"][name]()
+        return peers.MODELS[name]()
 
     network()
     draws = torch.Generator().set_state(torch.get_rng_state())
@@ -110,13 +108,13 @@ def time_fedsim(peers: dict[str, Any], name: str, data: Path, is_ragged: bool) -
 
     partition = {"name": "dirichlet", "alpha": 0.3} if is_ragged else {"name": "iid", "shuffle": False}
     scenario = {
-        "rounds": peers["ROUNDS"],
+        "rounds": peers.ROUNDS,
         "clients_per_round": cohort,
         "data": {"source": str(data), "test": 0},
         "partition": partition | {"clients": clients},
         "model": network,
         "strategy": PlainLoopsCohorts,
-        "train": {"lr": peers["LR"], "batch_size": peers["BATCH"]},
+        "train": {"lr": peers.LR, "batch_size": peers.BATCH},
         "evaluate": {"every": 0},
     }
     with tempfile.TemporaryDirectory() as folder:
@@ -126,22 +124,22 @@ def time_fedsim(peers: dict[str, Any], name: str, data: Path, is_ragged: bool) -
     seconds = statistics.median(np.diff(ticks) / shares[1:])
     if is_ragged or name not in ("tiny", "mlp", "cnn"):
         return {"seconds_per_round": seconds}
-    x, y = peers["load"](data, 10)
+    x, y = peers.load(data, 10)
     return {"seconds_per_round": seconds, "accuracy": (model(x[0]).argmax(1) == y[0]).float().mean().item()}
 
 
-def time_loop(peers: dict[str, Any], name: str, data: Path) -> dict[str, Any]:
+def time_loop(name: str, data: Path) -> dict[str, Any]:
     """The yardstick's own plain loop, on a workload that it does not list."""
     torch.manual_seed(0)
     ticks: list[float] = []
-    peers["run_loop"](peers["MODELS"][name](), name, data, lambda: ticks.append(time.perf_counter()))
+    peers.run_loop(peers.MODELS[name](), name, data, lambda: ticks.append(time.perf_counter()))
     return {"seconds_per_round": statistics.median(np.diff(ticks))}
 
 
-def measure(tool: str, name: str, yardstick: Path, data: Path) -> dict[str, Any]:
+def measure(tool: str, name: str, data: Path) -> dict[str, Any]:
     workload = WORKLOADS[name]
     is_ours = tool in ("fedsim", "dirichlet") or workload.sizes
-    arguments = [__file__, yardstick, "--one", tool, name, data] if is_ours else [yardstick, tool, name, data]
+    arguments = [__file__, "--one", tool, name, data] if is_ours else [peers.__file__, tool, name, data]
     command = [*LOOPBACK_ONLY * (tool == "flower"), sys.executable, *map(str, arguments)]
     rounds = FLOWER_ROUNDS if tool == "flower" else workload.rounds
     done = subprocess.run(command, env=os.environ | {"ROUNDS": str(rounds)}, capture_output=True, text=True)
@@ -151,12 +149,12 @@ def measure(tool: str, name: str, yardstick: Path, data: Path) -> dict[str, Any]
     return found | {"accuracy": found.get("accuracy") if rounds == workload.rounds else None}
 
 
-def compare(name: str, yardstick: Path, data: Path, without: list[str], repeats: int) -> list[str]:
+def compare(name: str, data: Path, without: list[str], repeats: int) -> list[str]:
     """Print a workload's lines of the table, and return its missed targets."""
     targets = {tool: least for tool, least in WORKLOADS[name].speed_ups.items() if tool not in without}
     tools = ["fedsim", *targets]
     turns = [
-        {tool: measure(tool, name, yardstick, data) for tool in tools if tool != "flower" or not repeat}
+        {tool: measure(tool, name, data) for tool in tools if tool != "flower" or not repeat}
         for repeat in range(repeats)
     ]
     times = {tool: [turn[tool]["seconds_per_round"] for turn in turns if tool in turn] for tool in tools}
@@ -191,29 +189,23 @@ def write_mnist(path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("yardstick", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=20, help="at most, in a run")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--without", nargs="+", default=[], metavar="TOOL")
     parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not options.yardstick.is_file():
-        parser.error(f"there is no file {options.yardstick}")
     if options.one:
         tool, workload, data = options.one[0], WORKLOADS[options.one[1]], Path(options.one[2])
-        given = load_yardstick(options.yardstick, workload), workload.network, data
+        add_to_yardstick(workload)
+        given = workload.network, data
         print(json.dumps(time_loop(*given) if tool == "loop" else time_fedsim(*given, tool == "dirichlet")))
         return
     WORKLOADS.update({name: replace(one, rounds=min(one.rounds, options.rounds)) for name, one in WORKLOADS.items()})
     print("| Workload | Tool | Seconds per round | Range | Over fedsim's | Accuracy |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         write_mnist(data := Path(folder, "mnist.npz"))
-        misses = [
-            miss
-            for name in options.workloads
-            for miss in compare(name, options.yardstick.resolve(), data, options.without, options.repeats)
-        ]
+        misses = [miss for name in options.workloads for miss in compare(name, data, options.without, options.repeats)]
     print("\nMissed: " + "; ".join(misses) if misses else "\nEvery target that was measured is met.")
     sys.exit(bool(misses))
 
