@@ -1,0 +1,219 @@
+"""Close neighbours of the recipes in recipes.py, to show that fedsim's speed is not peculiar to those.
+
+    python benchmarks/neighbours.py [NAME ...]                      # default: all
+    python benchmarks/neighbours.py --tool {loop,fedsim} [NAME ...]
+
+Prints a JSON line per neighbour with the median seconds per round (first round left out) of a hand-written loop and of
+fedsim, each in a process of its own. With --tool it runs that one here, and prints one line for all. The neighbours
+named `unbatched-*` and `own-loop-*` train one client at a time. ROUNDS in the environment sets the number of rounds.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import astuple, dataclass, replace
+from typing import Any
+
+import numpy as np
+import recipes
+import torch
+from numpy.typing import NDArray
+from recipes import LR, MOMENTUM, RECIPES, ROUNDS
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """The first seven fields are those of a recipe."""
+
+    build: Callable[[], nn.Module]
+    shape: tuple[int, ...]
+    clients: int
+    size: int
+    batch: int
+    train: dict[str, Any]
+    extra: dict[str, Any]
+    size_skew: float = 0.0
+    """The standard deviation of the logarithm of the clients' sizes, whose mean stays `size`."""
+    own_code: Callable[["Neighbour"], dict[str, Any]] | None = None
+    """Gives overrides that name a user's classes. It is a function so that the loop's process never imports fedsim."""
+
+    def rows(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        return recipes.rows(astuple(self))
+
+    def sizes(self) -> list[int]:
+        shares = np.random.default_rng(0).lognormal(0, self.size_skew, self.clients)
+        edges = np.rint(shares.cumsum() / shares.sum() * self.clients * self.size)
+        return np.diff(edges, prepend=0).astype(int).tolist()
+
+
+def dense(*widths: int, norm: bool = False) -> Callable[[], nn.Module]:
+    def network() -> nn.Module:
+        layers: list[nn.Module] = [nn.Flatten()]
+        for inner, outer in zip((784, *widths), widths, strict=False):
+            layers.append(nn.Linear(inner, outer))
+            if norm:
+                layers.append(nn.BatchNorm1d(outer))
+            layers.append(nn.ReLU())
+        return nn.Sequential(*layers, nn.Linear(widths[-1], 10))
+
+    return network
+
+
+class Gated(nn.Module):
+    """The `lstm` recipe's network with a GRU."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gru, self.head = nn.GRU(8, 64, batch_first=True), nn.Linear(64, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.gru(x.reshape(len(x), 40, 8))[0][:, -1])
+
+
+def local_epoch(neighbour: Neighbour, model: nn.Module, batches: Iterable[Any]) -> None:
+    options, weights = dict(neighbour.train), list(model.parameters())
+    kind, clip_norm = OPTIMIZERS[options.pop("optimizer", "sgd")], options.pop("clip_norm", None)
+    optimizer = kind(weights, lr=LR, **options)
+    for inputs, labels in batches:
+        optimizer.zero_grad()
+        cross_entropy(model(inputs), labels).backward()
+        if clip_norm:
+            nn.utils.clip_grad_norm_(weights, clip_norm)
+        optimizer.step()
+
+
+def own_task(neighbour: Neighbour) -> dict[str, Any]:
+    import fedsim
+
+    class BatchMean(fedsim.Task):
+        def loss(self, model: Any, batch: Any) -> Tensor:
+            inputs, labels = batch
+            return cross_entropy(model(inputs), labels)
+
+    return {"data.task": BatchMean}
+
+
+def own_loss(neighbour: Neighbour) -> dict[str, Any]:
+    import fedsim
+
+    class EachRow(fedsim.Client):
+        def loss(self, weights: Any, batch: Any, instruction: Any, state: Any) -> Tensor:
+            return cross_entropy(self.predict(weights, batch.x), batch.y, reduction="none")
+
+    return {"client": EachRow}
+
+
+def own_loop(neighbour: Neighbour) -> dict[str, Any]:
+    import fedsim
+
+    class Looping(fedsim.ModuleClient):
+        def fit(self, module: nn.Module, loader: Any) -> None:
+            local_epoch(neighbour, module, loader)
+
+    return {"client": Looping}
+
+
+def near(recipe: str, **changes: Any) -> Neighbour:
+    return replace(Neighbour(*RECIPES[recipe]), **changes)
+
+
+ONE_AT_A_TIME = ("momentum", "four-sites", "batchnorm")
+NEIGHBOURS = {
+    "nesterov": near("momentum", train=MOMENTUM | {"nesterov": True}),
+    "adamw": near("adam", train={"optimizer": "adamw", "weight_decay": 0.01}),
+    "clip-momentum": near("momentum", train=MOMENTUM | {"clip_norm": 1.0}),
+    "clip-adam": near("adam", train={"optimizer": "adam", "clip_norm": 1.0}),
+    "narrow": near("momentum", build=dense(64)),
+    "wide": near("momentum", build=dense(512, 512)),
+    "batchnorm1d": near("momentum", build=dense(200, 200, norm=True)),
+    "gru": near("lstm", build=Gated),
+    "dp-sgd-cnn": near("dp-sgd", build=recipes.convolutions),
+    "unequal-momentum": near("momentum", size_skew=0.7),
+    "unequal-batchnorm": near("batchnorm", size_skew=0.7),
+    "own-task": near("momentum", own_code=own_task),
+    "own-loss": near("momentum", own_code=own_loss),
+    **{f"unbatched-{name}": near(name, extra={"runtime": {"vectorize": False}}) for name in ONE_AT_A_TIME},
+    **{f"own-loop-{name}": near(name, own_code=own_loop) for name in ONE_AT_A_TIME},
+}
+
+
+def run_loop(neighbour: Neighbour) -> list[float]:
+    if "privacy" in neighbour.extra:
+        return recipes.run_loop(astuple(neighbour)[:7])
+    sizes, model = neighbour.sizes(), neighbour.build()
+    x, y = (torch.from_numpy(array).split(sizes) for array in neighbour.rows())
+
+    def one_round() -> None:
+        start = {key: value.clone() for key, value in model.state_dict().items()}
+        total = {key: torch.zeros_like(value) for key, value in start.items()}
+        for inputs, labels, size in zip(x, y, sizes, strict=True):
+            model.load_state_dict(start)
+            order = torch.randperm(size).split(neighbour.batch)
+            local_epoch(neighbour, model, ((inputs[chosen], labels[chosen]) for chosen in order))
+            for key, value in model.state_dict().items():
+                total[key].add_(value, alpha=size)
+        model.load_state_dict({key: value / sum(sizes) for key, value in total.items()})
+
+    return recipes.each_round(one_round)
+
+
+def run_fedsim(neighbour: Neighbour) -> list[float]:
+    import fedsim
+
+    def loops_shares(labels: Any, rng: Any) -> NDArray[Any]:
+        return np.repeat(np.arange(neighbour.clients), neighbour.sizes())
+
+    x, y = neighbour.rows()
+    # fedsim refuses settings that a user's own loop would not read.
+    train = {} if neighbour.own_code is own_loop else {"optimizer": "sgd", "lr": LR, **neighbour.train}
+    overrides = neighbour.own_code(neighbour) if neighbour.own_code else {}
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(f"{folder}/train.npz", x=x, y=y)
+        np.savez(f"{folder}/test.npz", x=x[:100], y=y[:100])
+        scenario = {
+            "rounds": ROUNDS,
+            "model": neighbour.build,
+            "evaluate": {"every": 0},
+            "data": {"source": f"{folder}/train.npz", "test": f"{folder}/test.npz"},
+            "partition": loops_shares if neighbour.size_skew else {"name": "iid", "clients": neighbour.clients},
+            "train": {"batch_size": neighbour.batch, **train},
+            **neighbour.extra,
+        }
+        run = fedsim.run(scenario, overrides=overrides, out=f"{folder}/run", report=False)
+        return list(run.history["seconds"][1:])
+
+
+TOOLS = {"loop": run_loop, "fedsim": run_fedsim}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NEIGHBOURS))
+    parser.add_argument("--tool", choices=TOOLS)
+    options = parser.parse_args()
+    names = options.names or list(NEIGHBOURS)
+    if unknown := [name for name in names if name not in NEIGHBOURS]:
+        parser.error(f"there is no neighbour {unknown[0]}. Choose from {', '.join(NEIGHBOURS)}")
+    if options.tool:
+        print(json.dumps({name: statistics.median(TOOLS[options.tool](NEIGHBOURS[name])) for name in names}))
+        return
+    seconds = {}
+    for tool in TOOLS:
+        done = subprocess.run([sys.executable, __file__, "--tool", tool, *names], stdout=subprocess.PIPE, check=True)
+        seconds[tool] = json.loads(done.stdout.splitlines()[-1])
+    for name in names:
+        loop, ours = (seconds[tool][name] for tool in TOOLS)
+        figures = {"loop": loop, "fedsim": ours, "times_loop_speed": loop / ours}
+        print(json.dumps({"neighbour": name, **{key: round(value, 3) for key, value in figures.items()}}))
+
+
+if __name__ == "__main__":
+    main()
