@@ -28,7 +28,7 @@ class Factored:
     """One more term: a factor for each client, and the matrix that it multiplies."""
 
     def __len__(self) -> int:
-        return len(self.left)
+        return self.left.shape[0]
 
     def weighted_sum(self, scale: Tensor) -> Tensor:
         """The sum over clients, without forming any client's matrix."""
@@ -90,17 +90,17 @@ def weighted_sum(stack: Stack, scale: Tensor) -> Tensor:
     return (scale.to(values) @ values.reshape(len(stack), stack[0].numel())).reshape(stack.shape[1:])
 
 
-def squared_norms(stack: Stack, dtype: torch.dtype) -> Tensor:
+def norms(stack: Stack, dtype: torch.dtype) -> Tensor:
     """Each client's, worked out in `dtype`. Thin factors give it from the products of their rows with each other."""
     if isinstance(stack, Factored) and stack.is_thin and stack.lengths is None and stack.shared is None:
         if stack.left.shape[1] == 1:
-            return squared_norms(stack.left, dtype).mul_(squared_norms(stack.right, dtype))
+            return norms(stack.left, dtype).mul_(norms(stack.right, dtype))
         left, right = stack.left.to(dtype), stack.right.to(dtype)
-        return left.bmm(left.mT).mul_(right.bmm(right.mT)).sum((1, 2)).clamp_(min=0)
+        return left.bmm(left.mT).mul_(right.bmm(right.mT)).sum((1, 2)).clamp_(min=0).sqrt_()
     values = dense(stack)
     values = values if values.ndim > 1 else values[:, None]
-    norms: Tensor = torch.linalg.vector_norm(values, dim=tuple(range(1, values.ndim)), dtype=dtype)
-    return norms.square_()
+    found: Tensor = torch.linalg.vector_norm(values, dim=tuple(range(1, values.ndim)), dtype=dtype)
+    return found
 
 
 def scaled(stack: Stack, factors: Tensor) -> Stack:
@@ -177,7 +177,7 @@ class LowRank:
     def _times(self, values: Tensor, shared: Tensor, near: Tensor, far: Tensor) -> Tensor:
         """`values @ (shared + near.T @ far)` for each client, with the factors."""
         so_far = slice(values.shape[0]), slice(self._rows)
-        result = product(values, shared, rows_vary=values.shape[0] < near.shape[0])
+        result = product(values, shared, rows_vary=values.shape[0] != near.shape[0])
         if not self._rows:
             return result
         likeness = values.bmm(near[so_far].mT)

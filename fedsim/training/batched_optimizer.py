@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from fedsim.core.low_rank import CohortWeights, Factored, LowRank, Stack, dense, first_clients, scaled, squared_norms
+from fedsim.core.low_rank import CohortWeights, Factored, LowRank, Stack, dense, first_clients, norms, scaled
 from fedsim.scenario.train import TrainSettings
 from fedsim.training.quadratic import Quadratic
 
@@ -22,7 +22,7 @@ _HAVE_FUSED_KERNELS = "cpu", "cuda", "mps"
 
 def clip_factors(gradients: Mapping[str, Stack], norm: float, dtype: torch.dtype) -> Tensor:
     """What `torch.nn.utils.clip_grad_norm_` multiplies each client's gradients by."""
-    lengths = torch.stack([squared_norms(stack, dtype) for stack in gradients.values()]).sum(0).sqrt_()
+    lengths = norms(torch.stack([norms(stack, dtype) for stack in gradients.values()], dim=1), dtype)
     return (norm / (lengths + _CLIP_EPSILON)).clamp_(max=1)
 
 
@@ -65,7 +65,6 @@ class BatchedOptimizer:
         self._memory: dict[str, list[Tensor]] = {}
         self._steps: dict[str, int] = defaultdict(int)
 
-    @torch.no_grad()
     def step(self, gradients: Mapping[str, Stack], clients: int, more: Mapping[str, Tensor] | None = None) -> None:
         """`more` has the gradients of a penalty that is not quadratic."""
         gradients, penalty, more = dict(gradients), self._penalty, more or {}
@@ -128,8 +127,8 @@ class BatchedOptimizer:
             stack, gradient = stack.movedim(2, -1), gradient.movedim(2, -1)
         if name not in self._memory:
             self._memory[name] = [torch.zeros_like(stack) for _ in range(1 + (self._settings.optimizer != "sgd"))]
-        weights, *memory = (first_clients(each, gradient.shape[0]) for each in (stack, *self._memory[name]))
-        return [weights, gradient.contiguous(), *memory]
+        tensors = [stack, gradient.contiguous(), *self._memory[name]]
+        return tensors if gradient.shape[0] == stack.shape[0] else [each[: gradient.shape[0]] for each in tensors]
 
     def _momentum(self, _: int, weights: list[Tensor], gradients: list[Tensor], velocities: list[Tensor]) -> None:
         settings = self._settings

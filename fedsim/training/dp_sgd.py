@@ -178,7 +178,7 @@ def gaussian_noise(source: NoiseSource, count: int, spread: float, dtype: torch.
         return torch.from_numpy(source.standard_normal(count)).mul_(spread).to(dtype)
     words = source.bit_generator.random_raw(math.ceil(count / 2)).view(np.int32)
     words &= 2**31 - 1
-    noise = torch.from_numpy(words).float()
+    noise = torch.from_numpy(words.astype(np.float32))
     radii, angles = noise.chunk(2)
     # A fraction of its own lets a uniform draw come arbitrarily close to 0, so that the tails are not cut off.
     radii.add_(1 - source.random()).mul_(2**-31).log_().mul_(-2 * spread**2).sqrt_()

@@ -1,4 +1,4 @@
-"""Recurrent layers over time, for many clients at once. Every sequence here is (time, clients, rows, values)."""
+"""One direction of a recurrent layer, for many clients at once. A sequence is (time, clients, rows, values)."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,75 +8,87 @@ from torch import Tensor
 
 
 def run_over_time(
-    name: str, from_inputs: Tensor, biases: Tensor, matrices: Tensor, states: Sequence[Tensor]
+    name: str, sequence: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
-    """The hidden state after each time, and the last states. `name` is that of torch's function.
+    """The hidden state after each time, and the last states.
 
-    At each time, the gates are made of `from_inputs` and of `hidden @ matrices.T + biases`. The `matrices` get no
-    gradient here: that of `biases` gives it for all the times in one product.
+    `name` is that of torch's function. The weights are the matrices of the input and of the hidden state, and perhaps
+    their two biases.
     """
+    of_input, of_hidden, *biases = weights
+    input_bias, hidden_bias = (bias[:, None] for bias in biases or [of_input.new_zeros(of_input.shape[:2])] * 2)
     if name == "lstm":
-        sequence, cell = _Lstm.apply(from_inputs + biases, matrices, *states)  # type: ignore[no-untyped-call]
-        return sequence, [sequence[-1], cell]
-    hidden, transposed, found = states[0], matrices.mT.contiguous(), []
-    if name == "gru":
-        sizes = [2 * hidden.shape[-1], hidden.shape[-1]]
-        for gating, new, bias in zip(*from_inputs.split(sizes, -1), biases, strict=True):
-            own_gating, own_new = torch.baddbmm(bias, hidden, transposed).split(sizes, -1)
+        matrices = torch.cat([of_hidden.mT, of_input.mT, input_bias + hidden_bias], dim=1)
+        outputs, cell = _Lstm.apply(sequence, matrices, *states)  # type: ignore[no-untyped-call]
+        return outputs, [outputs[-1], cell]
+    by_client = input_bias.baddbmm(sequence.transpose(0, 1).flatten(1, 2), of_input.mT)
+    hidden, transposed, found = states[0], of_hidden.mT.contiguous(), []
+    sizes = [2 * hidden.shape[-1], hidden.shape[-1]]
+    for given in by_client.split(sequence.shape[2], dim=1):
+        own = hidden_bias.baddbmm(hidden, transposed)
+        if name == "gru":
+            (gating, new), (own_gating, own_new) = given.split(sizes, -1), own.split(sizes, -1)
             reset, update = (gating + own_gating).sigmoid().chunk(2, -1)
-            found.append(hidden := new.addcmul(reset, own_new).tanh().lerp(hidden, update))
-    else:
-        activation = torch.tanh if name == "rnn_tanh" else torch.relu
-        for given in from_inputs + biases:
-            found.append(hidden := activation(torch.baddbmm(given, hidden, transposed)))
+            hidden = new.addcmul(reset, own_new).tanh().lerp(hidden, update)
+        else:
+            hidden = (given + own).tanh() if name == "rnn_tanh" else (given + own).relu()
+        found.append(hidden)
     return torch.stack(found), [hidden]
 
 
 class _Lstm(torch.autograd.Function):
     """Autograd would keep a dozen small tensors for each time, and take twice as long.
 
-    tanh(x) is taken as 2 sigmoid(2 x) - 1, so that one call serves all four gates. It is also thrice as fast.
+    The gates of a time are one product, of the hidden state, the input and a 1 side by side. tanh(x) is taken as
+    2 sigmoid(2 x) - 1, which is thrice as fast, and lets one call serve all four gates.
     """
 
     @staticmethod
-    def forward(context: Any, given: Tensor, matrices: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-        doubling = given.new_ones(4, hidden.shape[-1])
-        doubling[2] = 2
-        gates, transposed = given.contiguous() * doubling.view(-1), (matrices.mT * doubling.view(-1)).contiguous()
-        cells = given.new_empty(len(given) + 1, *cell.shape)
-        sequence, squashed, minus_one = torch.empty_like(cells[1:]), torch.empty_like(cells[1:]), given.new_full((), -1)
-        cells[0] = cell
-        for all_four, admit, forget, new, emit, before, after, tanh, output in zip(
-            gates, *gates.chunk(4, -1), cells[:-1], cells[1:], squashed, sequence, strict=True
+    def forward(context: Any, inputs: Tensor, matrices: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+        (times, *batch, _), width, minus_one = inputs.shape, hidden.shape[-1], inputs.new_full((), -1)
+        doubled = matrices.clone()
+        doubled[..., 2 * width : 3 * width] *= 2
+        joined = inputs.new_ones(times + 1, *batch, matrices.shape[1])
+        gates, cells = inputs.new_empty(times, *batch, 4 * width), inputs.new_empty(times + 1, *batch, width)
+        joined[0, ..., :width], joined[:-1, ..., width:-1], cells[0] = hidden, inputs, cell
+        outputs, squashed = joined[1:, ..., :width], torch.empty_like(cells[1:])
+        for given, all_four, admit, forget, new, emit, after, tanh, output in zip(
+            joined[:-1], gates, *gates.chunk(4, -1), cells[1:], squashed, outputs, strict=True
         ):
-            all_four.baddbmm_(hidden, transposed).sigmoid_()
+            torch.bmm(given, doubled, out=all_four).sigmoid_()
             torch.add(minus_one, new, alpha=2, out=new)
-            torch.mul(forget, before, out=after).addcmul_(admit, new)
-            torch.add(minus_one, torch.add(after, after, out=tanh).sigmoid_(), alpha=2, out=tanh)
-            hidden = torch.mul(emit, tanh, out=output)
-        context.kept = gates, cells, squashed, matrices
-        return sequence, cells[-1].clone()
+            cell = torch.mul(forget, cell, out=after).addcmul_(admit, new)
+            torch.add(minus_one, torch.add(cell, cell, out=tanh).sigmoid_(), alpha=2, out=tanh)
+            torch.mul(emit, tanh, out=output)
+        context.kept = joined, matrices, gates, cells, squashed
+        return outputs.clone(), cell.clone()
 
     @staticmethod
-    def backward(context: Any, of_sequence: Tensor, of_cell: Tensor) -> tuple[Tensor, None, Tensor, Tensor]:
-        gates, cells, squashed, matrices = context.kept
+    def backward(context: Any, of_outputs: Tensor, of_cell: Tensor) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
+        """It runs once, and so may overwrite what the forward pass has kept."""
+        joined, matrices, gates, cells, squashed = context.kept
         admit, forget, new, emit = gates.chunk(4, -1)
-        # First, for all the times at once, each gate's gradient for a gradient of one in the cell or the output.
-        of_gates = torch.empty_like(gates)
-        of_admit, of_forget, of_new, of_emit = of_gates.chunk(4, -1)
+        # For all the times at once: each gate's gradient, were that of the cell or of the output 1.
         sigmoid, tanh = torch.ops.aten.sigmoid_backward.grad_input, torch.ops.aten.tanh_backward.grad_input
-        sigmoid(new, admit, grad_input=of_admit)
-        sigmoid(cells[:-1], forget, grad_input=of_forget)
-        tanh(admit, new, grad_input=of_new)
-        sigmoid(squashed, emit, grad_input=of_emit)
-        to_cell = tanh(emit, squashed, grad_input=squashed)
-        into_cell = of_gates.unflatten(-1, (4, -1))[..., :3, :].movedim(-2, 1)
-        of_hidden, of_cell = torch.zeros_like(of_cell), of_cell.clone()
-        times = zip(of_sequence, to_cell, into_cell, of_emit, forget, of_gates, strict=True)
-        for of_output, through, first_three, last, kept, all_four in reversed(list(times)):
+        kept, to_cell = forget.clone(), torch.ops.aten.tanh_backward.default(emit, squashed)
+        sigmoid(squashed, emit, grad_input=emit)
+        sigmoid(cells[:-1], forget, grad_input=forget)
+        tanh(admit, new, grad_input=squashed)
+        sigmoid(new, admit, grad_input=admit)
+        new.copy_(squashed)
+        into_cell, width = gates.unflatten(-1, (4, -1))[..., :3, :].movedim(-2, 1), of_cell.shape[-1]
+        back = matrices[:, : -1 if context.needs_input_grad[0] else width].mT.contiguous()
+        of_joined = gates.new_empty(*gates.shape[:-1], back.shape[-1])
+        of_matrices, of_hidden, of_cell = torch.zeros_like(matrices), torch.zeros_like(of_cell), of_cell.clone()
+        times = of_outputs, to_cell, into_cell, emit, kept, gates, joined[:-1].mT, of_joined, of_joined[..., :width]
+        for of_output, through, first_three, last, factor, all_four, given, of_given, of_before in reversed(
+            list(zip(*times, strict=True))
+        ):
             of_cell.addcmul_(of_hidden.add_(of_output), through)
             first_three.mul_(of_cell)
             last.mul_(of_hidden)
-            of_cell.mul_(kept)
-            torch.bmm(all_four, matrices, out=of_hidden)
-        return of_gates, None, of_hidden, of_cell
+            of_cell.mul_(factor)
+            of_matrices.baddbmm_(given, all_four)
+            torch.bmm(all_four, back, out=of_given)
+            of_hidden = of_before
+        return of_joined[..., width:] if context.needs_input_grad[0] else None, of_matrices, of_hidden, of_cell

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -217,46 +218,23 @@ class _Step:
 
     def _recurrent(self, operation: Operation, x: Tensor, *first_states: Tensor) -> Tensor:
         """Torch lists, for each layer and then each direction, two matrices and perhaps their two biases."""
-        options, names, last_states = operation.options, iter(operation.tensors.values()), list[list[Tensor]]()
-        sequence = x.unflatten(0, (self._clients, self._rows)).transpose(1, 2)
+        options, last_states = operation.options, list[list[Tensor]]()
+        leaves, by_client = map(self._leaf, operation.tensors.values()), (self._clients, self._rows)
+        sequence = x.unflatten(0, by_client).movedim(2, 0)
         for layer in range(options["layers"]):
             sequence, halves = self._dropout(sequence, options["dropout"] * (layer > 0 and options["training"])), []
             for is_reversed in range(1 + options["is_bidirectional"]):
-                own = [next(names) for _ in range(4 if options["has_biases"] else 2)]
-                states = [each[:, len(last_states)].unflatten(0, (self._clients, -1)) for each in first_states]
-                found, last = self._one_direction(
-                    operation.name, sequence.flip(1) if is_reversed else sequence, states, *own
-                )
-                halves.append(found.flip(1) if is_reversed else found)
+                weights = list(islice(leaves, 4 if options["has_biases"] else 2))
+                states = [each[:, len(last_states)].unflatten(0, by_client).to(weights[0]) for each in first_states]
+                given = (sequence.flip(0) if is_reversed else sequence).to(weights[0])
+                with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):  # rounding would add up over time
+                    found, last = run_over_time(operation.name, given, states, weights)
+                halves.append(found.flip(0) if is_reversed else found)
                 last_states.append(last)
             sequence = torch.cat(halves, -1) if options["is_bidirectional"] else halves[0]
-        self._further[len(self._values)] = [
-            torch.stack(each, 2).flatten(0, 1) for each in zip(*last_states, strict=True)
-        ]
-        return sequence.transpose(1, 2).flatten(0, 1)
-
-    def _one_direction(
-        self,
-        name: str,
-        sequence: Tensor,
-        states: list[Tensor],
-        input_weight: str,
-        own_weight: str,
-        input_bias: str | None = None,
-        own_bias: str | None = None,
-    ) -> tuple[Tensor, list[Tensor]]:
-        """Both sequences are (clients, time, rows, values)."""
-        matrices, times = self._active(own_weight), sequence.shape[1]
-        from_inputs = self._product(sequence, input_weight, input_bias).to(matrices.dtype)
-        biases = self._active(own_bias) if own_bias else matrices.new_zeros(matrices.shape[:2])
-        biases = biases[:, None].expand(-1, times * self._rows, -1).detach().requires_grad_()
-        by_time = from_inputs.transpose(0, 1), biases.unflatten(1, (times, -1)).transpose(0, 1)
-        with torch.autocast("cuda" if matrices.is_cuda else "cpu", enabled=False):  # errors would grow with time
-            found, last = run_over_time(name, *by_time, matrices, [state.to(matrices.dtype) for state in states])
-        found = found.transpose(0, 1)
-        before = torch.cat([states[0].detach()[:, None], found.detach()[:, :-1]], dim=1).flatten(1, 2)
-        self._products.append(_Product(own_weight, own_bias, before, biases))
-        return found, last
+        by_state = zip(*last_states, strict=True)
+        self._further[len(self._values)] = [torch.stack(each, 2).flatten(0, 1) for each in by_state]
+        return sequence.flatten(1, 2).transpose(0, 1)
 
 
 _GROUPED = Kind.CONVOLUTION, Kind.GROUP_NORM, Kind.BATCH_NORM

@@ -22,7 +22,6 @@ from fedsim.training.output_loss import output_loss
 
 _GRADIENT_BYTES = 256 * 1024**2
 """For the rows' own gradients. A batch that needs more is taken in parts."""
-_ANY_NUMBER = 2**20
 
 
 class RowGradients:
@@ -38,8 +37,10 @@ class RowGradients:
         self._leaves = {name: tensor for name, tensor in weights.items() if tensor.requires_grad}
         self._values = map_tensors(Tensor.detach, weights)
         linear = linear_inputs(client.model.operations or []).keys() & weights.keys()
-        self._matrices: CohortWeights = {name: LowRank(self._values[name], _ANY_NUMBER, 0) for name in linear}
+        self._matrices: CohortWeights = {name: LowRank(self._values[name], 0, 0) for name in linear}
         """With no rows of their own, so that all the rows share one product."""
+        row_bytes = sum(leaf.nbytes for leaf in self._leaves.values())
+        self._most_rows = client.train.micro_batch or max(_GRADIENT_BYTES // row_bytes, 1)
         self._replay: Gradients | None = None
         self._is_first, self._can_map = True, client.model.pretrained is None
 
@@ -61,9 +62,7 @@ class RowGradients:
                     into[name].view(-1).addmv_(stack.reshape(len(rows), -1).T, factors)
 
     def _parts(self, batch: Rows) -> Iterator[Rows]:
-        most = self._client.train.micro_batch or max(
-            _GRADIENT_BYTES // sum(leaf.nbytes for leaf in self._leaves.values()), 1
-        )
+        most = self._most_rows
         if 0 < len(batch) <= most:
             return iter([batch])
         return (batch.take(np.arange(start, min(start + most, len(batch)))) for start in range(0, len(batch), most))
