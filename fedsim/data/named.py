@@ -4,11 +4,14 @@ import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from filelock import FileLock
+from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
 from fedsim.common.errors import InputError, import_optional
@@ -64,19 +67,36 @@ class NamedSet:
             ) from None
 
 
+def _scikit_file(name: str) -> Path:
+    """One that scikit-learn ships. Its own loaders import most of scipy, which takes a second."""
+    package = find_spec("sklearn")
+    assert package is not None and package.origin is not None
+    return Path(package.origin).parent / "datasets" / "data" / name
+
+
 def _digits() -> Source:
-    from sklearn.datasets import load_digits  # a second to import
+    cells = np.loadtxt(_scikit_file("digits.csv.gz"), delimiter=",")
+    images, labels = cells[:, :-1].reshape(-1, 8, 8), cells[:, -1].astype(int)
+    return Source([array_sheet("digits", "digits", images / 16, {ARRAY_LABEL: labels})])
 
-    data = load_digits()
-    return Source([array_sheet("digits", "digits", data.images / 16, {ARRAY_LABEL: data.target})])
+
+def _wine() -> Source:
+    cells = np.loadtxt(_scikit_file("wine_data.csv"), delimiter=",", skiprows=1)
+    names = (
+        "alcohol malic_acid ash alcalinity_of_ash magnesium total_phenols flavanoids nonflavanoid_phenols "
+        "proanthocyanins color_intensity hue od280/od315_of_diluted_wines proline"
+    )
+    return _table("wine", names, cells[:, :-1], cells[:, -1].astype(int))
 
 
-def _scikit_table(name: str, **options: Any) -> Source:
-    from sklearn import datasets
+def _diabetes() -> Source:
+    cells, targets = (np.loadtxt(_scikit_file(f"diabetes_{part}.csv.gz")) for part in ("data_raw", "target"))
+    return _table("diabetes", "age sex bmi bp s1 s2 s3 s4 s5 s6", cells, targets)
 
-    data = getattr(datasets, f"load_{name}")(**options)
-    columns = [*zip(data.feature_names, data.data.T, strict=True), ("target", data.target)]
-    return Source([make_sheet(name, name, [(key, pa.array(values)) for key, values in columns], len(data.target))])
+
+def _table(name: str, headers: str, cells: NDArray[Any], targets: NDArray[Any]) -> Source:
+    columns = [*zip(headers.split(), cells.T, strict=True), ("target", targets)]
+    return Source([make_sheet(name, name, [(key, pa.array(values)) for key, values in columns], len(targets))])
 
 
 def _idx_files(address: str, *digests: str) -> tuple[Published, ...]:
@@ -90,8 +110,8 @@ def _files(address: str, checksums: dict[str, str]) -> tuple[Published, ...]:
 
 
 DIGITS = NamedSet(bundled=_digits)
-WINE = NamedSet(bundled=lambda: _scikit_table("wine"), defaults={"label": "target"})
-DIABETES = NamedSet(bundled=lambda: _scikit_table("diabetes", scaled=False), defaults={"label": "target"})
+WINE = NamedSet(bundled=_wine, defaults={"label": "target"})
+DIABETES = NamedSet(bundled=_diabetes, defaults={"label": "target"})
 TICKETS = NamedSet(bundled=tickets, defaults={"text": ["text"]}, site_column="office")
 MNIST = NamedSet(
     _idx_files(
