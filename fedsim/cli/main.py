@@ -7,6 +7,8 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -20,6 +22,17 @@ from fedsim.common.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(deploy.app, name="deploy")
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Modules last as long as the command, so the collector need not walk through them, then or later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _show_version(is_asked: bool) -> None:
@@ -45,13 +58,17 @@ def run(
     no_report: NoReportOption = False,
 ) -> None:
     """Run a scenario and write its run folder."""
+    from fedsim.report import is_wanted
+    from fedsim.report.ahead import drawing_ahead
     from fedsim.scenario.document import read_document
 
     document = read_document(scenario, overrides or ())
 
-    from fedsim.cli.progress import run_and_print
+    with drawing_ahead() if is_wanted(not no_report) else nullcontext():
+        with _importing():
+            from fedsim.cli.progress import run_and_print
 
-    run_and_print(document, out, resume, callbacks or (), not no_report)
+        run_and_print(document, out, resume, callbacks or (), not no_report)
 
 
 @app.command()
@@ -68,7 +85,8 @@ def compare(
     no_report: NoReportOption = False,
 ) -> None:
     """Run every arm, grid point and seed of a scenario, and make one table."""
-    from fedsim.cli.progress import point_to_report
+    with _importing():
+        from fedsim.cli.progress import point_to_report
 
     comparison = fedsim.compare(
         scenario,
@@ -92,7 +110,8 @@ def compare(
 @app.command()
 def report(folder: Annotated[Path, typer.Argument(help="The folder of a run or a comparison.")]) -> None:
     """Build report.html again, also for a run that has not finished."""
-    from fedsim.api import write_report
+    with _importing():
+        from fedsim.api import write_report
 
     print(f"Wrote {write_report(folder)}")
 
@@ -104,7 +123,8 @@ def check(scenario: ScenarioArgument, overrides: OverridesArgument = None) -> No
 
     document = read_document(scenario, overrides or ())
 
-    from fedsim.cli import results
+    with _importing():
+        from fedsim.cli import results
 
     if document.values.get("compare") is None:
         print(results.describe_federation(document.label, results.check_federation(document)))
@@ -129,9 +149,10 @@ def predict(
     import shutil
     import tempfile
 
-    from fedsim.common.csv_text import csv_parts
-    from fedsim.engine import prediction
-    from fedsim.store.result import Run
+    with _importing():
+        from fedsim.common.csv_text import csv_parts
+        from fedsim.engine import prediction
+        from fedsim.store.result import Run
 
     blocks = prediction.predict(Run(folder), data, overrides or (), client, top if explain else None)
     # A bad cell far down the file should leave no output that could pass for the whole.

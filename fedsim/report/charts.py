@@ -1,18 +1,22 @@
-"""Charts, graphs, trees and images. However much data they are given, they draw a bounded number of marks."""
+"""Charts, graphs, trees and images. However much data they are given, they draw a bounded number of marks.
+
+matplotlib is imported where it is used, because a process that only plans the figures should not wait for it.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
-from matplotlib.colors import ListedColormap
-from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator, PercentFormatter
 from numpy.typing import ArrayLike, NDArray
 
 from fedsim.common.exhibits import Chart, Graph, Images, Tracks, Tree
 from fedsim.report.wording import one_line
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, then three of Tol's.
 _COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #333333 #e69f00 #56b4e9 #882255 #999933 #bbbbbb".split()  # noqa: SIM905
@@ -31,6 +35,8 @@ class Curve:
 
 
 def lines(axes: Axes, curves: Mapping[str, Curve], x: str, y: str, target: float | None = None) -> None:
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
     handles: list[Any] = []
     heights: list[float] = []
     for index, curve in enumerate(curves.values()):
@@ -59,6 +65,8 @@ def lines(axes: Axes, curves: Mapping[str, Curve], x: str, y: str, target: float
 
 
 def label_mix(axes: Axes, clients: Sequence[str], labels: Sequence[str], rows: ArrayLike) -> None:
+    from matplotlib.ticker import PercentFormatter
+
     counts = _floats(rows)
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     ends = shares.cumsum(axis=1)
@@ -76,6 +84,8 @@ def label_mix(axes: Axes, clients: Sequence[str], labels: Sequence[str], rows: A
 
 def dots(axes: Axes, rows: Sequence[str], series: Mapping[str, tuple[Any, Any]], x: str, zero: bool = False) -> None:
     """A row for each name. A series is its values and the margins of their intervals, as in a `Curve`."""
+    from matplotlib.ticker import MaxNLocator
+
     handles: list[Any] = []
     for index, (values, margins) in enumerate(series.values()):
         if np.isnan(_floats(values)).all():
@@ -98,6 +108,8 @@ def dots(axes: Axes, rows: Sequence[str], series: Mapping[str, tuple[Any, Any]],
 
 def ranked(axes: Axes, series: Mapping[str, ArrayLike], y: str, zero: bool = False) -> None:
     """Any number of clients' values, from the lowest to the highest."""
+    from matplotlib.ticker import PercentFormatter
+
     curves = {}
     for name, values in series.items():
         ordered = np.sort(_floats(values)[np.isfinite(_floats(values))])
@@ -106,15 +118,17 @@ def ranked(axes: Axes, series: Mapping[str, ArrayLike], y: str, zero: bool = Fal
     axes.xaxis.set_major_formatter(PercentFormatter(1))
 
 
-def exhibit(axes: Axes, chart: Chart) -> None:
+def chart(axes: Axes, exhibit: Chart) -> None:
     """A method's own chart."""
-    if chart.kind == "histogram":
-        _histogram(axes, {name: _floats(values) for name, values in list(chart.columns.items())[: len(_COLOURS)]})
+    from matplotlib.ticker import LogFormatter
+
+    if exhibit.kind == "histogram":
+        _histogram(axes, {name: _floats(values) for name, values in list(exhibit.columns.items())[: len(_COLOURS)]})
     else:
-        _series(axes, chart)
-    if chart.mark is not None:
-        axes.axvline(chart.mark, color=colour(1), linewidth=1.3)
-    if chart.log:
+        _series(axes, exhibit)
+    if exhibit.mark is not None:
+        axes.axvline(exhibit.mark, color=colour(1), linewidth=1.3)
+    if exhibit.log:
         axes.set_yscale("log", nonpositive="mask")
         axes.yaxis.set_major_formatter(LogFormatter())  # the default writes mathematics, which is shown as text here
         axes.yaxis.set_minor_formatter(LogFormatter())
@@ -160,6 +174,8 @@ def _series(axes: Axes, chart: Chart) -> None:
 def _heatmap(
     axes: Axes, rows: Sequence[object], series: Mapping[str, NDArray[np.float64]], is_categorical: bool
 ) -> None:
+    from matplotlib.colors import ListedColormap
+
     names = list(series)
     down, across = _evenly(len(rows), _POINTS_AT_MOST), _evenly(len(names), _POINTS_AT_MOST)
     values = np.column_stack([series[names[column]][down] for column in across])
@@ -223,6 +239,8 @@ _IMAGES_AT_MOST = 20
 
 def graph(axes: Axes, exhibit: Graph) -> None:
     """Nodes with no stated place stand on a circle. A heavier edge is thicker."""
+    from matplotlib.collections import LineCollection
+
     count = len(exhibit.nodes)
     angles = np.pi / 2 - 2 * np.pi * np.arange(count) / count
     indices = np.array(exhibit.places) if exhibit.places else np.column_stack([np.cos(angles), np.sin(angles)])
@@ -270,6 +288,8 @@ def tracks(axes: Axes, exhibit: Tracks) -> None:
 
 def tree(axes: Axes, exhibit: Tree) -> None:
     """Leaves down the side, and each merge at its height across."""
+    from matplotlib.collections import LineCollection
+
     order = exhibit.order()
     at = {leaf: (0.0, float(row)) for row, leaf in enumerate(order)}
     lines = []
@@ -280,3 +300,29 @@ def tree(axes: Axes, exhibit: Tree) -> None:
     axes.set_xlim(0, 1.04 * max((height for *_, height in exhibit.merges), default=0) or 1)
     axes.set_xlabel("distance")
     name_rows(axes, [exhibit.leaves[leaf] for leaf in order])
+
+
+_OUTCOMES = {
+    "replied": 0,
+    "partial": 6,
+    "late": 1,
+    "dropped out": 3,
+    "went offline": 5,
+    "not needed": 9,
+    "rejected": 4,
+}
+"""The place of each one's colour."""
+
+
+def timeline(axes: Axes, rows: dict[str, int], visits: Sequence[list[Any]]) -> None:
+    handles: dict[str, Any] = {}
+    for outcome, place in _OUTCOMES.items():
+        if own := [(rows[client], end - start, start) for client, start, end, its in visits if its == outcome]:
+            heights, widths, starts = zip(*own, strict=True)
+            handles[outcome] = axes.barh(heights, widths, 0.8, starts, color=colour(place), ec="white", lw=0.2)
+    axes.set(xlabel="simulated seconds", ylabel="client")
+    axes.set_xlim(left=0)
+    name_rows(axes, list(rows))
+    axes.figure.legend(
+        list(handles.values()), list(handles), loc="outside upper center", ncols=3, columnspacing=1, handlelength=1
+    )

@@ -12,7 +12,7 @@ from fedsim.common.exhibits import Cell, Table, Words
 from fedsim.common.files import write_atomically
 from fedsim.common.version import __version__
 from fedsim.report import wording
-from fedsim.report.drawing import render
+from fedsim.report.ahead import render_all
 from fedsim.store.folder import FIGURES, REPORT
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ class Figure:
     title: str
     caption: str
     draw: Callable[["Axes"], None]
+    """It may be pickled for another process, which is quick only if it needs no more than `charts` and numpy."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,9 @@ class Page:
 def write_page(page: Page, folder: Path) -> Path:
     (folder / FIGURES).mkdir(exist_ok=True)
     drawings = {}
-    for figure in (figure for section in page.sections for figure in section.figures):
-        drawings[figure.name], pdf = render(figure.draw)
+    figures = [figure for section in page.sections for figure in section.figures]
+    for figure, (svg, pdf) in zip(figures, render_all([figure.draw for figure in figures]), strict=True):
+        drawings[figure.name] = svg
         write_atomically(folder / FIGURES / f"{figure.name}.pdf", pdf)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["cell"] = _cell

@@ -143,7 +143,8 @@ def _against_costs(history: pandas.DataFrame, metric: str | None) -> Iterator[Fi
     }
     for stem, (axis, caption, spent) in costs.items():
         if known.sum() > 1 and spent.iloc[-1] > 0:
-            draw = partial(charts.lines, curves={metric: Curve(spent[known], history[metric][known])}, x=axis, y=metric)
+            curve = Curve(spent[known].to_numpy(), history[metric][known].to_numpy())
+            draw = partial(charts.lines, curves={metric: curve}, x=axis, y=metric)
             yield Figure(f"by-{stem}", metric, caption, draw)
 
 
@@ -151,7 +152,7 @@ def _curve(history: pandas.DataFrame, column: str) -> Curve | None:
     if column not in history or not pandas.api.types.is_numeric_dtype(history[column]):
         return None
     known = history.dropna(subset=[column])
-    return Curve(known["round"], known[column]) if len(known) else None
+    return Curve(known["round"].to_numpy(), known[column].to_numpy()) if len(known) else None
 
 
 def _clients(run: Run, metric: str | None) -> Section:
@@ -160,10 +161,11 @@ def _clients(run: Run, metric: str | None) -> Section:
         return Section("Clients", ["Each client's results are measured when the run finishes."], figures)
     listed, caption = clients, ""
     if metric and metric in clients and clients[metric].notna().any():
+        values = clients[metric].to_numpy()
         if len(clients) <= charts.NAMED_AT_MOST:
-            draw = partial(charts.dots, rows=list(clients["client"]), series={"": (clients[metric], None)}, x=metric)
+            draw = partial(charts.dots, rows=list(clients["client"]), series={"": (values, None)}, x=metric)
         else:
-            draw = partial(charts.ranked, series={"": clients[metric]}, y=metric)
+            draw = partial(charts.ranked, series={"": values}, y=metric)
         untested = int(clients[metric].isna().sum())
         remark = f" Clients without this metric: {untested:,}." if untested else ""
         figures.append(Figure("clients", f"{metric} by client", f"On each client's own test rows.{remark}", draw))
@@ -185,7 +187,8 @@ def _traffic(history: pandas.DataFrame, is_drawn: bool) -> Iterator[Section]:
         yield Section("Traffic", [f"No model travelled. {time}"])
         return
     sent, received = (wording.size_in_bytes(total.iloc[-1]) for total in (up, down))
-    curves = {"from the clients": Curve(history["round"], up), "to the clients": Curve(history["round"], down)}
+    rounds = history["round"].to_numpy()
+    curves = {"from the clients": Curve(rounds, up.to_numpy()), "to the clients": Curve(rounds, down.to_numpy())}
     draw = partial(charts.lines, curves=curves, x="round", y="bytes so far")
     figure = Figure("traffic", "Bytes sent", "Payloads of the training messages.", draw)
     yield Section("Traffic", [f"The clients sent {sent} and received {received}. {time}"], [figure] * is_drawn)

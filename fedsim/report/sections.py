@@ -1,12 +1,10 @@
 """The sections that the reports of a run and of a comparison share, and those of a run on the virtual clock."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-from matplotlib.axes import Axes
 
 from fedsim.common import exhibits
 from fedsim.common.exhibits import Chart, Exhibit, Graph, Images, Note, Table, Tracks, Tree, Words
@@ -18,7 +16,7 @@ from fedsim.store.folder import SCENARIO
 from fedsim.store.result import Run
 
 _DRAWN: dict[type[Exhibit], Callable[..., None]] = {
-    Chart: charts.exhibit,
+    Chart: charts.chart,
     Graph: graph,
     Tracks: tracks,
     Tree: tree,
@@ -65,7 +63,8 @@ def method_exhibits(run: Run, title: str, prefix: str) -> Iterator[Section]:
             text += [exhibit.text] * (not exhibit.conclusion)
         elif type(exhibit) in _DRAWN:
             name = f"{prefix}-{index}-{wording.slug(exhibit.title)}".rstrip("-")
-            figures.append(Figure(name, exhibit.title, exhibit.caption, partial(_draw, exhibit)))
+            draw = partial(_DRAWN[type(exhibit)], exhibit=exhibit)
+            figures.append(Figure(name, exhibit.title, exhibit.caption, draw))
         elif isinstance(exhibit, Table):
             tables.append(exhibit)
         elif isinstance(exhibit, Words):
@@ -83,10 +82,6 @@ def _exhibits(run: Run) -> Iterator[Exhibit]:
     return map(exhibits.restore, run.details.get("exhibits", ()))
 
 
-def _draw(exhibit: Exhibit, axes: Any) -> None:
-    _DRAWN[type(exhibit)](axes, exhibit)
-
-
 def repeating(verb: str, folder: Path, versions: Mapping[str, str], *remarks: str) -> Section:
     scenario = folder / SCENARIO
     listings = [Listing("Command", wording.command(verb, scenario))]
@@ -98,16 +93,6 @@ def repeating(verb: str, folder: Path, versions: Mapping[str, str], *remarks: st
 
 _VISITS_DRAWN = 300
 _CLIENTS_DRAWN = 60
-_OUTCOMES = {
-    "replied": 0,
-    "partial": 6,
-    "late": 1,
-    "dropped out": 3,
-    "went offline": 5,
-    "not needed": 9,
-    "rejected": 4,
-}
-"""The place of each one's colour."""
 
 
 def participation(run: Run) -> Iterator[Section]:
@@ -150,18 +135,4 @@ def _timeline(run: Run, visits: list[list[Any]]) -> Iterator[Figure]:
     )
     if len(drawn) < len(visits):
         caption += f" The first {len(drawn):,} turns of {len(rows):,} clients; rounds.jsonl has them all."
-    yield Figure("timeline", "Timeline", caption, partial(_draw_timeline, rows=rows, visits=drawn))
-
-
-def _draw_timeline(axes: Axes, rows: dict[str, int], visits: Sequence[list[Any]]) -> None:
-    handles: dict[str, Any] = {}
-    for outcome, place in _OUTCOMES.items():
-        if own := [(rows[client], end - start, start) for client, start, end, its in visits if its == outcome]:
-            heights, widths, starts = zip(*own, strict=True)
-            handles[outcome] = axes.barh(heights, widths, 0.8, starts, color=charts.colour(place), ec="white", lw=0.2)
-    axes.set(xlabel="simulated seconds", ylabel="client")
-    axes.set_xlim(left=0)
-    charts.name_rows(axes, list(rows))
-    axes.figure.legend(
-        list(handles.values()), list(handles), loc="outside upper center", ncols=3, columnspacing=1, handlelength=1
-    )
+    yield Figure("timeline", "Timeline", caption, partial(charts.timeline, rows=rows, visits=drawn))

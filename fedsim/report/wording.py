@@ -6,14 +6,13 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from fedsim.tasks import LOWER_IS_BETTER
-
 MISSING = "n/a"
-_LOWER_IS_BETTER = LOWER_IS_BETTER | {"mse", "error", "std"}
 
 
 def is_lower_better(metric: str) -> bool:
-    return not _LOWER_IS_BETTER.isdisjoint(metric.split("_"))
+    from fedsim.tasks import LOWER_IS_BETTER  # here, so that charts can be drawn without loading torch
+
+    return not (LOWER_IS_BETTER | {"mse", "error", "std"}).isdisjoint(metric.split("_"))
 
 
 def is_count(value: float | None) -> bool:
