@@ -56,19 +56,23 @@ def run_afresh(**scenario: Any) -> dict[str, Any]:
     return dict(json.loads(done.stdout))
 
 
-def command_seconds(*arguments: str) -> float:
-    times = []
+def python_seconds(*arguments: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        for _ in range(3):
-            started = time.perf_counter()
-            subprocess.run([sys.executable, "-m", "fedsim", *arguments], cwd=folder, capture_output=True, check=True)
-            times.append(time.perf_counter() - started)
-    return statistics.median(times)
+        started = time.perf_counter()
+        subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, check=True)
+        return time.perf_counter() - started
+
+
+def command_seconds(*arguments: str) -> float:
+    return statistics.median(python_seconds("-m", "fedsim", *arguments) for _ in range(3))
 
 
 def measurements() -> Iterator[tuple[str, float, float]]:
     yield "`fedsim --help`, seconds", command_seconds("--help"), 0.5
-    yield "`fedsim run noniid`, seconds", command_seconds("run", "noniid"), 15
+    turns = [(python_seconds("-m", "fedsim", "run", "noniid"), python_seconds("-c", "import torch")) for _ in range(5)]
+    run, torch_alone = map(statistics.median, zip(*turns, strict=True))
+    yield "`fedsim run noniid`, seconds", run, 15
+    yield "`fedsim run noniid` over `import torch`", run / torch_alone, 2.5
     skewed = "partition={clients: 500, alpha: 0.01}"
     yield "`fedsim check` with 500 clients and alpha 0.01, seconds", command_seconds("check", "noniid", skewed), 10
 
