@@ -20,8 +20,10 @@ lint: $(READY)
 	$(BIN)/mypy -p fedsim
 	$(BIN)/lint-imports
 
-bench: $(READY) .peers/pfl
-	PYTHONPATH=.peers/pfl $(BIN)/python benchmarks/speed.py
+bench: $(READY) .peers/for-pfl .peers/for-fedjax
+	$(BIN)/python benchmarks/speed_table.py
+	$(BIN)/python benchmarks/neighbours.py
+	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/lora_speed.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/cluster.py
@@ -38,11 +40,11 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 # Each peer goes in a folder of its own, because its pins conflict with ours.
-.peers/pfl: | $(READY)
+.peers/for-pfl: | $(READY)
 	$(BIN)/python -m pip install --target $@ --no-deps pfl==0.6.0 dp-accounting prv-accountant absl-py dm-tree \
 		attrs wrapt mpmath multiprocess dill
 
-.peers/fedjax: | $(READY)
+.peers/for-fedjax: | $(READY)
 	$(BIN)/python -m pip install --target $@.partial --upgrade jax==0.10.2 optax dm-haiku frozendict msgpack
 	$(BIN)/python -m pip install --target $@.partial --upgrade --no-deps fedjax==0.0.17
 	mv $@.partial $@

@@ -1,21 +1,20 @@
 """Close neighbours of the recipes in recipes.py, to show that fedsim's speed is not peculiar to those.
 
-    python benchmarks/neighbours.py [NAME ...]                      # default: all
+    python benchmarks/neighbours.py [NAME ...] [--repeats 3]
     python benchmarks/neighbours.py --tool {loop,fedsim} [NAME ...]
 
-Prints a JSON line per neighbour with the median seconds per round (first round left out) of a hand-written loop and of
-fedsim, each in a process of its own. With --tool it runs that one here, and prints one line for all. The neighbours
-named `unbatched-*` and `own-loop-*` train one client at a time. ROUNDS in the environment sets the number of rounds.
+Prints the seconds per round of fedsim and of a hand-written loop, measured as in speed_table.py. With --tool it runs
+that one here, once, and prints JSON. The neighbours named `unbatched-*` and `own-loop-*` train one client at a time,
+the latter in the loop's own `local_epoch` on fedsim's loader. ROUNDS in the environment sets the number of rounds.
 """
 
 import argparse
 import json
 import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from numpy.typing import NDArray
 from recipes import LR, MOMENTUM, RECIPES, ROUNDS
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from turns import medians_in_turns, run_afresh
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 
@@ -196,23 +196,24 @@ TOOLS = {"loop": run_loop, "fedsim": run_fedsim}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NEIGHBOURS))
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(NEIGHBOURS)}")
     parser.add_argument("--tool", choices=TOOLS)
+    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     names = options.names or list(NEIGHBOURS)
     if unknown := [name for name in names if name not in NEIGHBOURS]:
         parser.error(f"there is no neighbour {unknown[0]}. Choose from {', '.join(NEIGHBOURS)}")
+    if options.repeats < 1 or ROUNDS < 2:
+        parser.error("--repeats must be at least 1, and ROUNDS at least 2")
     if options.tool:
         print(json.dumps({name: statistics.median(TOOLS[options.tool](NEIGHBOURS[name])) for name in names}))
         return
-    seconds = {}
-    for tool in TOOLS:
-        done = subprocess.run([sys.executable, __file__, "--tool", tool, *names], stdout=subprocess.PIPE, check=True)
-        seconds[tool] = json.loads(done.stdout.splitlines()[-1])
-    for name in names:
-        loop, ours = (seconds[tool][name] for tool in TOOLS)
-        figures = {"loop": loop, "fedsim": ours, "times_loop_speed": loop / ours}
-        print(json.dumps({"neighbour": name, **{key: round(value, 3) for key, value in figures.items()}}))
+    turns = [(tool, partial(run_afresh, tool, [__file__, "--tool", tool, *names], ROUNDS)) for tool in TOOLS]
+    print("| Neighbour | fedsim | A plain loop | Times the loop |\n|---|---|---|---|")
+    for name, seconds in medians_in_turns(turns, options.repeats).items():
+        print(
+            f"| {name} | {seconds['fedsim']:.3f} | {seconds['loop']:.3f} | {seconds['loop'] / seconds['fedsim']:.2f} |"
+        )
 
 
 if __name__ == "__main__":

@@ -9,9 +9,7 @@ it runs in a network namespace with loopback only, which needs root. Exits 1 on 
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -23,6 +21,7 @@ import numpy as np
 import peers
 import torch
 from torch import Tensor, nn
+from turns import run_afresh
 
 ACCURACY_MARGIN = 0.01
 """fedsim shuffles each client's rows and the plain loop does not, so the two cannot agree exactly."""
@@ -136,25 +135,21 @@ def time_loop(name: str, data: Path) -> dict[str, Any]:
     return {"seconds_per_round": statistics.median(np.diff(ticks))}
 
 
-def measure(tool: str, name: str, data: Path) -> dict[str, Any]:
-    workload = WORKLOADS[name]
-    is_ours = tool in ("fedsim", "dirichlet") or workload.sizes
+def measure(tool: str, name: str, data: Path, rounds: int) -> dict[str, Any]:
+    is_ours = tool in ("fedsim", "dirichlet") or WORKLOADS[name].sizes
     arguments = [__file__, "--one", tool, name, data] if is_ours else [peers.__file__, tool, name, data]
-    command = [*LOOPBACK_ONLY * (tool == "flower"), sys.executable, *map(str, arguments)]
-    rounds = FLOWER_ROUNDS if tool == "flower" else workload.rounds
-    done = subprocess.run(command, env=os.environ | {"ROUNDS": str(rounds)}, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{tool} failed on {name}:\n{done.stderr[-2000:]}")
-    found = dict(json.loads([line for line in done.stdout.splitlines() if line.startswith("{")][-1]))
-    return found | {"accuracy": found.get("accuracy") if rounds == workload.rounds else None}
+    if tool == "flower":
+        found = run_afresh(tool, arguments, FLOWER_ROUNDS, LOOPBACK_ONLY)
+        return found | {"accuracy": found["accuracy"] if rounds == FLOWER_ROUNDS else None}
+    return {"accuracy": None} | run_afresh(tool, arguments, rounds)
 
 
 def compare(name: str, data: Path, without: list[str], repeats: int) -> list[str]:
     """Print a workload's lines of the table, and return its missed targets."""
     targets = {tool: least for tool, least in WORKLOADS[name].speed_ups.items() if tool not in without}
-    tools = ["fedsim", *targets]
+    tools, rounds = ["fedsim", *targets], WORKLOADS[name].rounds
     turns = [
-        {tool: measure(tool, name, data) for tool in tools if tool != "flower" or not repeat}
+        {tool: measure(tool, name, data, rounds) for tool in tools if tool != "flower" or not repeat}
         for repeat in range(repeats)
     ]
     times = {tool: [turn[tool]["seconds_per_round"] for turn in turns if tool in turn] for tool in tools}
