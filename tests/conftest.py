@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 from pathlib import Path
 
@@ -31,6 +32,22 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def faults_of_batching():
+    """A run goes on after a fault in a batched path, one client at a time. The test must not pass all the same."""
+    found = []
+
+    def watch(record):
+        if "a fault in fedsim's batched training" in record.getMessage():
+            found.append(record.getMessage())
+        return True
+
+    logging.getLogger("fedsim").addFilter(watch)
+    yield found
+    logging.getLogger("fedsim").removeFilter(watch)
+    assert not found
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from fedsim.common.cores import cores
 from fedsim.common.errors import ChangedRun, InputError, RunError, brief
 from fedsim.common.files import write_atomically
 from fedsim.common.registry import RAY
@@ -29,7 +30,6 @@ from fedsim.engine.resume import check_resume
 from fedsim.engine.trial import try_training
 from fedsim.report import wording
 from fedsim.runtimes.federation import Federation
-from fedsim.runtimes.plan import cores
 from fedsim.runtimes.ray.cluster import require_answer
 from fedsim.scenario.document import Document
 from fedsim.scenario.schema import RuntimeSettings

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -177,7 +178,7 @@ class LowRank:
     def _times(self, values: Tensor, shared: Tensor, near: Tensor, far: Tensor) -> Tensor:
         """`values @ (shared + near.T @ far)` for each client, with the factors."""
         so_far = slice(values.shape[0]), slice(self._rows)
-        result = product(values, shared, rows_vary=values.shape[0] != near.shape[0])
+        result = product(values, shared, rows_vary=values.shape[0] < near.shape[0])
         if not self._rows:
             return result
         likeness = values.bmm(near[so_far].mT)
@@ -187,7 +188,24 @@ class LowRank:
         return result.baddbmm_(likeness, far[so_far].to(likeness.dtype), beta=self._on_start)
 
 
-CohortWeights = dict[str, Tensor | LowRank]
+class Repeated:
+    """Each client's matrix, for a replay in which each of its rows passes as a client of its own."""
+
+    def __init__(self, matrices: Tensor) -> None:
+        self._matrices, self.dtype = matrices, matrices.dtype
+
+    def linear(self, inputs: Tensor) -> Tensor:
+        return self._times(inputs, self._matrices.mT)
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        return self._times(gradient, self._matrices)
+
+    @staticmethod
+    def _times(values: Tensor, matrices: Tensor) -> Tensor:
+        return values.reshape(matrices.shape[0], -1, values.shape[2]).bmm(matrices).view(*values.shape[:2], -1)
+
+
+CohortWeights = Mapping[str, Tensor | LowRank | Repeated]
 """Every client's weights, along the first axis."""
 
 

@@ -71,7 +71,7 @@ def record(module: nn.Module, names: Collection[str], row: Tensor, batch: int) -
         return None
     for layer in layers:
         if isinstance(layer, nn.RNNBase):  # it would otherwise renew its list of weights in the pass
-            layer._update_flat_weights()  # type: ignore[no-untyped-call]
+            layer._update_flat_weights()
     attributes = [dict(vars(layer)) for layer in layers]
     try:
         with keyed_globals(0, "recording"), torch.enable_grad():

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import os
 import platform
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedsim.common.cores import cores
 from fedsim.common.errors import blaming
 from fedsim.common.parts import map_tensors, own, part_bytes
 from fedsim.common.randomness import globals_position, keyed_globals
@@ -30,12 +30,15 @@ from fedsim.tasks.own import OwnTask
 from fedsim.training.batched import BatchedTrainer, linear_inputs
 from fedsim.training.channels_last import find_kernels
 from fedsim.training.minibatches import count_steps
+from fedsim.training.private_cohort import PrivateTrainer, bytes_of_each_row
+from fedsim.training.row_gradients import GRADIENT_BYTES
 from fedsim.training.shared_backbone import SharedBackboneTrainer
 from fedsim.transforms.example_level import DP_SGD
 
 # Constants, not read from the machine: the chunk decides the order of sums, and so the model's hash.
 _CHUNK_BYTES = 48 * 1024**2  # with values counted as below, about what a last cache holds
 _PASSES_OVER_VALUES = 3  # a step touches its activations that much more often than its weights
+_VALUES_OF_A_STATE = 8  # a recurrent layer keeps its gates and its cell too
 _UNEVEN = 0.25  # a spread of the clients' sizes, over their mean
 _LARGEST_CHUNK = 128
 _ACCELERATOR_SCALE = 128
@@ -90,19 +93,24 @@ def make_plan(
     if is_recorded and (row := _one_row(model, data)) is not None:
         with model.training():
             model.operations = record(model.module, model.names, row, min(batch_rows, _MOST_RECORDED))
-    reason = _fallback_reason(client, spec, survey, has_transforms) if is_wanted else None
+    trainer = (
+        SharedBackboneTrainer() if model.pretrained else PrivateTrainer(spec) if is_private else BatchedTrainer(spec)
+    )
+    row_gradients = batch_rows * bytes_of_each_row(model) if is_private and model.operations else 0
+    reason = _fallback_reason(client, spec, survey, has_transforms, row_gradients) if is_wanted else None
     if is_wanted and model.pretrained:
         reason = reason or _backbone_reason(model.pretrained, spec, data.splits[0].held.x, batch_rows)
     is_batched = is_wanted and reason is None
 
-    weight_bytes, value_bytes = _weight_bytes(client, spec, sizes, is_batched), batch_rows * survey.bytes_per_row
+    weight_bytes = _weight_bytes(client, spec, sizes, is_batched) + row_gradients
+    value_bytes = batch_rows * survey.bytes_per_row
     client_bytes, chunk = weight_bytes + value_bytes, settings.chunk
     step_bytes = max(weight_bytes + _PASSES_OVER_VALUES * value_bytes, 1)
     if chunk == "auto":
         is_uneven = sizes.std() > _UNEVEN * sizes.mean()
         chunk = _chunk(model, step_bytes, cohort, is_uneven)
 
-    is_long = is_wanted and (client_bytes >= _BYTES_PER_WORKER or is_private) and not has_own_work
+    is_long = is_wanted and client_bytes >= _BYTES_PER_WORKER and not has_own_work
     draws = survey.reads_draw or (survey.draws and not (model.operations and (is_batched or is_private)))
     suits_threads = (is_batched or is_long) and not draws and model.accelerator.is_cpu
     # Ray's workers are processes, which share neither the interpreter nor the global generators.
@@ -115,7 +123,6 @@ def make_plan(
     free = cores() if is_brief else cores() // side_by_side
     threads = max(min(free, useful), 1) if settings.threads == "auto" else settings.threads
     workers = max(min(cores() // threads, side_by_side), 1) if settings.workers == "auto" else settings.workers
-    trainer = SharedBackboneTrainer() if model.pretrained else BatchedTrainer(spec)
     return Plan(chunk, threads, workers, trainer if is_batched else None, reason)
 
 
@@ -133,18 +140,22 @@ def _chunk(model: Model, client_bytes: int, cohort: int, is_uneven: bool) -> int
 
 
 def _weight_bytes(client: Client, spec: MethodSpec, sizes: Indices, is_batched: bool) -> int:
-    """Of the average client, with each matrix in the form that it will train in."""
+    """Of the average client, with each matrix in the form that it will train in, and what the optimiser adds."""
     model, weights, train = client.model, client.model.initial_weights(), client.train
-    total = part_bytes("", weights)
-    # A penalty that differs from client to client, as one with a state does, rules the low-rank form out.
-    if is_batched and model.operations and train.optimizer == "sgd" and not spec.client_hooks >= {"penalty", "reply"}:
+    if not is_batched or model.pretrained:
+        return part_bytes("", weights)
+    # A penalty that differs from client to client, as one with a state does, has a tensor for each of the weights.
+    has_own_terms = spec.client_hooks >= {"penalty", "reply"} or DP_SGD in spec.transform_hooks
+    copies = has_own_terms + (4 if train.optimizer != "sgd" else 3 if train.momentum else 1)
+    total = copies * part_bytes("", weights)
+    if model.operations and train.optimizer == "sgd" and not has_own_terms:
         # The form is chosen for the client that the average row belongs to.
         means = math.ceil(sizes.mean()), math.ceil(np.average(sizes, weights=sizes))
         seen, usually_seen = (count_steps(rows, train) * train.batch_rows(rows) for rows in means)
         for name, inputs in linear_inputs(model.operations).items():
             if LowRank.pays(matrix := weights[name], usually_seen * inputs):
                 factors = seen * inputs * sum(matrix.shape) * matrix.element_size()
-                total += factors // 2 - matrix.nbytes  # they grow from nothing, so a step reads half of them
+                total += factors // 2 - copies * matrix.nbytes  # they grow from nothing, so a step reads half of them
     return total
 
 
@@ -154,7 +165,9 @@ def _backbone_reason(network: PretrainedModel, spec: MethodSpec, rows: Tensor, b
     return reason or (None if is_small else "one client's batch keeps the backbone busy")
 
 
-def _fallback_reason(client: Client, spec: MethodSpec, survey: _Survey, has_transforms: bool) -> str | None:
+def _fallback_reason(
+    client: Client, spec: MethodSpec, survey: _Survey, has_transforms: bool, row_gradients: int
+) -> str | None:
     """Why the clients of a chunk cannot train together."""
     if client.train.keep_optimizer:
         return "train.keep_optimizer gives each client an optimiser of its own"
@@ -163,8 +176,11 @@ def _fallback_reason(client: Client, spec: MethodSpec, survey: _Survey, has_tran
     if client.train.micro_batch:
         return "train.micro_batch limits the rows in memory"
     if DP_SGD in spec.transform_hooks:
-        return "DP-SGD clips each row's own gradient"
-    if any("before_client" in hooks for hooks in spec.transform_hooks.values()):
+        if reason := PrivateTrainer(spec).unsupported(client):
+            return reason
+        if row_gradients > GRADIENT_BYTES:
+            return "under DP-SGD, the rows' own gradients of one batch fill the memory"
+    if any("before_client" in hooks for name, hooks in spec.transform_hooks.items() if name != DP_SGD):
         return "a transform gives each client its own view of the rows"
     if spec.local_trainer:
         return f"{spec.client_class} has its own `local_trainer`"
@@ -198,6 +214,8 @@ def _survey(model: Model, data: FederatedData) -> _Survey:
     values = [math.prod(data.preparation.shape) if form else data.sample[0].numel()]
 
     def count(module: nn.Module, inputs: object, output: object) -> None:
+        if isinstance(module, nn.RNNBase) and isinstance(output, tuple) and isinstance(output[0], Tensor):
+            values.append(output[0].numel() // 2 * _VALUES_OF_A_STATE * module.num_layers)
         values.append(output.numel() // 2 if isinstance(output, Tensor) else 0)
 
     before = dict(model.module.named_buffers())
@@ -214,14 +232,6 @@ def _survey(model: Model, data: FederatedData) -> _Survey:
         model.module.get_parameter(model.parameters[0]).itemsize if form and model.parameters else data.sample.itemsize
     )
     return _Survey(sum(values) * value_bytes, draws, lazy is not None, is_changed, rows_reason)
-
-
-def cores() -> int:
-    """The cores that this run may use. Job schedulers grant theirs through affinity or OMP_NUM_THREADS."""
-    granted = os.environ.get("OMP_NUM_THREADS", "")
-    if granted.isdecimal() and int(granted):
-        return int(granted)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3

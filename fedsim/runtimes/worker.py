@@ -27,7 +27,7 @@ from fedsim.runtimes.plan import Plan
 from fedsim.store.checkpoint import EMPTY
 from fedsim.store.codec import Snapshot
 from fedsim.training.batched import Cohort
-from fedsim.training.contexts import CannotBatch
+from fedsim.training.contexts import FAULT, USERS_CODE, CannotBatch, falling_back
 from fedsim.training.optimizers import KEPT_OPTIMIZER, working_with
 from fedsim.transforms.transform import OTHER_SCENARIO, ClientContext, Refusal, Transform
 
@@ -65,12 +65,12 @@ class ClientWorker:
             data.step_limit = request.step_limits.get(data.client)
         if self.plan.is_batched and request.op in (Op.TRAIN, Op.PERSONALISE):
             try:
-                with seeding(round.seed, "train cohort", views[0].client, round.number):
+                with seeding(round.seed, "train cohort", views[0].client, round.number), falling_back(FAULT):
                     return self._within_memory(request, views, stored)
             except CannotBatch as error:
                 reason = str(error)
-            except CODE_FAILURES as error:
-                reason = f"batching raised {describe(error)}"
+            except (RuntimeError, MemoryError):
+                reason = "even a batch of one client ran out of memory"
         replies, states = {}, {}
         for data in views:
             name = data.client
@@ -207,7 +207,7 @@ class ClientWorker:
             [copy_parts(request.instructions[n]) for n in names],
             [stored[n].restore() for n in names],
         )
-        with working_with(self.client.model):
+        with working_with(self.client.model), falling_back(USERS_CODE):
             replies = list(self.client.work_together(instructions, states, views))
         if len(replies) != len(names):
             raise CannotBatch(f"`work_together` gave {len(replies)} replies for {len(names)} clients")
@@ -217,32 +217,38 @@ class ClientWorker:
     def _train_together(
         self, request: Request, views: list[ClientData], stored: dict[str, Snapshot], into: ChunkResult
     ) -> None:
-        client, loan, aside = self.client, _Loan(), {}
+        loan, aside, contexts = _Loan(), {}, {}
         has_state = bool(self.transforms or self.spec.client_hooks & _READING_HOOKS)
-        groups: dict[Hashable, list[TrainJob]] = defaultdict(list)
-        forms: dict[int, Hashable] = {}
+        jobs = []
         for data in views:
             instruction, state = request.instructions[data.client], {}
+            if self.transforms:
+                contexts[data.client] = self._context(request.header(data.client), instruction, data)
+                data = contexts[data.client].data
             if has_state:
                 instruction, state = loan.of(instruction), stored[data.client].restore()
                 aside[data.client] = self._set_aside(request.op, state)
-            start, steps = client.begin(instruction, state), data.step_limit or client.local_steps(instruction, data)
-            if id(start) not in forms:
-                forms[id(start)] = form(start)
-            context = form((instruction, state)) if has_state else None
-            groups[forms[id(start)], context].append(TrainJob(data, instruction, state, start, steps))
+            jobs.append((data, instruction, state))
+        with falling_back(USERS_CODE):
+            groups = _by_form([self._job(*each) for each in jobs], has_state)
         together = PartialAggregate()
-        for jobs in groups.values():
-            together.add(self._train_group(request, jobs, aside))
+        for group in groups:
+            together.add(self._train_group(request, group, contexts, aside))
         if not loan.is_intact():
             raise CannotBatch("the client writes into the tensors of its instruction")
         into.replies.add(together)
         if has_state:
-            for job in chain(*groups.values()):
+            for job in chain(*groups):
                 into.states[job.data.client] = _snapshot(job.state, aside[job.data.client])
                 job.state.clear()  # so that the chunk's states are not all held twice
 
-    def _train_group(self, request: Request, jobs: list[TrainJob], aside: dict[str, Parts]) -> PartialAggregate:
+    def _job(self, data: ClientData, instruction: Parts, state: Parts) -> TrainJob:
+        start = self.client.begin(instruction, state)
+        return TrainJob(data, instruction, state, start, data.step_limit or self.client.local_steps(instruction, data))
+
+    def _train_group(
+        self, request: Request, jobs: list[TrainJob], contexts: dict[str, ClientContext], aside: dict[str, Parts]
+    ) -> PartialAggregate:
         assert self.plan.trainer
         outcomes, usual_reply = self.plan.trainer.train(self.client, jobs), Reply({WEIGHTS: jobs[0].start}, examples=1)
         is_sent_as_trained = not self.transforms and self.spec.client_hooks.isdisjoint({"begin", "reply"})
@@ -254,12 +260,24 @@ class ClientWorker:
         by_name, replies = {job.data.client: job for job in jobs}, dict[str, Reply | Failure]()
         for trained in outcomes:
             job = by_name[name := trained.data.client]
-            parts = self.client.reply(trained, job.instruction, job.state)
+            with falling_back(USERS_CODE):
+                parts = self.client.reply(trained, job.instruction, job.state)
             replies[name] = reply = Reply(parts, job.data.train_rows, trained.loss)
             if self.transforms:
-                context = ClientContext(request.op, request.instructions[name], job.data, job.data.seed)
-                replies[name] = self._transformed(reply, request.header(name), context, aside[name])
+                replies[name] = self._transformed(reply, request.header(name), contexts[name], aside[name])
         return request.aggregate(replies)
+
+
+def _by_form(jobs: list[TrainJob], has_state: bool) -> list[list[TrainJob]]:
+    """In groups that can be stacked."""
+    groups: dict[Hashable, list[TrainJob]] = defaultdict(list)
+    forms: dict[int, Hashable] = {}
+
+    for job in jobs:
+        if id(job.start) not in forms:
+            forms[id(job.start)] = form(job.start)
+        groups[forms[id(job.start)], form((job.instruction, job.state)) if has_state else None].append(job)
+    return list(groups.values())
 
 
 def _snapshot(state: Parts, aside: Parts) -> Snapshot:

@@ -88,10 +88,12 @@ class BatchedTrainer(Trainer):
 class Cohort:
     """The stacked weights of some jobs, which it has trained by the time that it is made."""
 
+    _kind_of_batches = CohortBatches
+
     def __init__(self, client: Client, spec: MethodSpec, jobs: Sequence[TrainJob]) -> None:
         self._client, self._spec, model = client, spec, client.model
         self._lr = client.train.lr_in(jobs[0].data.round)
-        self._batches = CohortBatches(jobs, client.train)
+        self._batches = self._kind_of_batches(jobs, client.train)
         self.jobs, self.examples = self._batches.jobs, self._batches.examples
         self._frozen = jobs[0].frozen
         self._starts = {name: self._together([job.start[name] for job in self.jobs]) for name in jobs[0].start}
@@ -101,7 +103,7 @@ class Cohort:
             operations = (model.operations if replay else None) or []
             matrices = linear_inputs(operations)
             kernels = {one.weight for one in operations if one.kind is Kind.CONVOLUTION}
-            self._weights: CohortWeights = {
+            self._weights: dict[str, Tensor | LowRank] = {
                 name: self._low_rank(name, matrices.get(name)) or stacked(starts, len(jobs), name in kernels)
                 for name, starts in self._starts.items()
             }
@@ -156,7 +158,10 @@ class Cohort:
             )
         if loss is None and (need := _replay_is_needed_for(model)):
             raise CannotBatch(f"the network has {need}, and the loss needs more of it than its outputs")
-        return loss and replaying(model, loss, Dropout(self.jobs[0].data.rng(f"dropout {self.jobs[0].slot}")))
+        return loss and replaying(model, loss, self._dropout())
+
+    def _dropout(self) -> Dropout:
+        return Dropout(self.jobs[0].data.rng(f"dropout {self.jobs[0].slot}"))
 
     def _quadratic_penalty(self) -> dict[str, Quadratic] | None:
         """With the jobs' tensors together. None unless every job's is quadratic, and they differ only in those."""

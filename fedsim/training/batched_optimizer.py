@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,11 +12,11 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from fedsim.core.low_rank import CohortWeights, Factored, LowRank, Stack, dense, first_clients, norms, scaled
+from fedsim.core.low_rank import Factored, LowRank, Stack, dense, first_clients, norms, scaled
 from fedsim.scenario.train import TrainSettings
 from fedsim.training.quadratic import Quadratic
 
-_ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
 _CLIP_EPSILON = 1e-6
 _HAVE_FUSED_KERNELS = "cpu", "cuda", "mps"
 
@@ -56,7 +57,11 @@ class BatchedOptimizer:
     """A gradient covers the first clients of the stack: those that still have batches. The rest stay untouched."""
 
     def __init__(
-        self, weights: CohortWeights, settings: TrainSettings, lr: float, penalty: Mapping[str, Quadratic]
+        self,
+        weights: Mapping[str, Tensor | LowRank],
+        settings: TrainSettings,
+        lr: float,
+        penalty: Mapping[str, Quadratic],
     ) -> None:
         """The tensors of `penalty` are stacked too, or have a first axis of one. A `LowRank` has its own part of it."""
         self._weights, self._settings, self._lr = weights, settings, lr
@@ -132,9 +137,9 @@ class BatchedOptimizer:
 
     def _momentum(self, _: int, weights: list[Tensor], gradients: list[Tensor], velocities: list[Tensor]) -> None:
         settings = self._settings
-        options = {"momentum": settings.momentum, "nesterov": settings.nesterov, "dampening": 0.0, "maximize": False}
-        options |= {"lr": self._lr, "weight_decay": settings.weight_decay}
-        sgd(weights, gradients, velocities, fused=_can_fuse(weights[0]), **options)
+        options: dict[str, Any] = {"momentum": settings.momentum, "nesterov": settings.nesterov, "dampening": 0.0}
+        options |= {"lr": self._lr, "weight_decay": settings.weight_decay, "maximize": False}
+        sgd(weights, gradients, [*velocities], fused=_can_fuse(weights[0]), **options)
 
     def _adam(
         self, steps: int, weights: list[Tensor], gradients: list[Tensor], means: list[Tensor], squares: list[Tensor]
@@ -151,4 +156,4 @@ class BatchedOptimizer:
 
 
 def _can_fuse(tensor: Tensor) -> bool:
-    return tensor.device.type in _HAVE_FUSED_KERNELS
+    return tensor.device.type in _HAVE_FUSED_KERNELS and tensor.element_size() >= 4

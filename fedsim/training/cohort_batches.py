@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedsim.core.client import TrainJob
-from fedsim.data.federated import Rows
+from fedsim.data.federated import ClientData, Rows
 from fedsim.data.indices import Indices
 from fedsim.scenario.train import TrainSettings
 from fedsim.training.minibatches import NO_ROW, plan_batches, plan_variations, vary
@@ -23,30 +23,38 @@ class CohortBatches:
     """Every job's batches. Those with the most come first, so the ones still training are always the first few."""
 
     def __init__(self, jobs: Sequence[TrainJob], settings: TrainSettings) -> None:
-        self._pool = jobs[0].data._located()[0]
-        planned = []
-        for job in jobs:
-            rows = job.data._located()[1]
-            planned.append((plan_batches(rows, job.data, settings, job.steps), len(rows), job))
-        planned.sort(key=lambda one: (-len(one[0]), -one[1]))
+        self._pool, self._augment = self._pool_of(jobs[0].data), jobs[0].data.augment
+        planned = [(*self._plan(job, settings), job) for job in jobs]
+        planned.sort(key=lambda one: (-len(one[0]), -one[2].data.train_rows))
         plans = [plan for plan, _, _ in planned]
-        self.examples = [count for _, count, _ in planned]
-        self.jobs = jobs = [job for _, _, job in planned]
-        width = settings.batch_rows(max(self.examples))
+        self.jobs = [job for _, _, job in planned]
+        self.examples = [job.data.train_rows for job in self.jobs]
+        width = max(plan.shape[1] for plan in plans)
         self.steps = np.array([len(plan) for plan in plans])
         self.most_rows = int(self.steps[0]) * width
-        self.usual_rows = float(np.average(self.steps, weights=self.steps)) * width
+        self.usual_rows = float(self.steps @ self.steps / self.steps.sum()) * width
         """Of the client that the average step belongs to."""
         self._starts = np.cumsum(self.steps) - self.steps
         plan = self._joined(plans, width)
         real = plan != NO_ROW
-        self._counts = real.sum(axis=1)
-        self._scale = real / self._counts[:, None]
-        # Padding is a real row of the same client at weight zero, so that it is as finite as the batch is.
-        self._rows = np.where(real, plan, plan[:, :1])
-        self._augment = jobs[0].data.augment
+        self._counts: Indices = real.sum(axis=1)
+        self._scale = real / self._divisors(settings)[:, None]
+        # Padding is a real row of the same batch at weight zero, so that it is as finite as the batch is.
+        self._rows = np.where(real, plan, plan[:, :1].clip(min=0))
         if self._augment:
-            self._variations = self._joined(list(map(plan_variations, plans, [one.data for one in jobs])), width)
+            self._variations = self._joined([variations for _, variations, _ in planned], width)
+
+    def _pool_of(self, data: ClientData) -> Rows:
+        return data._located()[0]
+
+    def _plan(self, job: TrainJob, settings: TrainSettings) -> tuple[Indices, Indices]:
+        """The job's rows of the pool as (steps, batch size), and their variations if it has any."""
+        plan = plan_batches(job.data._located()[1], job.data, settings, job.steps)
+        return plan, plan_variations(plan, job.data) if self._augment else plan
+
+    def _divisors(self, settings: TrainSettings) -> Indices:
+        """For each batch, what the sum over its rows is divided by."""
+        return self._counts
 
     def __iter__(self) -> Iterator[tuple[Rows, Tensor]]:
         """Each step's batch as (clients, rows, ...), and each row's share of its client's batch; 0 for padding.
@@ -62,7 +70,7 @@ class CohortBatches:
 
     def sample(self) -> Rows:
         """The first job's first batch."""
-        taken = self._pool.take(self._rows[0, : self._counts[0]])
+        taken = self._pool.take(self._rows[0, : self._counts[0] or 1])
         return Rows(taken.x, taken.y)
 
     def mean_losses(self, losses: Sequence[Tensor]) -> list[float]:
@@ -82,7 +90,7 @@ class CohortBatches:
     def _runs(self) -> list[tuple[Indices, int]]:
         """Steps in a row whose batches have one shape: their lines of the plan as (steps, clients), and their width."""
         places = np.arange(len(self._rows)) - self._starts.repeat(self.steps)
-        clients, widths = np.bincount(places), np.zeros(self.steps[0], np.int64)
+        clients, widths = np.bincount(places), np.ones(self.steps[0], np.int64)
         np.maximum.at(widths, places, self._counts)
         ends = [*(np.flatnonzero(np.diff(clients) | np.diff(widths)) + 1).tolist(), len(widths)]
         x, runs = self._pool.held.x, []

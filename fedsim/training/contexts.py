@@ -25,15 +25,22 @@ class CannotBatch(Exception):
     """These clients must train one at a time. The message says why."""
 
 
+USERS_CODE = "batching raised"
+FAULT = "of a fault in fedsim's batched training, which we ask you to report:"
+
+
 @contextmanager
-def batching_users_code() -> Iterator[None]:
-    """What fails in here may work for one client at a time. Any other failure of a batched path is fedsim's fault."""
+def falling_back(cause: str) -> Iterator[None]:
+    """Whatever fails in here is tried again for one client at a time. The innermost block gives the cause.
+
+    The user's code may well refuse to be batched. A failure of fedsim's own says so, and the tests watch for that.
+    """
     try:
         yield
     except CODE_FAILURES as error:
         if isinstance(error, CannotBatch) or is_out_of_memory(error):
             raise
-        raise CannotBatch(f"batching raised {describe(error)}") from error
+        raise CannotBatch(f"{cause} {describe(error)}") from error
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,7 @@ class Contexts:
             return function(_fill(self._template, varying), *values)
 
         varying = [stack[clients] for stack in self._varying]
-        with batching_users_code():
+        with falling_back(USERS_CODE):
             found: Tensor = torch.vmap(with_context, randomness="different")(varying, *stacks)
         return found
 

@@ -1,10 +1,10 @@
 """DP-SGD (Abadi et al. 2016, arXiv:1607.00133), with the steps that Opacus's optimiser takes."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
@@ -21,9 +21,11 @@ from fedsim.models.estimator import Estimator
 from fedsim.scenario.train import TrainSettings
 from fedsim.training.contexts import Context
 from fedsim.training.dropout import Dropout
-from fedsim.training.minibatches import count_steps, vary
+from fedsim.training.minibatches import NO_ROW, count_steps, vary
 from fedsim.training.row_gradients import RowGradients
 from fedsim.training.sequential import SequentialTrainer
+
+_LEAST_FRACTION = 2**-60
 
 
 def sampling_rate(settings: TrainSettings, rows: int) -> float:
@@ -74,6 +76,10 @@ class SealedData(WithoutTrainingRows):
         self._dropout_source = source("private dropout", data.client, data.round)
 
 
+def sealed(data: ClientData) -> SealedData:
+    return data if isinstance(data, SealedData) else _refuse()
+
+
 class _Blanks(ClientData):
     """Rows of zeros in place of a client's training rows."""
 
@@ -117,10 +123,9 @@ class DpSgdTrainer(SequentialTrainer):
     def _descend(
         self, client: Client, weights: Weights, optimizer: torch.optim.Optimizer, job: TrainJob, visit: object
     ) -> tuple[int, float]:
-        if not isinstance(job.data, SealedData):
-            _refuse()
+        data = sealed(job.data)
         steps = count_steps(len(job.data.train), client.train.with_steps(job.steps))
-        train_privately(client, self.spec, weights, optimizer, steps, (job.instruction, job.state), job.data)
+        train_privately(client, self.spec, weights, optimizer, steps, (job.instruction, job.state), data)
         return steps, math.nan
 
 
@@ -134,26 +139,21 @@ def train_privately(
     data: SealedData,
 ) -> None:
     """Moves the optimiser's tensors, which are among `weights`."""
-    if steps > data._steps_left:
-        raise PermissionError("the client trains for more steps than a round has, which its epsilon does not cover")
-    data._steps_left -= steps
-    size = client.train.batch_rows(len(data.train))
+    plan, variations = plan_poisson_batches(data, client.train, steps)
     leaves = {name: tensor for name, tensor in weights.items() if tensor.requires_grad}
-    counts = [leaf.numel() for leaf in leaves.values()]
-    # One more row would shift the other rows' dropout masks in a way that the seed could foretell.
-    source = data._dropout_source
-    dropout = Dropout(np.random.default_rng() if isinstance(source, Secret) else source)
-    gradients = RowGradients(client, spec, weights, context, dropout)
-    with keyed_globals(SecretSeed.create(), "private training") if isinstance(source, Secret) else nullcontext():
-        for batch in _poisson_batches(data, sampling_rate(client.train, len(data.train)), steps):
-            # An empty batch is a step of noise alone.
-            noise = gaussian_noise(data._noise_source, sum(counts), data._noise * data._clip / size, client.model.dtype)
-            means = {
-                name: each.view(leaves[name].shape) for name, each in zip(leaves, noise.split(counts), strict=True)
-            }
+    shapes = {name: leaf.shape for name, leaf in leaves.items()}
+    gradients = RowGradients(client, spec, weights, context, private_dropout(data))
+    size, is_deployed = client.train.batch_rows(data.train_rows), isinstance(data._noise_source, Secret)
+    # As in `private_dropout`, for whatever draws from the global generators.
+    with keyed_globals(SecretSeed.create(), "private training") if is_deployed else nullcontext():
+        for rows, numbers in zip(plan, variations, strict=True):
+            batch = data._data.train.take(rows[rows != NO_ROW])
+            if data.augment and len(batch):
+                batch = vary(batch, numbers[: len(batch)], data.augment)
+            means = step_noise([data], client.train, shapes, client.model.dtype)  # all that an empty batch gives
             gradients.add_clipped(batch, data._clip, 1 / size, means)
             for name, leaf in leaves.items():
-                leaf.grad = means[name] if leaf.is_contiguous() else torch.empty_like(leaf).copy_(means[name])
+                leaf.grad = means[name][0] if leaf.is_contiguous() else torch.empty_like(leaf).copy_(means[name][0])
             with torch.enable_grad():  # the penalty reads no row, so it needs neither clipping nor noise
                 penalty = client.penalty(weights, *context)
                 if penalty is not None and penalty.requires_grad:
@@ -163,26 +163,50 @@ def train_privately(
                 client.after_each_step(weights, *context)
 
 
-def _poisson_batches(data: SealedData, rate: float, steps: int) -> Iterator[Rows]:
-    rows, source = data._data.train, data._batch_source
+def plan_poisson_batches(data: SealedData, settings: TrainSettings, steps: int) -> tuple[Indices, Indices]:
+    """Each step's rows among the client's own, filled up with `NO_ROW`, and their variations. It uses the steps up."""
+    if steps > data._steps_left:
+        raise PermissionError("the client trains for more steps than a round has, which its epsilon does not cover")
+    data._steps_left -= steps
+    source, rate, drawn = data._batch_source, sampling_rate(settings, data.train_rows), []
     for _ in range(steps):
-        batch = rows.take(np.flatnonzero(source.random(len(rows)) < rate))
-        if data.augment and len(batch):
-            batch = vary(batch, (source.random(len(batch)) * 2**31).astype(np.int64), data.augment)
-        yield batch
+        rows = np.flatnonzero(source.random(data.train_rows) < rate)
+        drawn.append((rows, source.random(len(rows)) * 2**31 if data.augment else rows))
+    both = np.full((2, steps, max(1, *(len(rows) for rows, _ in drawn))), NO_ROW)
+    for step, pair in enumerate(drawn):
+        both[:, step, : len(pair[0])] = pair
+    return both[0], both[1]
 
 
-def gaussian_noise(source: NoiseSource, count: int, spread: float, dtype: torch.dtype) -> Tensor:
-    """A simulation in float32 takes it by Box and Muller's transform, which is thrice as fast as numpy's normals."""
-    if isinstance(source, Secret) or dtype != torch.float32:
-        return torch.from_numpy(source.standard_normal(count)).mul_(spread).to(dtype)
-    words = source.bit_generator.random_raw(math.ceil(count / 2)).view(np.int32)
-    words &= 2**31 - 1
-    noise = torch.from_numpy(words.astype(np.float32))
-    radii, angles = noise.chunk(2)
-    # A fraction of its own lets a uniform draw come arbitrarily close to 0, so that the tails are not cut off.
-    radii.add_(1 - source.random()).mul_(2**-31).log_().mul_(-2 * spread**2).sqrt_()
-    sines = angles.mul_(2 * math.pi * 2**-31).sin()
+def private_dropout(data: SealedData) -> Dropout:
+    """One more row would shift the other rows' masks in a way that the scenario's seed could foretell."""
+    return Dropout(np.random.default_rng() if isinstance(data._dropout_source, Secret) else data._dropout_source)
+
+
+def step_noise(
+    clients: Sequence[SealedData], settings: TrainSettings, shapes: Mapping[str, torch.Size], dtype: torch.dtype
+) -> Weights:
+    """For each tensor, every client's noise on its mean gradient."""
+    counts = [shape.numel() for shape in shapes.values()]
+    spreads = [data._noise * data._clip / settings.batch_rows(data.train_rows) for data in clients]
+    noise = gaussian_noise([data._noise_source for data in clients], spreads, sum(counts), dtype)
+    return {name: part.view(-1, *shapes[name]) for name, part in zip(shapes, noise.split(counts, dim=1), strict=True)}
+
+
+def gaussian_noise(sources: Sequence[NoiseSource], spreads: Sequence[float], count: int, dtype: torch.dtype) -> Tensor:
+    """A row from each source. A simulation in float32 uses Box and Muller's transform, which takes half the time."""
+    scale = torch.tensor(spreads, dtype=torch.float64)[:, None]
+    if dtype != torch.float32 or any(isinstance(source, Secret) for source in sources):
+        return torch.from_numpy(np.stack([source.standard_normal(count) for source in sources])).mul_(scale).to(dtype)
+    draws = np.empty((len(sources), 2, math.ceil(count / 2)), np.float32)
+    for source, own in zip(cast(Sequence[np.random.Generator], sources), draws, strict=True):
+        own[:] = np.asarray(source.bit_generator.random_raw(own.shape[1])).view(np.int32).reshape(own.shape)
+        # With a fraction of its own, a uniform draw can come arbitrarily close to 0, so the tails are not cut off.
+        own[0] += np.float32(source.uniform(_LEAST_FRACTION, 1 - 2**-24))
+    noise = torch.from_numpy(draws)
+    radii, angles = noise.unbind(1)
+    radii.abs_().mul_(2**-31).log_().mul_((-2 * scale**2).float()).sqrt_()
+    sines = angles.mul_(math.pi * 2**-31).sin()
     angles.cos_().mul_(radii)
     radii.mul_(sines)
-    return noise[:count]
+    return noise.flatten(1)[:, :count]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedsim.core.low_rank import CohortWeights, Factored, LowRank, Stack, first_clients
+from fedsim.core.low_rank import CohortWeights, Factored, LowRank, Repeated, Stack, first_clients
 from fedsim.data.federated import Rows
 from fedsim.models.model import Model
 from fedsim.models.operations import Kind, Operation
@@ -74,7 +74,7 @@ class MlpGradients:
 def _forward(layer: _Layer, weights: CohortWeights, inputs: Tensor) -> Tensor:
     matrices, clients = weights[layer.weight], inputs.shape[0]
     outputs = (
-        matrices.linear(inputs) if isinstance(matrices, LowRank) else inputs.bmm(first_clients(matrices, clients).mT)
+        inputs.bmm(first_clients(matrices, clients).mT) if isinstance(matrices, Tensor) else matrices.linear(inputs)
     )
     if layer.bias:
         biases = weights[layer.bias]
@@ -83,7 +83,7 @@ def _forward(layer: _Layer, weights: CohortWeights, inputs: Tensor) -> Tensor:
     return outputs.relu_() if layer.has_relu else outputs
 
 
-def _backward(matrices: Tensor | LowRank, gradient: Tensor) -> Tensor:
-    if isinstance(matrices, LowRank):
+def _backward(matrices: Tensor | LowRank | Repeated, gradient: Tensor) -> Tensor:
+    if not isinstance(matrices, Tensor):
         return matrices.backward(gradient)
     return gradient.bmm(first_clients(matrices, gradient.shape[0]))

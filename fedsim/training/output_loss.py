@@ -13,7 +13,7 @@ from fedsim.core.client import Client
 from fedsim.core.spec import MethodSpec
 from fedsim.data.federated import Rows
 from fedsim.tasks import SummedTask
-from fedsim.training.contexts import CannotBatch, Context, Contexts, batching_users_code
+from fedsim.training.contexts import USERS_CODE, CannotBatch, Context, Contexts, falling_back
 
 OutputLoss = Callable[[Tensor, Rows, Tensor], tuple[Tensor, Tensor]]
 """From the outputs, the batch and each row's share: each row's loss, and the gradient of each client's mean loss at
@@ -93,7 +93,7 @@ class _OwnLoss:
                 given = (stack[clients, :size] for stack in (outputs, batch.x, batch.y))
                 means = self._contexts.map(self._mean_loss, clients, *given)
                 losses[clients], total = means.detach().to(losses)[:, None], total + means.sum()
-        with batching_users_code():
+        with falling_back(USERS_CODE):
             return losses, torch.autograd.grad(total, outputs)[0]
 
     def _mean_loss(self, context: Context, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:

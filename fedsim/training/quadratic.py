@@ -192,7 +192,7 @@ class _Total(_Symbol):
 
     __radd__ = __add__
 
-    def __sub__(self, other: Any) -> "_Total":
+    def __sub__(self, other: Any) -> Any:
         return self + -other
 
     def __mul__(self, other: Any) -> "_Total":

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import batch_norm, embedding, group_norm, layer_norm
 
-from fedsim.core.low_rank import CohortWeights, Factored, LowRank, Stack, first_clients
+from fedsim.core.low_rank import CohortWeights, Factored, Stack, first_clients
 from fedsim.data.federated import Rows
 from fedsim.models.model import Model
-from fedsim.models.operations import Kind, Operation
+from fedsim.models.operations import Kind, Operation, Value
 from fedsim.training.dropout import Dropout, dropped_share
 from fedsim.training.output_loss import OutputLoss
 from fedsim.training.recurrence import run_over_time
@@ -25,7 +25,7 @@ class Replay:
 
     def __init__(self, model: Model, operations: Sequence[Operation], loss: OutputLoss, dropout: Dropout) -> None:
         self._model, self._loss, self._dropout = model, loss, dropout
-        self._operations = _pooling_first(operations)
+        self._operations = _overwriting(_pooling_first(operations))
 
     def gradients(self, weights: CohortWeights, batch: Rows, scale: Tensor) -> tuple[Tensor, dict[str, Stack]]:
         step = _Step(weights, batch.x, scale, self._dropout)
@@ -104,7 +104,7 @@ class _Step:
 
     def _product(self, x: Tensor, weight: str, bias: str | None) -> Tensor:
         inputs, matrices = x.reshape(self._clients, -1, x.shape[-1]), self._weights[weight]
-        outputs = matrices.linear(inputs) if isinstance(matrices, LowRank) else inputs.bmm(self._active(weight).mT)
+        outputs = inputs.bmm(self._active(weight).mT) if isinstance(matrices, Tensor) else matrices.linear(inputs)
         if bias:
             outputs.add_(self._active(bias)[:, None])
         self._products.append(_Product(weight, bias, inputs.detach(), outputs.requires_grad_()))
@@ -194,7 +194,7 @@ class _Step:
             means.lerp_(mean, options["momentum"])
             variances.lerp_(variance * counts / (counts - 1).clamp(min=1), options["momentum"])
         factor = (variance + options["eps"]).rsqrt()
-        result = centred * (factor if weight is None else factor * weight)
+        result: Tensor = centred * (factor if weight is None else factor * weight)
         result = result if bias is None else result.add_(bias)
         return result.view(self._rows, *x.shape[2:], -1).movedim(-1, 1)
 
@@ -220,7 +220,7 @@ class _Step:
         """Torch lists, for each layer and then each direction, two matrices and perhaps their two biases."""
         options, last_states = operation.options, list[list[Tensor]]()
         leaves, by_client = map(self._leaf, operation.tensors.values()), (self._clients, self._rows)
-        sequence = x.unflatten(0, by_client).movedim(2, 0)
+        sequence = torch.unflatten(x, 0, by_client).movedim(2, 0)
         for layer in range(options["layers"]):
             sequence, halves = self._dropout(sequence, options["dropout"] * (layer > 0 and options["training"])), []
             for is_reversed in range(1 + options["is_bidirectional"]):
@@ -265,3 +265,15 @@ def _pooling_first(recorded: Sequence[Operation]) -> list[Operation]:
             operations[index - 1] = pool.reading(relu.inputs[0])
             operations[index] = replace(relu.reading(index), shape=pool.shape)
     return operations
+
+
+def _overwriting(operations: Sequence[Operation]) -> list[Operation]:
+    """A ReLU works in place on a value that nothing else reads, not even the backward pass of what has made it."""
+    readers = Counter(index for one in operations for index in one.inputs)
+    spare = {place for place, one in enumerate(operations, 1) if one.kind in _GROUPED and readers[place] == 1}
+    return [
+        replace(one, function=Tensor.relu_, arguments=(Value(one.inputs[0]),), options={})
+        if one.name == "relu" and one.inputs[0] in spare
+        else one
+        for one in operations
+    ]

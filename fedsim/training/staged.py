@@ -13,7 +13,7 @@ from fedsim.core.spec import MethodSpec
 from fedsim.data.federated import ClientData
 from fedsim.models.estimator import Estimator
 from fedsim.training.batched import BatchedTrainer
-from fedsim.training.contexts import CannotBatch
+from fedsim.training.contexts import FAULT, CannotBatch, falling_back
 from fedsim.training.minibatches import count_steps
 from fedsim.training.optimizers import KEPT_OPTIMIZER
 
@@ -76,7 +76,9 @@ class StagedClient(Client):
                     job = replace(self._job(stage, own, usual[own.client]), slot=slot)
                     groups[form(stage.instruction), *stage.frozen].append(job)
             for jobs in groups.values():
-                for trained in trainer.train(self, jobs):
+                with falling_back(FAULT):
+                    outcomes = list(trainer.train(self, jobs))
+                for trained in outcomes:
                     reached[trained.data.client] = _advance(running[trained.data.client], trained)
         return [reply for reply in reached.values() if isinstance(reply, Reply)]
 

@@ -10,7 +10,7 @@ from fedsim.common.parts import Weights
 from fedsim.core.client import Client
 from fedsim.core.low_rank import CohortWeights, Stack
 from fedsim.data.federated import Rows
-from fedsim.training.contexts import CannotBatch, Contexts, batching_users_code
+from fedsim.training.contexts import USERS_CODE, CannotBatch, Contexts, falling_back
 
 
 class VmapGradients:
@@ -51,7 +51,7 @@ class VmapGradients:
         """Padding is sound only if it leaves the real rows' losses as they were. Try that on one client."""
         own = {name: stack[index] for name, stack in weights.items()}
         # In evaluation mode, so that dropout does not tell the two apart.
-        with batching_users_code(), torch.no_grad(), self._client.model.evaluating():
+        with falling_back(USERS_CODE), torch.no_grad(), self._client.model.evaluating():
             with_padding, without = (
                 self._client.loss(own, batch, *self._contexts.each[index])
                 for batch in (padded, Rows(padded.x[:rows], padded.y[:rows]))
@@ -71,7 +71,7 @@ class VmapGradients:
     def _gradients(self, values: Tensor, leaves: Weights, scale: Tensor) -> Weights:
         if not values.requires_grad:
             return {}
-        with batching_users_code():
+        with falling_back(USERS_CODE):
             wanted = [leaves[name] for name in self._trainable]
             found = torch.autograd.grad((values * scale).sum(), wanted, allow_unused=True)
         return {name: gradient for name, gradient in zip(self._trainable, found, strict=True) if gradient is not None}

@@ -1,5 +1,6 @@
 """The batched path against the plain loop, and both against closed forms."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -11,6 +12,7 @@ from fedsim import Client, Reply
 from fedsim.core.low_rank import Factored, LowRank
 from fedsim.runtimes.worker import ClientWorker
 from fedsim.strategies import FedAvg
+from fedsim.training.batched_optimizer import sgd_factors
 from fedsim.training.mlp_gradients import MlpGradients
 
 from support import build, run, sites
@@ -121,7 +123,9 @@ def test_the_tuned_forms_are_the_ones_tested_above(monkeypatch):
     assert shapes == [(160, 128), (160, 160)]
     some_model = build(**federation).client.model
     assert [
-        name for name, operations in recorded.items() if operations and MlpGradients.of(some_model, operations)
+        name
+        for name, operations in recorded.items()
+        if operations and MlpGradients.of(some_model, operations, None, None)
     ] == [
         "linear",
         "wide",
@@ -225,21 +229,26 @@ class Idle(Client):
         return Reply(instruction, examples=1)
 
 
-def with_batch_norm(outputs):
-    return nn.Sequential(nn.Conv2d(2, 2, 3), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(72, outputs))
+def with_batch_norm(outputs, momentum=0.1):
+    return nn.Sequential(nn.Conv2d(2, 2, 3), nn.BatchNorm2d(2, momentum=momentum), nn.Flatten(), nn.Linear(72, outputs))
+
+
+def with_cumulative_norm(outputs):
+    return with_batch_norm(outputs, momentum=None)
 
 
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [
-        ({"client": BatchMean}, "`loss` does not return one value for each row"),
+        ({"client": BatchMean, "model": Residual}, "`loss` does not return one value for each row"),
         ({"client": Centred}, "a row's loss depends on the other rows"),
         ({"client": Branching}, "data-dependent control flow"),
         ({"client": Scribbling}, "writes into the tensors of its instruction"),
         ({"client": Idle}, "Idle has its own `work`"),
-        ({"model": with_batch_norm}, "as BatchNorm does"),
+        ({"model": with_cumulative_norm}, "as BatchNorm's do, and its `forward` cannot be recorded"),
+        ({"model": with_batch_norm, "strategy": "moon"}, "the loss needs more of it than its outputs"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_cannot_be_batched_takes_the_plain_loop_and_says_why_once(overrides, reason, caplog):
     scenario = sites(*RAGGED, shape=(2, 8, 8)) | {"train": {"batch_size": 4}} | overrides
@@ -247,6 +256,38 @@ def test_what_cannot_be_batched_takes_the_plain_loop_and_says_why_once(overrides
     (note,) = caplog.messages
     assert note.startswith("Training one client at a time, because")
     assert reason in note
+
+
+@pytest.mark.parametrize("strategy", ["fedavg", "ditto"])
+def test_a_fault_in_a_fast_path_is_named_and_would_fail_any_test(strategy, monkeypatch, faults_of_batching):
+    monkeypatch.setattr(MlpGradients, "gradients", lambda *given: 1 / 0)
+    assert run(strategy=strategy).model_sha256 == run(strategy=strategy, runtime={"vectorize": False}).model_sha256
+    assert "ZeroDivisionError" in faults_of_batching.pop()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "count"),
+    [
+        ({"train.momentum": 0.9, "train.nesterov": True, "train.weight_decay": 0.1, "train.clip_norm": 0.3}, 2),
+        ({"train.momentum": 0.9, "strategy": {"name": "fedprox", "mu": 0.5}}, 2),
+        ({"client": BatchMean}, 2),
+        ({"train.clip_norm": 0.3, "strategy": "fedprox"}, 0),
+        ({"strategy": "scaffold"}, 0),
+    ],
+    ids=range(5),
+)
+def test_every_linear_rule_takes_the_low_rank_form(agree, overrides, count, monkeypatch):
+    shapes, change = [], LowRank.change
+    monkeypatch.setattr(LowRank, "change", lambda self: shapes.append(self.start.shape) or change(self))
+    scenario = sites(*RAGGED, shape=(2, 8, 8)) | {"model": MODELS["wide"], "train": {"batch_size": 4}, "rounds": 1}
+    agree(**scenario, **overrides, is_replayed=True)
+    assert len(shapes) == count
+
+
+def test_the_factors_of_momentum_and_decay_by_hand():
+    # With lr 0.5, momentum 0.5 and decay 0.2: w1 = 0.9 w0 + s1, and w2 = w1 + 0.5 (w1 - w0) - 0.1 w1 + s2.
+    expected = [[1, 0, 0], [0.9, 1, 0], [0.76, 1.4, 1]]
+    assert sgd_factors(2, 0.5, 0.5, False, 0.2, 0.0) == pytest.approx(np.array(expected))
 
 
 def test_the_batched_path_is_the_default(monkeypatch):

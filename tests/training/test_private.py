@@ -4,13 +4,15 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 from torch import nn
 
 import fedsim
-from fedsim import Client
+from fedsim import Client, Rows
 from fedsim.common.quiet_opacus import opacus
 from fedsim.common.randomness import stream
 from fedsim.training import dp_sgd
+from fedsim.training.row_gradients import RowGradients
 
 from support import build, refusal, run, sites
 from tiny_models import texts, tiny_model
@@ -57,6 +59,18 @@ def clipping_nesterov(parameters):
     return optimizer
 
 
+class Tokens(nn.Module):
+    """A wide layer over several vectors of a row, whose gradient's norm has cross terms."""
+
+    def __init__(self):
+        super().__init__()
+        self.wide, self.norm, self.head = nn.Linear(32, 40), nn.LayerNorm(40), nn.Linear(80, 3)
+
+    def forward(self, x):
+        return self.head(self.norm(self.wide(x.view(-1, 2, 32))).relu().flatten(1))
+
+
+@pytest.mark.parametrize("runtime", [{}, {"runtime.vectorize": False}, {"runtime.name": "flower"}], ids=str)
 @pytest.mark.parametrize(
     ("changes", "make_optimizer", "size"),
     [
@@ -64,12 +78,13 @@ def clipping_nesterov(parameters):
         ({"model": "mlp", "train.micro_batch": 3, "train.optimizer": "adam"}, lambda p: torch.optim.Adam(p, 0.1), 8),
         ({"model": "cnn", "strategy": {"name": "fedprox", "mu": 0.7}}, lambda p: torch.optim.SGD(p, 0.1), 8),
         ({"train.momentum": 0.9, "train.nesterov": True, "train.clip_norm": 0.05}, clipping_nesterov, 8),
+        ({"model": Tokens}, lambda p: torch.optim.SGD(p, 0.1), 8),
     ],
-    ids=["empty batches", "adam in parts", "convolutions and a penalty", "a clip after the noise"],
+    ids=["empty batches", "adam in parts", "convolutions and a penalty", "a clip after the noise", "tokens"],
 )
-def test_one_client_matches_a_plain_opacus_loop(changes, make_optimizer, size, monkeypatch):
+def test_one_client_matches_a_plain_opacus_loop(changes, make_optimizer, size, runtime, monkeypatch):
     scenario = sites(24, shape=(1, 8, 8)) | {"train": {"lr": 0.1, "batch_size": size, "steps": 9}} | changes
-    scenario |= {"rounds": 1, "privacy": DP, "runtime.precision": "float64"}
+    scenario |= {"rounds": 1, "privacy": DP, "runtime.precision": "float64"} | runtime
     pull = 0.7 * ("strategy" in changes)
     expected, sizes = opacus_loop(build(**scenario), make_optimizer, monkeypatch, size, 9, pull)
     assert (0 in sizes) == (size == 1)
@@ -109,12 +124,49 @@ def test_one_row_of_any_size_moves_a_step_by_at_most_the_clip(size):
     assert 0 < (step(size) - step(0.0)).norm() <= 2 * 0.5 / 10
 
 
+def test_the_quick_noise_is_normal_and_independent():
+    sources = [stream(0, "noise", name) for name in "ab"]
+    noise = dp_sgd.gaussian_noise(sources, [0.5, 3.0], 400_001, torch.float32).double().numpy()
+    assert noise.shape == (2, 400_001)
+    for row, spread in zip(noise, (0.5, 3.0), strict=True):
+        assert stats.kstest(row / spread, "norm").pvalue > 0.01
+        assert np.count_nonzero(abs(row) > 3.5 * spread) == pytest.approx(186, abs=45)  # 400,001 x 2 x 0.000233
+    pairs = np.stack([noise[0, :200_000], noise[0, 200_001:], noise[1, :200_000]])  # the first two share their radii
+    assert abs(np.corrcoef(np.concatenate([pairs, pairs**2])) - np.eye(6)).max() < 0.01
+
+
+def test_the_quick_noise_has_its_tails():
+    class Least:
+        """The smallest word, and a small fraction."""
+
+        bit_generator = property(lambda self: self)
+        random_raw = staticmethod(lambda count: np.zeros(count, np.uint64))
+        uniform = staticmethod(lambda low, high: low)
+
+    # sqrt(-2 log(2^-60 / 2^31)). Without the fraction it could not pass 6.6.
+    assert dp_sgd.gaussian_noise([Least()], [1.0], 2, torch.float32).abs().max() == pytest.approx(11.23, abs=0.01)
+
+
+@pytest.mark.parametrize("model", ["mlp", "cnn"])
+def test_a_row_that_is_not_finite_leaves_the_batched_clients_finite(model, monkeypatch, caplog):
+    def spoil(self, indices, memory=None):
+        rows = take(self, indices, memory)
+        if np.ndim(indices) == 3:
+            rows.x[:, 0, 0] = torch.nan
+            spoilt.append(indices)
+        return rows
+
+    take, spoilt = Rows.take, []
+    monkeypatch.setattr(Rows, "take", spoil)
+    finished = run(**sites(10, 12, shape=(1, 8, 8)), model=model, privacy=DP, rounds=1)
+    assert spoilt and not caplog.messages
+    assert all(tensor.isfinite().all() for tensor in finished.weights.values())
+
+
 @pytest.mark.parametrize("strategy", ["fedavg", "fedavg-lora"])
 def test_lora_trains_through_empty_batches(strategy, monkeypatch):
-    sizes, attach = [], dp_sgd._RowGradients.attach
-    monkeypatch.setattr(
-        dp_sgd._RowGradients, "attach", lambda self, rows: sizes.append(len(rows)) or attach(self, rows)
-    )
+    sizes, add = [], RowGradients.add_clipped
+    monkeypatch.setattr(RowGradients, "add_clipped", lambda *given: sizes.append(len(given[1])) or add(*given))
     texts().head(24).to_csv("texts.csv", index=False)
     scenario = {"data": {"source": "texts.csv", "text": ["text"], "drop": ["site", "second"]}, "partition.clients": 1}
     scenario |= {"model": {"name": "pretrained", "path": tiny_model("llama")}, "strategy": strategy, "rounds": 1}

@@ -2,13 +2,16 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fedsim import RunError
 from fedsim.core.low_rank import LowRank
 from fedsim.models.recording import record
+from fedsim.training.dropout import Dropout
 
 from support import build, run, sites
 
@@ -85,6 +88,87 @@ def test_dropout_is_replayed_with_new_draws_that_repeat():
     assert first == again != without
 
 
+def test_a_mask_drops_its_share_and_keeps_the_mean():
+    like = torch.empty(40, 10, 25, 20).contiguous(memory_format=torch.channels_last)
+    mask = Dropout(np.random.default_rng(0)).mask(like, 0.25)
+    assert mask.stride() == like.stride()
+    assert mask.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert mask.mean().item() == pytest.approx(1, abs=0.004)
+    assert not Dropout(np.random.default_rng(0)).mask(like, 1.0).any()
+
+
+class Dropping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.lstm = nn.Conv2d(2, 4, 3), nn.GRU(36, 8, 2, batch_first=True, dropout=0.0)
+        self.layer, self.head = nn.TransformerEncoderLayer(8, 2, 9, 0.3, batch_first=True), nn.Linear(32, 3)
+        self.layer.self_attn.dropout = 0.0  # it is inside a kernel of torch's, where no stand-in reaches
+
+    def forward(self, x):
+        x = F.dropout2d(self.conv(x), 0.4, self.training)
+        return self.head(self.layer(self.lstm(x.flatten(2))[0]).flatten(1))
+
+
+def dropping_chain():
+    layers = nn.Linear(128, 9), nn.Dropout(0.2), nn.ReLU(), nn.Linear(9, 9), nn.ReLU(), nn.Dropout(0.5)
+    return nn.Sequential(nn.Flatten(), *layers, nn.Linear(9, 3))
+
+
+@pytest.mark.parametrize("model", [Dropping, dropping_chain])
+def test_with_one_mask_for_both_dropout_is_the_plain_loops(agree, model, monkeypatch):
+    """Here a mask only scales, by a factor that tells the layers apart."""
+    for name in ("dropout", "feature_dropout"):
+        monkeypatch.setattr(torch._VF, name, lambda x, p, train: x * (1 + p * train), raising=False)
+    monkeypatch.setattr(Dropout, "mask", lambda self, like, share: torch.full_like(like, 1 + share))
+    agree(**sites(*RAGGED, shape=(2, 8, 8)), model=model, train={"batch_size": 4, "lr": 0.02}, is_replayed=True)
+
+
+def test_dropout_inside_attention_and_between_recurrent_layers_is_drawn(monkeypatch):
+    def network():
+        module = Dropping()
+        module.lstm.dropout, module.layer.self_attn.dropout = 0.15, 0.35
+        return module
+
+    shares, mask = [], Dropout.mask
+    monkeypatch.setattr(Dropout, "mask", lambda self, like, share: shares.append(share) or mask(self, like, share))
+    run(**sites(3, 4, shape=(2, 8, 8)), model=network, rounds=1)
+    assert shares == [0.4, 0.15, 0.35, 0.3, 0.3, 0.3]
+
+
+def test_workers_do_not_change_what_dropout_gives(caplog):
+    scenario = sites(*RAGGED, shape=(2, 8, 8)) | {"model": dropping_chain, "runtime.chunk": 2}
+    assert len({run(**scenario, **{"runtime.workers": count}).model_sha256 for count in (1, 2)}) == 1
+    assert not caplog.messages
+
+
+class Reading(nn.Module):
+    """As a tutorial has it, with a first state of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.lstm = nn.Embedding(9, 4, padding_idx=0), nn.LSTM(4, 5, batch_first=True)
+        self.attention, self.head = nn.MultiheadAttention(5, 1, batch_first=True), nn.Linear(11, 3)
+
+    def forward(self, x):
+        zeros = torch.zeros(1, x.size(0), 5, dtype=self.head.weight.dtype)
+        states = self.lstm(self.embedding(x), (zeros, zeros))[0]
+        mixed, weights = self.attention(states, states, states)
+        return self.head(torch.cat([mixed[:, -1], weights[:, 0]], dim=1))
+
+
+def test_tokens_through_an_embedding(agree):
+    draws = torch.Generator().manual_seed(0)
+    tokens, labels = torch.randint(9, (30, 6), generator=draws), torch.arange(30) % 3
+    data = {"source": torch.utils.data.TensorDataset(tokens, labels)}
+    agree(data=data, model=Reading, train={"batch_size": 4, "momentum": 0.9}, is_replayed=True)
+
+
+def test_a_token_past_the_table_does_not_read_the_next_clients():
+    tokens = torch.ones(30, 6, dtype=torch.int64).index_fill(0, torch.arange(5, 30, 2), 9)
+    with pytest.raises(RunError, match="index out of range"):
+        run(data={"source": torch.utils.data.TensorDataset(tokens, torch.arange(30) % 3)}, model=Reading)
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
@@ -133,6 +217,10 @@ UNREPEATABLE = {
     "in place through a view": through_a_view,
     "attribute": counting,
     "caught": swallowing,
+    "rows as time": lambda self, x: F.layer_norm(x.T, (len(x),)).T,
+    "rows mixed by a reshape": lambda self, x: x.reshape(3, -1).transpose(0, 1),
+    "statistics of the batch alone": lambda self, x: F.batch_norm(x, None, None, training=True),
+    "a parameter twice": lambda self, x: x + self.first.bias,
     "no_grad": without_gradients,
 }
 

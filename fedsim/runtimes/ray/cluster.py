@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Literal
 
+from fedsim.common.cores import cores
 from fedsim.common.errors import InputError, RunError, SettingError, brief, describe, lacking
 from fedsim.common.randomness import borrowed_globals
 from fedsim.common.registry import RAY
 from fedsim.common.version import __version__
-from fedsim.runtimes.plan import cores
 from fedsim.runtimes.ray import arrays, user_modules
 from fedsim.scenario.schema import RuntimeSettings
 

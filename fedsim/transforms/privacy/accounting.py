@@ -167,7 +167,8 @@ def _mean_loss(rate: float, noise: float, least: float, most: float) -> float:
     bounds = noise**2 * (np.log((np.exp([least, most]) - (1 - rate)).clip(min=0)) - with_unit) + 0.5
     total = mass = 0.0
     for centre, chance in ((0, 1 - rate), (1, rate)):
-        edges = np.linspace(*((bounds - centre) / noise).clip(-_SPREADS, _SPREADS), _PIECES + 1)
+        first, last = ((bounds - centre) / noise).clip(-_SPREADS, _SPREADS)
+        edges = np.linspace(first, last, _PIECES + 1)
         draws = edges[:-1, None] + np.diff(edges)[:, None] * (_NODES + 1) / 2
         weights = chance * np.diff(edges)[:, None] * _NODE_WEIGHTS * np.exp(-(draws**2) / 2)
         losses = np.logaddexp(without, with_unit + (centre + noise * draws - 0.5) / noise**2)
