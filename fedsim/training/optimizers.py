@@ -1,5 +1,6 @@
 """The scenario's optimiser for one client's tensors, and what it remembers from round to round."""
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -16,6 +17,7 @@ from fedsim.scenario.train import TrainSettings
 KEPT_OPTIMIZER = "fedsim optimizer"
 """In a client's state: by slot, and then by the name of a tensor, its shape and the optimiser's state for it."""
 
+_MOMENTS = "momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 _at_work: ContextVar[Model | None] = ContextVar("model at work", default=None)
 
 
@@ -50,6 +52,8 @@ def optimizing(
     optimizer = _build([{**group, "params": [trained[n] for n in group["params"]]} for group in groups], settings, lr)
     if settings.clip_norm:
         optimizer.register_step_pre_hook(partial(_clip, list(trained.values()), settings.clip_norm))
+    if isinstance(settings.optimizer, str) and all(map(_gains_by_fusing, optimizer.param_groups)):
+        optimizer.register_step_pre_hook(_choose_kernels)
     kept = state.setdefault(KEPT_OPTIMIZER, {}).setdefault(slot, {}) if settings.keep_optimizer else {}
     model = _at_work.get()
     with remembering(optimizer, trained, kept), model.training() if model else nullcontext():
@@ -68,6 +72,25 @@ def remembering(optimizer: torch.optim.Optimizer, trained: Mapping[str, Tensor],
         kept[name] = tuple(tensor.shape), dict(optimizer.state.get(tensor, {}))
 
 
+class Unwrapped:
+    """One of torch's optimisers as `optimizing` gave it, without the wrappers that tell the profiler and the compiler
+    of each call. For a small network they take as long as the step itself."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer, self._step = optimizer, inspect.unwrap(type(optimizer).step)
+        self._tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+    def zero_grad(self) -> None:
+        for tensor in self._tensors:
+            tensor.grad = None
+
+    def step(self) -> None:
+        for hook in self._optimizer._optimizer_step_pre_hooks.values():
+            hook(self._optimizer, (self._optimizer,), {})
+        with torch.no_grad():
+            self._step(self._optimizer)
+
+
 def _clip(tensors: list[Tensor], norm: float, optimizer: object, args: Any, kwargs: Any) -> Any:
     """A step that is given a closure has no gradients until it calls that, so they are clipped there."""
     closure = args[1] if args[1:] else kwargs.get("closure")
@@ -78,6 +101,39 @@ def _clip(tensors: list[Tensor], norm: float, optimizer: object, args: Any, kwar
         return loss
 
     return (args[:1], kwargs | {"closure": clipped}) if closure else clipped()
+
+
+def _gains_by_fusing(group: Mapping[str, Any]) -> bool:
+    """On the CPU, torch by default makes a pass over the memory for each term of a step. Plain SGD has only one."""
+    has_terms = any(group.get(option) for option in ("betas", "momentum", "weight_decay"))
+    is_chosen = (group["fused"], group["foreach"]) != (None, None) or group["differentiable"]
+    return has_terms and not is_chosen and all(tensor.is_cpu for tensor in group["params"])
+
+
+def _choose_kernels(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """Before each step, since the gradients may be anyone's. Those of a closure cannot be seen yet."""
+    has_closure = any(args[1:]) or kwargs.get("closure")
+    for group in optimizer.param_groups:
+        group["fused"] = not has_closure and _can_fuse(group["params"], optimizer.state)
+
+
+def _can_fuse(tensors: list[Tensor], states: Mapping[Tensor, Any]) -> bool:
+    """The fused kernels walk through memory unchecked, so a tensor laid out otherwise would give wrong values."""
+    have_momentum = set()
+    for tensor in tensors:
+        if tensor.grad is None:
+            continue
+        state, dtype = states.get(tensor, {}), tensor.dtype
+        layout = torch.contiguous_format if tensor.is_contiguous() else torch.channels_last
+        for one in (tensor, tensor.grad, *map(state.get, _MOMENTS)):
+            if one is None:
+                continue
+            if one.layout != torch.strided or one.dtype != dtype or not one.is_contiguous(memory_format=layout):
+                return False
+        if dtype not in (torch.float32, torch.float64):  # in half precision they round differently
+            return False
+        have_momentum.add(state.get("momentum_buffer") is not None)
+    return len(have_momentum) == 1  # fused SGD starts the momentum of all its tensors, or of none
 
 
 def _build(groups: list[dict[str, Any]], settings: TrainSettings, lr: float) -> torch.optim.Optimizer:
