@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from fedsim.scenario.train import TrainSettings
 
 NO_ROW = -1
 _SHORT = 256
+_GATHERED_BYTES = 256 * 1024
+_split_copies: Any = torch.split_with_sizes_copy  # torch's stub says that it returns nothing
 
 
 def count_steps(rows: int, settings: TrainSettings) -> int:
@@ -83,6 +86,19 @@ def batches(data: ClientData, settings: TrainSettings) -> Iterator[Rows]:
     """Those of one round, in order."""
     plan = plan_batches(np.arange(len(data.train)), data, settings)
     variations = plan_variations(plan, data) if data.augment else plan
-    for rows, numbers in zip(plan, variations, strict=True):
-        batch = data.train.take(rows[rows != NO_ROW])
+    for batch, numbers in zip(gathered(data.train, plan), variations, strict=True):
         yield replace(batch, x=vary(batch, numbers[: len(batch)], data.augment).x) if data.augment else batch
+
+
+def gathered(rows: Rows, plan: Indices) -> Iterator[Rows]:
+    """The batches of a plan. Small ones are gathered together, since torch's calls cost more than their rows do."""
+    is_plain = type(rows) is Rows and rows.written is None
+    at_once = _GATHERED_BYTES * len(rows) // max((rows.x.nbytes + rows.y.nbytes) * plan.shape[1], 1) if is_plain else 0
+    if at_once < 2:
+        yield from (rows.take(step[step != NO_ROW]) for step in plan)
+        return
+    for start in range(0, len(plan), at_once):
+        is_row = (steps := plan[start : start + at_once]) != NO_ROW
+        taken, sizes = rows.take(steps[is_row]), is_row.sum(axis=1).tolist()
+        # Copies, since a matrix product's last digits depend on where its rows start in memory.
+        yield from map(Rows, _split_copies(taken.x, sizes), _split_copies(taken.y, sizes))
