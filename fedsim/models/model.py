@@ -28,8 +28,8 @@ from fedsim.tasks.own import LOSS, OwnTask
 from fedsim.tasks.text import Generation
 
 _ROWS_AT_ONCE, _INPUTS_AT_ONCE = 1024, 2**23
-_CAN_SWAP = "cpu", "cuda", "mps"
-"""The devices whose tensors can take the place of a parameter's values."""
+_CAN_SWAP = "cuda", "mps"
+"""The accelerators whose tensors can take the place of a parameter's values."""
 
 
 class Model:
@@ -48,7 +48,7 @@ class Model:
     keeps_statistics = False
     """Whether a training pass changes its buffers, where a run has tried that."""
     channels_last: frozenset[str] = frozenset()
-    """The kernels that sequential training lays out so, where a run has tried that."""
+    """The kernels whose convolutions sequential training runs in that layout, where a run has tried that."""
     has_other_references = False
     """Whether the module also reaches a parameter in some way, such as a plain list, that no stand-in would replace."""
     sample: Rows | None = None
@@ -129,6 +129,8 @@ class Model:
         ]
 
     def __call__(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
+        if self.accelerator.autocast is None:
+            return self.apply(weights, x)
         with self.accelerator.computing():
             outputs = self.apply(weights, x)
         is_rounded = isinstance(outputs, Tensor) and outputs.dtype == self.accelerator.autocast
@@ -138,7 +140,7 @@ class Model:
         """What `use` makes of the module while that has these weights."""
         if self._held and self.is_training and self._held.has(weights, self.names):
             result = use(self.module)
-            if isinstance(weights, dict):
+            if self.buffers and isinstance(weights, dict):
                 weights.update({name: self._held.tensor(name) for name in self.buffers})
             return result
         given = self.for_module(weights)
@@ -147,7 +149,7 @@ class Model:
         if not self.is_training:  # some layers write into their buffers in either mode, as quantisation's observers do
             given |= {name: given[name].clone() for name in self.buffers}
         if self.has_other_references and not self._at_rest:
-            with swapped(self.module, given):
+            with swapped(Slots(self.module), given):
                 return use(self.module)
         result = call_with(self.module, given, use, self._has_tied_weights)
         if self.is_training and isinstance(weights, dict):  # a module may replace a buffer instead of writing into it
@@ -169,10 +171,10 @@ class Model:
 
         The module then trains as in a plain loop, with its hooks on gradients and with recomputed activations.
         """
-        tensors = named_tensors(self.module)
+        tensors = (slots := Slots(self.module)).found
         fits = all(
             (weights[name].shape, weights[name].dtype) == (tensors[name].shape, tensors[name].dtype)
-            and weights[name].device.type in _CAN_SWAP
+            and (weights[name].is_cpu or weights[name].device.type in _CAN_SWAP)
             for name in self.names
         )
         if self.pretrained or not fits:
@@ -182,8 +184,9 @@ class Model:
         given |= {} if all(tensor.is_cpu for tensor in given.values()) else self._fixed_on_device
         outer = self._at_rest, self._held
         self._at_rest = self._at_rest or {name: tensor.detach() for name, tensor in tensors.items()}
+        self._held = slots
         try:
-            with swapped(self.module, given) as self._held:
+            with swapped(slots, given):
                 yield weights | {name: tensors[name] for name in self.names}
         finally:
             self._at_rest, self._held = outer

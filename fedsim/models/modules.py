@@ -1,5 +1,7 @@
 """Running a torch module with other weights than its own, and looking inside it."""
 
+import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -8,11 +10,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fedsim.common.parts import Weights
+from fedsim.common.parts import Weights, own
 
 Result = TypeVar("Result")
 _INNER = "inner."
 _GRADIENT_HOOKS = "_backward_hooks", "_backward_pre_hooks", "_post_accumulate_grad_hooks"
+_IMMUTABLE = frozenset({type(None), bool, int, float, str})
+_CONTAINERS = frozenset({dict, OrderedDict, set, list})
+_COPYING = "__new__", "__reduce_ex__", "__reduce__", "__getstate__"
 
 
 def named_tensors(module: nn.Module) -> Weights:
@@ -51,10 +56,17 @@ class Slots:
 
     def __init__(self, module: nn.Module) -> None:
         self._places: dict[str, tuple[Any, str]] = {}
-        for name in named_tensors(module):
-            path, _, key = name.rpartition(".")
-            owner = module.get_submodule(path)
-            self._places[name] = owner._parameters if key in owner._parameters else owner._buffers, key
+        self.found: Weights = {}
+        """What was in each at first: the module's `named_tensors`, from one walk instead of two."""
+        layers = list(module.named_modules())
+        for kind in ("_parameters", "_buffers"):
+            seen = {id(None)}
+            for path, layer in layers:
+                for key, tensor in (store := getattr(layer, kind)).items():
+                    if id(tensor) not in seen:
+                        seen.add(id(tensor))
+                        name = f"{path}.{key}" if path else key
+                        self._places[name], self.found[name] = (store, key), tensor
 
     def tensor(self, name: str) -> Tensor:
         store, key = self._places[name]
@@ -71,20 +83,59 @@ class Slots:
 
 
 @contextmanager
-def swapped(module: nn.Module, values: Weights) -> Iterator[Slots]:
+def swapped(slots: Slots, values: Weights) -> Iterator[None]:
     """The module's tensors stay the same objects, but have these values, and need no gradient until they are told."""
-    tensors = named_tensors(module)
+    tensors = slots.found
     before = {name: (tensor.data, tensor.requires_grad, tensor.grad) for name, tensor in tensors.items()}
-    places = Slots(module)
     try:
         for name, value in values.items():
             tensors[name].grad, tensors[name].requires_grad_(False).data = None, value
-        yield places
+        yield
     finally:
         for name, (data, needs_gradient, gradient) in before.items():
             tensors[name].grad, tensors[name].data = None, data
             tensors[name].requires_grad_(needs_gradient).grad = gradient
-            places.put(name, tensors[name])
+            slots.put(name, tensors[name])
+
+
+def copy_with(module: nn.Module, values: Weights) -> nn.Module:
+    """A deep copy, whose tensors of these names have copies of these values.
+
+    `deepcopy` alone takes longer than a small network's step, mostly over each layer's dozen empty tables of hooks.
+    So its memo is first given whatever is simple to make.
+    """
+    tensors, layers = Slots(module).found, list(module.modules())
+    memo: dict[int, Any] = {id(layer): object.__new__(type(layer)) for layer in layers if _copies_plainly(layer)}
+    plain = [layer for layer in layers if id(layer) in memo]
+    for layer in layers:
+        for value in vars(layer).values():
+            if type(value) in _CONTAINERS and not value:
+                memo[id(value)] = type(value)()
+            elif type(value) not in _IMMUTABLE and getattr(value, "grad_fn", None):
+                memo[id(value)] = value.detach().clone()  # torch refuses to copy a computed weight, as pruning leaves
+    made: Weights = {}
+    for name, value in values.items():
+        if type(tensor := tensors[name]) is nn.Parameter:
+            memo[id(tensor)] = made[name] = nn.Parameter(own(value), tensor.requires_grad)
+        elif type(tensor) is Tensor and not (tensor.requires_grad or vars(tensor)):
+            memo[id(tensor)] = made[name] = own(value)
+
+    def copied(value: Any) -> Any:
+        return memo[id(value)] if id(value) in memo else copy.deepcopy(value, memo)
+
+    for layer in reversed(plain):  # a layer's `__setstate__` may look at those inside it
+        state = {key: one if type(one) in _IMMUTABLE else copied(one) for key, one in layer.__getstate__().items()}
+        memo[id(layer)].__setstate__(state)
+    result: nn.Module = copied(module)
+    for name, tensor in Slots(result).found.items():
+        if name in values and tensor is not made.get(name):  # TorchScript, for one, copies without the memo
+            tensor.data = own(values[name])
+    return result
+
+
+def _copies_plainly(layer: nn.Module) -> bool:
+    kind = type(layer)
+    return not hasattr(kind, "__deepcopy__") and all(getattr(kind, how) is getattr(nn.Module, how) for how in _COPYING)
 
 
 @contextmanager
