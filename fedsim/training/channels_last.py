@@ -1,7 +1,8 @@
 """Sequential training's convolutions with the channels last in memory, where the processor's kernels are fastest."""
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,26 +15,31 @@ from fedsim.common.parts import Weights, own
 from fedsim.common.randomness import keyed_globals
 from fedsim.core.client import Client
 from fedsim.core.spec import OBJECTIVE_HOOKS, STEP_HOOKS, MethodSpec
-from fedsim.models.modules import has_gradient_hooks
+from fedsim.models.model import Model
+from fedsim.models.modules import has_gradient_hooks, layer_of
 
-_SEEING_WEIGHTS = OBJECTIVE_HOOKS | STEP_HOOKS | {"work"}
+_RUNNING_THE_MODEL = OBJECTIVE_HOOKS | {"work"}
 
 
 def find_kernels(client: Client, spec: MethodSpec, two_rows: Tensor) -> frozenset[str]:
-    """The weights to lay out so. None where the user's code could tell, as a `view` of an image can."""
+    """Those whose convolutions may run so. None where the user's code could tell, as a `view` of an image can."""
     model = client.model
     layers = [name for name, layer in model.module.named_modules() if isinstance(layer, nn.Conv2d)]
     kernels = frozenset(f"{name}.weight".lstrip(".") for name in layers).intersection(model.parameters)
-    stay_inside = isinstance(client.train.optimizer, str) and spec.client_hooks.isdisjoint(_SEEING_WEIGHTS)
     # Without the patches, turning a large kernel's layout at every step costs more than this one saves.
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    is_slower = has_avx512 and has_large(map(model.module.get_parameter, kernels))
+    is_slower = (has_avx512 or shows_weights(client, spec)) and has_large(map(model.module.get_parameter, kernels))
     is_wanted = (
         kernels
-        and stay_inside
+        and spec.client_hooks.isdisjoint(_RUNNING_THE_MODEL)
         and not (model.pretrained or is_slower or model.has_other_references or has_gradient_hooks(model.module))
     )
     return kernels if is_wanted and _is_unnoticed(client, kernels, two_rows) else frozenset()
+
+
+def shows_weights(client: Client, spec: MethodSpec) -> bool:
+    """Whether the user's code is given the weights between steps, and so may take a `view` of them."""
+    return not (isinstance(client.train.optimizer, str) and spec.client_hooks.isdisjoint(STEP_HOOKS))
 
 
 def laid_out(weights: Weights, kernels: frozenset[str]) -> Weights:
@@ -42,6 +48,28 @@ def laid_out(weights: Weights, kernels: frozenset[str]) -> Weights:
         name: tensor.detach().clone(memory_format=torch.channels_last) if name in kernels else own(tensor)
         for name, tensor in weights.items()
     }
+
+
+def convolving(model: Model, weights: Weights) -> Callable[[], AbstractContextManager[object]]:
+    """It gives the block for a step's passes. A kernel in the usual layout gets its images turned instead."""
+    kernels = {name: weights[name] for name in model.channels_last}
+    usual = [name for name, kernel in kernels.items() if kernel.stride(1) != 1]
+    if not usual or has_large(kernels.values()):
+        return partial(using_patches, kernels.values())
+    layers = [model.module.get_submodule(layer_of(name)) for name in usual]
+    return partial(
+        _turning_images, [layer for layer in layers if type(layer) is nn.Conv2d and not layer._forward_hooks]
+    )
+
+
+def _turning_images(layers: list[nn.Module]) -> ExitStack:
+    def turned(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return tuple(x.to(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs)
+
+    undo = ExitStack()
+    for layer in layers:
+        undo.enter_context(layer.register_forward_pre_hook(turned))
+    return undo
 
 
 def _is_unnoticed(client: Client, kernels: frozenset[str], x: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """One client's training at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, cast
 
 import torch
@@ -15,9 +15,9 @@ from fedsim.core.spec import EACH_STEP_HOOKS, MethodSpec
 from fedsim.data.federated import Rows
 from fedsim.models.accelerator import CPU, Accelerator, moved
 from fedsim.models.estimator import Estimator
-from fedsim.training.channels_last import laid_out, using_patches
+from fedsim.training.channels_last import convolving, laid_out, shows_weights
 from fedsim.training.minibatches import batches
-from fedsim.training.optimizers import optimizing, trainable_names
+from fedsim.training.optimizers import Unwrapped, optimizing, trainable_names
 
 
 class SequentialTrainer(Trainer):
@@ -37,7 +37,8 @@ class SequentialTrainer(Trainer):
         model, settings, lr = client.model, client.train.with_steps(job.steps), client.train.lr_in(job.data.round)
         visits = not self.cpu_reason(client)
         visit = model.visit if visits else Accelerator().put
-        weights = visit(laid_out(job.start, model.channels_last if visits else frozenset()))
+        kernels = model.channels_last if visits and not shows_weights(client, self.spec) else frozenset()
+        weights = visit(laid_out(job.start, kernels))
         names = [name for name in trainable_names(weights, model) if name not in job.frozen]
         groups = client.parameter_groups(names, lr, job.instruction)
         with model.holding(weights) as weights:
@@ -54,7 +55,8 @@ class SequentialTrainer(Trainer):
         if not self.spec.client_hooks.isdisjoint(EACH_STEP_HOOKS):
             context = visit(context)
         planned = batches(job.data, client.train.with_steps(job.steps))
-        return descend(client, weights, optimizer, map(visit, planned), *context)
+        stepping = Unwrapped(optimizer) if isinstance(client.train.optimizer, str) else optimizer
+        return descend(client, weights, stepping, map(visit, planned), *context)
 
 
 class PartialFitTrainer(Trainer):
@@ -74,22 +76,35 @@ class PartialFitTrainer(Trainer):
 
 
 def descend(
-    client: Client, weights: Weights, optimizer: Optimizer, batches: Iterable[Rows], instruction: Parts, state: Parts
+    client: Client,
+    weights: Weights,
+    optimizer: Optimizer | Unwrapped,
+    batches: Iterable[Rows],
+    instruction: Parts,
+    state: Parts,
 ) -> tuple[int, float]:
     """A step on the client's loss for each batch, inside `optimizing`. It gives the steps and the mean loss."""
-    patches = using_patches(weights[name] for name in client.model.channels_last)
+    passes = convolving(client.model, weights)
+    adjusts, acts_after = _replaces(client, "adjust_gradients"), _replaces(client, "after_each_step")
     steps, rows, total = 0, 0, 0.0
     for batch in batches:
         optimizer.zero_grad()
-        with patches:
+        with passes():
             total += _backward(client, weights, batch, instruction, state)
-        for name, gradient in client.adjust_gradients(_gradients(weights), weights, batch, instruction, state).items():
-            weights[name].grad = gradient
+        if adjusts:
+            adjusted = client.adjust_gradients(_gradients(weights), weights, batch, instruction, state)
+            for name, gradient in adjusted.items():
+                weights[name].grad = gradient
         optimizer.step()
-        with torch.no_grad():
-            client.after_each_step(weights, instruction, state)
+        if acts_after:
+            with torch.no_grad():
+                client.after_each_step(weights, instruction, state)
         steps, rows = steps + 1, rows + len(batch)
     return steps, total / rows
+
+
+def _replaces(client: Client, hook: str) -> bool:
+    return getattr(getattr(client, hook), "__func__", None) is not getattr(Client, hook)
 
 
 def gradients_at(client: Client, weights: Weights, batch: Rows, instruction: Parts, state: Parts) -> Weights:
@@ -108,13 +123,14 @@ def _backward(client: Client, weights: Weights, batch: Rows, instruction: Parts,
     """Add to each tensor's `grad`, and give the sum of the rows' losses."""
     total = 0.0
     for number, part in enumerate(_parts(batch, client.train.micro_batch)):
-        with torch.enable_grad(), _tolerating_one_row(client.model.module, part):
+        rows = len(part)
+        with torch.enable_grad(), _tolerating_one_row(client.model.module) if rows == 1 else nullcontext():
             with forward_pass():
                 loss = client.loss(weights, part, instruction, state).mean()
             penalty = None if number else client.penalty(weights, instruction, state)
-            share = loss if part is batch else loss * (len(part) / len(batch))
+            share = loss if part is batch else loss * (rows / len(batch))
             (share if penalty is None else share + penalty).backward()
-        total += loss.item() * len(part)
+        total += loss.item() * rows
     return total
 
 
@@ -128,14 +144,14 @@ def _parts(batch: Rows, size: int | None) -> list[Rows]:
     return [batch.take(indices) for indices in torch.arange(len(batch)).split(size)]
 
 
-def _tolerating_one_row(module: nn.Module, batch: Rows) -> ExitStack:
+def _tolerating_one_row(module: nn.Module) -> ExitStack:
     """One value has no variance, so a BatchNorm that gets only one uses its running statistics for that step."""
 
     def choose_mode(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         norm.train(inputs[0].numel() > inputs[0].shape[1])
 
     undo = ExitStack()
-    for layer in module.modules() if len(batch) == 1 else ():
+    for layer in module.modules():
         if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d) and layer.training:
             undo.callback(layer.train)
             undo.enter_context(layer.register_forward_pre_hook(choose_mode))

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import fedsim
 from fedsim.training import channels_last
 
 from support import build, run, sites
@@ -44,3 +45,25 @@ def test_training_with_patches_gives_the_same_model(container, is_used, monkeypa
     torch.testing.assert_close(run(**scenario).weights, usual.weights, rtol=0, atol=1e-10)
     assert set(calls) == {(4, 2, 3, 3)}
     assert (len(calls) >= 3 * (2 + 3)) == is_used  # a call for each step, besides the trial's
+
+
+def test_a_client_that_views_its_weights_gets_only_the_images_turned(monkeypatch):
+    class Clamping(fedsim.Client):
+        def after_each_step(self, weights, instruction, state):
+            for tensor in weights.values():
+                tensor.view(-1).clamp_(-0.2, 0.2)
+
+    class Noting(nn.ReLU):
+        def forward(self, x):
+            are_last.append(x.stride(1) == 1)
+            return super().forward(x)
+
+    def model(outputs):
+        return nn.Sequential(nn.Conv2d(2, 4, 3), Noting(), nn.Flatten(), nn.Linear(144, outputs))
+
+    scenario = sites(3, 5, shape=(2, 8, 8)) | {"model": model, "client": Clamping, "train": {"batch_size": 2}}
+    scenario["runtime"], are_last = {"precision": "float64"}, []
+    turned = run(**scenario)
+    assert sum(are_last) >= 3 * (2 + 3)  # each step, besides the trial's
+    monkeypatch.setattr("fedsim.runtimes.plan.find_kernels", lambda *given: frozenset())
+    torch.testing.assert_close(turned.weights, run(**scenario).weights, rtol=0, atol=1e-10)
