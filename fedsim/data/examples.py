@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from fedsim.common.randomness import forward_pass
 from fedsim.data.batch import inputs_of, map_batch, target_of
@@ -41,17 +41,43 @@ class Examples:
     def example(self, x: Tensor, y: Tensor, is_training: bool) -> Any:
         with forward_pass():  # so that a real site draws what its simulation does
             example = self.datasets[int(x[0])][int(x[1])] if self.datasets else (x.clone(), y.clone())
-            return self.transform(example, is_training) if self.transform else example
+            return self._transformed(example, is_training)
 
     def collated(self, examples: list[Any]) -> Any:
         with forward_pass():
-            return map_batch(self._in_precision, (self.collate or default_collate)(examples))
+            return map_batch(self.in_precision, (self.collate or default_collate)(examples))
 
     def read(self, held: Rows, is_training: bool) -> Any:
+        """The collated examples."""
+        if not (self.transform or self.collate) and (columns := self._columns(held)):
+            return [self.in_precision(column) for column in columns]
+        if self.datasets:
+            examples = (self.datasets[dataset][index] for dataset, index in held.x[:].tolist())
+        else:
+            examples = ((x.clone(), y.clone()) for x, y in zip(held.x[:], held.y, strict=True))
         with forward_pass():
-            return self.collated([self.example(x, y, is_training) for x, y in zip(held.x[:], held.y, strict=True)])
+            return self.collated([self._transformed(example, is_training) for example in examples])
 
-    def _in_precision(self, leaf: Any) -> Any:
+    def _columns(self, held: Rows) -> list[Tensor] | None:
+        """The fields of a TensorDataset's examples, each in one call. A subclass may have code to run for each."""
+        places = held.x[:].tolist() if self.datasets else []
+        if len(numbers := {number for number, _ in places}) != 1:
+            return None
+        dataset, indices = self.datasets[numbers.pop()], [index for _, index in places]
+        while type(dataset) is Subset:
+            indices = [int(dataset.indices[index]) for index in indices]
+            dataset = dataset.dataset
+        if type(dataset) is not TensorDataset or min(indices) < 0:
+            return None
+        if not all(type(tensor) is Tensor and tensor.layout == torch.strided for tensor in dataset.tensors):
+            return None
+        index = torch.from_numpy(np.array(indices))
+        return [tensor.index_select(0, index.to(tensor.device)).contiguous() for tensor in dataset.tensors]
+
+    def _transformed(self, example: Any, is_training: bool) -> Any:
+        return self.transform(example, is_training) if self.transform else example
+
+    def in_precision(self, leaf: Any) -> Any:
         is_float = isinstance(leaf, Tensor) and leaf.dtype in (torch.float32, torch.float64)
         return leaf.to(self.dtype) if is_float else leaf
 

@@ -9,7 +9,14 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 import fedsim
 
@@ -55,6 +62,27 @@ def test_a_list_of_labels_that_the_examples_do_not_follow_is_not_used():
     dataset.targets = Y
     train = federation_of(scenario(dataset)).partition.dataset.train
     assert torch.equal(train.held.y, train.y)
+
+
+class Negated(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return -x, y
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        TensorDataset(X.double(), Y),
+        Subset(Subset(TensorDataset(X, Y), torch.arange(400).flip(0)), range(5, 300, 3)),
+        Subset(TensorDataset(X, Y), range(-100, 100)),
+        Negated(X, Y),
+    ],
+    ids=["whole", "subsets", "from the end", "subclass"],
+)
+def test_a_tensor_dataset_trains_as_the_list_of_its_examples(dataset):
+    listed = Listed([dataset[index] for index in range(len(dataset))])
+    assert run_of(scenario(dataset)).model_sha256 == run_of(scenario(listed)).model_sha256
 
 
 def test_each_use_of_an_example_draws_afresh():
