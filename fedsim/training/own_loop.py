@@ -1,7 +1,8 @@
 """Clients that train in a loop of the user's own, which fedsim cannot look inside."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,16 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from fedsim.common.errors import SettingError
-from fedsim.common.parts import Weights, own
+from fedsim.common.parts import Weights
 from fedsim.core.client import Client, Trained, Trainer, TrainJob
 from fedsim.core.introspection import attributes_read, train_keys_read
 from fedsim.core.spec import EACH_STEP_HOOKS
 from fedsim.data.examples import Examples, LazyRows
 from fedsim.data.federated import ClientData
 from fedsim.models.estimator import Estimator
-from fedsim.models.modules import as_real, named_tensors
+from fedsim.models.modules import Slots, as_real, copy_with
 from fedsim.scenario.train import TrainSettings
-from fedsim.scenario.user_code import copy_of
-from fedsim.training.minibatches import vary
+from fedsim.training.minibatches import NO_ROW, gathered, vary
 
 _INSIDE_A_LOOP = EACH_STEP_HOOKS | {"predict", "parameter_groups", "local_steps", "work"}
 
@@ -52,11 +52,7 @@ class OpaqueClient(Client):
 
     def module_with(self, weights: Weights) -> nn.Module:
         """A copy, so that nothing that the loop does to it reaches another client."""
-        module: nn.Module = copy_of(self.model.module)
-        tensors = named_tensors(module)
-        for name, tensor in self.model.for_module(weights).items():
-            tensors[name].data = own(tensor)
-        return module
+        return copy_with(self.model.module, self.model.for_module(weights))
 
     def weights_among(self, tensors: Mapping[str, torch.Tensor], start: Weights) -> Weights:
         """Those that travel, from all that the loop has left."""
@@ -70,7 +66,7 @@ class _FitTrainer(Trainer):
         assert isinstance(client, ModuleClient)
         read = train_keys_read(type(client))
         heard = {"batch_size", *(TrainSettings.model_fields if read is None else read)}
-        heard |= {"lr", "schedule"} if "lr" in inspect.signature(client.fit).parameters else set()
+        heard |= {"lr", "schedule"} if "lr" in client._fit_arguments else set()
         client.refuse_unheard(heard, "which does not read `self.train.{0}`. Use that there, or remove it")
         return None
 
@@ -79,10 +75,10 @@ class _FitTrainer(Trainer):
         for job in jobs:
             module, lr = client.module_with(job.start).train(), client.train.lr_in(job.data.round)
             offered = {"lr": lr, "instruction": job.instruction, "state": job.state, "data": job.data}
-            asked = {name: offered[name] for name in inspect.signature(client.fit).parameters if name in offered}
+            asked = {name: offered[name] for name in client._fit_arguments if name in offered}
             with torch.enable_grad():
                 loss = client.fit(module, loader_of(job.data, client.train, client.model.dtype), **asked)
-            yield Trained(client.weights_among(named_tensors(module), job.start), 0, lr, loss_in(loss), job.data)
+            yield Trained(client.weights_among(Slots(module).found, job.start), 0, lr, loss_in(loss), job.data)
 
 
 class ModuleClient(OpaqueClient):
@@ -104,6 +100,10 @@ class ModuleClient(OpaqueClient):
         `state` or `data` to get the round's learning rate, or what a client's other hooks get.
         """
         raise NotImplementedError("a fedsim.ModuleClient needs `fit`")
+
+    @cached_property
+    def _fit_arguments(self) -> list[str]:
+        return list(inspect.signature(self.fit).parameters)
 
     def defaults(self) -> dict[str, Any]:
         # The rate that a table's columns would give is for fedsim's own loop.
@@ -132,6 +132,16 @@ class _ClientRows(Dataset[Any]):
             return self._examples.example(row.x[0], row.y[0], True)
         return self._examples.example(self._rows.x[index], self._rows.y[index], True)
 
+    def batches(self, indices: Iterable[int], size: int) -> Iterator[Any]:
+        """What collating each `size` of these examples gives."""
+        order = np.fromiter(indices, np.int64)
+        plan = np.append(order, np.full(-len(order) % size, NO_ROW)).reshape(-1, size)
+        examples = self._examples
+        for rows in gathered(self._rows, plan):
+            if self._augment:
+                rows = vary(rows, self._rng.integers(2**31, size=len(rows)), self._augment)
+            yield examples.read(rows, True) if examples.has_own_code else [*map(examples.in_precision, rows.batch)]
+
 
 class _Shuffled:
     """The order of fedsim's own loop, epoch by epoch."""
@@ -147,8 +157,31 @@ class _Shuffled:
         return iter(order)
 
 
+class _Pass(Iterator[Any]):
+    """Torch's own iterator has a length too."""
+
+    def __init__(self, batches: Iterator[Any], length: int) -> None:
+        self._batches, self._length = batches, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+
+class _Loader(DataLoader[Any]):
+    def __iter__(self) -> Any:
+        """Whole batches at once, unless the loop has changed how they are made."""
+        rows: Any = self.dataset
+        is_as_made = isinstance(rows, _ClientRows) and self.collate_fn == rows._examples.collated
+        if not is_as_made or not self.batch_size or self.drop_last or self.num_workers or self.pin_memory:
+            return super().__iter__()
+        return _Pass(rows.batches(self.sampler, self.batch_size), len(self))
+
+
 def loader_of(data: ClientData, settings: TrainSettings, dtype: torch.dtype) -> DataLoader[Any]:
     examples = data.train.examples if isinstance(data.train, LazyRows) else Examples(dtype)
     size, rows = settings.batch_rows(data.train_rows), _ClientRows(data, examples)
     # With a generator of its own, it leaves the global one to the examples and the network.
-    return DataLoader(rows, size, sampler=_Shuffled(data), collate_fn=examples.collated, generator=torch.Generator())
+    return _Loader(rows, size, sampler=_Shuffled(data), collate_fn=examples.collated, generator=torch.Generator())

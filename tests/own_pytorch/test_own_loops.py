@@ -8,6 +8,7 @@ from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader
 
 import fedsim
 
@@ -81,6 +82,32 @@ def test_what_a_loop_does_to_its_module_reaches_no_other_client():
             return module.mark
 
     assert run_of(ARRAYS, client=Marking).history["train_loss"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("data", [{}, {"augment": ["crop", "flip"]}, {"transform": lambda pair: (-pair[0], pair[1])}])
+def test_a_loader_gives_the_batches_that_torch_makes_of_its_examples(data):
+    class Noting(fedsim.ModuleClient):
+        def fit(self, module, loader):
+            if is_torchs:
+                loader = DataLoader(loader.dataset, loader.batch_size, sampler=loader.sampler)
+            assert len(iter(loader)) == len(loader)
+            seen[is_torchs].extend([*loader, *loader])
+
+    images = torch.rand(20, 1, 8, 8, generator=torch.Generator().manual_seed(0))
+    seen = {False: [], True: []}
+    for is_torchs in seen:  # noqa: B007
+        run_of(ARRAYS, client=Noting, data={"source": (images, Y)} | data, model="linear", train={"batch_size": 3})
+    assert seen[False] and {type(batch) for batch in seen[False]} == {list}
+    torch.testing.assert_close(seen[False], seen[True], rtol=0, atol=0)
+
+
+def test_a_loop_may_give_its_loader_another_collate_function():
+    class Counting(fedsim.ModuleClient):
+        def fit(self, module, loader):
+            loader.collate_fn = len
+            return next(iter(loader))
+
+    assert run_of(ARRAYS, client=Counting, train={"batch_size": 3}).history["train_loss"].tolist() == [3, 3]
 
 
 def test_an_own_loop_runs_under_client_level_privacy():
