@@ -215,9 +215,11 @@ def _stack_part(part: str, like: Weights, replies: dict[str, Reply], received_by
     for index, (client, reply) in enumerate(replies.items()):
         received = received_by(client) if part == WEIGHTS else {}
         for name, tensor in (tensors_of(reply.parts[part]) or {}).items():
-            stacks[name][index] = tensor.detach()
+            row = stacks[name][index]
             if name in received:
-                stacks[name][index] -= received[name].to(stacks[name].dtype)
+                torch.sub(tensor.detach().to(row), received[name].detach().to(row), out=row)
+            else:
+                row.copy_(tensor.detach())
     return dict(stacks)
 
 
