@@ -156,6 +156,14 @@ def keyed_globals(seed: int, purpose: str, client: str = "", round: int = 0) -> 
 
 
 @contextmanager
+def keyed_device(seed: int, purpose: str, client: str = "", round: int = 0) -> Iterator[None]:
+    """For a thread that has a GPU to itself: seed that one's generator as `keyed_globals` does, and no other."""
+    for device in _accelerators():
+        device.manual_seed(int(stream(seed, purpose, client, round).integers(2**63)))
+    yield
+
+
+@contextmanager
 def secret_globals(secret: SecretSeed, seed: int, purpose: str, client: str = "", round: int = 0) -> Iterator[None]:
     """The global generators follow `secret`, except in a `forward_pass`, which draws as under `keyed_globals`."""
     with keyed_globals(seed, purpose, client, round):
@@ -198,10 +206,10 @@ def _swap_with_parked() -> None:
         _set_states(parked)
 
 
-def globals_position() -> object:
+def globals_position(with_devices: bool = True) -> object:
     """A value that changes whenever one of the global generators is drawn from."""
     import torch
 
     numpy_state: Any = np.random.get_state()
-    devices = [torch.get_rng_state(), *(device.get_rng_state() for device in _accelerators())]
+    devices = [torch.get_rng_state(), *(device.get_rng_state() for device in _accelerators() if with_devices)]
     return [state.numpy().tobytes() for state in devices], numpy_state[1].tobytes(), numpy_state[2:], random.getstate()

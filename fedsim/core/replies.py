@@ -208,18 +208,24 @@ def aggregate_replies(replies: Mapping[str, Any], expected: dict[str, Part], rec
 
 
 def _stack_part(part: str, like: Weights, replies: dict[str, Reply], received_by: Received) -> dict[str, Stack]:
+    first = tensors_of(next(iter(replies.values())).parts[part]) or {}
     stacks = {
-        name: torch.empty(len(replies), *tensor.shape, dtype=change_dtype(tensor.dtype))
+        name: torch.empty(len(replies), *tensor.shape, dtype=change_dtype(tensor.dtype), device=first[name].device)
         for name, tensor in like.items()
     }
+    latest: Weights = {}
+    received: Weights = {}
     for index, (client, reply) in enumerate(replies.items()):
-        received = received_by(client) if part == WEIGHTS else {}
+        if part == WEIGHTS:
+            earlier, latest = latest, received_by(client)
         for name, tensor in (tensors_of(reply.parts[part]) or {}).items():
             row = stacks[name][index]
-            if name in received:
-                torch.sub(tensor.detach().to(row), received[name].detach().to(row), out=row)
-            else:
+            if name not in latest:
                 row.copy_(tensor.detach())
+                continue
+            if latest[name] is not earlier.get(name):  # what the clients share goes to their device once
+                received[name] = latest[name].detach().to(row)
+            torch.sub(tensor.detach().to(row), received[name], out=row)
     return dict(stacks)
 
 

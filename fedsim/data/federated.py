@@ -42,7 +42,7 @@ class Rows:
     def take(self, indices: Indices | Tensor, memory: Tensor | None = None) -> "Rows":
         """A copy of some rows, whose inputs may overwrite `memory`. The axes of `indices` become the leading axes."""
         index = torch.as_tensor(indices)
-        places = index.flatten()
+        places = index.flatten() if self.y.is_cpu else index.flatten().to(self.y.device)
         inputs = torch.index_select(self.x, 0, places, out=None if memory is None else memory.resize_(0))
         x, y = (values.unflatten(0, index.shape) for values in (inputs, self.y.index_select(0, places)))
         return Rows(x, y, None if self.written is None else self.written.take(index.numpy()))
@@ -231,6 +231,14 @@ class ClientData:
         """A view in which `test`, `validation` or both have no rows."""
         view = copy.copy(self)
         vars(view).update({split: getattr(self, split).select(np.empty(0, np.int64)) for split in splits})
+        return view
+
+    def gathering_from(self, pool: Callable[[Rows], Rows]) -> Self:
+        """A view whose `train` is taken from another copy of all the rows, such as one on a GPU."""
+        if "train" in vars(self):  # a transform may have replaced them
+            return self
+        view, (rows, own) = copy.copy(self), self._located()
+        view.train = pool(rows).select(own)
         return view
 
     def _located(self) -> tuple[Rows, Indices]:

@@ -81,7 +81,8 @@ def run_federation(
     with _writing(folder):
         checkpointer = Checkpointer(federation, folder, state, is_eager=runtime.saves_every_round or spends_budget)
         folder.write_details(details)
-    with _recording_failure(federation, folder, checkpointer), _torch_threads(federation.plan.threads):
+    device = federation.client.model.accelerator.current()
+    with _recording_failure(federation, folder, checkpointer), _torch_threads(federation.plan.threads), device:
         observer.started(federation, folder.path, checkpointer.state.round)
         with runtime.started(federation, checkpointer.states, folder.path):
             final = run_rounds(federation, runtime, checkpointer, observer.round_ended)

@@ -1,8 +1,9 @@
-"""Where a network computes. Data, messages and client states stay on the CPU, and visit the device for a training."""
+"""Where a network computes, and what stays there between rounds."""
 
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,6 +16,8 @@ from fedsim.scenario.schema import RuntimeSettings
 
 CPU = "cpu"
 Held = TypeVar("Held")
+_SHARE_FOR_ROWS = 0.25
+"""Of a device's free memory. The rest is for the clients that train."""
 
 
 @dataclass
@@ -23,6 +26,9 @@ class Accelerator:
     autocast: torch.dtype | None = None
     most_clients: int | None = None
     """How many clients train at once, since more ran out of memory."""
+    holds_states: bool = False
+    """Whether batched clients get their instructions and states on the device, where the states then stay."""
+    _resident: dict[int, tuple[Rows, Rows]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def is_cpu(self) -> bool:
@@ -32,9 +38,22 @@ class Accelerator:
         """With its tensors on the device. What is shared within it stays shared."""
         return value if self.is_cpu else moved(value, self.device)
 
+    def resident(self, rows: Rows) -> Rows:
+        """A copy that stays on the device, if the rows are in memory and fit. Else the rows themselves."""
+        if self.is_cpu or rows.held is not rows or type(rows.x) is not Tensor:
+            return rows
+        if id(rows) not in self._resident:
+            fits = rows.x.nbytes + rows.y.nbytes <= _SHARE_FOR_ROWS * free_bytes(self.device)
+            self._resident[id(rows)] = rows, self.put(rows) if fits else rows
+        return self._resident[id(rows)][1]
+
+    def current(self) -> AbstractContextManager[object]:
+        """For this thread, so that torch's generator and a bare `.cuda()` are this GPU's."""
+        return torch.cuda.device(self.device) if self.device.startswith("cuda:") else nullcontext()
+
     @contextmanager
     def computing(self) -> Iterator[None]:
-        with torch.autocast(self.device, self.autocast) if self.autocast else nullcontext():
+        with torch.autocast(self.device.partition(":")[0], self.autocast) if self.autocast else nullcontext():
             yield
 
 
@@ -61,6 +80,17 @@ def moved(value: Held, device: str | torch.device) -> Held:
     return result
 
 
+def free_bytes(device: str) -> float:
+    if device.startswith("cuda"):
+        return torch.cuda.mem_get_info(torch.device(device))[0]
+    return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory() if device == "mps" else math.inf
+
+
+def devices_of(device: str) -> list[str]:
+    """Those that workers are spread over."""
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count())] if device == "cuda" else [device]
+
+
 def choose_device(runtime: RuntimeSettings) -> str:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), CPU: True}
     if runtime.device == "mps" and runtime.precision == "float64":
@@ -68,10 +98,13 @@ def choose_device(runtime: RuntimeSettings) -> str:
     if runtime.device == "auto":
         present["mps"] &= runtime.precision != "float64"
         return next(name for name, is_here in present.items() if is_here)
-    if not present.get(runtime.device, True):
-        raise SettingError(
-            "runtime.device", f"torch finds no {runtime.device.upper()} device here. Set it to cpu or auto."
-        )
+    kind, _, index = runtime.device.partition(":")
+    if not present.get(kind, True):
+        raise SettingError("runtime.device", f"torch finds no {kind.upper()} device here. Set it to cpu or auto.")
+    if index and runtime.name == "ray":
+        raise SettingError("runtime.device", "Ray gives each worker a GPU of its choosing. Set it to cuda.")
+    if index and runtime.device not in (known := devices_of(kind)):
+        raise SettingError("runtime.device", f"torch finds only {', '.join(known)} here. Name one of those.")
     return runtime.device
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -288,6 +289,15 @@ class Model:
     def count(self, weights: Weights, rows: Rows, outputs: Tensor, statistics: Statistics) -> None:
         """Add some rows to the task's statistics."""
         self.task.count(outputs, rows.y, statistics)
+
+    def move_to(self, device: str) -> None:
+        """For a worker's copy of the model."""
+        self.accelerator = replace(self.accelerator, device=device)
+        vars(self).pop("_fixed_on_device", None)
+
+    def resident(self, rows: Rows) -> Rows:
+        """The rows to gather training batches from."""
+        return rows if self.pretrained else self.accelerator.resident(rows)
 
     def visit(self, value: Held) -> Held:
         """With its tensors where the model computes."""

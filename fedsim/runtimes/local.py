@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from itertools import cycle
 
 import torch
 
 from fedsim.common.errors import describe
-from fedsim.common.randomness import globals_position, keyed_globals
+from fedsim.common.randomness import globals_position, keyed_device, keyed_globals
 from fedsim.core.replies import PartialAggregate
 from fedsim.core.round import Request
+from fedsim.models.accelerator import devices_of
 from fedsim.runtimes.plan import tune_allocator
 from fedsim.runtimes.simulation import Simulation
 from fedsim.runtimes.worker import ChunkResult, ClientWorker
@@ -28,16 +30,23 @@ class LocalRuntime(Simulation):
 
     They share the global random generators, so these cannot be keyed for each chunk. Most work never draws from them.
     The first sign of a draw discards the chunks in flight, and from then on the calling thread works alone, under
-    keyed generators. Either way the results are the same.
+    keyed generators. Either way the results are the same. A thread with a GPU to itself may draw from that one's.
     """
 
     @contextmanager
     def workers_started(self) -> Iterator[None]:
         tune_allocator(plan := self.worker.plan)
         self._count, self._own = plan.workers, threading.local()
+        accelerator = (model := self.worker.client.model).accelerator
+        devices = [accelerator.device] if model.pretrained else devices_of(accelerator.device)
+        # The transforms' halves compute on the CPU.
+        accelerator.holds_states = not (accelerator.is_cpu or self.worker.transforms or model.pretrained)
+        self._have_own_gpus = 1 < self._count <= len(devices)
         try:
             # Running a module with other weights swaps them in, so each thread needs its own module.
             self._spare = [copy.deepcopy(self.worker.client) for _ in range(self._count if self._count > 1 else 0)]
+            for client, device in zip(self._spare, cycle(devices)):
+                client.model.move_to(device)
         except (TypeError, RuntimeError, copy.Error) as error:
             self._work_alone(f"the client cannot be copied ({describe(error)})")
         self._pool = ThreadPoolExecutor(plan.workers, initializer=torch.set_num_threads, initargs=(plan.threads,))
@@ -66,12 +75,12 @@ class LocalRuntime(Simulation):
         """A chunk leaves `waiting` once its result is given."""
         running = deque[Future[ChunkResult]]()
         with keyed_globals(0, "workers"):  # only to give the caller's generators back as they were
-            position = globals_position()
+            position = globals_position(with_devices=not self._have_own_gpus)
             while waiting:
                 while len(running) < min(len(waiting), 2 * self._count):  # a bound on the results held
                     running.append(self._pool.submit(self._run, request, self._states_of(waiting[len(running)])))
                 result = running.popleft().result()
-                if globals_position() != position:
+                if globals_position(with_devices=not self._have_own_gpus) != position:
                     wait(running)
                     self._work_alone("the clients draw from a global random generator, as dropout does")
                     return
@@ -82,7 +91,10 @@ class LocalRuntime(Simulation):
         if "worker" not in vars(self._own):
             self._own.worker = replace(self.worker, client=self._spare.pop())
         worker: ClientWorker = self._own.worker
-        return worker.run_chunk(request, stored, lambda *key: nullcontext())
+        with worker.client.model.accelerator.current():
+            return worker.run_chunk(
+                request, stored, keyed_device if self._have_own_gpus else lambda *key: nullcontext()
+            )
 
     def _work_alone(self, reason: str) -> None:
         logger.warning("Using one worker, because %s.", reason)

@@ -1,6 +1,7 @@
 """Choosing the path, the chunk, the threads and the workers for a run."""
 
 import ctypes
+import logging
 import math
 import platform
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from fedsim.core.spec import MethodSpec
 from fedsim.data.examples import LazyRows
 from fedsim.data.federated import FederatedData
 from fedsim.data.indices import Indices
+from fedsim.models.accelerator import devices_of
 from fedsim.models.model import Model
 from fedsim.models.modules import call_with, hookable
 from fedsim.models.pretrained.base import PretrainedModel
@@ -32,8 +34,11 @@ from fedsim.training.channels_last import find_kernels
 from fedsim.training.minibatches import count_steps
 from fedsim.training.private_cohort import PrivateTrainer, bytes_of_each_row
 from fedsim.training.row_gradients import GRADIENT_BYTES
+from fedsim.training.sequential import SequentialTrainer
 from fedsim.training.shared_backbone import SharedBackboneTrainer
 from fedsim.transforms.example_level import DP_SGD
+
+logger = logging.getLogger("fedsim")
 
 # Constants, not read from the machine: the chunk decides the order of sums, and so the model's hash.
 _CHUNK_BYTES = 48 * 1024**2  # with values counted as below, about what a last cache holds
@@ -106,9 +111,12 @@ def make_plan(
     value_bytes = batch_rows * survey.bytes_per_row
     client_bytes, chunk = weight_bytes + value_bytes, settings.chunk
     step_bytes = max(weight_bytes + _PASSES_OVER_VALUES * value_bytes, 1)
+    # One backbone serves all the clients, on one device.
+    is_spread = settings.device == "auto" and settings.name == "local" and not model.pretrained
+    gpus = len(devices_of(model.accelerator.device)) if is_spread else 1
     if chunk == "auto":
         is_uneven = sizes.std() > _UNEVEN * sizes.mean()
-        chunk = _chunk(model, step_bytes, cohort, is_uneven)
+        chunk = min(_chunk(model, step_bytes, cohort, is_uneven), math.ceil(cohort / gpus))
 
     is_long = is_wanted and client_bytes >= _BYTES_PER_WORKER and not has_own_work
     draws = survey.reads_draw or (survey.draws and not (model.operations and (is_batched or is_private)))
@@ -123,7 +131,18 @@ def make_plan(
     free = cores() if is_brief else cores() // side_by_side
     threads = max(min(free, useful), 1) if settings.threads == "auto" else settings.threads
     workers = max(min(cores() // threads, side_by_side), 1) if settings.workers == "auto" else settings.workers
+    if gpus > 1 and settings.workers == "auto":
+        workers = min(gpus, math.ceil(cohort / chunk))
+    if not is_batched:
+        _say_if_on_the_cpu(client)
     return Plan(chunk, threads, workers, trainer if is_batched else None, reason)
+
+
+def _say_if_on_the_cpu(client: Client) -> None:
+    trainer, model = client._trainer, client.model
+    is_on_device = not (model.accelerator.is_cpu or model.pretrained)
+    if is_on_device and isinstance(trainer, SequentialTrainer) and (reason := trainer.cpu_reason(client)):
+        logger.warning("Training on the CPU and only scoring on %s, because %s.", model.accelerator.device, reason)
 
 
 def _chunk(model: Model, client_bytes: int, cohort: int, is_uneven: bool) -> int:

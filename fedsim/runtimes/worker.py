@@ -22,7 +22,7 @@ from fedsim.core.round import Header, Op, Request, as_metric
 from fedsim.core.scores import METRICS, STATISTICS, score_splits, statistics_part
 from fedsim.core.spec import OBJECTIVE_HOOKS, STEP_HOOKS, MethodSpec
 from fedsim.data.federated import ClientData, FederatedData
-from fedsim.models.accelerator import is_out_of_memory
+from fedsim.models.accelerator import CPU, moved
 from fedsim.runtimes.plan import Plan
 from fedsim.store.checkpoint import EMPTY
 from fedsim.store.codec import Snapshot
@@ -65,12 +65,10 @@ class ClientWorker:
             data.step_limit = request.step_limits.get(data.client)
         if self.plan.is_batched and request.op in (Op.TRAIN, Op.PERSONALISE):
             try:
-                with seeding(round.seed, "train cohort", views[0].client, round.number), falling_back(FAULT):
-                    return self._within_memory(request, views, stored)
+                with seeding(round.seed, "train cohort", views[0].client, round.number):
+                    return self._as_batch(request, views, stored)
             except CannotBatch as error:
                 reason = str(error)
-            except (RuntimeError, MemoryError):
-                reason = "even a batch of one client ran out of memory"
         replies, states = {}, {}
         for data in views:
             name = data.client
@@ -181,6 +179,18 @@ class ClientWorker:
 
     # A chunk as one batch. It raises if any client does, and has then changed nothing.
 
+    def _as_batch(self, request: Request, views: list[ClientData], stored: dict[str, Snapshot]) -> ChunkResult:
+        """A client's `begin` and `reply` need not work on a device. If they fail there, its states stay on the CPU."""
+        accelerator = self.client.model.accelerator
+        if accelerator.holds_states:
+            try:
+                return self._within_memory(request, views, stored)
+            except CannotBatch as error:
+                if str(error).startswith(FAULT):
+                    raise
+            accelerator.holds_states = False
+        return self._within_memory(request, views, stored)
+
     def _within_memory(self, request: Request, views: list[ClientData], stored: dict[str, Snapshot]) -> ChunkResult:
         """Once memory has run out, the chunk goes in halves of the size that did not fit."""
         accelerator = self.client.model.accelerator
@@ -189,24 +199,30 @@ class ClientWorker:
             size, result = min(accelerator.most_clients or len(views), len(views)), ChunkResult(PartialAggregate(), {})
             try:
                 for start in range(0, len(views), size):
-                    train(request, views[start : start + size], stored, result)
+                    with falling_back(FAULT):
+                        train(request, views[start : start + size], stored, result)
                 return result
-            except (RuntimeError, MemoryError) as error:
-                if size == 1 or not is_out_of_memory(error):
-                    raise
+            except (RuntimeError, MemoryError):  # only a lack of memory gets this far
+                if size == 1:
+                    raise CannotBatch("even a batch of one client ran out of memory") from None
             accelerator.most_clients = fewer = math.ceil(size / 2)
             logger.warning(
                 "%d clients at once ran out of memory; trying %d. Set runtime.chunk to avoid this.", size, fewer
             )
 
+    @property
+    def _home(self) -> str:
+        """Where batched clients get their instructions and states."""
+        accelerator = self.client.model.accelerator
+        return accelerator.device if accelerator.holds_states else CPU
+
     def _work_together(
         self, request: Request, views: list[ClientData], stored: dict[str, Snapshot], into: ChunkResult
     ) -> None:
         names = [data.client for data in views]
-        instructions, states = (
-            [copy_parts(request.instructions[n]) for n in names],
-            [stored[n].restore() for n in names],
-        )
+        sent = [request.instructions[name] for name in names]
+        instructions = list(map(copy_parts, sent if self._home == CPU else moved(sent, self._home)))
+        states = [stored[name].restore(self._home) for name in names]
         with working_with(self.client.model), falling_back(USERS_CODE):
             replies = list(self.client.work_together(instructions, states, views))
         if len(replies) != len(names):
@@ -217,7 +233,7 @@ class ClientWorker:
     def _train_together(
         self, request: Request, views: list[ClientData], stored: dict[str, Snapshot], into: ChunkResult
     ) -> None:
-        loan, aside, contexts = _Loan(), {}, {}
+        loan, aside, contexts = _Loan(self._home), {}, {}
         has_state = bool(self.transforms or self.spec.client_hooks & _READING_HOOKS)
         jobs = []
         for data in views:
@@ -226,7 +242,7 @@ class ClientWorker:
                 contexts[data.client] = self._context(request.header(data.client), instruction, data)
                 data = contexts[data.client].data
             if has_state:
-                instruction, state = loan.of(instruction), stored[data.client].restore()
+                instruction, state = loan.of(instruction), stored[data.client].restore(self._home)
                 aside[data.client] = self._set_aside(request.op, state)
             jobs.append((data, instruction, state))
         with falling_back(USERS_CODE):
@@ -289,7 +305,8 @@ def _snapshot(state: Parts, aside: Parts) -> Snapshot:
 class _Loan:
     """Copies of instructions for the user's code. A tensor that clients share is copied once and stays shared."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
+        self._device = device
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def of(self, instruction: Parts) -> Parts:
@@ -304,5 +321,5 @@ class _Loan:
             return copy_parts({name: part})[name]
         for tensor in tensors.values():
             if id(tensor) not in self._copies:
-                self._copies[id(tensor)] = tensor, own(tensor)
+                self._copies[id(tensor)] = (original := tensor.to(self._device)), own(original)
         return as_part({key: self._copies[id(tensor)][1] for key, tensor in tensors.items()})

@@ -1,8 +1,9 @@
 """The keys of a scenario. docs/scenario.md describes them."""
 
+import re
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from fedsim.common.errors import SettingError, brief, suggest
 from fedsim.common.floor import DEFAULT_MIN_COUNT
@@ -84,6 +85,12 @@ class EvaluateSettings(Block):
         return "evaluate.patience" if self.patience else "evaluate.keep"
 
 
+def _as_device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]*))?", name):
+        raise SettingError("runtime.device", f"{brief(name)} is no device. Use auto, cpu, mps, cuda or cuda:0.")
+    return name
+
+
 class RuntimeSettings(Block):
     name: Literal["local", "flower", "ray", "deployment"] = Field(
         default="local",
@@ -102,8 +109,10 @@ class RuntimeSettings(Block):
     chunk: Count | Literal["auto"] = Field(
         default="auto", description="The most clients that train as one batch. It can change the last digits."
     )
-    device: Literal["auto", "cpu", "cuda", "mps"] = Field(
-        default="auto", description="Where networks train and are scored. `auto` takes CUDA or MPS where present."
+    device: Annotated[str, AfterValidator(_as_device)] = Field(
+        default="auto",
+        description="Where networks train and are scored: `cpu`, `mps`, `cuda`, or `cuda:N` for one GPU of several. "
+        "`auto` takes CUDA or MPS where present, and gives each GPU a worker.",
     )
     autocast: Literal["bfloat16"] | None = Field(
         default=None, description="Do a network's products in this type. Weights and sums keep `precision`."

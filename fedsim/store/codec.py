@@ -44,9 +44,10 @@ class Snapshot:
         except RecursionError:
             raise TypeError("a value that contains itself cannot be stored") from None
 
-    def restore(self) -> Any:
+    def restore(self, device: str = "cpu") -> Any:
+        """With its tensors on that device, wherever they were."""
         try:
-            return _rebuild(self.outline, lambda index: self.tensors[index].clone())
+            return _rebuild(self.outline, lambda index: self.tensors[index].to(device, copy=True))
         except _DAMAGE as error:
             raise _unreadable(error) from error
 
@@ -67,7 +68,7 @@ class Snapshot:
             if size + tensor.nbytes >= _PART_BYTES:  # a large tensor has a part to itself, which changes only with it
                 yield safetensors.torch.save(part)
                 part, size = {}, 0
-            part[str(index)], size = tensor, size + tensor.nbytes
+            part[str(index)], size = tensor.cpu(), size + tensor.nbytes
         yield safetensors.torch.save(part)
 
     @classmethod
@@ -146,4 +147,4 @@ def _rebuild(outline: Any, tensor_at: Callable[[int], Tensor]) -> Any:
         return defaultdict(_FACTORIES[detail[0]], inner)
     if kind == "Array":
         return Array(inner)
-    return inner.numpy() if kind == "ndarray" else inner.numpy()[()]
+    return inner.numpy(force=True) if kind == "ndarray" else inner.numpy(force=True)[()]

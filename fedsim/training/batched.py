@@ -93,7 +93,7 @@ class Cohort:
     def __init__(self, client: Client, spec: MethodSpec, jobs: Sequence[TrainJob]) -> None:
         self._client, self._spec, model = client, spec, client.model
         self._lr = client.train.lr_in(jobs[0].data.round)
-        self._batches = self._kind_of_batches(jobs, client.train)
+        self._batches = self._kind_of_batches(jobs, client.train, model)
         self.jobs, self.examples = self._batches.jobs, self._batches.examples
         self._frozen = jobs[0].frozen
         self._starts = {name: self._together([job.start[name] for job in self.jobs]) for name in jobs[0].start}
@@ -122,10 +122,10 @@ class Cohort:
 
     def __iter__(self) -> Iterator[Trained]:
         """What sequential training would have returned for each job. Like `updates`, it is the last call."""
-        stacks = {
-            name: (dense(stack.change()).add_(stack.start) if isinstance(stack, LowRank) else stack).contiguous().cpu()
-            for name, stack in self._weights.items()
-        }
+        stacks = {}
+        for name, stack in self._weights.items():
+            whole = dense(stack.change()).add_(stack.start) if isinstance(stack, LowRank) else stack
+            stacks[name] = whole.contiguous().to(self.jobs[0].start[name].device)
         for index, job in enumerate(self.jobs):
             weights = {name: stack[index] for name, stack in stacks.items()}
             yield Trained(weights, int(self._batches.steps[index]), self._lr, self.losses[index], job.data)

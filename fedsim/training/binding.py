@@ -1,7 +1,5 @@
 """Giving a client its model, its settings and its trainer."""
 
-import logging
-
 from fedsim.common.errors import SettingError, blaming
 from fedsim.core.client import Client
 from fedsim.core.spec import MethodSpec
@@ -9,8 +7,6 @@ from fedsim.models.model import Model
 from fedsim.scenario.train import TrainSettings
 from fedsim.training.dp_sgd import DpSgdTrainer
 from fedsim.training.sequential import PartialFitTrainer, SequentialTrainer
-
-logger = logging.getLogger("fedsim")
 
 
 def bind_client(client: Client, model: Model, settings: TrainSettings, is_private: bool = False) -> None:
@@ -26,9 +22,6 @@ def bind_client(client: Client, model: Model, settings: TrainSettings, is_privat
         trainer = PartialFitTrainer()
     if reason := trainer.unsupported(client):
         raise SettingError("model", f"{reason}.")
-    is_on_device = not (model.accelerator.is_cpu or model.pretrained)
-    if is_on_device and isinstance(trainer, SequentialTrainer) and (reason := trainer.cpu_reason(client)):
-        logger.warning("Training on the CPU and only scoring on %s, because %s.", model.accelerator.device, reason)
     vars(client)["_trainer"] = trainer
     with blaming("client", f"setting up {spec.client_class}"):
         client.setup()

@@ -12,6 +12,7 @@ from torch import Tensor
 from fedsim.core.client import TrainJob
 from fedsim.data.federated import ClientData, Rows
 from fedsim.data.indices import Indices
+from fedsim.models.model import Model
 from fedsim.scenario.train import TrainSettings
 from fedsim.training.minibatches import NO_ROW, plan_batches, plan_variations, vary
 
@@ -22,8 +23,8 @@ _GATHERED_BYTES = 256 * 1024
 class CohortBatches:
     """Every job's batches. Those with the most come first, so the ones still training are always the first few."""
 
-    def __init__(self, jobs: Sequence[TrainJob], settings: TrainSettings) -> None:
-        self._pool, self._augment = self._pool_of(jobs[0].data), jobs[0].data.augment
+    def __init__(self, jobs: Sequence[TrainJob], settings: TrainSettings, model: Model) -> None:
+        self._pool, self._augment = model.resident(self._pool_of(jobs[0].data)), jobs[0].data.augment
         planned = [(*self._plan(job, settings), job) for job in jobs]
         planned.sort(key=lambda one: (-len(one[0]), -one[2].data.train_rows))
         plans = [plan for plan, _, _ in planned]
@@ -61,7 +62,7 @@ class CohortBatches:
 
         A batch lasts until the next is asked for, because they share memory that then stays in the cache.
         """
-        memory = torch.empty(0, dtype=self._pool.held.x.dtype)
+        memory = torch.empty(0, dtype=self._pool.held.x.dtype) if self._pool.held.y.is_cpu else None
         for lines, width in self._runs:
             taken = self._pool.take(self._rows[lines, :width], memory)
             if self._augment:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -62,14 +63,18 @@ def plan_variations(plan: Indices, data: ClientData) -> Indices:
 def vary(batch: Rows, numbers: Indices, augment: tuple[str, ...]) -> Rows:
     """Shift each image by up to an eighth of its size, filling with zeros, and mirror half of them."""
     *_, channels, height, width = batch.x.shape
-    images, draws = batch.x.reshape(-1, channels, height, width), torch.from_numpy(numbers).reshape(-1, 1)
+    images, draws = (
+        batch.x.reshape(-1, channels, height, width),
+        torch.from_numpy(numbers).reshape(-1, 1).to(batch.y.device),
+    )
     is_mirrored, draws = (draws % 2 == 1) & ("flip" in augment), draws // 2
     margin = max(min(height, width) // 8, 1) if "crop" in augment else 0
     top, left = draws % (2 * margin + 1), draws // (2 * margin + 1) % (2 * margin + 1)
-    across = torch.arange(width)
-    lines, columns = top + torch.arange(height), left + torch.where(is_mirrored, across.flip(0), across)
+    counting = partial(torch.arange, device=draws.device)
+    across = counting(width)
+    lines, columns = top + counting(height), left + torch.where(is_mirrored, across.flip(0), across)
     padded: Tensor = torch.nn.functional.pad(images, (margin,) * 4)
-    cropped = padded[torch.arange(len(images))[:, None, None], :, lines[:, :, None], columns[:, None, :]]
+    cropped = padded[counting(len(images))[:, None, None], :, lines[:, :, None], columns[:, None, :]]
     return Rows(cropped.permute(0, 3, 1, 2).contiguous().view(batch.x.shape), batch.y)
 
 
@@ -92,7 +97,7 @@ def batches(data: ClientData, settings: TrainSettings) -> Iterator[Rows]:
 
 def gathered(rows: Rows, plan: Indices) -> Iterator[Rows]:
     """The batches of a plan. Small ones are gathered together, since torch's calls cost more than their rows do."""
-    is_plain = type(rows) is Rows and rows.written is None
+    is_plain = type(rows) is Rows and rows.written is None and rows.y.is_cpu
     at_once = _GATHERED_BYTES * len(rows) // max((rows.x.nbytes + rows.y.nbytes) * plan.shape[1], 1) if is_plain else 0
     if at_once < 2:
         yield from (rows.take(step[step != NO_ROW]) for step in plan)

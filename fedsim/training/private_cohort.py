@@ -34,6 +34,8 @@ class PrivateTrainer(BatchedTrainer):
     def unsupported(self, client: Client) -> str | None:
         if not client.model.operations or client.model.keeps_statistics:
             return "DP-SGD clips each row's own gradient, and the network's `forward` cannot be recorded"
+        if client.model.accelerator.device == "mps":
+            return "DP-SGD takes its norms in float64, which MPS lacks"
         if reason := self._spec.own_hook("loss", "predict", "work"):
             return f"DP-SGD clips each row's own gradient, and {reason}"
         return super().unsupported(client)

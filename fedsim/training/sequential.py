@@ -54,7 +54,9 @@ class SequentialTrainer(Trainer):
         context = job.instruction, job.state
         if not self.spec.client_hooks.isdisjoint(EACH_STEP_HOOKS):
             context = visit(context)
-        planned = batches(job.data, client.train.with_steps(job.steps))
+        is_at_home = client.model.accelerator.is_cpu or self.cpu_reason(client)
+        data = job.data if is_at_home else job.data.gathering_from(client.model.resident)
+        planned = batches(data, client.train.with_steps(job.steps))
         stepping = Unwrapped(optimizer) if isinstance(client.train.optimizer, str) else optimizer
         return descend(client, weights, stepping, map(visit, planned), *context)
 

@@ -5,9 +5,12 @@ import torch
 from torch import nn
 
 import fedsim
+from fedsim import Model, Rows
 from fedsim.models import accelerator
+from fedsim.runtimes.local import LocalRuntime
 from fedsim.runtimes.worker import ClientWorker
 from fedsim.scenario.schema import RuntimeSettings
+from fedsim.store.checkpoint import ClientStates
 
 from support import build, refusal, run, sites
 
@@ -73,12 +76,113 @@ def test_a_baselines_client_uses_the_device(on_device, strategy, vectorize, capl
     ("overrides", "reason"),
     [
         ({"train.keep_optimizer": True}, "train.keep_optimizer"),
-        ({"privacy": {"level": "example", "noise": 1.0, "clip": 1.0}}, "DP-SGD"),
+        ({"privacy": {"level": "example", "noise": 1.0, "clip": 1.0}, "runtime.vectorize": False}, "DP-SGD"),
     ],
 )
 def test_training_that_stays_on_the_cpu_says_so(on_device, overrides, reason, caplog):
     build(**sites(*RAGGED), **overrides)
     assert f"Training on the CPU and only scoring on lazy, because {reason}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"model": {"name": "mlp", "hidden": [40, 40]}, "train.momentum": 0.9, "train.clip_norm": 0.5},
+        # Only padded batches, since the lazy device's own BatchNorm leaves the statistics as they were.
+        {"model": {"name": "mlp", "norm": "batch"}, "strategy": "fedprox", "train.batch_size": 8},
+        {"model": "mlp", "train.optimizer": "adam", "data.augment": True},
+        {"model": "mlp", "privacy": {"level": "example", "noise": 1.0, "clip": 1.0, "accountant": "rdp"}},
+        {"model": lambda: nn.Sequential(nn.Flatten(), nn.Linear(16, 4), nn.Dropout(), nn.Linear(4, 3))},
+    ],
+    ids=["momentum", "batch norm", "adam", "dp-sgd", "dropout"],
+)
+def test_the_recipes_give_the_cpus_model_on_a_device(on_device, overrides, caplog):
+    scenario = sites(4, 7, shape=(1, 4, 4)) | {"rounds": 1, "train": {"batch_size": 4}, "data.test": 0} | overrides
+    torch.testing.assert_close(run(**scenario).weights, run(**scenario, **{"runtime.device": "cpu"}).weights)
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("vectorize", [True, False])
+@pytest.mark.parametrize("room", [1e9, 0])
+def test_the_rows_go_to_the_device_once_if_they_fit(on_device, vectorize, room, monkeypatch):
+    sizes, converted = [], Rows.converted
+    monkeypatch.setattr(
+        Rows, "converted", lambda rows, how: sizes.append(rows.y.is_cpu and len(rows)) or converted(rows, how)
+    )
+    monkeypatch.setattr(accelerator, "free_bytes", lambda device: room)
+    finished = run(**sites(5, 6), **{"data.test": 0, "runtime.vectorize": vectorize}, rounds=3)
+    crossed = list(filter(None, sizes))
+    assert crossed == [finished.clients["train_rows"].sum()] if room else len(crossed) >= 3
+
+
+class Counting(fedsim.Client):
+    def reply(self, trained, instruction, state):
+        state["total"] = state.get("total", 0) + trained.weights["head.bias"]
+        return {"weights": trained.weights}
+
+
+class AtHome(Counting):
+    def reply(self, trained, instruction, state):
+        return super().reply(trained, instruction, state) | {
+            "weights": trained.weights | {"head.bias": trained.weights["head.bias"] + torch.ones(3)}
+        }
+
+
+@pytest.mark.parametrize(
+    ("overrides", "device"),
+    [
+        ({"strategy": "scaffold"}, "lazy"),
+        ({"strategy": "ditto"}, "lazy"),
+        ({"client": Counting}, "lazy"),
+        ({"client": AtHome}, "cpu"),
+    ],
+    ids=range(4),
+)
+def test_states_stay_on_the_device_and_are_stored_from_there(on_device, overrides, device, monkeypatch, caplog):
+    def watch(self, states):
+        found.update(tensor.device.type for state in states.values() for tensor in state.tensors)
+        propose(self, states)
+
+    scenario = sites(4, 4, 4) | {"rounds": 3, "model": "linear"} | overrides
+    expected, found, propose = run(**scenario, **{"runtime.device": "cpu"}), set(), ClientStates.propose
+    monkeypatch.setattr(ClientStates, "propose", watch)
+    for memory in (500, 0):  # without any, each state goes through the checkpoint
+        torch.testing.assert_close(run(**scenario, **{"runtime.state_memory_mb": memory}).weights, expected.weights)
+    assert found == {device}
+    assert not caplog.messages
+
+
+def test_auto_gives_each_gpu_a_worker(on_device, monkeypatch):
+    """The lazy device has only one index, so each worker's name for it is noted and dropped."""
+    given = []
+    for module in ("plan", "local"):
+        monkeypatch.setattr(
+            f"fedsim.runtimes.{module}.devices_of", lambda name: ["0", "1", "2"] if name == "lazy" else [name]
+        )
+    monkeypatch.setattr(Model, "move_to", lambda model, device: given.append(device))
+    scenario = sites(*[4] * 7) | {"rounds": 1}
+    plan = build(**scenario).plan
+    assert (plan.chunk, plan.workers) == (3, 3)
+    assert build(**scenario, **{"runtime.device": "cuda"}).plan.workers == 1
+    monkeypatch.setattr(LocalRuntime, "_side_by_side", lambda *given: iter(()))  # the lazy device is not thread-safe
+    run(**scenario)
+    assert given == ["0", "1", "2"]
+
+
+def test_a_gpu_is_named_by_its_number(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert accelerator.choose_device(RuntimeSettings(device="cuda:1")) == "cuda:1"
+    assert accelerator.devices_of("cuda") == ["cuda:0", "cuda:1"] and accelerator.devices_of("cuda:1") == ["cuda:1"]
+    with pytest.raises(fedsim.InputError, match="finds only cuda:0, cuda:1 here"):
+        accelerator.choose_device(RuntimeSettings(device="cuda:2"))
+    with pytest.raises(fedsim.InputError, match="Ray gives each worker a GPU"):
+        accelerator.choose_device(RuntimeSettings(device="cuda:1", name="ray"))
+
+
+@pytest.mark.parametrize("name", ["gpu", "cuda:", "cuda:-1", "cpu:0"])
+def test_another_name_is_refused_with_the_choices(name):
+    assert f"runtime.device: '{name}' is no device. Use auto, cpu" in refusal(**{"runtime.device": name})
 
 
 def test_nothing_is_said_of_devices_on_a_machine_with_none(monkeypatch, caplog):
