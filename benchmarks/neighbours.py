@@ -111,6 +111,16 @@ def own_loss(neighbour: Neighbour) -> dict[str, Any]:
     return {"client": EachRow}
 
 
+def own_step(neighbour: Neighbour) -> dict[str, Any]:
+    import fedsim
+
+    class Watching(fedsim.Client):
+        def after_each_step(self, weights: Any, instruction: Any, state: Any) -> None:
+            """Having this hook keeps the client off the batched paths."""
+
+    return {"client": Watching}
+
+
 def own_loop(neighbour: Neighbour) -> dict[str, Any]:
     import fedsim
 
@@ -125,7 +135,7 @@ def near(recipe: str, **changes: Any) -> Neighbour:
     return replace(Neighbour(*RECIPES[recipe]), **changes)
 
 
-ONE_AT_A_TIME = ("momentum", "four-sites", "batchnorm")
+ONE_AT_A_TIME = ("momentum", "adam", "four-sites", "batchnorm", "lstm")
 NEIGHBOURS = {
     "nesterov": near("momentum", train=MOMENTUM | {"nesterov": True}),
     "adamw": near("adam", train={"optimizer": "adamw", "weight_decay": 0.01}),
@@ -140,7 +150,7 @@ NEIGHBOURS = {
     "unequal-batchnorm": near("batchnorm", size_skew=0.7),
     "own-task": near("momentum", own_code=own_task),
     "own-loss": near("momentum", own_code=own_loss),
-    **{f"unbatched-{name}": near(name, extra={"runtime": {"vectorize": False}}) for name in ONE_AT_A_TIME},
+    **{f"unbatched-{name}": near(name, own_code=own_step) for name in ONE_AT_A_TIME},
     **{f"own-loop-{name}": near(name, own_code=own_loop) for name in ONE_AT_A_TIME},
 }
 

@@ -47,7 +47,7 @@ from tiny_models import conformance_overrides
 RECORD = ROOT / "docs" / "support.json"
 _SPIES = {
     "noised sum": (ClientLevel, "on_server"),
-    "dp-sgd": (dp_sgd, "train_privately"),
+    "dp-sgd": (dp_sgd, "gaussian_noise"),
     "masked": (SecureSum, "on_client"),
     "encoded": (compression, "compress"),
     "forged": (Attack, "_forged"),

@@ -1,7 +1,8 @@
 """The client half of a method, and the trainer that does its gradient descent."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsim.common.errors import InputError
+from fedsim.common.errors import CODE_FAILURES, InputError, describe
 from fedsim.common.exhibits import Exhibit
 from fedsim.common.parts import WEIGHTS, Parts, Weights, map_tensors, own
 from fedsim.common.randomness import forward_pass
@@ -22,6 +23,7 @@ from fedsim.core.scores import Scores, score_splits
 from fedsim.data.batch import Arguments, map_batch
 from fedsim.data.federated import ClientData, Rows
 from fedsim.data.written import AsWritten, Written
+from fedsim.models.accelerator import is_out_of_memory
 from fedsim.models.model import Model
 from fedsim.scenario.train import TrainSettings
 from fedsim.tasks import Floats
@@ -70,6 +72,28 @@ class Trainer(ABC):
     @abstractmethod
     def train(self, client: "Client", jobs: Sequence[TrainJob]) -> Iterable[Trained]:
         """The outcome of each job, in any order. It must not write into a job's `start`."""
+
+
+class CannotBatch(Exception):
+    """These clients must train one at a time. The message says why."""
+
+
+USERS_CODE = "batching raised"
+FAULT = "of a fault in fedsim's batched training, which we ask you to report:"
+
+
+@contextmanager
+def falling_back(cause: str) -> Iterator[None]:
+    """Whatever fails in here is tried again for one client at a time. The innermost block gives the cause.
+
+    The user's code may well refuse to be batched. A failure of fedsim's own says so, and the tests watch for that.
+    """
+    try:
+        yield
+    except CODE_FAILURES as error:
+        if isinstance(error, CannotBatch) or is_out_of_memory(error):
+            raise
+        raise CannotBatch(f"{cause} {describe(error)}") from error
 
 
 class ClientReporting:

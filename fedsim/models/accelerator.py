@@ -40,7 +40,7 @@ class Accelerator:
 
     def resident(self, rows: Rows) -> Rows:
         """A copy that stays on the device, if the rows are in memory and fit. Else the rows themselves."""
-        if self.is_cpu or rows.held is not rows or type(rows.x) is not Tensor:
+        if rows.held is not rows or type(rows.x) is not Tensor:
             return rows
         if id(rows) not in self._resident:
             fits = rows.x.nbytes + rows.y.nbytes <= _SHARE_FOR_ROWS * free_bytes(self.device)

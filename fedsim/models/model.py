@@ -21,7 +21,7 @@ from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.tokens import RESPONSE
 from fedsim.models.accelerator import CPU, Accelerator, Held
 from fedsim.models.modules import Result, Slots, as_real, call_with, layer_of, named_tensors, swapped, watching
-from fedsim.models.operations import Operation
+from fedsim.models.operations import Recording
 from fedsim.models.pretrained.base import PretrainedModel
 from fedsim.scenario.train import TrainSettings
 from fedsim.tasks import Statistics, SummedTask, Task
@@ -44,7 +44,7 @@ class Model:
     """The folder of a run that `save` fills, beside the weights that every run stores."""
     pretrained: PretrainedModel | None = None
     """A network that the framework cannot look inside, and that speaks for itself."""
-    operations: list[Operation] | None = None
+    operations: Recording = Recording()
     """Its training pass, where a run has recorded one."""
     keeps_statistics = False
     """Whether a training pass changes its buffers, where a run has tried that."""
@@ -297,7 +297,7 @@ class Model:
 
     def resident(self, rows: Rows) -> Rows:
         """The rows to gather training batches from."""
-        return rows if self.pretrained else self.accelerator.resident(rows)
+        return rows if self.pretrained or self.accelerator.device == CPU else self.accelerator.resident(rows)
 
     def visit(self, value: Held) -> Held:
         """With its tensors where the model computes."""

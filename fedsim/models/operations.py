@@ -1,8 +1,10 @@
 """The operations of a recorded training pass, each of which can be done for many clients at once."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -80,12 +82,21 @@ class Operation:
         return replace(self, inputs=(index,), arguments=arguments, options=options)
 
 
-def contributing(operations: Sequence[Operation]) -> list[Operation]:
-    """Those that the network's output depends on."""
-    needed = {len(operations)}
-    for place in range(len(operations), 0, -1):
-        needed.update(operations[place - 1].inputs if place in needed else ())
-    return [operations[place - 1] for place in sorted(needed - {0})]
+class Recording(tuple[Operation, ...]):
+    """A network's training pass."""
+
+    @cached_property
+    def matrices(self) -> dict[str, int]:
+        """By the name of each linear layer's that the output depends on, how many vectors of a row it is applied to."""
+        needed = {len(self)}
+        for place in range(len(self), 0, -1):
+            needed.update(self[place - 1].inputs if place in needed else ())
+        linear = (one for place, one in enumerate(self, 1) if place in needed and one.kind is Kind.LINEAR)
+        return {one.tensors["weight"]: math.prod(one.shape[:-1]) for one in linear}
+
+    @cached_property
+    def kernels(self) -> frozenset[str]:
+        return frozenset(one.tensors["weight"] for one in self if one.kind is Kind.CONVOLUTION)
 
 
 def mapped(function: Callable[[Any], Any], item: Any) -> Any:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from fedsim.common.errors import CODE_FAILURES
 from fedsim.common.randomness import globals_position, keyed_globals
 from fedsim.models.modules import named_tensors
-from fedsim.models.operations import Kind, Operation, Value, leaves, mapped
+from fedsim.models.operations import Kind, Operation, Recording, Value, leaves, mapped
 
 _POOLS = [f"{how}_pool{axes}d" for how in ("max", "avg", "adaptive_max", "adaptive_avg") for axes in (1, 2)]
 _KINDS = {
@@ -61,14 +61,14 @@ class _Unknown(Exception):
     """The network does something that a list of operations would not repeat."""
 
 
-def record(module: nn.Module, names: Collection[str], row: Tensor, batch: int) -> list[Operation] | None:
-    """The operations of a pass in the present mode, or None if they are not all known and the same for any batch.
+def record(module: nn.Module, names: Collection[str], row: Tensor, batch: int) -> Recording:
+    """The operations of a pass in the present mode, or none unless all are known and the same for any batch.
 
     `names` are those of the tensors that each client has for itself.
     """
     layers, sizes = list(module.modules()), sorted({1, 2, 3, batch})
     if any(map(_has_hooks, layers)):
-        return None
+        return Recording()
     for layer in layers:
         if isinstance(layer, nn.RNNBase):  # it would otherwise renew its list of weights in the pass
             layer._update_flat_weights()
@@ -85,7 +85,7 @@ def record(module: nn.Module, names: Collection[str], row: Tensor, batch: int) -
             vars(layer).clear()
             vars(layer).update(before)
             is_steady = False
-    return operations if is_steady else None
+    return Recording(operations if is_steady else ())
 
 
 def _has_hooks(layer: nn.Module) -> bool:

@@ -29,7 +29,7 @@ from fedsim.models.pretrained.base import PretrainedModel
 from fedsim.models.recording import record
 from fedsim.scenario.schema import RuntimeSettings
 from fedsim.tasks.own import OwnTask
-from fedsim.training.batched import BatchedTrainer, linear_inputs
+from fedsim.training.batched import BatchedTrainer
 from fedsim.training.channels_last import find_kernels
 from fedsim.training.minibatches import count_steps
 from fedsim.training.private_cohort import PrivateTrainer, bytes_of_each_row
@@ -49,8 +49,8 @@ _LARGEST_CHUNK = 128
 _ACCELERATOR_SCALE = 128
 _PRETRAINED_CHUNK = 8
 _WORTH_SHARING = 4  # clients in one pass of a pretrained network
-_BYTES_PER_WORKER = 8 * 1024**2  # below this, clients that train one at a time would wait for the interpreter
-_BYTES_PER_THREAD = 1024**2
+_BYTES_PER_WORKER = 512 * 1024  # below this, clients that train one at a time would wait for the interpreter
+_BYTES_PER_THREAD = {True: 1024**2, False: 384 * 1024}  # by whether the clients are batched
 _MOST_RECORDED = 256
 
 
@@ -88,54 +88,64 @@ def make_plan(
 ) -> Plan:
     """Fill in each `auto`, and record the model's operations. Neither chunk nor threads depend on the workers."""
     model, sizes, has_own_work = client.model, data.sizes["train"], "work" in spec.client_hooks
-    survey, two_rows = _survey(model, data), _two_rows(model, data)
-    batch_rows = client.train.batch_rows(int(sizes.max()))
+    batch_rows, is_private = client.train.batch_rows(int(sizes.max())), DP_SGD in spec.transform_hooks
     is_wanted = settings.name in ("local", RAY) and settings.vectorize and not spec.has_opaque_loop
-    model.keeps_statistics, is_private = survey.keeps_statistics, DP_SGD in spec.transform_hooks
-    if two_rows is not None:
-        model.channels_last = find_kernels(client, spec, two_rows)
-    is_recorded = (is_wanted or (is_private and settings.vectorize)) and model.parameters and not model.pretrained
-    if is_recorded and (row := _one_row(model, data)) is not None:
-        with model.training():
-            model.operations = record(model.module, model.names, row, min(batch_rows, _MOST_RECORDED))
-    trainer = (
-        SharedBackboneTrainer() if model.pretrained else PrivateTrainer(spec) if is_private else BatchedTrainer(spec)
-    )
+    survey = _study(client, spec, data, batch_rows, records=is_wanted or (is_private and settings.vectorize))
     row_gradients = batch_rows * bytes_of_each_row(model) if is_private and model.operations else 0
     reason = _fallback_reason(client, spec, survey, has_transforms, row_gradients) if is_wanted else None
     if is_wanted and model.pretrained:
         reason = reason or _backbone_reason(model.pretrained, spec, data.splits[0].held.x, batch_rows)
-    is_batched = is_wanted and reason is None
+    if not (is_batched := is_wanted and reason is None):
+        _say_if_on_the_cpu(client)
 
-    weight_bytes = _weight_bytes(client, spec, sizes, is_batched) + row_gradients
+    weight_bytes = _weight_bytes(client, spec, sizes, is_batched) + row_gradients * is_batched
     value_bytes = batch_rows * survey.bytes_per_row
     client_bytes, chunk = weight_bytes + value_bytes, settings.chunk
     step_bytes = max(weight_bytes + _PASSES_OVER_VALUES * value_bytes, 1)
-    # One backbone serves all the clients, on one device.
-    is_spread = settings.device == "auto" and settings.name == "local" and not model.pretrained
+    is_long = client_bytes >= _BYTES_PER_WORKER and not (has_own_work or model.pretrained)
+    is_spread = settings.device == "auto" and settings.name == "local" and not model.pretrained  # it has one backbone
     gpus = len(devices_of(model.accelerator.device)) if is_spread else 1
     if chunk == "auto":
-        is_uneven = sizes.std() > _UNEVEN * sizes.mean()
-        chunk = min(_chunk(model, step_bytes, cohort, is_uneven), math.ceil(cohort / gpus))
+        chunk = _chunk(model, step_bytes, cohort, is_uneven=sizes.std() > _UNEVEN * sizes.mean())
+        if is_batched and not is_private and weight_bytes < value_bytes <= _CHUNK_BYTES:
+            chunk = max(chunk, min(cohort // 2, 2))  # one client already overflows the cache, and two share the calls
+        # Two workers do better than two threads, unless a step is a few large products.
+        is_halved = is_long and (is_private or not is_batched) and model.accelerator.is_cpu
+        chunk = min(chunk, math.ceil(cohort / max(gpus, 1 + is_halved)))
 
-    is_long = is_wanted and client_bytes >= _BYTES_PER_WORKER and not has_own_work
     draws = survey.reads_draw or (survey.draws and not (model.operations and (is_batched or is_private)))
-    suits_threads = (is_batched or is_long) and not draws and model.accelerator.is_cpu
+    suits_threads = (is_batched or (is_wanted and is_long)) and not draws and model.accelerator.is_cpu
     # Ray's workers are processes, which share neither the interpreter nor the global generators.
     side_by_side = math.ceil(cohort / chunk) if settings.name == RAY or suits_threads else 1
-    useful = client_bytes * (min(chunk, cohort) if is_batched else 1) // _BYTES_PER_THREAD
+    useful = client_bytes * (min(chunk, cohort) if is_batched else 1) // _BYTES_PER_THREAD[is_batched]
     if has_own_work or model.pretrained:
         useful = cores()  # its size is unknown
     # Workers whose torch calls are this short would queue for the interpreter, so threads get the cores first.
     is_brief = is_batched and settings.name != RAY and step_bytes * _LARGEST_CHUNK <= _CHUNK_BYTES
     free = cores() if is_brief else cores() // side_by_side
     threads = max(min(free, useful), 1) if settings.threads == "auto" else settings.threads
-    workers = max(min(cores() // threads, side_by_side), 1) if settings.workers == "auto" else settings.workers
-    if gpus > 1 and settings.workers == "auto":
-        workers = min(gpus, math.ceil(cohort / chunk))
-    if not is_batched:
-        _say_if_on_the_cpu(client)
-    return Plan(chunk, threads, workers, trainer if is_batched else None, reason)
+    most_workers = min(gpus, math.ceil(cohort / chunk)) if gpus > 1 else min(cores() // threads, side_by_side)
+    workers = max(most_workers, 1) if settings.workers == "auto" else settings.workers
+    return Plan(chunk, threads, workers, _trainer(client, spec) if is_batched else None, reason)
+
+
+def _study(client: Client, spec: MethodSpec, data: FederatedData, batch_rows: int, records: bool) -> _Survey:
+    """Try the model out, and tell it what the trainers need to know."""
+    model = client.model
+    survey = _survey(model, data)
+    model.keeps_statistics = survey.keeps_statistics
+    if (two_rows := _two_rows(model, data)) is not None:
+        model.channels_last = find_kernels(client, spec, two_rows)
+    if records and model.parameters and not model.pretrained and (row := _one_row(model, data)) is not None:
+        with model.training():
+            model.operations = record(model.module, model.names, row, min(batch_rows, _MOST_RECORDED))
+    return survey
+
+
+def _trainer(client: Client, spec: MethodSpec) -> Trainer:
+    if client.model.pretrained:
+        return SharedBackboneTrainer()
+    return PrivateTrainer(spec) if DP_SGD in spec.transform_hooks else BatchedTrainer(spec)
 
 
 def _say_if_on_the_cpu(client: Client) -> None:
@@ -171,7 +181,7 @@ def _weight_bytes(client: Client, spec: MethodSpec, sizes: Indices, is_batched: 
         # The form is chosen for the client that the average row belongs to.
         means = math.ceil(sizes.mean()), math.ceil(np.average(sizes, weights=sizes))
         seen, usually_seen = (count_steps(rows, train) * train.batch_rows(rows) for rows in means)
-        for name, inputs in linear_inputs(model.operations).items():
+        for name, inputs in model.operations.matrices.items():
             if LowRank.pays(matrix := weights[name], usually_seen * inputs):
                 factors = seen * inputs * sum(matrix.shape) * matrix.element_size()
                 total += factors // 2 - copies * matrix.nbytes  # they grow from nothing, so a step reads half of them

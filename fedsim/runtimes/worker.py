@@ -16,7 +16,7 @@ from torch import Tensor
 from fedsim.common.errors import CODE_FAILURES, describe
 from fedsim.common.exhibits import Exhibit
 from fedsim.common.parts import WEIGHTS, Parts, Weights, as_part, copy_parts, form, own, tensors_of
-from fedsim.core.client import Client, TrainJob
+from fedsim.core.client import FAULT, USERS_CODE, CannotBatch, Client, TrainJob, falling_back
 from fedsim.core.replies import Failure, PartialAggregate, Reply, aggregate_stacks, error_in, error_in_form
 from fedsim.core.round import Header, Op, Request, as_metric
 from fedsim.core.scores import METRICS, STATISTICS, score_splits, statistics_part
@@ -27,7 +27,6 @@ from fedsim.runtimes.plan import Plan
 from fedsim.store.checkpoint import EMPTY
 from fedsim.store.codec import Snapshot
 from fedsim.training.batched import Cohort
-from fedsim.training.contexts import FAULT, USERS_CODE, CannotBatch, falling_back
 from fedsim.training.optimizers import KEPT_OPTIMIZER, working_with
 from fedsim.transforms.transform import OTHER_SCENARIO, ClientContext, Refusal, Transform
 

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from fedsim.common.errors import SettingError, brief, suggest
 from fedsim.common.floor import DEFAULT_MIN_COUNT
@@ -85,8 +85,12 @@ class EvaluateSettings(Block):
         return "evaluate.patience" if self.patience else "evaluate.keep"
 
 
-def _as_device(name: str) -> str:
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]*))?", name):
+_NUMBERED = "cuda:(0|[1-9][0-9]*)"
+_OneGpu = Annotated[str, Field(pattern=f"^{_NUMBERED}$")]
+
+
+def _as_device(name: Any) -> Any:
+    if not (isinstance(name, str) and re.fullmatch(f"auto|cpu|mps|cuda|{_NUMBERED}", name)):
         raise SettingError("runtime.device", f"{brief(name)} is no device. Use auto, cpu, mps, cuda or cuda:0.")
     return name
 
@@ -109,7 +113,7 @@ class RuntimeSettings(Block):
     chunk: Count | Literal["auto"] = Field(
         default="auto", description="The most clients that train as one batch. It can change the last digits."
     )
-    device: Annotated[str, AfterValidator(_as_device)] = Field(
+    device: Annotated[Literal["auto", "cpu", "cuda", "mps"] | _OneGpu, BeforeValidator(_as_device)] = Field(
         default="auto",
         description="Where networks train and are scored: `cpu`, `mps`, `cuda`, or `cuda:N` for one GPU of several. "
         "`auto` takes CUDA or MPS where present, and gives each GPU a worker.",

@@ -16,6 +16,7 @@ from fedsim.tasks.ranking import Thresholds, WithRows, binned_aucs, bins_of, exa
 _IN_ORDER = "accuracy", "loss", "macro_f1", "auc", "sensitivity", "specificity", "pr_auc"
 _VECTOR = 16
 """A softmax over fewer values than a processor's vector holds is several times slower."""
+_MANY_ROWS = 2048
 _CURVE_POINTS = 10_000
 """With more rows than this, curves.csv has a threshold for every few of them."""
 
@@ -48,12 +49,13 @@ class Classification(SummedTask):
         if self._weights is not None:
             weights = torch.nn.functional.pad(self._weights, (0, outputs.shape[1] - self.outputs)).to(outputs)
         losses = partial(cross_entropy, weight=weights, reduction="none", label_smoothing=self.label_smoothing)
-        if outputs.shape[1] < _VECTOR:  # with the classes first, torch vectorises over the rows instead
+        if outputs.shape[1] < _VECTOR and outputs.shape[0] >= _MANY_ROWS:  # torch then vectorises over the rows
             return losses(outputs.T[None], targets[None])[0]
         return losses(outputs, targets)
 
     def criterion_and_gradient(self, outputs: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-        if self._weights is not None or self.label_smoothing or not 1 < outputs.shape[1] < _VECTOR:
+        has_few_classes = outputs.ndim == 2 and 1 < outputs.shape[1] < _VECTOR
+        if self._weights is not None or self.label_smoothing or not has_few_classes:
             return super().criterion_and_gradient(outputs, targets, scale)
         logs, answers = outputs.T.log_softmax(0), targets[None]
         losses, scale = logs.gather(0, answers).neg_()[0], scale.to(logs)[None]

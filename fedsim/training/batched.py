@@ -1,29 +1,29 @@
 """Many clients' training as one batch: each step moves every client that still has rows."""
 
-import math
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
 from fedsim.common.parts import Weights, change_dtype, own
-from fedsim.core.client import Client, Trained, Trainer, TrainJob
+from fedsim.core.client import CannotBatch, Client, Trained, Trainer, TrainJob
+from fedsim.core.introspection import own_hooks
 from fedsim.core.low_rank import CohortWeights, LowRank, Stack, dense
 from fedsim.core.spec import STEP_HOOKS, MethodSpec
 from fedsim.data.federated import Rows
 from fedsim.models.estimator import Estimator
 from fedsim.models.model import Model
 from fedsim.models.modules import has_gradient_hooks
-from fedsim.models.operations import Kind, Operation, contributing
+from fedsim.tasks import SummedTask
 from fedsim.training.batched_optimizer import BatchedOptimizer, sgd_factors
-from fedsim.training.cohort_batches import CohortBatches
-from fedsim.training.contexts import CannotBatch, Contexts
+from fedsim.training.contexts import Contexts
 from fedsim.training.dropout import Dropout
+from fedsim.training.minibatches import CohortBatches
 from fedsim.training.mlp_gradients import MlpGradients
 from fedsim.training.optimizers import trainable_names
-from fedsim.training.output_loss import OutputLoss, output_loss
+from fedsim.training.own_loss import OutputLoss, OwnLoss
 from fedsim.training.quadratic import Quadratic, quadratic_penalties
 from fedsim.training.replay import Replay
 from fedsim.training.vmap_gradients import VmapGradients
@@ -36,15 +36,30 @@ class Gradients(Protocol):
         """Each row's loss, and each client's gradient of `sum(scale * loss)`. Both are (clients, rows)."""
 
 
+def output_loss(
+    client: Client, spec: MethodSpec, contexts: Callable[[], Contexts], sample: Callable[[], Rows]
+) -> OutputLoss | None:
+    """None unless the network is recorded, and the loss needs only its outputs for the batch as that is.
+
+    A loss of the user's own is tried on `sample`, a batch of the first client's.
+    """
+    if not (operations := client.model.operations):
+        return None
+    if spec.client_hooks.isdisjoint({"loss", "predict"}):
+        return partial(_of_task, client.model.task)
+    loss = OwnLoss(client, contexts())
+    return loss if loss.works_on(sample(), operations[-1].shape) else None
+
+
+def _of_task(task: SummedTask, outputs: Tensor, batch: Rows, scale: Tensor) -> tuple[Tensor, Tensor]:
+    losses, gradient = task.criterion_and_gradient(outputs.flatten(0, 1), batch.y.flatten(0, 1), scale.flatten())
+    return losses.view(scale.shape), gradient.reshape(outputs.shape)
+
+
 def replaying(model: Model, loss: OutputLoss, dropout: Dropout) -> Gradients:
     """For a model whose operations are recorded."""
-    operations = model.operations or []
+    operations = model.operations
     return MlpGradients.of(model, operations, loss, dropout) or Replay(model, operations, loss, dropout)
-
-
-def linear_inputs(operations: Sequence[Operation]) -> dict[str, int]:
-    """By the name of each linear layer's matrix, how many vectors of one row it is applied to."""
-    return {str(one.weight): math.prod(one.shape[:-1]) for one in contributing(operations) if one.kind is Kind.LINEAR}
 
 
 def stacked(starts: Tensor, clients: int, is_kernel: bool) -> Tensor:
@@ -100,9 +115,7 @@ class Cohort:
         with model.training():
             self._penalty = self._quadratic_penalty() if "penalty" in spec.client_hooks else {}
             replay = self._replay()
-            operations = (model.operations if replay else None) or []
-            matrices = linear_inputs(operations)
-            kernels = {one.weight for one in operations if one.kind is Kind.CONVOLUTION}
+            matrices, kernels = (model.operations.matrices, model.operations.kernels) if replay else ({}, frozenset())
             self._weights: dict[str, Tensor | LowRank] = {
                 name: self._low_rank(name, matrices.get(name)) or stacked(starts, len(jobs), name in kernels)
                 for name, starts in self._starts.items()
@@ -136,6 +149,12 @@ class Cohort:
         return self._client.model.visit((tensors[0][None] if is_shared else torch.stack(list(tensors))).detach())
 
     @cached_property
+    def _has_own_objective(self) -> bool:
+        """Whether the client has both a penalty and a loss of its own, which may then share values."""
+        hooks = own_hooks(self._client, Client) if "penalty" in self._spec.client_hooks else frozenset()
+        return not hooks.isdisjoint({"loss", "predict"})
+
+    @cached_property
     def _trainable(self) -> list[str]:
         return [name for name in trainable_names(self.jobs[0].start, self._client.model) if name not in self._frozen]
 
@@ -152,7 +171,7 @@ class Cohort:
 
     def _replay(self) -> Gradients | None:
         model, loss = self._client.model, None
-        if self._starts.keys() == set(model.names):
+        if self._starts.keys() == set(model.names) and not self._has_own_objective:
             loss = output_loss(
                 self._client, self._spec, lambda: self._contexts, lambda: model.visit(self._batches.sample())
             )
@@ -165,7 +184,9 @@ class Cohort:
 
     def _quadratic_penalty(self) -> dict[str, Quadratic] | None:
         """With the jobs' tensors together. None unless every job's is quadratic, and they differ only in those."""
-        each = quadratic_penalties(self._client, self.jobs)
+        # A pass that is not replayed might leave something behind for the penalty to read.
+        is_apart = self._client.model.operations and not self._has_own_objective
+        each = quadratic_penalties(self._client, self.jobs) if is_apart else None
         if each is None:
             return None
         penalty = {}

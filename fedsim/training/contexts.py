@@ -1,17 +1,15 @@
 """The user's pure functions over many clients at once, each with its own instruction and state."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedsim.common.errors import CODE_FAILURES, describe
 from fedsim.common.parts import Parts
-from fedsim.models.accelerator import is_out_of_memory
+from fedsim.core.client import USERS_CODE, falling_back
 from fedsim.models.model import Model
 
 # It speaks to torch's developers, of an operation that is batched by a loop.
@@ -19,28 +17,6 @@ warnings.filterwarnings("ignore", "There is a performance drop because we have n
 
 Context = tuple[Parts, Parts]
 """A client's instruction and state."""
-
-
-class CannotBatch(Exception):
-    """These clients must train one at a time. The message says why."""
-
-
-USERS_CODE = "batching raised"
-FAULT = "of a fault in fedsim's batched training, which we ask you to report:"
-
-
-@contextmanager
-def falling_back(cause: str) -> Iterator[None]:
-    """Whatever fails in here is tried again for one client at a time. The innermost block gives the cause.
-
-    The user's code may well refuse to be batched. A failure of fedsim's own says so, and the tests watch for that.
-    """
-    try:
-        yield
-    except CODE_FAILURES as error:
-        if isinstance(error, CannotBatch) or is_out_of_memory(error):
-            raise
-        raise CannotBatch(f"{cause} {describe(error)}") from error
 
 
 @dataclass(frozen=True)

@@ -143,7 +143,7 @@ def train_privately(
     leaves = {name: tensor for name, tensor in weights.items() if tensor.requires_grad}
     shapes = {name: leaf.shape for name, leaf in leaves.items()}
     gradients = RowGradients(client, spec, weights, context, private_dropout(data))
-    size, is_deployed = client.train.batch_rows(data.train_rows), isinstance(data._noise_source, Secret)
+    size, is_deployed = client.train.batch_rows(len(data.train)), isinstance(data._noise_source, Secret)
     # As in `private_dropout`, for whatever draws from the global generators.
     with keyed_globals(SecretSeed.create(), "private training") if is_deployed else nullcontext():
         for rows, numbers in zip(plan, variations, strict=True):
@@ -168,9 +168,9 @@ def plan_poisson_batches(data: SealedData, settings: TrainSettings, steps: int) 
     if steps > data._steps_left:
         raise PermissionError("the client trains for more steps than a round has, which its epsilon does not cover")
     data._steps_left -= steps
-    source, rate, drawn = data._batch_source, sampling_rate(settings, data.train_rows), []
+    source, rate, drawn = data._batch_source, sampling_rate(settings, len(data.train)), []
     for _ in range(steps):
-        rows = np.flatnonzero(source.random(data.train_rows) < rate)
+        rows = np.flatnonzero(source.random(len(data.train)) < rate)
         drawn.append((rows, source.random(len(rows)) * 2**31 if data.augment else rows))
     both = np.full((2, steps, max(1, *(len(rows) for rows, _ in drawn))), NO_ROW)
     for step, pair in enumerate(drawn):
@@ -188,7 +188,7 @@ def step_noise(
 ) -> Weights:
     """For each tensor, every client's noise on its mean gradient."""
     counts = [shape.numel() for shape in shapes.values()]
-    spreads = [data._noise * data._clip / settings.batch_rows(data.train_rows) for data in clients]
+    spreads = [data._noise * data._clip / settings.batch_rows(len(data.train)) for data in clients]
     noise = gaussian_noise([data._noise_source for data in clients], spreads, sum(counts), dtype)
     return {name: part.view(-1, *shapes[name]) for name, part in zip(shapes, noise.split(counts, dim=1), strict=True)}
 

@@ -1,6 +1,7 @@
 """Dropout for a cohort, from a generator of its own, so that cohorts can train side by side."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -16,11 +17,11 @@ def dropped_share(operation: Operation) -> float:
     return float(options["p"]) if options.get("training", options.get("train")) else 0.0
 
 
+@dataclass
 class Dropout:
     """A value costs 16 random bits, which takes a tenth of the time that torch's own dropout does on a CPU."""
 
-    def __init__(self, rng: np.random.Generator) -> None:
-        self._bits = rng.bit_generator
+    rng: np.random.Generator
 
     def __call__(self, values: Tensor, share: float) -> Tensor:
         return values * self.mask(values, share) if share else values
@@ -28,10 +29,10 @@ class Dropout:
     def mask(self, like: Tensor, share: float) -> Tensor:
         """Zero for about that share of the values, and with a mean of one. It lies in memory as `like` does."""
         if like.is_cuda:
-            draws = torch.Generator(like.device).manual_seed(int(self._bits.random_raw()))
+            draws = torch.Generator(like.device).manual_seed(int(self.rng.bit_generator.random_raw()))
             return torch.empty_like(like).bernoulli_(1 - share, generator=draws).div_((1 - share) or 1)
         count, dropped = like.numel(), round(share * _LEVELS)
-        is_kept = self._bits.random_raw(math.ceil(count / 4)).view(np.uint16)[:count] >= dropped
+        is_kept = np.asarray(self.rng.bit_generator.random_raw(math.ceil(count / 4))).view(np.uint16)[:count] >= dropped
         mask = torch.from_numpy(is_kept.view(np.uint8)).to(like).mul_(_LEVELS / max(_LEVELS - dropped, 1))
         if like.is_contiguous() or not like.movedim(1, -1).is_contiguous():
             return mask.view(like.shape)

@@ -14,7 +14,7 @@ from fedsim.data.federated import Rows
 from fedsim.models.model import Model
 from fedsim.models.operations import Kind, Operation
 from fedsim.training.dropout import Dropout, dropped_share
-from fedsim.training.output_loss import OutputLoss
+from fedsim.training.own_loss import OutputLoss
 
 
 @dataclass
@@ -39,7 +39,7 @@ class MlpGradients:
             if operation.inputs != (index,) or len(operation.shape) != 1:
                 return None
             if operation.kind is Kind.LINEAR:
-                layers.append(_Layer(str(operation.weight), operation.bias))
+                layers.append(_Layer(operation.tensors["weight"], operation.tensors.get("bias")))
             elif operation.name == "relu" and layers:
                 layers[-1].has_relu = True
             elif operation.kind is Kind.DROPOUT and layers and not layers[-1].dropped:

@@ -9,24 +9,22 @@ import torch
 from torch import Tensor
 
 from fedsim.common.parts import Weights
-from fedsim.core.client import Client, TrainJob
+from fedsim.core.client import CannotBatch, Client, TrainJob
 from fedsim.core.low_rank import CohortWeights, Stack, first_clients
 from fedsim.data.federated import ClientData, Rows
 from fedsim.data.indices import Indices
 from fedsim.models.model import Model
 from fedsim.scenario.train import TrainSettings
-from fedsim.training.batched import BatchedTrainer, Cohort, Gradients, linear_inputs
-from fedsim.training.cohort_batches import CohortBatches
-from fedsim.training.contexts import CannotBatch
+from fedsim.training.batched import BatchedTrainer, Cohort, Gradients
 from fedsim.training.dp_sgd import SealedData, plan_poisson_batches, private_dropout, sealed, step_noise
 from fedsim.training.dropout import Dropout
-from fedsim.training.minibatches import NO_ROW, count_steps
+from fedsim.training.minibatches import NO_ROW, CohortBatches, count_steps
 from fedsim.training.row_gradients import RowReplay, add_clipped
 
 
 def bytes_of_each_row(model: Model) -> int:
     """Those of the gradients that are formed for each row."""
-    matrices = linear_inputs(model.operations or [])
+    matrices = model.operations.matrices
     return sum(model.module.get_parameter(name).nbytes for name in model.parameters if name not in matrices)
 
 

@@ -58,7 +58,7 @@ def _refuse(*_: object, **__: object) -> NoReturn:
 
 
 def _number(value: object) -> float:
-    is_number = isinstance(value, int | float) or (type(value) is Tensor and value.ndim == 0)
+    is_number = isinstance(value, int | float) or (type(value) is Tensor and not (value.ndim or value.requires_grad))
     return float(cast(float, value)) if is_number else _refuse()
 
 

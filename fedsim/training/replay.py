@@ -16,7 +16,7 @@ from fedsim.data.federated import Rows
 from fedsim.models.model import Model
 from fedsim.models.operations import Kind, Operation, Value
 from fedsim.training.dropout import Dropout, dropped_share
-from fedsim.training.output_loss import OutputLoss
+from fedsim.training.own_loss import OutputLoss
 from fedsim.training.recurrence import run_over_time
 
 

@@ -15,11 +15,10 @@ from fedsim.core.spec import MethodSpec
 from fedsim.data.examples import LazyRows
 from fedsim.data.federated import Rows
 from fedsim.models.model import Model
-from fedsim.training.batched import Gradients, linear_inputs, replaying
+from fedsim.training.batched import Gradients, output_loss, replaying
 from fedsim.training.batched_optimizer import clip_factors, formed_unless_thin
 from fedsim.training.contexts import Context, Contexts
 from fedsim.training.dropout import Dropout
-from fedsim.training.output_loss import output_loss
 
 GRADIENT_BYTES = 256 * 1024**2
 """For the rows' own gradients. A batch that needs more is taken in parts."""
@@ -62,7 +61,7 @@ class RowReplay:
     """
 
     def __init__(self, model: Model, replay: Gradients) -> None:
-        self._replay, self._matrices = replay, linear_inputs(model.operations or [])
+        self._replay, self._matrices = replay, model.operations.matrices
 
     def gradients(self, stacks: Weights, batch: Rows, clients: int, rows: int) -> dict[str, Stack]:
         weights = {

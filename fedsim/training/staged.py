@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fedsim.common.parts import Parts, form
-from fedsim.core.client import Client, Trained, Trainer, TrainJob
+from fedsim.core.client import FAULT, CannotBatch, Client, Trained, Trainer, TrainJob, falling_back
 from fedsim.core.replies import Reply
 from fedsim.core.spec import MethodSpec
 from fedsim.data.federated import ClientData
 from fedsim.models.estimator import Estimator
 from fedsim.training.batched import BatchedTrainer
-from fedsim.training.contexts import FAULT, CannotBatch, falling_back
 from fedsim.training.minibatches import count_steps
 from fedsim.training.optimizers import KEPT_OPTIMIZER
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fedsim.common.parts import Weights
-from fedsim.core.client import Client
+from fedsim.core.client import USERS_CODE, CannotBatch, Client, falling_back
 from fedsim.core.low_rank import CohortWeights, Stack
 from fedsim.data.federated import Rows
-from fedsim.training.contexts import USERS_CODE, CannotBatch, Contexts, falling_back
+from fedsim.training.contexts import Contexts
 
 
 class VmapGradients:

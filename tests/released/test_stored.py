@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import fedsim
 from fedsim.api import write_report
 from fedsim.store import FORMAT
+from fedsim.training import dp_sgd
 
 from deploying import SITES, Threads, make_kits, sent_by, simulate
 from support import by_hospital, visits
@@ -57,7 +58,10 @@ def test_a_run_opens_whole(archive):
 
 @each_format
 @pytest.mark.parametrize("name", ["finished", "killed", "private"])
-def test_a_run_resumes(archive, name):
+def test_a_run_resumes(archive, name, monkeypatch):
+    # The stored rounds had the noise that float64 has, so the unbroken run needs that too.
+    noise = dp_sgd.gaussian_noise
+    monkeypatch.setattr(dp_sgd, "gaussian_noise", lambda *given: noise(*given[:-1], torch.float64).to(given[-1]))
     unpack(archive, f"runs/{name}/")
     assert fedsim.load(f"runs/{name}").status == ("interrupted" if name == "killed" else "finished")
     assert_resumes(f"runs/{name}")

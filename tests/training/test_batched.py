@@ -116,7 +116,7 @@ def test_other_tasks_and_plans(agree, overrides, model):
 def test_the_tuned_forms_are_the_ones_tested_above(monkeypatch):
     federation = sites(*RAGGED, shape=(2, 8, 8))
     recorded = {name: build(**federation, model=model).client.model.operations for name, model in MODELS.items()}
-    assert [name for name, operations in recorded.items() if operations is None] == ["module"]
+    assert [name for name, operations in recorded.items() if not operations] == ["module"]
     shapes, change = [], LowRank.change
     monkeypatch.setattr(LowRank, "change", lambda self: shapes.append(self.start.shape) or change(self))
     run(**federation, model=MODELS["wide"], train={"batch_size": 4, "epochs": 2}, rounds=1)

@@ -9,7 +9,7 @@ import torch
 from fedsim import Client
 from fedsim.training.quadratic import quadratic_penalties
 
-from support import sites
+from support import run, sites
 
 W, A, B = torch.randn(3, 2, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 QUADRATIC = {
@@ -79,6 +79,24 @@ class Decayed(Client):
 class Sparse(Client):
     def penalty(self, weights, instruction, state):
         return 0.01 * weights["head.weight"].abs().sum()
+
+
+class Sharing(Client):
+    """Its penalty reads what its loss has left."""
+
+    scores = None
+
+    def loss(self, weights, batch, instruction, state):
+        self.scores = self.predict(weights, batch.x)
+        return self.model.criterion(self.scores, batch.y)
+
+    def penalty(self, weights, instruction, state):
+        return None if self.scores is None else self.scores.square().mean()
+
+
+def test_a_penalty_that_depends_on_the_pass_is_not_lost():
+    scenario = sites(4, 8) | {"client": Sharing, "rounds": 1}
+    assert run(**scenario).model_sha256 == run(**scenario, runtime={"vectorize": False}).model_sha256
 
 
 @pytest.mark.parametrize("train", [{}, {"momentum": 0.9}, {"clip_norm": 0.2}], ids=str)

@@ -238,5 +238,5 @@ def test_what_a_replay_would_get_wrong_is_not_recorded(name):
     plain, odd = Network(lambda self, x: x.relu()), Network(UNREPEATABLE[name])
     trained = dict(plain.named_parameters())
     assert [one.name for one in record(plain, trained, torch.ones(5), 4)] == ["linear", "relu", "linear"]
-    assert record(odd, trained, torch.ones(5), 4) is None
+    assert not record(odd, trained, torch.ones(5), 4)
     assert odd.calls == 0

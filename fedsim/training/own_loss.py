@@ -1,43 +1,20 @@
-"""A cohort's loss as a function of the network's outputs, so that a replay can do the rest."""
+"""The user's own loss as a function of the network's outputs, so that a replay can do the rest."""
 
 import copy
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
 
 from fedsim.common.parts import Weights
-from fedsim.core.client import Client
-from fedsim.core.spec import MethodSpec
+from fedsim.core.client import USERS_CODE, CannotBatch, Client, falling_back
 from fedsim.data.federated import Rows
-from fedsim.tasks import SummedTask
-from fedsim.training.contexts import USERS_CODE, CannotBatch, Context, Contexts, falling_back
+from fedsim.training.contexts import Context, Contexts
 
 OutputLoss = Callable[[Tensor, Rows, Tensor], tuple[Tensor, Tensor]]
 """From the outputs, the batch and each row's share: each row's loss, and the gradient of each client's mean loss at
 the outputs. All begin with the axes (clients, rows)."""
-
-
-def output_loss(
-    client: Client, spec: MethodSpec, contexts: Callable[[], Contexts], sample: Callable[[], Rows]
-) -> OutputLoss | None:
-    """None unless the network is recorded, and the loss needs only its outputs for the batch as that is.
-
-    A loss of the user's own is tried on `sample`, a batch of the first client's.
-    """
-    if not (operations := client.model.operations):
-        return None
-    if spec.client_hooks.isdisjoint({"loss", "predict"}):
-        return partial(_of_task, client.model.task)
-    loss = _OwnLoss(client, contexts())
-    return loss if loss.works_on(sample(), operations[-1].shape) else None
-
-
-def _of_task(task: SummedTask, outputs: Tensor, batch: Rows, scale: Tensor) -> tuple[Tensor, Tensor]:
-    losses, gradient = task.criterion_and_gradient(outputs.flatten(0, 1), batch.y.flatten(0, 1), scale.flatten())
-    return losses.view(scale.shape), gradient.reshape(outputs.shape)
 
 
 class _NeedsMore(BaseException):
@@ -66,7 +43,7 @@ def _module_that_gives(outputs: Tensor, x: Tensor) -> Any:
     return Module()
 
 
-class _OwnLoss:
+class OwnLoss:
     """The client's `loss`, run on a model that only hands over the outputs. It never sees a row of padding, so it may
     mix a batch's rows, and give their mean."""
 
