@@ -3,10 +3,12 @@
 import io
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import matplotlib.style
+from fontTools.subset import Options
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -36,9 +38,21 @@ def render(draw: Callable[[Axes], None]) -> tuple[str, bytes]:
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure = Figure(_INCHES, layout="constrained")
         draw(figure.add_subplot())
-        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        with _embedding_only_glyphs():
+            figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
         figure.set_layout_engine("none")
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     text = svg.getvalue()
     # Every figure numbers its groups alike, and a page may use an id only once.
     return re.sub(r'<g id="[^"]*"', "<g", text[text.index("<svg") :]), pdf.getvalue()
+
+
+@contextmanager
+def _embedding_only_glyphs() -> Iterator[None]:
+    """A PDF places each glyph itself. Cutting down the font's tables for that would take a third of a figure's time."""
+    usual = Options._drop_tables_default
+    Options._drop_tables_default = [*usual, "GDEF", "GPOS", "GSUB", "MATH", "kern"]
+    try:
+        yield
+    finally:
+        Options._drop_tables_default = usual

@@ -19,6 +19,7 @@ def serve() -> None:
     # The first figure loads the fonts and both backends.
     render(partial(lines, curves=dict.fromkeys("ab", Curve([0, 1], [0, 1])), x="round", y="loss"))
     gc.freeze()
+    gc.set_threshold(100_000)  # a figure makes many objects and few cycles
     gc.enable()
     draws = pickle.load(sys.stdin.buffer)
     with ProcessPoolExecutor(max(min(cores(), len(draws)), 1), multiprocessing.get_context("fork")) as pool:
