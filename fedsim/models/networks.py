@@ -144,7 +144,7 @@ def resnet18(
     shape: tuple[int, ...],
     outputs: int,
     norm: Annotated[
-        Literal["batch", "group"], Field(description="`group` keeps no statistics, so clients train as a batch.")
+        Literal["batch", "group"], Field(description="`group` keeps no statistics, as differential privacy needs.")
     ] = "batch",
     stem: Annotated[
         Literal["auto", "small", "standard"], Field(description="`small` keeps the image's size.")

@@ -90,7 +90,7 @@ def make_plan(
     model, sizes, has_own_work = client.model, data.sizes["train"], "work" in spec.client_hooks
     batch_rows, is_private = client.train.batch_rows(int(sizes.max())), DP_SGD in spec.transform_hooks
     is_wanted = settings.name in ("local", RAY) and settings.vectorize and not spec.has_opaque_loop
-    survey = _study(client, spec, data, batch_rows, records=is_wanted or (is_private and settings.vectorize))
+    survey = _study(client, spec, data, batch_rows, records=is_wanted or is_private)
     row_gradients = batch_rows * bytes_of_each_row(model) if is_private and model.operations else 0
     reason = _fallback_reason(client, spec, survey, has_transforms, row_gradients) if is_wanted else None
     if is_wanted and model.pretrained:

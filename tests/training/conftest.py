@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from fedsim import Client
+from fedsim.models.operations import Recording
 from fedsim.training.vmap_gradients import VmapGradients
 
 from support import run
@@ -16,7 +17,9 @@ def agree(monkeypatch):
 
     def check(runtime=None, is_replayed=False, tolerance=1e-10, **overrides):
         runtime = {"precision": "float64"} | (runtime or {})
-        plain = run(runtime=runtime | {"vectorize": False}, **overrides)
+        with monkeypatch.context() as patch:
+            patch.setattr("fedsim.runtimes.plan.record", lambda *arguments: Recording())  # DP-SGD would replay it
+            plain = run(runtime=runtime | {"vectorize": False}, **overrides)
         with monkeypatch.context() as patch:
             patch.setattr(Client, "work", lambda *arguments: pytest.fail("the plain loop was used"))
             if is_replayed:

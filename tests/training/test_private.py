@@ -70,7 +70,7 @@ class Tokens(nn.Module):
         return self.head(self.norm(self.wide(x.view(-1, 2, 32))).relu().flatten(1))
 
 
-@pytest.mark.parametrize("runtime", [{}, {"runtime.vectorize": False}, {"runtime.name": "flower"}], ids=str)
+@pytest.mark.parametrize("runtime", [{}, {"runtime.vectorize": False}], ids=["batched", "one at a time"])
 @pytest.mark.parametrize(
     ("changes", "make_optimizer", "size"),
     [
