@@ -270,7 +270,7 @@ _THREAD_HEAP = 64 * 1024**2
 def tune_allocator(plan: Plan) -> None:
     """Have glibc reuse a step's memory, instead of mapping new pages for the next. Other systems are left alone."""
     torch.empty(31 * 1024**2, dtype=torch.uint8)  # once it has freed a block this large, it keeps smaller ones
-    if plan.workers > 1 and not plan.is_batched and platform.libc_ver()[0] == "glibc":
+    if plan.workers > 1 and platform.libc_ver()[0] == "glibc":
         # A thread that has trained a large network would give back all its pages, and fault them in for the next.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TOP_PAD, _THREAD_HEAP)
