@@ -18,6 +18,7 @@ from fedsim.training.quadratic import Quadratic
 
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
 _CLIP_EPSILON = 1e-6
+_BLOCK_BYTES = 2 * 1024**2
 _HAVE_FUSED_KERNELS = "cpu", "cuda", "mps"
 
 
@@ -89,12 +90,17 @@ class BatchedOptimizer:
             elif self._has_no_memory:
                 self._descend(first_clients(stack, clients), gradient, penalty.get(name), more.get(name))
             else:
-                whole_gradient = self._whole(name, gradient, more.get(name)) if penalty or more else dense(gradient)
                 self._steps[name] += 1
-                alike[self._steps[name], stack.dtype].append(self._in_one_layout(name, stack, whole_gradient))
+                if name in penalty or name in more:
+                    gradient = self._whole(name, gradient, more.get(name))
+                weights, *memory = self._remembered(name, stack, clients)
+                if isinstance(gradient, Factored) and weights.is_cpu and weights.nbytes > 2 * _BLOCK_BYTES:
+                    self._in_blocks(self._steps[name], gradient, weights, *memory)
+                else:
+                    laid_out = dense(gradient) if stack.is_contiguous() else dense(gradient).movedim(2, -1)
+                    alike[self._steps[name], stack.dtype].append([weights, laid_out.contiguous(), *memory])
         for (steps, _), tensors in alike.items():
-            rule = self._momentum if self._settings.optimizer == "sgd" else self._adam
-            rule(steps, *map(list, zip(*tensors, strict=True)))
+            self._rule(steps, *map(list, zip(*tensors, strict=True)))
 
     def _active(self, name: str, clients: int) -> Tensor:
         stack = self._weights[name]
@@ -126,16 +132,28 @@ class BatchedOptimizer:
         if more is not None:
             weights.add_(more, alpha=-lr)
 
-    def _in_one_layout(self, name: str, stack: Tensor, gradient: Tensor) -> list[Tensor]:
-        """The weights, their gradient and what the rule remembers. A fused kernel reads each as one run of memory."""
-        if not stack.is_contiguous():  # kernels have their channels last
-            stack, gradient = stack.movedim(2, -1), gradient.movedim(2, -1)
+    def _remembered(self, name: str, stack: Tensor, clients: int) -> list[Tensor]:
+        """The weights, and what the rule keeps for them. A fused kernel reads each as one run of memory."""
         if name not in self._memory:
-            self._memory[name] = [torch.zeros_like(stack) for _ in range(1 + (self._settings.optimizer != "sgd"))]
-        tensors = [stack, gradient.contiguous(), *self._memory[name]]
-        return tensors if gradient.shape[0] == stack.shape[0] else [each[: gradient.shape[0]] for each in tensors]
+            weights = stack if stack.is_contiguous() else stack.movedim(2, -1)  # kernels have their channels last
+            moments = 1 if self._settings.optimizer == "sgd" else 2
+            self._memory[name] = [weights, *(torch.zeros_like(weights) for _ in range(moments))]
+        return self._memory[name] if clients == stack.shape[0] else [each[:clients] for each in self._memory[name]]
 
-    def _momentum(self, _: int, weights: list[Tensor], gradients: list[Tensor], velocities: list[Tensor]) -> None:
+    def _in_blocks(self, steps: int, gradient: Factored, *tensors: Tensor) -> None:
+        """A few clients at a time, so that their gradients are used while they are still in the cache."""
+        size = max(_BLOCK_BYTES * len(gradient) // tensors[0].nbytes, 1)
+        blocks = (each.split(size) for each in (gradient.left.mT, gradient.right, *tensors))
+        for left, right, weights, *memory in zip(*blocks, strict=True):
+            self._rule(steps, [weights], [left.bmm(right)], *([each] for each in memory))
+
+    def _rule(self, steps: int, *tensors: list[Tensor]) -> None:
+        if self._settings.optimizer == "sgd":
+            self._momentum(*tensors)
+        else:
+            self._adam(steps, *tensors)
+
+    def _momentum(self, weights: list[Tensor], gradients: list[Tensor], velocities: list[Tensor]) -> None:
         settings = self._settings
         options: dict[str, Any] = {"momentum": settings.momentum, "nesterov": settings.nesterov, "dampening": 0.0}
         options |= {"lr": self._lr, "weight_decay": settings.weight_decay, "maximize": False}
