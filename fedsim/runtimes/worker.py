@@ -198,7 +198,7 @@ class ClientWorker:
             size, result = min(accelerator.most_clients or len(views), len(views)), ChunkResult(PartialAggregate(), {})
             try:
                 for start in range(0, len(views), size):
-                    with falling_back(FAULT):
+                    with falling_back(FAULT), self.client.model.evaluating():  # a hook may leave another mode on
                         train(request, views[start : start + size], stored, result)
                 return result
             except (RuntimeError, MemoryError):  # only a lack of memory gets this far

@@ -163,7 +163,7 @@ class BatchedOptimizer:
         self, steps: int, weights: list[Tensor], gradients: list[Tensor], means: list[Tensor], squares: list[Tensor]
     ) -> None:
         settings, is_decoupled = self._settings, self._settings.optimizer == "adamw"
-        options = _ADAM | {"lr": self._lr, "weight_decay": settings.weight_decay}
+        options: dict[str, Any] = _ADAM | {"lr": self._lr, "weight_decay": settings.weight_decay}
         if _can_fuse(weights[0]):  # directly, since `adam` takes longer to sort the tensors than a small step takes
             counts = [torch.full((), steps, dtype=torch.float32, device=weights[0].device)] * len(weights)
             fused = torch._fused_adamw_ if is_decoupled else torch._fused_adam_

@@ -1,6 +1,5 @@
 """Gradients for a cohort from `torch.vmap`, for any network and any loss that is a pure function."""
 
-from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -21,13 +20,15 @@ class VmapGradients:
         self._contexts = contexts
         self._trainable = trainable
         self._is_padding_checked = False
+        self._latest: Weights = {}
 
     def gradients(self, weights: CohortWeights, batch: Rows, scale: Tensor) -> tuple[Tensor, dict[str, Stack]]:
         def one(context: Any, own: Weights, x: Tensor, y: Tensor) -> Tensor:
             return self._client.loss(own, Rows(x, y), *context)
 
         stacks = cast(Weights, weights)  # only a replay has the low-rank form
-        leaves, losses = self._map(one, stacks, len(scale), batch.x, batch.y)
+        self._latest = leaves = self._leaves(stacks, len(scale))
+        losses = self._contexts.map(one, slice(len(scale)), leaves, batch.x, batch.y)
         if losses.shape != scale.shape:
             raise CannotBatch("`loss` does not return one value for each row")
         gradients: dict[str, Stack] = {**self._gradients(losses, leaves, scale.to(losses))}
@@ -44,7 +45,9 @@ class VmapGradients:
             penalty = self._client.penalty(own, *context)
             return torch.as_tensor(0.0 if penalty is None else penalty).reshape(())
 
-        leaves, penalties = self._map(one, weights, clients)
+        # The loss's own leaves, so that a penalty which reads what the loss has left behind is not silently lost.
+        leaves, self._latest = self._latest or self._leaves(weights, clients), {}
+        penalties = self._contexts.map(one, slice(clients), leaves)
         return self._gradients(penalties, leaves, torch.ones_like(penalties))
 
     def _check_rows_are_independent(self, weights: Weights, index: int, padded: Rows, rows: int) -> None:
@@ -60,13 +63,11 @@ class VmapGradients:
         if not torch.allclose(with_padding[:rows], without, rtol=rounding, atol=rounding, equal_nan=True):
             raise CannotBatch("a row's loss depends on the other rows of its batch")
 
-    def _map(
-        self, one: Callable[..., Tensor], weights: Weights, clients: int, *stacks: Tensor
-    ) -> tuple[Weights, Tensor]:
+    def _leaves(self, weights: Weights, clients: int) -> Weights:
         leaves = {name: stack[:clients].detach() for name, stack in weights.items()}
         for name in self._trainable:
             leaves[name].requires_grad_()
-        return leaves, self._contexts.map(one, slice(clients), leaves, *stacks)
+        return leaves
 
     def _gradients(self, values: Tensor, leaves: Weights, scale: Tensor) -> Weights:
         if not values.requires_grad:

@@ -28,6 +28,13 @@ class InPlace(nn.Linear):
         return super().forward(x).sigmoid().mul_(2)
 
 
+class Unrecorded(InPlace):
+    """DP-SGD would replay `InPlace` with nothing done in place."""
+
+    def forward(self, x):
+        return super().forward(x.cumsum(1))
+
+
 class TwoHeads(InPlace):
     def forward(self, x):
         scores = nn.Linear.forward(self, x)
@@ -40,7 +47,7 @@ class TwoHeads(InPlace):
         ({"model": InPlace}, "modified by an inplace operation"),
         ({"model": InPlace, "strategy": "ditto"}, "modified by an inplace operation"),
         ({"model": InPlace, "strategy": "flwr.serverapp.strategy:FedAvg"}, "modified by an inplace operation"),
-        ({"model": InPlace} | DP_SGD, "modified by an inplace operation"),
+        ({"model": Unrecorded} | DP_SGD, "modified by an inplace operation"),
         ({"model": TwoHeads}, "returns a tuple, in which the scores cannot be told"),
     ],
     ids=["backward", "stages", "flower", "dp-sgd", "training mode"],

@@ -81,17 +81,13 @@ def test_a_clients_own_loop_is_in_training_mode_in_every_round():
 
 
 def test_a_client_that_sets_training_mode_itself_does_not_leave_it_on():
-    class Careful(fedsim.Client):
-        def reply(self, trained, instruction, state):  # so that the two add their replies up alike
-            return super().reply(trained, instruction, state)
-
-    class Careless(Careful):
+    class Careless(fedsim.Client):
         def reply(self, trained, instruction, state):
             self.model.module.train()
             return super().reply(trained, instruction, state)
 
     scenario = sites(6, 8) | {"model": normed}
-    assert run(**scenario, strategy=Look, client=Careless).model_sha256 == run(**scenario, client=Careful).model_sha256
+    assert run(**scenario, strategy=Look, client=Careless).model_sha256 == run(**scenario).model_sha256
 
 
 def test_a_network_whose_own_train_method_keeps_it_in_evaluation_mode_still_trains_its_norm():
