@@ -167,7 +167,7 @@ class Cohort:
 
     @cached_property
     def _mapped(self) -> VmapGradients:
-        return VmapGradients(self._client, self._contexts, self._trainable)
+        return VmapGradients(self._client, self._contexts, self._trainable, maps_penalty=self._penalty is None)
 
     def _replay(self) -> Gradients | None:
         model, loss = self._client.model, None

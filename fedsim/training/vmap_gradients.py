@@ -11,14 +11,16 @@ from fedsim.core.low_rank import CohortWeights, Stack
 from fedsim.data.federated import Rows
 from fedsim.training.contexts import Contexts
 
+_NOT_BY_ROW = "`loss` does not return one value for each row"
+
 
 class VmapGradients:
     """A client's `loss` and `penalty` over many clients."""
 
-    def __init__(self, client: Client, contexts: Contexts, trainable: list[str]) -> None:
+    def __init__(self, client: Client, contexts: Contexts, trainable: list[str], maps_penalty: bool) -> None:
         self._client = client
         self._contexts = contexts
-        self._trainable = trainable
+        self._trainable, self._maps_penalty = trainable, maps_penalty
         self._is_padding_checked = False
         self._latest: Weights = {}
 
@@ -27,17 +29,17 @@ class VmapGradients:
             return self._client.loss(own, Rows(x, y), *context)
 
         stacks = cast(Weights, weights)  # only a replay has the low-rank form
-        self._latest = leaves = self._leaves(stacks, len(scale))
-        losses = self._contexts.map(one, slice(len(scale)), leaves, batch.x, batch.y)
-        if losses.shape != scale.shape:
-            raise CannotBatch("`loss` does not return one value for each row")
-        gradients: dict[str, Stack] = {**self._gradients(losses, leaves, scale.to(losses))}
         if not self._is_padding_checked and not scale.all():
             counts = scale.count_nonzero(dim=1)
             # Padding repeats the first row, which a batch of one row might not notice. So prefer a longer one.
             index = int(torch.where(counts < scale.shape[1], counts, 0).argmax())
             self._check_rows_are_independent(stacks, index, Rows(batch.x[index], batch.y[index]), int(counts[index]))
             self._is_padding_checked = bool(counts[index] > 1)
+        self._latest = leaves = self._leaves(stacks, len(scale))
+        losses = self._contexts.map(one, slice(len(scale)), leaves, batch.x, batch.y)
+        if losses.shape != scale.shape:
+            raise CannotBatch(_NOT_BY_ROW)
+        gradients: dict[str, Stack] = {**self._gradients(losses, leaves, scale.to(losses))}
         return losses.detach(), gradients
 
     def penalty_gradients(self, weights: Weights, clients: int) -> Weights:
@@ -52,15 +54,24 @@ class VmapGradients:
 
     def _check_rows_are_independent(self, weights: Weights, index: int, padded: Rows, rows: int) -> None:
         """Padding is sound only if it leaves the real rows' losses as they were. Try that on one client."""
-        own = {name: stack[index] for name, stack in weights.items()}
+        own, context = {name: stack[index] for name, stack in weights.items()}, self._contexts.each[index]
+
+        def objective(batch: Rows) -> Tensor:
+            losses = self._client.loss(own, batch, *context)
+            penalty = self._client.penalty(own, *context) if self._maps_penalty else None
+            if losses.shape != (len(batch),):
+                raise CannotBatch(_NOT_BY_ROW)
+            return (
+                losses[:rows]
+                if penalty is None
+                else torch.cat([losses[:rows], torch.as_tensor(penalty).to(losses).view(1)])
+            )
+
         # In evaluation mode, so that dropout does not tell the two apart.
         with falling_back(USERS_CODE), torch.no_grad(), self._client.model.evaluating():
-            with_padding, without = (
-                self._client.loss(own, batch, *self._contexts.each[index])
-                for batch in (padded, Rows(padded.x[:rows], padded.y[:rows]))
-            )
+            with_padding, without = objective(padded), objective(Rows(padded.x[:rows], padded.y[:rows]))
         rounding = torch.finfo(self._client.model.accelerator.autocast or without.dtype).eps ** 0.7
-        if not torch.allclose(with_padding[:rows], without, rtol=rounding, atol=rounding, equal_nan=True):
+        if not torch.allclose(with_padding, without, rtol=rounding, atol=rounding, equal_nan=True):
             raise CannotBatch("a row's loss depends on the other rows of its batch")
 
     def _leaves(self, weights: Weights, clients: int) -> Weights:

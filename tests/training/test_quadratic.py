@@ -94,8 +94,9 @@ class Sharing(Client):
         return None if self.scores is None else self.scores.square().mean()
 
 
-def test_a_penalty_that_depends_on_the_pass_is_not_lost():
-    scenario = sites(4, 8) | {"client": Sharing, "rounds": 1}
+@pytest.mark.parametrize("sizes", [(4, 8), (8, 8)], ids=["padded", "equal"])
+def test_a_penalty_that_depends_on_the_pass_is_not_lost(sizes):
+    scenario = sites(*sizes) | {"client": Sharing, "rounds": 1}
     assert run(**scenario).model_sha256 == run(**scenario, runtime={"vectorize": False}).model_sha256
 
 
