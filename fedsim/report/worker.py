@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import os
 import pickle
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -23,6 +24,6 @@ def serve() -> None:
     gc.enable()
     draws = pickle.load(sys.stdin.buffer)
     with ProcessPoolExecutor(max(min(cores(), len(draws)), 1), multiprocessing.get_context("fork")) as pool:
-        drawn = list(pool.map(render, draws))
-    pickle.dump(drawn, sys.stdout.buffer)
-    sys.stdout.buffer.flush()
+        pickle.dump(list(pool.map(render, draws)), sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+    os._exit(0)  # it holds nothing, and the run would wait while Python took matplotlib apart
