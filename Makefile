@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+BENCHMARKS ?= speed_table neighbours speed lora_speed scale cluster overheads loading predicting reports defaults
 
 .PHONY: demo test test-slow lint bench
 
@@ -20,18 +21,9 @@ lint: $(READY)
 	$(BIN)/mypy -p fedsim
 	$(BIN)/lint-imports
 
+# A script fails if it misses a target, which is no reason to leave out the others.
 bench: $(READY) .peers/for-pfl .peers/for-fedjax
-	$(BIN)/python benchmarks/speed_table.py
-	$(BIN)/python benchmarks/neighbours.py
-	$(BIN)/python benchmarks/speed.py
-	$(BIN)/python benchmarks/lora_speed.py
-	$(BIN)/python benchmarks/scale.py
-	$(BIN)/python benchmarks/cluster.py
-	$(BIN)/python benchmarks/overheads.py
-	$(BIN)/python benchmarks/loading.py
-	$(BIN)/python benchmarks/predicting.py
-	$(BIN)/python benchmarks/reports.py
-	$(BIN)/python benchmarks/defaults.py
+	@missed=0; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fedsim needs Python 3.11 or later: make PYTHON=python3.11")'
