@@ -57,6 +57,7 @@ def test_fedsam_against_torch(micro_batch):
 @pytest.mark.slow
 def test_a_second_gradient_leaves_batchnorms_statistics_alone():
     scenario = {"data": "wine", "model": {"name": "mlp", "hidden": [4], "norm": "batch"}, "rounds": 1}
+    scenario["runtime"] = {"vectorize": False}  # as FedSAM trains
     assert run_of(scenario, **FEDSAM, **{"client.rho": 0.0}).model_sha256 == run_of(scenario).model_sha256
 
 

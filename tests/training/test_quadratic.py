@@ -100,7 +100,7 @@ def test_a_penalty_that_depends_on_the_pass_is_not_lost(sizes):
     assert run(**scenario).model_sha256 == run(**scenario, runtime={"vectorize": False}).model_sha256
 
 
-@pytest.mark.parametrize("train", [{}, {"momentum": 0.9}, {"clip_norm": 0.2}], ids=str)
+@pytest.mark.parametrize("train", [{}, {"momentum": 0.9}, {"clip_norm": 0.2}, {"optimizer": "adamw"}], ids=str)
 @pytest.mark.parametrize("client", [Uneven, Decayed, Sparse])
 def test_a_users_penalty_gives_the_plain_loops_model(agree, client, train):
     scenario = sites(1, 3, 11, 6, shape=(128,)) | {"model": {"name": "mlp", "hidden": [90]}, "clients_per_round": 3}

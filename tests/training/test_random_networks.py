@@ -98,7 +98,10 @@ def networks(draw, has_statistics=True):
         for size, norm, activation in hidden:
             layers += [nn.Linear(width, size, bias=not norm), *([norm(size)] if norm else []), activation()]
             width = size
-        return nn.Sequential(*layers, nn.Linear(width, 3))
+        module = nn.Sequential(*layers, nn.Linear(width, 3))
+        for tensor in module.parameters():  # from zero, weight decay would be such a pull as `scenario_of` avoids
+            tensor.data += 0.05 * torch.randn_like(tensor)
+        return module
 
     return network
 
@@ -142,9 +145,11 @@ DP = {"level": "example", "noise": 0.3, "clip": 0.5, "accountant": "rdp"}
 
 
 def scenario_of(network, train, strategy, loss, sizes):
-    is_refused = "client" in loss or (strategy == "scaffold" and "optimizer" in train)
+    """Some tensors, such as attention's key bias, have a gradient of rounding errors alone. Under a pull, Adam makes
+    those 100,000 times larger at each step, so test_quadratic.py has that pair on a network without any."""
+    is_plain = "client" in loss or "optimizer" in train
     scenario = sites(*sizes, shape=SHAPE) | {"model": network, "train": train, "rounds": 2} | loss
-    return scenario | {"strategy": "fedavg" if is_refused else strategy}
+    return scenario | {"strategy": "fedavg" if is_plain else strategy}
 
 
 @pytest.mark.parametrize("examples", [40, pytest.param(600, marks=pytest.mark.slow)])
