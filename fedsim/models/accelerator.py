@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsim.common.errors import SettingError
+from fedsim.common.registry import RAY
 from fedsim.data.federated import Rows
 from fedsim.scenario.schema import RuntimeSettings
 
@@ -101,7 +102,7 @@ def choose_device(runtime: RuntimeSettings) -> str:
     kind, _, index = runtime.device.partition(":")
     if not present.get(kind, True):
         raise SettingError("runtime.device", f"torch finds no {kind.upper()} device here. Set it to cpu or auto.")
-    if index and runtime.name == "ray":
+    if index and runtime.name == RAY:
         raise SettingError("runtime.device", "Ray gives each worker a GPU of its choosing. Set it to cuda.")
     if index and runtime.device not in (known := devices_of(kind)):
         raise SettingError("runtime.device", f"torch finds only {', '.join(known)} here. Name one of those.")

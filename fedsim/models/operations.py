@@ -1,7 +1,7 @@
 """The operations of a recorded training pass, each of which can be done for many clients at once."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -103,11 +103,3 @@ def mapped(function: Callable[[Any], Any], item: Any) -> Any:
     if isinstance(item, dict):
         return {key: mapped(function, value) for key, value in item.items()}
     return type(item)([mapped(function, value) for value in item]) if isinstance(item, list | tuple) else function(item)
-
-
-def leaves(item: Any) -> Iterator[Any]:
-    if isinstance(item, dict | list | tuple):
-        for value in item.values() if isinstance(item, dict) else item:
-            yield from leaves(value)
-    else:
-        yield item

@@ -12,8 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from fedsim.common.errors import CODE_FAILURES
 from fedsim.common.randomness import globals_position, keyed_globals
+from fedsim.data.batch import leaves_of
 from fedsim.models.modules import named_tensors
-from fedsim.models.operations import Kind, Operation, Recording, Value, leaves, mapped
+from fedsim.models.operations import Kind, Operation, Recording, Value, mapped
 
 _POOLS = [f"{how}_pool{axes}d" for how in ("max", "avg", "adaptive_max", "adaptive_avg") for axes in (1, 2)]
 _KINDS = {
@@ -161,7 +162,7 @@ class _Recorder(TorchFunctionMode):
             return {}
         if kind is Kind.RESHAPE:
             return {"inputs": (self._place(arguments[0]),)}
-        tensors = [item for item in leaves((arguments, options)) if isinstance(item, Tensor)]
+        tensors = [item for item in leaves_of((arguments, options)) if isinstance(item, Tensor)]
         places = {id(tensor): self._place(tensor) for tensor in tensors if id(tensor) in self._known}
         if others := [tensor for tensor in tensors if id(tensor) not in places]:
             _require(kind is Kind.ELEMENTWISE and len(tensors) == 2 and places)
@@ -177,7 +178,7 @@ class _Recorder(TorchFunctionMode):
             _require(named.pop("key") is named["query"] is named.pop("value"))
             inputs = [named.pop("query")]
         elif kind is Kind.RECURRENT:
-            inputs = [named.pop("input"), *leaves(named.pop("states"))]
+            inputs = [named.pop("input"), *leaves_of(named.pop("states"))]
             named |= {str(number): matrix for number, matrix in enumerate(named.pop("matrices"))}
             _require(len({state.shape for state in inputs[1:]}) == 1)  # they differ in an LSTM with projections
         else:

@@ -11,6 +11,7 @@ from torch import Tensor
 from fedsim.common.parts import Parts
 from fedsim.core.client import USERS_CODE, falling_back
 from fedsim.models.model import Model
+from fedsim.models.operations import mapped
 
 # It speaks to torch's developers, of an operation that is batched by a loop.
 warnings.filterwarnings("ignore", "There is a performance drop because we have not yet implemented the batching rule")
@@ -39,7 +40,8 @@ class Contexts:
         """`function(context, *values)` for some of the clients. The stacks have a value for each of those."""
 
         def with_context(varying: list[Tensor], *values: Any) -> Tensor:
-            return function(_fill(self._template, varying), *values)
+            context = mapped(lambda item: varying[item.place] if isinstance(item, _Varying) else item, self._template)
+            return function(context, *values)
 
         varying = [stack[clients] for stack in self._varying]
         with falling_back(USERS_CODE):
@@ -61,11 +63,3 @@ class Contexts:
         else:
             return first
         return _Varying(len(self._varying) - 1)
-
-
-def _fill(template: Any, varying: list[Tensor]) -> Any:
-    if isinstance(template, dict):
-        return {key: _fill(value, varying) for key, value in template.items()}
-    if isinstance(template, list | tuple):
-        return type(template)(_fill(value, varying) for value in template)
-    return varying[template.place] if isinstance(template, _Varying) else template

@@ -31,16 +31,17 @@ class _Absent:
     __getattribute__ = __getitem__ = __iter__ = __len__ = __contains__ = __or__ = __ror__ = __call__ = _refuse
 
 
-def _module_that_gives(outputs: Tensor, x: Tensor) -> Any:
-    """It can be called once, with `x`."""
-    left = [outputs]
+class _OnePass(_Absent):
+    """Stands for a module that can be called once, with `x`."""
 
-    class Module(_Absent):
-        def __call__(self, *given: Any, **named: Any) -> Tensor:  # type: ignore[override]
-            is_the_pass = len(given) == 1 and given[0] is x and not named and torch.is_grad_enabled()
-            return left.pop().clone() if is_the_pass and left else _refuse()
+    def __init__(self, outputs: Tensor, x: Tensor) -> None:
+        self.given = [outputs], x
 
-    return Module()
+    def __call__(self, *given: Any, **named: Any) -> Tensor:  # type: ignore[override]
+        left, x = object.__getattribute__(self, "given")
+        is_the_pass = len(given) == 1 and given[0] is x and not named and torch.is_grad_enabled()
+        outputs: Tensor = left.pop() if is_the_pass and left else _refuse()
+        return outputs.clone()
 
 
 class OwnLoss:
@@ -74,7 +75,7 @@ class OwnLoss:
             return losses, torch.autograd.grad(total, outputs)[0]
 
     def _mean_loss(self, context: Context, outputs: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        weights, module = _Absent(), _module_that_gives(outputs, x)
+        weights, module = _Absent(), _OnePass(outputs, x)
         vars(self._model).update(as_module=lambda given, use: use(module) if given is weights else _refuse())
         try:
             return self._client.loss(cast(Weights, weights), Rows(x, y), *context).mean()
