@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.common.errors import Diverged, RunError, SettingError, suggest
+from fedsim.common.floor import Floor
 from fedsim.common.parts import WEIGHTS, Parts, Weights, as_part, map_tensors, part_bytes, tensors_of
 from fedsim.common.randomness import SecretSeed, keyed_globals, secret_globals, stream
 from fedsim.core.candidates import Candidates
@@ -77,6 +78,10 @@ class Round:
     """What the global generators follow in the server's hooks, in a deployment or under Flower's privacy wrappers."""
     data: Rows | None = field(default=None, repr=False)
     """The rows of the scenario's `data.server`. Where `setup` runs at a site or to predict, there are zero of them."""
+    floor: Floor = field(default_factory=Floor)
+    """The scenario's `privacy.min_count`, for what a strategy asks for, stores and publishes."""
+    sees_each_site: bool = False
+    """Whether real sites would send their sums in the clear, so that each must hold its own to the floor."""
 
     def __post_init__(self) -> None:
         """What follows belongs to one round, and starts afresh in the next."""

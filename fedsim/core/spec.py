@@ -43,6 +43,7 @@ class MethodSpec:
     personalised: bool
     has_global_model: bool
     pools_rows: bool
+    pools_sums: bool
     uses_topology: bool
     buffer: int | None
     sends_slices: bool

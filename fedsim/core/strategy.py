@@ -141,6 +141,9 @@ class Strategy(Flagged, Queries, Reporting, CostModel, FlowerStrategy):
     """Without one, `round.weights` is empty and the run stores no model."""
     pools_rows = False
     """Whether a client that trains is given every client's training rows, as only a simulation can."""
+    pools_sums = False
+    """Whether its result is exactly that of the pooled rows. A request is then repeated until every client has answered
+    it, and a deployment of three sites or more uses the secure sum by default."""
     uses_topology = False
     """Whether it follows the scenario's `topology`, through `round.mixing`."""
     buffer: int | None = None

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel
+from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 
 from fedsim.common.errors import InputError, SettingError
 from fedsim.data import quantities
@@ -47,11 +47,18 @@ class Feature(BaseModel):
     """Whether the last input says that the cell is empty."""
     is_raw: bool = False
     """Whether the one input is the number as written, a date's day or a category's place, and NaN where empty."""
+    marks_unknown: bool = False
+    """Whether a raw category that is not among `categories` is -1, and so differs from an empty cell."""
     unknown_is_missing: bool = False
     """Whether a value outside `categories` counts as an empty cell, as a withheld one did in training."""
     bounds: list[str] = []
     """For each of `below` and `above` that is here, an input after the number says that the cell is such a bound."""
     notation: Notation = FORMAT_1
+
+    @model_serializer(mode="wrap")
+    def _stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """What few columns need is stored only by those."""
+        return {key: value for key, value in dump(self).items() if value or key != "marks_unknown"}
 
     def notation_of_new_rows(self) -> Notation:
         """They may have a code for "missing" that the training rows did not need."""
@@ -87,7 +94,7 @@ class Feature(BaseModel):
         if self.kind == "categorical":
             is_empty, own = self.places_of(table, rows)
             if self.is_raw:
-                out[:, 0] = np.where(own == ABSENT, np.nan, own)
+                out[:, 0] = np.where(is_empty if self.marks_unknown else own == ABSENT, np.nan, own)
                 return
             known = np.flatnonzero(own != ABSENT)  # a category that training never saw sets no input
             out[known, own[known]] = 1
@@ -137,7 +144,7 @@ def fit_features(
     """
     pool, features, withheld = holdings.pool, [], {}
     for key, (name, kind, signs) in agree_on_columns(table, reserved, people, settings, holdings, min_count).items():
-        if kind == "text" and settings.task != "none":
+        if kind == "text" and settings.task != "none" and settings.normalize is not False:
             feature = Feature(name=name, kind=kind, width=settings.text_features)
         elif kind in ("categorical", "text"):
             feature = _fit_categories(table, name, settings, holdings, min_count)
@@ -172,8 +179,9 @@ def _fit_categories(table: Table, name: str, settings: DataSettings, holdings: H
     if has_floor and found.keys and not pooled and not pool.is_alone:
         message = "%s: no value of column %r has %d rows at any site (privacy.min_count), so all count as missing."
         logger.warning(message, table.origin, name, min_count)
-    if settings.task == "none":
-        return Feature(name=name, kind="categorical", width=1, categories=in_order(pooled), is_raw=True)
+    if (is_as_written := settings.normalize is False) or settings.task == "none":
+        feature = Feature(name=name, kind="categorical", width=1, categories=in_order(pooled), is_raw=True)
+        return feature.model_copy(update={"marks_unknown": is_as_written})
     categories = _commonest(table, name, pooled)
     known = set(categories if has_floor else found.keys)
     is_missing = np.array([*(key not in known for key in found.keys), True])[found.codes]
@@ -194,6 +202,9 @@ def _fit_numbers(
     values, topic = table.measurements(name_key(name), kind).values, f"column {name!r}"
     scaling = holdings.scaling(topic, values)
     feature = Feature(name=name, kind=kind, width=1, mean=scaling.mean, spread=scaling.spread)
+    if settings.normalize is False:  # the method holds its own sums to the floor, and may not lose a cell
+        feature.is_raw = True
+        return feature, np.empty(0, np.int64)
     if settings.task == "none":  # nothing is scaled, so no value can be too far out
         feature.is_raw = True
         return feature, holdings.withheld_cells(values, scaling._replace(spread=0.0))

@@ -106,7 +106,8 @@ def prepare(
     if labels.classes and not (earlier or table.has_arrays):
         check_spellings(table, labels, data)
     is_usual = labels.task in ("classification", "regression") and not labels.described
-    needs_rate = preparation.features and is_usual and "lr" not in settings.train.model_fields_set
+    is_scaled = preparation.features and data.normalize is not False
+    needs_rate = is_scaled and is_usual and "lr" not in settings.train.model_fields_set
     defaults = choose_defaults(preparation, x, y, holdings, settings) if needs_rate and not earlier else None
 
     if encoder and encoder.image_side and not (as_written and not as_written.prepared):
@@ -114,12 +115,8 @@ def prepare(
         data.normalize = False
     if shift.noise and x[:1].dtype.kind == "i":
         raise SettingError("partition.noise", "tokens are no numbers to add noise to. Remove it.")
-    if (
-        data.normalize is not None
-        and not table.has_arrays
-        and (data.normalize or not as_written or as_written.prepared)
-    ):
-        raise SettingError("data.normalize", "it is for images and arrays; a table is always scaled. Remove it.")
+    if data.normalize and not table.has_arrays:
+        raise SettingError("data.normalize", "it is for images and arrays; a table is scaled by default. Remove it.")
     for setting, _ in stated_kinds(data).values() if table.has_arrays else ():
         raise SettingError(setting, "arrays have no such columns. Remove it.")
     if data.augment and x[:1].ndim != 4:
@@ -273,7 +270,8 @@ def _targets(
             raise SettingError(
                 key, f"the task is {preparation.task}, which has no classes. Remove it, or set data.task."
             )
-    is_as_given = preparation.is_raw and preparation.task == "regression"
+    is_unscaled = preparation.is_raw or (settings.data.normalize is False and not table.has_arrays)
+    is_as_given = is_unscaled and preparation.task == "regression"
     if labels.described:
         return prepared_targets(labels, holdings, settings.runtime.precision, is_as_given)
     if is_as_given:

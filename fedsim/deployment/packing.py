@@ -13,13 +13,14 @@ from fedsim.data.server_rows import AT_THE_SERVER
 from fedsim.data.sources import AT_THE_SITES, find_origin
 from fedsim.deployment.kit import FILES
 from fedsim.deployment.own_rows import columns_read
-from fedsim.engine.build import build_federation, resolve_code
+from fedsim.engine.build import build_federation, method_spec, resolve_code
 from fedsim.scenario import schema, yaml_text
 from fedsim.scenario.data import THE_CLIENTS_OWN
 from fedsim.scenario.document import Document
 from fedsim.scenario.schema import Settings
 from fedsim.scenario.user_code import package_root
 from fedsim.store.moving import map_paths
+from fedsim.transforms.every_client import uses_secure_sum_in_deployment
 
 logger = logging.getLogger("fedsim")
 
@@ -92,6 +93,9 @@ def pack(document: Document, settings: Settings, sites: int, is_local: bool = Fa
     values["partition"] = {"name": "site", "column": column}
     runtime = {key: value for key, value in values.get("runtime", {}).items() if key not in _EACH_MACHINES}
     values["runtime"] = runtime | {"name": DEPLOYMENT}
+    if (spec := method_spec(document)).pools_sums:  # stated, so that a site can read it and no later site changes it
+        is_secure = uses_secure_sum_in_deployment(settings, spec, sites)
+        values["privacy"] = values.get("privacy", {}) | {"secure_sum": is_secure}
 
     paths = {Path(path) for path in code if is_users_file(path)}
     for key, block in blocks.items():

@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 
 from fedsim.common.errors import InputError, SettingError, blaming
+from fedsim.common.floor import Floor
 from fedsim.common.randomness import SecretSeed, keyed_globals, mark_forward_passes
 from fedsim.common.registry import RAY
 from fedsim.core.client import Client
@@ -45,6 +46,7 @@ from fedsim.tasks.unlabelled import Unlabelled
 from fedsim.training.binding import bind_client
 from fedsim.transforms.attacks import poisoned
 from fedsim.transforms.build import build_transforms, keep_noise, resolve_transforms
+from fedsim.transforms.every_client import require_every_client, resolve_secure_sum, sees_each_site
 from fedsim.transforms.soundness import check_settings
 from fedsim.transforms.transform import Transform, client_halves
 
@@ -100,6 +102,10 @@ def resolve_code(document: Document) -> tuple[dict[str, Any], dict[str, str]]:
     if not isinstance(optimizer := settings.train.optimizer, str):
         blocks["train"] = (document.values.get("train") or {}) | {"optimizer": optimizer.model_dump()}
     return blocks | settings.model_dump(include={"topology", "selection", "server", "transforms"}), code
+
+
+def method_spec(document: Document) -> MethodSpec:
+    return _settings_and_method(document)[1].spec
 
 
 def _settings_and_method(document: Document, earlier: dict[str, Any] | None = None) -> tuple[Settings, Method]:
@@ -162,14 +168,19 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
             client.check(rows)
 
     spec = MethodSpec.read(strategy, client, spec.name)
+    resolve_secure_sum(settings, spec, len(data.clients), is_deployed=keeps_secrets)
+    if spec.pools_sums:
+        require_every_client(settings, spec, len(data.clients))
     check_settings(settings, spec, model, cohort, len(data.clients))
     data = poisoned(settings.attack, cast(Partition, data), document.inherited) if settings.attack else data
     own_transforms = resolve_transforms(settings, document)
     noise_seed = None if keeps_secrets else secret or seed
-    transforms = build_transforms(settings, own_transforms, client, data, noise_seed, document.inherited)
+    transforms = build_transforms(settings, own_transforms, client, spec, data, noise_seed, document.inherited)
 
     fleet, start = build_fleet(spec, settings, data.clients), first_round(settings, data.clients, model)
     start.rows, start.speeds, start.data = data.sizes["train"], fleet.speed if fleet else None, loaded.server
+    are_sites = keeps_secrets or (loaded.pool.floor is not None and len(data.clients) > 1)
+    start.sees_each_site = sees_each_site(settings, spec, len(data.clients), are_sites)
     start.secret = secret if keeps_secrets or spec.adds_flowers_noise else None
     first = set_up(strategy, client, spec, start, f"setting up {spec.name}")
     spec = MethodSpec.read(strategy, client, spec.name, {each.name: each for each in transforms})  # after `setup`
@@ -248,6 +259,7 @@ def first_round(settings: Settings, clients: Sequence[str], model: Model) -> Rou
     """Round 0 of a resolved scenario, without weights."""
     start = Round(0, {}, clients, int(settings.clients_per_round), settings.seed, frozenset(model.buffers), model)
     start.dtype, start.planned = getattr(torch, settings.runtime.precision), settings.rounds
+    start.floor = Floor(settings.min_count)
     if settings.topology is not None:
         from fedsim.core.topology.schedule import Topology  # networkx is slow to import
 
@@ -262,6 +274,8 @@ def _check_trainable(model: Model, spec: MethodSpec, settings: Settings, usual_l
         )
     if "work" in spec.client_hooks or (spec.local_trainer and model.parameters):
         return
+    if settings.data.normalize is False and model.preparation.features:
+        raise SettingError("data.normalize", "a network needs its columns scaled and its gaps filled. Remove it.")
     if isinstance(model.task, Unlabelled) and "loss" not in spec.client_hooks:
         raise SettingError("data.task", "it is none, so there is nothing to learn. Remove it, and name a data.label.")
     if not model.parameters:

@@ -145,7 +145,8 @@ class DataSettings(Block):
     )
     normalize: bool | None = Field(
         default=None,
-        description="Standardise each channel of images or arrays. Default: colour images, and those of over 8 bits.",
+        description="Standardise each channel of images or arrays. Default: colour images, and those of over 8 bits. "
+        "`false` gives a method a table's columns as they are written, with NaN for a gap.",
     )
     augment: Augmentations = Field(default=[], description="Random changes to training images. `true` means both.")
     image_size: Count | None = Field(default=None, description="The side of the square to fit image files in.")

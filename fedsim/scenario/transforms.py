@@ -31,7 +31,11 @@ class PrivacySettings(Block):
         default=None, description="The chance for which epsilon need not hold. Default: 1e-5."
     )
     accountant: Literal["prv", "rdp"] = Field(default="prv", description="Opacus's. `rdp` is quicker and looser.")
-    secure_sum: bool = Field(default=False, description="The server learns only the sum of the replies.")
+    secure_sum: bool | None = Field(
+        default=None,
+        description="The server learns only the sum of the replies. Default: only for the statistics and trees, in a "
+        "deployment of three sites or more.",
+    )
     threshold: Annotated[float, Field(ge=0.5, le=1)] = Field(
         default=0.5, description="The share of a cohort that must stay in a secure sum. It is always more than half."
     )

@@ -11,6 +11,7 @@ from fedsim.common.errors import SettingError, blaming
 from fedsim.common.randomness import keyed_globals
 from fedsim.core.client import Client
 from fedsim.core.introspection import refuse_unused
+from fedsim.core.spec import MethodSpec
 from fedsim.data.federated import FederatedData, Partition
 from fedsim.scenario import plugins
 from fedsim.scenario.document import Document
@@ -24,6 +25,7 @@ from fedsim.transforms.budget import Accounted, Mechanism, calibrate
 from fedsim.transforms.client_level import ClientLevel
 from fedsim.transforms.compression import Compression, make_codec
 from fedsim.transforms.disclosure import Disclosure
+from fedsim.transforms.every_client import EveryClient
 from fedsim.transforms.example_level import ExampleLevel, releases_of
 from fedsim.transforms.privacy.accounting import Releases
 from fedsim.transforms.secure_sum import SecureSum
@@ -54,6 +56,7 @@ def build_transforms(
     settings: Settings,
     own: list[Plugin],
     client: Client,
+    spec: MethodSpec,
     data: FederatedData,
     noise_seed: int | None,
     inherited: set[str],
@@ -61,7 +64,7 @@ def build_transforms(
     """In the order that a reply passes them at a client. Without `noise_seed`, noise comes from the system."""
     privacy = settings.privacy or PrivacySettings()
     buffers, cohort = client.model.buffers, int(settings.clients_per_round)
-    transforms: list[Transform] = []
+    transforms: list[Transform] = [EveryClient()] if spec.pools_sums else []
     for number, plugin in enumerate(own, start=1):
         with keyed_globals(settings.seed, "build transform", round=number):
             transforms.append(built := plugin.build())
@@ -76,9 +79,9 @@ def build_transforms(
         codec = make_codec(settings.compression, getattr(torch, settings.runtime.precision), inherited)
         transforms.append(Compression(codec, buffers, bool(settings.compression.feedback)))
     if privacy.secure_sum:
-        transforms.append(
-            SecureSum(privacy.threshold, cohort, privacy.clip if privacy.level == "client" else None, buffers)
-        )
+        # A sum without one site, and then the same sum with it, would give that site's own away.
+        threshold = 1.0 if spec.pools_sums else privacy.threshold
+        transforms.append(SecureSum(threshold, cohort, privacy.clip if privacy.level == "client" else None, buffers))
     if privacy.level or privacy.secure_sum:
         transforms.append(Disclosure(privacy, data.preparation))
     if privacy.audit:
@@ -91,7 +94,7 @@ def _accounted(
 ) -> Accounted:
     mechanism = _calibrate(settings, privacy, data, cohort, noise_seed)
     if privacy.level == "client":
-        return ClientLevel(mechanism, cohort, len(data.clients), privacy.secure_sum)
+        return ClientLevel(mechanism, cohort, len(data.clients), settings.has_secure_sum)
     unit = "It protects single rows: a person with several rows has less protection."
     if group := settings.data.group or data.group:
         unit = f"It protects single rows, not people: a {group!r} with several has less protection."
@@ -99,7 +102,7 @@ def _accounted(
     if data.preparation.text:
         unit += " A row is one window of a text."
     rows = {client: data.train_rows(client) for client in data.clients}
-    return ExampleLevel(mechanism, settings.train, rows, max(settings.quorum, 1 + privacy.secure_sum), unit)
+    return ExampleLevel(mechanism, settings.train, rows, max(settings.quorum, 1 + settings.has_secure_sum), unit)
 
 
 def _calibrate(

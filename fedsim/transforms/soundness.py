@@ -34,7 +34,7 @@ _TRAITS = {
 _MORE_TRAITS = {
     "client": {"instruct_personalising"},
     "example": {"uses_topology", "buffer", "sends_slices", "reads_each_later"},
-    "sum": {"select", "instruct_personalising", "queries", "steps"},
+    "sum": {"select", "instruct_personalising", "queries", "steps", "pools_sums"},
 }
 _UNSOUND_IN_A_TRANSFORM = {"select", "around", "before_client", "answer"}
 OWN = "own "
@@ -46,6 +46,7 @@ _REASONS = {
     "needs_losses": "reads each client's training loss, which would go unprotected",
     "steps": "may train the clients several times in a round, which epsilon does not count",
     "pools_rows": "gathers every client's rows at the server",
+    "pools_sums": "needs exact sums, which noise would corrupt",
     "uses_topology": "passes each client's own reply on to its neighbours",
 }
 

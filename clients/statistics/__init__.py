@@ -1,0 +1,1 @@
+"""The sums that a site makes for each statistic."""

@@ -1,0 +1,73 @@
+"""What the clients of all the statistics share: answering a step with sums, and the floor on them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedsim import Client, ClientData, Floor, Parts, Reply
+
+Floats = NDArray[np.float64]
+Sums = dict[str, Any]
+"""Arrays or numbers, by name."""
+Summing = Callable[[Parts, ClientData], Sums]
+
+STEP, SUMS, EDGES = "step", "sums", "edges"
+
+
+class SummingClient(Client):
+    """Answers each step of a `PooledStatistic` with the function that `steps` has under its name."""
+
+    min_count = 1
+    """The scenario's floor. The strategy sets it, like `sends_in_the_clear`, from the site's own scenario."""
+    sends_in_the_clear = False
+
+    def steps(self) -> Mapping[str, Summing]:
+        return {EDGES: self.count_between_edges}
+
+    def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
+        sums = self.steps()[instruction[STEP]](instruction, data)
+        tensors = {name: torch.as_tensor(values, dtype=torch.float64) for name, values in sums.items()}
+        return Reply({SUMS: tensors}, data.train_rows)
+
+    def own_floor(self, data: ClientData) -> Floor:
+        """For numbers that are known to be this site's own, whether or not they pass a secure sum."""
+        return data.floor if data.floor.min_count >= self.min_count else Floor(self.min_count)
+
+    def floor_of_sums(self, data: ClientData) -> Floor:
+        """For numbers that are added to the other sites'. A secure sum hides them, so it admits everything."""
+        return self.own_floor(data) if self.sends_in_the_clear else Floor()
+
+    def columns_to_bin(self, data: ClientData) -> Mapping[str, Floats]:
+        """By name, the values for which the strategy may want `shared_bins`. By default, each column of numbers."""
+        features, x = self.model.preparation.features, data.train.x.numpy()
+        return {each.name: x[:, index] for index, each in enumerate(features) if each.kind in ("numeric", "date")}
+
+    def count_between_edges(self, instruction: Parts, data: ClientData) -> Sums:
+        """For each edge, the rows that lie on it and those that lie between it and the next."""
+        columns, floor, counts = self.columns_to_bin(data), self.floor_of_sums(data), {}
+        for name, edges in instruction[EDGES].items():
+            values = in_groups(columns[name], floor, f"the histogram of column {name!r}")
+            ends = np.column_stack([values.searchsorted(edges.numpy(), side) for side in ("left", "right")])
+            counts[name] = np.diff(ends.ravel(), append=ends[-1, 1]).reshape(-1, 2)
+        return counts
+
+
+def in_groups(values: Floats, floor: Floor, what: str) -> Floats:
+    """The values in order and without gaps, each replaced by the mean of a group of at least `min_count` neighbours.
+
+    Whatever is then counted from them, and however often, no cell holds fewer rows. Too few values give none.
+    """
+    values = np.sort(values[~np.isnan(values)]).astype(np.float64, copy=False)
+    if floor.min_count == 1 or not floor.admits(len(values), what):
+        return values if floor.min_count == 1 else values[:0]
+    grouped, start = values.copy(), 0
+    while start < len(values):
+        end = int(values.searchsorted(values[start + floor.min_count - 1], "right"))  # equal values stay together
+        end = len(values) if len(values) - end < floor.min_count else end
+        if values[start] != values[end - 1]:
+            grouped[start:end] = values[start:end].mean()
+        start = end
+    return grouped

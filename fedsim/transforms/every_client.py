@@ -1,0 +1,62 @@
+"""For a method whose result is that of the pooled rows, so that a sum which lacks a client would be wrong."""
+
+from fedsim.common.errors import RunError, SettingError
+from fedsim.core.replies import PartialAggregate
+from fedsim.core.round import Op, Request, Send
+from fedsim.core.spec import MethodSpec
+from fedsim.scenario.schema import Settings
+from fedsim.scenario.transforms import PrivacySettings
+from fedsim.transforms.transform import BuiltIn
+
+_ATTEMPTS = 3
+_SITES_FOR_SECURE_SUM = 3
+"""Of two sites, each can subtract its own sums from the result."""
+
+
+class EveryClient(BuiltIn):
+    """Asks again when a reply is missing, as it is after a site has restarted inside a secure sum."""
+
+    name = "every client"
+    ops = Op.TRAIN, Op.QUERY
+
+    def around(self, request: Request, send: Send) -> list[PartialAggregate]:
+        for _ in range(_ATTEMPTS):
+            total = PartialAggregate()
+            for chunk in send(request):
+                total.add(chunk)
+            if not total.dropped:
+                return [total]
+        client, reason = next(iter(total.dropped.items()))
+        raise RunError(
+            f"round {request.round.number}: the result needs the sums of every client. Client {client}: {reason}."
+        )
+
+
+def require_every_client(settings: Settings, spec: MethodSpec, clients: int) -> None:
+    leaving_out = {
+        "clients_per_round": settings.clients_per_round != clients,
+        "devices": settings.devices,
+        "selection": settings.selection,
+        "server": settings.server,
+    }
+    if key := next((key for key, is_set in leaving_out.items() if is_set), None):
+        raise SettingError(key, f"{spec.name} gives the exact result of all the clients' rows. Remove it.")
+
+
+def uses_secure_sum_in_deployment(settings: Settings, spec: MethodSpec, sites: int) -> bool:
+    stated = settings.privacy.secure_sum if settings.privacy else None
+    return spec.pools_sums and sites >= _SITES_FOR_SECURE_SUM if stated is None else stated
+
+
+def resolve_secure_sum(settings: Settings, spec: MethodSpec, sites: int, is_deployed: bool) -> None:
+    """A simulation leaves the default open, because its plain sums stand for the secure ones of a deployment."""
+    if is_deployed and uses_secure_sum_in_deployment(settings, spec, sites):
+        settings.privacy = (settings.privacy or PrivacySettings()).model_copy(update={"secure_sum": True})
+    elif settings.privacy and settings.privacy.secure_sum is None and (is_deployed or not spec.pools_sums):
+        settings.privacy.secure_sum = False
+
+
+def sees_each_site(settings: Settings, spec: MethodSpec, sites: int, are_sites: bool) -> bool:
+    """`are_sites` says whether the clients are real sites, or stand for some."""
+    is_declined = settings.privacy is not None and settings.privacy.secure_sum is False
+    return is_declined or (are_sites and not uses_secure_sum_in_deployment(settings, spec, sites))
