@@ -149,6 +149,10 @@ def _task(preparation: Preprocessor) -> str:
         return "none: the rows have no label"
     if preparation.task == OWN:
         return f"your own, with the metrics {', '.join(preparation.metrics)}"
+    if follow_up := preparation.follow_up:
+        ends = _some([f"{end:g}" for end in follow_up.intervals], 12)
+        intervals = f", in intervals that end at {ends}" if ends else ""
+        return f"survival until {preparation.label!r}, over the time {follow_up.time!r}{intervals}"
     if targets := preparation.targets:
         named = f": {_some(list(map(repr, targets.names)), 12)}" if targets.names else ""
         return f"{preparation.task}, with targets of shape {tuple(targets.shape)}{named}"
@@ -224,9 +228,11 @@ def _listed(lines: dict[str, str], noun: str, heading: str, total: int) -> list[
 
 def _mix(partition: Partition, client: str) -> str:
     preparation = partition.dataset.preparation
-    if preparation.targets:
+    if preparation.targets and not preparation.follow_up:
         return ""
     y = partition.dataset.train.held.y.numpy()[partition.train.of(partition.clients.numbers[client])]
+    if preparation.follow_up:
+        return count(int(y[:, 1].sum()), "event")
     if not preparation.classes:
         is_number = preparation.task == "regression"
         return f"mean {y.mean() * preparation.target_spread + preparation.target_mean:.4g}" if is_number else ""

@@ -175,6 +175,7 @@ TIME_AXIS = re.compile(r"(.* )?(year|yr|month|week|day|hour|time|period|age|step
 CLASS_OR_SCALE = re.compile(r"(.* )?(class|category|type|species|intent|topic|cluster|rating|grade|likert|scale)")
 """A label with such a name is no count."""
 AGE = re.compile(r"(.* )?(age|alter|edad|âge)( .*)?")
+CENSORING = re.compile(r"(.* )?(cens|censor|censored|censoring|cnsr)( .*)?")
 
 
 def is_named(header: str, *patterns: re.Pattern[str]) -> bool:

@@ -62,6 +62,8 @@ def compare_sites(
             columns.append(_Values(feature.name, topic, found.codes, found.keys, holdings))
     if labels.task == "regression":
         columns.append(_Numbers(str(settings.label), "the label", labels.values, holdings))
+    elif settings.time and labels.targets is not None:
+        columns.append(_Numbers(settings.time, "the time", labels.targets[:, 0], holdings))
     elif labels.classes and not settings.classes:  # with the list, no site has named a label, and none can differ
         classes = list(map(str, labels.classes))
         columns.append(_Values(str(settings.label), "the label", labels.values, classes, holdings, is_label=True))

@@ -153,7 +153,7 @@ def fit_features(
         feature.notation = Notation.from_signs(signs)
         table.note_notation(key, kind)
         features.append(feature)
-    if not features:
+    if not features and (pool.columns or not settings.time):  # a survival curve needs no inputs
         if pool.columns:
             raise SettingError(
                 "privacy.min_count",

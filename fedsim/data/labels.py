@@ -57,6 +57,8 @@ def strata_of_several(task: str, y: NDArray[Any]) -> Indices:
     """A row with several labels counts as its rarest, and one with several numbers by the decile of its first."""
     if y.ndim != 2 or not len(y):
         return np.zeros(len(y), np.int64)
+    if task == "survival":
+        return y[:, 1].astype(np.int64)
     if task == "multilabel":
         has_it = y > 0.5
         return np.where(has_it.any(axis=1), 1 + np.where(has_it, has_it.sum(axis=0), len(y) + 1).argmin(axis=1), 0)
@@ -91,7 +93,7 @@ def read_labels(table: Table, key: str, settings: DataSettings, pool: Pool) -> t
             raise SettingError(setting, "a regression has no labels to map or list. Remove it.")
         table.numbers(key, ", or set data.task to classification")
         values = table.parse(key).values if table.has_arrays else table.measurements(key).values
-        keep = _report_unlabelled(table, key, np.isnan(values))
+        keep = report_missing(table, key, np.isnan(values))
         if np.ptp(values[keep]) == 0 and not pool.is_partial:
             raise InputError(f"{table.origin}: {table.header(key)!r} is {values[keep][0]} in every row. Name another.")
         if not table.has_arrays:
@@ -99,17 +101,7 @@ def read_labels(table: Table, key: str, settings: DataSettings, pool: Pool) -> t
         return table.take(keep), Labels(task, values[keep])
     if numbers and not settings.task and not _are_images(table):
         ask_about_counts(table.header(key), numbers.values, pool)
-    # In arrays and folder names, `a` and `A` are meant as two classes.
-    found = table.categories(key, ("nan",), _exactly) if table.has_arrays else table.categories(key)
-    if numbers and not table.has_arrays:
-        found = _without_codes(found, Notation.from_signs(numbers.signs).missing + table.notation(key).missing)
-    if not table.has_arrays:
-        table.note_notation(key, "categorical")
-    _report_unlabelled(table, key, found.codes == ABSENT)
-    _check_last_rows(table, key, found)
-    table.note_merged_cases(key, found)
-    fold = _exactly if table.has_arrays else table.notation(key).fold
-    codes, classes = _map_labels(found, settings.labels, fold, pool)
+    codes, classes, fold = read_own_classes(table, key, settings, pool, numbers)
     if settings.classes:
         codes, classes = _among_listed(table, key, codes, classes, settings.classes, fold)
     else:
@@ -128,6 +120,23 @@ def read_labels(table: Table, key: str, settings: DataSettings, pool: Pool) -> t
     return table.take(keep), Labels(task, codes if keep.all() else codes[keep], classes)
 
 
+def read_own_classes(
+    table: Table, key: str, settings: DataSettings, pool: Pool, numbers: Parsed | None = None
+) -> tuple[Indices, list[Any], Callable[[str], str]]:
+    """Each row's index among the classes here or ABSENT, those classes, and the rule for their spellings."""
+    # In arrays and folder names, `a` and `A` are meant as two classes.
+    found = table.categories(key, ("nan",), _exactly) if table.has_arrays else table.categories(key)
+    if numbers and not table.has_arrays:
+        found = _without_codes(found, Notation.from_signs(numbers.signs).missing + table.notation(key).missing)
+    if not table.has_arrays:
+        table.note_notation(key, "categorical")
+    report_missing(table, key, found.codes == ABSENT)
+    _check_last_rows(table, key, found)
+    table.note_merged_cases(key, found)
+    fold = _exactly if table.has_arrays else table.notation(key).fold
+    return *_map_labels(found, settings.labels, fold, pool), fold
+
+
 def known_classes(table: Table, key: str, settings: DataSettings, classes: list[Any]) -> tuple[Indices, list[Any]]:
     """For further rows: each one's index among `classes` or ABSENT, and their labels that are none of those."""
     found = table.categories(key, ("nan",), _exactly) if table.has_arrays else table.categories(key)
@@ -141,7 +150,7 @@ def known_classes(table: Table, key: str, settings: DataSettings, classes: list[
 
 def read_responses(table: Table, key: str) -> tuple[Table, Labels]:
     """The rows that have a response. Any text is one, also `none`, so only an empty cell is missing."""
-    keep = _report_unlabelled(table, key, np.array([not text for text in table.texts(key)]))
+    keep = report_missing(table, key, np.array([not text for text in table.texts(key)]))
     return table.take(keep), Labels("generation", np.zeros(np.count_nonzero(keep), np.int64))
 
 
@@ -225,9 +234,11 @@ def _look_like_amounts(classes: list[Any]) -> bool:
     return are_numbers and _are_amounts(np.array(classes, float), math.inf)
 
 
-def _report_unlabelled(table: Table, key: str, is_absent: NDArray[np.bool_]) -> NDArray[np.bool_]:
+def report_missing(
+    table: Table, key: str, is_absent: NDArray[np.bool_], setting: str = "data.label"
+) -> NDArray[np.bool_]:
     if is_absent.all():
-        raise InputError(f"{table.origin}: column {table.header(key)!r} has no values. Name another in data.label.")
+        raise InputError(f"{table.origin}: column {table.header(key)!r} has no values. Name another in {setting}.")
     if is_absent.any():
         where, header = table.where(int(is_absent.argmax())), table.header(key)
         logger.warning("%s: no %r. Rows without one are left out: %d in all.", where, header, is_absent.sum())

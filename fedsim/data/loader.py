@@ -214,10 +214,11 @@ def _without_rows(settings: Settings, document: Document, one: OneSite | None) -
 
 def _reading(data: DataSettings, site: str | None, encoder: Encoder | None, as_written: AsWritten | None) -> Reading:
     worded = [site, data.group, data.messages, *data.text, *data.categorical, *data.codes]
-    if data.task in ("generation", "classification"):
+    if data.task in ("generation", "classification") or data.time:
         worded.append(data.label)
+    wanted = (*(data.targets or [data.label or USUAL_LABELS[0]]), data.time)
     reading = replace(
-        with_inputs(reading_for(data, data.targets or [data.label or USUAL_LABELS[0]], worded), data),
+        with_inputs(reading_for(data, list(wanted), worded), data),
         takes_vectors=encoder is None,  # a pretrained model reads the text, whatever ids or embeddings lie beside it
         needs_classes=data.task != "none" and (not as_written or as_written.prepared),
         classes=(*data.classes, *data.labels),
@@ -226,8 +227,8 @@ def _reading(data: DataSettings, site: str | None, encoder: Encoder | None, as_w
         reading = replace(reading, image_shape=reading.image_shape or (encoder.image_side,) * 2, stretches=True)
     if as_written:
         usual = reading.wanted if as_written.prepared else reading.verbatim
-        wanted = (*usual, *map(name_key, as_written.columns))
-        reading = replace(reading, wanted=wanted, as_written=True, files=as_written.files)
+        keys = (*usual, *map(name_key, as_written.columns))
+        reading = replace(reading, wanted=keys, as_written=True, files=as_written.files)
     return reading
 
 
@@ -288,7 +289,7 @@ def _check_named_columns(table: Table, data: DataSettings) -> None:
 def _people(table: Table, files: int, data: DataSettings, site: str | None, by_file: bool) -> People | None:
     if data.group is not None:
         return None
-    listed = (data.label, *data.targets, data.messages, site, *data.keep, *stated_kinds(data))
+    listed = (data.label, data.time, *data.targets, data.messages, site, *data.keep, *stated_kinds(data))
     skipped, dropped = {name_key(name) for name in listed if name}, set(map(name_key, data.drop))
     people = find_people(table, files, skipped, dropped, by_file)
     for key in people.keys if people else ():

@@ -15,6 +15,7 @@ from fedsim.data.assignment import TEST, TRAIN, VALIDATION, Assignment
 from fedsim.data.disagreement import compare_sites
 from fedsim.data.features import Feature, fit_features, write_scaled
 from fedsim.data.federated import Dataset, Partition, Rows
+from fedsim.data.follow_up import fit_follow_up
 from fedsim.data.indices import Indices, stable_order
 from fedsim.data.inputs import Deferred, Inputs, in_blocks
 from fedsim.data.kinds import stated_kinds
@@ -105,7 +106,7 @@ def prepare(
         compare_sites(table, preparation.features, labels, holdings, assignment.clients, data)
     if labels.classes and not (earlier or table.has_arrays):
         check_spellings(table, labels, data)
-    is_usual = labels.task in ("classification", "regression") and not labels.described
+    is_usual = preparation.follow_up or (labels.task in ("classification", "regression") and not labels.described)
     is_scaled = preparation.features and data.normalize is not False
     needs_rate = is_scaled and is_usual and "lr" not in settings.train.model_fields_set
     defaults = choose_defaults(preparation, x, y, holdings, settings) if needs_rate and not earlier else None
@@ -257,7 +258,7 @@ def _reserved(table: Table, settings: Settings, site: str | None, pool: Pool) ->
     headers = {key: header for sheet in table.sheets for key, header in sheet.headers.items()}
     for name in pool.nowhere("columns that data.drop names", data.drop, lambda name: name_key(name) in headers):
         raise SettingError("data.drop", f"{table.origin} has no column {name!r}. {suggest(name, headers.values())}")
-    return {name_key(name) for name in (data.label, *data.targets, data.group, site, *data.drop) if name}
+    return {name_key(name) for name in (data.label, data.time, *data.targets, data.group, site, *data.drop) if name}
 
 
 def _targets(
@@ -265,12 +266,16 @@ def _targets(
 ) -> NDArray[Any]:
     values, preparation.targets = labels.values, labels.described
     positive, weights, classes = settings.data.positive, settings.train.class_weights, preparation.classes
+    positive = None if settings.data.time else positive  # it has named the event
     for key, value in {"data.positive": positive, "train.class_weights": weights}.items():
         if value is not None and not classes:
             raise SettingError(
                 key, f"the task is {preparation.task}, which has no classes. Remove it, or set data.task."
             )
     is_unscaled = preparation.is_raw or (settings.data.normalize is False and not table.has_arrays)
+    if preparation.task == "survival" and labels.targets is not None:
+        preparation.follow_up = fit_follow_up(labels, holdings, settings)
+        return labels.targets  # in float64, in which no two times become a tie
     is_as_given = is_unscaled and preparation.task == "regression"
     if labels.described:
         return prepared_targets(labels, holdings, settings.runtime.precision, is_as_given)

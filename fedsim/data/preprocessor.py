@@ -21,11 +21,11 @@ from fedsim.data.inputs import Deferred, in_blocks
 from fedsim.data.pixels import Pixels
 from fedsim.data.summaries import Holdings, usable_spread
 from fedsim.data.table import Table
-from fedsim.tasks import IGNORED, SummedTask, Targets
+from fedsim.tasks import IGNORED, FollowUp, SummedTask, Targets
 
 START, UNKNOWN = "", "\N{REPLACEMENT CHARACTER}"
 _MAX_CHARACTERS = 1000
-_RARE = "format_1_day", "targets", "form", "is_raw", "metrics", "has_rows"
+_RARE = "format_1_day", "targets", "follow_up", "form", "is_raw", "metrics", "has_rows"
 
 
 class TrainingDefaults(BaseModel):
@@ -65,6 +65,7 @@ class Preprocessor(BaseModel):
     rows_per_client: float = 0.0
     """The mean number of training rows."""
     targets: Targets | None = None
+    follow_up: FollowUp | None = None
     form: BatchForm | None = None
     """Where the model gets the user's own tensors, or the task is the user's."""
     is_raw: bool = False

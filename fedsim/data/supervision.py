@@ -7,6 +7,7 @@ import numpy as np
 
 from fedsim.common.errors import SettingError, suggest
 from fedsim.data.datasets import NotAsGiven
+from fedsim.data.follow_up import read_follow_up
 from fedsim.data.labels import Labels, holds_sentences, is_free_text, read_labels, read_responses
 from fedsim.data.partitioners import dirichlet, shards
 from fedsim.data.sheet import ARRAY_LABEL, Sheet
@@ -36,6 +37,9 @@ def read_supervision(
     """The rows that have targets, and those. It fills in `data.label` or `data.messages`."""
     if as_written and not as_written.prepared:
         return table, _no_labels(table, data)
+    if data.time or data.intervals or data.task == "survival":
+        data.label = data.label or next((name for name in USUAL_LABELS if name in table.sheets[0].cells), None)
+        return read_follow_up(table, data, pool)
     if _is_generation(table, data, encoder):
         pool.same("task", "generation", "Set data.task in the scenario.")
         return _read_responses(table, data)

@@ -14,7 +14,7 @@ from fedsim.data.withholding import SiteHoldings
 from fedsim.scenario.schema import Settings
 
 _USUAL_RATE, _RATE_AT_SITES = 0.1, 0.03
-_TIMES_CURVATURE = {"classification": 3.0, "regression": 0.7}
+_TIMES_CURVATURE = {"classification": 3.0, "regression": 0.7, "survival": 3.0}
 """The rate times the largest curvature that the columns could give. A squared error diverges where that passes 2."""
 _USUAL_BATCH = 10
 _ENOUGH_ROWS = 250
@@ -27,9 +27,11 @@ def choose_defaults(
     rate, classes = _stable_rate(preparation, holdings, settings), len(preparation.classes)
     # A cross-entropy's gradient is bounded, and so is a private step. Only a squared error explodes on one long row.
     is_private = settings.privacy_level is not None
-    if not classes and not is_private:
+    if preparation.task == "regression" and not is_private:
         rate = min(rate, _batch_rows(preparation, settings) / _longest_rows(x, y, holdings))
     bias = _log_shares(y, classes, holdings) if classes > 2 and not (is_private or preparation.class_weights) else None
+    if preparation.follow_up and (intervals := len(preparation.follow_up.intervals)):
+        bias = [-round(math.log(2 * intervals), 1)] * intervals  # about two rows in five have the event in the end
     return TrainingDefaults(lr=float(f"{rate * (1 - settings.train.momentum):.2g}"), head_bias=bias)
 
 

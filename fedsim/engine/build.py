@@ -280,6 +280,9 @@ def _check_trainable(model: Model, spec: MethodSpec, settings: Settings, usual_l
         raise SettingError("data.task", "it is none, so there is nothing to learn. Remove it, and name a data.label.")
     if not model.parameters:
         raise SettingError("model", f"{settings.model.name} has nothing to train. Name a model, such as mlp.")
+    if model.task.mixes_rows and 1 in (settings.train.batch_size, settings.train.micro_batch):
+        key = "train.batch_size" if settings.train.batch_size == 1 else "train.micro_batch"
+        raise SettingError(key, "the loss compares the rows of a batch, and learns nothing from one. Raise it.")
     if not isinstance(model.module, Estimator):
         return
     if spec.client_hooks & EACH_STEP_HOOKS:

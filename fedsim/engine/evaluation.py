@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fedsim.common.csv_text import Columns
 from fedsim.common.errors import CODE_FAILURES, RunError, describe
+from fedsim.common.floor import MAX_SITES
 from fedsim.common.parts import WEIGHTS, copy_parts
 from fedsim.core import hooks
 from fedsim.core.replies import PartialAggregate
@@ -29,6 +30,7 @@ from fedsim.transforms.transform import Transform
 
 UNSEEN = "unseen_"
 _HELD_OUT = "test", "validation"
+_LOSSES = tuple(f"{prefix}loss" for prefix in PREFIXES)
 _ASKED_AT_ONCE = 20_000
 _ROUNDING = 1e-4
 """By this share, one model's loss on the same rows may differ when they are scored in other batches."""
@@ -79,6 +81,10 @@ def _evaluate_whole(federation: Federation, runtime: Runtime, round: Round) -> E
     whole = Evaluation({})
     if round.weights and not federation.spec.personalised:
         whole = score_globally(federation, runtime, round)
+        if federation.client.model.task.mixes_rows and _simulates_sites(federation):
+            # Real sites compare only their own rows, and this loss chooses the model that a run keeps.
+            by_site = _score_at_clients(federation, runtime, round).headline
+            whole.headline.update({name: by_site[name] for name in _LOSSES if name in by_site})
     if federation.unseen:
         whole = replace(
             whole, headline=whole.headline | _unseen_metrics(federation, federation.unseen.partition, round)
@@ -180,7 +186,15 @@ def score_globally(federation: Federation, runtime: Runtime, round: Round) -> Ev
             return Evaluation(headline, test_statistics=scores.test_statistics if isinstance(scores, Scores) else None)
     except CODE_FAILURES as error:
         raise RunError(f"round {round.number}: scoring the global model failed: {describe(error)}") from error
+    return _score_at_clients(federation, runtime, round)
 
+
+def _simulates_sites(federation: Federation) -> bool:
+    data = federation.data
+    return bool(data.splits) and federation.settings.partition.name == "site" and 1 < len(data.clients) <= MAX_SITES
+
+
+def _score_at_clients(federation: Federation, runtime: Runtime, round: Round) -> Evaluation:
     def plan(clients: Sequence[str]) -> Request:
         instructions = {client: {WEIGHTS: round.weights} for client in clients}
         return Request(Op.SCORE, round, instructions, expected_metrics(federation.client.model.task))

@@ -85,10 +85,7 @@ def _note_withheld(federation: Federation, runtime: Runtime, clients: Columns) -
     if silent:
         sentences.append(f"The metrics leave out {', '.join(silent)}, which gave none on test rows.")
     if task.metrics_by_label and (rare := [name for name in lacking(task.metrics_by_label[0]) if name not in silent]):
-        sentences.append(
-            f"A label has too few test rows at {', '.join(rare)}. Metrics by label, such as auc, leave out that label "
-            "and one more there."
-        )
+        sentences.append(task.rare_label_note.format(sites=", ".join(rare)))
     return [stored(Note(" ".join([*sentences, "See privacy.min_count."]), conclusion=True))] if sentences else []
 
 

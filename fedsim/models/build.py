@@ -21,6 +21,7 @@ from fedsim.models.accelerator import CPU, Accelerator, choose_device
 from fedsim.models.estimator import Estimator
 from fedsim.models.model import Adapters, Model, Network
 from fedsim.models.modules import call_with
+from fedsim.models.networks import none
 from fedsim.models.pretrained.base import Placement, PretrainedModel
 from fedsim.scenario.options import parameters_of
 from fedsim.scenario.plugins import Plugin
@@ -61,6 +62,8 @@ def build_model(
     """
     form, name, dtype = preparation.form, plugin.code.name, getattr(torch, runtime.precision)
     shape = tuple(preparation.shape if form is None or form.shape is None else form.shape)
+    if preparation.shape == [0] and plugin.code.target is not none:
+        raise SettingError("model", f"{name} needs inputs, and no column is left but the time and the event. Add some.")
     facts = {"inputs": math.prod(shape), "outputs": preparation.make_task().outputs, "shape": shape}
     if not shape and (asked := sorted(parameters_of(plugin.code.target).keys() & {"inputs", "shape"})):
         raise SettingError(
@@ -106,6 +109,8 @@ def _as_model(built: Any, name: str, preparation: Preprocessor) -> Model:
     if isinstance(built, Model):
         return built
     if hasattr(built, "partial_fit"):
+        if preparation.follow_up:
+            raise SettingError("model", f"{name} is an estimator, which has no loss for survival. Use linear or mlp.")
         with blaming("model", f"fitting {name}"):
             built = Estimator(built, math.prod(preparation.shape), len(preparation.classes))
     if not isinstance(built, nn.Module):

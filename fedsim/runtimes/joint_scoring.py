@@ -58,7 +58,7 @@ def score_together(federation: Federation, round: Round) -> ClientMetrics | None
     is_wanted = len(round.clients) >= FEWEST_CLIENTS and federation.settings.runtime.vectorize
     is_usual = spec.begins_as_sent and spec.client_hooks.isdisjoint({"evaluate", "score"}) and not spec.as_written
     is_plain = partition.dataset.test.held is partition.dataset.test and not isinstance(client.model.task, OwnTask)
-    if not (is_wanted and is_usual and is_plain) or client.model.pretrained:
+    if not (is_wanted and is_usual and is_plain) or client.model.pretrained or client.model.task.scores_rows_together:
         return None
     metrics = ClientMetrics(len(round.clients), blank_statistics(client.model.task), len(round.clients))
     metrics.statistics["clients"] += metrics.counted

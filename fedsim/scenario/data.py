@@ -1,5 +1,7 @@
 """The `data` block of a scenario."""
 
+from itertools import pairwise
+from math import inf
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -12,6 +14,14 @@ def _share_or_source(value: Any) -> Any:
     if isinstance(value, int | float) and (isinstance(value, bool) or not 0 <= value < 1):
         raise ValueError("a share from 0 up to 1, such as 0.2, or a path")
     return float(value) if isinstance(value, int) else value
+
+
+def _count_or_ends(value: Any) -> Any:
+    ends = value if isinstance(value, list) else [value]
+    is_rising = all(type(end) in (int, float) for end in ends) and all(a < b < inf for a, b in pairwise([0, *ends]))
+    if not is_rising or not (0 < len(value) <= 1000 if ends is value else type(value) is int and value <= 1000):
+        raise ValueError("a whole number up to 1000, or a list of rising times above 0, such as [365, 730]")
+    return value
 
 
 def _known_encoding(name: str) -> str:
@@ -40,7 +50,9 @@ Augmentations = Annotated[
     ),
 ]
 
-TaskName = Literal["classification", "regression", "multilabel", "segmentation", "next-character", "generation", "none"]
+TaskName = Literal[
+    "classification", "regression", "multilabel", "segmentation", "survival", "next-character", "generation", "none"
+]
 
 THE_CLIENTS_OWN = "<the clients' own data>"
 """The `data.source` of a scenario that names none."""
@@ -73,6 +85,14 @@ class DataSettings(Block):
         description="The column to predict, or the key of a dict batch's target. Default: one called `label` or `y`.",
     )
     targets: Names = Field(default=[], description="Several columns to predict. A list under `label` means the same.")
+    time: Name | None = Field(
+        default=None, description="The column of follow-up times. The task is then survival, and `label` is the event."
+    )
+    intervals: Annotated[int | list[float], BeforeValidator(_count_or_ends)] | None = Field(
+        default=None,
+        description="For survival by a discrete-time loss: how many intervals of time, or a list of their ends. "
+        "Default: the Cox loss, and 5 intervals under DP-SGD.",
+    )
     task: Annotated[TaskName | Choice | None, BeforeValidator(_as_task, json_schema_input_type=_TaskAsWritten)] = Field(
         default=None,
         description="A built-in task, or your own `fedsim.Task` as ./file.py:Name. `none` reads rows with no label, "

@@ -38,6 +38,7 @@ HIGHER_IS_BETTER = frozenset(
         "rougeL",
         "token_accuracy",
         "dice",
+        "c_index",
         "iou",
     }
 )
@@ -66,11 +67,21 @@ class Targets(BaseModel):
     spreads: list[float] = []
 
 
+class FollowUp(BaseModel):
+    """Of a survival task."""
+
+    time: str
+    """The column."""
+    intervals: list[float] = []
+    """The end of each, under a discrete-time loss."""
+
+
 REGISTRY = {
     "classification": Entry("fedsim.tasks.classification:Classification", "One of several classes for each row"),
     "regression": Entry("fedsim.tasks.regression:regression", "One number or several for each row"),
     "multilabel": Entry("fedsim.tasks.multilabel:MultiLabel", "Yes or no to each of several labels"),
     "segmentation": Entry("fedsim.tasks.segmentation:Segmentation", "A class for each pixel or voxel"),
+    "survival": Entry("fedsim.tasks.survival:survival", "The time to an event, which some rows leave without"),
     "next-character": Entry("fedsim.tasks.text:NextCharacter", "Each character of a text, from those before"),
     "generation": Entry("fedsim.tasks.text:Generation", "A response to each prompt"),
     "none": Entry("fedsim.tasks.unlabelled:Unlabelled", "Nothing to predict, for a method with its own objective"),
@@ -122,8 +133,18 @@ class SummedTask(Task, ABC):
     """How many values a model gives for each prediction."""
     metrics_by_label: tuple[str, ...] = ()
     """Those that rest on each class's own rows, or show how many it has. The first is always defined."""
+    rare_label_note = (
+        "A label has too few test rows at {sites}. Metrics by label, such as auc, leave out that label and one more "
+        "there."
+    )
+    """What a deployment's report says of the sites that lack that first one."""
     label_smoothing: float | None = None
     """0 where `criterion` can smooth its labels. The framework then sets it to `train.label_smoothing`."""
+    mixes_rows = False
+    """Whether a row's loss depends on the rest of its batch. Then `criterion_and_gradient` gets a batch for each
+    client along a first axis, in which a scale of 0 marks padding."""
+    scores_rows_together = False
+    """Whether its statistics compare the rows that are counted into them, so that each client needs its own."""
 
     @abstractmethod
     def misfit(self, outputs: Tensor, x: Tensor) -> str | None:

@@ -52,6 +52,8 @@ def output_loss(
 
 
 def _of_task(task: SummedTask, outputs: Tensor, batch: Rows, scale: Tensor) -> tuple[Tensor, Tensor]:
+    if task.mixes_rows:
+        return task.criterion_and_gradient(outputs, batch.y, scale)
     losses, gradient = task.criterion_and_gradient(outputs.flatten(0, 1), batch.y.flatten(0, 1), scale.flatten())
     return losses.view(scale.shape), gradient.reshape(outputs.shape)
 

@@ -113,6 +113,8 @@ class DpSgdTrainer(SequentialTrainer):
     def unsupported(self, client: Client) -> str | None:
         if isinstance(client.model.module, Estimator):
             return "an estimator fits itself, so its gradients cannot be clipped. Use linear or mlp"
+        if client.model.task.mixes_rows:
+            return "its loss compares the rows of a batch, so no row has a gradient of its own to clip"
         if any(tensor.requires_grad and tensor.element_size() < 4 for tensor in client.model.module.parameters()):
             return "in half precision, rounding could let one row move a step past the clip. Train in float32"
         return None

@@ -37,8 +37,8 @@ class SharedBackboneTrainer(Trainer):
                     given = [step[index] for index in indices]
                     with client.model.accelerator.computing():
                         outputs = network.run_each([weights[index] for index in indices], [batch.x for batch in given])
-                    losses = client.model.criterion(outputs, torch.cat([batch.y for batch in given]))
-                    means: Tensor = torch.stack([own.mean() for own in losses.split([len(batch) for batch in given])])
+                    each = zip(outputs.split([len(batch) for batch in given]), given, strict=True)
+                    means: Tensor = torch.stack([client.model.criterion(own, batch.y).mean() for own, batch in each])
                     means.sum().backward()
                     for index, batch, mean in zip(indices, given, means.tolist(), strict=True):
                         optimizers[index].step()

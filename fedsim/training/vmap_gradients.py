@@ -12,6 +12,7 @@ from fedsim.data.federated import Rows
 from fedsim.training.contexts import Contexts
 
 _NOT_BY_ROW = "`loss` does not return one value for each row"
+_MIXES_ROWS = "a row's loss depends on the other rows of its batch"
 
 
 class VmapGradients:
@@ -29,6 +30,8 @@ class VmapGradients:
             return self._client.loss(own, Rows(x, y), *context)
 
         stacks = cast(Weights, weights)  # only a replay has the low-rank form
+        if self._client.model.task.mixes_rows and not scale.all():
+            raise CannotBatch(_MIXES_ROWS)
         if not self._is_padding_checked and not scale.all():
             counts = scale.count_nonzero(dim=1)
             # Padding repeats the first row, which a batch of one row might not notice. So prefer a longer one.
@@ -72,7 +75,7 @@ class VmapGradients:
             with_padding, without = objective(padded), objective(Rows(padded.x[:rows], padded.y[:rows]))
         rounding = torch.finfo(self._client.model.accelerator.autocast or without.dtype).eps ** 0.7
         if not torch.allclose(with_padding, without, rtol=rounding, atol=rounding, equal_nan=True):
-            raise CannotBatch("a row's loss depends on the other rows of its batch")
+            raise CannotBatch(_MIXES_ROWS)
 
     def _leaves(self, weights: Weights, clients: int) -> Weights:
         leaves = {name: stack[:clients].detach() for name, stack in weights.items()}

@@ -33,6 +33,8 @@ class Disclosure(BuiltIn):
                 "the scaling statistics, which are means and standard deviations over all training rows, and which "
                 "training takes as public"
             )
+        if found.follow_up and found.follow_up.intervals:
+            yield "unless data.intervals lists their ends, the mean and the standard deviation of the times"
         if names := [repr(feature.name) for feature in found.features if feature.kind == "categorical"]:
             more = f" and {len(names) - _NAMED_AT_MOST:,} more columns" * (len(names) > _NAMED_AT_MOST)
             yield f"the names of the categories in {', '.join(names[:_NAMED_AT_MOST])}{more}"
