@@ -21,6 +21,7 @@ REGISTRY = {
     "ifca": Entry("fedsim.clients.ifca:IfcaClient", "Trains the model that fits its rows best"),
     "narrow": Entry("fedsim.clients.narrow:NarrowClient", "Trains a narrower copy of the network"),
     "local": Entry("fedsim.clients.local:LocalClient", "Trains a model of its own, and sends nothing"),
+    "trees": Entry("fedsim.clients.trees.client:TreeClient", "Sends histograms of gradients, for boosted trees"),
     "adapter": Entry("fedsim.clients.adapters:AdapterClient", "Trains a LoRA adapter, beside frozen ones"),
     "routed-adapter": Entry("fedsim.clients.adapters:RoutedClient", "Mixes LoRA adapters with a router"),
     "dual-adapter": Entry("fedsim.clients.adapters:DualClient", "Trains a global LoRA adapter, then a private one"),

@@ -51,6 +51,9 @@ REGISTRY = {
     "hetlora": Entry("fedsim.strategies.lora.hetlora:HetLora", "LoRA ranks that differ by client (Cho et al. 2024)"),
     "local": Entry("fedsim.strategies.local:Local", "A reference: each client alone"),
     "centralized": Entry("fedsim.strategies.centralized:Centralized", "A reference: all the clients' rows pooled"),
+    "boosted-trees": Entry(
+        "fedsim.strategies.trees.strategy:BoostedTrees", "Gradient-boosted trees, the same as on the pooled rows"
+    ),
     "fedtreelora": Entry(
         "fedsim.strategies.lora.fedtreelora:FedTreeLoRA", "LoRA shared block by block along a tree (Bian et al. 2026)"
     ),

@@ -80,6 +80,12 @@ def apply_change(weights: Weights, change: Weights) -> Weights:
     return changed
 
 
+def append_change(weights: Weights, change: Weights) -> Weights:
+    """Likewise for a model that grows. An empty tensor takes the shape of its first rows."""
+    grown = {name: torch.cat([weights[name], rows.detach().to(weights[name].dtype)]) for name, rows in change.items()}
+    return weights | grown
+
+
 def as_rows(stacks: Weights) -> Tensor:
     """Tensors that share a first axis as one float64 matrix, in the order of their names."""
     return torch.cat([stacks[name].reshape(len(stacks[name]), -1).double() for name in sorted(stacks)], dim=1)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedsim.common.errors import CODE_FAILURES, Diverged, InputError, RunError, brief, describe
 from fedsim.common.exhibits import Exhibit, stored
-from fedsim.common.parts import WEIGHTS, Parts, Weights, apply_change, tensors_of
+from fedsim.common.parts import WEIGHTS, Parts, Weights, append_change, apply_change, tensors_of
 from fedsim.core.replies import Part
 from fedsim.core.round import Op, Request, Round, Updates
 
@@ -106,7 +106,7 @@ def _identities(part: object) -> dict[str, int]:
 
 def aggregate(strategy: RoundHooks, updates: Updates) -> Weights:
     """The global model after these replies."""
-    weights = updates.round.weights
+    weights, grows = updates.round.weights, updates.round.model is not None and updates.round.model.grows
     with calling(strategy, "aggregate", updates.round):
         change = strategy.aggregate(updates)
         if change is None:
@@ -116,10 +116,10 @@ def aggregate(strategy: RoundHooks, updates: Updates) -> Weights:
         for name, step in change.items():
             if name not in weights:
                 raise _Misuse(f"returned {brief(name)}, which is not one of the model's weights.")
-            if not isinstance(step, Tensor) or step.shape != weights[name].shape:
+            if not isinstance(step, Tensor) or (step.shape != weights[name].shape and not grows):
                 found = f"shape {tuple(step.shape)}" if isinstance(step, Tensor) else f"a {type(step).__name__}"
                 raise _Misuse(f"returned {found} for {name!r}. Return a tensor of shape {tuple(weights[name].shape)}.")
-        changed = apply_change(weights, change) if change else weights
+        changed = (append_change if grows else apply_change)(weights, change) if change else weights
         for name, step in change.items():
             if not (changed[name] if changed[name].is_floating_point() else step).isfinite().all():
                 raise Diverged(

@@ -47,6 +47,7 @@ class MethodSpec:
     uses_topology: bool
     buffer: int | None
     sends_slices: bool
+    most_rounds: int
     has_server_step: bool
     queries: Mapping[str, Answer]
     strategy_outputs: tuple[str, ...]

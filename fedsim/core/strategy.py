@@ -150,6 +150,9 @@ class Strategy(Flagged, Queries, Reporting, CostModel, FlowerStrategy):
     """Makes training asynchronous: `clients_per_round` clients work at once, and a round ends at this many replies."""
     sends_slices = False
     """Whether a client's `weights` may be the leading corner of each tensor. Zeros fill its update up."""
+    most_rounds = 0
+    """For a method that overfits as it goes on. Where the scenario leaves `rounds` out, the run takes at most so many,
+    stops once the validation loss no longer falls, and ends with its best model."""
     has_server_step = False
     """Whether `aggregate` is an optimiser already, so that a `server` block is refused."""
 

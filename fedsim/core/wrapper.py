@@ -16,7 +16,7 @@ Hook = TypeVar("Hook", bound=Callable[..., Any])
 _OF_BASE = "base/"
 _COPIED = (
     *("client", "personalised", "has_global_model", "pools_rows", "pools_sums", "reads", "reads_each_later"),
-    *("uses_topology", "buffer", "sends_slices", "has_server_step"),
+    *("uses_topology", "buffer", "sends_slices", "most_rounds", "has_server_step"),
 )
 _REBUILT = (*_COPIED, "base", "outputs", "queries")
 

@@ -162,6 +162,8 @@ def resolve_selection(settings: Settings, spec: MethodSpec, has_default_rounds: 
     if evaluate.keep == "best" and not is_one_model:
         logger.warning("evaluate.keep is best, but this method can only keep its clients' last models.")
         evaluate.keep = "last"
+    if spec.most_rounds and has_default_rounds and _can_validate(settings, spec):
+        settings.rounds, evaluate.patience = spec.most_rounds, evaluate.patience or _PATIENCE
     if evaluate.keep:
         return
     if evaluate.patience:

@@ -19,5 +19,6 @@ REGISTRY = {
     "planted-moe": Entry("fedsim.clients.language.moe.demo:PlantedMoe", "A tiny Mixtral with a planted weak layer"),
     "moda": Entry("fedsim.clients.multimodal.moda.network:Moda", "A vision-language model with MoDA's gate and LoRA"),
     "student": Entry("fedsim.clients.multimodal.align_ti.network:Student", "A causal model beside its frozen teacher"),
+    "trees": Entry("fedsim.clients.trees.ensemble:Ensemble", "The ensemble that boosted-trees grows"),
     "none": Entry("fedsim.models.networks:none", "No model, for a method that trains none"),
 }

@@ -42,6 +42,8 @@ class Model:
 
     output: str | None = None
     """The folder of a run that `save` fills, beside the weights that every run stores."""
+    grows = False
+    """Whether a round's change is appended to each tensor, along its first axis, as an ensemble's new trees are."""
     pretrained: PretrainedModel | None = None
     """A network that the framework cannot look inside, and that speaks for itself."""
     operations: Recording = Recording()

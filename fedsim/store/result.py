@@ -165,6 +165,9 @@ class Run:
             model = build_model(plugin, self.preparation, settings.seed, settings.runtime, own_task=task)
         if any(map(nn.parameter.is_lazy, model.module.parameters())):  # they take their sizes from the weights
             model.module.load_state_dict(self.weights, strict=False)
+        if model.grows:
+            for name in self.weights.keys() & model.names:
+                getattr(model.module, name).data = self.weights[name].clone()
         shapes = [
             {name: tensor.shape for name, tensor in own.items()} for own in (model.initial_weights(), self.weights)
         ]

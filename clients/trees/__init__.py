@@ -1,0 +1,1 @@
+"""A site's half of boosted trees, and the ensemble that they grow."""

@@ -1,0 +1,1 @@
+"""The server's half of boosted trees."""
