@@ -93,8 +93,9 @@ def read_csv(path):
 
 
 def unbinned(metrics):
-    """Without the pooled AUCs, which a deployment estimates from histograms."""
-    return {name: value for name, value in metrics.items() if not re.fullmatch("(row_)?(validation_)?(pr_)?auc", name)}
+    """Without the pooled AUCs and the calibration, which a deployment estimates from histograms."""
+    is_binned = re.compile("(row_)?(validation_)?(pr_)?auc|calibration_(slope|intercept)").fullmatch
+    return {name: value for name, value in metrics.items() if not is_binned(name)}
 
 
 def clients_csv(finished):

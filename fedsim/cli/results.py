@@ -44,6 +44,8 @@ def describe_run(run: Run) -> str:
     # Without a task, the metrics are the method's own, and one that is whole is a count.
     as_text = shown if main else _shown_or_count
     lines = {name: as_text(value) for name, value in metrics.items() if not is_detail(name)}
+    for name in lines.keys() & run.intervals:
+        lines[name] += " (95% interval {} to {})".format(*map(shown, run.intervals[name]))
     for name in [name for name in lines if WITHIN_SITE + name in metrics]:
         lines[name] += f", within sites {shown(metrics[WITHIN_SITE + name])}"
     lines |= {name: shown(metrics[name]) for name in [f"validation_{main}"] if name in metrics}

@@ -96,3 +96,26 @@ class Floor:
                 merged[first : last + 1] += held / (last + 1 - first)
                 start, held = end, 0.0
         return merged
+
+
+def separable_groups(groups: list[NDArray[np.bool_]], sets: list[tuple[NDArray[Any], int]]) -> list[int]:
+    """The indices of those groups, taken in turn, whose sums may be told beside the total and beside each other.
+
+    A group is a mask over some cells. A set, such as the rows of one label, is its number of rows in each cell, and
+    the fewest of them that a sum may rest on. If adding and subtracting sums could single out k rows, one of those
+    would have a leverage of 1/k or more in a regression on the groups. So it is enough to keep every leverage low.
+    """
+    sets = [(sizes, fewest) for sizes, fewest in sets if sizes.any() and fewest > 1]
+    bases, told = [np.full((1, len(sizes)), sizes.sum() ** -0.5) for sizes, _ in sets], []
+    for index, group in enumerate(groups):
+        wider = []
+        for basis, (sizes, fewest) in zip(bases, sets, strict=True):
+            rest = group - (basis @ (sizes * group)) @ basis
+            length = np.sqrt(sizes @ np.square(rest))
+            wider.append(np.vstack([basis, rest / length]) if length > 1e-6 else basis)
+            if np.square(wider[-1][:, sizes > 0]).sum(axis=0).max() * (fewest - 1) > 1 - 1e-9:
+                break
+        else:
+            bases = wider
+            told.append(index)
+    return told

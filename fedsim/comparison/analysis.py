@@ -1,6 +1,7 @@
 """From the finished runs to the lines of the table."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import pandas
 
 from fedsim.comparison.design import Cell, Design, describe_values
-from fedsim.comparison.intervals import Estimate, mean_and_margin, range_of, range_of_differences
+from fedsim.comparison.intervals import Estimate, Range, mean_and_margin, range_of, range_of_differences
 from fedsim.comparison.measure import Measure, has_natural_sites
 from fedsim.store.checkpoint import DIVERGED_ROUND
 from fedsim.store.folder import SUMMARY
@@ -20,11 +21,11 @@ _TARGET_SHORTFALL = 0.05
 
 @dataclass
 class Trial:
-    """One arm at one point of the grid, over the seeds."""
+    """One arm at one point of the grid, over the seeds and folds."""
 
     cells: list[Cell] = field(default_factory=list)
-    runs: dict[int, Run] = field(default_factory=dict)
-    """The finished ones, by seed."""
+    runs: dict[tuple[int, str | None], Run] = field(default_factory=dict)
+    """The finished ones, by seed and fold."""
 
     @property
     def arm(self) -> str:
@@ -50,10 +51,10 @@ class Line:
     chosen: Trial
     tried: list[Trial]
     seeds: int
-    """How many seeds gave the metric."""
+    """How many runs gave the metric."""
     value: Estimate
     difference: Estimate | None
-    """From the first arm, seed by seed. None for the first arm itself."""
+    """From the first arm, run by run. None for the first arm itself."""
     pooled: Estimate | None
     """Over all test rows, where `value` is within sites."""
     worst_client: Estimate
@@ -98,17 +99,21 @@ class Analysis:
             trial = arms.setdefault(cell.arm, {}).setdefault(cell.variant, Trial())
             trial.cells.append(cell)
             if cell.folder in self.finished:
-                trial.runs[cell.seed] = self.finished[cell.folder]
+                trial.runs[cell.seed, cell.fold] = self.finished[cell.folder]
         self.groups = [
             self._group(condition, [list(points.values()) for points in arms.values()])
             for condition, arms in trials.items()
         ]
 
+    def estimate(self, values: Sequence[float | None], within: Range) -> Estimate:
+        """The mean over one trial's runs."""
+        return Estimate.of(values, within, self.design.repeats)
+
     def validation(self, trial: Trial) -> tuple[str | None, Estimate]:
         """The metric by which a point is chosen, and its name."""
         name = next(filter(None, map(self.measure.validation_name, trial.runs.values())), None)
         values = [self.measure.metrics(run).get(name or "") for run in trial.runs.values()]
-        return name, Estimate.of(values, range_of("loss") if name == "validation_loss" else self.measure.range)
+        return name, self.estimate(values, range_of("loss") if name == "validation_loss" else self.measure.range)
 
     @cached_property
     def sites(self) -> list[dict[str, pandas.DataFrame]]:
@@ -154,10 +159,10 @@ class Analysis:
             chosen=trial,
             tried=tried,
             seeds=len(ours),
-            value=Estimate.of(list(ours.values()), measure.range),
-            difference=None if trial is first else Estimate.of(differences, range_of_differences(measure.range)),
-            pooled=Estimate.of(list(map(measure.pooled, runs)), measure.range) if measure.is_within_sites else None,
-            worst_client=Estimate.of([measure.worst_client(run) for run in runs], measure.range),
+            value=self.estimate(list(ours.values()), measure.range),
+            difference=None if trial is first else self.estimate(differences, range_of_differences(measure.range)),
+            pooled=self.estimate(list(map(measure.pooled, runs)), measure.range) if measure.is_within_sites else None,
+            worst_client=self.estimate([measure.worst_client(run) for run in runs], measure.range),
             reached=len(costs) if self._ends(trial) or not runs else None,
             rounds_to_target=rounds,
             bytes_to_target=sent,
@@ -174,16 +179,21 @@ class Analysis:
         for line in group.lines:
             if not (values := self._by_client(line.chosen)).empty:
                 gains = self.measure.sign * (values - reference.reindex_like(values))
-                columns = zip(("mean", "margin", "gain", "gain_margin"), _both(values, gains), strict=True)
+                columns = zip(("mean", "margin", "gain", "gain_margin"), self._both(values, gains), strict=True)
                 tables[line.chosen.arm] = pandas.DataFrame(dict(columns), index=values.index)
                 if not line.chosen.has_natural_sites:
                     tables[line.chosen.arm][["margin", "gain_margin"]] = math.nan
         return tables
 
+    def _both(self, values: pandas.DataFrame, gains: pandas.DataFrame) -> list[object]:
+        return [*mean_and_margin(values, self.design.repeats), *mean_and_margin(gains, self.design.repeats)]
+
     def _by_client(self, trial: Trial) -> pandas.DataFrame:
-        """Clients down, seeds across."""
+        """Clients down, runs across. A site that was left out is no client of its run."""
         name = self.measure.plain_name
-        columns = {s: run.clients.set_index("client")[name] for s, run in trial.runs.items() if name in run.clients}
+        columns = {
+            str(s): run.clients.set_index("client")[name] for s, run in trial.runs.items() if name in run.clients
+        }
         return pandas.concat(columns, axis=1, sort=False) if columns else pandas.DataFrame()
 
 
@@ -191,10 +201,6 @@ def _seconds(run: Run) -> float:
     """A process's first round also loads code, which would count against the first arm. The median stands in."""
     seconds = run.history["seconds"]
     return float(seconds.iloc[1:].sum() + seconds.median())
-
-
-def _both(values: pandas.DataFrame, gains: pandas.DataFrame) -> list[object]:
-    return [*mean_and_margin(values), *mean_and_margin(gains)]
 
 
 def _ended_run(path: Path, cell: Cell) -> Run | None:

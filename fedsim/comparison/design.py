@@ -2,12 +2,14 @@
 
 import json
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from fedsim.common.errors import InputError
 from fedsim.common.files import write_atomically
+from fedsim.comparison.intervals import Repeats
 from fedsim.report import wording
 from fedsim.store import FORMAT
 
@@ -25,6 +27,13 @@ class Cell:
     rounds: int
     stored_as: str | None = None
     """The variant's name from before the files in the grid moved."""
+    fold: str | None = None
+    """Its `data.fold` or `data.test_site`."""
+
+    @property
+    def repeat(self) -> str:
+        """What tells the runs of one variant apart, and pairs them with those of another."""
+        return f"seed {self.seed}" if self.fold is None else f"fold {wording.one_line(self.fold)}, seed {self.seed}"
 
     @property
     def grid(self) -> dict[str, Any]:
@@ -32,7 +41,7 @@ class Cell:
 
     @property
     def label(self) -> str:
-        return ", ".join(filter(None, [wording.one_line(self.arm), describe_values(self.grid), f"seed {self.seed}"]))
+        return ", ".join(filter(None, [wording.one_line(self.arm), describe_values(self.grid), self.repeat]))
 
     @property
     def variant(self) -> str:
@@ -47,7 +56,12 @@ class Cell:
 
     @property
     def folder(self) -> str:
-        return f"cells/{self.variant}-seed{self.seed}"
+        if self.fold is None:
+            return f"cells/{self.variant}-seed{self.seed}"
+        name = wording.slug(self.fold.replace("/", "of"))
+        if name.replace("of", "/") != self.fold != name:
+            name += f"-{sha256(self.fold.encode()).hexdigest()[:8]}"
+        return f"cells/{self.variant}-seed{self.seed}-fold-{name}"
 
 
 @dataclass(frozen=True)
@@ -58,6 +72,12 @@ class Design:
     target: float | None
     notes: list[str]
     began_in_format_1: bool = False
+    folds: int | str | None = None
+    """As `compare.folds`."""
+
+    @cached_property
+    def repeats(self) -> Repeats:
+        return Repeats(len({cell.fold for cell in self.cells}) if self.folds else 0, self.folds == "site")
 
     def write(self, folder: Path) -> None:
         write_atomically(folder / DESIGN, json.dumps({"format": FORMAT} | asdict(self), indent=1).encode())

@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -12,7 +12,9 @@ from typing import Any
 
 from fedsim.common.errors import InputError, SettingError, brief
 from fedsim.comparison.design import Cell, Design, describe_values
+from fedsim.comparison.job import held_warnings
 from fedsim.data.loader import VALIDATION_SHARE
+from fedsim.engine.build import build_federation
 from fedsim.scenario import schema, user_code, yaml_text
 from fedsim.scenario.document import Document, dotted, long_form, plain
 
@@ -50,7 +52,10 @@ def expand(document: Document) -> Expansion:
             raise SettingError("compare.seeds", f"it is {brief(compare.seeds)}. List different seeds, as [0, 1, 2].")
         if "seed" in document.overridden:
             raise SettingError("seed", "a comparison has several. Write compare.seeds=[0,1,2] instead.")
+        has_seeds = "seeds" in compare.model_fields_set
         compare = compare.model_copy(update={"arms": compare.arms or {"base": {}}})
+        if compare.folds and not has_seeds:
+            compare.seeds = [document.values.get("seed") or 0]
         variants = list(_variants(compare))
     notes = _fairness(variants)
     extra = []
@@ -63,18 +68,22 @@ def expand(document: Document) -> Expansion:
     has_grid = any(condition or points[0] for _, condition, points, _ in variants)
     if has_grid and not dotted(document.values).get("evaluate.divergence"):
         extra.append(Setting("evaluate.divergence", "record", "compare.grid"))
-    cells, documents = [], {}
+    cells, documents, folds = [], {}, _folds(document, compare, variants)
+    if compare.folds and dotted(document.values).get("data.test"):
+        notes.append("The folds take the place of data.test.")
     for arm, condition, points, own in variants:
-        for point, seed in itertools.product(points, compare.seeds):
-            derived = _derive(document, [*extra, *own, *condition, *point, Setting("seed", seed, "compare.seeds")])
-            if "seeds" not in compare.model_fields_set and "seed" not in document.values:
+        for point, seed, fold in itertools.product(points, compare.seeds, folds):
+            settings = [*extra, *own, *condition, *point, *filter(None, [fold]), Setting("seed", seed, "compare.seeds")]
+            derived = _derive(document, settings)
+            if not has_seeds and "seed" not in document.values:
                 derived.inherited.add("seed")  # nobody stated it, so privacy noise stays secret
-            cell = Cell(arm, _stored(condition), _stored(point), seed, rounds=0)
+            cell = Cell(arm, _stored(condition), _stored(point), seed, rounds=0, fold=fold.value if fold else None)
             with naming(cell), derived.locating():
                 cells.append(replace(cell, rounds=schema.validate(derived.values).rounds))
             documents[cell.folder] = derived
     notes += _without_effect(document, list(documents.values()))
-    return Expansion(Design(cells, compare.metric, compare.better, compare.target, notes), documents, compare)
+    design = Design(cells, compare.metric, compare.better, compare.target, notes, folds=compare.folds)
+    return Expansion(design, documents, compare)
 
 
 @contextmanager
@@ -113,6 +122,30 @@ def _variants(compare: schema.CompareSettings) -> Iterator[Variant]:
             raise SettingError("compare", f"it has over {_CELLS_AT_MOST:,} runs, the limit. Shorten the grid.")
         for condition in itertools.product(*conditions.values()):
             yield arm, condition, list(itertools.product(*axes.values())), own
+
+
+def _folds(base: Document, compare: schema.CompareSettings, variants: list[Variant]) -> Sequence[Setting | None]:
+    """Only the data can say which sites there are."""
+    if not compare.folds:
+        return [None]
+    documents = [_derive(base, [*own, *condition, *points[0]]) for _, condition, points, own in variants]
+    with base.locating():
+        for key in ("data.fold", "data.test_site"):
+            if any(dotted(document.values).get(key) for document in documents):
+                raise SettingError(key, "compare.folds sets it for each run. Remove one of the two.")
+        if compare.folds == "site":
+            with held_warnings():
+                federation = build_federation(documents[0])
+            if federation.settings.partition.name != "site" or federation.unseen:
+                raise SettingError(
+                    "compare.folds", "`site` needs partition: site, and no evaluate.unseen. Or give a number."
+                )
+            key, values = "data.test_site", list(federation.data.clients)
+        else:
+            key, values = "data.fold", [f"{number + 1}/{compare.folds}" for number in range(compare.folds)]
+        if len(values) * len(compare.seeds) * sum(len(points) for _, _, points, _ in variants) > _CELLS_AT_MOST:
+            raise SettingError("compare", f"it has over {_CELLS_AT_MOST:,} runs, the limit. Use fewer folds or arms.")
+    return [Setting(key, value, "compare.folds") for value in values]
 
 
 def _axes(grid: Any, place: str) -> dict[str, list[Setting]]:

@@ -1,4 +1,4 @@
-"""Means over seeds, with Student's 95% interval."""
+"""Means over seeds or folds, with Student's 95% interval."""
 
 import math
 from collections.abc import Sequence
@@ -29,14 +29,42 @@ def range_of_differences(values: Range) -> Range:
     return values[0] - values[1], values[1] - values[0]
 
 
-def mean_and_margin(samples: Any) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+@dataclass(frozen=True)
+class Repeats:
+    """How the runs of one variant differ, which decides how far their mean can be trusted."""
+
+    folds: int = 0
+    """0 where they differ only by seed."""
+    are_sites: bool = False
+
+    @property
+    def noun(self) -> str:
+        return "runs" if self.folds else "seeds"
+
+    @property
+    def over(self) -> str:
+        return "left-out sites" if self.are_sites else "folds" if self.folds else "seeds"
+
+    def margin(self, variance: Any, count: Any) -> Any:
+        if self.are_sites:  # further seeds bring no further sites
+            freedom = np.minimum(count, self.folds) - 1
+            return stdtrit(freedom, 0.975) * np.sqrt(variance * (count - 1) / count / freedom)
+        # Folds share most of their training rows. This is the correction of Nadeau and Bengio (2003) for that.
+        overlap = variance / (self.folds - 1) if self.folds else 0
+        return stdtrit(count - 1, 0.975) * np.sqrt(variance / count + overlap)
+
+
+SEEDS = Repeats()
+
+
+def mean_and_margin(samples: Any, repeats: Repeats = SEEDS) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Along the last axis, leaving out None and NaN. The interval is mean +- margin, and needs two samples."""
     values = np.asarray(samples, dtype=np.float64)
     count = np.isfinite(values).sum(axis=-1)
     with np.errstate(divide="ignore", invalid="ignore"):
         mean = np.nansum(values, axis=-1) / count
         variance = np.nansum((values - mean[..., None]) ** 2, axis=-1) / (count - 1)
-        return mean, stdtrit(count - 1, 0.975) * np.sqrt(variance / count)
+        return mean, repeats.margin(variance, count)
 
 
 def reaches(mean: Any, margin: Any, within: Range) -> NDArray[np.float64]:
@@ -55,8 +83,8 @@ class Estimate:
     """Student's interval knows no range, so its ends are cut to this one."""
 
     @classmethod
-    def of(cls, samples: Sequence[float | None], within: Range = UNBOUNDED) -> "Estimate":
-        mean, margin = mean_and_margin(samples)
+    def of(cls, samples: Sequence[float | None], within: Range = UNBOUNDED, repeats: Repeats = SEEDS) -> "Estimate":
+        mean, margin = mean_and_margin(samples, repeats)
         return cls(as_metric(mean), as_metric(margin), within)
 
     @property

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas
 from matplotlib.axes import Axes
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
@@ -28,6 +29,7 @@ def write_comparison_report(analysis: Analysis, path: Path) -> None:
     drawn = list(zip(analysis.groups, analysis.sites, strict=True))[:_GROUPS_DRAWN]
     for index, (group, sites) in enumerate(drawn, start=1):
         suffix, where = (f"-{index}", f", with {group.condition}") if group.condition else ("", "")
+        parts += _folds(analysis, group, suffix, where)
         if figures := list(_learning(analysis, group, suffix)):
             times = list(_simulated_times(analysis, group))
             parts.append(Section(f"Learning curves and traffic{where}", figures=figures, tables=times))
@@ -39,8 +41,9 @@ def write_comparison_report(analysis: Analysis, path: Path) -> None:
     if errors := {label: run.summary["error"] for label, run in labelled.items() if "error" in run.summary}:
         parts.append(Section("Failed runs", tables=[Table("", {"run": errors.keys(), "error": errors.values()})]))
     for index, line in enumerate(analysis.groups[0].lines, start=1):
-        for seed, run in list(line.chosen.runs.items())[:1]:
-            parts += sections.method_exhibits(run, f"From {line.chosen.arm}, at seed {seed}", f"arm-{index}")
+        for cell in [cell for cell in line.chosen.cells if cell.folder in analysis.finished][:1]:
+            title = f"From {line.chosen.arm}, at {cell.repeat}"
+            parts += sections.method_exhibits(analysis.finished[cell.folder], title, f"arm-{index}")
     versions: dict[str, str] = next((run.summary.get("versions", {}) for run in labelled.values()), {})
     parts.append(sections.repeating("compare", path, versions, "Each run has its own folder under cells/."))
     notes = tables.notes(analysis)
@@ -49,8 +52,31 @@ def write_comparison_report(analysis: Analysis, path: Path) -> None:
     write_page(Page(f"fedsim compare: {path.name}", tables.verdict(analysis), parts, notes), path)
 
 
+def _folds(analysis: Analysis, group: Group, suffix: str, where: str) -> Iterator[Section]:
+    repeats, name = analysis.design.repeats, analysis.measure.name
+    if not repeats.folds:
+        return
+    folds, series, columns = list(dict.fromkeys(str(cell.fold) for cell in analysis.design.cells)), {}, {}
+    for line in group.lines:
+        values = [(fold, analysis.measure.value(run)) for (_, fold), run in line.chosen.runs.items()]
+        series[line.chosen.arm] = [Estimate.of([v for own, v in values if own == fold]).mean for fold in folds]
+        estimates = tables.fold_estimates(analysis, line)
+        columns[line.chosen.arm] = {metric: estimate.text() for metric, (estimate, _) in estimates.items()}
+    if not (metrics := list(dict.fromkeys(metric for own in columns.values() for metric in own))):
+        return
+    if len(folds) <= charts.NAMED_AT_MOST:
+        draw = partial(charts.dots, rows=folds, series={arm: (own, None) for arm, own in series.items()}, x=name)
+    else:
+        draw = partial(charts.ranked, series={arm: np.array(own, float) for arm, own in series.items()}, y=name)
+    what = "site, by the model of the other sites" if repeats.are_sites else "fold, by the model of the other folds"
+    figure = Figure(f"folds{suffix}", f"{name} by {what.partition(',')[0]}", f"On the rows of each {what}.", draw)
+    shown = {f"{arm} ": [own.get(metric, "") for metric in metrics] for arm, own in columns.items()}
+    table = Table("", {"metric": metrics} | shown, f"Mean ± 95% interval over {repeats.over}, as in folds.csv.")
+    yield Section(f"Cross-validation{where}", figures=[figure], tables=[table])
+
+
 def _learning(analysis: Analysis, group: Group, suffix: str) -> Iterator[Figure]:
-    measure = analysis.measure
+    measure, repeats = analysis.measure, analysis.design.repeats
     by_round = {line.chosen.arm: _mean_curve(analysis, line.chosen) for line in group.lines}
     if not measure.is_ranked or not any(len(curve) for curve in by_round.values()):
         return
@@ -60,7 +86,7 @@ def _learning(analysis: Analysis, group: Group, suffix: str) -> Iterator[Figure]
         return Curve(x, mean["y"], reaches(mean["y"], mean["margin"], measure.range))
 
     curves = {arm: curve(mean.index, mean) for arm, mean in by_round.items()}
-    caption = "Means over seeds, with 95% bands. The grey line is the target."
+    caption = f"Means over {repeats.over}, with 95% bands. The grey line is the target."
     if measure.is_within_sites:
         caption += f" The {measure.plain_name} here is {measure.curve_scope}."
     yield Figure(f"learning{suffix}", "By round", caption, partial(draw, curves=curves, x="round"))
@@ -80,7 +106,8 @@ def _learning(analysis: Analysis, group: Group, suffix: str) -> Iterator[Figure]
         means, margins = [each.mean for each in paired.values()], [each.margin for each in paired.values()]
         series = {"": (means, reaches(means, margins, range_of_differences(measure.range)))}
         draw = partial(charts.dots, rows=list(paired), series=series, x=f"difference in {measure.name}", zero=True)
-        yield Figure(f"differences{suffix}", f"Against {first}", "Paired by seed, with 95% intervals.", draw)
+        caption = f"Paired by {'fold' if repeats.folds else 'seed'}, with 95% intervals."
+        yield Figure(f"differences{suffix}", f"Against {first}", caption, draw)
 
 
 def _mean_curve(analysis: Analysis, trial: Trial) -> pandas.DataFrame:
@@ -89,7 +116,7 @@ def _mean_curve(analysis: Analysis, trial: Trial) -> pandas.DataFrame:
     if not runs:
         return pandas.DataFrame(columns=["y", "margin", "bytes", "clock"], dtype=float)
     values = pandas.concat(map(analysis.measure.curve, runs), axis=1, join="inner")
-    mean, margin = mean_and_margin(values)
+    mean, margin = mean_and_margin(values, analysis.design.repeats)
     sent = pandas.concat(map(traffic, runs), axis=1).mean(axis=1).reindex(values.index)
     clock = pandas.concat(map(_clock, runs), axis=1).mean(axis=1).reindex(values.index)
     return pandas.DataFrame({"y": mean, "margin": margin, "bytes": sent, "clock": clock}, index=values.index)
@@ -107,8 +134,12 @@ def _simulated_times(analysis: Analysis, group: Group) -> Iterator[Table]:
             continue
         curves = [measure.sign * (measure.curve(run) - group.target) for run in runs]
         times = [_clock(run)[gap.index[gap >= 0][0]] for run, gap in zip(runs, curves, strict=True) if (gap >= 0).any()]
-        reached, ended = (Estimate.of(own, NOT_NEGATIVE) for own in (times, [_clock(run).iloc[-1] for run in runs]))
-        to_target = reached.text() if len(times) == len(runs) else f"{len(times)} of {len(runs)} seeds"
+        reached, ended = (
+            analysis.estimate(own, NOT_NEGATIVE) for own in (times, [_clock(run).iloc[-1] for run in runs])
+        )
+        to_target = (
+            reached.text() if len(times) == len(runs) else f"{len(times)} of {len(runs)} {analysis.design.repeats.noun}"
+        )
         rows.append((line.chosen.arm, to_target, ended.text()))
     if rows:
         names = "arm", f"to {group.target:g}", "to the end"
@@ -120,10 +151,13 @@ def _sites(
     analysis: Analysis, group: Group, sites: dict[str, pandas.DataFrame], suffix: str, where: str
 ) -> Iterator[Section]:
     name, reference = analysis.measure.plain_name, group.reference
-    if not reference.runs:
+    if not reference.runs or analysis.design.repeats.are_sites:
         return
-    seed, run = next(iter(reference.runs.items()))
-    figures = list(sections.label_mix(run, f", for seed {seed}", suffix))
+    first, over = (
+        next(cell for cell in reference.cells if cell.folder in analysis.finished),
+        analysis.design.repeats.over,
+    )
+    figures = list(sections.label_mix(analysis.finished[first.folder], f", for {first.repeat}", suffix))
     if reference.arm not in sites:
         yield from [Section(f"Site by site{where}", figures=figures)] * bool(figures)
         return
@@ -144,7 +178,7 @@ def _sites(
         else:
             values = {arm: table[column] for arm, table in shown.items()}
             draw = partial(charts.ranked, series=values, y=axis, zero=column == "gain")
-        figures.append(Figure(f"{stem}{suffix}", title, "Means over seeds, on each client's own test rows.", draw))
+        figures.append(Figure(f"{stem}{suffix}", title, f"Means over {over}, on each client's own test rows.", draw))
     text = [" ".join(tables.tally_of_sites(arm, table["gain"]) for arm, table in others.items())] if others else []
     if others:
         question = "What does a site gain by joining? " if reference.is_alone else ""
@@ -165,7 +199,7 @@ def _site_table(
     shown = f"The first {ROWS_AT_MOST} of {len(own):,} clients; sites.csv has them all. " * (len(own) > ROWS_AT_MOST)
     caption = "Mean ± 95% interval."
     if not reference.has_natural_sites:
-        caption = "Means over seeds, with no intervals, because a client of a random partition has other rows at each."
+        caption = "Means with no intervals, because a client of a random partition has other rows in each run."
     return Table("", columns, shown + caption)
 
 
@@ -222,7 +256,7 @@ def against_epsilon(analysis: Analysis) -> Iterator[Section]:
         rows += list(zip(arms, [", ".join(key[1:])] * len(arms), epsilons, means, strict=True))
     ends = [min(row[2] for row in rows), max(row[2] for row in rows)]
     curves |= {f"{arm}, without noise": Curve(ends, [mean] * 2) for arm, mean in plain.items()}
-    caption = "Means over seeds, with 95% bands. Epsilon is that of one run: choosing among runs spends more."
+    caption = "Means with 95% bands. Epsilon is that of one run: choosing among runs spends more."
     figure = Figure("epsilon", f"{name} against epsilon", caption, partial(_draw, curves=curves, y=name))
     columns = dict(zip(("arm", "protects at", "epsilon", name), zip(*rows, strict=True), strict=True))
     yield Section("The price of privacy", figures=[figure], tables=[Table("", columns)])

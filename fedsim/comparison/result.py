@@ -15,7 +15,8 @@ from fedsim.store.folder import FIGURES, REPORT, write_csv
 from fedsim.store.result import Run, framed
 
 RUNS, TABLE, MARKDOWN, LATEX, SITES = "compare.csv", "table.csv", "table.md", "table.tex", "sites.csv"
-FILES = RUNS, TABLE, MARKDOWN, LATEX, SITES, REPORT, FIGURES
+FOLDS = "folds.csv"
+FILES = RUNS, TABLE, MARKDOWN, LATEX, SITES, FOLDS, REPORT, FIGURES
 LOCK = "cells/lock"
 
 
@@ -47,6 +48,11 @@ class Comparison:
         """sites.csv, with a row for each client and arm."""
         return pandas.DataFrame(tables.site_rows(self._analysis))
 
+    @cached_property
+    def folds(self) -> pandas.DataFrame:
+        """folds.csv, with a row for each arm and metric. It is empty without `compare.folds`."""
+        return pandas.DataFrame(tables.fold_rows(self._analysis))
+
     def write(self, report: bool = True) -> None:
         """Write the tables and the report from the runs as they stand."""
         analysis = self._analysis
@@ -54,6 +60,8 @@ class Comparison:
         write_csv(self.path / RUNS, tables.run_rows(analysis))
         write_csv(self.path / TABLE, tables.arm_rows(analysis))
         write_csv(self.path / SITES, list(tables.site_rows(analysis)))
+        if analysis.design.folds:
+            write_csv(self.path / FOLDS, list(tables.fold_rows(analysis)))
         write_atomically(self.path / MARKDOWN, as_markdown(table, notes).encode())
         write_atomically(self.path / LATEX, as_latex(table, notes).encode())
         (self.path / REPORT).unlink(missing_ok=True)

@@ -10,10 +10,12 @@ from rich.cells import cell_len
 from fedsim.common.exhibits import Table
 from fedsim.comparison.analysis import Analysis, Group, Line
 from fedsim.comparison.design import as_text, describe_values
-from fedsim.comparison.intervals import Estimate, range_of_differences
+from fedsim.comparison.intervals import Estimate, range_of, range_of_differences
 from fedsim.core.round import as_metric
 from fedsim.report import wording
 from fedsim.report.wording import one_line
+from fedsim.store.checkpoint import BEST_ROUND
+from fedsim.tasks.within_sites import WITHIN_SITE
 
 Row = dict[str, Any]
 
@@ -28,7 +30,8 @@ def run_rows(analysis: Analysis) -> list[Row]:
     rows = []
     for cell in cells:
         ended, run = analysis.runs.get(cell.folder), analysis.finished.get(cell.folder)
-        row = {"arm": cell.arm, "seed": cell.seed} | {key: _scalar(cell.grid.get(key)) for key in keys}
+        row = {"arm": cell.arm, "seed": cell.seed} | ({} if cell.fold is None else {"fold": cell.fold})
+        row |= {key: _scalar(cell.grid.get(key)) for key in keys}
         row |= {name: metrics.get(cell.folder, {}).get(name) for name in names if name not in row}
         row |= {"status": ended.status if ended else "unfinished", "chosen": cell.variant in chosen}
         row["rounds_done"] = ended.rounds if ended else None
@@ -77,7 +80,7 @@ def readable_table(analysis: Analysis) -> Table:
     rows = [_readable_row(analysis, group, line) for group in analysis.groups for line in group.lines]
     columns = {name: [row[name] for row in rows] for name in rows[0]}
     if all(line.seeds == len(line.chosen.cells) for group in analysis.groups for line in group.lines):
-        del columns["seeds"]
+        del columns[analysis.design.repeats.noun]
     shown = {name: values for name, values in columns.items() if any(values) or name == "arm"}
     return Table("", shown, _caption(analysis))
 
@@ -86,11 +89,12 @@ def _readable_row(analysis: Analysis, group: Group, line: Line) -> dict[str, str
     targets = {other.target for other in analysis.groups}
     goal = f"{group.target:g}" if len(targets) == 1 and group.target is not None else "target"
     rounds = sent = ""
+    noun = analysis.design.repeats.noun
     if line.rounds_to_target is not None:
         rounds = f"{line.rounds_to_target:,.1f}"
         sent = wording.size_in_bytes(line.bytes_to_target) if line.bytes_to_target else "none"
     elif group.target is not None and line.chosen.runs and line.reached is not None:
-        rounds = f"{line.reached} of {len(line.chosen.runs)} seeds" if line.reached else "not reached"
+        rounds = f"{line.reached} of {len(line.chosen.runs)} {noun}" if line.reached else "not reached"
     return {
         "arm": line.chosen.arm,
         "condition": group.condition,
@@ -102,18 +106,17 @@ def _readable_row(analysis: Analysis, group: Group, line: Line) -> dict[str, str
         f"rounds to {goal}": rounds,
         f"bytes to {goal}": sent,
         "time": "" if line.seconds is None else wording.duration(line.seconds),
-        "seeds": f"{line.seeds} of {len(line.chosen.cells)}",
-        "diverged": f"{line.chosen.diverged} of {len(line.chosen.runs)} seeds" if line.chosen.diverged else "",
+        noun: f"{line.seeds} of {len(line.chosen.cells)}",
+        "diverged": f"{line.chosen.diverged} of {len(line.chosen.runs)} {noun}" if line.chosen.diverged else "",
         "chosen": describe_values(line.chosen.cells[0].point) if line.chosen.runs else "",
     }
 
 
 def _caption(analysis: Analysis) -> str:
     measure, first = analysis.measure, analysis.groups[0].lines[0].chosen
-    seeds = len(first.cells)
-    sentences = [f"Mean ± 95% interval over {seeds} seeds." if seeds > 1 else "One seed, so there are no intervals."]
+    sentences, each = [_spread(analysis)], "fold" if analysis.design.folds else "seed"
     if len(analysis.groups[0].lines) > 1:
-        sentences.append(f"The difference is from {first.arm}, seed by seed.")
+        sentences.append(f"The difference is from {first.arm}, {each} by {each}.")
     if measure.is_within_sites:
         sentences.append(f"Every arm's {measure.name} compares a row only with those of its own client.")
     elif measure.by_rows and measure.name == measure.plain_name:
@@ -127,6 +130,43 @@ def _caption(analysis: Analysis) -> str:
             f"Grid points are chosen by {name}." if name else "An arm with no validation metric keeps its first point."
         )
     return " ".join(sentences)
+
+
+def _spread(analysis: Analysis) -> str:
+    """What the intervals are taken over, and what they do and do not show."""
+    repeats, seeds = analysis.design.repeats, len({cell.seed for cell in analysis.design.cells})
+    if not repeats.folds:
+        return f"Mean ± 95% interval over {seeds} seeds." if seeds > 1 else "One seed, so there are no intervals."
+    over = f"Mean ± 95% interval over {repeats.folds} {repeats.over}" + (f" and {seeds} seeds." if seeds > 1 else ".")
+    if repeats.are_sites:
+        return (
+            f"{over} Each site counts alike. The interval is a rough one for the mean over sites like these, and a "
+            "single new site can lie well outside it."
+        )
+    return (
+        f"{over} The folds share training rows, so the interval is widened (Nadeau and Bengio) and still approximate. "
+        "It is for new rows at these sites, and not for a new site."
+    )
+
+
+def fold_rows(analysis: Analysis) -> Iterator[Row]:
+    """folds.csv: the mean and the spread of every metric over the folds."""
+    for line in (line for group in analysis.groups for line in group.lines) if analysis.design.folds else ():
+        arm = {"arm": line.chosen.arm} | {key: _scalar(value) for key, value in line.chosen.cells[0].condition.items()}
+        for name, (estimate, values) in fold_estimates(analysis, line).items():
+            spread = {"std": as_metric(values.std()), "min": float(values.min()), "max": float(values.max())}
+            yield arm | {"metric": name, "runs": int(values.count())} | estimate.columns("mean") | spread
+
+
+def fold_estimates(analysis: Analysis, line: Line) -> dict[str, tuple[Estimate, "pandas.Series[float]"]]:
+    """Of each metric that is over all of a run's test rows, the mean and each run's value."""
+    metrics = [analysis.measure.metrics(run) for run in line.chosen.runs.values()]
+    table = pandas.DataFrame(metrics, dtype=float).dropna(axis=1, how="all")
+    return {
+        name: (analysis.estimate(table[name].tolist(), range_of(name.removeprefix(WITHIN_SITE))), table[name])
+        for name in map(str, table.columns)
+        if not re.search(f"^(row|client|worst_client)_|validation_|^{BEST_ROUND}$", name)
+    }
 
 
 def _positive_labels(analysis: Analysis) -> list[str]:

@@ -187,6 +187,8 @@ class Op(StrEnum):
     SCORE = "score"
     """An evaluation of the global model itself, for a server that has no test rows."""
     MEASURE = "measure"
+    VALIDATE = "validate"
+    """The final model's detailed sums on test rows, which give its intervals, calibration and subgroups."""
     FINISH = "finish"
 
     @property

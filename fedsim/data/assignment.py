@@ -1,13 +1,13 @@
 """Giving each row of a table a split (training, validation, test or the server's) and a client."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.common.errors import InputError, SettingError, blaming, import_optional
+from fedsim.common.errors import InputError, SettingError, blaming, import_optional, suggest
 from fedsim.common.floor import MAX_SITES
 from fedsim.common.randomness import keyed_globals, keys_of, scrambled, stream
 from fedsim.data.federated import Shares
@@ -16,7 +16,7 @@ from fedsim.data.indices import Indices, stable_order
 from fedsim.data.labels import Labels
 from fedsim.data.partitioners import Sites, group_rows
 from fedsim.data.sheet import Sheet
-from fedsim.data.spelling import in_order, name_key
+from fedsim.data.spelling import finder, in_order, name_key
 from fedsim.data.table import ABSENT, Table
 from fedsim.scenario.data import DataSettings
 from fedsim.scenario.plugins import Plugin
@@ -55,6 +55,8 @@ class Assigner:
     def assign(self, plugin: Plugin) -> Assignment:
         if plugin.code.target is Sites:
             return self._by_site(plugin.build().column)
+        if self.settings.test_site:
+            raise SettingError("data.test_site", "the clients are not sites. Set partition to site.")
         splits = self._split([""], np.where(self.is_given_test, ABSENT, 0))
         strata, training = self.labels.strata(), np.flatnonzero(splits == TRAIN)
         owners = np.full(len(splits), ABSENT)
@@ -80,12 +82,27 @@ class Assigner:
             key = training.key(column, "partition.column names")
             is_named = all(key in sheet.cells for sheet in self.table.sheets)
             names, owners = _sites_by_column(self.table if is_named else training, key, self.is_given_test)
+        if self.settings.test_site:
+            return self._leaving_out(self.settings.test_site, names, owners)
         splits = self._split(names, np.where(self.is_given_test, ABSENT, owners))
         if not is_named:
             self._deal(owners, np.where(self.is_given_test | (splits == TRAIN), splits, ABSENT), [VALIDATION, TEST])
         elif strangers := np.count_nonzero(owners == ABSENT):
             logger.warning("%d test rows are from sites with no training rows, and count for no client.", strangers)
         return Assignment(names, splits, owners, self.people)
+
+    def _leaving_out(self, site: str, names: list[str], owners: Indices) -> Assignment:
+        """That site is no client, and so its rows are nobody's."""
+        if (number := finder(names)(site)) == ABSENT:
+            raise SettingError("data.test_site", f"there is no site {site!r}. {suggest(site, names[:40])}")
+        if len(names) == 1:
+            raise SettingError("data.test_site", f"{site!r} is the only site, so none is left to train. Remove it.")
+        is_tested, others = owners == number, names[:number] + names[number + 1 :]
+        owners = np.where(is_tested, ABSENT, owners - (owners > number))
+        is_given = self.is_given_test | is_tested
+        splits = replace(self, is_given_test=is_given)._split(others, np.where(is_given, ABSENT, owners))
+        splits[is_tested] = TEST
+        return Assignment(others, splits, owners, self.people)
 
     def _split(self, names: list[str], owners: Indices) -> Indices:
         """Each site splits its own rows, keyed by its name, as it would on its own machine."""
@@ -96,7 +113,7 @@ class Assigner:
         shares = {TEST: settings.test if isinstance(settings.test, float) else 0, VALIDATION: settings.validation}
         shares[SERVER] = settings.server if isinstance(settings.server, float) else 0
         fewest = settings.validation_min_rows if len(names) <= MAX_SITES else 0  # more sites are never real ones
-        are_many = len(names) > _SPLIT_ONE_BY_ONE and groups is None
+        are_many = len(names) > _SPLIT_ONE_BY_ONE and groups is None and not settings.fold
         for split, share in shares.items() if are_many else ():
             if share:
                 self._hold_out_of_all(names, owners, splits, split, share)
@@ -104,6 +121,11 @@ class Assigner:
             if owners[rows[0]] == ABSENT:
                 continue
             rng = stream(self.seed, "test split", names[owners[rows[0]]])
+            if settings.fold:
+                is_held = in_fold(
+                    self.labels.within(rows), None if groups is None else groups[rows], settings.fold, rng
+                )
+                splits[rows[is_held]], rows = TEST, rows[~is_held]
             own = {TEST: DEFAULT_TEST_SHARE} if names[owners[rows[0]]] in self.untested else {}
             for split, share in [pair for pair in (shares | own).items() if pair[1]]:
                 if split == VALIDATION and fewest:
@@ -115,6 +137,10 @@ class Assigner:
         for split, key in {TEST: "data.test", VALIDATION: "data.validation", SERVER: "data.server"}.items():
             if shares[split] and not (splits == split).any() and not (split == VALIDATION and fewest):
                 logger.warning("%s holds out no rows, because each site has only one row or one group.", key)
+        if settings.fold and not (splits == TEST).any():
+            logger.warning(
+                "Fold %s has no rows, because the sites have fewer rows or groups than folds.", settings.fold
+            )
         return splits
 
     def _hold_out_of_all(self, names: list[str], owners: Indices, splits: Indices, split: int, share: float) -> None:
@@ -281,6 +307,21 @@ def hold_out(strata: Indices, groups: Indices | None, share: float, rng: np.rand
         # Even steps through sorted rows give each stratum its share to within one row.
         is_held[by_stratum[(np.arange(wanted) * total + rng.integers(total)) // wanted]] = True
     return is_held
+
+
+def in_fold(strata: Indices, groups: Indices | None, fold: str, rng: np.random.Generator) -> NDArray[np.bool_]:
+    """Which rows are in a fold such as `2/5`. The same generator deals the same folds, whichever one is asked for.
+
+    A site's only row or group is in none, so that it always has something to train on.
+    """
+    if groups is not None:
+        _, first, member = np.unique(groups, return_index=True, return_inverse=True)
+        return in_fold(strata[first], None, fold, rng)[member]
+    (number, count), shuffled = map(int, fold.split("/")), rng.permutation(len(strata))
+    # Dealing sorted rows in turn gives each fold its share of each stratum to within one row.
+    folds = np.empty(len(strata), np.int64)
+    folds[shuffled[stable_order(strata[shuffled])]] = (np.arange(len(strata)) + rng.integers(count)) % count
+    return np.asarray((folds == number - 1) & (len(strata) > 1))
 
 
 def hold_out_of_each(strata: Indices, sizes: Indices, keys: NDArray[np.uint64], share: float) -> NDArray[np.bool_]:

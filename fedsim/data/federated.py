@@ -92,6 +92,11 @@ class Dataset:
     """The column whose rows stay in one split, whether the scenario names it or it was found to repeat people."""
     defaults: TrainingDefaults | None = None
     """For a table whose scenario states no learning rate."""
+    subgroups: Indices = field(default_factory=lambda: np.empty((0, 0), np.int64))
+    """For each test row, its group's index in each column of `preparation.subgroups`."""
+
+    def subgroups_of(self, rows: Indices) -> Indices:
+        return self.subgroups[rows] if self.subgroups.shape[1] else self.subgroups
 
     @property
     def splits(self) -> tuple[Rows, Rows, Rows]:
@@ -180,6 +185,11 @@ class ClientData:
     @cached_property
     def test(self) -> Rows:
         return self._partition.dataset.test.select(self._partition.test.of(self._number))
+
+    @property
+    def subgroups(self) -> Indices:
+        """As `Dataset.subgroups`, for the rows of `test`."""
+        return self._partition.dataset.subgroups_of(self._partition.test.of(self._number))[: len(self.test)]
 
     @property
     def train_rows(self) -> int:

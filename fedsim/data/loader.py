@@ -111,6 +111,7 @@ def load_partition(
     site = plugin.arguments.get("column") or plugin.arguments.get("partition_by")
     by_file = plugin.code.target is Sites and not site
     reading = replace(_reading(data, site, encoder, as_written), by_site=by_file, as_format_1=earlier is not None)
+    reading = replace(reading, wanted=(*reading.wanted, *map(name_key, settings.evaluate.cut_points)))
     code = data_plugins(data, document)
     examples, is_own_task = plain_examples(code, data, settings.runtime.precision), "task" in code
     is_raw = is_own_task and not origin.named if data.raw is None else data.raw
@@ -191,8 +192,12 @@ def load_partition(
 
 def _without_rows(settings: Settings, document: Document, one: OneSite | None) -> Loaded:
     """Each client loads its own data, so all that there is to make is their names."""
-    if settings.evaluate.unseen or settings.data.server_has_rows:
-        key = "evaluate.unseen" if settings.evaluate.unseen else "data.server"
+    needing_rows = {
+        "evaluate.unseen": settings.evaluate.unseen,
+        "evaluate.subgroups": settings.evaluate.subgroups,
+        "data.server": settings.data.server_has_rows,
+    }
+    if key := next((key for key, is_set in needing_rows.items() if is_set), settings.data.fold_key):
         raise SettingError(key, "the clients load their own data, so fedsim can prepare no rows for it. Remove it.")
     plugin = plugins.resolve("partition", settings.partition, KINDS["partition"].default, document)
     choice = PartitionChoice.model_validate(plugin.resolved.model_dump())
@@ -237,6 +242,10 @@ def _read_splits(
 ) -> tuple[Source, list[Origin]]:
     """With the test rows that `data.test` gives. It fills in `data.source` and `data.test`."""
     source, origins = read_source(origin, reading), [origin]
+    if data.fold_key:
+        if data.test not in (None, 0.0):
+            logger.info("data.test is not used, because %s is set.", data.fold_key)
+        data.test = 0.0
     data.source, test = origin.stored, source.test if data.test is None else []
     if data.test is None and not source.test:
         data.test = DEFAULT_TEST_SHARE
@@ -245,7 +254,9 @@ def _read_splits(
         given = read_source(origins[1], like_training(reading, source.sheets))
         data.test, test = origins[1].stored, given.test or given.sheets
     if source.test and test is not source.test:
-        logger.info("%s: this test split is not used, because data.test is set.", source.test[0].origin)
+        logger.info(
+            "%s: this test split is not used, because %s is set.", source.test[0].origin, data.fold_key or "data.test"
+        )
     validation, untested = (
         [] if reading.as_format_1 else source.validation,
         source.untested if data.test is None else frozenset(),

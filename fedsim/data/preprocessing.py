@@ -27,6 +27,7 @@ from fedsim.data.readers.images import FILE
 from fedsim.data.sheet import Reading
 from fedsim.data.sparse import SparseInputs
 from fedsim.data.spelling import name_key
+from fedsim.data.subgroups import find_subgroups
 from fedsim.data.summaries import Holdings, Pool
 from fedsim.data.table import Table
 from fedsim.data.targets import prepared_targets
@@ -135,6 +136,8 @@ def prepare(
         preparation.fit_arrays(x, holdings)
         if not isinstance(x, Deferred):
             preparation.normalize(x)
+    cuts = settings.evaluate.cut_points
+    preparation.subgroups, subgroups = find_subgroups(table, cuts, holdings, order[splits == TEST])
     pool.settle()
     if shift.noise:
         partitioners.add_noise(x, owners, assignment.clients, shift.noise, settings.seed)
@@ -159,6 +162,7 @@ def prepare(
         table.decisions,
         group,
         defaults,
+        subgroups,
     )
     return Partition(dataset, assignment.clients, np.split(owners, edges), settings.seed)
 

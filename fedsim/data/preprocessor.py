@@ -25,7 +25,7 @@ from fedsim.tasks import IGNORED, FollowUp, SummedTask, Targets
 
 START, UNKNOWN = "", "\N{REPLACEMENT CHARACTER}"
 _MAX_CHARACTERS = 1000
-_RARE = "format_1_day", "targets", "follow_up", "form", "is_raw", "metrics", "has_rows"
+_RARE = "format_1_day", "targets", "follow_up", "form", "is_raw", "metrics", "has_rows", "subgroups"
 
 
 class TrainingDefaults(BaseModel):
@@ -74,6 +74,8 @@ class Preprocessor(BaseModel):
     """Those of the user's task."""
     has_rows: bool = True
     """False where each client loads data of its own, and one blank row stands for it."""
+    subgroups: dict[str, list[str]] = {}
+    """By a column of `evaluate.subgroups`, the names of its groups."""
 
     @property
     def positive_label(self) -> Any:

@@ -77,7 +77,7 @@ def _part_of(whole: Partition, is_member: NDArray[np.bool_], splits: Sequence[st
     texts = whole.dataset.texts if rows["train"] is whole.dataset.train else {}
     if isinstance(lazy := rows["train"], LazyRows):
         rows["train"] = LazyRows(lazy.held, lazy.examples, is_training=True)
-    dataset = replace(whole.dataset, texts=texts, **rows)
+    dataset = replace(whole.dataset, texts=texts, subgroups=whole.dataset.subgroups_of(kept), **rows)
     return Partition(dataset, list(compress(whole.clients, is_member)), owners, whole.seed)
 
 

@@ -57,6 +57,7 @@ def deal(partition: Partition, folder: Path) -> None:
             "splits": [(rows.held.x, rows.held.y) for rows in (data.train, data.validation, data.test)],
             "texts": {column: data.texts(column) for column in dataset.texts},
             "preparation": dataset.preparation.model_dump(),
+            "subgroups": data.subgroups,
         }
         if (written := dataset.train.written) is not None:
             rows = np.concatenate([split.cells.rows for split in (data.train, data.validation, data.test)])
@@ -106,7 +107,7 @@ class _RehearsedRows(OwnRows):
                 splits = [LazyRows(rows, _unpickled(path), rows is splits[0]) for rows in splits]
             train, validation, test = splits
             preparation, augment = Preprocessor(**own["preparation"]), tuple(settings.data.augment)
-            dataset = Dataset(train, validation, test, preparation, augment, own["texts"])
+            dataset = Dataset(train, validation, test, preparation, augment, own["texts"], subgroups=own["subgroups"])
             partition = Partition(dataset, terms.sites, [np.full(len(rows), number) for rows in splits], settings.seed)
             return Loaded(partition, settings.data, settings.partition, {})
 

@@ -161,7 +161,7 @@ class Site:
         if is_capped and not charge_epsilon_cap(self._runs / _LEDGER, limits, settings, data.train_rows, header):
             return self._failure(order, f"training would pass max_epsilon, {limits.max_epsilon:g}", "limit")
         outcome, state = worker.answer(header, instruction, stored, data, seeding)
-        if header.op.kind == "evaluate" and isinstance(outcome, Reply):
+        if header.op.kind == "evaluate" and header.op is not Op.VALIDATE and isinstance(outcome, Reply):
             self._metrics = floor.metrics
         return self._receipt(order, outcome, state)
 

@@ -185,6 +185,10 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     first = set_up(strategy, client, spec, start, f"setting up {spec.name}")
     spec = MethodSpec.read(strategy, client, spec.name, {each.name: each for each in transforms})  # after `setup`
     _check_transforms(transforms, strategy, spec, first)
+    if settings.data.test_site and not spec.is_one_model:
+        raise SettingError(
+            "data.test_site", f"{spec.name} has no one model to test at a site that never trained. Remove it."
+        )
     if loaded.unseen:
         check_unseen(loaded.unseen, strategy, spec, first)
 

@@ -49,7 +49,7 @@ class Evaluation:
     measured: dict[str, Metrics] = field(default_factory=dict)
     """What each client's `measure` gave."""
     test_statistics: Statistics | None = None
-    """The global model's, where the test rows are at hand. They give the exact curve."""
+    """The global model's, where the test rows are at hand. They give the exact curve and calibration."""
 
 
 def evaluate(
@@ -74,7 +74,8 @@ def evaluate(
         headline = means | headline
     for client, measured in known.measured.items():
         metrics.enter(round.index_of(client), measured)
-    return Evaluation(headline, over_clients, _client_table(federation, runtime, round, metrics), curve)
+    clients = _client_table(federation, runtime, round, metrics)
+    return Evaluation(headline, over_clients, clients, curve, test_statistics=known.test_statistics)
 
 
 def _evaluate_whole(federation: Federation, runtime: Runtime, round: Round) -> Evaluation:
@@ -222,7 +223,10 @@ def _client_table(federation: Federation, runtime: Runtime, round: Round, metric
     table: Columns = {"client": round.clients, "train_rows": sizes["train"], "test_rows": sizes["test"]}
     if sizes["validation"].any():
         table["validation_rows"] = sizes["validation"]
-    held_out = {"test_rows": settings.data.test != 0, "validation_rows": settings.data.validation > 0}
+    held_out = {
+        "test_rows": settings.data.test != 0 or bool(settings.data.fold),
+        "validation_rows": settings.data.validation > 0,
+    }
     for name, is_held_out in held_out.items():
         if runtime.min_count and is_held_out and name in table:
             table[name] = [int(rows) or None for rows in table[name]]  # a site gives 0 for any number under its floor

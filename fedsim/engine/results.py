@@ -38,7 +38,8 @@ def collect_details(federation: Federation) -> dict[str, Any]:
         data.splits and data.preparation.task in ("classification", "regression") and not data.preparation.targets
     )
     label_mix = _label_mix(federation.partition) if has_labels else None
-    return {"clients": len(data.clients), "label_mix": label_mix, "outputs": list(federation.outputs)}
+    details = {"clients": len(data.clients), "label_mix": label_mix, "outputs": list(federation.outputs)}
+    return details | ({"has_groups": True} if data.group or federation.settings.data.group else {})
 
 
 def _label_mix(partition: Partition) -> dict[str, Any]:

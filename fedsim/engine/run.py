@@ -17,6 +17,7 @@ from fedsim.engine.loop import run_rounds
 from fedsim.engine.observer import Observer
 from fedsim.engine.results import collect_details, collect_exhibits, export, refuse_to_replace
 from fedsim.engine.resume import has_finished, missing_results, restore_copies, resumed_state, where_it_is_now
+from fedsim.engine.validation import validate
 from fedsim.runtimes.federation import Federation
 from fedsim.runtimes.runtime import Runtime, runtime_named
 from fedsim.scenario.document import Document, dotted
@@ -87,7 +88,9 @@ def run_federation(
         with runtime.started(federation, checkpointer.states, folder.path):
             final = run_rounds(federation, runtime, checkpointer, observer.round_ended)
             state = checkpointer.state
-            runtime.finish(last := federation.round(state.round, state.weights))
+            last = federation.round(state.round, state.weights)
+            validation = validate(federation, runtime, last, final)
+            runtime.finish(last)
             if exhibits := collect_exhibits(federation, runtime, last, final.clients):
                 folder.write_details(details | {"exhibits": exhibits})
             export(federation, runtime, last, folder.path)
@@ -97,8 +100,12 @@ def run_federation(
         if federation.unseen:
             folder.write_columns(UNSEEN, federation.unseen.columns())
         folder.write_table(CURVES, final.curve)
+        for name, rows in validation.tables.items():
+            folder.write_table(name, rows)
         metrics = state.metrics | final.headline | final.over_clients
-        folder.write_summary(summarise("finished", federation.identity, state, metrics, with_own_models))
+        metrics |= {name: value for name, value in validation.metrics.items() if name not in metrics}
+        summary = summarise("finished", federation.identity, state, metrics, with_own_models)
+        folder.write_summary(summary | {"intervals": validation.intervals})
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import pandas
 
 from fedsim.common.exhibits import Table
 from fedsim.core.round import RESERVED_METRICS
-from fedsim.report import charts, sections, wording
+from fedsim.report import charts, sections, validation, wording
 from fedsim.report.charts import Curve
 from fedsim.report.page import Figure, Page, Section, write_page
 from fedsim.report.sections import participation
@@ -36,6 +36,7 @@ def write_run_report(run: Run) -> Path:
     is_own_first = bool(conclusion) or _is_alone(run)
     parts = [
         *(own if is_own_first else ()),  # the evidence follows the conclusion
+        *validation.sections(run),
         *_within_sites(run),
         *(() if is_one_shot else _learning(run, metric)),
         *(() if _is_alone(run) else [_clients(run, metric)]),

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +22,8 @@ from fedsim.core.replies import Failure, PartialAggregate, Reply, aggregate_stac
 from fedsim.core.round import Header, Op, Request, as_metric
 from fedsim.core.scores import METRICS, STATISTICS, score_splits, statistics_part
 from fedsim.core.spec import OBJECTIVE_HOOKS, STEP_HOOKS, MethodSpec
-from fedsim.data.federated import ClientData, FederatedData
+from fedsim.core.validation import Validator
+from fedsim.data.federated import ClientData, FederatedData, Rows
 from fedsim.models.accelerator import CPU, moved
 from fedsim.runtimes.plan import Plan
 from fedsim.store.checkpoint import EMPTY
@@ -113,6 +115,10 @@ class ClientWorker:
                 return client.work(instruction, state, data)
             case Op.QUERY:
                 return Reply(self.spec.queries[header.topic](client, instruction, state, data), examples=1)
+            case Op.VALIDATE:
+                validator = Validator(client.model.task, client.model.preparation.subgroups)
+                sums = validator.sums(partial(self._score, instruction, state, data), data.test, data.subgroups)
+                return Reply({METRICS: {}, STATISTICS: validator.packed(sums)}, examples=1)
             case Op.SCORE:
                 metrics = score_splits(client.score, instruction[WEIGHTS], data.test, data.validation)
             case Op.MEASURE:
@@ -121,6 +127,14 @@ class ClientWorker:
                 metrics = client.evaluate(instruction, state, data)
         numbers = {name: as_metric(value) for name, value in metrics.items()}
         return Reply({METRICS: numbers, STATISTICS: statistics_part(client.model.task, metrics)}, examples=1)
+
+    def _score(self, instruction: Parts, state: Parts, data: ClientData, rows: Rows) -> dict[str, float]:
+        """Of the model that the run's headline is about: the client's own, or else the global one."""
+        if not self.spec.personalised:
+            return self.client.score(instruction[WEIGHTS], rows)
+        view = data.without_splits(["validation"])
+        view.test = rows
+        return self.client.evaluate(instruction, state, view)
 
     # After the last round. The instruction is that of an evaluation.
 

@@ -1,8 +1,9 @@
 """The `data` block of a scenario."""
 
+import re
 from itertools import pairwise
 from math import inf
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -21,6 +22,16 @@ def _count_or_ends(value: Any) -> Any:
     is_rising = all(type(end) in (int, float) for end in ends) and all(a < b < inf for a, b in pairwise([0, *ends]))
     if not is_rising or not (0 < len(value) <= 1000 if ends is value else type(value) is int and value <= 1000):
         raise ValueError("a whole number up to 1000, or a list of rising times above 0, such as [365, 730]")
+    return value
+
+
+MOST_FOLDS = 1000
+
+
+def _as_fold(value: Any) -> Any:
+    match = re.fullmatch(r"([0-9]{1,4})/([0-9]{1,4})", str(value))
+    if value is not None and not (match and 1 <= int(match[1]) <= int(match[2]) and 2 <= int(match[2]) <= MOST_FOLDS):
+        raise ValueError(f"I/K, such as 2/5 for the second of five folds, where K is from 2 to {MOST_FOLDS:,}")
     return value
 
 
@@ -108,6 +119,12 @@ class DataSettings(Block):
     test: Annotated[Any, AfterValidator(_share_or_source)] = Field(
         default=None, description="A share, or other data. Default: the source's own test split, else 0.2."
     )
+    fold: Annotated[str | None, BeforeValidator(_as_fold)] = Field(
+        default=None, description="`2/5` tests on the second of five folds of each site's rows, in place of `test`."
+    )
+    test_site: Name | None = Field(
+        default=None, description="A site that never trains. All its rows are the test rows, in place of `test`."
+    )
     server: Annotated[Any, AfterValidator(_share_or_source)] = Field(
         default=None, description="A share of the training rows, or other data, that the server holds as `round.data`."
     )
@@ -181,6 +198,17 @@ class DataSettings(Block):
         if not isinstance(values, dict) or not isinstance(listed := values.get("label") or values.get("targets"), list):
             return values
         return values | {"label": listed[0] if len(listed) == 1 else None, "targets": listed if listed[1:] else []}
+
+    @model_validator(mode="after")
+    def _one_kind_of_fold(self) -> Self:
+        if self.fold and self.test_site:
+            raise SettingError("data.fold", "it and data.test_site each choose the test rows. Remove one.")
+        return self
+
+    @property
+    def fold_key(self) -> str | None:
+        """The setting that chooses the test rows in place of `test`, if one does."""
+        return "data.fold" if self.fold else "data.test_site" if self.test_site else None
 
     @property
     def is_the_clients_own(self) -> bool:

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 from fedsim.common.errors import SettingError, brief, suggest
 from fedsim.common.floor import DEFAULT_MIN_COUNT
 from fedsim.scenario.block import Block, Choice, Count, Name, Share, as_block, as_list
-from fedsim.scenario.data import NO_DATA, THE_CLIENTS_OWN, DataSettings
+from fedsim.scenario.data import MOST_FOLDS, NO_DATA, THE_CLIENTS_OWN, DataSettings
 from fedsim.scenario.devices import DeviceSettings
 from fedsim.scenario.server import ServerSettings
 from fedsim.scenario.train import TrainSettings
@@ -69,11 +69,24 @@ class EvaluateSettings(Block):
     unseen: Share = Field(
         default=0.0, description="The share of the clients that never train. They give `unseen_accuracy` and the like."
     )
+    subgroups: Annotated[
+        list[Name | dict[Name, list[float]]],
+        BeforeValidator(as_list, json_schema_input_type=list[Name | dict[str, list[float]]] | Name | dict[str, Any]),
+    ] = Field(
+        default=[],
+        description="Columns by whose values the final metrics are also given. `{age: [40, 65]}` cuts one of numbers.",
+    )
     divergence: Literal["fail", "record"] | None = Field(
         default=None,
         description="Whether a run that diverges fails, or ends with the metric `diverged_round`. "
         "Default: `record` under an `attack` and in a comparison's grid, else `fail`.",
     )
+
+    @property
+    def cut_points(self) -> dict[str, list[float]]:
+        """By each column of `subgroups`. One of categories has none."""
+        listed = ({each: list[float]()} if isinstance(each, str) else each for each in self.subgroups)
+        return {column: sorted(set(cuts)) for each in listed for column, cuts in each.items()}
 
     @property
     def watches_validation(self) -> bool:
@@ -140,7 +153,12 @@ class CompareSettings(Block):
         description="By name, the settings that an arm changes, and under `grid` its own grid. "
         "The first arm is the one that the others are measured against.",
     )
-    seeds: list[Annotated[int, Field(ge=0)]] = Field(default=[0, 1, 2], description="Every arm runs once for each.")
+    seeds: list[Annotated[int, Field(ge=0)]] = Field(
+        default=[0, 1, 2], description="Every arm runs once for each. With `folds`, the default is one seed."
+    )
+    folds: Annotated[int, Field(ge=2, le=MOST_FOLDS)] | Literal["site"] | None = Field(
+        default=None, description="Cross-validation: a number of folds within each site, or `site` to leave each out."
+    )
     grid: dict[str, Any] = Field(
         default={}, description="Dotted keys, each with the list of values that every arm tries."
     )

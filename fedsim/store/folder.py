@@ -29,7 +29,9 @@ SCENARIO, ROUNDS, CLIENTS, SUMMARY = "scenario.yaml", "rounds.jsonl", "clients.c
 MODEL, CHECKPOINT = "model.safetensors", "checkpoint/state.sqlite"
 PREPARATION, CURVES, UNSEEN = "preparation.json", "curves.csv", "unseen.csv"
 DETAILS, REPORT, FIGURES = "details.json", "report.html", "figures"
-_WRITTEN = (SCENARIO, ROUNDS, CLIENTS, SUMMARY, MODEL, PREPARATION, CURVES, UNSEEN, DETAILS, REPORT, FIGURES)
+INTERVALS, CALIBRATION, SUBGROUPS, JOINING = "intervals.csv", "calibration.csv", "subgroups.csv", "joining.csv"
+_OF_THE_FINAL_MODEL = CLIENTS, CURVES, INTERVALS, CALIBRATION, SUBGROUPS, JOINING
+_WRITTEN = (SCENARIO, ROUNDS, SUMMARY, MODEL, PREPARATION, *_OF_THE_FINAL_MODEL, UNSEEN, DETAILS, REPORT, FIGURES)
 OWN_NAMES = (*_WRITTEN, "checkpoint")
 _RUNS = Path("runs")
 LOCK = "checkpoint/lock"
@@ -89,7 +91,7 @@ class RunFolder:
         self.checkpoint.write("identity", Snapshot.of(vars(identity)))
         self.checkpoint.stamp_format()
         self.checkpoint.commit()
-        for stale in (SUMMARY, CLIENTS, CURVES, REPORT):
+        for stale in (SUMMARY, *_OF_THE_FINAL_MODEL, REPORT):
             (self.path / stale).unlink(missing_ok=True)
         self.write_scenario(identity)
         self.write_preparation(identity)

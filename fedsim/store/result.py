@@ -52,6 +52,8 @@ class Run:
         self.status: str = self.summary["status"]
         self.rounds: int = self.summary["rounds"]
         self.metrics: dict[str, Any] = self.summary["metrics"]
+        self.intervals: dict[str, list[float]] = self.summary.get("intervals", {})
+        """The two ends of a metric's 95% interval."""
         self.model_sha256: str | None = self.summary["model_sha256"]
         self.global_sha256: str | None = self.summary.get("global_sha256", self.model_sha256)
         self.is_personalised = bool(self.summary.get("personalised"))
@@ -77,14 +79,28 @@ class Run:
 
         if self.status != "finished":
             return pandas.DataFrame()
+        if "client" not in (table := self.table(folder.CLIENTS)):
+            is_there = (self.path / folder.CLIENTS).exists()
+            raise self._damaged(
+                folder.CLIENTS, "it has no column 'client'" if is_there else FileNotFoundError("missing")
+            )
+        return table
+
+    def table(self, name: str) -> "pandas.DataFrame":
+        """One of the folder's CSV files, such as `calibration.csv`. It is empty if the run has none."""
+        import pandas
+
+        names = ("column", "group") if name == folder.SUBGROUPS else ("client",)
         try:
             # Only an empty metric is a gap. NA and null are names like any other.
             table = pandas.read_csv(
-                self.path / folder.CLIENTS, dtype={"client": str}, keep_default_na=False, na_values=""
+                self.path / name, dtype=dict.fromkeys(names, str), keep_default_na=False, na_values=""
             )
-            return table.assign(client=table["client"].map(as_written))
-        except (OSError, ValueError, KeyError) as error:
-            raise self._damaged(folder.CLIENTS, error) from None
+        except FileNotFoundError:
+            return pandas.DataFrame()
+        except (OSError, ValueError) as error:
+            raise self._damaged(name, error) from None
+        return table.assign(**{column: table[column].map(as_written) for column in names if column in table})
 
     @cached_property
     def settings(self) -> dict[str, Any]:

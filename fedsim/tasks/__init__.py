@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fedsim.common.floor import Floor
 from fedsim.common.registry import Entry
+from fedsim.tasks.intervals import Estimate
 
 Floats = NDArray[np.float64]
 Sizes = NDArray[np.int64]
@@ -23,7 +24,7 @@ OWN = "own"
 _SCORES = "logits", "out"
 """What transformers and torchvision call them."""
 
-LOWER_IS_BETTER = frozenset({"loss", "rmse", "mae", "perplexity"})
+LOWER_IS_BETTER = frozenset({"loss", "rmse", "mae", "perplexity", "brier"})
 HIGHER_IS_BETTER = frozenset(
     {
         "accuracy",
@@ -50,6 +51,9 @@ RANGES = (
 """The least and the most that each metric can be."""
 RANKING = ("auc", "pr_auc")
 """The metrics that rank rows against each other, and so need all of them scored by one model."""
+
+CALIBRATION = "calibration"
+"""The detailed statistic that only calibration.csv needs, and that is therefore made for no subgroup."""
 
 Statistics = dict[str, Tensor]
 """Counts and sums in float64. Those of several clients add up to those of all their rows."""
@@ -225,6 +229,24 @@ class SummedTask(Task, ABC):
 
     def curve(self, statistics: Statistics, rows_a_step: int = 1) -> list[dict[str, Any]]:
         """The rows of curves.csv, for a task that has a threshold to choose."""
+        return []
+
+    # Only for the final model.
+
+    def detailed(self, statistics: Statistics) -> Statistics:
+        """With the further sums that `estimates` and `calibration` need, from the rows that the statistics keep."""
+        return statistics
+
+    def estimates(self, statistics: Statistics) -> dict[str, Estimate]:
+        """The metrics that have a 95% interval, and those that only `detailed` statistics give."""
+        return {}
+
+    def calibration(self, statistics: Statistics, min_count: int) -> list[dict[str, Any]]:
+        """The rows of calibration.csv, from `detailed` statistics."""
+        return []
+
+    def sensitive_rows(self, targets: Tensor, floor: Floor) -> list[tuple[NDArray[np.bool_], int]]:
+        """The sets of rows, such as each class's, that `disclosable` protects, each with the fewest that it needs."""
         return []
 
 

@@ -11,12 +11,25 @@ from torch.nn.functional import cross_entropy
 
 from fedsim.common.floor import Floor
 from fedsim.tasks import Floats, Sizes, Statistics, SummedTask, owners_of, ratio, sums_of
-from fedsim.tasks.ranking import Thresholds, WithRows, binned_aucs, bins_of, exact_auc, log_odds, without_labels
+from fedsim.tasks.calibration import calibration_bins, logistic_calibration
+from fedsim.tasks.intervals import Estimate, auc_variance, on_log_scale, on_logit_scale, wilson
+from fedsim.tasks.ranking import (
+    Thresholds,
+    WithRows,
+    binned_aucs,
+    bins_of,
+    exact_auc,
+    log_odds,
+    probabilities,
+    scores_at,
+    without_labels,
+)
 
 _IN_ORDER = "accuracy", "loss", "macro_f1", "auc", "sensitivity", "specificity", "pr_auc"
 _VECTOR = 16
 """A softmax over fewer values than a processor's vector holds is several times slower."""
 _MANY_ROWS = 2048
+_CONFIDENCE_BINS, _SUREST = 4096, 1000.0
 _CURVE_POINTS = 10_000
 """With more rows than this, curves.csv has a threshold for every few of them."""
 
@@ -156,7 +169,15 @@ class Classification(SummedTask):
         is_withheld, common = floor.are_rare(counts[0]), np.flatnonzero(counts[0] >= floor.min_count)
         if is_withheld.any() and len(common):  # or subtraction from the total would give the rare count back
             is_withheld[common[counts[0, common].argmin()]] = True
+        if "confidence" in statistics:
+            sides = statistics["confidence"].numpy()
+            is_told = not floor.are_rare(sides.sum(axis=1)).any()
+            merged = np.stack([floor.merged_bins(side) for side in sides]) * is_told
+            statistics = statistics | {"confidence": torch.from_numpy(merged)}
         return without_labels(statistics, is_withheld, floor)
+
+    def sensitive_rows(self, targets: Tensor, floor: Floor) -> list[tuple[NDArray[np.bool_], int]]:
+        return [(targets.numpy() == label, floor.min_count) for label in targets.unique().tolist()]
 
     def metrics_to_withhold(self, labels: Tensor, statistics: Statistics, floor: Floor) -> tuple[str, ...]:
         return self.metrics_by_label if floor.are_rare(labels.bincount().numpy()).any() else ()
@@ -168,6 +189,63 @@ class Classification(SummedTask):
             return Thresholds.of_bins(statistics["histograms"][self._positive].numpy()).curve(rows_a_step)
         ((others, own),) = kept.sorted_scores([self._positive])
         return Thresholds.at(np.union1d(others, own), others, own).curve(max(rows_a_step, kept.rows / _CURVE_POINTS))
+
+    def detailed(self, statistics: Statistics) -> Statistics:
+        """`brier` holds the rows, their Brier scores and the squares of those. Without a positive label, `confidence`
+        holds the predicted class's scores where it is wrong and where it is right."""
+        kept, brier, confidence = _kept_rows(statistics), np.zeros(3), np.zeros(2 * _CONFIDENCE_BINS)
+        for scores, targets in kept.blocks() if kept else ():
+            errors = np.square(probabilities(scores) - (targets[:, None] == np.arange(self.outputs))).sum(axis=1)
+            errors /= 2 if self.outputs == 2 else 1
+            brier += len(errors), errors.sum(), errors @ errors
+            bins = bins_of(torch.from_numpy(scores.max(axis=1)), _CONFIDENCE_BINS).numpy()
+            np.add.at(confidence, (scores.argmax(axis=1) == targets) * _CONFIDENCE_BINS + bins, 1)
+        sums = {"brier": torch.from_numpy(brier)}
+        if self._positive is None:
+            sums["confidence"] = torch.from_numpy(confidence).view(2, -1)
+        return kept.adding(sums) if kept else statistics | sums
+
+    def estimates(self, statistics: Statistics) -> dict[str, Estimate]:
+        metrics, histograms = self.metrics_from(statistics), statistics["histograms"].numpy()
+        scores, others, own = self._outcomes_by_score(statistics)
+        rows = {"accuracy": statistics["totals"][0].item(), "sensitivity": own.sum(), "specificity": others.sum()}
+        found = {name: wilson(metrics[name], float(count)) for name, count in rows.items() if name in metrics}
+        if "auc" in metrics:
+            is_binary = self.outputs == 2 and self._positive is not None
+            classes = [(others, own)] if is_binary else histograms[histograms.sum(axis=2).all(axis=1)]
+            # The sums do not show how the classes' AUCs vary together, so this assumes the worst.
+            error = np.mean([auc_variance(*counts) ** 0.5 for counts in classes])
+            found["auc"] = on_logit_scale(metrics["auc"], float(error**2))
+        scored, total, squares = statistics["brier"].tolist()
+        if scored:
+            variance = (squares - total**2 / scored) / max(scored - 1, 1) / scored
+            found["brier"] = on_log_scale(total / scored, variance, most=1.0 if self.outputs == 2 else 2.0)
+        return found | logistic_calibration(scores, others, own)
+
+    def calibration(self, statistics: Statistics, min_count: int) -> list[dict[str, Any]]:
+        scores, others, own = self._outcomes_by_score(statistics)
+        bins = list(calibration_bins(others + own, (others + own) * probabilities(scores), own, min_count))
+        for row in bins:
+            _, row["low"], row["high"] = wilson(row["observed"], row["rows"])
+        return bins
+
+    def _outcomes_by_score(self, statistics: Statistics) -> tuple[Floats, Floats, Floats]:
+        """Rising log-odds of the positive label, and how many negative and positive rows have each.
+
+        Without a positive label they are those of each row's predicted class, and a positive row is a hit.
+        """
+        positive, kept = self._positive, _kept_rows(statistics)
+        if not (kept and kept.rows):
+            counts = (statistics["confidence"] if positive is None else statistics["histograms"][positive]).numpy()
+            filled = np.flatnonzero(counts.any(axis=0))
+            return scores_at(filled + 0.5, counts.shape[1]), counts[0, filled], counts[1, filled]
+        pairs = [
+            (odds.max(axis=1), odds.argmax(axis=1) == y) if positive is None else (odds[:, positive], y == positive)
+            for odds, y in kept.blocks()
+        ]
+        each, is_own = map(np.concatenate, zip(*pairs, strict=True))
+        scores, places = np.unique(each.clip(-_SUREST, _SUREST), return_inverse=True)
+        return scores, np.bincount(places, ~is_own).astype(float), np.bincount(places, is_own).astype(float)
 
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
         scores = self._log_probabilities(outputs)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
@@ -68,6 +69,9 @@ class MultiLabel(SummedTask):
     def metrics_to_withhold(self, labels: Tensor, statistics: Statistics, floor: Floor) -> tuple[str, ...]:
         counts = torch.stack([labels > 0.5, labels <= 0.5]).sum(dim=1)
         return ("auc", "macro_f1") if floor.are_rare(counts.numpy()).any() else ()
+
+    def sensitive_rows(self, targets: Tensor, floor: Floor) -> list[tuple[NDArray[np.bool_], int]]:
+        return [(rows, floor.min_count) for has_it in (targets > 0.5).numpy().T for rows in (has_it, ~has_it)]
 
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
         found = [[name for name, is_so in zip(self._names, row, strict=True) if is_so] for row in outputs > 0]

@@ -1,5 +1,6 @@
 """The metrics that rank rows by their scores: exact from the rows themselves, or estimated from histograms."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -33,6 +34,15 @@ def log_odds(outputs: Tensor) -> Tensor:
     return (outputs - best).sub_(rivals).scatter_(1, top, best - second - total.log()).nan_to_num_(0)
 
 
+def probabilities(log_odds: Floats) -> Floats:
+    return np.asarray(np.exp(-np.logaddexp(0, -log_odds)))
+
+
+def scores_at(places: NDArray[Any], bins: int) -> Floats:
+    """It undoes `bins_of`. A whole number is the lower edge of that bin."""
+    return np.asarray(_EVEN * np.sinh(_REACH * (2 * places / bins - 1)))
+
+
 def bins_of(scores: Tensor, bins: int) -> Tensor:
     # This is arcsinh, for which torch has no fast kernel.
     size = (scores.abs() / _EVEN).clamp_(max=_FARTHEST)
@@ -41,7 +51,7 @@ def bins_of(scores: Tensor, bins: int) -> Tensor:
 
 
 class WithRows(dict[str, Tensor]):
-    """Statistics that also keep each row's log-odds. Sums and copies are plain dicts, so no message carries these."""
+    """Statistics that also keep each row's scores. Sums and copies are plain dicts, so no message carries these."""
 
     def __init__(self, sums: dict[str, Tensor]) -> None:
         super().__init__(sums)
@@ -60,6 +70,16 @@ class WithRows(dict[str, Tensor]):
         self._targets.append(targets.numpy())
         if self._size > MOST_KEPT:
             self._scores, self._targets = [], []
+
+    def blocks(self) -> Iterator[tuple[Floats, NDArray[Any]]]:
+        """The scores and the targets, as they were kept."""
+        return zip(self._scores, self._targets, strict=True)
+
+    def adding(self, sums: Statistics) -> "WithRows":
+        """The same rows, with more sums."""
+        more = copy.copy(self)
+        more.update(sums)
+        return more
 
     def sorted_scores(self, classes: list[int]) -> Iterator[tuple[Floats, Floats]]:
         """For each class, its scores on other rows and on its own. Rows with several labels have a flag for each."""
@@ -101,7 +121,7 @@ class Thresholds(NamedTuple):
     def of_bins(cls, histogram: Floats) -> "Thresholds":
         """At the lower edge of each bin that holds rows."""
         bins = np.flatnonzero(histogram.sum(axis=0))[::-1]
-        edges = _EVEN * np.sinh(_REACH * (2 * bins / histogram.shape[1] - 1))
+        edges = scores_at(bins, histogram.shape[1])
         false, true = np.cumsum(histogram[:, bins], axis=1)
         return cls(np.where(bins > 0, edges, -np.inf), false, true)
 
@@ -110,10 +130,10 @@ class Thresholds(NamedTuple):
 
     def curve(self, rows_a_step: float) -> list[dict[str, Any]]:
         """The rows of curves.csv, with at least so many rows from one to the next."""
-        kept = _steps_of_at_least(rows_a_step, self.false + self.true) if rows_a_step > 1 else slice(None)
+        kept = steps_of_at_least(rows_a_step, self.false + self.true) if rows_a_step > 1 else slice(None)
         scores, false, true = (values[kept] for values in self)
         columns = {
-            "threshold": np.exp(-np.logaddexp(0, -scores)),
+            "threshold": probabilities(scores),
             "sensitivity": true / true[-1],
             "specificity": 1 - false / false[-1],
             "precision": true / (true + false),
@@ -121,7 +141,7 @@ class Thresholds(NamedTuple):
         return [{name: float(values[row]) for name, values in columns.items()} for row in range(len(scores))]
 
 
-def _steps_of_at_least(rows: float, totals: NDArray[Any]) -> list[int]:
+def steps_of_at_least(rows: float, totals: NDArray[Any]) -> list[int]:
     """Indices into rising totals, which end with the last."""
     kept, reached = [], 0.0
     for index, total in enumerate(totals.tolist()):

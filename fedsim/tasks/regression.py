@@ -6,13 +6,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.common.floor import Floor
-from fedsim.tasks import Floats, Sizes, Statistics, SummedTask, Targets, ratio, sums_of
+from fedsim.tasks import CALIBRATION, Floats, Sizes, Statistics, SummedTask, Targets, ratio, sums_of
+from fedsim.tasks.calibration import INTERCEPT, SLOPE, calibration_bins
+from fedsim.tasks.intervals import Estimate, on_log_scale, student, symmetric
+from fedsim.tasks.ranking import WithRows, steps_of_at_least
 
 _LEAST_VARIATION = 1e-12
 _NAMED_AT_MOST = 10
+_MOMENTS_NEED = 4
+"""Times `min_count` rows. The moments are some twenty numbers, from which a few rows could be worked out."""
+_BINS, _SMALLEST, _LARGEST = 16384, 1e-4, 1e10
+"""Between these two sizes a bin of predictions is 0.4% wide, so that the bins suit an unscaled label too."""
 
 
 class Regression(SummedTask):
@@ -30,10 +38,12 @@ class Regression(SummedTask):
         return (outputs.reshape(targets.shape) - targets).square() / 2
 
     def no_statistics(self) -> Statistics:
-        return {"sums": torch.zeros(5, dtype=torch.float64)}
+        return WithRows({"sums": torch.zeros(5, dtype=torch.float64)})
 
     def count(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> None:
         statistics["sums"] += _terms(outputs, targets).sum(dim=1)
+        if isinstance(statistics, WithRows):
+            statistics.keep(outputs.flatten(), targets.flatten())
 
     def metrics_from(self, statistics: Statistics) -> dict[str, float]:
         rows, total, squares, squared_error, absolute_error = statistics["sums"].tolist()
@@ -62,8 +72,82 @@ class Regression(SummedTask):
     def has_telling_target(self, targets: Tensor, floor: Floor) -> bool:
         return len(floor.standing_out(targets.double().numpy())) > 0
 
+    def detailed(self, statistics: Statistics) -> Statistics:
+        """`moments` holds the products of each pair of 1, y, e, y², e² and |e|, where e is the prediction minus y. For
+        each bin of predictions, `calibration` holds the rows, their predictions and their targets."""
+        moments, bins = np.zeros((6, 6)), np.zeros((_BINS, 3))
+        for block in statistics.blocks() if isinstance(statistics, WithRows) else ():
+            predicted, y = np.array(block, np.float64)
+            terms = np.stack([np.ones_like(y), y, error := predicted - y, y**2, error**2, np.abs(error)])
+            moments += terms @ terms.T
+            np.add.at(bins, _bins_of(predicted), np.column_stack([terms[0], predicted, y]))
+        return statistics | {"moments": torch.from_numpy(moments), CALIBRATION: torch.from_numpy(bins)}
+
+    def estimates(self, statistics: Statistics) -> dict[str, Estimate]:
+        """By the delta method. Where a site has withheld its moments, those of the others stand for its rows."""
+        metrics, moments, rows = self.metrics_from(statistics), statistics["moments"].numpy(), statistics["sums"][0]
+        if (told := float(moments[0, 0])) < 3:
+            return {}
+        means = moments[0] / told
+        covariance = (moments - told * np.outer(means, means)) / (told - 1)
+        _, y, error, _, squared, absolute = means.tolist()
+        quantile, variation = student(float(rows) - 1), float(covariance[1, 1]) * (told - 1) / told
+
+        def around(value: float, *gradient: float) -> Estimate:
+            """`gradient` is that of the value's logarithm, by the means of the terms."""
+            return on_log_scale(value, value**2 * float(gradient @ covariance @ gradient) / float(rows), quantile)
+
+        if not squared:
+            return {}
+        found = {
+            "rmse": around(metrics["rmse"], 0, 0, 0, 0, 0.5 / squared, 0),
+            "mae": around(metrics["mae"], 0, 0, 0, 0, 0, 1 / absolute),
+        }
+        if "r2" in metrics and variation > 0:
+            _, low, high = around(1 - metrics["r2"], 0, 2 * y / variation, 0, -1 / variation, 1 / squared, 0)
+            found["r2"] = Estimate(metrics["r2"], high and 1 - high, low and 1 - low)
+        (of_y, of_both), (_, of_errors) = covariance[1:3, 1:3].tolist()
+        if (of_predictions := of_y + 2 * of_both + of_errors) > _LEAST_VARIATION * moments[1, 1] / told:
+            slope = (of_y + of_both) / of_predictions
+            found[SLOPE] = symmetric(slope, (of_y / of_predictions - slope**2) / (told - 2), student(told - 2))
+        return found | {INTERCEPT: symmetric(-error * self._spread, of_errors * self._spread**2 / told, quantile)}
+
+    def calibration(self, statistics: Statistics, min_count: int) -> list[dict[str, Any]]:
+        bins = statistics[CALIBRATION].numpy()
+        return [
+            row | {name: row[name] * self._spread + self._mean for name in ("predicted", "observed")}
+            for row in calibration_bins(*bins[bins[:, 0] > 0].T, min_count)  # type: ignore[call-arg]
+        ]
+
+    def disclosable(self, statistics: Statistics, floor: Floor) -> Statistics:
+        if "moments" not in statistics:
+            return statistics
+        is_told = statistics["sums"][0].item() >= _MOMENTS_NEED * floor.min_count or floor.min_count == 1
+        told = {"moments": statistics["moments"] * is_told}
+        if CALIBRATION in statistics:
+            told[CALIBRATION] = torch.from_numpy(_merged(statistics[CALIBRATION].numpy(), floor.min_count))
+        return statistics | told
+
+    def sensitive_rows(self, targets: Tensor, floor: Floor) -> list[tuple[NDArray[np.bool_], int]]:
+        return [(np.ones(len(targets), bool), _MOMENTS_NEED * floor.min_count)] * (floor.min_count > 1)
+
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
         return {"prediction": (outputs.double().flatten() * self._spread + self._mean).numpy()}
+
+
+def _bins_of(predicted: Floats) -> Sizes:
+    places = np.arcsinh(np.nan_to_num(predicted).clip(-_LARGEST, _LARGEST) / _SMALLEST)
+    return np.asarray((places / math.asinh(_LARGEST / _SMALLEST) + 1) * _BINS / 2, np.int64).clip(max=_BINS - 1)
+
+
+def _merged(bins: Floats, min_count: int) -> Floats:
+    """Adjacent bins merge until each holds enough rows, and then lie at the mean of their predictions."""
+    filled, merged = bins[bins[:, 0] > 0], np.zeros_like(bins)
+    if filled[:, 0].sum() >= min_count:
+        ends = np.array(steps_of_at_least(min_count, np.cumsum(filled[:, 0])))
+        sums = np.add.reduceat(filled, np.append(0, ends[:-1] + 1))
+        np.add.at(merged, _bins_of(sums[:, 1] / sums[:, 0]), sums)
+    return merged
 
 
 def _terms(outputs: Tensor, targets: Tensor) -> Tensor:

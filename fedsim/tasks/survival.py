@@ -68,6 +68,9 @@ class Survival(SummedTask):
     def metrics_to_withhold(self, labels: Tensor, statistics: Statistics, floor: Floor) -> tuple[str, ...]:
         return ("c_index",) if _has_rare(statistics, floor) else ()
 
+    def sensitive_rows(self, targets: Tensor, floor: Floor) -> list[tuple[Any, int]]:
+        return [(targets[:, 1].numpy() == event, floor.min_count) for event in (0, 1)]
+
 
 def _has_rare(statistics: Statistics, floor: Floor) -> bool:
     """The pairs of a few events, or those that a few censored rows lack, would show where those rows rank."""

@@ -14,6 +14,7 @@ from fedsim.core.replies import WITHHELD, Reply
 from fedsim.core.round import Op
 from fedsim.core.scores import METRICS, STATISTICS, VALIDATION, blank_statistics
 from fedsim.core.spec import MethodSpec
+from fedsim.core.validation import Validator
 from fedsim.data.federated import ClientData, Rows
 from fedsim.training.minibatches import count_steps, rows_in_steps
 from fedsim.transforms.transform import BuiltIn, ClientContext, Refusal
@@ -47,6 +48,8 @@ class DisclosureFloor(BuiltIn):
     def on_client(self, reply: Reply, context: ClientContext, state: Parts) -> Reply:
         if context.op.kind == "train":
             return self._screen_training(context.instruction, reply)
+        if context.op is Op.VALIDATE:
+            return self._screen_validation(context.data, reply)
         if context.op.kind == "evaluate":
             return self._screen_evaluation(context.op, reply)
         if not self._has_enough_rows("its answers to the method's queries"):
@@ -83,6 +86,16 @@ class DisclosureFloor(BuiltIn):
                 metrics = {name: value for name, value in metrics.items() if name not in [prefix + n for n in names]}
             statistics |= {prefix + name: sums for name, sums in task.disclosable(own, self._floor).items()}
         return replace(reply, parts={METRICS: metrics, STATISTICS: statistics})
+
+    def _screen_validation(self, data: ClientData, reply: Reply) -> Reply:
+        validator = Validator(self._client.model.task, self._client.model.preparation.subgroups)
+        is_methods_own = self._spec.personalised and "evaluate" in self._spec.client_hooks
+        if not data.test or (is_methods_own and not self._has_enough_rows("the method's own metrics")):
+            return replace(reply, parts={METRICS: {}, STATISTICS: validator.packed({})})
+        sums = validator.unpacked(reply.parts[STATISTICS])
+        sums = validator.with_safe_subgroups(sums, data.test.held.y, data.subgroups, self._floor)
+        told = {number: validator.disclosable(own, self._floor) for number, own in sums.items()}
+        return replace(reply, parts={METRICS: {}, STATISTICS: validator.packed(told)})
 
     def _may_score(self, split: str, rows: Rows) -> bool:
         if not self._floor.admits(len(rows), f"the number of its {split} rows, and every metric on them"):

@@ -16,6 +16,7 @@ def test_the_run_folder_keeps_the_contract():
     finished = run("out", rounds=5, evaluate={"every": 2}, clients_per_round=3)
     files = {path.name for path in Path("out").iterdir()}
     assert files == {
+        *("intervals.csv", "calibration.csv"),
         "scenario.yaml",
         "rounds.jsonl",
         "clients.csv",

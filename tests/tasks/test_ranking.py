@@ -121,7 +121,10 @@ def test_the_within_site_auc_stands_beside_the_pooled_one():
     each = [metrics.roc_auc_score(own["outcome"], own["p"]) for _, own in table.groupby("hospital")]
     pooled, within = metrics.roc_auc_score(table["outcome"], table["p"]), np.average(each, weights=[1, 2, 3])
     assert pooled > 0.8 > 0.6 > within == pytest.approx(finished.metrics["within_site_auc"])
-    assert f" {pooled:.4f}, within sites {within:.4f}\n" in describe_run(finished)
+    low, high = finished.intervals["auc"]
+    assert f" {pooled:.4f} (95% interval {low:.4f} to {high:.4f}), within sites {within:.4f}\n" in describe_run(
+        finished
+    )
 
 
 def test_the_within_site_r2_is_about_each_sites_own_mean():

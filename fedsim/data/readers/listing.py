@@ -180,10 +180,11 @@ def some_names(folder: Path, paths: Sequence[Path], most: int = _NAMES_SHOWN) ->
 OF_A_RUN = frozenset(
     {"scenario.yaml", "rounds.jsonl", "clients.csv", "curves.csv", "summary.json", "details.json", "preparation.json"}
     | {"unseen.csv", "model.safetensors", "report.html", "figures", "checkpoint"}
+    | {"intervals.csv", "calibration.csv", "subgroups.csv", "joining.csv"}
 )
 OF_A_COMPARISON = frozenset(
     {"scenario.yaml", "compare.json", "compare.csv", "table.csv", "table.md", "table.tex", "sites.csv"}
-    | {"report.html", "figures", "cells"}
+    | {"folds.csv", "report.html", "figures", "cells"}
 )
 RUNS = "runs"
 

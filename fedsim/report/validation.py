@@ -1,0 +1,89 @@
+"""The sections of a run's report on its final model: intervals, calibration, subgroups, and what a site gains."""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import pandas
+
+from fedsim.common.exhibits import Table
+from fedsim.report import calibration_plot, wording
+from fedsim.report.page import Figure, Section
+from fedsim.store.folder import CALIBRATION, INTERVALS, SUBGROUPS
+from fedsim.store.result import Run
+from fedsim.tasks.calibration import INTERCEPT, SLOPE
+
+_BINS_TO_DRAW = 3
+_METRICS_SHOWN = 6
+
+
+def sections(run: Run) -> Iterator[Section]:
+    if run.status != "finished":
+        return
+    yield from _validation(run)
+    yield from _subgroups(run)
+
+
+def _validation(run: Run) -> Iterator[Section]:
+    if (intervals := run.table(INTERVALS)).empty:
+        return
+    ends = [_ends(row["low"], row["high"]) for row in intervals.to_dict("records")]
+    caption = "The intervals show the chance in which rows were tested. They leave out the chance in training."
+    if run.details.get("has_groups"):
+        caption += " They count a person's rows as independent, and so are too narrow."
+    columns: dict[str, Any] = {"metric": intervals["metric"], "value": intervals["value"], "95% interval": ends}
+    text, figures = [], []
+    is_regression, positive = not run.preparation.classes, run.preparation.positive_label
+    if {SLOPE, INTERCEPT} & set(intervals["metric"]):
+        subject = "each row's predicted class" if positive is None else repr(positive)
+        text.append(
+            "A well calibrated model has a calibration slope of 1 and an intercept of 0. A slope under 1 means that "
+            "its predictions are too extreme, and an intercept over 0 that they are too low."
+            + ("" if is_regression else f" The prediction here is the probability of {subject}.")
+        )
+    # With many classes and no label of interest, the plot would say little more than the slope does.
+    if len(bins := run.table(CALIBRATION)) >= _BINS_TO_DRAW and (is_regression or positive is not None):
+        what = str(run.preparation.label or "value") if is_regression else "probability"
+        draw = partial(calibration_plot.draw, bins={str(name): own.to_numpy() for name, own in bins.items()}, what=what)
+        told = f"Test rows in {len(bins)} bins by their prediction" + (
+            "." if is_regression else ", with 95% intervals."
+        )
+        figures.append(Figure("calibration", "Calibration", f"{told} Points on the grey line are calibrated.", draw))
+    yield Section("Validation on test rows", text, figures, [Table("", columns, caption)])
+
+
+def _subgroups(run: Run) -> Iterator[Section]:
+    if (table := run.table(SUBGROUPS)).empty:
+        return
+    names = [str(name) for name in table.columns[3:] if not str(name).endswith(("_low", "_high"))]
+    shown = [name for name in names if f"{name}_low" in table and name != INTERCEPT] or names
+    rows = table.to_dict("records")
+    columns: dict[str, list[Any]] = {
+        "subgroup": ["all", *(f"{row['column']}: {row['group']}" for row in rows[1:])],
+        "rows": [None if pandas.isna(row["rows"]) else int(row["rows"]) for row in rows],
+    }
+    columns |= {name: [_with_ends(row, name) for row in rows] for name in shown[:_METRICS_SHOWN]}
+    caption = "On test rows, with 95% intervals. Among many subgroups, some differ by chance."
+    is_short = table.iloc[1:].groupby("column")["rows"].sum().lt(table["rows"].iloc[0]).any()
+    if is_short or table[shown].isna().to_numpy().any():
+        caption += (
+            " A value is left out if it rests on under privacy.min_count rows, or would give such rows away by "
+            "subtraction. So the groups of a column may not add up to all the rows."
+        )
+    yield Section("Subgroups", tables=[Table("", columns, f"{caption} {SUBGROUPS} has every metric.")])
+
+
+def _ends(low: float, high: float, sign: str = "") -> str:
+    if pandas.isna(low) or pandas.isna(high):
+        return wording.MISSING
+    return " to ".join(wording.number(end, sign, max(abs(low), abs(high))) for end in (low, high))
+
+
+def _with_ends(row: Mapping[Any, Any], name: str) -> str:
+    """With one digit less than elsewhere, so that several fit in a line."""
+    value, low, high = (row.get(name + end, math.nan) for end in ("", "_low", "_high"))
+    if pandas.isna(value):
+        return wording.MISSING
+    first, *ends = (f"{x:z.3f}" if abs(x) < 10 else wording.number(x) for x in (value, low, high) if pandas.notna(x))
+    return f"{first} ({' to '.join(ends)})" if ends else first
