@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
-from fedsim.common.errors import InputError, RunError, describe
+from fedsim.common.errors import InputError, RunError, describe, import_optional
 from fedsim.comparison.design import DESIGN, holds_comparison
 from fedsim.engine import prediction
 from fedsim.engine.observer import Callbacks, Observer, Watched
@@ -98,6 +98,19 @@ def predict(
         if isinstance(cells, list) and set(map(type, cells)) == {int, type(None)}:
             columns[header] = pandas.array(cells)
     return pandas.DataFrame(columns)
+
+
+def export(run: Run | Folder, file: Folder, *, client: str | None = None, overrides: Overrides = ()) -> str:
+    """Write a run's preprocessing and model as one ONNX file, and return a description of its inputs and outputs.
+
+    The file takes the columns that `predict` takes, and gives the same predictions. It needs the extra `onnx`.
+    """
+    for package in ("onnx", "onnxscript", "onnxruntime"):
+        import_optional(package, "export", "onnx")
+    from fedsim.engine.export.onnx_file import write_onnx
+
+    opened, name = run if isinstance(run, Run) else Run(Path(run)), None if client is None else str(client)
+    return write_onnx(prediction.restore_predictor(opened, overrides, name, None), Path(file))
 
 
 def run_watched(

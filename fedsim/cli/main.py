@@ -163,6 +163,20 @@ def predict(
         shutil.copyfileobj(output, sys.stdout.buffer)
 
 
+@app.command()
+def export(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE.onnx", help="The file to write.")],
+    overrides: ReadingArgument = None,
+    client: Annotated[str | None, typer.Option(metavar="NAME", help="Use this client's own model.")] = None,
+) -> None:
+    """Write a run's preprocessing and model as one ONNX file that takes your own columns."""
+    with _importing():
+        from fedsim import api
+
+    print(api.export(folder, file, client=client, overrides=overrides or ()))
+
+
 @app.command("list")
 def list_names(
     kind: Annotated[str | None, typer.Argument(help="One kind, such as strategies or scenarios.")] = None,

@@ -68,7 +68,7 @@ def _fields(texts: pa.Array, forms: tuple[str, ...]) -> Fields:
     for form in forms:
         found = pc.extract_regex(left, f"^{WEEKDAY}{form}{TIME}$")
         own = {field.name: pc.struct_field(found, field.name) for field in found.type}
-        numbers: dict[str, Any] = {name: cells.look_up(part, _number, np.nan) for name, part in own.items()}
+        numbers: dict[str, Any] = {name: cells.look_up(part, number_of, np.nan) for name, part in own.items()}
         numbers = {"year": 1970.0, "month": 1.0, "day": 1.0} | numbers
         if "year" in own:
             numbers["is_short"] = cells.as_mask(pc.equal(pc.binary_length(own["year"]), 2))
@@ -80,7 +80,7 @@ def _fields(texts: pa.Array, forms: tuple[str, ...]) -> Fields:
     return fields
 
 
-def _number(text: str) -> float:
+def number_of(text: str) -> float:
     """Of any group in the forms. Noon's `pm` is 12, and a mark is its place in `_MARKS`."""
     if text.isdigit():
         return float(text)

@@ -146,15 +146,7 @@ class Table:
             logger.info("%s, column %r: %s.", self.origin, self.header(key), decision)
 
     def stated(self, key: str) -> Notation:
-        """What the scenario says of how a column is written."""
-        settings = self._settings
-        units = next((units for name, units in settings.units.items() if name_key(name) == key), {})
-        return Notation(
-            decimal=settings.decimal,
-            dates=settings.dates,
-            units={quantities.unit_key(unit): factor for unit, factor in units.items()},
-            first_year=next((year for name, year in settings.first_year.items() if name_key(name) == key), None),
-        )
+        return stated_notation(self._settings, key)
 
     def notation(self, key: str) -> Notation:
         """That of the training rows, that of all sites, or else what the cells here show of their spelling."""
@@ -276,6 +268,17 @@ class Table:
         if pairs:
             message = "%s, column %r: values that differ only in letter case count as one, such as %r and %r."
             logger.info(message, self.origin, self.header(key), *pairs[0])
+
+
+def stated_notation(settings: DataSettings, key: str) -> Notation:
+    """What the scenario says of how a column is written."""
+    units = next((units for name, units in settings.units.items() if name_key(name) == key), {})
+    return Notation(
+        decimal=settings.decimal,
+        dates=settings.dates,
+        units={quantities.unit_key(unit): factor for unit, factor in units.items()},
+        first_year=next((year for name, year in settings.first_year.items() if name_key(name) == key), None),
+    )
 
 
 def _joined(parts: Sequence[Parsed]) -> Parsed:

@@ -54,7 +54,7 @@ def predict(
     run: Run, data: Any, overrides: Overrides = (), client_name: str | None = None, top: int | None = None
 ) -> Iterator[Columns]:
     """The output in blocks, with a row for each row of the data, in its order. `top` asks for explanations."""
-    predictor = _restore(run, overrides, client_name, top)
+    predictor = restore_predictor(run, overrides, client_name, top)
     preparation, flagged, rows = run.preparation, 0, 0
     waiting: list[Block] = []  # the columns are known only once there is a row to predict
     predicted: Columns = {}
@@ -119,7 +119,7 @@ class Restored:
 
 
 @dataclass(frozen=True)
-class _Predictor:
+class Predictor:
     folder: Path
     settings: Settings
     client: Client
@@ -150,6 +150,17 @@ class _Predictor:
             batches = _inputs(model, table, self.settings.runtime.precision)
             return joined(self._of_batch(table, rows, x) for rows, x in batches)
 
+    def columns_of(self, x: Tensor) -> Columns:
+        """For one batch of prepared inputs."""
+        model = self.client.model
+        if not isinstance(model.task, OwnTask):
+            return model.predictions(self.client.predict(self.weights, x))
+        return dict(self.client._through_task(model.task.predict, self.weights, self._without_targets(x)))
+
+    def _without_targets(self, x: Tensor) -> Rows:
+        targets = self.client.model.preparation.targets
+        return Rows(x, torch.zeros(x.shape[0], *(targets.shape if targets else ()), dtype=torch.int64))
+
     def _own_rows(self, table: Table) -> Iterator[Rows]:
         """New rows need no target, so arrays and tables get zeros."""
         preparation, examples = self.client.model.preparation, self.examples
@@ -158,9 +169,7 @@ class _Predictor:
             yield from (LazyRows(numbered(n, sheet.rows), examples, False) for n, sheet in enumerate(table.sheets))
             return
         for _, x in _inputs(self.client.model, table, self.settings.runtime.precision):
-            rows = Rows(
-                x, torch.zeros(len(x), *(preparation.targets.shape if preparation.targets else ()), dtype=torch.int64)
-            )
+            rows = self._without_targets(x)
             yield LazyRows(rows, examples, False) if examples.has_own_code else rows
 
     def _of_own(self, rows: Rows) -> Columns:
@@ -199,7 +208,7 @@ class _Predictor:
         return explained
 
 
-def _restore(run: Run, overrides: Overrides, client_name: str | None, top: int | None) -> _Predictor:
+def restore_predictor(run: Run, overrides: Overrides, client_name: str | None, top: int | None) -> Predictor:
     if top is not None and (type(top) is not int or top < 1):
         raise InputError(f"top: it is {brief(top)}. Make it a whole number above 0.")
     if not run.preparation.has_rows:
@@ -234,7 +243,7 @@ def _restore(run: Run, overrides: Overrides, client_name: str | None, top: int |
                 weights = method.weights_of(client, client_name)
     if not weights:
         raise InputError(f"{run.path}: this run has no model to predict with. Name another run.")
-    return _Predictor(run.path, settings, client, weights, client_name, top, method, examples)
+    return Predictor(run.path, settings, client, weights, client_name, top, method, examples)
 
 
 def _inputs(model: Model, table: Table, dtype: str) -> Iterator[tuple[Indices, Tensor]]:

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from fedsim.common.floor import Floor
 from fedsim.tasks import Floats, Sizes, Statistics, SummedTask, owners_of, ratio, sums_of
 from fedsim.tasks.calibration import calibration_bins, logistic_calibration
+from fedsim.tasks.columns import chosen_labels
 from fedsim.tasks.intervals import Estimate, auc_variance, on_log_scale, on_logit_scale, wilson
 from fedsim.tasks.ranking import (
     Thresholds,
@@ -249,7 +250,7 @@ class Classification(SummedTask):
 
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
         scores = self._log_probabilities(outputs)
-        columns: dict[str, Any] = {"prediction": [self._classes[number] for number in scores.argmax(dim=1).tolist()]}
+        columns = {"prediction": chosen_labels(self._classes, scores.argmax(dim=1))}
         return columns | {f"p_{label}": p.numpy() for label, p in zip(self._classes, scores.exp().T, strict=True)}
 
     def _log_probabilities(self, outputs: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from fedsim.common.floor import Floor
 from fedsim.tasks import Statistics, SummedTask, Targets
+from fedsim.tasks.columns import joined_labels
 from fedsim.tasks.ranking import WithRows, binned_aucs, bins_of, exact_auc, without_labels
 
 
@@ -74,6 +75,5 @@ class MultiLabel(SummedTask):
         return [(rows, floor.min_count) for has_it in (targets > 0.5).numpy().T for rows in (has_it, ~has_it)]
 
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
-        found = [[name for name, is_so in zip(self._names, row, strict=True) if is_so] for row in outputs > 0]
         chances = zip(self._names, outputs.double().sigmoid().T, strict=True)
-        return {"prediction": list(map("; ".join, found))} | {f"p_{name}": p.numpy() for name, p in chances}
+        return {"prediction": joined_labels(self._names, outputs > 0)} | {f"p_{name}": p.numpy() for name, p in chances}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedsim.common.floor import Floor
 from fedsim.tasks import Statistics, SummedTask, Targets, Task
+from fedsim.tasks.columns import as_lists
 
 LOSS = "loss"
 
@@ -34,7 +35,7 @@ class OwnTask(SummedTask):
         columns = self.task.predict(model, batch)
         if not isinstance(columns, Mapping):
             columns = {"prediction": columns}
-        return {name: cells.tolist() if hasattr(cells, "tolist") else list(cells) for name, cells in columns.items()}
+        return {name: as_lists(cells) for name, cells in columns.items()}
 
     def metrics(self, model: Any, batch: Any) -> Mapping[str, Any]:
         """With the loss if `names` has it, unless the task has a metric of that name."""

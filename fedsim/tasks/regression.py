@@ -12,6 +12,7 @@ from torch import Tensor
 from fedsim.common.floor import Floor
 from fedsim.tasks import CALIBRATION, Floats, Sizes, Statistics, SummedTask, Targets, ratio, sums_of
 from fedsim.tasks.calibration import INTERCEPT, SLOPE, calibration_bins
+from fedsim.tasks.columns import as_lists
 from fedsim.tasks.intervals import Estimate, on_log_scale, student, symmetric
 from fedsim.tasks.ranking import WithRows, steps_of_at_least
 
@@ -198,9 +199,9 @@ class SeveralTargets(SummedTask):
 
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
         if not self._names:
-            return {"prediction": outputs.tolist()}
-        values = outputs.double().numpy() * self._spreads + self._means
-        return {f"prediction_{name}": column for name, column in zip(self._names, values.T, strict=True)}
+            return {"prediction": as_lists(outputs)}
+        each = zip(self._names, self._each, outputs.unbind(1), strict=True)
+        return {f"prediction_{name}": task.predictions(column)["prediction"] for name, task, column in each}
 
 
 def regression(target_mean: float, target_spread: float, targets: Targets | None) -> SummedTask:

@@ -8,6 +8,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from fedsim.common.floor import Floor
 from fedsim.tasks import IGNORED, Statistics, SummedTask, Targets
+from fedsim.tasks.columns import as_lists
 
 VOID = 255
 """In a mask of class numbers it marks unlabelled pixels, as in Pascal VOC. Beside 0 alone it is the foreground."""
@@ -89,7 +90,7 @@ class Segmentation(SummedTask):
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
         has_mask_for_each = outputs.shape[1] == 1 or (outputs.ndim, outputs.shape[1]) == self._form
         masks = (outputs > 0).long().squeeze(1) if has_mask_for_each else outputs.argmax(dim=1)
-        return {"prediction": masks.tolist()}
+        return {"prediction": as_lists(masks)}
 
 
 def _pixels(is_so: Tensor) -> Tensor:
