@@ -33,6 +33,9 @@ REGISTRY = {
         "fedsim.clients.gradient_tracking:TrackingClient", "As dsgd, with its gradient corrected towards the mean"
     ),
     "klevel": Entry("fedsim.clients.klevel.client:KLevelClient", "One node of a K-level problem"),
+    "describing": Entry("fedsim.clients.statistics.describing:DescribingClient", "Summarises its columns"),
+    "regression": Entry("fedsim.clients.statistics.regression:RegressionClient", "Sums a likelihood's derivatives"),
+    "event-counts": Entry("fedsim.clients.statistics.event_counts:EventCountsClient", "Counts events on a time grid"),
     "float-networks": Entry(
         "fedsim.clients.optimization.float_networks.client:CompilingClient", "Compiles its table into hidden units"
     ),

@@ -75,6 +75,12 @@ REGISTRY = {
     "klevel": Entry(
         "fedsim.strategies.klevel.strategy:KLevel", "Nested problems over a graph (after Zhang et al. 2026)"
     ),
+    "describe": Entry("fedsim.strategies.statistics.describe:Describe", "Table 1: the cohort by site and by outcome"),
+    "glm": Entry("fedsim.strategies.statistics.glm:Glm", "Linear, logistic or Poisson regression"),
+    "cox": Entry("fedsim.strategies.statistics.cox:Cox", "Proportional hazards, stratified by site"),
+    "kaplan-meier": Entry(
+        "fedsim.strategies.statistics.kaplan_meier:KaplanMeier", "Survival curves and the log-rank test"
+    ),
     "float-networks": Entry(
         "fedsim.strategies.optimization.float_networks:FloatNetworks",
         "A network with a table's exact values and gradients (after Park et al. 2026)",

@@ -1,20 +1,31 @@
 """What the clients of all the statistics share: answering a step with sums, and the floor on them."""
 
 from collections.abc import Callable, Mapping
+from enum import Enum
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedsim import Client, ClientData, Floor, Parts, Reply
+from fedsim import Client, ClientData, Floor, InputError, Parts, Reply
 
 Floats = NDArray[np.float64]
 Sums = dict[str, Any]
 """Arrays or numbers, by name."""
 Summing = Callable[[Parts, ClientData], Sums]
 
-STEP, SUMS, EDGES = "step", "sums", "edges"
+STEP, SUMS, EDGES, CONSENT = "step", "sums", "edges", "consent"
+CODES = 0.0, 1.0, 2.0
+"""The numbers that tables use for yes and no. The mean of such a column is a count."""
+
+
+class Objection(Enum):
+    """Why a site does not send its sums in the clear."""
+
+    FEW_ROWS = "the model has more terms than a third of its rows"
+    RARE_CELL = "they would count a group of fewer rows than privacy.min_count"
+    STANDS_OUT = "they would give away a few values that stand out"
 
 
 class SummingClient(Client):
@@ -28,9 +39,21 @@ class SummingClient(Client):
         return {EDGES: self.count_between_edges}
 
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
-        sums = self.steps()[instruction[STEP]](instruction, data)
-        tensors = {name: torch.as_tensor(values, dtype=torch.float64) for name, values in sums.items()}
+        floor = self.floor_of_sums(data)
+        objection = self.objection(instruction, data, floor) if floor.min_count > 1 else None
+        if instruction[STEP] == CONSENT:
+            is_here = np.arange(data.population) == data.place
+            sums = {"objections": np.outer(is_here, [objection is each for each in Objection])}
+        elif objection:
+            raise InputError(f"this site does not send its sums without a secure sum, because {objection.value}")
+        else:
+            sums = self.steps()[instruction[STEP]](instruction, data)
+        tensors = {name: torch.from_numpy(np.asarray(values, np.float64)) for name, values in sums.items()}
         return Reply({SUMS: tensors}, data.train_rows)
+
+    def objection(self, instruction: Parts, data: ClientData, floor: Floor) -> Objection | None:
+        """Asked before each step whose sums would travel in the clear, for a client that cannot coarsen them."""
+        return None
 
     def own_floor(self, data: ClientData) -> Floor:
         """For numbers that are known to be this site's own, whether or not they pass a secure sum."""
@@ -53,6 +76,11 @@ class SummingClient(Client):
             ends = np.column_stack([values.searchsorted(edges.numpy(), side) for side in ("left", "right")])
             counts[name] = np.diff(ends.ravel(), append=ends[-1, 1]).reshape(-1, 2)
         return counts
+
+
+def count_codes(values: Floats, floor: Floor) -> Floats:
+    """How often each column has each of `CODES`. In the clear none are counted, as the site judges its own columns."""
+    return np.array([(values == code).sum(axis=0) for code in CODES], np.float64) * (floor.min_count == 1)
 
 
 def in_groups(values: Floats, floor: Floor, what: str) -> Floats:

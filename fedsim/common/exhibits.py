@@ -70,6 +70,50 @@ class Chart(Table):
             raise ValueError(f"{title!r} needs a first column, and at least one column of numbers to draw")
 
 
+class Forest(Exhibit):
+    """An estimate and its interval for each term. Ratios are drawn on a logarithmic axis, about 1."""
+
+    def __init__(
+        self,
+        title: str,
+        terms: Iterable[str],
+        estimates: Iterable[float | None],
+        lows: Iterable[float | None],
+        highs: Iterable[float | None],
+        caption: str = "",
+        measure: str = "",
+        are_ratios: bool = False,
+    ) -> None:
+        super().__init__(title, caption)
+        self.terms, self.measure, self.are_ratios = list(map(str, terms)), str(measure), bool(are_ratios)
+        self.estimates, self.lows, self.highs = (list(map(_as_cell, values)) for values in (estimates, lows, highs))
+        if not self.terms or {len(self.estimates), len(self.lows), len(self.highs)} != {len(self.terms)}:
+            raise ValueError(f"{title!r} needs at least one term, each with an estimate and both ends of its interval")
+
+
+class SurvivalCurves(Exhibit):
+    """Named step curves with bands. A step is (time, rows at risk just before it, survival, low, high)."""
+
+    def __init__(
+        self, title: str, curves: Mapping[str, Iterable[Sequence[float]]], caption: str = "", axis: str = "time"
+    ) -> None:
+        super().__init__(title, caption)
+        self.curves = {str(name): [list(map(_finite, step)) for step in steps] for name, steps in curves.items()}
+        self.axis = str(axis)
+        if not self.curves or any({len(step) for step in steps} != {5} for steps in self.curves.values()):
+            raise ValueError(f"{title!r} needs at least one curve, each with steps of five numbers")
+
+
+class Histogram(Exhibit):
+    """Rows that are already counted, in bins of any widths. A bar's area is its share."""
+
+    def __init__(self, title: str, edges: Iterable[float], counts: Iterable[float], caption: str = "") -> None:
+        super().__init__(title, caption)
+        self.edges, self.counts = list(map(_finite, edges)), list(map(_finite, counts))
+        if not self.counts or len(self.edges) != len(self.counts) + 1 or self.edges != sorted(set(self.edges)):
+            raise ValueError(f"{title!r} needs rising edges, and a count between each and the next")
+
+
 class Graph(Exhibit):
     """An edge is two nodes and a weight. `places` gives each node an (x, y); without it they stand on a circle."""
 
@@ -148,7 +192,8 @@ class Words(Exhibit):
 
 
 _FORMS: dict[str, type[Exhibit]] = {
-    form.__name__.lower(): form for form in (Note, Table, Chart, Graph, Tracks, Tree, Images, Words)
+    form.__name__.lower(): form
+    for form in (Note, Table, Chart, Forest, SurvivalCurves, Histogram, Graph, Tracks, Tree, Images, Words)
 }
 
 

@@ -82,7 +82,7 @@ def _place_of(classes: list[Any], label: object) -> int | None:
 def read_labels(table: Table, key: str, settings: DataSettings, pool: Pool) -> tuple[Table, Labels]:
     """The rows that have a label, and their labels."""
     numbers = _as_numbers(table, key, settings)
-    task = str(settings.task or ("classification" if numbers is None else _infer_task(numbers.values)))
+    task = str(settings.task or ("classification" if numbers is None else _infer_task(numbers.values, settings)))
     if table.trained is None and not table.has_arrays:
         spelling = {} if task == "regression" else table.spelling_signs(key)
         pool.notations(table, "label", {key: {**(numbers.signs if numbers else {}), **spelling}})
@@ -188,8 +188,10 @@ def _as_numbers(table: Table, key: str, settings: DataSettings) -> Parsed | None
     return parsed if table.has_arrays else table.without_codes(key, parsed)
 
 
-def _infer_task(values: NDArray[np.float64]) -> str:
+def _infer_task(values: NDArray[np.float64], settings: DataSettings) -> str:
     distinct = np.unique(values[~np.isnan(values)])
+    if settings.max_classes:
+        return "regression" if len(distinct) > settings.max_classes else "classification"
     return "regression" if len(distinct) > 2 and _are_amounts(distinct, len(values)) else "classification"
 
 

@@ -198,7 +198,7 @@ def name_rows(axes: Axes, names: Sequence[object], length: int = 16) -> None:
     ticks = _evenly(len(names), NAMED_AT_MOST if len(names) <= NAMED_AT_MOST else 8)
     axes.set_yticks(ticks, [one_line(names[tick], length) for tick in ticks])
     axes.set_ylim(len(names) - 0.5, -0.5)
-    _grow(axes, 0.14 * max(len(ticks) - 12, 0))
+    grow(axes, 0.14 * max(len(ticks) - 12, 0))
 
 
 def _finish(axes: Axes, x: str, y: str, handles: Sequence[Any], names: Sequence[str], grid: Any = "y") -> None:
@@ -212,10 +212,10 @@ def _finish(axes: Axes, x: str, y: str, handles: Sequence[Any], names: Sequence[
         axes.figure.legend(
             handles, labels, loc="outside upper center", ncols=columns, columnspacing=1, handlelength=1.7
         )
-        _grow(axes, 0.17 * max(-(-len(labels) // columns) - 2, 0))
+        grow(axes, 0.17 * max(-(-len(labels) // columns) - 2, 0))
 
 
-def _grow(axes: Axes, inches: float) -> None:
+def grow(axes: Axes, inches: float) -> None:
     figure: Any = axes.figure
     figure.set_figheight(figure.get_figheight() + inches)
 

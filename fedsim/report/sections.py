@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.common import exhibits
-from fedsim.common.exhibits import Chart, Exhibit, Graph, Images, Note, Table, Tracks, Tree, Words
+from fedsim.common.exhibits import Chart, Exhibit, Forest, Graph, Histogram, Images, Note, SurvivalCurves, Table, Tracks, Tree, Words
 from fedsim.core.round import TIMELINE
-from fedsim.report import charts, wording
+from fedsim.report import charts, study_charts, wording
 from fedsim.report.charts import graph, images, tracks, tree
 from fedsim.report.page import ROWS_AT_MOST, Figure, Listing, Section
 from fedsim.store.folder import SCENARIO
@@ -17,6 +17,9 @@ from fedsim.store.result import Run
 
 _DRAWN: dict[type[Exhibit], Callable[..., None]] = {
     Chart: charts.chart,
+    Forest: study_charts.forest,
+    SurvivalCurves: study_charts.survival_curves,
+    Histogram: study_charts.histogram,
     Graph: graph,
     Tracks: tracks,
     Tree: tree,

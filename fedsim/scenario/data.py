@@ -149,6 +149,9 @@ class DataSettings(Block):
     classes: Names = Field(
         default=[], description="Every label, where one is too rare for any site to name. Default: those in the rows."
     )
+    max_classes: Annotated[int, Field(ge=2)] | None = Field(
+        default=None, description="A label of numbers with more values is an amount. Default: judged by its values."
+    )
     positive: Name | None = Field(
         default=None, description="The label of interest. Default, of two: the one named as an event, else the rarer."
     )

@@ -111,10 +111,20 @@ def dotted(values: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+@dataclass(frozen=True)
+class Depending:
+    """Among a method's `defaults`, one that depends on what the scenario states."""
+
+    on: Callable[[Mapping[str, Any]], Any]
+    """From the scenario's values by dotted key, the default, or None for the usual one."""
+
+
 def with_defaults(values: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """A copy that has each default where it had no value."""
-    values = dict(values)
+    values, stated = dict(values), dotted(values)
     for key, default in defaults.items():
+        if isinstance(default, Depending) and (default := default.on(stated)) is None:
+            continue
         *parents, last = key.split(".")
         block = values
         for parent in parents:

@@ -2,7 +2,7 @@
 
 from fedsim.common.csv_text import csv_text
 from fedsim.common.files import safe_name, write_atomically
-from fedsim.data.features import places_of, terms_of
+from fedsim.data.features import Feature, places_of, terms_of
 from fedsim.data.federated import Roster
 from fedsim.data.indices import Indices
 from fedsim.data.labels import class_number

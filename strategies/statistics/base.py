@@ -1,15 +1,24 @@
 """What the statistics share: every site takes part in every step, and the server reads only totals."""
 
-from collections.abc import Generator, Mapping
+import math
+from abc import abstractmethod
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from fedsim import Client, Part, Parts, Round, SettingError, Step, SteppedStrategy, Updates
-from fedsim.clients.statistics.base import STEP, SUMS, Floats, SummingClient
+from fedsim import Client, Floor, InputError, Part, Parts, Round, SettingError, Step, SteppedStrategy, Steps, Updates
+from fedsim.clients.statistics.base import CONSENT, STEP, SUMS, Floats, Objection, SummingClient
+from fedsim.toolkit.data import Feature, name_key
+from fedsim.toolkit.options import suggest
 
 Totals = dict[str, Floats]
 Shapes = Mapping[str, tuple[int, ...]]
+
+Z_95 = 1.959963984540054
+_NAMED_AT_MOST = 8
 
 
 class PooledStatistic(SteppedStrategy):
@@ -36,3 +45,97 @@ class PooledStatistic(SteppedStrategy):
         like = {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
         updates = yield Step({STEP: step} | instruction, {SUMS: Part(like, "sum", weighted=False)})
         return {name: total.numpy() for name, total in updates.part(SUMS).sum().items()}
+
+    def require_consent(self, round: Round) -> Generator[Step, Updates, None]:
+        """Where the sums would travel in the clear, stop before any does if a site objects."""
+        if not round.sees_each_site or round.floor.min_count == 1:
+            return
+        totals = yield from self.total(CONSENT, {}, {"objections": (len(round.clients), len(Objection))})
+        for site, objection in np.argwhere(totals["objections"]).tolist():
+            raise SettingError(
+                "privacy.secure_sum",
+                f"without it, site {round.clients[site]} does not send its sums, because "
+                f"{list(Objection)[objection].value}. Set it to true or, if the data is public, privacy.min_count to 1.",
+            )
+
+
+class Analysis(PooledStatistic):
+    """One that uses every row, and is done in one round. What `setup` makes has a private name."""
+
+    not_checkpointed = ("_*",)
+
+    @abstractmethod
+    def analyse(self, round: Round) -> Steps:
+        """The steps of that round."""
+
+    def defaults(self) -> dict[str, Any]:
+        return super().defaults() | {"rounds": 1, "data.test": 0}
+
+    def setup(self, round: Round) -> None:
+        super().setup(round)
+        assert round.model
+        self._preparation, self._features = round.model.preparation, round.model.preparation.features
+
+    def steps(self, round: Round) -> Steps:
+        change = yield from self.analyse(round)
+        round.stop()
+        return change
+
+
+def column_named(features: Sequence[Feature], name: str, key: str) -> int:
+    """The index of the column that the setting `key` names."""
+    for index, feature in enumerate(features):
+        if name_key(feature.name) == name_key(name):
+            return index
+    others = suggest(name, [feature.name for feature in features[:40]])
+    raise SettingError(key, f"{name!r} is not among the columns that are read. {others}")
+
+
+def is_nearly_constant(codes: Floats, rows: Floats, floor: Floor) -> NDArray[np.bool_]:
+    """Whether a column's mean would count the few rows that differ from one of `CODES`."""
+    return np.asarray((floor.are_rare((rows - codes).round()) & (codes > 0)).any(axis=0))
+
+
+def require_events(rows: float, what: str, floor: Floor) -> None:
+    if rows <= 0:
+        raise InputError(f"data.label: the analysis needs rows with {what} and no gap, and has none. Check the column.")
+    if floor.min_count > max(rows, 1):
+        raise InputError(
+            f"data.label: the analysis needs {floor.min_count} rows with {what} and no gap (privacy.min_count). "
+            "Give more rows or, if the data is public, set that to 1."
+        )
+
+
+def runs_of(counts: Floats, least: int) -> list[int]:
+    """The last index of each run of adjacent counts that reaches `least`. What is left over joins the last run."""
+    ends, held = list[int](), 0.0
+    for index in np.flatnonzero(counts).tolist():
+        if (held := held + counts[index]) >= least:
+            ends.append(index)
+            held = 0.0
+    if ends and held:
+        ends[-1] = int(np.flatnonzero(counts)[-1])
+    return ends
+
+
+def listed(names: Sequence[str]) -> str:
+    """As a message names them."""
+    shown = [repr(name) for name in names[:_NAMED_AT_MOST]]
+    shown += [f"{len(names) - len(shown):,} more"] * (len(names) > len(shown))
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def in_digits(value: float | None, digits: int = 3) -> str:
+    """So many significant digits, and more for a ratio so near 1 that they would show nothing."""
+    if value is None or not math.isfinite(value):
+        return "n/a"
+    if not 1e-4 <= abs(value) < 1e9:
+        return f"{value:.{digits}g}"
+    decimals = max(digits - 1 - math.floor(math.log10(abs(value))), 0)
+    if 0 < abs(value - 1) < 0.02:
+        decimals = min(1 - math.floor(math.log10(abs(value - 1))), 7)
+    return f"{value:,.{decimals}f}"
+
+
+def p_value_text(p: float | None) -> str:
+    return "n/a" if p is None else "<0.001" if p < 0.001 else f"{p:.3f}"

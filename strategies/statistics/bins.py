@@ -5,7 +5,7 @@ depends on nothing but those totals, so the bins are the same however the rows a
 """
 
 import math
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import ROUND_FLOOR, Decimal
 from itertools import pairwise
@@ -16,7 +16,7 @@ import torch
 
 from fedsim import Step, Updates
 from fedsim.clients.statistics.base import EDGES, Floats
-from fedsim.strategies.statistics.base import PooledStatistic
+from fedsim.strategies.statistics.base import PooledStatistic, Totals
 
 _EXPONENTS = range(-20, 21)
 _MANY_CELLS = 1000
@@ -33,6 +33,18 @@ class Bins:
     lows: Floats
     """Each bin's values lie from its low to its high. These may be single rows' values, and are not to publish."""
     highs: Floats
+
+    def quantiles(self, shares: Sequence[float]) -> Floats:
+        """As numpy's, with each bin's rows spread evenly over it. They are exact where each bin is one value."""
+        places, ends = np.array(shares) * (self.counts.sum() - 1), self.counts.cumsum()
+
+        def value(ranks: Floats) -> Floats:
+            own = ends.searchsorted(ranks, "right")
+            low, high = self.lows[own].clip(min=-1e300), self.highs[own].clip(max=1e300)
+            return np.asarray(high - (high - low) * (ends[own] - ranks - 0.5) / self.counts[own])
+
+        below, above = value(np.floor(places)), value(np.ceil(places))
+        return np.asarray(below + (above - below) * (places % 1))
 
 
 class _Cell(NamedTuple):
@@ -57,8 +69,7 @@ def shared_bins(
     grids, rows = {name: [_FIRST_GRID] for name in settled}, dict[str, int]()
     while grids:
         edges = {name: [edge for grid in own for edge in grid] for name, own in grids.items()}
-        instruction = {EDGES: {name: torch.tensor(own, dtype=torch.float64) for name, own in edges.items()}}
-        totals = yield from strategy.total(EDGES, instruction, {name: (len(own), 2) for name, own in edges.items()})
+        totals = yield from count_between(strategy, edges)
         for name, counts in totals.items():
             cells = _cells(grids.pop(name), counts.round().astype(np.int64))
             rows.setdefault(name, sum(cell.rows for cell in cells))
@@ -68,6 +79,14 @@ def shared_bins(
             if full:
                 grids[name] = [_finer(*place, digits=2 if len(full) <= _MANY_CELLS else 1) for place in full]
     return {name: _merged(sorted(cells), most, min_count) for name, cells in settled.items()}
+
+
+def count_between(strategy: PooledStatistic, edges: Mapping[str, Sequence[float]]) -> Generator[Step, Updates, Totals]:
+    """For each edge of each column, the rows that lie on it and those that lie between it and the next."""
+    if not edges:
+        return {}
+    instruction = {EDGES: {name: torch.tensor(own, dtype=torch.float64) for name, own in edges.items()}}
+    return (yield from strategy.total(EDGES, instruction, {name: (len(own), 2) for name, own in edges.items()}))
 
 
 def _number(mantissa: int, exponent: int) -> float:

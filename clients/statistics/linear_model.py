@@ -1,0 +1,53 @@
+"""The model of a regression: a coefficient for each column of numbers and for each category."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedsim import Model, Weights
+from fedsim.toolkit.data import Feature
+
+
+class Input(NamedTuple):
+    """A column of numbers, or one category of a column."""
+
+    column: int
+    level: int | None
+
+
+def inputs_of(features: Sequence[Feature]) -> list[Input]:
+    return [
+        Input(column, level)
+        for column, feature in enumerate(features)
+        for level in (range(len(feature.categories)) if feature.kind == "categorical" else [None])
+    ]
+
+
+class LinearModel(Model):
+    """Its weights are in the user's units. A gap counts as the mean of the rows that were fitted."""
+
+    def init(self) -> Weights:
+        self.inputs = inputs_of(self.preparation.features)
+        self._columns = torch.tensor([each.column for each in self.inputs], dtype=torch.int64)
+        self._levels = torch.tensor([-1 if each.level is None else each.level for each in self.inputs])
+        # `exposures` marks the input whose logarithm is an offset, and `log_link` is 1 where the mean is exp of the sum.
+        weights = {name: torch.zeros(len(self.inputs)) for name in ("coefficients", "means", "exposures")}
+        return weights | {"intercept": torch.zeros(()), "log_link": torch.zeros(())}
+
+    def expand(self, x: Tensor) -> Tensor:
+        """A value for each of `inputs`, which is NaN for a gap and for a category that has no name."""
+        values, is_level = x[:, self._columns], self._levels >= 0
+        is_gap = values.isnan() | (is_level & (values < 0))
+        return torch.where(is_gap, torch.nan, torch.where(is_level, (values == self._levels).to(x.dtype), values))
+
+    def apply(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
+        values = self.expand(x)
+        values = torch.where(values.isnan(), weights["means"], values)
+        offset = torch.where(weights["exposures"] > 0, values.clamp(min=0), 1).log().sum(dim=1, keepdim=True)
+        linear = weights["intercept"] + values @ weights["coefficients"][:, None] + offset
+        if self.preparation.task != "classification":
+            return torch.where(weights["log_link"] > 0, linear.exp(), linear)
+        scores = [torch.zeros_like(linear), linear]
+        return torch.cat(scores if self.preparation.positive else scores[::-1], dim=1)

@@ -1,0 +1,33 @@
+"""Cox's proportional hazards."""
+
+from collections.abc import Generator
+
+from fedsim import Round, SettingError, Step, Updates
+from fedsim.clients.statistics.regression import COX, PAIRS
+from fedsim.strategies.statistics.base import Totals, require_events
+from fedsim.strategies.statistics.coefficients import Fit
+from fedsim.strategies.statistics.regression import Regression
+
+
+class Cox(Regression):
+    """Each site sums over its own risk sets, with Efron's ties, so the model is stratified by site."""
+
+    def setup(self, round: Round) -> None:
+        super().setup(round)
+        if self._preparation.task != "survival":
+            raise SettingError("data.time", "missing. Name the column of follow-up times, and the event in data.label.")
+
+    def family_of(self, counts: Totals, round: Round) -> str:
+        require_events(float(counts["label"][0]), "the event", round.floor)
+        self.require_small_offset(counts)
+        return COX
+
+    def finish(self, fit: Fit, round: Round) -> Generator[Step, Updates, None]:
+        concordant, comparable = (yield from self.total(PAIRS, fit.instruction(), {"pairs": (2,)}))["pairs"]
+        events = float(fit.counts["label"][0])
+        if not round.floor.are_rare(fit.counts["rows"] - events):
+            round.record(events=events)
+        round.record(log_likelihood=fit.likelihood.value)
+        if comparable:  # the evaluation gives `c_index` where there are test rows
+            round.record(**{"train_c_index" if fit.counts["has_test_rows"] else "c_index": concordant / comparable})
+        fit.description = f"of {self._preparation.label!r}" + ", stratified by site" * (len(round.clients) > 1)
