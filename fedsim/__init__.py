@@ -19,7 +19,21 @@ os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # else transformer
 if TYPE_CHECKING:
     from fedsim.api import compare, export, load, predict, run
     from fedsim.common.errors import Diverged, InputError, RunError, SettingError
-    from fedsim.common.exhibits import Cell, Chart, Exhibit, Forest, Graph, Histogram, Images, Note, SurvivalCurves, Table, Tracks, Tree, Words
+    from fedsim.common.exhibits import (
+        Cell,
+        Chart,
+        Exhibit,
+        Forest,
+        Graph,
+        Histogram,
+        Images,
+        Note,
+        SurvivalCurves,
+        Table,
+        Tracks,
+        Tree,
+        Words,
+    )
     from fedsim.common.floor import Floor
     from fedsim.common.parts import WEIGHTS, Parts, Weights
     from fedsim.comparison.result import Comparison

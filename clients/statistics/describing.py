@@ -7,7 +7,7 @@ import numpy as np
 
 from fedsim import ClientData, Floor, Parts, Preprocessor
 from fedsim.clients.statistics import suppression
-from fedsim.clients.statistics.base import Floats, SummingClient, Summing, Sums, count_codes, in_groups
+from fedsim.clients.statistics.base import Floats, Summing, SummingClient, Sums, count_codes, in_groups
 
 TOTALS, STATUS, OWN = "totals", "status", "own"
 EMPTY, RARE, ENOUGH = range(3)
@@ -71,7 +71,7 @@ class DescribingClient(SummingClient):
 
     def columns_to_bin(self, data: ClientData) -> Mapping[str, Floats]:
         """In the clear, all the rows are made of the outcomes' own groups, or else the outcomes have no histograms."""
-        floor, columns = self.floor_of_sums(data), {}
+        floor, columns = self.floor_of_sums(data), dict[str, Floats]()
         for index, groups in enumerate(self._groups(data)):
             if self._variables[index].is_number:
                 own = [in_groups(values, floor, self._summary_of(index)) for values in groups]
@@ -83,7 +83,7 @@ class DescribingClient(SummingClient):
 
     def totals(self, instruction: Parts, data: ClientData) -> Sums:
         """For all the rows and each outcome. What is withheld is flagged, and the server then shows no total for it."""
-        floor, sums = self.floor_of_sums(data), {}
+        floor, sums = self.floor_of_sums(data), Sums()
         for index, groups in enumerate(self._groups(data)):
             counts = np.array([self._count(index, values) for values in groups])
             is_hidden = suppression.with_totals(counts, floor) if floor.min_count > 1 else counts < 0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fedsim import Model, Weights
+from fedsim import Model, SettingError, Weights
 from fedsim.toolkit.data import Feature
 
 
@@ -29,10 +29,13 @@ class LinearModel(Model):
     """Its weights are in the user's units. A gap counts as the mean of the rows that were fitted."""
 
     def init(self) -> Weights:
+        if (classes := len(self.preparation.classes)) > 2:
+            problem = f"it has {classes} classes, and a logistic regression takes two. Merge them with data.labels."
+            raise SettingError("data.label", problem)
         self.inputs = inputs_of(self.preparation.features)
         self._columns = torch.tensor([each.column for each in self.inputs], dtype=torch.int64)
         self._levels = torch.tensor([-1 if each.level is None else each.level for each in self.inputs])
-        # `exposures` marks the input whose logarithm is an offset, and `log_link` is 1 where the mean is exp of the sum.
+        # `exposures` marks the input whose logarithm is an offset. `log_link` is 1 for a Poisson regression.
         weights = {name: torch.zeros(len(self.inputs)) for name in ("coefficients", "means", "exposures")}
         return weights | {"intercept": torch.zeros(()), "log_link": torch.zeros(())}
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedsim import ClientData, Floor, Parts
-from fedsim.clients.statistics.base import Floats, Objection, SummingClient, Summing, Sums, count_codes
+from fedsim.clients.statistics.base import Floats, Objection, Summing, SummingClient, Sums, count_codes
 from fedsim.clients.statistics.likelihoods import FAMILIES, Likelihood, partial_likelihood
 from fedsim.clients.statistics.linear_model import LinearModel
 from fedsim.toolkit.survival import concordant_pairs
@@ -64,7 +64,9 @@ class RegressionClient(SummingClient):
             elif len(floor.standing_out(known)):
                 return Objection.STANDS_OUT
         members = np.array(groups, np.float64)
-        is_rare = floor.are_rare(members @ members.T).any() or floor.are_rare(np.isfinite(rows.values).sum(axis=0)).any()
+        is_rare = (
+            floor.are_rare(members @ members.T).any() or floor.are_rare(np.isfinite(rows.values).sum(axis=0)).any()
+        )
         return Objection.RARE_CELL if is_rare else None
 
     def count(self, instruction: Parts, data: ClientData) -> Sums:

@@ -134,7 +134,8 @@ def _recording_failure(federation: Federation, folder: RunFolder, checkpointer: 
                 folder.rewind_history()
             with suppress(*_WRITE_ERRORS):
                 folder.write_model(checkpointer.state)
-        if not isinstance(failure, Diverged | Untrained):  # resuming would only repeat these
+        is_refused = isinstance(failure, InputError) and not checkpointer.state.round
+        if not (is_refused or isinstance(failure, Diverged | Untrained)):  # resuming would only repeat these
             failure.add_note(
                 f"{folder.path} is checkpointed at round {checkpointer.state.round}; --resume continues from there."
             )

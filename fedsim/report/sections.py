@@ -7,7 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.common import exhibits
-from fedsim.common.exhibits import Chart, Exhibit, Forest, Graph, Histogram, Images, Note, SurvivalCurves, Table, Tracks, Tree, Words
+from fedsim.common.exhibits import (
+    Chart,
+    Exhibit,
+    Forest,
+    Graph,
+    Histogram,
+    Images,
+    Note,
+    SurvivalCurves,
+    Table,
+    Tracks,
+    Tree,
+    Words,
+)
 from fedsim.core.round import TIMELINE
 from fedsim.report import charts, study_charts, wording
 from fedsim.report.charts import graph, images, tracks, tree

@@ -55,7 +55,7 @@ class PooledStatistic(SteppedStrategy):
             raise SettingError(
                 "privacy.secure_sum",
                 f"without it, site {round.clients[site]} does not send its sums, because "
-                f"{list(Objection)[objection].value}. Set it to true or, if the data is public, privacy.min_count to 1.",
+                f"{list(Objection)[objection].value}. Set it to true or, for public data, privacy.min_count to 1.",
             )
 
 
@@ -69,7 +69,7 @@ class Analysis(PooledStatistic):
         """The steps of that round."""
 
     def defaults(self) -> dict[str, Any]:
-        return super().defaults() | {"rounds": 1, "data.test": 0}
+        return super().defaults() | {"rounds": 1, "data.test": 0, "runtime.vectorize": False}
 
     def setup(self, round: Round) -> None:
         super().setup(round)

@@ -72,7 +72,7 @@ class Describe(Analysis):
         sites = list(round.clients) if 1 < len(round.clients) <= _MOST_SITES else []
         if sites:
             by_site = yield from self._by_site(summaries, {"scaling": scaling}, round.rows)
-            summaries = [Summary(*map(np.vstack, zip(*pair, strict=True))) for pair in zip(summaries, by_site, strict=True)]
+            summaries = list(map(Summary.followed_by, summaries, by_site))
             sizes += round.rows.tolist()
         histograms = yield from self._histograms(summaries, bins, int(round.rows.sum()), floor)
         self.result = {"sizes": np.array(sizes, np.float64), "sites": sites, "histograms": histograms}
@@ -88,8 +88,8 @@ class Describe(Analysis):
         self._table_one().histogram_table().write_csv(folder / HISTOGRAMS)
 
     def _table_one(self) -> TableOne:
-        summaries = [Summary(*own) for own in self.result["summaries"]]
-        return TableOne(self._variables, self._outcomes, **(self.result | {"summaries": summaries}))
+        stored: dict[str, Any] = self.result | {"summaries": [Summary(*own) for own in self.result["summaries"]]}
+        return TableOne(self._variables, self._outcomes, **stored)
 
     def _shapes_of_totals(self) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = {}
@@ -109,16 +109,23 @@ class Describe(Analysis):
             (rows, total, squares), (centre, scale) = totals[f"{index}/moments"].T, scaling[str(index)]
             is_telling = floor.are_rare(rows) | (totals[f"{index}/hidden moments"] > 0)
             is_telling |= is_nearly_constant(totals[f"{index}/codes"].T, rows, floor)
-            is_withheld[0], is_withheld[1:, 0] = is_telling[0], suppression.in_line(is_telling[1:] | is_telling[0], np.where(is_telling, 0, rows)[1:])
+            is_withheld[0], is_withheld[1:, 0] = (
+                is_telling[0],
+                suppression.in_line(is_telling[1:] | is_telling[0], np.where(is_telling, 0, rows)[1:]),
+            )
             for group in np.flatnonzero(~is_withheld[:, 0] & (rows > 0)).tolist():
                 mean, own = total[group] / rows[group], bins[values_of(index, group)]
-                variance = max(squares[group] - mean * total[group], 0) / (rows[group] - 1) if rows[group] > 1 else np.nan
+                variance = (
+                    max(squares[group] - mean * total[group], 0) / (rows[group] - 1) if rows[group] > 1 else np.nan
+                )
                 moments[group, :2] = centre + scale * mean, scale * math.sqrt(variance)
                 if floor.min_count == 1 or own.counts.sum() >= GROUPS_FOR_QUARTILES * floor.min_count:
                     moments[group, 2:] = own.quantiles(QUARTILES)
         return Summary(np.where(is_hidden, np.nan, counts), moments, is_withheld)
 
-    def _by_site(self, pooled: list[Summary], scaling: Parts, rows: np.ndarray) -> Generator[Step, Updates, list[Summary]]:
+    def _by_site(
+        self, pooled: list[Summary], scaling: Parts, rows: np.ndarray
+    ) -> Generator[Step, Updates, list[Summary]]:
         """The server knows the totals, so it asks for no cell from which subtraction would give a site's rare one."""
         widths = {str(index): len(variable.cells) for index, variable in enumerate(self._variables)}
         statuses = yield from self.total(STATUS, {}, {name: (len(rows), own + 1) for name, own in widths.items()})
@@ -137,12 +144,14 @@ class Describe(Analysis):
             moments = scale * np.column_stack([mean, np.where(spread < 0, np.nan, spread), *quartiles])
             moments[:, [0, 2, 3, 4]] += centre
             moments[has_quartiles == 0, 2:] = moments[~shown[name][:, -1] | (statuses[name][:, -1] != ENOUGH)] = np.nan
-            summaries.append(Summary(np.where(shown[name][:, :-1], counts.round(), np.nan), moments, ~shown[name][:, -1:]))
+            summaries.append(
+                Summary(np.where(shown[name][:, :-1], counts.round(), np.nan), moments, ~shown[name][:, -1:])
+            )
         return summaries
 
     def _histograms(
         self, summaries: list[Summary], bins: dict[str, Bins], rows: int, floor: Floor
-    ) -> Generator[Step, Updates, dict[str, list[Floats]]]:
+    ) -> Generator[Step, Updates, dict[str, list[Any]]]:
         """By a variable's index, its edges and its counts. The outer bars take in the tails."""
         shown = [index for index in self._numbers if not np.isnan(summaries[index].moments[0, 2])]
         ticks = {index: _ticks(bins[values_of(index, 0)]) for index in shown}
@@ -153,7 +162,7 @@ class Describe(Analysis):
             ends = np.array(runs_of(counts, floor.min_count)) if floor.min_count > 1 else np.arange(len(counts))
             ends[-1] = len(counts) - 1
             merged = np.diff(counts.cumsum()[ends], prepend=0).astype(np.int64)
-            histograms[str(index)] = [own[np.append(0, ends + 1)], floor.told_counts(merged, rows)]  # type: ignore[list-item]
+            histograms[str(index)] = [own[np.append(0, ends + 1)], floor.told_counts(merged, rows)]
         return histograms
 
 

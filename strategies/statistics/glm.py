@@ -48,9 +48,6 @@ class Glm(Regression):
         task, classes = self._preparation.task, self._preparation.classes
         if task not in ("classification", "regression") or self._preparation.targets:
             raise SettingError("strategy", "glm needs one column in data.label. For a time to an event, use cox.")
-        if len(classes) > 2:
-            problem = f"it has {len(classes)} classes, and a logistic regression takes two. Merge them with data.labels."
-            raise SettingError("data.label", problem)
         if self.family and (self.family == "binomial") != bool(classes):
             raise SettingError("data.task", f"it is {task}, which the family {self.family} does not fit. Remove it.")
 
@@ -64,7 +61,9 @@ class Glm(Regression):
         if self.family == "gaussian" or not (self.family or (are_counts and counts["has_zero"])):
             return "gaussian"
         if counts["has_negative"]:
-            raise SettingError("strategy.family", "poisson is for counts, and the label is negative in some rows. Use gaussian.")
+            raise SettingError(
+                "strategy.family", "poisson is for counts, and the label is negative in some rows. Use gaussian."
+            )
         require_events(total, "a count above 0", round.floor)
         self.require_small_offset(counts)
         return "poisson"
@@ -80,7 +79,7 @@ class Glm(Regression):
         elif fit.family == "poisson" and dispersion > _OVERDISPERSED:
             fit.notes.append(
                 f"The counts vary {dispersion:.1f} times as much as Poisson counts do, so the intervals are too narrow "
-                f"by a factor of about {math.sqrt(dispersion):.1f}. If they are no counts, set strategy.family: gaussian."
+                f"by a factor of about {math.sqrt(dispersion):.1f}. For amounts, set strategy.family: gaussian."
             )
         round.record(log_likelihood=log_likelihood)
         fit.description = f"of {self._preparation.label!r}"

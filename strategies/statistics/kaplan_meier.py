@@ -13,7 +13,7 @@ from fedsim import Client, Exhibit, InputError, Note, Round, SettingError, Step,
 from fedsim.clients.statistics.base import Floats
 from fedsim.clients.statistics.event_counts import TIME, EventCountsClient, times_of
 from fedsim.strategies.statistics import life_table
-from fedsim.strategies.statistics.base import Analysis, column_named, in_digits, listed, p_value_text
+from fedsim.strategies.statistics.base import Analysis, column_named, in_digits, listed
 from fedsim.strategies.statistics.bins import count_between, shared_bins
 from fedsim.strategies.statistics.life_table import Counts
 from fedsim.toolkit.options import Depending, Name
@@ -41,6 +41,7 @@ class KaplanMeier(Analysis):
     ) -> None:
         self.by, self.times = by, sorted(set(times))
         self.curves: dict[str, dict[str, Floats]] = {}
+        self.events: Floats = np.empty(0)
         self.notes: list[str] = []
 
     def defaults(self) -> dict[str, Any]:
@@ -103,12 +104,14 @@ class KaplanMeier(Analysis):
     def _conclude(self, round: Round, groups: dict[str, Counts]) -> None:
         assert round.rows is not None
         least, self.notes = round.floor.min_count, []
-        rows = int(sum(curve["at_risk"][0] for curve in self.curves.values()))
-        round.record(rows=rows, events=sum(curve["events"].sum() for curve in self.curves.values()))
+        rows, events = np.array([(groups[name].rows, groups[name].events.sum()) for name in self.curves]).T
+        beyond = events - [curve["events"].sum() for curve in self.curves.values()]
+        self.events = np.where(round.floor.are_rare(rows - events) | round.floor.are_rare(beyond), np.nan, events)
+        round.record(rows=rows.sum(), **({} if np.isnan(self.events).any() else {"events": events.sum()}))
         compared = [own for own in groups.values() if own.rows >= least]
         if len(compared) > 1 and (test := life_table.log_rank(compared)):
             round.record(log_rank=test[0], p_value=test[1])
-            p = p_value_text(test[1]).replace("<", "< ") if test[1] < 0.001 else f"= {test[1]:.3f}"
+            p = "< 0.001" if test[1] < 0.001 else f"= {test[1]:.3f}"
             self.notes.append(f"The log-rank test between the groups of {self.by!r} gives p {p}.")
         if not self.by and (median := _median(self.curves[_EVERYONE], "survival")) is not None:
             round.record(median=median)
@@ -127,10 +130,10 @@ class KaplanMeier(Analysis):
         drawn = "time", "at_risk", "survival", "low", "high"
         steps = {name: np.column_stack([curve[column] for column in drawn]) for name, curve in self.curves.items()}
         curves = self.curves.values()
-        medians = {
+        medians: dict[str, list[Any]] = {
             self.by or "group": list(self.curves),
             "rows": [int(curve["at_risk"][0]) for curve in curves],
-            "events shown": [int(curve["events"].sum()) for curve in curves],
+            "events": ["withheld" if np.isnan(events) else int(events) for events in self.events],
             "median survival": [_median_text(curve, "survival") for curve in curves],
             "95% interval": [f"{_median_text(curve, 'low')} to {_median_text(curve, 'high')}" for curve in curves],
         }

@@ -19,7 +19,7 @@ class Counts(NamedTuple):
 
     def at_start(self) -> Floats:
         leaving = self.events + self.censored
-        return self.rows - leaving.cumsum().reshape(leaving.shape) + leaving
+        return np.asarray(self.rows - leaving.cumsum().reshape(leaving.shape) + leaving)
 
     def at_risk(self) -> Floats:
         """As in a life table, a row that is censored between two times is at risk for half of the events there."""
@@ -46,7 +46,8 @@ def median(times: Floats, survival: Floats) -> float | None:
 
 def log_rank(groups: list[Counts]) -> tuple[float, float] | None:
     """The chi-square and its p-value, if two groups are at risk at some event."""
-    events, at_risk = (np.array([each.ravel() for each in own]) for own in zip(*((g.events, g.at_risk()) for g in groups), strict=True))
+    events = np.array([group.events.ravel() for group in groups])
+    at_risk = np.array([group.at_risk().ravel() for group in groups])
     all_events, all_at_risk = events.sum(axis=0), at_risk.sum(axis=0).clip(min=0.5)
     shares, excess = at_risk / all_at_risk, events.sum(axis=1)
     excess -= shares @ all_events
@@ -77,8 +78,9 @@ def in_lumps(counts: Counts, least: int) -> Counts | None:
             is_nearer = so_far[steps[later]] - so_far[middle] <= lumps[0, steps[later], 1] / 2
             middle = steps[later] if is_nearer else middle
         lumps[1, middle, 1] += size
-    # A few rows that are never counted would show as the last number at risk, so the curve ends before that.
-    leaving = lumps.sum(axis=(0, 2))
-    if 0 < counts.rows - leaving.sum() < least and leaving.any():
-        lumps[:, np.flatnonzero(leaving)[-1]] = 0
+    # The curve ends a step early if that would show a few rows to be left, or fall to 0 where some outlived it.
+    if len(leaving := np.flatnonzero(lumps.any(axis=(0, 2)))):
+        left, is_outlived = counts.rows - lumps.sum(), censored[leaving[-1] :].any()
+        if 0 < left < least or (not left and is_outlived and not lumps[1, leaving[-1]].any()):
+            lumps[:, leaving[-1]] = 0
     return Counts(lumps[0], lumps[1], counts.rows)

@@ -44,7 +44,7 @@ def maximise(
     _require_identified(first)
     here, step = first, solve(first.information, first.score)
     for _ in range(_MOST_STEPS):
-        size = step @ first.information @ step
+        size = float(step @ first.information @ step)
         if size < _TOLERANCE**2 * first.weight:
             return coefficients + step, here
         if step @ here.information @ step < _VANISHED * min(size, 1):

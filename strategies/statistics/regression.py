@@ -70,7 +70,10 @@ class Regression(Analysis):
         if not isinstance(round.model, LinearModel):
             raise SettingError("model", "a regression has its own model. Remove it.")
         inputs = self._inputs = Inputs(self._features, self.reference)
-        offset, exposure = inputs.number(self.offset, "strategy.offset"), inputs.number(self.exposure, "strategy.exposure")
+        offset, exposure = (
+            inputs.number(self.offset, "strategy.offset"),
+            inputs.number(self.exposure, "strategy.exposure"),
+        )
         self._options = Options(self.impute, offset, exposure)
 
     def equip(self, client: Client, round: Round) -> None:
@@ -96,7 +99,9 @@ class Regression(Analysis):
         try:
             best, there = yield from newton.maximise(evaluate, start.copy())
         except newton.NoBestFit as error:
-            raise self._explain(error, [fit.terms[index - has_intercept] for index in error.terms if index >= has_intercept]) from None
+            raise self._explain(
+                error, [fit.terms[index - has_intercept] for index in error.terms if index >= has_intercept]
+            ) from None
         fit.coefficients[not has_intercept :] = best
         fit.covariance[not has_intercept :, not has_intercept :] = newton.solve(there.information, np.eye(len(best)))
         own = yield from self.total(OWN_ESTIMATES, fit.instruction(), {"sums": (4, len(fit.terms))})
@@ -107,10 +112,14 @@ class Regression(Analysis):
     def likelihood(self, fit: Fit, site_effects: bool) -> Generator[Step, Updates, Likelihood | None]:
         size = len(fit.coefficients)
         shapes = {"value": (), "score": (size,), "information": (size, size), "weight": (), "pearson": ()}
-        sums = yield from self.total(NEWTON, fit.instruction() | {"site_effects": site_effects}, shapes | {"overflows": ()})
+        sums = yield from self.total(
+            NEWTON, fit.instruction() | {"site_effects": site_effects}, shapes | {"overflows": ()}
+        )
         if sums["overflows"]:
             return None
-        return Likelihood(float(sums["value"]), sums["score"], sums["information"], float(sums["weight"]), float(sums["pearson"]))
+        return Likelihood(
+            float(sums["value"]), sums["score"], sums["information"], float(sums["weight"]), float(sums["pearson"])
+        )
 
     def report(self, round: Round) -> Sequence[Exhibit]:
         return Estimates(**self.result).exhibits() if self.result else ()
@@ -120,8 +129,13 @@ class Regression(Analysis):
 
     def _count(self, as_gaps: list[int]) -> Generator[Step, Updates, Totals]:
         inputs, width = self._inputs, len(self._inputs.all)
-        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(["rows", "exposure", *(f"has_{n}" for n in _SITE_COUNTS)], ())
-        shapes |= dict.fromkeys(("present", "sums", "squares"), (width,)) | {"codes": (len(CODES), width), "label": (2,)}
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(
+            ["rows", "exposure", *(f"has_{n}" for n in _SITE_COUNTS)], ()
+        )
+        shapes |= dict.fromkeys(("present", "sums", "squares"), (width,)) | {
+            "codes": (len(CODES), width),
+            "label": (2,),
+        }
         instruction: Parts = {"centres": torch.tensor(inputs.centres), "scales": torch.tensor(inputs.scales)}
         counts = yield from self.total(COUNTS, instruction | {"as_gaps": as_gaps}, shapes)
         means, squares = (counts[name] / counts["present"].clip(min=1) for name in ("sums", "squares"))
@@ -140,7 +154,11 @@ class Regression(Analysis):
         is_telling = ~inputs.is_level & is_nearly_constant(counts["codes"], counts["present"], floor)
         is_telling[[each for each in (self._options.offset, self._options.exposure) if each is not None]] = False
         is_usable = np.where(inputs.is_level, counts["sums"] > 0.5, ~is_telling)
-        usable = [each for each in np.flatnonzero(is_usable).tolist() if each not in (self._options.offset, self._options.exposure)]
+        usable = [
+            each
+            for each in np.flatnonzero(is_usable).tolist()
+            if each not in (self._options.offset, self._options.exposure)
+        ]
         if not (terms := inputs.terms(usable)):
             raise SettingError("data.keep", "no column is left that varies among the rows. Name other columns.")
         if counts["rows"] <= len(terms) * (ROWS_FOR_EACH_TERM if floor.min_count > 1 else 1) + 1:
@@ -161,7 +179,9 @@ class Regression(Analysis):
                 "set strategy.impute: true.",
             )
         if counts["has_unfit_offset"] and self.exposure:
-            raise SettingError("strategy.exposure", f"column {self.exposure!r} is not above 0 in every row. Correct it.")
+            raise SettingError(
+                "strategy.exposure", f"column {self.exposure!r} is not above 0 in every row. Correct it."
+            )
 
     def require_small_offset(self, counts: Totals) -> None:
         if counts["has_unfit_offset"]:
@@ -180,7 +200,9 @@ class Regression(Analysis):
             notes.append(f"Fewer than {least} rows have a gap, and are left out.")
         else:
             round.record(rows=rows, rows_left_out=unused)
-            notes.append(f"It is fitted to {rows:,} rows" + (f"; {unused:,} with a gap are left out." if unused else "."))
+            notes.append(
+                f"It is fitted to {rows:,} rows" + (f"; {unused:,} with a gap are left out." if unused else ".")
+            )
         if self.impute:
             notes.append("A gap is filled with its column's mean, which makes the intervals too narrow.")
         if self.ridge:
@@ -189,9 +211,13 @@ class Regression(Analysis):
             where = f" in {listed(self._inputs.column_names(fit.as_gaps))}" if fit.as_gaps else ""
             notes.append(f"A category{where} has too few rows for privacy.min_count, and counts as a gap.")
         if left_out:
-            notes.append(f"Under {least} rows differ from the rest in {listed(left_out)}, so privacy.min_count leaves that out.")
+            notes.append(
+                f"Under {least} rows differ from the rest in {listed(left_out)}, so privacy.min_count leaves that out."
+            )
         if self.site_effects and fit.family != "gaussian" and (sites := int(counts["has_no_contrast"])):
-            notes.append(f"Sites whose rows all have one outcome tell nothing about the terms: {sites:,} of {len(round.clients):,}.")
+            notes.append(
+                f"Sites with only one outcome tell nothing about the terms: {sites:,} of {len(round.clients):,}."
+            )
         return notes
 
     def _explain(self, error: newton.NoBestFit, terms: list[Term]) -> InputError:

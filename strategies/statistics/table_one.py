@@ -29,6 +29,9 @@ class Summary(NamedTuple):
     is_withheld: NDArray[np.bool_]
     """Whether the floor withholds the moments."""
 
+    def followed_by(self, other: "Summary") -> "Summary":
+        return Summary._make(np.vstack(pair) for pair in zip(self, other, strict=True))
+
 
 class _Row(NamedTuple):
     variable: str
@@ -48,7 +51,7 @@ class TableOne:
     sites: list[str]
     sizes: Floats
     summaries: list[Summary]
-    histograms: dict[str, list[Floats]]
+    histograms: dict[str, list[Any]]
     min_count: int
 
     def table(self) -> Table:
@@ -74,7 +77,9 @@ class TableOne:
             for index, (edges, counts) in self.histograms.items()
             for bar, count in enumerate(counts)
         ]
-        return Table("", {name: [bar[at] for bar in bars] for at, name in enumerate(("variable", "low", "high", "rows"))})
+        return Table(
+            "", {name: [bar[at] for bar in bars] for at, name in enumerate(("variable", "low", "high", "rows"))}
+        )
 
     def exhibits(self) -> list[Exhibit]:
         rows, found = list(self._printed()), list[Exhibit]()
@@ -82,11 +87,11 @@ class TableOne:
         differing = list(dict.fromkeys(row.variable for row in rows if row.differences[1] > _LARGE_DIFFERENCE))
         sentences = [f"{summary}."]
         if differing:
-            sentences.append(f"Some sites differ by over {_LARGE_DIFFERENCE} standard deviations in {listed(differing)}.")
+            sentences.append(f"Sites are over {_LARGE_DIFFERENCE} standard deviations apart in {listed(differing)}.")
         if any(np.isnan(own.counts).any() or own.is_withheld.any() for own in self.summaries):
             sentences.append(
-                f"A cell is withheld if it rests on under {self.min_count} rows (privacy.min_count), or would give such "
-                "a cell away by subtraction."
+                f"A cell is withheld if it rests on under {self.min_count} rows (privacy.min_count), or would give "
+                "such a cell away by subtraction."
             )
         found.append(Note(" ".join(sentences), conclusion=True))
         first_site = 1 + len(self.outcomes)
@@ -95,8 +100,8 @@ class TableOne:
             shown = range(first_site, first_site + min(len(self.sites), _SITES_PRINTED))
             found += self._tables("Table 1 by site", rows, list(shown), 1)
         gaps = 100 * np.array([self._shares(own.counts[:, -1]) for own in self.summaries])
-        if (has_gaps := (np.nan_to_num(gaps) > 0).any(axis=1)).any():
-            names = [variable.name for variable, is_so in zip(self.variables, has_gaps, strict=True) if is_so]
+        if (has_gaps := np.flatnonzero((gaps > 0).any(axis=1))).size:
+            names = [self.variables[index].name for index in has_gaps]
             by_site = {self._headers[at]: gaps[has_gaps, at] for at in (0, *range(first_site, len(self.sizes)))}
             caption = "The percentage of rows with a gap. A white cell is withheld."
             found.append(Chart("Gaps", {"column": names} | by_site, caption, "heatmap"))
@@ -141,13 +146,22 @@ class TableOne:
             name, place = variable.name, _as_date if variable.kind == "date" else in_digits
             if variable.is_number:
                 blanks = [_WITHHELD if is_so else "" for is_so in is_withheld[:, 0]]
-                means = [blank if np.isnan(mean) else f"{place(mean)} ({in_digits(sd)})" for blank, (mean, sd, *_) in zip(blanks, moments, strict=True)]
+                means = [
+                    blank if np.isnan(mean) else f"{place(mean)} ({in_digits(sd)})"
+                    for blank, (mean, sd, *_) in zip(blanks, moments, strict=True)
+                ]
                 yield _Row(name, "", f"{name}, mean (SD)", means, self._differences(moments[:, 0], moments[:, 1] ** 2))
-                medians = [blank if np.isnan(median) else f"{place(median)} [{place(low)}, {place(high)}]" for blank, (*_, low, median, high) in zip(blanks, moments, strict=True)]
+                medians = [
+                    blank if np.isnan(median) else f"{place(median)} [{place(low)}, {place(high)}]"
+                    for blank, (*_, low, median, high) in zip(blanks, moments, strict=True)
+                ]
                 yield _Row(name, "", f"{name}, median [Q1, Q3]", medians)
             for cell, own in self._cells(variable, counts):
                 if cell != PRESENT and (cell != MISSING or own[0] != 0):
-                    texts = [_WITHHELD if np.isnan(count) else f"{count:,.0f} ({np.nan_to_num(share):.1%})" for count, share in zip(own, self._shares(own), strict=True)]
+                    texts = [
+                        _WITHHELD if np.isnan(count) else f"{count:,.0f} ({np.nan_to_num(share):.1%})"
+                        for count, share in zip(own, self._shares(own), strict=True)
+                    ]
                     yield _Row(name, "", f"{name}: {cell}", texts, self._share_differences(own))
 
     def _tables(self, title: str, rows: list[_Row], columns: list[int], difference: int | None) -> Iterator[Table]:
@@ -155,7 +169,9 @@ class TableOne:
         caption += " SMD is the largest standardised difference between two columns." * (difference is not None)
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             own = rows[start : start + _ROWS_AT_ONCE]
-            cells = {"": [row.statistic for row in own]} | {self._headers[at]: [row.cells[at] for row in own] for at in columns}
+            cells = {"": [row.statistic for row in own]} | {
+                self._headers[at]: [row.cells[at] for row in own] for at in columns
+            }
             if difference is not None:
                 cells["SMD"] = ["" if np.isnan(size := row.differences[difference]) else f"{size:.2f}" for row in own]
             yield Table(f"{title}, continued" if start else title, cells, caption)
