@@ -11,6 +11,8 @@ import yaml
 
 from fedsim.common.randomness import keyed_globals
 
+from cohorts import patients
+
 WORDS = "red green blue cat dog fish one two three yes no say again user assistant system # :".split()  # noqa: SIM905
 TEMPLATE = (
     "{% for m in messages %}<start> {{ m.role }} {{ m.content }} <end> : {% endfor %}"
@@ -129,6 +131,9 @@ def conformance_overrides(name):
         texts().to_csv("texts.csv", index=False)
         text = text.replace("TINY_MODEL", tiny_model()).replace("TINY_TEXTS", "texts.csv")
         text = text.replace("TINY_CAUSAL", tiny_model("llama"))
+    if "TINY_PATIENTS" in text:
+        patients().to_csv("patients.csv", index=False)
+        text = text.replace("TINY_PATIENTS", "patients.csv")
     if "TINY_PICTURES" in text:
         from tiny_vision import picture_rows, tiny_vlm
 

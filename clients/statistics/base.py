@@ -15,7 +15,8 @@ Sums = dict[str, Any]
 """Arrays or numbers, by name."""
 Summing = Callable[[Parts, ClientData], Sums]
 
-STEP, SUMS, EDGES, CONSENT = "step", "sums", "edges", "consent"
+STEP, SUMS, EDGES, CONSENT, IN_LIMBS = "step", "sums", "edges", "consent", "in limbs"
+LIMBS = 2.0**16, 2.0**-24, 2.0**-64
 CODES = 0.0, 1.0, 2.0
 """The numbers that tables use for yes and no. The mean of such a column is a count."""
 
@@ -48,6 +49,7 @@ class SummingClient(Client):
             raise InputError(f"this site does not send its sums without a secure sum, because {objection.value}")
         else:
             sums = self.steps()[instruction[STEP]](instruction, data)
+        sums = {name: _in_limbs(values) for name, values in sums.items()} if IN_LIMBS in instruction else sums
         tensors = {name: torch.from_numpy(np.asarray(values, np.float64)) for name, values in sums.items()}
         return Reply({SUMS: tensors}, data.train_rows)
 
@@ -76,6 +78,15 @@ class SummingClient(Client):
             ends = np.column_stack([values.searchsorted(edges.numpy(), side) for side in ("left", "right")])
             counts[name] = np.diff(ends.ravel(), append=ends[-1, 1]).reshape(-1, 2)
         return counts
+
+
+def _in_limbs(values: Any) -> Floats:
+    """Parts that add up to the values, each a short multiple of one of `LIMBS`. Their sums over sites do not round."""
+    rest, limbs = np.asarray(values, np.float64), []
+    for unit in LIMBS:
+        limbs.append(np.rint(rest / unit) * unit)
+        rest = rest - limbs[-1]
+    return np.array(limbs)
 
 
 def count_codes(values: Floats, floor: Floor) -> Floats:

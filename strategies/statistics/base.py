@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from fedsim import Client, Floor, InputError, Part, Parts, Round, SettingError, Step, SteppedStrategy, Steps, Updates
-from fedsim.clients.statistics.base import CONSENT, STEP, SUMS, Floats, Objection, SummingClient
+from fedsim.clients.statistics.base import CONSENT, EDGES, IN_LIMBS, LIMBS, STEP, SUMS, Floats, Objection, SummingClient
 from fedsim.toolkit.data import Feature, name_key
 from fedsim.toolkit.options import suggest
 
@@ -75,6 +75,14 @@ class Analysis(PooledStatistic):
         super().setup(round)
         assert round.model
         self._preparation, self._features = round.model.preparation, round.model.preparation.features
+
+    def total(self, step: str, instruction: Parts, shapes: Shapes) -> Generator[Step, Updates, Totals]:
+        """Exact, so that a simulation's plain sums and a deployment's secure ones give the same bits."""
+        if step == EDGES:  # counts are exact as they are
+            return (yield from super().total(step, instruction, shapes))
+        shapes = {name: (len(LIMBS), *shape) for name, shape in shapes.items()}
+        totals = yield from super().total(step, instruction | {IN_LIMBS: True}, shapes)
+        return {name: np.asarray(limbs.sum(axis=0)) for name, limbs in totals.items()}
 
     def steps(self, round: Round) -> Steps:
         change = yield from self.analyse(round)

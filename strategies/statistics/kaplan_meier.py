@@ -122,7 +122,10 @@ class KaplanMeier(Analysis):
         if withheld := [name for name in groups if name not in self.curves]:
             self.notes.append(f"There are too few rows or events to show a curve for {listed(withheld)}.")
         if least > 1:
-            self.notes.append(f"Under privacy.min_count, times are merged until each step counts {least} rows or more.")
+            self.notes.append(
+                f"Under privacy.min_count, times are merged until each step counts {least} rows or more, so these "
+                "results are approximate."
+            )
 
     def report(self, round: Round) -> Sequence[Exhibit]:
         if not self.curves:

@@ -1,2 +1,3 @@
 clients_per_round: all
-data: {source: breast-cancer, keep: [mean radius, mean texture]}
+data: {source: TINY_PATIENTS, label: sick, keep: [age, arm, dose]}
+partition: {name: iid, clients: 5}

@@ -42,7 +42,10 @@ def sent(monkeypatch):
 
     def watched(self, instruction, state, data):
         reply = work(self, instruction, state, data)
-        replies.append((instruction["step"], {name: own.numpy().copy() for name, own in reply.parts["sums"].items()}))
+        sums = {
+            name: own.sum(0) if "in limbs" in instruction else own.clone() for name, own in reply.parts["sums"].items()
+        }
+        replies.append((instruction["step"], {name: own.numpy() for name, own in sums.items()}))
         return reply
 
     monkeypatch.setattr(SummingClient, "work", watched)

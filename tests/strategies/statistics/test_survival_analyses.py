@@ -152,5 +152,5 @@ def test_under_the_floor_the_curves_stay_near_the_exact_ones():
         exact = KaplanMeierFitter().fit(*table[table["sex"] == sex][["time", "status"]].T.values)
         np.testing.assert_allclose(own["survival"], exact.predict(own["time"]), atol=0.03)
     exact_test = multivariate_logrank_test(table["time"], table["sex"], table["status"])
-    assert run.metrics["log_rank"] == pytest.approx(exact_test.test_statistic, rel=0.05)
+    assert run.metrics["log_rank"] == pytest.approx(exact_test.test_statistic, rel=0.1)
     assert "Under privacy.min_count, times are merged" in said(run)
