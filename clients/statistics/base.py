@@ -1,6 +1,6 @@
 """What the clients of all the statistics share: answering a step with sums, and the floor on them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
@@ -92,6 +92,14 @@ def _in_limbs(values: Any) -> Floats:
 def count_codes(values: Floats, floor: Floor) -> Floats:
     """How often each column has each of `CODES`. In the clear none are counted, as the site judges its own columns."""
     return np.array([(values == code).sum(axis=0) for code in CODES], np.float64) * (floor.min_count == 1)
+
+
+def quantiles(value_at: Callable[[Floats], Floats], rows: int, shares: Sequence[float], window: int) -> Floats:
+    """As numpy's, from the values by rank. Each is a mean over `window` adjacent ranks, and so no single row's."""
+    first = (np.array(shares) * (rows - 1) - (window - 1) / 2).clip(0, max(rows - window, 0))
+    ranks = first[:, None] + np.arange(min(window, rows))
+    below, above = value_at(np.floor(ranks)), value_at(np.ceil(ranks))
+    return np.asarray((below + (above - below) * (ranks % 1)).mean(axis=1))
 
 
 def in_groups(values: Floats, floor: Floor, what: str) -> Floats:

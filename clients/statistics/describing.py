@@ -7,7 +7,7 @@ import numpy as np
 
 from fedsim import ClientData, Floor, Parts, Preprocessor
 from fedsim.clients.statistics import suppression
-from fedsim.clients.statistics.base import Floats, Summing, SummingClient, Sums, count_codes, in_groups
+from fedsim.clients.statistics.base import Floats, Summing, SummingClient, Sums, count_codes, in_groups, quantiles
 
 TOTALS, STATUS, OWN = "totals", "status", "own"
 EMPTY, RARE, ENOUGH = range(3)
@@ -38,8 +38,8 @@ def variables_of(preparation: Preprocessor) -> list[Variable]:
         return Variable(name, kind, [*levels, UNNAMED, MISSING] if kind == "categorical" else [PRESENT, MISSING])
 
     found = [variable(feature.name, feature.kind, feature.categories) for feature in preparation.features]
-    if preparation.task == "survival":
-        found.append(variable("follow-up time", "numeric", []))
+    if preparation.follow_up:
+        found.append(variable(preparation.follow_up.time, "numeric", []))
     if preparation.task != "none":
         classes = _classes(preparation)
         found.append(variable(str(preparation.label), "categorical" if classes else "numeric", classes))
@@ -122,10 +122,7 @@ class DescribingClient(SummingClient):
             summary = np.zeros(3 + len(QUARTILES))
             if is_sent[-1]:
                 centre, scale = instruction["scaling"][str(index)]
-                known = (values[~np.isnan(values)] - centre) / scale
-                summary[:2] = known.mean(), known.std(ddof=1) if len(known) > 1 else -1
-                if floor.min_count == 1 or len(known) >= GROUPS_FOR_QUARTILES * floor.min_count:
-                    summary[2:] = 1, *np.quantile(in_groups(known, floor, ""), QUARTILES)
+                summary = _summary((np.sort(values[~np.isnan(values)]) - centre) / scale, floor.min_count)
             sums[str(index)] = _in_own_row(np.append(self._count(index, values) * is_sent[:-1], summary), data)
         return sums
 
@@ -159,6 +156,14 @@ def _moments(values: Floats, floor: Floor) -> Floats:
     known = values[~np.isnan(values)]
     moments = np.array([len(known), known.sum(), np.square(known).sum()])
     return moments * len(values) / len(known) if len(known) and len(values) - len(known) < floor.min_count else moments
+
+
+def _summary(ordered: Floats, least: int) -> Floats:
+    """The mean, the standard deviation or -1, whether there are quartiles, and those."""
+    has_quartiles = least == 1 or len(ordered) >= GROUPS_FOR_QUARTILES * least
+    quartiles = quantiles(lambda ranks: ordered[ranks.astype(np.int64)], len(ordered), QUARTILES, least)
+    spread = ordered.std(ddof=1) if len(ordered) > 1 else -1
+    return np.array([ordered.mean(), spread, has_quartiles, *(quartiles * has_quartiles)])
 
 
 def _in_own_row(values: Floats, data: ClientData) -> Floats:

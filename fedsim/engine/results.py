@@ -32,12 +32,12 @@ _QUARTERS = 4
 
 
 def collect_details(federation: Federation) -> dict[str, Any]:
-    """Its size does not grow with the clients or the classes."""
+    """Its size does not grow with the clients or the classes. A method under the floor shows no counts of labels."""
     data = federation.data
     has_labels = (
         data.splits and data.preparation.task in ("classification", "regression") and not data.preparation.targets
     )
-    label_mix = _label_mix(federation.partition) if has_labels else None
+    label_mix = _label_mix(federation.partition) if has_labels and not federation.spec.pools_sums else None
     details = {"clients": len(data.clients), "label_mix": label_mix, "outputs": list(federation.outputs)}
     return details | ({"has_groups": True} if data.group or federation.settings.data.group else {})
 

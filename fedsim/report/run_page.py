@@ -32,7 +32,8 @@ def write_run_report(run: Run) -> Path:
     )
     own, conclusion = list(sections.method_exhibits(run, "From the method", "method")), sections.conclusion(run)
     # A method that gives its metrics once, such as a statistical test, has no curves.
-    is_one_shot = bool(conclusion) and metric in run.history and run.history[metric].count() == 1 and not run.weights
+    is_one_shot = bool(conclusion) and metric in run.history and run.history[metric].count() == 1
+    is_one_shot &= run.rounds == 1 or not run.weights
     is_own_first = bool(conclusion) or _is_alone(run)
     parts = [
         *(own if is_own_first else ()),  # the evidence follows the conclusion

@@ -133,16 +133,14 @@ def listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
-def in_digits(value: float | None, digits: int = 3) -> str:
-    """So many significant digits, and more for a ratio so near 1 that they would show nothing."""
+def in_digits(value: float | None, size: float | None = None) -> str:
+    """To the decimal that is the third significant digit of `size`, by default of the value itself."""
     if value is None or not math.isfinite(value):
         return "n/a"
-    if not 1e-4 <= abs(value) < 1e9:
-        return f"{value:.{digits}g}"
-    decimals = max(digits - 1 - math.floor(math.log10(abs(value))), 0)
-    if 0 < abs(value - 1) < 0.02:
-        decimals = min(1 - math.floor(math.log10(abs(value - 1))), 7)
-    return f"{value:,.{decimals}f}"
+    size = abs(value) if not size or not math.isfinite(size) else size
+    if not 1e-5 <= size < 1e9 or abs(value) >= 1e9:
+        return f"{value:.3g}"
+    return f"{value:z,.{max(2 - math.floor(math.log10(size)), 0)}f}"
 
 
 def p_value_text(p: float | None) -> str:

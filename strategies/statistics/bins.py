@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from fedsim import Step, Updates
-from fedsim.clients.statistics.base import EDGES, Floats
+from fedsim.clients.statistics.base import EDGES, Floats, quantiles
 from fedsim.strategies.statistics.base import PooledStatistic, Totals
 
 _EXPONENTS = range(-20, 21)
@@ -33,18 +33,17 @@ class Bins:
     lows: Floats
     """Each bin's values lie from its low to its high. These may be single rows' values, and are not to publish."""
     highs: Floats
+    cell_ends: Floats
+    """The finest cells that were counted: the rows up to the end of each, and its middle."""
+    cell_middles: Floats
 
-    def quantiles(self, shares: Sequence[float]) -> Floats:
-        """As numpy's, with each bin's rows spread evenly over it. They are exact where each bin is one value."""
-        places, ends = np.array(shares) * (self.counts.sum() - 1), self.counts.cumsum()
+    def quantiles(self, shares: Sequence[float], window: int) -> Floats:
+        """They are exact where each cell is one value and `window` is 1."""
 
-        def value(ranks: Floats) -> Floats:
-            own = ends.searchsorted(ranks, "right")
-            low, high = self.lows[own].clip(min=-1e300), self.highs[own].clip(max=1e300)
-            return np.asarray(high - (high - low) * (ends[own] - ranks - 0.5) / self.counts[own])
+        def value_at(ranks: Floats) -> Floats:
+            return self.cell_middles[self.cell_ends.searchsorted(ranks, "right")]
 
-        below, above = value(np.floor(places)), value(np.ceil(places))
-        return np.asarray(below + (above - below) * (places % 1))
+        return quantiles(value_at, int(self.counts.sum()), shares, window)
 
 
 class _Cell(NamedTuple):
@@ -138,7 +137,9 @@ def _merged(cells: list[_Cell], most: int, min_count: int) -> Bins:
     cuts = [_roundest(below[-1], above[0]) for below, above in pairwise(groups)]
     counts = [sum(cell.rows for cell in group) for group in groups]
     lows, highs = [group[0].low for group in groups], [group[-1].high for group in groups]
-    return Bins(*(np.array(values, np.float64) for values in (cuts, counts, lows, highs)))
+    ends = np.cumsum([cell.rows for cell in cells])
+    middles = [min(max(cell.low / 2 + cell.high / 2, -1e300), 1e300) for cell in cells]
+    return Bins(*(np.array(values, np.float64) for values in (cuts, counts, lows, highs, ends, middles)))
 
 
 def _roundest(below: _Cell, above: _Cell) -> float:

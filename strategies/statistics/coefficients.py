@@ -102,11 +102,16 @@ class Estimates(NamedTuple):
         shown = ("ratio", "ratio_low", "ratio_high") if self.ratio else ("estimate", "low", "high")
         values, lows, highs = (columns[name] for name in shown)
         meaning = "For one more unit of a number, and for a category against its reference, with the other terms fixed."
+        # The numbers of a row have the same decimals, enough to tell the ends of its interval apart.
+        sizes = [
+            None if low is None or high is None else min(10 * (high - low), max(high, -low))
+            for low, high in zip(lows, highs, strict=True)
+        ]
         table = {
             "term": columns["term"],
             "against": [reference or "" for reference in columns["reference"]],
-            measure: list(map(in_digits, values)),
-            "95% interval": [f"{in_digits(low)} to {in_digits(high)}" for low, high in zip(lows, highs, strict=True)],
+            measure: list(map(in_digits, values, sizes)),
+            "95% interval": list(map("{} to {}".format, map(in_digits, lows, sizes), map(in_digits, highs, sizes))),
             "p": list(map(p_value_text, columns["p_value"])),
             "I² between sites": ["" if share is None else f"{share:.0%}" for share in columns["i_squared"]],
         }

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Generator, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -120,7 +121,7 @@ class Describe(Analysis):
                 )
                 moments[group, :2] = centre + scale * mean, scale * math.sqrt(variance)
                 if floor.min_count == 1 or own.counts.sum() >= GROUPS_FOR_QUARTILES * floor.min_count:
-                    moments[group, 2:] = own.quantiles(QUARTILES)
+                    moments[group, 2:] = own.quantiles(QUARTILES, floor.min_count)
         return Summary(np.where(is_hidden, np.nan, counts), moments, is_withheld)
 
     def _by_site(
@@ -154,13 +155,12 @@ class Describe(Analysis):
     ) -> Generator[Step, Updates, dict[str, list[Any]]]:
         """By a variable's index, its edges and its counts. The outer bars take in the tails."""
         shown = [index for index in self._numbers if not np.isnan(summaries[index].moments[0, 2])]
-        ticks = {index: _ticks(bins[values_of(index, 0)]) for index in shown}
+        ticks = {index: _ticks(bins[values_of(index, 0)], floor) for index in shown}
         edges = {values_of(index, 0): (-math.inf, *own[1:-1], math.inf) for index, own in ticks.items()}
         totals, histograms = (yield from count_between(self, edges)), {}
         for index, own in ticks.items():
             counts = totals[values_of(index, 0)].sum(axis=1)[:-1]
-            ends = np.array(runs_of(counts, floor.min_count)) if floor.min_count > 1 else np.arange(len(counts))
-            ends[-1] = len(counts) - 1
+            ends = _ends_of_bars(counts, floor.min_count)
             merged = np.diff(counts.cumsum()[ends], prepend=0).astype(np.int64)
             histograms[str(index)] = [own[np.append(0, ends + 1)], floor.told_counts(merged, rows)]
         return histograms
@@ -170,14 +170,24 @@ def _centre_and_scale(bins: Bins) -> list[float]:
     """So that sums of squares neither cancel nor overflow. The scale is a power of two, which costs no digit."""
     if not len(bins.counts):
         return [0.0, 1.0]
-    middle = float(bins.cuts[len(bins.cuts) // 2]) if len(bins.cuts) else float(bins.quantiles([0.5])[0])
+    middle = float(bins.cuts[len(bins.cuts) // 2]) if len(bins.cuts) else float(bins.quantiles([0.5], 1)[0])
     reach = min(max(middle - bins.lows[0], bins.highs[-1] - middle), 1e150)
     return [middle, 16.0 ** math.ceil(math.log(reach, 16)) if reach else 1.0]
 
 
-def _ticks(bins: Bins) -> Floats:
+def _ends_of_bars(counts: Floats, least: int) -> np.ndarray:
+    """Adjacent bars merge until they hold enough rows. One that does so alone keeps its width."""
+    ends = {len(counts) - 1, *(range(len(counts)) if least == 1 else ())}
+    runs = runs_of(counts, least)
+    for before, end in pairwise([-1, *runs]):
+        is_alone = not counts[before + 1 : end].any()
+        ends |= {end - 1, end} if is_alone else {end}
+    return np.array(sorted(ends - {-1}))
+
+
+def _ticks(bins: Bins, floor: Floor) -> Floats:
     """Round edges for about `_BARS` bars, over all but the outer hundredths of the rows."""
-    low, high = bins.quantiles([0.01, 0.99])
+    low, high = bins.quantiles([0.01, 0.99], floor.min_count)
     least = (high - low) / _BARS or abs(high) / _BARS or 1.0
     if (bins.lows == bins.highs).any() and not (bins.lows[bins.lows == bins.highs] % 1).any():
         least = max(least, 1.0)  # whole numbers would leave narrower bars empty

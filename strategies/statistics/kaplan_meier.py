@@ -41,7 +41,7 @@ class KaplanMeier(Analysis):
     ) -> None:
         self.by, self.times = by, sorted(set(times))
         self.curves: dict[str, dict[str, Floats]] = {}
-        self.events: Floats = np.empty(0)
+        self.medians: dict[str, list[Any]] = {}
         self.notes: list[str] = []
 
     def defaults(self) -> dict[str, Any]:
@@ -53,9 +53,9 @@ class KaplanMeier(Analysis):
 
     def setup(self, round: Round) -> None:
         super().setup(round)
-        if self._preparation.task != "survival":
+        if not self._preparation.follow_up:
             raise SettingError("data.time", "missing. Name the column of follow-up times, and the event in data.label.")
-        self._by, self._groups = None, [_EVERYONE]
+        self._by, self._groups, self._time = None, [_EVERYONE], self._preparation.follow_up.time
         if self.by:
             self._by = column_named(self._features, self.by, "strategy.by")
             if (feature := self._features[self._by]).kind != "categorical":
@@ -90,6 +90,7 @@ class KaplanMeier(Analysis):
                 f"no group has {least} events or censorings on the grid of times (privacy.min_count), so there is no "
                 "curve to show. Use fewer groups, or a longer strategy.times."
             )
+        self._summarise(round, {name: groups[name] for name in self.curves}, grid)
         self._conclude(round, groups)
         return None
 
@@ -101,21 +102,36 @@ class KaplanMeier(Analysis):
         end = float(Context(2, ROUND_CEILING).create_decimal(repr(float(bins.highs[-1]))))
         return np.unique(np.where(bins.lows == bins.highs, bins.highs, np.append(bins.cuts, end)))
 
+    def _summarise(self, round: Round, shown: dict[str, Counts], grid: Floats) -> None:
+        """The medians come from the whole grid, and so are nearer the exact ones than the curves' steps are."""
+        rows, events = np.array([(own.rows, own.events.sum()) for own in shown.values()], np.int64).T
+        beyond = events - [curve["events"].sum() for curve in self.curves.values()]
+        is_withheld = round.floor.are_rare(rows - events) | round.floor.are_rare(beyond)
+        round.record(rows=rows.sum(), **({} if is_withheld.any() else {"events": events.sum()}))
+        medians = [life_table.medians(own, grid) for own in shown.values()]
+        if not self.by and medians[0][0] is not None:
+            round.record(median=medians[0][0])
+        texts = [["not reached" if time is None else in_digits(time) for time in own] for own in medians]
+        self.medians = {
+            "group": list(shown),
+            "rows": rows.tolist(),
+            "events": [
+                "withheld" if is_so else count for count, is_so in zip(events.tolist(), is_withheld, strict=True)
+            ],
+            "median survival": [median for median, _, _ in texts],
+            "95% interval": [f"{low} to {high}" for _, low, high in texts],
+        }
+
     def _conclude(self, round: Round, groups: dict[str, Counts]) -> None:
         assert round.rows is not None
         least, self.notes = round.floor.min_count, []
-        rows, events = np.array([(groups[name].rows, groups[name].events.sum()) for name in self.curves]).T
-        beyond = events - [curve["events"].sum() for curve in self.curves.values()]
-        self.events = np.where(round.floor.are_rare(rows - events) | round.floor.are_rare(beyond), np.nan, events)
-        round.record(rows=rows.sum(), **({} if np.isnan(self.events).any() else {"events": events.sum()}))
         compared = [own for own in groups.values() if own.rows >= least]
         if len(compared) > 1 and (test := life_table.log_rank(compared)):
             round.record(log_rank=test[0], p_value=test[1])
             p = "< 0.001" if test[1] < 0.001 else f"= {test[1]:.3f}"
             self.notes.append(f"The log-rank test between the groups of {self.by!r} gives p {p}.")
-        if not self.by and (median := _median(self.curves[_EVERYONE], "survival")) is not None:
-            round.record(median=median)
-            self.notes.append(f"The median survival time is {median:,g}.")
+        if not self.by:
+            self.notes.append(f"The median survival time is {self.medians['median survival'][0]}.")
         if unused := int(round.rows.sum() - sum(own.rows for own in groups.values())):
             count = f"{unused:,}" if unused >= least else f"fewer than {least}"
             self.notes.append(f"Rows with a gap or an unnamed category in {self.by!r} are left out: {count}.")
@@ -132,19 +148,13 @@ class KaplanMeier(Analysis):
             return ()
         drawn = "time", "at_risk", "survival", "low", "high"
         steps = {name: np.column_stack([curve[column] for column in drawn]) for name, curve in self.curves.items()}
-        curves = self.curves.values()
-        medians: dict[str, list[Any]] = {
-            self.by or "group": list(self.curves),
-            "rows": [int(curve["at_risk"][0]) for curve in curves],
-            "events": ["withheld" if np.isnan(events) else int(events) for events in self.events],
-            "median survival": [_median_text(curve, "survival") for curve in curves],
-            "95% interval": [f"{_median_text(curve, 'low')} to {_median_text(curve, 'high')}" for curve in curves],
-        }
         title = f"Survival by {self.by}" if self.by else "Survival"
         return [
             Note(" ".join([f"Kaplan-Meier curves for {self._preparation.label!r}.", *self.notes]), conclusion=True),
-            SurvivalCurves(title, steps, "With 95% bands, and the numbers at risk. survival.csv has every step."),
-            Table("Median survival", medians),
+            SurvivalCurves(
+                title, steps, "With 95% bands, and the numbers at risk. survival.csv has every step.", self._time
+            ),
+            Table("Median survival", self.medians),
         ]
 
     def export(self, round: Round, folder: Path) -> None:
@@ -153,11 +163,3 @@ class KaplanMeier(Analysis):
             values = np.concatenate([curve[name] for curve in self.curves.values()])
             columns[name] = values.astype(np.int64) if name in ("at_risk", "events", "censored") else values
         Table("", columns).write_csv(folder / SURVIVAL)
-
-
-def _median(curve: dict[str, Floats], column: str) -> float | None:
-    return life_table.median(curve["time"], curve[column])
-
-
-def _median_text(curve: dict[str, Floats], column: str) -> str:
-    return "not reached" if (median := _median(curve, column)) is None else in_digits(median)

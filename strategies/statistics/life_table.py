@@ -39,9 +39,11 @@ def curve(counts: Counts, times: Floats) -> dict[str, Floats]:
     return {name: own[is_step] for name, own in (columns | {"survival": survival, "low": low, "high": high}).items()}
 
 
-def median(times: Floats, survival: Floats) -> float | None:
-    reached = np.flatnonzero(survival <= 0.5 + 1e-12)
-    return float(times[reached[0]]) if len(reached) else None
+def medians(counts: Counts, times: Floats) -> list[float | None]:
+    """The first times at which the curve, and the low and high ends of its band, reach one half."""
+    found = curve(counts, times)
+    reached = (found["time"][found[name] <= 0.5 + 1e-12] for name in ("survival", "low", "high"))
+    return [float(own[0]) if len(own) else None for own in reached]
 
 
 def log_rank(groups: list[Counts]) -> tuple[float, float] | None:

@@ -102,9 +102,11 @@ class TableOne:
         gaps = 100 * np.array([self._shares(own.counts[:, -1]) for own in self.summaries])
         if (has_gaps := np.flatnonzero((gaps > 0).any(axis=1))).size:
             names = [self.variables[index].name for index in has_gaps]
-            by_site = {self._headers[at]: gaps[has_gaps, at] for at in (0, *range(first_site, len(self.sizes)))}
+            by_site = dict(zip(self.sites, gaps[has_gaps, first_site:].T, strict=True)) or {
+                "overall": gaps[has_gaps, 0]
+            }
             caption = "The percentage of rows with a gap. A white cell is withheld."
-            found.append(Chart("Gaps", {"column": names} | by_site, caption, "heatmap"))
+            found.append(Chart("Gaps", {"the column": names} | by_site, caption, "heatmap"))
         drawn = [(self.variables[int(index)], own) for index, own in self.histograms.items()]
         for variable, (edges, counts) in drawn[:_HISTOGRAMS_DRAWN]:
             edges = 1970 + edges / 365.2425 if variable.kind == "date" else edges

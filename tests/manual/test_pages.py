@@ -93,6 +93,13 @@ def test_fedit():
     assert fedsim.load("runs/block").metrics["sites"] == 4
 
 
+def test_statistics():
+    follow("statistics")
+    hazards = pd.read_csv("hazards/coefficients.csv").set_index("term").loc["arm=drug"]
+    assert hazards["low"] < -0.5 < hazards["high"] and fedsim.load("curves").metrics["p_value"] < 0.01
+    assert "days" not in pd.read_csv("odds/coefficients.csv")["term"].tolist()
+
+
 def test_tables():
     is_american = np.arange(160) % 4 == 0
     table = patients().assign(

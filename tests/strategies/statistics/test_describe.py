@@ -83,10 +83,16 @@ def test_an_outcome_that_is_a_time_or_an_amount_is_described_too(data, columns, 
     table = with_only(patients(), *data.values())
     ours = table_one(analyse(table, "describe", **data))
     assert [name for name in ours if "=" in name] == columns
-    name = "follow-up time" if variable == "day" else variable
-    assert ours["overall"][name, "", "mean"] == pytest.approx(table[variable].mean())
+    assert ours["overall"][variable, "", "mean"] == pytest.approx(table[variable].mean())
 
 
 def test_the_conclusion_names_the_columns_in_which_sites_differ():
     table = with_only(patients(600)).eval("age = age + 15 * (site == 'west')").drop(columns="dose")
     assert "standard deviations apart in 'age'." in said(analyse(table, "describe"))
+
+
+def test_under_the_floor_a_median_among_many_zeros_is_zero():
+    table = pd.DataFrame(
+        {"x": np.tile([-2.6, *[0] * 40, *np.linspace(0.1, 4, 19)], 3), "site": np.repeat(list("abc"), 60)}
+    )
+    assert table_one(analyse(table, "describe", {})).loc["x", "", "median"].iloc[:4].tolist() == pytest.approx([0] * 4)
