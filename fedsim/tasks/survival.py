@@ -10,7 +10,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
 
 from fedsim.common.floor import Floor
 from fedsim.tasks import FollowUp, Statistics, SummedTask
-from fedsim.tasks.concordance import concordant_pairs
+from fedsim.tasks.concordance import pairs_of_rows
+from fedsim.tasks.intervals import Estimate, on_logit_scale
 
 
 class _Scored(dict[str, Tensor]):
@@ -19,6 +20,8 @@ class _Scored(dict[str, Tensor]):
     def __init__(self, sums: Statistics) -> None:
         super().__init__(sums)
         self.waiting: list[tuple[Tensor, Tensor]] = []
+        self.products = torch.zeros(2, 2, dtype=torch.float64)
+        """Over the rows, those of a row's concordant and comparable pairs with each other."""
 
 
 class Survival(SummedTask):
@@ -46,13 +49,27 @@ class Survival(SummedTask):
             outputs, targets = map(torch.cat, zip(*statistics.waiting, strict=True))
             statistics.waiting.clear()
             time, event = targets.numpy().T
-            pairs = concordant_pairs(time, event, self.risk(outputs).nan_to_num(0).numpy())
+            pairs = torch.from_numpy(np.stack(pairs_of_rows(time, event, self.risk(outputs).nan_to_num(0).numpy())))
             totals = len(targets), targets[:, 1].sum(), self.criterion(outputs, targets).sum()
             statistics["totals"] += outputs.new_tensor(totals)
-            statistics["pairs"] += outputs.new_tensor(pairs)
+            statistics["pairs"] += pairs.sum(dim=1) / 2
+            statistics.products += pairs @ pairs.T
         (rows, _, loss), (concordant, comparable) = statistics["totals"].tolist(), statistics["pairs"].tolist()
         metrics = {"c_index": concordant / comparable} if comparable else {}
         return metrics | {"loss": loss / rows} if rows else {}
+
+    def detailed(self, statistics: Statistics) -> Statistics:
+        assert isinstance(statistics, _Scored)
+        return statistics | {"products": statistics.products}
+
+    def estimates(self, statistics: Statistics) -> dict[str, Estimate]:
+        """The variance is the infinitesimal jackknife's: the sum of the squares of each row's influence."""
+        concordant, comparable = statistics["pairs"].tolist()
+        if not comparable:
+            return {}
+        influence = np.array([1, -concordant / comparable]) / comparable
+        variance = influence @ statistics["products"].numpy() @ influence
+        return {"c_index": on_logit_scale(concordant / comparable, float(variance))}
 
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
         return {name: values.numpy() for name, values in self.columns(outputs.double()).items()}
@@ -62,8 +79,9 @@ class Survival(SummedTask):
 
     def disclosable(self, statistics: Statistics, floor: Floor) -> Statistics:
         """The number of events always stays at the site, since no metric needs it."""
-        totals, pairs = statistics["totals"], statistics["pairs"]
-        return {"totals": totals * totals.new_tensor([1, 0, 1]), "pairs": pairs * (not _has_rare(statistics, floor))}
+        totals, has_rare = statistics["totals"], _has_rare(statistics, floor)
+        of_pairs = {name: statistics[name] * (not has_rare) for name in ("pairs", "products") if name in statistics}
+        return {"totals": totals * totals.new_tensor([1, 0, 1])} | of_pairs
 
     def metrics_to_withhold(self, labels: Tensor, statistics: Statistics, floor: Floor) -> tuple[str, ...]:
         return ("c_index",) if _has_rare(statistics, floor) else ()

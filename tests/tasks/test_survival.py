@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from fedsim.common.floor import Floor
 from fedsim.tasks.survival import Cox, DiscreteTime
 from fedsim.toolkit.survival import concordant_pairs
 
+from deploying import SITES, Threads, make_kits, simulate
 from reader import SHORT, follow
 from support import federation_of, refusal_of, run_of, write
 
@@ -50,6 +52,16 @@ def test_the_c_index_equals_that_of_lifelines(seed):
     event = rng.random(150) < rng.choice([0.1, 0.6, 1])
     concordant, comparable = concordant_pairs(time, event, risk)
     assert concordant / comparable == pytest.approx(concordance_index(time, -risk, event), abs=1e-12)
+
+
+def test_the_interval_has_the_width_that_leaving_each_row_out_gives():
+    time, event, age = cohort(200)[["days", "status", "age"]].to_numpy().T
+    task = Cox()
+    task.count(torch.tensor(age), torch.tensor(np.column_stack([time, event])), statistics := task.no_statistics())
+    whole = task.metrics_from(statistics)["c_index"]
+    _, low, high = task.estimates(task.detailed(statistics))["c_index"]
+    without = [np.divide(*concordant_pairs(*np.delete([time, event, age], row, axis=1))) for row in range(200)]
+    assert low < whole < high and (high - low) / 2 == pytest.approx(1.96 * np.std(without) * 199**0.5, rel=0.02)
 
 
 def test_the_cox_loss_by_hand():
@@ -211,9 +223,28 @@ def test_a_site_sends_no_pairs_of_a_few_rows(events, is_sent):
     task, y = Cox(), torch.stack([torch.arange(20.0), torch.arange(20) < events], dim=1).double()
     task.count(torch.arange(20.0), y, statistics := task.no_statistics())
     assert task.metrics_from(statistics)["c_index"] == 0
-    sent = task.disclosable(statistics, Floor(5))
+    sent = task.disclosable(task.detailed(statistics), Floor(5))
+    assert sent["products"].any() == is_sent
     assert ("c_index" in task.metrics_from(sent), sent["totals"][1]) == (is_sent, 0)
     assert task.metrics_to_withhold(y, statistics, Floor(5)) == (() if is_sent else ("c_index",))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("intervals", [None, 3])
+def test_a_deployment_keeps_its_simulations_model_and_compares_pairs_within_sites(intervals):
+    table = cohort(600)
+    table["status"] = np.where(table["status"] & (table["site"] != "c"), "dead", "alive")
+    Path("rows").mkdir()
+    for site in SITES:
+        table[table["site"] == site].drop(columns="site").to_csv(f"rows/{site}.csv", index=False)
+    scenario = study("rows", intervals=intervals) | {"partition": "site", "evaluate": {"keep": "best"}, "rounds": 5}
+    make_kits(scenario)
+    deployed, simulated = (threads := Threads()).everyone(), simulate(scenario)
+    assert not threads.errors and deployed.model_sha256 == simulated.model_sha256
+    assert deployed.metrics["validation_loss"] == pytest.approx(simulated.metrics["validation_loss"])
+    assert deployed.metrics["c_index"] == pytest.approx(simulated.metrics["row_c_index"])
+    (interval,) = pd.read_csv("deployed/intervals.csv").itertuples()
+    assert interval.low < deployed.metrics["c_index"] < interval.high
 
 
 def test_the_manuals_page():
