@@ -29,6 +29,8 @@ class LinearModel(Model):
     """Its weights are in the user's units. A gap counts as the mean of the rows that were fitted."""
 
     def init(self) -> Weights:
+        if self.preparation.shape != [len(self.preparation.features)]:
+            raise SettingError("data.source", "a regression needs a table's own columns. Name one, such as a CSV.")
         if (classes := len(self.preparation.classes)) > 2:
             problem = f"it has {classes} classes, and a logistic regression takes two. Merge them with data.labels."
             raise SettingError("data.label", problem)

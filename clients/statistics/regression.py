@@ -16,6 +16,8 @@ COUNTS, NEWTON, OWN_ESTIMATES, PAIRS = "counts", "newton", "own estimates", "pai
 COX = "cox"
 ROWS_FOR_EACH_TERM = 3
 LARGEST_OFFSET = 30
+FEW_CLASSES = np.arange(2, 10)
+"""A label that ends at one of these may number some classes."""
 _LARGEST_SUM = 1e15
 """A secure sum takes little more. Only a step that has gone far too far gives such a value."""
 
@@ -86,6 +88,7 @@ class RegressionClient(SummingClient):
             "exposure": np.exp(rows.offset.clip(max=LARGEST_OFFSET)).sum(),
             # Each of these counts sites.
             "has_zero": (rows.y == 0).any(),
+            "has_more": rows.y.max(initial=0) > FEW_CLASSES,
             "has_negative": (rows.y < 0).any(),
             "has_fraction": (rows.y % 1).any(),
             "has_unfit_offset": is_unfit.any() or not np.isfinite(rows.offset).all(),

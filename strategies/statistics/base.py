@@ -69,7 +69,8 @@ class Analysis(PooledStatistic):
         """The steps of that round."""
 
     def defaults(self) -> dict[str, Any]:
-        return super().defaults() | {"rounds": 1, "data.test": 0, "runtime.vectorize": False}
+        one_at_a_time = {"runtime.vectorize": False, "runtime.chunk": 1}  # a reply may be large
+        return super().defaults() | {"rounds": 1, "data.test": 0} | one_at_a_time
 
     def setup(self, round: Round) -> None:
         super().setup(round)
@@ -95,8 +96,8 @@ def column_named(features: Sequence[Feature], name: str, key: str) -> int:
     for index, feature in enumerate(features):
         if name_key(feature.name) == name_key(name):
             return index
-    others = suggest(name, [feature.name for feature in features[:40]])
-    raise SettingError(key, f"{name!r} is not among the columns that are read. {others}")
+    others = suggest(name, [feature.name for feature in features[:40]]) if features else "Name another."
+    raise SettingError(key, f"{name!r} is no input, as the label, the site's column and dropped ones are not. {others}")
 
 
 def is_nearly_constant(codes: Floats, rows: Floats, floor: Floor) -> NDArray[np.bool_]:

@@ -19,7 +19,7 @@ from fedsim.clients.statistics.base import EDGES, Floats, quantiles
 from fedsim.strategies.statistics.base import PooledStatistic, Totals
 
 _EXPONENTS = range(-20, 21)
-_MANY_CELLS = 1000
+_MANY_CELLS = 300
 """Up to so many are each cut in a hundred, and more in ten, which bounds the size of a reply."""
 
 

@@ -31,6 +31,7 @@ from fedsim.toolkit.options import Depending
 
 TABLE, HISTOGRAMS = "table1.csv", "histograms.csv"
 _BINS, _BARS = 1000, 16
+_MOST_CATEGORIES = 500
 _MOST_SITES = 200
 """With more clients, the table has no column for each."""
 
@@ -57,6 +58,10 @@ class Describe(Analysis):
             self._preparation.targets and self._preparation.task != "survival"
         ):
             raise SettingError("data.label", "Table 1 takes one outcome. Name one column, or none.")
+        for feature in self._features:
+            if len(feature.categories) > _MOST_CATEGORIES:
+                problem = f"{len(feature.categories):,} different values, and Table 1 lists up to {_MOST_CATEGORIES}"
+                raise SettingError("data.drop", f"column {feature.name!r} has {problem}. List it here.")
         self._variables, self._outcomes = variables_of(self._preparation), outcomes_of(self._preparation)
         self._numbers = [index for index, variable in enumerate(self._variables) if variable.is_number]
         self._groups = range(1 + len(self._outcomes))

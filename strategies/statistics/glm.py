@@ -6,10 +6,12 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
+from scipy.special import pdtrc
 
 from fedsim import Round, SettingError, Step, Updates
 from fedsim.clients.statistics.base import Floats
 from fedsim.clients.statistics.likelihoods import Likelihood
+from fedsim.clients.statistics.regression import FEW_CLASSES
 from fedsim.strategies.statistics import newton
 from fedsim.strategies.statistics.base import Totals, require_events
 from fedsim.strategies.statistics.coefficients import Fit
@@ -60,6 +62,12 @@ class Glm(Regression):
         are_counts = not (counts["has_negative"] or counts["has_fraction"])
         if self.family == "gaussian" or not (self.family or (are_counts and counts["has_zero"])):
             return "gaussian"
+        if not self.family and _lacks_tail(counts):
+            raise SettingError(
+                "strategy.family",
+                f"{self._preparation.label!r} could be a count, a score or the number of a class. Set it to poisson or "
+                "gaussian or, for a logistic regression, merge the classes into two with data.labels.",
+            )
         if counts["has_negative"]:
             raise SettingError(
                 "strategy.family", "poisson is for counts, and the label is negative in some rows. Use gaussian."
@@ -102,3 +110,9 @@ class Glm(Regression):
         slopes = -np.array(moments) / weight  # how the intercept follows each coefficient
         fit.covariance[0, 1:] = fit.covariance[1:, 0] = fit.covariance[1:, 1:] @ slopes
         fit.covariance[0, 0] = 1 / weight + fit.covariance[0, 1:] @ slopes
+
+
+def _lacks_tail(counts: Totals) -> bool:
+    """Whether the label ends at a value beyond which Poisson counts with its mean would have five rows or more."""
+    ends = FEW_CLASSES[counts["has_more"] == 0]
+    return bool(len(ends) and counts["rows"] * pdtrc(ends[0], counts["label"][0] / counts["rows"]) >= 5)

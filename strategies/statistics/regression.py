@@ -15,6 +15,7 @@ from fedsim.clients.statistics.likelihoods import Likelihood
 from fedsim.clients.statistics.linear_model import LinearModel
 from fedsim.clients.statistics.regression import (
     COUNTS,
+    FEW_CLASSES,
     LARGEST_OFFSET,
     NEWTON,
     OWN_ESTIMATES,
@@ -135,6 +136,7 @@ class Regression(Analysis):
         shapes |= dict.fromkeys(("present", "sums", "squares"), (width,)) | {
             "codes": (len(CODES), width),
             "label": (2,),
+            "has_more": FEW_CLASSES.shape,
         }
         instruction: Parts = {"centres": torch.tensor(inputs.centres), "scales": torch.tensor(inputs.scales)}
         counts = yield from self.total(COUNTS, instruction | {"as_gaps": as_gaps}, shapes)

@@ -218,6 +218,11 @@ def test_values_that_do_not_fit_the_family_are_named(options, change, words):
     assert words in error_of(table, {"name": "glm"} | options, label="visits")
 
 
+def test_numbered_classes_are_not_taken_for_counts():
+    table = with_only(patients()).eval("stage = age % 3")
+    assert "could be a count, a score or the number of a class" in error_of(table, label="stage")
+
+
 def test_counts_that_vary_too_much_are_pointed_out():
     table = with_only(patients(), "visits").eval("visits = 6 * visits")
     assert "the intervals are too narrow" in said(analyse(table, "glm", label="visits"))
