@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim import ClientData, InputError, Parts, Reply, Weights
 from fedsim.clients.statistics.base import STEP, SUMS, Floats, Summing, SummingClient, Sums
 from fedsim.clients.trees import losses
-from fedsim.clients.trees.columns import Integers, bins_of, category_entries, category_starts
+from fedsim.clients.trees.columns import Binning, Integers, category_entries, category_starts
 from fedsim.clients.trees.ensemble import Ensemble
-from fedsim.clients.trees.histograms import descend, histograms
+from fedsim.clients.trees.rows import BinnedRows, Progress
 from fedsim.clients.trees.scoring import RunningScores
 
 COUNTS, SPREAD, RISK_SETS, HISTOGRAMS = "counts", "spread", "risk sets", "histograms"
@@ -25,22 +26,23 @@ IN_THE_CLEAR = (
 
 
 class TreeClient(SummingClient):
-    """Its state has each row's bins, margins, derivatives and present nodes.
+    """Its state has the columns' `bins`, and the `Progress` of its rows.
 
-    An instruction with a `turn` first brings those up to date, by whichever of these parts it has:
+    An instruction with a `turn` (the round, the range of outputs whose trees are growing, and the level) first brings
+    that up to date, by whichever of these parts it has:
 
     - `start`: the bins of every column, and the margins before the first tree.
-    - `splits`: the rows go one level down.
-    - `leaves`: the trees are complete, and their values are added to the margins.
+    - `splits`: the rows go one level down. With `leaves` the trees are then complete, and are added to the margins.
     - `loss`: the derivatives are worked out for a new round.
-    - `outputs`: trees begin for this range of the margins.
     """
 
     default_model = "trees"
     model: Ensemble
 
     def setup(self) -> None:
+        # These only save work. They follow from the rows and the state, so any worker may answer for any client.
         self._scores = RunningScores()
+        self._binned: dict[tuple[str, ...], BinnedRows] = {}
 
     def steps(self) -> Mapping[str, Summing]:
         return {**super().steps(), COUNTS: self._counts, SPREAD: self._spread}
@@ -50,23 +52,14 @@ class TreeClient(SummingClient):
             raise InputError(IN_THE_CLEAR)
         if "turn" not in instruction:
             return super().work(instruction, state, data)
-        if state.get("turn") != instruction["turn"]:  # else the server asks again, because another site was missing
-            self._advance(instruction, state, data)
-            state["turn"] = instruction["turn"]
-        if instruction[STEP] == RISK_SETS:
-            sums = self._risk_sets(instruction, state, data)
-        else:
-            first, end = state["outputs"]
-            rows = state["nodes"].numpy(), state["bins"].numpy(), state["derivatives"].numpy()[first:end]
-            found = histograms(*rows, **_arrays(instruction[HISTOGRAMS]))
-            sums = dict(zip(("derivatives", "rows"), found, strict=True))
-        loss = self._training_loss(state, data) if instruction.get("scores") else None
-        return Reply({SUMS: _tensors(sums)}, data.train_rows, loss)
+        return self._take_turn(instruction, [state], [data])[0]
 
     def work_together(
         self, instructions: Sequence[Parts], states: Sequence[Parts], data: Sequence[ClientData]
     ) -> Sequence[Reply]:
-        """`work` draws no random numbers, so the generators need not be seeded for each client."""
+        """Every client has the same instruction, so one pass over all their rows gives each one's own sums."""
+        if "turn" in instructions[0] and all(state.get("turn") == states[0].get("turn") for state in states):
+            return self._take_turn(instructions[0], states, data)
         return super().work_together(instructions, states, data)
 
     def predict(self, weights: Weights, x: Tensor) -> Tensor:
@@ -93,61 +86,88 @@ class TreeClient(SummingClient):
     def _spread(self, instruction: Parts, data: ClientData) -> Sums:
         return {SPREAD: (data.train.y.double() - instruction["mean"]).abs().sum()}
 
-    def _risk_sets(self, instruction: Parts, state: Parts, data: ClientData) -> Sums:
-        times, (hazards,) = instruction["times"].numpy(), losses.relative_hazards(state["margins"].numpy())
-        intervals, events = _follow_up(times, data)
-        values = {"events": events, "hazards": hazards}
-        return {name: np.bincount(intervals, own, len(times) + 1) for name, own in values.items()}
+    def _take_turn(self, instruction: Parts, states: Sequence[Parts], data: Sequence[ClientData]) -> list[Reply]:
+        turn, last_turn = instruction["turn"], states[0].get("turn")
+        if last_turn is None:
+            for state, own in zip(states, data, strict=True):
+                state["bins"] = instruction["start"]["bins"]
+                state["progress"] = torch.zeros(3, self.model.margins, own.train_rows, dtype=torch.int64)
+                Progress.within(state["progress"].numpy()).margins[:] = instruction["start"]["margins"][:, None]
+        rows = self._rows_of(data, states[0]["bins"])
+        words = np.concatenate([state["progress"].numpy() for state in states], axis=2)
+        progress, (_, first, end, _) = Progress.within(words), turn
+        if last_turn != turn:  # else the server asks again, because another site was missing
+            self._advance(instruction, last_turn, progress, rows)
+            for state, own_words in zip(states, torch.from_numpy(words).split(rows.sizes, dim=2), strict=True):
+                state.update(progress=own_words, turn=turn)
+        if instruction[STEP] == RISK_SETS:
+            sums = _risk_sets(instruction["times"].numpy(), progress.margins[0], rows)
+        else:
+            sums = rows.histograms(
+                progress.nodes[first:end], progress.derivatives[first:end], instruction["slots"].numpy()
+            )
+        scores = self._losses(progress.margins, rows) if "scores" in instruction else [None] * len(data)
+        return [
+            Reply({SUMS: {instruction[STEP]: own}}, size, loss)
+            for own, size, loss in zip(torch.from_numpy(sums).unbind(), rows.sizes, scores, strict=True)
+        ]
 
-    def _advance(self, instruction: Parts, state: Parts, data: ClientData) -> None:
-        if start := _arrays(instruction.get("start", {})):
-            bins = bins_of(_inputs(data), self.model.columns, start["cuts"], start["category_bins"])
-            state.update(_tensors({"bins": bins, "margins": start["margins"][:, None].repeat(len(bins), axis=1)}))
-        if splits := _arrays(instruction.get("splits", {})):
-            state["nodes"] = torch.from_numpy(descend(state["nodes"].numpy(), state["bins"].numpy(), **splits))
-        if "leaves" in instruction:
-            first, end = state["outputs"]
-            state["margins"].numpy()[first:end] += instruction["leaves"].numpy().take(state.pop("nodes").numpy())
+    def _rows_of(self, data: Sequence[ClientData], layout: Tensor) -> BinnedRows:
+        if (key := tuple(own.client for own in data)) not in self._binned:
+            binning = Binning(self.model.columns, layout.numpy())
+            bins, targets = [binning.of(_inputs(own)) for own in data], [own.train.y.numpy() for own in data]
+            self._binned[key] = BinnedRows(bins, targets, binning.starts)
+        return self._binned[key]
+
+    def _advance(self, instruction: Parts, last_turn: Any, progress: Progress, rows: BinnedRows) -> None:
+        if splits := instruction.get("splits"):
+            growing = slice(*last_turn[1:3])
+            rows.descend(progress.nodes[growing], *splits["nodes"].numpy(), splits["right"].numpy())
+            if "leaves" in instruction:
+                progress.margins[growing] += instruction["leaves"].numpy().take(progress.nodes[growing])
         if "loss" in instruction:
-            derivatives = self._derivatives(state["margins"].numpy(), _arrays(instruction["loss"]), data)
-            state["derivatives"] = torch.from_numpy(losses.packed(*derivatives))
-        if "outputs" in instruction:
-            first, end = state["outputs"] = instruction["outputs"]
-            state["nodes"] = torch.from_numpy(np.arange(end - first)[:, None].repeat(data.train_rows, axis=1))
+            gradients, hessians = self._derivatives(progress.margins, instruction["loss"], rows.y)
+            # Rounding to float32 leaves a number on the grid.
+            progress.derivatives.real = losses.on_grid(gradients)
+            progress.derivatives.imag = losses.on_grid(np.maximum(hessians, losses.GRID))
+        _, first, end, level = instruction["turn"]
+        if level == 0:
+            progress.nodes[first:end] = np.arange(end - first)[:, None]
 
-    def _derivatives(self, margins: Floats, loss: dict[str, Any], data: ClientData) -> losses.Derivatives:
-        y, preparation = data.train.y.numpy(), self.model.preparation
+    def _derivatives(self, margins: Floats, loss: Any, y: NDArray[Any]) -> losses.Derivatives:
+        preparation = self.model.preparation
         if preparation.task == "regression":
-            return losses.squared_error(margins, y, float(loss["unit"]))
+            return losses.squared_error(margins, y, loss["unit"])
         if preparation.task == "survival":
-            intervals, events = _follow_up(loss["times"], data)
-            return losses.cox(margins, events, loss["baseline"][:, intervals])
-        is_binary = len(margins) == 1
-        first, second = (
-            losses.logistic(margins, y == (self.model.sign > 0)) if is_binary else losses.softmax(margins, y)
-        )
+            return losses.cox(margins, y[:, 1], loss["baseline"].numpy()[:, _intervals(loss["times"].numpy(), y)])
+        if len(margins) == 1:
+            gradients, hessians = losses.logistic(margins, y == int(self.model.sign > 0))
+        else:
+            gradients, hessians = losses.softmax(margins, y)
         if preparation.class_weights is None:
-            return first, second
+            return gradients, hessians
         weights = np.take(preparation.class_weights, y)
-        return first * weights, second * weights
+        return gradients * weights, hessians * weights
 
-    def _training_loss(self, state: Parts, data: ClientData) -> float:
-        return float(self.model.criterion(self.model.outputs_of(state["margins"].T), data.train.y).mean())
+    def _losses(self, margins: Floats, rows: BinnedRows) -> Sequence[float | None]:
+        """Each site's mean."""
+        outputs, targets = self.model.outputs_of(torch.from_numpy(margins.T)), torch.from_numpy(rows.y)
+        sites = zip(outputs.split(rows.sizes), targets.split(rows.sizes), strict=True)
+        return [float(self.model.criterion(*own).mean()) for own in sites]
 
 
 def _inputs(data: ClientData) -> Floats:
     return data.train.x.flatten(1).double().numpy()
 
 
-def _follow_up(times: Floats, data: ClientData) -> tuple[Integers, Floats]:
-    """How many of these times each row has reached, and whether it ends in the event."""
-    y = data.train.y.double().numpy()
-    return times.searchsorted(y[:, 0], "right"), y[:, 1]
+def _intervals(times: Floats, y: Floats) -> Integers:
+    """How many of these times each row has reached."""
+    return times.searchsorted(y[:, 0], "right")
 
 
-def _arrays(tensors: Weights) -> dict[str, Any]:
-    return {name: tensor.numpy() for name, tensor in tensors.items()}
-
-
-def _tensors(arrays: Mapping[str, Any]) -> Weights:
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+def _risk_sets(times: Floats, margins: Floats, rows: BinnedRows) -> Floats:
+    """For each site, the events and then the relative hazards of the rows that end in each interval."""
+    sums = np.zeros((len(rows.sizes), 2, len(times) + 1))
+    for index, values in enumerate([rows.y[:, 1], losses.relative_hazards(margins)]):
+        np.add.at(sums[:, index], (rows.sites, _intervals(times, rows.y)), values)
+    return sums

@@ -33,20 +33,38 @@ def category_starts(columns: list[Column]) -> Integers:
     return np.cumsum([0, *(len(column.categories or ()) + 1 for column in columns)])
 
 
-def bins_of(x: Floats, columns: list[Column], cuts: NDArray[np.float32], category_bins: Integers) -> NDArray[np.uint8]:
-    """The bin of each cell. `cuts` has a row for each column, filled up with infinity.
+class Binning:
+    """Each column's bins. A column of numbers has its cuts, and one of categories the bin of each entry.
 
     Numbers are compared in float32, as XGBoost compares them.
     """
-    bins, starts = np.empty(x.shape, np.uint8), category_starts(columns)
-    for index, column in enumerate(columns):
-        values = x[:, index]
-        if column.categories is None:
-            single = values.clip(-1e38, 1e38).astype(np.float32)
-            bins[:, index] = np.where(np.isnan(values), 0, cuts[index].searchsorted(single, "right") + 1)
-        else:
-            bins[:, index] = category_bins[starts[index] + category_entries(values)]
-    return bins
+
+    def __init__(self, columns: list[Column], packed: NDArray[np.float32]) -> None:
+        """`packed` has the length of each column's table, and then the tables."""
+        self.is_categorical = np.array([column.categories is not None for column in columns])
+        self.tables = np.split(packed[len(columns) :], packed[: len(columns) - 1].astype(np.int64).cumsum())
+        kinds = zip(self.tables, self.is_categorical, strict=True)
+        self.sizes = np.array(
+            [int(table.max()) + 1 if is_categorical else len(table) + 2 for table, is_categorical in kinds]
+        )
+        """Each column's number of bins, with that of its gaps."""
+        self.starts = np.concatenate([[0], self.sizes.cumsum()])
+        """Where each column's bins begin among the cells of a histogram, and then the number of cells."""
+
+    @staticmethod
+    def pack(tables: list[Floats]) -> NDArray[np.float32]:
+        return np.concatenate([list(map(len, tables)), *tables]).astype(np.float32)
+
+    def of(self, x: Floats) -> NDArray[np.uint8]:
+        """The bin of each value."""
+        bins = np.empty(x.shape, np.uint8)
+        for index, (table, values) in enumerate(zip(self.tables, x.T, strict=True)):
+            if self.is_categorical[index]:
+                bins[:, index] = table[category_entries(values)]
+            else:
+                single = values.clip(-1e38, 1e38).astype(np.float32)
+                bins[:, index] = np.where(np.isnan(values), 0, table.searchsorted(single, "right") + 1)
+        return bins
 
 
 def category_entries(values: Floats) -> Integers:

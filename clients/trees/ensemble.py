@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedsim import Model, Preprocessor, Weights
-from fedsim.clients.trees.columns import MOST_BINS, category_starts, columns_of
+from fedsim.clients.trees.columns import MOST_BINS, Binning, category_starts, columns_of
 
 NEVER = 2e38
 """A threshold that no number reaches. Numbers are clipped to half of it."""
@@ -44,6 +44,12 @@ class Ensemble(Model):
     def init(self) -> Weights:
         empty = {name: torch.zeros(0, dtype=torch.int32) for name in _INDICES}
         return empty | {name: torch.zeros(0) for name in _NUMBERS} | {"sets": torch.zeros(0, dtype=torch.bool)}
+
+    def before_any_tree(self, binning: Binning) -> Weights:
+        """What the first round adds first. The first set is empty, for the nodes that test no category."""
+        kinds = zip(binning.tables, binning.is_categorical, strict=True)
+        tables = [torch.from_numpy(table) if is_categorical else torch.zeros(1) for table, is_categorical in kinds]
+        return {"category_bins": torch.cat(tables), "sets": torch.zeros(self.set_size, dtype=torch.bool)}
 
     def apply(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
         return self.outputs_of(self.sum_of_leaves(weights, x)).to(x.dtype)

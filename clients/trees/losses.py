@@ -20,11 +20,6 @@ def on_grid(values: Floats) -> Floats:
     return np.rint(values / GRID) * GRID
 
 
-def packed(gradients: Floats, hessians: Floats) -> NDArray[np.float32]:
-    """With the pair on a last axis. Rounding to float32 leaves a number on the grid."""
-    return np.stack([on_grid(gradients), on_grid(np.maximum(hessians, GRID))], axis=-1, dtype=np.float32)
-
-
 def squared_error(margins: Floats, y: Floats, unit: float) -> Derivatives:
     """In a unit near the label's spread, so that the grid suits labels of any size."""
     return (margins - y) / unit, np.ones_like(margins)

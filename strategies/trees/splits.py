@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.clients.statistics.base import Floats
-from fedsim.clients.trees.columns import Integers
+from fedsim.clients.trees.columns import Binning, Integers
+from fedsim.clients.trees.ensemble import NEVER
 
 GRADIENT, HESSIAN, ROWS = range(3)
 _LEAST_HESSIAN = 1e-3
@@ -22,14 +23,16 @@ _SMOOTHING = 10
 class Cells:
     """How the columns' bins lie in a histogram."""
 
-    def __init__(self, sizes: Integers, is_categorical: NDArray[np.bool_]) -> None:
-        """`sizes` counts each column's bins with that of its gaps."""
-        self.sizes, self.is_categorical = sizes, is_categorical
-        self.starts = np.concatenate([[0], sizes.cumsum()])
-        self.column = np.arange(len(sizes)).repeat(sizes)
+    def __init__(self, binning: Binning) -> None:
+        self.sizes, self.starts, self.is_categorical = binning.sizes, binning.starts, binning.is_categorical
+        self.column = np.arange(len(self.sizes)).repeat(self.sizes)
         self.bin = np.arange(self.starts[-1]) - self.starts[self.column]
-        self.categories = np.flatnonzero(is_categorical[self.column] & (self.bin > 0))
+        self.categories = np.flatnonzero(self.is_categorical[self.column] & (self.bin > 0))
         """The cells that hold a category."""
+        tables = zip(binning.tables, self.sizes, self.is_categorical, strict=True)
+        ends = [np.full(size, NEVER) if has_sets else [-NEVER, *cuts, NEVER] for cuts, size, has_sets in tables]
+        self.thresholds = np.concatenate(ends).astype(np.float32)
+        """That of a cut after each cell."""
 
 
 class Splits(NamedTuple):
