@@ -1,6 +1,8 @@
 """The training rows of a site, or of several simulated ones end to end, and what is done to them at each level."""
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import iadd
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,40 +30,54 @@ class Progress(NamedTuple):
 
 
 class BinnedRows:
-    """What never changes: each row's site, its target, and its cell of a histogram for each column."""
+    """What never changes: each row's site, its target, and its bin in each column."""
 
     def __init__(self, bins: Sequence[NDArray[np.uint8]], targets: Sequence[NDArray[Any]], starts: Integers) -> None:
         """`bins` and `targets` have an array for each site. A column's bins are the cells from its start on."""
-        self.sizes, self.y, self._starts = list(map(len, bins)), np.concatenate(targets), starts
-        self.sites = np.arange(len(bins), dtype=np.int32).repeat(self.sizes)
-        self._cells = np.concatenate(bins) + starts[:-1].astype(np.int32)
-        self._firsts = np.arange(0, self._cells.size, self._cells.shape[1])
+        self.sizes, self.y, self._cells_of_a_site = list(map(len, bins)), np.concatenate(targets), int(starts[-1])
+        self.sites = np.arange(len(bins)).repeat(self.sizes)
+        self._by_column, self._rows = np.concatenate(bins).T.copy(), np.arange(len(self.sites))
+        # In a histogram of one node at all these sites.
+        self._cells = np.add(self._by_column.T, starts[:-1], dtype=np.int32, order="C")
+        self._cells += (self.sites * self._cells_of_a_site)[:, None]
 
     def descend(self, nodes: Integers, columns: Integers, left: Integers, right: NDArray[np.bool_]) -> None:
         """One level down. For each node, `right` says which bins of its column go to the child after `left`."""
-        children, firsts = left[:, None] + right, np.arange(0, right.size, right.shape[1]) - self._starts[columns]
+        children, firsts = left[:, None] + right, columns * len(self._rows)
         for own in nodes:
             entries = firsts.take(own)
-            entries += self._cells.take(columns.take(own) + self._firsts)
-            children.take(entries, out=own, mode="clip")
+            entries += self._rows
+            bins = self._by_column.take(entries)
+            np.multiply(own, right.shape[1], out=entries)
+            entries += bins
+            children.take(entries, out=own, mode="clip")  # any other mode would write through a buffer
 
     def histograms(self, nodes: Integers, derivatives: NDArray[np.complex64], slots: Integers) -> Floats:
         """The sums of gradients, Hessians and rows, of shape (sites, slots, cells, 3).
 
         `slots` has each node's slot, or -1 if it is not asked for.
         """
-        shape = len(self.sizes), int(slots.max()) + 1, int(self._starts[-1])
-        width, total, is_asked = self._cells.shape[1], None, slots >= 0
-        firsts, size = (slots * shape[2]).astype(np.int32), shape[0] * shape[1] * shape[2]
-        asked, step = np.flatnonzero(is_asked.take(nodes)), max(_VALUES_AT_ONCE, size) // width
-        for start in range(0, max(len(asked), 1), step):
-            pairs = asked[start : start + step]
-            rows = pairs % len(self.sites) if len(nodes) > 1 else pairs
-            cells, values = self._cells.take(rows, axis=0), np.ones((len(pairs), 3))
-            cells += (firsts.take(nodes.take(pairs)) + self.sites.take(rows) * (shape[1] * shape[2]))[:, None]
-            values[:, :2].view(complex)[:, 0] = derivatives.take(pairs)
-            # A product with a sparse matrix of ones makes all three sums in one pass.
-            ends = np.arange(0, cells.size + 1, width, dtype=np.int32)
-            sums = csc_array((np.ones(cells.size), cells.ravel(), ends), shape=(size, len(pairs))) @ values
-            total = sums if total is None else total + sums
-        return np.asarray(total).reshape(*shape, 3)
+        count, size = int(slots.max()) + 1, len(self.sizes) * self._cells_of_a_site
+        step = max(_VALUES_AT_ONCE, count * size) // self._cells.shape[1]
+        if len(slots) == len(nodes):  # the roots, which have every row
+            blocks = [slice(start, start + step) for start in range(0, len(self._rows), step)]
+            roots = ((_added(self._cells[rows], own[rows], size) for rows in blocks) for own in derivatives)
+            sums = np.stack([reduce(iadd, parts) for parts in roots])
+        else:
+            asked, firsts = np.flatnonzero((slots >= 0).take(nodes)), (slots * size).astype(np.int32)
+
+            def of_some(pairs: Integers) -> Floats:
+                cells = self._cells.take(pairs % len(self._rows) if len(nodes) > 1 else pairs, axis=0)
+                cells += firsts.take(nodes.take(pairs))[:, None]
+                return _added(cells, derivatives.take(pairs), count * size)
+
+            sums = reduce(iadd, (of_some(asked[start : start + step]) for start in range(0, len(asked) or 1, step)))
+        return sums.reshape(count, len(self.sizes), -1, 3).swapaxes(0, 1)
+
+
+def _added(cells: NDArray[np.int32], derivatives: NDArray[np.complex64], size: int) -> Floats:
+    """Each row is added to each of its cells. A product with a sparse matrix makes all three sums in one pass."""
+    values, ends = np.ones((len(cells), 3)), np.arange(0, cells.size + 1, cells.shape[1], dtype=np.int32)
+    values[:, :2].view(complex)[:, 0] = derivatives
+    sums: Floats = csc_array((np.ones(cells.size), cells.ravel(), ends), shape=(size, len(cells))) @ values
+    return sums

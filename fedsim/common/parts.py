@@ -57,6 +57,18 @@ def copy_parts(parts: Parts) -> Parts:
     return copies
 
 
+def are_equal(first: Parts, second: Parts) -> bool:
+    """Whether they would arrive the same."""
+
+    def is_same(name: str) -> bool:
+        one, other = tensors_of(first[name]), tensors_of(second[name])
+        if one is None or other is None:
+            return one is other and json_text(name, first[name]) == json_text(name, second[name])
+        return one.keys() == other.keys() and all(torch.equal(one[key], other[key]) for key in one)
+
+    return first.keys() == second.keys() and all(map(is_same, first))
+
+
 def own(tensor: Tensor) -> Tensor:
     """A contiguous copy outside any graph."""
     return (tensor.detach() if tensor.requires_grad else tensor).clone(memory_format=torch.contiguous_format)

@@ -163,7 +163,9 @@ def resolve_selection(settings: Settings, spec: MethodSpec, has_default_rounds: 
         logger.warning("evaluate.keep is best, but this method can only keep its clients' last models.")
         evaluate.keep = "last"
     if spec.most_rounds and has_default_rounds and _can_validate(settings, spec):
-        settings.rounds, evaluate.patience = spec.most_rounds, evaluate.patience or _PATIENCE
+        evaluate.patience = evaluate.patience or _PATIENCE
+        if "rounds" not in settings.model_fields_set:  # a resumed run may state them
+            settings.rounds = spec.most_rounds
     if evaluate.keep:
         return
     if evaluate.patience:

@@ -115,7 +115,9 @@ class Scheduler:
     def _as_updates(self, request: Request, replies: PartialAggregate) -> Updates | None:
         updates: Updates | None = Updates(request, replies)
         for transform in reversed(self._federation.transforms):
-            if updates is not None and request.op in transform.ops:
+            # Keying the generators for a hook that does nothing would slow each step of a round that has many.
+            is_active = request.op in transform.ops and "on_server" in self._spec.transform_hooks[transform.name]
+            if updates is not None and is_active:
                 with hooks.calling(transform, "on_server", request.round):
                     updates = transform.on_server(updates)
         return updates

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fedsim.common.errors import CODE_FAILURES, describe
 from fedsim.common.exhibits import Exhibit
-from fedsim.common.parts import WEIGHTS, Parts, Weights, as_part, copy_parts, form, own, tensors_of
+from fedsim.common.parts import WEIGHTS, Parts, Weights, are_equal, as_part, copy_parts, form, own, tensors_of
 from fedsim.core.client import FAULT, USERS_CODE, CannotBatch, Client, TrainJob, falling_back
 from fedsim.core.replies import Failure, PartialAggregate, Reply, aggregate_stacks, error_in, error_in_form
 from fedsim.core.round import Header, Op, Request, as_metric
@@ -234,10 +234,16 @@ class ClientWorker:
     ) -> None:
         names = [data.client for data in views]
         sent = [request.instructions[name] for name in names]
-        instructions = list(map(copy_parts, sent if self._home == CPU else moved(sent, self._home)))
+        is_shared = len(sent) > 1 and self._home == CPU and all(one is sent[0] for one in sent)  # as a step's mostly is
+        if is_shared:
+            instructions = [shared := copy_parts(sent[0])] * len(sent)
+        else:
+            instructions = list(map(copy_parts, sent if self._home == CPU else moved(sent, self._home)))
         states = [stored[name].restore(self._home) for name in names]
         with working_with(self.client.model), falling_back(USERS_CODE):
             replies = list(self.client.work_together(instructions, states, views))
+            if is_shared and not are_equal(shared, sent[0]):
+                raise CannotBatch("the client writes into its instruction")
         if len(replies) != len(names):
             raise CannotBatch(f"`work_together` gave {len(replies)} replies for {len(names)} clients")
         into.replies.add(request.aggregate(dict(zip(names, replies, strict=True))))

@@ -55,7 +55,7 @@ class Snapshot:
     def nbytes(self) -> int:
         """Roughly its memory. For a small state that is mostly Python's and torch's own objects."""
         tensors = sum(tensor.nbytes + _BYTES_PER_TENSOR for tensor in self.tensors)
-        return tensors + _BYTES_PER_CHARACTER * len(json.dumps(self.outline)) + _BYTES_PER_TENSOR
+        return tensors + _BYTES_PER_CHARACTER * len(repr(self.outline)) + _BYTES_PER_TENSOR
 
     def pack(self) -> bytes:
         return b"".join(self.pack_in_parts())

@@ -57,7 +57,7 @@ class GrowingTrees:
         may_split = children[ROWS].max(axis=1) >= 2 * self._rule.min_leaf
         smaller = children[ROWS].argmin(axis=1)
         self.asked, self._siblings = (lefts + smaller)[may_split], (lefts + 1 - smaller)[may_split]
-        self._parents = histogram[:, chosen[may_split]]
+        self._parents = histogram.take(chosen[may_split], axis=1)
         self.splits.append(len(chosen))
         return {name: torch.from_numpy(values) for name, values in routes.items()}
 

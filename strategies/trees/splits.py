@@ -64,14 +64,14 @@ class SplitRule:
         """Ties go to the first column, and then to the lowest cut."""
         nodes, totals = np.arange(histogram.shape[1]), histogram[:, :, : cells.sizes[0]].sum(axis=2, keepdims=True)
         ordered, ranks = self._in_order(histogram, cells)
-        gaps = ordered[:, :, cells.starts[:-1]]
+        gaps = ordered.take(cells.starts[:-1], axis=2)
         ordered[:, :, cells.starts[1:-1]] -= totals  # every column's cells add up to that, so the sum starts afresh
         left = ordered.cumsum(axis=2)  # of the cut after each cell, with the gaps on the left
         scores = self._scores(left, totals)
         gaps_go_right = np.zeros(scores.shape, bool)
         if len(open_cells := np.flatnonzero(gaps[ROWS].any(axis=0)[cells.column])):
-            own_gaps, own_scores = gaps[:, :, cells.column[open_cells]], scores[:, open_cells]
-            other_left = left[:, :, open_cells] - own_gaps
+            own_gaps, own_scores = gaps.take(cells.column[open_cells], axis=2), scores.take(open_cells, axis=1)
+            other_left = left.take(open_cells, axis=2) - own_gaps
             other_scores = self._scores(other_left, totals)
             is_right_larger = 2 * other_left[ROWS] + own_gaps[ROWS] < totals[ROWS]
             is_other = np.where(own_gaps[ROWS] < self.min_leaf, is_right_larger, other_scores > own_scores)
@@ -101,7 +101,7 @@ class SplitRule:
         ordered, ranks, own = histogram.copy(), np.tile(cells.bin, (histogram.shape[1], 1)), cells.categories
         if not len(own):
             return ordered, ranks
-        sums, nodes = histogram[:, :, own], np.arange(histogram.shape[1])[:, None]
+        sums, nodes = histogram.take(own, axis=2), np.arange(histogram.shape[1])[:, None]
         is_common, firsts = sums[ROWS] >= self.min_leaf, np.flatnonzero(cells.bin[own] == 1)
         common = sums * is_common
         ordered[:, :, own[firsts] - 1] += np.add.reduceat(sums - common, firsts, axis=2)

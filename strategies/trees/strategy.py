@@ -120,7 +120,7 @@ class BoostedTrees(PooledStatistic):
             instruction = untold | {"turn": [round.number, outputs.start, outputs.stop, level], "slots": trees.slots()}
             shape = len(trees.asked), len(self._cells.bin), 3
             totals = yield from self.total(HISTOGRAMS, instruction, {HISTOGRAMS: shape})
-            untold = {"splits": trees.split(totals[HISTOGRAMS].transpose(2, 0, 1))}
+            untold = {"splits": trees.split(totals[HISTOGRAMS].transpose(2, 0, 1).copy())}
         return trees, untold
 
     @cached_property

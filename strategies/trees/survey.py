@@ -76,7 +76,8 @@ def _cuts(
     widened = [
         model.columns[index].name
         for index, bins in found.items()
-        if min_count > 1 and len(bins.counts) < most and (bins.lows < bins.highs).any()
+        if min_count > 1 and (bins.lows < bins.highs).any()
+        if len(bins.counts) < most or bins.counts.min() < 2 * min_count
     ]
     return {index: np.unique(bins.cuts.astype(np.float32)) for index, bins in found.items()}, widened
 
