@@ -84,15 +84,17 @@ def predict(
     overrides: Overrides = (),
     explain: bool = False,
     top: int = 5,
+    threshold: float | str | None = None,
 ) -> "pandas.DataFrame":
     """A run's predictions for new rows, which may come in any form that `data.source` takes.
 
     With `client`, they are those of that client's own model. `explain` adds each row's `top` features.
+    `threshold` is the probability from which a row is positive, or a rule such as "sensitivity=0.9" or "youden".
     """
     import pandas
 
     opened, name = run if isinstance(run, Run) else Run(Path(run)), None if client is None else str(client)
-    columns = prediction.joined(prediction.predict(opened, data, overrides, name, top if explain else None))
+    columns = prediction.joined(prediction.predict(opened, data, overrides, name, top if explain else None, threshold))
     for header, cells in columns.items():
         # Beside a gap, pandas would make floats of whole numbers, which spoils a long id.
         if isinstance(cells, list) and set(map(type, cells)) == {int, type(None)}:

@@ -128,6 +128,8 @@ def site(
     from fedsim.deployment.own_rows import OwnRows
     from fedsim.deployment.site import Site
     from fedsim.deployment.trial import describe_site
+    from fedsim.report.validation import joining_verdict
+    from fedsim.store.result import Run
 
     rows = OwnRows(own, data, test, overrides or ())
     if check:
@@ -141,3 +143,5 @@ def site(
     rows.read()
     (worker := Site(own, rows, kit / RUNS)).serve(connection)
     print("The run has ended." + (f" This site's results are in {from_here(worker.result)}" if worker.result else ""))
+    if worker.result and (verdict := joining_verdict(Run(worker.result))):
+        print(verdict)

@@ -144,6 +144,12 @@ def predict(
     client: Annotated[str | None, typer.Option(metavar="NAME", help="Use this client's own model.")] = None,
     explain: Annotated[bool, typer.Option("--explain", help="Add each row's top features.")] = False,
     top: Annotated[int, typer.Option(metavar="N", min=1, help="How many features --explain gives.")] = 5,
+    threshold: Annotated[
+        str | None,
+        typer.Option(
+            metavar="P", help="Predict the positive label from this probability on. Or: sensitivity=0.9, youden."
+        ),
+    ] = None,
 ) -> None:
     """Apply a run's preparation and model to new rows, and print CSV."""
     import shutil
@@ -154,7 +160,7 @@ def predict(
         from fedsim.engine import prediction
         from fedsim.store.result import Run
 
-    blocks = prediction.predict(Run(folder), data, overrides or (), client, top if explain else None)
+    blocks = prediction.predict(Run(folder), data, overrides or (), client, top if explain else None, threshold)
     # A bad cell far down the file should leave no output that could pass for the whole.
     with tempfile.SpooledTemporaryFile(16 * 1024**2) as output:
         for number, columns in enumerate(blocks):

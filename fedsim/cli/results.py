@@ -59,6 +59,10 @@ def describe_run(run: Run) -> str:
     if run.model_sha256:
         lines["model_sha256"] = run.model_sha256
     said = [one_line(note.text, 2000) for note in map(restore, run.details.get("exhibits", ())) if _concludes(note)]
+    if run.settings["evaluate"].get("alone"):
+        from fedsim.report.validation import joining_verdict  # it loads pandas
+
+        said.append(joining_verdict(run))
     ending = "Diverged within" if DIVERGED_ROUND in metrics else "Finished"
     return "\n".join([f"{ending} {count(run.rounds, 'round')} in {from_here(run.path)}", *_aligned(lines), *said])
 

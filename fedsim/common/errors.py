@@ -1,6 +1,7 @@
 """The errors that a user sees, and the wording that they share."""
 
 import difflib
+import logging
 import reprlib
 import sys
 import sysconfig
@@ -116,3 +117,20 @@ def brief(value: object) -> str:
     quoter = reprlib.Repr()
     quoter.maxstring = 80
     return "empty" if value is None else quoter.repr(value)
+
+
+@contextmanager
+def held_warnings() -> Iterator[list[str]]:
+    """Keep warnings back, from work that is repeated and would give the same ones each time."""
+    held, logger = list[str](), logging.getLogger("fedsim")
+
+    def hold(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            held.append(record.getMessage())
+        return False
+
+    logger.addFilter(hold)
+    try:
+        yield held
+    finally:
+        logger.removeFilter(hold)

@@ -10,9 +10,8 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
-from fedsim.common.errors import InputError, SettingError, brief
+from fedsim.common.errors import InputError, SettingError, brief, held_warnings
 from fedsim.comparison.design import Cell, Design, describe_values
-from fedsim.comparison.job import held_warnings
 from fedsim.data.loader import VALIDATION_SHARE
 from fedsim.engine.build import build_federation
 from fedsim.scenario import schema, user_code, yaml_text

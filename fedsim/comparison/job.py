@@ -1,18 +1,13 @@
 """Running one cell, in whichever process."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedsim.common.errors import InputError, RunError, describe
+from fedsim.common.errors import InputError, RunError, describe, held_warnings
 from fedsim.engine.observer import Callbacks, Observer, Watched
 from fedsim.engine.run import run_document
 from fedsim.scenario.document import Document
-
-logger = logging.getLogger("fedsim")
 
 
 @dataclass(frozen=True)
@@ -40,20 +35,3 @@ class Job:
 
 def wording_of(error: Exception) -> str:
     return str(error) if isinstance(error, RunError | InputError) else describe(error)
-
-
-@contextmanager
-def held_warnings() -> Iterator[list[str]]:
-    """Keep warnings back, because every cell would give the same ones."""
-    held: list[str] = []
-
-    def hold(record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.WARNING:
-            held.append(record.getMessage())
-        return False
-
-    logger.addFilter(hold)
-    try:
-        yield held
-    finally:
-        logger.removeFilter(hold)

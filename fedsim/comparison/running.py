@@ -12,13 +12,13 @@ from typing import Any
 from filelock import FileLock
 
 from fedsim.common.cores import cores
-from fedsim.common.errors import ChangedRun, InputError, RunError, brief
+from fedsim.common.errors import ChangedRun, InputError, RunError, brief, held_warnings
 from fedsim.common.files import write_atomically
 from fedsim.common.registry import RAY
 from fedsim.comparison import result, resuming
 from fedsim.comparison.design import DESIGN, Cell, holds_comparison
 from fedsim.comparison.expansion import Expansion, expand, naming, scenario_text
-from fedsim.comparison.job import Job, Outcome, held_warnings
+from fedsim.comparison.job import Job, Outcome
 from fedsim.comparison.on_ray import run_on_ray
 from fedsim.comparison.pool import run_side_by_side
 from fedsim.comparison.result import Comparison

@@ -68,9 +68,11 @@ class Assigner:
         self._deal(owners, splits, [VALIDATION, TEST])
         return Assignment(list(map(str, range(owners.max() + 1))), splits, owners, self.people)
 
-    def as_site(self, name: str, sites: list[str]) -> Assignment:
+    def as_site(self, name: str, sites: list[str], only_tests: bool) -> Assignment:
         """Every row is that of one real site."""
         owners = np.full(len(self.table), sites.index(name))
+        if only_tests:
+            return Assignment(sites, np.where(self.is_given_test, TEST, TRAIN), owners, self.people)
         return Assignment(sites, self._split(sites, np.where(self.is_given_test, ABSENT, owners)), owners, self.people)
 
     def _by_site(self, column: str | None) -> Assignment:
@@ -93,11 +95,8 @@ class Assigner:
 
     def _leaving_out(self, site: str, names: list[str], owners: Indices) -> Assignment:
         """That site is no client, and so its rows are nobody's."""
-        if (number := finder(names)(site)) == ABSENT:
-            raise SettingError("data.test_site", f"there is no site {site!r}. {suggest(site, names[:40])}")
-        if len(names) == 1:
-            raise SettingError("data.test_site", f"{site!r} is the only site, so none is left to train. Remove it.")
-        is_tested, others = owners == number, names[:number] + names[number + 1 :]
+        others, self.settings.test_site = without_test_site(names, site)
+        is_tested = owners == (number := names.index(self.settings.test_site))
         owners = np.where(is_tested, ABSENT, owners - (owners > number))
         is_given = self.is_given_test | is_tested
         splits = replace(self, is_given_test=is_given)._split(others, np.where(is_given, ABSENT, owners))
@@ -181,6 +180,15 @@ class Assigner:
         for split in which:
             rng = stream(self.seed, "test rows" if split == TEST else "validation rows")
             owners[splits == split] = deal_alike(owners[is_training], strata[is_training], strata[splits == split], rng)
+
+
+def without_test_site(sites: list[str], wanted: str) -> tuple[list[str], str]:
+    """The sites that train, and the one that `data.test_site` names, as `sites` spells it."""
+    if (number := finder(sites)(wanted)) == ABSENT:
+        raise SettingError("data.test_site", f"there is no site {wanted!r}. {suggest(wanted, sites[:40])}")
+    if len(sites) == 1:
+        raise SettingError("data.test_site", f"{wanted!r} is the only site, so none is left to train. Remove it.")
+    return sites[:number] + sites[number + 1 :], sites[number]
 
 
 def without_siteless_rows(table: Table, column: str) -> Table:

@@ -80,6 +80,8 @@ class OneSite:
     pool: Pool
     admit: Callable[[list[Sheet]], list[Sheet]]
     """Removes what the site lets nothing read."""
+    only_tests: bool = False
+    """Whether it is the `data.test_site`. It then stands in for another site, whose totals prepare its rows."""
 
 
 Load = Callable[[Settings, Document, Encoder | None, AsWritten | None], Loaded]
@@ -124,6 +126,8 @@ def load_partition(
     training, test, validation = (
         one.admit(sheets) if one and sheets else sheets for sheets in (source.sheets, source.test, source.validation)
     )
+    if one and one.only_tests:  # the code below needs training rows, of which nothing is then sent or fitted
+        test, validation, data.sites_differ = [*training, *validation], [], True
     is_interpreted = not earlier and (not as_written or as_written.prepared)
     sheets, given = [*training, *test, *validation], training[0].dataset
     if any(sheet.dataset for sheet in sheets):
@@ -154,7 +158,7 @@ def load_partition(
         table.forget()
     people = _people(table, len(training), data, site, by_file and not one) if is_interpreted else None
     assigner = Assigner(table, labels, is_given_test, data, settings.seed, len(validation), people, source.untested)
-    assignment = assigner.as_site(one.name, one.sites) if one else assigner.assign(plugin)
+    assignment = assigner.as_site(one.name, one.sites, one.only_tests) if one else assigner.assign(plugin)
     if table.has_arrays:
         table.forget()
     are_sites = plugin.code.target is Sites and len(assignment.clients) <= MAX_SITES
@@ -195,6 +199,7 @@ def _without_rows(settings: Settings, document: Document, one: OneSite | None) -
     needing_rows = {
         "evaluate.unseen": settings.evaluate.unseen,
         "evaluate.subgroups": settings.evaluate.subgroups,
+        "evaluate.alone": settings.evaluate.alone,
         "data.server": settings.data.server_has_rows,
     }
     if key := next((key for key, is_set in needing_rows.items() if is_set), settings.data.fold_key):

@@ -56,17 +56,17 @@ class SetAside:
         server = dataset.validation.select(at_server) if len(at_server) else None
         if not (server or is_unseen.any()):
             return prepared, None, None
-        seen = _part_of(prepared, ~is_unseen, SPLITS, with_strangers=True)
+        seen = part_of(prepared, ~is_unseen, SPLITS, with_strangers=True)
         if not is_unseen.any():
             return seen, None, server
         # An unseen client has no use for validation rows, so all that it was prepared with become its training rows.
-        unseen = _part_of(prepared, is_unseen, ("validation", "train", "test"), with_strangers=False)
+        unseen = part_of(prepared, is_unseen, ("validation", "train", "test"), with_strangers=False)
         if not unseen.dataset.test:
             raise SettingError("evaluate.unseen", "those clients have no test rows to be scored on. Raise data.test.")
         return seen, Unseen(unseen, np.flatnonzero(is_unseen)), server
 
 
-def _part_of(whole: Partition, is_member: NDArray[np.bool_], splits: Sequence[str], with_strangers: bool) -> Partition:
+def part_of(whole: Partition, is_member: NDArray[np.bool_], splits: Sequence[str], with_strangers: bool) -> Partition:
     """Some clients, with their rows of these splits. A stranger is a held-out row that is no client's."""
     numbers, rows, owners = np.append(np.cumsum(is_member) - 1, ABSENT), {}, []
     for new, old in zip(SPLITS, splits, strict=True):

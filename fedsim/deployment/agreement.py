@@ -43,11 +43,11 @@ class Agreement(BaseModel):
         return Loaded(info, data, settings.partition, {})
 
 
-def agree(dispatcher: Dispatcher, run: str, is_secure: bool) -> Agreement:
-    """It needs every site, and waits for one whose file does not fit to come back with a better one."""
-    if is_secure and len(dispatcher.sites) < 2:
+def agree(dispatcher: Dispatcher, run: str, sites: list[str], is_secure: bool) -> Agreement:
+    """It needs all the `sites`, and waits for one whose file does not fit to come back with a better one."""
+    if is_secure and len(sites) < 2:
         raise InputError("privacy.secure_sum: it needs two sites or more. Add one, or make kits without it.")
-    while not (agreement := _attempt(dispatcher, Terms(run=run, sites=dispatcher.sites), is_secure)):
+    while not (agreement := _attempt(dispatcher, Terms(run=run, sites=sites), is_secure)):
         pass
     return agreement
 
@@ -65,7 +65,7 @@ def _attempt(dispatcher: Dispatcher, terms: Terms, is_secure: bool) -> Agreement
         shares = [own.shares for own in progress.values()]
         try:
             terms.totals = terms.totals.plus(
-                [_sum_securely(dispatcher, Summaries().plus(shares))] if is_secure else shares
+                [_sum_securely(dispatcher, terms.sites, Summaries().plus(shares))] if is_secure else shares
             )
         except SumFailed as error:
             logger.warning("The sites' summaries are asked for again: %s.", error)
@@ -98,7 +98,7 @@ def _one_pass(dispatcher: Dispatcher, terms: Terms) -> dict[str, Progress] | Non
     return None if errors else progress
 
 
-def _sum_securely(dispatcher: Dispatcher, layout: Summaries) -> Summaries:
+def _sum_securely(dispatcher: Dispatcher, sites: list[str], layout: Summaries) -> Summaries:
     def ask(phase: str, messages: dict[str, Any]) -> dict[str, Any]:
         shared = {"phase": phase} | ({"layout": layout.model_dump()} if phase == ADVERTISE else {})
         orders = {
@@ -109,7 +109,7 @@ def _sum_securely(dispatcher: Dispatcher, layout: Summaries) -> Summaries:
             site: answer.parts.get(wire.ADD_UP) for site, answer in answers.items() if not isinstance(answer, Failure)
         }
 
-    return layout.filled(secure_sum(dispatcher.sites, len(layout.vector(layout)), ask).values.tolist())
+    return layout.filled(secure_sum(sites, len(layout.vector(layout)), ask).values.tolist())
 
 
 def _concluded(terms: Terms, facts: dict[str, Facts]) -> Agreement:

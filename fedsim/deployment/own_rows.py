@@ -13,6 +13,7 @@ from fedsim.data.federated_statistics import FederatedStatistics, Summaries, Uns
 from fedsim.data.loader import READING_KEYS, Load, OneSite, load_partition
 from fedsim.data.sheet import Sheet
 from fedsim.data.sources import Sources, sharing_sources
+from fedsim.data.spelling import finder
 from fedsim.deployment import kit
 from fedsim.deployment.kit import Kit
 from fedsim.deployment.limits import Limits, check_epsilon_cap
@@ -50,6 +51,9 @@ class OwnRows:
             self.document.override("data.test", test)
         with self.document.locating():
             settings = schema.validate(self.document.values)
+        site, tested = own.manifest.site, settings.data.test_site
+        self.only_tests = bool(tested) and finder([site])(str(tested)) == 0
+        """Whether this is the site that the scenario leaves out of training."""
         self.is_masked = settings.has_secure_sum
         self.floor = Floor(max(settings.min_count, self.limits.min_count), own.manifest.site)
         self.pool = FederatedStatistics(self.origin, Summaries(), self.floor)
@@ -76,8 +80,12 @@ class OwnRows:
         return federation
 
     def load(self, terms: Terms) -> Load:
-        one = OneSite(self._kit.manifest.site, terms.sites, self.pool, self.admit)
+        one = OneSite(self.client_in(terms), terms.sites, self.pool, self.admit, self.only_tests)
         return partial(load_partition, one=one, earlier=terms.earlier)
+
+    def client_in(self, terms: Terms) -> str:
+        """The client whose rows these are. A site that only tests is none, and takes the place of the first."""
+        return site if (site := self._kit.manifest.site) in terms.sites else terms.sites[0]
 
     def admit(self, sheets: list[Sheet]) -> list[Sheet]:
         return [self.limits.admit(sheet) for sheet in sheets]

@@ -9,6 +9,7 @@ from typing import Any
 
 from fedsim.common.errors import InputError, SettingError, is_users_file
 from fedsim.common.registry import DEPLOYMENT
+from fedsim.data.assignment import without_test_site
 from fedsim.data.server_rows import AT_THE_SERVER
 from fedsim.data.sources import AT_THE_SITES, find_origin
 from fedsim.deployment.kit import FILES
@@ -42,6 +43,8 @@ def pack_for_kits(document: Document, sites: list[str]) -> Packed:
     document.override("runtime.name", DEPLOYMENT)
     with document.locating():
         settings = schema.validate(document.values)
+        if settings.data.test_site:
+            sites, _ = without_test_site(sites, settings.data.test_site)
         packed = replace(pack(document, settings, len(sites)), server_rows=server_source(document, settings))
         if settings.quorum > len(sites):
             raise SettingError("quorum", f"it is {settings.quorum}, but --sites names {len(sites)}. Lower it.")

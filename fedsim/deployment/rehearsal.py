@@ -64,13 +64,17 @@ class Rehearsal(Server):
             raise InputError(
                 f"{folder}: it already holds {RESULTS}, which a run would overwrite. Choose another --out."
             )
-        names, scratch = list(self._partition.clients), Path(self.stack.enter_context(tempfile.TemporaryDirectory()))
+        clients, test_site = list(self._partition.clients), federation.settings.data.test_site
+        names, scratch = (
+            [*clients, *filter(None, [test_site])],
+            Path(self.stack.enter_context(tempfile.TemporaryDirectory())),
+        )
         listener = self.stack.enter_context(Address("127.0.0.1", 0).listen())
         shutil.rmtree(kits := folder.absolute() / _KITS, ignore_errors=True)  # of an earlier start, on another port
         issuing.make_kits(kits, self._packed, Address(*listener.getsockname()), names)
         own, source = Kit.open(kits / issuing.SERVER, "server"), self._source
         if source is None:
-            rehearsed_site.deal(self._partition, scratch)
+            rehearsed_site.deal(self._partition, scratch, bool(test_site))
         self.stack.callback(self._stop_children)
         site_kits = {name: kits / issuing.SITES / safe_name(name) for name in names}
         admitted = {public_pem(read_key(path / SITE_KEY)): name for name, path in site_kits.items()}
@@ -88,9 +92,9 @@ class Rehearsal(Server):
                 for name in names[first::_PROCESSES]
             ]
             self._start_child(json.dumps(roles))
-        self.terms = Terms(run=_RUN, sites=names)
+        self.terms = Terms(run=_RUN, sites=clients)
         if source is not None:
-            agreement = agree(self.dispatcher, _RUN, federation.settings.has_secure_sum)
+            agreement = agree(self.dispatcher, _RUN, clients, federation.settings.has_secure_sum)
             self.terms = agreement.terms
             if _outline(agreement.loaded(federation.settings).partition) != _outline(federation.data):
                 raise RunError(

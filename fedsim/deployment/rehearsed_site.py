@@ -46,16 +46,19 @@ class Role(BaseModel):
     dealt: Path
 
 
-def deal(partition: Partition, folder: Path) -> None:
+def deal(partition: Partition, folder: Path, has_test_site: bool) -> None:
     """Write each client's rows, for a partition that only a simulation can make."""
     dataset = partition.dataset
     if isinstance(dataset.train, LazyRows):
         (folder / _EXAMPLES).write_bytes(_pickled(dataset.train.examples))
-    for number, client in enumerate(partition.clients):
-        data = partition.data_of(client, 0)
+    views = [partition.data_of(client, 0) for client in partition.clients]
+    if has_test_site:  # as at a real one, its rows stand for training rows too
+        tested, owners = replace(dataset, train=dataset.test, texts={}), np.zeros(len(dataset.test), np.int64)
+        views.append(Partition(tested, [""], [owners, owners[:0], owners], partition.seed).data_of("", 0))
+    for number, data in enumerate(views):
         own: dict[str, Any] = {
             "splits": [(rows.held.x, rows.held.y) for rows in (data.train, data.validation, data.test)],
-            "texts": {column: data.texts(column) for column in dataset.texts},
+            "texts": {column: data.texts(column) for column in dataset.texts if data.client},
             "preparation": dataset.preparation.model_dump(),
             "subgroups": data.subgroups,
         }
@@ -93,8 +96,8 @@ class _RehearsedRows(OwnRows):
 
     def load(self, terms: Terms) -> Load:
         def dealt(settings: Settings, *_: Any) -> Loaded:
-            number = terms.sites.index(self._name)
-            own = Snapshot.unpack((self._role.dealt / f"rows-{number}").read_bytes()).restore()
+            number, file = terms.sites.index(self.client_in(terms)), [*terms.sites, self._name].index(self._name)
+            own = Snapshot.unpack((self._role.dealt / f"rows-{file}").read_bytes()).restore()
             splits = [Rows(*split) for split in own["splits"]]
             if "written" in own:
                 cells, folder = own["written"]

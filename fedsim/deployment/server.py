@@ -17,6 +17,8 @@ from fedsim.core import hooks
 from fedsim.core.replies import Failure, PartialAggregate, Reply
 from fedsim.core.round import Op, Request, Round
 from fedsim.core.spec import MethodSpec
+from fedsim.data.assignment import without_test_site
+from fedsim.data.federated import FederatedData, FederationInfo
 from fedsim.deployment import certificates, kit, wire
 from fedsim.deployment.address import Address
 from fedsim.deployment.agreement import Agreement, agree
@@ -89,6 +91,7 @@ class Server(Runtime):
     def started(self, federation: Federation, states: ClientStates, folder: Path) -> Iterator[None]:
         self._federation, self._states, self.min_count = federation, states, federation.settings.min_count
         self.connect(federation, folder)
+        self._sites = self.scored_clients(federation)
         self._terms = self.terms.model_dump()
         yield
 
@@ -96,9 +99,17 @@ class Server(Runtime):
     def connect(self, federation: Federation, folder: Path) -> None:
         """Open the dispatcher, and settle the terms."""
 
+    def scored_clients(self, federation: Federation) -> FederatedData:
+        data = federation.data
+        if not (others := [site for site in self.dispatcher.sites if site not in data.clients]):
+            return data
+        # The test site tells its number of rows only with its metrics.
+        rows = {site: data.row_counts(site) for site in data.clients} | dict.fromkeys(others, (0, 0, 1))
+        return FederationInfo(data.preparation, data.sample.dtype, rows, data.seed)
+
     def send(self, request: Request) -> Iterator[PartialAggregate]:
         answers = self._ask(request)
-        for chunk in self._federation.data.chunks(request.instructions, self._federation.plan.chunk):
+        for chunk in self._sites.chunks(request.instructions, self._federation.plan.chunk):
             yield request.aggregate({site: _as_reply(answers.pop(site)) for site in chunk})
 
     def finish(self, round: Round) -> None:
@@ -165,24 +176,28 @@ class KitServer(Server):
         own.warn_if_exposed(kit.SERVER_KEY)
         self._kit = own
         self._listener = listener
+        self._test_sites: list[str] = []
 
     def prepare(self, document: Document, stored: Identity | None, build: Build) -> Federation:
         agreement = Agreement.model_validate(stored.agreement) if stored and stored.agreement else None
         if stored and not agreement:
             raise InputError("--resume: that folder holds a simulation. Name the deployment's own with --out.")
         admitted = in_site_order(list(self._kit.admitted().values()))
-        sites = agreement.terms.sites if agreement else admitted
-        if not sites:
+        if not (agreement or admitted):
             raise InputError(f"{self._kit.path}: it admits no site. Add one with `fedsim deploy add`.")
+        with document.locating():
+            settings = schema.validate(document.values)
+            if settings.data.test_site:
+                admitted, *self._test_sites = without_test_site(admitted, settings.data.test_site)
+        sites = agreement.terms.sites if agreement else admitted
         if newcomers := [site for site in admitted if site not in sites]:
             logger.warning("A run keeps the sites that it began with, so %s joins only the next.", newcomers[0])
         self.requires_everyone = document.values.get("quorum") is None
         self._find_own_rows(document)
         if not agreement:  # a resume waits with this, because one that is refused should not end the sites
-            with document.locating():
-                is_masked = schema.validate(document.values).has_secure_sum
             self._start(sites)
-            agreement = agree(self.dispatcher, f"{datetime.now(UTC):%Y-%m-%d-%H%M}-{secrets.token_hex(3)}", is_masked)
+            run = f"{datetime.now(UTC):%Y-%m-%d-%H%M}-{secrets.token_hex(3)}"
+            agreement = agree(self.dispatcher, run, sites, settings.has_secure_sum)
         federation = build(agreement.loaded)
         self.terms, federation.agreement = agreement.terms, agreement.model_dump()
         return federation
@@ -206,7 +221,7 @@ class KitServer(Server):
 
     def _start(self, sites: list[str]) -> None:
         self.open(self._kit, self._listener, self._kit.admitted)
-        self.dispatcher.sites = sites
+        self.dispatcher.sites = sites = [*sites, *self._test_sites]
         logger.info("Listening on %s for %s.", Address(*self._listener.getsockname()[:2]), ", ".join(sites))
 
 

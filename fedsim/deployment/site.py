@@ -32,9 +32,11 @@ from fedsim.deployment.own_rows import OwnRows, facts_of
 from fedsim.deployment.site_store import SiteStore, write_result
 from fedsim.deployment.transport.envelopes import Envelope
 from fedsim.deployment.wire import ErrorCode, Order, Progress, Receipt, Terms
+from fedsim.engine.joining import gains_of_joining
 from fedsim.runtimes.federation import Federation
 from fedsim.store.checkpoint import EMPTY
 from fedsim.store.codec import Snapshot
+from fedsim.store.folder import JOINING, write_csv
 from fedsim.transforms.disclosure_floor import DisclosureFloor
 from fedsim.transforms.example_level import SPENT, ExampleLevel
 from fedsim.transforms.privacy.accounting import Ledger
@@ -45,6 +47,7 @@ from fedsim.transforms.privacy.summing import Summand
 logger = logging.getLogger("fedsim")
 
 SENT, _LEDGER = "sent.jsonl", "privacy.sqlite"
+_OF_A_TEST_SITE = [(op.kind, op) for op in (Op.SCORE, Op.VALIDATE)]
 _ONE_AT_A_TIME = threading.Lock()  # a rehearsal has several sites in a process, and they share its generators
 
 
@@ -118,6 +121,8 @@ class Site:
     def _work(self, order: Order, parts: Parts) -> tuple[Receipt, Parts]:
         if order.task in (wire.END, wire.FAIL):
             return Receipt(), {}
+        if self._rows.only_tests and (order.task, order.op) not in _OF_A_TEST_SITE:
+            return self._failure(order, "it is the data.test_site, and the server asked for more than a test")
         self._error_code = "unfit"
         if order.task == wire.ADD_UP:
             return self._add_up(order, parts)
@@ -129,6 +134,10 @@ class Site:
         try:
             federation = self._prepared(terms)
         except Unsettled:
+            if self._rows.only_tests:
+                raise InputError(
+                    f"{self._rows.origin}: its columns are not those of the other sites. Match them."
+                ) from None
             raise InputError(f"{self._rows.origin}: it is not the data that this run began with. Give that.") from None
         self._error_code = "lost"
         if self._store is None:
@@ -142,7 +151,7 @@ class Site:
         if order.op not in tuple(Op):
             return self._failure(order, "the server asked for something that fedsim does not do")
         header, instruction = Header(Op(order.op), order.topic, orders=order.orders), wire.instruction_in(parts)
-        data = federation.data.data_of(self.name, order.round)
+        data = federation.data.data_of(self._rows.client_in(terms), order.round)
         floor = DisclosureFloor(self._rows.floor, federation.client, federation.spec, data)
         worker, settings, limits = federation.worker(floor), federation.settings, self._rows.limits
         seeding = partial(secret_globals, self._store.secret_for(header, instruction))
@@ -150,9 +159,12 @@ class Site:
             folder = self._results or self._store.folder
             try:
                 with seeding(settings.seed, "export", "", order.round):
-                    data = worker.final_view(self.name, order.round)
-                    write_result(federation, instruction, stored, data, self._metrics, folder)
+                    view = worker.final_view(self.name, order.round)
+                    write_result(federation, instruction, stored, view, self._metrics, folder)
                     report = floor.screen_report(worker.report(stored))
+                if settings.evaluate.alone:
+                    logger.info("Training on this site's rows alone, to compare. The result stays here.")
+                    write_csv(folder / JOINING, gains_of_joining(federation, data, instruction, stored))
             except CODE_FAILURES as error:
                 return self._failure(order, describe(error))
             self.result = folder
@@ -216,7 +228,7 @@ class Site:
         """The rows and the model are loaded once for a run."""
         if self._ready is None or self._ready[0] != terms:
             self._ready = self._store = None
-            if self.name not in terms.sites:
+            if self.name not in terms.sites and not self._rows.only_tests:
                 raise InputError(f"the run began without site {self.name}. It can join the next one.")
             self._ready = terms, self._rows.federation(terms)
         return self._ready[1]

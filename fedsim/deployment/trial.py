@@ -24,10 +24,7 @@ def describe_site(own: Kit, rows: OwnRows) -> str:
     DisclosureFloor(floor, federation.client, federation.spec, partition.data_of(name, 0)).view(Op.EVALUATE)
     _compare_columns(own, rows.origin, read)
     train, validation, test = partition.row_counts(name)
-    lines = [
-        f"Data: {train:,} training, {validation:,} validation and {test:,} test rows in {rows.origin}.",
-        f"Columns read: {', '.join(map(repr, read)) or 'none'}.",
-        "",
+    of_training = [
         "Before round 1, this would leave the site: those numbers of rows, with 0 for held-out ones "
         f"under {floor.min_count}, and",
         *_summaries(rows.pool.shares),
@@ -35,8 +32,18 @@ def describe_site(own: Kit, rows: OwnRows) -> str:
         *["  Of these, a secure sum shows the server only the names and all sites' totals."] * rows.is_masked,
         "In a round that it takes part in:",
         *_replies(federation),
+    ]
+    others = "" if rows.only_tests else f"{train:,} training, {validation:,} validation and "
+    lines = [
+        f"Data: {others}{test:,} test rows in {rows.origin}.",
+        f"Columns read: {', '.join(map(repr, read)) or 'none'}.",
+        "",
+        *(["This site only tests the model of the others."] if rows.only_tests else of_training),
         "In an evaluation:",
         "  its metrics, such as the accuracy, and the sums behind them, such as its test rows' counts by label",
+        "For the final model:",
+        "  further sums for its intervals and calibration"
+        + "".join(f", and for each subgroup of {column!r}" for column in federation.data.preparation.subgroups),
         *(["At the end:", "  what its client adds to the report"] if "report" in federation.spec.client_hooks else ()),
         f"Each of these needs {floor.min_count} rows behind it." + " Withheld:" * bool(floor.withheld),
         *(f"  {what}" for what in floor.withheld),

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 
 from fedsim.common.errors import InputError, SettingError, blaming
-from fedsim.common.floor import Floor
+from fedsim.common.floor import MAX_SITES, Floor
 from fedsim.common.randomness import SecretSeed, keyed_globals, mark_forward_passes
 from fedsim.common.registry import RAY
 from fedsim.core.client import Client
@@ -76,6 +76,7 @@ def build_federation(
         if not load:  # else the rows are one site's, or at the sites
             require_validation_rows(federation.settings, len(federation.partition.dataset.validation))
     federation.keeps_preparation, federation.has_default_rounds = kept is not None, has_default_rounds
+    federation.document = document
     return federation
 
 
@@ -185,10 +186,7 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     first = set_up(strategy, client, spec, start, f"setting up {spec.name}")
     spec = MethodSpec.read(strategy, client, spec.name, {each.name: each for each in transforms})  # after `setup`
     _check_transforms(transforms, strategy, spec, first)
-    if settings.data.test_site and not spec.is_one_model:
-        raise SettingError(
-            "data.test_site", f"{spec.name} has no one model to test at a site that never trained. Remove it."
-        )
+    _check_validation(settings, loaded, spec)
     if loaded.unseen:
         check_unseen(loaded.unseen, strategy, spec, first)
 
@@ -247,6 +245,19 @@ def set_up(strategy: Strategy, client: Client, spec: MethodSpec, start: Round, a
         strategy.setup(first)
         strategy.equip(client, first)
     return first
+
+
+def _check_validation(settings: Settings, loaded: Loaded, spec: MethodSpec) -> None:
+    data, evaluate = loaded.data, settings.evaluate
+    if data.test_site and not spec.is_one_model:
+        raise SettingError("data.test_site", f"{spec.name} has no one model to test at a new site. Remove it.")
+    if evaluate.subgroups and data.test == 0 and not data.fold_key:
+        raise SettingError("evaluate.subgroups", "there are no test rows. Set data.test to a share, such as 0.2.")
+    if evaluate.alone and data.test == 0 and not data.fold:
+        raise SettingError("evaluate.alone", "no site that trains has test rows. Set data.test, or data.fold.")
+    if evaluate.alone and (count := len(loaded.partition.clients)) > MAX_SITES:
+        problem = f"it trains a model for each client, and takes up to {MAX_SITES}, not {count:,}"
+        raise SettingError("evaluate.alone", f"{problem}. Compare with the strategy local instead.")
 
 
 def _check_transforms(transforms: list[Transform], strategy: Strategy, spec: MethodSpec, first: Round) -> None:

@@ -200,7 +200,8 @@ def _score_at_clients(federation: Federation, runtime: Runtime, round: Round) ->
         instructions = {client: {WEIGHTS: round.weights} for client in clients}
         return Request(Op.SCORE, round, instructions, expected_metrics(federation.client.model.task))
 
-    over_clients = _summaries(federation, _ask_clients(federation, runtime.send, plan))
+    scoring = replace(federation, data=runtime.scored_clients(federation))
+    over_clients = _summaries(scoring, _ask_clients(scoring, runtime.send, plan))
     pooled = {name.removeprefix("row_"): value for name, value in over_clients.items() if name.startswith("row_")}
     return Evaluation({name: value for name, value in pooled.items() if name not in RESERVED_METRICS})
 

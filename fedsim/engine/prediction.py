@@ -35,6 +35,7 @@ from fedsim.data.table import Table
 from fedsim.data.written import Written
 from fedsim.engine.build import first_round, set_up
 from fedsim.engine.method import build_strategy, build_task, resolve_method, with_options
+from fedsim.engine.threshold import at_threshold, resolve_threshold
 from fedsim.models.model import Model
 from fedsim.scenario import schema
 from fedsim.scenario.document import Document, Overrides
@@ -51,16 +52,24 @@ FLAG = "flag"
 
 
 def predict(
-    run: Run, data: Any, overrides: Overrides = (), client_name: str | None = None, top: int | None = None
+    run: Run,
+    data: Any,
+    overrides: Overrides = (),
+    client_name: str | None = None,
+    top: int | None = None,
+    threshold: float | str | None = None,
 ) -> Iterator[Columns]:
     """The output in blocks, with a row for each row of the data, in its order. `top` asks for explanations."""
+    cut = None if threshold is None else resolve_threshold(run, threshold)
     predictor = restore_predictor(run, overrides, client_name, top)
     preparation, flagged, rows = run.preparation, 0, 0
     waiting: list[Block] = []  # the columns are known only once there is a row to predict
     predicted: Columns = {}
     for block in read_new_rows(data, predictor.settings, preparation, predictor.reads_as_written):
         waiting.append(block)
-        predicted = predictor.predict(block.table) if len(block.table) else predicted
+        if len(block.table):
+            predicted = predictor.predict(block.table)
+            predicted = predicted if cut is None else at_threshold(predicted, preparation, cut)
         while predicted and waiting:
             columns = _output(own := waiting.pop(0), predicted, preparation)
             flagged, rows = flagged + sum(map(bool, columns.get(FLAG, ()))), rows + own.rows

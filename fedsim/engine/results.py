@@ -75,7 +75,8 @@ def collect_exhibits(federation: Federation, runtime: Runtime, round: Round, cli
 def _note_withheld(federation: Federation, runtime: Runtime, clients: Columns) -> list[dict[str, Any]]:
     """Which sites the final metrics of a deployment leave out. `clients` has the columns of clients.csv."""
     task, names = federation.client.model.task, federation.data.clients
-    if not runtime.min_count or not task.main_metric or not federation.client.model.names:
+    has_test_rows = federation.settings.data.test != 0 or federation.settings.data.fold
+    if not (runtime.min_count and has_test_rows and task.main_metric and federation.client.model.names):
         return []
 
     def lacking(metric: str) -> list[str]:

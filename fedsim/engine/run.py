@@ -17,12 +17,12 @@ from fedsim.engine.loop import run_rounds
 from fedsim.engine.observer import Observer
 from fedsim.engine.results import collect_details, collect_exhibits, export, refuse_to_replace
 from fedsim.engine.resume import has_finished, missing_results, restore_copies, resumed_state, where_it_is_now
-from fedsim.engine.validation import validate
+from fedsim.engine.validation import gains_of_each, validate
 from fedsim.runtimes.federation import Federation
 from fedsim.runtimes.runtime import Runtime, runtime_named
 from fedsim.scenario.document import Document, dotted
 from fedsim.store import folder as folders
-from fedsim.store.folder import CLIENTS, CURVES, UNSEEN, RunFolder, claim, summarise
+from fedsim.store.folder import CLIENTS, CURVES, JOINING, UNSEEN, RunFolder, claim, summarise
 from fedsim.store.result import Run
 
 logger = logging.getLogger("fedsim")
@@ -95,6 +95,7 @@ def run_federation(
                 folder.write_details(details | {"exhibits": exhibits})
             export(federation, runtime, last, folder.path)
             with_own_models = runtime.own_models_sha256(last) if federation.spec.personalised else None
+        folder.write_table(JOINING, gains_of_each(federation, runtime, last, checkpointer.states))
         folder.write_model(state)
         folder.write_columns(CLIENTS, final.clients)
         if federation.unseen:

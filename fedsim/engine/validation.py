@@ -17,9 +17,11 @@ from fedsim.core.round import Metrics, Op, Request, Round, as_metric
 from fedsim.core.scores import METRICS, STATISTICS
 from fedsim.core.validation import ALL, ROWS, Sums, Validator
 from fedsim.engine.evaluation import Evaluation
+from fedsim.engine.joining import gains_of_joining
 from fedsim.runtimes.federation import Federation
 from fedsim.runtimes.runtime import Runtime
-from fedsim.store.folder import CALIBRATION, INTERVALS, SUBGROUPS
+from fedsim.store.checkpoint import ClientStates
+from fedsim.store.folder import CALIBRATION, CURVES, INTERVALS, SUBGROUPS
 from fedsim.tasks import RANKING, Statistics
 from fedsim.tasks.intervals import Estimate
 
@@ -54,8 +56,25 @@ def validate(federation: Federation, runtime: Runtime, round: Round, final: Eval
             CALIBRATION: task.calibration(sums[ALL], federation.settings.min_count),
             SUBGROUPS: list(_subgroup_rows(validator, federation, sums)),
         }
+        if federation.settings.data.test_site and not final.curve:  # a real one is no client, and so gave none
+            tables[CURVES] = task.curve(sums[ALL], federation.settings.min_count)
     intervals = {name: ends for name, (_, *ends) in found.items() if None not in ends}
     return Validation({name: estimate.value for name, estimate in found.items()}, intervals, tables)
+
+
+def gains_of_each(federation: Federation, runtime: Runtime, round: Round, states: ClientStates) -> list[dict[str, Any]]:
+    """The rows of a simulation's joining.csv. A real site makes and keeps its own."""
+    if not federation.settings.evaluate.alone or runtime.min_count:
+        return []
+    logger.info("Training each client alone, to compare.")
+    instructions = hooks.plan_evaluation(federation.strategy, round, Op.FINISH, {}).instructions
+    return [
+        row
+        for client, instruction in instructions.items()
+        for row in gains_of_joining(
+            federation, federation.data.data_of(client, round.number), instruction, states.get(client)
+        )
+    ]
 
 
 def _sums(validator: Validator, federation: Federation, runtime: Runtime, round: Round, final: Evaluation) -> Sums:
@@ -78,7 +97,8 @@ def _sums(validator: Validator, federation: Federation, runtime: Runtime, round:
 
 
 def _ask_clients(validator: Validator, federation: Federation, runtime: Runtime, round: Round) -> Sums:
-    data, expected = federation.data, {METRICS: Part(), STATISTICS: Part(validator.packed({}), "sum", weighted=False)}
+    data = runtime.scored_clients(federation)
+    expected = {METRICS: Part(), STATISTICS: Part(validator.packed({}), "sum", weighted=False)}
     tested = [client for client, rows in zip(data.clients, data.sizes["test"], strict=True) if rows]
     if federation.spec.personalised:
         request = hooks.plan_evaluation(federation.strategy, round, Op.VALIDATE, expected, tested)

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas
 
 from fedsim.common.exhibits import Table
-from fedsim.report import calibration_plot, wording
+from fedsim.report import calibration_plot, charts, wording
 from fedsim.report.page import Figure, Section
-from fedsim.store.folder import CALIBRATION, INTERVALS, SUBGROUPS
+from fedsim.store.folder import CALIBRATION, INTERVALS, JOINING, SUBGROUPS
 from fedsim.store.result import Run
 from fedsim.tasks.calibration import INTERCEPT, SLOPE
 
@@ -23,6 +24,57 @@ def sections(run: Run) -> Iterator[Section]:
         return
     yield from _validation(run)
     yield from _subgroups(run)
+    yield from _joining(run)
+
+
+def joining_verdict(run: Run) -> str:
+    """What `evaluate.alone` has shown, in a sentence or two."""
+    if (table := run.table(JOINING)).empty:
+        is_at_sites = run.settings["evaluate"].get("alone")
+        return f"Each site has its own {JOINING}, which says whether joining helped it." if is_at_sites else ""
+    if (main := _main_gains(run, table)).empty:
+        return "No site could compare the federation's model with one of its own."
+    rows, name = main.to_dict("records"), main["metric"].iloc[0]
+    better, worse, sites = (main["gain_low"] > 0).sum(), (main["gain_high"] < 0).sum(), table["client"].nunique()
+    if sites > 1:
+        return (
+            f"By {name}, joining clearly helps {better} of {sites} sites and clearly harms {worse}. "
+            "Clearly means that the 95% interval of the gain leaves out zero."
+        )
+    (row,), effect = rows, "clearly helps" if better else "clearly harms" if worse else "makes no clear difference to"
+    return (
+        f"Joining {effect} this site. On its {wording.count(row['test_rows'], 'test row')}, {name} is "
+        f"{wording.number(row['federated'])} with the federation and {wording.number(row['alone'])} alone, a gain of "
+        f"{wording.number(row['gain'], '+')} (95% interval {_ends(row['gain_low'], row['gain_high'], '+')}). "
+        f"{JOINING} has the other metrics."
+    )
+
+
+def _main_gains(run: Run, table: pandas.DataFrame) -> pandas.DataFrame:
+    names = table["metric"].dropna().tolist() if "metric" in table else []
+    name = next((name for name in (run.preparation.make_task().main_metric, *names) if name in names), None)
+    return table[table["metric"] == name] if name else pandas.DataFrame()
+
+
+def _joining(run: Run) -> Iterator[Section]:
+    if not (verdict := joining_verdict(run)):
+        return
+    figures, tables = [], []
+    if not (main := _main_gains(run, table := run.table(JOINING))).empty:
+        name, gains = main["metric"].iloc[0], main["gain"].to_numpy()
+        reaches = np.array([gains - main["gain_low"], main["gain_high"] - gains], float)
+        draw = partial(
+            charts.dots, rows=list(main["client"]), series={"": (gains, reaches)}, x=f"gain in {name}", zero=True
+        )
+        caption = "On each site's own test rows, with 95% intervals. A positive gain favours joining."
+        figures.append(Figure("joining", "Gain on training alone", caption, draw))
+        rows = main if len(main) > 1 else table.dropna(subset="metric")
+        columns: dict[str, Any] = {
+            key: rows[key] for key in ("client", "test_rows", "metric", "federated", "alone", "gain")
+        }
+        columns["95% interval"] = list(map(partial(_ends, sign="+"), rows["gain_low"], rows["gain_high"]))
+        tables.append(Table("", columns, f"{JOINING} has every metric."))
+    yield Section("Does joining help?", [verdict], figures, tables)
 
 
 def _validation(run: Run) -> Iterator[Section]:

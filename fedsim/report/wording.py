@@ -10,9 +10,9 @@ MISSING = "n/a"
 
 
 def is_lower_better(metric: str) -> bool:
-    from fedsim.tasks import LOWER_IS_BETTER  # here, so that charts can be drawn without loading torch
+    from fedsim import tasks  # here, so that charts can be drawn without loading torch
 
-    return not (LOWER_IS_BETTER | {"mse", "error", "std"}).isdisjoint(metric.split("_"))
+    return tasks.is_lower_better(metric)
 
 
 def is_count(value: float | None) -> bool:

@@ -17,6 +17,7 @@ from fedsim.data.summaries import Pool
 from fedsim.runtimes.devices.fleet import Fleet
 from fedsim.runtimes.plan import Plan
 from fedsim.runtimes.worker import ClientWorker
+from fedsim.scenario.document import Document
 from fedsim.scenario.schema import Settings
 from fedsim.store.identity import Identity
 from fedsim.transforms.transform import Transform, client_halves
@@ -48,6 +49,8 @@ class Federation:
     """What a deployment's sites agreed about their data."""
     keeps_preparation: bool = False
     has_default_rounds: bool = False
+    document: Document = field(default_factory=lambda: Document({}), repr=False)
+    """The scenario as it was given."""
 
     @property
     def partition(self) -> Partition:

@@ -10,6 +10,7 @@ from typing import Any, cast
 from fedsim.core.replies import PartialAggregate
 from fedsim.core.round import Request, Round
 from fedsim.core.spec import MethodSpec
+from fedsim.data.federated import FederatedData
 from fedsim.data.loader import Load
 from fedsim.runtimes import RUNTIMES
 from fedsim.runtimes.federation import Federation
@@ -59,6 +60,10 @@ class Runtime(ABC):
     @abstractmethod
     def reports(self, round: Round) -> dict[str, Any]:
         """After `finish`, what each client's `report` gave."""
+
+    def scored_clients(self, federation: Federation) -> FederatedData:
+        """Those that can be asked to score the global model. A deployment's `data.test_site` is one, and no client."""
+        return federation.data
 
     def finish(self, round: Round) -> None:  # noqa: B027
         """Tell the clients of the final model."""

@@ -117,7 +117,10 @@ class ClientWorker:
                 return Reply(self.spec.queries[header.topic](client, instruction, state, data), examples=1)
             case Op.VALIDATE:
                 validator = Validator(client.model.task, client.model.preparation.subgroups)
-                sums = validator.sums(partial(self._score, instruction, state, data), data.test, data.subgroups)
+                # The model is the one that the run's headline is about.
+                score = partial(self.evaluate_on, instruction, state, data)
+                score = score if self.spec.personalised else partial(client.score, instruction[WEIGHTS])
+                sums = validator.sums(score, data.test, data.subgroups)
                 return Reply({METRICS: {}, STATISTICS: validator.packed(sums)}, examples=1)
             case Op.SCORE:
                 metrics = score_splits(client.score, instruction[WEIGHTS], data.test, data.validation)
@@ -128,10 +131,8 @@ class ClientWorker:
         numbers = {name: as_metric(value) for name, value in metrics.items()}
         return Reply({METRICS: numbers, STATISTICS: statistics_part(client.model.task, metrics)}, examples=1)
 
-    def _score(self, instruction: Parts, state: Parts, data: ClientData, rows: Rows) -> dict[str, float]:
-        """Of the model that the run's headline is about: the client's own, or else the global one."""
-        if not self.spec.personalised:
-            return self.client.score(instruction[WEIGHTS], rows)
+    def evaluate_on(self, instruction: Parts, state: Parts, data: ClientData, rows: Rows) -> dict[str, float]:
+        """The client's evaluation, as if these were its only held-out rows."""
         view = data.without_splits(["validation"])
         view.test = rows
         return self.client.evaluate(instruction, state, view)

@@ -76,6 +76,9 @@ class EvaluateSettings(Block):
         default=[],
         description="Columns by whose values the final metrics are also given. `{age: [40, 65]}` cuts one of numbers.",
     )
+    alone: bool = Field(
+        default=False, description="Each site also trains alone, and compares the two models on its own test rows."
+    )
     divergence: Literal["fail", "record"] | None = Field(
         default=None,
         description="Whether a run that diverges fails, or ends with the metric `diverged_round`. "

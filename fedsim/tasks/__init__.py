@@ -250,6 +250,10 @@ class SummedTask(Task, ABC):
         return []
 
 
+def is_lower_better(metric: str) -> bool:
+    return not (LOWER_IS_BETTER | {"mse", "error", "std"}).isdisjoint(metric.split("_"))
+
+
 def owners_of(sizes: Sizes) -> Sizes:
     return np.repeat(np.arange(len(sizes)), sizes)
 
