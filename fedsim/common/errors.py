@@ -119,6 +119,10 @@ def brief(value: object) -> str:
     return "empty" if value is None else quoter.repr(value)
 
 
+def wording_of(error: BaseException) -> str:
+    return str(error) if isinstance(error, RunError | InputError) else describe(error)
+
+
 @contextmanager
 def held_warnings() -> Iterator[list[str]]:
     """Keep warnings back, from work that is repeated and would give the same ones each time."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedsim.common.errors import InputError, RunError, describe, held_warnings
+from fedsim.common.errors import held_warnings, wording_of
 from fedsim.engine.observer import Callbacks, Observer, Watched
 from fedsim.engine.run import run_document
 from fedsim.scenario.document import Document
@@ -31,7 +31,3 @@ class Job:
             except Exception as error:
                 return Outcome(wording_of(error), warnings)
         return Outcome(None, warnings)
-
-
-def wording_of(error: Exception) -> str:
-    return str(error) if isinstance(error, RunError | InputError) else describe(error)

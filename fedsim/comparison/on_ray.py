@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from fedsim.common.errors import held_warnings
+from fedsim.common.errors import held_warnings, wording_of
 from fedsim.common.files import write_atomically
-from fedsim.comparison.job import Job, Outcome, wording_of
+from fedsim.comparison.job import Job, Outcome
 from fedsim.engine.build import build_federation
 from fedsim.engine.checkpointer import uninterrupted
 from fedsim.engine.observer import Observer, Watched

@@ -146,7 +146,7 @@ def _play(role: Role) -> None:
 
 def _is_own(record: logging.LogRecord) -> bool:
     """The server has read the same rows, and has said all there is to say of them."""
-    return str(record.msg).startswith(("Site %s, round", "Site %s withholds"))
+    return str(record.msg).startswith(("Site %s, round", "Site %s withholds", "Site %s gets"))
 
 
 def _main() -> None:

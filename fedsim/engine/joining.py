@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.common.errors import CODE_FAILURES, InputError, describe, held_warnings
+from fedsim.common.errors import CODE_FAILURES, InputError, held_warnings, wording_of
 from fedsim.common.floor import DEFAULT_MIN_COUNT, Floor
 from fedsim.common.parts import Parts
 from fedsim.common.randomness import keyed_globals
@@ -53,7 +53,7 @@ def gains_of_joining(
             joined = partial(federation.worker().evaluate_on, instruction, state.restore(), data)
             return [about | row for row in _compared(federation.client.model.task, joined, alone, data)] or [about]
     except CODE_FAILURES as error:
-        logger.warning("Site %s, alone: no model could be trained. %s", data.client, describe(error))
+        logger.warning("Site %s gets no model from its rows alone: %s", data.client, wording_of(error))
         return [about]
 
 
@@ -62,6 +62,8 @@ def _trained_alone(federation: Federation, site: str) -> Score:
     try:
         alone = _of_one_site(federation, site, (*_KEPT, "strategy", "server"))
     except InputError:  # such as a robust rule, which needs several clients
+        if federation.spec.pools_sums:  # such a method is the model, and no other can stand for it
+            raise
         alone = _of_one_site(federation, site, _KEPT)
     alone.client.model.load()
     with tempfile.TemporaryDirectory() as scratch, claim(Path(scratch), resume=False) as folder:

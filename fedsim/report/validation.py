@@ -33,13 +33,14 @@ def joining_verdict(run: Run) -> str:
         is_at_sites = run.settings["evaluate"].get("alone")
         return f"Each site has its own {JOINING}, which says whether joining helped it." if is_at_sites else ""
     if (main := _main_gains(run, table)).empty:
-        return "No site could compare the federation's model with one of its own."
+        return "There is no gain from joining to give, for lack of test rows or of a model trained alone."
     rows, name = main.to_dict("records"), main["metric"].iloc[0]
     better, worse, sites = (main["gain_low"] > 0).sum(), (main["gain_high"] < 0).sum(), table["client"].nunique()
     if sites > 1:
+        lacking = f" At {sites - len(main)}, there were no test rows or no model could be trained alone."
         return (
             f"By {name}, joining clearly helps {better} of {sites} sites and clearly harms {worse}. "
-            "Clearly means that the 95% interval of the gain leaves out zero."
+            "Clearly means that the 95% interval of the gain leaves out zero." + (lacking if len(main) < sites else "")
         )
     (row,), effect = rows, "clearly helps" if better else "clearly harms" if worse else "makes no clear difference to"
     return (
