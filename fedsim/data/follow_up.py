@@ -22,12 +22,14 @@ _INTERVALS_UNDER_DP_SGD = 5
 def read_follow_up(table: Table, data: DataSettings, pool: Pool) -> tuple[Table, Labels]:
     """The rows that have both a time and an event, with the two as their targets."""
     columns, is_own = suggest("", list(table.sheets[0].headers.values())[:40]), isinstance(data.task, Choice)
+    if table.sheets[0].dataset:
+        raise SettingError("data.source", "a torch Dataset has no columns of times and events. Give a table or arrays.")
     if data.time is None:
         raise SettingError("data.time", f"missing. Name the column that says how long each row was followed. {columns}")
     if not is_own and data.task not in (None, "survival"):
         raise SettingError("data.time", f"it makes the task survival, but data.task is {data.task}. Remove one.")
     if data.label is None:
-        raise SettingError("data.label", f"name the column that says whether a row had the event. {columns}")
+        raise SettingError("data.label", f"name the one column that says whether a row had the event. {columns}")
     time_key, key = table.key(data.time, "data.time names"), table.key(data.label, "data.label names")
     if time_key == key:
         raise SettingError("data.time", f"{data.label!r} is also data.label. Name the event there, and the time here.")

@@ -18,6 +18,7 @@ _TIMES_CURVATURE = {"classification": 3.0, "regression": 0.7, "survival": 3.0}
 """The rate times the largest curvature that the columns could give. A squared error diverges where that passes 2."""
 _USUAL_BATCH = 10
 _ENOUGH_ROWS = 250
+_USUAL_EVENT_SHARE = 0.3
 
 
 def choose_defaults(
@@ -31,7 +32,9 @@ def choose_defaults(
         rate = min(rate, _batch_rows(preparation, settings) / _longest_rows(x, y, holdings))
     bias = _log_shares(y, classes, holdings) if classes > 2 and not (is_private or preparation.class_weights) else None
     if preparation.follow_up and (intervals := len(preparation.follow_up.intervals)):
-        bias = [-round(math.log(2 * intervals), 1)] * intervals  # about two rows in five have the event in the end
+        share = _USUAL_EVENT_SHARE if is_private else _event_share(y, holdings)
+        hazard = share / (intervals / 2 + 1)  # a row reaches about half of the intervals
+        bias = [round(math.log(hazard / (1 - hazard)), 1)] * intervals
     return TrainingDefaults(lr=float(f"{rate * (1 - settings.train.momentum):.2g}"), head_bias=bias)
 
 
@@ -65,6 +68,11 @@ def _longest_rows(x: NDArray[Any] | Deferred, y: NDArray[Any], holdings: Holding
     exponents = pool.categories("size of the longest rows", {str(round(math.log2(largest) / 2)): 1})
     pool.settle()
     return float(2 ** max(map(int, exponents)))
+
+
+def _event_share(y: NDArray[Any], holdings: Holdings) -> float:
+    censored, events = map(math.exp, _log_shares(y[:, 1].astype(np.int64), 2, holdings))
+    return events / (censored + events)
 
 
 def _log_shares(y: NDArray[Any], classes: int, holdings: Holdings) -> list[float]:

@@ -65,7 +65,7 @@ def arrays_of(preparation: Preprocessor, precision: str) -> tuple[Feed, NDArray[
 
 
 def largest_difference(expected: Columns, found: Mapping[str, NDArray[Any]]) -> float:
-    """As a share of each column's largest value, if that is above 1. Raises ValueError if it is no rounding."""
+    """Relative to the value, or to its column's usual size or 1 if larger. Raises ValueError if it is no rounding."""
     largest = 0.0
     for name, ours in found.items():
         theirs = np.asarray(expected[name], object if ours.dtype == object else None)
@@ -76,9 +76,9 @@ def largest_difference(expected: Columns, found: Mapping[str, NDArray[Any]]) -> 
             if np.count_nonzero(~are_same) > _NEAR_TIES * ours.size:
                 raise ValueError(f"its {name!r} differs from the model's in {1 - are_same.mean():.0%} of trial rows")
             continue
-        differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
-        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1.0)
-        if not (difference := np.abs(ours[differs] - theirs[differs]).max(initial=0.0) / scale) <= _TOLERANCE:
-            raise ValueError(f"its {name!r} differs from the model's by {difference * scale:.2g} on trial rows")
-        largest = max(largest, float(difference))
+        differs, sizes = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs)), np.nan_to_num(np.abs(theirs))
+        differences = np.abs(ours[differs] - theirs[differs])
+        if not (share := (differences / sizes[differs].clip(min=max(np.median(sizes), 1))).max(initial=0)) <= _TOLERANCE:
+            raise ValueError(f"its {name!r} differs from the model's by {differences.max():.2g} on trial rows")
+        largest = max(largest, float(share))
     return largest
