@@ -104,6 +104,9 @@ def fit_follow_up(labels: Labels, holdings: Holdings, settings: Settings) -> Fol
     ends = settings.data.intervals or (_INTERVALS_UNDER_DP_SGD if settings.privacy_level == "example" else [])
     if isinstance(ends, int):
         ends = _even_intervals(ends, labels.targets[:, 0], holdings)
+    elif ends and not holdings.pool.is_partial and (first := labels.targets[labels.values > 0, 0].min()) > ends[-1]:
+        problem = f"the last ends at {ends[-1]:g}, before the first event at {first:g}. Give them in the times' unit."
+        raise SettingError("data.intervals", problem)
     return FollowUp(time=labels.described.names[0], intervals=ends)
 
 

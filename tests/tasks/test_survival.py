@@ -179,6 +179,7 @@ def test_everybody_may_have_the_event_and_a_site_may_have_none():
         ("1,5,1", {"time": "status"}, "data.time: 'status' is also data.label"),
         ("1,5,1", {"time": None, "task": "survival"}, "data.time: missing"),
         ("1,5,1", {"task": "regression"}, "it makes the task survival, but data.task is regression"),
+        ("1,50,1\n2,1,0", {"intervals": [1, 2], "test": 0}, "the last ends at 2, before the first event at 50"),
         ("1,5,1", {"intervals": [5, 3]}, "a list of rising times above 0"),
     ],
 )

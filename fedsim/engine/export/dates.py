@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial, reduce
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from fedsim.data import cells
 from fedsim.data.conventions import DATE_FORMS, MONTHS, TIME, WEAK_DATE_FORMS, WEEKDAY
 from fedsim.data.dates import number_of
 from fedsim.data.notation import Notation
-from fedsim.engine.export.graph import Graph, Value, bits_below
+from fedsim.engine.export.graph import Graph, Value
 
 _GROUP = re.compile(r"\(\?P<(\w+)>((?:[^()]|\([^()]*\))*)\)")
 _VALUES = {
@@ -26,6 +26,7 @@ _VALUES = {
     "zone_hours": range(100),
     "zone_minutes": range(100),
 }
+_OF_DATE = "century", "year", "month", "day"
 _TWO_DIGITS = [f"{number:02}" for number in range(100)]
 _DAY = 86_400
 
@@ -34,7 +35,7 @@ def read_dates(graph: Graph, texts: Value, notation: Notation) -> tuple[Value, V
     """Days since 1970, and whether each text is a date at all."""
     forms = [_split_year(form, notation) for form in _forms(notation)]
 
-    def pattern(field: str, is_wanted: Callable[[int], object]) -> list[str]:
+    def pattern(field: str, is_wanted: Callable[[int], object]) -> str:
         """For the dates in which this field is written, with a wanted value."""
 
         def fill(group: re.Match[str]) -> str:
@@ -47,18 +48,18 @@ def read_dates(graph: Graph, texts: Value, notation: Notation) -> tuple[Value, V
         date, time = "|".join(form for form in forms if f"<{field}>" in form or field not in _OF_DATE), TIME
         if f"<{field}>" in TIME:  # otherwise a date without this part would match as well
             time = _with_required(field)
-        return [rf"(?i)\s*{WEEKDAY}" + _GROUP.sub(fill, f"(?:{date}){time}") + r"(?:\.0)?\s*"]
+        return rf"(?i)\s*{WEEKDAY}" + _GROUP.sub(fill, f"(?:{date}){time}") + r"(?:\.0)?\s*"
 
-    fields = {
-        field: graph.number_from_bits(texts, {bit: pattern(field, bit.__and__) for bit in bits_below(values.stop)})
-        for field, values in _VALUES.items()
-    }
+    def read(field: str) -> Value:
+        """ONNX cannot extract part of a text, so each bit of the field has an expression of its own."""
+        bits = [1 << place for place in range(_VALUES[field][-1].bit_length())]
+        terms = [graph("Where", graph.matches(texts, pattern(field, bit.__and__)), bit, 0) for bit in bits]
+        return reduce(partial(graph, "Add"), terms)
+
+    fields = {field: read(field) for field in _VALUES}
     day, exists = _day(graph, fields, notation.first_year or 0)
     seconds = graph.cast(graph("Add", graph("Mul", day, _DAY), _seconds(graph, fields)), np.float64)
     return graph("Div", seconds, float(_DAY)), graph("And", graph.matches(texts, pattern("", bool)), exists)
-
-
-_OF_DATE = "century", "year", "month", "day"
 
 
 def _with_required(field: str) -> str:

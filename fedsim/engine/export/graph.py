@@ -1,6 +1,6 @@
 """Writing an ONNX graph node by node."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,6 @@ from onnx import helper, numpy_helper
 OPSET = 20
 """The first with regular expressions."""
 ROWS = "rows"
-_PATTERNS_AT_ONCE = 200
-"""RE2 limits the size of one expression."""
 
 
 class Value(str):
@@ -39,28 +37,15 @@ class Graph:
     def cast(self, value: Value, dtype: DTypeLike) -> Value:
         return self("Cast", value, to=type_of(dtype))
 
-    def is_any_of(self, numbers: Value, listed: Sequence[float]) -> Value:
-        found = self("Equal", numbers, listed[0])
-        for number in listed[1:]:
-            found = self("Or", found, self("Equal", numbers, number))
-        return found
+    def distinct(self, texts: Value) -> tuple[Value, Value]:
+        """The different texts, so that each is read once, and each row's index among them."""
+        found, indices = (Value(f"fedsim/{part}_{len(self.nodes)}") for part in ("distinct", "indices"))
+        self.nodes.append(helper.make_node("Unique", [texts], [found, "", indices], sorted=0))
+        return found, indices
 
-    def matches(self, texts: Value, patterns: Sequence[str]) -> Value:
+    def matches(self, texts: Value, *patterns: str) -> Value:
         """Whether each text is matched in full by any of the patterns."""
-        starts = range(0, len(patterns), _PATTERNS_AT_ONCE)
-        parts = ("|".join(patterns[start : start + _PATTERNS_AT_ONCE]) for start in starts)
-        found, *others = (self("RegexFullMatch", texts, pattern=part) for part in parts)
-        for other in others:
-            found = self("Or", found, other)
-        return found
-
-    def number_from_bits(self, texts: Value, patterns: Mapping[int, Sequence[str]]) -> Value:
-        """For each text, the sum of those keys whose patterns match it. ONNX has no way to extract part of a text."""
-        terms = [self("Where", self.matches(texts, own), value, 0) for value, own in patterns.items() if own]
-        total = terms[0] if terms else self("Where", self.matches(texts, ["^"]), 0, 0)
-        for term in terms[1:]:
-            total = self("Add", total, term)
-        return total
+        return self("RegexFullMatch", texts, pattern="|".join(patterns))
 
     def require(self, is_sound: Value, numbers: Value, problem: str) -> Value:
         """The same doubles, or a failure of the runtime, whose message names the node and so states the problem."""
@@ -74,7 +59,3 @@ class Graph:
 
 def type_of(dtype: DTypeLike) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-
-
-def bits_below(limit: int) -> list[int]:
-    return [1 << bit for bit in range((limit - 1).bit_length())]

@@ -12,9 +12,9 @@ from fedsim.data.missing import listed_for
 from fedsim.data.notation import FORMAT_1, Notation
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.spelling import is_number, name_key, value_key
-from fedsim.data.table import stated_notation
+from fedsim.data.table import ABSENT, stated_notation
 from fedsim.engine.export.dates import read_dates
-from fedsim.engine.export.graph import Graph, Value, bits_below
+from fedsim.engine.export.graph import Graph, Value
 from fedsim.engine.export.spellings import spellings_of
 from fedsim.scenario.data import DataSettings
 
@@ -52,32 +52,39 @@ def _numbers(graph: Graph, feature: Feature, notation: Notation, listed: list[st
         description += f". Leave out the unit, and give {' and '.join(written)}"
     if feature.bounds:
         description += ". A bound such as <5 cannot be given, and its number alone gives another result"
-    numbers = graph.input(feature.name, np.float64, description)
+    numbers = graph("Unsqueeze", graph.input(feature.name, np.float64, description), [1])
     numbers = _without(graph, numbers, [float(word) for word in listed if is_number(word)])
     return _without(graph, graph("Mul", numbers, factor) if factor != 1 else numbers, notation.missing)
 
 
 def _dates(graph: Graph, feature: Feature, notation: Notation, listed: list[str]) -> Value:
     other = {"day-first": " or 31/01/2024", "month-first": " or 01/31/2024"}.get(notation.dates or "", "")
-    texts = graph.input(feature.name, object, f"a date such as 2024-01-31{other}, or an empty text for a gap")
-    is_gap = graph.matches(texts, [spellings_of(word) for word in ("", *NO_NUMBER, *listed)])
+    texts, indices = _texts(graph, feature, f"a date such as 2024-01-31{other}")
+    is_gap = graph.matches(texts, *map(spellings_of, ("", *NO_NUMBER, *listed)))
     days, is_date = read_dates(graph, texts, notation)
     problem = f"column {feature.name!r} has a text that is no date. Write it as 2024-01-31, or leave it empty."
     days = graph.require(graph("Or", is_gap, is_date), days, problem)
-    return _without(graph, graph("Where", is_gap, np.nan, days), notation.missing)
+    return _without(graph, graph("Gather", graph("Where", is_gap, np.nan, days), indices), notation.missing)
 
 
-def _without(graph: Graph, numbers: Value, codes: Sequence[float]) -> Value:
-    return graph("Where", graph.is_any_of(numbers, list(map(float, codes))), np.nan, numbers) if codes else numbers
+def _texts(graph: Graph, feature: Feature, description: str) -> tuple[Value, Value]:
+    """The different ones as a column, and each row's index among them."""
+    texts, indices = graph.distinct(graph.input(feature.name, object, f"{description}, or an empty text for a gap"))
+    return graph("Unsqueeze", texts, [1]), indices
 
 
-def _scaled(graph: Graph, feature: Feature, numbers: Value) -> list[Value]:
-    column = graph("Unsqueeze", numbers, [1])
+def _without(graph: Graph, column: Value, codes: Sequence[float]) -> Value:
+    if not codes:
+        return column
+    is_code = graph("ReduceMax", graph.cast(graph("Equal", column, np.array(codes, float)), np.int32), [1])
+    return graph("Where", graph.cast(is_code, bool), np.nan, column)
+
+
+def _scaled(graph: Graph, feature: Feature, column: Value) -> list[Value]:
     if feature.is_raw:
         return [column]
     is_gap = graph("IsNaN", column)
-    zeros = graph("Where", is_gap, 0.0, 0.0)
-    scaled = zeros
+    scaled = zeros = graph("Where", is_gap, 0.0, 0.0) if feature.bounds or not feature.spread else column
     if feature.spread:
         scaled = graph("Where", is_gap, 0.0, graph("Div", graph("Sub", column, feature.mean), feature.spread))
     if feature.limit:
@@ -88,17 +95,18 @@ def _scaled(graph: Graph, feature: Feature, numbers: Value) -> list[Value]:
 def _categories(graph: Graph, feature: Feature, listed: list[str]) -> list[Value]:
     notation, names = feature.notation, feature.categories
     shown = ", ".join([*map(repr, names[:4]), *["..."] * (len(names) > 4)])
-    texts = graph.input(feature.name, object, f"a category ({shown}), or an empty text for a gap")
+    texts, indices = _texts(graph, feature, f"a category ({shown})")
     _warn_of_pandas(feature)
     gaps = [word for word in MISSING if word not in names and not (notation.keeps_na and word == "na")]
-    is_gap = graph.matches(texts, [spellings_of(word) for word in ("", *gaps, *listed)])
-    # Each bit of a category's number has one expression, so that the time grows with the logarithm of their count.
-    patterns = [spellings_of(name, notation.keeps_case, notation.keeps_zeros) for name in names]
-    bits = {bit: [own for n, own in enumerate(patterns, 1) if n & bit] for bit in bits_below(len(names) + 1)}
-    index = graph("Where", is_gap, -1, graph("Sub", graph.number_from_bits(texts, bits), 1))
-    index, is_gap = (graph("Unsqueeze", value, [1]) for value in (index, is_gap))
-    if feature.unknown_is_missing if not feature.is_raw else not feature.marks_unknown:
-        is_gap = graph("Less", index, 0)
+    matches = [
+        graph.matches(texts, *map(spellings_of, ("", *gaps, *listed))),
+        *(graph.matches(texts, spellings_of(name, notation.keeps_case, notation.keeps_zeros)) for name in names),
+        graph.matches(texts, "(?s).*"),
+    ]
+    first = graph("Gather", graph("ArgMax", graph.cast(graph("Concat", *matches, axis=1), np.uint8), axis=1), indices)
+    index = graph("Gather", np.array([ABSENT, *range(len(names)), ABSENT]), first)
+    is_unknown_a_gap = not feature.marks_unknown if feature.is_raw else feature.unknown_is_missing
+    is_gap = graph("Equal", index, ABSENT) if is_unknown_a_gap else graph("Equal", first, 0)
     if feature.is_raw:
         return [graph("Where", is_gap, np.nan, graph.cast(index, np.float64))]
     one_hot = [graph("Equal", index, np.arange(len(names)))] if names else []

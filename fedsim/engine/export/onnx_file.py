@@ -45,7 +45,7 @@ def write_onnx(predictor: Predictor, path: Path) -> str:
         write_atomically(path, content)
     except OSError as error:
         raise InputError(f"{path}: cannot write it: {error.strerror}. Choose another file.") from None
-    agreement = f"On {len(prepared)} made-up rows it differs from fedsim predict by at most {difference:.0e}."
+    agreement = f"On {len(prepared)} made-up rows, its largest difference from fedsim predict is {difference:.1g}."
     return "\n".join(
         [f"Wrote {path}. {agreement}", *_listed("input", model.graph.input), *_listed("output", model.graph.output)]
     )

@@ -78,7 +78,10 @@ def largest_difference(expected: Columns, found: Mapping[str, NDArray[Any]]) -> 
             continue
         differs, sizes = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs)), np.nan_to_num(np.abs(theirs))
         differences = np.abs(ours[differs] - theirs[differs])
-        if not (share := (differences / sizes[differs].clip(min=max(np.median(sizes), 1))).max(initial=0)) <= _TOLERANCE:
+        if (
+            not (share := (differences / sizes[differs].clip(min=max(np.median(sizes), 1))).max(initial=0))
+            <= _TOLERANCE
+        ):
             raise ValueError(f"its {name!r} differs from the model's by {differences.max():.2g} on trial rows")
         largest = max(largest, float(share))
     return largest
