@@ -62,6 +62,10 @@ def values_of(variable: int, group: int) -> str:
 
 class DescribingClient(SummingClient):
     default_model = "none"
+    reply_description = (
+        "for each column, overall and by outcome, its counts, histograms, sums and sums of squares; and this site's "
+        "own counts, means, standard deviations and quartiles, which a secure sum does not hide"
+    )
 
     def setup(self) -> None:
         self._variables, self._outcomes = variables_of(self.model.preparation), outcomes_of(self.model.preparation)

@@ -18,6 +18,7 @@ class EventCountsClient(SummingClient):
     """It only counts times between the edges that it is sent."""
 
     default_model = "none"
+    reply_description = "for each group, its counts of events and censorings on a grid of times"
     by: int | None = None
     """The index of the column whose categories are the groups."""
 

@@ -45,6 +45,10 @@ class _Used(NamedTuple):
 
 class RegressionClient(SummingClient):
     default_model = LinearModel
+    reply_description = (
+        "each term's counts and sums; at each Newton step the log-likelihood, the score and the information matrix; "
+        "and its own estimates with their weights"
+    )
     model: LinearModel
     options = Options()
 

@@ -207,6 +207,8 @@ class Client(Flagged, ClientReporting):
     """Whether it reads its rows only through the usual training. A class with its own `work` must say so again."""
     update_parts: tuple[str, ...] = (WEIGHTS,)
     """The parts of a training reply that are no summary of the rows, and so leave a real site of any size."""
+    reply_description = ""
+    """What its replies hold, in words for a site's `--check`, where the first reply of round 1 does not show that."""
     shares_rows = False
     """Whether every client has all the rows, and the partition only says how many clients there are."""
     takes_step_limit = True

@@ -78,6 +78,8 @@ def _replies(federation: Federation) -> Iterator[str]:
         tensors, size = tensors_of(part.like), size_in_bytes(part_bytes(name, part.like))
         form = f"{count(len(tensors), 'tensor')}, {size}" if tensors else "JSON"
         yield f"  {name!r}: {form} in round 1"
+    if description := federation.client.reply_description:
+        yield f"  over all the steps: {description}"
     for transform in federation.transforms:
         yield from (f"  under {name}: {text}" for name, text in transform.facts().items())
     for topic in federation.spec.queries:

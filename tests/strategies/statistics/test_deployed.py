@@ -6,6 +6,9 @@ import pytest
 import yaml
 
 import fedsim
+from fedsim.deployment.kit import Kit
+from fedsim.deployment.own_rows import OwnRows
+from fedsim.deployment.trial import describe_site
 from fedsim.transforms.secure_sum import SecureSum
 
 from cohorts import patients
@@ -114,3 +117,8 @@ def test_separate_processes_survive_the_kill_of_a_site_and_of_the_server(name):
         assert set(running.codes().values()) == {0}
     assert "Traceback" not in log_of("server")
     assert_as_simulated(name)
+
+
+def test_a_sites_check_says_what_the_later_steps_send():
+    own = Kit.open(make_kits(study("cox")) / "sites/a", "site")
+    assert "the information matrix" in describe_site(own, OwnRows(own, "rows/a.csv"))
