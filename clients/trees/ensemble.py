@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from fedsim import Model, Preprocessor, Weights
+from fedsim import Model, Preprocessor, SettingError, Weights
 from fedsim.clients.trees.columns import MOST_BINS, Binning, category_starts, columns_of
 
 NEVER = 2e38
@@ -33,6 +33,14 @@ class Ensemble(Model):
     grows = True
 
     def __init__(self, preparation: Preprocessor) -> None:
+        is_one_label = preparation.task in ("classification", "regression") and not preparation.targets
+        if preparation.form or not (is_one_label or preparation.follow_up):
+            raise SettingError(
+                "data",
+                "trees predict one class, one number or the time to an event, from a table or arrays. Give that.",
+            )
+        if preparation.follow_up and preparation.follow_up.intervals:
+            raise SettingError("data.intervals", "trees fit the Cox loss, which needs none. Remove it.")
         self.columns = columns = columns_of(preparation)
         self._counts = [len(column.categories or ()) for column in columns]
         self.set_size = min(max(self._counts), MOST_BINS) + 1

@@ -1,5 +1,6 @@
 """From a scenario to its `Federation`."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -49,6 +50,8 @@ from fedsim.transforms.build import build_transforms, keep_noise, resolve_transf
 from fedsim.transforms.every_client import require_every_client, resolve_secure_sum, sees_each_site
 from fedsim.transforms.soundness import check_settings
 from fedsim.transforms.transform import Transform, client_halves
+
+logger = logging.getLogger("fedsim")
 
 
 def build_federation(
@@ -287,6 +290,10 @@ def _check_trainable(model: Model, spec: MethodSpec, settings: Settings, usual_l
         raise SettingError(
             "model.head", f"{spec.client_class} cannot keep a part of the model to itself. Use shared or frozen."
         )
+    if model.grows and "work" not in spec.client_hooks:
+        raise SettingError("model", f"it grows, and {spec.name} trains by gradient steps. Remove it.")
+    if model.grows and settings.train.lr != usual_lr:
+        logger.warning("train.lr has no effect under %s. Set the rate among the strategy's own options.", spec.name)
     if "work" in spec.client_hooks or (spec.local_trainer and model.parameters):
         return
     if settings.data.normalize is False and model.preparation.features:

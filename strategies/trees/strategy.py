@@ -22,7 +22,6 @@ from fedsim.strategies.trees.survey import Asking, Survey, take_survey
 from fedsim.strategies.trees.xgboost_file import xgboost_json
 
 MODEL_FILE, IMPORTANCES = "model.json", "importances.csv"
-_TASKS = "classification", "regression", "survival"
 _CELLS_IN_A_REPLY = 2**18
 """The trees of several classes grow in the same requests, as many as keep a reply under this size."""
 
@@ -61,15 +60,7 @@ class BoostedTrees(PooledStatistic):
     def setup(self, round: Round) -> None:
         if not isinstance(model := round.model, Ensemble):
             raise SettingError("model", "boosted-trees grows its own model. Remove it.")
-        preparation = model.preparation
-        if preparation.task not in _TASKS or preparation.targets or preparation.form:
-            raise SettingError(
-                "data.task",
-                "boosted-trees predicts one class, one number or the time to an event. Name one data.label.",
-            )
-        if preparation.follow_up and preparation.follow_up.intervals:
-            raise SettingError("data.intervals", "boosted-trees fits the Cox loss, which needs none. Remove it.")
-        if preparation.features:
+        if model.preparation.features:  # else the rows are arrays, whose values serve as columns
             super().setup(round)
         if round.sees_each_site and round.floor.min_count > 1:
             raise SettingError("privacy.secure_sum", IN_THE_CLEAR)

@@ -57,3 +57,14 @@ def test_a_chunk_at_once_equals_one_at_a_time(client, chunks, warning, caplog):
     torch.testing.assert_close(together.weights, alone.weights, rtol=0, atol=0)
     assert chunks == CHUNKS
     assert warning in caplog.text if warning else not caplog.text
+
+
+def test_clients_that_write_into_a_shared_instruction_work_alone(caplog):
+    class OneStep(fedsim.SteppedStrategy):
+        def steps(self, round):
+            updates = yield fedsim.Step({"weights": round.weights}, {"weights": fedsim.Part(round.weights, "sum")})
+            return updates.mean()
+
+    alone, together = (run(strategy=OneStep, client=Together, runtime={"vectorize": each}) for each in (False, True))
+    torch.testing.assert_close(together.weights, alone.weights, rtol=0, atol=0)
+    assert "the client writes into its instruction" in caplog.text

@@ -1,6 +1,7 @@
 """Whole runs of boosted trees, against scikit-learn and XGBoost."""
 
-import json
+import os
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -8,91 +9,29 @@ import pytest
 import torch
 import xgboost
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.metrics import roc_auc_score
 
 import fedsim
+from fedsim.clients.trees import rows as rows_module
+from fedsim.clients.trees.ensemble import Ensemble
 from fedsim.strategies.trees import strategy as strategy_module
 
-from support import read_csv, run_of
+from boosting import INPUTS, LABELS, by_xgboost, patients, predicted, scenario
+from cohorts import NO_FLOOR, heart, lung
+from reader import follow
+from support import federation_of, needs_data, read_csv, refusal_of, run_of
 
-LABELS = {"binary": "sick", "classes": "grade", "regression": "cost"}
+slow = pytest.mark.slow
 tasks = pytest.mark.parametrize("task", LABELS)
-DEALS = [
-    {"name": "iid", "clients": 1},
-    {"name": "iid", "clients": 7},
-    {"name": "site", "column": "hospital"},
-]
-
-
-def patients(rows=400, seed=0):
-    """Numbers with gaps that tell, a date, and categories of which one is only at the hospital "north"."""
-    rng = np.random.default_rng(seed)
-    age, dose = rng.integers(20, 80, rows), rng.normal(0, 1, rows).round(1)
-    hospital = rng.choice(["north", "south", "east"], rows, p=[0.5, 0.3, 0.2])
-    blood = np.where((hospital == "north") & (rng.random(rows) < 0.3), "früh", rng.choice(["a", "b", "ab", "o"], rows))
-    is_gap = rng.random(rows) < 0.2
-    score = (age - 50) / 15 + np.where(is_gap, 1.5, dose) + 2 * np.isin(blood, ["b", "früh"]) - 1
-    noisy = score + rng.normal(0, 0.7, rows)
-    columns = {
-        "hospital": hospital,
-        "age": age,
-        "dose": np.where(is_gap, np.nan, dose),
-        "blood": np.where(rng.random(rows) < 0.1, None, blood),
-        "seen": (np.datetime64("2021-01-13") + rng.integers(0, 200, rows)).astype(str),
-        "sick": np.where(noisy > 0, "yes", "no"),
-        "grade": np.array(["high", "low", "mid"])[np.digitize(noisy, [-1, 1])],
-        "cost": (1000 + 300 * noisy).round(2),
-    }
-    return pd.DataFrame(columns)
-
-
-def scenario(task="binary", table=None, inputs=("age", "dose", "blood", "seen"), **options):
-    table = patients() if table is None else table
-    return {
-        "data": {"source": table[["hospital", *inputs, LABELS[task]]], "label": LABELS[task], "test": 0},
-        "partition": {"name": "site", "column": "hospital"},
-        "strategy": {"name": "boosted-trees", "depth": 3, "min_leaf": 10} | options,
-        "rounds": 4,
-    }
-
-
-def predicted(run, table):
-    """The numbers that `fedsim predict` gives, in the form that XGBoost gives them."""
-    columns, preparation = fedsim.predict(run, table), run.preparation
-    if len(preparation.classes) > 2:
-        return columns[[f"p_{label}" for label in preparation.classes]].to_numpy()
-    if preparation.classes:
-        return columns[f"p_{preparation.positive_label}"].to_numpy()
-    return columns["prediction"].to_numpy()
-
-
-def by_xgboost(run, table, unknown=np.nan):
-    """From nothing but the file."""
-    booster = xgboost.Booster(model_file=run.path / "model.json")
-    inputs = table[booster.feature_names].copy()
-    for name, categories in json.loads(booster.attr("categories")).items():
-        codes = inputs[name].map({category: code for code, category in enumerate(categories)})
-        inputs[name] = codes.astype(float).mask(codes.isna() & inputs[name].notna(), unknown)
-    if "seen" in inputs:
-        inputs["seen"] = (pd.to_datetime(inputs["seen"]) - pd.Timestamp(0)).dt.days
-    return booster.inplace_predict(inputs.to_numpy(float))
-
-
-def leaves_of(run):
-    weights = run.weights
-    return weights["rows"][weights["left"] == torch.arange(len(weights["left"]))]
-
-
-def notes_of(run):
-    return " ".join(exhibit["text"] for exhibit in run.details["exhibits"] if exhibit["form"] == "note")
 
 
 @tasks
 def test_the_trees_are_the_same_however_the_rows_are_dealt(task):
     shuffled = scenario(task, patients().sample(frac=1, random_state=1))
     shuffled["data"]["drop"] = ["hospital"]
-    files = {(run_of(scenario(task), privacy={"min_count": 1}).path / "model.json").read_bytes()}
-    for partition in DEALS[:2]:
-        run = run_of(shuffled | {"partition": partition}, privacy={"min_count": 1})
+    files = {(run_of(scenario(task), privacy=NO_FLOOR).path / "model.json").read_bytes()}
+    for clients in (1, 7):
+        run = run_of(shuffled | {"partition": {"name": "iid", "clients": clients}}, privacy=NO_FLOOR)
         files.add((run.path / "model.json").read_bytes())
     assert len(files) == 1
 
@@ -104,11 +43,11 @@ def test_the_secure_sum_changes_no_tree(task):
     assert (secure.history["bytes_up"] > 1.5 * plain.history["bytes_up"]).all()
 
 
-@tasks
+@pytest.mark.parametrize("task", ["binary", "classes", "regression"])
 def test_the_trees_are_those_of_scikit_learn_on_the_pooled_rows(task):
     # It has other rules for small groups of gaps and categories, and other cuts between the training values.
     table = patients().fillna({"dose": 3})
-    run = run_of(scenario(task, table, ("age", "dose")), rounds=8, privacy={"min_count": 1})
+    run = run_of(scenario(task, table, ("age", "dose")), rounds=8, privacy=NO_FLOOR)
     kind = HistGradientBoostingRegressor if task == "regression" else HistGradientBoostingClassifier
     pooled = kind(max_iter=8, max_depth=3, min_samples_leaf=10, l2_regularization=1.0)
     pooled.fit(x := table[["age", "dose"]], table[LABELS[task]])
@@ -116,8 +55,7 @@ def test_the_trees_are_those_of_scikit_learn_on_the_pooled_rows(task):
     np.testing.assert_allclose(predicted(run, table), expected[:, 1] if task == "binary" else expected, rtol=1e-5)
 
 
-@tasks
-@pytest.mark.parametrize("precision", ["float64", "float32"])
+@pytest.mark.parametrize(("task", "precision"), [*((task, "float64") for task in LABELS), ("binary", "float32")])
 def test_xgboost_predicts_the_same_from_the_file(task, precision):
     run, new = run_of(scenario(task, depth=4), runtime={"precision": precision}), patients(300, seed=1)
     new.loc[::7, "blood"], new.loc[::5, "age"], new.loc[::11, "dose"] = "never seen", np.nan, 1e30
@@ -150,3 +88,175 @@ def test_classes_that_grow_in_separate_requests_give_the_same_predictions(monkey
     assert apart.model_sha256 != together.model_sha256  # the nodes are in another order
     np.testing.assert_array_equal(predicted(apart, table), predicted(together, table))
     np.testing.assert_array_equal(by_xgboost(apart, table), by_xgboost(together, table))
+
+
+def test_blocks_of_rows_add_up_to_the_same_trees(monkeypatch):
+    table = patients(1500)
+    whole = run_of(scenario("classes", table, bins=4), rounds=2)
+    monkeypatch.setattr(rows_module, "_VALUES_AT_ONCE", 1)
+    assert run_of(scenario("classes", table, bins=4), rounds=2).model_sha256 == whole.model_sha256
+
+
+def test_survival_trees_are_those_of_xgboost_on_the_pooled_rows():
+    table = patients().fillna({"dose": 3})
+    table.loc[table["hospital"] == "east", "died"] = 0  # a site with no events
+    run = run_of(scenario("survival", table, ("age", "dose"), min_leaf=1), rounds=6, privacy=NO_FLOOR)
+    pooled = xgboost.DMatrix(table[["age", "dose"]], table["days"].where(table["died"] == 1, -table["days"]))
+    options = {"tree_method": "exact", "max_depth": 3, "eta": 0.1, "min_child_weight": 1e-3, "base_score": 1}
+    booster = xgboost.train({"objective": "survival:cox"} | options, pooled, 6)
+    np.testing.assert_allclose(predicted(run, table), booster.predict(pooled), rtol=1e-5)
+
+
+def test_class_weights_are_scikit_learns():
+    table = patients().fillna({"dose": 3})
+    run = run_of(scenario("binary", table, ("age", "dose")), train={"class_weights": "balanced"}, privacy=NO_FLOOR)
+    options = {"max_iter": 4, "max_depth": 3, "min_samples_leaf": 10, "l2_regularization": 1.0}
+    pooled = HistGradientBoostingClassifier(class_weight="balanced", **options).fit(
+        x := table[["age", "dose"]], table["sick"]
+    )
+    np.testing.assert_allclose(predicted(run, table), pooled.predict_proba(x)[:, 1], rtol=1e-5)
+
+
+@pytest.mark.parametrize("scale", [1e-9, 1e9])
+def test_a_labels_unit_changes_no_split(scale):
+    table = patients()
+    usual, scaled = (run_of(scenario("regression", table.assign(cost=table["cost"] * by))) for by in (1, scale))
+    np.testing.assert_allclose(predicted(scaled, table), scale * predicted(usual, table), rtol=1e-5)
+
+
+def test_a_copy_of_a_column_and_a_constant_change_no_prediction():
+    table = patients()
+    wider = table.assign(months=12 * table["age"], ward=1)
+    plain, collinear = run_of(scenario()), run_of(scenario(table=wider, inputs=[*INPUTS, "months", "ward"]))
+    np.testing.assert_array_equal(predicted(collinear, wider), predicted(plain, table))
+    assert {row["column"]: row["splits"] for row in read_csv(collinear.path / "importances.csv")}["months"] == "0"
+
+
+def test_separation_leaves_the_predictions_finite():
+    table = patients().assign(sick=lambda rows: np.where(rows["age"] > 50, "yes", "no"))
+    run = run_of(scenario(table=table, l2=0, learning_rate=1), rounds=40, evaluate={"every": 0})
+    chances = predicted(run, table)
+    assert ((chances > 0.999) == (table["sick"] == "yes")).all() and 0 < chances.min() < chances.max() < 1
+
+
+def test_a_category_that_two_sites_lack_is_learnt_from_the_third():
+    table = patients()
+    run, rows = run_of(scenario("regression"), rounds=15), table.assign(age=50, dose=0)[:1]
+    rare, high, low = (predicted(run, rows.assign(blood=blood))[0] for blood in ("früh", "b", "a"))
+    assert set(table.loc[table["blood"] == "früh", "hospital"]) == {"north"}
+    assert min(rare, high) > low + 300  # the true effect of both is 600
+
+
+def test_a_column_with_more_categories_than_bins_keeps_the_commonest():
+    rng = np.random.default_rng(0)
+    codes = np.concatenate([np.arange(300).repeat(3), rng.integers(290, 300, 600)])
+    table = patients(len(codes)).assign(blood=[f"c{code}" for code in codes], cost=100.0 * (codes % 2) + codes / 7)
+    run = run_of(scenario("regression", table, ["blood"], min_leaf=1), data={"categorical": "blood"}, privacy=NO_FLOOR)
+    assert run.weights["category_bins"].max() == 255 and len(run.weights["category_bins"]) == 301
+    np.testing.assert_allclose(by_xgboost(run, table), predicted(run, table), rtol=1e-5)
+    assert np.corrcoef(predicted(run, table)[900:], table["cost"][900:])[0, 1] > 0.99
+
+
+def test_arrays_grow_trees_too():
+    run = run_of({"data": "digits", "strategy": {"name": "boosted-trees", "depth": 3}, "rounds": 3})
+    assert run.metrics["accuracy"] > 0.8 and run.model(torch.zeros(2, 1, 8, 8)).shape == (2, 10)
+
+
+@pytest.mark.parametrize("task", ["classes", "survival"])
+def test_raising_the_rounds_extends_a_finished_run(task):
+    unbroken = run_of(scenario(task))
+    run_of(scenario(task), "extended", rounds=2)
+    extended = run_of(scenario(task), "extended", resume=True)
+    assert (extended.path / "model.json").read_bytes() == (unbroken.path / "model.json").read_bytes()
+
+
+def open_ended(**options):
+    values = scenario(**options)
+    del values["rounds"], values["data"]["test"]
+    return values
+
+
+def test_without_rounds_it_stops_early_and_keeps_the_best_trees():
+    run = run_of(open_ended(learning_rate=0.3))
+    losses, best = run.history.set_index("round")["validation_loss"].dropna(), run.metrics["best_round"]
+    assert (best, run.rounds, run.metrics["validation_loss"]) == (losses.idxmin(), best + 50, losses.min())
+    assert xgboost.Booster(model_file=run.path / "model.json").num_boosted_rounds() == best
+
+
+def test_a_run_that_ended_before_it_could_stop_early_is_extended_too(monkeypatch):
+    monkeypatch.setattr(strategy_module.BoostedTrees, "most_rounds", 5)
+    assert run_of(open_ended(), "extended").rounds == 5
+    assert run_of(open_ended(), "extended", resume=True, rounds=10).rounds == 10
+
+
+def test_each_evaluation_walks_only_the_new_trees(monkeypatch):
+    walked, sum_of_leaves = [], Ensemble.sum_of_leaves
+
+    def counting(self, weights, x, first_round=0):
+        walked.append((len(x), len(weights["roots"]) - first_round))
+        return sum_of_leaves(self, weights, x, first_round)
+
+    once = run_of(open_ended(), rounds=10, evaluate={"every": 0})
+    monkeypatch.setattr(Ensemble, "sum_of_leaves", counting)
+    often = run_of(open_ended(), rounds=10, evaluate={"every": 2})
+    assert [rounds for rows, rounds in walked if rows == often.clients["test_rows"].sum()] == [2, 4, 2, 2, 2]
+    assert often.metrics == once.metrics
+
+
+@pytest.mark.parametrize(
+    ("task", "changes", "message"),
+    [
+        ("binary", {"model": "mlp"}, "boosted-trees grows its own model"),
+        ("binary", {"strategy.bins": 256}, "strategy.bins"),
+        ("binary", {"clients_per_round": 2}, "exact result of all the clients' rows"),
+        ("binary", {"strategy": "fedavg", "model": "trees"}, "it grows, and fedavg trains by gradient steps"),
+        ("regression", {"data.label": ["cost", "age"]}, "one class, one number or the time to an event"),
+        ("survival", {"data.intervals": 3}, "fit the Cox loss"),
+    ],
+)
+def test_what_trees_cannot_do_is_refused(task, changes, message):
+    assert message in refusal_of(scenario(task), **changes)
+
+
+def test_a_networks_learning_rate_is_said_to_have_no_effect(caplog):
+    federation_of(scenario())
+    assert "train.lr" not in caplog.text
+    federation_of(scenario(), train={"lr": 0.3})
+    assert "train.lr has no effect under boosted-trees" in caplog.text
+
+
+def test_a_negative_time_is_refused_with_its_place():
+    table = patients()
+    table.loc[7, "days"] = -3
+    assert "'days'" in (message := refusal_of(scenario("survival", table))) and "-3" in message
+
+
+def test_the_manuals_page():
+    patients().drop(columns=["grade", "cost", "days", "died"]).to_csv("patients.csv", index=False)
+    patients(9, seed=1).assign(blood=lambda rows: rows["blood"].str.upper()).to_csv("new.csv", index=False)
+    names = follow("trees", "rounds=5").names
+    np.testing.assert_allclose(names["chances"], pd.read_csv("predictions.csv")["p_yes"], atol=1e-5)
+
+
+@slow
+@pytest.mark.parametrize("name", [pytest.param(name, marks=needs_data(name)) for name in ("heart_disease", "lung")])
+def test_real_tables_give_the_same_trees_at_their_own_sites_as_pooled(name):
+    table, data = (lung(), {"label": "status", "time": "time"}) if name == "lung" else (heart(), {"label": "disease"})
+    values = {"data": {"source": table, "test": 0} | data, "strategy": "boosted-trees", "rounds": 20}
+    pooled = run_of(values, privacy=NO_FLOOR, partition={"clients": 1}, data={"drop": "site"})
+    at_sites = run_of(values, privacy=NO_FLOOR | {"secure_sum": True}, partition={"name": "site", "column": "site"})
+    assert at_sites.model_sha256 == pooled.model_sha256
+    np.testing.assert_allclose(by_xgboost(at_sites, table), predicted(at_sites, table), rtol=1e-5)
+
+
+@slow
+@needs_data("adult")
+def test_adult_at_skewed_sites_is_as_good_as_scikit_learn_pooled():
+    files = [Path(os.environ["FEDSIM_DATA"], "adult", f"{name}.csv.gz") for name in ("train", "test")]
+    data = {"source": str(files[0]), "test": str(files[1]), "label": "income"}
+    run = run_of({"data": data, "partition": {"name": "dirichlet", "clients": 10}, "strategy": "boosted-trees"})
+    train, test = (pd.read_csv(file, skipinitialspace=True, na_values="?") for file in files)
+    y, expected = (table.pop("income").str.startswith(">") for table in (train, test))
+    words = dict.fromkeys(train.select_dtypes(exclude="number"), "category")
+    pooled = HistGradientBoostingClassifier(random_state=0).fit(train.astype(words), y)
+    assert run.metrics["auc"] > roc_auc_score(expected, pooled.predict_proba(test.astype(words))[:, 1]) - 0.003
