@@ -121,8 +121,8 @@ class TreeClient(SummingClient):
 
     def _advance(self, instruction: Parts, last_turn: Any, progress: Progress, rows: BinnedRows) -> None:
         if splits := instruction.get("splits"):
-            growing = slice(*last_turn[1:3])
-            rows.descend(progress.nodes[growing], *splits["nodes"].numpy(), splits["right"].numpy())
+            growing, (columns, left) = slice(*last_turn[1:3]), splits["nodes"].numpy()
+            rows.descend(progress.nodes[growing], columns, left, splits["right"].numpy())
             if "leaves" in instruction:
                 progress.margins[growing] += instruction["leaves"].numpy().take(progress.nodes[growing])
         if "loss" in instruction:

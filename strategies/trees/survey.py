@@ -87,7 +87,7 @@ def _category_bins(model: Ensemble, counts: Floats, most: int, min_leaf: int) ->
     tables = {}
     for index, rows in enumerate(np.split(counts, category_starts(model.columns)[1:-1])):
         if model.columns[index].categories is not None:
-            count = min(most, np.count_nonzero(rows[1:] >= min_leaf))
+            count = min(most, int((rows[1:] >= min_leaf).sum()))
             tables[index] = np.zeros(len(rows))
             tables[index][1 + np.sort(np.argsort(-rows[1:], kind="stable")[:count])] = 1 + np.arange(count)
     return tables
