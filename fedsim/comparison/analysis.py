@@ -10,7 +10,7 @@ import numpy as np
 import pandas
 
 from fedsim.comparison.design import Cell, Design, describe_values
-from fedsim.comparison.intervals import Estimate, Range, mean_and_margin, range_of, range_of_differences
+from fedsim.comparison.intervals import Estimate, Range, Repeats, mean_and_margin, range_of, range_of_differences
 from fedsim.comparison.measure import Measure, has_natural_sites
 from fedsim.store.checkpoint import DIVERGED_ROUND
 from fedsim.store.folder import SUMMARY
@@ -89,6 +89,7 @@ def traffic(run: Run) -> "pandas.Series[int]":
 class Analysis:
     def __init__(self, path: Path, design: Design) -> None:
         self.design = design
+        self.repeats = Repeats(len({cell.fold for cell in design.cells}) if design.folds else 0, design.folds == "site")
         self.runs = {cell.folder: run for cell in design.cells if (run := _ended_run(path, cell))}
         """Those that have ended, well or not, by folder."""
         self.finished = {folder: run for folder, run in self.runs.items() if run.status == "finished"}
@@ -107,7 +108,7 @@ class Analysis:
 
     def estimate(self, values: Sequence[float | None], within: Range) -> Estimate:
         """The mean over one trial's runs."""
-        return Estimate.of(values, within, self.design.repeats)
+        return Estimate.of(values, within, self.repeats)
 
     def validation(self, trial: Trial) -> tuple[str | None, Estimate]:
         """The metric by which a point is chosen, and its name."""
@@ -186,7 +187,7 @@ class Analysis:
         return tables
 
     def _both(self, values: pandas.DataFrame, gains: pandas.DataFrame) -> list[object]:
-        return [*mean_and_margin(values, self.design.repeats), *mean_and_margin(gains, self.design.repeats)]
+        return [*mean_and_margin(values, self.repeats), *mean_and_margin(gains, self.repeats)]
 
     def _by_client(self, trial: Trial) -> pandas.DataFrame:
         """Clients down, runs across. A site that was left out is no client of its run."""

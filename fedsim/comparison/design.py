@@ -2,14 +2,12 @@
 
 import json
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from fedsim.common.errors import InputError
 from fedsim.common.files import write_atomically
-from fedsim.comparison.intervals import Repeats
 from fedsim.report import wording
 from fedsim.store import FORMAT
 
@@ -74,10 +72,6 @@ class Design:
     began_in_format_1: bool = False
     folds: int | str | None = None
     """As `compare.folds`."""
-
-    @cached_property
-    def repeats(self) -> Repeats:
-        return Repeats(len({cell.fold for cell in self.cells}) if self.folds else 0, self.folds == "site")
 
     def write(self, folder: Path) -> None:
         write_atomically(folder / DESIGN, json.dumps({"format": FORMAT} | asdict(self), indent=1).encode())

@@ -53,7 +53,7 @@ def write_comparison_report(analysis: Analysis, path: Path) -> None:
 
 
 def _folds(analysis: Analysis, group: Group, suffix: str, where: str) -> Iterator[Section]:
-    repeats, name = analysis.design.repeats, analysis.measure.name
+    repeats, name = analysis.repeats, analysis.measure.name
     if not repeats.folds:
         return
     folds, series, columns = list(dict.fromkeys(str(cell.fold) for cell in analysis.design.cells)), {}, {}
@@ -76,7 +76,7 @@ def _folds(analysis: Analysis, group: Group, suffix: str, where: str) -> Iterato
 
 
 def _learning(analysis: Analysis, group: Group, suffix: str) -> Iterator[Figure]:
-    measure, repeats = analysis.measure, analysis.design.repeats
+    measure, repeats = analysis.measure, analysis.repeats
     by_round = {line.chosen.arm: _mean_curve(analysis, line.chosen) for line in group.lines}
     if not measure.is_ranked or not any(len(curve) for curve in by_round.values()):
         return
@@ -116,7 +116,7 @@ def _mean_curve(analysis: Analysis, trial: Trial) -> pandas.DataFrame:
     if not runs:
         return pandas.DataFrame(columns=["y", "margin", "bytes", "clock"], dtype=float)
     values = pandas.concat(map(analysis.measure.curve, runs), axis=1, join="inner")
-    mean, margin = mean_and_margin(values, analysis.design.repeats)
+    mean, margin = mean_and_margin(values, analysis.repeats)
     sent = pandas.concat(map(traffic, runs), axis=1).mean(axis=1).reindex(values.index)
     clock = pandas.concat(map(_clock, runs), axis=1).mean(axis=1).reindex(values.index)
     return pandas.DataFrame({"y": mean, "margin": margin, "bytes": sent, "clock": clock}, index=values.index)
@@ -138,7 +138,7 @@ def _simulated_times(analysis: Analysis, group: Group) -> Iterator[Table]:
             analysis.estimate(own, NOT_NEGATIVE) for own in (times, [_clock(run).iloc[-1] for run in runs])
         )
         to_target = (
-            reached.text() if len(times) == len(runs) else f"{len(times)} of {len(runs)} {analysis.design.repeats.noun}"
+            reached.text() if len(times) == len(runs) else f"{len(times)} of {len(runs)} {analysis.repeats.noun}"
         )
         rows.append((line.chosen.arm, to_target, ended.text()))
     if rows:
@@ -151,11 +151,11 @@ def _sites(
     analysis: Analysis, group: Group, sites: dict[str, pandas.DataFrame], suffix: str, where: str
 ) -> Iterator[Section]:
     name, reference = analysis.measure.plain_name, group.reference
-    if not reference.runs or analysis.design.repeats.are_sites:
+    if not reference.runs or analysis.repeats.are_sites:
         return
     first, over = (
         next(cell for cell in reference.cells if cell.folder in analysis.finished),
-        analysis.design.repeats.over,
+        analysis.repeats.over,
     )
     figures = list(sections.label_mix(analysis.finished[first.folder], f", for {first.repeat}", suffix))
     if reference.arm not in sites:

@@ -80,7 +80,7 @@ def readable_table(analysis: Analysis) -> Table:
     rows = [_readable_row(analysis, group, line) for group in analysis.groups for line in group.lines]
     columns = {name: [row[name] for row in rows] for name in rows[0]}
     if all(line.seeds == len(line.chosen.cells) for group in analysis.groups for line in group.lines):
-        del columns[analysis.design.repeats.noun]
+        del columns[analysis.repeats.noun]
     shown = {name: values for name, values in columns.items() if any(values) or name == "arm"}
     return Table("", shown, _caption(analysis))
 
@@ -89,7 +89,7 @@ def _readable_row(analysis: Analysis, group: Group, line: Line) -> dict[str, str
     targets = {other.target for other in analysis.groups}
     goal = f"{group.target:g}" if len(targets) == 1 and group.target is not None else "target"
     rounds = sent = ""
-    noun = analysis.design.repeats.noun
+    noun = analysis.repeats.noun
     if line.rounds_to_target is not None:
         rounds = f"{line.rounds_to_target:,.1f}"
         sent = wording.size_in_bytes(line.bytes_to_target) if line.bytes_to_target else "none"
@@ -134,7 +134,7 @@ def _caption(analysis: Analysis) -> str:
 
 def _spread(analysis: Analysis) -> str:
     """What the intervals are taken over, and what they do and do not show."""
-    repeats, seeds = analysis.design.repeats, len({cell.seed for cell in analysis.design.cells})
+    repeats, seeds = analysis.repeats, len({cell.seed for cell in analysis.design.cells})
     if not repeats.folds:
         return f"Mean ± 95% interval over {seeds} seeds." if seeds > 1 else "One seed, so there are no intervals."
     over = f"Mean ± 95% interval over {repeats.folds} {repeats.over}" + (f" and {seeds} seeds." if seeds > 1 else ".")
@@ -199,6 +199,8 @@ def verdict(analysis: Analysis) -> str:
         return f"{where}{measure.name} is {_listed(values)}."
     best = max(known, key=lambda line: measure.sign * (line.value.mean or 0))
     text = f"{where}{best.chosen.arm} has {'the best ' * bool(others)}{measure.name}, {best.value.text()}"
+    if analysis.repeats.folds and not others:
+        text = f"{where}{measure.name} over {analysis.repeats.folds} {analysis.repeats.over} is {best.value.text()}"
     sides: dict[str, list[str]] = {"better than": [], "worse than": [], "not clearly different from": []}
     for line in others:
         if line.difference and line.difference.mean is not None and line.difference.margin is not None:

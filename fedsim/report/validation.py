@@ -9,6 +9,7 @@ import numpy as np
 import pandas
 
 from fedsim.common.exhibits import Table
+from fedsim.common.registry import DEPLOYMENT
 from fedsim.report import calibration_plot, charts, wording
 from fedsim.report.page import Figure, Section
 from fedsim.store.folder import CALIBRATION, INTERVALS, JOINING, SUBGROUPS
@@ -16,7 +17,7 @@ from fedsim.store.result import Run
 from fedsim.tasks.calibration import INTERCEPT, SLOPE
 
 _BINS_TO_DRAW = 3
-_METRICS_SHOWN = 6
+_METRICS_SHOWN = 5
 
 
 def sections(run: Run) -> Iterator[Section]:
@@ -82,9 +83,9 @@ def _validation(run: Run) -> Iterator[Section]:
     if (intervals := run.table(INTERVALS)).empty:
         return
     ends = [_ends(row["low"], row["high"]) for row in intervals.to_dict("records")]
-    caption = "The intervals show the chance in which rows were tested. They leave out the chance in training."
+    caption = "An interval shows how a metric would vary with other test rows, and not with another training run."
     if run.details.get("has_groups"):
-        caption += " They count a person's rows as independent, and so are too narrow."
+        caption += " It counts a person's rows as independent, and so is too narrow."
     columns: dict[str, Any] = {"metric": intervals["metric"], "value": intervals["value"], "95% interval": ends}
     text, figures = [], []
     is_regression, positive = not run.preparation.classes, run.preparation.positive_label
@@ -124,6 +125,8 @@ def _subgroups(run: Run) -> Iterator[Section]:
             " A value is left out if it rests on under privacy.min_count rows, or would give such rows away by "
             "subtraction. So the groups of a column may not add up to all the rows."
         )
+    if run.settings["runtime"]["name"] == DEPLOYMENT and run.preparation.make_task().metrics_by_label:
+        caption += " A site with few rows of a label in a group adds nothing to that group's metrics by label."
     yield Section("Subgroups", tables=[Table("", columns, f"{caption} {SUBGROUPS} has every metric.")])
 
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 NORMAL = 1.959963984540054
 """The standard errors to each side of a 95% interval."""
+_MANY, _BY_INVERSE_POWERS = 30, (1.5895341, 2.5558497, 2.8224986, 2.3722712, NORMAL)
 
 
 class Estimate(NamedTuple):
@@ -18,7 +19,9 @@ class Estimate(NamedTuple):
 
 def student(degrees_of_freedom: float) -> float:
     """Like `NORMAL`, where the standard error is itself estimated."""
-    from scipy.special import stdtrit  # it is slow to import
+    if degrees_of_freedom >= _MANY:  # scipy is slow to import, and this expansion is then good to seven digits
+        return float(np.polyval(_BY_INVERSE_POWERS, 1 / degrees_of_freedom))
+    from scipy.special import stdtrit
 
     return float(stdtrit(degrees_of_freedom, 0.975))
 

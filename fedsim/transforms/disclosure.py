@@ -43,6 +43,8 @@ class Disclosure(BuiltIn):
             yield "where the clients are sites, rough sums by which they compare their units and codes"
         if found.features and not self._settings.level:
             yield "without a stated train.lr, the length of the rows or the classes' counts, as powers of two"
+        if found.subgroups:
+            yield "the names of the subgroups"
         if found.characters:
             yield "the characters that occur in the text"
         if found.classes:

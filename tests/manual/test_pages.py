@@ -100,6 +100,14 @@ def test_statistics():
     assert "days" not in pd.read_csv("odds/coefficients.csv")["term"].tolist()
 
 
+@slow
+def test_validation():
+    patients()
+    assert "joining clearly helps" in follow("validation", *SHORT).printed
+    assert fedsim.load("study").table("subgroups.csv")["column"].unique().tolist() == ["(all)", "smoker", "age"]
+    assert [len(fedsim.load(name).cells) for name in ("folds", "sites")] == [5, 4]
+
+
 def test_tables():
     is_american = np.arange(160) % 4 == 0
     table = patients().assign(

@@ -10,6 +10,7 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 
 from fedsim.common.floor import Floor
 from fedsim.tasks.classification import Classification
+from fedsim.tasks.intervals import student
 from fedsim.tasks.regression import Regression
 
 BINARY = Classification(["no", "yes"], 1, None)
@@ -38,6 +39,11 @@ def amounts(rows=300, seed=0):
     rng = np.random.default_rng(seed)
     predicted = rng.normal(size=rows)
     return predicted, 0.8 * predicted + 0.1 + rng.normal(0, 0.5, rows)
+
+
+@pytest.mark.parametrize("freedom", [1, 29, 30, 100, 10**6])
+def test_students_quantile_is_scipys(freedom):
+    assert student(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=1e-7)
 
 
 def test_proportions_have_wilsons_interval():
