@@ -19,6 +19,7 @@ from fedsim.clients.trees.scoring import RunningScores
 COUNTS, SPREAD, RISK_SETS, HISTOGRAMS = "counts", "spread", "risk sets", "histograms"
 """The steps."""
 EVENT_TIMES = "event times"
+_LARGEST_LOSS = 1e15
 IN_THE_CLEAR = (
     "boosted trees need the secure sum, because a site's own histograms have cells of a single row. "
     "Set privacy.secure_sum: true or, if the data is public, privacy.min_count: 1."
@@ -150,10 +151,11 @@ class TreeClient(SummingClient):
         return gradients * weights, hessians * weights
 
     def _losses(self, margins: Floats, rows: BinnedRows) -> Sequence[float | None]:
-        """Each site's mean."""
+        """Each site's mean, unless a label's unit puts the sum of its squares beyond the range of a secure sum."""
         outputs, targets = self.model.outputs_of(torch.from_numpy(margins.T)), torch.from_numpy(rows.y)
         sites = zip(outputs.split(rows.sizes), targets.split(rows.sizes), strict=True)
-        return [float(self.model.criterion(*own).mean()) for own in sites]
+        each = (self.model.criterion(*own) for own in sites)
+        return [float(own.mean()) if own.sum() < _LARGEST_LOSS else None for own in each]
 
 
 def _inputs(data: ClientData) -> Floats:

@@ -55,7 +55,8 @@ class BoostedTrees(PooledStatistic):
 
     def defaults(self) -> dict[str, Any]:
         # A level's few small torch calls gain nothing from threads, which then spin beside numpy's work.
-        return super().defaults() | {"evaluate.every": 5, "runtime.threads": 1}
+        # The chunk bounds the histograms that are in memory at once.
+        return super().defaults() | {"evaluate.every": 5, "runtime.threads": 1, "runtime.chunk": 16}
 
     def setup(self, round: Round) -> None:
         if not isinstance(model := round.model, Ensemble):

@@ -24,6 +24,7 @@ Found = TypeVar("Found")
 Asking = Generator[Step, Updates, Found]
 
 _MOST_TIMES = 1000
+_TOO_FINE = "Trees keep 7 digits of a number, and the values of %s differ mostly in later ones. Subtract a constant."
 
 
 class Survey(NamedTuple):
@@ -79,7 +80,11 @@ def _cuts(
         if min_count > 1 and (bins.lows < bins.highs).any()
         if len(bins.counts) < most or bins.counts.min() < 2 * min_count
     ]
-    return {index: np.unique(bins.cuts.astype(np.float32)) for index, bins in found.items()}, widened
+    cuts = {index: np.unique(bins.cuts.astype(np.float32)) for index, bins in found.items()}
+    for index, bins in found.items():
+        if 2 * len(cuts[index]) < len(bins.cuts):
+            logger.warning(_TOO_FINE, f"column {model.columns[index].name!r}")
+    return cuts, widened
 
 
 def _category_bins(model: Ensemble, counts: Floats, most: int, min_leaf: int) -> dict[int, Floats]:
@@ -96,8 +101,12 @@ def _category_bins(model: Ensemble, counts: Floats, most: int, min_leaf: int) ->
 def _centre_and_unit(strategy: PooledStatistic, mean: float, rows: int) -> Asking[tuple[float, float]]:
     """The label's mean, and a power of two near its spread. Both are rounded, so the order of their sums is lost."""
     totals = yield from strategy.total(SPREAD, {"mean": mean}, {SPREAD: ()})
-    spread = max(float(totals[SPREAD]) / rows, abs(mean) * 2**-20) or 1.0
-    unit = 2.0 ** round(math.log2(spread))
+    spread = float(totals[SPREAD]) / rows
+    if not 1e-30 < (size := abs(mean) + spread) < 1e30 and size:
+        raise InputError("data.label: its values are beyond the float32 in which trees hold them. Use another unit.")
+    if spread < abs(mean) * 2**-18:
+        logger.warning(_TOO_FINE, "the label")
+    unit = 2.0 ** round(math.log2(max(spread, abs(mean) * 2**-20) or 1.0))
     return round(mean / unit * 2**20) * unit / 2**20, unit
 
 

@@ -124,6 +124,25 @@ def test_a_labels_unit_changes_no_split(scale):
     np.testing.assert_allclose(predicted(scaled, table), scale * predicted(usual, table), rtol=1e-5)
 
 
+def test_a_label_in_the_billions_passes_the_secure_sum():
+    table = patients().assign(cost=lambda rows: rows["cost"] * 1e7)
+    assert run_of(scenario("regression", table), rounds=2, privacy={"secure_sum": True}).rounds == 2
+
+
+def test_values_that_float32_cannot_tell_apart_get_a_warning(caplog):
+    table = patients()
+    run_of(scenario("regression", table.assign(age=table["age"] + 17e8, cost=table["cost"] + 1e10)), rounds=1)
+    assert all(
+        f"the values of {name} differ mostly in later ones" in caplog.text for name in ("column 'age'", "the label")
+    )
+    assert "'dose'" not in caplog.text
+
+
+def test_a_label_beyond_float32_is_refused():
+    with pytest.raises(fedsim.InputError, match="Use another unit"):
+        run_of(scenario("regression", patients().assign(cost=lambda rows: rows["cost"] * 1e40)))
+
+
 def test_a_copy_of_a_column_and_a_constant_change_no_prediction():
     table = patients()
     wider = table.assign(months=12 * table["age"], ward=1)
