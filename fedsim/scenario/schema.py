@@ -52,6 +52,19 @@ class TopologySettings(Block):
     link_loss: Share = Field(default=0.0, description="The chance that an edge is down in a round.")
 
 
+def _as_subgroups(value: Any) -> Any:
+    listed = [
+        {column: as_list([] if cuts is None else cuts) for column, cuts in each.items()}
+        if isinstance(each, dict)
+        else each
+        for each in as_list(value)
+    ]
+    points = (cut for each in listed if isinstance(each, dict) for cuts in each.values() for cut in cuts)
+    if any(type(cut) not in (int, float) for cut in points):
+        raise ValueError("columns, with numbers for any cut points, such as [sex, {age: [40, 65]}]")
+    return listed
+
+
 class EvaluateSettings(Block):
     every: Annotated[int, Field(ge=0)] = Field(
         default=1, description="Rounds between evaluations; 0 for only at the end."
@@ -71,7 +84,9 @@ class EvaluateSettings(Block):
     )
     subgroups: Annotated[
         list[Name | dict[Name, list[float]]],
-        BeforeValidator(as_list, json_schema_input_type=list[Name | dict[str, list[float]]] | Name | dict[str, Any]),
+        BeforeValidator(
+            _as_subgroups, json_schema_input_type=list[Name | dict[str, list[float]]] | Name | dict[str, Any]
+        ),
     ] = Field(
         default=[],
         description="Columns by whose values the final metrics are also given. `{age: [40, 65]}` cuts one of numbers.",

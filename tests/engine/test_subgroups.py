@@ -104,6 +104,7 @@ def test_the_names_of_groups_stay_text():
     [
         ({"evaluate.subgroups": "smokr"}, "no column 'smokr', which evaluate.subgroups names. Did you mean 'smoker'?"),
         ({"evaluate.subgroups": "age"}, "Give the points at which to cut it, as in {age: [40, 65]}"),
+        ({"evaluate.subgroups": {"age": "old"}}, "Make it columns, with numbers for any cut points"),
         ({"evaluate.subgroups": "smoker", "data.test": 0}, "there are no test rows"),
     ],
 )
