@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from fedsim.common.version import __version__
 
-# Flower, Ray and transformers read these when they are imported.
+# Flower, Ray, transformers and onnxruntime read these when they are imported.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
 os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # else transformers asks the hub to convert old weights
 
 if TYPE_CHECKING:

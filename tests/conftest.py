@@ -7,6 +7,8 @@ from pathlib import Path
 os.environ["OMP_NUM_THREADS"] = "1"
 # Drawing takes longer than a tiny run. The tests of the report ask for it.
 os.environ["FEDSIM_REPORT"] = "0"
+# A test may import it before fedsim has turned its telemetry off.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 if os.environ.get("FEDSIM_DATA"):
     os.environ["FEDSIM_DATA"] = str(Path(os.environ["FEDSIM_DATA"]).resolve())
 

@@ -16,9 +16,10 @@ from support import ROOT
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
 
 
-def plain_packages():
-    """The names of all that fedsim's own requirements bring."""
-    seen, waiting = set(), list(map(Requirement, PROJECT["dependencies"]))
+def plain_packages(*extras):
+    """The names of all that fedsim's own requirements bring, with those of some extras."""
+    listed = PROJECT["dependencies"] + [each for extra in extras for each in PROJECT["optional-dependencies"][extra]]
+    seen, waiting = set(), list(map(Requirement, listed))
     while waiting:
         wanted = waiting.pop()
         name = canonicalize_name(wanted.name)
@@ -29,11 +30,11 @@ def plain_packages():
     return {name for name, _ in seen}
 
 
-def install_wheel(folder):
+def install_wheel(folder, *extras):
     """The `bin` of a new environment with the wheel, and links to those packages and no others."""
     venv.create(environment := folder / "environment", symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": str(environment)}))
-    for installed in map(distribution, plain_packages()):
+    for installed in map(distribution, plain_packages(*extras)):
         for name in {file.parts[0] for file in installed.files} - {"..", "__pycache__"}:
             if not (packages / name).exists():
                 (packages / name).symlink_to(installed.locate_file(name))

@@ -8,6 +8,7 @@ import pytest
 
 import fedsim
 
+from installing import install_wheel
 from reader import follow
 from support import write
 
@@ -22,11 +23,17 @@ def test_a_new_strategy(installed):
     assert fedsim.load("runs/noniid").history["remembered"].is_monotonic_increasing
 
 
-def test_four_hospitals(installed):
-    follow("tutorials/hospitals", installed=installed)
-    assert set(fedsim.load("gains").sites["client"]) == {"north", "east", "south", "west"}
-    assert 3.9 < fedsim.load("run").metrics["epsilon"] <= 4
-    assert (pd.read_csv("predictions.csv")["prediction"] == pd.read_csv("sites/north.csv")["diagnosis"]).mean() > 0.8
+def test_four_hospitals(tmp_path_factory):
+    follow("tutorials/hospitals", installed=install_wheel(tmp_path_factory.mktemp("wheel"), "onnx"))
+    assert pd.read_csv("cohort/table1.csv")["overall"][0] == 569
+    assert fedsim.load("run").model_sha256 == fedsim.load("fit").model_sha256
+    assert pd.read_csv("run/coefficients.csv").set_index("term")["ratio_low"]["mean radius"] > 1
+    assert fedsim.load("tested").intervals["auc"][0] > 0.9 and len(fedsim.load("folds").runs) == 2 * 5
+    assert set(pd.read_csv("tested/joining.csv")["client"]) == {"north", "east", "south", "west"}
+    assert 3.9 < fedsim.load("private").metrics["epsilon"] <= 4
+    predicted = pd.read_csv("predictions.csv")
+    assert (predicted["prediction"] == pd.read_csv("sites/north.csv")["diagnosis"]).mean() > 0.8
+    assert pd.read_csv("from_onnx.csv")["p_malignant"].tolist() == pytest.approx(predicted["p_malignant"], abs=1e-5)
 
 
 def test_a_language_model_for_each_site(installed):
