@@ -1,6 +1,7 @@
 """Log-likelihoods with their first two derivatives, on one site's rows."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ from scipy.optimize import brentq
 from scipy.special import expit, gammaln, logit, logsumexp
 
 from fedsim.clients.statistics.base import Floats
+
+_OWN_STEPS = 25
 
 
 class Likelihood(NamedTuple):
@@ -108,3 +111,29 @@ def partial_likelihood(x: Floats, time: Floats, event: Floats, linear: Floats) -
     expected[died] -= np.add.reduceat(share / total, first)[group]
     information = x.T @ ((risk * expected)[:, None] * x) - means.T @ means
     return Likelihood((linear[died] - np.log(total)).sum(), (x[died] - means).sum(axis=0), information, len(group))
+
+
+def best_fit(likelihood: Callable[[Floats], Likelihood], start: Floats) -> tuple[Floats, Floats]:
+    """One site's own coefficients and their variances, by Newton's method.
+
+    A term that these rows do not determine, because it is constant, collinear or separated here, has infinite variance.
+    """
+    coefficients, here = start, likelihood(start)
+    inverse = first_inverse = np.linalg.pinv(here.information, 1e-10, hermitian=True)
+    has_estimate = np.isclose(np.diag(inverse @ here.information), 1) & (
+        np.diag(here.information) > 1e-10 * here.weight
+    )
+    step = inverse @ here.score
+    for _ in range(_OWN_STEPS):
+        if step @ here.information @ step < 1e-9 * min(here.weight, 1):
+            break
+        there = likelihood(coefficients + step)
+        if there.value >= here.value and np.isfinite(there.information).all():
+            coefficients, here = coefficients + step, there
+            inverse = np.linalg.pinv(here.information, 1e-14, hermitian=True)
+            step = inverse @ here.score
+        else:
+            step = step / 2
+    variances = np.diag(inverse)
+    has_estimate &= (variances > 0) & (variances < 1e4 * np.diag(first_inverse))
+    return coefficients, np.where(has_estimate, variances, np.inf)

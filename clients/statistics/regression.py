@@ -8,7 +8,7 @@ import numpy as np
 
 from fedsim import ClientData, Floor, Parts
 from fedsim.clients.statistics.base import Floats, Objection, Summing, SummingClient, Sums, count_codes
-from fedsim.clients.statistics.likelihoods import FAMILIES, Likelihood, partial_likelihood
+from fedsim.clients.statistics.likelihoods import FAMILIES, Likelihood, best_fit, partial_likelihood
 from fedsim.clients.statistics.linear_model import LinearModel
 from fedsim.toolkit.survival import concordant_pairs
 
@@ -103,24 +103,23 @@ class RegressionClient(SummingClient):
         }
 
     def derivatives(self, instruction: Parts, data: ClientData) -> Sums:
-        sums = self._likelihood(instruction, self._used(instruction, data), instruction["site_effects"])._asdict()
+        rows, coefficients = self._used(instruction, data), instruction["coefficients"].numpy()
+        sums = self._likelihood(instruction, rows, coefficients, instruction["site_effects"])._asdict()
         if all((np.abs(each) < _LARGEST_SUM).all() for each in sums.values()):
             return sums | {"overflows": 0}
-        return Likelihood.flat(len(instruction["coefficients"]))._asdict() | {"overflows": 1}
+        return Likelihood.flat(len(coefficients))._asdict() | {"overflows": 1}
 
     def own_estimates(self, instruction: Parts, data: ClientData) -> Sums:
-        """The sums for Cochran's Q, from how far one Newton step on this site's rows would move each coefficient."""
+        """The sums for Cochran's Q, from how far a fit to this site's rows alone moves each coefficient."""
         rows, terms = self._used(instruction, data), len(instruction["terms"])
         sums, least = np.zeros((4, terms)), self.own_floor(data).min_count
         outcomes = [rows.y.sum(), len(rows.y) - rows.y.sum()] if self._is_binary else [np.count_nonzero(rows.y)]
         if len(rows.y) >= ROWS_FOR_EACH_TERM * terms and min(outcomes) >= least:
-            own = self._likelihood(instruction, rows, True)
-            information = own.information[1:, 1:]
-            inverse = np.linalg.pinv(information, 1e-10, hermitian=True)
-            is_estimable = np.isclose(np.diag(inverse @ information), 1) & (np.diag(information) > 1e-10 * own.weight)
-            moves = (inverse @ own.score[1:])[is_estimable]
-            sums[0, is_estimable] = 1
-            sums[1:, is_estimable] = moves ** np.arange(3)[:, None] / np.diag(inverse)[is_estimable]
+            start = instruction["coefficients"].numpy()
+            best, variances = best_fit(lambda at: self._likelihood(instruction, rows, at, True), start)
+            has_estimate = np.isfinite(variances[1:])
+            moves, variances = (best - start)[1:][has_estimate], variances[1:][has_estimate]
+            sums[:, has_estimate] = np.ones_like(moves), *(moves ** np.arange(3)[:, None] / variances)
         return {"sums": sums}
 
     def pairs(self, instruction: Parts, data: ClientData) -> Sums:
@@ -153,9 +152,9 @@ class RegressionClient(SummingClient):
         centred = (rows.values[:, instruction["terms"]] - instruction["means"].numpy()) / instruction["scales"].numpy()
         return np.column_stack([np.ones(len(centred)), np.nan_to_num(centred)])
 
-    def _likelihood(self, instruction: Parts, rows: _Used, has_own_intercept: bool) -> Likelihood:
+    def _likelihood(self, instruction: Parts, rows: _Used, coefficients: Floats, has_own_intercept: bool) -> Likelihood:
         x, unit = self._design(instruction, rows), instruction["unit"]
-        linear = x @ instruction["coefficients"].numpy() + rows.offset / unit
+        linear = x @ coefficients + rows.offset / unit
         with np.errstate(all="ignore"):  # `derivatives` reports an overflow, and the server then halves its step
             if instruction["family"] == COX:
                 return partial_likelihood(x, rows.time, rows.y, linear)

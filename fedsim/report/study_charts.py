@@ -24,7 +24,6 @@ def forest(axes: Axes, exhibit: Forest) -> None:
     terms = exhibit.terms[:_TERMS_AT_MOST]
     values, lows, highs = np.array([exhibit.estimates, exhibit.lows, exhibit.highs], np.float64)[:, : len(terms)]
     if exhibit.are_ratios:
-        lows, highs = lows.clip(min=1e-3 * np.fmin(values, 1)), highs.clip(max=1e3 * np.fmax(values, 1))
         axes.set_xscale("log", nonpositive="mask")
     axes.axvline(int(exhibit.are_ratios), color="#57606a", linewidth=0.8)
     axes.hlines(rows := np.arange(len(terms)), lows, highs, color=colour(0), linewidth=1.1)
@@ -32,7 +31,9 @@ def forest(axes: Axes, exhibit: Forest) -> None:
     if exhibit.are_ratios:
         decades = np.ptp(np.log10(axes.get_xlim()))
         marks = (1, 2, 5) if decades < 2.2 else (1,)
-        axes.xaxis.set_major_locator(MaxNLocator(4) if decades < 0.9 else LogLocator(subs=marks, numticks=7))
+        axes.xaxis.set_major_locator(
+            MaxNLocator(4) if decades < 0.9 else LogLocator(subs=marks, numticks=7 if decades < 4 else 4)
+        )
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axes.xaxis.set_minor_formatter(NullFormatter())
     for row in rows[::2]:

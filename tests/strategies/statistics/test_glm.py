@@ -124,6 +124,15 @@ def test_the_sites_own_estimates_are_compared_by_cochrans_q():
     assert "The sites' own estimates differ for 'age'" in said(run)
 
 
+def test_the_sites_own_logistic_fits_are_statsmodels_unless_they_separate():
+    table = patients(400)[["site", "age", "sick"]]
+    table.loc[table["site"] == "west", "sick"] = 1 * (table["age"] > 50)
+    fits = [pooled(table[table["site"] == site], "sick", FAMILIES["sick"]) for site in ("east", "north")]
+    q = (fits[0].params["age"] - fits[1].params["age"]) ** 2 / sum(fit.bse["age"] ** 2 for fit in fits)
+    ours = written(analyse(table, "glm", label="sick"), "coefficients.csv")
+    assert ours["p_heterogeneity"][1] == pytest.approx(chi2.sf(q, 1), rel=1e-4)
+
+
 @pytest.mark.parametrize("is_secure", [False, True])
 def test_huge_and_tiny_units_cost_no_digits(is_secure):
     table = with_only(patients(), "cost")
