@@ -1,5 +1,6 @@
 """A site in boosted trees: it follows the splits with its own rows, and sends histograms."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,12 +28,12 @@ IN_THE_CLEAR = (
 
 
 class TreeClient(SummingClient):
-    """Its state has the columns' `bins`, and the `Progress` of its rows.
+    """Its state has the `Progress` of its rows, and the last `turn`, as text, which is quicker to copy than a list.
 
     An instruction with a `turn` (the round, the range of outputs whose trees are growing, and the level) first brings
     that up to date, by whichever of these parts it has:
 
-    - `start`: the bins of every column, and the margins before the first tree.
+    - `start`: the margins before the first tree.
     - `splits`: the rows go one level down. With `leaves` the trees are then complete, and are added to the margins.
     - `loss`: the derivatives are worked out for a new round.
     """
@@ -41,7 +42,7 @@ class TreeClient(SummingClient):
     model: Ensemble
 
     def setup(self) -> None:
-        # These only save work. They follow from the rows and the state, so any worker may answer for any client.
+        # These only save work. They follow from the rows and the instruction, so any worker may answer for any client.
         self._scores = RunningScores()
         self._binned: dict[tuple[str, ...], BinnedRows] = {}
 
@@ -88,19 +89,19 @@ class TreeClient(SummingClient):
         return {SPREAD: (data.train.y.double() - instruction["mean"]).abs().sum()}
 
     def _take_turn(self, instruction: Parts, states: Sequence[Parts], data: Sequence[ClientData]) -> list[Reply]:
-        turn, last_turn = instruction["turn"], states[0].get("turn")
+        turn, last_turn = instruction["turn"], json.loads(states[0].get("turn", "null"))
         if last_turn is None:
             for state, own in zip(states, data, strict=True):
-                state["bins"] = instruction["start"]["bins"]
                 state["progress"] = torch.zeros(3, self.model.margins, own.train_rows, dtype=torch.int64)
-                Progress.within(state["progress"].numpy()).margins[:] = instruction["start"]["margins"][:, None]
-        rows = self._rows_of(data, states[0]["bins"])
+                Progress.within(state["progress"].numpy()).margins[:] = instruction["start"].numpy()[:, None]
+        rows = self._rows_of(data, instruction["bins"])
         words = np.concatenate([state["progress"].numpy() for state in states], axis=2)
         progress, (_, first, end, _) = Progress.within(words), turn
         if last_turn != turn:  # else the server asks again, because another site was missing
             self._advance(instruction, last_turn, progress, rows)
+            text = json.dumps(turn)
             for state, own_words in zip(states, torch.from_numpy(words).split(rows.sizes, dim=2), strict=True):
-                state.update(progress=own_words, turn=turn)
+                state.update(progress=own_words, turn=text)
         if instruction[STEP] == RISK_SETS:
             sums = _risk_sets(instruction["times"].numpy(), progress.margins[0], rows)
         else:

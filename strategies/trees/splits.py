@@ -98,7 +98,7 @@ class SplitRule:
 
         The best partition of the categories is then a cut, as for a number (Fisher 1958).
         """
-        ordered, ranks, own = histogram.copy(), np.tile(cells.bin, (histogram.shape[1], 1)), cells.categories
+        ordered, ranks, own = histogram.copy(), cells.bin[None].repeat(histogram.shape[1], axis=0), cells.categories
         if not len(own):
             return ordered, ranks
         sums, nodes = histogram.take(own, axis=2), np.arange(histogram.shape[1])[:, None]
@@ -106,9 +106,10 @@ class SplitRule:
         common = sums * is_common
         ordered[:, :, own[firsts] - 1] += np.add.reduceat(sums - common, firsts, axis=2)
         keys = np.where(is_common, sums[GRADIENT] / (sums[HESSIAN] + _SMOOTHING), np.inf)
-        order = np.lexsort((keys, np.broadcast_to(cells.column[own], keys.shape)))
-        ordered[:, :, own] = common[:, nodes, order]
-        ranks[nodes, own[order]] = cells.bin[own] * is_common[nodes, order]
+        order = np.lexsort((keys, cells.column[own][None].repeat(len(keys), axis=0)))
+        places = order + nodes * len(own)
+        ordered[:, :, own] = common.reshape(3, -1).take(places, axis=1)
+        ranks[nodes, own.take(order)] = cells.bin[own] * is_common.take(places)
         return ordered, ranks
 
     def _scores(self, left: Floats, totals: Floats) -> Floats:

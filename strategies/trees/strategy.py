@@ -71,7 +71,7 @@ class BoostedTrees(PooledStatistic):
         model, untold, added = self._model, self.untold, list[Weights]()
         if not self.surveyed:
             survey = yield from take_survey(self, model, self.bins, self._rule.min_leaf, round.floor.min_count)
-            self.surveyed, untold = tuple(survey), {"start": {"bins": survey.bins, "margins": survey.margins}}
+            self.surveyed, untold = tuple(survey), {"start": survey.margins}
             added.append(model.before_any_tree(Binning(model.columns, survey.bins.numpy())))
         if round.is_evaluated:
             untold = untold | {"scores": True}
@@ -101,15 +101,16 @@ class BoostedTrees(PooledStatistic):
         survey = Survey(*self.surveyed)
         if survey.times is None:
             return untold | {"loss": {"unit": survey.unit}}
-        instruction = untold | {"turn": [round.number, 0, 1, -1], "times": survey.times}
+        instruction = untold | {"turn": [round.number, 0, 1, -1], "bins": survey.bins, "times": survey.times}
         totals = yield from self.total(RISK_SETS, instruction, {RISK_SETS: (2, len(survey.times) + 1)})
         return {"loss": {"times": survey.times, "baseline": torch.from_numpy(baseline_hazards(*totals[RISK_SETS]))}}
 
     def _grow(self, round: Round, outputs: range, untold: Parts) -> Asking[tuple[GrowingTrees, Parts]]:
         """A tree for each of these outputs, and their last splits, which the sites have not been told."""
-        trees = GrowingTrees(len(outputs), self._cells, self._rule)
+        trees, bins = GrowingTrees(len(outputs), self._cells, self._rule), Survey(*self.surveyed).bins
         while len(trees.asked) and (level := len(trees.splits)) < self.depth:
-            instruction = untold | {"turn": [round.number, outputs.start, outputs.stop, level], "slots": trees.slots()}
+            turn = [round.number, outputs.start, outputs.stop, level]
+            instruction = untold | {"turn": turn, "bins": bins, "slots": trees.slots()}
             shape = len(trees.asked), len(self._cells.bin), 3
             totals = yield from self.total(HISTOGRAMS, instruction, {HISTOGRAMS: shape})
             untold = {"splits": trees.split(totals[HISTOGRAMS].transpose(2, 0, 1).copy())}

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -255,6 +256,20 @@ def test_the_manuals_page():
     patients(9, seed=1).assign(blood=lambda rows: rows["blood"].str.upper()).to_csv("new.csv", index=False)
     names = follow("trees", "rounds=5").names
     np.testing.assert_allclose(names["chances"], pd.read_csv("predictions.csv")["p_yes"], atol=1e-5)
+
+
+@slow
+@tasks
+def test_onnxruntime_predicts_the_same_from_the_export(task):
+    run, new = run_of(scenario(task, inputs=INPUTS[:3]), rounds=12), patients(300, seed=1)
+    new.loc[::7, "blood"], new.loc[::5, "age"] = "never seen", np.nan
+    fedsim.export(run, "model.onnx")
+    session, expected = onnxruntime.InferenceSession("model.onnx"), fedsim.predict(run, new)
+    feed = {name: new[name].to_numpy(float) for name in ("age", "dose")} | {
+        "blood": new["blood"].fillna("").to_numpy(object)
+    }
+    for output, values in zip(session.get_outputs(), session.run(None, feed), strict=True):
+        assert values.tolist() == pytest.approx(expected[output.name].tolist())
 
 
 @slow
