@@ -111,6 +111,24 @@ def machines(*options):
             print(f"{path}:\n{path.read_text()}")
 
 
+def run_through_kills():
+    """The kits' code must make the file `held SITE` and wait, at its point N, while there is a file `hold SITE N`."""
+    Path("hold b 2").touch(), Path("hold c 3").touch()
+    with machines() as running:
+        running.everyone()
+        running.until(Path("held b").exists)
+        running.kill("a")  # it may have sent its keys for this sum already
+        running.kill("b")
+        Path("hold b 2").unlink()
+        running.site("a"), running.site("b")
+        running.until(Path("held c").exists)
+        running.kill("server")
+        Path("hold c 3").unlink()
+        running.server("--resume")
+        assert set(running.codes().values()) == {0}
+    assert "Traceback" not in log_of("server")
+
+
 class Threads:
     """A server and sites in this process, which spares each its imports. `errors` has what each one raised."""
 

@@ -12,7 +12,7 @@ from fedsim.deployment.trial import describe_site
 from fedsim.transforms.secure_sum import SecureSum
 
 from cohorts import patients
-from deploying import SITES, Threads, log_of, machines, make_kits, sent_by
+from deploying import SITES, Threads, make_kits, run_through_kills, sent_by
 from support import write
 
 INPUTS = {"keep": ["age", "arm", "dose"]}
@@ -103,19 +103,7 @@ def test_real_sites_give_the_simulations_regression():
 def test_separate_processes_survive_the_kill_of_a_site_and_of_the_server(name):
     write("holding.py", HOLDING)
     make_kits(study(name) | {"transforms": ["./holding.py:Holding"]})
-    Path("hold b 2").touch(), Path("hold c 3").touch()
-    with machines() as running:
-        running.everyone()
-        running.until(Path("held b").exists)
-        running.kill("a")  # it may have sent its keys for this sum already
-        running.kill("b")
-        running.site("a"), running.site("b")
-        running.until(Path("held c").exists)
-        running.kill("server")
-        Path("hold c 3").unlink()
-        running.server("--resume")
-        assert set(running.codes().values()) == {0}
-    assert "Traceback" not in log_of("server")
+    run_through_kills()
     assert_as_simulated(name)
 
 

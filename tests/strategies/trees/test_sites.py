@@ -16,7 +16,7 @@ from fedsim.strategies.trees.survey import Survey
 
 from boosting import LABELS, patients, scenario
 from cohorts import NO_FLOOR, said
-from deploying import SITES, Threads, log_of, machines, make_kits, sent_by
+from deploying import SITES, Threads, make_kits, run_through_kills, sent_by
 from support import federation_of, refusal_of, run_of, write
 
 slow = pytest.mark.slow
@@ -173,18 +173,5 @@ def test_real_sites_stop_early_where_the_simulation_does():
 def test_separate_processes_survive_the_kill_of_a_site_and_of_the_server(task):
     write("holding.py", HOLDING)
     make_kits((values := study(task)) | {"client": "./holding.py:Holding"})
-    Path("hold b 2").touch(), Path("hold c 3").touch()
-    with machines() as running:
-        running.everyone()
-        running.until(Path("held b").exists)
-        running.kill("a")  # it may have sent its keys for this sum already
-        running.kill("b")
-        Path("hold b 2").unlink()
-        running.site("a"), running.site("b")
-        running.until(Path("held c").exists)
-        running.kill("server")
-        Path("hold c 3").unlink()
-        running.server("--resume")
-        assert set(running.codes().values()) == {0}
-    assert "Traceback" not in log_of("server")
+    run_through_kills()
     assert_as_simulated(values)
