@@ -12,6 +12,7 @@ from fedsim.comparison.design import DESIGN, holds_comparison
 from fedsim.engine import prediction
 from fedsim.engine.observer import Callbacks, Observer, Watched
 from fedsim.engine.run import run_document
+from fedsim.engine.threshold import resolve_threshold
 from fedsim.report import is_wanted
 from fedsim.runtimes.runtime import Runtime
 from fedsim.scenario.document import Document, Overrides, ScenarioSource, read_document
@@ -102,7 +103,14 @@ def predict(
     return pandas.DataFrame(columns)
 
 
-def export(run: Run | Folder, file: Folder, *, client: str | None = None, overrides: Overrides = ()) -> str:
+def export(
+    run: Run | Folder,
+    file: Folder,
+    *,
+    client: str | None = None,
+    overrides: Overrides = (),
+    threshold: float | str | None = None,
+) -> str:
     """Write a run's preprocessing and model as one ONNX file, and return a description of its inputs and outputs.
 
     The file takes the columns that `predict` takes, and gives the same predictions. It needs the extra `onnx`.
@@ -112,7 +120,8 @@ def export(run: Run | Folder, file: Folder, *, client: str | None = None, overri
     from fedsim.engine.export.onnx_file import write_onnx
 
     opened, name = run if isinstance(run, Run) else Run(Path(run)), None if client is None else str(client)
-    return write_onnx(prediction.restore_predictor(opened, overrides, name, None), Path(file))
+    cut = None if threshold is None else resolve_threshold(opened, threshold)
+    return write_onnx(prediction.restore_predictor(opened, overrides, name, None), Path(file).expanduser(), cut)
 
 
 def run_watched(

@@ -16,7 +16,15 @@ import typer
 
 import fedsim
 from fedsim.cli import deploy
-from fedsim.cli.options import CallbackOption, NoReportOption, OverridesArgument, ReadingArgument, ScenarioArgument
+from fedsim.cli.options import (
+    CallbackOption,
+    ClientOption,
+    NoReportOption,
+    OverridesArgument,
+    ReadingArgument,
+    ScenarioArgument,
+    ThresholdOption,
+)
 from fedsim.common.errors import InputError, RunError, describe
 from fedsim.common.version import __version__
 
@@ -141,15 +149,10 @@ def predict(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
     data: Annotated[str, typer.Argument(help="New rows, in any form that data.source takes.")],
     overrides: ReadingArgument = None,
-    client: Annotated[str | None, typer.Option(metavar="NAME", help="Use this client's own model.")] = None,
+    client: ClientOption = None,
     explain: Annotated[bool, typer.Option("--explain", help="Add each row's top features.")] = False,
     top: Annotated[int, typer.Option(metavar="N", min=1, help="How many features --explain gives.")] = 5,
-    threshold: Annotated[
-        str | None,
-        typer.Option(
-            metavar="P", help="Predict the positive label from this probability on. Or: sensitivity=0.9, youden."
-        ),
-    ] = None,
+    threshold: ThresholdOption = None,
 ) -> None:
     """Apply a run's preparation and model to new rows, and print CSV."""
     import shutil
@@ -174,13 +177,14 @@ def export(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
     file: Annotated[Path, typer.Argument(metavar="FILE.onnx", help="The file to write.")],
     overrides: ReadingArgument = None,
-    client: Annotated[str | None, typer.Option(metavar="NAME", help="Use this client's own model.")] = None,
+    client: ClientOption = None,
+    threshold: ThresholdOption = None,
 ) -> None:
     """Write a run's preprocessing and model as one ONNX file that takes your own columns."""
     with _importing():
         from fedsim import api
 
-    print(api.export(folder, file, client=client, overrides=overrides or ()))
+    print(api.export(folder, file, client=client, overrides=overrides or (), threshold=threshold))
 
 
 @app.command("list")

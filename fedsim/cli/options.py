@@ -18,3 +18,8 @@ CallbackOption = Annotated[
     typer.Option("--callback", metavar="NAME", help="Also log to tensorboard, mlflow or FILE.py:Name."),
 ]
 NoReportOption = Annotated[bool, typer.Option("--no-report", help="Do not write report.html and its figures.")]
+ClientOption = Annotated[str | None, typer.Option(metavar="NAME", help="Use this client's own model.")]
+ThresholdOption = Annotated[
+    str | None,
+    typer.Option(metavar="P", help="Predict the positive label from this probability on. Or: sensitivity=0.9, youden."),
+]

@@ -4,13 +4,14 @@ import logging
 import math
 from contextlib import suppress
 
-import numpy as np
+import torch
 
 from fedsim.common.csv_text import Columns
 from fedsim.common.errors import InputError, brief
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.store.folder import CURVES
 from fedsim.store.result import Run
+from fedsim.tasks.columns import chosen_labels
 
 logger = logging.getLogger("fedsim")
 
@@ -55,8 +56,8 @@ def _from_curve(run: Run, target: str, least: float) -> float:
 def at_threshold(predicted: Columns, preparation: Preprocessor, threshold: float) -> Columns:
     """A row is positive from the threshold on. Below it, it has the likeliest of the other classes."""
     classes, positive = preparation.classes, preparation.positive
-    if not all(f"p_{label}" in predicted for label in classes):
+    if positive is None or not all(f"p_{label}" in predicted for label in classes):
         raise InputError("threshold: this model gives no probability for each class. Leave it out.")
-    chances = np.array([predicted[f"p_{label}"] for label in classes], np.float64)
-    chances[positive] = np.where(chances[positive] >= threshold * (1 - _ROUNDING), np.inf, -np.inf)
-    return predicted | {"prediction": [classes[number] for number in chances.argmax(axis=0).tolist()]}
+    chances = [torch.as_tensor(predicted[f"p_{label}"], dtype=torch.float64) for label in classes]
+    chances[positive] = torch.where(chances[positive] >= threshold * (1 - _ROUNDING), 2, -1).double()
+    return predicted | {"prediction": chosen_labels(classes, torch.stack(chances).argmax(dim=0))}

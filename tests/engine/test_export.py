@@ -97,6 +97,31 @@ def test_each_task(data, more):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("strategy", "data"),
+    [
+        ("glm", {}),
+        ("glm", {"label": "dose"}),
+        ("cox", {"time": "dose", "positive": "sick"}),
+        ("boosted-trees", {}),
+        ("boosted-trees", {"label": "ward"}),
+        ("boosted-trees", {"label": "dose"}),
+        ("boosted-trees", {"time": "dose", "positive": "sick"}),
+    ],
+)
+def test_models_of_the_columns_as_written(strategy, data):
+    scenario = on_messy_rows(drop=["row_id", "constant"], **data) | {"strategy": strategy, "model": None}
+    assert_same(run_of(scenario, rounds=5 if strategy == "boosted-trees" else None), new_rows())
+
+
+@slow
+def test_a_threshold():
+    assert_same(finished := run_of(on_messy_rows()), new_rows(), threshold="sensitivity=1")
+    at_threshold, usual = outputs_of(pd.read_csv("new.csv"))["prediction"], fedsim.predict(finished, "new.csv")
+    assert (at_threshold != usual["prediction"]).any()
+
+
+@slow
 def test_several_labels():
     table = visits(200).drop(columns="row_id")
     table.assign(old=table["age"] > 45, high=table["dose"] > 1100).to_csv("rows.csv", index=False)

@@ -22,21 +22,27 @@ from fedsim.engine.export import inputs, trial
 from fedsim.engine.export.graph import OPSET, ROWS, Graph, Value, type_of
 from fedsim.engine.export.tracing import add_model
 from fedsim.engine.prediction import Predictor
+from fedsim.engine.threshold import at_threshold
 from fedsim.models.estimator import Estimator
 
 
-def write_onnx(predictor: Predictor, path: Path) -> str:
+def write_onnx(predictor: Predictor, path: Path, threshold: float | None) -> str:
     """It gives a description of the file's inputs and outputs."""
     if path.suffix.lower() != ".onnx":  # so that a slip cannot replace the data or a file of the run
         raise InputError(f"{path}: the file's name must end in .onnx. Choose one such as model.onnx.")
     if reason := _unsupported(predictor):
         raise InputError(f"{predictor.folder}: it cannot be exported, because {reason}.")
+
+    def columns_of(x: Tensor) -> Columns:
+        found = predictor.columns_of(x)
+        return found if threshold is None else at_threshold(found, predictor.client.model.preparation, threshold)
+
     graph = Graph()
     x, feed, prepared = _add_inputs(graph, predictor)
     with _refusing(predictor, "running the model"), torch.no_grad():
-        expected = predictor.columns_of(prepared)
+        expected = columns_of(prepared)
     with _refusing(predictor, "tracing the model"):
-        columns, traced = add_model(graph, x, predictor.columns_of, prepared[:3].clone())
+        columns, traced = add_model(graph, x, columns_of, prepared[:3].clone())
     with _refusing(predictor, "trying the graph in onnxruntime"):
         model = _assembled(graph, columns, traced, expected)
         found = _run(content := model.SerializeToString(), feed)
@@ -112,6 +118,8 @@ def _run(content: bytes, feed: trial.Feed) -> list[NDArray[Any]]:
 def _refusing(predictor: Predictor, action: str) -> Iterator[None]:
     try:
         yield
+    except InputError:
+        raise
     except CODE_FAILURES as error:
         fix = "Use fedsim predict, or a model in plain torch that does not branch on its inputs' values."
         if predictor.settings.runtime.precision == "float64" and "NOT_IMPLEMENTED" in str(error):
