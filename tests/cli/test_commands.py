@@ -47,15 +47,15 @@ def test_the_light_commands_load_nothing_heavy():
 
 def test_a_run_opens_no_connection_and_turns_telemetry_off():
     script = """
-        import sys
+        import os, sys
         sys.addaudithook(lambda event, details: event in ("socket.connect", "socket.getaddrinfo") and print(details))
         import fedsim
         fedsim.run("noniid", overrides=["rounds=2", "runtime=flower", "strategy=flwr.serverapp.strategy:FedAvg"])
         from flwr.supercore import telemetry
-        print(telemetry.FLWR_TELEMETRY_ENABLED)
+        print(telemetry.FLWR_TELEMETRY_ENABLED, os.environ["ORT_DISABLE_TELEMETRY"])
     """
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("FLWR_")}
-    assert subprocess.check_output([sys.executable, write("s.py", script)], text=True, env=environment) == "0\n"
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("FLWR_", "ORT_"))}
+    assert subprocess.check_output([sys.executable, write("s.py", script)], text=True, env=environment) == "0 1\n"
 
 
 def test_check_shows_the_partition_and_trains_nothing():
