@@ -107,6 +107,8 @@ def describe_federation(label: str, federation: Federation) -> str:
         "rounds": _rounds(settings),
         "runtime": f"{settings.runtime.name}: {path}; {workers} of {count(plan.threads, 'thread')}",
     }
+    if federation.spec.pools_sums:  # no gradient step is taken
+        del lines["train"]
     tables = [*_column_table(data), "", *_client_table(partition)]
     if not data.preparation.has_rows:
         lines |= {"data": "each client loads its own", "partition": count(len(partition.clients), "client")}

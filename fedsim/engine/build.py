@@ -183,8 +183,7 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
 
     fleet, start = build_fleet(spec, settings, data.clients), first_round(settings, data.clients, model)
     start.rows, start.speeds, start.data = data.sizes["train"], fleet.speed if fleet else None, loaded.server
-    are_sites = keeps_secrets or (loaded.pool.floor is not None and len(data.clients) > 1)
-    start.sees_each_site = sees_each_site(settings, spec, len(data.clients), are_sites)
+    start.sees_each_site = sees_each_site(settings, is_deployed=keeps_secrets)
     start.secret = secret if keeps_secrets or spec.adds_flowers_noise else None
     first = set_up(strategy, client, spec, start, f"setting up {spec.name}")
     spec = MethodSpec.read(strategy, client, spec.name, {each.name: each for each in transforms})  # after `setup`

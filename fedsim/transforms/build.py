@@ -64,7 +64,7 @@ def build_transforms(
     """In the order that a reply passes them at a client. Without `noise_seed`, noise comes from the system."""
     privacy = settings.privacy or PrivacySettings()
     buffers, cohort = client.model.buffers, int(settings.clients_per_round)
-    transforms: list[Transform] = [EveryClient()] if spec.pools_sums else []
+    transforms: list[Transform] = [EveryClient(settings, cohort)] if spec.pools_sums else []
     for number, plugin in enumerate(own, start=1):
         with keyed_globals(settings.seed, "build transform", round=number):
             transforms.append(built := plugin.build())

@@ -19,6 +19,17 @@ class EveryClient(BuiltIn):
     name = "every client"
     ops = Op.TRAIN, Op.QUERY
 
+    def __init__(self, settings: Settings, sites: int) -> None:
+        self._is_left_open = not settings.privacy or settings.privacy.secure_sum is None
+        self._sites = sites
+
+    def facts(self) -> dict[str, str]:
+        if not self._is_left_open:
+            return {}
+        if self._sites >= _SITES_FOR_SECURE_SUM:
+            return {"secure sum": "a deployment uses it by default"}
+        return {"secure sum": "so few real sites need privacy.secure_sum: true, or they coarsen their sums or refuse"}
+
     def around(self, request: Request, send: Send) -> list[PartialAggregate]:
         for _ in range(_ATTEMPTS):
             total = PartialAggregate()
@@ -56,7 +67,6 @@ def resolve_secure_sum(settings: Settings, spec: MethodSpec, sites: int, is_depl
         settings.privacy.secure_sum = False
 
 
-def sees_each_site(settings: Settings, spec: MethodSpec, sites: int, are_sites: bool) -> bool:
-    """`are_sites` says whether the clients are real sites, or stand for some."""
+def sees_each_site(settings: Settings, is_deployed: bool) -> bool:
     is_declined = settings.privacy is not None and settings.privacy.secure_sum is False
-    return is_declined or (are_sites and not uses_secure_sum_in_deployment(settings, spec, sites))
+    return is_declined or (is_deployed and not settings.has_secure_sum)

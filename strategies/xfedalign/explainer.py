@@ -180,7 +180,7 @@ def _check_explainable(model: Model) -> None:
     if task not in ("classification", "regression"):
         raise SettingError(
             "strategy",
-            f"it explains one class or number for each row, and the task {task} predicts a sequence. "
+            f"it explains one class or number for each row, which the task {task} does not predict. "
             "Name another strategy, or a data.label that is a class.",
         )
 

@@ -9,14 +9,15 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 import fedsim
 from fedsim import Floor
+from fedsim.cli.results import describe_federation
 from fedsim.clients.statistics import suppression
 from fedsim.clients.statistics.base import SummingClient, in_groups
 from fedsim.store.checkpoint import Checkpoint, ServerState
 from fedsim.store.folder import CHECKPOINT
 from fedsim.strategies.statistics.life_table import Counts, in_lumps
 
-from cohorts import analyse, heart, lung, patients, redealt, said, with_only, written
-from support import needs_data
+from cohorts import analyse, heart, lung, patients, redealt, said, scenario_of, with_only, written
+from support import federation_of, needs_data
 
 FLOOR, IN_THE_CLEAR = Floor(5), {"secure_sum": False}
 DIED = {"label": "died", "time": "day"}
@@ -178,11 +179,12 @@ def test_in_the_clear_a_site_refuses_before_it_sends_a_sum(sent, strategy, rows,
     assert {step for step, _ in sent} == {"consent"}
 
 
-def test_two_simulated_sites_stand_for_real_ones_with_no_secure_sum():
-    table = with_only(patients(100), "sick").replace({"site": {"north": "east"}})
-    with pytest.raises(fedsim.InputError, match="secure_sum: without it, site west"):
-        analyse(table, "glm", {}, label="sick")
-    assert analyse(table, "glm", {"secure_sum": True}, label="sick").status == "finished"
+def test_two_sites_are_simulated_as_under_a_secure_sum_and_check_says_that_real_ones_need_it():
+    scenario = scenario_of(
+        with_only(patients(100), "sick").replace({"site": {"north": "east"}}), "glm", {}, label="sick"
+    )
+    assert fedsim.run(scenario, "out").status == "finished"
+    assert "so few real sites need privacy.secure_sum: true" in describe_federation("", federation_of(scenario))
 
 
 def test_sites_with_no_rare_cell_give_the_exact_fit_in_the_clear():

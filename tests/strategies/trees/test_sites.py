@@ -93,12 +93,13 @@ def test_too_few_events_are_refused():
 
 def test_without_a_secure_sum_the_run_is_refused_before_any_request():
     two_sites = patients().query("hospital != 'east'")
-    for values in (scenario() | {"privacy": {"secure_sum": False}}, scenario(table=two_sites)):
+    for values in (
+        scenario() | {"privacy": {"secure_sum": False}},
+        scenario(table=two_sites) | {"runtime": "deployment"},
+    ):
         assert "Set privacy.secure_sum: true" in refusal_of(values)
-    secure, public = (
-        run_of(scenario(table=two_sites), privacy=own, rounds=1) for own in ({"secure_sum": True}, NO_FLOOR)
-    )
-    assert secure.status == public.status == "finished"
+    secure, simulated = (run_of(scenario(table=two_sites), privacy=own, rounds=1) for own in ({"secure_sum": True}, {}))
+    assert secure.model_sha256 == simulated.model_sha256
 
 
 @pytest.mark.parametrize("step", ["counts", "edges", "histograms"])

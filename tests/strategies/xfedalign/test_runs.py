@@ -229,7 +229,7 @@ def test_what_cannot_be_explained_is_refused_before_training():
     assert "both have" in refusal(strategy={"name": "xfedalign", "base": "local-xai"})
     with pytest.raises(fedsim.InputError, match="this model reads tokens"):
         federation_of(lora_scenario(strategy="local-xai"))
-    with pytest.raises(fedsim.InputError, match="the task generation predicts a sequence"):
+    with pytest.raises(fedsim.InputError, match="the task generation does not predict"):
         federation_of(lora_scenario("llama", strategy="xfedalign"), **{"data.task": "generation"})
 
 
