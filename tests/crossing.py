@@ -92,7 +92,9 @@ def _spends(spy):
 
 
 def _learns_otherwise(seen):
-    return not _are_alike(seen.run, seen.without())
+    other = seen.without()
+    is_only_a_table = not other.weights and seen.run.details.get("exhibits") != other.details.get("exhibits")
+    return is_only_a_table or not _are_alike(seen.run, other)
 
 
 @dataclass(frozen=True)

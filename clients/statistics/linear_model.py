@@ -31,6 +31,12 @@ class LinearModel(Model):
     def init(self) -> Weights:
         if self.preparation.shape != [len(self.preparation.features)]:
             raise SettingError("data.source", "a regression needs a table's own columns. Name one, such as a CSV.")
+        if (follow_up := self.preparation.follow_up) and follow_up.intervals:
+            raise SettingError(
+                "data.intervals", "a Cox model has no intervals, which DP-SGD would also need. Remove it."
+            )
+        if self.preparation.targets and not follow_up:
+            raise SettingError("data.label", "a regression predicts one column. Name only one.")
         if (classes := len(self.preparation.classes)) > 2:
             problem = f"it has {classes} classes, and a logistic regression takes two. Merge them with data.labels."
             raise SettingError("data.label", problem)

@@ -39,6 +39,10 @@ class TreeClient(SummingClient):
     """
 
     default_model = "trees"
+    reply_description = (
+        "counts from which the bins are made; and for each level of each tree, the sums of gradients, of Hessians and "
+        "of rows in each bin"
+    )
     model: Ensemble
 
     def setup(self) -> None:

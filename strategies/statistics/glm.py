@@ -48,7 +48,7 @@ class Glm(Regression):
     def setup(self, round: Round) -> None:
         super().setup(round)
         task, classes = self._preparation.task, self._preparation.classes
-        if task not in ("classification", "regression") or self._preparation.targets:
+        if task not in ("classification", "regression"):
             raise SettingError("strategy", "glm needs one column in data.label. For a time to an event, use cox.")
         if self.family and (self.family == "binomial") != bool(classes):
             raise SettingError("data.task", f"it is {task}, which the family {self.family} does not fit. Remove it.")

@@ -110,3 +110,13 @@ def test_separate_processes_survive_the_kill_of_a_site_and_of_the_server(name):
 def test_a_sites_check_says_what_the_later_steps_send():
     own = Kit.open(make_kits(study("cox")) / "sites/a", "site")
     assert "the information matrix" in describe_site(own, OwnRows(own, "rows/a.csv"))
+
+
+@pytest.mark.slow
+def test_a_survival_network_under_the_secure_sum_survives_those_kills_too():
+    write("holding.py", HOLDING)
+    network = {"strategy": "fedavg", "rounds": 12, "privacy": {"secure_sum": True}}
+    make_kits(study("cox") | network | {"transforms": ["./holding.py:Holding"]})
+    run_through_kills()
+    simulated = fedsim.run(study("cox") | network, "simulated")
+    assert fedsim.load("deployed").metrics["c_index"] == pytest.approx(simulated.metrics["row_c_index"], abs=0.03)

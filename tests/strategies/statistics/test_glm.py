@@ -203,6 +203,7 @@ def test_a_column_that_only_tells_the_sites_apart_is_named():
     ("options", "data", "words"),
     [
         ({}, {"label": "arm"}, "it has 3 classes, and a logistic regression takes two"),
+        ({}, {"label": ["cost", "visits"]}, "a regression predicts one column"),
         ({}, {"label": "died", "time": "day"}, "For a time to an event, use cox"),
         ({"reference": {"arm": "placebo"}}, {}, "column 'arm' has no category 'placebo'"),
         ({"reference": {"age": 30}}, {}, "column 'age' holds numbers"),
