@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.common.floor import Floor
+from fedsim.common.floor import MAX_SITES, Floor
 from fedsim.common.parts import WEIGHTS, map_tensors, own
 from fedsim.common.randomness import keyed_globals
 from fedsim.core import hooks
@@ -83,6 +83,8 @@ def _sums(validator: Validator, federation: Federation, runtime: Runtime, round:
         return _ask_clients(validator, federation, runtime, round)
     data = federation.partition.dataset
     if federation.spec.personalised:
+        if len(round.clients) > MAX_SITES and not validator.subgroups:  # asking them all again would slow the run
+            return {}
         sums, rows = _ask_clients(validator, federation, runtime, round), federation.partition.test.rows
     elif final.test_statistics:
         score, rows = partial(federation.client.score, map_tensors(own, round.weights)), np.arange(len(data.test))

@@ -53,7 +53,7 @@ def _last_coefficient(inputs: Floats, offset: Floats, others: Floats, own: Float
         odds = coefficients @ inputs + offset
         return float((others + own) @ np.logaddexp(0, odds) - own @ odds)
 
-    coefficients = np.zeros(len(inputs))
+    before = loss(coefficients := np.zeros(len(inputs)))
     for _ in range(_NEWTON_STEPS):
         chances = probabilities(coefficients @ inputs + offset)
         information = inputs * ((others + own) * chances * (1 - chances)) @ inputs.T
@@ -63,8 +63,8 @@ def _last_coefficient(inputs: Floats, offset: Floats, others: Floats, own: Float
         step = covariance @ inputs @ (own - (others + own) * chances)
         if (length := np.abs(step).max()) < _CONVERGED:
             return symmetric(float(coefficients[-1] + step[-1]), float(covariance[-1, -1]))
-        step, before = step * min(_LONGEST_STEP / length, 1), loss(coefficients)
-        while loss(coefficients + step) > before + 1e-9 * abs(before):
+        step *= min(_LONGEST_STEP / length, 1)
+        while (after := loss(coefficients + step)) > before + 1e-9 * abs(before):
             step /= 2
-        coefficients += step
+        coefficients, before = coefficients + step, after
     return None
