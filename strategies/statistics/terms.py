@@ -35,13 +35,17 @@ class Inputs:
                 f"the columns make {len(self.all):,} terms, and a regression takes {_MOST_INPUTS:,}. Column "
                 f"{widest.name!r} makes {max(len(widest.categories), 1):,}. Drop some, or list a few in data.keep.",
             )
+        if not features:
+            raise SettingError("data.keep", "a regression needs at least one input column. Name some.")
         if empty := [feature.name for feature in features if feature.kind == "categorical" and not feature.categories]:
             problem = f"no site may name a category of {listed(empty)}, as all are under privacy.min_count. Drop it."
             raise SettingError("data.drop", problem)
         self.columns = np.array([each.column for each in self.all])
         self.is_level = np.array([each.level is not None for each in self.all])
-        self.centres: Floats = np.where(self.is_level, 0.0, [features[column].mean for column in self.columns])
-        self.scales: Floats = np.where(self.is_level, 1.0, [features[column].spread or 1 for column in self.columns])
+        # They only keep the sums in range. They are rounded, because a secure sum gives them other last digits.
+        means, spreads = np.array([(features[column].mean, features[column].spread or 1) for column in self.columns]).T
+        self.scales: Floats = np.where(self.is_level, 1.0, 2 ** np.log2(spreads).round())
+        self.centres: Floats = np.where(self.is_level, 0.0, self.scales * (means / self.scales + 0.1).round())
         self._references = [self._reference(name, level) for name, level in references.items()]
 
     def number(self, name: str | None, key: str) -> int | None:

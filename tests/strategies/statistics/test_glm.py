@@ -5,6 +5,8 @@ import statsmodels.api as sm
 from scipy.stats import chi2
 
 import fedsim
+from fedsim.strategies.statistics.terms import Inputs
+from fedsim.toolkit.data import Feature
 
 from cohorts import analyse, heart, patients, redealt, said, scenario_of, with_only, written
 from support import needs_data, refusal_of
@@ -140,6 +142,14 @@ def test_huge_and_tiny_units_cost_no_digits(is_secure):
     run = analyse(scaled, "glm", {"min_count": 1, "secure_sum": is_secure}, label="cost")
     ours, theirs = written(run, "coefficients.csv").set_index("term")["estimate"], pooled(table, "cost", None).params
     assert (ours["dose"], ours["age"]) == pytest.approx((1e18 * theirs["dose"], 1e9 * theirs["age"]), rel=1e-7)
+
+
+def test_the_last_digits_of_the_preprocessing_do_not_reach_the_fit():
+    inputs = [
+        Inputs([Feature(name="x", kind="numeric", width=1, mean=0.5 * factor, spread=1.091 * factor)], {})
+        for factor in (1 - 1e-15, 1 + 1e-15)
+    ]
+    assert (inputs[0].centres, inputs[0].scales) == (inputs[1].centres, inputs[1].scales)
 
 
 def test_a_step_that_overshoots_is_halved():
