@@ -63,7 +63,7 @@ def test_a_model_that_finds_no_death_has_no_sensitivity_and_the_outputs_say_so()
     finished = fedsim.run(by_hospital(table) | {"rounds": 3, "train": {"lr": 0.1}})
     assert (finished.metrics["sensitivity"], finished.metrics["specificity"]) == (0, 1)
     assert json.loads((finished.path / "summary.json").read_text())["positive"] == "died"
-    assert "positive label      'died'" in describe_run(finished)
+    assert "positive label 'died'" in " ".join(describe_run(finished).split())
     assert "The positive label is &#39;died&#39;." in write_report(finished.path).read_text("utf-8")
 
 

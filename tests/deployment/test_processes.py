@@ -215,7 +215,11 @@ def test_a_rehearsal_gives_the_simulated_result(method):
     assert shown == simulated.details.get("exhibits", [])[: len(shown)]
     assert bool(shown) == ("exhibits" in simulated.details)
     for path in [*simulated.path.glob("*.csv"), *simulated.path.glob("*.safetensors")]:
-        if path.name not in ("clients.csv", "curves.csv"):
+        if path.name == "intervals.csv":
+            ours, theirs = (run.table(path.name).set_index("metric") for run in (rehearsed, simulated))
+            exact = list(unbinned(theirs["value"]))
+            pd.testing.assert_frame_equal(ours.loc[exact], theirs.loc[exact], rtol=1e-5)
+        elif path.name not in ("clients.csv", "curves.csv", "calibration.csv"):  # the last two come from bins
             assert (rehearsed.path / path.name).read_bytes() == path.read_bytes()
     for adapter in simulated.path.glob("adapters/*/adapter_model.safetensors"):
         name = adapter.parent.name

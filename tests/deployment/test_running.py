@@ -74,7 +74,7 @@ def test_an_interrupted_server_resumes_with_the_sites_still_waiting():
     assert deployed.model_sha256 == simulated.model_sha256
     # The sites score in other batches.
     assert unbinned(deployed.metrics) == pytest.approx(unbinned(simulated.metrics), rel=1e-6)
-    assert deployed.metrics == pytest.approx(simulated.metrics, abs=0.01)
+    assert deployed.metrics == pytest.approx(simulated.metrics, abs=0.01, rel=0.005)  # the slope is about 12
     columns = ["round", "clients", "bytes_up", "bytes_down", "train_loss", "accuracy"]
     pd.testing.assert_frame_equal(deployed.history[columns], simulated.history[columns])
     pd.testing.assert_frame_equal(deployed.clients, simulated.clients)
