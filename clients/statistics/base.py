@@ -66,9 +66,8 @@ class SummingClient(Client):
         return self.own_floor(data) if self.sends_in_the_clear else Floor()
 
     def columns_to_bin(self, data: ClientData) -> Mapping[str, Floats]:
-        """By name, the values for which the strategy may want `shared_bins`. By default, each column of numbers."""
-        features, x = self.model.preparation.features, data.train.x.numpy()
-        return {each.name: x[:, index] for index, each in enumerate(features) if each.kind in ("numeric", "date")}
+        """By name, the values for which the strategy may want `shared_bins`."""
+        return {}
 
     def count_between_edges(self, instruction: Parts, data: ClientData) -> Sums:
         """For each edge, the rows that lie on it and those that lie between it and the next."""

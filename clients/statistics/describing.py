@@ -107,21 +107,18 @@ class DescribingClient(SummingClient):
         return sums
 
     def status(self, instruction: Parts, data: ClientData) -> Sums:
-        """For each of this site's cells, and after them for its mean."""
-        floor, sums = self.own_floor(data), {}
-        for index, (values, *_) in enumerate(self._groups(data)):
-            counts = self._count(index, values)
-            cells = np.where(floor.are_rare(counts) | (len(values) < floor.min_count), RARE, ENOUGH * (counts > 0))
-            mean = self._status(index, values, floor) if self._variables[index].is_number else EMPTY
-            sums[str(index)] = _in_own_row(np.append(cells, mean), data)
-        return sums
+        floor, variables = self.own_floor(data), enumerate(self._groups(data))
+        return {
+            str(index): _in_own_row(self._statuses(index, values, floor), data) for index, (values, *_) in variables
+        }
 
     def own(self, instruction: Parts, data: ClientData) -> Sums:
         """This site's column of Table 1: the cells that it is asked for, and then the mean, spread and quartiles."""
-        floor, sums, statuses = self.own_floor(data), {}, self.status(instruction, data)
+        floor, sums = self.own_floor(data), {}
         for index, (values, *_) in enumerate(self._groups(data)):
-            is_sent = (instruction["shown"][str(index)].numpy() * (statuses[str(index)] == ENOUGH))[data.place] > 0
-            if (statuses[str(index)] == RARE).any():
+            statuses = self._statuses(index, values, floor)
+            is_sent = instruction["shown"][str(index)].numpy()[data.place] * (statuses == ENOUGH) > 0
+            if (statuses == RARE).any():
                 floor.withhold(f"some of its own cells for column {self._variables[index].name!r}")
             summary = np.zeros(3 + len(QUARTILES))
             if is_sent[-1]:
@@ -142,6 +139,12 @@ class DescribingClient(SummingClient):
         size = len(variable.cells)
         known = np.zeros(len(values)) if variable.is_number else np.where(values < 0, size - 2, values)
         return np.bincount(np.where(np.isnan(values), size - 1, known).astype(np.int64), minlength=size).astype(float)
+
+    def _statuses(self, index: int, values: Floats, floor: Floor) -> Floats:
+        """For each of this site's cells, and after them for its mean."""
+        counts = self._count(index, values)
+        cells = np.where(floor.are_rare(counts) | (len(values) < floor.min_count), RARE, ENOUGH * (counts > 0))
+        return np.append(cells, self._status(index, values, floor) if self._variables[index].is_number else EMPTY)
 
     def _status(self, index: int, values: Floats, floor: Floor) -> int:
         """Of a mean."""

@@ -1,6 +1,6 @@
 """A site's sums for a generalised linear model or a Cox model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -104,7 +104,7 @@ class RegressionClient(SummingClient):
 
     def derivatives(self, instruction: Parts, data: ClientData) -> Sums:
         rows, coefficients = self._used(instruction, data), instruction["coefficients"].numpy()
-        sums = self._likelihood(instruction, rows, coefficients, instruction["site_effects"])._asdict()
+        sums = self._likelihood(instruction, rows, instruction["site_effects"])(coefficients)._asdict()
         if all((np.abs(each) < _LARGEST_SUM).all() for each in sums.values()):
             return sums | {"overflows": 0}
         return Likelihood.flat(len(coefficients))._asdict() | {"overflows": 1}
@@ -116,7 +116,7 @@ class RegressionClient(SummingClient):
         outcomes = [rows.y.sum(), len(rows.y) - rows.y.sum()] if self._is_binary else [np.count_nonzero(rows.y)]
         if len(rows.y) >= ROWS_FOR_EACH_TERM * terms and min(outcomes) >= least:
             start = instruction["coefficients"].numpy()
-            best, variances = best_fit(lambda at: self._likelihood(instruction, rows, at, True), start)
+            best, variances = best_fit(self._likelihood(instruction, rows, has_own_intercept=True), start)
             has_estimate = np.isfinite(variances[1:])
             moves, variances = (best - start)[1:][has_estimate], variances[1:][has_estimate]
             sums[:, has_estimate] = np.ones_like(moves), *(moves ** np.arange(3)[:, None] / variances)
@@ -152,10 +152,15 @@ class RegressionClient(SummingClient):
         centred = (rows.values[:, instruction["terms"]] - instruction["means"].numpy()) / instruction["scales"].numpy()
         return np.column_stack([np.ones(len(centred)), np.nan_to_num(centred)])
 
-    def _likelihood(self, instruction: Parts, rows: _Used, coefficients: Floats, has_own_intercept: bool) -> Likelihood:
+    def _likelihood(self, instruction: Parts, rows: _Used, has_own_intercept: bool) -> Callable[[Floats], Likelihood]:
+        """As a function of the coefficients."""
         x, unit = self._design(instruction, rows), instruction["unit"]
-        linear = x @ coefficients + rows.offset / unit
-        with np.errstate(all="ignore"):  # `derivatives` reports an overflow, and the server then halves its step
-            if instruction["family"] == COX:
-                return partial_likelihood(x, rows.time, rows.y, linear)
-            return FAMILIES[instruction["family"]].likelihood(x, rows.y / unit, linear, has_own_intercept)
+
+        def at(coefficients: Floats) -> Likelihood:
+            linear = x @ coefficients + rows.offset / unit
+            with np.errstate(all="ignore"):  # `derivatives` reports an overflow, and the server then halves its step
+                if instruction["family"] == COX:
+                    return partial_likelihood(x, rows.time, rows.y, linear)
+                return FAMILIES[instruction["family"]].likelihood(x, rows.y / unit, linear, has_own_intercept)
+
+        return at

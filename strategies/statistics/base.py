@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,9 @@ from fedsim.clients.statistics.base import CONSENT, EDGES, IN_LIMBS, LIMBS, STEP
 from fedsim.toolkit.data import Feature, name_key
 from fedsim.toolkit.options import suggest
 
+Found = TypeVar("Found")
+Asking = Generator[Step, Updates, Found]
+"""Some steps of a round, and what they find."""
 Totals = dict[str, Floats]
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -40,13 +43,13 @@ class PooledStatistic(SteppedStrategy):
         assert isinstance(client, SummingClient)
         client.min_count, client.sends_in_the_clear = round.floor.min_count, round.sees_each_site
 
-    def total(self, step: str, instruction: Parts, shapes: Shapes) -> Generator[Step, Updates, Totals]:
+    def total(self, step: str, instruction: Parts, shapes: Shapes) -> Asking[Totals]:
         """One step, as `totals = yield from self.total(...)`. `shapes` names the sums that each site sends."""
         like = {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
         updates = yield Step({STEP: step} | instruction, {SUMS: Part(like, "sum", weighted=False)})
         return {name: total.numpy() for name, total in updates.part(SUMS).sum().items()}
 
-    def require_consent(self, round: Round) -> Generator[Step, Updates, None]:
+    def require_consent(self, round: Round) -> Asking[None]:
         """Where the sums would travel in the clear, stop before any does if a site objects."""
         if not round.sees_each_site or round.floor.min_count == 1:
             return
@@ -77,13 +80,19 @@ class Analysis(PooledStatistic):
         assert round.model
         self._preparation, self._features = round.model.preparation, round.model.preparation.features
 
-    def total(self, step: str, instruction: Parts, shapes: Shapes) -> Generator[Step, Updates, Totals]:
+    def total(self, step: str, instruction: Parts, shapes: Shapes) -> Asking[Totals]:
         """Exact, so that a simulation's plain sums and a deployment's secure ones give the same bits."""
         if step == EDGES:  # counts are exact as they are
             return (yield from super().total(step, instruction, shapes))
         shapes = {name: (len(LIMBS), *shape) for name, shape in shapes.items()}
         totals = yield from super().total(step, instruction | {IN_LIMBS: True}, shapes)
         return {name: np.asarray(limbs.sum(axis=0)) for name, limbs in totals.items()}
+
+    def require_time(self) -> str:
+        """The column of follow-up times, for an analysis of survival."""
+        if not self._preparation.follow_up:
+            raise SettingError("data.time", "missing. Name the column of follow-up times, and the event in data.label.")
+        return self._preparation.follow_up.time
 
     def steps(self, round: Round) -> Steps:
         change = yield from self.analyse(round)

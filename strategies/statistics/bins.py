@@ -5,7 +5,7 @@ depends on nothing but those totals, so the bins are the same however the rows a
 """
 
 import math
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import ROUND_FLOOR, Decimal
 from itertools import pairwise
@@ -14,9 +14,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fedsim import Step, Updates
 from fedsim.clients.statistics.base import EDGES, Floats, quantiles
-from fedsim.strategies.statistics.base import PooledStatistic, Totals
+from fedsim.strategies.statistics.base import Asking, PooledStatistic, Totals
 
 _EXPONENTS = range(-20, 21)
 _MANY_CELLS = 300
@@ -62,7 +61,7 @@ _Grid = dict[float, tuple[int, int] | None]
 
 def shared_bins(
     strategy: PooledStatistic, columns: Iterable[str], most: int, min_count: int
-) -> Generator[Step, Updates, dict[str, Bins]]:
+) -> Asking[dict[str, Bins]]:
     """For each of the client's `columns_to_bin`, up to `most` bins with about equal rows, and `min_count` or more."""
     settled: dict[str, list[_Cell]] = {name: [] for name in columns}
     grids, rows = {name: [_FIRST_GRID] for name in settled}, dict[str, int]()
@@ -80,7 +79,7 @@ def shared_bins(
     return {name: _merged(sorted(cells), most, min_count) for name, cells in settled.items()}
 
 
-def count_between(strategy: PooledStatistic, edges: Mapping[str, Sequence[float]]) -> Generator[Step, Updates, Totals]:
+def count_between(strategy: PooledStatistic, edges: Mapping[str, Sequence[float]]) -> Asking[Totals]:
     """For each edge of each column, the rows that lie on it and those that lie between it and the next."""
     if not edges:
         return {}

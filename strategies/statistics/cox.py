@@ -1,10 +1,8 @@
 """Cox's proportional hazards."""
 
-from collections.abc import Generator
-
-from fedsim import Round, SettingError, Step, Updates
+from fedsim import Round
 from fedsim.clients.statistics.regression import COX, PAIRS
-from fedsim.strategies.statistics.base import Totals, require_events
+from fedsim.strategies.statistics.base import Asking, Totals, require_events
 from fedsim.strategies.statistics.coefficients import Fit
 from fedsim.strategies.statistics.regression import Regression
 
@@ -14,15 +12,14 @@ class Cox(Regression):
 
     def setup(self, round: Round) -> None:
         super().setup(round)
-        if self._preparation.task != "survival":
-            raise SettingError("data.time", "missing. Name the column of follow-up times, and the event in data.label.")
+        self.require_time()
 
     def family_of(self, counts: Totals, round: Round) -> str:
         require_events(float(counts["label"][0]), "the event", round.floor)
         self.require_small_offset(counts)
         return COX
 
-    def finish(self, fit: Fit, round: Round) -> Generator[Step, Updates, None]:
+    def finish(self, fit: Fit, round: Round) -> Asking[None]:
         concordant, comparable = (yield from self.total(PAIRS, fit.instruction(), {"pairs": (2,)}))["pairs"]
         events = float(fit.counts["label"][0])
         if not round.floor.are_rare(fit.counts["rows"] - events):

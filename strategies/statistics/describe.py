@@ -1,7 +1,7 @@
 """Table 1: a description of the cohort, overall, by outcome and by site."""
 
 import math
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedsim import Exhibit, Floor, Parts, Round, SettingError, Step, Steps, Updates
+from fedsim import Exhibit, Floor, Parts, Round, SettingError, Steps
 from fedsim.clients.statistics import suppression
 from fedsim.clients.statistics.base import CODES, Floats
 from fedsim.clients.statistics.describing import (
@@ -24,7 +24,7 @@ from fedsim.clients.statistics.describing import (
     values_of,
     variables_of,
 )
-from fedsim.strategies.statistics.base import Analysis, Totals, is_nearly_constant, runs_of
+from fedsim.strategies.statistics.base import Analysis, Asking, Totals, is_nearly_constant, runs_of
 from fedsim.strategies.statistics.bins import Bins, count_between, shared_bins
 from fedsim.strategies.statistics.table_one import MOMENTS, Summary, TableOne
 from fedsim.toolkit.options import Depending
@@ -77,7 +77,7 @@ class Describe(Analysis):
         sizes = [round.rows.sum(), *summaries[-1].counts[0, : len(self._outcomes)]]
         sites = list(round.clients) if 1 < len(round.clients) <= _MOST_SITES else []
         if sites:
-            by_site = yield from self._by_site(summaries, {"scaling": scaling}, round.rows)
+            by_site = yield from self._by_site(summaries, scaling, round.rows)
             summaries = list(map(Summary.followed_by, summaries, by_site))
             sizes += round.rows.tolist()
         histograms = yield from self._histograms(summaries, bins, int(round.rows.sum()), floor)
@@ -90,8 +90,9 @@ class Describe(Analysis):
         return self._table_one().exhibits() if self.result else ()
 
     def export(self, round: Round, folder: Path) -> None:
-        self._table_one().table().write_csv(folder / TABLE)
-        self._table_one().histogram_table().write_csv(folder / HISTOGRAMS)
+        table_one = self._table_one()
+        table_one.table().write_csv(folder / TABLE)
+        table_one.histogram_table().write_csv(folder / HISTOGRAMS)
 
     def _table_one(self) -> TableOne:
         stored: dict[str, Any] = self.result | {"summaries": [Summary(*own) for own in self.result["summaries"]]}
@@ -129,9 +130,7 @@ class Describe(Analysis):
                     moments[group, 2:] = own.quantiles(QUARTILES, floor.min_count)
         return Summary(np.where(is_hidden, np.nan, counts), moments, is_withheld)
 
-    def _by_site(
-        self, pooled: list[Summary], scaling: Parts, rows: np.ndarray
-    ) -> Generator[Step, Updates, list[Summary]]:
+    def _by_site(self, pooled: list[Summary], scaling: Parts, rows: np.ndarray) -> Asking[list[Summary]]:
         """The server knows the totals, so it asks for no cell from which subtraction would give a site's rare one."""
         widths = {str(index): len(variable.cells) for index, variable in enumerate(self._variables)}
         statuses = yield from self.total(STATUS, {}, {name: (len(rows), own + 1) for name, own in widths.items()})
@@ -141,12 +140,12 @@ class Describe(Analysis):
             sizes = (statuses[name] == ENOUGH) * rows[:, None].astype(np.float64)
             cells = suppression.in_table(is_hidden[:, :-1], sizes[:, :-1])
             shown[name] = ~np.column_stack([cells, suppression.in_line(is_hidden[:, -1], sizes[:, -1])])
-        instruction = scaling | {"shown": {name: torch.from_numpy(own) for name, own in shown.items()}}
+        instruction = {"scaling": scaling, "shown": {name: torch.from_numpy(own) for name, own in shown.items()}}
         shapes = {name: (len(rows), own + 1 + len(MOMENTS)) for name, own in widths.items()}
         answers, summaries = (yield from self.total(OWN, instruction, shapes)), []
         for name, width in widths.items():
             counts, (mean, spread, has_quartiles, *quartiles) = answers[name][:, :width], answers[name][:, width:].T
-            centre, scale = scaling["scaling"].get(name, (0, 1))
+            centre, scale = scaling.get(name, (0, 1))
             moments = scale * np.column_stack([mean, np.where(spread < 0, np.nan, spread), *quartiles])
             moments[:, [0, 2, 3, 4]] += centre
             moments[has_quartiles == 0, 2:] = moments[~shown[name][:, -1] | (statuses[name][:, -1] != ENOUGH)] = np.nan
@@ -157,7 +156,7 @@ class Describe(Analysis):
 
     def _histograms(
         self, summaries: list[Summary], bins: dict[str, Bins], rows: int, floor: Floor
-    ) -> Generator[Step, Updates, dict[str, list[Any]]]:
+    ) -> Asking[dict[str, list[Any]]]:
         """By a variable's index, its edges and its counts. The outer bars take in the tails."""
         shown = [index for index in self._numbers if not np.isnan(summaries[index].moments[0, 2])]
         ticks = {index: _ticks(bins[values_of(index, 0)], floor) for index in shown}

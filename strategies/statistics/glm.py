@@ -1,19 +1,18 @@
 """Linear, logistic and Poisson regression."""
 
 import math
-from collections.abc import Generator
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
 from scipy.special import pdtrc
 
-from fedsim import Round, SettingError, Step, Updates
+from fedsim import Round, SettingError
 from fedsim.clients.statistics.base import Floats
 from fedsim.clients.statistics.likelihoods import Likelihood
 from fedsim.clients.statistics.regression import FEW_CLASSES
 from fedsim.strategies.statistics import newton
-from fedsim.strategies.statistics.base import Totals, require_events
+from fedsim.strategies.statistics.base import Asking, Totals, require_events
 from fedsim.strategies.statistics.coefficients import Fit
 from fedsim.strategies.statistics.regression import Regression
 from fedsim.toolkit.options import Name
@@ -76,7 +75,7 @@ class Glm(Regression):
         self.require_small_offset(counts)
         return "poisson"
 
-    def finish(self, fit: Fit, round: Round) -> Generator[Step, Updates, None]:
+    def finish(self, fit: Fit, round: Round) -> Asking[None]:
         rows, found = float(fit.counts["rows"]), fit.likelihood
         freedom = rows - len(fit.terms) - (float(fit.counts["has_rows"]) if self.site_effects else 1)
         dispersion = found.pearson / freedom if freedom > 0 else math.nan
@@ -95,10 +94,10 @@ class Glm(Regression):
             fit.description += ", with an intercept for each site" * (len(round.clients) > 1)
             yield from self._fit_common_intercept(fit)
 
-    def _fit_common_intercept(self, fit: Fit) -> Generator[Step, Updates, None]:
+    def _fit_common_intercept(self, fit: Fit) -> Asking[None]:
         """New rows need one intercept. With this one, the predictions add up to the label's total over all sites."""
 
-        def evaluate(intercept: Floats) -> Generator[Step, Updates, Likelihood | None]:
+        def evaluate(intercept: Floats) -> Asking[Likelihood | None]:
             fit.coefficients[:1] = intercept
             if (found := (yield from self.likelihood(fit, site_effects=False))) is None:
                 return None

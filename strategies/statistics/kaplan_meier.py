@@ -1,7 +1,7 @@
 """Kaplan and Meier's survival curves, with the log-rank test."""
 
 import math
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from decimal import ROUND_CEILING, Context
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from fedsim import Client, Exhibit, InputError, Note, Round, SettingError, Step, Steps, SurvivalCurves, Table, Updates
+from fedsim import Client, Exhibit, InputError, Note, Round, SettingError, Steps, SurvivalCurves, Table
 from fedsim.clients.statistics.base import Floats
 from fedsim.clients.statistics.event_counts import TIME, EventCountsClient, times_of
 from fedsim.strategies.statistics import life_table
-from fedsim.strategies.statistics.base import Analysis, column_named, in_digits, listed
+from fedsim.strategies.statistics.base import Analysis, Asking, column_named, in_digits, listed
 from fedsim.strategies.statistics.bins import count_between, shared_bins
 from fedsim.strategies.statistics.life_table import Counts
 from fedsim.toolkit.options import Depending, Name
@@ -53,9 +53,7 @@ class KaplanMeier(Analysis):
 
     def setup(self, round: Round) -> None:
         super().setup(round)
-        if not self._preparation.follow_up:
-            raise SettingError("data.time", "missing. Name the column of follow-up times, and the event in data.label.")
-        self._by, self._groups, self._time = None, [_EVERYONE], self._preparation.follow_up.time
+        self._by, self._groups, self._time = None, [_EVERYONE], self.require_time()
         if self.by:
             self._by = column_named(self._features, self.by, "strategy.by")
             if (feature := self._features[self._by]).kind != "categorical":
@@ -94,7 +92,7 @@ class KaplanMeier(Analysis):
         self._conclude(round, groups)
         return None
 
-    def _grid(self, round: Round) -> Generator[Step, Updates, Floats]:
+    def _grid(self, round: Round) -> Asking[Floats]:
         """A time that enough rows share, or else a round number after each bin of times."""
         bins = (yield from shared_bins(self, [TIME], _MOST_TIMES, round.floor.min_count))[TIME]
         if not len(bins.counts):

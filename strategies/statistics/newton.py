@@ -1,13 +1,14 @@
 """Newton's method on a concave log-likelihood, and what it shows of a model that has no single best fit."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim import RunError, Step, Updates
+from fedsim import RunError
 from fedsim.clients.statistics.base import Floats
 from fedsim.clients.statistics.likelihoods import Likelihood
+from fedsim.strategies.statistics.base import Asking
 
 _MOST_STEPS = 200
 _TOLERANCE = 1e-9
@@ -35,8 +36,8 @@ class Separated(NoBestFit):
 
 
 def maximise(
-    evaluate: Callable[[Floats], Generator[Step, Updates, Likelihood | None]], start: Floats
-) -> Generator[Step, Updates, tuple[Floats, Likelihood]]:
+    evaluate: Callable[[Floats], Asking[Likelihood | None]], start: Floats
+) -> Asking[tuple[Floats, Likelihood]]:
     """The best coefficients, and the likelihood there. `evaluate` gives None where the likelihood overflows."""
     coefficients, first = start, (yield from evaluate(start))
     if first is None:

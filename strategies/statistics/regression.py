@@ -1,7 +1,7 @@
 """A regression fitted by Newton's method on the sites' summed derivatives."""
 
 from abc import abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from fedsim import Client, Exhibit, InputError, Parts, Round, SettingError, Step, Steps, Updates, Weights
+from fedsim import Client, Exhibit, InputError, Parts, Round, SettingError, Steps, Weights
 from fedsim.clients.statistics.base import CODES, Floats
 from fedsim.clients.statistics.likelihoods import Likelihood
 from fedsim.clients.statistics.linear_model import LinearModel
@@ -24,7 +24,7 @@ from fedsim.clients.statistics.regression import (
     RegressionClient,
 )
 from fedsim.strategies.statistics import newton
-from fedsim.strategies.statistics.base import Analysis, Totals, is_nearly_constant, listed
+from fedsim.strategies.statistics.base import Analysis, Asking, Totals, is_nearly_constant, listed
 from fedsim.strategies.statistics.coefficients import Estimates, Fit, heterogeneity
 from fedsim.strategies.statistics.terms import Inputs, Term
 from fedsim.toolkit.options import Name
@@ -63,7 +63,7 @@ class Regression(Analysis):
         """It raises an InputError if the label does not suit it."""
 
     @abstractmethod
-    def finish(self, fit: Fit, round: Round) -> Generator[Step, Updates, None]:
+    def finish(self, fit: Fit, round: Round) -> Asking[None]:
         """Complete the fit once its coefficients are found, and record its metrics."""
 
     def setup(self, round: Round) -> None:
@@ -89,7 +89,7 @@ class Regression(Analysis):
         spreads = np.where(self._inputs.is_level, 1.0, fit.counts["spreads"] / self._inputs.scales)[fit.inputs]
         penalty = np.append([0.0] * has_intercept, self.ridge * spreads**2)
 
-        def evaluate(free: Floats) -> Generator[Step, Updates, Likelihood | None]:
+        def evaluate(free: Floats) -> Asking[Likelihood | None]:
             fit.coefficients[not has_intercept :], own = free, slice(not has_intercept, None)
             if (found := (yield from self.likelihood(fit, self.site_effects))) is None:
                 return None
@@ -110,7 +110,7 @@ class Regression(Analysis):
         self.result = fit.estimates(heterogeneity(own["sums"], fit.dispersion))._asdict()
         return {name: value - round.weights[name] for name, value in self._weights(fit).items()}
 
-    def likelihood(self, fit: Fit, site_effects: bool) -> Generator[Step, Updates, Likelihood | None]:
+    def likelihood(self, fit: Fit, site_effects: bool) -> Asking[Likelihood | None]:
         size = len(fit.coefficients)
         shapes = {"value": (), "score": (size,), "information": (size, size), "weight": (), "pearson": ()}
         sums = yield from self.total(
@@ -128,7 +128,7 @@ class Regression(Analysis):
     def export(self, round: Round, folder: Path) -> None:
         Estimates(**self.result).table().write_csv(folder / COEFFICIENTS)
 
-    def _count(self, as_gaps: list[int]) -> Generator[Step, Updates, Totals]:
+    def _count(self, as_gaps: list[int]) -> Asking[Totals]:
         inputs, width = self._inputs, len(self._inputs.all)
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(
             ["rows", "exposure", *(f"has_{n}" for n in _SITE_COUNTS)], ()
@@ -144,7 +144,7 @@ class Regression(Analysis):
         spreads = inputs.scales * np.sqrt((squares - means**2).clip(min=0))
         return counts | {"means": inputs.centres + inputs.scales * means, "spreads": spreads}
 
-    def _plan(self, round: Round) -> Generator[Step, Updates, Fit]:
+    def _plan(self, round: Round) -> Asking[Fit]:
         """The rows and the terms. A coefficient that would describe fewer rows than the floor gets no term."""
         inputs, floor, as_gaps = self._inputs, round.floor, list[int]()
         yield from self.require_consent(round)

@@ -14,11 +14,11 @@ from fedsim.clients.trees.client import HISTOGRAMS, IN_THE_CLEAR, RISK_SETS
 from fedsim.clients.trees.columns import MOST_BINS, Binning
 from fedsim.clients.trees.ensemble import Ensemble
 from fedsim.clients.trees.losses import baseline_hazards, on_grid
-from fedsim.strategies.statistics.base import PooledStatistic
+from fedsim.strategies.statistics.base import Asking, PooledStatistic
 from fedsim.strategies.trees.growing import GrowingTrees
 from fedsim.strategies.trees.importances import importance_chart, importance_table
 from fedsim.strategies.trees.splits import Cells, SplitRule
-from fedsim.strategies.trees.survey import Asking, Survey, take_survey
+from fedsim.strategies.trees.survey import Survey, take_survey
 from fedsim.strategies.trees.xgboost_file import xgboost_json
 
 MODEL_FILE, IMPORTANCES = "model.json", "importances.csv"

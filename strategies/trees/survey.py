@@ -2,26 +2,22 @@
 
 import logging
 import math
-from collections.abc import Generator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedsim import InputError, SettingError, Step, Updates
+from fedsim import InputError, SettingError
 from fedsim.clients.statistics.base import Floats
 from fedsim.clients.trees.client import COUNTS, EVENT_TIMES, SPREAD
 from fedsim.clients.trees.columns import Binning, category_starts
 from fedsim.clients.trees.ensemble import Ensemble
 from fedsim.clients.trees.losses import on_grid
-from fedsim.strategies.statistics.base import PooledStatistic
+from fedsim.strategies.statistics.base import Asking, PooledStatistic
 from fedsim.strategies.statistics.bins import shared_bins
 
 logger = logging.getLogger("fedsim")
-
-Found = TypeVar("Found")
-Asking = Generator[Step, Updates, Found]
 
 _MOST_TIMES = 1000
 _TOO_FINE = "Trees keep 7 digits of a number, and the values of %s differ mostly in later ones. Subtract a constant."
