@@ -86,16 +86,19 @@ def predict(
     explain: bool = False,
     top: int = 5,
     threshold: float | str | None = None,
+    mapping: Folder | None = None,
 ) -> "pandas.DataFrame":
     """A run's predictions for new rows, which may come in any form that `data.source` takes.
 
     With `client`, they are those of that client's own model. `explain` adds each row's `top` features.
     `threshold` is the probability from which a row is positive, or a rule such as "sensitivity=0.9" or "youden".
+    `mapping` says whose column names, units and codes the rows have: a site's name, a mapping's path, or "none".
     """
     import pandas
 
     opened, name = run if isinstance(run, Run) else Run(Path(run)), None if client is None else str(client)
-    columns = prediction.joined(prediction.predict(opened, data, overrides, name, top if explain else None, threshold))
+    options = name, top if explain else None, threshold, None if mapping is None else str(mapping)
+    columns = prediction.joined(prediction.predict(opened, data, overrides, *options))
     for header, cells in columns.items():
         # Beside a gap, pandas would make floats of whole numbers, which spoils a long id.
         if isinstance(cells, list) and set(map(type, cells)) == {int, type(None)}:
@@ -114,6 +117,7 @@ def export(
     """Write a run's preprocessing and model as one ONNX file, and return a description of its inputs and outputs.
 
     The file takes the columns that `predict` takes, and gives the same predictions. It needs the extra `onnx`.
+    It holds no site's mapping, so those columns have the study's names, units and codes.
     """
     for package in ("onnx", "onnxscript", "onnxruntime"):
         import_optional(package, "export", "onnx")

@@ -153,6 +153,9 @@ def predict(
     explain: Annotated[bool, typer.Option("--explain", help="Add each row's top features.")] = False,
     top: Annotated[int, typer.Option(metavar="N", min=1, help="How many features --explain gives.")] = 5,
     threshold: ThresholdOption = None,
+    mapping: Annotated[
+        str | None, typer.Option(metavar="SITE", help="Read the rows through this site's mapping. Or: a file, none.")
+    ] = None,
 ) -> None:
     """Apply a run's preparation and model to new rows, and print CSV."""
     import shutil
@@ -163,7 +166,9 @@ def predict(
         from fedsim.engine import prediction
         from fedsim.store.result import Run
 
-    blocks = prediction.predict(Run(folder), data, overrides or (), client, top if explain else None, threshold)
+    blocks = prediction.predict(
+        Run(folder), data, overrides or (), client, top if explain else None, threshold, mapping
+    )
     # A bad cell far down the file should leave no output that could pass for the whole.
     with tempfile.SpooledTemporaryFile(16 * 1024**2) as output:
         for number, columns in enumerate(blocks):

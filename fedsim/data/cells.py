@@ -15,6 +15,7 @@ from fedsim.common.errors import InputError, brief
 from fedsim.data.conventions import NO_NUMBER
 from fedsim.data.notation import Signs
 from fedsim.data.sheet import Sheet
+from fedsim.data.spelling import name_key
 
 _GAPS = pa.array(
     {form for word in NO_NUMBER for form in (word, word.upper(), word.title(), word.capitalize())} | {"NaN", "NaT"},
@@ -117,7 +118,10 @@ def distinct_cells(sheet: Sheet, key: str) -> Distinct:
 def fault_at(sheet: Sheet, key: str, row: int, problem: str) -> InputError:
     cell = sheet.cells[key][row].as_py()
     value = brief(int(cell) if isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e15 else cell)
-    return InputError(f"{sheet.origin}, {sheet.place(row)}, column {sheet.headers[key]!r}: {value} {problem}")
+    column = repr(sheet.header_in_file(key))
+    if key in sheet.file_headers and name_key(sheet.file_headers[key]) != key:
+        column += f" (mapped to {sheet.headers[key]!r})"
+    return InputError(f"{sheet.origin}, {sheet.place(row)}, column {column}: {value} {problem}")
 
 
 def without_gaps(texts: pa.Array) -> pa.Array:

@@ -53,6 +53,16 @@ UNITS = CURRENCIES | _first_of_each(
     "kcal, kj, kwh, kw, v, mv, gy, db, ppm, mph, kph, kb, mb, gb, tb"
 )
 """Anything with a slash, such as mg/dL, is a unit too, and so is any one word that follows most of a column."""
+UNIT_SIZES = (
+    {"kg": 1000, "g": 1, "mg": 1e-3, "μg": 1e-6, "lb": 453.59237, "oz": 28.349523125},
+    {"km": 1000, "m": 1, "cm": 0.01, "mm": 0.001, "mi": 1609.344, "ft": 0.3048, "in": 0.0254},
+    {"l": 1, "dl": 0.1, "ml": 0.001},
+    {"g/l": 1, "g/dl": 10, "mg/l": 0.001, "mg/dl": 0.01},
+    {"years": 365.25, "months": 30.4375, "weeks": 7, "days": 1, "hours": 1 / 24, "min": 1 / 1440, "s": 1 / 86400},
+)
+"""Within each group, one can be converted into another."""
+FACTORS = (1 / 0.45359237, 2.54, 7, 12, 18, 24, 30.4375, 60, 365.25)
+"""Between units in common use, beside the powers of ten."""
 FRACTIONS = {"%": 0.01, "‰": 0.001}
 """A workbook stores 27% as 0.27."""
 MAGNITUDES = {"k": 1e3, "thousand": 1e3, "mn": 1e6, "mio": 1e6, "million": 1e6, "bn": 1e9, "billion": 1e9}
@@ -175,6 +185,22 @@ TIME_AXIS = re.compile(r"(.* )?(year|yr|month|week|day|hour|time|period|age|step
 CLASS_OR_SCALE = re.compile(r"(.* )?(class|category|type|species|intent|topic|cluster|rating|grade|likert|scale)")
 """A label with such a name is no count."""
 AGE = re.compile(r"(.* )?(age|alter|edad|âge)( .*)?")
+TEMPERATURE = re.compile(r"(.* )?(temp|temperat\w*|température|fever|fieber)( .*)?")
+FACTORS_OF_ONE_QUANTITY = tuple(
+    (factor, re.compile(rf"(.* )?({names})( .*)?"))
+    for factor, names in (
+        (1 / 0.45359237, "weight|wt|mass|gewicht|poids|peso"),
+        (2.54, "height|ht|length|waist|hip|größe|taille"),
+        (7.50062, r"pa?c?o2"),
+        (12, "age|alter|edad|âge"),
+        (17.1, r"bili\w*"),
+        (18, r"glu\w*|sugar"),
+        (38.67, r"chol\w*|[hl]dl"),
+        (88.4, r"[ck]rea\w*"),
+        (88.57, r"trig\w*"),
+    )
+)
+"""The likeliest factor between two units of a column with such a name."""
 CENSORING = re.compile(r"(.* )?(cens|censor|censored|censoring|cnsr)( .*)?")
 
 

@@ -19,7 +19,7 @@ from fedsim.common.floor import Floor
 from fedsim.data.indices import Indices
 from fedsim.data.labels import renumber
 from fedsim.data.spelling import name_key
-from fedsim.data.summaries import UNNAMED_CLASS, Kinds, Pool
+from fedsim.data.summaries import UNNAMED_CLASS, Disagreement, Kinds, Pool
 from fedsim.data.table import ABSENT, Table
 
 logger = logging.getLogger("fedsim")
@@ -97,7 +97,9 @@ class FederatedStatistics(Pool):
     def categories(self, topic: str, counts: Mapping[str, int]) -> Mapping[str, int]:
         return self._count(topic, dict(counts))
 
-    def classes(self, codes: Indices, classes: list[Any], fold: Callable[[str], str]) -> tuple[Indices, list[Any]]:
+    def classes(
+        self, table: Table, key: str, codes: Indices, classes: list[Any], fold: Callable[[str], str]
+    ) -> tuple[Indices, list[Any]]:
         """A site sends no count here: less that of its training rows, it would give that of its test rows."""
         sizes = np.bincount(codes[codes != ABSENT], minlength=len(classes)).tolist()
         admits = (self.floor or Floor()).admits
@@ -107,6 +109,12 @@ class FederatedStatistics(Pool):
         spellings = [json.loads(text) for text in _commonest_first(counts)]
         shown = {fold(str(label)): label for label in reversed(spellings)}
         if unnamed := {fold(str(label)): label for label in classes if fold(str(label)) not in shown}:
+            if self.is_outside and not self.is_alone:
+                raise Disagreement(
+                    f"{self._origin}: its label {table.header(key)!r} has {brief(list(unnamed.values()))}, and the "
+                    f"other sites know only {brief(list(shown.values()))}. In a mapping, null leaves such rows out."
+                    + table.advise_on_codes(key, list(map(str, shown.values())))
+                )
             if not self.is_alone:
                 raise Unlisted(self._origin, "data.classes", UNNAMED_CLASS)
             shown |= unnamed
@@ -117,29 +125,36 @@ class FederatedStatistics(Pool):
     def kinds(self, table: Table, found: Kinds, rows: int, told: Collection[str]) -> Kinds:
         headers = self._count("columns", {header: 1 for header, _ in found.values()})
         sites = self._count("sites", {"all": 1})["all"]
+        shown = {name_key(header): header for header in reversed(_commonest_first(headers))}
+        if not self.is_open("columns"):  # before the votes, since no total is there for an outside site's own column
+            self._require_usual_columns(table, found, headers, sites)
         votes = {
             key: self._count(f"column {key!r}: kind", {kind: rows} if key in told else {})
             for key, (_, kind) in found.items()
         }
         self.settle()
-        shown = {name_key(header): header for header in reversed(_commonest_first(headers))}
-        for key, header in shown.items():
-            holders = sum(count for other, count in headers.items() if name_key(other) == key)
-            if key not in found and 2 * holders >= sites:
-                table.key(header, f"{holders} of the {sites} sites have")
-            if key in found and 2 * holders < sites:
-                raise InputError(
-                    f"{self._origin}: only {holders} of the {sites} sites have its column {found[key][0]!r}. Remove "
-                    "or rename it, or leave it out of `columns` in limits.yaml."
-                )
         if self.is_alone:
             return found
         return {key: (shown[key], _chosen_kind(shown[key], votes[key])) for key in found}
 
+    def _require_usual_columns(self, table: Table, found: Kinds, headers: Mapping[str, int], sites: int) -> None:
+        holders = Counter[str]()
+        for header, count in headers.items():
+            holders[name_key(header)] += count
+        usual = [header for header in _commonest_first(headers) if 2 * holders[name_key(header)] >= sites]
+        for header in usual:
+            table.key(header, f"{holders[name_key(header)]} of the {sites} sites have", usual)
+        for key, (header, _) in found.items():
+            if 2 * holders[key] < sites:
+                raise InputError(
+                    f"{self._origin}: only {holders[key]} of the {sites} sites have its column {header!r}. Remove "
+                    "it, or leave it out of `columns` in limits.yaml."
+                )
+
     def same(self, topic: str, value: str, fix: str) -> None:
         votes = self._count(topic, {value: 1})
         self.settle()
-        if 2 * votes[value] <= sum(votes.values()):
+        if 2 * votes.get(value, 0) <= sum(votes.values()):
             other = next(vote for vote in _commonest_first(votes) if vote != value)
             raise InputError(f"{self._origin}: its {topic} is {value}, but that of other sites is {other}. {fix}")
 

@@ -1,5 +1,7 @@
 """The two columns of a survival task: how long each row was followed, and whether that ended with the event."""
 
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -76,9 +78,10 @@ def _name_of_event(
     names, header = in_order({*named, *own}), table.header(key)
     shown = ", ".join(map(repr, names[:6])) + ", ..." * (len(names) > 6)
     if len(names) > 2:
+        usual = _commonest_at_sites(table, key, named if pool.is_partial else None)
         raise InputError(
             f"{table.origin}: the event {header!r} has {len(names):,} values ({shown}), and can have two. "
-            "Merge them with data.labels, or name another column in data.label."
+            "Merge them with data.labels, or name another column in data.label." + table.advise_on_codes(key, usual)
         )
     if data.positive is not None:
         if (event := value_key(data.positive)) not in names and (len(names) == 2 or not pool.is_partial):
@@ -96,6 +99,15 @@ def _name_of_event(
             f"it is not clear which value of {header!r} in {table.origin} is the event: it has {shown}. Name it here.",
         )
     return found
+
+
+def _commonest_at_sites(table: Table, key: str, sites: Mapping[str, int] | None) -> list[str]:
+    """The two values that most sites have. Without the numbers of real `sites`, each file counts as one."""
+    if sites is None:
+        found = table.categories(key)
+        held = np.unique(np.column_stack([table.sheet_of_row, found.codes]), axis=0)[:, 1]
+        sites = Counter(found.keys[code] for code in held.tolist() if code != ABSENT)
+    return sorted(sites, key=lambda value: -sites[value])[:2]
 
 
 def fit_follow_up(labels: Labels, holdings: Holdings, settings: Settings) -> FollowUp:

@@ -46,15 +46,23 @@ def find_kinds(
     sheet_with = {key: sheet for sheet in training for key in sheet.cells if key not in reserved}
     if kept := {table.key(name, "the scenario names") for name in settings.keep}:
         sheet_with = {key: sheet for key, sheet in sheet_with.items() if key in kept}
-    found: Kinds = {}
-    for key, sheet in sheet_with.items():
-        is_listed = key in stated or key in kept
-        if not is_listed and (key in people or any(holds_ids(own, key) for own in training if key in own.cells)):
-            found[key] = table.header(key), IDS
-            continue
-        table.key(sheet.headers[key], f"{sheet.origin} has; add it, or list it under data.drop")
-        found[key] = table.header(key), stated.get(key) or _infer_kind(table, key, holdings, is_listed)
-    return found
+    listed = stated.keys() | kept
+    ids = {
+        key
+        for key in sheet_with
+        if key not in listed and (key in people or any(holds_ids(own, key) for own in training if key in own.cells))
+    }
+    # The commonest first, so that it is the odd file that is asked to change.
+    for key in sorted(sheet_with, key=lambda key: sum(key not in own.cells for own in table.sheets)):
+        if key not in ids:
+            table.key(sheet_with[key].headers[key], f"{sheet_with[key].origin} has; add it, or list it under data.drop")
+    return {
+        key: (
+            table.header(key),
+            IDS if key in ids else stated.get(key) or _infer_kind(table, key, holdings, key in listed),
+        )
+        for key in sheet_with
+    }
 
 
 def _infer_kind(table: Table, key: str, holdings: Holdings, is_kept: bool) -> str | None:

@@ -105,7 +105,7 @@ def read_labels(table: Table, key: str, settings: DataSettings, pool: Pool) -> t
     if settings.classes:
         codes, classes = _among_listed(table, key, codes, classes, settings.classes, fold)
     else:
-        codes, classes = pool.classes(codes, classes, fold)
+        codes, classes = pool.classes(table, key, codes, classes, fold)
     if pool.is_partial and not (settings.task or settings.labels or settings.classes) and _look_like_amounts(classes):
         raise SettingError("data.task", f"the sites' {len(classes)} labels could be classes or amounts. Set it.")
     if len(classes) < 2:
@@ -284,7 +284,7 @@ def _among_listed(
     for code, label in enumerate(classes):
         if fold(str(label)) not in shown:
             problem = "is a label that data.classes does not list. Add it there, or map it with data.labels."
-            raise table.fault_at(key, int((codes == code).argmax()), problem)
+            raise table.fault_at(key, int((codes == code).argmax()), problem + table.advise_on_codes(key, listed))
     return renumber(codes, classes, shown, fold)
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from fedsim.data.datasets import (
     would_convert,
 )
 from fedsim.data.federated import Dataset, FederatedData, Partition, Rows
+from fedsim.data.harmonising import converted, reading_through, renamed_and_recoded, with_own_mappings
 from fedsim.data.identifiers import People, find_people
 from fedsim.data.kinds import stated_kinds
 from fedsim.data.labels import require_named_classes
@@ -34,6 +36,7 @@ from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.readers.splits import like_training
 from fedsim.data.set_aside import SetAside, Unseen
 from fedsim.data.sheet import Reading, Sheet, Source
+from fedsim.data.site_mapping import FILE, SiteMapping, read_mappings
 from fedsim.data.sources import Origin, find_origin, read_source, with_arguments, with_inputs
 from fedsim.data.spelling import name_key
 from fedsim.data.summaries import Pool
@@ -82,6 +85,13 @@ class OneSite:
     """Removes what the site lets nothing read."""
     only_tests: bool = False
     """Whether it is the `data.test_site`. It then stands in for another site, whose totals prepare its rows."""
+    is_outside: bool = False
+    """Whether its rows are not in the totals. `only_tests` implies it."""
+    mapping: SiteMapping | None = None
+    """Its own. A site ignores `data.mappings`, by which a scenario could rename a column past its limits."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "is_outside", self.is_outside or self.only_tests)
 
 
 Load = Callable[[Settings, Document, Encoder | None, AsWritten | None], Loaded]
@@ -101,8 +111,13 @@ def load_partition(
     keeps its columns and its split, and has no disclosure floor.
     """
     pool = one.pool if one else Pool()
+    if one:
+        pool.is_outside = one.is_outside
+        mappings = [one.mapping or SiteMapping.none_in(one.name, Path(FILE))]
+    else:
+        mappings = read_mappings(settings.data.mappings, document)
     if settings.data.is_the_clients_own:
-        return _without_rows(settings, document, one)
+        return _without_rows(settings, document, one, mappings)
     origin = find_origin("data.source", settings.data.source, document.folder_of("data.source"))
     defaults = origin.named.defaults if origin.named else {}
     data = settings.data.model_copy(
@@ -120,16 +135,22 @@ def load_partition(
     reading = replace(
         reading, is_raw=is_raw, keeps_datasets=not earlier, has_collate="collate" in code, has_own_task=is_own_task
     )
-    source, origins = _read_splits(origin, data, reading, document)
+    source, origins = _read_splits(origin, data, reading_through(reading, mappings), document)
+    data.mappings = {mapping.site: mapping.stored() for mapping in mappings if not mapping.is_empty}
     if settings.evaluate.watches_validation and not (earlier or source.validation):
         _hold_out_by_default(data, settings.min_count)
     training, test, validation = (
         one.admit(sheets) if one and sheets else sheets for sheets in (source.sheets, source.test, source.validation)
     )
     if one and one.only_tests:  # the code below needs training rows, of which nothing is then sent or fitted
-        test, validation, data.sites_differ = [*training, *validation], [], True
+        test, validation = [*training, *validation], []
     is_interpreted = not earlier and (not as_written or as_written.prepared)
     sheets, given = [*training, *test, *validation], training[0].dataset
+    if one:
+        sheets = [replace(sheet, mapping=mappings[0]) for sheet in sheets]
+    else:
+        sheets = with_own_mappings(sheets, len(training), mappings, site)
+    sheets = [renamed_and_recoded(sheet, data) for sheet in sheets]
     if any(sheet.dataset for sheet in sheets):
         if reason := needs_arrays(settings, encoder, as_written):
             sheets = read_once(sheets, reading, reason)
@@ -138,6 +159,7 @@ def load_partition(
     sheets = [without_listed(sheet, data.missing) for sheet in sheets]
     if is_interpreted:
         sheets = [without_totals(sheet, data.decimal) for sheet in sheets]
+    sheets = [converted(sheet, data) for sheet in sheets]
     table = Table(sheets, data, {key: FORMAT_1 for sheet in sheets for key in sheet.cells} if earlier else None)
     _check_named_columns(table, data)
     resize = ", or set data.image_size in the scenario" if table.sheets[0].depth else ""
@@ -194,13 +216,14 @@ def load_partition(
     return Loaded(partition, data, choice, files, pool, other_raw, unseen, server)
 
 
-def _without_rows(settings: Settings, document: Document, one: OneSite | None) -> Loaded:
+def _without_rows(settings: Settings, document: Document, one: OneSite | None, mappings: list[SiteMapping]) -> Loaded:
     """Each client loads its own data, so all that there is to make is their names."""
     needing_rows = {
         "evaluate.unseen": settings.evaluate.unseen,
         "evaluate.subgroups": settings.evaluate.subgroups,
         "evaluate.alone": settings.evaluate.alone,
         "data.server": settings.data.server_has_rows,
+        **{mapping.origin: not mapping.is_empty for mapping in mappings},
     }
     if key := next((key for key, is_set in needing_rows.items() if is_set), settings.data.fold_key):
         raise SettingError(key, "the clients load their own data, so fedsim can prepare no rows for it. Remove it.")

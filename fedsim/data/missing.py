@@ -77,6 +77,11 @@ def customary_codes(values: Floats, header: str, fault: Callable[[int, str], Inp
     return [code for code in codes if code in SURE_CODES]
 
 
+def sure_codes(values: Floats) -> list[float]:
+    """As `customary_codes`, where nobody is to be asked about the doubtful ones."""
+    return [code for code in _lying_apart(values) if code in SURE_CODES]
+
+
 def _lying_apart(values: Floats) -> list[float]:
     distinct, counts = np.unique(values[np.isfinite(values)], return_counts=True)
     is_code = np.isin(distinct, _CODES)

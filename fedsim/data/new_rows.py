@@ -17,11 +17,13 @@ from fedsim.common.errors import InputError, SettingError, brief
 from fedsim.data import cells
 from fedsim.data.conventions import ID, NUMBERING, PERSON, PERSON_ID, UNNAMED, is_named
 from fedsim.data.features import Feature
+from fedsim.data.harmonising import converted, reading_through, renamed_and_recoded
 from fedsim.data.identifiers import has_fractions
 from fedsim.data.indices import Indices
 from fedsim.data.inputs import Inputs
 from fedsim.data.loader import reading_for
 from fedsim.data.missing import without_listed
+from fedsim.data.new_rows_mapping import MappingChoice
 from fedsim.data.notation import FORMAT_1
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.readers.formats import read_blocks
@@ -57,9 +59,21 @@ class Block:
     """By place, what each other row is."""
 
 
-def read_new_rows(data: Any, settings: Settings, preparation: Preprocessor, as_written: bool) -> Iterator[Block]:
+def read_new_rows(
+    data: Any, settings: Settings, preparation: Preprocessor, as_written: bool, choice: MappingChoice | None = None
+) -> Iterator[Block]:
     reading = reading_of(settings.data, preparation, as_written)
-    return blocks_of(_read(data, reading), reading, settings, preparation)
+    if not (choice and choice.mappings):
+        return blocks_of(_read(data, reading), reading, settings, preparation)
+    # Nothing says which columns a method reads as written, so it may be any that the file has.
+    mapped = {name_key(name) for own in choice.mappings for name in (*own.columns, *own.values)}
+
+    def attached(sheet: Sheet) -> Sheet:
+        sources = {key for key in mapped for own in choice.mappings if name_key(own.source_of(key)) in sheet.cells}
+        return choice.attach(sheet, sources if as_written else reading.wanted)
+
+    parts = (list(map(attached, sheets)) for sheets in _read(data, reading_through(reading, choice.mappings)))
+    return blocks_of(parts, reading, settings, preparation)
 
 
 def blocks_of(
@@ -69,11 +83,12 @@ def blocks_of(
     notations = {name_key(each.name): each.notation_of_new_rows() for each in preparation.features}
     shown: dict[tuple[str, str], set[str]] = {}
     for given in parts:
+        given = [renamed_and_recoded(sheet, settings.data, notations) for sheet in given]
         id_columns = _id_columns(given[0], settings, preparation) if id_columns is None else id_columns
         sheets, others, places, start = [], dict[int, str](), [], 0
         for sheet in given:
             sheet, left_out = _observations(without_listed(sheet, settings.data.missing), reading)
-            sheets.append(sheet)
+            sheets.append(converted(sheet, settings.data, notations))
             places.append(start + _places(sheet))
             others |= {start + place: what for place, what in left_out.items()}
             start += sheet.given_rows

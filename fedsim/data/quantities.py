@@ -12,11 +12,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedsim.common.errors import InputError
-from fedsim.data import cells, conventions
+from fedsim.data import cells, conventions, mapping_advice
 from fedsim.data.cells import Distinct, Parsed, as_floats, as_mask, look_up, matching, without_gaps
 from fedsim.data.conventions import BOUNDS, CURRENCIES, FRACTIONS, MAGNITUDES, MAGNITUDES_OF_MONEY, UNITS
 from fedsim.data.notation import Notation
 from fedsim.data.sheet import Sheet
+from fedsim.data.site_mapping import SiteMapping
 
 Floats = NDArray[np.float64]
 FEW_VALUES = 12
@@ -57,10 +58,18 @@ def unit_key(unit: str) -> str:
     return UNITS.get(plain, plain)
 
 
+def plain_float(value: float) -> str:
+    """A stored 950 is no 950.0, which would show a decimal point, and a stored 2.668 cannot mean thousands."""
+    text = str(value)
+    return text + "0" if re.match(DOTTED_THOUSANDS, text) else text.removesuffix(".0")
+
+
 def read_numbers(sheet: Sheet, key: str, stated: Notation, trained: Notation | None) -> Parsed:
     """What the scenario has `stated` settles a cell such as 1,234. Otherwise the rest of the column does, then the
     rest of the file, and then the notation that the model was `trained` on."""
     units = stated.units or (trained.units if trained else {})
+    if key in sheet.converted:
+        units = {}  # they were applied before the mapping's scale
     if (plain := _plain_numbers(sheet, key, stated.decimal)) is not None:
         return Parsed(plain * units[""] if units.get("", 1) != 1 else plain, np.zeros(sheet.rows, bool))
     column = cells.distinct_cells(sheet, key)
@@ -186,11 +195,16 @@ def require_one_unit(sheets: Sequence[Sheet], key: str, parts: Sequence[Parsed])
             range(len(parts)), key=lambda number: votes[tuple(notations[number].units)] * bool(notations[number].units)
         )
         for sheet, part in zip(sheets, parts, strict=True):
-            require_same_unit(sheet, key, part, notations[usual], root_mean_square(parts[usual].values))
+            require_same_unit(sheet, key, part, notations[usual], root_mean_square(parts[usual].values), sheet.mapping)
 
 
-def require_same_unit(sheet: Sheet, key: str, parsed: Parsed, usual: Notation, size: float) -> None:
-    """For one of several files. The others have the `usual` notation, and numbers of about this `size`."""
+def require_same_unit(
+    sheet: Sheet, key: str, parsed: Parsed, usual: Notation, size: float, mapping: SiteMapping | None = None
+) -> None:
+    """For one of several files. The others have the `usual` notation, and numbers of about this `size`.
+
+    The error suggests lines for the `mapping`.
+    """
     own, theirs = (next(iter(each.units), "") for each in (Notation.from_signs(parsed.signs), usual))
     if own == theirs or own in usual.units or (not own and "" in usual.units) or np.isnan(parsed.values).all():
         return
@@ -201,7 +215,8 @@ def require_same_unit(sheet: Sheet, key: str, parsed: Parsed, usual: Notation, s
         if not ratio or abs(np.log(ratio)) <= abs(np.log(ratio / shift)):
             return
     row = int(np.nanargmax(np.abs(parsed.values)))
-    raise cells.fault_at(sheet, key, row, other_unit(sheet.headers[key], own, theirs))
+    advice = mapping_advice.worded([(mapping, mapping_advice.for_units(sheet.headers[key], own, theirs))])
+    raise cells.fault_at(sheet, key, row, other_unit(sheet.headers[key], own, theirs) + advice)
 
 
 def root_mean_square(values: Floats) -> float:
@@ -253,7 +268,7 @@ def _marks_in(sheet: Sheet) -> set[str]:
     """The decimal marks that the first rows of the file's numeric columns leave no doubt of."""
     if "marks" not in sheet.memo:
         marks: set[str] = set()
-        for key, column in sheet.cells.items():
+        for key, column in (sheet.cells | sheet.file_cells).items():
             if cells.is_text(column) and not conventions.is_named(sheet.headers[key], conventions.CODE):
                 texts = without_gaps(column[:1000]).drop_null().unique()
                 if matching(texts, "[.,]").any():
@@ -267,7 +282,8 @@ def _marks_in(sheet: Sheet) -> set[str]:
 
 def _has_stored_fractions(sheet: Sheet) -> bool:
     """Whether the reader has already taken a point in this file for a decimal mark."""
-    floats = (as_floats(column[:1000]) for column in sheet.cells.values() if pa.types.is_floating(column.type))
+    columns = (sheet.cells | sheet.file_cells).values()
+    floats = (as_floats(column[:1000]) for column in columns if pa.types.is_floating(column.type))
     return any((values[np.isfinite(values)] % 1).any() for values in floats)
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fedsim.common.errors import InputError, describe
 from fedsim.data.lazy import LazyArray, is_mapped
+from fedsim.data.site_mapping import SiteMapping
 from fedsim.data.spelling import name_key
 
 MAX_BYTES = 16 * 1024**3
@@ -118,10 +119,21 @@ class Sheet:
     """What it stands for, if that is still unread."""
     some_targets: list[NDArray[Any]] = field(default_factory=list)
     """A sample of a Dataset's, where they are too large to hold."""
+    mapping: SiteMapping | None = None
+    """That of its site. It is empty, and not None, wherever the user could write one."""
+    file_headers: dict[str, str] = field(default_factory=dict)
+    """By key, what the file calls the columns that the mapping names."""
+    file_cells: dict[str, pa.Array] = field(default_factory=dict)
+    """The columns that the mapping has changed, as they were. They still show the file's decimal mark."""
+    converted: frozenset[str] = frozenset()
+    """The keys of those that are now in the study's units."""
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "given_rows", self.given_rows or self.rows)
+
+    def header_in_file(self, key: str) -> str:
+        return self.file_headers.get(key, self.headers[key])
 
     def take(self, keep: NDArray[np.bool_]) -> "Sheet":
         if keep.all():
@@ -132,6 +144,7 @@ class Sheet:
             rows=len(kept),
             cells={key: cells.take(kept) for key, cells in self.cells.items()},
             untrimmed={key: cells.take(kept) for key, cells in self.untrimmed.items()},
+            file_cells={key: cells.take(kept) for key, cells in self.file_cells.items()},
             place=lambda row: place(int(kept[row])),
             rows_of_x=kept if self.rows_of_x is None else self.rows_of_x[kept],
             may_be_cut=self.may_be_cut and bool(keep[-1]),

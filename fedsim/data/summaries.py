@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from fedsim.common.errors import InputError
 from fedsim.common.floor import Floor
+from fedsim.data import mapping_advice
 from fedsim.data.indices import Indices
 from fedsim.data.notation import Notation, Signs
 from fedsim.data.quantities import other_unit
@@ -40,6 +41,8 @@ class Pool:
     """Whether other sites hold rows that this process never sees."""
     is_alone = False
     """Whether one site's shares stand in for the totals, as in a trial with no server."""
+    is_outside = False
+    """Whether the totals are finished ones, which the rows here are not in."""
 
     def __init__(self, floor: Floor | None = None) -> None:
         self.floor = floor
@@ -62,8 +65,10 @@ class Pool:
         """How many rows have each value."""
         return counts
 
-    def classes(self, codes: Indices, classes: list[Any], fold: Callable[[str], str]) -> tuple[Indices, list[Any]]:
-        """Everybody's classes, and these rows' places among them."""
+    def classes(
+        self, table: Table, key: str, codes: Indices, classes: list[Any], fold: Callable[[str], str]
+    ) -> tuple[Indices, list[Any]]:
+        """Everybody's classes, and these rows' places among them. `key` is the label's."""
         return codes, classes
 
     def kinds(self, table: Table, found: Kinds, rows: int, told: Collection[str]) -> Kinds:
@@ -85,6 +90,8 @@ class Pool:
                 if others and units.get(unit, 0) <= max(others.values()):
                     ours, theirs = (sign.removeprefix("units ") for sign in (unit, max(others, key=others.__getitem__)))
                     problem = other_unit(table.header(key), ours, theirs, "at other sites its values")
+                    advice = mapping_advice.for_units(table.header(key), ours, theirs)
+                    problem += mapping_advice.worded([(table.sheets[0].mapping, advice)])
                     raise Disagreement(f"{table.origin}: column {table.header(key)!r} {problem}")
             table.adopt(key, Notation.from_signs(signs))
         return dict(shown)

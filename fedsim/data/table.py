@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fedsim.common.errors import InputError, suggest
-from fedsim.data import cells, missing, quantities
+from fedsim.data import cells, mapping_advice, missing, quantities
 from fedsim.data.cells import Parsed
 from fedsim.data.codes import spelling_signs
 from fedsim.data.conventions import MISSING
@@ -102,16 +102,49 @@ class Table:
         table.decisions, table._notations = self.decisions, self._notations
         return table
 
-    def key(self, name: str, purpose: str) -> str:
-        """The key of a column that every sheet must have."""
+    def key(self, name: str, purpose: str, usual: Sequence[str] = ()) -> str:
+        """The key of a column that every sheet must have. `usual` has the columns of most other sites."""
         key = name_key(name)
         for sheet in self.sheets:
             if key not in sheet.cells:
                 hint = suggest(name, list(sheet.headers.values())[:40]) if sheet.headers else "Add it."
                 if sheet.x is None and any(map(is_number, sheet.cells)):
                     hint = "If the file has no header, name its columns in data.columns."
+                hint += self._advise_on_names(sheet, name, usual)
                 raise InputError(f"{sheet.origin}: there is no column {name!r}, which {purpose}. {hint}")
         return key
+
+    def _advise_on_names(self, sheet: Sheet, name: str, usual: Sequence[str]) -> str:
+        """For all the columns that a site's file lacks, so that one correction is enough."""
+        if sheet.mapping is None or sheet.x is not None or self.trained is not None:
+            return ""
+        data, others = self._settings, [other for other in self.sheets if other.mapping != sheet.mapping]
+        if others and not any(name_key(name) in other.cells for other in others):
+            return ""  # the scenario has misspelt it
+        holders = Counter(key for other in others for key in other.cells)
+        shared = [self.header(key) for key, count in holders.items() if 2 * count >= len(others)]
+        named = [data.label, data.time, data.group, *data.targets]
+        wanted = {name_key(own): own for own in (*(usual or sheet.mapping.usual), *shared, *named, name) if own}
+        unused = {*map(name_key, data.drop), *sheet.file_headers}
+        if data.keep:
+            kept = {name_key(own) for own in (*data.keep, *named, name) if own}
+            unused |= wanted.keys() - kept
+        lacking = [own for key, own in wanted.items() if key not in sheet.cells and key not in unused]
+        spare = [own for key, own in sheet.headers.items() if key not in wanted and key not in unused]
+        return mapping_advice.worded(
+            (sheet.mapping, own) for own in mapping_advice.for_names(lacking[:200], spare[:200])
+        )
+
+    def advise_on_codes(self, key: str, usual: Collection[str]) -> str:
+        """For the sites whose values in a column are not the `usual` ones."""
+        found, advice = self.categories(key), []
+        theirs = {self.notation(key).fold(value): value for value in usual}
+        for number, sheet in enumerate(self.sheets):
+            codes = np.setdiff1d(found.codes[self.sheet_of_row == number], [ABSENT]).tolist()
+            own = {found.keys[code]: found.name(code) for code in codes}
+            if self.trained is None and own.keys() - theirs.keys():
+                advice.append((sheet.mapping, mapping_advice.for_values(self.header(key), own, theirs)))
+        return mapping_advice.worded(advice)
 
     def first_with(self, key: str) -> Sheet:
         return next(sheet for sheet in self.sheets if key in sheet.cells)

@@ -57,7 +57,7 @@ def repeated_headers(sheet: Sheet) -> Mask:
     is_header = np.full(sheet.rows, len(sheet.cells) > 1 and all(map(cells.is_text, sheet.cells.values())))
     for key in list(sheet.cells)[1:]:  # the first cell may begin with a byte-order mark
         if is_header.any():
-            is_header &= cells.as_mask(pc.equal(sheet.cells[key], sheet.headers[key]))
+            is_header &= cells.as_mask(pc.equal(sheet.cells[key], sheet.header_in_file(key)))
     return is_header
 
 

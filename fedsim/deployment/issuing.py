@@ -19,11 +19,13 @@ from fedsim.deployment import certificates, kit
 from fedsim.deployment.address import Address
 from fedsim.deployment.certificates import Authority
 from fedsim.deployment.kit import Kit, Manifest
+from fedsim.scenario import yaml_text
 
 if TYPE_CHECKING:
     from fedsim.deployment.packing import Packed
 
 SERVER, SITES, AUTHORITY = "server", "sites", "authority"
+_OWN_FILES = {kit.LIMITS: kit.LIMITS, kit.MAPPING: kit.MAPPING}
 _NAME = re.compile(r"[^\W_][\w.-]{0,63}")
 
 
@@ -61,7 +63,9 @@ def make_kits(out: Path, packed: "Packed", address: Address, sites: Sequence[str
         _fill(server, manifest)
         renew(made)
         for site in sites:
-            _make_site(made, site, sites)
+            path = _make_site(made, site, sites)
+            if site in packed.mappings:
+                _write(path / kit.MAPPING, yaml_text.dump(packed.mappings[site]).encode())
 
 
 def add_site(kits: Path, site: str) -> Path:
@@ -115,7 +119,7 @@ def _fill(folder: Path, manifest: Manifest) -> None:
         "compose.yaml": f"{manifest.role}.yaml",
         "Dockerfile": "Dockerfile",
     }
-    for name, template in (templates | ({kit.LIMITS: kit.LIMITS} if manifest.site else {})).items():
+    for name, template in (templates | (_OWN_FILES if manifest.site else {})).items():
         text = resources.files("fedsim.deployment").joinpath("templates", template).read_text(encoding="utf-8")
         _write(folder / name, re.sub(r"<<(\w+)>>", lambda found: str(facts[found[1]]), text).encode())
     _write(folder / ".dockerignore", b"*\n")  # no key may end up in an image

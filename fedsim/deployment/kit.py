@@ -24,7 +24,7 @@ logger = logging.getLogger("fedsim")
 KIT_FORMAT = 1
 MANIFEST, SCENARIO, FILES = "kit.json", "scenario.yaml", "files"
 CA, CA_KEY, CERTIFICATE, SERVER_KEY, SITE_KEY = "ca.crt", "ca.key", "server.crt", "server.key", "site.key"
-ADMITTED, LIMITS, RUNS = "admitted", "limits.yaml", "runs"
+ADMITTED, LIMITS, MAPPING, RUNS = "admitted", "limits.yaml", "mapping.yaml", "runs"
 Role = Literal["server", "site"]
 
 

@@ -8,16 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from fedsim.common.errors import InputError, suggest
+from fedsim.common.errors import InputError
 from fedsim.core.round import Header
 from fedsim.data.sheet import Sheet
+from fedsim.data.site_mapping import SiteMapping
 from fedsim.data.spelling import name_key
-from fedsim.scenario import yaml_text
 from fedsim.scenario.block import Count, Names
-from fedsim.scenario.document import read_text
-from fedsim.scenario.schema import Settings, explain
+from fedsim.scenario.schema import Settings
+from fedsim.scenario.small_file import read_small_file, validated
 from fedsim.transforms.example_level import DP_SGD, releases_of
 from fedsim.transforms.privacy.accounting import Accountant, Ledger, Releases
 
@@ -34,21 +34,19 @@ class Limits(BaseModel):
     @classmethod
     def read(cls, path: Path) -> "Limits":
         """A kit always has the file, so one that is missing is not taken for leave to send anything."""
-        values, lines = yaml_text.parse(read_text(path, str(path)), str(path))
-        if not isinstance(values, dict | None):
-            raise InputError(f"{path}: expected `key: value` lines, such as `min_count: 5`.")
-        try:
-            return cls.model_validate(values or {})
-        except ValidationError as error:
-            key = str(error.errors()[0]["loc"][0])
-            own = [problem for problem in error.errors() if problem["loc"][0] == key]
-            problem = explain(own) if key in cls.model_fields else f"unknown key. {suggest(key, cls.model_fields)}"
-            raise InputError(f"{path}, line {lines.get(key, 1)}: {key}: {problem}") from None
+        with (file := read_small_file(path, "min_count: 5")).locating():
+            return validated(cls, file.values)
 
-    def admit(self, sheet: Sheet) -> Sheet:
+    def allows(self, *names: str) -> bool:
+        """Whether a column with any of these names may be read."""
+        return self.columns is None or not set(map(name_key, self.columns)).isdisjoint(map(name_key, names))
+
+    def admit(self, sheet: Sheet, mapping: SiteMapping | None = None) -> Sheet:
+        """A column may be listed by its name in the file, or by the one that the mapping gives it."""
         if self.columns is None:
             return sheet
-        kept = [key for key in sheet.cells if key in map(name_key, self.columns)]
+        listed = {*self.columns, *(map(mapping.source_of, self.columns) if mapping else ())}
+        kept = [key for key in sheet.cells if key in map(name_key, listed)]
         return replace(
             sheet, cells={key: sheet.cells[key] for key in kept}, headers={key: sheet.headers[key] for key in kept}
         )

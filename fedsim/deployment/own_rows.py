@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from fedsim.data.federated import FederatedData
 from fedsim.data.federated_statistics import FederatedStatistics, Summaries, Unsettled
 from fedsim.data.loader import READING_KEYS, Load, OneSite, load_partition
 from fedsim.data.sheet import Sheet
+from fedsim.data.site_mapping import SiteMapping
 from fedsim.data.sources import Sources, sharing_sources
 from fedsim.data.spelling import finder
 from fedsim.deployment import kit
@@ -36,13 +38,22 @@ class OwnRows:
     """Whether a run may go on with other rows than this site began it with."""
 
     def __init__(
-        self, own: Kit, data: str | list[str] | None, test: str | None = None, overrides: Overrides = ()
+        self,
+        own: Kit,
+        data: str | list[str] | None,
+        test: str | None = None,
+        overrides: Overrides = (),
+        mapping: Path | None = None,
     ) -> None:
-        """Without `data`, the client must load its own."""
+        """Without `data`, the client must load its own. `mapping` is the file to use in place of the kit's."""
         self.origin = str(data or "the client's own data")
         self.limits = Limits.read(own.path / kit.LIMITS)
+        self.mapping = _own_mapping(own, mapping, self.limits)
         self._kit = own
         self.document = own.document(overrides, OWN_KEYS)
+        # The site's results keep it, for `fedsim predict`. Whatever the scenario says here is dropped.
+        stored = {} if self.mapping.is_empty else {own.manifest.site: self.mapping.stored()}
+        self.document.values["data"]["mappings"] = stored
         if data is not None:
             self.document.override("data.source", data)
         elif self.document.values["data"]["source"] != THE_CLIENTS_OWN:
@@ -80,7 +91,7 @@ class OwnRows:
         return federation
 
     def load(self, terms: Terms) -> Load:
-        one = OneSite(self.client_in(terms), terms.sites, self.pool, self.admit, self.only_tests)
+        one = OneSite(self.client_in(terms), terms.sites, self.pool, self.admit, self.only_tests, mapping=self.mapping)
         return partial(load_partition, one=one, earlier=terms.earlier)
 
     def client_in(self, terms: Terms) -> str:
@@ -88,7 +99,7 @@ class OwnRows:
         return site if (site := self._kit.manifest.site) in terms.sites else terms.sites[0]
 
     def admit(self, sheets: list[Sheet]) -> list[Sheet]:
-        return [self.limits.admit(sheet) for sheet in sheets]
+        return [self.limits.admit(sheet, self.mapping) for sheet in sheets]
 
     @contextmanager
     def _saying_once(self) -> Iterator[None]:
@@ -113,6 +124,13 @@ class OwnRows:
             if self.limits.columns is not None and "column" in str(error):
                 error.add_note(f"Only the columns that {Path(self._kit.path, kit.LIMITS)} lists are read.")
             raise
+
+
+def _own_mapping(own: Kit, given: Path | None, limits: Limits) -> SiteMapping:
+    site, path = own.manifest.site, given or own.path / kit.MAPPING
+    mapping = SiteMapping.read(site, path) if given or path.exists() else SiteMapping.none_in(site, path)
+    allowed = mapping.only(lambda name: limits.allows(name, mapping.source_of(name)))
+    return replace(allowed, usual=tuple(own.manifest.columns))
 
 
 def columns_read(federation: Federation) -> list[str]:

@@ -11,6 +11,7 @@ from fedsim.common.errors import InputError, SettingError, is_users_file
 from fedsim.common.registry import DEPLOYMENT
 from fedsim.data.assignment import without_test_site
 from fedsim.data.server_rows import AT_THE_SERVER
+from fedsim.data.site_mapping import read_mappings, stored_by_site
 from fedsim.data.sources import AT_THE_SITES, find_origin
 from fedsim.deployment.kit import FILES
 from fedsim.deployment.own_rows import columns_read
@@ -37,12 +38,16 @@ class Packed:
     columns: list[str] = field(default_factory=list)
     """Those that a simulation reads, if the data is at hand."""
     server_rows: str | list[str] | dict[str, Any] | None = None
+    mappings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By site. Each goes into that site's kit alone."""
 
 
 def pack_for_kits(document: Document, sites: list[str]) -> Packed:
     document.override("runtime.name", DEPLOYMENT)
     with document.locating():
         settings = schema.validate(document.values)
+        written = read_mappings(settings.data.mappings, document)
+        mappings = stored_by_site(written, sites, is_strict=isinstance(settings.data.test, float | None))
         if settings.data.test_site:
             sites, _ = without_test_site(sites, settings.data.test_site)
         packed = replace(pack(document, settings, len(sites)), server_rows=server_source(document, settings))
@@ -54,7 +59,7 @@ def pack_for_kits(document: Document, sites: list[str]) -> Packed:
         logger.warning(
             "data.test is left aside: each site holds out a fifth of its rows, or names its own with --test."
         )
-    return replace(packed, columns=_simulated_columns(document, settings))
+    return replace(packed, mappings=mappings, columns=_simulated_columns(document, settings))
 
 
 def server_source(document: Document, settings: Settings) -> str | list[str] | dict[str, Any] | None:
@@ -130,6 +135,7 @@ def _data_block(document: Document, settings: Settings) -> tuple[dict[str, Any],
     if not isinstance(settings.data.test, float):
         written.pop("test", None)
     written.pop("options", None)
+    written.pop("mappings", None)
     if settings.data.server_has_rows:
         written["server"] = AT_THE_SERVER
     return written | {"source": AT_THE_SITES}, column

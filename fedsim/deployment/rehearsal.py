@@ -7,12 +7,14 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from fedsim.common.errors import InputError, RunError, SettingError
 from fedsim.common.files import safe_name
 from fedsim.common.floor import MAX_SITES, Floor
 from fedsim.data.federated import FederatedData, FederationInfo, Partition
+from fedsim.data.site_mapping import read_mappings, stored_by_site
 from fedsim.data.sources import find_origin
 from fedsim.deployment import issuing, rehearsed_site
 from fedsim.deployment.address import Address
@@ -136,7 +138,10 @@ def _pack(document: Document, federation: Federation) -> Packed:
             raise SettingError("runtime.name", f"a deployment has at most {MAX_SITES} sites, not {count:,}.")
         resolved = federation.identity.settings  # from here on it describes the rows, and not only their counts
         # The sites take the rest from the resolved scenario, so that no default can differ from the server's.
-        return pack(Document(dict(resolved), folder=document.folder), federation.settings, count, True)
+        packed = pack(Document(dict(resolved), folder=document.folder), federation.settings, count, True)
+        data = federation.settings.data
+        sites = [*federation.partition.clients, *filter(None, [data.test_site])]
+        return replace(packed, mappings=stored_by_site(read_mappings(data.mappings, document), sites, is_strict=False))
 
 
 def _outline(partition: FederatedData) -> object:

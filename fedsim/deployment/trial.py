@@ -6,6 +6,7 @@ from fedsim.common.errors import InputError
 from fedsim.common.parts import part_bytes, tensors_of
 from fedsim.core.round import Op
 from fedsim.data.federated_statistics import Summaries
+from fedsim.data.mapping_advice import for_names, worded
 from fedsim.data.spelling import name_key
 from fedsim.deployment import kit
 from fedsim.deployment.kit import Kit
@@ -22,7 +23,7 @@ def describe_site(own: Kit, rows: OwnRows) -> str:
     partition, read, floor = federation.partition, columns_read(federation), rows.floor
     # Choosing the rows for an evaluation adds what that would withhold to the floor's list.
     DisclosureFloor(floor, federation.client, federation.spec, partition.data_of(name, 0)).view(Op.EVALUATE)
-    _compare_columns(own, rows.origin, read)
+    _compare_columns(own, rows, read)
     train, validation, test = partition.row_counts(name)
     of_training = [
         "Before round 1, this would leave the site: those numbers of rows, with 0 for held-out ones "
@@ -37,6 +38,7 @@ def describe_site(own: Kit, rows: OwnRows) -> str:
     lines = [
         f"Data: {others}{test:,} test rows in {rows.origin}.",
         f"Columns read: {', '.join(map(repr, read)) or 'none'}.",
+        *(f"Mapped: {line}." for line in rows.mapping.describe()),
         "",
         *(["This site only tests the model of the others."] if rows.only_tests else of_training),
         "In an evaluation:",
@@ -53,13 +55,17 @@ def describe_site(own: Kit, rows: OwnRows) -> str:
     return "\n".join(lines)
 
 
-def _compare_columns(own: Kit, origin: str, read: list[str]) -> None:
+def _compare_columns(own: Kit, rows: OwnRows, read: list[str]) -> None:
     here, expected = ({name_key(name): name for name in names} for names in (read, own.manifest.columns))
+    extra = [name for key, name in here.items() if key not in expected]
     if missing := [name for key, name in expected.items() if key not in here]:
-        raise InputError(f"{origin}: it has no column {missing[0]!r} with values, which the model needs. Add it.")
-    if expected and (extra := [name for key, name in here.items() if key not in expected]):
+        advice = worded((rows.mapping, own) for own in for_names(missing, extra))
         raise InputError(
-            f"{origin}: the model has no use for its column {extra[0]!r}. Remove it, or leave it out of `columns` "
+            f"{rows.origin}: it has no column {missing[0]!r} with values, which the model needs. Add it.{advice}"
+        )
+    if expected and extra:
+        raise InputError(
+            f"{rows.origin}: the model has no use for its column {extra[0]!r}. Remove it, or leave it out of `columns` "
             f"in {own.path / kit.LIMITS}."
         )
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fedsim.common.csv_text import Columns
 from fedsim.common.errors import InputError, blaming, brief, suggest
+from fedsim.common.files import absolute
 from fedsim.common.parts import Parts, Weights, copy_parts
 from fedsim.common.randomness import keyed_globals
 from fedsim.common.registry import DEPLOYMENT
@@ -27,10 +28,12 @@ from fedsim.data.federated import Roster, Rows
 from fedsim.data.indices import Indices
 from fedsim.data.loader import READING_KEYS
 from fedsim.data.new_rows import Block, find_unfamiliar, prepared_inputs, read_new_rows
+from fedsim.data.new_rows_mapping import NONE, MappingChoice
 from fedsim.data.own_code import plain_examples
 from fedsim.data.preprocessor import Preprocessor
 from fedsim.data.server_rows import no_rows
-from fedsim.data.spelling import name_key
+from fedsim.data.site_mapping import SiteMapping, read_mappings
+from fedsim.data.spelling import finder, name_key
 from fedsim.data.table import Table
 from fedsim.data.written import Written
 from fedsim.engine.build import first_round, set_up
@@ -58,6 +61,7 @@ def predict(
     client_name: str | None = None,
     top: int | None = None,
     threshold: float | str | None = None,
+    mapping: str | None = None,
 ) -> Iterator[Columns]:
     """The output in blocks, with a row for each row of the data, in its order. `top` asks for explanations."""
     cut = None if threshold is None else resolve_threshold(run, threshold)
@@ -65,7 +69,8 @@ def predict(
     preparation, flagged, rows = run.preparation, 0, 0
     waiting: list[Block] = []  # the columns are known only once there is a row to predict
     predicted: Columns = {}
-    for block in read_new_rows(data, predictor.settings, preparation, predictor.reads_as_written):
+    choice = _mapping_choice(run, predictor.settings, client_name, mapping)
+    for block in read_new_rows(data, predictor.settings, preparation, predictor.reads_as_written, choice):
         waiting.append(block)
         if len(block.table):
             predicted = predictor.predict(block.table)
@@ -78,6 +83,27 @@ def predict(
         raise InputError(f"{waiting[0].table.origin}: it holds no rows of data. Save it again with its rows.")
     if flagged:
         logger.warning("%s of %s rows are flagged; the column %r says why.", f"{flagged:,}", f"{rows:,}", FLAG)
+
+
+def _mapping_choice(run: Run, settings: Settings, client_name: str | None, named: str | None) -> MappingChoice:
+    """`named` is a site, a file or `none`. Without it, a site's results use that site's mapping."""
+    stored = read_mappings(settings.data.mappings, Document({}))
+    if named is None and (not stored or "site" in run.summary):
+        return MappingChoice(default=next(iter(stored), None))
+    mapped = finder([own.site for own in stored])
+    clients = run.table(folder.CLIENTS).get("client", ())
+    sites = [*stored, *(SiteMapping(name) for name in map(str, clients) if mapped(name) < 0)]
+    names = [own.site for own in sites]
+    if named is None:
+        index = -1 if client_name is None else finder(names)(client_name)
+        return MappingChoice(sites, sites[index] if index >= 0 else None)
+    if (index := finder(names)(named)) >= 0:
+        return MappingChoice(default=sites[index])
+    if named == NONE:
+        return MappingChoice()
+    if not (path := absolute(named, Path.cwd())).is_file():
+        raise InputError(f"--mapping: {brief(named)} is no site and no file. {suggest(named, [*names[:40], NONE])}")
+    return MappingChoice(default=SiteMapping.read(path.stem, path))
 
 
 def joined(blocks: Iterable[Columns]) -> Columns:

@@ -166,6 +166,11 @@ class DataSettings(Block):
     units: dict[Name, dict[str, Annotated[float, Field(gt=0)]]] = Field(
         default={}, description="`{column: {unit: factor}}` converts a column's numbers. `''` stands for no unit."
     )
+    mappings: dict[Name, Any] = Field(
+        default={},
+        description="For each site whose file has other names, units or codes, `{columns: {glucose: {from: GLU, "
+        "scale: 18, offset: 0}}, values: {sex: {M: male}}}`, or the path of a file that holds that.",
+    )
     sites_differ: Annotated[bool | Names, Field(union_mode="left_to_right")] = Field(
         default=False, description="Columns in which sites truly differ in scale or values, or `true` for all."
     )

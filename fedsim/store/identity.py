@@ -89,4 +89,6 @@ def _names_rows(key: str) -> bool:
 
 def _is_newer(key: str, before: dict[str, Any], stated: Collection[str]) -> bool:
     """A setting that a later release has added, at its default. If that changes training, a migration fills it in."""
+    if key.startswith("data.mappings."):  # it may be stated in a file of its own
+        return False
     return key not in stated and not any(f"{key}.".startswith(f"{known}.") for known in before)

@@ -93,7 +93,8 @@ def test_the_site_that_writes_a_column_otherwise_is_named_with_it(case):
     assert str(caught.value).count("At site") == 1
     errors = stops_at_sites(names)
     assert list(errors) == ["b"]
-    assert errors["b"].partition("disagree.")[2] == str(caught.value).partition("disagree.")[2]
+    real, simulated = (text.splitlines()[0].partition("disagree.")[2] for text in (errors["b"], str(caught.value)))
+    assert real == simulated
 
 
 @pytest.mark.parametrize("case", ["mmol/L", "pounds", "another language", "the label's words"])

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from mapped import checkups, in_other_units
 
 import fedsim
 
@@ -116,7 +117,14 @@ def test_tables():
         smoker=np.resize(["no", "yes", "9", "refused"], 160),
     )
     table.to_csv("visits.csv", index=False)
-    follow("tables", *SHORT)
+    Path("sites").mkdir()
+    for site in ("north", "south", "west"):
+        (in_other_units if site == "south" else lambda own: own)(checkups(site)).to_csv(
+            f"sites/{site}.csv", index=False
+        )
+    assert len(re.findall(r"^(?:sick|well),", follow("tables", *SHORT).printed, re.MULTILINE)) == 80
+    means = {feature.name: feature.mean for feature in fedsim.load("runs/block-2").preparation.features}
+    assert 100 < means["glucose"] < 120 and 36 < means["temperature"] < 38
     features = {feature.name: feature for feature in fedsim.load("runs/block").preparation.features}
     assert 60 < features["weight"].mean < 200 * 0.4536 and features["cholesterol"].mean > 180
     assert sorted(features["smoker"].categories) == ["no", "yes"]

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from fedsim.common.errors import InputError, suggest
 from fedsim.data import sheet
-from fedsim.data.quantities import DOTTED_THOUSANDS
+from fedsim.data.quantities import plain_float
 from fedsim.data.readers import header
 from fedsim.data.readers.content import check_expansion, read_utf8, stem_of, utf8_blocks
 from fedsim.data.sheet import Reading, Sheet, make_sheet
@@ -43,14 +43,8 @@ def column_of(values: Sequence[Any], reading: Reading) -> pa.Array:
         except (pa.ArrowException, OverflowError):
             pass
     if not (reading.as_written or reading.as_format_1):
-        values = [_plain_float(value) if isinstance(value, float) else value for value in values]
+        values = [plain_float(value) if isinstance(value, float) else value for value in values]
     return pa.array([None if value is None else _as_text(value) for value in values], pa.large_string())
-
-
-def _plain_float(value: float) -> str:
-    """A workbook's 950 is no 950.0, which would show a decimal point, and its 2.668 cannot mean thousands."""
-    text = str(value)
-    return text + "0" if re.match(DOTTED_THOUSANDS, text) else text.removesuffix(".0")
 
 
 def _as_text(value: Any) -> str:

@@ -18,12 +18,14 @@ from fedsim.common.errors import CODE_FAILURES, InputError, describe
 from fedsim.common.files import write_atomically
 from fedsim.common.version import __version__
 from fedsim.data.new_rows import prepared_inputs, read_new_rows
+from fedsim.data.site_mapping import read_mappings
 from fedsim.engine.export import inputs, trial
 from fedsim.engine.export.graph import OPSET, ROWS, Graph, Value, type_of
 from fedsim.engine.export.tracing import add_model
 from fedsim.engine.prediction import Predictor
 from fedsim.engine.threshold import at_threshold
 from fedsim.models.estimator import Estimator
+from fedsim.scenario.document import Document
 
 
 def write_onnx(predictor: Predictor, path: Path, threshold: float | None) -> str:
@@ -52,9 +54,18 @@ def write_onnx(predictor: Predictor, path: Path, threshold: float | None) -> str
     except OSError as error:
         raise InputError(f"{path}: cannot write it: {error.strerror}. Choose another file.") from None
     agreement = f"On {len(prepared)} made-up rows, its largest difference from fedsim predict is {difference:.1g}."
-    return "\n".join(
-        [f"Wrote {path}. {agreement}", *_listed("input", model.graph.input), *_listed("output", model.graph.output)]
-    )
+    inputs_and_outputs = [*_listed("input", model.graph.input), *_listed("output", model.graph.output)]
+    return "\n".join([f"Wrote {path}. {agreement}", *inputs_and_outputs, *_mappings_left_out(predictor)])
+
+
+def _mappings_left_out(predictor: Predictor) -> list[str]:
+    lines = [
+        f"  at site {mapping.site}, {line}"
+        for mapping in read_mappings(predictor.settings.data.mappings, Document({}))
+        for line in mapping.describe()
+    ]
+    heading = "The file takes the study's names, units and codes, and holds no mapping. Convert a site's rows first:"
+    return [heading, *lines] if lines else []
 
 
 def _unsupported(predictor: Predictor) -> str | None:
