@@ -112,7 +112,8 @@ class FederatedStatistics(Pool):
             if self.is_outside and not self.is_alone:
                 raise Disagreement(
                     f"{self._origin}: its label {table.header(key)!r} has {brief(list(unnamed.values()))}, and the "
-                    f"other sites know only {brief(list(shown.values()))}. In a mapping, null leaves such rows out."
+                    f"other sites know only {brief(list(shown.values()))}. Recode them in the site's mapping, "
+                    "where null leaves a row out, or have the scenario list every label in data.classes."
                     + table.advise_on_codes(key, list(map(str, shown.values())))
                 )
             if not self.is_alone:

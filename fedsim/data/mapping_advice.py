@@ -90,11 +90,15 @@ def _plain(value: str) -> str | int:
 
 
 def _written(number: float) -> float | str:
-    """Short if that is exact, else as a fraction such as 1/18 if that is."""
-    short, fraction = float(f"{number:.10g}"), Fraction(number).limit_denominator(2000)
-    if math.isclose(short, number, rel_tol=1e-14) or not math.isclose(fraction, number, rel_tol=1e-14):
-        return int(short) if short.is_integer() else short
-    return str(fraction)
+    """As a fraction, such as 5/9 or 1/88.4, where that is exact and ten digits are not."""
+    short, fraction = float(f"{number:.10g}"), Fraction(number).limit_denominator(20)
+    forms: dict[float | str, float] = {
+        int(short) if short.is_integer() else short: short,
+        str(fraction): float(fraction),
+    }
+    if number > 0:
+        forms[f"1/{1 / number:.10g}"] = 1 / float(f"{1 / number:.10g}")
+    return next((form for form, value in forms.items() if math.isclose(value, number, rel_tol=1e-14)), short)
 
 
 def for_names(lacking: Sequence[str], spare: Sequence[str]) -> list[Advice]:
@@ -104,12 +108,11 @@ def for_names(lacking: Sequence[str], spare: Sequence[str]) -> list[Advice]:
     for score, name, own in scores:
         if score >= _ALIKE and name not in sources and own not in sources.values():
             sources[name] = own
-    unknown = [name for name in lacking if name not in sources]
-    left = [
-        own for own in spare if own not in sources.values() and not is_named(own, PERSON_ID, ID, NUMBERING, UNNAMED)
-    ]
-    if len(unknown) == len(left) == 1:
-        sources[unknown.pop()] = left.pop()
+    for are_ids in (True, False):  # of each sort, one that is left on either side is likely the same
+        unknown = [name for name in lacking if name not in sources and _is_id(name) is are_ids]
+        left = [own for own in spare if own not in sources.values() and _is_id(own) is are_ids]
+        if len(unknown) == len(left) == 1:
+            sources[unknown.pop()] = left.pop()
     advice = [Advice(name, "Each `from` is a guess from the names, so check it.", own) for name, own in sources.items()]
     if unknown and left:
         remark = (
@@ -118,6 +121,10 @@ def for_names(lacking: Sequence[str], spare: Sequence[str]) -> list[Advice]:
         )
         advice.append(Advice(unknown[0], remark))
     return advice
+
+
+def _is_id(name: str) -> bool:
+    return is_named(name, PERSON_ID, ID, NUMBERING, UNNAMED)
 
 
 def _likeness(first: str, second: str) -> float:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,7 +24,7 @@ def _as_number(value: Any) -> Any:
     with suppress(ValueError, ArithmeticError):
         if isinstance(value, str):
             above, below = value.split("/")
-            return float(Fraction(int(above), int(below)))
+            return float(above) / float(below)
     return value
 
 

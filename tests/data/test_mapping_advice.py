@@ -1,7 +1,5 @@
 """The lines that a stop suggests, and a site whose rows are not in the totals."""
 
-from fractions import Fraction
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,7 +10,7 @@ from fedsim.common.floor import Floor
 from fedsim.data.federated_statistics import FederatedStatistics, Summaries
 from fedsim.data.loader import OneSite
 from fedsim.data.mapping_advice import for_names, for_sizes, for_values, worded
-from fedsim.data.site_mapping import SiteMapping
+from fedsim.data.site_mapping import Column, SiteMapping
 from fedsim.data.summaries import Disagreement
 
 from agreement import agree, load
@@ -112,6 +110,11 @@ def test_pairs_that_cannot_be_known_are_not_guessed(own):
     assert not advice.values and "the data cannot show which of" in advice.remark
 
 
+def test_the_only_spare_id_and_the_only_other_spare_column_are_paired():
+    advice = for_names(["patient_id", "outcome"], ["Befund", "Fall-Nr"])
+    assert {own.column: own.source for own in advice} == {"patient_id": "Fall-Nr", "outcome": "Befund"}
+
+
 def test_names_that_cannot_be_paired_are_not_guessed():
     (advice,) = for_names(["sex", "weight"], ["V1", "V2"])
     assert advice.source is None and "which of its columns 'V1', 'V2' may be 'sex', 'weight'" in advice.remark
@@ -120,12 +123,18 @@ def test_names_that_cannot_be_paired_are_not_guessed():
 def scale_for(column, own, usual):
     advice = for_sizes(column, (own, own / 5), (usual, usual / 5), 0.2, True)
     lines = suggested(worded([(SiteMapping("b"), advice)]))
-    return float(Fraction(lines["mappings"]["b"]["columns"][column]["scale"]))
+    return Column(**lines["mappings"]["b"]["columns"][column]).scale
 
 
 @pytest.mark.parametrize(
     ("column", "own", "usual", "scale"),
-    [("weight", 172, 75, 0.45359237), ("height", 67, 160, 2.54), ("creatinine", 1, 95, 88.4), ("x", 2, 9, 4.5)],
+    [
+        ("weight", 172, 75, 0.45359237),
+        ("height", 67, 160, 2.54),
+        ("creatinine", 1, 95, 88.4),
+        ("creatinine", 95, 1, 1 / 88.4),
+        ("x", 2, 9, 4.5),
+    ],
 )
 def test_the_name_chooses_among_factors_and_the_estimate_is_the_last_resort(column, own, usual, scale):
     assert scale_for(column, own, usual) == pytest.approx(scale)
@@ -183,3 +192,11 @@ def test_a_simulated_test_site_stops_too():
     lines = suggested(stop(source, test_site="b"))
     data = DATA | {"test_site": "b"}
     assert_same_rows(load(source, data | lines), load(write_checkups("clean", odd=""), data))
+
+
+@pytest.mark.slow
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.integers(0, 10**6), st.integers(2, 6), st.sampled_from([15, 40, 200]))
+def test_a_test_site_of_the_same_population_never_stops(seed, sites, rows):
+    source = {f"s{number}": checkups(f"{seed} {number}", rows) for number in range(sites)}
+    assert len(load(source, DATA | {"test_site": "s0"}).clients) == sites - 1

@@ -91,6 +91,7 @@ def test_a_total_and_a_repeated_header_are_left_out():
     assert mapped(text, mapping)["a2"] == [101.5, 102, 106]
 
 
+@pytest.mark.slow
 def test_a_bound_stays_a_bound():
     def times(factor):
         return lambda own: own.assign(age=(own["age"] * factor).astype(str).mask(own["age"] < 30, f"<{30 * factor}"))
@@ -217,6 +218,7 @@ def study(mapping=MAPPING, change=in_other_units):
     return {"data": data, "partition": "site", "model": "linear", "rounds": 1}
 
 
+@pytest.mark.slow
 def test_a_run_stores_the_mapping_and_does_not_resume_with_another():
     finished = fedsim.run(scenario := study(), "run")
     assert finished.settings["data"]["mappings"]["b"]["columns"]["glucose"] == {"from": "GLU", "scale": 18}
@@ -245,6 +247,7 @@ def test_new_rows_are_read_through_the_mapping_that_fits():
         fedsim.predict(finished, raw, mapping="x")
 
 
+@pytest.mark.slow
 def test_rows_that_could_be_in_a_sites_units_get_a_warning(caplog):
     finished = fedsim.run(study({"columns": {"age": {"scale": 0.5}}}, lambda own: own.assign(age=own["age"] * 2)))
     fedsim.predict(finished, "rows/a.csv")
