@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-BENCHMARKS ?= speed_table neighbours speed lora_speed scale cluster overheads loading predicting reports defaults validation trees
+BENCHMARKS ?= speed_table neighbours speed lora_speed scale cluster overheads loading predicting reports defaults validation trees studies
 
 .PHONY: demo test test-slow lint bench
 

@@ -7,6 +7,7 @@ class FedAvg(Strategy):
     """w <- w + sum_k (n_k / n) (w_k - w), where n counts the examples of the clients that replied."""
 
     reads: Reading = "sum"
+    takes_newcomers = True
 
     def aggregate(self, updates: Updates) -> Weights | None:
         return updates.mean() if updates.round.weights else None

@@ -17,7 +17,7 @@ Tau = Annotated[PositiveFloat, Field(description="Added to the root of that squa
 
 class _FedOpt(FedAvg):
     reads: Reading = "sum"
-    has_server_step = True
+    has_server_step = takes_newcomers = True
 
     def __init__(self, **rule: Any) -> None:
         self.rule = rule

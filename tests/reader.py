@@ -11,10 +11,13 @@ from functools import cache
 from pathlib import Path
 
 import yaml
+from standing import until
 from typer.testing import CliRunner
 
 from fedsim.cli.main import app
 from fedsim.clients.language.air import parse_rules
+from fedsim.deployment.kit import Kit
+from fedsim.deployment.status import status_of
 
 from deploying import free_port
 from support import ROOT, TINY, write
@@ -57,6 +60,7 @@ class Reader:
     printed: str = ""
     _scenario: dict = field(default_factory=lambda: TINY)
     _serving: list = field(default_factory=list)
+    _standing: list = field(default_factory=list)
 
     def follow(self, page, stand_ins=None):
         found = blocks(page, stand_ins)
@@ -72,9 +76,9 @@ class Reader:
         return self
 
     def fedsim(self, *words):
-        if self.shorter and (words[0] in ("run", "compare") or words[:2] == ("deploy", "init")):
-            place, more = 3 if words[0] == "deploy" else 2, _ONE_CELL_AN_ARM * (words[0] == "compare")
-            words = (*words[:place], *self.shorter, *more, *words[place:])
+        place = {("deploy", "init"): 3, ("deploy", "submit"): 4}.get(words[:2], 2 * (words[0] in ("run", "compare")))
+        if self.shorter and place and not words[place - 1].startswith("--"):  # after the scenario, if there is one
+            words = (*words[:place], *self.shorter, *_ONE_CELL_AN_ARM * (words[0] == "compare"), *words[place:])
         if self.installed:
             return self._process("fedsim", *words)
         result = CliRunner().invoke(app, words, catch_exceptions=False)
@@ -92,7 +96,8 @@ class Reader:
     def _command(self, program, *words):
         if words[:2] in (("deploy", "server"), ("deploy", "site")):
             return self._process(program, *words) if "--check" in words else self._serve(program, *words)
-        self._wait()
+        if words[:1] != ("deploy",) or not self._standing:
+            self._wait()
         if program == "fedsim":
             return self.fedsim(*words)
         if program == "pip":
@@ -125,10 +130,17 @@ class Reader:
 
     def _serve(self, *words):
         """The machines of a deployment run side by side."""
-        self._serving.append(self._start(*words))
+        process, own = self._start(*words), Kit.open(Path(words[3]))
+        if own.is_standing:
+            self._standing.append(own)
+            until(lambda: status_of(own)["running"])
+        else:
+            self._serving.append(process)
         return ""
 
     def _wait(self):
+        for own in self._standing:  # they stay up, so it is their studies that end
+            until(lambda own=own: {each["state"] for each in status_of(own)["studies"]} <= {"finished"}, 300)
         while self._serving:
             self.printed += _output_of(self._serving.pop())
 

@@ -155,11 +155,16 @@ class Strategy(Flagged, Queries, Reporting, CostModel, FlowerStrategy):
     stops once the validation loss no longer falls, and ends with its best model."""
     has_server_step = False
     """Whether `aggregate` is an optimiser already, so that a `server` block is refused."""
+    takes_newcomers = False
+    """Whether a site may join a study that is under way, which holds if nothing is made from the first round's list of
+    clients. A subclass that overrides `setup`, `select` or `aggregate` starts again from False."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if not is_stated(cls, "reads", after=("aggregate",)):
             cls.reads = "each"
+        if not is_stated(cls, "takes_newcomers", after=("setup", "select", "aggregate")):
+            cls.takes_newcomers = False
 
     def defaults(self) -> dict[str, Any]:
         """Values, by dotted key, for settings that the scenario leaves out."""

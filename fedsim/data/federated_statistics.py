@@ -68,7 +68,7 @@ class Unlisted(InputError):
     """A site stops, because it may not send or read something unless the scenario lists it."""
 
     def __init__(self, origin: str, key: str, problem: str) -> None:
-        super().__init__(f"{origin}: {problem} A change to the scenario needs new kits from the coordinator.")
+        super().__init__(f"{origin}: {problem} Only the coordinator can change the scenario.")
         self.key = key
 
 

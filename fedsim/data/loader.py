@@ -112,7 +112,8 @@ def load_partition(
     """
     pool = one.pool if one else Pool()
     if one:
-        pool.is_outside = one.is_outside
+        has_joined = one.is_outside and not one.only_tests
+        pool.is_outside, pool.site_count = one.is_outside, len(one.sites) - has_joined
         mappings = [one.mapping or SiteMapping.none_in(one.name, Path(FILE))]
     else:
         mappings = read_mappings(settings.data.mappings, document)

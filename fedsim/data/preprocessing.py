@@ -101,7 +101,7 @@ def prepare(
         x = _features(table, order, preparation, settings, withheld)
 
     # Unseen clients have no training rows here, and do not count.
-    clients = len(assignment.clients) if pool.is_partial else int(np.count_nonzero(np.bincount(holdings.owners)))
+    clients = pool.site_count if pool.is_partial else int(np.count_nonzero(np.bincount(holdings.owners)))
     preparation.rows_per_client = holdings.count("training rows", np.count_nonzero(splits == TRAIN)) / clients
     if isinstance(holdings, SiteHoldings):
         compare_sites(table, preparation.features, labels, holdings, assignment.clients, data)

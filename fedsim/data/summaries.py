@@ -43,6 +43,8 @@ class Pool:
     """Whether one site's shares stand in for the totals, as in a trial with no server."""
     is_outside = False
     """Whether the totals are finished ones, which the rows here are not in."""
+    site_count = 0
+    """How many sites the totals are over, where only one of them is here."""
 
     def __init__(self, floor: Floor | None = None) -> None:
         self.floor = floor

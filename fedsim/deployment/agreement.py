@@ -35,6 +35,11 @@ class Agreement(BaseModel):
     """Of the first site."""
     rows: dict[str, tuple[int, int, int]]
 
+    @property
+    def sites(self) -> list[str]:
+        """Those that train."""
+        return [*self.terms.sites, *self.terms.joined]
+
     def loaded(self, settings: Settings, *_: Any) -> Loaded:
         dtype = torch.int64 if self.facts.is_integer else getattr(torch, settings.runtime.precision)
         info = FederationInfo(self.facts.preparation, dtype, self.rows, settings.seed)
@@ -46,16 +51,25 @@ class Agreement(BaseModel):
 def agree(dispatcher: Dispatcher, run: str, sites: list[str], is_secure: bool) -> Agreement:
     """It needs all the `sites`, and waits for one whose file does not fit to come back with a better one."""
     if is_secure and len(sites) < 2:
-        raise InputError("privacy.secure_sum: it needs two sites or more. Add one, or make kits without it.")
+        raise InputError("privacy.secure_sum: it needs two sites or more. Add one, or remove it from the scenario.")
     while not (agreement := _attempt(dispatcher, Terms(run=run, sites=sites), is_secure)):
         pass
     return agreement
 
 
+def with_newcomer(dispatcher: Dispatcher, agreement: Agreement, site: str) -> Agreement | None:
+    """A site prepares its rows from the others' totals, to join a run that is under way. None if they do not fit."""
+    terms = agreement.terms.model_copy(update={"joined": [*agreement.terms.joined, site]})
+    progress = _one_pass(dispatcher, terms, [site])
+    if not (facts := progress and progress[site].facts) or _difference(agreement.facts, facts):
+        return None
+    return Agreement(terms=terms, facts=agreement.facts, rows=agreement.rows | {site: facts.rows})
+
+
 def _attempt(dispatcher: Dispatcher, terms: Terms, is_secure: bool) -> Agreement | None:
     processes: dict[str, str] = {}
     for _ in range(_MOST_PASSES):
-        if (progress := _one_pass(dispatcher, terms)) is None:
+        if (progress := _one_pass(dispatcher, terms, terms.sites)) is None:
             return None
         if any(processes.setdefault(site, own.process) != own.process for site, own in progress.items()):
             return None
@@ -73,9 +87,9 @@ def _attempt(dispatcher: Dispatcher, terms: Terms, is_secure: bool) -> Agreement
     raise InputError("the sites do not come to agree on their data. Run `fedsim deploy site --check` at each.")
 
 
-def _one_pass(dispatcher: Dispatcher, terms: Terms) -> dict[str, Progress] | None:
+def _one_pass(dispatcher: Dispatcher, terms: Terms, sites: list[str]) -> dict[str, Progress] | None:
     parts, progress, errors = {wire.TERMS: terms.model_dump()}, {}, {}
-    orders = {site: (dispatcher.order(wire.SUMMARISE), parts) for site in terms.sites}
+    orders = {site: (dispatcher.order(wire.SUMMARISE), parts) for site in sites}
     for site, answer in dispatcher.ask(orders, needed=len(orders)).items():
         if isinstance(answer, Failure):
             errors[site] = answer.reason
@@ -112,14 +126,18 @@ def _sum_securely(dispatcher: Dispatcher, sites: list[str], layout: Summaries) -
     return layout.filled(secure_sum(sites, len(layout.vector(layout)), ask).values.tolist())
 
 
+def _difference(first: Facts, second: Facts) -> str | None:
+    own = dict.fromkeys(_OF_EACH_SITE, True) | (_OF_OWN_BATCHES if first.preparation.form else {})
+    ours, theirs = (facts.preparation.model_dump(exclude=own) for facts in (first, second))
+    return next((key for key in ours | theirs if ours.get(key) != theirs.get(key)), None)
+
+
 def _concluded(terms: Terms, facts: dict[str, Facts]) -> Agreement:
     first, *others = facts
     for site in others:
-        own = dict.fromkeys(_OF_EACH_SITE, True) | (_OF_OWN_BATCHES if facts[first].preparation.form else {})
-        ours, theirs = (facts[name].preparation.model_dump(exclude=own) for name in (first, site))
-        if differing := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
+        if differing := _difference(facts[first], facts[site]):
             raise InputError(
-                f"sites {first} and {site} differ in the {differing[0]} of their prepared rows. "
+                f"sites {first} and {site} differ in the {differing} of their prepared rows. "
                 "Compare what `fedsim deploy site --check` says at each."
             )
     return Agreement(terms=terms, facts=facts[first], rows={site: own.rows for site, own in facts.items()})

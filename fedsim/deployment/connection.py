@@ -44,6 +44,7 @@ class Connection:
         except (ValueError, ImportError, httpx.InvalidURL):
             raise InputError("HTTPS_PROXY or ALL_PROXY: fedsim cannot use it. Write http://HOST:PORT.") from None
         self._is_active = False
+        self._heard: Callable[[], None] = lambda: None
         self._last_beat = -math.inf
         """When the server last answered a heartbeat."""
 
@@ -52,8 +53,12 @@ class Connection:
         self._persist(lambda: None)
 
     @contextmanager
-    def alive(self) -> Iterator[None]:
-        """Tell the server every few seconds that this site is there, also while it works."""
+    def alive(self, heard: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Tell the server every few seconds that this site is there, also while it works.
+
+        `heard` is called whenever the server answers.
+        """
+        self._heard = heard
         has_ended = threading.Event()
 
         def beat() -> None:
@@ -62,6 +67,7 @@ class Connection:
                     if self._is_active:
                         self._node.beat()
                         self._last_beat = time.monotonic()
+                        heard()
 
         threading.Thread(target=beat, daemon=True).start()
         try:
@@ -95,6 +101,7 @@ class Connection:
                 if not self._is_active:
                     self._node.activate()
                     self._is_active = True
+                    self._heard()
                     if self._patience:
                         logger.info("Site %s is connected to %s.", self._kit.manifest.site, self._kit.address)
                     lost_at = None

@@ -5,21 +5,18 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fedsim.common.parts import Parts
 from fedsim.common.version import __version__
 from fedsim.core.replies import Failure
 from fedsim.deployment import wire
+from fedsim.deployment.status_files import MISSING_SECONDS
+from fedsim.deployment.transport.envelopes import Link
 from fedsim.deployment.wire import Opened, Order, Receipt
-
-if TYPE_CHECKING:
-    from fedsim.deployment.transport.superlink import SuperLink
 
 logger = logging.getLogger("fedsim")
 
-MISSING_SECONDS = 15.0
-"""A site that has been silent for this long is missing. A live one speaks every few seconds, also while it works."""
 JSON_BYTES = 64 * 1024**2
 """What a reply may hold beyond the tensors that the strategy expects."""
 _REMINDER_SECONDS = 30.0
@@ -37,7 +34,7 @@ SiteAnswer = Opened[Receipt] | Failure
 
 
 class Dispatcher:
-    def __init__(self, link: "SuperLink", fingerprint: str, watch: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, link: Link, fingerprint: str, watch: Callable[[], None] = lambda: None) -> None:
         """`watch` is called while waiting, and may raise to end the wait."""
         self.sites: list[str] = []
         self._link = link
@@ -72,10 +69,10 @@ class Dispatcher:
             post(orders)
             while waiting := [site for site in orders if site not in answers]:
                 good = sum(not isinstance(answer, Failure) for answer in answers.values())
-                if (good >= needed and all(map(self._is_missing, waiting))) or time.monotonic() - started > timeout:
+                if (good >= needed and all(map(self.is_missing, waiting))) or time.monotonic() - started > timeout:
                     break
                 for site in self._link.wait(waiting, 0.25):
-                    if isinstance(answer := self._take(site), Exit) and awaits_restarts:
+                    if isinstance(answer := self.take(site), Exit) and awaits_restarts:
                         logger.warning("Waiting for site %s to start again: %s.", site, answer.reason)
                         self._link.withdraw(site)
                         post([site])
@@ -87,9 +84,10 @@ class Dispatcher:
             for site in orders:
                 self._link.withdraw(site)
         late, away = Absence(f"it did not reply within runtime.timeout, {timeout:g} s"), Absence("it is not connected")
-        return {site: answers.get(site) or (away if self._is_missing(site) else late) for site in orders}
+        return {site: answers.get(site) or (away if self.is_missing(site) else late) for site in orders}
 
-    def _take(self, site: str) -> SiteAnswer:
+    def take(self, site: str) -> SiteAnswer:
+        """A reply that has arrived."""
         try:
             opened = wire.unseal(Receipt, self._link.take(site))
         except ValueError as error:
@@ -98,20 +96,33 @@ class Dispatcher:
             return (Exit if code in wire.STOPPING else Failure)(wire.ERRORS[code])
         return opened
 
-    def _is_missing(self, site: str) -> bool:
+    def is_missing(self, site: str) -> bool:
         """After the server's own start, every site has the usual time to come back."""
         silence = self._link.silence(site)
         return (time.monotonic() - self._opened if silence is None else silence) > MISSING_SECONDS
 
+    def presence(self) -> dict[str, str]:
+        """Whether each site is `working`, `connected` or `missing`."""
+
+        def word(site: str) -> str:
+            if self._link.silence(site) is None or self.is_missing(site):
+                return "missing"
+            return "working" if self._link.is_working(site) else "connected"
+
+        return {site: word(site) for site in self.sites}
+
     def _show(self, waiting_since: float) -> None:
-        now = time.monotonic()
-        present = frozenset(
-            site for site in self.sites if self._link.silence(site) is not None and not self._is_missing(site)
-        )
+        now, words = time.monotonic(), self.presence()
+        present = frozenset(site for site, word in words.items() if word != "missing")
         if present == self._present and now - max(self._last_line, waiting_since) < _REMINDER_SECONDS:
             return
         self._present, self._last_line = present, now
-        working = {site for site in present if self._link.is_working(site)}
-        groups = {"working": working, "connected": present - working, "missing": {*self.sites} - present}
-        listed = {word: [site for site in self.sites if site in group] for word, group in groups.items() if group}
-        logger.info("Sites %s.", "; ".join(f"{word}: {', '.join(sites)}" for word, sites in listed.items()))
+        logger.info("%s", grouped(words))
+
+
+def grouped(presence: Mapping[str, str]) -> str:
+    """Who is where, in a line."""
+    groups = {
+        word: [site for site in presence if presence[site] == word] for word in ("working", "connected", "missing")
+    }
+    return "Sites " + "; ".join(f"{word}: {', '.join(sites)}" for word, sites in groups.items() if sites) + "."

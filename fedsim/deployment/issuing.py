@@ -35,37 +35,49 @@ def in_site_order(names: Sequence[str]) -> list[str]:
     return [by_key[key] for key in in_order(by_key)]
 
 
+def check_name(name: str, place: str, named: str) -> None:
+    """It must be safe as a folder's on any system."""
+    if not _NAME.fullmatch(name) or safe_name(name) != name:
+        raise InputError(
+            f"{place}: {brief(name)} cannot name {named}. Use up to 64 letters, digits, dots, dashes and "
+            "underscores, beginning with a letter or a digit."
+        )
+
+
 def check_names(names: Sequence[str], place: str) -> None:
     if not 0 < len(names) <= MAX_SITES:
         raise InputError(f"{place}: there are {len(names):,} sites. Give from 1 to {MAX_SITES}.")
     seen: set[str] = set()
     for name in names:
-        if not _NAME.fullmatch(name) or safe_name(name) != name:
-            raise InputError(
-                f"{place}: {brief(name)} cannot name a site. Use up to 64 letters, digits, dots, dashes and "
-                "underscores, beginning with a letter or a digit."
-            )
+        check_name(name, place, "a site")
         if name_key(name) in seen:
             raise InputError(f"{place}: there are two sites called {name!r}. Rename one.")
         seen.add(name_key(name))
 
 
-def make_kits(out: Path, packed: "Packed", address: Address, sites: Sequence[str]) -> None:
-    with _new_folder(out, "Choose another --out") as made:
+def make_kits(out: Path, packed: "Packed | None", address: Address, sites: Sequence[str]) -> None:
+    """Without a scenario, they are those of a standing federation."""
+    with new_folder(out, "Choose another --out") as made:
         authority, server = Authority.create(), made / SERVER
         _ignore_in_git(made)
         _write_key(made / AUTHORITY / kit.CA_KEY, certificates.private_pem(authority.key))
         _write(made / AUTHORITY / kit.CA, certificates.certificate_pem(authority.certificate))
-        _write(server / kit.SCENARIO, packed.scenario)
-        for name, source in packed.files.items():
-            _copy(source, server / name)
-        manifest = Manifest(role="server", address=str(address), columns=packed.columns, server_rows=packed.server_rows)
+        manifest = Manifest(role="server", address=str(address))
+        if packed:
+            write_content(server, packed)
+            manifest.columns, manifest.server_rows = packed.columns, packed.server_rows
         _fill(server, manifest)
         renew(made)
         for site in sites:
             path = _make_site(made, site, sites)
-            if site in packed.mappings:
+            if packed and site in packed.mappings:
                 _write(path / kit.MAPPING, yaml_text.dump(packed.mappings[site]).encode())
+
+
+def write_content(folder: Path, packed: "Packed") -> None:
+    _write(folder / kit.SCENARIO, packed.scenario)
+    for name, source in packed.files.items():
+        _copy(source, folder / name)
 
 
 def add_site(kits: Path, site: str) -> Path:
@@ -97,7 +109,7 @@ def renew(kits: Path, days: float = certificates.SERVER_DAYS) -> Path:
 def _make_site(kits: Path, site: str, sites: Sequence[str]) -> Path:
     server, key, path = Kit.open(kits / SERVER, "server"), certificates.new_key(), kits / SITES / safe_name(site)
     authority = certificates.read_certificate(kits / AUTHORITY / kit.CA)
-    with _new_folder(path, "Move the old kit away first") as made:
+    with new_folder(path, "Move the old kit away first") as made:
         _write_key(made / kit.SITE_KEY, certificates.private_pem(key))
         _write(made / kit.CA, certificates.certificate_pem(authority))
         for name in (kit.SCENARIO, kit.FILES):
@@ -114,9 +126,11 @@ def _fill(folder: Path, manifest: Manifest) -> None:
     _write(folder / kit.MANIFEST, manifest.model_dump_json(indent=2).encode() + b"\n")
     port = Address.parse(manifest.address, "the address").port
     facts = {"address": manifest.address, "port": port, "site": manifest.site, "version": __version__}
+    is_standing = not (folder / kit.SCENARIO).exists()
+    role = f"standing-{manifest.role}" if is_standing else manifest.role
     templates = {
-        "README.md": f"{manifest.role}.md",
-        "compose.yaml": f"{manifest.role}.yaml",
+        "README.md": f"{role}.md",
+        "compose.yaml": f"{role if manifest.role == 'server' else manifest.role}.yaml",
         "Dockerfile": "Dockerfile",
     }
     for name, template in (templates | (_OWN_FILES if manifest.site else {})).items():
@@ -126,7 +140,7 @@ def _fill(folder: Path, manifest: Manifest) -> None:
 
 
 @contextmanager
-def _new_folder(path: Path, fix: str) -> Iterator[Path]:
+def new_folder(path: Path, fix: str) -> Iterator[Path]:
     """It appears whole or not at all, and only its owner can enter it."""
     try:
         if os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
@@ -141,7 +155,7 @@ def _new_folder(path: Path, fix: str) -> Iterator[Path]:
         finally:
             shutil.rmtree(made, ignore_errors=True)
     except OSError as error:
-        raise InputError(f"{path}: cannot write a kit there: {error.strerror or error}. {fix}.") from None
+        raise InputError(f"{path}: cannot write there: {error.strerror or error}. {fix}.") from None
 
 
 def _write_key(path: Path, pem: bytes) -> None:

@@ -14,15 +14,14 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from fedsim.common.errors import InputError
-from fedsim.common.version import __version__
 from fedsim.deployment.address import Address
-from fedsim.scenario import user_code
+from fedsim.scenario import schema, user_code
 from fedsim.scenario.document import Document, Overrides, read_document
 
 logger = logging.getLogger("fedsim")
 
 KIT_FORMAT = 1
-MANIFEST, SCENARIO, FILES = "kit.json", "scenario.yaml", "files"
+MANIFEST, SCENARIO, FILES, STUDY = "kit.json", "scenario.yaml", "files", "study.json"
 CA, CA_KEY, CERTIFICATE, SERVER_KEY, SITE_KEY = "ca.crt", "ca.key", "server.crt", "server.key", "site.key"
 ADMITTED, LIMITS, MAPPING, RUNS = "admitted", "limits.yaml", "mapping.yaml", "runs"
 Role = Literal["server", "site"]
@@ -45,10 +44,12 @@ class Manifest(BaseModel):
 class Kit:
     path: Path
     manifest: Manifest
+    content: Path
+    """The folder of the scenario and its files: the kit's own, or that of one study."""
 
     @classmethod
-    def open(cls, path: Path, role: Role) -> "Kit":
-        usual = "KITS/server" if role == "server" else "KITS/sites/NAME"
+    def open(cls, path: Path, role: Role | None = None) -> "Kit":
+        usual = {"server": "KITS/server", "site": "KITS/sites/NAME", None: "KITS/server or KITS/sites/NAME"}[role]
         try:
             written = json.loads((path / MANIFEST).read_bytes())
             if written["format"] > KIT_FORMAT:
@@ -58,9 +59,14 @@ class Kit:
             raise InputError(f"{path}: there is no kit here. Name {usual}, which `fedsim deploy init` makes.") from None
         except (ValueError, ValidationError, KeyError, TypeError, RecursionError):
             raise InputError(f"{path / MANIFEST}: it is damaged. Copy the kit again.") from None
-        if manifest.role != role:
+        if role and manifest.role != role:
             raise InputError(f"{path}: this kit is for `fedsim deploy {manifest.role}`. Use that, or name {usual}.")
-        return cls(path, manifest)
+        return cls(path, manifest, path)
+
+    @property
+    def is_standing(self) -> bool:
+        """Whether it serves the studies that are submitted, and not one scenario of its own."""
+        return not (self.path / SCENARIO).exists()
 
     @cached_property
     def address(self) -> Address:
@@ -68,23 +74,12 @@ class Kit:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of all that decides what a machine computes: fedsim's version, the scenario and the user's files."""
-        files = [path for path in (self.path / FILES).rglob("*") if path.is_file() and not _is_litter(path)]
-        digest = sha256(__version__.encode())
-        for name in sorted(path.relative_to(self.path).as_posix() for path in [self.path / SCENARIO, *files]):
-            content = (self.path / name).read_bytes()
-            is_text = name.endswith((".py", ".yaml", ".csv"))  # a copy to Windows may change its line ends
-            digest.update(sha256(name.encode() + (content.replace(b"\r\n", b"\n") if is_text else content)).digest())
-        return digest.hexdigest()
+        return fingerprint_of(self.content)
 
     def document(self, overrides: Overrides, allowed: tuple[str, ...]) -> Document:
-        document = read_document(self.path / SCENARIO, overrides)
-        if fixed := document.overridden_outside(allowed):
-            raise InputError(
-                f"override {fixed[0]}: every machine must have the same, so change it with a new `fedsim deploy init`. "
-                f"Here only these can change: {', '.join(allowed)}."
-            )
-        user_code.make_importable((self.path / FILES).resolve())
+        document = read_document(self.content / SCENARIO, overrides)
+        _refuse_fixed(document, allowed)
+        user_code.make_importable((self.content / FILES).resolve())
         document.name = "deployment"
         return document
 
@@ -102,6 +97,21 @@ class Kit:
             logger.warning("%s: other users of this machine can read it. Run: chmod 600 %s", path, path)
 
 
+def check_overrides(overrides: Overrides, allowed: tuple[str, ...]) -> None:
+    """For a standing machine, which has no scenario yet to apply them to."""
+    with (document := read_document({"data": "any"}, overrides)).locating():
+        _refuse_fixed(document, allowed)
+        schema.validate(document.values)
+
+
+def _refuse_fixed(document: Document, allowed: tuple[str, ...]) -> None:
+    if fixed := document.overridden_outside(allowed):
+        raise InputError(
+            f"override {fixed[0]}: every machine must have the same, so it belongs in the coordinator's scenario. "
+            f"Here only these can change: {', '.join(allowed)}."
+        )
+
+
 @lru_cache(maxsize=1)
 def _read_keys(folder: Path, changed: int, second: int) -> dict[bytes, str]:
     """The other arguments only end the caching. The second is for file systems whose times are coarse."""
@@ -110,6 +120,22 @@ def _read_keys(folder: Path, changed: int, second: int) -> dict[bytes, str]:
         with suppress(FileNotFoundError):
             keys[path.read_bytes().replace(b"\r\n", b"\n")] = path.stem
     return keys
+
+
+def content_of(folder: Path) -> list[str]:
+    """The names of all the files that decide what a machine computes."""
+    paths = [folder / SCENARIO, folder / STUDY, *(folder / FILES).rglob("*")]
+    return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file() and not _is_litter(path))
+
+
+def fingerprint_of(folder: Path) -> str:
+    digest = sha256()
+    for name in content_of(folder):
+        content = (folder / name).read_bytes()
+        is_text = name.endswith((".py", ".yaml", ".csv"))  # a copy to Windows may change its line ends
+        content = content.replace(b"\r\n", b"\n") if is_text else content
+        digest.update(sha256(name.encode() + b"\0" + content).digest())
+    return digest.hexdigest()
 
 
 def _is_litter(path: Path) -> bool:

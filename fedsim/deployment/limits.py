@@ -1,25 +1,47 @@
-"""What a site allows, whatever the scenario or the server says.
-
-Its cap on epsilon counts every run from the kit, or a server could pass it by starting anew.
-"""
+"""What a site allows, whatever the scenario or the server says."""
 
 import json
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from fedsim.common.errors import InputError
-from fedsim.core.round import Header
+from fedsim.common.registry import KINDS
 from fedsim.data.sheet import Sheet
 from fedsim.data.site_mapping import SiteMapping
 from fedsim.data.spelling import name_key
 from fedsim.scenario.block import Count, Names
-from fedsim.scenario.schema import Settings
 from fedsim.scenario.small_file import read_small_file, validated
-from fedsim.transforms.example_level import DP_SGD, releases_of
-from fedsim.transforms.privacy.accounting import Accountant, Ledger, Releases
+
+ALL_BUILT_IN = "built-in"
+LEDGER = "privacy.sqlite"
+
+
+def _known_methods(names: list[str]) -> list[str]:
+    known = dict.fromkeys([ALL_BUILT_IN, *KINDS["strategy"].built_in(), *KINDS["client"].built_in()])
+    if unknown := [name for name in names if name not in known]:
+        close = "".join(f", perhaps {name}" for name in get_close_matches(unknown[0].lower(), known, n=1))
+        raise ValueError(f"{ALL_BUILT_IN}, or names that `fedsim list strategies` shows{close}")
+    return names
+
+
+Methods = Annotated[Names, AfterValidator(_known_methods)]
+
+
+class Cost(BaseModel):
+    """What one round of DP-SGD takes from a site's budget."""
+
+    noise: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    rate: Annotated[float, Field(gt=0, le=1)]
+    steps: Annotated[int, Field(ge=0, lt=2**40)]
+    accountant: Literal["prv", "rdp"]
+
+    @property
+    def name(self) -> str:
+        """In the ledger."""
+        return json.dumps([self.noise, self.rate, self.steps])
 
 
 class Limits(BaseModel):
@@ -30,6 +52,17 @@ class Limits(BaseModel):
     """The site's floor is this or the scenario's, whichever is higher."""
     max_epsilon: Annotated[float, Field(gt=0)] | None = None
     delta: Annotated[float, Field(ge=1e-30, lt=1)] = 1e-5
+    only_evaluates: bool = False
+
+    # The rest is for a standing site.
+    approve: Methods = []
+    """The methods whose studies need no approval of their own. `built-in` stands for all of fedsim's."""
+    without_epsilon: Methods = []
+    """The methods that may run without differential privacy although `max_epsilon` is set."""
+    confine: bool = True
+    may_read: Names = []
+    """Files and folders that a confined study may read beside the data."""
+    network: bool = False
 
     @classmethod
     def read(cls, path: Path) -> "Limits":
@@ -50,26 +83,3 @@ class Limits(BaseModel):
         return replace(
             sheet, cells={key: sheet.cells[key] for key in kept}, headers={key: sheet.headers[key] for key in kept}
         )
-
-
-def check_epsilon_cap(settings: Settings, limits: Path) -> None:
-    if settings.privacy_level != "example":
-        raise InputError(
-            f"{limits}: max_epsilon is set, and the scenario has no `privacy.level: example`, so no epsilon would hold "
-            "at this site. Ask the coordinator for a kit that has it."
-        )
-
-
-def charge_epsilon_cap(ledger_path: Path, limits: Limits, settings: Settings, rows: int, header: Header) -> bool:
-    """Record one more round of training, unless it would pass the ceiling at the site's own delta."""
-    privacy, ledger = settings.privacy, Ledger(ledger_path)
-    assert limits.max_epsilon and privacy and privacy.noise is not None
-    noise = max(privacy.noise, *header.orders.get(DP_SGD, [0])[:1])
-    name = json.dumps([noise, *releases_of(settings.train, rows)])
-    spent = [(*json.loads(kind), rounds) for kind, rounds in (*ledger.rounds.items(), (name, 1))]
-    noises, rates, steps, rounds = zip(*spent, strict=True)
-    # Runs may differ. Taking the least noise and the highest rate for them all can only overstate epsilon.
-    releases = Releases(max(rates), sum(each * count for each, count in zip(steps, rounds, strict=True)))
-    if is_allowed := Accountant(limits.delta, privacy.accountant).is_within(limits.max_epsilon, releases, min(noises)):
-        ledger.charge([name])
-    return is_allowed

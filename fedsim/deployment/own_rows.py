@@ -18,7 +18,7 @@ from fedsim.data.sources import Sources, sharing_sources
 from fedsim.data.spelling import finder
 from fedsim.deployment import kit
 from fedsim.deployment.kit import Kit
-from fedsim.deployment.limits import Limits, check_epsilon_cap
+from fedsim.deployment.limits import Limits
 from fedsim.deployment.wire import Facts, Terms
 from fedsim.engine.build import build_federation
 from fedsim.runtimes.federation import Federation
@@ -62,15 +62,14 @@ class OwnRows:
             self.document.override("data.test", test)
         with self.document.locating():
             settings = schema.validate(self.document.values)
-        site, tested = own.manifest.site, settings.data.test_site
-        self.only_tests = bool(tested) and finder([site])(str(tested)) == 0
+        self.only_tests = is_test_site(own, settings)
         """Whether this is the site that the scenario leaves out of training."""
         self.is_masked = settings.has_secure_sum
         self.floor = Floor(max(settings.min_count, self.limits.min_count), own.manifest.site)
         self.pool = FederatedStatistics(self.origin, Summaries(), self.floor)
         """That of the latest pass."""
-        if self.limits.max_epsilon:
-            check_epsilon_cap(settings, own.path / kit.LIMITS)
+        if not own.is_standing:  # which holds each study to them as it reviews it
+            _check_limits(own, self.limits, settings)
         self._sources: Sources = {}
         self._said: set[str] = set()
 
@@ -91,12 +90,14 @@ class OwnRows:
         return federation
 
     def load(self, terms: Terms) -> Load:
-        one = OneSite(self.client_in(terms), terms.sites, self.pool, self.admit, self.only_tests, mapping=self.mapping)
+        client = self.client_in(terms)
+        sites = terms.sites if client in terms.sites else [*terms.sites, client]  # no later site changes its rows
+        one = OneSite(client, sites, self.pool, self.admit, self.only_tests, client in terms.joined, self.mapping)
         return partial(load_partition, one=one, earlier=terms.earlier)
 
     def client_in(self, terms: Terms) -> str:
         """The client whose rows these are. A site that only tests is none, and takes the place of the first."""
-        return site if (site := self._kit.manifest.site) in terms.sites else terms.sites[0]
+        return site if (site := self._kit.manifest.site) in (*terms.sites, *terms.joined) else terms.sites[0]
 
     def admit(self, sheets: list[Sheet]) -> list[Sheet]:
         return [self.limits.admit(sheet, self.mapping) for sheet in sheets]
@@ -131,6 +132,20 @@ def _own_mapping(own: Kit, given: Path | None, limits: Limits) -> SiteMapping:
     mapping = SiteMapping.read(site, path) if given or path.exists() else SiteMapping.none_in(site, path)
     allowed = mapping.only(lambda name: limits.allows(name, mapping.source_of(name)))
     return replace(allowed, usual=tuple(own.manifest.columns))
+
+
+def is_test_site(own: Kit, settings: schema.Settings) -> bool:
+    return bool(tested := settings.data.test_site) and finder([own.manifest.site])(str(tested)) == 0
+
+
+def _check_limits(own: Kit, limits: Limits, settings: schema.Settings) -> None:
+    if limits.max_epsilon and settings.privacy_level != "example":
+        problem = "max_epsilon is set, and the scenario has no `privacy.level: example`, so no epsilon would hold here"
+    elif limits.only_evaluates and not is_test_site(own, settings):
+        problem = f"only_evaluates is set, and the scenario has no `data.test_site: {own.manifest.site}`"
+    else:
+        return
+    raise InputError(f"{own.path / kit.LIMITS}: {problem}. Ask the coordinator for a kit that has it.")
 
 
 def columns_read(federation: Federation) -> list[str]:

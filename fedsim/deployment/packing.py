@@ -95,6 +95,8 @@ def pack(document: Document, settings: Settings, sites: int, is_local: bool = Fa
     """Raises SettingError for what only a simulation can run. Local kits share folders, which may be large."""
     values = {key: value for key, value in document.values.items() if key not in _SIMULATED and value is not None}
     blocks, code = resolve_code(document)
+    if settings.model.name is None and str(blocks["model"]["name"]).startswith("fedsim."):
+        del blocks["model"]["name"]  # a built-in method's own, whose import path a site would take for outside code
     if isinstance(cohort := settings.clients_per_round, int) and cohort > sites:
         values["clients_per_round"] = "all"
     values["data"], column = _data_block(document, settings)

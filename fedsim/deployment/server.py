@@ -4,12 +4,13 @@ import logging
 import secrets
 import socket
 import ssl
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedsim.common.errors import InputError, RunError, SettingError
 from fedsim.common.parts import part_bytes
@@ -19,13 +20,14 @@ from fedsim.core.round import Op, Request, Round
 from fedsim.core.spec import MethodSpec
 from fedsim.data.assignment import without_test_site
 from fedsim.data.federated import FederatedData, FederationInfo
-from fedsim.deployment import certificates, kit, wire
+from fedsim.deployment import certificates, kit, status_files, wire
 from fedsim.deployment.address import Address
 from fedsim.deployment.agreement import Agreement, agree
 from fedsim.deployment.dispatcher import Absence, Dispatcher, SiteAnswer
 from fedsim.deployment.issuing import in_site_order
 from fedsim.deployment.kit import Kit
 from fedsim.deployment.packing import server_source
+from fedsim.deployment.status_files import ServerStatus, SiteStatus
 from fedsim.deployment.transport.envelopes import Keys
 from fedsim.deployment.wire import Terms
 from fedsim.runtimes.federation import Federation
@@ -36,6 +38,9 @@ from fedsim.store.checkpoint import EMPTY, ClientStates
 from fedsim.store.codec import Snapshot
 from fedsim.store.folder import SUMMARY
 from fedsim.store.identity import Identity
+
+if TYPE_CHECKING:
+    from fedsim.deployment.transport.superlink import SuperLink
 
 logger = logging.getLogger("fedsim")
 
@@ -75,15 +80,7 @@ class Server(Runtime):
                 raise SettingError(key, f"{cause}, which only a simulation does. Remove it for a deployment.")
 
     def open(self, own: Kit, listener: socket.socket, keys: Keys, watch: Callable[[], None] = lambda: None) -> None:
-        from fedsim.deployment.transport.superlink import SuperLink  # it is slow to import, and no site needs it
-
-        link, certificate = SuperLink(keys), own.path / kit.CERTIFICATE
-        try:
-            self.stack.enter_context(link.serving(listener, certificate, own.path / kit.SERVER_KEY))
-        except (ssl.SSLError, OSError):
-            raise InputError(
-                f"{certificate}: it and {kit.SERVER_KEY} are no pair. Copy both again, or run `fedsim deploy renew`."
-            ) from None
+        link = self.stack.enter_context(serving(own, listener, keys))
         self.dispatcher = Dispatcher(link, own.fingerprint, watch)
         self.stack.push(self._say_farewell)
 
@@ -169,48 +166,64 @@ def _as_reply(answer: SiteAnswer) -> Reply | Failure:
     return answer if isinstance(answer, Failure) else Reply(answer.parts, answer.head.examples, answer.head.loss)
 
 
-class KitServer(Server):
-    def __init__(self, own: Kit, listener: socket.socket) -> None:
+@contextmanager
+def serving(own: Kit, listener: socket.socket, keys: Keys) -> Iterator["SuperLink"]:
+    from fedsim.deployment.transport.superlink import SuperLink  # it is slow to import, and no site needs it
+
+    link, certificate = SuperLink(keys), own.path / kit.CERTIFICATE
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(link.serving(listener, certificate, own.path / kit.SERVER_KEY))
+        except (ssl.SSLError, OSError):
+            raise InputError(
+                f"{certificate}: it and {kit.SERVER_KEY} are no pair. Copy both again, or run `fedsim deploy renew`."
+            ) from None
+        yield link
+
+
+class ServerWithoutRows(Server):
+    """It knows of the data only what real sites agree on."""
+
+    def __init__(self, own: Kit, sites: list[str]) -> None:
+        """`sites` are those that take part, unless the run has begun with others."""
         super().__init__()
-        _check_certificate(own.path / kit.CERTIFICATE)
-        own.warn_if_exposed(kit.SERVER_KEY)
         self._kit = own
-        self._listener = listener
+        self._invited = in_site_order(sites)
         self._test_sites: list[str] = []
+
+    @abstractmethod
+    def _reach(self, sites: list[str]) -> None:
+        """Open the dispatcher."""
+
+    @abstractmethod
+    def _with_newcomers(self, agreement: Agreement, sites: list[str]) -> Agreement:
+        """For a run that is resumed, and that began without these sites."""
 
     def prepare(self, document: Document, stored: Identity | None, build: Build) -> Federation:
         agreement = Agreement.model_validate(stored.agreement) if stored and stored.agreement else None
         if stored and not agreement:
             raise InputError("--resume: that folder holds a simulation. Name the deployment's own with --out.")
-        admitted = in_site_order(list(self._kit.admitted().values()))
-        if not (agreement or admitted):
+        if not (agreement or self._invited):
             raise InputError(f"{self._kit.path}: it admits no site. Add one with `fedsim deploy add`.")
+        sites = self._invited
         with document.locating():
             settings = schema.validate(document.values)
             if settings.data.test_site:
-                admitted, *self._test_sites = without_test_site(admitted, settings.data.test_site)
-        sites = agreement.terms.sites if agreement else admitted
-        if newcomers := [site for site in admitted if site not in sites]:
-            logger.warning("A run keeps the sites that it began with, so %s joins only the next.", newcomers[0])
+                sites, *self._test_sites = without_test_site(sites, settings.data.test_site)
         self.requires_everyone = document.values.get("quorum") is None
         self._find_own_rows(document)
         if not agreement:  # a resume waits with this, because one that is refused should not end the sites
             self._start(sites)
             run = f"{datetime.now(UTC):%Y-%m-%d-%H%M}-{secrets.token_hex(3)}"
             agreement = agree(self.dispatcher, run, sites, settings.has_secure_sum)
+        elif newcomers := [site for site in sites if site not in agreement.sites]:
+            agreement = self._with_newcomers(agreement, newcomers)
         federation = build(agreement.loaded)
-        self.terms, federation.agreement = agreement.terms, agreement.model_dump()
+        self._agreement, self.terms, federation.agreement = agreement, agreement.terms, agreement.model_dump()
         return federation
 
     def connect(self, federation: Federation, folder: Path) -> None:
-        if not hasattr(self, "dispatcher"):
-            self._start(self.terms.sites)
-
-    def finishes_again(self, missing: Path | None) -> bool:
-        """The server may have been killed between its summary and its farewell, which it says as it closes."""
-        logger.info("The run has finished. Any site that is still waiting is now told so.")
-        self._start(self.terms.sites)
-        return super().finishes_again(missing)
+        self._start(self._agreement.sites)
 
     def _find_own_rows(self, document: Document) -> None:
         """The scenario is the same in every kit, so only the server's manifest names its rows."""
@@ -220,12 +233,52 @@ class KitServer(Server):
             server_source(document, schema.validate(document.values))
 
     def _start(self, sites: list[str]) -> None:
-        self.open(self._kit, self._listener, self._kit.admitted)
-        self.dispatcher.sites = sites = [*sites, *self._test_sites]
+        sites = [*sites, *self._test_sites]
+        if not hasattr(self, "dispatcher"):
+            self._reach(sites)
+        self.dispatcher.sites = sites
+
+
+class KitServer(ServerWithoutRows):
+    """That of a kit with its own scenario."""
+
+    def __init__(self, own: Kit, listener: socket.socket) -> None:
+        super().__init__(own, list(own.admitted().values()))
+        check_credentials(own)
+        self._listener = listener
+        self._status, self._status_due = ServerStatus(), 0.0
+
+    def connect(self, federation: Federation, folder: Path) -> None:
+        super().connect(federation, folder)
+        self._status.run, self._status_due = folder.absolute(), 0.0
+
+    def finishes_again(self, missing: Path | None) -> bool:
+        """The server may have been killed between its summary and its farewell, which it says as it closes."""
+        logger.info("The run has finished. Any site that is still waiting is now told so.")
+        self._start(self._agreement.sites)
+        return super().finishes_again(missing)
+
+    def _with_newcomers(self, agreement: Agreement, sites: list[str]) -> Agreement:
+        logger.warning("A run keeps the sites that it began with, so %s joins only the next.", sites[0])
+        return agreement
+
+    def _reach(self, sites: list[str]) -> None:
+        with suppress(OSError):  # the kit may be mounted for reading only
+            self.stack.enter_context(status_files.running(self._kit.path / kit.RUNS))
+        self.open(self._kit, self._listener, self._kit.admitted, self._write_status)
         logger.info("Listening on %s for %s.", Address(*self._listener.getsockname()[:2]), ", ".join(sites))
 
+    def _write_status(self) -> None:
+        if time.monotonic() >= self._status_due:
+            self._status_due = time.monotonic() + 1
+            self._status.sites = {site: SiteStatus(presence=word) for site, word in self.dispatcher.presence().items()}
+            with suppress(OSError):
+                status_files.write(self._kit.path / kit.RUNS / status_files.STATUS, self._status)
 
-def _check_certificate(path: Path) -> None:
+
+def check_credentials(own: Kit) -> None:
+    own.warn_if_exposed(kit.SERVER_KEY)
+    path = own.path / kit.CERTIFICATE
     end, now = certificates.read_certificate(path).not_valid_after_utc, datetime.now(UTC)
     fix = "Run `fedsim deploy renew` on the kits' folder, and copy server.crt and server.key here."
     if end < now:

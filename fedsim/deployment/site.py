@@ -1,53 +1,21 @@
-"""A site: it prepares its own rows, answers the server with the code in its kit, and keeps what is its own."""
+"""The site of a kit with its own scenario. It answers the server until that one run ends."""
 
-import json
-import logging
-import math
-import secrets
 import threading
 from collections.abc import Callable
-from datetime import UTC, datetime
 from functools import partial
-from hashlib import sha256
-from itertools import repeat
 from pathlib import Path
-from typing import Any
 
-import torch
-from filelock import FileLock, Timeout
-
-from fedsim.common.errors import CODE_FAILURES, InputError, RunError, describe
-from fedsim.common.parts import Parts, part_bytes, tensors_of
-from fedsim.common.randomness import secret_globals
-from fedsim.common.version import __version__
-from fedsim.core.replies import WITHHELD, Failure, Reply, error_in_form
-from fedsim.core.round import Header, Op
-from fedsim.data.federated_statistics import Summaries, Unlisted, Unsettled
-from fedsim.data.summaries import Disagreement
-from fedsim.deployment import kit, wire
+from fedsim.common.errors import InputError, RunError
+from fedsim.common.parts import Parts
+from fedsim.deployment import status_files, wire
+from fedsim.deployment.budget import Budget
 from fedsim.deployment.connection import Connection
 from fedsim.deployment.kit import Kit
-from fedsim.deployment.limits import charge_epsilon_cap
-from fedsim.deployment.own_rows import OwnRows, facts_of
-from fedsim.deployment.site_store import SiteStore, write_result
+from fedsim.deployment.own_rows import OwnRows
+from fedsim.deployment.site_work import SiteWork, logged, writing
 from fedsim.deployment.transport.envelopes import Envelope
-from fedsim.deployment.wire import ErrorCode, Order, Progress, Receipt, Terms
-from fedsim.engine.joining import gains_of_joining
-from fedsim.runtimes.federation import Federation
-from fedsim.store.checkpoint import EMPTY
-from fedsim.store.codec import Snapshot
-from fedsim.store.folder import JOINING, write_csv
-from fedsim.transforms.disclosure_floor import DisclosureFloor
-from fedsim.transforms.example_level import SPENT, ExampleLevel
-from fedsim.transforms.privacy.accounting import Ledger
-from fedsim.transforms.privacy.masking import ADVERTISE
-from fedsim.transforms.privacy.ring import OUT_OF_RANGE, OutOfRange
-from fedsim.transforms.privacy.summing import Summand
+from fedsim.deployment.wire import Order, Receipt
 
-logger = logging.getLogger("fedsim")
-
-SENT, _LEDGER = "sent.jsonl", "privacy.sqlite"
-_OF_A_TEST_SITE = [(op.kind, op) for op in (Op.SCORE, Op.VALIDATE)]
 _ONE_AT_A_TIME = threading.Lock()  # a rehearsal has several sites in a process, and they share its generators
 
 
@@ -55,203 +23,34 @@ class Site:
     def __init__(self, own: Kit, rows: OwnRows, runs: Path, results: Path | None = None) -> None:
         """`results` is where the final model goes, if not beside the run's state under `runs`."""
         self.name = own.manifest.site
-        self.result: Path | None = None
-        self._kit = own
-        self._rows = rows
         self._runs = runs
-        self._results = results
-        self._process = secrets.token_hex(8)
-        self._ready: tuple[Terms, Federation] | None = None
-        self._store: SiteStore | None = None
-        self._metrics: dict[str, Any] = {}
-        self._summand: Summand | None = None
-        self._error_code: ErrorCode = "failed"
+        self._work = SiteWork(own, rows, runs.joinpath, Budget(runs, rows.limits).charge, results)
+
+    @property
+    def result(self) -> Path | None:
+        return self._work.result
 
     def serve(self, connection: Connection) -> None:
         """Answer the server until the run ends."""
-        try:
-            self._runs.mkdir(parents=True, exist_ok=True, mode=0o700)
-            with FileLock(self._runs / "lock", timeout=0), connection.alive():
-                while self._answer(*connection.receive()):
-                    pass
-        except Timeout:
-            raise InputError(f"{self._kit.path}: another process already runs this kit. Stop it first.") from None
-        except OSError as error:
-            raise RunError(f"{error.filename or self._kit.path}: {error.strerror}. Check the disk.") from None
+        heard = partial(status_files.note_heard, self._runs)
+        with writing(self._runs), status_files.running(self._runs), connection.alive(heard):
+            while self._answer(*connection.receive()):
+                status_files.write(self._runs / status_files.PROGRESS, self._work.progress)
 
     def _answer(self, envelope: Envelope, send: Callable[[Envelope, bool], None]) -> bool:
-        def reply(order: Order | None, receipt: Receipt, parts: Parts, insists: bool) -> None:
-            sealed = wire.seal(receipt, parts)
-            self._note(order, receipt, parts, sealed)
-            send(sealed, insists)
-
-        order, self._error_code = None, "mismatch"
+        order = None
         try:
-            order, instruction = self._opened(envelope)
+            order, instruction = self._work.opened(envelope)
             with _ONE_AT_A_TIME:
-                receipt, parts = self._work(order, instruction)
+                receipt, parts = self._work.answer(order, instruction)
         except InputError as error:
-            lacks_classes = isinstance(error, Unlisted) and error.key == "data.classes"
-            if lacks_classes or isinstance(error, Disagreement):
-                self._error_code = "unlisted" if lacks_classes else "differs"
-            reply(order, Receipt(error=self._error_code), {}, False)
+            send(self._sealed(order, self._work.receipt_for(error), {}), False)
             raise
         is_last = order.task in (wire.END, wire.FAIL)
-        reply(order, receipt, parts, not is_last)
+        send(self._sealed(order, receipt, parts), not is_last)
         if order.task == wire.FAIL:
             raise RunError("the run has failed at the server. Start this site again when the coordinator resumes it.")
         return not is_last
 
-    def _opened(self, envelope: Envelope) -> tuple[Order, Parts]:
-        try:
-            order, instruction = wire.unseal(Order, envelope)
-        except ValueError:
-            raise InputError(f"{self._kit.address}: its messages are not those of fedsim {__version__}.") from None
-        if order.version != __version__:
-            raise InputError(
-                f"the server has fedsim {order.version[:20]!r}, and this site {__version__}. Install the same."
-            )
-        if order.fingerprint != self._kit.fingerprint:
-            raise InputError(
-                f"{self._kit.path}: its {kit.SCENARIO} or its {kit.FILES}/ differ from the server's. Undo the change, "
-                "or ask the coordinator for the current kit."
-            )
-        return order, instruction
-
-    def _work(self, order: Order, parts: Parts) -> tuple[Receipt, Parts]:
-        if order.task in (wire.END, wire.FAIL):
-            return Receipt(), {}
-        if self._rows.only_tests and (order.task, order.op) not in _OF_A_TEST_SITE:
-            return self._failure(order, "it is the data.test_site, and the server asked for more than a test")
-        self._error_code = "unfit"
-        if order.task == wire.ADD_UP:
-            return self._add_up(order, parts)
-        terms = Terms.model_validate(parts[wire.TERMS])
-        if order.task == wire.SUMMARISE:
-            if terms.earlier:
-                raise InputError(f"{self._kit.address}: it asks for summaries without the disclosure floor.")
-            return Receipt(), {wire.SUMMARISE: self._progress(terms).model_dump()}
-        try:
-            federation = self._prepared(terms)
-        except Unsettled:
-            if self._rows.only_tests:
-                raise InputError(
-                    f"{self._rows.origin}: its columns are not those of the other sites. Match them."
-                ) from None
-            raise InputError(f"{self._rows.origin}: it is not the data that this run began with. Give that.") from None
-        self._error_code = "lost"
-        if self._store is None:
-            self._store = SiteStore(self._runs / terms.run, federation.identity.data["sha256"], self._rows.may_change)
-            for transform in federation.transforms:
-                if isinstance(transform, ExampleLevel):
-                    transform.site_ledger = Ledger(self._store.folder / _LEDGER)
-        stored = self._store.get(order.state)
-        self._store.keep_only(order.state, order.committed)
-        torch.set_num_threads(federation.plan.threads)
-        if order.op not in tuple(Op):
-            return self._failure(order, "the server asked for something that fedsim does not do")
-        header, instruction = Header(Op(order.op), order.topic, orders=order.orders), wire.instruction_in(parts)
-        data = federation.data.data_of(self._rows.client_in(terms), order.round)
-        floor = DisclosureFloor(self._rows.floor, federation.client, federation.spec, data)
-        worker, settings, limits = federation.worker(floor), federation.settings, self._rows.limits
-        seeding = partial(secret_globals, self._store.secret_for(header, instruction))
-        if header.op is Op.FINISH:
-            folder = self._results or self._store.folder
-            try:
-                with seeding(settings.seed, "export", "", order.round):
-                    view = worker.final_view(self.name, order.round)
-                    write_result(federation, instruction, stored, view, self._metrics, folder)
-                    report = floor.screen_report(worker.report(stored))
-                if settings.evaluate.alone:
-                    logger.info("Training on this site's rows alone, to compare. The result stays here.")
-                    write_csv(folder / JOINING, gains_of_joining(federation, data, instruction, stored))
-            except CODE_FAILURES as error:
-                return self._failure(order, describe(error))
-            self.result = folder
-            return Receipt(), {} if report is None else {wire.FINISH: report}
-        is_capped = header.op.kind == "train" and limits.max_epsilon
-        if is_capped and not charge_epsilon_cap(self._runs / _LEDGER, limits, settings, data.train_rows, header):
-            return self._failure(order, f"training would pass max_epsilon, {limits.max_epsilon:g}", "limit")
-        outcome, state = worker.answer(header, instruction, stored, data, seeding)
-        if header.op.kind == "evaluate" and header.op is not Op.VALIDATE and isinstance(outcome, Reply):
-            self._metrics = floor.metrics
-        return self._receipt(order, outcome, state)
-
-    def _receipt(self, order: Order, outcome: Reply | Failure, state: Snapshot | None) -> tuple[Receipt, Parts]:
-        if (reason := error_in_form(outcome)) == WITHHELD:
-            return Receipt(error="withheld"), {}
-        if reason:
-            return self._failure(order, reason, _kind_of(outcome, reason))
-        assert self._store
-        assert isinstance(outcome, Reply)
-        try:
-            for name, part in outcome.parts.items():
-                part_bytes(name, part)
-        except TypeError as error:
-            return self._failure(order, str(error))
-        receipt = Receipt(examples=int(outcome.examples), loss=None if outcome.loss is None else float(outcome.loss))
-        if state is EMPTY:
-            receipt.state = "empty"
-        elif state is not None:
-            self._store.put(order.nonce, state)
-            receipt.state = "new"
-        if order.task == "train":
-            logger.info("round %d%s", order.round, "" if receipt.loss is None else f"  train_loss {receipt.loss:.4f}")
-        return receipt, outcome.parts
-
-    def _progress(self, terms: Terms) -> Progress:
-        try:
-            federation = self._prepared(terms)
-        except Unsettled:
-            shares = self._rows.pool.shares
-            return Progress(process=self._process, shares=shares.filled(repeat(0)) if self._rows.is_masked else shares)
-        # The run begins with these rows, even if the site restarts before its first round.
-        SiteStore(self._runs / terms.run, federation.identity.data["sha256"], takes_new_rows=True)
-        return Progress(process=self._process, facts=facts_of(federation, self.name, self._rows.floor))
-
-    def _add_up(self, order: Order, instruction: Parts) -> tuple[Receipt, Parts]:
-        """One phase of a secure sum of the latest pass's shares."""
-        if instruction["phase"] == ADVERTISE:
-            numbers = self._rows.pool.shares.vector(Summaries.model_validate(instruction["layout"]))
-            try:
-                self._summand = Summand(self.name, numbers)
-            except OutOfRange as error:
-                raise InputError(f"{self._rows.origin}: in a column's sums, {error}. Use larger units.") from None
-        if self._summand is None:
-            return self._failure(order, "it has restarted inside a secure sum")
-        try:
-            return Receipt(), {wire.ADD_UP: self._summand.answer(instruction["phase"], instruction[wire.ADD_UP])}
-        except (ValueError, KeyError) as error:
-            return self._failure(order, describe(error))
-
-    def _prepared(self, terms: Terms) -> Federation:
-        """The rows and the model are loaded once for a run."""
-        if self._ready is None or self._ready[0] != terms:
-            self._ready = self._store = None
-            if self.name not in terms.sites and not self._rows.only_tests:
-                raise InputError(f"the run began without site {self.name}. It can join the next one.")
-            self._ready = terms, self._rows.federation(terms)
-        return self._ready[1]
-
-    def _failure(self, order: Order, cause: str, code: ErrorCode = "failed") -> tuple[Receipt, Parts]:
-        logger.warning("Site %s, round %d: %s. The server is not told the cause.", self.name, order.round, cause)
-        return Receipt(error=code), {}
-
-    def _note(self, order: Order | None, receipt: Receipt, parts: Parts, sealed: Envelope) -> None:
-        """Written before the reply leaves. JSON is given in full, and tensors by their size and digest."""
-        line = {"time": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"}
-        line |= order.model_dump(include={"task", "round"}) if order else {}
-        shown = {
-            name: {"bytes": part_bytes(name, part), "sha256": sha256(sealed.blocks[name]).hexdigest()}
-            if tensors_of(part)
-            else part
-            for name, part in parts.items()
-        }
-        with (self._runs / SENT).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line | receipt.model_dump(exclude_none=True) | {"parts": shown}) + "\n")
-
-
-def _kind_of(outcome: object, reason: str) -> ErrorCode:
-    if isinstance(outcome, Reply) and isinstance(outcome.loss, float) and not math.isfinite(outcome.loss):
-        return "diverged"
-    return "range" if reason.startswith(OUT_OF_RANGE) else "limit" if SPENT in reason else "failed"
+    def _sealed(self, order: Order | None, receipt: Receipt, parts: Parts) -> Envelope:
+        return logged(self._runs, order, receipt, parts)

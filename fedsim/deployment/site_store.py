@@ -46,8 +46,8 @@ class SiteStore:
             raise InputError(f"{path}: it is damaged. Restore it from a copy.") from None
         if stored.get("data") != data_digest and not takes_new_rows:
             raise InputError(
-                f"{folder}: this run began with other rows at this site. Give the same --data and the same min_count "
-                "in limits.yaml, or ask the coordinator to start a new run."
+                f"{folder}: this run began with other rows at this site. Give the same --data, mapping.yaml and "
+                "min_count in limits.yaml, or ask the coordinator to start a new run."
             )
         write_atomically(path, json.dumps(mark | {"secret": hex(self._secret)}).encode())
 

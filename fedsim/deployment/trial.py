@@ -1,6 +1,6 @@
-"""`deploy site --check`: what would leave a site, worked out with no other site and without sending it."""
+"""What would leave a site, worked out with no other site and without sending it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fedsim.common.errors import InputError
 from fedsim.common.parts import part_bytes, tensors_of
@@ -16,43 +16,61 @@ from fedsim.report.wording import count, size_in_bytes
 from fedsim.runtimes.federation import Federation
 from fedsim.transforms.disclosure_floor import DisclosureFloor
 
+_OF_SUMMARIES = "  the names of the columns, labels and categories, each category's count, and each column's sums"
+_ABOUT_SQUARES = "  (squares are about the mean of all sites; here they are about this site's)"
+_OF_THE_REPORT = "At the end:", "  what its client adds to the report"
+
+
+class Trial:
+    def __init__(self, own: Kit, rows: OwnRows) -> None:
+        self._kit, self._rows, name = own, rows, own.manifest.site
+        self.federation = federation = rows.federation(Terms(run="", sites=own.manifest.sites), is_alone=True)
+        self.train_rows, *self._held_out = federation.partition.row_counts(name)
+        # Choosing the rows for an evaluation adds what that would withhold to the floor's list.
+        data = federation.partition.data_of(name, 0)
+        DisclosureFloor(rows.floor, federation.client, federation.spec, data).view(Op.EVALUATE)
+
+    def compare_columns(self) -> None:
+        """With those that a simulation read."""
+        _compare_columns(self._kit, self._rows, columns_read(self.federation))
+
+    def shares(self) -> list[str]:
+        """The summaries before round 1, with their numbers."""
+        return [] if self._rows.only_tests else [*_summaries(self._rows.pool.shares), _ABOUT_SQUARES]
+
+    def description(self, shares: Sequence[str] = (_OF_SUMMARIES,)) -> list[str]:
+        federation, rows, floor, (validation, test) = self.federation, self._rows, self._rows.floor, self._held_out
+        of_training = [
+            "Before round 1, this would leave the site: those numbers of rows, with 0 for held-out ones "
+            f"under {floor.min_count}, and",
+            *shares,
+            *["  Of these, a secure sum shows the server only the names and all sites' totals."] * rows.is_masked,
+            "In a round that it takes part in:",
+            *_replies(federation),
+        ]
+        others = "" if rows.only_tests else f"{self.train_rows:,} training, {validation:,} validation and "
+        subgroups = federation.data.preparation.subgroups
+        return [
+            f"Data: {others}{test:,} test rows in {rows.origin}.",
+            f"Columns read: {', '.join(map(repr, columns_read(federation))) or 'none'}.",
+            *(f"Mapped: {line}." for line in rows.mapping.describe()),
+            *(["This site only tests the model of the others."] if rows.only_tests else of_training),
+            "In an evaluation:",
+            "  its metrics, such as the accuracy, and the sums behind them, such as its test rows' counts by label",
+            "For the final model:",
+            "  further sums for its intervals and calibration"
+            + "".join(f", and for each subgroup of {column!r}" for column in subgroups),
+            *(_OF_THE_REPORT if "report" in federation.spec.client_hooks else ()),
+            f"Each of these needs {floor.min_count} rows behind it." + " Withheld:" * bool(floor.withheld),
+            *(f"  {what}" for what in floor.withheld),
+        ]
+
 
 def describe_site(own: Kit, rows: OwnRows) -> str:
-    name = own.manifest.site
-    federation = rows.federation(Terms(run="", sites=own.manifest.sites), is_alone=True)
-    partition, read, floor = federation.partition, columns_read(federation), rows.floor
-    # Choosing the rows for an evaluation adds what that would withhold to the floor's list.
-    DisclosureFloor(floor, federation.client, federation.spec, partition.data_of(name, 0)).view(Op.EVALUATE)
-    _compare_columns(own, rows, read)
-    train, validation, test = partition.row_counts(name)
-    of_training = [
-        "Before round 1, this would leave the site: those numbers of rows, with 0 for held-out ones "
-        f"under {floor.min_count}, and",
-        *_summaries(rows.pool.shares),
-        "  (squares are about the mean of all sites; here they are about this site's)",
-        *["  Of these, a secure sum shows the server only the names and all sites' totals."] * rows.is_masked,
-        "In a round that it takes part in:",
-        *_replies(federation),
-    ]
-    others = "" if rows.only_tests else f"{train:,} training, {validation:,} validation and "
-    lines = [
-        f"Data: {others}{test:,} test rows in {rows.origin}.",
-        f"Columns read: {', '.join(map(repr, read)) or 'none'}.",
-        *(f"Mapped: {line}." for line in rows.mapping.describe()),
-        "",
-        *(["This site only tests the model of the others."] if rows.only_tests else of_training),
-        "In an evaluation:",
-        "  its metrics, such as the accuracy, and the sums behind them, such as its test rows' counts by label",
-        "For the final model:",
-        "  further sums for its intervals and calibration"
-        + "".join(f", and for each subgroup of {column!r}" for column in federation.data.preparation.subgroups),
-        *(["At the end:", "  what its client adds to the report"] if "report" in federation.spec.client_hooks else ()),
-        f"Each of these needs {floor.min_count} rows behind it." + " Withheld:" * bool(floor.withheld),
-        *(f"  {what}" for what in floor.withheld),
-        "",
-        f"None of this was sent. {own.path / kit.LIMITS} can narrow it.",
-    ]
-    return "\n".join(lines)
+    """For `fedsim deploy site --check`."""
+    (trial := Trial(own, rows)).compare_columns()
+    ending = f"None of this was sent. {own.path / kit.LIMITS} can narrow it."
+    return "\n".join([*trial.description(trial.shares()), "", ending])
 
 
 def _compare_columns(own: Kit, rows: OwnRows, read: list[str]) -> None:

@@ -24,8 +24,9 @@ Token = Annotated[str, Field(pattern=r"^[0-9a-f-]{0,64}$")]
 """A name that the server chooses, and that is safe as a file's."""
 Count = Annotated[int, Field(ge=0, lt=2**40)]
 ErrorCode = Literal[
-    "failed", "diverged", "unfit", "mismatch", "lost", "limit", "range", "withheld", "unlisted", "differs"
-]
+    "failed", "diverged", "unfit", "mismatch", "lost", "limit", "range", "withheld", "unlisted", "differs",
+    "refused", "crashed",
+]  # fmt: skip
 ERRORS: dict[ErrorCode, str] = {
     "failed": "its work failed, and only the site's own output says why",
     "diverged": "its loss is not a finite number",
@@ -36,11 +37,13 @@ ERRORS: dict[ErrorCode, str] = {
     "range": OUT_OF_RANGE,
     "withheld": WITHHELD,
     "differs": "it writes a column in other units or codes than the rest, and the site's own output names it",
-    "unlisted": "it has a label that no site may name",
+    "unlisted": "it has a label that no site may name, unless the scenario lists it in data.classes",
+    "refused": "it has not agreed to this study as it is now",
+    "crashed": "its process for this study has ended, and only the site's own output says why",
 }
 """All that a site can say of a failure. An exception's text might quote a row."""
-STOPPING: tuple[ErrorCode, ...] = ("unfit", "mismatch", "lost", "unlisted", "differs")
-"""After these a site exits, and can be started again with the error corrected."""
+STOPPING: tuple[ErrorCode, ...] = ("unfit", "mismatch", "lost", "unlisted", "differs", "refused", "crashed")
+"""After these a site does no more for the run until its operator has corrected the error."""
 _INLINE_BYTES = 2048
 
 
@@ -91,6 +94,8 @@ class Receipt(_Strict):
 class Terms(BaseModel):
     run: Token
     sites: list[str]
+    joined: list[str] = []
+    """Those that came after the run began. Their rows are not in the totals."""
     totals: Summaries = Summaries()
     earlier: Preprocessor | None = None
     """That of a run in stored format 1, whose totals had no disclosure floor. A site adds nothing to those."""
@@ -148,6 +153,11 @@ def seal(head: Order | Receipt, parts: Parts, known: dict[int, bytes] | None = N
             outline[name] = ("tensors", list(tensors)) if tensors else ("json", None)
             blocks[name] = known[id(part)]
     return Envelope(json.dumps({"head": head.model_dump(), "parts": outline}).encode(), blocks)
+
+
+def head_of(envelope: Envelope) -> Order:
+    """Without reading the parts. Raises ValueError for anything but an order."""
+    return Order.model_validate(_Cover.model_validate_json(envelope.head).head)
 
 
 def unseal(kind: type[Head], envelope: Envelope) -> Opened[Head]:

@@ -13,6 +13,7 @@ from fedsim.common.errors import InputError, SettingError, blaming
 from fedsim.common.floor import MAX_SITES, Floor
 from fedsim.common.randomness import SecretSeed, keyed_globals, mark_forward_passes
 from fedsim.common.registry import RAY
+from fedsim.common.trust import require_trust
 from fedsim.core.client import Client
 from fedsim.core.round import Round
 from fedsim.core.spec import EACH_STEP_HOOKS, MethodSpec
@@ -127,7 +128,10 @@ def _model_defaults(settings: Settings, document: Document) -> dict[str, Any]:
     if settings.model.name is None:
         return {}
     pretrained = pretrained_class(plugin := plugins.resolve("model", settings.model, "", document))
-    return pretrained.defaults(plugin.arguments, settings.train) if pretrained else {}
+    if not pretrained:
+        return {}
+    require_trust("loads a pretrained model")
+    return pretrained.defaults(plugin.arguments, settings.train)
 
 
 def _resolve_before_data(settings: Settings, document: Document, method: Method) -> tuple[Plugin, Encoder | None]:

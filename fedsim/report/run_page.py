@@ -9,6 +9,7 @@ import pandas
 
 from fedsim.common.exhibits import Table
 from fedsim.core.round import RESERVED_METRICS
+from fedsim.data.sources import AT_THE_SITES
 from fedsim.report import charts, sections, validation, wording
 from fedsim.report.charts import Curve
 from fedsim.report.page import Figure, Page, Section, write_page
@@ -49,7 +50,7 @@ def write_run_report(run: Run) -> Path:
         sections.repeating("run", run.path, run.summary.get("versions", {}), *fingerprint),
     ]
     notes = [str(run.summary["error"])] if "error" in run.summary else []
-    if run.status != "finished":
+    if run.status != "finished" and run.settings["data"]["source"] != AT_THE_SITES:  # else only its server can go on
         notes.append(f"To go on: {wording.command('run', run.path / 'scenario.yaml', '--out', run.path, '--resume')}")
     lead = conclusion or _lead(run, metric)
     if (positive := run.preparation.positive_label) is not None:

@@ -15,6 +15,7 @@ from typing import Any
 from fedsim.common.errors import SettingError, blaming, brief, suggest
 from fedsim.common.files import absolute
 from fedsim.common.registry import KINDS, OPTIMIZER, Entry
+from fedsim.common.trust import require_trust
 from fedsim.scenario import options, plugins, user_code
 from fedsim.scenario.block import Choice
 from fedsim.scenario.document import Document
@@ -123,8 +124,11 @@ def find_code(key: str, name: Any, folder: Path, place: str = "", entries: Mappi
         if (entry := entries.get(name)) is None:
             hint = f" {suggest(name, entries)}" if entries else ""
             raise SettingError(place, f"there is no {key} {brief(name)}.{hint} Your own is ./file.py:Name.")
+        if not entry.target.startswith("fedsim."):
+            require_trust(f"names the installed code {entry.target}")
         with blaming(place, f"importing {entry.target}"):
             return Code(name, resolve_name(entry.target))
+    require_trust(f"names the code {name}", name)
     if home.endswith(".py"):
         path = absolute(home, folder)
         if not os.path.isfile(path):

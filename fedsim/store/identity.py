@@ -59,7 +59,7 @@ class Identity:
         )
         free = {"rounds", "runtime.timeout", "runtime.state_memory_mb", "runtime.update_memory_mb"}
         free |= {"runtime.workers", "runtime.address", "evaluate.divergence"}
-        free |= {"quorum"} if self.agreement else set()
+        free |= {"quorum", "clients_per_round"} if self.agreement else set()  # the second grows as sites join
         changes = [
             f"{key} was {brief(before.get(key))} and is now {brief(after.get(key))}"
             for key in after | before

@@ -49,6 +49,8 @@ def _step(
 class WithServerOptimizer(Wrapper):
     """Any strategy under the scenario's `server` block."""
 
+    takes_newcomers = True
+
     def __init__(self, base: Strategy, settings: ServerSettings, plugin: Plugin | None = None) -> None:
         """`plugin` is a torch optimiser, for which minus the strategy's change is the gradient."""
         super().__init__(base)

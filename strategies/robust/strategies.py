@@ -24,6 +24,7 @@ class Robust(Wrapper):
     Every client counts once, because a bad one could claim any number of examples. Buffers take the median.
     """
 
+    takes_newcomers = True
     treats_values_apart = False
     """Whether `centre` may be given some columns at a time, so that a cohort need not fit in memory."""
     share_option: str

@@ -161,6 +161,15 @@ def test_deployment():
 
 
 @slow
+def test_studies():
+    for seed, site in enumerate(["north", "south"]):
+        visits(60, seed).rename(columns={"row_id": "patient_id"}).to_csv(f"{site}.csv", index=False)
+    assert "Study study is approved" in follow("studies", *SHORT).printed
+    results = [fedsim.load(f"kits/{machine}/studies/study") for machine in ("server", "sites/north")]
+    assert results[0].model_sha256 == results[1].model_sha256
+
+
+@slow
 def test_devices():
     patients()
     follow("devices", *SHORT)

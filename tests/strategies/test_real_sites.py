@@ -27,13 +27,13 @@ EXPLAINING = {"name": "xfedalign", "steps": 20, "local_steps": 0}
 @pytest.fixture(autouse=True)
 def sent(monkeypatch):
     """Every reply's site and parts, with the tensors that sent.jsonl has only digests of."""
-    replies, note = [], Site._note
+    replies, note = [], Site._sealed
 
-    def noting(site, order, receipt, parts, sealed):
+    def noting(site, order, receipt, parts):
         replies.append((site.name, parts))
-        note(site, order, receipt, parts, sealed)
+        return note(site, order, receipt, parts)
 
-    monkeypatch.setattr(Site, "_note", noting)
+    monkeypatch.setattr(Site, "_sealed", noting)
     with in_this_process():
         yield replies
 

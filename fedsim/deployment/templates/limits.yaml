@@ -12,3 +12,20 @@
 
 # The delta at which max_epsilon is counted, whatever the scenario's is. Default: 1e-5.
 # delta: 1e-6
+
+# Never train, and only test the others' model as the scenario's data.test_site. Default: false.
+# only_evaluates: true
+
+# The rest is for a standing site, and holds from the moment that you save it.
+
+# Approve in advance the studies that use only these methods, or `built-in` for any of fedsim's own.
+# A study that names code or carries a file always needs your own approval. Default: none.
+# approve: [describe, glm, fedavg]
+
+# The methods that may run without differential privacy although max_epsilon is set. Default: none.
+# without_epsilon: [describe]
+
+# On Linux a study can read only the data that you offer, and has no network. These widen that, or turn it off.
+# may_read: [/data/images]
+# network: true
+# confine: false

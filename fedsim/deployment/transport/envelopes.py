@@ -1,7 +1,7 @@
 """Named blocks of bytes as one Flower message. A large block travels as Flower objects, each named by its hash."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.app.message.arraychunk import ArrayChunk
@@ -22,6 +22,17 @@ Pieces = dict[str, ArrayChunk]
 class Envelope(NamedTuple):
     head: bytes
     blocks: Mapping[str, bytes]
+
+
+class Link(Protocol):
+    """What a server needs of its connections. `SuperLink` says what each method does."""
+
+    def post(self, envelopes: Mapping[str, Envelope], reply_limit: float) -> None: ...
+    def wait(self, sites: list[str], seconds: float) -> list[str]: ...
+    def take(self, site: str) -> Envelope: ...
+    def withdraw(self, site: str) -> None: ...
+    def silence(self, site: str) -> float | None: ...
+    def is_working(self, site: str) -> bool: ...
 
 
 class Parcel(NamedTuple):

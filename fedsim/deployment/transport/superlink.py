@@ -1,6 +1,7 @@
 """Flower's SuperLink inside this process, with nothing but its Fleet routes behind the socket."""
 
 import base64
+import copy
 import logging
 import math
 import socket
@@ -52,6 +53,7 @@ _LIFETIME = 365 * 24 * 3600.0
 _KEEP_ALIVE_SECONDS = 24 * 3600
 """uvicorn counts from when it has buffered a response, and then discards what a slow link has yet to carry."""
 _THREADS = 1000
+_LANES = range(2)
 
 _arrival: ContextVar[datetime | None] = ContextVar("arrival", default=None)
 # Flower takes a signature's age once it has read the body, and on a slow link that is too late for any piece.
@@ -60,10 +62,11 @@ vars(node_auth)["now"] = lambda: _arrival.get() or now()
 
 @dataclass
 class _Post:
-    """A node's one open instruction."""
+    """A node's one open instruction in a lane."""
 
     instruction: Message
     limit: float
+    posted: float = field(default_factory=time.monotonic)
     is_fetched: bool = False
     reply: Message | None = None
     """Its pieces may still be on their way."""
@@ -79,7 +82,8 @@ class _State(InMemoryLinkState):
         super().__init__(NoOpFederationManager(), InMemoryObjectStore())
         self.keys = keys
         self.changed = threading.Condition()
-        self.posts: dict[int, _Post] = {}
+        self.posts: dict[tuple[int, int], _Post] = {}
+        """By node and lane."""
         self.heard: dict[int, float] = {}
         self.is_closed = False
         self._sites: dict[str, int] = {}
@@ -116,15 +120,14 @@ class _State(InMemoryLinkState):
     def get_message_ins(self, node_id: int, limit: int | None, *, run_id: int | None = None) -> list[Message]:
         """Hold the request until there is work. A node that asks for work has lost any that it was given."""
 
-        def has_work() -> bool:
-            return node_id in self.posts and not self.is_answered(self.posts[node_id])
+        def work() -> _Post | None:
+            return next((post for post in self.posts_to(node_id) if not self.is_answered(post)), None)
 
         with self.changed:
             self.heard[node_id] = time.monotonic()
-            self.changed.wait_for(lambda: self.is_closed or has_work(), _HELD_SECONDS)
-            if not has_work() or node_id not in map(self.node_of, self.keys().values()):
+            self.changed.wait_for(lambda: self.is_closed or work(), _HELD_SECONDS)
+            if not (post := work()) or node_id not in map(self.node_of, self.keys().values()):
                 return []
-            post = self.posts[node_id]
             self.drop_reply(post)
             post.is_fetched = True
             return [post.instruction]
@@ -133,10 +136,11 @@ class _State(InMemoryLinkState):
         self, message: Message, object_tree: ObjectTree, session_id: str
     ) -> tuple[bool, list[str]]:
         with self.changed:
-            post, name = self.posts.get(message.metadata.src_node_id), message.metadata.message_id
-            is_wanted = post and post.instruction.metadata.message_id == message.metadata.reply_to_message_id
+            name, posts = message.metadata.message_id, self.posts_to(message.metadata.src_node_id)
+            answered = message.metadata.reply_to_message_id
+            post = next((post for post in posts if post.instruction.metadata.message_id == answered), None)
             is_flat = object_tree.object_id == name and not any(child.children for child in object_tree.children)
-            if not (post and is_wanted and is_flat):
+            if not (post and is_flat):
                 self._cleanup_push_session(session_id, cleanup_messages=False)
                 return False, []
             if (
@@ -163,6 +167,11 @@ class _State(InMemoryLinkState):
                 self.changed.notify_all()
             return is_stored
 
+    def posts_to(self, node_id: int) -> list[_Post]:
+        """The oldest first, so that neither lane can keep the other waiting."""
+        posts = (self.posts[node_id, lane] for lane in _LANES if (node_id, lane) in self.posts)
+        return sorted(posts, key=lambda post: post.posted)
+
     def is_answered(self, post: _Post) -> bool:
         return post.received > post.limit or bool(post.reply and all(map(self.object_store.get, post.pieces)))
 
@@ -178,6 +187,13 @@ class SuperLink:
 
     def __init__(self, keys: Keys) -> None:
         self._state = _State(keys)
+        self._lane = _LANES[0]
+
+    def second_lane(self) -> "SuperLink":
+        """The same connections, with room for one more envelope to each site."""
+        second = copy.copy(self)
+        second._lane = _LANES[1]
+        return second
 
     def post(self, envelopes: Mapping[str, Envelope], reply_limit: float) -> None:
         state, known = self._state, dict[int, Any]()
@@ -189,13 +205,13 @@ class SuperLink:
             with state.changed:
                 for name in pieces.keys() & state.object_store.preregister(state.run_id, parcel.tree):
                     state.object_store.put(name, pieces[name].deflate())
-                state.posts[state.node_of(site)] = _Post(parcel.message, reply_limit)
+                state.posts[self._slot(site)] = _Post(parcel.message, reply_limit)
                 state.changed.notify_all()
 
     def wait(self, sites: list[str], seconds: float) -> list[str]:
         """Those of these sites whose reply is here, as soon as there is one."""
         state = self._state
-        posts = {site: state.posts[state.node_of(site)] for site in sites}
+        posts = {site: state.posts[self._slot(site)] for site in sites}
         with state.changed:
             return state.changed.wait_for(lambda: [site for site in sites if state.is_answered(posts[site])], seconds)
 
@@ -203,7 +219,7 @@ class SuperLink:
         """A reply that `wait` has named. Raises ValueError for one that cannot be read."""
         state = self._state
         with state.changed:
-            post = state.posts[state.node_of(site)]
+            post = state.posts[self._slot(site)]
             reply, is_too_large = post.reply, post.received > post.limit
             pieces = {piece: state.object_store.get(piece) or b"" for piece in post.pieces}
             self.withdraw(site)
@@ -213,7 +229,7 @@ class SuperLink:
 
     def withdraw(self, site: str) -> None:
         with self._state.changed:
-            if post := self._state.posts.pop(self._state.node_of(site), None):
+            if post := self._state.posts.pop(self._slot(site), None):
                 self._state.drop_reply(post)
                 self._state.object_store.delete(post.instruction.metadata.message_id)
 
@@ -225,8 +241,11 @@ class SuperLink:
         return None if heard is None else time.monotonic() - heard
 
     def is_working(self, site: str) -> bool:
-        post = self._state.posts.get(self._state.node_of(site))
+        post = self._state.posts.get(self._slot(site))
         return bool(post and post.is_fetched)
+
+    def _slot(self, site: str) -> tuple[int, int]:
+        return self._state.node_of(site), self._lane
 
     @property
     def pieces_held(self) -> int:

@@ -96,7 +96,9 @@ class SuperNode:
             return None
         message = message_from_proto(response.messages_list[0])
         names = [child.object_id for child in response.message_object_trees[0].children]
-        pieces = self._pieces = {name: self._pieces[name] for name in names if name in self._pieces}
+        pieces = {name: self._pieces[name] for name in names if name in self._pieces}
+        if names:  # a short message between two rounds should not cost the model
+            self._pieces = pieces
 
         def fetch(name: str) -> bool:
             request = PullObjectRequest(node=self._node, run_id=message.metadata.run_id, object_id=name)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.common.errors import InputError, SettingError, describe
+from fedsim.common.trust import require_trust
 
 _SAMPLED_BYTES = 1 << 16
 _FINGERPRINT = "files-"
@@ -41,6 +42,7 @@ class ModelSource:
 
 
 def find_source(path: str, revision: str | None) -> ModelSource:
+    require_trust(f"loads the pretrained model {path}")
     if not os.path.isabs(path):
         return ModelSource(path, _commit(path, revision))
     if not Path(path, "config.json").is_file():

@@ -64,6 +64,19 @@ class Accountant:
     def is_within(self, budget: float, case: Releases, noise: float) -> bool:
         return _renyi_epsilon(case, noise, self.delta) <= budget or self.epsilon([case], noise) <= budget
 
+    def composed(self, kinds: Collection[tuple[Releases, float]]) -> float:
+        """Of all these releases together, each kind at its own noise. It is the lower of two upper bounds."""
+        if not kinds:
+            return 0.0
+        least = min(noise for _, noise in kinds)
+        alike = Releases(max(case.rate for case, _ in kinds), sum(case.steps for case, _ in kinds))
+        bound = self.epsilon([alike], least)  # as if all had the least noise and the highest rate
+        if len(kinds) == 1 or not math.isfinite(bound):
+            return bound
+        orders = opacus().accountants.RDPAccountant.DEFAULT_ALPHAS
+        total = sum(case.steps * _divergences(case.rate, noise)[1][: len(orders)] for case, noise in kinds)
+        return min(bound, _epsilon_of(orders, total, self.delta))
+
     def noise_for(self, budget: float, cases: Iterable[Releases]) -> float:
         """The least noise multiplier, to within 0.2%, that keeps every case within the budget. Raises ValueError."""
         noise = 0.0
@@ -123,10 +136,14 @@ def _renyi_epsilon(releases: Releases, noise: float, delta: float) -> float:
         return 0.0
     if noise < 1e-100:
         return math.inf
-    get_privacy_spent = opacus().accountants.analysis.rdp.get_privacy_spent
     orders, divergences = _divergences(releases.rate, noise)
+    return _epsilon_of(orders, divergences * releases.steps, delta)
+
+
+def _epsilon_of(orders: Any, divergences: Any, delta: float) -> float:
+    get_privacy_spent = opacus().accountants.analysis.rdp.get_privacy_spent
     with warnings.catch_warnings(action="ignore"):  # of an order at the end of the list, where the bound holds too
-        return max(float(get_privacy_spent(orders=orders, rdp=divergences * releases.steps, delta=delta)[0]), 0.0)
+        return max(float(get_privacy_spent(orders=orders, rdp=divergences, delta=delta)[0]), 0.0)
 
 
 def _prv_epsilon(releases: Releases, noise: float, delta: float) -> float:

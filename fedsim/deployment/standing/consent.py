@@ -1,0 +1,155 @@
+"""What a site has learnt and decided about a study. An approval holds for one digest of the study's content."""
+
+import getpass
+import logging
+import time
+from contextlib import suppress
+
+from pydantic import BaseModel
+
+from fedsim.common.errors import InputError
+from fedsim.common.files import write_atomically
+from fedsim.deployment import kit, sent_log, status_files
+from fedsim.deployment.kit import Kit
+from fedsim.deployment.limits import Cost
+from fedsim.deployment.standing.notices import Answer, State
+from fedsim.deployment.standing.study import Study, find_study, require_standing
+
+logger = logging.getLogger("fedsim")
+
+DECISION, REVIEW, RECORD, SHOWN = "decision.json", "review.json", "record.json", "shown.json"
+CAUGHT_UP = "caught-up"
+"""The site touches this file whenever it has reviewed all that the server has told it of."""
+_NOTICE_SECONDS, _LONGEST_WAIT = 2.0, 90.0
+
+
+class Decision(BaseModel):
+    is_approval: bool
+    digest: str
+    reason: str = ""
+
+
+class Review(BaseModel):
+    """The site's own account of a study. The server has no say in it."""
+
+    digest: str
+    revision: str
+    """Of all else that it follows from."""
+    methods: list[str] = []
+    """The strategies, and the client unless it is the strategy's own. Empty while code has not been loaded."""
+    deeds: list[str] = []
+    """What the study does that no approval in advance covers."""
+    description: list[str] = []
+    """What would leave the site."""
+    shares: list[str] = []
+    """The summaries before round 1, with their numbers."""
+    refusal: Answer | None = None
+    problem: str = ""
+    cost: Cost | None = None
+    rounds: int = 0
+    """How many times the study may charge that."""
+
+
+class Record(BaseModel):
+    """Where a study stands at a site."""
+
+    nanoseconds: int
+    """When the site first heard of it."""
+    state: State = "waiting"
+    remark: str = ""
+    answer: Answer = "waiting"
+    digest: str = ""
+    """Of the content that the answer is about."""
+    approved_by: str = ""
+    problem: str = ""
+    """Why the site does not take part, or has stopped. It stays at the site."""
+    is_replaced: bool = False
+    """Whether the content has changed since it first arrived."""
+
+    @property
+    def has_ended(self) -> bool:
+        """For good. The coordinator may try a failed study again."""
+        return self.state in ("finished", "cancelled")
+
+
+class Shown(BaseModel):
+    digest: str
+
+
+def decision_on(study: Study) -> Decision | None:
+    return status_files.read(study.folder / DECISION, Decision)
+
+
+def review_of(study: Study) -> Review | None:
+    """That of its present content."""
+    review = status_files.read(study.folder / REVIEW, Review)
+    return review if review and review.digest == study.digest else None
+
+
+def record_of(study: Study) -> Record | None:
+    return status_files.read(study.folder / RECORD, Record)
+
+
+def note_shown(study: Study, digest: str) -> None:
+    with suppress(OSError):
+        status_files.write(study.folder / SHOWN, Shown(digest=digest))
+
+
+def reviewed_study(own: Kit, name: str) -> tuple[Study, Review]:
+    """One that was submitted a moment ago may still be on its way, so this waits until the site has caught up."""
+    require_standing(own)
+    runs, started, has_said = own.path / kit.RUNS, time.time(), False
+    while True:
+        has_caught_up = (runs / CAUGHT_UP).exists() and (runs / CAUGHT_UP).stat().st_mtime > started + _NOTICE_SECONDS
+        try:
+            return _reviewed(find_study(own, name))
+        except _Ended:
+            raise
+        except InputError as error:
+            if not status_files.is_running(runs):
+                error.add_note("Studies arrive while `fedsim deploy site` runs, and it does not.")
+                raise
+            if has_caught_up or time.time() > started + _LONGEST_WAIT:
+                raise
+        if not has_said and (has_said := time.time() > started + _NOTICE_SECONDS):
+            logger.info("Waiting for the site to hear from the server.")
+        time.sleep(0.1)
+
+
+class _Ended(InputError):
+    pass
+
+
+def _reviewed(study: Study) -> tuple[Study, Review]:
+    record = record_of(study)
+    if record and record.has_ended:
+        raise _Ended(f"study {study.name} is {record.state}, so there is nothing to decide.")
+    if review := review_of(study):
+        return study, review
+    if record and record.state == "without":
+        raise _Ended(f"study {study.name}: {record.remark}")
+    raise InputError(f"study {study.name}: this site has not finished reading it. Try again in a moment.")
+
+
+def is_unseen(study: Study, review: Review) -> bool:
+    """Whether the operator may have read an earlier content, and not this one."""
+    record, shown = record_of(study), status_files.read(study.folder / SHOWN, Shown)
+    return bool(record and record.is_replaced) and shown != Shown(digest=review.digest)
+
+
+def decide(study: Study, decision: Decision) -> None:
+    """The log has it first, so that nothing can be sent on an approval that the log lacks."""
+    task, about = "approve" if decision.is_approval else "reject", decision.model_dump(include={"digest", "reason"})
+    try:
+        sent_log.append(study.kit.path / kit.RUNS, study=study.name, task=task, by=_user(), **about)
+        # Also if it is the same as before: a new file makes the site review the study again.
+        write_atomically(study.folder / DECISION, decision.model_dump_json(indent=2).encode())
+    except OSError as error:
+        raise InputError(f"{study.folder}: cannot write the decision: {error.strerror}. Check the folder.") from None
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return "the operator"

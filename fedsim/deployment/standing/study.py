@@ -1,0 +1,184 @@
+"""A study in a kit: its content, which the server and the sites hold alike, and what each of them notes beside it."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from fedsim.common.errors import InputError, brief, suggest
+from fedsim.common.files import safe_name
+from fedsim.deployment import kit, status_files
+from fedsim.deployment.kit import Kit
+
+SUBMITTED, STUDIES, CONTENT = "submitted", "studies", "content"
+MOST_BYTES, MOST_FILES = 512 * 1024**2, 10_000
+SUBMISSION, ROSTER, OUTCOME = "submission.json", "roster.json", "outcome.json"
+
+
+class Cover(BaseModel):
+    """`study.json`, which an approval covers with the scenario and its files."""
+
+    name: str
+    data: str = ""
+    """The name under which the sites offer the rows. Their unnamed `--data` has none."""
+    sites: list[str]
+    """Those that it was submitted to."""
+    columns: list[str] = []
+    """Those that a simulation read."""
+
+
+class Submission(BaseModel):
+    """What only the server knows of a study."""
+
+    nanoseconds: int
+    """When it was submitted, which decides its turn."""
+    is_restricted: bool
+    """Whether it is for the sites of its cover alone, and for none that is added."""
+    server_rows: str | list[str] | dict[str, Any] | None = None
+
+
+class Roster(BaseModel):
+    """The sites of a study that has begun."""
+
+    sites: list[str]
+    closed_because: str | None
+    """Why no further site can join."""
+
+
+class Outcome(BaseModel):
+    state: Literal["finished", "failed", "cancelled"]
+    error: str = ""
+    sites: dict[str, str] = {}
+    """Where each site stood, in words."""
+
+
+@dataclass(frozen=True)
+class Study:
+    kit: Kit
+    name: str
+
+    @property
+    def folder(self) -> Path:
+        return self.kit.path / SUBMITTED / self.name
+
+    @property
+    def content(self) -> Path:
+        return self.folder / CONTENT
+
+    @property
+    def results(self) -> Path:
+        """A run folder at the server. At a site it holds the state, and in the end the site's model."""
+        return self.kit.path / STUDIES / self.name
+
+    @property
+    def digest(self) -> str:
+        """Of the content as it is on the disk now, or empty if there is none."""
+        try:
+            paths = [self.content / name for name in kit.content_of(self.content)]
+            return _fingerprint(self.content, stamps(paths)) if paths else ""
+        except OSError:  # it is being replaced
+            return ""
+
+    @property
+    def cover(self) -> Cover:
+        if (cover := status_files.read(self.content / kit.STUDY, Cover)) is None:
+            raise InputError(f"{self.content}: it has no {kit.STUDY}. Submit the study again.")
+        return cover
+
+    @property
+    def roster(self) -> Roster | None:
+        return status_files.read(self.folder / ROSTER, Roster)
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return status_files.read(self.folder / OUTCOME, Outcome)
+
+    def cancel(self) -> None:
+        if (outcome := self.outcome) and outcome.state != "failed":
+            raise InputError(f"study {self.name} is already {outcome.state}.")
+        status_files.write(self.folder / OUTCOME, Outcome(state="cancelled"))
+
+    def retry(self) -> None:
+        if (outcome := self.outcome) is None:
+            raise InputError(f"study {self.name} is still in the queue. `fedsim deploy status` says what it waits for.")
+        if outcome.state != "failed":
+            raise InputError(f"study {self.name} is {outcome.state}, and only a failed one goes on. Submit it again.")
+        (self.folder / OUTCOME).unlink()
+
+    def as_kit(self, **manifest: Any) -> Kit:
+        """As if the kit had been made with this study. Its paths hold in any working folder."""
+        return replace(
+            self.kit,
+            path=self.kit.path.absolute(),
+            manifest=self.kit.manifest.model_copy(update=manifest),
+            content=self.content.absolute(),
+        )
+
+
+def stamps(paths: Iterable[Path]) -> tuple[tuple[str, int, int, int], ...]:
+    """It changes whenever one of these files is written, made or removed."""
+    found = ((path, path.stat()) for path in paths if path.exists())
+    return tuple((str(path), each.st_size, each.st_mtime_ns, each.st_ctime_ns) for path, each in found)
+
+
+@lru_cache(maxsize=1024)
+def _fingerprint(content: Path, stamped: object) -> str:
+    return kit.fingerprint_of(content)
+
+
+def studies_in(own: Kit) -> list[Study]:
+    """A folder whose name begins with a dot is still being written."""
+    folder = own.path / SUBMITTED
+    entries = os.scandir(folder) if folder.is_dir() else ()
+    return [Study(own, name) for name in sorted(each.name for each in entries if each.is_dir()) if name[0] != "."]
+
+
+def find_study(own: Kit, name: str) -> Study:
+    """The name of the study's file will do too."""
+    require_standing(own)
+    studies = {study.name: study for study in studies_in(own)}
+    if found := studies.get(name) or studies.get(Path(name).name.removesuffix(".yaml")):
+        return found
+    raise InputError(f"{own.path}: it has no study {brief(name)}. {suggest(name, studies) if studies else ''}".strip())
+
+
+def require_standing(own: Kit) -> None:
+    if not own.is_standing:
+        raise InputError(
+            f"{own.path}: this kit runs its own {kit.SCENARIO}, and takes no studies. To make the federation a "
+            "standing one, move that file out of every kit."
+        )
+
+
+def prospects_of_newcomer(server: Kit, site: str) -> list[str]:
+    """Which studies a site that has just been added can join."""
+    lines = []
+    for study in studies_in(server):
+        submission = status_files.read(study.folder / SUBMISSION, Submission)
+        if study.outcome or not submission or submission.is_restricted:
+            continue
+        if (roster := study.roster) is None:
+            lines.append(f"Site {site} joins study {study.name} if it is connected when that begins.")
+        elif roster.closed_because:
+            lines.append(f"Site {site} cannot join study {study.name}, which has begun: {roster.closed_because}.")
+        else:
+            lines.append(f"Site {site} can join study {study.name}, which has begun, once it has approved it.")
+    return [*lines, f"Each study that is submitted from now on waits for {site}, unless `--sites` leaves it out."]
+
+
+def check_content(sizes: dict[str, int]) -> None:
+    """`sizes` has each file's bytes by its name. Every name must be safe on any system, and count in the digest."""
+    if len(sizes) > MOST_FILES or sum(sizes.values()) > MOST_BYTES:
+        raise InputError(
+            f"the study has {len(sizes):,} files of {sum(sizes.values()) / 1024**2:,.0f} MiB together, and the limit "
+            f"is {MOST_FILES:,} files and {MOST_BYTES // 1024**2} MiB. Name a large model by its name on the hub."
+        )
+    for name in sizes.keys() - {kit.SCENARIO, kit.STUDY}:
+        first, *parts = name.split("/")
+        is_safe = all(part and safe_name(part) == part and part != "__pycache__" for part in parts)
+        if first != kit.FILES or not parts or not is_safe:
+            raise InputError(f"a study cannot carry a file called {brief(name)}. Rename it.")
