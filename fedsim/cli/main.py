@@ -7,8 +7,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -16,6 +15,7 @@ import typer
 
 import fedsim
 from fedsim.cli import deploy
+from fedsim.cli.importing import importing
 from fedsim.cli.options import (
     CallbackOption,
     ClientOption,
@@ -30,17 +30,6 @@ from fedsim.common.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(deploy.app, name="deploy")
-
-
-@contextmanager
-def _importing() -> Iterator[None]:
-    """Modules last as long as the command, so the collector need not walk through them, then or later."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _show_version(is_asked: bool) -> None:
@@ -73,7 +62,7 @@ def run(
     document = read_document(scenario, overrides or ())
 
     with drawing_ahead() if is_wanted(not no_report) else nullcontext():
-        with _importing():
+        with importing():
             from fedsim.cli.progress import run_and_print
 
         run_and_print(document, out, resume, callbacks or (), not no_report)
@@ -93,7 +82,7 @@ def compare(
     no_report: NoReportOption = False,
 ) -> None:
     """Run every arm, grid point and seed of a scenario, and make one table."""
-    with _importing():
+    with importing():
         from fedsim.cli.progress import point_to_report
 
     comparison = fedsim.compare(
@@ -118,7 +107,7 @@ def compare(
 @app.command()
 def report(folder: Annotated[Path, typer.Argument(help="The folder of a run or a comparison.")]) -> None:
     """Build report.html again, also for a run that has not finished."""
-    with _importing():
+    with importing():
         from fedsim.api import write_report
 
     print(f"Wrote {write_report(folder)}")
@@ -131,7 +120,7 @@ def check(scenario: ScenarioArgument, overrides: OverridesArgument = None) -> No
 
     document = read_document(scenario, overrides or ())
 
-    with _importing():
+    with importing():
         from fedsim.cli import results
 
     if document.values.get("compare") is None:
@@ -161,7 +150,7 @@ def predict(
     import shutil
     import tempfile
 
-    with _importing():
+    with importing():
         from fedsim.common.csv_text import csv_parts
         from fedsim.engine import prediction
         from fedsim.store.result import Run
@@ -186,7 +175,7 @@ def export(
     threshold: ThresholdOption = None,
 ) -> None:
     """Write a run's preprocessing and model as one ONNX file that takes your own columns."""
-    with _importing():
+    with importing():
         from fedsim import api
 
     print(api.export(folder, file, client=client, overrides=overrides or (), threshold=threshold))

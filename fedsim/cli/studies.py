@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedsim.cli.importing import importing
 from fedsim.cli.options import OverridesArgument, ScenarioArgument
 from fedsim.common.errors import InputError
 from fedsim.common.files import from_here
@@ -38,8 +39,9 @@ def submit(
     require_standing(own := Kit.open(kit, "server"))
     document = read_document(scenario, overrides or ())
 
-    from fedsim.deployment.standing import submitting
-    from fedsim.report.wording import command
+    with importing():
+        from fedsim.deployment.standing import submitting
+        from fedsim.report.wording import command
 
     chosen = [] if sites is None else [site.strip() for site in sites.split(",")]
     study = submitting.submit(own, document, name, data, chosen)
@@ -60,15 +62,18 @@ def approve(
     from fedsim.deployment.kit import Kit
     from fedsim.deployment.standing import consent
 
-    found, review = consent.reviewed_study(Kit.open(kit, "site"), study)
-    if digest is not None and (len(digest) < _LEAST_DIGEST or not review.digest.startswith(digest)):
-        raise InputError(f"--digest: that of study {found.name} is {review.digest[:_LEAST_DIGEST]}. Read it again.")
-    print(describe_review(found, review))
-    if digest is None and consent.is_unseen(found, review):
-        consent.note_shown(found, review.digest)
-        raise InputError(f"study {found.name} has changed since it arrived. Read the above, and then approve it again.")
-    consent.decide(found, consent.Decision(is_approval=True, digest=review.digest))
-    print(f"Study {found.name} is approved." + " It cannot run here as things stand." * bool(review.refusal))
+    found = consent.study_to_decide(Kit.open(kit, "site"), study, needs_review=True)
+    review = consent.review_of(found)  # one that was rejected before its review has none
+    present = review.digest if review else found.digest
+    if digest is not None and (len(digest) < _LEAST_DIGEST or not present.startswith(digest)):
+        raise InputError(f"--digest: that of study {found.name} is {present[:_LEAST_DIGEST]}. Read it again.")
+    if review:
+        print(describe_review(found, review))
+    if digest is None and consent.is_unseen(found, present):
+        consent.note_shown(found, present)
+        raise InputError(f"study {found.name} has changed since it arrived. Read it, and then approve it again.")
+    consent.decide(found, consent.Decision(is_approval=True, digest=present))
+    print(f"Study {found.name} is approved." + " It cannot run here as things stand." * bool(review and review.refusal))
 
 
 def reject(
@@ -80,8 +85,8 @@ def reject(
     from fedsim.deployment.kit import Kit
     from fedsim.deployment.standing import consent
 
-    found, review = consent.reviewed_study(Kit.open(kit, "site"), study)
-    consent.decide(found, consent.Decision(is_approval=False, digest=review.digest, reason=reason))
+    found = consent.study_to_decide(Kit.open(kit, "site"), study, needs_review=False)
+    consent.decide(found, consent.Decision(is_approval=False, digest=found.digest, reason=reason))
     print(f"Study {found.name} is rejected.")
 
 
@@ -132,8 +137,8 @@ def serve(
 
     with status_files.running(own.path / RUNS):
         load_ahead(is_wanted(report))
-
-        from fedsim.deployment.standing.server import StandingServer
+        with importing():
+            from fedsim.deployment.standing.server import StandingServer
 
         StandingServer(own, overrides, callbacks, is_wanted(report)).serve(listener)
 
@@ -147,9 +152,9 @@ def take_part(
 
     with status_files.running(own.path / RUNS):
         load_ahead()
-
-        from fedsim.deployment.standing.offers import Offering
-        from fedsim.deployment.standing.site import StandingSite
+        with importing():
+            from fedsim.deployment.standing.offers import Offering
+            from fedsim.deployment.standing.site import StandingSite
 
         StandingSite(own, Offering.checked(own, data, tests, overrides)).serve(connection)
 

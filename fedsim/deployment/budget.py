@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from fedsim.deployment.limits import LEDGER, Cost, Limits
+from fedsim.deployment.limits import LEDGER, MOST_NOISE, Cost, Limits
 from fedsim.scenario.schema import Settings
 from fedsim.transforms.example_level import releases_of
 from fedsim.transforms.privacy.accounting import Accountant, Ledger, Releases
@@ -13,7 +13,7 @@ def cost_of(settings: Settings, rows: int, ordered_noise: float = 0.0) -> Cost:
     """`settings` are resolved. The server may ask for more noise than they have, and never for less."""
     assert settings.privacy and settings.privacy.noise is not None
     rate, steps = releases_of(settings.train, rows)
-    noise = max(settings.privacy.noise, ordered_noise)
+    noise = max(settings.privacy.noise, min(ordered_noise, MOST_NOISE))
     return Cost(noise=noise, rate=rate, steps=steps, accountant=settings.privacy.accountant)
 
 

@@ -47,6 +47,7 @@ class Connection:
         self._heard: Callable[[], None] = lambda: None
         self._last_beat = -math.inf
         """When the server last answered a heartbeat."""
+        self._received = self._unawaited = -math.inf
 
     def test(self) -> None:
         """Raises unless the server answers, its certificate is trusted, and it takes this key and this clock."""
@@ -65,8 +66,7 @@ class Connection:
             while not has_ended.wait(_BEAT_SECONDS):
                 with suppress(httpx.HTTPError, RuntimeError, ValueError):
                     if self._is_active:
-                        self._node.beat()
-                        self._last_beat = time.monotonic()
+                        self._beat()
                         heard()
 
         threading.Thread(target=beat, daemon=True).start()
@@ -76,11 +76,25 @@ class Connection:
             has_ended.set()
             self._node.close()
 
+    def _beat(self) -> None:
+        sent = time.monotonic()
+        try:
+            is_awaited = self._node.beat()
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code == httpx.codes.UNAUTHORIZED:  # a new server knows nothing of the work
+                self._unawaited = sent
+            raise
+        self._last_beat, self._unawaited = time.monotonic(), -math.inf if is_awaited else sent
+
+    def is_withdrawn(self) -> bool:
+        """Whether a heartbeat has shown that the server no longer waits for a reply to its last instruction."""
+        return self._unawaited > self._received
+
     def receive(self) -> tuple[Envelope, Callable[[Envelope, bool], None]]:
         """The next instruction, and the function that sends its reply. That takes whether to insist."""
         while (received := self._persist(self._node.receive)) is None:
             pass
-        message, envelope = received
+        (message, envelope), self._received = received, time.monotonic()
 
         def answer(reply: Envelope, insists: bool) -> None:
             parcel = self._node.wrap(reply, message)

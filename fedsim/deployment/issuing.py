@@ -35,9 +35,13 @@ def in_site_order(names: Sequence[str]) -> list[str]:
     return [by_key[key] for key in in_order(by_key)]
 
 
+def is_name(name: str) -> bool:
+    """That of a site or a study must be safe as a folder's on any system."""
+    return bool(_NAME.fullmatch(name)) and safe_name(name) == name
+
+
 def check_name(name: str, place: str, named: str) -> None:
-    """It must be safe as a folder's on any system."""
-    if not _NAME.fullmatch(name) or safe_name(name) != name:
+    if not is_name(name):
         raise InputError(
             f"{place}: {brief(name)} cannot name {named}. Use up to 64 letters, digits, dots, dashes and "
             "underscores, beginning with a letter or a digit."

@@ -17,6 +17,8 @@ from fedsim.scenario.small_file import read_small_file, validated
 
 ALL_BUILT_IN = "built-in"
 LEDGER = "privacy.sqlite"
+MOST_NOISE = 1e12
+"""As in a scenario. The accountant overflows on far more."""
 
 
 def _known_methods(names: list[str]) -> list[str]:
@@ -33,7 +35,7 @@ Methods = Annotated[Names, AfterValidator(_known_methods)]
 class Cost(BaseModel):
     """What one round of DP-SGD takes from a site's budget."""
 
-    noise: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    noise: Annotated[float, Field(ge=0, le=MOST_NOISE)]
     rate: Annotated[float, Field(gt=0, le=1)]
     steps: Annotated[int, Field(ge=0, lt=2**40)]
     accountant: Literal["prv", "rdp"]
@@ -62,6 +64,7 @@ class Limits(BaseModel):
     confine: bool = True
     may_read: Names = []
     """Files and folders that a confined study may read beside the data."""
+    may_write: Names = []
     network: bool = False
 
     @classmethod

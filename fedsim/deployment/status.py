@@ -85,14 +85,13 @@ def _last_records(path: Path) -> list[dict[str, Any]]:
 
 def _of_site(own: Kit, studies: list[Study]) -> dict[str, Any]:
     runs = own.path / kit.RUNS
-    records = {study.name: record for study in studies if (record := consent.record_of(study))}
-    ordered = sorted((study for study in studies if study.name in records), key=lambda s: records[s.name].nanoseconds)
+    records = sorted(((study, consent.record_of(study)) for study in studies), key=lambda pair: pair[1].nanoseconds)
     progress = status_files.read(runs / PROGRESS, SiteProgress)
     return {
         "site": own.manifest.site,
         "connected": status_files.is_connected(runs),
         "budget": _budget(runs, Limits.read(own.path / kit.LIMITS)),
-        "studies": [_at_site(study, records[study.name]) for study in ordered],
+        "studies": [_at_site(study, record) for study, record in records],
         "run": progress.model_dump() if progress and not own.is_standing else None,
     }
 

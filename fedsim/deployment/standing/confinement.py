@@ -7,6 +7,7 @@ import ctypes
 import os
 import struct
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ _FOR_NETWORK = (
     *("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/etc/gai.conf"),
     *("/etc/ssl/certs", "/etc/pki/tls/certs", "/etc/pki/ca-trust"),
 )
-_DEVICES = "null", "zero", "random", "urandom", "shm", "nvidia*", "dri", "kfd"
+_DEVICES = "null", "zero", "random", "urandom", "nvidia*", "dri", "kfd"
 
 
 def landlock_version() -> int:
@@ -56,6 +57,7 @@ class Confinement:
 
     def enter(self) -> None:
         """It holds for the calling thread, and for the threads and processes that this starts from now on."""
+        assert threading.active_count() == 1, "another thread would stay free, and code can choose what it calls"
         version = landlock_version()
         files, network, scopes = (
             sum(rights for since, rights in table.items() if since <= version)

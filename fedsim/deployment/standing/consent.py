@@ -5,7 +5,7 @@ import logging
 import time
 from contextlib import suppress
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from fedsim.common.errors import InputError
 from fedsim.common.files import write_atomically
@@ -35,6 +35,7 @@ class Review(BaseModel):
     digest: str
     revision: str
     """Of all else that it follows from."""
+    time: float = 0.0
     methods: list[str] = []
     """The strategies, and the client unless it is the strategy's own. Empty while code has not been loaded."""
     deeds: list[str] = []
@@ -53,7 +54,7 @@ class Review(BaseModel):
 class Record(BaseModel):
     """Where a study stands at a site."""
 
-    nanoseconds: int
+    nanoseconds: int = Field(default_factory=time.time_ns)
     """When the site first heard of it."""
     state: State = "waiting"
     remark: str = ""
@@ -80,14 +81,21 @@ def decision_on(study: Study) -> Decision | None:
     return status_files.read(study.folder / DECISION, Decision)
 
 
+def is_rejected(study: Study) -> bool:
+    decision = decision_on(study)
+    return decision is not None and not decision.is_approval and decision.digest == study.digest
+
+
 def review_of(study: Study) -> Review | None:
-    """That of its present content."""
-    review = status_files.read(study.folder / REVIEW, Review)
-    return review if review and review.digest == study.digest else None
+    """That of its present content. One that is damaged is made again."""
+    with suppress(InputError):
+        if (review := status_files.read(study.folder / REVIEW, Review)) and review.digest == study.digest:
+            return review
+    return None
 
 
-def record_of(study: Study) -> Record | None:
-    return status_files.read(study.folder / RECORD, Record)
+def record_of(study: Study) -> Record:
+    return status_files.read(study.folder / RECORD, Record) or Record()
 
 
 def note_shown(study: Study, digest: str) -> None:
@@ -95,14 +103,14 @@ def note_shown(study: Study, digest: str) -> None:
         status_files.write(study.folder / SHOWN, Shown(digest=digest))
 
 
-def reviewed_study(own: Kit, name: str) -> tuple[Study, Review]:
+def study_to_decide(own: Kit, name: str, needs_review: bool) -> Study:
     """One that was submitted a moment ago may still be on its way, so this waits until the site has caught up."""
     require_standing(own)
     runs, started, has_said = own.path / kit.RUNS, time.time(), False
     while True:
         has_caught_up = (runs / CAUGHT_UP).exists() and (runs / CAUGHT_UP).stat().st_mtime > started + _NOTICE_SECONDS
         try:
-            return _reviewed(find_study(own, name))
+            return _decidable(find_study(own, name), needs_review)
         except _Ended:
             raise
         except InputError as error:
@@ -120,21 +128,20 @@ class _Ended(InputError):
     pass
 
 
-def _reviewed(study: Study) -> tuple[Study, Review]:
-    record = record_of(study)
-    if record and record.has_ended:
+def _decidable(study: Study, needs_review: bool) -> Study:
+    if (record := record_of(study)).has_ended:
         raise _Ended(f"study {study.name} is {record.state}, so there is nothing to decide.")
-    if review := review_of(study):
-        return study, review
-    if record and record.state == "without":
+    if review_of(study) or (study.digest and (not needs_review or is_rejected(study))):
+        return study
+    if record.state == "without":
         raise _Ended(f"study {study.name}: {record.remark}")
     raise InputError(f"study {study.name}: this site has not finished reading it. Try again in a moment.")
 
 
-def is_unseen(study: Study, review: Review) -> bool:
+def is_unseen(study: Study, digest: str) -> bool:
     """Whether the operator may have read an earlier content, and not this one."""
     record, shown = record_of(study), status_files.read(study.folder / SHOWN, Shown)
-    return bool(record and record.is_replaced) and shown != Shown(digest=review.digest)
+    return record.is_replaced and shown != Shown(digest=digest)
 
 
 def decide(study: Study, decision: Decision) -> None:

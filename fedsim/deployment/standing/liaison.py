@@ -66,7 +66,8 @@ class Liaison:
                 contact.is_asked, contact.entries = False, None
             if not contact.is_asked and self.is_connected(site):
                 entries = entries_for(site, contact.stances)
-                if entries != contact.entries or now - contact.answered > (_BUSY_SECONDS if entries else _IDLE_SECONDS):
+                is_busy = any(entry.digest for entry in entries)
+                if entries != contact.entries or now - contact.answered > (_BUSY_SECONDS if is_busy else _IDLE_SECONDS):
                     self._post(site, contact, entries)
         for site in self._link.wait([site for site, contact in self.contacts.items() if contact.is_asked], seconds):
             self._take(site, self.contacts[site])

@@ -4,8 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from fedsim.common.errors import InputError
-from fedsim.deployment.issuing import check_name
+from fedsim.deployment.issuing import is_name
 from fedsim.report.wording import one_line
 
 NOTICE, FILE = "notice", "file/"
@@ -14,10 +13,8 @@ MOST_OPEN = 1000
 
 
 def _as_name(name: str) -> str:
-    try:
-        check_name(name, "the name", "a study")
-    except InputError as error:
-        raise ValueError(error) from None
+    if not is_name(name):
+        raise ValueError("it cannot name a study")
     return name
 
 

@@ -5,6 +5,7 @@ from importlib import import_module
 
 from fedsim.common.quiet_opacus import opacus
 
+gc.disable()
 for _name in (
     "fedsim.cli.main",  # a forked process runs the command's own script again
     "fedsim.deployment.rehearsal",
@@ -16,3 +17,4 @@ for _name in (
     import_module(_name)
 opacus()
 gc.freeze()  # else a collection would copy every page that the processes share
+gc.enable()

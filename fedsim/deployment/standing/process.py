@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 from unittest import mock
@@ -34,10 +35,11 @@ def load_ahead(draws_reports: bool = False) -> None:
 class StudyProcess:
     """It calls `work` with its end of `pipe` and with the arguments. Not even a kill of this one leaves it behind."""
 
-    def __init__(self, work: Callable[..., None], *arguments: Any) -> None:
+    def __init__(self, work: Callable[..., None], *arguments: Any, first: Callable[[], None] | None = None) -> None:
+        """`first` is called there while the process has only one thread."""
         self.pipe, other_end = _context.Pipe()
         level = logging.getLogger("fedsim").getEffectiveLevel()
-        self._process = _context.Process(target=_main, args=(level, work, other_end, *arguments))
+        self._process = _context.Process(target=_main, args=(level, first, work, other_end, *arguments))
         with other_end:
             self._process.start()
 
@@ -46,16 +48,42 @@ class StudyProcess:
         code: int | None = self._process.exitcode
         return code
 
+    def received(self, meanwhile: Callable[[], None] = lambda: None) -> bytes | None:
+        """Its next message, or None if it has died. A process that it has started may still hold the pipe open."""
+        with suppress(EOFError, OSError):
+            while not (has_message := self.pipe.poll(0.25)) and self._process.is_alive():
+                meanwhile()
+            if has_message or self.pipe.poll():
+                content: bytes = self.pipe.recv_bytes()
+                return content
+        self._process.join(1)
+        _kill_group(self._process.pid)
+        return None
+
     def stop(self, seconds: float = _SECONDS_TO_STOP) -> None:
         """It has so long to leave its files in order."""
+        if not self._process.is_alive():
+            return
         if seconds:
             self._process.terminate()
             self._process.join(seconds)
+        _kill_group(self._process.pid)
         self._process.kill()
         self._process.join()
 
 
-def _main(level: int, work: Callable[..., None], pipe: Connection, *arguments: Any) -> None:
+def _kill_group(leader: int) -> None:
+    """A study's own processes, such as a loader's workers, would keep their memory and the rows."""
+    if os.name == "posix":
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader, signal.SIGKILL)
+
+
+def _main(
+    level: int, first: Callable[[], None] | None, work: Callable[..., None], pipe: Connection, *arguments: Any
+) -> None:
+    if os.name == "posix":
+        os.setsid()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends this process
     signal.signal(signal.SIGTERM, _interrupt)
     logger = logging.getLogger("fedsim")
@@ -63,6 +91,8 @@ def _main(level: int, work: Callable[..., None], pipe: Connection, *arguments: A
     logger.setLevel(level)
     # `python -m` puts it first, where a module would be found in place of the study's own of that name.
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != os.getcwd()]
+    if first:
+        first()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         work(pipe, *arguments)
@@ -78,4 +108,5 @@ def _end_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent
     parent.join()
+    _kill_group(os.getpid())
     os._exit(1)

@@ -37,6 +37,8 @@ class OpenStudy:
     """By site, why the last try could not go on."""
     revisions: dict[str, str] = field(default_factory=dict)
     """The sites', at that try. Any site's correction may be the one that lets the others agree."""
+    pauses: int = 0
+    """How often a site has stopped it. One that keeps stopping lets the others go first."""
     crashes: int = 0
     words: dict[str, str] = field(default_factory=dict)
     positions: dict[str, Position] = field(default_factory=dict)
@@ -88,14 +90,14 @@ class Queue:
         return known
 
     def end(self, study: Study, outcome: Outcome) -> None:
-        status_files.write(study.folder / OUTCOME, outcome)
+        study.end(outcome)
         self.studies = [each for each in self.studies if each.study != study]
         if outcome.error:
             logger.warning("Study %s has failed: %s", study.name, outcome.error)
 
     def entries_for(self, site: str, stances: Stances) -> list[Entry]:
         entries = [each.entry_for(site, self.is_running(each)) for each in self.studies if each.is_for(site)]
-        for name in stances.studies.keys() - {entry.name for entry in entries}:
+        for name in sorted(stances.studies.keys() - {entry.name for entry in entries}):
             study = Study(self._kit, name)
             if not study.folder.is_dir():
                 entries.append(Entry(name=name, state="cancelled"))
@@ -145,4 +147,5 @@ class Queue:
             return Position.ABSTAINS, "the study began without it"
         if not self._liaison.is_connected(site):  # after the server's own start, a site has some time to come back
             return Position.ABSENT if self._liaison.is_missing(site) else Position.UNDECIDED, _NOT_CONNECTED
-        return position if contact.answers_to > self._last_end else Position.UNDECIDED, words
+        is_outdated = position is Position.READY and contact.answers_to < self._last_end
+        return Position.CONFIRMING if is_outdated else position, words

@@ -13,6 +13,8 @@ class Position(Enum):
 
     READY = auto()
     UNDECIDED = auto()
+    CONFIRMING = auto()
+    """It was ready before the last turn, which may have spent its budget, and is being asked again."""
     ABSENT = auto()
     REFUSES = auto()
     ABSTAINS = auto()
@@ -54,6 +56,6 @@ class Needs:
         if among(required, *refusing) or len(training) - len(among(training, *refusing)) < least:
             return Readiness("refused", [], [])
         is_whole = set(required) <= set(ready) and len(among(training, Position.READY)) >= least
-        if not is_whole or among(sites, Position.UNDECIDED):
+        if not is_whole or among(sites, Position.UNDECIDED) or among([*sites, *others], Position.CONFIRMING):
             return Readiness("waiting", [], [])
         return Readiness("ready", list(sites) if roster else ready, among(others, Position.READY))

@@ -1,7 +1,7 @@
 """A site's review of a study: whether it keeps to the site's limits, and what it would send."""
 
+import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 from fedsim.common.errors import InputError, brief
@@ -15,13 +15,15 @@ from fedsim.deployment.standing.notices import Answer
 from fedsim.deployment.standing.offers import Offering
 from fedsim.deployment.standing.site_process import Job, review_rows
 from fedsim.deployment.standing.study import Study
-from fedsim.deployment.standing.worker import Crashed, Worker, is_confined, job_for
-from fedsim.report.wording import count, one_line
+from fedsim.deployment.standing.worker import Abandoned, Crashed, Worker, is_confined, job_for
+from fedsim.report.wording import count, duration, one_line
 from fedsim.scenario import schema
 from fedsim.scenario.document import Document, read_document
 from fedsim.scenario.schema import Settings
 
 _LISTED = 5
+_LONGEST_REVIEW = 1800.0
+"""In seconds. The site answers nothing else meanwhile."""
 
 
 class _Refused(Exception):
@@ -47,8 +49,8 @@ class Reviewer:
         loads_own_data = schema.validate(self._document().values).data.is_the_clients_own
         return job_for(self.study, self.limits, self.offering, loads_own_data, self.is_approved)
 
-    def review(self, digest: str, revision: str, is_wanted: Callable[[], bool]) -> Review:
-        review = Review(digest=digest, revision=revision)
+    def review(self, review: Review, is_current: Callable[[], bool]) -> Review:
+        """Fills it in. Raises Outdated."""
         try:
             document = self._document()
             with document.locating():
@@ -60,7 +62,7 @@ class Reviewer:
             if floor < DEFAULT_MIN_COUNT and "min_count" not in self.limits.model_fields_set:
                 review.deeds.append(f"lowers the disclosure floor to {floor}")
             if self.is_approved or not names_more:
-                self._add_rows(review, is_wanted)
+                self._add_rows(review, is_current)
             else:
                 review.description += _OF_ANY_CODE
             if names_more:
@@ -99,14 +101,16 @@ class Reviewer:
             option = f"--data {one_line(name)}=FILE" if name else "--data FILE"
             raise _Refused("no-data", f"it asks for {wanted}. To offer that, start this site with {option}.")
 
-    def _add_rows(self, review: Review, is_wanted: Callable[[], bool]) -> None:
-        with ExitStack() as stack:
-            worker = Worker(review_rows, self.job(), is_wanted, review)
-            stack.callback(worker.stop)
-            try:
-                told = worker.message().review or review
-            except Crashed as error:
-                raise _Refused("unable", f"its process failed: {error}.") from None
+    def _add_rows(self, review: Review, is_current: Callable[[], bool]) -> None:
+        worker, deadline = Worker(review_rows, self.job(), is_current, review), time.monotonic() + _LONGEST_REVIEW
+        try:
+            told = worker.message(lambda: time.monotonic() > deadline).review or review
+        except Crashed as error:
+            raise _Refused("unable", f"its process failed: {error}.") from None
+        except Abandoned:
+            raise _Refused("unable", f"loading it took over {duration(_LONGEST_REVIEW)}.") from None
+        finally:
+            worker.stop()
         if not self.is_approved:  # else the study's own code has run there, and might have written them
             review.deeds = told.deeds
         review.methods, review.cost, review.rounds = told.methods, told.cost, told.rounds

@@ -1,8 +1,10 @@
 """The server's hold on the study that runs: its process, its requests to the sites, and its report."""
 
+import pickle
 import threading
 import time
 from contextlib import suppress
+from typing import Any
 
 from fedsim.deployment.standing.process import StudyProcess
 from fedsim.deployment.standing.study import stamps
@@ -33,12 +35,18 @@ class RunningStudy:
         return not self._relay.is_alive()
 
     def _pass_on_calls(self) -> None:
-        pipe = self._process.pipe
-        with suppress(EOFError, OSError):
-            while not isinstance(said := pipe.recv(), Ending):
-                name, arguments = said
-                pipe.send(self.has_newcomers if name == HAS_NEWCOMERS else getattr(self._link, name)(*arguments))
-            self.ending = said
+        with suppress(OSError):
+            while content := self._process.received():
+                if isinstance(said := pickle.loads(content), Ending):  # the coordinator's own process
+                    self.ending = said
+                    return
+                self._process.pipe.send(self._called(*said))
+
+    def _called(self, name: str, arguments: tuple[Any, ...]) -> Any:
+        try:
+            return self.has_newcomers if name == HAS_NEWCOMERS else getattr(self._link, name)(*arguments)
+        except ValueError as error:  # a site's reply cannot be read
+            return error
 
     def keep_report(self) -> None:
         """In a process of its own, so that no round waits for a chart."""

@@ -76,8 +76,8 @@ class StandingServer:
                 self._end(study, outcome)
         elif done := next((each for each in self._queue.studies if each.roster and _has_finished(each.study)), None):
             self._close(done, Outcome(state="finished", sites=done.words))  # also after a kill at its very end
-        elif ready := next((each for each in self._queue.studies if each.readiness.state == "ready"), None):
-            self._start(ready)
+        elif ready := [each for each in self._queue.studies if each.readiness.state == "ready"]:
+            self._start(min(ready, key=lambda each: each.pauses))
 
     def _start(self, study: OpenStudy) -> None:
         _, sites, newcomers = study.readiness
@@ -102,6 +102,7 @@ class StandingServer:
         # A site that could not join stays out while the study goes on.
         self._queue.turn_has_ended(study.stops | stops)
         study.crashes += has_crashed
+        study.pauses += not stops.keys() <= {*running.turn.newcomers}
         if is_open and ending and ending.error:
             self._close(study, Outcome(state="failed", error=ending.error, sites=study.words))
         elif is_open and study.crashes >= _MOST_CRASHES:
@@ -111,16 +112,19 @@ class StandingServer:
             logger.info("Study %s %s.", study.study.name, "is paused" if is_open else "has been stopped")
 
     def _lacks_sites(self, study: OpenStudy, turn: Turn) -> bool:
-        """Until they have all agreed on the data, a quorum does not stand in for any of the turn's sites."""
+        """Until a site has agreed with the others on the data, no quorum stands in for it."""
 
-        def is_lost(site: str) -> bool:
+        def position(site: str) -> Position:
             contact = self._liaison.contacts.get(site)
             is_away = contact and contact.missing_since and time.monotonic() - contact.missing_since > ABSENCE_SECONDS
-            return bool(is_away) or study.positions.get(site) in (None, Position.REFUSES, Position.ABSTAINS)
+            is_out = study.positions.get(site) in (None, Position.REFUSES, Position.ABSTAINS)
+            return Position.ABSENT if is_away or is_out else Position.READY
 
-        sites, quorum = [*turn.sites, *turn.newcomers], study.needs.quorum
-        has_agreed = study.roster and set(sites) <= set(study.roster.sites)
-        return sum(not is_lost(site) for site in sites) < (quorum if quorum and has_agreed else len(sites))
+        positions = {site: position(site) for site in (*turn.sites, *turn.newcomers)}
+        agreed = study.roster.sites if study.roster else []
+        if any(own is Position.ABSENT for site, own in positions.items() if site not in agreed):
+            return True
+        return bool(agreed) and study.needs.readiness(positions, study.roster).state != "ready"
 
     def _close(self, study: OpenStudy, outcome: Outcome) -> None:
         """A study counts as ended only once its report is there."""

@@ -84,7 +84,6 @@ def _tell(pipe: Connection, message: Message) -> None:
 
 def review_rows(pipe: Connection, job: Job, review: Review) -> None:
     """Add to a review what takes the method's code and the rows."""
-    job.enter()
     with held_warnings():
         try:
             review.methods = _methods(job)
@@ -137,9 +136,8 @@ def answer_orders(pipe: Connection, job: Job) -> None:
 
     def charge(cost: Cost) -> bool:
         _tell(pipe, Message(charge=cost))
-        return bool(pipe.recv())
+        return pipe.recv() is True
 
-    job.enter()
     work = None
     while envelope := pipe.recv():
         message = Message()

@@ -2,21 +2,25 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
+from filelock import FileLock
 from pydantic import BaseModel
 
 from fedsim.common.errors import InputError, brief, suggest
 from fedsim.common.files import safe_name
 from fedsim.deployment import kit, status_files
+from fedsim.deployment.issuing import is_name
 from fedsim.deployment.kit import Kit
 
 SUBMITTED, STUDIES, CONTENT = "submitted", "studies", "content"
 MOST_BYTES, MOST_FILES = 512 * 1024**2, 10_000
 SUBMISSION, ROSTER, OUTCOME = "submission.json", "roster.json", "outcome.json"
+_LOCK = "lock"
 
 
 class Cover(BaseModel):
@@ -95,12 +99,22 @@ class Study:
 
     @property
     def outcome(self) -> Outcome | None:
-        return status_files.read(self.folder / OUTCOME, Outcome)
+        try:
+            return status_files.read(self.folder / OUTCOME, Outcome)
+        except InputError as error:
+            return Outcome(state="failed", error=str(error))
+
+    def end(self, outcome: Outcome) -> None:
+        """For the server. If the coordinator has cancelled the study in the meantime, that stands."""
+        with FileLock(self.folder / _LOCK):
+            if not (self.folder / OUTCOME).exists():
+                status_files.write(self.folder / OUTCOME, outcome)
 
     def cancel(self) -> None:
-        if (outcome := self.outcome) and outcome.state != "failed":
-            raise InputError(f"study {self.name} is already {outcome.state}.")
-        status_files.write(self.folder / OUTCOME, Outcome(state="cancelled"))
+        with FileLock(self.folder / _LOCK):
+            if (outcome := self.outcome) and outcome.state != "failed":
+                raise InputError(f"study {self.name} is already {outcome.state}.")
+            status_files.write(self.folder / OUTCOME, Outcome(state="cancelled"))
 
     def retry(self) -> None:
         if (outcome := self.outcome) is None:
@@ -121,8 +135,12 @@ class Study:
 
 def stamps(paths: Iterable[Path]) -> tuple[tuple[str, int, int, int], ...]:
     """It changes whenever one of these files is written, made or removed."""
-    found = ((path, path.stat()) for path in paths if path.exists())
-    return tuple((str(path), each.st_size, each.st_mtime_ns, each.st_ctime_ns) for path, each in found)
+    found = []
+    for path in paths:
+        with suppress(OSError):
+            status = path.stat()
+            found.append((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return tuple(found)
 
 
 @lru_cache(maxsize=1024)
@@ -131,10 +149,10 @@ def _fingerprint(content: Path, stamped: object) -> str:
 
 
 def studies_in(own: Kit) -> list[Study]:
-    """A folder whose name begins with a dot is still being written."""
+    """Other folders are none, such as one that is still being written."""
     folder = own.path / SUBMITTED
     entries = os.scandir(folder) if folder.is_dir() else ()
-    return [Study(own, name) for name in sorted(each.name for each in entries if each.is_dir()) if name[0] != "."]
+    return [Study(own, name) for name in sorted(each.name for each in entries if each.is_dir()) if is_name(name)]
 
 
 def find_study(own: Kit, name: str) -> Study:
@@ -177,6 +195,8 @@ def check_content(sizes: dict[str, int]) -> None:
             f"the study has {len(sizes):,} files of {sum(sizes.values()) / 1024**2:,.0f} MiB together, and the limit "
             f"is {MOST_FILES:,} files and {MOST_BYTES // 1024**2} MiB. Name a large model by its name on the hub."
         )
+    if missing := {kit.SCENARIO, kit.STUDY} - sizes.keys():
+        raise InputError(f"the study has no {min(missing)}.")
     for name in sizes.keys() - {kit.SCENARIO, kit.STUDY}:
         first, *parts = name.split("/")
         is_safe = all(part and safe_name(part) == part and part != "__pycache__" for part in parts)

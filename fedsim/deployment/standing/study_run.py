@@ -16,7 +16,7 @@ from filelock import FileLock
 from fedsim.common.errors import CODE_FAILURES, describe, wording_of
 from fedsim.common.parts import Parts
 from fedsim.core.replies import Failure
-from fedsim.deployment import kit, status_files
+from fedsim.deployment import kit, status_files, wire
 from fedsim.deployment.agreement import Agreement, with_newcomer
 from fedsim.deployment.dispatcher import Dispatcher, Exit, SiteAnswer
 from fedsim.deployment.server import ServerWithoutRows
@@ -72,7 +72,9 @@ class _Parent:
     def __getattr__(self, name: str) -> Any:
         def call(*arguments: Any) -> Any:
             self._pipe.send((name, arguments))
-            return self._pipe.recv()
+            if isinstance(result := self._pipe.recv(), ValueError):
+                raise result
+            return result
 
         return call
 
@@ -88,7 +90,9 @@ class _PausingDispatcher(Dispatcher):
     ) -> dict[str, SiteAnswer]:
         """A site that has stopped needs its operator, and meanwhile other studies can run."""
         answers = super().ask(orders, needed, timeout, tensor_bytes)
-        stops = {site: answer.reason for site, answer in answers.items() if isinstance(answer, Exit)}
+        # The agreement on the data would ask again after any failure, and without end.
+        stopping = Failure if any(order.task == wire.SUMMARISE for order, _ in orders.values()) else Exit
+        stops = {site: answer.reason for site, answer in answers.items() if isinstance(answer, stopping)}
         if stops and sum(not isinstance(answer, Failure) for answer in answers.values()) < needed:
             raise _Paused(stops)
         return answers

@@ -37,8 +37,11 @@ def submit(own: Kit, document: Document, name: str | None = None, data: str = ""
         issuing.check_name(name, "--name", "a study")
     if data:
         issuing.check_name(data, "--data", "the sites' data")
-    if sum(study.outcome is None for study in studies_in(own)) >= MOST_OPEN:
-        raise InputError(f"{own.path}: {MOST_OPEN:,} studies are waiting, which is the limit. Cancel some.")
+    outcomes = [study.outcome for study in studies_in(own)]
+    if sum(not outcome or outcome.state == "failed" for outcome in outcomes) >= MOST_OPEN:
+        raise InputError(
+            f"{own.path}: {MOST_OPEN:,} studies are waiting or have failed, which is the limit. Cancel some."
+        )
     if isinstance(block := document.values.get("data"), dict) and block.get("source") is None:
         block["source"] = AT_THE_SITES  # the coordinator needs no rows
     packed = pack_for_kits(document, invited)

@@ -20,7 +20,7 @@ _ONLY_WORDS = "evaluate", "runtime", "privacy", "partition.column"
 
 def refuse_outside(document: Document) -> None:
     """A relative path stays inside the study's content, because the site's process works in that folder."""
-    settings, data = schema.validate(document.values), document.values["data"]
+    settings, data = schema.validate(document.values), document.values.get("data") or {}
     allowed = {
         "data.source": data.get("source") in (AT_THE_SITES, THE_CLIENTS_OWN),
         "data.test": isinstance(settings.data.test, float | None),

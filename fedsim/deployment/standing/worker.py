@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,12 @@ class Crashed(Exception):
     pass
 
 
-class Withdrawn(Exception):
-    """The operator has rejected the study while its process worked."""
+class Outdated(Exception):
+    """The study, the operator's decision, the limits or a mapping has changed while the process worked."""
+
+
+class Abandoned(Exception):
+    """Nobody waits for the process's answer any more."""
 
 
 def is_confined(limits: Limits) -> bool:
@@ -41,7 +46,8 @@ def job_for(study: Study, limits: Limits, offering: Offering, loads_own_data: bo
     if is_confined(limits):
         readable = [own.content, own.path / kit.LIMITS, *(absolute(path, own.path) for path in limits.may_read)]
         readable += [*mappings_in(own), *(offer.paths if offer else ())]
-        writable, has_network = [scratch, results], is_approved and limits.network
+        writable = [scratch, results, *(absolute(path, own.path) for path in limits.may_write)]
+        has_network = is_approved and limits.network
         if is_approved:  # only then may it load a pretrained model
             (writable if has_network else readable).extend(_model_caches(has_network))
         searched = tuple(offer.searched) if offer else ()
@@ -61,11 +67,12 @@ def _model_caches(is_filled: bool) -> list[Path]:
 
 
 class Worker:
-    def __init__(self, work: Callable[..., None], job: Job, is_wanted: Callable[[], bool], *arguments: Any) -> None:
-        self._scratch, self._is_wanted = job.scratch, is_wanted
+    def __init__(self, work: Callable[..., None], job: Job, is_current: Callable[[], bool], *arguments: Any) -> None:
+        self._scratch, self._is_current = job.scratch, is_current
+        self._owes_reply = False
         shutil.rmtree(job.scratch, ignore_errors=True)
         job.scratch.mkdir(mode=0o700, exist_ok=True)
-        self._process = StudyProcess(work, job, *arguments)
+        self._process = StudyProcess(work, job, *arguments, first=job.enter)
 
     def stop(self) -> None:
         """At once, because a state is whole at every moment."""
@@ -73,33 +80,46 @@ class Worker:
         self._process.pipe.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def message(self) -> Message:
+    def message(self, is_abandoned: Callable[[], bool]) -> Message:
         try:
-            return Message.model_validate_json(self._received())
+            return Message.model_validate_json(self._received(is_abandoned))
         except ValueError:
             raise Crashed("it has written something that is no message") from None
 
-    def answer(self, envelope: Envelope, charge: Callable[[Cost], bool]) -> tuple[Message, Receipt, Parts]:
+    def answer(
+        self, envelope: Envelope, charge: Callable[[Cost], bool], is_abandoned: Callable[[], bool]
+    ) -> tuple[Message, Receipt, Parts]:
+        """Work that was abandoned goes on until the next order, since it may be loading what that needs too."""
+        if self._owes_reply:
+            self._reply(lambda cost: False, is_abandoned)
         self._send(envelope)
-        while cost := (message := self.message()).charge:
-            self._send(charge(cost))
-        reply = Envelope(self._received(), {name: self._received() for name in message.blocks})
+        self._owes_reply = True
+        message, reply = self._reply(charge, is_abandoned)
+        if not self._is_current():
+            raise Outdated
         try:
             return message, *wire.unseal(Receipt, reply)
         except ValueError as error:
             raise Crashed(f"its reply cannot be read: {error}") from None
 
+    def _reply(self, charge: Callable[[Cost], bool], is_abandoned: Callable[[], bool]) -> tuple[Message, Envelope]:
+        while cost := (message := self.message(is_abandoned)).charge:
+            self._send(charge(cost))
+        head, *blocks = (self._received(lambda: False) for _ in range(1 + len(message.blocks)))
+        self._owes_reply = False
+        return message, Envelope(head, dict(zip(message.blocks, blocks, strict=True)))
+
     def _send(self, value: object) -> None:
         with suppress(ConnectionError):  # the next read says how it ended
             self._process.pipe.send(value)
 
-    def _received(self) -> bytes:
-        try:
-            while not self._process.pipe.poll(0.25):
-                if not self._is_wanted():
-                    raise Withdrawn
-            content: bytes = self._process.pipe.recv_bytes()
-        except (EOFError, OSError):
-            self._process.stop(1)
-            raise Crashed(f"it has ended with code {self._process.exit_code}, as it does if memory runs out") from None
+    def _received(self, is_abandoned: Callable[[], bool]) -> bytes:
+        if (content := self._process.received(partial(self._keep_waiting, is_abandoned))) is None:
+            raise Crashed(f"it has ended with code {self._process.exit_code}, as it does if memory runs out")
         return content
+
+    def _keep_waiting(self, is_abandoned: Callable[[], bool]) -> None:
+        if not self._is_current():
+            raise Outdated
+        if is_abandoned():
+            raise Abandoned

@@ -27,5 +27,6 @@
 
 # On Linux a study can read only the data that you offer, and has no network. These widen that, or turn it off.
 # may_read: [/data/images]
+# may_write: [/dev/shm]
 # network: true
 # confine: false

@@ -114,8 +114,10 @@ class _State(InMemoryLinkState):
         return True
 
     def acknowledge_node_heartbeat(self, node_id: int, heartbeat_interval: float) -> bool:
-        self.heard[node_id] = time.monotonic()
-        return True
+        """Flower's nodes ignore the answer. Ours take it for whether the work that they fetched is still wanted."""
+        with self.changed:
+            self.heard[node_id] = time.monotonic()
+            return any(post.is_fetched and not self.is_answered(post) for post in self.posts_to(node_id))
 
     def get_message_ins(self, node_id: int, limit: int | None, *, run_id: int | None = None) -> list[Message]:
         """Hold the request until there is work. A node that asks for work has lost any that it was given."""

@@ -84,10 +84,10 @@ class SuperNode:
         request = ActivateNodeRequest(public_key=self._public_key, heartbeat_interval=HEARTBEAT_MIN_INTERVAL)
         self._node = Node(node_id=self._fleet.ActivateNode(request).node_id)
 
-    def beat(self) -> None:
-        self._fleet.SendNodeHeartbeat(
-            SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=HEARTBEAT_MIN_INTERVAL)
-        )
+    def beat(self) -> bool:
+        """Whether the server still waits for a reply to what it last gave."""
+        request = SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=HEARTBEAT_MIN_INTERVAL)
+        return bool(self._fleet.SendNodeHeartbeat(request).success)
 
     def receive(self) -> tuple[Message, Envelope] | None:
         """The next envelope, if one comes soon. Pieces that the last one had, such as the model, are not fetched."""

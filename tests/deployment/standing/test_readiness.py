@@ -10,6 +10,7 @@ from fedsim.deployment.standing.study import Roster
 LETTERS = {
     "+": Position.READY,
     "?": Position.UNDECIDED,
+    "!": Position.CONFIRMING,
     " ": Position.ABSENT,
     "-": Position.REFUSES,
     "0": Position.ABSTAINS,
@@ -41,6 +42,8 @@ OPEN, CLOSED = (Roster(sites=[*"abc"], closed_because=reason) for reason in (Non
         ("+-+", {"quorum": 2, "test_site": "c"}, None, ("refused", "", "")),
         ("++++", {}, OPEN, ("ready", "abc", "d")),
         ("+++?", {}, OPEN, ("ready", "abc", "")),
+        ("+++!", {}, OPEN, ("waiting", "", "")),
+        ("++!", {"quorum": 2}, None, ("waiting", "", "")),
         ("++++", {}, CLOSED, ("ready", "abc", "")),
         ("++0", {}, OPEN, ("refused", "", "")),
         ("++-", {"quorum": 2}, OPEN, ("ready", "abc", "")),

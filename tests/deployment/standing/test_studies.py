@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 
 import pandas as pd
+import psutil
 import pytest
 import torch
 import yaml
@@ -35,6 +36,7 @@ from fedsim.deployment.kit import Kit
 from fedsim.deployment.standing import queue, server
 from fedsim.deployment.standing.confinement import landlock_version
 from fedsim.deployment.standing.readiness import Position
+from fedsim.deployment.transport.superlink import SuperLink
 
 from deploying import SITES, Threads, make_kits, sent_by, simulate, write_rows
 from support import ROOT, visits, write
@@ -62,6 +64,16 @@ FAILING = """
             assert updates.round.number < 2 or os.path.exists("mended")
             return super().aggregate(updates)
 """
+HANGING = """
+    import os, subprocess, sys, time
+    import fedsim
+
+    class Own(fedsim.Client):
+        def work(self, instruction, state, data):
+            child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+            with open(f"../../../studies/study/child {child.pid}", "w"):
+                time.sleep(600)
+"""
 DYING = """
     import os
     import fedsim
@@ -79,7 +91,7 @@ HOLDING = """
     from fedsim.strategies import FedAvg
 
     class Holding(FedAvg):
-        takes_newcomers = {}
+        reads, takes_newcomers = "sum", {}
 
         def aggregate(self, updates):
             while Path(f"hold {{updates.round.number}}").exists():
@@ -460,6 +472,74 @@ def test_a_study_whose_process_dies_takes_nothing_else_with_it(place, state):
         found = reaches("study", state)
         assert "process" in found["error"] + found["sites"]["b"]
         submit("next"), result("next")
+
+
+@slow
+def test_cancelling_frees_a_site_whose_work_hangs():
+    enrol(limits=IN_ADVANCE)
+    write("own.py", HANGING)
+    with standing():
+        submit("study", FEDAVG | {"client": "./own.py:Own"})
+        approve("study")
+        (mark,) = until(lambda: list(Path("kits/sites/a/studies/study").glob("child *")))
+        child = psutil.Process(int(mark.name.split()[1]))
+        deploy("cancel", SERVER, "study")
+        submit("next"), result("next")
+        assert not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
+
+
+@slow
+def test_a_new_site_takes_the_place_of_a_revoked_one():
+    enrol()
+    with standing("ab") as federation:
+        stop = federation.site("c")
+        go_on = held_in_round(2, FEDAVG | {"rounds": 3, "quorum": 2})
+        stop(), deploy("revoke", "kits", "c"), add_site(federation, visits(90, 7))
+        approve("study", "d")
+        told("study", "d", "has approved")
+        go_on()
+        assert list(result("study").history["dropped"][2]) == ["c"]
+    assert [line["round"] for line in parts_sent("d", "study") if line["task"] == "train"] == [3]
+
+
+@slow
+def test_no_round_is_trained_while_the_ledger_cannot_be_read():
+    enrol()
+    with standing():
+        go_on = held_in_round(1, PRIVATE | {"rounds": 3, "quorum": 2})
+        write("kits/sites/a/runs/privacy.sqlite", "damaged" * 100)
+        go_on()
+        assert result("study").history["clients"].tolist() == [3, 2, 2]
+    assert [line["round"] for line in parts_sent("a", "study") if line["task"] == "train"] == [1]
+
+
+@slow
+def test_a_damaged_file_of_one_study_holds_up_no_other():
+    enrol(limits=IN_ADVANCE)
+    for name in ("decision", "record", "outcome"):
+        submit(name)
+        write(f"{SERVER if name == 'outcome' else 'kits/sites/a'}/submitted/{name}/{name}.json", "{")
+    Path(SERVER, "submitted/study copy").mkdir()
+    with standing():
+        submit("next"), result("next")
+        assert [at_server(name)["state"] for name in ("decision", "record", "outcome")] == ["refused"] * 2 + ["failed"]
+
+
+@slow
+def test_a_reply_past_the_limit_is_left_out(monkeypatch):
+    enrol(limits=IN_ADVANCE)
+    take = SuperLink.take
+
+    def refusing(link, site):
+        envelope = take(link, site)
+        if site == "c" and b'"weights"' in envelope.head:
+            raise ValueError("it is larger than the limit")
+        return envelope
+
+    monkeypatch.setattr(SuperLink, "take", refusing)
+    with standing():
+        submit("study", FEDAVG | {"quorum": 2})
+        assert result("study").history["dropped"][0] == {"c": "its reply cannot be read: it is larger than the limit"}
 
 
 @slow

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from standing import enrol
@@ -27,6 +26,7 @@ from fedsim.scenario.document import read_document
 
 from support import build, contents, write
 
+CONTENT = {"scenario.yaml": "rounds: 1", "study.json": "{}"}
 PACKED = {"data": {"source": AT_THE_SITES, "label": "y"}, "partition": "site", "runtime": "deployment"}
 
 
@@ -53,6 +53,11 @@ PACKED = {"data": {"source": AT_THE_SITES, "label": "y"}, "partition": "site", "
 def test_what_lies_outside_the_study_is_refused(overrides):
     with pytest.raises(InputError, match=r"outside the study|each site decides this"):
         vetting.refuse_outside(read_document(PACKED, overrides))
+
+
+def test_a_scenario_with_no_data_block_is_refused():
+    with pytest.raises(InputError, match="each site decides this"):
+        vetting.refuse_outside(read_document({"client": "supervised"}))
 
 
 def test_the_words_of_a_table_are_taken_for_neither_paths_nor_code():
@@ -103,7 +108,7 @@ def test_what_an_approval_in_advance_covers(allowed, methods, deeds, expected):
 @given(st.lists(st.sampled_from(["files", "..", ".", "", "a.py", "__pycache__", "C:", "a\\b", "nul"]), max_size=4))
 def test_a_name_that_passes_stays_among_the_files_and_counts_in_the_digest(parts):
     try:
-        check_content({"/".join(parts): 1})
+        check_content(dict.fromkeys([*CONTENT, "/".join(parts)], 1))
     except InputError:
         return
     assert parts[0] == "files" and set(parts[1:]) <= {"files", "a.py"} and parts[1:]
@@ -123,20 +128,27 @@ def offered(files, name="study", state="waiting"):
 def test_a_site_writes_no_file_that_the_digest_would_miss(name):
     enrol()
     own = Kit.open(Path("kits/sites/a"))
-    (stance,) = Inbox(own).take(*offered({"scenario.yaml": yaml.safe_dump(PACKED), name: "x"})).values()
-    assert stance.answer == "outside"
+    stances, _ = Inbox(own).take(*offered(CONTENT | {name: "x"}))
+    assert stances["study"].answer == "outside"
     assert [path.name for path in contents(own.path / "submitted")] == ["record.json"]
 
 
-def test_a_study_that_has_ended_is_never_opened_again():
+@pytest.mark.parametrize("blocks", [{}, {f"file/{name}": b"" for name in (*CONTENT, "files" + f"/{'a' * 200}" * 25)}])
+def test_content_that_cannot_be_written_is_refused(blocks):
+    enrol()
+    assert Inbox(Kit.open(Path("kits/sites/a"))).take(offered({})[0], blocks)[0]["study"].answer == "outside"
+
+
+@pytest.mark.parametrize("endings", [["finished"], ["failed", "cancelled"]])
+def test_a_study_that_has_ended_is_never_opened_again(endings):
     enrol()
     inbox = Inbox(own := Kit.open(Path("kits/sites/a")))
-    for state in ("waiting", "finished"):
-        inbox.take(*offered({"scenario.yaml": "rounds: 1"}, state=state))
-    notice, blocks = offered({"scenario.yaml": "rounds: 2"})
-    assert Inbox(own).take(notice, blocks) == {"study": Stance(answer="ended", digest=notice.studies[0].digest)}
+    for state in ("waiting", *endings):
+        inbox.take(*offered(CONTENT, state=state))
+    notice, blocks = offered(CONTENT | {"scenario.yaml": "rounds: 2"})
+    assert Inbox(own).take(notice, blocks)[0] == {"study": Stance(answer="ended", digest=notice.studies[0].digest)}
     assert (Study(own, "study").content / "scenario.yaml").read_text() == "rounds: 1"
-    assert record_of(Study(own, "study")).state == "finished"
+    assert record_of(Study(own, "study")).state == endings[-1]
 
 
 @pytest.mark.parametrize("name", ["../a", "a/b", "", ".hidden"])
@@ -174,5 +186,5 @@ def test_a_confined_process_reaches_only_what_it_is_given():
     allowed += ["__import__('sqlite3')"]
     refused = ["open('other.csv')", "open('home/kit/site.key')", "open('home/rows.csv', 'a')", "open('new', 'w')"]
     refused += ["Path('home/kit/content/a').unlink()", "socket.create_connection(listener.getsockname())"]
-    command = [sys.executable, write("confined.py", CONFINED).name, *allowed, *refused]
+    command = [sys.executable, "-P", write("confined.py", CONFINED).name, *allowed, *refused]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines() == allowed
