@@ -50,7 +50,8 @@ def _at_server(status: Status, in_full: bool) -> Iterable[str]:
     studies, about_the_rest = _latest(status["studies"])
     yield from about_the_rest
     for study in studies:
-        yield f"Study {study['name']}: {study['state']}. {_progress(study, in_full)}"
+        is_next = study["state"] == "waiting" and set(study["sites"].values()) == {ANSWERS["ready"]}
+        yield f"Study {study['name']}: {study['state']}{' for its turn' * is_next}. {_progress(study, in_full)}"
         sites = (item for item in study["sites"].items() if in_full or item[1] != ANSWERS["ready"])
         yield from _indented(f"site {site}: {words}" for site, words in sites)
         yield from _indented(filter(None, [study["error"], f"Digest: {study['digest']}" if in_full else ""]))
@@ -82,10 +83,7 @@ def _folders(run: Status) -> Iterator[str]:
 def _at_site(own: Kit, status: Status, in_full: bool) -> Iterable[str]:
     line = f"connected to {status['address']}" if status["connected"] else f"trying to reach {status['address']}"
     yield f"Site {status['site']} is {line if status['running'] else 'not running'}."
-    budget = status["budget"]
-    spent = "without a bound" if budget["epsilon"] is None else f"{budget['epsilon']:.3g}"
-    ceiling = f" of {budget['max_epsilon']:g}" if budget["max_epsilon"] else ", with no max_epsilon"
-    yield f"Budget spent by DP-SGD: epsilon {spent}{ceiling}, at delta {budget['delta']:g}."
+    yield _budget(status["budget"])
     studies, about_the_rest = _latest(status["studies"])
     yield from about_the_rest
     for found in studies:
@@ -101,6 +99,14 @@ def _at_site(own: Kit, status: Status, in_full: bool) -> Iterable[str]:
         if is_awaited:
             yield f"    To decide: {command('deploy', 'approve', own.path, study.name)}, or `reject` in its place."
         yield from _folders(found)
+
+
+def _budget(budget: Status) -> str:
+    if "error" in budget:
+        return f"No study can run until this is corrected: {budget['error']}"
+    spent = "without a bound" if budget["epsilon"] is None else f"{budget['epsilon']:.3g}"
+    ceiling = f" of {budget['max_epsilon']:g}" if budget["max_epsilon"] else ", with no max_epsilon"
+    return f"Budget spent by DP-SGD: epsilon {spent}{ceiling}, at delta {budget['delta']:g}."
 
 
 def _review(study: Study, review: Review, in_full: bool) -> Iterator[str]:

@@ -73,7 +73,8 @@ def approve(
         consent.note_shown(found, present)
         raise InputError(f"study {found.name} has changed since it arrived. Read it, and then approve it again.")
     consent.decide(found, consent.Decision(is_approval=True, digest=present))
-    print(f"Study {found.name} is approved." + " It cannot run here as things stand." * bool(review and review.refusal))
+    doubt = " The problem above may keep it from running." if review and review.problem else ""
+    print(f"Study {found.name} is approved.{doubt}")
 
 
 def reject(
@@ -115,13 +116,20 @@ def cancel(kit: ServerKit, study: StudyArgument) -> None:
     print(f"Study {found.name} is cancelled.")
 
 
-def retry(kit: ServerKit, study: StudyArgument) -> None:
-    """Put a failed study back in the queue. It goes on from its last round, and keeps its approvals."""
+def retry(
+    kit: ServerKit,
+    study: StudyArgument,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Such as quorum=2, to go on without a site.", show_default=False),
+    ] = None,
+) -> None:
+    """Let a study that has failed or is held up go on from its last round. It keeps its approvals."""
     from fedsim.deployment.kit import Kit
     from fedsim.deployment.standing.study import find_study
 
-    (found := find_study(Kit.open(kit, "server"), study)).retry()
-    print(f"Study {found.name} is in the queue again.")
+    (found := find_study(Kit.open(kit, "server"), study)).retry(overrides or ())
+    print(f"Study {found.name} is in the queue.")
 
 
 # What `deploy server` and `deploy site` do with a standing kit.

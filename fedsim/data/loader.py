@@ -224,7 +224,7 @@ def _without_rows(settings: Settings, document: Document, one: OneSite | None, m
         "evaluate.subgroups": settings.evaluate.subgroups,
         "evaluate.alone": settings.evaluate.alone,
         "data.server": settings.data.server_has_rows,
-        **{mapping.origin: not mapping.is_empty for mapping in mappings},
+        **{mapping.origin: not mapping.is_empty for mapping in mappings if not one},  # a site has it for other runs
     }
     if key := next((key for key, is_set in needing_rows.items() if is_set), settings.data.fold_key):
         raise SettingError(key, "the clients load their own data, so fedsim can prepare no rows for it. Remove it.")

@@ -26,6 +26,7 @@ from fedsim.scenario import yaml_text
 _TO_CELSIUS, _TO_FAHRENHEIT = (5 / 9, -160 / 9), (1.8, 32.0)
 _ALIKE = 0.6
 _MOST_NAMED = 12
+_MERGING = ", under the headings that it already has, and in place of any for the same columns"
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def worded(advice: Iterable[tuple[SiteMapping | None, Advice]]) -> str:
         keys = " and ".join(f"{KEY}.{site}" for site in inline)
         places.append((f"the scenario's data block, as {keys}", list(inline), {"mappings": inline}))
     for place, sites, block in places:
-        merging = "" if all(mappings[site].is_empty for site in sites) else ", in place of any for the same columns"
+        merging = "" if all(mappings[site].is_empty for site in sites) else _MERGING
         lines = "".join(f"\n  {line}" for line in yaml_text.dump(block).splitlines())
         text += f"\nAdd these lines to {place}{merging}:{lines}"
     return text

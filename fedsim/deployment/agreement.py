@@ -11,10 +11,12 @@ from fedsim.core.replies import Failure
 from fedsim.data.federated import FederationInfo
 from fedsim.data.federated_statistics import Summaries
 from fedsim.data.loader import Loaded
+from fedsim.data.own_code import data_plugins
 from fedsim.data.summaries import UNNAMED_CLASS
 from fedsim.deployment import wire
 from fedsim.deployment.dispatcher import Dispatcher
 from fedsim.deployment.wire import Facts, Progress, Terms
+from fedsim.scenario.document import Document
 from fedsim.scenario.schema import Settings
 from fedsim.transforms.privacy.masking import ADVERTISE, SumFailed
 from fedsim.transforms.privacy.summing import secure_sum
@@ -40,12 +42,15 @@ class Agreement(BaseModel):
         """Those that train."""
         return [*self.terms.sites, *self.terms.joined]
 
-    def loaded(self, settings: Settings, *_: Any) -> Loaded:
+    def loaded(self, settings: Settings, document: Document, *_: Any) -> Loaded:
         dtype = torch.int64 if self.facts.is_integer else getattr(torch, settings.runtime.precision)
         info = FederationInfo(self.facts.preparation, dtype, self.rows, settings.seed)
         info.defaults = self.facts.defaults
         data = type(settings.data).model_validate(settings.data.model_dump() | self.facts.resolved)
-        return Loaded(info, data, settings.partition, {})
+        code = data_plugins(settings.data, document)  # so that the run's folder finds it from anywhere
+        data = data.model_copy(update={key: plugin.resolved for key, plugin in code.items()})
+        digests = {path: digest for plugin in code.values() for path, digest in plugin.digests().items()}
+        return Loaded(info, data, settings.partition, digests)
 
 
 def agree(dispatcher: Dispatcher, run: str, sites: list[str], is_secure: bool) -> Agreement:

@@ -129,7 +129,7 @@ class OwnRows:
 
 def _own_mapping(own: Kit, given: Path | None, limits: Limits) -> SiteMapping:
     site, path = own.manifest.site, given or own.path / kit.MAPPING
-    mapping = SiteMapping.read(site, path) if given or path.exists() else SiteMapping.none_in(site, path)
+    mapping = SiteMapping.read(site, path) if path.exists() else SiteMapping.none_in(site, path)
     allowed = mapping.only(lambda name: limits.allows(name, mapping.source_of(name)))
     return replace(allowed, usual=tuple(own.manifest.columns))
 

@@ -84,7 +84,7 @@ def _simulated_columns(document: Document, settings: Settings) -> list[str]:
     try:
         federation = build_federation(document)
     except InputError as error:
-        logger.warning("The kits do not list the columns, because a simulation would stop here: %s", error)
+        logger.warning("On these rows the scenario would stop, and so it may at the sites: %s", error)
         return []
     for key, problem in federation.pool.needs:
         logger.warning("A site with rows like these will stop. %s: %s", key, problem)

@@ -98,7 +98,9 @@ class Rehearsal(Server):
         if source is not None:
             agreement = agree(self.dispatcher, _RUN, clients, federation.settings.has_secure_sum)
             self.terms = agreement.terms
-            if _outline(agreement.loaded(federation.settings).partition) != _outline(federation.data):
+            if _outline(agreement.loaded(federation.settings, federation.document).partition) != _outline(
+                federation.data
+            ):
                 raise RunError(
                     "the sites prepare their rows otherwise than a simulation does. "
                     "State the columns' kinds in data.text and data.categorical."

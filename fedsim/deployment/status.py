@@ -26,7 +26,7 @@ def status_of(own: Kit, study: str | None = None) -> dict[str, Any]:
     studies = studies_in(own) if study is None else [find_study(own, study)]
     is_running = status_files.is_running(own.path / kit.RUNS)
     found = {"role": own.manifest.role, "address": own.manifest.address, "running": is_running}
-    return found | (_of_site(own, studies) if own.manifest.site else _of_server(own, studies, is_running))
+    return found | (_of_site(own, studies, is_running) if own.manifest.site else _of_server(own, studies, is_running))
 
 
 def _of_server(own: Kit, studies: list[Study], is_running: bool) -> dict[str, Any]:
@@ -83,39 +83,41 @@ def _last_records(path: Path) -> list[dict[str, Any]]:
     return [record for record in records if isinstance(record, dict) and "round" in record]
 
 
-def _of_site(own: Kit, studies: list[Study]) -> dict[str, Any]:
+def _of_site(own: Kit, studies: list[Study], is_running: bool) -> dict[str, Any]:
     runs = own.path / kit.RUNS
     records = sorted(((study, consent.record_of(study)) for study in studies), key=lambda pair: pair[1].nanoseconds)
     progress = status_files.read(runs / PROGRESS, SiteProgress)
     return {
         "site": own.manifest.site,
         "connected": status_files.is_connected(runs),
-        "budget": _budget(runs, Limits.read(own.path / kit.LIMITS)),
-        "studies": [_at_site(study, record) for study, record in records],
+        "budget": _budget(own),
+        "studies": [_at_site(study, record, is_running) for study, record in records],
         "run": progress.model_dump() if progress and not own.is_standing else None,
     }
 
 
-def _budget(runs: Path, limits: Limits) -> dict[str, Any]:
-    """An epsilon of None has no bound, because a study had no noise."""
-    epsilon = 0.0
-    if (runs / LEDGER).exists():
-        from fedsim.deployment.budget import Budget  # it loads torch
+def _budget(own: Kit) -> dict[str, Any]:
+    """An epsilon of None has no bound, because a study had no noise. Limits with a mistake in them give `error`."""
+    runs, epsilon = own.path / kit.RUNS, 0.0
+    try:
+        limits = Limits.read(own.path / kit.LIMITS)
+        if (runs / LEDGER).exists():
+            from fedsim.deployment.budget import Budget  # it loads torch
 
-        epsilon = Budget(runs, limits).epsilon()
-    return {
-        "epsilon": epsilon if math.isfinite(epsilon) else None,
-        "max_epsilon": limits.max_epsilon,
-        "delta": limits.delta,
-    }
+            epsilon = Budget(runs, limits).epsilon()
+    except InputError as error:
+        return {"error": str(error)}
+    spent = epsilon if math.isfinite(epsilon) else None
+    return {"epsilon": spent, "max_epsilon": limits.max_epsilon, "delta": limits.delta}
 
 
-def _at_site(study: Study, record: consent.Record) -> dict[str, Any]:
+def _at_site(study: Study, record: consent.Record, is_running: bool) -> dict[str, Any]:
     review, progress = consent.review_of(study), status_files.read(study.folder / PROGRESS, SiteProgress)
+    state = _state_at_site(study, record, review)
     has_result = (study.results / kit.SCENARIO).exists()
     return {
         "name": study.name,
-        "state": _state_at_site(study, record, review),
+        "state": "approved" if state == "running" and not is_running else state,
         "digest": study.digest,
         "approved_by": record.approved_by,
         "remark": record.remark,
@@ -137,6 +139,6 @@ def _state_at_site(study: Study, record: consent.Record, review: consent.Review 
         return "left out" if record.state == "without" else record.state
     if record.answer in ("waiting", "changed", "rejected"):
         return "approved" if decision else AWAITS_APPROVAL if review else "arriving"
-    if record.answer != "ready":
+    if record.answer != "ready" or record.problem:
         return "refused"
-    return "stopped" if record.problem else "running" if record.state == "running" else "approved"
+    return "running" if record.state == "running" else "approved"

@@ -49,10 +49,13 @@ class Trial:
             *_replies(federation),
         ]
         others = "" if rows.only_tests else f"{self.train_rows:,} training, {validation:,} validation and "
+        data = federation.settings.data
+        outcomes = list(filter(None, [data.label, data.time, *data.targets]))
         subgroups = federation.data.preparation.subgroups
         return [
             f"Data: {others}{test:,} test rows in {rows.origin}.",
             f"Columns read: {', '.join(map(repr, columns_read(federation))) or 'none'}.",
+            *([f"Outcome: {', '.join(map(repr, outcomes))}."] if outcomes else ()),
             *(f"Mapped: {line}." for line in rows.mapping.describe()),
             *(["This site only tests the model of the others."] if rows.only_tests else of_training),
             "In an evaluation:",

@@ -25,7 +25,7 @@ Token = Annotated[str, Field(pattern=r"^[0-9a-f-]{0,64}$")]
 Count = Annotated[int, Field(ge=0, lt=2**40)]
 ErrorCode = Literal[
     "failed", "diverged", "unfit", "mismatch", "lost", "limit", "range", "withheld", "unlisted", "differs",
-    "refused", "crashed",
+    "refused", "crashed", "unusable",
 ]  # fmt: skip
 ERRORS: dict[ErrorCode, str] = {
     "failed": "its work failed, and only the site's own output says why",
@@ -38,11 +38,12 @@ ERRORS: dict[ErrorCode, str] = {
     "withheld": WITHHELD,
     "differs": "it writes a column in other units or codes than the rest, and the site's own output names it",
     "unlisted": "it has a label that no site may name, unless the scenario lists it in data.classes",
-    "refused": "it has not agreed to this study as it is now",
+    "unusable": "the scenario's method, model or code fails there, and only the site's own output says why",
+    "refused": "it does not take part as things stand, and the site's own output says why",
     "crashed": "its process for this study has ended, and only the site's own output says why",
 }
 """All that a site can say of a failure. An exception's text might quote a row."""
-STOPPING: tuple[ErrorCode, ...] = ("unfit", "mismatch", "lost", "unlisted", "differs", "refused", "crashed")
+STOPPING: tuple[ErrorCode, ...] = ("unfit", "mismatch", "lost", "unlisted", "differs", "refused", "crashed", "unusable")
 """After these a site does no more for the run until its operator has corrected the error."""
 _INLINE_BYTES = 2048
 

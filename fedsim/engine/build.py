@@ -155,6 +155,9 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     if settings.data.is_the_clients_own and not spec.loads_own_data:
         raise SettingError("data", NO_DATA)
     loaded, model_plugin, model = _rows_and_model(settings, document, spec, load, model_plugin, encoder)
+    if any(map(torch.nn.parameter.is_lazy, model.module.parameters())):
+        problem = "it has lazy layers that no batch has run through, as none can at a real server under your own task"
+        raise SettingError("model", f"{problem}. Give their sizes, for which your class may take `inputs`.")
     loaded = with_server_source(loaded, settings, document, encoder, spec.as_written)
     data = cast(Partition, loaded.partition).shared() if spec.shares_rows else loaded.partition
     settings.clients_per_round = cohort = _cohort_size(settings, len(data.clients))

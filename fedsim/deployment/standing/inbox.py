@@ -51,10 +51,9 @@ class Inbox:
         for entry in notice.studies:
             if entry.name not in self._states and (entry.state not in _OPEN or len(self._states) >= MOST_OPEN):
                 continue
+            enclosed = blocks if entry.name == notice.enclosed else None
             try:
-                answer = self._take(
-                    Study(self._kit, entry.name), entry, blocks if entry.name == notice.enclosed else None
-                )
+                answer = self._take(Study(self._kit, entry.name), entry, enclosed)
             except InputError as error:
                 warn_once(f"Study {entry.name} cannot run here: {error}")
                 answer = "unable"
@@ -62,9 +61,8 @@ class Inbox:
                 stances[entry.name] = Stance(answer=answer, digest=entry.digest)
             if answer == "waiting" and entry.state != "without":
                 wanted = wanted or entry.name
-        return {
-            name: Stance(answer="waiting") for name, state in self._states.items() if state == "failed"
-        } | stances, wanted
+        failed = {name: Stance(answer="waiting") for name, state in self._states.items() if state == "failed"}
+        return failed | stances, wanted
 
     def _take(self, study: Study, entry: Entry, blocks: Mapping[str, bytes] | None) -> Answer | None:
         if (record := record_of(study)).has_ended:  # its approval is used up, and its results stay as they are

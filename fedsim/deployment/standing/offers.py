@@ -47,10 +47,9 @@ class Offer:
     def _patterns(self) -> list[Path]:
         return [Path(source) for source in self.sources if os.path.isabs(source)]
 
-    def mapping(self, own: Kit) -> Path | None:
-        """Its own file, if it has one in place of the site's."""
-        path = own.path / f"mapping.{self.name}.yaml"
-        return path if self.name and path.exists() else None
+    def mapping(self, own: Kit) -> Path:
+        """Each has its own, because a column of one name may have other units in another file."""
+        return own.path / (f"mapping.{self.name}.yaml" if self.name else kit.MAPPING)
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 from fedsim.common.errors import InputError
 from fedsim.data.spelling import finder
-from fedsim.deployment import kit, status_files
+from fedsim.deployment import kit
 from fedsim.deployment.issuing import in_site_order
 from fedsim.deployment.kit import Kit
 from fedsim.deployment.standing.liaison import Liaison
 from fedsim.deployment.standing.notices import ANSWERS, Answer, Entry, Stances, State
 from fedsim.deployment.standing.readiness import Needs, Position, Readiness
-from fedsim.deployment.standing.study import OUTCOME, SUBMISSION, Outcome, Roster, Study, Submission, studies_in
+from fedsim.deployment.standing.study import OUTCOME, Outcome, Roster, Study, Submission, studies_in
 from fedsim.scenario import schema
 from fedsim.scenario.document import read_document
 
@@ -76,11 +76,10 @@ class Queue:
         self.studies = sorted(found, key=lambda each: each.submission.nanoseconds)
 
     def _opened(self, study: Study, known: OpenStudy | None) -> OpenStudy:
-        if not known or known.digest != study.digest:
-            if (submission := status_files.read(study.folder / SUBMISSION, Submission)) is None:
-                raise InputError(f"{study.folder}: it has no {SUBMISSION}. Submit the study again.")
-            digest, sites = study.digest, study.cover.sites
-            with (document := read_document(study.content / kit.SCENARIO, self._overrides)).locating():
+        submission, digest = study.submission, study.digest
+        if not known or (known.submission, known.digest) != (submission, digest):
+            sites, overrides = study.cover.sites, [*self._overrides, *submission.overrides]
+            with (document := read_document(study.content / kit.SCENARIO, overrides)).locating():
                 settings = schema.validate(document.values)
             tested = settings.data.test_site
             test_site = next((site for site in sites if finder([site])(tested) == 0), tested) if tested else None
@@ -135,7 +134,7 @@ class Queue:
 
     def _standing(self, study: OpenStudy, site: str) -> tuple[Position, str]:
         if (contact := self._liaison.contacts.get(site)) is None:
-            return Position.REFUSES, "its key is revoked"
+            return Position.REFUSES, "its key is revoked, and only a quorum lets the study go on without it"
         stance = contact.stances.studies.get(study.study.name)
         answer = stance.answer if stance and stance.digest == study.digest else "waiting"
         position, words = _POSITIONS.get(answer, Position.REFUSES), ANSWERS[answer]

@@ -102,20 +102,24 @@ class Reviewer:
             raise _Refused("no-data", f"it asks for {wanted}. To offer that, start this site with {option}.")
 
     def _add_rows(self, review: Review, is_current: Callable[[], bool]) -> None:
-        worker, deadline = Worker(review_rows, self.job(), is_current, review), time.monotonic() + _LONGEST_REVIEW
+        blank = Review(digest=review.digest, revision=review.revision)
+        worker, deadline = Worker(review_rows, self.job(), is_current, blank), time.monotonic() + _LONGEST_REVIEW
         try:
-            told = worker.message(lambda: time.monotonic() > deadline).review or review
+            told = worker.message(lambda: time.monotonic() > deadline).review or blank
         except Crashed as error:
             raise _Refused("unable", f"its process failed: {error}.") from None
         except Abandoned:
             raise _Refused("unable", f"loading it took over {duration(_LONGEST_REVIEW)}.") from None
         finally:
             worker.stop()
-        if not self.is_approved:  # else the study's own code has run there, and might have written them
-            review.deeds = told.deeds
+        review.deeds += told.deeds
         review.methods, review.cost, review.rounds = told.methods, told.cost, told.rounds
         review.shares, review.problem = told.shares, told.problem
         review.description += told.description or _OF_ANY_CODE
+        if told.deeds and is_confined(self.limits) and not self.limits.network:
+            review.description.append(
+                f"A model must be in this machine's cache, unless {kit.LIMITS} has `network: true`."
+            )
         if told.refusal:
             review.refusal, review.problem = "unable", with_hint(told.problem, self.limits)
 
@@ -125,7 +129,8 @@ class Reviewer:
         if settings.privacy_level != "example" and not covers(self.limits.without_epsilon, review):
             limits = self.study.kit.path / kit.LIMITS
             problem = f"{limits} has max_epsilon, and the study has no `privacy.level: example`"
-            raise _Refused("no-epsilon", f"{problem}. `without_epsilon` there can list built-in methods to exempt.")
+            exempting = "" if review.deeds else " `without_epsilon` there can list built-in methods to exempt."
+            raise _Refused("no-epsilon", f"{problem}.{exempting}")
         if settings.privacy_level == "example" and review.problem and not review.cost:
             raise _Refused("unable", f"its epsilon cannot be worked out. {review.problem}")
 
@@ -133,6 +138,7 @@ class Reviewer:
         """What the scenario says, with no code loaded."""
         cover, privacy = self.study.cover, settings.privacy
         parts = {"strategy": settings.strategy.name, "client": settings.client.name, "model": settings.model.name}
+        parts["from"] = (settings.model.model_extra or {}).get("path")
         method = ", ".join(f"{part} {name}" for part, name in parts.items() if name)
         protection = {
             None: "none. Model updates are sent as they are",

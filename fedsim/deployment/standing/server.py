@@ -21,8 +21,8 @@ from fedsim.deployment.standing.process import StudyProcess
 from fedsim.deployment.standing.queue import OpenStudy, Queue
 from fedsim.deployment.standing.readiness import Position
 from fedsim.deployment.standing.running_study import RunningStudy
-from fedsim.deployment.standing.study import Outcome, Study
-from fedsim.deployment.standing.study_run import OWN_KEYS, Turn, draw_report
+from fedsim.deployment.standing.study import SERVER_KEYS, Outcome, Study
+from fedsim.deployment.standing.study_run import Turn, draw_report
 from fedsim.deployment.status_files import ServerStatus, SiteStatus, StudyStatus
 from fedsim.engine.observer import build_callbacks
 from fedsim.store.folder import SUMMARY, holds_checkpoint
@@ -41,7 +41,7 @@ class StandingServer:
         self, own: Kit, overrides: Sequence[str] = (), callbacks: Sequence[str] = (), has_reports: bool = True
     ) -> None:
         check_credentials(own)
-        kit.check_overrides(overrides, OWN_KEYS)
+        kit.check_overrides(overrides, SERVER_KEYS)
         build_callbacks(callbacks)
         self._kit, self._overrides, self._callbacks = own, tuple(overrides), tuple(callbacks)
         self._has_reports = has_reports
@@ -81,7 +81,8 @@ class StandingServer:
 
     def _start(self, study: OpenStudy) -> None:
         _, sites, newcomers = study.readiness
-        turn = Turn(study.study, study.submission.server_rows, sites, newcomers, self._overrides, self._callbacks)
+        overrides = (*self._overrides, *study.submission.overrides)
+        turn = Turn(study.study, study.submission.server_rows, sites, newcomers, overrides, self._callbacks)
         action = "goes on" if study.roster else "begins"
         logger.info("Study %s %s, with %s.", study.study.name, action, ", ".join(sites))
         study.revisions = self._queue.revisions(study)
@@ -90,7 +91,7 @@ class StandingServer:
     def _watch(self, running: RunningStudy) -> None:
         study = self._queue.running
         assert study
-        is_open = any(each is study for each in self._queue.studies)  # else it is cancelled, or has other content
+        is_open = any(each is study for each in self._queue.studies)  # else it is cancelled, or has changed
         if not running.has_ended and is_open and not self._lacks_sites(study, running.turn):
             running.has_newcomers = not {*study.readiness.newcomers} <= {*running.turn.newcomers}
             running.keep_report()

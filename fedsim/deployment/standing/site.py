@@ -70,9 +70,9 @@ class StandingSite:
             order = wire.head_of(envelope)
             if order.version != __version__:
                 return self._mismatch(f"the server has fedsim {order.version[:20]!r}, and this site {__version__}")
-            notice = (
-                Notice.model_validate(wire.unseal(Order, envelope).parts.get(NOTICE)) if order.task == NOTICE else None
-            )
+            notice = None
+            if order.task == NOTICE:
+                notice = Notice.model_validate(wire.unseal(Order, envelope).parts.get(NOTICE))
         except ValueError:
             return self._mismatch("it cannot read the server's messages")
         if notice is None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from fedsim.common.errors import CODE_FAILURES, InputError, held_warnings, wording_of
+from fedsim.common.errors import CODE_FAILURES, InputError, SettingError, held_warnings, wording_of
 from fedsim.common.trust import Untrusted, trust_only
 from fedsim.deployment import kit, wire
 from fedsim.deployment.budget import cost_of
@@ -33,6 +33,8 @@ from fedsim.scenario import schema
 from fedsim.scenario.document import read_document
 from fedsim.transforms.example_level import ExampleLevel
 from fedsim.transforms.privacy.accounting import Releases
+
+_OF_THE_METHOD = "strategy", "client", "model", "train", "server", "privacy", "transforms", "data.task"
 
 
 @dataclass(frozen=True)
@@ -146,12 +148,19 @@ def answer_orders(pipe: Connection, job: Job) -> None:
             with writing(job.results):
                 reply, message.progress = _answered(work, envelope), work.progress
         except CODE_FAILURES as error:
-            receipt = work.receipt_for(error) if work and isinstance(error, InputError) else Receipt(error="unfit")
-            reply, message.problem = wire.seal(receipt, {}), _in_words(error)
+            reply, message.problem = wire.seal(_receipt_for(error, work), {}), _in_words(error)
         message.blocks = list(reply.blocks)
         _tell(pipe, message)
         for content in (reply.head, *reply.blocks.values()):
             pipe.send_bytes(content)
+
+
+def _receipt_for(error: BaseException, work: SiteWork | None) -> Receipt:
+    """The coordinator cannot see the error, and should at least know whether to look at the study."""
+    cause = error.__cause__
+    if not isinstance(error, InputError) or (isinstance(cause, SettingError) and cause.key.startswith(_OF_THE_METHOD)):
+        return Receipt(error="unusable")
+    return work.receipt_for(error) if work else Receipt(error="unfit")
 
 
 def _answered(work: SiteWork, envelope: Envelope) -> Envelope:

@@ -1,7 +1,7 @@
 """A study in a kit: its content, which the server and the sites hold alike, and what each of them notes beside it."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -20,6 +20,8 @@ from fedsim.deployment.kit import Kit
 SUBMITTED, STUDIES, CONTENT = "submitted", "studies", "content"
 MOST_BYTES, MOST_FILES = 512 * 1024**2, 10_000
 SUBMISSION, ROSTER, OUTCOME = "submission.json", "roster.json", "outcome.json"
+SERVER_KEYS = "quorum", "runtime.timeout", "runtime.threads", "runtime.device"
+"""The settings that a standing server may give a study."""
 _LOCK = "lock"
 
 
@@ -43,6 +45,8 @@ class Submission(BaseModel):
     is_restricted: bool
     """Whether it is for the sites of its cover alone, and for none that is added."""
     server_rows: str | list[str] | dict[str, Any] | None = None
+    overrides: list[str] = []
+    """From `fedsim deploy retry`."""
 
 
 class Roster(BaseModel):
@@ -94,6 +98,12 @@ class Study:
         return cover
 
     @property
+    def submission(self) -> Submission:
+        if (submission := status_files.read(self.folder / SUBMISSION, Submission)) is None:
+            raise InputError(f"{self.folder}: it has no {SUBMISSION}. Submit the study again.")
+        return submission
+
+    @property
     def roster(self) -> Roster | None:
         return status_files.read(self.folder / ROSTER, Roster)
 
@@ -116,12 +126,16 @@ class Study:
                 raise InputError(f"study {self.name} is already {outcome.state}.")
             status_files.write(self.folder / OUTCOME, Outcome(state="cancelled"))
 
-    def retry(self) -> None:
-        if (outcome := self.outcome) is None:
-            raise InputError(f"study {self.name} is still in the queue. `fedsim deploy status` says what it waits for.")
-        if outcome.state != "failed":
+    def retry(self, overrides: Sequence[str] = ()) -> None:
+        """The settings are those that only the server uses, so no site need approve again."""
+        kit.check_overrides(overrides, SERVER_KEYS)
+        if (outcome := self.outcome) and outcome.state != "failed":
             raise InputError(f"study {self.name} is {outcome.state}, and only a failed one goes on. Submit it again.")
-        (self.folder / OUTCOME).unlink()
+        if not (outcome or overrides):
+            raise InputError(f"study {self.name} is still in the queue. To go on without a site, add such as quorum=2.")
+        (submission := self.submission).overrides.extend(overrides)
+        status_files.write(self.folder / SUBMISSION, submission)
+        (self.folder / OUTCOME).unlink(missing_ok=True)
 
     def as_kit(self, **manifest: Any) -> Kit:
         """As if the kit had been made with this study. Its paths hold in any working folder."""
@@ -176,8 +190,7 @@ def prospects_of_newcomer(server: Kit, site: str) -> list[str]:
     """Which studies a site that has just been added can join."""
     lines = []
     for study in studies_in(server):
-        submission = status_files.read(study.folder / SUBMISSION, Submission)
-        if study.outcome or not submission or submission.is_restricted:
+        if study.outcome or study.submission.is_restricted:
             continue
         if (roster := study.roster) is None:
             lines.append(f"Site {site} joins study {study.name} if it is connected when that begins.")

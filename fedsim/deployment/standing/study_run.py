@@ -20,7 +20,7 @@ from fedsim.deployment import kit, status_files, wire
 from fedsim.deployment.agreement import Agreement, with_newcomer
 from fedsim.deployment.dispatcher import Dispatcher, Exit, SiteAnswer
 from fedsim.deployment.server import ServerWithoutRows
-from fedsim.deployment.standing.study import ROSTER, Roster, Study
+from fedsim.deployment.standing.study import ROSTER, SERVER_KEYS, Roster, Study
 from fedsim.deployment.transport.envelopes import Link
 from fedsim.deployment.wire import Order
 from fedsim.engine.observer import Observer, Watched
@@ -31,8 +31,6 @@ from fedsim.store.result import Run
 
 logger = logging.getLogger("fedsim")
 
-OWN_KEYS = "quorum", "runtime.timeout", "runtime.threads", "runtime.device"
-"""The settings that a standing server may give all its studies."""
 HAS_NEWCOMERS = "has_newcomers"
 """What the process may ask beside the methods of a `Link`."""
 _LINE_SECONDS = 10.0
@@ -156,7 +154,7 @@ def run_study(pipe: Connection, turn: Turn) -> None:
     study, parent = turn.study, _Parent(pipe)
     try:
         with FileLock(study.kit.path / kit.RUNS / "study.lock"):  # that of a killed server may live a moment longer
-            document = study.as_kit().document(turn.overrides, OWN_KEYS)
+            document = study.as_kit().document(turn.overrides, SERVER_KEYS)
             observer = Watched(_Rounds(study.name, parent), turn.callbacks)
             run_document(document, study.results, True, observer, None, _StudyServer(turn, cast(Link, parent)))
         ending = Ending()

@@ -24,6 +24,7 @@ from fedsim.deployment.standing.study import (
     studies_in,
 )
 from fedsim.deployment.standing.vetting import refuse_outside
+from fedsim.deployment.status_files import ServerStatus
 from fedsim.scenario.document import Document, read_document
 
 logger = logging.getLogger("fedsim")
@@ -47,6 +48,9 @@ def submit(own: Kit, document: Document, name: str | None = None, data: str = ""
     packed = pack_for_kits(document, invited)
     if packed.mappings:
         logger.warning("data.mappings is left aside: each site keeps its own in %s.", kit.MAPPING)
+    told = status_files.read(own.path / kit.RUNS / status_files.STATUS, ServerStatus) or ServerStatus()
+    if data and (offered := {name for site in told.sites.values() for name in site.data}) and data not in offered:
+        logger.warning("No site offers %r at present. %s", data, suggest(data, sorted(offered)))
     study = _unused(own, name, document.name)
     with issuing.new_folder(study.folder, "Submit it again") as made:
         issuing.write_content(made / CONTENT, packed)

@@ -74,6 +74,19 @@ HANGING = """
             with open(f"../../../studies/study/child {child.pid}", "w"):
                 time.sleep(600)
 """
+TASK = """
+    import fedsim, torch
+
+    class Own(fedsim.Task):
+        def loss(self, model, batch):
+            return torch.nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+        def predict(self, model, batch):
+            return model(batch[0])
+
+    def lazy():
+        return torch.nn.LazyLinear(2)
+"""
 DYING = """
     import os
     import fedsim
@@ -226,7 +239,7 @@ def test_a_server_that_ignores_the_answers_gets_nothing(monkeypatch):
     monkeypatch.setitem(queue._POSITIONS, "waiting", Position.READY)
     with standing():
         submit("study")
-        told("study", "a", "has not agreed to this study")
+        told("study", "a", "does not take part as things stand")
     assert {line.get("error") for line in sent_by("a") if line["task"] == "summarise"} == {"refused"}
     assert not any(parts_sent(site, "study") for site in SITES)
 
@@ -347,6 +360,7 @@ def test_a_site_offers_several_files():
     enrol(limits=IN_ADVANCE)
     scenario = {"data": {"source": write_checkups("labs"), "label": "outcome", "mappings": {"b": MAPPING}}}
     write("kits/sites/b/mapping.labs.yaml", yaml.safe_dump(MAPPING))
+    write("kits/sites/a/mapping.yaml", "values: {smoker: {never: 'no'}}")  # labs has no such column
     with standing("") as federation:
         for site in SITES:
             federation.site(site, f"rows/{site}.csv", f"labs=labs/{site}.csv")
@@ -366,7 +380,7 @@ def test_a_study_goes_on_when_a_site_adds_the_lines_that_its_stop_suggests():
         federation.site("c", "c.csv")
         submit("study")
         told("study", "c", "other units or codes")
-        assert at_site("c", "study")["state"] == "stopped"
+        assert at_site("c", "study")["state"] == "refused"
         write("kits/sites/c/mapping.yaml", yaml.safe_dump(suggested(at_site("c", "study")["problem"])))
         torch.testing.assert_close(result("study").weights, simulate(FEDAVG).weights)
 
@@ -500,6 +514,50 @@ def test_a_new_site_takes_the_place_of_a_revoked_one():
         go_on()
         assert list(result("study").history["dropped"][2]) == ["c"]
     assert [line["round"] for line in parts_sent("d", "study") if line["task"] == "train"] == [3]
+
+
+@slow
+def test_a_quorum_given_later_lets_a_study_go_on_without_a_revoked_site():
+    enrol()
+    with standing("ab") as federation:
+        stop = federation.site("c")
+        go_on = held_in_round(2, FEDAVG | {"rounds": 3})
+        stop(), deploy("revoke", "kits", "c")
+        reaches("study", "refused"), go_on()
+        deploy("retry", SERVER, "study", "quorum=2")
+        assert result("study").history["clients"].tolist() == [3, 2, 2]
+
+
+@slow
+def test_the_servers_result_finds_the_studys_own_task():
+    enrol()
+    write("own.py", TASK)
+    with standing():
+        submit("study", scenario := FEDAVG | {"data": FEDAVG["data"] | {"task": "./own.py:Own"}})
+        submit("lazy", scenario | {"model": "./own.py:lazy"})
+        approve("study"), approve("lazy")
+        run, simulated = result("study"), simulate(scenario)
+        assert "it has lazy layers" in reaches("lazy", "failed")["error"]
+    pd.testing.assert_frame_equal(fedsim.predict(run, "rows/a.csv"), fedsim.predict(simulated, "rows/a.csv"))
+
+
+@slow
+def test_a_client_that_loads_its_own_data_runs_beside_a_mapping():
+    enrol()
+    write("kits/sites/a/mapping.yaml", "columns: {years: age}")
+    with standing():
+        deploy("submit", SERVER, ROOT / "examples/flower-quickstart/scenario.yaml", "rounds=1", "--name", "study")
+        approve("study")
+        assert result("study").history["clients"].tolist() == [3]
+
+
+@slow
+def test_the_coordinator_is_told_when_the_study_and_not_the_data_is_at_fault():
+    enrol("ab", IN_ADVANCE)
+    with standing("ab"):
+        submit("study", {"data": {"label": "outcome", "drop": ["row_id", "hospital"]}, "strategy": "boosted-trees"})
+        told("study", "a", "the scenario's method, model or code fails there")
+        assert deploy("status", "kits/sites/a", "study").count("Method: ") == 1
 
 
 @slow

@@ -96,6 +96,8 @@ def test_only_a_failed_study_is_tried_again():
     submit("study")
     with pytest.raises(InputError, match="still in the queue"):
         deploy("retry", SERVER, "study")
+    with pytest.raises(InputError, match="override rounds"):
+        deploy("retry", SERVER, "study", "rounds=9")
     deploy("cancel", SERVER, "study.yaml")
     with pytest.raises(InputError, match="is cancelled, and only a failed one"):
         deploy("retry", SERVER, "study")
@@ -129,4 +131,5 @@ def test_a_wrong_command_says_why(words, message):
 def test_a_mistyped_method_in_the_limits_is_named():
     write("kits/sites/a/limits.yaml", "min_count: 5\napprove: [describe, fedagv]")
     with pytest.raises(InputError, match=r"limits\.yaml, line 2: approve: .*perhaps fedavg"):
-        deploy("status", "kits/sites/a")
+        deploy("site", "kits/sites/a", "--data", "kits/sites/a/limits.yaml", "--check")
+    assert "No study can run until" in deploy("status", "kits/sites/a")
