@@ -3,10 +3,8 @@
 Each site compares its own summary with sums over all sites, so this needs no more than a secure sum gives.
 """
 
-import json
 import logging
 import math
-import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -89,12 +87,10 @@ def compare_sites(
     if stops := [finding for finding in findings if finding.advice]:
         headers = list(dict.fromkeys([*_accepted(settings), *(finding.header for finding in stops)]))
         origin = table.origin if pool.is_partial else "data.source"
-        accepting = f"write data.sites_differ: {headers}"
-        if pool.is_partial:
-            accepting = f"add {shlex.quote(f'data.sites_differ={json.dumps(headers)}')} to this site's command"
         raise Disagreement(
             f"{origin}: the sites disagree. {_listed(stops, places)} "
-            f"Write them alike. If the difference is real, {accepting}." + _advice(table, stops, holdings, names)
+            f"Write them alike. If the difference is real, write data.sites_differ: {headers}, which a real "
+            "site can add to its command." + _advice(table, stops, holdings, names)
         )
     if findings:
         logger.info("The sites differ, but not in units or codes. %s", _listed(findings, places))

@@ -1,4 +1,4 @@
-"""What a release stores. `python tests/released/stored.py` writes the archive of a new format, and replaces none."""
+"""What a release stores. `python tests/released/stored.py` writes a new format's archives, and replaces none."""
 
 import os
 import shutil
@@ -10,11 +10,13 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from standing import PRIVATE, approve, at_server, deploy, enrol, standing, submit, until
+
 import fedsim
 from fedsim.store import FORMAT
 from fedsim.strategies import REGISTRY
 
-from deploying import SITES, Threads, make_kits, write_rows
+from deploying import SCENARIO, SITES, Threads, make_kits, write_rows
 from tiny_models import conformance_overrides
 
 HERE = Path(__file__).resolve().parent
@@ -55,22 +57,37 @@ def _write_runs():
             shutil.rmtree(out)
 
 
-def _write_archive(archive):
+def _write_runs_and_kits():
     os.environ["FEDSIM_REPORT"] = "0"
     _write_runs()
     arms = {"fedavg": {}, "local": {"strategy": "local"}}
     fedsim.compare(_SMALL | {"compare": {"seeds": [0, 1], "workers": 1, "arms": arms}}, "comparison")
     write_rows(), make_kits(rounds=2, sites=SITES), Threads().everyone()
-    for folder in ("runs", "strategies", "comparison", "rows", "kits", "deployed"):
-        for path in sorted(Path(folder).rglob("*")):
-            if path.is_file() and path.suffix not in (".key", ".crt", ".pub"):  # a test makes its own
-                archive.write(path)
+    return "runs", "strategies", "comparison", "rows", "kits", "deployed"
+
+
+def _write_standing_kits():
+    """One study is stopped in the middle, one is approved at two sites, and one is rejected at one."""
+    write_rows(), enrol()
+    with standing("") as federation:
+        stops = [federation.site(site) for site in SITES]
+        submit("long", SCENARIO | {"rounds": 30}), submit("private", PRIVATE), submit("rejected")
+        approve("private", "ab"), deploy("reject", "kits/sites/a", "rejected", "--reason", "no"), approve("long")
+        until(lambda: at_server("long")["round"] >= 2)
+        stops[0]()
+    return "rows", "kits"
+
+
+def _write_archive(target, write):
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        paths = sorted(path for folder in write() for path in Path(folder).rglob("*") if path.is_file())
+        with zipfile.ZipFile(target, "x", zipfile.ZIP_LZMA) as archive:
+            for path in paths:
+                if path.suffix not in (".key", ".crt", ".pub"):  # a test makes its own
+                    archive.write(path)
 
 
 if __name__ == "__main__":
-    with (
-        zipfile.ZipFile(HERE / f"format-{FORMAT}.zip", "x", zipfile.ZIP_LZMA) as archive,
-        tempfile.TemporaryDirectory() as folder,
-        chdir(folder),
-    ):
-        _write_archive(archive)
+    for ending, write in {"": _write_runs_and_kits, "-standing": _write_standing_kits}.items():
+        if not (target := HERE / f"format-{FORMAT}{ending}.zip").exists():
+            _write_archive(target, write)

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
+from standing import SERVER, approve, enrol, reaches, standing, told
 
 import fedsim
 from fedsim.api import write_report
@@ -111,6 +112,22 @@ def test_a_deployment_goes_on_from_its_sites_states(archive):
     # Site a has under 5 test rows of a label, and sends no more metrics on them, whatever it once sent.
     figures = [line["parts"]["metrics"] for line in sent_by("a")[earlier:] if line["task"] == "evaluate"]
     assert {name for own in figures for name in own} == {"accuracy", "loss"}
+
+
+@pytest.mark.slow
+def test_a_standing_federation_goes_on_with_its_studies_and_decisions():
+    enrol()
+    fresh = {path: path.read_bytes() for path in Path("kits").rglob("kit.json")}  # the archive has no keys
+    unpack(ARCHIVES[0].with_name("format-2-standing.zip"), "rows/", "kits/")
+    for path, content in fresh.items():
+        path.write_bytes(content)
+    stored = fedsim.load(f"{SERVER}/studies/long").history
+    with standing():
+        approve("private", "c")
+        reaches("long", "finished"), reaches("private", "finished"), told("rejected", "a", "rejected the study: no")
+    resumed = fedsim.load(f"{SERVER}/studies/long")
+    assert 2 <= len(stored) < 30 and resumed.history["seconds"][: len(stored)].equals(stored["seconds"])
+    torch.testing.assert_close(resumed.weights, simulate(rounds=30).weights, rtol=1e-3, atol=1e-4)
 
 
 def test_a_table_of_format_1_keeps_the_preprocessing_that_it_began_with():
