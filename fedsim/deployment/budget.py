@@ -30,7 +30,9 @@ class Budget:
         return accountant.composed([(Releases(rate, steps * count), noise) for noise, rate, steps, count in kinds])
 
     def allows(self, cost: Cost, rounds: int) -> bool:
-        return self._limits.max_epsilon is None or self.epsilon(cost, rounds) <= self._limits.max_epsilon
+        """The quick Rényi bound settles most rounds."""
+        most, bounds = self._limits.max_epsilon, (cost.model_copy(update={"accountant": "rdp"}), cost)
+        return most is None or any(self.epsilon(each, rounds) <= most for each in bounds)
 
     def charge(self, cost: Cost) -> bool:
         """Record one more round, unless it would pass the ceiling. Without a ceiling it counts towards a later one."""

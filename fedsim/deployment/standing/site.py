@@ -1,7 +1,6 @@
 """A standing site. It keeps the connection, the log and the budget, and lets a study work only while it is approved."""
 
 import logging
-import math
 import sqlite3
 import threading
 import time
@@ -25,6 +24,7 @@ from fedsim.deployment.standing.judge import Judge
 from fedsim.deployment.standing.notices import NOTICE, Notice, Stance, Stances
 from fedsim.deployment.standing.offers import Offering
 from fedsim.deployment.standing.reviewing import with_hint
+from fedsim.deployment.standing.spending import Spending
 from fedsim.deployment.standing.study import Study
 from fedsim.deployment.standing.worker import Abandoned, Crashed, Outdated, Worker
 from fedsim.deployment.transport.envelopes import Envelope
@@ -33,7 +33,6 @@ from fedsim.deployment.wire import Order, Receipt
 logger = logging.getLogger("fedsim")
 
 _ATTEMPTS = 2
-_EPSILON_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -50,8 +49,7 @@ class StandingSite:
         self._offering, self._runs = offering, own.path / kit.RUNS
         self._inbox, self._judge = Inbox(own), Judge(own, offering)
         self._working: _Working | None = None
-        self._epsilon: tuple[float, float | None] = -math.inf, None
-        """When it was worked out, and its value."""
+        self._spending = Spending(own)
 
     def serve(self, connection: Connection, until: threading.Event | None = None) -> None:
         """The caller holds `status_files.running`."""
@@ -90,7 +88,10 @@ class StandingSite:
         working = self._working
         if working and (self._inbox.ends_or_changes(working.study, notice) or not working.is_current()):
             self._stop_work()
-        stances = Stances(data=[name for name in self._offering.offers if name], epsilon=self._spent())
+        stances = Stances(
+            data=[name for name in self._offering.offers if name],
+            epsilon=self._spending.epsilon(is_working=self._working is not None),
+        )
         stances.studies, stances.wanted = self._inbox.take(notice, envelope.blocks)
         studies = [study for study in self._inbox.open() if study.name not in stances.studies]
         due: dict[str, float] = {}
@@ -116,15 +117,6 @@ class StandingSite:
         except InputError as error:  # one of the study's own files is damaged
             warn_once(f"Study {study.name} cannot run here: {error}")
             return Stance(answer="unable", digest=study.digest)
-
-    def _spent(self) -> float | None:
-        since, epsilon = self._epsilon
-        if time.monotonic() - since > _EPSILON_SECONDS:
-            with suppress(InputError):
-                spent = Budget(self._runs, self._judge.limits()).epsilon()
-                epsilon = spent if 0 < spent < math.inf else None
-            self._epsilon = time.monotonic(), epsilon
-        return epsilon
 
     # The work of the study that runs.
 
@@ -183,7 +175,7 @@ class StandingSite:
     def _stop_work(self) -> None:
         if self._working:
             self._working.worker.stop()
-            self._working, self._epsilon = None, (-math.inf, None)
+            self._working = None
 
 
 def _note_problem(study: Study, problem: str) -> None:
