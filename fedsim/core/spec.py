@@ -99,7 +99,6 @@ class MethodSpec:
             "strategy_outputs": tuple(flags.outputs),
             "client_outputs": tuple(client.outputs),
             "chooses_clients": bool(layers) and "select" in own_hooks(layers[-1], Strategy),
-            "takes_newcomers": bool(layers) and all(layer.takes_newcomers for layer in layers),
             "adds_flowers_noise": any(isinstance(layer, StockStrategy) and layer.adds_noise for layer in layers),
             "begins_as_sent": promise("begins_as_sent", "begin"),
             "is_portable": promise("is_portable", *_DEVICE_HOOKS),

@@ -18,7 +18,7 @@ _COPIED = (
     *("client", "personalised", "has_global_model", "pools_rows", "pools_sums", "reads", "reads_each_later"),
     *("uses_topology", "buffer", "sends_slices", "most_rounds", "has_server_step"),
 )
-_REBUILT = (*_COPIED, "base", "outputs", "queries")
+_REBUILT = (*_COPIED, "base", "outputs", "queries", "takes_newcomers")
 
 
 def _left_to_base(hook: Hook) -> Hook:
@@ -34,6 +34,8 @@ class Wrapper(Strategy):
 
     Work that it adds at the sites goes in `queries`, so training takes the path and the sums that it would alone.
     """
+
+    takes_newcomers = True
 
     def __init__(
         self,
@@ -56,6 +58,7 @@ class Wrapper(Strategy):
         }
         if shared:
             raise ValueError(f"it and its base both have {min(shared)!r}. Choose another base")
+        self.takes_newcomers = self.takes_newcomers and base.takes_newcomers
         self.outputs = (*base.outputs, *self.outputs)
         self.queries = {**base.queries, **self.queries}
 

@@ -129,6 +129,7 @@ def _why_closed(federation: Federation) -> str | None:
         "its noise and its epsilon were worked out for the sites that it began with": settings.privacy_level,
         "its secure sum was set up for the sites that it began with": settings.has_secure_sum,
         "it compares its rounds by their validation loss at the same sites": settings.evaluate.watches_validation,
+        "its selection was set up for the sites that it began with": settings.selection,
         "its transforms were set up for the sites that it began with": settings.transforms,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
