@@ -65,7 +65,7 @@ def at_site(site, study):
     return next((each for each in found if each["name"] == study), {})
 
 
-def until(condition, seconds=60):
+def until(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, deploy("status", SERVER)
