@@ -101,15 +101,17 @@ class Dispatcher:
         silence = self._link.silence(site)
         return (time.monotonic() - self._opened if silence is None else silence) > MISSING_SECONDS
 
+    def is_connected(self, site: str) -> bool:
+        return self._link.silence(site) is not None and not self.is_missing(site)
+
+    def presence_of(self, site: str) -> str:
+        """`working`, `connected` or `missing`."""
+        if not self.is_connected(site):
+            return "missing"
+        return "working" if self._link.is_working(site) else "connected"
+
     def presence(self) -> dict[str, str]:
-        """Whether each site is `working`, `connected` or `missing`."""
-
-        def word(site: str) -> str:
-            if self._link.silence(site) is None or self.is_missing(site):
-                return "missing"
-            return "working" if self._link.is_working(site) else "connected"
-
-        return {site: word(site) for site in self.sites}
+        return {site: self.presence_of(site) for site in self.sites}
 
     def _show(self, waiting_since: float) -> None:
         now, words = time.monotonic(), self.presence()

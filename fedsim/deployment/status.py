@@ -131,8 +131,7 @@ def _at_site(study: Study, record: consent.Record, is_running: bool) -> dict[str
 
 def _state_at_site(study: Study, record: consent.Record, review: consent.Review | None) -> str:
     """A decision counts from when it is made, also while the site's process is not there to take it up."""
-    decision = consent.decision_on(study)
-    decision = decision if decision and decision.digest == study.digest else None
+    decision = consent.decision_in_force(study)
     if decision and not decision.is_approval:
         return "rejected"
     if record.state not in ("waiting", "running"):

@@ -81,9 +81,15 @@ def decision_on(study: Study) -> Decision | None:
     return status_files.read(study.folder / DECISION, Decision)
 
 
-def is_rejected(study: Study) -> bool:
+def decision_in_force(study: Study) -> Decision | None:
+    """One that is about the study's present content."""
     decision = decision_on(study)
-    return decision is not None and not decision.is_approval and decision.digest == study.digest
+    return decision if decision and decision.digest == study.digest else None
+
+
+def is_rejected(study: Study) -> bool:
+    decision = decision_in_force(study)
+    return decision is not None and not decision.is_approval
 
 
 def review_of(study: Study) -> Review | None:

@@ -54,9 +54,8 @@ class Judge:
         return review.time if review else 0.0
 
     def reviewer(self, study: Study) -> Reviewer:
-        decision = consent.decision_on(study)
-        is_approved = bool(decision and decision.is_approval and decision.digest == study.digest)
-        return Reviewer(study, self.limits(), self._offering, is_approved)
+        decision = consent.decision_in_force(study)
+        return Reviewer(study, self.limits(), self._offering, is_approved=bool(decision and decision.is_approval))
 
     def stance(self, study: Study, reviews: bool) -> Stance:
         """It records any new answer. `reviews` says whether to review the study first."""

@@ -46,7 +46,7 @@ class Liaison:
         return self._dispatcher.is_missing(site)
 
     def is_connected(self, site: str) -> bool:
-        return self._link.silence(site) is not None and not self.is_missing(site)
+        return self._dispatcher.is_connected(site)
 
     def ask_again(self) -> None:
         for contact in self.contacts.values():

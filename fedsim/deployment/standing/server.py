@@ -11,7 +11,7 @@ from contextlib import suppress
 from fedsim.common.files import from_here
 from fedsim.deployment import kit, status_files
 from fedsim.deployment.address import Address
-from fedsim.deployment.dispatcher import grouped
+from fedsim.deployment.dispatcher import Dispatcher, grouped
 from fedsim.deployment.issuing import in_site_order
 from fedsim.deployment.kit import Kit
 from fedsim.deployment.server import check_credentials, serving
@@ -55,6 +55,7 @@ class StandingServer:
         with writing(self._kit.path), serving(self._kit, listener, self._kit.admitted) as self._link:
             logger.info("Listening on %s for the sites' connections.", Address(*listener.getsockname()[:2]))
             self._liaison = Liaison(self._kit, self._link.second_lane())
+            self._of_the_work = Dispatcher(self._link, "")  # a site that answers a notice is not working
             self._queue = Queue(self._kit, self._liaison, self._overrides)
             try:
                 while not (until and until.is_set()):
@@ -142,8 +143,7 @@ class StandingServer:
     def _write_status(self) -> None:
         status = ServerStatus()
         for site in in_site_order(list(self._liaison.contacts)):
-            stances, is_there = self._liaison.contacts[site].stances, self._liaison.is_connected(site)
-            presence = "missing" if not is_there else "working" if self._link.is_working(site) else "connected"
+            stances, presence = self._liaison.contacts[site].stances, self._of_the_work.presence_of(site)
             status.sites[site] = SiteStatus(presence=presence, data=stances.data, epsilon=stances.epsilon)
         for each in self._queue.studies:
             is_at_work = self._queue.is_running(each) or (self._closing and self._closing[0] == each.study)
