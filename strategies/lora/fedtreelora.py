@@ -1,15 +1,18 @@
 """FedTreeLoRA: Bian et al. 2026 (arXiv:2603.13282). docs/fedtreelora.md says what is the paper's and what is ours."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveInt
+from torch import Tensor
 
 from fedsim import Cell, Exhibit, Parts, Round, SettingError, Weights
 from fedsim.strategies.lora import showing, tree
+from fedsim.strategies.lora.gradients import GRADIENTS, Gradients, ask_for_gradients, fold_gradients
 from fedsim.strategies.lora.uploads import instruction
 from fedsim.strategies.lora.warmup import EqualSteps, Joins, WarmUp, WarmUpStrategy
 from fedsim.toolkit.pretrained import A, B, as_frozen
@@ -23,6 +26,7 @@ class FedTreeLoRA(WarmUpStrategy):
     """
 
     outputs = ("sharing.csv", "splits.csv")
+    queries = MappingProxyType({GRADIENTS: fold_gradients})
 
     def __init__(
         self,
@@ -32,8 +36,9 @@ class FedTreeLoRA(WarmUpStrategy):
             PositiveInt, Field(description="K: a block has at most K - 1 more groups than the last.")
         ] = 4,
         distance: Annotated[
-            tree.Distance, Field(description="Between two clients' B. The paper's is `frobenius`; `centred` is ours.")
-        ] = "centred",
+            tree.Distance,
+            Field(description="Between two clients' gradients, or their B. The paper's is `frobenius`, on B."),
+        ] = "gradient",
         lam: Annotated[float, Field(gt=0, le=1, description="The cluster expert's share at the start.")] = 0.8,
         lam_lr: Annotated[NonNegativeFloat, Field(description="The learning rate of that share's logit.")] = 0.05,
         gate: Annotated[
@@ -44,11 +49,14 @@ class FedTreeLoRA(WarmUpStrategy):
         cluster_only: Annotated[bool, Field(description="Ablation: no external expert.")] = False,
         equal_steps: EqualSteps = True,
         joins: Joins = None,
+        alpha: Annotated[
+            float, Field(ge=0.001, le=1, description="The level at which clients must differ to be split. 1: no test.")
+        ] = 0.05,
     ) -> None:
         super().__init__(warmup, equal_steps, joins or {})
         if fixed_c and independent:
             raise SettingError("strategy.fixed_c", "it cuts the one tree, which `independent` does without. Keep one.")
-        self.tau, self.window, self.distance, self.gate = tau, window, distance, gate
+        self.tau, self.window, self.distance, self.gate, self.alpha = tau, window, distance, gate, alpha
         self.lam, self.lam_lr = lam, lam_lr
         self.fixed_c, self.independent, self.cluster_only = fixed_c, independent, cluster_only or lam == 1
 
@@ -60,30 +68,63 @@ class FedTreeLoRA(WarmUpStrategy):
         self.partitions: list[tree.Partition] = []
         self.scores: list[dict[int, float]] = []
         self.likeness: float | None = None
+        self.p_value: float | None = None
+        self.gradients: dict[str, Tensor] = {}
+        self.unmeasured: list[str] = []
+        """The members that were asked for gradients and gave none."""
         super().setup(round)
 
     def form_groups(self, round: Round) -> None:
-        features, count = self.features(), len(self.members)
-        layers = [tree.distances(rows, self.distance) for rows in features]
+        gradients, count = self._gradients_with(round, self.members), len(self.members)
+        layers = self._by_block(tree.distances, gradients)
         self.merges = tree.build_tree(np.mean(layers, axis=0))
         self.halves = tree.cut_tree(self.merges, min(2, count))
-        self.likeness = tree.likeness(features, self.halves)
+        self.likeness = tree.likeness(self.features(), self.halves)
         if self.fixed_c:
             cuts = [tree.Cut(tree.cut_tree(self.merges, min(self.fixed_c, count)), {})] * len(layers)
-        elif self.independent:
-            cuts = tree.independent_cuts(layers, self.tau, self.window)
         else:
-            cuts = tree.nested_cuts(self.merges, layers, self.tau, self.window)
+            most = self._prune(round, gradients) if self.alpha < 1 else count
+            if self.independent and most > 1:
+                cuts = tree.independent_cuts(layers, self.tau, self.window)
+            else:
+                cuts = tree.nested_cuts(self.merges, layers, self.tau, self.window, most)
         self.partitions = [[0] * count if self.is_gated() else list(cut.groups) for cut in cuts]
         self.scores = [cut.scores for cut in cuts]
-        round.record(groups=max(self.finest()) + 1, **({} if self.likeness is None else {"likeness": self.likeness}))
+        found = {"groups": max(self.finest()) + 1, "likeness": self.likeness, "alike_p_value": self.p_value}
+        round.record(**{name: value for name, value in found.items() if value is not None})
+
+    def _gradients_with(self, round: Round, arrivals: Sequence[str]) -> Gradients:
+        """Every member's, once these have been asked. The paper's own method asks for none."""
+        if round.number and (self.distance == "gradient" or (self.alpha < 1 and not self.fixed_c)):
+            self.gradients |= ask_for_gradients(round, arrivals, self._matrices)
+            self.unmeasured += [client for client in arrivals if client not in self.gradients]
+        gradients = Gradients([self.gradients.get(client) for client in self.members], len(self._blocks))
+        if len(self.members) == len(round.clients):  # nobody is left to place
+            self.gradients = {}
+        return gradients
+
+    def _by_block(
+        self, measure: Callable[[tree.Matrix, tree.Distance], tree.Matrix], gradients: Gradients
+    ) -> list[tree.Matrix]:
+        features = gradients.means() if self.distance == "gradient" else self.features()
+        return [measure(rows, self.distance) for rows in features]
+
+    def _prune(self, round: Round, gradients: Gradients) -> int:
+        """Ours: joins the clients that a test cannot tell apart, and gives the number of groups that remain."""
+
+        def p_value(members: Sequence[int]) -> float:
+            return gradients.p_value(members, round.rng("alike"))
+
+        self.p_value = p_value(range(len(self.members)))
+        self.merges, groups = tree.pruned(self.merges, lambda members: p_value(members) <= self.alpha)
+        return groups
 
     def is_gated(self) -> bool:
         return self.gate is not None and self.likeness is not None and self.likeness >= self.gate
 
     def place(self, round: Round) -> None:
         """Ours: down the cuts, into the nearest of the groups that its last one divides into."""
-        layers = [tree.distances_to_last(rows, self.distance) for rows in self.features()]
+        layers = self._by_block(tree.distances_to_last, self._gradients_with(round, self.members[-1:]))
         overall, everyone = np.mean(layers, axis=0), range(len(self.halves))
         among: Sequence[int] = everyone
         for groups, own in zip(self.partitions, layers, strict=True):

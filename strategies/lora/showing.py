@@ -22,9 +22,7 @@ def exhibits(method: "FedTreeLoRA", blocks: Sequence[int], round: Round) -> list
     layers = dict(zip(map(_block_name, blocks), method.partitions, strict=True))
     shown: list[Exhibit] = [
         Note(_summary(method, round)),
-        Tree(
-            "The clients' tree", founders, method.merges, f"By the {method.distance} distance of B after the warm-up."
-        ),
+        Tree("The clients' tree", founders, method.merges, _tree_caption(method)),
         Chart(
             "Who shares which block",
             {"client": clients} | {name: [groups[member] for member in order] for name, groups in layers.items()},
@@ -61,11 +59,16 @@ def splits(method: "FedTreeLoRA", blocks: Sequence[int]) -> Table:
 def _summary(method: "FedTreeLoRA", round: Round) -> str:
     counts = ", ".join(str(max(groups) + 1) for groups in method.partitions)
     sentences = [f"From the first block to the last, the number of groups is {counts}."]
-    if method.likeness is not None:
-        verdict = f", which reaches the gate of {method.gate}, so nothing is split" if method.is_gated() else ""
+    if method.p_value is not None:
+        sentences.append(_evidence(method, method.p_value))
+    if method.is_gated():
         sentences.append(
-            f"The tree's two halves have a likeness of {method.likeness:.2f}{verdict}. "
-            "Near 1, the clients are alike and any split is arbitrary."
+            f"The tree's two halves have a likeness of {method.likeness:.2f}, which reaches the gate of {method.gate}, "
+            "so nothing is split."
+        )
+    if method.unmeasured:
+        sentences.append(
+            f"Grouped without evidence, because they have too few rows or did not answer: {_some(method.unmeasured)}."
         )
     if late := method.members[method.founders :]:
         sentences.append(f"Placed after the tree was built, which is fedsim's extension: {_some(late)}.")
@@ -73,6 +76,22 @@ def _summary(method: "FedTreeLoRA", round: Round) -> str:
         sentences.append(f"In no group, because they never finished a warm-up: {_some(absent)}.")
     sentences.append("The server sees each adapter, and a group of two can work out each other's: this is not private.")
     return " ".join(sentences)
+
+
+def _evidence(method: "FedTreeLoRA", p_value: float) -> str:
+    if p_value > method.alpha:
+        return f"The clients' gradients do not show that they differ (p = {p_value:.3f}), so nothing is split."
+    differ = f"The clients' gradients show that they differ (p = {p_value:.3f})"
+    if max(method.finest()) or method.is_gated():
+        return f"{differ}."
+    return f"{differ}, but no cut scores more than one group does. To split them anyway, set `fixed_c`."
+
+
+def _tree_caption(method: "FedTreeLoRA") -> str:
+    by = (
+        "their gradients" if method.distance == "gradient" else f"the {method.distance} distance of B after the warm-up"
+    )
+    return f"By {by}." if method.p_value is None else f"By {by}. Clients that the test cannot tell apart meet at 0."
 
 
 def _in_tree_order(method: "FedTreeLoRA") -> list[int]:

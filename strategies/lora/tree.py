@@ -1,16 +1,17 @@
-"""From the clients' B matrices to a tree, and to a cut of it for each layer.
+"""From a row for each client and layer to a tree, and to a cut of it for each layer.
 
 A partition gives each client a group number, counted from 0 in the order of the clients.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-Distance = Literal["centred", "cosine", "frobenius"]
+Distance = Literal["gradient", "centred", "cosine", "frobenius"]
+"""`gradient` is `centred` on other rows: the clients' mean gradients in place of their B matrices."""
 Matrix = NDArray[np.float64]
 Partition = list[int]
 
@@ -36,12 +37,12 @@ def distances(rows: Matrix, kind: Distance) -> Matrix:
     if kind == "frobenius":
         return np.asarray(squareform(pdist(rows)))
     # What all clients learn alike says nothing of their groups, and can be most of B.
-    apart = 1 - cosines(rows - rows.mean(axis=0) if kind == "centred" else rows)
+    apart = 1 - cosines(rows if kind == "cosine" else rows - rows.mean(axis=0))
     return np.where(apart < 1e-12, 0, apart)
 
 
 def distances_to_last(rows: Matrix, kind: Distance) -> Matrix:
-    if kind == "centred":
+    if kind in ("gradient", "centred"):
         return distances_to_last(rows - rows.mean(axis=0), "cosine")
     return np.array([distances(rows[[row, -1]], kind)[0, 1] for row in range(len(rows))])
 
@@ -62,6 +63,29 @@ def cut_tree(merges: Sequence[Sequence[float]], count: int) -> Partition:
     return numbered(node_of.tolist())
 
 
+def pruned(merges: Sequence[Sequence[float]], differ: Callable[[list[int]], bool]) -> tuple[list[list[float]], int]:
+    """The tree with alike clients joined first, at distance 0, and how many groups of alike clients it has.
+
+    From the root down, a node stays a split only if its parent does and its clients `differ`.
+    """
+    clients = len(merges) + 1
+    under = [[client] for client in range(clients)]
+    for first, second, _ in merges:
+        under.append(under[int(first)] + under[int(second)])
+    splits, waiting = set(), [len(under) - 1]
+    while waiting:
+        if (node := waiting.pop()) >= clients and differ(under[node]):
+            splits.add(node)
+            waiting += map(int, merges[node - clients][:2])
+    order = sorted(range(clients, len(under)), key=splits.__contains__)
+    number = {node: new for new, node in enumerate([*range(clients), *order])}
+    joined = []
+    for node in order:
+        first, second, height = merges[node - clients]
+        joined.append([number[int(first)], number[int(second)], height if node in splits else 0.0])
+    return joined, len(splits) + 1
+
+
 def numbered(labels: Sequence[object]) -> Partition:
     numbers: dict[object, int] = {}
     return [numbers.setdefault(label, len(numbers)) for label in labels]
@@ -80,11 +104,17 @@ def best_cut(merges: Sequence[Sequence[float]], apart: Matrix, counts: range, ta
     return Cut(cut_tree(merges, max(scores, key=scores.__getitem__, default=1)), scores)
 
 
-def nested_cuts(merges: Sequence[Sequence[float]], layers: Sequence[Matrix], tau: float, window: int) -> list[Cut]:
-    """c_l is the best c with c_(l-1) <= c < min(N, c_(l-1) + K): the one tree's groups, by this layer's distances."""
+def nested_cuts(
+    merges: Sequence[Sequence[float]], layers: Sequence[Matrix], tau: float, window: int, most: int | None = None
+) -> list[Cut]:
+    """c_l is the best c with c_(l-1) <= c < min(N, c_(l-1) + K): the one tree's groups, by this layer's distances.
+
+    No layer has more than `most`.
+    """
     cuts, count = [], 1
     for apart in layers:
-        cuts.append(best_cut(merges, apart, range(count, min(len(apart), count + window)), tau))
+        end = min(len(apart), count + window, (most or len(apart)) + 1)
+        cuts.append(best_cut(merges, apart, range(count, end), tau))
         count = max(cuts[-1].groups) + 1
     return cuts
 
