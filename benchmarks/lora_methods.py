@@ -1,22 +1,17 @@
-"""FedTreeLoRA and its baselines on real text: python benchmarks/lora_methods.py planted|trec|flan [FOLDER]
+"""FedTreeLoRA and its baselines on real text: python benchmarks/lora_methods.py trec|flan [FOLDER]
 
-It needs wordnet/, trec/ and flan/ under $FEDSIM_DATA. Runs that FOLDER already holds are not repeated.
+It needs trec/ and flan/ under $FEDSIM_DATA. Runs that FOLDER already holds are not repeated.
 """
 
 import os
 import sys
-from contextlib import closing
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.metrics import adjusted_rand_score
 
 import fedsim
-from fedsim.store.checkpoint import Checkpoint, ServerState
-from fedsim.store.folder import CHECKPOINT
-from fedsim.strategies.lora import tree as tree_of
 
 DATA = Path(os.environ["FEDSIM_DATA"])
 SEEDS = 0, 1, 2
@@ -27,7 +22,6 @@ MINILM = {
     "lora": {"rank": 4},
     "head": "frozen",
 }
-POSITIVE = {"animal", "plant", "food", "person"}, {"animal", "plant", "act", "location"}
 
 
 def run(folder: Path, name: str, scenario: dict[str, Any], seed: int, **changes: Any) -> fedsim.Run:
@@ -47,62 +41,6 @@ def row(*cells: object) -> None:
         "|",
         flush=True,
     )
-
-
-def glosses(folder: Path, seed: int, groups: int) -> dict[str, Any]:
-    """8 clients of 256 different glosses, equally many of each category. With two groups, they label differently."""
-    table = pd.read_csv(DATA / "wordnet/glosses.csv.gz").groupby("category").sample(256, random_state=seed)
-    table["client"] = np.arange(len(table)) % 8
-    rules = [POSITIVE[client // 4 % groups] for client in table["client"]]
-    table["label"] = [int(category in rule) for category, rule in zip(table["category"], rules, strict=True)]
-    path = folder / f"glosses-{groups}-{seed}.csv"
-    table[["client", "text", "label"]].to_csv(path, index=False)
-    return {
-        "data": {"source": str(path), "text": ["text"], "test": 0.5},
-        "partition": {"name": "site", "column": "client"},
-        "model": MINILM,
-        "train": {"optimizer": "adamw", "lr": 3e-3, "batch_size": 16},
-        "rounds": 8,
-    }
-
-
-def profile(finished: fedsim.Run) -> str:
-    return " ".join(map(str, pd.read_csv(finished.path / "sharing.csv").iloc[:, 1:].nunique()))
-
-
-def planted(folder: Path) -> None:
-    tree = {"name": "fedtreelora", "warmup": 3}
-    row("seed", "fedtreelora", "fedavg-lora", "fine-tuned", "local", "ARI of the two-way cut", "groups by block")
-    for seed in SEEDS:
-        scenario = glosses(folder, seed, groups=2)
-        ours, averaged, alone = (
-            run(folder, name, scenario, seed, strategy=methods(3)[name])
-            for name in ("fedtreelora", "fedavg-lora", "local")
-        )
-        figures = [ours.metrics["client_accuracy"], averaged.metrics["client_accuracy"]]
-        figures += [averaged.metrics["client_finetuned_accuracy"], alone.metrics["client_accuracy"]]
-        row(seed, *figures, f"{adjusted_rand_score(np.arange(8) // 4, ours.clients['half']):g}", profile(ours))
-    row("with gate 0.65", "seed", "likeness", "groups by block")
-    for name, groups in {"control": 1, "planted": 2}.items():
-        for seed in SEEDS:
-            gated = run(folder, name, glosses(folder, seed, groups), seed, strategy=tree | {"gate": 0.65}, rounds=3)
-            row(name, seed, f"{gated.metrics['likeness']:.2f}", profile(gated))
-    row("seed", *get_args(tree_of.Distance))
-    for seed in range(6):
-        gated = run(folder, "planted", glosses(folder, seed, 2), seed, strategy=tree | {"gate": 0.65}, rounds=3)
-        row(seed, *(f"{recovery(gated, distance):.2f}" for distance in get_args(tree_of.Distance)))
-
-
-def recovery(warmed: fedsim.Run, distance: tree_of.Distance) -> float:
-    """The two-way cut's adjusted Rand index. The warm-up does not depend on the distance, so one run serves all."""
-    with closing(Checkpoint(warmed.path / CHECKPOINT)) as checkpoint:
-        uploads = ServerState.read(checkpoint).strategy["uploads"].restore()
-    layers = []
-    for block in range(6):
-        names = [name for name in uploads["0"] if name.endswith("lora_B") and f"layer.{block}." in name]
-        rows = [np.concatenate([uploads[str(client)][name].flatten() for name in names]) for client in range(8)]
-        layers.append(tree_of.distances(np.array(rows, float), distance))
-    return adjusted_rand_score(np.arange(8) // 4, tree_of.cut_tree(tree_of.build_tree(np.mean(layers, axis=0)), 2))
 
 
 def table(folder: Path, scenario: dict[str, Any], warmup: int, seeds: tuple[int, ...], metric: str) -> list[fedsim.Run]:
@@ -163,7 +101,7 @@ def flan(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    experiment = {"planted": planted, "trec": trec, "flan": flan}[sys.argv[1]]
+    experiment = {"trec": trec, "flan": flan}[sys.argv[1]]
     out = Path(sys.argv[2] if len(sys.argv) > 2 else f"runs/lora-{sys.argv[1]}").resolve()
     out.mkdir(parents=True, exist_ok=True)
     experiment(out)

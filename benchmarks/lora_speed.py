@@ -26,7 +26,9 @@ from fedsim.engine.run import run_document
 from fedsim.scenario.document import read_document
 
 MODEL, CLIENTS, ROWS, ROUNDS, LR = "sentence-transformers/all-MiniLM-L6-v2", 8, 64, 3, 3e-3
-METHODS = {"fedavg-lora": "fedavg-lora", "fedtreelora": {"name": "fedtreelora", "warmup": 1}}
+# These clients are alike. Without the test they are split anyway, so the rounds mix two experts.
+SPLIT = {"name": "fedtreelora", "warmup": 1, "distance": "centred", "alpha": 1}
+METHODS = {"fedavg-lora": "fedavg-lora", "fedtreelora": SPLIT}
 TARGETS = {("fedavg-lora", 4): 1.3, ("fedtreelora", 4): 1.0, ("fedtreelora", 16): 1.0}
 
 

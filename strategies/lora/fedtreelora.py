@@ -1,16 +1,15 @@
 """FedTreeLoRA: Bian et al. 2026 (arXiv:2603.13282). docs/fedtreelora.md says what is the paper's and what is ours."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from types import MappingProxyType
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from fedsim import Cell, Exhibit, Parts, Round, SettingError, Weights
+from fedsim import Answer, Cell, Exhibit, Parts, Round, SettingError, Weights
 from fedsim.strategies.lora import showing, tree
 from fedsim.strategies.lora.gradients import GRADIENTS, Gradients, ask_for_gradients, fold_gradients
 from fedsim.strategies.lora.uploads import instruction
@@ -26,7 +25,7 @@ class FedTreeLoRA(WarmUpStrategy):
     """
 
     outputs = ("sharing.csv", "splits.csv")
-    queries = MappingProxyType({GRADIENTS: fold_gradients})
+    queries: Mapping[str, Answer] = {GRADIENTS: fold_gradients}
 
     def __init__(
         self,

@@ -27,7 +27,8 @@ EXACT = {"precision": "float64"}
 
 
 def tree(**options):
-    return {"name": "fedtreelora", "warmup": 1} | options
+    """With a plan that reads only B, so that a test can set it. test_lora_gradients.py has the default plan."""
+    return {"name": "fedtreelora", "warmup": 1, "distance": "centred", "alpha": 1} | options
 
 
 def finish(scenario, **overrides):
