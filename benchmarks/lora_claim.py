@@ -88,6 +88,8 @@ def glosses(planted: str, folder: Path, seed: int) -> dict[str, Any]:
     """8 clients of 256 different glosses of at most 9 words, half of them for testing."""
     table = pd.read_csv(DATA / "wordnet/glosses.csv.gz")
     table = table[table["text"].str.split().str.len() <= 9].groupby("category").sample(256, random_state=seed)
+    if planted == "alike":  # equally many of each category would make them more alike than chance does
+        table = table.sample(frac=1, random_state=seed)
     table["client"] = np.arange(len(table)) % 8
     rules = [POSITIVE[PLANTED[planted][client]] for client in table["client"]]
     table["label"] = [int(category in rule) for category, rule in zip(table["category"], rules, strict=True)]

@@ -90,8 +90,8 @@ class Gradients:
 
     def means(self) -> list[Matrix]:
         """For each block, a row for each client. One without folds is at the centre."""
-        shares = np.equal.outer(np.arange(len(self.counts)), self.owners) / np.maximum(self.counts, 1)[:, None]
-        return [shares @ block for block in self.blocks]
+        ends, divisors = self.counts.cumsum()[:-1], np.maximum(self.counts, 1)[:, None]
+        return [np.stack([own.sum(axis=0) for own in np.split(block, ends)]) / divisors for block in self.blocks]
 
     def p_value(self, clients: Sequence[int], rng: np.random.Generator) -> float:
         """That these clients are alike: their between-client sum of squares, among those with the folds dealt anew."""
