@@ -12,9 +12,9 @@ from fedsim.toolkit.randomness import stream
 _ROWS_FOR_BANDWIDTH = 500
 
 
-def fisher_term(sample: Sample, permutations: int, basis: Basis, key: int, secret: int | None = None) -> Floats:
+def fisher_term(sample: Sample, permutations: int, basis: Basis, key: int) -> Floats:
     """-2 ln p of the site's own test."""
-    moments = site_moments(sample, permutations, basis, key, secret=secret)
+    moments = site_moments(sample, permutations, basis, key)
     return np.array([-2 * np.log(permutation_p(correlation(moments)))])
 
 

@@ -9,12 +9,13 @@ import torch
 
 from fedsim import Client, ClientData, Parts, Reply
 from fedsim.clients.independence.baselines import fisher_term, kernel_products, pooled_spearman
-from fedsim.clients.independence.moments import SELECTING, SHARED_MOMENTS, site_moments
+from fedsim.clients.independence.moments import SHARED_MOMENTS, site_moments
 from fedsim.clients.independence.sample import FEW_VALUES, Floats, Prepared, Variable, prepare
+from fedsim.clients.independence.trends import EFFECT_SUMS, site_trends
 
 PLAN, KEY, PLACE, SHARES = "plan", "key", "place", "shares"
 """The parts of an instruction. Without `shares`, the site's weight in each test, it asks for a selection."""
-SELECTION, SUMMARY, ROWS, STANDING = "selection", "summary", "rows", "standing"
+SELECTION, SUMMARY, TRENDS, ROWS, STANDING = "selection", "summary", "trends", "rows", "standing"
 """The parts of a reply."""
 
 _SUMMARIES: dict[str, Callable[..., Any]] = {
@@ -26,12 +27,29 @@ _SUMMARIES: dict[str, Callable[..., Any]] = {
 
 
 def blank_reply(plan: dict[str, Any], is_selecting: bool) -> Parts:
-    """Every part has a row for each test. A test's reply holds only what is to be added up over the sites."""
-    widths = {SUMMARY: plan["width"], ROWS: 2, STANDING: plan["sites"]}
-    return {
-        name: torch.zeros(len(plan["tests"]), width, dtype=torch.float64)
-        for name, width in ({SELECTION: SHARED_MOMENTS + 1} if is_selecting else widths).items()
-    }
+    """A test's reply holds only what is to be added up over the sites. Every part but the trends has a row for each."""
+    tests = len(plan["tests"])
+    shapes = {SUMMARY: (tests, plan["width"]), ROWS: (tests, 2), STANDING: (tests, plan["sites"])}
+    if is_selecting:
+        shapes = {SELECTION: (tests, SHARED_MOMENTS + 1)}
+    elif rows := sum(_trend_rows(plan)):
+        shapes[TRENDS] = rows, EFFECT_SUMS + plan["options"]["permutations"] + 1
+    return {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
+
+
+def _trend_rows(plan: dict[str, Any]) -> list[int]:
+    return [count + 1 if count else 0 for count in plan["trends"]]
+
+
+def by_test(parts: Parts, plan: dict[str, Any]) -> list[dict[str, Floats]]:
+    """Each test's share of the parts, as views. A test without trends has no entry for them."""
+    arrays = {name: tensor.numpy() for name, tensor in parts.items() if name != TRENDS}
+    tests = [{name: array[number] for name, array in arrays.items()} for number in range(len(plan["tests"]))]
+    if TRENDS in parts:
+        for test, trends in zip(tests, parts[TRENDS].split(_trend_rows(plan)), strict=True):
+            if len(trends):
+                test[TRENDS] = trends.numpy()
+    return tests
 
 
 def columns_of(table: Floats, plan: dict[str, Any], test: Sequence[list[int]]) -> tuple[Variable, Variable, Floats]:
@@ -44,24 +62,22 @@ class IndependenceClient(Client):
     default_model = "none"
 
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
-        # The key is sent, not kept: a site that lost it between rounds would test rows that it had selected on.
-        plan, key, table = instruction[PLAN], instruction[KEY], data.train.x.numpy()
+        plan, table = instruction[PLAN], data.train.x.numpy()
         parts = blank_reply(plan, is_selecting=SHARES not in instruction)
-        arrays = {name: tensor.numpy() for name, tensor in parts.items()}
         # FUIT's products of h features can be solved for as many values.
         few_values = max(FEW_VALUES, plan["options"].get("features", 0))
-        options = plan["options"] | {"key": key}
+        options = plan["options"] | {"key": instruction[KEY]}
         if data.floor.min_count > 1 and "permutations" in options:
             # Each shuffle that the server knew would be one more equation for the rows' values. At a real site the
             # global generators follow its secret.
-            options["secret"] = random.getrandbits(256)
-        for number, test in enumerate(plan["tests"]):
-            site = prepare(*columns_of(table, plan, test), plan["selection"], key, data.floor, few_values)
-            rows = {name: array[number] for name, array in arrays.items()}
+            options["key"] = random.getrandbits(256)
+        for number, (test, out) in enumerate(zip(plan["tests"], by_test(parts, plan), strict=True)):
+            columns = columns_of(table, plan, test)
+            site = prepare(*columns, plan["selection"], data.client, data.floor, few_values, plan["fewest"])
             if SHARES in instruction:
-                _summarise(site, plan["summary"], options, float(instruction[SHARES][number]), instruction[PLACE], rows)
+                _summarise(site, plan["summary"], options, float(instruction[SHARES][number]), instruction[PLACE], out)
             elif site.selecting:
-                rows[SELECTION][:] = site_moments(site.selecting, 0, plan["options"]["basis"], key, SELECTING)
+                out[SELECTION][:] = site_moments(site.selecting, **options | {"permutations": 0})
         return Reply(parts, len(data.train))
 
 
@@ -72,3 +88,5 @@ def _summarise(site: Prepared, summary: str, options: dict[str, Any], share: flo
     if site.tested and share:
         out[ROWS][0] = len(site.tested)
         out[SUMMARY][:] = share * np.asarray(_SUMMARIES[summary](site.tested, **options))
+        if TRENDS in out:
+            out[TRENDS][:] = site_trends(site.tested, options["permutations"], options["key"])

@@ -16,8 +16,6 @@ from fedsim.toolkit.randomness import stream
 Basis = Literal["sine", "cosine"]
 
 SHARED_MOMENTS = 5
-TESTED, SELECTING = "tested", "selecting"
-"""The two parts of a site's rows, each with its own draws."""
 _SINES, _COSINES = 20, 8
 _SMALLEST_SINGULAR_VALUE = 1e-7
 _ROWS_PER_DIRECTION = 5
@@ -26,6 +24,8 @@ _ROWS_AT_ONCE = 2**15
 """What is worked on together stays in the processor's cache."""
 _TIE = 1e-9
 """Statistics this close are equal, so that the order in which sites are added cannot change a p-value."""
+_SCORE_TIE = 1e-7
+"""Canonical scores this close, in standard deviations, differ only by rounding."""
 
 
 def correlation(moments: Floats) -> Floats:
@@ -39,15 +39,23 @@ def permutation_p(statistics: Floats) -> float:
     return int(np.count_nonzero(statistics >= statistics[0] - _TIE)) / len(statistics)
 
 
-def site_moments(
-    sample: Sample, permutations: int, basis: Basis, key: int, part: str = TESTED, secret: int | None = None
-) -> Floats:
-    """The shuffles follow `secret`, if there is one. All other draws follow `key`."""
+def site_moments(sample: Sample, permutations: int, basis: Basis, key: int) -> Floats:
+    """Only the shuffles follow `key`. The rows as they are have the same moments whatever it is."""
     total = np.zeros(SHARED_MOMENTS + permutations + 1)
-    for number, block in enumerate(_blocks(sample)):
-        shuffler = None if secret is None else stream(secret, part, round=number)
-        total += _moments(block, permutations, basis, stream(key, part, round=number), shuffler)
+    for block, pairings in paired_blocks(sample, permutations, key):
+        p, q = (directions(features(side, block.strata, basis)) for side in (block.x, block.y))
+        # The squares are those of ranks without ties, so T is its mean over all the ways of breaking any.
+        n = len(block)
+        ranks, squares = (n + 1) / 2, (n + 1) * (2 * n + 1) / (6 * n)
+        total += np.concatenate([[n, ranks, ranks, squares, squares], *rank_products(p, q, pairings)])
     return total
+
+
+def paired_blocks(sample: Sample, permutations: int, key: int) -> Iterator[tuple[Sample, Iterator[Indices]]]:
+    """Each block of rows, with batches of its pairings: first the rows as they are, and then the shuffles."""
+    for number, block in enumerate(_blocks(sample)):
+        shuffles = _shuffles(block.strata, permutations, stream(key, "shuffles", round=number))
+        yield block, itertools.chain([np.arange(len(block))[None]], shuffles)
 
 
 def _blocks(sample: Sample) -> Iterator[Sample]:
@@ -57,34 +65,18 @@ def _blocks(sample: Sample) -> Iterator[Sample]:
         yield sample
         return
     blocks = np.where(sizes[sample.strata] >= _ROWS_FOR_OWN_FIT, sample.strata, -1)
-    order = np.argsort(blocks, kind="stable")
+    order = np.lexsort((sample.strata, blocks))
     yield from map(sample.take, np.split(order, np.flatnonzero(np.diff(blocks[order])) + 1))
 
 
-def _moments(
-    sample: Sample, permutations: int, basis: Basis, rng: np.random.Generator, shuffler: np.random.Generator | None
-) -> Floats:
-    # x and y each get a random order of their own within the strata. It breaks their ties, and leaves no trace of
-    # the file's order: under the null, the true pairing is then just one more uniform shuffle.
-    n, strata = len(sample), np.sort(sample.strata)
-    x_rows, y_rows = (np.lexsort((rng.random(n), sample.strata)) for _ in "xy")
-    keyed = np.random.default_rng(rng.integers(2**63))  # always drawn, so that the statistic is the same either way
-    p = directions(features(sample.x.take(x_rows), strata, basis, rng))
-    q = directions(features(sample.y.take(y_rows), strata, basis, rng))
-    observed = np.argsort(x_rows)[y_rows]
-    shuffles = _shuffles(strata, permutations, shuffler or keyed)
-    products = rank_products(p, q, itertools.chain([observed[None]], shuffles))
-    total, squares = (n + 1) / 2, (n + 1) * (2 * n + 1) / (6 * n)
-    return np.concatenate([[n, total, total, squares, squares], *products])
-
-
-def features(variable: Variable, strata: Indices, basis: Basis, rng: np.random.Generator) -> Floats:
+def features(variable: Variable, strata: Indices, basis: Basis) -> Floats:
     """Centred functions of the quantities' ranks, beside an indicator for each category."""
     columns = list(zip(variable.values.T, variable.categories, strict=True))
     ranks = [mid_ranks(column, strata) for column, categories in columns if not categories]
     parts = [indicators(column) for column, categories in columns if categories]
     if ranks and basis == "sine":
-        projection = rng.normal(size=(len(ranks) + 1, _SINES)) / 6 / (len(ranks) + 1)
+        # One draw serves all runs. Any draw spans nearly the same low powers, but a new one would move a p-value.
+        projection = stream(0, "sines").normal(size=(len(ranks) + 1, _SINES)) / 6 / (len(ranks) + 1)
         angles = np.column_stack([*ranks, np.ones(len(strata))]) @ projection
         parts.append(np.sin(angles, out=angles))
     elif ranks:
@@ -97,7 +89,9 @@ def directions(features: Floats) -> Floats:
     """The leading left singular vectors. They are found from triangular factors, which needs no copy of the rows."""
     pieces = np.split(features, range(_ROWS_AT_ONCE, len(features), _ROWS_AT_ONCE))
     _, values, right = np.linalg.svd(np.vstack([np.linalg.qr(piece, "r") for piece in pieces]), full_matrices=False)
-    kept = min(int(np.count_nonzero(values > _SMALLEST_SINGULAR_VALUE * values[0])), _most_directions(len(features)))
+    # Equal values, as of equally common categories, stay together: the order of the rows would choose among them.
+    last = values[: _most_directions(len(features))][-1] * (1 - _TIE)
+    kept = np.count_nonzero(values > max(last, _SMALLEST_SINGULAR_VALUE * values[0]))
     return np.asarray(features @ (right[:kept].T / values[:kept]))
 
 
@@ -110,7 +104,7 @@ def _shuffles(strata: Indices, count: int, rng: np.random.Generator) -> Iterator
     keys, places = np.empty((_batch_size(len(strata)), len(strata))), np.arange(len(strata))
     for start in range(0, count, len(keys)):
         drawn = rng.random(out=keys[: count - start])
-        yield np.argsort(drawn + strata) if strata[-1] else _order(drawn, places)
+        yield np.argsort(drawn + strata) if strata[-1] else _places_in(_sort(drawn, places))
 
 
 def _batch_size(rows: int) -> int:
@@ -122,34 +116,55 @@ def rank_products(p: Floats, q: Floats, batches: Iterable[Indices]) -> Iterator[
 
     The canonical pair is fitted again for every pairing: it overfits, and must do so under the null as well.
     """
-    n, batch = len(p), _batch_size(len(p))
-    places, ranks = np.arange(n), np.arange(1, n + 1, dtype=np.int32)
+    n, batch, places = len(p), _batch_size(len(p)), np.arange(len(p))
     pieces = [slice(start, start + _ROWS_AT_ONCE) for start in range(0, n, _ROWS_AT_ONCE)]
     # Made once: fresh memory for each pairing would cost a large site as much as the arithmetic.
     all_scores, all_u, all_paired = np.empty((batch, n)), np.empty((batch, n), np.int32), np.empty((batch, n), np.int32)
+    untied = 2 * places + 2
     for pairings in batches:
         scores, u, paired = (array[: len(pairings)] for array in (all_scores, all_u, all_paired))
         crossed = sum(p.take(pairings[:, rows], axis=0).mT @ q[rows] for rows in pieces)
         left, _, right = np.linalg.svd(crossed, full_matrices=False)
         starts = n * np.arange(len(pairings))[:, None]
-        by_u = _order(np.matmul(left[:, :, 0], p.T, out=scores), places)
+        ranks = _doubled_ranks(_sort(np.matmul(left[:, :, 0], p.T, out=scores), places), untied)
+        by_u = _places_in(scores)
         for rows in pieces:
-            u.reshape(-1)[by_u[:, rows] + starts] = ranks[rows]
+            u.reshape(-1)[by_u[:, rows] + starts] = ranks[..., rows]
         for rows in pieces:
             paired[:, rows] = u.take(pairings[:, rows] + starts)
-        by_v = _order(np.matmul(right[:, 0], q.T, out=scores), places)
-        sums = [paired.take(by_v[:, rows] + starts) @ ranks[rows].astype(np.float64) for rows in pieces]
-        yield np.sum(sums, axis=0) / n**2
+        ranks = _doubled_ranks(_sort(np.matmul(right[:, 0], q.T, out=scores), places), untied)
+        by_v = _places_in(scores)
+        sums = [np.vecdot(paired.take(by_v[:, rows] + starts), ranks[..., rows], dtype=float) for rows in pieces]
+        yield np.sum(sums, axis=0) / (2 * n) ** 2
 
 
-def _order(scores: Floats, places: Indices) -> Indices:
-    """An argsort along the rows, in the memory of `scores`. `places` counts from 0.
+def _doubled_ranks(scores: Floats, untied: Indices) -> Indices:
+    """Twice the mid-ranks, which makes them whole. Each row of `scores` is sorted, and has length 1."""
+    n, is_new = len(untied), np.ones(scores.shape, bool)
+    for start in range(0, n, _ROWS_AT_ONCE):
+        gaps = np.diff(scores[:, start : start + _ROWS_AT_ONCE + 1])
+        is_new[:, start + 1 : start + _ROWS_AT_ONCE + 1] = gaps > _SCORE_TIE / np.sqrt(n)
+    if is_new.all():
+        return untied
+    firsts = np.flatnonzero(is_new)
+    counts = np.diff(firsts, append=scores.size)
+    return np.repeat(2 * (firsts % n) + counts + 1, counts).reshape(scores.shape)
+
+
+def _sort(scores: Floats, places: Indices) -> Floats:
+    """Sorts each row in place. `places` counts from 0.
 
     Each score's last bits are replaced by its place, because numpy sorts values several times as fast as places.
     """
-    bits, mask = scores.view(np.int64), (1 << len(places).bit_length()) - 1
-    bits &= ~mask
+    bits = scores.view(np.int64)
+    bits &= -1 << len(places).bit_length()
     bits |= places
     scores.sort()
-    bits &= mask
+    return scores
+
+
+def _places_in(scores: Floats) -> Indices:
+    """Where each score was before `_sort`, in the memory of `scores`."""
+    bits = scores.view(np.int64)
+    bits &= (1 << scores.shape[1].bit_length()) - 1
     return bits

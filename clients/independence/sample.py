@@ -14,6 +14,8 @@ Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
 
 FEWEST_ROWS = 20
+FEWEST_FOR_A_TREND = 2
+"""A trend adds up over sites however small they are."""
 MOST_CATEGORIES = 50
 FEW_VALUES = 12
 """Sums over a column of numbers with no more values than this can be solved for each value's own sum."""
@@ -21,7 +23,7 @@ _NO_FLOOR = Floor()
 
 
 def site_key(seed: int, site: str) -> int:
-    """All of a site's draws follow from it. It is the same in every round, so that M and ML split the rows once."""
+    """A site's shuffles follow from it."""
     return int(stream(seed, "independence", site, 1).integers(2**63))
 
 
@@ -38,15 +40,15 @@ class Standing(IntEnum):
     CONSTANT = 6
 
 
-def reason(standing: int, columns: Sequence[str]) -> str:
+def reason(standing: int, columns: Sequence[str], fewest: int) -> str:
     if standing >= Standing.CONSTANT:
         return f"{columns[standing - Standing.CONSTANT]} is constant"
     return {
         Standing.WITHHELD: "too few of its rows can be tested under privacy.min_count",
         Standing.SILENT: "it was not asked, or its reply did not count",
-        Standing.TOO_SMALL: f"it has under {FEWEST_ROWS} complete rows",
-        Standing.TOO_SMALL_TO_SPLIT: f"it has under {FEWEST_ROWS} rows to select on, or under {FEWEST_ROWS} to test",
-        Standing.THIN_STRATA: f"it has under {FEWEST_ROWS} rows in strata where both x and y vary",
+        Standing.TOO_SMALL: f"it has under {fewest} complete rows",
+        Standing.TOO_SMALL_TO_SPLIT: f"it has under {fewest} rows to select on, or under {fewest} to test",
+        Standing.THIN_STRATA: f"it has under {fewest} rows in strata where both x and y vary",
         Standing.CONSTANT_ONCE_SPLIT: "x or y is constant in the rows to select on, or in those to test",
     }[Standing(standing)]
 
@@ -122,18 +124,21 @@ def prepare(
     y: Variable,
     given: Floats,
     selection: float,
-    key: int,
+    site: str,
     floor: Floor = _NO_FLOOR,
     few_values: int = FEW_VALUES,
+    fewest: int = FEWEST_ROWS,
 ) -> Prepared:
     """`selection` is the share of the rows to set aside for choosing weights.
 
     Which rows and sites are used never depends on how x and y are paired, so leaving them out cannot bias the test.
+    Nor does it depend on the seed: the draws follow the site's name alone.
     """
+    key = site_key(0, site)
     rng = stream(key, "rows left out")
     sample = _rounded_down(complete_rows(x, y, given), len(given), floor, rng)
     missing, parts, has_floor = len(given) - len(sample), [sample], floor.min_count > 1
-    if len(sample) < FEWEST_ROWS:
+    if len(sample) < fewest:
         return Prepared(Standing.WITHHELD if has_floor else Standing.TOO_SMALL, missing)
     # A column with a few exceptions passes for constant, as it does in the site's summary of it.
     usual = (column[~_are_exceptions(column, categories, floor, few_values)] for column, categories in sample.columns())
@@ -142,13 +147,13 @@ def prepare(
     if selection:
         shuffled, count = stream(key, "split").permutation(len(sample)), round(selection * len(sample))
         parts = [sample.take(shuffled[count:]), sample.take(shuffled[:count])]
-    if min(map(len, parts)) < FEWEST_ROWS:
+    if min(map(len, parts)) < fewest:
         return Prepared(Standing.TOO_SMALL_TO_SPLIT, missing)
     parts = [_disclosable(part, floor, few_values, rng) if has_floor else part.informative() for part in parts]
-    if has_floor and min(map(len, parts)) < max(FEWEST_ROWS, floor.min_count):
+    if has_floor and min(map(len, parts)) < max(fewest, floor.min_count):
         floor.withhold("a test for which too few rows remain")
         return Prepared(Standing.WITHHELD, missing)
-    if min(map(len, parts)) < FEWEST_ROWS:
+    if min(map(len, parts)) < fewest:
         return Prepared(Standing.THIN_STRATA if given.size else Standing.CONSTANT_ONCE_SPLIT, missing)
     return Prepared(Standing.USED, missing, *parts)
 
@@ -202,7 +207,7 @@ def order_of_appearance(column: Floats) -> Indices:
 
 def indicators(column: Floats) -> Floats:
     """A column of zeros and ones for each of the commonest categories. The rarer ones count as one."""
-    codes = order_of_appearance(column)
+    codes = np.unique(column, return_inverse=True)[1]
     commonest = np.argsort(-np.bincount(codes), kind="stable")[:MOST_CATEGORIES]
     return np.asarray(codes[:, None] == commonest, np.float64)
 

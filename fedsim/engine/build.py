@@ -43,7 +43,7 @@ from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import Settings
 from fedsim.scenario.train import TrainSettings
 from fedsim.store.identity import Identity
-from fedsim.store.migration import earlier_model_defaults
+from fedsim.store.migration import earlier_model_defaults, earlier_strategy_defaults
 from fedsim.tasks.unlabelled import Unlabelled
 from fedsim.training.binding import bind_client
 from fedsim.transforms.attacks import poisoned
@@ -115,8 +115,10 @@ def method_spec(document: Document) -> MethodSpec:
 
 def _settings_and_method(document: Document, earlier: dict[str, Any] | None = None) -> tuple[Settings, Method]:
     """What the scenario leaves out comes from the method, or else from the model."""
-    method = build_method(schema.validate(document.values), document)
-    values = with_defaults(document.values, method.defaults())
+    strategy = (document.values.get("strategy") or {}).get("name")
+    values = with_defaults(document.values, earlier_strategy_defaults(strategy, earlier))
+    method = build_method(schema.validate(values), document)
+    values = with_defaults(values, method.defaults())
     model = (values.get("model") or {}).get("name")
     values = with_defaults(values, earlier_model_defaults(model, earlier, document.has_format_1_defaults))
     if "clients" not in (document.values.get("partition") or {}):

@@ -50,6 +50,13 @@ def earlier_model_defaults(name: object, stored: dict[str, Any] | None, as_forma
     return {"model.head": "frozen"} if as_format_1 else {}
 
 
+def earlier_strategy_defaults(name: object, stored: dict[str, Any] | None) -> dict[str, Any]:
+    """By dotted key, the earlier defaults of the strategy's options, where the run to resume had them."""
+    had = stored["strategy"] if stored and stored["strategy"]["name"] == name else {}
+    earlier = {"permutations": 199, "variant": "S"}
+    return {f"strategy.{key}": value for key, value in earlier.items() if had.get(key) == value}
+
+
 def _with_no_bad_share(settings: dict[str, Any]) -> dict[str, Any]:
     """Three rules of format 1 had no `bad`. With under three clients a round they withstood none."""
     strategy = settings["strategy"]

@@ -25,10 +25,11 @@ from fedsim import (
     Steps,
     Updates,
 )
-from fedsim.clients.independence.client import KEY, PLACE, PLAN, ROWS, SHARES, STANDING, SUMMARY, blank_reply
+from fedsim.clients.independence.client import KEY, PLACE, PLAN, ROWS, SHARES, STANDING, TRENDS, blank_reply, by_test
 from fedsim.clients.independence.moments import Basis
-from fedsim.clients.independence.sample import Floats, Standing, site_key
+from fedsim.clients.independence.sample import FEWEST_ROWS, Floats, Standing, site_key
 from fedsim.strategies.fedit import pooling, reporting
+from fedsim.strategies.fedit.effect import effects
 from fedsim.strategies.fedit.findings import Findings
 from fedsim.strategies.fedit.question import ask
 from fedsim.toolkit.options import Names
@@ -36,7 +37,7 @@ from fedsim.toolkit.options import Names
 logger = logging.getLogger("fedsim")
 
 PAIRS = "pairs.csv"
-_MOST_SHUFFLES = 20_000_000
+MOST_SHUFFLES = 20_000_000
 """Over all pairs. A site's reply has a number for each."""
 _NAMED_AT_MOST = 5
 _REMEDIES = {
@@ -57,6 +58,7 @@ class IndependenceTest(SteppedStrategy):
     title: str
     """What the report calls it."""
     assumptions = reporting.ASSUMPTIONS
+    has_effects = False
 
     def __init__(
         self,
@@ -82,11 +84,11 @@ class IndependenceTest(SteppedStrategy):
 
     @abstractmethod
     def request(self, round: Round) -> dict[str, Any]:
-        """The `summary` that the sites make, its `options` and its `width`."""
+        """The `summary` that the sites make, its `options` and its `width`, and any other change to the plan."""
 
     @abstractmethod
-    def decide(self, summary: Floats, sites: int) -> tuple[Floats, float]:
-        """From one test's sum over the sites: the statistic followed by those of any shuffles, and the p-value."""
+    def decide(self, sums: dict[str, Floats], sites: int) -> tuple[Floats, float]:
+        """From one test's sums over the sites: the statistic followed by those of any shuffles, and the p-value."""
 
     def defaults(self) -> dict[str, Any]:
         named = self.x + self.y or self.columns
@@ -107,8 +109,10 @@ class IndependenceTest(SteppedStrategy):
             raise SettingError("model", "a test of independence trains no model. Remove it, or make it none.")
         question = self.question = ask(round.model.preparation, self.x, self.y, self.given, self.columns)
         self.places = {client: place for place, client in enumerate(round.clients)}
-        self.plan: dict[str, Any] = {name: getattr(question, name) for name in ("tests", "given", "categories")}
-        self.plan |= {"sites": len(self.places), "selection": 0} | self.request(round)
+        self.plan: dict[str, Any] = {"tests": question.tests, "given": question.given, "sites": len(self.places)}
+        self.plan |= {"categories": list(map(len, question.categories)), "trends": [0] * len(question.tests)}
+        self.plan |= {"selection": 0, "fewest": FEWEST_ROWS}
+        self.plan |= self.request(round)
         self.weights = np.ones((len(question.tests), len(self.places)))
         self.found: dict[str, Any] = {}
         self._findings: Findings | None = None
@@ -118,7 +122,7 @@ class IndependenceTest(SteppedStrategy):
     @property
     def findings(self) -> Findings | None:
         if self.found and self._findings is None:
-            self._findings = Findings(self.question, self.alpha, weights=self.weights, **self.found)
+            self._findings = Findings(self.question, self.alpha, self.plan["fewest"], self.weights, **self.found)
         return self._findings
 
     def steps(self, round: Round) -> Steps:
@@ -134,12 +138,13 @@ class IndependenceTest(SteppedStrategy):
         return None
 
     def _decide_all(self, updates: Updates) -> None:
-        summaries = updates.part(SUMMARY).sum().numpy()
-        counts, standing = (updates.part(name).sum().round().long().numpy() for name in (ROWS, STANDING))
+        totals = {name: updates.part(name).sum() for name in blank_reply(self.plan, False)}
+        counts, standing = (totals[name].round().long().numpy() for name in (ROWS, STANDING))
         if self.pools_rows:  # one client has answered for all
             standing = standing.max(axis=1, keepdims=True).repeat(len(self.places), axis=1)
         sites = np.count_nonzero((standing == Standing.USED) & (self.weights > 0), axis=1)
-        decided = {test: self.decide(summaries[test], int(sites[test])) for test in np.flatnonzero(sites).tolist()}
+        tested = {test: sums for test, sums in enumerate(by_test(totals, self.plan)) if sites[test]}
+        decided = {test: self.decide(sums, int(sites[test])) for test, sums in tested.items()}
         width = max((len(values) for values, _ in decided.values()), default=1)
         statistics, p_values = np.full((len(sites), width), np.nan), np.full(len(sites), np.nan)
         for test, (values, p_value) in decided.items():
@@ -147,6 +152,8 @@ class IndependenceTest(SteppedStrategy):
         rows, missing = counts.T
         self.found = {"sites": list(self.places), "statistics": statistics, "p_values": p_values}
         self.found |= {"rows": rows, "missing": missing, "standing": standing}
+        if self.has_effects:
+            self.found["effects"] = {test: effects(sums[TRENDS]) for test, sums in tested.items() if TRENDS in sums}
 
     def report(self, round: Round) -> Sequence[Exhibit]:
         return list(reporting.exhibits(self.findings, self.title, self.assumptions)) if self.findings else ()
@@ -177,7 +184,7 @@ class PermutationTest(IndependenceTest):
         self,
         permutations: Annotated[
             int, Field(ge=1, description="Shuffles of each site's rows. A screening raises it to pairs / alpha.")
-        ] = 199,
+        ] = 999,
         basis: Annotated[Basis, Field(description="The features of the ranks. `cosine` sees fast waves.")] = "sine",
         **question: Any,
     ) -> None:
@@ -195,11 +202,11 @@ class PermutationTest(IndependenceTest):
                 f"with {permutations:,}, the smallest p-value is 1/{permutations + 1:,}, so nothing could be found at "
                 f"alpha {self.alpha:g}. Raise it to {math.ceil(1 / self.alpha) - 1:,} or more.",
             )
-        if pairs * permutations > _MOST_SHUFFLES:
+        if pairs * permutations > MOST_SHUFFLES:
             raise SettingError(
                 "strategy.permutations",
                 f"{permutations:,} for each pair make {pairs * permutations:,} shuffles, over the limit of "
-                f"{_MOST_SHUFFLES:,}. Lower it, raise strategy.alpha, or list fewer in strategy.columns.",
+                f"{MOST_SHUFFLES:,}. Lower it, raise strategy.alpha, or list fewer in strategy.columns.",
             )
         if permutations > self.permutations:
             logger.info("Screening %s pairs takes %s permutations of each.", f"{pairs:,}", f"{permutations:,}")
@@ -225,4 +232,6 @@ def _announce(found: Findings, round: Round) -> None:
         round.record(pairs=found.is_used.any(axis=1).sum(), dependent_pairs=found.is_dependent.sum())
     else:
         round.record(statistic=found.statistics[0, 0], rows=found.rows[0], missing_rows=found.missing[0])
+        if effect := found.effect(0):
+            round.record(effect=effect.estimate, effect_low=effect.low, effect_high=effect.high)
     round.record(sites=found.is_used.any(axis=0).sum())

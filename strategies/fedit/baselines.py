@@ -8,6 +8,7 @@ from pydantic import Field
 from scipy.special import chdtrc, gammaincc
 
 from fedsim import Round
+from fedsim.clients.independence.client import SUMMARY
 from fedsim.clients.independence.sample import Floats
 from fedsim.strategies.fedit.base import IndependenceTest, PermutationTest
 
@@ -43,8 +44,8 @@ class FUIT(IndependenceTest):
         options = {"features": self.features, "frequencies": int(round.rng("frequencies").integers(2**53))}
         return {"summary": "kernel", "options": options, "width": 1 + 3 * self.features**2}
 
-    def decide(self, summary: Floats, sites: int) -> tuple[Floats, float]:
-        statistic, p_value = gamma_test(summary, self.features)
+    def decide(self, sums: dict[str, Floats], sites: int) -> tuple[Floats, float]:
+        statistic, p_value = gamma_test(sums[SUMMARY], self.features)
         return np.array([statistic]), p_value
 
 
@@ -56,8 +57,8 @@ class Fisher(PermutationTest):
     def request(self, round: Round) -> dict[str, Any]:
         return {"summary": "fisher", "options": self.shuffling(), "width": 1}
 
-    def decide(self, summary: Floats, sites: int) -> tuple[Floats, float]:
-        return summary, float(chdtrc(2 * sites, summary[0]))
+    def decide(self, sums: dict[str, Floats], sites: int) -> tuple[Floats, float]:
+        return sums[SUMMARY], float(chdtrc(2 * sites, sums[SUMMARY][0]))
 
 
 class PooledSpearman(IndependenceTest):
@@ -76,5 +77,5 @@ class PooledSpearman(IndependenceTest):
     def request(self, round: Round) -> dict[str, Any]:
         return {"summary": "spearman", "options": {}, "width": 2}
 
-    def decide(self, summary: Floats, sites: int) -> tuple[Floats, float]:
-        return summary[:1], float(summary[1])
+    def decide(self, sums: dict[str, Floats], sites: int) -> tuple[Floats, float]:
+        return sums[SUMMARY][:1], float(sums[SUMMARY][1])

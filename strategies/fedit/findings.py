@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsim.clients.independence.sample import Floats, Indices, Standing, reason
+from fedsim.strategies.fedit.effect import Effect, strongest
 from fedsim.strategies.fedit.question import Question
 
 
@@ -28,6 +29,9 @@ class Findings:
 
     question: Question
     alpha: float
+    fewest: int
+    """The rows that a site needs."""
+    weights: Floats
     sites: list[str]
     statistics: Floats
     """The observed statistic, and then those of the shuffles if there are any. NaN where no site remained."""
@@ -36,7 +40,13 @@ class Findings:
     missing: Indices
     standing: Indices
     """With a column for each site, like `weights`."""
-    weights: Floats
+    effects: dict[int, Floats] | None = None
+    """For each test that has trends, their correlations and intervals. None if the method gives no effect sizes."""
+
+    def effect(self, test: int) -> Effect | None:
+        if self.effects and test in self.effects:
+            return strongest(self.effects[test], self.question.trends(test))
+        return None
 
     @cached_property
     def q_values(self) -> Floats:
@@ -45,6 +55,16 @@ class Findings:
     @cached_property
     def is_dependent(self) -> NDArray[np.bool_]:
         return self.q_values <= self.alpha
+
+    @cached_property
+    def is_close(self) -> NDArray[np.bool_]:
+        """Whether the verdict would turn if the shuffles that beat the observed value were two standard errors off."""
+        pairings = self.statistics.shape[1]
+        if pairings == 1:
+            return np.zeros(len(self.p_values), bool)
+        error = 2 * np.sqrt((self.p_values - 1 / pairings) * (1 - self.p_values) / pairings)
+        low, high = (adjusted((self.p_values + shift).clip(1 / pairings, 1)) for shift in (-error, error))
+        return np.asarray((low <= self.alpha) & (high > self.alpha))
 
     @cached_property
     def is_used(self) -> NDArray[np.bool_]:
@@ -60,7 +80,7 @@ class Findings:
         """For each site that was, how many tests it was left out of for each reason."""
         reasons: dict[str, Counter[str]] = {}
         for place, test in np.argwhere(self.standing.T != Standing.USED).tolist():
-            why = reason(self.standing[test, place], self.question.columns(test))
+            why = reason(self.standing[test, place], self.question.columns(test), self.fewest)
             reasons.setdefault(self.sites[place], Counter())[why] += 1
         return reasons
 

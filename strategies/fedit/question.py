@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from fedsim import Preprocessor, SettingError
 from fedsim.clients.independence.sample import MOST_CATEGORIES
+from fedsim.clients.independence.trends import trend_names
 from fedsim.toolkit.data import name_key
 from fedsim.toolkit.options import brief, suggest
 
@@ -17,8 +18,8 @@ class Question:
     """Columns are named by their places in `names`."""
 
     names: list[str]
-    categories: list[int]
-    """For each column, how many categories it has, or 0 if it holds quantities."""
+    categories: list[list[str]]
+    """Each column's, or none if it holds quantities."""
     tests: list[tuple[list[int], list[int]]]
     """The columns of x and of y."""
     given: list[int]
@@ -36,6 +37,9 @@ class Question:
     def columns(self, test: int) -> list[str]:
         return [self.names[column] for side in self.tests[test] for column in side]
 
+    def trends(self, test: int) -> list[str]:
+        return trend_names(*([(self.names[n], self.categories[n]) for n in side] for side in self.tests[test]))
+
 
 def ask(preparation: Preprocessor, x: list[str], y: list[str], given: list[str], columns: list[str]) -> Question:
     """One test of x against y or, with neither, one for each pair of `columns`."""
@@ -45,14 +49,14 @@ def ask(preparation: Preprocessor, x: list[str], y: list[str], given: list[str],
         raise SettingError("data.source", "a test of independence needs columns, not images. Give a table.")
     # The columns of an array are called 0, 1, 2, ...
     names = [feature.name for feature in preparation.features] or list(map(str, range(preparation.shape[0])))
-    categories = [len(feature.categories) for feature in preparation.features] or [0] * len(names)
+    categories = [feature.categories for feature in preparation.features] or [[] for _ in names]
     if x:
         places = _find(names, {"x": x, "y": y, "given": given})
         return Question(names, categories, [(places["x"], places["y"])], places["given"], False, [])
     places = _find(names, {"columns": columns, "given": given})
     others = [place for place in range(len(names)) if place not in places["given"]]
     unnamed = {each.name for each in preparation.features if each.kind == "categorical" and not each.categories}
-    usable = [place for place in others if categories[place] <= MOST_CATEGORIES and names[place] not in unnamed]
+    usable = [place for place in others if len(categories[place]) <= MOST_CATEGORIES and names[place] not in unnamed]
     screened = places["columns"] or usable
     if not 1 <= (pairs := len(screened) * (len(screened) - 1) // 2) <= MOST_PAIRS:
         raise SettingError(

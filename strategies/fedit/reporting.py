@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fedsim import Chart, Exhibit, Graph, Note, Table
-from fedsim.clients.independence.sample import MOST_CATEGORIES, Standing
+from fedsim import Chart, Exhibit, Forest, Graph, Note, Table
+from fedsim.clients.independence.sample import MOST_CATEGORIES, Floats, Standing
+from fedsim.clients.independence.trends import MOST_TRENDS
+from fedsim.strategies.fedit.effect import Effect
 from fedsim.strategies.fedit.findings import Findings
 from fedsim.strategies.fedit.question import Question
 
@@ -16,6 +18,7 @@ ASSUMPTIONS = (
     "A large p-value does not show independence, and the statistic is no measure of strength."
 )
 _SHUFFLES_DRAWN = 5000
+_EFFECTS_DRAWN = 20
 
 
 def exhibits(found: Findings, title: str, assumptions: str) -> Iterator[Exhibit]:
@@ -25,6 +28,8 @@ def exhibits(found: Findings, title: str, assumptions: str) -> Iterator[Exhibit]
     yield from map(Note, _remarks(found))
     if question.is_screening:
         yield _graph(found)
+    if found.effects:
+        yield _forest(found, found.effects)
     if found.statistics.shape[1] > 1:
         tested = [test for test in found.ranking if found.is_used[test].any()]
         yield from (_null(found, test) for test in dict.fromkeys([tested[0], tested[-1]]))  # strongest and weakest
@@ -59,10 +64,32 @@ def _sites(found: Findings) -> str:
 def _one_test(found: Findings, title: str) -> str:
     pair = found.question.pair(0)
     claim = f"{pair} are dependent" if found.is_dependent[0] else f"there is no evidence that {pair} are dependent"
-    return (
+    verdict = (
         f"At the level {found.alpha:g}, {claim}{_given(found.question)}: {p_text(found.p_values[0])}, "
         f"by {title} on {found.rows[0]:,} rows at {_sites(found)}."
     )
+    if found.is_close[0]:
+        verdict += " That is so near the level that other shuffles could turn it: raise strategy.permutations."
+    return " ".join([verdict, *_size_and_direction(found)])
+
+
+def _size_and_direction(found: Findings) -> Iterator[str]:
+    if (effect := found.effect(0)) is None:
+        return
+    interval = f"95% interval {effect.low:z.3f} to {effect.high:z.3f}"
+    figures = f"Spearman's correlation within sites is {effect.estimate:z.3f} ({interval})"
+    if (count := len(found.question.trends(0))) > 1:
+        yield f"Of {count} trends, the strongest is that of {effect.of}: {figures}."
+    else:
+        yield f"For {effect.of}, {figures}."
+    has_direction = effect.low > 0 or effect.high < 0
+    if has_direction and found.is_dependent[0]:
+        direction = "they go together" if effect.low > 0 else "more of one goes with less of the other"
+        yield f"On average over the sites, {direction}."
+    elif found.is_dependent[0]:
+        yield "So no one direction is shown: the trend may differ by site, or be a curve."
+    elif has_direction:
+        yield "The interval leaves out 0, but unlike the test it does not allow for having looked at other forms too."
 
 
 def _screening(found: Findings, title: str) -> str:
@@ -82,6 +109,21 @@ def _remarks(found: Findings) -> Iterator[str]:
             "The q-values are Benjamini and Hochberg's, which assume that the tests are independent or positively "
             "related. The run's p_value is the smallest of them, and tests that no pair at all is dependent."
         )
+    if question.is_screening and found.is_close.any():
+        close = listed([question.pair(test) for test in found.ranking if found.is_close[test]], separator="; ")
+        yield f"Other shuffles could turn the verdict on these pairs: {close}. Raise strategy.permutations."
+    if found.effects is not None:
+        yield (
+            "The statistic is the largest standard score among the paper's statistic, a trend that the sites share, "
+            "and the sites' own trends. That combination and the effect size are fedsim's, not the paper's."
+        )
+        tested = np.flatnonzero(found.is_used.any(axis=1)).tolist()
+        if without := [question.pair(test) for test in tested if test not in found.effects]:
+            yield (
+                f"These have only the paper's statistic and no effect size: {listed(without, separator='; ')}. Their "
+                f"columns and categories make over {MOST_TRENDS} trends, or more than so many shuffles leave room for. "
+                "Group the categories, or test fewer columns."
+            )
     if question.given:
         yield (
             "Rows are compared only within strata that share their values in the given columns, and a stratum in "
@@ -105,7 +147,23 @@ def _remarks(found: Findings) -> Iterator[str]:
 def _null(found: Findings, test: int) -> Chart:
     observed, *null = found.statistics[test, : _SHUFFLES_DRAWN + 1].tolist()
     caption = f"The permutation null. The line is the observed {observed:.3f}, with {p_text(found.p_values[test])}."
-    return Chart(found.question.pair(test), {"T of shuffled rows": null}, caption, kind="histogram", mark=observed)
+    return Chart(
+        found.question.pair(test), {"statistic of shuffled rows": null}, caption, kind="histogram", mark=observed
+    )
+
+
+def _forest(found: Findings, effects: dict[int, Floats]) -> Forest:
+    """A screening shows each pair's strongest trend, and one test all of its own."""
+    if found.question.is_screening:
+        rows = [effect for effect in map(found.effect, found.ranking) if effect][:_EFFECTS_DRAWN]
+    else:
+        rows = [Effect(*row, name) for row, name in zip(effects[0].tolist(), found.question.trends(0), strict=True)]
+    estimates, lows, highs, names = zip(*rows, strict=True)
+    caption = (
+        "The weighted mean of the sites' own correlations, with 95% intervals that hold for all of a test's trends "
+        "together. Opposite signs cancel in it, and it does not show a curve."
+    )
+    return Forest("Effect sizes", names, estimates, lows, highs, caption, "Spearman within sites")
 
 
 def _graph(found: Findings) -> Graph:
@@ -135,4 +193,8 @@ def pairs_table(found: Findings) -> Table:
         "missing_rows": found.missing[order].tolist(),
         "left_out": [listed([found.sites[n] for n in np.flatnonzero(is_left_out[test])], 20) for test in order],
     }
+    if found.effects is not None:
+        effects = [found.effect(test) or (None,) * 4 for test in order]
+        names = "effect", "effect_low", "effect_high", "effect_of"
+        columns |= dict(zip(names, zip(*effects, strict=True), strict=True))
     return Table("Pairs", columns, "The strongest evidence first. pairs.csv has them all.")

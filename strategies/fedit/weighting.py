@@ -7,8 +7,10 @@ import numpy as np
 from fedsim.clients.independence.moments import correlation
 from fedsim.clients.independence.sample import Floats
 
-Variant = Literal["S", "M", "ML"]
+Variant = Literal["combined", "S", "M", "ML"]
 
+SELECTING = "M", "ML"
+"""The variants that set rows aside to choose weights on."""
 MOST_SITES_FOR_M = 12
 _STEPS = 100
 

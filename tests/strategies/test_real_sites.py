@@ -102,12 +102,35 @@ def test_fedit_names_the_sites_that_are_under_a_raised_floor():
     assert "b, because it was not asked, or its reply did not count. c, because too few of its rows" in said(finished)
 
 
+@pytest.mark.slow
+def test_fedit_gives_the_simulations_effect_under_a_secure_sum(sent):
+    table = table_of(a=15, b=40, c=60)
+    table["y"] += table["x"]
+    real = deploy(table, of_x_and_y("fedit"), privacy={"secure_sum": True})
+    assert {name for _, own in sent for name in own}.isdisjoint({"summary", "trends"})
+    simulated = deploy(table, of_x_and_y("fedit"), runtime="local")
+    for name in ("effect", "effect_low", "effect_high", "rows", "p_value"):
+        assert real.metrics[name] == pytest.approx(simulated.metrics[name])
+
+
+def test_fedits_trends_do_not_show_the_value_of_the_one_row_in_a_category(sent):
+    table = table_of(a=60, b=60).assign(x=["ill"] + ["well", "unsure"] * 29 + ["well"] + ["ill", "well"] * 30)
+    for value in (-2, 2):
+        table.loc[0, "y"] = value
+        deploy(table, of_x_and_y("fedit", permutations=19), file=f"{value}.csv")
+    first, second = (trends[:, :4] for trends in parts(sent, "a", "trends"))  # the rest is of secret shuffles
+    assert torch.equal(first, second)
+    assert first.any(dim=1).tolist() == [False, True, True, True]  # ill, unsure, well, and the squares
+
+
 def test_the_server_cannot_repeat_a_sites_shuffles(sent):
     for _ in range(2):
-        deploy(table_of(a=30), of_x_and_y("fedit"), seed=3)
+        deploy(table_of(a=30), of_x_and_y("fedit", permutations=199), seed=3)
     first, second = (summary[0] for summary in parts(sent, "a", "summary"))
     assert torch.equal(first[:6], second[:6])  # the five shared moments, and the rows as they are
     assert (first[6:] != second[6:]).sum() > 150
+    first, second = (trends[0] for trends in parts(sent, "a", "trends"))
+    assert (first[4:] != second[4:]).sum() > 150
 
 
 # xFedAlign and its baselines

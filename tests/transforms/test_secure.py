@@ -115,6 +115,7 @@ def test_fedits_masked_sum_is_exactly_that_of_the_rounded_arrays(monkeypatch):
     assert len(sent) == 4
     assert summed[0].tolist() == exact
     assert secure.metrics["p_value"] == plain.metrics["p_value"]
+    assert secure.metrics == pytest.approx(plain.metrics)
     assert "no outside audit" in json.dumps(secure.details)
     with pytest.raises(fedsim.InputError, match="reads each client's own 'selection', which a secure sum hides"):
         fedsim.run(scenario | SECURE, overrides={"strategy.variant": "M"})

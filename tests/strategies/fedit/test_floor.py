@@ -10,10 +10,10 @@ from fedsim.common.floor import Floor
 NUMBERS = np.arange(60.0)
 
 
-def prepared(x, y=NUMBERS, given=None, categories=0, selection=0, key=0):
+def prepared(x, y=NUMBERS, given=None, categories=0, selection=0, key=0, fewest=20):
     x, y = Variable(np.array(x, float)[:, None], [categories]), Variable(np.array(y, float)[:, None], [0])
     given = np.empty((len(y.values), 0)) if given is None else np.array(given, float)[:, None]
-    return prepare(x, y, given, selection, key, Floor(5))
+    return prepare(x, y, given, selection, str(key), Floor(5), fewest=fewest)
 
 
 @pytest.mark.parametrize(("gaps", "told"), [(0, 0), (1, 5), (5, 5), (6, 10), (53, 55), (56, 60), (60, 60)])
@@ -48,6 +48,11 @@ def test_a_column_of_ids_leaves_no_rows():
     assert prepared(NUMBERS, categories=60).standing == Standing.WITHHELD
 
 
+@pytest.mark.parametrize(("rows", "standing"), [(4, Standing.WITHHELD), (12, Standing.WITHHELD), (13, Standing.USED)])
+def test_a_site_too_small_to_hide_its_values_sends_no_trend(rows, standing):
+    assert prepared(NUMBERS[:rows], NUMBERS[:rows], fewest=2).standing == standing
+
+
 @pytest.mark.slow
 def test_leaving_rows_out_keeps_the_level():
     rng, p_values = np.random.default_rng(0), []
@@ -55,5 +60,5 @@ def test_leaving_rows_out_keeps_the_level():
         x, y = rng.poisson(1.5, (2, 80)).astype(float)
         x[rng.random(80) < 0.03] = np.nan
         tested = prepared(x, y, rng.random(80) < 0.05, key=key).tested
-        p_values.append(permutation_p(correlation(site_moments(tested, 19, "sine", key, secret=key + 1))))
+        p_values.append(permutation_p(correlation(site_moments(tested, 19, "sine", key + 1))))
     assert 16 <= np.count_nonzero(np.array(p_values) <= 0.05) <= 46  # 30, with a standard deviation of 5.3

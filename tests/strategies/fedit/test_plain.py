@@ -1,5 +1,6 @@
 """The plain function: its level, its power, and what it accepts."""
 
+import itertools
 import runpy
 import subprocess
 import sys
@@ -19,17 +20,29 @@ from fedsim.strategies.fedit import independence_test
 from support import ROOT
 
 BENCH = runpy.run_path(str(ROOT / "benchmarks/fedit.py"))
-VARIANTS = "S", "M", "ML"
+VARIANTS = "combined", "S", "M", "ML"
 
 
 def noise(n=100, seed=0):
     return tuple(np.random.default_rng(seed).normal(size=(2, n)))
 
 
-@pytest.mark.parametrize("null", BENCH["NULLS"])
-@pytest.mark.parametrize("variant", ["S", *(pytest.param(name, marks=pytest.mark.slow) for name in ("M", "ML"))])
+@pytest.mark.parametrize(
+    ("variant", "null"),
+    [
+        pytest.param(*case, marks=[pytest.mark.slow] * (case != ("combined", "binary")))
+        for case in itertools.product(VARIANTS, BENCH["NULLS"])
+    ],
+)
 def test_level(variant, null):
     assert 8 <= BENCH["rejections"](BENCH["NULLS"][null], BENCH["METHODS"][variant], 400) <= 35
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("null", BENCH["MANY_NULLS"])
+@pytest.mark.filterwarnings("ignore:Site .* is left out")
+def test_level_at_many_small_sites(null):
+    assert 8 <= BENCH["rejections"](BENCH["MANY_NULLS"][null], partial(BENCH["default"], permutations=19), 400) <= 35
 
 
 def confounded(rng):
@@ -69,8 +82,38 @@ def test_pooling_rejects_the_shifted_null():
 
 
 def test_power_on_the_linear_benchmark():
-    assert BENCH["rejections"](BENCH["linear"], BENCH["fedit"], 100) >= 65
+    assert BENCH["rejections"](BENCH["linear"], BENCH["METHODS"]["S"], 100) >= 65
     assert BENCH["rejections"](BENCH["linear"], partial(BENCH["fuit"], features=10), 100) <= 25
+
+
+@pytest.mark.slow
+def test_power_on_a_trend_that_twenty_small_sites_share():
+    shared = partial(BENCH["many"], rhos=(0.11,) * 20, rows=40)
+    ours, spearman = (BENCH["rejections"](shared, BENCH[name], 100) for name in ("fedit", "spearman_within"))
+    assert ours >= 0.8 * spearman > 60
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["linear", "ALTERNATING", "PARABOLAS"])
+def test_the_combination_keeps_the_papers_power_on_opposite_signs(case):
+    ours, papers = (BENCH["rejections"](BENCH[case], BENCH["METHODS"][name], 100) for name in ("combined", "S"))
+    assert ours >= 0.9 * papers
+
+
+@pytest.mark.parametrize("variant", ["S", "M", "ML"])
+def test_the_seed_moves_only_the_shuffles(variant):
+    rng = np.random.default_rng(0)
+    sites = [(np.c_[a, b > 0], c.round(), d > 0) for a, b, c, d in rng.normal(size=(2, 4, 150))]
+    first, second = (independence_test(sites, variant=variant, permutations=9, seed=seed) for seed in (1, 2))
+    assert (first.statistic, first.weights) == (second.statistic, second.weights)
+    assert (first.null_distribution != second.null_distribution).any()
+
+
+@pytest.mark.filterwarnings("ignore:Site .* is left out")
+def test_two_binary_columns_at_small_sites_have_one_verdict():
+    sites = BENCH["small_binary"](np.random.default_rng(0), odds=2)
+    results = [independence_test(sites, permutations=39, seed=seed) for seed in range(3)]
+    assert {(result.pvalue, result.effect_interval) for result in results} == {(1 / 40, results[0].effect_interval)}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -97,8 +140,9 @@ def test_p_is_a_whole_number_of_steps_whatever_the_order_of_sites(permutations, 
 
 def test_opposite_signs_do_not_cancel():
     x, other = noise()
-    statistic, pvalue = independence_test([(x, x), (other, -other)])
-    assert (statistic, pvalue) == (pytest.approx(1, abs=1e-3), 1 / 200)
+    sites = [(x, x), (other, -other)]
+    assert tuple(independence_test(sites, variant="S")) == (pytest.approx(1, abs=1e-3), 1 / 1000)
+    assert independence_test(sites).pvalue == 1 / 1000
 
 
 @pytest.mark.parametrize("variant", ["M", "ML"])
@@ -120,25 +164,25 @@ def test_categories_have_no_order_and_their_names_do_not_matter():
     codes = rng.integers(16, size=300)
     y = codes % 2 + rng.normal(size=300)
     words = independence_test([([f"kind {code}" for code in codes], y)])
-    assert words.pvalue == 1 / 200
-    assert tuple(independence_test([(pd.Series(99 - codes, dtype="category"), y)])) == tuple(words)
-    assert independence_test([(codes, y)]).pvalue > 0.05  # as a quantity, it oscillates too fast for the sines
+    assert words.pvalue == 1 / 1000
+    assert tuple(independence_test([(pd.Series(99 - codes, dtype="category"), y)])) == pytest.approx(tuple(words))
+    assert independence_test([(codes, y)], variant="S").pvalue > 0.05  # as a quantity, it is too fast for the sines
 
 
 def test_a_vector_shows_what_neither_column_does():
     a, b = noise(400)
     y = np.sign(a * b)
     assert independence_test([(a, y)]).pvalue > 0.05
-    assert independence_test([(pd.DataFrame({"a": a, "b": b, "c": list("uv") * 200}), y)]).pvalue == 1 / 200
+    assert independence_test([(pd.DataFrame({"a": a, "b": b, "c": list("uv") * 200}), y)]).pvalue == 1 / 1000
 
 
 def test_strata_remove_a_common_cause_and_keep_opposite_signs():
     sites = confounded(np.random.default_rng(0))
     assert independence_test([site[:2] for site in sites]).pvalue < 0.05 < independence_test(sites).pvalue
     (x, error), sex = noise(300), np.arange(300) % 2
-    assert independence_test([(x, (sex - 0.5) * x + error, sex)]).pvalue == 1 / 200
+    assert independence_test([(x, (sex - 0.5) * x + error, sex)]).pvalue == 1 / 1000
     many = np.arange(300) % 60  # five rows each, far apart, with a trend against that between them
-    assert independence_test([(10 * many + x, 10 * many - x + error, many)]).pvalue == 1 / 200
+    assert independence_test([(10 * many + x, 10 * many - x + error, many)]).pvalue == 1 / 1000
 
 
 @pytest.mark.parametrize(
@@ -160,12 +204,15 @@ def test_missing_values_are_refused_or_counted(with_gap):
     assert (*result, result.missing_rows) == (*independence_test([(x, y)]), 1)
 
 
-def test_unfit_sites_are_left_out_and_named():
+@pytest.mark.parametrize(("variant", "fewest"), [("combined", 2), ("S", 20)])
+def test_unfit_sites_are_left_out_and_named(variant, fewest):
     x, y = noise()
     with pytest.warns(UserWarning, match="Site tiny is left out"):
-        result = independence_test({"good": (x, y), "tiny": noise(19), "flat": (np.c_[x, 0 * x], y)})
-    assert result.left_out == {"tiny": "it has under 20 complete rows", "flat": "column 1 of x is constant"}
-    assert tuple(result) == tuple(independence_test({"good": (x, y)}))
+        result = independence_test(
+            {"good": (x, y), "tiny": noise(fewest - 1), "flat": (np.c_[x, 0 * x], y)}, variant=variant
+        )
+    assert result.left_out == {"tiny": f"it has under {fewest} complete rows", "flat": "column 1 of x is constant"}
+    assert tuple(result) == tuple(independence_test({"good": (x, y)}, variant=variant))
 
 
 @pytest.mark.parametrize(
@@ -176,7 +223,8 @@ def test_unfit_sites_are_left_out_and_named():
         ([(np.arange(30), np.ones(30))], {}, "no site remains.*y is constant"),
         ([(np.arange(100) == 0, np.arange(100))], {"variant": "M"}, "x or y is constant in the rows to select on"),
         ([(*noise(), np.arange(100))], {}, "no site remains.*strata"),
-        ([([], [])], {}, "no site remains.*under 20 complete rows"),
+        ([([], [])], {}, "no site remains.*under 2 complete rows"),
+        ([noise(), (list("ab") * 50, np.arange(100))], {}, "sites 0 and 1 differ.*Give them the same columns"),
         ([noise()] * 13, {"variant": "M"}, "at most 12, not 13"),
         (noise(), {}, r"A single site is written \[\(x, y\)\]"),
         ([], {}, "at least one site"),
@@ -184,7 +232,7 @@ def test_unfit_sites_are_left_out_and_named():
         ([(np.zeros((30, 2, 2)), np.arange(30))], {}, r"x has shape \(30, 2, 2\)"),
         ([([1, "a"] * 15, np.arange(30))], {}, "x mixes kinds of value"),
         ([([[1], [1, 2]] * 15, np.arange(30))], {}, "rows of unequal length"),
-        ([noise()], {"variant": "s"}, "one of 'S', 'M', 'ML'"),
+        ([noise()], {"variant": "s"}, "one of 'combined', 'S', 'M', 'ML'"),
         ([noise()], {"permutations": 0}, "permutations is 0"),
         ([noise()], {"selection": 1}, "selection is 1"),
     ],

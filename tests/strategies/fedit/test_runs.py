@@ -22,7 +22,7 @@ from support import HOSTILE, clients_csv, federation_of, needs_data, read_csv, w
 SCENARIO = """
     data: {source: survey.csv}
     partition: {name: site, column: clinic}
-    strategy: {name: fedit, x: [age], y: [blood_pressure]}
+    strategy: {name: fedit, x: [age], y: [blood_pressure], permutations: 199}
 """
 SCREENING = {"strategy.x": [], "strategy.y": []}
 
@@ -48,7 +48,7 @@ def run(out=None, resume=False, **overrides):
 
 def direct(table, *columns, **options):
     sites = {name: [rows[side] for side in columns] for name, rows in table.groupby("clinic")}
-    return independence_test(sites, nan_policy="omit", **options)
+    return independence_test(sites, nan_policy="omit", **{"permutations": 199} | options)
 
 
 def said(finished):
@@ -56,13 +56,14 @@ def said(finished):
 
 
 @pytest.mark.parametrize("runtime", ["local", "flower"])
-@pytest.mark.parametrize("variant", ["S", "M", "ML"])
+@pytest.mark.parametrize("variant", ["combined", "S", "M", "ML"])
 def test_a_run_equals_the_plain_function(survey, variant, runtime):
     finished = run(seed=4, runtime=runtime, strategy={"variant": variant, "y": "shoe"})
     result = direct(survey, "age", "shoe", variant=variant, seed=4)
     assert finished.metrics["p_value"] == result.pvalue > 0.02
     assert finished.metrics["statistic"] == pytest.approx(result.statistic, abs=1e-12)
     assert {row["client"]: float(row["weight"]) for row in clients_csv(finished)} == pytest.approx(result.weights)
+    assert finished.metrics.get("effect") == pytest.approx(result.effect)
     assert (finished.rounds, finished.model_sha256) == (1, None)
 
 
@@ -81,7 +82,7 @@ def test_an_untidy_survey_runs_as_written(survey, caplog):
     untidy = pd.concat(
         [
             survey,
-            survey[:5].assign(clinic="Tiny"),
+            survey[:1].assign(clinic="Tiny"),
             survey[:30].assign(clinic="School", age=12),
             survey[:2].assign(clinic=""),
         ],
@@ -98,9 +99,10 @@ def test_an_untidy_survey_runs_as_written(survey, caplog):
     untidy.assign(**{name: np.resize(cells, len(untidy)) for name, cells in junk.items()}).to_csv("survey.csv")
     finished = run()
     assert finished.metrics["p_value"] == direct(survey[4:], "age", "blood_pressure").pvalue < 0.05
-    assert [finished.metrics[name] for name in ("sites", "rows", "missing_rows")] == [3, 446, 4]
+    # Four rows have a gap, and the floor withholds Tiny's one.
+    assert [finished.metrics[name] for name in ("sites", "rows", "missing_rows")] == [3, 446, 5]
     reasons = {row["client"]: row["left_out"] for row in clients_csv(finished) if row["left_out"]}
-    assert reasons == {"School": "age is constant", "Tiny": "it has under 20 complete rows"}
+    assert reasons == {"School": "age is constant", "Tiny": "it has under 2 complete rows"}
     assert "School, because age is constant" in said(finished)
     assert "446 rows at 3 of 5 sites" in describe_run(finished)
     assert "Rows left out for that: 2" in caplog.messages[0]
@@ -127,7 +129,9 @@ def test_only_the_selection_reads_single_sites(strategy, reads):
 
 def test_what_a_site_sends_does_not_grow_with_its_rows():
     # 5 + 200 moments, 2 counts of rows and 3 standings, of 8 bytes, from each of 3 sites
-    assert run().history["bytes_up"].tolist() == [3 * 210 * 8]
+    assert run(strategy={"variant": "S"}).history["bytes_up"].tolist() == [3 * 210 * 8]
+    # and 3 + 200 for the one trend, and as many for the squares
+    assert run().history["bytes_up"].tolist() == [3 * (210 + 2 * 203) * 8]
 
 
 def test_the_result_needs_no_pooled_rows():
@@ -139,7 +143,7 @@ def test_the_result_needs_no_pooled_rows():
     assert simulated.details["exhibits"][:-2] == deployed.details["exhibits"]
 
 
-@pytest.mark.parametrize(("variant", "is_testing"), [("S", True), ("ML", False), ("ML", True)])
+@pytest.mark.parametrize(("variant", "is_testing"), [("combined", True), ("ML", False), ("ML", True)])
 def test_a_site_that_fails_is_left_out_of_every_shuffle(survey, variant, is_testing):
     class Failing(IndependenceClient):
         def work(self, instruction, state, data):
@@ -149,7 +153,7 @@ def test_a_site_that_fails_is_left_out_of_every_shuffle(survey, variant, is_test
     finished = run(client=Failing, strategy={"variant": variant, "y": "shoe"})
     assert finished.metrics["sites"] == 2
     assert "South, because it was not asked, or its reply did not count" in said(finished)
-    if variant == "S" or not is_testing:
+    if variant == "combined" or not is_testing:
         others = survey[survey["clinic"] != "South"]
         assert finished.metrics["p_value"] == direct(others, "age", "shoe", variant=variant).pvalue
 
@@ -169,6 +173,50 @@ def test_a_run_that_is_killed_after_its_round_reports_the_same():
     assert run("out", resume=True, strategy={"variant": "ML"}).details == unbroken.details
 
 
+def test_a_run_of_the_earlier_defaults_resumes_without_stating_them():
+    stored = run("out", strategy={"variant": "S"})
+    write("survey.yaml", SCENARIO.replace(", permutations: 199", ""))
+    assert run("out", resume=True).metrics == stored.metrics != run().metrics
+
+
+def test_the_effect_follows_a_category_by_its_name(survey):
+    finished = run(strategy={"x": "sex", "y": "height"})
+    result = direct(survey, "sex", "height")
+    figures = [finished.metrics[name] for name in ("effect", "effect_low", "effect_high")]
+    assert figures == pytest.approx([result.effect, *result.effect_interval])
+    assert 0.6 < figures[1] < figures[0] < figures[2] < 0.85
+    assert (read_csv(finished.path / "pairs.csv")[0]["effect_of"], result.effect_of) == (
+        "sex = m and height",
+        "x = m and y",
+    )
+    assert f"within sites is {result.effect:.3f} (95% interval" in said(finished)
+    assert "they go together" in said(finished)
+
+
+def test_opposite_trends_are_given_no_direction(survey):
+    survey[survey["clinic"] == "North"].pipe(
+        lambda north: pd.concat([north, north.assign(clinic="Mirror", age=100 - north["age"])])
+    ).to_csv("survey.csv", index=False)
+    finished = run()
+    assert (finished.metrics["p_value"], finished.metrics["effect"]) == (0.005, pytest.approx(0))
+    assert "no one direction is shown" in said(finished)
+
+
+def test_too_many_trends_leave_the_papers_statistic(survey):
+    survey.assign(a=(survey["age"] % 11).map("a{}".format), b=(survey["age"] % 13).map("b{}".format)).to_csv(
+        "survey.csv"
+    )
+    finished, papers = (run(strategy={"x": "a", "y": "b", "variant": variant}) for variant in ("combined", "S"))
+    assert finished.metrics["p_value"] == papers.metrics["p_value"]
+    assert "only the paper's statistic and no effect size: a and b" in said(finished)
+
+
+def test_a_verdict_that_other_shuffles_could_turn_is_called_close():
+    p_value = (clear := run(strategy={"y": "shoe"})).metrics["p_value"]
+    assert "could turn" not in said(clear)
+    assert "could turn" in said(run(strategy={"y": "shoe", "alpha": p_value + 0.01}))
+
+
 def test_screening_finds_the_dependent_pairs(survey):
     survey.assign(name=[f"person {n}" for n in range(len(survey))]).to_csv("survey.csv", index=False)
     finished = run(**SCREENING, **{"data.categorical": "name"})
@@ -180,6 +228,7 @@ def test_screening_finds_the_dependent_pairs(survey):
     np.testing.assert_allclose(pairs["q_value"], stats.false_discovery_control(pairs["p_value"]))
     assert finished.metrics["p_value"] == pytest.approx(pairs["q_value"].min())
     assert pairs["p_value"]["age", "region"] == pytest.approx(direct(survey, "age", "region", permutations=300).pvalue)
+    assert pairs["effect"]["age", "region"] == pytest.approx(direct(survey, "age", "region").effect)
     (graph,) = (exhibit for exhibit in finished.details["exhibits"] if exhibit["form"] == "graph")
     assert ({tuple(edge[:2]) for edge in graph["edges"]}, len(graph["nodes"])) == (found, 6)
     assert "free text have: name." in said(finished)
@@ -201,10 +250,11 @@ def test_screening_within_strata_and_with_columns_that_sites_cannot_test(survey,
 
 def test_the_baselines_are_arms_of_a_comparison(survey, with_reports):
     arms = {name: {"strategy": name} for name in ("fedit", "fuit", "fisher", "pooled-spearman")}
+    arms["fisher"] = {"strategy": {"name": "fisher", "permutations": 199}}
     arms["ML"] = {"strategy.variant": "ML"}
     comparison = fedsim.compare("survey.yaml", overrides={"compare": {"arms": arms, "seeds": [0], "workers": 1}})
     p = comparison.table.set_index("arm")["mean"]
-    own = [direct(rows, "age", "blood_pressure").pvalue for _, rows in survey.groupby("clinic")]
+    own = [direct(rows, "age", "blood_pressure", variant="S").pvalue for _, rows in survey.groupby("clinic")]
     assert p["fisher"] == pytest.approx(stats.combine_pvalues(own).pvalue)
     assert p["pooled-spearman"] == pytest.approx(stats.spearmanr(survey["age"], survey["blood_pressure"]).pvalue)
     assert p["fedit"] == direct(survey, "age", "blood_pressure").pvalue
@@ -217,7 +267,7 @@ def test_the_baselines_are_arms_of_a_comparison(survey, with_reports):
 def test_the_shipped_scenario_shows_both_findings():
     finished = fedsim.run("papers/fedit")
     hidden, made = describe_run(finished).split("Hidden by pooling: ")[1].split("Mostly made by pooling: ")
-    assert "color_intensity and flavanoids (pooled Spearman -0.04, p = 0.57; FedIT p = 0.005)" in hidden
+    assert "color_intensity and flavanoids (pooled Spearman -0.04, p = 0.57; FedIT p = 0.001)" in hidden
     assert "alcohol and proline (pooled Spearman 0.63, p < 0.0001; FedIT p = 0." in made
     by_site = finished.details["exhibits"][-1]["columns"]["by site"]
     assert {"0.75, 0.18, 0.45", "0.35, -0.03, -0.04"} < set(by_site)
@@ -275,7 +325,7 @@ def test_an_arrays_columns_are_numbered():
     x = np.random.default_rng(0).normal(size=(90, 3))
     np.savez("rows.npz", x=np.c_[x, x[:, 0] ** 2])
     scenario = {"data": "rows.npz", "partition": {"clients": 2}, "strategy": {"name": "fedit", "x": 0, "y": 3}}
-    assert fedsim.run(scenario).metrics["p_value"] == 0.005
+    assert fedsim.run(scenario).metrics["p_value"] == 0.001
 
 
 @pytest.mark.parametrize(
@@ -295,7 +345,7 @@ def test_an_arrays_columns_are_numbered():
         ({"strategy": {"variant": "M", "selection": 0.05}}, "no site remains.*20 rows to select on.*Use variant S"),
         ({"strategy.given": ["height", "shoe"]}, "no site remains.*group their values"),
         (
-            {"partition.column": "age", "strategy.x": "shoe"},
+            {"partition.column": "age", "strategy.x": "shoe", "strategy.variant": "S"},
             r"no site remains.*under 20 complete rows\. So are 55 more",
         ),
     ],

@@ -80,21 +80,36 @@ def test_with_equal_sizes_t_is_the_mean_of_the_sites_own():
 
 
 def test_the_observed_statistic_is_of_the_rows_as_they_are_paired():
-    # The cosine basis has no random draw, so a reference needs none of the site's.
     rows = sample(80)
     waves = (np.cos(np.pi * stats.rankdata(side.values)[:, None] / 80 * np.arange(1, 9)) for side in (rows.x, rows.y))
     p, q = (np.linalg.qr(values - values.mean(axis=0))[0] for values in waves)
     np.testing.assert_allclose(site_moments(rows, 0, "cosine", 3), six(*canonical_ranks(p, q)), rtol=1e-13)
 
 
-@pytest.mark.parametrize(("n", "columns", "kept"), [(200, 1, {3, 4}), (20, 3, {4}), (500, 6, {20})])
+@pytest.mark.parametrize(("n", "columns", "kept"), [(200, 1, {3}), (20, 3, {4}), (500, 6, {20})])
 def test_directions_are_the_leading_left_singular_vectors(n, columns, kept):
-    rng = np.random.default_rng(0)
-    values = features(variable(rng.normal(size=(n, columns))), np.zeros(n, int), "sine", rng)
+    values = features(variable(np.random.default_rng(0).normal(size=(n, columns))), np.zeros(n, int), "sine")
     found = directions(values)
     assert found.shape[1] in kept
     reference = np.linalg.svd(values, full_matrices=False)[0][:, : found.shape[1]]
     np.testing.assert_allclose(np.abs(found.T @ reference), np.eye(found.shape[1]), atol=1e-6)
+
+
+@pytest.mark.parametrize("at_once", [7, 2**15], ids=["rows in pieces", "one batch"])
+def test_equal_scores_share_their_rank(at_once, monkeypatch):
+    # Two categories have the same share of ones, so their scores differ by rounding at most.
+    monkeypatch.setattr(moments, "_ROWS_AT_ONCE", at_once)
+    x, y = np.repeat([0, 1, 2], [6, 9, 5]), np.array([1, 1, 0, 0, 0, 0] + [1, 0, 0] * 3 + [1] * 4 + [0])
+    expected = stats.rankdata(x == 2) @ stats.rankdata(y) / 20**2
+    rows = Sample(variable(x, 3), variable(y), np.zeros(20, int))
+    assert site_moments(rows, 0, "sine", 0)[5] == pytest.approx(expected, abs=1e-12)
+
+
+def test_the_order_of_the_rows_does_not_choose_among_equally_common_categories():
+    x, y = np.repeat(np.arange(10), 3), np.random.default_rng(0).normal(size=30)
+    rows = Sample(variable(x, 10), variable(y), np.zeros(30, int))
+    first, second = (site_moments(each, 0, "sine", 0) for each in (rows, rows.take(np.argsort(y))))
+    np.testing.assert_allclose(first, second, rtol=1e-12)
 
 
 def test_ranks_share_ties_and_stay_within_strata():
@@ -146,7 +161,7 @@ def test_ml_follows_torchs_gradient_and_schedule():
 
 def test_the_selection_rows_and_the_tested_rows_share_none():
     numbers = variable(np.arange(150))
-    site = prepare(numbers, numbers, np.empty((150, 0)), 0.2, key=5)
+    site = prepare(numbers, numbers, np.empty((150, 0)), 0.2, "north")
     assert (len(site.selecting), len(site.tested)) == (30, 120)
     assert sorted(np.vstack([site.selecting.x.values, site.tested.x.values]).ravel()) == list(range(150))
     assert site.selecting.x.values.max() > 30
