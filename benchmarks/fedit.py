@@ -1,6 +1,11 @@
-"""The figures of docs/fedit.md: python benchmarks/fedit.py [commands] [growth] [power] [level] [wine] [sachs]
+"""The figures of docs/fedit.md: python benchmarks/fedit.py [PART ...]
 
-`sachs` and the last line of `commands` need FEDSIM_DATA to hold sachs/sachs.csv and sachs/edges.csv.
+The parts are commands, growth, level, trends, power, seeds, coverage, wine and sachs. `sachs` and the last line of
+`commands` need FEDSIM_DATA to hold sachs/sachs.csv and sachs/edges.csv.
+
+Data set i has the seed FIRST_SEED + i, and every method sees the same ones. The combined test was designed on the seeds
+10,000 to 10,149. The paper's claim counts as shown if S holds its level, and if on each of the authors' three
+benchmarks the 95% interval of S's power less FUIT's is above zero.
 """
 
 import os
@@ -8,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -27,6 +33,7 @@ Sites = list[tuple[Floats, Floats]]
 Maker = Callable[[np.random.Generator], Sites]
 Method = Callable[[Sites, int], float]
 SACHS = Path(os.environ.get("FEDSIM_DATA", "."), "sachs").resolve()
+FIRST_SEED = 500_000
 
 
 def linear(rng: np.random.Generator) -> Sites:
@@ -49,7 +56,7 @@ def functional(rng: np.random.Generator) -> Sites:
 
 
 def shifted(rng: np.random.Generator, rhos=(0, 0, 0, 0), bend=0.0, sizes=(100, 100, 100, 100)) -> Sites:
-    """Four sites whose means and spreads all differ."""
+    """Sites whose means and spreads all differ."""
     sites = []
     for k, (rho, n) in enumerate(zip(rhos, sizes, strict=True)):
         x, noise = rng.normal(size=(2, n))
@@ -68,11 +75,46 @@ def binary(rng: np.random.Generator) -> Sites:
     return sites
 
 
+def waves(rng: np.random.Generator) -> Sites:
+    """Neither a trend nor a single bend, so that only the paper's statistic sees it."""
+    xs = rng.uniform(-1, 1, (4, 100))
+    return [(x, (-1) ** k * 0.7 * (5 * x**3 - 3 * x) / 2 + rng.normal(size=100)) for k, x in enumerate(xs)]
+
+
+def many(rng: np.random.Generator, rhos: tuple[float, ...], rows: int) -> Sites:
+    return shifted(rng, rhos, sizes=(rows,) * len(rhos))
+
+
+def small_binary(rng: np.random.Generator, odds: float = 1.0, sites: int = 60, shares=(0.3, 0.7)) -> Sites:
+    """Sites of 8 to 30 rows. Where x is 1, the odds of y are `odds` times as high."""
+    made = []
+    for n, share in zip(rng.integers(8, 31, sites), rng.uniform(*shares, sites), strict=True):
+        x = rng.random(n) < share
+        own = share / (1 - share) * odds**x
+        made.append((x.astype(float), (rng.random(n) < own / (1 + own)).astype(float)))
+    return made
+
+
 NULLS: dict[str, Maker] = {"shifted": partial(shifted, sizes=(100, 100, 120, 150)), "binary": binary}
+MANY_NULLS: dict[str, Maker] = {
+    "40 sites": partial(many, rhos=(0,) * 40, rows=20),
+    "40 small binary sites": partial(small_binary, sites=40),
+}
+ALTERNATING, PARABOLAS = partial(shifted, rhos=(0.25, -0.25, 0.25, -0.25)), partial(shifted, bend=0.25)
 
 
-def fedit(sites: Sites, seed: int, **options) -> float:
-    return independence_test(sites, permutations=99, seed=seed, **options).pvalue
+def default(sites: Sites, seed: int, **options) -> float:
+    return independence_test(sites, seed=seed, **options).pvalue
+
+
+fedit = partial(default, permutations=99)
+
+
+def spearman_within(sites: Sites, seed: int) -> float:
+    """Each site's own correlation from scipy, weighted by its rows."""
+    freedoms = np.array([len(x) - 1 for x, _ in sites])
+    z = freedoms @ [stats.spearmanr(x, y).statistic for x, y in sites] / np.sqrt(freedoms.sum())
+    return 2 * stats.norm.sf(abs(z))
 
 
 def fuit(sites: Sites, seed: int, features: int = 20) -> float:
@@ -81,43 +123,96 @@ def fuit(sites: Sites, seed: int, features: int = 20) -> float:
 
 
 def fisher(sites: Sites, seed: int) -> float:
-    return stats.combine_pvalues([fedit({k: site}, seed) for k, site in enumerate(sites)]).pvalue
+    return stats.combine_pvalues([fedit({k: site}, seed, variant="S") for k, site in enumerate(sites)]).pvalue
 
 
 def pooled(sites: Sites, seed: int) -> float:
     return stats.spearmanr(*map(np.concatenate, zip(*sites, strict=True))).pvalue
 
 
-METHODS: dict[str, Method] = {variant: partial(fedit, variant=variant) for variant in ("S", "M", "ML")}
+METHODS: dict[str, Method] = {variant: partial(fedit, variant=variant) for variant in ("combined", "S", "M", "ML")}
 METHODS |= {"FUIT": fuit, "Fisher": fisher, "pooled": pooled}
 
 
+def verdicts(make: Maker, method: Method, runs: int) -> np.ndarray:
+    """Whether it rejects at 0.05, for each data set."""
+    seeds = range(FIRST_SEED, FIRST_SEED + runs)
+    return np.array([method(make(np.random.default_rng(seed)), seed) <= 0.05 for seed in seeds], int)
+
+
 def rejections(make: Maker, method: Method, runs: int) -> int:
-    """At 0.05. Every method sees the same data sets."""
-    return sum(method(make(np.random.default_rng(run)), run) <= 0.05 for run in range(runs))
+    return verdicts(make, method, runs).sum()
 
 
-def show(cases: dict[str, Maker], methods: dict[str, Method], runs: int) -> None:
-    print(f"\n{f'Rejected, of {runs}':24}", *(f"{name:>9}" for name in methods))
+def show(cases: dict[str, Maker], methods: dict[str, Method], runs: int, gap: tuple[str, ...] = ()) -> None:
+    """`gap` names two methods, whose paired difference in power is given with its 95% interval."""
+    print(f"\n{f'Rejected, of {runs}':28}", *(f"{name:>9}" for name in methods), " less ".join(gap))
     for case, make in cases.items():
-        print(f"{case:24}", *(f"{rejections(make, method, runs):9}" for method in methods.values()), flush=True)
-
-
-def power() -> None:
-    methods = METHODS | {"FUIT": partial(fuit, features=10), "S, cosine": partial(fedit, basis="cosine")}
-    del methods["pooled"]
-    show({make.__name__: make for make in (linear, frequency, functional)}, methods, 200)
-    cases = {
-        "alternating signs": partial(shifted, rhos=(0.25, -0.25, 0.25, -0.25)),
-        "alternating parabolas": partial(shifted, bend=0.25),
-        "one shared trend": partial(shifted, rhos=(0.25,) * 4),
-        "one site only": partial(shifted, rhos=(0.6, 0, 0, 0)),
-    }
-    show(cases, methods | {"FUIT": fuit}, 200)
+        found = {name: verdicts(make, method, runs) for name, method in methods.items()}
+        cells = [f"{each.sum():9}" for each in found.values()]
+        if gap:
+            gaps = found[gap[0]] - found[gap[1]]
+            mean, margin = gaps.mean(), stats.t.ppf(0.975, runs - 1) * stats.sem(gaps)
+            cells.append(f"{mean:.2f} ({mean - margin:.2f} to {mean + margin:.2f})")
+        print(f"{case:28}", *cells, flush=True)
 
 
 def level() -> None:
-    show(NULLS, METHODS, 400)
+    show(NULLS, METHODS | {"combined": default}, 400)
+    show(MANY_NULLS, {"combined": default}, 400)
+
+
+def trends() -> None:
+    """The default, with all its options as they come, on trends that sites share and on opposite ones."""
+    shared = {f"{rho} at 20 sites of 40": partial(many, rhos=(rho,) * 20, rows=40) for rho in (0.11, 0.075)}
+    show(shared, {"default": default, "Spearman": spearman_within}, 200)
+    opposite = {"linear": linear, "alternating signs": ALTERNATING, "alternating parabolas": PARABOLAS}
+    opposite["±0.25 at 20 sites of 40"] = partial(many, rhos=(0.25, -0.25) * 10, rows=40)
+    show(opposite, {"default": default}, 100)
+
+
+def power() -> None:
+    methods = METHODS | {"FUIT": partial(fuit, features=10), "S, cosine": partial(METHODS["S"], basis="cosine")}
+    del methods["pooled"]
+    show({make.__name__: make for make in (linear, frequency, functional)}, methods, 200, ("S", "FUIT"))
+    cases = {
+        "alternating signs": ALTERNATING,
+        "alternating parabolas": PARABOLAS,
+        "alternating waves": waves,
+        "one shared trend": partial(shifted, rhos=(0.25,) * 4),
+        "one site only": partial(shifted, rhos=(0.6, 0, 0, 0)),
+    }
+    show(cases, {name: methods[name] for name in ("combined", "S")} | {"FUIT": fuit}, 200, ("combined", "S"))
+
+
+def seeds() -> None:
+    """The least and the largest p of ten seeds, each on one data set."""
+    weak = shifted(np.random.default_rng(FIRST_SEED), rhos=(0.2, -0.2, 0.2, -0.2), sizes=(120,) * 4)
+    tests = {"default": default} | {name: partial(default, variant=name) for name in ("S", "M", "ML")} | {"FUIT": fuit}
+    cases = {
+        "60 small binary sites": (small_binary(np.random.default_rng(FIRST_SEED), 1.75), ("default", "S")),
+        "weak opposite trends": (weak, tests),
+        "the same, rounded": ([(x.round(), y.round()) for x, y in weak], tests),
+    }
+    for case, (sites, names) in cases.items():
+        print(f"\n{case}: within-site Spearman {spearman_within([s for s in sites if np.ptp(s, 1).all()], 0):.2g}")
+        for name in names:
+            found = [tests[name](sites, FIRST_SEED + seed) for seed in range(10)]
+            print(f"{name:>9} {min(found):.3f} to {max(found):.3f}", flush=True)
+
+
+def coverage() -> None:
+    """How often the effect's interval holds its mean over the data sets. It needs no shuffles."""
+    cases = {
+        "0.3 at 20 sites of 40": partial(many, rhos=(0.3,) * 20, rows=40),
+        "0.8 at 2 sites of 25": partial(many, rhos=(0.8,) * 2, rows=25),
+        "alternating signs": ALTERNATING,
+        "rare binary values": partial(small_binary, odds=6, sites=20, shares=(0.05, 0.15)),
+    }
+    for case, make in cases.items():
+        found = [independence_test(make(np.random.default_rng(FIRST_SEED + n)), permutations=1) for n in range(400)]
+        mean, (lows, highs) = np.mean([each.effect for each in found]), np.array([e.effect_interval for e in found]).T
+        print(f"{case:24} mean {mean:.3f}, held by {((lows <= mean) & (mean <= highs)).sum()} of 400", flush=True)
 
 
 def wine() -> None:
@@ -128,12 +223,12 @@ def wine() -> None:
         values = [independence_test(sites, seed=seed).pvalue for seed in range(30)]
         print(f"{x}, {y}: least, median and largest p of 30 seeds {np.quantile(values, [0, 0.5, 1])}")
     null = {"alcohol shuffled": lambda rng: [(rng.permutation(x), y) for x, y in sites]}
-    show(null, {name: METHODS[name] for name in ("S", "FUIT", "Fisher", "pooled")}, 200)
+    show(null, {name: METHODS[name] for name in ("combined", "S", "FUIT", "Fisher", "pooled")}, 200)
 
 
 def sachs() -> None:
     edges = {frozenset(edge) for edge in pd.read_csv(SACHS / "edges.csv").values.tolist()}
-    for strategy in ("fedit", "fuit", "fisher", "pooled-spearman"):
+    for strategy in ("fedit", {"name": "fedit", "variant": "S"}, "fuit", "fisher", "pooled-spearman"):
         scenario = {"data": str(SACHS / "sachs.csv"), "partition": {"name": "site", "column": "condition"}}
         with tempfile.TemporaryDirectory() as folder:
             pairs = pd.read_csv(fedsim.run(scenario | {"strategy": strategy}, folder, report=False).path / "pairs.csv")
@@ -170,17 +265,18 @@ def commands() -> None:
 
 def growth() -> None:
     rng, before = np.random.default_rng(0), None
-    for rows, repeats in ((1000, 20), (10_000, 10), (100_000, 2), (1_000_000, 2)):
+    for rows, repeats in ((1000, 10), (10_000, 3), (100_000, 1), (1_000_000, 1)):
         site, seconds = tuple(rng.normal(size=(2, rows))), []
         for _ in range(repeats):
             started = time.process_time()
-            independence_test([site])
+            independence_test([site], permutations=199)
             seconds.append(time.process_time() - started)
         ratio, before = f", {min(seconds) / before:.1f} times the last" if before else "", min(seconds)
         print(f"{rows:>9,} rows: {before:.3f} s of CPU{ratio}", flush=True)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (commands, growth, power, level, wine, sachs)}
+    parts = {part.__name__: part for part in (commands, growth, level, trends, power, seeds, coverage, wine, sachs)}
+    warnings.filterwarnings("ignore", "Site .* is left out")  # a small site's column may be constant
     for name in sys.argv[1:] or [name for name in parts if name != "sachs" or SACHS.is_dir()]:
         parts[name]()
