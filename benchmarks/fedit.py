@@ -117,9 +117,10 @@ def spearman_within(sites: Sites, seed: int) -> float:
     return 2 * stats.norm.sf(abs(z))
 
 
-def fuit(sites: Sites, seed: int, features: int = 20) -> float:
+def fuit(sites: Sites, seed: int, features: int = 20, redraw: bool = False) -> float:
+    """A run has one fixed draw of the features. With `redraw` each data set has its own, as the authors' has."""
     samples = [Sample(Variable(x[:, None], [0]), Variable(y[:, None], [0]), np.zeros(len(x), int)) for x, y in sites]
-    return gamma_test(sum(kernel_products(s, features, seed, key) for key, s in enumerate(samples)), features)[1]
+    return gamma_test(sum(kernel_products(s, features, seed if redraw else 0) for s in samples), features)[1]
 
 
 def fisher(sites: Sites, seed: int) -> float:
@@ -172,7 +173,10 @@ def trends() -> None:
 
 
 def power() -> None:
-    methods = METHODS | {"FUIT": partial(fuit, features=10), "S, cosine": partial(METHODS["S"], basis="cosine")}
+    methods = METHODS | {
+        "FUIT": partial(fuit, features=10, redraw=True),
+        "S, cosine": partial(METHODS["S"], basis="cosine"),
+    }
     del methods["pooled"]
     show({make.__name__: make for make in (linear, frequency, functional)}, methods, 200, ("S", "FUIT"))
     cases = {
@@ -188,7 +192,7 @@ def power() -> None:
 def seeds() -> None:
     """The least and the largest p of ten seeds, each on one data set."""
     weak = shifted(np.random.default_rng(FIRST_SEED), rhos=(0.2, -0.2, 0.2, -0.2), sizes=(120,) * 4)
-    tests = {"default": default} | {name: partial(default, variant=name) for name in ("S", "M", "ML")} | {"FUIT": fuit}
+    tests = {"default": default} | {name: partial(default, variant=name) for name in ("S", "M", "ML")}
     cases = {
         "60 small binary sites": (small_binary(np.random.default_rng(FIRST_SEED), 1.75), ("default", "S")),
         "weak opposite trends": (weak, tests),
@@ -201,8 +205,11 @@ def seeds() -> None:
             print(f"{name:>9} {min(found):.3f} to {max(found):.3f}", flush=True)
 
 
-def coverage() -> None:
-    """How often the effect's interval holds its mean over the data sets. It needs no shuffles."""
+def coverage(first: int = 2 * FIRST_SEED) -> None:
+    """How often the effect's interval holds its mean over the data sets. It needs no shuffles.
+
+    The interval's variance was chosen with the seeds from FIRST_SEED in view, so this has others.
+    """
     cases = {
         "0.3 at 20 sites of 40": partial(many, rhos=(0.3,) * 20, rows=40),
         "0.8 at 2 sites of 25": partial(many, rhos=(0.8,) * 2, rows=25),
@@ -210,7 +217,7 @@ def coverage() -> None:
         "rare binary values": partial(small_binary, odds=6, sites=20, shares=(0.05, 0.15)),
     }
     for case, make in cases.items():
-        found = [independence_test(make(np.random.default_rng(FIRST_SEED + n)), permutations=1) for n in range(400)]
+        found = [independence_test(make(np.random.default_rng(first + n)), permutations=1) for n in range(400)]
         mean, (lows, highs) = np.mean([each.effect for each in found]), np.array([e.effect_interval for e in found]).T
         print(f"{case:24} mean {mean:.3f}, held by {((lows <= mean) & (mean <= highs)).sum()} of 400", flush=True)
 

@@ -18,11 +18,14 @@ def fisher_term(sample: Sample, permutations: int, basis: Basis, key: int) -> Fl
     return np.array([-2 * np.log(permutation_p(correlation(moments)))])
 
 
-def kernel_products(sample: Sample, features: int, frequencies: int, key: int) -> Floats:
-    """FUIT's summary: a count of rows, then C_xx, C_xy and C_yy, flattened. All sites draw alike from `frequencies`."""
-    some = stream(key, "bandwidth").permutation(len(sample))[:_ROWS_FOR_BANDWIDTH]
+def kernel_products(sample: Sample, features: int, draw: int = 0) -> Floats:
+    """FUIT's summary: a count of rows, then C_xx, C_xy and C_yy, flattened.
+
+    All sites need the same `draw` of the features. Runs share one too, so that no p-value turns on the seed.
+    """
+    some = stream(draw, "bandwidth").permutation(len(sample))[:_ROWS_FOR_BANDWIDTH]
     x, y = (
-        centre(_fourier_features(variable, features, some, stream(frequencies, name)), sample.strata)
+        centre(_fourier_features(variable, features, some, stream(draw, name)), sample.strata)
         for name, variable in (("x", sample.x), ("y", sample.y))
     )
     rows = len(sample) - sample.strata.max()  # centring a further stratum uses up a row

@@ -21,7 +21,7 @@ SELECTION, SUMMARY, TRENDS, ROWS, STANDING = "selection", "summary", "trends", "
 _SUMMARIES: dict[str, Callable[..., Any]] = {
     "moments": site_moments,
     "fisher": fisher_term,
-    "kernel": kernel_products,
+    "kernel": lambda sample, features, key: kernel_products(sample, features),
     "spearman": lambda sample, key: pooled_spearman(sample),
 }
 

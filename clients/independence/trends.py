@@ -15,7 +15,7 @@ from fedsim.clients.independence.moments import paired_blocks
 from fedsim.clients.independence.sample import Floats, Indices, Sample, Variable, centre, mid_ranks
 
 EFFECT_SUMS = 3
-"""A trend's row starts with its weight, its variance over all shuffles, and its variance as the rows are paired."""
+"""A trend's row starts with its weight, its variance over all shuffles, and the sum of its squared products."""
 MOST_TRENDS = 100
 """Of one test. Each takes a number for every shuffle."""
 NO_VARIANCE = 1e-12
@@ -69,15 +69,10 @@ def _block_trends(block: Sample, pairings: Iterable[Indices]) -> Floats:
 
 
 def _effect_sums(a: Floats, b: Floats, strata: Indices) -> Floats:
-    """A trend over its weight is Spearman's correlation r. The last variance is the delta method's."""
+    """A trend over its weight is Spearman's correlation. `strata` is sorted."""
     sizes, aa, bb = np.bincount(strata), a * a, b * b
     in_a, in_b = (np.add.reduceat(squares, sizes.cumsum() - sizes) for squares in (aa, bb))
+    weight = np.sqrt(np.outer(in_a.sum(axis=0), in_b.sum(axis=0)))
     shuffled = in_a.T @ (in_b / (sizes - 1)[:, None])
-    total_a, total_b = in_a.sum(axis=0)[:, None], in_b.sum(axis=0)
-    # A row's influence is ab - (r / 2) weight (a^2 / total_a + b^2 / total_b), which is ab - g a^2 - h b^2.
-    g, h = (a.T @ b / (2 * np.maximum(total, NO_VARIANCE)) for total in (total_a, total_b))
-    unbias = (sizes / (sizes - 1))[strata, None]
-    paired = (1 + 2 * g * h) * ((unbias * aa).T @ bb) - 2 * g * ((unbias * aa * a).T @ b)
-    paired += g * g * (unbias * aa * aa).sum(axis=0)[:, None] + h * h * (unbias * bb * bb).sum(axis=0)
-    paired -= 2 * h * ((unbias * a).T @ (bb * b))
-    return np.column_stack([each.ravel() for each in (np.sqrt(total_a * total_b), shuffled, paired)])
+    paired = aa.T @ (bb * (sizes / (sizes - 1))[strata, None])  # its mean over the shuffles is `shuffled`
+    return np.column_stack([weight.ravel(), shuffled.ravel(), paired.ravel()])

@@ -41,8 +41,7 @@ class FUIT(IndependenceTest):
         self.features = features
 
     def request(self, round: Round) -> dict[str, Any]:
-        options = {"features": self.features, "frequencies": int(round.rng("frequencies").integers(2**53))}
-        return {"summary": "kernel", "options": options, "width": 1 + 3 * self.features**2}
+        return {"summary": "kernel", "options": {"features": self.features}, "width": 1 + 3 * self.features**2}
 
     def decide(self, sums: dict[str, Floats], sites: int) -> tuple[Floats, float]:
         statistic, p_value = gamma_test(sums[SUMMARY], self.features)

@@ -26,8 +26,9 @@ def effects(trends: Floats) -> Floats:
     varies = trends[:-1, 1] > NO_VARIANCE
     weight, shuffled, paired, observed = trends[:-1][varies, : EFFECT_SUMS + 1].T
     r = (observed / weight).clip(-1, 1)
-    # The shuffles' variance is too small for rare values that go together, and the delta method's if none do.
-    variance = np.maximum(shuffled, paired / np.maximum(1 - r * r, 1e-6)) / weight**2
+    # The shuffles' variance is too small for rare values that go together, and the squared products if none do.
+    # Any correlation raises the second by about 1 + r^2, which the estimate's own variance does not follow.
+    variance = np.maximum(shuffled, paired / (1 + r * r)) / weight**2
     # Wilson's interval, of the rho with (r - rho)^2 <= c (1 - rho^2). It has a width also where r is 1.
     c = NormalDist().inv_cdf(1 - 0.025 / max(len(r), 1)) ** 2 * variance
     reach, table = np.sqrt(c * (1 + c - r * r)), np.full((len(varies), 3), np.nan)

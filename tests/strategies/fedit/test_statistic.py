@@ -179,7 +179,7 @@ def test_fuit_against_its_definition():
     xx, xy, yy = products
     mean, variance = np.trace(xx) * np.trace(yy) / 110, 2 * (xx**2).sum() * (yy**2).sum() / 110**2
     expected = (xy**2).sum(), stats.gamma.sf((xy**2).sum(), mean**2 / variance, scale=variance / mean)
-    assert gamma_test(sum(kernel_products(rows, 6, 7, key=0) for rows in sites), 6) == pytest.approx(expected)
+    assert gamma_test(sum(kernel_products(rows, 6, 7) for rows in sites), 6) == pytest.approx(expected)
 
 
 def test_pooled_spearman_is_scipys_with_ties():

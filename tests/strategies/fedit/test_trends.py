@@ -81,13 +81,14 @@ def test_the_interval_of_matched_pairs_is_wilsons():
     np.testing.assert_allclose(found, [0.5, *(2 * shares - 1)], atol=0.005)
 
 
-def test_the_delta_methods_variance_is_the_jackknifes():
-    rng = np.random.default_rng(0)
-    x = rng.random(1000) < 0.1
-    y = rng.random(1000) < np.where(x, 0.5, 0.05)
-    left_out = [np.corrcoef(np.delete(x, row), np.delete(y, row))[0, 1] for row in range(1000)]
-    weight, _, paired, _ = site_trends(sample(x, y), 0, key=0)[0]
-    assert paired / weight**2 == pytest.approx(999 * np.var(left_out), rel=0.06)
+@pytest.mark.slow
+def test_the_interval_holds_the_correlation_of_rare_values():
+    # Both have the share 0.1, and both are 1 in 0.04 of the rows: (0.04 - 0.01) / 0.09 is a third.
+    rng, held = np.random.default_rng(0), 0
+    for cells in rng.choice(4, (400, 300), p=[0.84, 0.06, 0.06, 0.04]):
+        low, high = independence_test([divmod(cells, 2)], permutations=1).effect_interval
+        held += low <= 1 / 3 <= high
+    assert 370 <= held <= 396
 
 
 def test_a_perfect_correlation_has_an_interval():
