@@ -227,22 +227,26 @@ def wine() -> None:
     cultivars = [rows for _, rows in data.groupby("target")]
     for x, y in (("color_intensity", "flavanoids"), ("alcohol", "proline")):
         sites = [(rows[x].values, rows[y].values) for rows in cultivars]
-        values = [independence_test(sites, seed=seed).pvalue for seed in range(30)]
-        print(f"{x}, {y}: least, median and largest p of 30 seeds {np.quantile(values, [0, 0.5, 1])}")
+        values = [independence_test(sites, seed=seed).pvalue for seed in range(10)]
+        print(f"{x}, {y}: least, median and largest p of 10 seeds {np.quantile(values, [0, 0.5, 1])}")
     null = {"alcohol shuffled": lambda rng: [(rng.permutation(x), y) for x, y in sites]}
     show(null, {name: METHODS[name] for name in ("combined", "S", "FUIT", "Fisher", "pooled")}, 200)
 
 
 def sachs() -> None:
     edges = {frozenset(edge) for edge in pd.read_csv(SACHS / "edges.csv").values.tolist()}
-    for strategy in ("fedit", {"name": "fedit", "variant": "S"}, "fuit", "fisher", "pooled-spearman"):
+    for strategy in ("fedit", "fuit", "pooled-spearman"):
         scenario = {"data": str(SACHS / "sachs.csv"), "partition": {"name": "site", "column": "condition"}}
         with tempfile.TemporaryDirectory() as folder:
             pairs = pd.read_csv(fedsim.run(scenario | {"strategy": strategy}, folder, report=False).path / "pairs.csv")
         found = {frozenset(pair) for pair in pairs[pairs["dependent"] == "yes"][["x", "y"]].values.tolist()}
         print(f"{strategy}: {len(found)} of {len(pairs)} pairs, with {len(found & edges)} of {len(edges)} edges")
         if strategy == "fedit":
-            for title, some in {"edges missed": edges - found, "no edges": found - edges}.items():
+            for title, some in {
+                "edges found": edges & found,
+                "edges missed": edges - found,
+                "no edges": found - edges,
+            }.items():
                 print(f"  {title}:", *sorted("-".join(sorted(pair)) for pair in some))
 
 
