@@ -166,10 +166,10 @@ def level() -> None:
 def trends() -> None:
     """The default, with all its options as they come, on trends that sites share and on opposite ones."""
     shared = {f"{rho} at 20 sites of 40": partial(many, rhos=(rho,) * 20, rows=40) for rho in (0.11, 0.075)}
-    show(shared, {"default": default, "Spearman": spearman_within}, 200)
+    show(shared, {"default": default, "S": METHODS["S"], "Spearman": spearman_within}, 200)
     opposite = {"linear": linear, "alternating signs": ALTERNATING, "alternating parabolas": PARABOLAS}
     opposite["±0.25 at 20 sites of 40"] = partial(many, rhos=(0.25, -0.25) * 10, rows=40)
-    show(opposite, {"default": default}, 100)
+    show(opposite, {"default": default, "S": METHODS["S"]}, 100)
 
 
 def power() -> None:

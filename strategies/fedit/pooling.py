@@ -73,7 +73,8 @@ def exhibits(found: Findings, title: str, plan: dict[str, Any], tables: Sequence
     }
     caption = (
         "Only a simulation can make this table: it reads every site's rows, which the test itself never does. With "
-        "several columns or categories, Spearman is that of the strongest pair of them."
+        "several columns or categories, Spearman is that of the strongest pair of them. Within sites is what is "
+        "left of it without the sites' mean ranks, so it differs from an effect size, for which each site ranks alone."
     )
     summary = _summary(found, title, pooled, {test: verdicts[test] for test in tests})
     return [Note(summary, conclusion=True), Table("If the rows were pooled", columns, caption)]
