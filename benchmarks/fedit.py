@@ -135,14 +135,15 @@ METHODS: dict[str, Method] = {variant: partial(fedit, variant=variant) for varia
 METHODS |= {"FUIT": fuit, "Fisher": fisher, "pooled": pooled}
 
 
-def verdicts(make: Maker, method: Method, runs: int) -> np.ndarray:
+def verdicts(make: Maker, method: Method, runs: int, first: int = FIRST_SEED) -> np.ndarray:
     """Whether it rejects at 0.05, for each data set."""
-    seeds = range(FIRST_SEED, FIRST_SEED + runs)
+    seeds = range(first, first + runs)
     return np.array([method(make(np.random.default_rng(seed)), seed) <= 0.05 for seed in seeds], int)
 
 
 def rejections(make: Maker, method: Method, runs: int) -> int:
-    return verdicts(make, method, runs).sum()
+    """For the tests, which keep to their own data sets."""
+    return verdicts(make, method, runs, first=0).sum()
 
 
 def show(cases: dict[str, Maker], methods: dict[str, Method], runs: int, gap: tuple[str, ...] = ()) -> None:

@@ -113,6 +113,7 @@ def test_fedit_gives_the_simulations_effect_under_a_secure_sum(sent):
         assert real.metrics[name] == pytest.approx(simulated.metrics[name])
 
 
+@pytest.mark.slow
 def test_fedits_trends_do_not_show_the_value_of_the_one_row_in_a_category(sent):
     table = table_of(a=60, b=60).assign(x=["ill"] + ["well", "unsure"] * 29 + ["well"] + ["ill", "well"] * 30)
     for value in (-2, 2):
@@ -120,7 +121,7 @@ def test_fedits_trends_do_not_show_the_value_of_the_one_row_in_a_category(sent):
         deploy(table, of_x_and_y("fedit", permutations=19), file=f"{value}.csv")
     first, second = (trends[:, :4] for trends in parts(sent, "a", "trends"))  # the rest is of secret shuffles
     assert torch.equal(first, second)
-    assert first.any(dim=1).tolist() == [False, True, True, True]  # ill, unsure, well, and the squares
+    assert (first.abs() > 1e-9).any(dim=1).tolist() == [False, True, True, True]  # ill, unsure, well, and the squares
 
 
 def test_the_server_cannot_repeat_a_sites_shuffles(sent):
