@@ -122,7 +122,7 @@ def rank_products(p: Floats, q: Floats, batches: Iterable[Indices]) -> Iterator[
     all_scores, all_u, all_paired = np.empty((batch, n)), np.empty((batch, n), np.int32), np.empty((batch, n), np.int32)
     untied = 2 * places + 2
     for pairings in batches:
-        scores, u, paired = (array[: len(pairings)] for array in (all_scores, all_u, all_paired))
+        scores, u, paired = all_scores[: len(pairings)], all_u[: len(pairings)], all_paired[: len(pairings)]
         crossed = sum(p.take(pairings[:, rows], axis=0).mT @ q[rows] for rows in pieces)
         left, _, right = np.linalg.svd(crossed, full_matrices=False)
         starts = n * np.arange(len(pairings))[:, None]

@@ -157,7 +157,7 @@ def _forest(found: Findings, effects: dict[int, Floats]) -> Forest:
     if found.question.is_screening:
         rows = [effect for effect in map(found.effect, found.ranking) if effect][:_EFFECTS_DRAWN]
     else:
-        rows = [Effect(*row, name) for row, name in zip(effects[0].tolist(), found.question.trends(0), strict=True)]
+        rows = list(map(Effect, *effects[0].T.tolist(), found.question.trends(0)))
     estimates, lows, highs, names = zip(*rows, strict=True)
     caption = (
         "The weighted mean of the sites' own correlations, with 95% intervals that hold for all of a test's trends "
