@@ -3,8 +3,8 @@
 The parts are commands, growth, level, trends, power, seeds, coverage, wine and sachs. `sachs` and the last line of
 `commands` need FEDSIM_DATA to hold sachs/sachs.csv and sachs/edges.csv.
 
-Data set i has the seed FIRST_SEED + i, and every method sees the same ones. The combined test was designed on the seeds
-10,000 to 10,149. The paper's claim counts as shown if S holds its level, and if on each of the authors' three
+Data set i has the seed FIRST_SEED + i, and every method sees the same ones. The combined test was designed on seeds
+below FIRST_SEED. The paper's claim counts as shown if S holds its level, and if on each of the authors' three
 benchmarks the 95% interval of S's power less FUIT's is above zero.
 """
 
@@ -33,7 +33,7 @@ Sites = list[tuple[Floats, Floats]]
 Maker = Callable[[np.random.Generator], Sites]
 Method = Callable[[Sites, int], float]
 SACHS = Path(os.environ.get("FEDSIM_DATA", "."), "sachs").resolve()
-FIRST_SEED = 500_000
+FIRST_SEED = 700_000
 
 
 def linear(rng: np.random.Generator) -> Sites:
@@ -76,7 +76,7 @@ def binary(rng: np.random.Generator) -> Sites:
 
 
 def waves(rng: np.random.Generator) -> Sites:
-    """Neither a trend nor a single bend, so that only the paper's statistic sees it."""
+    """Neither a trend nor a single bend."""
     xs = rng.uniform(-1, 1, (4, 100))
     return [(x, (-1) ** k * 0.7 * (5 * x**3 - 3 * x) / 2 + rng.normal(size=100)) for k, x in enumerate(xs)]
 
@@ -169,6 +169,7 @@ def trends() -> None:
     shared = {f"{rho} at 20 sites of 40": partial(many, rhos=(rho,) * 20, rows=40) for rho in (0.11, 0.075)}
     show(shared, {"default": default, "S": METHODS["S"], "Spearman": spearman_within}, 200)
     opposite = {"linear": linear, "alternating signs": ALTERNATING, "alternating parabolas": PARABOLAS}
+    opposite["alternating waves"] = waves
     opposite["±0.25 at 20 sites of 40"] = partial(many, rhos=(0.25, -0.25) * 10, rows=40)
     show(opposite, {"default": default, "S": METHODS["S"]}, 100)
 
@@ -206,11 +207,8 @@ def seeds() -> None:
             print(f"{name:>9} {min(found):.3f} to {max(found):.3f}", flush=True)
 
 
-def coverage(first: int = 2 * FIRST_SEED) -> None:
-    """How often the effect's interval holds its mean over the data sets. It needs no shuffles.
-
-    The interval's variance was chosen with the seeds from FIRST_SEED in view, so this has others.
-    """
+def coverage(first: int = 1_000_000) -> None:
+    """How often the effect's interval holds its mean over the data sets. It needs no shuffles."""
     cases = {
         "0.3 at 20 sites of 40": partial(many, rhos=(0.3,) * 20, rows=40),
         "0.8 at 2 sites of 25": partial(many, rhos=(0.8,) * 2, rows=25),

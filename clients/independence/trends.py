@@ -20,8 +20,8 @@ MOST_TRENDS = 100
 """Of one test. Each takes a number for every shuffle."""
 NO_VARIANCE = 1e-12
 """A variance below this is only rounding."""
-_BEND = 3
-"""A term's square is scaled by this, which gives it 0.6 of the term's variance."""
+_BEND, _WAVE = 3, 0.6
+"""They give a term's square and its cubic each about 0.6 of the term's variance."""
 
 
 def trend_names(*sides: Iterable[tuple[str, Sequence[str]]]) -> list[str]:
@@ -50,8 +50,8 @@ def _terms(variable: Variable, strata: Indices) -> Iterator[Floats]:
 def site_trends(sample: Sample, permutations: int, key: int) -> Floats:
     """A row for each trend, with its value in each pairing. The pairings are those of `site_moments` with this key.
 
-    A last row has no sign, so that sites cannot cancel: it is the sum of the squares of the trends and of the bends,
-    in which a term gives way to its square.
+    A last row has no sign, so that sites cannot cancel: it is the sum of the squares of the trends, and of those in
+    which a term gives way to its square or its cubic.
     """
     total = reduce(np.add, starmap(_block_trends, paired_blocks(sample, permutations, key)))
     # All its digits would tell much of how a small site's ranks are paired, and an interval needs few.
@@ -61,11 +61,16 @@ def site_trends(sample: Sample, permutations: int, key: int) -> Floats:
 
 def _block_trends(block: Sample, pairings: Iterable[Indices]) -> Floats:
     a, b = (centre(np.column_stack(list(_terms(side, block.strata))), block.strata) for side in (block.x, block.y))
-    bent_a, bent_b = (np.hstack([terms, centre(_BEND * terms**2, block.strata)]) for terms in (a, b))
+    bent_a, bent_b = (np.hstack([terms, centre(_curves(terms), block.strata)]) for terms in (a, b))
     products = np.vstack([bent_a.take(batch, axis=0).mT @ bent_b for batch in pairings])
     trends = products[:, : a.shape[1], : b.shape[1]].reshape(len(products), -1).T
     squares = np.concatenate([np.zeros(EFFECT_SUMS), np.square(products).sum(axis=(1, 2))])
     return np.vstack([np.hstack([_effect_sums(a, b, block.strata), trends]), squares])
+
+
+def _curves(terms: Floats) -> Floats:
+    """Legendre's polynomials of degree 2 and 3, but for their means. Centred ranks lie within a half of 0."""
+    return np.hstack([_BEND * terms**2, _WAVE * terms * (20 * terms**2 - 3)])
 
 
 def _effect_sums(a: Floats, b: Floats, strata: Indices) -> Floats:

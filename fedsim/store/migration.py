@@ -53,7 +53,7 @@ def earlier_model_defaults(name: object, stored: dict[str, Any] | None, as_forma
 def earlier_strategy_defaults(name: object, stored: dict[str, Any] | None) -> dict[str, Any]:
     """By dotted key, the earlier defaults of the strategy's options, where the run to resume had them."""
     had = stored["strategy"] if stored and stored["strategy"]["name"] == name else {}
-    earlier = {"permutations": 199, "variant": "S"}
+    earlier = {"permutations": 199, "variant": "S", "distance": "centred"}
     return {f"strategy.{key}": value for key, value in earlier.items() if had.get(key) == value}
 
 

@@ -27,7 +27,11 @@ def test_a_trend_by_hand():
     trend, squares = site_trends(sample([1, 2, 3, 4], [2, 1, 4, 3]), 0, key=0)
     np.testing.assert_allclose(trend[[0, 1, 3]], [20 / 64, (20 / 64) ** 2 / 3, 12 / 64])
     # The bends are 3 (4, -4, -4, 4) / 64 and its opposite. Neither goes with the other side's ranks.
-    assert squares[3] == pytest.approx((12 / 64) ** 2 + (4 * (12 / 64) ** 2) ** 2)
+    bends = (4 * (12 / 64) ** 2) ** 2
+    # The cubics are c (9, 43, -43, -9) and c (43, 9, -9, -43). Each goes with the other, and with the other's ranks.
+    c = 0.6 / 128
+    cubics = (4 * 9 * 43 * c**2) ** 2 + 2 * (2 * (3 * 43 + 9) / 8 * c) ** 2
+    assert squares[3] == pytest.approx((12 / 64) ** 2 + bends + cubics)
 
 
 def test_the_variance_is_that_of_all_the_shuffles_within_strata():
