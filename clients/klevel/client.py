@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +28,11 @@ STATUS = "status"
 """The part of a reply that is for the run's figures, and goes to no neighbour."""
 MEASURE, CENTRE = "measure", "centre"
 """Parts of an instruction. The centre is the one point of the `centralized` variant."""
+SUMMARY = "summary"
+"""The query after the last round, and the one part of its answer. Its instruction has the nodes' mean as the centre."""
+_SURVEY = "survey"
+"""In a node's state: the round of its last survey, and what that found."""
+_SURVEY_EVERY = 20
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,7 @@ class KLevelClient(Client):
         self, instructions: Sequence[Parts], states: Sequence[Parts], data: Sequence[ClientData]
     ) -> Sequence[Reply]:
         nodes = [_Node(*each) for each in zip(instructions, states, data, strict=True)]
-        groups = [[node for node in nodes if bool(node.state) == has_begun] for has_begun in (False, True)]
+        groups = [[node for node in nodes if (VECTORS in node.state) == has_begun] for has_begun in (False, True)]
         replies = {
             node.data.client: reply
             for group in filter(None, groups)
@@ -89,7 +95,7 @@ class KLevelClient(Client):
         hierarchy, place = self._hierarchy, self._hierarchy.model_level
         if place is None:
             return {}
-        point = self._mixed([(instruction, state)])[0, STEPPED] if state else self._start(instruction)
+        point = self._mixed([(instruction, state)])[0, STEPPED] if VECTORS in state else self._start(instruction)
         return self.model.initial_weights() | hierarchy.variables.tensors(place, hierarchy.values(point)[place])
 
     def evaluate(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
@@ -97,9 +103,11 @@ class KLevelClient(Client):
 
     def _advance(self, nodes: Sequence[_Node], at_once: bool) -> list[Reply]:
         """A round of nodes that have all begun, or none."""
-        recipe, round, has_begun = self._recipe, nodes[0].data.round, bool(nodes[0].state)
+        recipe, round, has_begun = self._recipe, nodes[0].data.round, VECTORS in nodes[0].state
         if not has_begun and (refusals := [reason for node in nodes if (reason := self._refusal(node.data))]):
             return [self._stop(refusals[0])] * len(nodes)
+        for node in nodes:
+            self._survey_if_due(node)
         step = (self._step if has_begun else self._first_step)(nodes, at_once)
         stepped = step.points - self._rates * (self.train.schedule.factor(round) * recipe.slowing(round)) * step.p
         vectors = torch.stack([step.points, step.m, stepped, step.p], dim=1)
@@ -111,11 +119,21 @@ class KLevelClient(Client):
                 continue
             node.state[VECTORS] = own
             status: Parts = {"evaluations": step.evaluations}
-            if node.instruction.get(MEASURE) and (measured := self._measure(own[POINT], node.data)):
+            if node.instruction.get(MEASURE) and (measured := self._measure(own[POINT], node)):
                 status["measured"] = measured
             is_told = node.data.floor.min_count == 1  # a batch is drawn with replacement, so it may be one row
             replies.append(Reply({MESSAGE: own[self._sent], STATUS: status}, 1, loss if is_told else None))
         return replies
+
+    def _survey_if_due(self, node: _Node) -> None:
+        hierarchy, state, round = self._hierarchy, node.state, node.data.round
+        if _SURVEY not in state or round >= state[_SURVEY]["round"] + _SURVEY_EVERY:
+            point = state[VECTORS][POINT] if VECTORS in state else self._start(node.instruction)
+            found = hierarchy.inspect(hierarchy.problem.survey, point, node.data)
+            state[_SURVEY] = {"round": round, "found": {name: float(value) for name, value in found.items()}}
+
+    def summarize(self, point: Tensor, data: ClientData) -> Any:
+        return self._hierarchy.inspect(self._hierarchy.problem.summarize, point, data)
 
     def _first_step(self, nodes: Sequence[_Node], at_once: bool) -> _Step:
         points, count = torch.stack([self._start(node.instruction) for node in nodes]), self._recipe.first_batches
@@ -163,19 +181,21 @@ class KLevelClient(Client):
 
     def _draws(self, nodes: Sequence[_Node], purpose: str) -> list[Draw]:
         size = self.train.batch_size
-        return [self._draw(node.data, purpose, None if size == "full" else size) for node in nodes]
+        return [self._draw(node, purpose, None if size == "full" else size) for node in nodes]
 
-    def _draw(self, data: ClientData, purpose: str, size: int | None) -> Draw:
-        problem, rng = self._hierarchy.problem, data.rng(purpose)
+    def _draw(self, node: _Node, purpose: str, size: int | None) -> Draw:
+        problem, data, rng = self._hierarchy.problem, node.data, node.data.rng(purpose)
         batches = [problem.sample(level, data, size, rng) for level in self._hierarchy.levels]
+        surveyed = node.state[_SURVEY]["found"]
+        batches[0] = {name: torch.tensor(value, dtype=problem.dtype) for name, value in surveyed.items()} | batches[0]
         return torch.tensor(problem.nodes.numbers[data.client]), [
             {name: part.to(problem.dtype) if part.is_floating_point() else part for name, part in batch.items()}
             for batch in batches
         ]
 
-    def _measure(self, point: Tensor, data: ClientData) -> dict[str, float | None]:
+    def _measure(self, point: Tensor, node: _Node) -> dict[str, float | None]:
         """This is part of a training reply, in which a real site's gate hides no rows."""
-        hierarchy, draw, floor = self._hierarchy, self._draw(data, "measure", None), data.floor
+        hierarchy, draw, data, floor = self._hierarchy, self._draw(node, "measure", None), node.data, node.data.floor
         if not floor.admits(len(data.train), "the method's own metrics"):
             return {}
         small = [split for split in ("test", "validation") if 0 < len(getattr(data, split)) < floor.min_count]
@@ -227,7 +247,7 @@ class KLevelClient(Client):
         hierarchy = self._hierarchy
         if not all(part.isfinite().all() for batch in draw[1] for part in batch.values()):
             raise ValueError("its batch holds an empty or infinite value")
-        if not node.state:
+        if VECTORS not in node.state:
             for place, level in enumerate(hierarchy.levels):
                 values = hierarchy.values(hierarchy.start.clone().requires_grad_())
                 loss = hierarchy.loss(place, values, draw)
@@ -236,5 +256,10 @@ class KLevelClient(Client):
             if not stepped.isfinite().all():
                 return "a loss has no finite derivatives at the start, as a root or a norm has none at zero. Smooth it."
         rates = {} if self._recipe.variant == "plugin" else self._recipe.lower_rates(hierarchy)
-        last = node.state[VECTORS][POINT] if node.state else hierarchy.start
+        last = node.state[VECTORS][POINT] if VECTORS in node.state else hierarchy.start
         return divergence.explain(hierarchy, last, draw, self.train.lr, rates)
+
+
+def answer_summary(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
+    assert isinstance(client, KLevelClient)
+    return {SUMMARY: client.summarize(instruction[CENTRE], data)}

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedsim import ClientData
 from fedsim.clients.klevel.problem import Batch, Level, Problem
 from fedsim.clients.klevel.variables import Variables
 from fedsim.toolkit.tensors import form
@@ -36,6 +37,18 @@ class Hierarchy:
     def values(self, point: Tensor) -> Sequence[Tensor]:
         """x and each y. Of a point that ends after x, only x."""
         return [point] if len(point) == self.top else point[: self.top + self.lower].split(self.variables.sizes)
+
+    def inspect(self, hook: Callable[..., Any], point: Tensor, data: ClientData) -> Any:
+        """`hook(v, z, data)` at a point, with no dropout. The hook may take gradients in `v`."""
+        variables = self.variables
+        adjoints = point[self.top + self.lower :].split(variables.sizes[1:]) if self.lower else ()
+        z = {variables.names[place]: variables.tensors(place, flat) for place, flat in enumerate(adjoints, start=1)}
+        variables.train(False)
+        try:
+            with torch.enable_grad():
+                return variables.call(hook, self.values(point.detach().requires_grad_()), z, data)
+        finally:
+            variables.train(True)
 
     def directions(self, points: Tensor, draws: Sequence[Draw], at_once: bool) -> tuple[Tensor, Tensor]:
         """D(s) and f at each row of `points`. With A = f - sum_k <z_k, grad_k g_k>:

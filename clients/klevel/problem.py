@@ -1,7 +1,7 @@
 """What a user writes to state a K-level problem."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 from typing import Any, Literal
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedsim import Cell, ClientData, Exhibit, Model
+from fedsim import Cell, ClientData, Exhibit, Model, Weights
 from fedsim.toolkit.data import Indices, Roster
 from fedsim.toolkit.randomness import stream
 from fedsim.toolkit.training import draw_rows
@@ -78,6 +78,17 @@ class Problem(ABC):
         """A node's own figures, in the rounds that are evaluated. Their means over the nodes go to `figures`."""
         return {}
 
+    def survey(self, v: Any, z: Mapping[str, Weights], data: ClientData) -> dict[str, float]:
+        """Numbers too costly to find in every round, for the first level's batches to hold. They stay at the node.
+
+        `z` has each lower level's adjoint by name: a module's as its parameters, and a tensor's under the empty name.
+        """
+        return {}
+
+    def summarize(self, v: Any, z: Mapping[str, Weights], data: ClientData) -> dict[str, Any]:
+        """JSON for `conclude`, after the last round and in global scope. Every node is given the nodes' means."""
+        return {}
+
     # At the relay, where `v` holds the nodes' means: of every variable in global scope, and else of the first.
 
     def optimum(self) -> Tensor | None:
@@ -87,6 +98,10 @@ class Problem(ABC):
     def figures(self, v: Any, measured: dict[str, float]) -> dict[str, float]:
         """What an evaluated round records. `measured` includes `objective`, the first level's loss on all its rows."""
         return measured
+
+    def conclude(self, summaries: Mapping[str, dict[str, Any]]) -> None:
+        """Keep what `describe` and `report` need of `summarize`'s answers, by node. Some nodes may have given none."""
+        return
 
     def describe(self, v: Any, node: str) -> dict[str, Cell]:
         """More columns for a node's row of clients.csv."""

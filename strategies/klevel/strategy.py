@@ -4,7 +4,7 @@ Only the paper's abstract was at hand, so every formula and default is this proj
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,8 +13,23 @@ import safetensors.torch
 import torch
 from pydantic import Field, PositiveFloat
 
-from fedsim import Cell, Client, Diverged, Exhibit, Note, Part, Parts, Round, RunError, SettingError, Updates, Weights
-from fedsim.clients.klevel.client import CENTRE, MEASURE, MESSAGE, STATUS, KLevelClient
+from fedsim import (
+    Answer,
+    Ask,
+    Cell,
+    Client,
+    Diverged,
+    Exhibit,
+    Note,
+    Part,
+    Parts,
+    Round,
+    RunError,
+    SettingError,
+    Updates,
+    Weights,
+)
+from fedsim.clients.klevel.client import CENTRE, MEASURE, MESSAGE, STATUS, SUMMARY, KLevelClient, answer_summary
 from fedsim.clients.klevel.hierarchy import Hierarchy
 from fedsim.clients.klevel.problem import Problem, Scope
 from fedsim.clients.klevel.problems import PROBLEMS
@@ -39,6 +54,8 @@ class KLevel(Peers):
     client = "klevel"
     not_checkpointed = ("_*",)
     outputs = (VARIABLES,)
+    queries: Mapping[str, Answer] = {SUMMARY: answer_summary}
+    reads_each_later = True
 
     def __init__(
         self,
@@ -114,6 +131,13 @@ class KLevel(Peers):
             return None
         means = hierarchy.variables.tensors(place, self._means()[place])
         return {name: mean - round.weights[name] for name, mean in means.items()}
+
+    def conclude(self, round: Round, ask: Ask) -> None:
+        """All nodes answer at one point, so that their answers differ by their rows alone."""
+        problem, centre = self._hierarchy.problem, self.observed[_POINTS].mean(dim=0)
+        if type(problem).summarize is not Problem.summarize and len(centre) == len(self.origin):
+            answers = ask(SUMMARY, {node: {CENTRE: centre} for node in round.clients}, {SUMMARY: Part()})
+            problem.conclude(answers.part(SUMMARY).each())
 
     def describe(self, round: Round, client: str) -> dict[str, Cell]:
         return dict(self._at_the_mean(self._hierarchy.problem.describe, client))
