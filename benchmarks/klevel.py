@@ -1,8 +1,9 @@
 """The figures of docs/klevel.md and docs/topologies.md. Exits 1 if `speed` is over its limit.
 
-python benchmarks/klevel.py [speed] [chain] [noise] [maml] [portfolio] [graphs]
+python benchmarks/klevel.py [speed] [chain] [credit] [wine] [maml] [portfolio] [graphs]
 
-`portfolio` needs FEDSIM_DATA to hold returns/industry10_daily.csv.gz and returns/sp500_20_daily.csv.gz.
+`portfolio` needs FEDSIM_DATA to hold returns/industry10_daily.csv.gz and returns/sp500_20_daily.csv.gz, and `credit`
+and `wine` the files in TABLES. benchmarks/klevel_variance.py compares the variants under noise.
 """
 
 import os
@@ -21,7 +22,11 @@ from fedsim.engine.build import build_federation
 from fedsim.scenario.document import read_document
 
 CHAIN = "papers/klevel-quadratic"
-RETURNS = Path(os.environ.get("FEDSIM_DATA", "."), "returns").resolve()
+DATA = Path(os.environ.get("FEDSIM_DATA", ".")).resolve()
+TABLES = {
+    "credit": ("german_credit/german.csv", "credit_risk"),
+    "wine": ("wine_quality/winequality-red.csv", "alcohol"),
+}
 SECONDS_AT_MOST = 20
 
 
@@ -62,12 +67,40 @@ def chain() -> None:
         row(*case, chain_error(*case))
 
 
-def noise() -> None:
-    row("variant", "a", "error over the last 500 rounds", "evaluations")
-    for variant, a in (("dsgd", 1.0), ("gt", 1.0), ("vr", 0.1), ("vr", 0.003)):
-        overrides = {"strategy.problem.noise": 0.5, "strategy.variant": variant, "strategy.a": a, "evaluate.every": 0}
-        metrics, history = run(CHAIN, overrides)
-        row(variant, a, history["relative_error"][-500:].mean(), int(metrics["gradient_evaluations"]))
+def six_sites(table: str, seed: int, is_flipped: bool) -> pd.DataFrame:
+    """clients.csv for a file whose rows are dealt at random to six sites. A flipped site 0 has every label mirrored."""
+    source, label = TABLES[table]
+    rows = pd.read_csv(DATA / source, sep=None, engine="python")
+    rows["site"] = np.random.default_rng(seed).permutation(len(rows)) % 6
+    middle = 1.5 if table == "credit" else rows[label].mean()
+    rows[label] = rows[label].mask(is_flipped & (rows["site"] == 0), (2 * middle - rows[label]).round(1))
+    with tempfile.TemporaryDirectory() as folder:
+        rows.to_csv(file := Path(folder, "rows.csv"), index=False)
+        scenario = {"data": {"source": file, "label": label}, "partition": {"name": "site", "column": "site"}}
+        scenario |= {"strategy": "klevel", "seed": seed, "evaluate": {"every": 0}}  # evaluations change no weight
+        return fedsim.run(scenario, Path(folder, "out"), report=False).clients.set_index("client")
+
+
+def naming(table: str, seeds: range) -> None:
+    """At the defaults, with all sites sound and with one flipped. No seed from 1000 on was used in development."""
+    row("sites", "runs", "name a sound site", "name site 0", "least sound weight / median", "covered", "weight of 0")
+    for is_flipped in (False, True):
+        runs = [six_sites(table, seed, is_flipped) for seed in seeds]
+        first, sound = pd.DataFrame([run.loc["0"] for run in runs]), [run[int(is_flipped) :] for run in runs]
+        least = min(run["weight"].min() / run["weight"].median() for run in sound)
+        # Sound sites are alike, so each one's interval should hold their mean weight.
+        covered = np.mean([run.eval("weight_low <= weight.mean() <= weight_high") for run in sound])
+        named = sum(run["named"].any() for run in sound), int(first["named"].sum())
+        weights = "{:.2f} ({:.2f} to {:.2f})".format(*first["weight"].agg(["median", "min", "max"]))
+        row("one flipped" if is_flipped else "all sound", len(runs), *named, least, covered, weights)
+
+
+def credit() -> None:
+    naming("credit", range(1000, 1020))
+
+
+def wine() -> None:
+    naming("wine", range(1000, 1010))
 
 
 def maml() -> None:
@@ -94,7 +127,7 @@ def pooled_objectives(source: Path) -> tuple[float, float]:
 def portfolio() -> None:
     row("returns, in percent", "equal shares", "pooled optimum", "vr", "plugin")
     for name, to_percent in (("industry10", 1), ("sp500_20", 100)):
-        source = RETURNS / f"{name}_daily.csv.gz"
+        source = DATA / f"returns/{name}_daily.csv.gz"
         arms = ({"data.source": source, "strategy.variant": variant} for variant in ("vr", "plugin"))
         found = [run("papers/klevel-portfolio", arm | {"evaluate.every": 0})[0]["objective"] for arm in arms]
         row(name, *(f"{to_percent * value:.4f}" for value in (*pooled_objectives(source), *found)))
@@ -112,7 +145,8 @@ def graphs() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (chain, noise, maml, portfolio, graphs, speed)}
-    for name in sys.argv[1:] or [name for name in parts if name != "portfolio" or RETURNS.is_dir()]:
+    parts = {part.__name__: part for part in (chain, credit, wine, maml, portfolio, graphs, speed)}
+    files = {"portfolio": "returns"} | {name: source for name, (source, _) in TABLES.items()}
+    for name in sys.argv[1:] or [name for name in parts if (DATA / files.get(name, "")).exists()]:
         print(f"\n{name}")
         parts[name]()
