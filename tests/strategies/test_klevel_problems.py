@@ -192,6 +192,7 @@ def test_weighting_ranks_a_tables_site_with_wrong_labels_last(label, loss):
     assert ranked["client"].iloc[-1] == "East"
     assert ranked["weight"].is_monotonic_decreasing
     assert ranked["weight"].iloc[-1] < min(0.5, ranked["weight"].iloc[-2] - 0.1)
+    assert ranked["named"].tolist() == [0, 0, 0, 1]
     assert len(fedsim.predict(finished.path, table)) == 600
 
 
@@ -208,7 +209,10 @@ def test_what_the_judge_makes_of_a_model_that_knows_nothing(judge, objective):
 
 @pytest.mark.slow
 def test_the_shipped_comparison_finds_the_corrupt_nodes():
-    cells = fedsim.compare("papers/klevel", "out").cells.set_index(["arm", "seed"])
+    comparison = fedsim.compare("papers/klevel", "out")
+    cells = comparison.cells.set_index(["arm", "seed"])
+    for seed in range(3):
+        assert comparison.runs["vr", seed].clients["named"].tolist() == [1, 0] * 4
     assert cells.loc["vr", "highest_corrupt_weight"].max() < 0.2
     assert cells.loc["vr", "lowest_clean_weight"].min() > 0.8
     assert (cells.loc["vr", "accuracy"] - cells.loc["frozen", "accuracy"]).min() >= 0.1

@@ -236,6 +236,28 @@ def test_klevel_measures_nothing_on_a_few_rows(sent):
     finished = deploy(table_of(a=40, b=10), "klevel", {"test": 0})
     assert finished.metrics["objective"] == parts(sent, "a", "status")[0]["measured"]["objective"]
     assert parts(sent, "b", "status") == [{"evaluations": 1}]
+    assert parts(sent, "a", "summary")[0].keys() == {"noise", "pre-training", "judging"}
+    assert parts(sent, "b", "summary")[0].keys() == {"noise", "pre-training"}
+
+
+@pytest.mark.slow
+def test_klevel_names_a_real_site_with_flipped_labels_and_asks_nothing_of_a_tiny_one(sent):
+    table = table_of(a=120, b=60, c=90, d=200, e=4)
+    table["label"] = np.where((table["x"] > 0) != (table["site"] == "c"), "yes", "no")
+    clients = deploy(table, "klevel", {"test": 0}, rounds=30).clients
+    assert clients["named"].tolist() == [0, 0, 1, 0, 0]
+    assert clients["misfit_p"].isna().tolist() == [False] * 4 + [True]
+    assert clients.eval("weight_low < weight < weight_high").all()
+    assert parts(sent, "e", "summary") == []
+
+
+@pytest.mark.slow
+def test_klevel_leaves_a_row_that_stands_out_out_of_its_summary(sent):
+    table = table_of(a=100, b=100, c=100).assign(label=lambda table: table["x"])
+    table.loc[:2, "label"] = 30.0
+    deploy(table, "klevel", {"test": 0}, rounds=60)
+    first, second = (parts(sent, site, "summary")[0] for site in "ab")
+    assert [own["pre-training"][0] + own["judging"][0] for own in (first, second)] == [94, 97]
 
 
 def test_inverse_optimization_sends_no_choice(sent):
