@@ -13,6 +13,7 @@ from fedsim import Client, ClientData, Parts, Reply, SettingError, TrainSettings
 from fedsim.clients.inbox import START, Inbox
 from fedsim.clients.klevel import divergence
 from fedsim.clients.klevel.hierarchy import Draw, Hierarchy
+from fedsim.clients.klevel.problem import Problem
 from fedsim.clients.klevel.recipe import Recipe
 from fedsim.toolkit.randomness import forward_pass
 from fedsim.toolkit.training import Estimator, as_metric
@@ -106,8 +107,9 @@ class KLevelClient(Client):
         recipe, round, has_begun = self._recipe, nodes[0].data.round, VECTORS in nodes[0].state
         if not has_begun and (refusals := [reason for node in nodes if (reason := self._refusal(node.data))]):
             return [self._stop(refusals[0])] * len(nodes)
-        for node in nodes:
-            self._survey_if_due(node)
+        if type(self._hierarchy.problem).survey is not Problem.survey:  # an empty one would slow the small rounds
+            for node in nodes:
+                self._survey_if_due(node)
         step = (self._step if has_begun else self._first_step)(nodes, at_once)
         stepped = step.points - self._rates * (self.train.schedule.factor(round) * recipe.slowing(round)) * step.p
         vectors = torch.stack([step.points, step.m, stepped, step.p], dim=1)
@@ -186,8 +188,9 @@ class KLevelClient(Client):
     def _draw(self, node: _Node, purpose: str, size: int | None) -> Draw:
         problem, data, rng = self._hierarchy.problem, node.data, node.data.rng(purpose)
         batches = [problem.sample(level, data, size, rng) for level in self._hierarchy.levels]
-        surveyed = node.state[_SURVEY]["found"]
-        batches[0] = {name: torch.tensor(value, dtype=problem.dtype) for name, value in surveyed.items()} | batches[0]
+        if _SURVEY in node.state:
+            found = node.state[_SURVEY]["found"]
+            batches[0] = {name: torch.tensor(value, dtype=problem.dtype) for name, value in found.items()} | batches[0]
         return torch.tensor(problem.nodes.numbers[data.client]), [
             {name: part.to(problem.dtype) if part.is_floating_point() else part for name, part in batch.items()}
             for batch in batches

@@ -1,5 +1,5 @@
 # After Zhang et al. 2026: peers on a ring find the sites with bad labels, by three-level optimization
-#   fedsim run papers/klevel        (clients.csv has each site's weight and rank)
+#   fedsim run papers/klevel        (clients.csv has each site's weight, its interval, and whether it is named)
 #   fedsim compare papers/klevel
 rounds: 300
 data: {source: digits, test: 0.2}

@@ -67,7 +67,7 @@ MISFITS = FITS | {OWN: [100, 50, 34]}
 @pytest.mark.parametrize(
     ("summaries", "named", "words"),
     [
-        ([FITS] * 3, [], "No site is named: there is no evidence"),
+        ([FITS] * 3, [], "(the least p is 1, and naming takes under 0.01)"),
         ([FITS, MISFITS, FITS], ["b"], "the rows of site b (weight 0.50, 95% interval 0.39 to 0.61; p < 0.0001) worse"),
         ([FITS, MISFITS], [], "neither is named, and a low weight proves nothing. Their rows do disagree"),
         ([FITS, FITS, {}], [], "too few rows, or no answer, to test site c."),

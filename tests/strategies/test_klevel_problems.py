@@ -212,7 +212,7 @@ def test_the_shipped_comparison_finds_the_corrupt_nodes():
     comparison = fedsim.compare("papers/klevel", "out")
     cells = comparison.cells.set_index(["arm", "seed"])
     for seed in range(3):
-        assert comparison.runs["vr", seed].clients["named"].tolist() == [1, 0] * 4
+        assert comparison.runs[f"cells/vr-seed{seed}"].clients["named"].tolist() == [1, 0] * 4
     assert cells.loc["vr", "highest_corrupt_weight"].max() < 0.2
     assert cells.loc["vr", "lowest_clean_weight"].min() > 0.8
     assert (cells.loc["vr", "accuracy"] - cells.loc["frozen", "accuracy"]).min() >= 0.1

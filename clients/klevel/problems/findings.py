@@ -77,7 +77,8 @@ class Findings:
         else:
             weights = [row["weight"] for row in rows.values()]
             yield (
-                "No site is named: there is no evidence that the model fits one site's rows worse than the others'. "
+                "No site is named, because the model fits no site's rows clearly worse than the others' "
+                f"(the least p is {min(self._p_values.values()):.2g}, and naming takes under {_LEVEL}). "
                 f"The weights run from {weights[0]:.2f} to {weights[-1]:.2f}."
             )
         if untested := [site for site in self._sites if site not in self._p_values]:

@@ -117,8 +117,9 @@ class Weighting(Problem):
         return chances.square().sum(dim=1) - chances.gather(1, y[:, None])[:, 0]
 
     def _rows(self, level: Level, data: ClientData) -> tuple[Tensor, Tensor]:
-        x, y = self.sample(level, data, None, data.rng("all rows")).values()
-        return x.to(self.dtype) if x.is_floating_point() else x, y.to(self.dtype) if y.is_floating_point() else y
+        rows = self.sample(level, data, None, data.rng("all rows"))
+        x, y = (part.to(self.dtype) if part.is_floating_point() else part for part in (rows["x"], rows["y"]))
+        return x, y
 
     def _own_rows(self, data: ClientData) -> tuple[Tensor, Tensor]:
         x, y = self._rows(self._pretraining, data)
