@@ -100,7 +100,7 @@ def credit() -> None:
 
 
 def wine() -> None:
-    naming("wine", range(1000, 1010))
+    naming("wine", range(1000, 1005))
 
 
 def maml() -> None:
