@@ -24,12 +24,12 @@ from typing import Any, ClassVar, get_args
 import numpy as np
 import pandas as pd
 from lora_methods import MINILM, row, run
-from scipy import stats
 from sklearn.metrics import adjusted_rand_score
 
 import fedsim
 from fedsim import ClientData, Parts, Reply
 from fedsim.clients.adapters import TASK, AdapterClient, RoutedClient
+from fedsim.comparison.intervals import mean_and_margin
 from fedsim.store.checkpoint import Checkpoint, ServerState
 from fedsim.store.folder import CHECKPOINT
 from fedsim.strategies.lora import tree
@@ -128,8 +128,8 @@ def compare(name: str, scenario_of: Callable[[Path, int], dict[str, Any]], seeds
 
 
 def lead(differences: Any) -> str:
-    half = stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences)
-    return f"{100 * differences.mean():+.1f} ± {100 * half:.1f}"
+    mean, margin = mean_and_margin(100 * differences)
+    return f"{mean:+.1f} ± {margin:.1f}"
 
 
 def groups(folder: Path) -> None:
