@@ -1,4 +1,4 @@
-"""A site's answers to the server's three queries."""
+"""A site's answers to the server's queries for its tables and measures."""
 
 import random
 from typing import Literal
@@ -11,14 +11,15 @@ from fedsim import Client, ClientData, Parts, Weights
 from fedsim.clients.explaining import artifact, fidelity, membership
 from fedsim.clients.explaining.disagreement import label_shift
 from fedsim.clients.explaining.gradients import class_gradients, integrated_gradients
-from fedsim.clients.explaining.site import Site
+from fedsim.clients.explaining.reasons import effects
+from fedsim.clients.explaining.shuffling import shuffles
+from fedsim.clients.explaining.site import TABLES, Site, layout_of
 from fedsim.clients.explaining.surrogate import Surrogate, agreement, softmax
-from fedsim.clients.explaining.tables import Array, example_maps, normalise
+from fedsim.clients.explaining.tables import Array, example_maps, leanings, normalise
 from fedsim.clients.explaining.vocabulary import name_features
 from fedsim.toolkit.training import as_metric
 
-TABLES = "explaining-tables"
-Maps = Literal["example", "class", "input", "random", "gradients"]
+Maps = Literal["example", "class", "input", "random", "gradients", "reasons"]
 AREAS = "deletion_auc", "insertion_auc", "deletion_auc_own", "insertion_auc_own"
 _FIDELITY_ROWS, _FIDELITY_ROWS_PRETRAINED = 128, 16
 """Each goes through the model 86 times."""
@@ -28,11 +29,21 @@ _MEASURED_ROWS = 5000
 def send_artifact(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
     """Steps 2 and 4 of the method. This is all that a site sends in a round."""
     site = Site(client, instruction, state, data)
-    asked, (surrogate, x) = site.asked, _surrogate(site)
-    sizes = artifact.sparsify(site.layout.importances(surrogate.weights, x), asked["top_k"], asked["clip"])
+    asked, layout = site.asked, site.layout
+    sizes = np.zeros((len(layout.classes), layout.count))
+    if len(asked["shuffled"]) < layout.count:
+        surrogate, x = _surrogate(site)
+        sizes = layout.importances(surrogate.weights, x)
+    sizes = artifact.sparsify(_with_shuffled(site, sizes, np.zeros_like(sizes))[0], asked["top_k"], asked["clip"])
     if asked["sigma"]:
         sizes = artifact.add_noise(sizes, asked["sigma"], _noise_source(data, asked["is_secret"]))
     return {"artifact": artifact.pack(sizes, asked["top_k"])}
+
+
+def send_artifact_to_sum(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
+    """The same artifact, dense and normalised, because a secure sum cannot add lists of indices."""
+    sent = send_artifact(client, instruction, state, data)["artifact"]
+    return {"artifact": torch.from_numpy(normalise(artifact.unpack(sent, layout_of(client.model).count), empty=0.0))}
 
 
 def send_table(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
@@ -48,9 +59,19 @@ def send_table(client: Client, instruction: Parts, state: Parts, data: ClientDat
             figures["agreement"] = as_metric(agreement(surrogate(layout.inputs(unseen)), site.scores(unseen)))
         else:
             weights, x = site.weights[asked["matrix"]].numpy(), site.disclosable(data.train.x)
-        sizes, directions = layout.importances(weights, x), layout.directions(weights)
+        sizes, directions = _with_shuffled(site, layout.importances(weights, x), layout.directions(weights))
     table = {"sizes": normalise(sizes), "directions": directions, "held": site.class_shares() > 0}
     return {"table": {name: torch.from_numpy(values) for name, values in table.items()}, "figures": figures}
+
+
+def send_table_to_sum(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
+    """The same table and its `agreement`, in a form that adds up."""
+    reply = send_table(client, instruction, state, data)
+    sizes, directions = (reply["table"][name].numpy() for name in ("sizes", "directions"))
+    agreed = reply["figures"].get("agreement")
+    counted = np.zeros(2) if agreed is None else np.array([1.0, agreed])
+    sums = {"sizes": sizes, "leanings": leanings(sizes, directions), "agreement": counted}
+    return {"table": {name: torch.from_numpy(values) for name, values in sums.items()}}
 
 
 def send_measures(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
@@ -87,6 +108,17 @@ def _surrogate(site: Site) -> tuple[Surrogate, Tensor]:
     return site.surrogate(x, site.scores(x)), x
 
 
+def _with_shuffled(site: Site, sizes: Array, directions: Array) -> tuple[Array, Array]:
+    """A linear model's table, in which the columns that were asked for are measured on the model itself."""
+    if columns := site.asked.get("shuffled"):
+        sizes[:, columns], directions[:, columns] = 0, 0
+        x = site.disclosable(site.sample(site.data.train, site.pairs, "shuffling").x)
+        for shuffle in shuffles(site.scores, x, site.layout, columns, site.pairs):
+            sizes[:, shuffle.feature] = shuffle.sizes()
+            directions[:, shuffle.feature] = shuffle.directions() * site.layout.is_ordered[shuffle.feature]
+    return sizes, directions
+
+
 def _fidelity(site: Site, tables: Weights, kind: Maps) -> dict[str, float]:
     """Rows cannot go to other sites' tables, so a sample of the tables comes here, and each row takes one in turn."""
     count = _FIDELITY_ROWS_PRETRAINED if site.client.model.pretrained else _FIDELITY_ROWS
@@ -94,7 +126,8 @@ def _fidelity(site: Site, tables: Weights, kind: Maps) -> dict[str, float]:
     predicted, magnitudes = site.scores(x).argmax(axis=1), site.layout.magnitudes(x)
 
     def areas(maps: Array) -> list[float]:
-        return list(map(fidelity.area, fidelity.curves(site.scores, x, maps, site.layout, site.data.rng("ties"))))
+        curves = fidelity.curves(site.scores, x, maps, site.layout, site.data.rng("ties"))
+        return [fidelity.area(each).mean() for each in curves]
 
     if kind in ("example", "class"):
         turns = np.arange(len(x)) % len(tables["sample"])
@@ -104,6 +137,9 @@ def _fidelity(site: Site, tables: Weights, kind: Maps) -> dict[str, float]:
         ]
     elif kind == "gradients":
         found = 2 * areas(site.layout.total(integrated_gradients(site, x, predicted)))
+    elif kind == "reasons":
+        reasons = effects(site.scores, x, site.layout, predicted, tables["own"].numpy())
+        found = 2 * areas(np.abs(reasons) if site.layout.is_regression else reasons)
     else:
         found = 2 * areas(magnitudes if kind == "input" else np.zeros_like(magnitudes))  # ties fall at random
     return dict(zip(AREAS, found, strict=True)) | {"test_rows": len(site.data.test)}

@@ -20,7 +20,7 @@ def curves(
     rng: np.random.Generator,
     steps: int = STEPS,
 ) -> tuple[Array, Array]:
-    """The mean probability of the predicted class with each row's top features removed, and with only them.
+    """(steps + 1, rows): the probability of the predicted class with the top features removed, and with only them.
 
     Ties fall at random, and only the words that a text has are counted. A regression has no probability, so it is
     scored by exp(-d^2 / 2), where d is the move of its standardised prediction.
@@ -30,16 +30,17 @@ def curves(
     ranks, counts = order.argsort(axis=1), is_present.sum(axis=1, keepdims=True)
     whole = scores(x)
 
-    def confidence(kept: Array) -> float:
+    def confidence(kept: Array) -> Array:
         outputs = scores(layout.keeping(x, kept))
         if layout.is_regression:
-            return float(np.exp(-np.square(outputs - whole) / 2).mean())
-        return float(softmax(outputs)[np.arange(len(x)), whole.argmax(axis=1)].mean())
+            return np.asarray(np.exp(-np.square(outputs - whole) / 2)[:, 0])
+        return softmax(outputs)[np.arange(len(x)), whole.argmax(axis=1)]
 
     tops = (ranks < counts * step // steps for step in range(steps + 1))
-    deletion, insertion = np.array([(confidence(~top), confidence(top)) for top in tops]).T
+    deletion, insertion = np.stack([(confidence(~top), confidence(top)) for top in tops], axis=1)
     return deletion, insertion
 
 
-def area(curve: Array) -> float:
-    return float(np.trapezoid(curve, dx=1 / (len(curve) - 1)))
+def area(curves: Array) -> Array:
+    """Each row's."""
+    return np.asarray(np.trapezoid(curves, dx=1 / (len(curves) - 1), axis=0))

@@ -8,10 +8,13 @@ from torch import Tensor
 
 from fedsim import Floor, Preprocessor
 from fedsim.clients.explaining.tables import Array, Inputs
+from fedsim.toolkit.data import Feature
 
 _MOST_CHANNELS = 4
 _MOST_SQUARES = 32
 """Along an image's side. Among more, the few that each site uploads would seldom be the same."""
+_MOST_SHUFFLED = 256
+"""Each column costs a pass through the model in every round."""
 
 
 class Layout:
@@ -22,24 +25,27 @@ class Layout:
         self.classes = [str(label) for label in preparation.classes or [preparation.label]]
         """A regression has one row, named after its target."""
         self.is_regression = not preparation.classes
+        self.focus = 0 if self.is_regression else preparation.positive
+        """The row that signs refer to: the positive label's, or a regression's only one."""
+        self.class_order = sorted(range(len(self.classes)), key=lambda row: row != self.focus)
+        self.unit = preparation.target_spread if self.is_regression else 1.0
+        """What turns a move of the model's output into the target's own unit."""
         is_image = len(shape) == 3 and shape[0] <= _MOST_CHANNELS
         self.square = -(-max(shape[1:]) // _MOST_SQUARES) if is_image else 1
         """The side of the squares of pixels that are one feature each."""
         self.image = (-(-shape[1] // self.square), -(-shape[2] // self.square)) if is_image else None
-        self.columns: dict[int, str] = {}
+        self.columns: dict[int, Feature] = {}
         """The table's columns that are one feature each."""
         self.texts: dict[str, range] = {}
         """The features of each text column."""
         self._shape = shape
-        self._categorical = []
         widths: list[int] = []
         for column in preparation.features:
             if column.kind == "text":
                 self.texts[column.name] = range(len(widths), len(widths) + column.width)
                 widths += [1] * column.width
             else:
-                self._categorical += [len(widths)] * (column.kind == "categorical")
-                self.columns[len(widths)] = column.name
+                self.columns[len(widths)] = column
                 widths.append(column.width)
         self.count = len(widths) or math.prod(self.image or shape)
         self._widths = np.array(widths or [1] * self.count)
@@ -52,6 +58,33 @@ class Layout:
         self.is_word = np.zeros(self.count, bool)
         for features in self.texts.values():
             self.is_word[features] = True
+        self.is_ordered = np.ones(self.count, bool)
+        """Whether a feature has a higher and a lower value, which a category has not."""
+        self.is_ordered[[feature for feature, column in self.columns.items() if column.kind == "categorical"]] = False
+
+    @property
+    def is_column(self) -> Array:
+        """Whether a feature is a table's column or an array's entry, and so neither a word nor a pixel."""
+        return ~self.is_word & (self.image is None)
+
+    @property
+    def shuffled(self) -> list[int]:
+        """The features that can be measured on the model itself in every round: the columns, unless they are many."""
+        columns: list[int] = np.flatnonzero(self.is_column).tolist()
+        return columns if len(columns) <= _MOST_SHUFFLED else []
+
+    @property
+    def is_all_shuffled(self) -> bool:
+        return len(self.shuffled) == self.count
+
+    def inputs_of(self, column: int) -> slice:
+        return slice(self._starts[column], self._starts[column] + self._widths[column])
+
+    def replacing(self, x: Tensor, column: int, values: Tensor) -> Tensor:
+        """The rows with other inputs for one column."""
+        inputs = x.flatten(1).clone()
+        inputs[:, self.inputs_of(column)] = values.to(x.dtype)
+        return inputs.reshape(x.shape)
 
     def inputs(self, x: Tensor, least_rows: int = 1) -> Inputs:
         """What a surrogate sees of some rows."""
@@ -83,7 +116,7 @@ class Layout:
 
     def total(self, values: Array) -> Array:
         """(rows, inputs) summed to (rows, features)."""
-        if len(self._feature_of) == self.count:
+        if values.shape[1] == self.count:
             return values
         return np.stack([np.bincount(self._feature_of, row) for row in values])
 
@@ -100,16 +133,24 @@ class Layout:
         """
         sizes = self.total(np.abs(weights, dtype=np.float64))
         for feature in np.flatnonzero(self._widths > 1):
-            inputs = slice(self._starts[feature], self._starts[feature] + self._widths[feature])
+            inputs = self.inputs_of(feature)
             sizes[:, feature] = (x[:, inputs].numpy() @ weights[:, inputs].T).std(axis=0)
         return sizes
 
     def directions(self, weights: Array) -> Array:
         """1 where more of a feature speaks for a class, -1 where against, and 0 for categories, which have no more."""
         slopes = self.total(weights) if self.image else weights[:, self._starts]
-        signs: Array = (slopes > 0).astype(np.int8) - (slopes < 0)
-        signs[:, self._categorical] = 0
+        signs: Array = ((slopes > 0).astype(np.int8) - (slopes < 0)) * self.is_ordered
         return signs
+
+    def signs(self, x: Tensor) -> Array:
+        """Whether each feature of each row lies above or below zero."""
+        return self.directions(self.inputs(x))
+
+    def effect(self, row: int, sign: float) -> str:
+        """What a signed effect on one class's score, or on a regression's output, means."""
+        verbs = ("raises", "lowers") if self.is_regression else ("for", "against")
+        return f"{verbs[bool(sign < 0)]} {self.classes[row]}"
 
     def word(self, feature: int) -> str | None:
         """The word of a feature, where no site has to reveal it."""
@@ -117,7 +158,7 @@ class Layout:
 
     def name(self, feature: int, word: str | None = None) -> str:
         if feature in self.columns:
-            return self.columns[feature]
+            return self.columns[feature].name
         for column, features in self.texts.items():
             if feature in features:
                 if word is None:

@@ -12,7 +12,9 @@ from fedsim.clients.explaining.tokens import TokenLayout
 
 ASKED = "explaining"
 """The part of an instruction that holds a query's settings."""
+TABLES = "explaining-tables"
 _MOST_INPUTS = 2**26
+_LEAST_PAIRS, _MOST_PAIRS, _SHUFFLED_INPUTS = 64, 512, 2**21
 
 
 def layout_of(model: Model) -> Layout:
@@ -27,6 +29,12 @@ class Site:
         self.weights = client.begin(instruction, state)
         self.layout = layout_of(client.model)
         self.word_rows = max(self.asked["word_rows"], data.floor.min_count)
+
+    @property
+    def pairs(self) -> int:
+        """How many rows go through the model for each shuffled column. Beside a text's many inputs they are fewer."""
+        fitting = min(_SHUFFLED_INPUTS // self.layout.count, _MOST_PAIRS)
+        return max(fitting, _LEAST_PAIRS, self.data.floor.min_count)
 
     def forward(self, x: Tensor, weights: Weights | None = None) -> Tensor:
         """(rows, classes), with one column for a regression. By default under the weights that the site was sent."""

@@ -47,6 +47,12 @@ def leading(values: Array, count: int) -> Array:
     return np.argsort(-values, axis=-1, kind="stable")[..., :count]
 
 
+def leanings(table: Array, directions: Array) -> Array:
+    """A site's vote on the directions, as (weight, signed weight). Votes add up. A row that is uniform has none."""
+    weights = table * (np.ptp(table, axis=1, keepdims=True) > 0) if table.shape[1] > 1 else table
+    return np.stack([weights, weights * directions])
+
+
 def example_maps(class_rows: Array, magnitudes: Array) -> Array:
     """Norm(A[c] * |x|), given A[c] for each example's predicted class c. One with nothing to show stays zero."""
     return normalise(class_rows * magnitudes, empty=0.0)

@@ -41,6 +41,9 @@ class TokenLayout(Layout):
     def magnitudes(self, x: Tensor) -> Array:
         return np.asarray(self._bags(x).toarray(), np.float64)
 
+    def signs(self, x: Tensor) -> Array:
+        return self.magnitudes(x)
+
     def keeping(self, x: Tensor, kept: Array) -> Tensor:
         ids, words = x[:, 0].numpy(), self._words_in(x)
         stays = (ids != PADDING) & ((words == _NO_WORD) | np.take_along_axis(kept, words, axis=1))

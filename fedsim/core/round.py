@@ -82,6 +82,10 @@ class Round:
     """The scenario's `privacy.min_count`, for what a strategy asks for, stores and publishes."""
     sees_each_site: bool = False
     """Whether real sites would send their sums in the clear, so that each must hold its own to the floor."""
+    has_secure_sum: bool = False
+    """The scenario's `privacy.secure_sum`, under which every part must be read as a sum."""
+    privacy_level: str | None = None
+    """The scenario's `privacy.level`, under which a strategy may have no `queries` once it is set up."""
 
     def __post_init__(self) -> None:
         """What follows belongs to one round, and starts afresh in the next."""

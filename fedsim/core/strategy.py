@@ -40,6 +40,8 @@ class NewRows:
     """Whose model made the predictions, or None for the global one."""
     folder: Path
     """The run folder, which holds the strategy's `outputs`."""
+    predict: Callable[[Tensor], Tensor]
+    """The same model's outputs for other prepared inputs."""
 
 
 class Queries:

@@ -286,6 +286,7 @@ def first_round(settings: Settings, clients: Sequence[str], model: Model) -> Rou
     start = Round(0, {}, clients, int(settings.clients_per_round), settings.seed, frozenset(model.buffers), model)
     start.dtype, start.planned = getattr(torch, settings.runtime.precision), settings.rounds
     start.floor = Floor(settings.min_count)
+    start.has_secure_sum, start.privacy_level = settings.has_secure_sum, settings.privacy_level
     if settings.topology is not None:
         from fedsim.core.topology.schedule import Topology  # networkx is slow to import
 

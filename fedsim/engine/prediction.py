@@ -219,20 +219,28 @@ class Predictor:
 
     def _of_batch(self, table: Table, rows: Indices, x: Tensor) -> Columns:
         model = self.client.model
-        parts, numbers = model.passes(x, self.settings.train), torch.arange(len(x))
-        order = torch.cat([numbers[part] for part in parts]).argsort()
         if model.pretrained and model.preparation.task == "generation":
+            parts, order = self._passes(x)
             written = [text for part in parts for text in model.pretrained.generate(self.weights, x[part])]
             return {"prediction": [written[index] for index in order.tolist()]}
-        outputs = torch.cat([self.client.predict(self.weights, x[part]) for part in parts])[order]
+        outputs = self._outputs(x)
         return model.predictions(outputs) | self._explain(table, rows, x, outputs)
+
+    def _passes(self, x: Tensor) -> tuple[Sequence[slice | Tensor], Tensor]:
+        """The rows in groups that fit in memory, and the order that puts the groups' results back in place."""
+        parts, numbers = self.client.model.passes(x, self.settings.train), torch.arange(len(x))
+        return parts, torch.cat([numbers[part] for part in parts]).argsort()
+
+    def _outputs(self, x: Tensor) -> Tensor:
+        parts, order = self._passes(x)
+        return torch.cat([self.client.predict(self.weights, x[part]) for part in parts])[order]
 
     def _explain(self, table: Table, rows: Indices, x: Tensor, outputs: Tensor) -> Columns:
         if not (self.top and self.method):
             return {}
         prose = [feature.name for feature in self.client.model.preparation.features if feature.kind == "text"]
         texts = {name: table.texts(name_key(name))[rows[0] : rows[-1] + 1] for name in prose}
-        asked = NewRows(x, outputs, texts, self.top, self.client_name, self.folder)
+        asked = NewRows(x, outputs, texts, self.top, self.client_name, self.folder, self._outputs)
         with blaming("predict", "explaining the predictions"), torch.enable_grad():
             explained = self.method.strategy.explain(self.method.round, asked)
         if explained is None:

@@ -30,6 +30,8 @@ class LocalXai(Explainer):
 class FedAttrAgg(LocalXai):
     """Every site takes the median of the sites' tables, so its drift is 0 by construction."""
 
+    reads_each_later = True
+
     def __init__(
         self,
         pool: Annotated[Count, Field(description="The side of the squares that pixels are pooled in.")] = 4,

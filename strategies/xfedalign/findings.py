@@ -11,10 +11,22 @@ from fedsim.clients.explaining.answers import AREAS
 from fedsim.clients.explaining.layout import Layout
 from fedsim.clients.explaining.membership import advantage
 from fedsim.clients.explaining.tables import Array, drifts
+from fedsim.strategies.xfedalign.check import Check
 
 LEAST_SHIFT, TIMES_CHANCE, TIMES_OTHERS = 0.05, 2, 2
 SITE_FIGURES = "agreement", *AREAS, "test_rows", "label_shift", "label_shift_by_chance"
 _LONGEST_WORD = 100
+_LEAST_LEANING = 0.5
+
+
+def directions_of(votes: Array, layout: Layout) -> Array:
+    """From summed `leanings`: 1 where a higher value speaks for a class, -1 where against, and NaN where none is known.
+
+    It is 0 for a column whose effect depends on the row, which sites that see opposite sides of a U show too.
+    """
+    weights, balance = votes
+    is_clear = np.abs(balance) > _LEAST_LEANING * weights * layout.is_column
+    return np.where(weights > 0, np.sign(balance) * is_clear, np.nan)
 
 
 @dataclass
@@ -22,12 +34,19 @@ class Findings:
     layout: Layout
     table: Array
     """The global one."""
-    own: dict[str, Array]
-    aligned: dict[str, Array]
-    held: dict[str, Array]
-    """Which classes each site has rows of."""
     directions: Array
-    """1 where the sites on balance find that a feature speaks for a class, and -1 where against."""
+    """The sites' on balance, as `directions_of` gives them."""
+    own: dict[str, Array] = field(default_factory=dict)
+    aligned: dict[str, Array] = field(default_factory=dict)
+    own_directions: dict[str, Array] = field(default_factory=dict)
+    held: dict[str, Array] = field(default_factory=dict)
+    """Which classes each site has rows of."""
+    sites: list[str] = field(default_factory=list)
+    """Those that sent a table, alone or in a sum."""
+    check: Check = field(default_factory=Check)
+    shuffled: list[int] = field(default_factory=list)
+    """The features that the tables measure on the model itself."""
+    is_noised: bool = False
     by_site: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
     changes: dict[str, Array] = field(default_factory=dict)
     """The gains and the reversals that each site's labels bring."""
@@ -69,6 +88,10 @@ class Findings:
         self.figures = means | self.figures
         if self.shifts:
             self.figures["sites_disagreeing"] = len(self.disagreeing)
+
+    @property
+    def rests_on_surrogate(self) -> bool:
+        return "agreement" in self.figures and len(self.shuffled) < self.layout.count
 
     @cached_property
     def shifts(self) -> dict[str, float]:

@@ -7,15 +7,19 @@ from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
 import numpy as np
+import torch
 from pydantic import Field
 
-from fedsim import Ask, Exhibit, Note, Part, Parts, Round, SettingError, Strategy, Table
-from fedsim.clients.explaining import answers, artifact
+from fedsim import Ask, Client, Exhibit, Note, Part, Parts, Round, SettingError, Strategy, Table
+from fedsim.clients.explaining import answers, artifact, checking
 from fedsim.clients.explaining.surrogate import Fitting
 from fedsim.clients.explaining.tables import Array, mix, normalise
+from fedsim.strategies.xfedalign.check import Check
 from fedsim.strategies.xfedalign.explainer import Explainer
+from fedsim.strategies.xfedalign.findings import Findings
 from fedsim.strategies.xfedalign.poisoning import PoisonClass, PoisonClients, Poisoning, PoisonStrength
 from fedsim.strategies.xfedalign.prior import Rule, next_prior, warmed
+from fedsim.strategies.xfedalign.public_rows import PublicRows, require_public_rows
 from fedsim.toolkit.options import Count
 from fedsim.toolkit.training import Accountant, Releases
 
@@ -26,13 +30,17 @@ Steps = Annotated[int, Field(ge=0, le=10**6)]
 
 
 class XFedAlign(Explainer):
-    """After each round the sites fit linear surrogates of the new model, and upload sparse tables S_i of them.
+    """After each round the sites measure what the new model relies on, and upload sparse tables S_i of it.
 
     Pi <- Norm((1 - beta_t) median_i S_i + beta_t Pi), and a site's aligned table is (1 - beta_t) E_i + beta_t Pi.
     We followed the authors' code, not the paper's text; docs/xfedalign.md lists where we depart from it.
     """
 
-    queries = {**Explainer.queries, "explaining artifact": answers.send_artifact}  # noqa: RUF012
+    queries = {  # noqa: RUF012
+        **Explainer.queries,
+        "explaining artifact": answers.send_artifact,
+        "explaining artifact to sum": answers.send_artifact_to_sum,
+    }
 
     def __init__(
         self,
@@ -40,7 +48,9 @@ class XFedAlign(Explainer):
         clip: Annotated[Positive, Field(description="The greatest Euclidean length of an uploaded row.")] = 5.0,
         beta: Annotated[float, Field(ge=0, le=1, description="The prior's share of an aligned table.")] = 0.35,
         warmup: Annotated[Steps, Field(description="The rounds over which `beta` rises.")] = 4,
-        prior: Annotated[Rule, Field(description="How uploads are combined. `uniform` ignores them.")] = "median",
+        prior: Annotated[
+            Rule, Field(description="How uploads are combined. `uniform` ignores them. A secure sum has only the mean.")
+        ] = "median",
         every: Annotated[Count, Field(description="Rounds between uploads.")] = 1,
         temperature: Annotated[Positive, Field(description="Of the surrogate's softmax.")] = 3.0,
         l1: Annotated[float, Field(ge=0, le=1e9, description="The surrogate's penalty.")] = 1e-4,
@@ -60,10 +70,16 @@ class XFedAlign(Explainer):
         poison_clients: PoisonClients = 0,
         poison_strength: PoisonStrength = 0.4,
         poison_class: PoisonClass = None,
+        surrogate: Annotated[
+            Literal["auto", "linear"],
+            Field(
+                description="`auto` measures columns on the model itself. `linear` is the paper's, for every feature."
+            ),
+        ] = "auto",
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.top_k, self.clip, self.every = top_k, clip, every
+        self.top_k, self.clip, self.every, self.surrogate = top_k, clip, every, surrogate
         self.beta, self.warmup, self.rule = beta, warmup, prior
         self.fitting, self.local_steps = Fitting(temperature, l1, steps, batch_size, lr), local_steps
         self.epsilon, self.delta, self.is_secret = epsilon, delta, noise == "secret"
@@ -76,6 +92,11 @@ class XFedAlign(Explainer):
                 self.measure = 0
         super().setup(round)
         self.check_size(round.clients_per_round, "clients_per_round")
+        if self._poison[0] and (round.has_secure_sum or round.privacy_level):
+            problem = "it alters single uploads, and under privacy.secure_sum or privacy.level the server has none"
+            raise SettingError("strategy.poison_clients", f"{problem}. Remove one of them.")
+        if round.privacy_level:
+            self._ask_no_site(round)
         self.poisoning = Poisoning.of(round, self.layout, *self._poison) if self._poison[0] else None
         self.table = self.honest_table = normalise(np.zeros(self.shape))
         self.uploads = Counter[str]()
@@ -96,6 +117,23 @@ class XFedAlign(Explainer):
                     "sent without noise; strategy.measure=0 withholds them."
                 )
 
+    def _ask_no_site(self, round: Round) -> None:
+        """Whatever follows from a private model and public rows alone is as private as the model."""
+        require_public_rows(round, self.layout)
+        if self.epsilon:
+            raise SettingError("strategy.epsilon", "under privacy.level no site uploads a table. Remove it.")
+        self.queries, self.measured = self.base.queries, []
+
+    def equip(self, client: Client, round: Round) -> None:
+        super().equip(client, round)
+        self._client = client
+        if round.privacy_level and (self.personalised or client.personalised):
+            raise SettingError(
+                "privacy.level",
+                "the sites' tables would fall outside its epsilon, and the server cannot explain models that stay at "
+                "the sites. Choose a strategy.base with one model for all, or remove privacy.level.",
+            )
+
     @property
     def sigma(self) -> float:
         return self.noise_multiplier * artifact.sensitivity(self.shape[0], self.clip)
@@ -106,7 +144,7 @@ class XFedAlign(Explainer):
             self._update_prior(round, cohort, ask)
 
     def conclude(self, round: Round, ask: Ask) -> None:
-        if not self.uploads:  # the run ended before the first upload was due
+        if not (self.uploads or round.privacy_level):  # the run ended before the first upload was due
             self._update_prior(round, Strategy.select(self, round), ask)
         super().conclude(round, ask)
         rejected = sum(count for count, _ in self.rejected.values())
@@ -114,13 +152,53 @@ class XFedAlign(Explainer):
         if self.epsilon:
             round.record(artifact_epsilon=self._spent(), artifact_sigma=self.sigma)
 
+    def gather(self, round: Round, ask: Ask) -> Findings:
+        found = self._gather_at_server(round) if round.privacy_level else super().gather(round, ask)
+        found.shuffled, found.is_noised = self.source()["shuffled"], bool(self.epsilon)
+        return found
+
+    def _gather_at_server(self, round: Round) -> Findings:
+        client, rows, anyone = self._client, PublicRows(round, self.layout), round.clients[0]
+        with client.model.evaluating():
+            sums = answers.send_table_to_sum(client, self.query(round, anyone, self.source()), {}, rows)["table"]
+            found = self.findings_from_sums(round, sums)
+            found.table = sums["sizes"].numpy()
+            columns, asked = self.check_query(found)
+            reply = checking.send_check(client, self.query(round, anyone, {"columns": columns}) | asked, {}, rows)
+        found.check = Check.of(columns, reply["check"])
+        return found
+
     def _update_prior(self, round: Round, cohort: Sequence[str], ask: Ask) -> None:
-        sites = [site for site in cohort if not self.epsilon or self.uploads[site] < self.allowed]
+        # A site's table hardly changes between rounds, so sums over changing cohorts could be solved for it.
+        able = self._panel if round.has_secure_sum else cohort
+        sites = [site for site in able if not self.epsilon or self.uploads[site] < self.allowed]
         self.uploads.update(sites)
-        asked = {"fitting": asdict(self.fitting), "top_k": self.top_k, "clip": self.clip}
+        asked = self.source() | {"top_k": self.top_k, "clip": self.clip}
         asked |= {"sigma": self.sigma, "is_secret": self.is_secret}
-        expects = {"artifact": Part(artifact.blank(*self.shape, self.top_k))}
-        replies = ask("explaining artifact", {site: self.query(round, site, asked) for site in sites}, expects)
+        instructions = {site: self.query(round, site, asked) for site in sites}
+        uploads = (
+            self._summed_uploads(instructions, ask) if round.has_secure_sum else self._uploads(round, instructions, ask)
+        )
+        beta = warmed(self.beta, self.warmup, round.number)
+        if self.poisoning:
+            self.honest_table = next_prior(self.honest_table, list(uploads.values()), beta, self.rule)
+            for site in self.poisoning.clients & uploads.keys():  # it must still fit into an artifact
+                sent = artifact.pack(self.poisoning.poisoned(uploads[site]), self.top_k)
+                uploads[site] = artifact.unpack(sent, self.layout.count)
+        self.table = next_prior(self.table, list(uploads.values()), beta, self.rule)
+
+    def _summed_uploads(self, instructions: dict[str, Parts], ask: Ask) -> dict[str, Array]:
+        """Their sum as the only upload, of which the median is the sites' mean."""
+        like = torch.zeros(self.shape, dtype=torch.float64)
+        replies = ask("explaining artifact to sum", instructions, {"artifact": Part(like, "sum", weighted=False)})
+        self._reject(replies.dropped)
+        if not replies.clients:
+            return {}
+        self.artifact_bytes = replies.bytes_up // len(replies)
+        return {"": replies.part("artifact").sum().numpy().clip(min=0)}
+
+    def _uploads(self, round: Round, instructions: dict[str, Parts], ask: Ask) -> dict[str, Array]:
+        replies = ask("explaining artifact", instructions, {"artifact": Part(artifact.blank(*self.shape, self.top_k))})
         if replies.clients:
             self.artifact_bytes = replies.bytes_up // len(replies)
         uploads, faults = {}, dict(replies.dropped)
@@ -131,19 +209,17 @@ class XFedAlign(Explainer):
                 faults[site] = str(error)
                 if site not in self.rejected:
                     logger.warning("Round %d: the artifact of client %s is rejected: %s.", round.number, site, error)
+        self._reject(faults)
+        return uploads
+
+    def _reject(self, faults: dict[str, str]) -> None:
         for site, reason in faults.items():
             count, first = self.rejected.get(site, (0, reason))
             self.rejected[site] = count + 1, first
-        beta = warmed(self.beta, self.warmup, round.number)
-        if self.poisoning:
-            self.honest_table = next_prior(self.honest_table, list(uploads.values()), beta, self.rule)
-            for site in self.poisoning.clients & uploads.keys():  # it must still fit into an artifact
-                sent = artifact.pack(self.poisoning.poisoned(uploads[site]), self.top_k)
-                uploads[site] = artifact.unpack(sent, self.layout.count)
-        self.table = next_prior(self.table, list(uploads.values()), beta, self.rule)
 
     def source(self) -> Parts:
-        return {"source": "surrogate", "fitting": asdict(self.fitting)}
+        shuffled = self.layout.shuffled if self.surrogate == "auto" else []
+        return {"source": "surrogate", "fitting": asdict(self.fitting), "shuffled": shuffled}
 
     def extra_measures(self) -> Parts:
         return {"local_steps": self.local_steps, "fitting": asdict(self.fitting)}
@@ -153,7 +229,19 @@ class XFedAlign(Explainer):
         return prior, {site: mix(table, prior, beta) for site, table in own.items()}
 
     def report(self, round: Round) -> Sequence[Exhibit]:
-        return [*super().report(round), Note(" ".join(self._privacy())), *self._rejections()]
+        uploads = [] if round.privacy_level else [Note(" ".join(self._privacy())), *self._rejections()]
+        return [*super().report(round), *uploads]
+
+    def coverage(self, round: Round) -> Iterator[str]:
+        if not round.privacy_level:
+            yield from super().coverage(round)
+            return
+        rows = (
+            "the rows of data.server, which epsilon does not protect"
+            if round.data
+            else "made-up rows, which have only each column's mean and spread, or its categories"
+        )
+        yield f"Under privacy.level no site was asked, so the table costs no epsilon. The server made it from {rows}."
 
     def _spent(self) -> float:
         """By the site that has uploaded most. The server knows who took part, so sampling hides nothing."""

@@ -1,35 +1,34 @@
 """The findings as exhibits: bars for columns, heat maps for pixels, and highlighted words."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
 
 import numpy as np
 
 from fedsim import Cell, Chart, Exhibit, Images, Note, Table, Words
 from fedsim.clients.explaining.tables import Array, leading
+from fedsim.strategies.xfedalign.check import LEVEL
 from fedsim.strategies.xfedalign.findings import LEAST_SHIFT, TIMES_CHANCE, TIMES_OTHERS, Findings
+from fedsim.strategies.xfedalign.headline import difference, headline, imitation
 
 _BARS, _CLASSES_CHARTED, _CLASSES_SHOWN, _WORDS, _SITES = 15, 6, 20, 15, 20
-_CLASSES_NAMED = 4
-_LOW_AGREEMENT, _LEAST_GAP = 0.75, 0.02
 _LARGE_SHARE, _TIMES_GLOBAL = 0.1, 4
 _MAPS = {
-    "example": "each row's own map",
+    "example": "the table times the size of each input",
+    "reasons": "each row's reasons, as `fedsim predict --explain` gives them",
     "class": "the class's table alone",
     "input": "the size of each input, as a control",
     "random": "chance, as a control",
     "gradients": "each row's signed integrated gradients, as a control",
 }
+_MARKS = {1: " (+)", -1: " (\N{MINUS SIGN})", 0: " (\N{PLUS-MINUS SIGN})"}
 
 
-def exhibits(found: Findings, sites: int, word_rows: int, maps: str) -> Iterator[Exhibit]:
-    yield Note(" ".join(filter(None, [_reliance(found), _verdict(found)])), conclusion=True)
-    if len(found.own) < sites:
-        yield Note(
-            f"{len(found.own):,} of the {sites:,} sites were measured; strategy.measure sets how many are asked, "
-            "and a real site needs privacy.min_count rows."
-        )
-    yield from map(Note, _measures(found.figures, maps, found.layout.is_regression))
+def exhibits(found: Findings, coverage: str, word_rows: int, maps: str) -> Iterator[Exhibit]:
+    yield Note(headline(found), conclusion=True)
+    if coverage:
+        yield Note(coverage)
+    yield Note(" ".join(_origin(found)))
+    yield from map(Note, _measures(found.figures | found.check.figures(), maps))
     yield from map(Note, _minority(found))
     if found.layout.image:
         yield from _heat_maps(found, found.layout.image)
@@ -37,35 +36,10 @@ def exhibits(found: Findings, sites: int, word_rows: int, maps: str) -> Iterator
         yield from _bars(found)
     if found.layout.is_word.any():
         yield _words(found, word_rows)
+    if found.check.harms:
+        yield _checked_columns(found)
     if found.shifts:
         yield from _sites(found)
-
-
-def _reliance(found: Findings) -> str:
-    overall = found.table.mean(axis=0)
-    if np.ptp(overall) < 1e-12 < overall.size - 1:
-        return "No feature stands out in the global table. If the model has learned, lower strategy.l1 or raise top_k."
-    if found.layout.image:
-        half = int(np.searchsorted(np.sort(overall)[::-1].cumsum(), 0.5)) + 1
-        unit = "pixels" if (side := found.layout.square) == 1 else f"squares of {side} by {side} pixels"
-        return f"Half of what the model relies on lies in {half:,} of the {len(overall):,} {unit}."
-    if found.layout.is_word.all() and (clauses := list(_words_for(found))):
-        return f"Numbers and stop words aside, the strongest words are {'; '.join(clauses)}."
-    return f"The model relies most on {_listed([found.name(feature) for feature in leading(overall, 3).tolist()])}."
-
-
-def _words_for(found: Findings) -> Iterator[str]:
-    for label, row in islice(zip(found.layout.classes, found.table * found.directions, strict=True), _CLASSES_NAMED):
-        words = (found.word(feature) for feature in leading(row, 2 * _WORDS).tolist() if row[feature] > 0)
-        if quoted := [f'"{word}"' for word in dict.fromkeys(words) if word and _is_telling(word)]:
-            yield f"{_listed(quoted[:3])} for {'a higher ' * found.layout.is_regression}{label}"
-
-
-def _is_telling(term: str) -> bool:
-    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
-
-    words = (word for word in term.lower().split() if len(word.encode()) > 1 and word not in ENGLISH_STOP_WORDS)
-    return any(word[0].isalpha() for word in words)
 
 
 def _minority(found: Findings) -> Iterator[str]:
@@ -82,39 +56,28 @@ def _minority(found: Findings) -> Iterator[str]:
         yield f"The global table plays down what counts at only a few sites: {'; '.join(clauses)}."
 
 
-def _verdict(found: Findings) -> str:
-    if len(found.shifts) < 2:
-        return ""
-    sites = found.disagreeing
-    if not sites:
-        return "No site stands apart from the rest."
-    if len(sites) == 1:
-        return f"Site {sites[0]} disagrees with the rest: its labels {_difference(found, sites[0])}."
-    return f"Sites {_listed(sites[:5] + [f'{len(sites) - 5:,} more'] * (len(sites) > 5))} disagree with the rest."
+def _origin(found: Findings) -> Iterator[str]:
+    if found.shuffled:
+        yield "A column's importance is how far the model's output moves when the column is shuffled among the rows."
+    if found.rests_on_surrogate:
+        which = "The other" if found.shuffled else "The"
+        yield f"{which} importances are those of a linear surrogate, which {imitation(found)}."
+    yield (
+        "Importances show what the model responds to, not what causes the label, and features that go together share "
+        "theirs."
+    )
 
 
-def _difference(found: Findings, site: str) -> str:
-    kind, feature = np.unravel_index(found.changes[site].argmax(), found.changes[site].shape)
-    return ("depend more on {}", "reverse the effect of {}")[kind].format(found.name(int(feature)))
-
-
-def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-
-
-def _measures(figures: dict[str, float], maps: str, is_regression: bool) -> Iterator[str]:
-    if "agreement" in figures:
-        share = f"{figures['agreement']:.0%}"
-        how = (
-            f"reproduces {share} of the model's variance"
-            if is_regression
-            else f"picks the model's class for {share} of rows"
+def _measures(figures: dict[str, float], maps: str) -> Iterator[str]:
+    if "table_gain" in figures:
+        table, reasons = (
+            f"{figures[name]:z.3f} ± {figures[f'{name}_margin']:.3f}" for name in ("table_gain", "reasons_gain")
         )
         yield (
-            f"The importances are those of a linear surrogate at each site, which {how}. They show what the model "
-            "responds to, not what causes the label, and features that go together share their importance."
-            + " That agreement is low, so read them as a rough sketch."
-            * (figures["agreement"] < _LOW_AGREEMENT)
+            "A faithful ranking loses the prediction early when a test row's features are deleted in its order, and "
+            "regains it early when they are inserted. The gain over a random ranking, with its 95% interval, is "
+            f"{reasons} for the reasons of `fedsim predict --explain`, which are measured on the model itself, and "
+            f"{table} for the global table times the inputs."
         )
     if "drift" in figures:
         yield (
@@ -125,10 +88,7 @@ def _measures(figures: dict[str, float], maps: str, is_regression: bool) -> Iter
     if "deletion_auc" in figures:
         yield (
             f"With features ranked by {_MAPS[maps]}, the deletion AUC is {figures['deletion_auc']:.3f} (lower is "
-            f"better) and the insertion AUC is {figures['insertion_auc']:.3f} (higher is better). With many features, "
-            "a random ranking makes the two about equal."
-            + " This one may be no better: compare it with strategy.maps=random."
-            * (figures["insertion_auc"] < figures["deletion_auc"] + _LEAST_GAP)
+            f"better) and the insertion AUC is {figures['insertion_auc']:.3f} (higher is better)."
         )
     if "membership_advantage" in figures:
         yield (
@@ -144,20 +104,22 @@ def _measures(figures: dict[str, float], maps: str, is_regression: bool) -> Iter
 
 
 def _shown_classes(found: Findings, at_most: int) -> dict[str, int]:
-    """With two classes, evidence for one is evidence against the other, so the second stands for both."""
-    classes = found.layout.classes
-    is_mirrored = len(classes) == 2 and np.allclose(found.table[0], found.table[1], rtol=0.02, atol=1e-4)
-    return {classes[row]: row for row in ([1] if is_mirrored else range(min(len(classes), at_most)))}
+    """With two classes, evidence for one is evidence against the other, so the positive one stands for both."""
+    layout = found.layout
+    is_mirrored = len(layout.classes) == 2 and np.allclose(found.table[0], found.table[1], rtol=0.02, atol=1e-4)
+    return {layout.classes[row]: row for row in layout.class_order[: 1 if is_mirrored else at_most]}
 
 
 def _bars(found: Findings) -> Iterator[Chart]:
     features = np.flatnonzero(~found.layout.is_word)
     for label, row in _shown_classes(found, _CLASSES_CHARTED).items():
         top = features[leading(found.table[row, features], _BARS)].tolist()
-        marks = [("", " (+)", " (\N{MINUS SIGN})")[int(found.directions[row, feature])] for feature in top]
-        names = [found.name(feature) + mark for feature, mark in zip(top, marks, strict=True)]
+        names = [found.name(feature) + _MARKS.get(found.directions[row, feature], "") for feature in top]
         effect = "raises" if found.layout.is_regression else "speaks for"
-        caption = f"The global table. (+): a higher value {effect} {label}." + _more_classes(found, _CLASSES_CHARTED)
+        caption = (
+            f"The global table. (+): a higher value {effect} {label}. (\N{MINUS SIGN}): a lower one does. "
+            f"(\N{PLUS-MINUS SIGN}): it depends on the row or the category.{_more_classes(found, _CLASSES_CHARTED)}"
+        )
         yield Chart(f"Importance for {label}", {"": names, "importance": found.table[row, top]}, caption, "bar")
     if len(found.own) > 1:
         top = features[leading(found.table.mean(axis=0)[features], _BARS)].tolist()
@@ -168,6 +130,24 @@ def _bars(found: Findings) -> Iterator[Chart]:
         yield Chart("Each site's own table", columns, caption, "heatmap")
 
 
+def _checked_columns(found: Findings) -> Table:
+    check, helping = found.check, found.check.helping()
+    top = sorted(check.harms, key=lambda column: -check.shares[column])[:_BARS]
+    columns: dict[str, Iterable[Cell]] = {
+        "column": map(found.name, top),
+        "share of the response": [check.shares[column] for column in top],
+        "rise in squared error": [check.harms[column].value for column in top],
+        "± (95%)": [check.harms[column].margin() for column in top],
+        "helps": ["yes" if column in helping else "not shown" for column in top],
+    }
+    caption = (
+        "A fedsim extension. A model also responds to noise that it has learned, but shuffling noise leaves its error "
+        f"on test rows as it was. The chance that any column of pure noise is said to help is about {LEVEL:.0%}. "
+        "With few test rows, a real one may not be shown to."
+    )
+    return Table("Shuffling each column on test rows", columns, caption)
+
+
 def _more_classes(found: Findings, shown: int) -> str:
     return " attributions.csv has every class." * (len(found.layout.classes) > shown)
 
@@ -176,19 +156,28 @@ def _heat_maps(found: Findings, image: tuple[int, int]) -> Iterator[Images]:
     def picture(row: Array) -> Array:
         return (row / (row.max() or 1)).reshape(image).round(3)
 
-    classes = {label: picture(found.table[row]) for label, row in _shown_classes(found, _CLASSES_SHOWN).items()}
-    caption = "The global table. A bright pixel counts, for the class or against it."
-    yield Images("Importance by class", classes, caption + _more_classes(found, _CLASSES_SHOWN))
+    shown, more = _shown_classes(found, _CLASSES_SHOWN), _more_classes(found, _CLASSES_SHOWN)
+    classes = {label: picture(found.table[row]) for label, row in shown.items()}
+    yield Images(
+        "Importance by class", classes, f"The global table. A bright pixel counts, for the class or against it.{more}"
+    )
+    if not np.isnan(found.directions).all():
+        sides = {
+            found.layout.effect(row, sign): picture(found.table[row] * (found.directions[row] == sign))
+            for row in shown.values()
+            for sign in (1, -1)
+        }
+        yield Images("For and against", sides, f"The same pixels, by what a higher value there speaks for.{more}")
     if len(found.own) > 1:
         sites = {site: picture(found.own[site].mean(axis=0)) for site in list(found.own)[:_SITES]}
         yield Images("Each site's own table", sites, "Before alignment, as the mean over classes.")
 
 
 def _words(found: Findings, word_rows: int) -> Words:
-    layout, lines = found.layout, {}
+    layout, lines, has_signs = found.layout, {}, not np.isnan(found.directions).all()
     columns = layout.texts or {"": range(layout.count)}
     for label, row in _shown_classes(found, _CLASSES_SHOWN).items():
-        weights = found.table[row] * np.where(found.directions[row] < 0, -1, 1)
+        weights = found.table[row] * np.nan_to_num(found.directions[row], nan=not has_signs)
         for column, features in columns.items():
             top = [features[place] for place in leading(found.table[row, features], _WORDS).tolist()]
             words = [(found.word(feature) or found.name(feature), weights[feature]) for feature in top]
@@ -196,7 +185,12 @@ def _words(found: Findings, word_rows: int) -> Words:
                 (word, weight) for word, weight in words if abs(weight) > 1 / layout.count
             ]
     caption = (
-        f"Orange speaks for, and blue against. A site reveals a word only if at least {word_rows} of its texts have it."
+        (
+            "Orange speaks for, and blue against."
+            if has_signs
+            else "No site sent signs, so a word may speak for or against."
+        )
+        + f" A site reveals a word only if at least {word_rows} of its texts have it."
         + " A hashed input that no site named has a number." * bool(found.layout.texts)
     )
     return Words("The words that count most", lines, caption + _more_classes(found, _CLASSES_SHOWN))
@@ -209,11 +203,11 @@ def _sites(found: Findings) -> Iterator[Exhibit]:
         "disagrees": ["yes" if site in found.disagreeing else "no" for site in sites],
         "label shift": [found.shifts[site] for site in sites],
         "by chance": [found.by_site[site].get("label_shift_by_chance") for site in sites],
-        "its labels": [_difference(found, site) if site in found.disagreeing else "" for site in sites],
+        "its labels": [difference(found, site) if site in found.disagreeing else "" for site in sites],
     }
     caption = (
-        "A fedsim extension, not part of the paper. Each site trains a copy of the model on its own labels and fits "
-        "a second surrogate; the shift is its divergence from the first. By chance is the same with labels drawn "
+        "A fedsim extension, not part of the paper. Each site trains a copy of the model on its own labels and makes "
+        "a second table; the shift is its divergence from the first. By chance is the same with labels drawn "
         f"from the model. A site disagrees if its shift is over {LEAST_SHIFT}, {TIMES_CHANCE} times chance and "
         f"{TIMES_OTHERS} times the others' median. This is a screen, not a significance test."
     )

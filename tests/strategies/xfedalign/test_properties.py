@@ -217,7 +217,7 @@ def test_a_texts_curve_steps_through_its_own_words():
     words = layout(4, features=[Feature(name="note", kind="text", width=4)])
     x, maps = torch.tensor([[1.0, 1, 0, 0]]), np.array([[0.1, 0.2, 0.3, 0.4]])
     deletion, _ = fidelity.curves(odds_of(2, 3, 5, 5), x, maps, words, np.random.default_rng(0), steps=2)
-    np.testing.assert_allclose(deletion, [6 / 7, 2 / 3, 1 / 2])
+    np.testing.assert_allclose(deletion[:, 0], [6 / 7, 2 / 3, 1 / 2])
 
 
 def test_a_categorical_column_is_one_feature():
