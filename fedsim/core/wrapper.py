@@ -80,7 +80,10 @@ class Wrapper(Strategy):
     explain = _left_to_base(Strategy.explain)
 
     def setup(self, round: Round) -> None:
+        inherited = self.base.queries.keys() - type(self).queries.keys()
         self.base.setup(round)
+        withdrawn = inherited - self.base.queries.keys()
+        self.queries = {topic: answer for topic, answer in self.queries.items() if topic not in withdrawn}
         self.personalised, self.has_global_model = self.base.personalised, self.base.has_global_model
 
     def aggregate(self, updates: Updates) -> Weights | None:

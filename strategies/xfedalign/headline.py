@@ -18,11 +18,15 @@ def headline(found: Findings) -> str:
         first = [
             "No feature stands out in the global table. If the model has learned, lower strategy.l1 or raise top_k."
         ]
-    elif found.is_noised and not found.check.table_gain:
+    elif found.is_noised and _is_unchecked(found):
         first = ["The uploads carry noise and no test rows checked the global table, so no feature is named here."]
     else:
         first = [*_doubts(found), *_columns(found), *_words_and_pixels(found)]
     return " ".join([*first, *_sites(found)])
+
+
+def _is_unchecked(found: Findings) -> bool:
+    return not (found.check.harms if found.layout.is_column.any() else found.check.table_gain)
 
 
 def _is_no_better_than_chance(found: Findings) -> bool:
@@ -37,8 +41,13 @@ def _is_poor_imitation(found: Findings) -> bool:
 
 def _doubts(found: Findings) -> Iterator[str]:
     check = found.check
-    if not check.table_gain:
+    if _is_unchecked(found):
         yield "No test rows checked the global table, so it may be unfaithful, or show noise that the model learned."
+    elif check.harms and not found.layout.shuffled:
+        yield (
+            f"With so many columns, only the global table's first {len(check.harms)} were checked, and it may miss one "
+            "whose effect is not linear."
+        )
     if understated := check.understated(found.table.mean(axis=0)):
         column, stated = next(iter(understated.items()))
         yield (
