@@ -186,6 +186,27 @@ def test_a_rare_labels_row_does_not_move_the_label_shift(sent, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_check_shows_no_rare_value_or_label(sent):
+    table = table_of(a=60).assign(z=0.0, label=["no", "yes", "maybe"] * 20)
+    table.loc[:9, "z"] = 1.0
+    test = table_of(a=20).assign(z=[1.0] * 2 + [0.0] * 18, label=["no", "yes"] * 9 + ["no", "maybe"])
+    for value in (-1, 1):
+        test.loc[19, "x"] = value
+        test.to_csv(f"test{value}.csv", index=False)
+        deploy(table, EXPLAINING, {"test": f"test{value}.csv", "numeric": ["z"]}, f"{value}.csv", seed=0)
+    first, second = parts(sent, "a", "check")
+    assert torch.equal(first["harms"], second["harms"])  # the one row of its label does not count
+    assert (first["harms"][2].tolist(), first["shares"][2]) == ([20, 0, 0], 0)  # two rows have another z
+
+
+@pytest.mark.slow
+def test_under_a_secure_sum_no_table_leaves_in_the_clear(sent):
+    finished = deploy(table_of(a=100, b=100, c=100), EXPLAINING, privacy={"secure_sum": True})
+    assert "relies most on x." in said(finished)
+    assert not {name for _, own in sent for name in own} & {"artifact", "table", "check", "figures", "words"}
+
+
+@pytest.mark.slow
 def test_a_small_site_trains_and_is_not_explained():
     finished = deploy(table_of(a=40, b=4), EXPLAINING | {"local_steps": 2})
     assert list(finished.history["clients"]) == [2]

@@ -134,23 +134,22 @@ def test_the_report_names_the_site_whose_label_follows_another_column():
     assert shown(finished, fedsim.Table)[-1].caption.startswith("A fedsim extension")
 
 
-def test_a_tables_own_names_and_the_map_of_a_new_row():
+def test_a_tables_own_names_and_the_reasons_of_a_new_row():
     table = visits(200).replace({"hospital": {"North": "global"}})
     table.to_csv("visits.csv", index=False)
     finished = fedsim.run(by_hospital("visits.csv") | {"strategy": QUICK, "rounds": 5})
     found = tables(finished).sort_index()
     assert list(found["global", "sick"].index) == list(found["global (site)", "sick"].index)
     assert list(found["global", "sick"].index) == ["age", "dose", "seen", "smoker"]
-    features = {feature.name: feature for feature in finished.preparation.features}
-    dose, age, seen = features["dose"], features["age"], str(np.datetime64(round(features["seen"].mean), "D"))
-    new = pd.DataFrame({"age": [age.mean + 2 * age.spread], "dose": dose.mean, "seen": seen, "smoker": "yes"})
-    for client, name in ((None, "global"), ("East", "East")):
-        (row,) = fedsim.predict(finished, new, client=client, explain=True, top=2).to_dict("records")
-        # The age is 2 standard deviations out, a category counts 1, and the others are at their means.
-        by_age, by_smoker = 2 * found[name, "sick", "age"], found[name, "sick", "smoker"]
-        wanted = {"age": by_age / (by_age + by_smoker), "smoker": by_smoker / (by_age + by_smoker)}
-        assert (row["prediction"], row["importance_1"] > row["importance_2"]) == ("sick", True)
-        assert {row[f"feature_{n}"]: row[f"importance_{n}"] for n in (1, 2)} == pytest.approx(wanted, abs=1e-3)
+    new = table.head(1).assign(age=79, smoker="yes")
+    others = fedsim.predict(finished, pd.concat([new.assign(smoker=value) for value in ("yes", "no", "früher")]))
+    odds = np.log(others["p_sick"] / others["p_well"])
+    for client in (None, "East"):
+        (row,) = fedsim.predict(finished, new, client=client, explain=True).to_dict("records")
+        effects = {row[f"feature_{n}"]: row[f"effect_{n}"] for n in (1, 2, 3, 4)}
+        assert (row["feature_1"], row["direction_1"]) == ("age", "for sick")
+        assert effects["smoker"] == pytest.approx(odds[0] - odds.mean(), abs=1e-3)
+        assert row["importance_1"] == pytest.approx(effects["age"] / sum(map(abs, effects.values())))
     write(finished.path / "attributions.safetensors", "damaged")
     with pytest.raises(fedsim.InputError, match=r"attributions\.safetensors: it cannot be read"):
         fedsim.predict(finished, new, explain=True)
@@ -160,9 +159,12 @@ def test_a_regression_has_one_row():
     x = np.random.default_rng(0).normal(size=(200, 3))
     pd.DataFrame(x, columns=list("abc")).assign(cost=3 * x[:, 0] - x[:, 1]).to_csv("costs.csv", index=False)
     scenario = {"data": {"source": "costs.csv", "label": "cost"}, "train": {"lr": 0.1, "batch_size": 5}}
-    finished = run(**scenario, rounds=5, strategy={"name": "xfedalign", "local_steps": 3})
+    finished = run(**scenario, rounds=5, strategy={"name": "xfedalign", "local_steps": 3, "surrogate": "linear"})
     np.testing.assert_allclose(tables(finished).sort_index()["global", "cost"], [0.75, 0.25, 0], atol=0.01)
     assert finished.metrics["agreement"] > 0.999
+    new = pd.DataFrame([x.mean(axis=0) + np.array([0, 2, 0])], columns=list("abc"))
+    (row,) = fedsim.predict(finished, new, explain=True, top=1).to_dict("records")
+    assert (row["feature_1"], row["effect_1"], row["direction_1"]) == ("b", pytest.approx(-2, abs=0.1), "lowers cost")
 
 
 def test_words_are_named_by_the_sites_and_by_the_new_row():
@@ -175,7 +177,7 @@ def test_words_are_named_by_the_sites_and_by_the_new_row():
     assert {word: weight > 0 for word, weight in words.lines["yes"][:6]} == {
         word: word in COLOURS for word in COLOURS + ANIMALS
     }
-    assert all(f'"{word}"' in conclusion(finished).partition("for no")[2] for word in COLOURS)
+    assert all(f'"{word}"' in conclusion(finished).partition("for yes")[0] for word in COLOURS)
     assert not any(b"rarity" in path.read_bytes() for path in finished.path.glob("*.*"))
     explained = fedsim.predict(finished, pd.DataFrame({"text": ["one Blue", "..."]}), explain=True, top=1)
     assert list(explained["feature_1"].fillna("")) == ["blue", ""]
@@ -327,7 +329,7 @@ def test_heart_disease_by_hospital():
         ROOT / "examples/data/heart_disease.yaml", overrides={"strategy": strategy, "evaluate.every": 0}
     )
     assert leaders(finished, "ill", 4) == {"cp", "oldpeak", "sex", "exang"}
-    assert "ca has 18% at site processed.cleveland" in notes(finished)  # the others hardly ever recorded it
+    assert "ca has 17% at site processed.cleveland" in notes(finished)  # the others hardly ever recorded it
 
 
 @needs_data("ag_news")
