@@ -79,8 +79,8 @@ def claim(folder: Path) -> None:
     """The paper's method against its baselines, in the setting of papers/xfedalign, paired over five seeds.
 
     On each data set five differences count: drift against local-xai, and both AUCs against it and fedattr-agg. The
-    claim is shown if every 95% interval favours xFedAlign, and refuted if one favours a baseline. fedattr-agg and
-    fed-xai have no drift by construction, and fed-xai's AUCs are of another model.
+    claim is shown if every 95% interval favours xFedAlign, and refuted if one favours a baseline. fedattr-agg has
+    no drift by construction, and fed-xai's figures are of another model.
     """
     ours = {"name": "xfedalign", "every": 5, "local_steps": 0}
     arms = {"paper": {"strategy": ours | {"surrogate": "linear"}}, "local-xai": {"strategy": "local-xai"}}

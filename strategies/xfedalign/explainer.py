@@ -158,8 +158,7 @@ class Explainer(Wrapper):
 
     def findings_from_sums(self, round: Round, sums: Weights) -> Findings:
         table, _ = self.bring_together(round, {"": normalise(sums["sizes"].numpy())}, honest=False)
-        # A secure sum rounds, and a vote that is only its error must not count.
-        found = Findings(self.layout, table, directions_of(sums["leanings"].numpy().round(12), self.layout))
+        found = Findings(self.layout, table, directions_of(sums["leanings"].numpy(), self.layout))
         sites, agreement = sums["agreement"].tolist()
         found.figures |= {"agreement": agreement / sites} if sites else {}
         return found

@@ -1,5 +1,6 @@
 """The tables in a run folder, and explaining new rows."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -48,19 +49,15 @@ def _key(site: str) -> str:
 def _write_csv(path: Path, tables: dict[str, tuple[Array, Array]], layout: Layout, names: list[str]) -> None:
     """The positive label first, and within a class the most important. Words with next to none are left out."""
     least = layout.is_word * _NEGLIGIBLE / layout.count
-    rows = (
-        (
-            site,
-            layout.classes[row],
-            names[feature],
-            f"{table[row, feature]:.8g}",
-            _DIRECTIONS.get(signs[row, feature], ""),
-        )
-        for site, (table, signs) in tables.items()
-        for row in layout.class_order
-        for order in [leading(table[row], len(names))]
-        for feature in order[table[row, order] >= least[order]].tolist()
-    )
+
+    def lines(table: Array, directions: Array) -> Iterator[tuple[str, ...]]:
+        for row in layout.class_order:
+            order = leading(table[row], len(names))
+            for feature in order[table[row, order] >= least[order]].tolist():
+                direction = _DIRECTIONS.get(directions[row, feature], "")
+                yield layout.classes[row], names[feature], f"{table[row, feature]:.8g}", direction
+
+    rows = ((site, *line) for site, signed in tables.items() for line in lines(*signed))
     path.write_bytes(csv_text(("client", "class", "feature", "importance", "direction"), rows).encode())
 
 

@@ -263,7 +263,7 @@ class XFedAlign(Explainer):
         if self.measured:
             yield (
                 "Nor does it cover the sites' own and aligned tables, their words and their measures, which were "
-                "sent in full; strategy.measure=0 withholds them."
+                "sent without noise; strategy.measure=0 withholds them."
             )
         if not self.is_secret:
             yield "The noise follows from the seed, so it protects nothing from anyone who knows that."

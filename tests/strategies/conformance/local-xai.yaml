@@ -1,1 +1,1 @@
-strategy: {measure: 2}
+strategy: {measure: 5}

@@ -1,1 +1,1 @@
-strategy: {steps: 3, local_steps: 2, measure: 2}
+strategy: {steps: 3, local_steps: 2, measure: 5}
