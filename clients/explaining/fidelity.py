@@ -34,7 +34,7 @@ def curves(
         outputs = scores(layout.keeping(x, kept))
         if layout.is_regression:
             return np.asarray(np.exp(-np.square(outputs - whole) / 2)[:, 0])
-        return softmax(outputs)[np.arange(len(x)), whole.argmax(axis=1)]
+        return np.asarray(softmax(outputs)[np.arange(len(x)), whole.argmax(axis=1)])
 
     tops = (ranks < counts * step // steps for step in range(steps + 1))
     deletion, insertion = np.stack([(confidence(~top), confidence(top)) for top in tops], axis=1)

@@ -132,7 +132,7 @@ class Layout:
         its term over the rows `x`, which is what |w| is for a standardised number.
         """
         sizes = self.total(np.abs(weights, dtype=np.float64))
-        for feature in np.flatnonzero(self._widths > 1):
+        for feature in np.flatnonzero(self._widths > 1).tolist():
             inputs = self.inputs_of(feature)
             sizes[:, feature] = (x[:, inputs].numpy() @ weights[:, inputs].T).std(axis=0)
         return sizes

@@ -66,7 +66,7 @@ class Check:
         }
 
     def figures(self) -> dict[str, float]:
-        figures = {}
+        figures: dict[str, float] = {}
         for name, gain in {"table_gain": self.table_gain, "reasons_gain": self.reasons_gain}.items():
             if gain:
                 figures |= {name: gain.value, f"{name}_margin": gain.margin()}

@@ -122,7 +122,7 @@ class XFedAlign(Explainer):
         require_public_rows(round, self.layout)
         if self.epsilon:
             raise SettingError("strategy.epsilon", "under privacy.level no site uploads a table. Remove it.")
-        self.queries, self.measured = self.base.queries, []
+        self.queries, self.measured = dict(self.base.queries), []
 
     def equip(self, client: Client, round: Round) -> None:
         super().equip(client, round)
