@@ -10,6 +10,8 @@ The design was fixed before any of its seeds was run. Seeds from 100 up served t
 - The claim is shown if the tree beats every flat arm with a paired 95% interval above 0, and refuted at this size if
   against some flat arm the interval lies under 1.2 points, the paper's margin over `fedlease`.
 - The default distance is the one with the highest mean adjusted Rand index against the planted groups.
+
+The AUC was added after the runs, because on SST-2 the accuracy is mostly that of the commonest label.
 """
 
 import copy
@@ -23,7 +25,7 @@ from typing import Any, ClassVar, get_args
 
 import numpy as np
 import pandas as pd
-from lora_methods import MINILM, row, run
+from lora_methods import MINILM, majority_rate, row, run
 from sklearn.metrics import adjusted_rand_score
 
 import fedsim
@@ -120,11 +122,17 @@ def compare(name: str, scenario_of: Callable[[Path, int], dict[str, Any]], seeds
         for arm, strategy in ARMS.items():
             client = {"local": {}, "fedlease": {"client": RoutedWarmedOnce}}.get(arm, {"client": WarmedOnce})
             runs[arm].append(run(folder, f"{name}-{arm}", scenario | client, seed, strategy=strategy))
-    scores = {arm: np.array([one.clients["accuracy"].mean() for one in own]) for arm, own in runs.items()}
-    row("arm", *(f"seed {seed}" for seed in seeds), "mean", "the tree's lead", "the paper's lead", "groups by block")
+    for metric in ("accuracy", "auc"):
+        show(metric, runs)
+    row("each client's commonest label", *(majority_rate(scenario_of(folder, seed), seed) for seed in seeds))
+
+
+def show(metric: str, runs: dict[str, list[fedsim.Run]]) -> None:
+    scores = {arm: np.array([one.clients[metric].mean() for one in own]) for arm, own in runs.items()}
+    row(metric, "mean", "the tree's lead", "the paper's lead", "groups by block", "by seed")
     for arm, own in scores.items():
         leads = [lead(scores[first] - own) if first != arm else "" for first in ("tree", "paper")]
-        row(arm, *own, own.mean(), *leads, " ".join(map(plan, runs[arm])))
+        row(arm, own.mean(), *leads, " ".join(map(plan, runs[arm])), *own)
 
 
 def lead(differences: Any) -> str:
