@@ -31,6 +31,7 @@ def run(folder: Path, name: str, scenario: dict[str, Any], seed: int, **changes:
 
 def methods(warmup: int) -> dict[str, Any]:
     warming = {name: {"name": name, "warmup": warmup} for name in ("fedlease", "fedtreelora")}
+    warming["centred"] = warming["fedtreelora"] | {"distance": "centred", "alpha": 1}
     return {name: name for name in ("fedavg-lora", "local", "fedsa", "feddpa", "fedalt")} | warming
 
 
