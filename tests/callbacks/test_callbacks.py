@@ -68,6 +68,7 @@ def test_tensorboard_reads_the_curves_back():
     assert [event.value for event in events] == pytest.approx(finished.history["accuracy"].tolist())
 
 
+@pytest.mark.slow
 def test_mlflow_holds_one_run_across_a_resume(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")

@@ -153,6 +153,7 @@ def test_nothing_is_overwritten():
     assert contents(".") == before
 
 
+@pytest.mark.slow
 def test_the_data_is_read_once_for_all_cells_and_processes():
     reader = """
         import numpy as np

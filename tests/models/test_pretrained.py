@@ -84,6 +84,7 @@ def logits_of(finished, client, data):
     return lambda rows=x: own.predict(weights, rows).detach()
 
 
+@pytest.mark.slow
 def test_every_architecture_trains_and_its_export_gives_the_same_logits_in_plain_peft():
     tree = {"name": "fedtreelora", "warmup": 1, "fixed_c": 2}
     new, jobs, expected = texts(1, 6, seed=5), {}, {}
@@ -354,6 +355,7 @@ def test_the_loss_is_that_of_transformers_on_the_response(architecture):
         torch.testing.assert_close(loss, reference(ids[ids >= 0][None], labels=labels[None]).loss)
 
 
+@pytest.mark.slow
 def test_instruction_tuning_learns_to_answer_and_messages_give_the_same_model(caplog):
     table = texts(2, 24).assign(output=lambda rows: rows["text"].str.split().str[0] + " again")[
         ["site", "text", "output"]

@@ -59,6 +59,7 @@ def test_a_plain_run_loads_no_library_that_it_can_do_without(source, with_report
     assert not loaded & {"sklearn", "scipy", "matplotlib", "sympy", "torch._dynamo"}
 
 
+@pytest.mark.slow
 def test_the_report_is_the_same_wherever_it_is_drawn(with_reports):
     assert "matplotlib" not in modules_of_run("devices", "compare=null")
     before = contents("out")

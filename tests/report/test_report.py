@@ -84,6 +84,7 @@ def test_a_report_built_during_a_run_does_not_outlive_it():
     assert not Path("out/report.html").exists()
 
 
+@pytest.mark.slow
 def test_a_report_on_100_000_clients_stays_small():
     finished, rng = run("out", partition={"clients": 200}, rounds=1), np.random.default_rng(0)
     assert len(finished.details["label_mix"]["rows"]) == 60

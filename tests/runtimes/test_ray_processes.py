@@ -87,6 +87,7 @@ def living():
 
 
 @isolated
+@pytest.mark.slow
 def test_two_nodes_give_the_local_hash_after_a_kill_and_in_a_comparison():
     Path("notes").mkdir()
     write("code/mortal.py", CLIENT)  # no worker has this folder on its path

@@ -191,6 +191,7 @@ def test_one_client_is_plain_adamw_on_the_moe_blocks_and_saves_a_model_that_tran
     torch.testing.assert_close(saved.state_dict(), model.state_dict(), atol=2e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_training_under_random_routes_federates_and_resumes_exactly():
     three = scenario() | {"partition": {"clients": 3}, "rounds": 2}
     whole = fedsim.run(three, "whole")

@@ -169,6 +169,7 @@ def test_the_model_sees_only_the_prompt_and_the_prefix(monkeypatch):
     assert metrics["token_share"] == 0.5 and 0.4 < metrics["memory_share"] < 0.7 and metrics["time_share"] > 0
 
 
+@pytest.mark.slow
 def test_three_clients_with_their_own_budgets_raise_the_reward_and_resume_exactly():
     scenario = scenario_with(budgets={"0": 6, "1": 1.2}, refresh=2, samples=96, sample_tokens=1)
     scenario |= {"partition": {"clients": 3}, "train": {"optimizer": "adam", "lr": 0.05, "steps": 3}}

@@ -193,6 +193,7 @@ def test_one_client_is_plain_training_with_candidates_and_tied_embeddings():
     torch.testing.assert_close(saved.state_dict(), student.state_dict(), rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_three_clients_share_the_layer_of_their_pooled_scores_and_resume():
     rows = picture_rows(4)
     given = scenario(rows=rows + TEXTS, strategy="align-ti", partition={"name": "iid", "clients": 3})
