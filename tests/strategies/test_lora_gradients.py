@@ -138,3 +138,9 @@ def test_clients_that_are_too_small_to_compare_are_named():
 
 def test_two_clients_that_differ_are_told_how_to_split():
     assert "To split them anyway, set `fixed_c`" in summary(run(opposed(2)))
+
+
+def test_a_run_that_began_under_the_earlier_default_distance_keeps_it():
+    run(texts(3, 6), "out", distance="centred")
+    resumed = run(texts(3, 6), "out", 2, resume=True)
+    assert "centred distance of B" in resumed.details["exhibits"][1]["caption"]
