@@ -43,6 +43,7 @@ def test_the_personal_heads_conform_and_are_short():
     assert len(path.read_text().splitlines()) < 60
 
 
+@pytest.mark.slow
 def test_the_flower_app_learns():
     output = subprocess.run([sys.executable, EXAMPLES / "flower-app/app.py"], capture_output=True, text=True).stdout
     assert float(output.split()[-1]) > 0.8

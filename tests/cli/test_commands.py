@@ -25,6 +25,7 @@ def test_the_main_job(with_reports):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it needs a pseudo-terminal")
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar():
     screen, terminal = os.openpty()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TTY_")} | {"TERM": "xterm"}

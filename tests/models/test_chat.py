@@ -118,6 +118,7 @@ def test_the_saved_tokenizer_asks_as_in_training(template, set_clock):
     assert saved.apply_chat_template(turns("red"), add_generation_prompt=True, tokenize=False) == trained_on
 
 
+@pytest.mark.slow
 def test_the_export_stops_at_the_end_of_turn_in_plain_peft():
     from peft import AutoPeftModelForCausalLM
     from transformers import AutoTokenizer, GenerationConfig

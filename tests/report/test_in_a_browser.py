@@ -79,6 +79,7 @@ def test_names_stay_text_in_files_and_file_names(folder):
 
 
 @pytest.mark.skipif(CHROMIUM is None, reason="install Chromium, for example with `apt-get install chromium`")
+@pytest.mark.slow
 def test_both_reports_are_quiet_and_readable_on_a_phone_and_a_desktop(folder):
     playwright = pytest.importorskip("playwright.sync_api")
     with playwright.sync_playwright() as driver:

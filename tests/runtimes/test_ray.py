@@ -218,6 +218,7 @@ def test_a_client_that_cannot_travel_is_named():
         run(client=Locked, runtime="ray")
 
 
+@pytest.mark.slow
 def test_the_users_files_are_imported_where_there_is_no_copy(monkeypatch, tmp_path):
     monkeypatch.undo()
     folder = tmp_path

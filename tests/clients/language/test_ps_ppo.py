@@ -137,6 +137,7 @@ def test_the_trace_of_generation_is_that_of_a_second_pass(network):
     torch.testing.assert_close(trace.importance(slice(0, 5), is_success), sizes * uncertainty)
 
 
+@pytest.mark.slow
 def test_one_client_with_the_whole_budget_is_a_plain_policy_gradient_in_peft():
     scenario = scenario_with(ROWS[:1], budget=6, may_end=True, temperature=1.5)
     network = in_peft(fedsim.run(scenario, "start", overrides={"train.lr": 0, "rounds": 1}), trainable=True)

@@ -152,6 +152,7 @@ def test_one_client_is_a_plain_loop_in_peft(client):
     assert_same_adapter(fedsim.run(scenario, "out"), network, 1e-7)
 
 
+@pytest.mark.slow
 def test_three_sites_learn_the_preference_and_resume_exactly():
     write_rows("a.jsonl", [ROWS[0] | LOGPS])
     pd.DataFrame(ROWS[1:3]).to_csv("b.csv", index=False)

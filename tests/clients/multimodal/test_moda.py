@@ -168,6 +168,7 @@ def test_three_clients_send_the_gate_or_keep_it():
     torch.testing.assert_close(sum(gates) / 3, shared.weights["gate.to_mask.weight"])
 
 
+@pytest.mark.slow
 def test_behind_a_fixed_prompt_only_moda_can_pass_a_half():
     rows = [row | {"answer": ["yes", "no"][number % 2]} for number, row in enumerate(picture_rows(1))]
     given = scenario(rows=rows, rounds=1) | {"data": {"source": "rows.jsonl", "test": "rows.jsonl"}}

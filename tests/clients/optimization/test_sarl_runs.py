@@ -42,6 +42,7 @@ def centralized(aircraft, client, rounds):
     return learner.agent.state_dict(), transitions
 
 
+@pytest.mark.slow
 def test_one_sector_resumed_is_centralized_training_and_its_policy_can_be_flown_again(short_flights):
     run("out", **TINY, rounds=2)
     finished = run("out", resume=True, **TINY, rounds=3)
@@ -52,6 +53,7 @@ def test_one_sector_resumed_is_centralized_training_and_its_policy_can_be_flown_
         SavedPolicy("out/summary.json")
 
 
+@pytest.mark.slow
 def test_sectors_have_their_own_density_and_count_by_their_transitions(short_flights):
     finished = run(**TINY | {"data.options.count": 2}, rounds=1, partition={"clients": 2})
     (first, few), (second, many) = centralized(4, "0", 1), centralized(6, "1", 1)
