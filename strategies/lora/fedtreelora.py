@@ -1,7 +1,7 @@
 """FedTreeLoRA: Bian et al. 2026 (arXiv:2603.13282). docs/fedtreelora.md says what is the paper's and what is ours."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
 
@@ -111,11 +111,12 @@ class FedTreeLoRA(WarmUpStrategy):
     def _prune(self, round: Round, gradients: Gradients) -> int:
         """Ours: joins the clients that a test cannot tell apart, and gives the number of groups that remain."""
 
-        def p_value(members: Sequence[int]) -> float:
-            return gradients.p_value(members, round.rng("alike"))
+        @cache  # the root's is both reported and used
+        def p_value(members: frozenset[int]) -> float:
+            return gradients.p_value(list(members), round.rng("alike"))
 
-        self.p_value = p_value(range(len(self.members)))
-        self.merges, groups = tree.pruned(self.merges, lambda members: p_value(members) <= self.alpha)
+        self.p_value = p_value(frozenset(range(len(self.members))))
+        self.merges, groups = tree.pruned(self.merges, lambda members: p_value(frozenset(members)) <= self.alpha)
         return groups
 
     def is_gated(self) -> bool:
