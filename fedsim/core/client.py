@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -192,6 +192,8 @@ class Client(Flagged, ClientReporting):
     begins_as_sent = True
     """Whether `begin` gives just the instruction's weights, so that many clients can be scored in one pass. A subclass
     that overrides `begin` starts again from False."""
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {}
+    """By option, the value that trains as an earlier release did. A run that had it, or lacked the option, keeps it."""
     stands_alone = False
     """Whether a built-in client is a method by itself, and so outlives an override of the strategy."""
     keeps_private = False

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
@@ -113,6 +113,8 @@ class Strategy(Flagged, Queries, Reporting, CostModel, FlowerStrategy):
     """The client half that this strategy needs: a class, or a registered name."""
     reads: Reading = "each"
     """How `aggregate` reads the weights. A subclass that overrides `aggregate` starts again from `each`."""
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {}
+    """By option, the value that trains as an earlier release did. A run that had it, or lacked the option, keeps it."""
     not_checkpointed: tuple[str, ...] = ()
     """The attributes that the constructor or `setup` makes again. `_*` stands for all the private ones."""
 

@@ -27,7 +27,7 @@ from fedsim.data.preprocessor import Preprocessor, TrainingDefaults
 from fedsim.data.server_rows import with_server_source
 from fedsim.data.tokens import Encoder
 from fedsim.engine.evaluator import require_validation_rows, resolve_selection
-from fedsim.engine.method import Method, build_fleet, build_method, build_task, with_options
+from fedsim.engine.method import Method, build_fleet, build_method, build_task, resolve_method, with_options
 from fedsim.engine.unseen import check_unseen
 from fedsim.models.build import DoesNotFit, build_model, encoder_of, pretrained_class
 from fedsim.models.estimator import Estimator
@@ -43,7 +43,7 @@ from fedsim.scenario.plugins import Plugin
 from fedsim.scenario.schema import Settings
 from fedsim.scenario.train import TrainSettings
 from fedsim.store.identity import Identity
-from fedsim.store.migration import earlier_model_defaults, earlier_strategy_defaults
+from fedsim.store.migration import earlier_method_defaults, earlier_model_defaults
 from fedsim.tasks.unlabelled import Unlabelled
 from fedsim.training.binding import bind_client
 from fedsim.transforms.attacks import poisoned
@@ -115,8 +115,10 @@ def method_spec(document: Document) -> MethodSpec:
 
 def _settings_and_method(document: Document, earlier: dict[str, Any] | None = None) -> tuple[Settings, Method]:
     """What the scenario leaves out comes from the method, or else from the model."""
-    strategy = (document.values.get("strategy") or {}).get("name")
-    values = with_defaults(document.values, earlier_strategy_defaults(strategy, earlier))
+    values = document.values
+    if earlier:
+        for plugin in resolve_method(schema.validate(values), document):
+            values = with_defaults(values, earlier_method_defaults(plugin, earlier))
     method = build_method(schema.validate(values), document)
     values = with_defaults(values, method.defaults())
     model = (values.get("model") or {}).get("name")

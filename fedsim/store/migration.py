@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.data.preprocessor import Preprocessor
+from fedsim.scenario.document import dotted
+from fedsim.scenario.plugins import Plugin
 
 
 def migrate_identity(stored: dict[str, Any], stored_format: int, folder: Path) -> dict[str, Any]:
@@ -50,11 +52,15 @@ def earlier_model_defaults(name: object, stored: dict[str, Any] | None, as_forma
     return {"model.head": "frozen"} if as_format_1 else {}
 
 
-def earlier_strategy_defaults(name: object, stored: dict[str, Any] | None) -> dict[str, Any]:
-    """By dotted key, the earlier defaults of the strategy's options, where the run to resume had them."""
-    had = stored["strategy"] if stored and stored["strategy"]["name"] == name else {}
-    earlier = {"permutations": 199, "variant": "S", "distance": "centred"}
-    return {f"strategy.{key}": value for key, value in earlier.items() if had.get(key) == value}
+def earlier_method_defaults(plugin: Plugin, stored: dict[str, Any]) -> dict[str, Any]:
+    """By dotted key, those of a strategy's or a client's `earlier_defaults` that the run to resume trained by."""
+    had, options = dotted(stored), plugin.resolved.model_extra or {}
+    if had.get(f"{plugin.key}.name") != plugin.code.name:
+        return {}
+    declared = getattr(plugin.code.target, "earlier_defaults", {})
+    earlier = {f"{plugin.key}.{name}": value for name, value in declared.items() if name in options}
+    found = {key: value for key, value in earlier.items() if had.get(key, had.get(f"{key}.name", value)) == value}
+    return found | (earlier_method_defaults(plugin.inner["base"], stored) if "base" in plugin.inner else {})
 
 
 def _with_no_bad_share(settings: dict[str, Any]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ _TRAITS = {
     *("client", "personalised", "has_global_model", "reads", "outputs", "defaults", "setup", "equip", "instruct"),
     *("instruct_evaluation", "expects", "aggregate", "follow_up", "conclude", "report", "report_pooled", "describe"),
     *("export", "explain", "state_dict", "load_state_dict", "has_server_step", "workload", "reply_bytes"),
-    *("not_checkpointed", "most_rounds", "takes_newcomers"),
+    *("not_checkpointed", "earlier_defaults", "most_rounds", "takes_newcomers"),
 }
 _MORE_TRAITS = {
     "client": {"instruct_personalising"},

@@ -3,9 +3,9 @@
 import logging
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
@@ -179,6 +179,8 @@ class IndependenceTest(SteppedStrategy):
 
 class PermutationTest(IndependenceTest):
     """One whose sites shuffle their rows."""
+
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {"permutations": 199}
 
     def __init__(
         self,

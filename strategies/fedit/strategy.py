@@ -2,8 +2,8 @@
 Clients". The combined test, the effect size, the one-sided p-value, the treatment of ties and categories, the screening
 and the strata are ours."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -24,6 +24,8 @@ class FedIT(PermutationTest):
     The paper's S, M and ML test T alone. M and ML first take a step in which they read each site's moments on its
     selection rows.
     """
+
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {**PermutationTest.earlier_defaults, "variant": "S"}
 
     def __init__(
         self,

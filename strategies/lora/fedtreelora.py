@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveInt
@@ -24,6 +24,7 @@ class FedTreeLoRA(WarmUpStrategy):
     h = W0 x + s (lam B_cluster A_cluster x + (1 - lam) B_external A_external x).
     """
 
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {"distance": "centred"}
     outputs = ("sharing.csv", "splits.csv")
     queries: Mapping[str, Answer] = {GRADIENTS: fold_gradients}
 
