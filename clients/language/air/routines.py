@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from fedsim import InputError
 from fedsim.clients.language.air.evidence import Evidence
 from fedsim.clients.language.air.guard import Tools
-from fedsim.clients.language.air.judges import load_local
+from fedsim.clients.language.chat import load_local
 from fedsim.toolkit.options import brief, suggest
 
 Routine = Callable[[Tools, Evidence], object]

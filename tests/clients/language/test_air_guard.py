@@ -2,12 +2,11 @@ import inspect
 import json
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 import torch
+from chat_endpoint import chat_endpoint, saying
 
 from fedsim import InputError
 from fedsim.clients.language.air import (
@@ -240,32 +239,9 @@ def test_the_nli_judge_weighs_entailment_against_contradiction_alone():
 
 
 @pytest.fixture
-def endpoint(monkeypatch):
-    """A mock on loopback. It answers with `status` and `body`, and keeps its requests."""
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            server.requests.append((self.headers["Authorization"], body))
-            self.send_response(server.status)
-            self.send_header("Location", server.url)
-            self.end_headers()
-            self.wfile.write(server.body.encode())
-
-        def log_message(self, *_):
-            pass
-
-    server = HTTPServer(("127.0.0.1", 0), Handler)
-    server.requests, server.status, server.url = [], 200, f"http://127.0.0.1:{server.server_port}/v1/chat/completions"
-    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-    yield server
-    server.shutdown()
-    server.server_close()
-
-
-def saying(content):
-    return json.dumps({"choices": [{"message": {"content": content}}]})
+def endpoint():
+    with chat_endpoint() as server:
+        yield server
 
 
 def test_the_chat_judge_asks_the_named_endpoint(endpoint, monkeypatch):

@@ -1,0 +1,139 @@
+"""Language models that answer a conversation: one on this machine, or an endpoint that the user names."""
+
+import json
+import os
+import re
+from functools import lru_cache
+from typing import Annotated, Any, Protocol
+
+from pydantic import Field, PositiveFloat
+
+from fedsim import InputError
+from fedsim.toolkit.options import Entry, NameOrPath, Nested, describe
+
+_MAX_REPLY_BYTES = 1 << 20
+
+Messages = list[dict[str, str]]
+"""Each has a `role` and its `content`."""
+
+
+class ChatModel(Protocol):
+    def reply(self, messages: Messages, max_tokens: int) -> str:
+        """The assistant's next message, written greedily."""
+
+
+class ChatError(InputError):
+    """A model gave no answer."""
+
+
+@lru_cache(maxsize=3)
+def load_local(path: str, kind: str) -> tuple[Any, Any]:
+    """A tokenizer and a network, from a folder or the hub. `kind` is the name of one of transformers' Auto classes."""
+    import torch
+    import transformers
+
+    from fedsim.toolkit.pretrained import find_source
+
+    try:
+        source = find_source(os.path.abspath(path) if os.path.isdir(path) else path, None)
+        tokenizer = source.read(transformers.AutoTokenizer, "tokenizer")
+        # Most processors are far slower in the half precision that models are published in.
+        return tokenizer, source.read(getattr(transformers, kind), "weights", dtype=torch.float32).eval()
+    except InputError as error:
+        raise InputError(str(error).removeprefix("model.path: ")) from error
+
+
+class LocalChat:
+    """An instruction-tuned model on this machine's processor. It is loaded when it is first asked."""
+
+    def __init__(
+        self, path: Annotated[NameOrPath, Field(description="A model with a chat template, on the hub or in a folder.")]
+    ) -> None:
+        self.path = path
+
+    def reply(self, messages: Messages, max_tokens: int) -> str:
+        import torch
+
+        tokenizer, network = load_local(self.path, "AutoModelForCausalLM")
+        if not tokenizer.chat_template:
+            raise ChatError(f"{self.path} has no chat template. Name a model that is tuned to follow instructions.")
+        inputs = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=True, return_tensors="pt", enable_thinking=False
+        )
+        length = inputs["input_ids"].shape[1]
+        limit = getattr(network.config.get_text_config(), "max_position_embeddings", None)
+        if limit and length + max_tokens > limit:
+            raise ChatError(
+                f"the conversation and its answer pass the {limit:,} tokens that {self.path} reads. "
+                "Shorten the text, or name another model."
+            )
+        with torch.no_grad():
+            ids = network.generate(
+                inputs["input_ids"],
+                attention_mask=inputs["attention_mask"],
+                max_new_tokens=max_tokens,
+                do_sample=False,
+                pad_token_id=tokenizer.eos_token_id,
+            )
+        return str(tokenizer.decode(ids[0, length:], skip_special_tokens=True))
+
+
+class EndpointChat:
+    """An endpoint that speaks OpenAI's chat completions. No redirect is followed, so only that address is sent text."""
+
+    def __init__(
+        self,
+        url: Annotated[str, Field(description="The full address, ending in /chat/completions. It has no default.")],
+        model: Annotated[str, Field(description="The model's name at that endpoint.")],
+        key_variable: Annotated[str | None, Field(description="The environment variable that holds the key.")] = None,
+        timeout: Annotated[PositiveFloat, Field(description="Seconds.")] = 60.0,
+    ) -> None:
+        if not re.match(r"https?://[^/@\s]+(/|$)", url):
+            raise InputError(
+                "an endpoint's url must start with http:// or https://, and hold no password. Correct it."
+            )
+        if key_variable and not os.environ.get(key_variable):
+            raise InputError(f"the environment variable {key_variable} is empty. Put the endpoint's key in it.")
+        self.url, self.model, self.key_variable, self.timeout = url, model, key_variable, timeout
+
+    def reply(self, messages: Messages, max_tokens: int) -> str:
+        """The length is left to the endpoint, because a model that reasons first would spend a small limit on that."""
+        body = self._post({"model": self.model, "messages": messages, "temperature": 0})
+        try:
+            answer = json.loads(body)["choices"][0]["message"]["content"]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            answer = None
+        if not isinstance(answer, str):
+            raise ChatError(f"the reply of {self.url} is no chat completion. Check the url.")
+        return answer
+
+    def _post(self, request: dict[str, Any]) -> bytes:
+        import httpx
+
+        headers = {"Authorization": f"Bearer {os.environ[self.key_variable].strip()}"} if self.key_variable else {}
+        body = b""
+        try:
+            with httpx.stream("POST", self.url, json=request, headers=headers, timeout=self.timeout) as response:
+                if not response.is_success:
+                    raise ChatError(
+                        f"{self.url} answered with status {response.status_code}. Check the url, the model and the key."
+                    )
+                for chunk in response.iter_bytes():
+                    if len(body := body + chunk) > _MAX_REPLY_BYTES:
+                        raise ChatError(f"the reply of {self.url} passes the limit of {_MAX_REPLY_BYTES >> 20} MiB.")
+        except httpx.HTTPError as error:
+            raise ChatError(f"{self.url} did not answer ({describe(error)}). Check that it is running.") from None
+        return body
+
+
+def no_model() -> None:
+    """Stands for the absence of a language model."""
+
+
+CHAT_MODELS = {
+    "none": Entry("fedsim.clients.language.chat:no_model", "No language model"),
+    "local": Entry("fedsim.clients.language.chat:LocalChat", "An instruction-tuned model on this machine"),
+    "chat": Entry("fedsim.clients.language.chat:EndpointChat", "A chat endpoint that you name"),
+}
+ChatSettings = Annotated[Any, Nested("language model", "none", CHAT_MODELS)]
+"""The type of an option that names a language model. The method gets a Plugin, whose `build` gives it or None."""
