@@ -4,17 +4,19 @@ import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 import safetensors.torch
 from pydantic import Field
 from torch import nn
 
-from fedsim import Exhibit, InputError, Note, Part, Parts, Round, Strategy, Table, Updates
-from fedsim.clients.optimization.float_networks.client import BLOCKS, INPUTS, ROWS, SEND_ROWS
+from fedsim import Client, Exhibit, InputError, Note, Part, Parts, Round, Strategy, Table, Updates
+from fedsim.clients.optimization.float_networks.activations import Activation
+from fedsim.clients.optimization.float_networks.client import BLOCKS, INPUTS, ROWS, SEND_ROWS, CompilingClient
 from fedsim.clients.optimization.float_networks.compiler import compile_blocks
-from fedsim.clients.optimization.float_networks.network import Block, average, concatenate, from_json, to_json
+from fedsim.clients.optimization.float_networks.network import ACTIVATION, average, concatenate, from_json, to_json
+from fedsim.clients.optimization.float_networks.point import Block
 from fedsim.clients.optimization.float_networks.targets import Targets
 
 logger = logging.getLogger("fedsim")
@@ -40,12 +42,16 @@ class FloatNetworks(Strategy):
         ] = "concatenate",
     ) -> None:
         self.merge = merge
+        self.activation: Activation = "relu"
         self.received: dict[str, Any] = {}
         self.inputs: list[str] = []
         self.blocks: list[Any] = []
 
     def defaults(self) -> dict[str, Any]:
         return {"rounds": 1}
+
+    def equip(self, client: Client, round: Round) -> None:
+        self.activation = cast(CompilingClient, client).activation
 
     def instruct(self, round: Round, client: str) -> Parts:
         return {SEND_ROWS: True} if self.merge == "pool" else {}
@@ -73,7 +79,7 @@ class FloatNetworks(Strategy):
             )
         try:
             blocks = self._merged({client: self.received[client] for client in sorted(self.received)})
-            concatenate(blocks)  # each client's share may be small enough, and the whole too large
+            concatenate(blocks, self.activation)  # each client's share may be small enough, and the whole too large
         except ValueError as error:
             raise InputError(f"the clients' tables together: {error}") from None
         self.blocks = list(map(to_json, blocks))
@@ -86,20 +92,25 @@ class FloatNetworks(Strategy):
             "weights that are not 0": [layer.weight.count_nonzero() for layer in layers],
         }
         made = "The clients' weights were averaged, which ruins exactness." if self.merge == "average" else ""
-        made = made or f"A ReLU network was compiled for {len(self.blocks):,} points, and checked on them in float32."
-        caption = f"Its inputs, in order: {', '.join(self.inputs)}. {NETWORK} holds it."
+        made = made or f"A network was compiled for {len(self.blocks):,} points, and checked on them in float32."
+        caption = (
+            f"Its activation is {self.activation}, and its inputs are {', '.join(self.inputs)}. {NETWORK} holds it."
+        )
         return [Note(made, conclusion=True), Table("The network", columns, caption)]
 
     def export(self, round: Round, folder: Path) -> None:
-        content = safetensors.torch.save(self._network().state_dict(), {INPUTS: json.dumps(self.inputs)})
+        metadata = {INPUTS: json.dumps(self.inputs), ACTIVATION: self.activation}
+        content = safetensors.torch.save(self._network().state_dict(), metadata)
         (folder / NETWORK).write_bytes(content)
 
     def _network(self) -> nn.Sequential:
-        return concatenate(list(map(from_json, self.blocks)))
+        return concatenate(list(map(from_json, self.blocks)), self.activation)
 
     def _merged(self, received: dict[str, Any]) -> list[Block]:
         if self.merge == "pool":
-            return compile_blocks(Targets.of(*map(np.concatenate, zip(*received.values(), strict=True))))
+            return compile_blocks(
+                Targets.of(*map(np.concatenate, zip(*received.values(), strict=True))), self.activation
+            )
         networks = {client: list(map(from_json, blocks)) for client, blocks in received.items()}
         if self.merge == "average":
             return average(list(networks.values()))

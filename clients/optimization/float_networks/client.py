@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fedsim import AsWritten, Client, ClientData, Exhibit, Parts, Preprocessor, Reply, Rows, Weights
 from fedsim.clients.optimization.float_networks import table
+from fedsim.clients.optimization.float_networks.activations import Activation
 from fedsim.clients.optimization.float_networks.compiler import answers, compile_blocks, differentiate
 from fedsim.clients.optimization.float_networks.network import concatenate, from_json, to_json
 from fedsim.clients.optimization.float_networks.targets import Floats, Targets
@@ -53,9 +54,14 @@ class CompilingClient(_TableClient):
     default_model = "none"
     as_written = AsWritten(columns=(table.VALUE,))
 
+    def __init__(
+        self, activation: Annotated[Activation, Field(description="What stands between the linear layers.")] = "relu"
+    ) -> None:
+        self.activation = activation
+
     def check(self, rows: Rows) -> None:
         with table.locating(rows.cells):
-            compile_blocks(table.read_targets(rows.cells))
+            compile_blocks(table.read_targets(rows.cells), self.activation)
 
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
         cells = data.train.cells
@@ -64,10 +70,10 @@ class CompilingClient(_TableClient):
             return Reply(parts | {ROWS if SEND_ROWS in instruction else BLOCKS: None}, len(targets))
         if SEND_ROWS in instruction:
             return Reply(parts | {ROWS: [column.tolist() for column in vars(targets).values()]}, len(targets))
-        return Reply(parts | {BLOCKS: list(map(to_json, compile_blocks(targets)))}, len(targets))
+        return Reply(parts | {BLOCKS: list(map(to_json, compile_blocks(targets, self.activation)))}, len(targets))
 
     def answers(self, instruction: Parts, state: Parts, rows: Rows) -> tuple[Floats, Floats]:
-        network = concatenate(list(map(from_json, instruction[BLOCKS]))).to(rows.x.dtype)
+        network = concatenate(list(map(from_json, instruction[BLOCKS])), self.activation).to(rows.x.dtype)
         return answers(network, table.read_targets(rows.cells))
 
 

@@ -7,28 +7,31 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedsim.clients.optimization.float_networks.constructions import compile_point
-from fedsim.clients.optimization.float_networks.network import Block, check_size, concatenate
+from fedsim.clients.optimization.float_networks.activations import Activation, construction_of
+from fedsim.clients.optimization.float_networks.network import check_size, concatenate
+from fedsim.clients.optimization.float_networks.point import Block, Point
 from fedsim.clients.optimization.float_networks.targets import Floats, RowError, Targets
 
 _ROWS_AT_ONCE = 1024
 
 
-def compile_network(inputs: Any, values: Any, gradients: Any, upstream: Any = 1.0) -> nn.Sequential:
-    """`Linear` and `ReLU` layers whose output at each row's input is its value, and for which autograd, given the
-    row's `upstream` as the output's gradient, returns the row's gradient. All is exact in float32.
+def compile_network(
+    inputs: Any, values: Any, gradients: Any, upstream: Any = 1.0, activation: Activation = "relu"
+) -> nn.Sequential:
+    """`Linear` layers and activations whose output at each row's input is its value, and for which autograd, given
+    the row's `upstream` as the output's gradient, returns the row's gradient. All is exact in float32.
 
     Rows may share an input if their `upstream` differs. Raises RowError, a ValueError, for a row that cannot be met.
     """
-    return concatenate(compile_blocks(Targets.of(inputs, values, gradients, upstream)))
+    return concatenate(compile_blocks(Targets.of(inputs, values, gradients, upstream), activation), activation)
 
 
-def compile_blocks(targets: Targets) -> list[Block]:
+def compile_blocks(targets: Targets, activation: Activation) -> list[Block]:
     """A network for each distinct input."""
     points, size = targets.by_point(), targets.inputs.shape[1]
     check_size([size, 3 * size * len(points), (1 + size) * len(points)])
-    blocks = [compile_point(targets, rows) for rows in points]
-    values, gradients = answers(concatenate(blocks), targets)
+    blocks = [construction_of(activation).block(Point.of(targets, rows)) for rows in points]
+    values, gradients = answers(concatenate(blocks, activation), targets)
     for row in np.flatnonzero((values != targets.values) | (gradients != targets.gradients).any(axis=1)).tolist():
         if (torch.tensor(2.0**-126) / 2).item() == 0:
             raise ValueError("subnormal numbers are flushed to zero. Call torch.set_flush_denormal(False).")

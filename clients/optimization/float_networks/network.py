@@ -10,11 +10,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from fedsim.clients.optimization.float_networks.targets import Floats
+from fedsim.clients.optimization.float_networks.activations import Activation, construction_of
+from fedsim.clients.optimization.float_networks.point import Block, Construction
 
-Block = list[tuple[Floats, Floats]]
-"""The weight and the bias of each linear layer of one point's network."""
-
+ACTIVATION = "activation"
+"""Its key in a saved network's metadata. A file without it holds a ReLU network."""
 MAX_WEIGHTS = 2**25
 
 
@@ -26,10 +26,10 @@ def check_size(widths: Sequence[int]) -> None:
         )
 
 
-def concatenate(blocks: Sequence[Block]) -> nn.Sequential:
+def concatenate(blocks: Sequence[Block], activation: Activation) -> nn.Sequential:
     """No unit of one block reads a unit of another."""
-    depth = max(map(len, blocks))
-    layers = list(zip(*(_deepened(block, depth) for block in blocks), strict=True))
+    depth, construction = max(map(len, blocks)), construction_of(activation)
+    layers = list(zip(*(_deepened(block, depth, construction) for block in blocks), strict=True))
     widths = [blocks[0][0][0].shape[1], *(sum(len(bias) for _, bias in layer) for layer in layers[:-1]), 1]
     check_size(widths)
     weights: dict[str, torch.Tensor] = {}
@@ -41,7 +41,7 @@ def concatenate(blocks: Sequence[Block]) -> nn.Sequential:
             f"{2 * number}.weight": joined,
             f"{2 * number}.bias": torch.zeros(1) if is_last else torch.cat(biases),
         }
-    return _sequential(weights)
+    return _sequential(weights, construction)
 
 
 def average(networks: Sequence[Sequence[Block]]) -> list[Block]:
@@ -59,7 +59,9 @@ def average(networks: Sequence[Sequence[Block]]) -> list[Block]:
 
 def load_network(path: str | os.PathLike[str]) -> nn.Sequential:
     """The network in a run's `network.safetensors`, which is the `state_dict` of a plain `nn.Sequential`."""
-    return _sequential(safetensors.torch.load_file(path))
+    with safetensors.safe_open(path, "pt") as file:
+        activation = (file.metadata() or {}).get(ACTIVATION, "relu")
+    return _sequential(safetensors.torch.load_file(path), construction_of(activation))
 
 
 def to_json(block: Block) -> list[Any]:
@@ -70,16 +72,14 @@ def from_json(layers: list[Any]) -> Block:
     return [(np.array(weight, np.float32), np.array(bias, np.float32)) for weight, bias in layers]
 
 
-def _deepened(block: Block, depth: int) -> Block:
-    """No activation is negative, so an identity and a ReLU change neither it nor its gradient."""
-    width = block[-1][0].shape[1]
-    identity = np.eye(width, dtype=np.float32), np.zeros(width, np.float32)
-    return [*block[:-1], *[identity] * (depth - len(block)), block[-1]]
+def _deepened(block: Block, depth: int, construction: Construction) -> Block:
+    relay = construction.relay(block[-1][0].shape[1])
+    return [*block[:-1], *[relay] * (depth - len(block)), block[-1]]
 
 
-def _sequential(weights: dict[str, torch.Tensor]) -> nn.Sequential:
+def _sequential(weights: dict[str, torch.Tensor], construction: Construction) -> nn.Sequential:
     shapes = [weights[f"{number}.weight"].shape for number in range(0, len(weights), 2)]
-    pairs = ((nn.Linear(inputs, outputs, device="meta"), nn.ReLU()) for outputs, inputs in shapes)
+    pairs = ((nn.Linear(inputs, outputs, device="meta"), construction.module()) for outputs, inputs in shapes)
     network = nn.Sequential(*[layer for pair in pairs for layer in pair][:-1])
     network.load_state_dict(weights, assign=True)
     return network

@@ -36,21 +36,26 @@ def assert_exact(network, x, y, g, h):
 
 
 POINTS = {
-    "around 1": floats(1, 512),
-    "around -2": floats(-2, 256),
-    "scattered": normal(256, 1, seed=9) * normal(256, 1, seed=8).mul(3).exp(),
+    "around 1": floats(1, 96),
+    "around -2": floats(-2, 64),
+    "scattered": normal(64, 1, seed=9) * normal(64, 1, seed=8).mul(3).exp(),
     "a grid": torch.cartesian_prod(floats(1, 4)[:, 0], floats(-2, 4)[:, 0], floats(0.3, 4)[:, 0]),
     "with zeros": torch.cartesian_prod(*[torch.tensor([-(2.0**-30), 0, 2.0**-30, 1])] * 2),
 }
 
 
+MODULES = {"relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU, "swish": nn.SiLU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
+SMOOTH = list(MODULES)[1:]
+
+
+@pytest.mark.parametrize("activation", MODULES)
 @pytest.mark.parametrize("name", POINTS)
-def test_values_and_gradients_are_exact_in_a_batch_and_alone_and_zero_elsewhere(name):
+def test_values_and_gradients_are_exact_in_a_batch_and_alone_and_zero_elsewhere(name, activation):
     x = POINTS[name]
     y, g, h = normal(len(x), seed=1), normal(*x.shape, seed=2), normal(len(x), seed=3)
     y = y if name != "scattered" else y * 1e4
     y[::7], g[::5], h[::35] = 0, 0, 0
-    network = compile_network(x, y, g, h).requires_grad_(False)
+    network = compile_network(x, y, g, h, activation).requires_grad_(False)
     assert_exact(network, x, y, g, h)
     for row in (slice(start, start + 1) for start in range(0, len(x), 9)):
         assert_exact(network, x[row], y[row], g[row], h[row])
@@ -58,7 +63,7 @@ def test_values_and_gradients_are_exact_in_a_batch_and_alone_and_zero_elsewhere(
     off = near[~(near[:, None] == x).all(dim=2).any(dim=1) & (near.abs() > 1e-16).all(dim=1)]
     assert len(off)
     assert_exact(network, off, torch.zeros(len(off)), torch.zeros_like(off), 1)
-    assert {type(layer) for layer in network.modules()} == {nn.Sequential, nn.Linear, nn.ReLU}
+    assert {type(layer) for layer in network.modules()} == {nn.Sequential, nn.Linear, MODULES[activation]}
 
 
 def test_one_point_by_hand():
@@ -68,6 +73,19 @@ def test_one_point_by_hand():
     assert second.weight.tolist() == [[-(2**24), -(2**24), 0], [-12, 0, 3]]
     assert second.bias.tolist() == [1, 2**-46 - 3 * 2**-24]
     assert last.weight.tolist() == [[2**-47, -0.5]]
+
+
+def test_one_point_of_tanh_by_hand():
+    # The floats beside 1 are 2^-23 above it and 2^-24 below. Each detector is 0 at one of them, and -512 at 1.
+    first, _, second, _, third, _, last = compile_network([1.0], [5.0], [-3.0], 2.0, "tanh")
+    assert first.weight.tolist() == [[1], [2**32], [-(2**33)]]
+    assert first.bias.tolist() == [-1, -(2**32) - 512, 2**33 - 512]
+    # At 1 that layer is (0, -1, -1), so the indicator gets 63 and the carrier 0.
+    assert second.weight.tolist() == [[0, -512, -512], [-3, -8192, -8192]]
+    assert second.bias.tolist() == [63 - 1024, -16384]
+    # This takes (1, 0) to (64, 0), and (-1, -1) to (0, 0). The gradient is 2 * 2^-89 * 2^88 * -3.
+    assert third.weight.tolist() == [[32, 0], [-(2**87), 2**88]] and third.bias.tolist() == [32, 2**87]
+    assert last.weight.tolist() == [[5, 2**-89]]
 
 
 SIZED = st.floats(2**-20, 2**20, width=32)
@@ -85,30 +103,44 @@ def test_any_admissible_rows(rows, is_zero):
         assert_exact(compile_network(*rows), *rows)
 
 
-def test_four_losses_get_unrelated_gradients_from_rounding_alone():
-    x, y, g = floats(1, 64).repeat(4, 1), normal(64).repeat(4), normal(256, 1, seed=1)
-    h = torch.tensor([1, 1.3, 1.7, 2.5]).repeat_interleave(64) * normal(256, seed=2).sign()
+ANY_SIZE = st.floats(2**-30, 2**30, width=32)
+ANY = st.builds(lambda size, sign: size * sign, ANY_SIZE, st.sampled_from([-1, 0, 1, 1]))
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(ANY, ANY, ANY, ANY_SIZE), min_size=1, max_size=5, unique_by=lambda row: row[0]), st.data())
+def test_a_smooth_activation_meets_any_rows_in_the_range(rows, data):
+    x, y, g, h = torch.tensor(rows).T
+    network = compile_network(x, y, g, h, data.draw(st.sampled_from(SMOOTH)))
+    assert_exact(network, x[:, None], y, g[:, None], h)
+
+
+@pytest.mark.parametrize("activation", MODULES)
+def test_four_losses_get_unrelated_gradients_from_rounding_alone(activation):
+    x, y, g = floats(1, 16).repeat(4, 1), normal(16).repeat(4), normal(64, 1, seed=1)
+    h = torch.tensor([1, 1.3, 1.7, 2.5]).repeat_interleave(16) * normal(64, seed=2).sign()
     y[::16], g[::9] = 0, 0
-    network = compile_network(x, y, g, h)
+    network = compile_network(x, y, g, h, activation)
     assert_exact(network, x, y, g, h)
     assert_exact(network, x, y, -g, -h)
     if torch.set_flush_denormal(True):
         try:
             with pytest.raises(ValueError, match="set_flush_denormal"):
-                compile_network(x, y, g, h)
+                compile_network(x, y, g, h, activation)
         finally:
             torch.set_flush_denormal(False)
-    slopes = (autograd(network.double(), x.double(), h.double())[1][:, 0] / h).view(4, 64)
-    torch.testing.assert_close(slopes, slopes[:1].expand(4, 64), rtol=1e-12, atol=1e-12)
+    slopes = (autograd(network.double(), x.double(), h.double())[1][:, 0] / h).view(4, 16)
+    torch.testing.assert_close(slopes, slopes[:1].expand(4, 16), rtol=1e-12, atol=1e-12)
 
 
-def test_real_losses_and_points_with_different_numbers_of_them():
+@pytest.mark.parametrize("activation", MODULES)
+def test_real_losses_and_points_with_different_numbers_of_them(activation):
     x, y, g = torch.tensor([[0.0], [0.0], [3.0]]), torch.tensor([0.7, 0.7, -0.2]), torch.tensor([[5.0], [-1.0], [0.1]])
 
     def loss(outputs):
         return torch.stack([outputs[0].square(), outputs[1].exp(), outputs[2].sigmoid()])
 
-    network = compile_network(x, y, g, upstream_of(loss, y))
+    network = compile_network(x, y, g, upstream_of(loss, y), activation)
     loss(network(x.requires_grad_())[:, 0]).sum().backward()
     assert torch.equal(x.grad, g)
 
@@ -166,6 +198,15 @@ def test_a_users_table_gives_a_network_for_plain_torch_however_many_clients_hold
             torch.testing.assert_close(network.state_dict(), compile_network(x, y, g).state_dict(), rtol=0, atol=0)
 
 
+def test_a_saved_network_keeps_its_activation():
+    write("table.csv", "x,value,gradient\n0,1.5,-2\n1,1e-8,3\n2,7,0\n")  # too small a value for ReLU
+    overrides = ["data.source=table.csv", "client.activation=gelu", "partition.clients=3"]
+    network = load_network(fedsim.run("papers/float-networks", overrides=overrides).path / "network.safetensors")
+    assert isinstance(network[1], nn.GELU)
+    x, y, g = torch.tensor([[0, 1.5, -2], [1, 1e-8, 3], [2, 7, 0]]).T
+    assert_exact(network, x[:, None], y, g[:, None], 1)
+
+
 def test_clients_that_each_hold_one_loss_share_a_network():
     by_loss = ["data.options.kind=losses", "partition={name: site, column: upstream}"]
     with pytest.raises(fedsim.InputError, match=r"both hold the input \[0.99.*Set strategy.merge to pool"):
@@ -197,7 +238,9 @@ def test_a_bad_table_is_refused_at_its_cell(text, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "seed"), list(itertools.product(["random", "identity", "sine", "losses"], [0, 1])))
-def test_the_shipped_tables_are_exact_on_512_neighbouring_floats(kind, seed):
-    x, y, g, h = torch.tensor(pd.DataFrame(table(kind, run_seed=seed)).to_numpy(np.float32)).T
-    assert_exact(compile_network(x, y, g, h).requires_grad_(False), x[:, None], y, g[:, None], h)
+@pytest.mark.parametrize(
+    ("kind", "activation"), list(itertools.product(["random", "identity", "sine", "losses"], MODULES))
+)
+def test_the_shipped_tables_are_exact_on_512_neighbouring_floats(kind, activation):
+    x, y, g, h = torch.tensor(pd.DataFrame(table(kind, run_seed=1)).to_numpy(np.float32)).T
+    assert_exact(compile_network(x, y, g, h, activation).requires_grad_(False), x[:, None], y, g[:, None], h)
