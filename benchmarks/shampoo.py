@@ -1,6 +1,11 @@
 """Shampoo's rate where the constants are known, a problem with the structure that it assumes, and a step's cost.
 
 python benchmarks/shampoo.py
+
+The claim is an upper bound with one constant for all shapes and sides. Each of three sides runs on each of SHAPES, for
+each of HORIZONS, at three seeds, with the settings that the horizon calls for, so nothing is tuned. The measure is the
+mean nuclear norm as a share of sqrt(m + n) C / K^(1/4). The claim is shown if every share's 95% interval lies under
+1.5, and every interval of the slope in K under -1/4. It is refuted if a share's lies over 1.5, and else not settled.
 """
 
 import os
@@ -14,9 +19,12 @@ import torch
 
 import fedsim
 from fedsim.clients.optimization.shampoo import Shampoo
+from fedsim.comparison.intervals import mean_and_margin
 from fedsim.models.networks import mlp
 
-HORIZONS = 256, 1024, 4096
+SHAPES = (4, 4), (16, 16), (64, 64), (16, 4), (128, 4)
+HORIZONS = 256, 4096
+CONSTANT = 1.5
 RATES = 0.03, 0.1, 0.3, 1, 3, 10, 30
 OPTIMIZERS = {
     "shampoo": Shampoo,
@@ -27,11 +35,12 @@ OPTIMIZERS = {
 }
 
 
-def rate(optimizer: object, seed: int) -> tuple[list[float], float]:
+def rate(optimizer: object, seed: int, shape: tuple[int, int] = (16, 8)) -> tuple[list[float], float]:
     """The mean nuclear norm as a share of the bound at each horizon, and its slope in a log-log plot."""
     metrics = []
     for steps in HORIZONS:
         overrides = {"seed": seed, "train.optimizer": optimizer, "data.options.steps": steps}
+        overrides |= {"data.options.entries": shape[0] * shape[1], "model.rows": shape[0]}
         with tempfile.TemporaryDirectory() as folder:
             metrics.append(fedsim.run("papers/shampoo-rate", folder, overrides=overrides).metrics)
     slope = np.polyfit(np.log(HORIZONS), np.log([each["mean_nuclear_norm"] for each in metrics]), 1)[0]
@@ -75,13 +84,27 @@ def time_steps() -> None:
         print(f"| {name} | {step_milliseconds(make):.1f} |", flush=True)
 
 
+def sweep_shapes() -> None:
+    print(
+        "| Shape | Optimiser | " + " | ".join(f"K = {steps}" for steps in HORIZONS) + " | Slope |\n" + "|---" * 5 + "|"
+    )
+    is_shown, is_refuted = True, False
+    for shape in SHAPES:
+        for side in ("both", "left", "right", None):
+            optimizer = {"name": "shampoo", "side": side} if side else "sgd"
+            shares, slopes = zip(*(rate(optimizer, seed, shape) for seed in range(3)), strict=True)
+            found = [mean_and_margin(values) for values in (*zip(*shares, strict=True), slopes)]
+            cells = " | ".join(f"{mean:.2f} ± {margin:.2f}" for mean, margin in found)
+            print(f"| {shape[0]} x {shape[1]} | {side or 'SGD'} | {cells} |", flush=True)
+            if side:
+                is_shown &= all(sum(each) < CONSTANT for each in found[:-1]) and sum(found[-1]) < -0.25
+                is_refuted |= any(mean - margin > CONSTANT for mean, margin in found[:-1])
+    print("Verdict:", "shown" if is_shown else "refuted at this size" if is_refuted else "not settled")
+
+
 def main() -> None:
     os.environ["FEDSIM_REPORT"] = "0"
-    print("| Optimiser | " + " | ".join(f"K = {steps}" for steps in HORIZONS) + " | Slope |\n" + "|---" * 5 + "|")
-    for optimizer in [*({"name": "shampoo", "side": side} for side in ("both", "left", "right")), "sgd"]:
-        shares, slopes = zip(*(rate(optimizer, seed) for seed in range(3)), strict=True)
-        cells = [f"{min(values):.2f} to {max(values):.2f}" for values in (*zip(*shares, strict=True), slopes)]
-        print(f"| {optimizer} | {' | '.join(cells)} |", flush=True)
+    sweep_shapes()
     print("\nThe next problem favours Shampoo by design.\n\n| Optimiser | Final loss | Best rates |\n|---|---|---|")
     for name in OPTIMIZERS:
         losses, rates = zip(*(best_loss(name, seed) for seed in range(4)), strict=True)

@@ -89,9 +89,7 @@ class EndpointChat:
         timeout: Annotated[PositiveFloat, Field(description="Seconds.")] = 60.0,
     ) -> None:
         if not re.match(r"https?://[^/@\s]+(/|$)", url):
-            raise InputError(
-                "an endpoint's url must start with http:// or https://, and hold no password. Correct it."
-            )
+            raise InputError("an endpoint's url must start with http:// or https://, and hold no password. Correct it.")
         if key_variable and not os.environ.get(key_variable):
             raise InputError(f"the environment variable {key_variable} is empty. Put the endpoint's key in it.")
         self.url, self.model, self.key_variable, self.timeout = url, model, key_variable, timeout

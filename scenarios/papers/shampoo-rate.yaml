@@ -1,5 +1,6 @@
 # Shampoo's rate on a 16 x 8 problem whose constants are known, with the settings that the horizon calls for
 #   fedsim compare papers/shampoo-rate
+#   fedsim run papers/shampoo-rate data.options.entries=1024 model.rows=32     (32 x 32)
 rounds: 1
 data: {source: "fedsim.clients.optimization.shampoo.rate:noise", options: {steps: 1024}, task: none, test: 0}
 partition: {name: iid, clients: 1}

@@ -2,26 +2,27 @@
 
 import math
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import Field
 from torch import Tensor, nn
 
-from fedsim import WEIGHTS, Chart, Client, ClientData, Exhibit, Parts, Reply, batches, optimizing
+from fedsim import WEIGHTS, Chart, Client, ClientData, Exhibit, Parts, Reply, SettingError, batches, optimizing
 from fedsim.clients.optimization.shampoo.bound import Constants
 from fedsim.clients.optimization.shampoo.optimizer import Shampoo
 from fedsim.toolkit.options import Count
 from fedsim.toolkit.randomness import stream
 from fedsim.toolkit.training import count_steps
 
-ROWS, COLUMNS = 16, 8
 _POINTS_DRAWN = 64
 
 
-def noise(steps: Count = 1024, run_seed: int = 0) -> NDArray[np.float64]:
+def noise(steps: Count = 1024, entries: Count = 128, run_seed: int = 0) -> NDArray[np.float64]:
     """A row for each step: what is added to that step's gradient. Its mean squared norm is 1."""
-    return stream(run_seed, "gradient noise").normal(0, (ROWS * COLUMNS) ** -0.5, (steps, ROWS * COLUMNS))
+    return stream(run_seed, "gradient noise").normal(0, entries**-0.5, (steps, entries))
 
 
 class Bowl(nn.Module):
@@ -29,9 +30,15 @@ class Bowl(nn.Module):
 
     target: Tensor
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        rows: Annotated[Count, Field(description="X has this many rows, and an entry an input.")] = 16,
+    ) -> None:
         super().__init__()
-        self.matrix, target = nn.Parameter(torch.zeros(ROWS, COLUMNS)), torch.randn(ROWS, COLUMNS)
+        if inputs % rows:
+            raise SettingError("model.rows", f"{inputs:,} entries do not fill {rows:,} rows. Choose a divisor.")
+        self.matrix, target = nn.Parameter(torch.zeros(rows, inputs // rows)), torch.randn(rows, inputs // rows)
         self.register_buffer("target", target * math.sqrt(2) / target.norm(), persistent=False)
 
     def value(self, matrix: Tensor) -> Tensor:
@@ -91,5 +98,6 @@ class RateClient(Client):
         return [Chart("The measured rate beside the bound", columns, caption, log=True)]
 
     def _constants(self, data: ClientData) -> Constants:
-        gap = self.bowl.value(torch.zeros(ROWS, COLUMNS)).item()
-        return Constants(ROWS, COLUMNS, 1.0, 1 / self.train.batch_rows(len(data.train)), gap)
+        rows, columns = self.bowl.target.shape
+        gap = self.bowl.value(torch.zeros(rows, columns)).item()
+        return Constants(rows, columns, 1.0, 1 / self.train.batch_rows(len(data.train)), gap)

@@ -185,6 +185,13 @@ def test_the_rate_at_a_short_horizon():
     assert 0.7 < metrics["share_of_bound"] < 1.5
 
 
+def test_the_bound_follows_the_shape_of_the_matrix():
+    overrides = ["data.options.steps=16", "data.options.entries=180", "model.rows=6"]
+    finished = fedsim.run("papers/shampoo-rate", overrides=overrides)
+    assert finished.weights["matrix"].shape == (6, 30)
+    assert finished.metrics["bound"] == pytest.approx(6 * (0.98 / 16) ** 0.25, rel=0.01)
+
+
 def test_any_torch_optimizer_serves_at_the_client_and_at_the_server():
     named = run(**WINE, train={"optimizer": {"name": "torch.optim:AdamW", "betas": [0.9, 0.999]}, "weight_decay": 0.01})
     assert_close(named.weights, run(**WINE, train={"optimizer": "adamw"}).weights)
