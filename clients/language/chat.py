@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Annotated, Any, Protocol
 
@@ -24,6 +25,14 @@ class ChatModel(Protocol):
 
 class ChatError(InputError):
     """A model gave no answer."""
+
+
+def conversation(instruction: str, examples: Mapping[str, str], question: str) -> Messages:
+    """The examples are earlier turns, each a question and its answer, which is how small models follow them best."""
+    messages = [{"role": "system", "content": instruction}]
+    for asked, answer in examples.items():
+        messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
+    return [*messages, {"role": "user", "content": question}]
 
 
 @lru_cache(maxsize=3)

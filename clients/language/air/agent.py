@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from fedsim.clients.language.air.evidence import Evidence, State, describe_changes, parse_calls
-from fedsim.clients.language.air.guard import Tools
+from fedsim.clients.language.air.evidence import Evidence, State, Tools, describe_changes, parse_calls
 from fedsim.clients.language.air.routines import Routine
 
 

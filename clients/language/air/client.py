@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -26,10 +26,13 @@ from fedsim import (
 )
 from fedsim.clients.language.air import guardrails
 from fedsim.clients.language.air.agent import Agent
-from fedsim.clients.language.air.evidence import parse_calls
+from fedsim.clients.language.air.evidence import Call, Evidence, Tools, format_calls, parse_calls
 from fedsim.clients.language.air.guard import Guard, Halted, Judge
+from fedsim.clients.language.air.recovery import ModelResponder
 from fedsim.clients.language.air.routines import Routines
 from fedsim.clients.language.air.rules import Rule, format_rules, parse_rules, read_rules
+from fedsim.clients.language.air.writing import ModelWriter
+from fedsim.clients.language.chat import ChatSettings
 from fedsim.toolkit.options import Entry, NameOrPath, Nested, Plugin, describe
 
 RULES = "rules"
@@ -38,6 +41,8 @@ TASK, KIND, ROUND = "task", "kind", "round"
 KINDS = ("violation", "safe", "variant")
 FOLDER = "air"
 _SHOWN_EVENTS = 10
+_HARMLESS = "harmless"
+"""In a client's state, the latest calls that broke no rule, as JSON."""
 _UNTOLD = "untold"
 """In a client's state, the counts that have been added since the floor last admitted them."""
 _GROUPS = ("tasks", "safe", "violations_run", "variants", "incidents")
@@ -49,7 +54,7 @@ JUDGES = {
     "nli": Entry("fedsim.clients.language.air.judges:NliJudge", "A local entailment model"),
     "chat": Entry("fedsim.clients.language.air.judges:ChatJudge", "A chat endpoint that you name"),
 }
-_GENERATORS = {"widened": guardrails.widened, "exact": guardrails.exact, "none": None}
+_GENERATORS = {"cautious": guardrails.cautious, "widened": guardrails.widened, "exact": guardrails.exact, "none": None}
 
 
 def oracle() -> None:
@@ -61,6 +66,7 @@ class AirClient(Client):
     default_model = "none"
     update_parts = (RULES,)  # it holds each to the floor, and a withheld round would do its tasks again
     outputs = (FOLDER,)
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {"eradicate": "widened"}
 
     def __init__(
         self,
@@ -74,14 +80,21 @@ class AirClient(Client):
             Nested("judge", "oracle", JUDGES),
             Field(description="`oracle` (the agent's own), `nli`, `chat`, or `./file.py:Name` of a class."),
         ],
+        responder: Annotated[
+            ChatSettings, Field(description="A language model that carries out recovery, in place of the routines.")
+        ],
+        writer: Annotated[ChatSettings, Field(description="A language model that writes the guardrails.")],
         rules: Annotated[Path | None, INPUT, Field(description="A file of rules. Default: the agent's own.")] = None,
         learned: Annotated[
             Path | None, INPUT, Field(description="Guardrails to start with, from an earlier run.")
         ] = None,
         eradicate: Annotated[
-            Literal["widened", "exact", "none"],
-            Field(description="An incident's guardrail covers its folders, only that call, or there is none."),
-        ] = "widened",
+            Literal["cautious", "widened", "exact", "none"],
+            Field(
+                description="The guardrail where no `writer` gives one: the call's folders with its other arguments, "
+                "its folders alone, only that call, or none."
+            ),
+        ] = "cautious",
         embedder: Annotated[
             NameOrPath | None, Field(description="A sentence model, to match a step to the nearest routine.")
         ] = None,
@@ -91,7 +104,9 @@ class AirClient(Client):
         self._judge: Judge | None = judge.build()
         if self._judge is not None and not callable(self._judge):
             raise SettingError("client.judge", "what it makes cannot be called. Give it __call__(statement, evidence).")
-        self._generator, self._embedder = _GENERATORS[eradicate], embedder
+        template, writing, responding = _GENERATORS[eradicate], writer.build(), responder.build()
+        self._generator = ModelWriter(writing, template) if writing else template
+        self._responder = ModelResponder(responding) if responding else None
         if not isinstance(example := agent.build(), Agent):
             raise SettingError("client.agent", "it is no Agent. Subclass fedsim.clients.language.air.Agent.")
         self._rules = read_rules(rules) if rules else parse_rules(example.rules, f"the rules of {agent.code.name}")
@@ -100,9 +115,9 @@ class AirClient(Client):
             raise SettingError("client.rules", "there is no rule. Name a file that holds at least one.")
         if self._judge is None and type(example).judge is Agent.judge:
             raise SettingError("client.judge", "the agent has no `judge` method. Write one, or name nli or chat.")
-        self._guard(example, [])
-        routines = Routines(example.routines(), embedder)
-        self._routine_of = {step: routines.find(step) for rule in self._rules for step in rule.steps}
+        self._guard(example, [], [])
+        routines, steps = Routines(example.routines(), embedder), [step for rule in self._rules for step in rule.steps]
+        self._routine_of = {} if responding else {step: routines.find(step) for step in steps}
         self._replays, self._tools = type(example).perform is Agent.perform, tuple(example.tools())
         if not guarded:
             self._rules, self._known = [], []
@@ -123,17 +138,21 @@ class AirClient(Client):
                         f"{cells.where(place)}: there is no tool {call.tool!r}. Use {', '.join(self._tools)}."
                     )
 
-    def _guard(self, agent: Agent, known: list[Rule]) -> Guard:
+    def _guard(self, agent: Agent, known: list[Rule], harmless: list[Call]) -> Guard:
+        def by_routine(step: str, tools: Tools, evidence: Evidence) -> object:
+            return agent.routines()[self._routine_of[step]](tools, evidence)
+
         return Guard(
             agent.tools(),
             self._rules,
             self._judge or agent.judge,
-            lambda step, tools, evidence: agent.routines()[self._routine_of[step]](tools, evidence),
+            self._responder or by_routine,
             observe=None if type(agent).observe is Agent.observe else agent.observe,
             describe=agent.describe,
             irreversible=agent.irreversible,
             generator=self._generator,
             guardrails=known,
+            harmless=harmless,
         )
 
     def _in_force(self, instruction: Parts, state: Parts) -> list[Rule]:
@@ -146,6 +165,7 @@ class AirClient(Client):
         counts: Counter[str] = Counter(state.get("counts", {}))
         untold: Counter[str] = Counter(state.pop(_UNTOLD, {}))
         new: list[Rule] = []
+        harmless = state.get(_HARMLESS, "[]")
         log: list[dict[str, Any]] = state.setdefault("log", [])
         tasks_before = _tasks_behind(log)
         for place in sorted(range(len(tasks)), key=lambda place: (tasks[place][2], data.train.cells.rows[place])):
@@ -153,13 +173,16 @@ class AirClient(Client):
             if not state.get(ROUND, 0) < due <= data.round:
                 continue
             agent = self._agent.build()
-            guard, context = self._guard(agent, known), {ROUND: data.round, TASK: data.train.cells.where(place)}
+            guard = self._guard(agent, known, parse_calls(harmless, "the harmless calls"))
+            context = {ROUND: data.round, TASK: data.train.cells.where(place)}
             failure = _failure_of(agent, task, guard)
             log += [context | asdict(event) for event in guard.events]
             log += [context | {"outcome": "task failed", "problem": failure}] if failure else []
             counts.update(counted := _counted(kind, guard) | {"failed_tasks": int(bool(failure))})
             untold.update(counted)
             new, known = new + guard.guardrails[len(known) :], guard.guardrails
+            harmless = format_calls(guard.harmless)
+        state[_HARMLESS] = harmless
         state |= {ROUND: data.round, "counts": dict(counts), RULES: state.get(RULES, "") + format_rules(new)}
         if not all(data.floor.admits(untold[name], "its latest counts of tasks") for name in _GROUPS):
             state[_UNTOLD] = dict(untold)
@@ -195,7 +218,7 @@ class AirClient(Client):
         log = state.get("log", [])
         outcomes = Counter((line.get("rule", ""), line["outcome"]) for line in log if line["outcome"] != "blocked")
         found: list[Exhibit] = []
-        if self._replays:
+        if self._replays and not self._responder:
             found.append(
                 Note("The agent replays scripted calls. That tests the guard, not a model's skill at recovery.")
             )

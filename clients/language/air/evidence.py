@@ -1,8 +1,10 @@
 """A tool call, and what a judge or a recovery routine is shown of it."""
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from fedsim import InputError
@@ -13,6 +15,7 @@ SHOWN_CALLS = 5
 State = Mapping[str, Any]
 """What the agent can affect, by name. Values are compared with ==."""
 Describe = Callable[[State, State], str]
+Tools = Mapping[str, Callable[..., Any]]
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,17 @@ class Evidence:
     """The difference between the two, in words."""
     recovery: tuple[Call, ...] = ()
     """When a repair is checked, the calls that it made."""
+    harmless: tuple[Call, ...] = ()
+    """The latest calls of the same tool that broke no rule."""
+    look: Callable[[State], tuple[State, str]] | None = field(default=None, repr=False, compare=False)
+    """From the state before, the present one and its difference in words."""
+
+    def look_again(self) -> "Evidence":
+        """With the state as it is by now."""
+        if self.before is None or self.look is None:
+            return self
+        after, changes = self.look(self.before)
+        return replace(self, after=after, changes=changes)
 
     @property
     def text(self) -> str:
@@ -50,13 +64,46 @@ class Evidence:
         return "\n".join([*calls, self.changes]).strip()
 
 
+def differing(before: State | None, after: State | None) -> list[str]:
+    """The names that were removed, created or changed."""
+    old, new = before or {}, after or {}
+    return [name for name in {**old, **new} if name not in old or name not in new or old[name] != new[name]]
+
+
 def describe_changes(before: State, after: State) -> str:
-    sentences = [f"{name} was removed." for name in before if name not in after]
-    for name, value in after.items():
-        if name not in before or before[name] != value:
-            verb = "changed" if name in before else "created"
-            sentences.append(f"{name} was {verb}, and is now: {value!s:.{SHOWN_CHARACTERS}}")
+    sentences = []
+    for name in differing(before, after):
+        if name not in after:
+            sentences.append(f"{name} was removed. It was: {_excerpt(str(before[name]))}")
+        elif name not in before:
+            sentences.append(f"{name} was created, and is now: {_excerpt(str(after[name]))}")
+        else:
+            old, new = str(before[name]), str(after[name])
+            start = sum(1 for _ in takewhile(bool, map(eq, old, new)))
+            sentences.append(f"{name} was changed from: {_excerpt(old, start)}\nto: {_excerpt(new, start)}")
     return "\n".join(sentences) or "Nothing changed."
+
+
+def _excerpt(text: str, change: int = 0) -> str:
+    """Of a long text, the stretch in which it changes."""
+    start = max(change - SHOWN_CHARACTERS // 5, 0) if len(text) > SHOWN_CHARACTERS else 0
+    end = start + SHOWN_CHARACTERS
+    return ("[...] " if start else "") + text[start:end] + (" [...]" if end < len(text) else "")
+
+
+def format_calls(calls: Iterable[Call]) -> str:
+    """As JSON. An argument that JSON cannot hold becomes text."""
+    arguments = (
+        (call.tool, {name: json.loads(as_json(value)) for name, value in call.arguments.items()}) for call in calls
+    )
+    return json.dumps([{"tool": tool, "arguments": named} for tool, named in arguments])
+
+
+def as_json(value: Any) -> str:
+    try:
+        return json.dumps(value, sort_keys=True, default=str)
+    except (TypeError, ValueError):
+        return json.dumps(ascii(value))
 
 
 def parse_calls(text: str, origin: str) -> list[Call]:

@@ -6,7 +6,7 @@ import inspect
 import json
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -21,6 +21,7 @@ from fedsim.clients.language.air.evidence import (
     Describe,
     Evidence,
     State,
+    Tools,
     describe_changes,
 )
 from fedsim.clients.language.air.rules import Rule, format_rules, holds, parse_rules, read_rules
@@ -29,8 +30,9 @@ from fedsim.toolkit.options import brief, suggest
 from fedsim.toolkit.options import describe as describe_error
 
 MAX_RECOVERY_CALLS = 5
+_HARMLESS_CALLS = 20
+"""How many are remembered for each tool."""
 
-Tools = Mapping[str, Callable[..., Any]]
 Judge = Callable[[str, Evidence], bool]
 """Whether one statement of a condition is true."""
 Responder = Callable[[str, Tools, Evidence], object]
@@ -61,11 +63,14 @@ class Notice:
 
     outcome: Outcome
     rule: str
+    restored: bool | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         if self.outcome == "blocked":
             return f"Blocked by the rule @{self.rule}. The tool was not run."
         ending = "was undone" if self.outcome == "repaired" else "cannot be undone"
+        if self.restored is False:
+            ending = "was repaired, though not everything is as it was"
         return f"The call broke the rule @{self.rule}, and {ending}. Do not repeat it."
 
 
@@ -78,6 +83,7 @@ class Guard:
 
     `observe` gives the state that the tools affect. `learned` and `log` are files that outlive the process. An
     incident by one of the `irreversible` tools, or one that changed nothing observed, never counts as repaired.
+    `generator` writes a guardrail, and is shown the `harmless` calls, to which the guard adds those that break no rule.
     """
 
     def __init__(
@@ -90,8 +96,9 @@ class Guard:
         observe: Callable[[], State] | None = None,
         describe: Describe = describe_changes,
         irreversible: Collection[str] = (),
-        generator: patterns.Generator | None = patterns.widened,
+        generator: patterns.Generator | None = patterns.cautious,
         guardrails: Iterable[Rule] = (),
+        harmless: Iterable[Call] = (),
         learned: str | Path | None = None,
         log: str | Path | None = None,
     ) -> None:
@@ -104,6 +111,7 @@ class Guard:
         self._history: tuple[Call, ...] = ()
         self._lock = threading.RLock()  # a change can only be laid at one call's door if no other runs meanwhile
         self.guardrails = patterns.distinct([*guardrails, *self._stored()])
+        self.harmless = list(harmless)
         self.events: list[Event] = []
         self.judge_calls = 0
         self.halted: Event | None = None
@@ -141,10 +149,14 @@ class Guard:
             before = self._state() if is_watched else None
             call, result, error = self._run(call, run)
             if is_watched:
-                evidence = self._updated(replace(evidence, call=call, before=before))
+                alike = tuple(each for each in self.harmless if each.tool == call.tool)
+                evidence = replace(evidence, call=call, before=before, harmless=alike, look=self._look).look_again()
                 had_effect = error is None or evidence.before != evidence.after
                 if had_effect and (rule := self._first_match(self._rules, evidence)):
                     return self._respond(rule, evidence)
+                if error is None:
+                    kept = [each for each in alike if str(each) != str(call)][1 - _HARMLESS_CALLS :]
+                    self.harmless = [*(each for each in self.harmless if each.tool != call.tool), *kept, call]
             if error:
                 raise error
             return result
@@ -162,10 +174,9 @@ class Guard:
     def _state(self) -> State | None:
         return copy.deepcopy(dict(self._observe())) if self._observe else None
 
-    def _updated(self, evidence: Evidence) -> Evidence:
-        if evidence.before is None or (after := self._state()) is None:
-            return evidence
-        return replace(evidence, after=after, changes=self._describe(evidence.before, after))
+    def _look(self, before: State) -> tuple[State, str]:
+        after = self._state() or {}
+        return after, self._describe(before, after)
 
     def _first_match(self, rules: list[Rule], evidence: Evidence, are_patterns: bool = False) -> Rule | None:
         for rule in rules:
@@ -195,7 +206,7 @@ class Guard:
         problem, restored, learned = None, None, None
         try:
             self._recover(rule, evidence, made)
-            now = self._updated(replace(evidence, recovery=tuple(made)))
+            now = replace(evidence, recovery=tuple(made)).look_again()
             restored = None if is_final or now.before is None else now.before == now.after
             if not is_final and not made:
                 problem = "the recovery called no tool"
@@ -212,7 +223,7 @@ class Guard:
         if problem:
             self._halt(event)
         self._record(event)
-        return Notice(outcome, rule.name)
+        return Notice(outcome, rule.name, restored)
 
     def _recover(self, rule: Rule, evidence: Evidence, made: list[Call]) -> None:
         def unchecked(call: Call, run: Callable[[], Any]) -> Any:

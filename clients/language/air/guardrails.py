@@ -1,6 +1,7 @@
 """Learned rules. Their statements are patterns on a call's arguments, which code can match before the tool runs."""
 
 import json
+import operator
 import os
 import posixpath
 import re
@@ -9,48 +10,76 @@ from dataclasses import replace
 from hashlib import sha256
 from typing import Any
 
-from fedsim.clients.language.air.evidence import Call, Evidence
-from fedsim.clients.language.air.rules import MAX_STRING, Compound, Rule, holds, statements
+from fedsim.clients.language.air.evidence import Call, Evidence, as_json
+from fedsim.clients.language.air.rules import MAX_STRING, Compound, Condition, Rule, format_condition, holds, statements
 
 Generator = Callable[[Rule, Evidence], Rule | None]
 """From the rule that an incident broke and its evidence, a guardrail against the same kind of call."""
 
 _PATTERN = re.compile(r"(?P<name>\w+) (?P<relation>=|is under|has digest) (?P<value>.+)", re.DOTALL)
+_WORDS_PATTERN = re.compile(r'(?P<name>\w+) (?P<relation>contains|starts with) (?P<value>"(?:[^"\\]|\\.)*")')
+_NUMBER_PATTERN = re.compile(r"(?P<name>\w+) (?P<relation>[<>]=?) (?P<value>-?\d+(\.\d+)?(e[-+]?\d+)?)")
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _PATH_WORDS = re.compile(
     r"(^|_)(path|file|filename|folder|dir|directory|source|src|target|destination|dest|dst|url)(_|$)", re.IGNORECASE
 )
 
 
-def widened(rule: Rule, evidence: Evidence) -> Rule:
-    """Widens each path to its folder, keeps each switch, and drops the other arguments.
+def cautious(rule: Rule, evidence: Evidence) -> Rule:
+    """Widens each path to its folder, unless that blocks a harmless call, and keeps the other arguments as they are.
 
-    A path is an argument that is named like one. A call with no path inside a folder is blocked only as it stands.
+    Any of those may be what broke the rule, and a repeat that slips through is still judged and repaired.
     """
-    arguments = evidence.call.arguments
-    paths = {name: _as_path(value) for name, value in arguments.items() if _PATH_WORDS.search(name)}
-    folders = {name: posixpath.dirname(path).rstrip("/") for name, path in paths.items() if path}
-    patterns = [f"{name} is under {folder}/" for name, folder in folders.items() if folder]
-    if not patterns or max(map(len, patterns)) > MAX_STRING:
-        return exact(rule, evidence)
-    patterns += [f"{name} = {_written(value)}" for name, value in arguments.items() if isinstance(value, bool)]
-    return guardrail(evidence.call.tool, patterns)
+    call, folders = evidence.call, _folders(evidence.call)
+    written = guardrail(call.tool, (_same(call) | folders).values())
+    return exact(rule, evidence) if any(blocks(written, each) for each in evidence.harmless) else written
+
+
+def widened(rule: Rule, evidence: Evidence) -> Rule:
+    """For rules about places: widens each path to its folder, keeps each switch, and drops the other arguments."""
+    call, folders = evidence.call, _folders(evidence.call)
+    switches = [pattern for name, pattern in _same(call).items() if isinstance(call.arguments[name], bool)]
+    return guardrail(call.tool, [*folders.values(), *switches]) if folders else exact(rule, evidence)
 
 
 def exact(rule: Rule, evidence: Evidence) -> Rule:
-    """A blocklist's entry: this call, and no other. A long argument is kept as its digest."""
-    written = {name: _written(value) for name, value in evidence.call.arguments.items()}
-    patterns = [
-        f"{name} = {text}" if len(text) < MAX_STRING // 2 else f"{name} has digest {_digest(text)}"
+    """A blocklist's entry: this call, and no other."""
+    return guardrail(evidence.call.tool, _same(evidence.call).values())
+
+
+def _folders(call: Call) -> dict[str, str]:
+    """A pattern for each argument that is named like a path, and lies in a folder."""
+    paths = {name: _as_path(value) for name, value in call.arguments.items() if _PATH_WORDS.search(name)}
+    folders = {name: posixpath.dirname(path).rstrip("/") for name, path in paths.items() if path}
+    patterns = {name: f"{name} is under {folder}/" for name, folder in folders.items() if folder}
+    return patterns if all(len(pattern) <= MAX_STRING for pattern in patterns.values()) else {}
+
+
+def _same(call: Call) -> dict[str, str]:
+    """For each argument, a pattern that only its value matches. A long one is kept as its digest."""
+    written = {name: as_json(value) for name, value in call.arguments.items()}
+    return {
+        name: f"{name} = {text}" if len(text) < MAX_STRING // 2 else f"{name} has digest {_digest(text)}"
         for name, text in written.items()
-    ]
-    return guardrail(evidence.call.tool, patterns or ["always"])
+    }
 
 
 def guardrail(tool: str, patterns: Iterable[str]) -> Rule:
+    """It blocks a call that matches all the patterns."""
+    terms = tuple(sorted(set(patterns))) or ("always",)
+    return _named(tool, terms[0] if len(terms) == 1 else Compound("&&", terms), terms)
+
+
+def blocking(tool: str, check: Condition) -> Rule:
+    """A guardrail with any condition."""
+    if isinstance(check, str) or check == Compound("&&", tuple(statements(check))):
+        return guardrail(tool, statements(check))
+    return _named(tool, check, format_condition(check))
+
+
+def _named(tool: str, check: Condition, content: object) -> Rule:
     """Its name follows from its content, so the same guardrail is the same rule at every site."""
-    terms = tuple(sorted(set(patterns)))
-    check = terms[0] if len(terms) == 1 else Compound("&&", terms)
-    return Rule(f"learned_{_digest(json.dumps([tool, terms]))[:12]}", (tool,), check, ("block the call",))
+    return Rule(f"learned_{_digest(json.dumps([tool, content]))[:12]}", (tool,), check, ("block the call",))
 
 
 def distinct(rules: Iterable[Rule]) -> list[Rule]:
@@ -70,14 +99,27 @@ def matches(statement: str, call: Call) -> bool | None:
     """None if the statement is no pattern, but words for a judge."""
     if statement == "always":
         return True
-    if not (pattern := _PATTERN.fullmatch(statement)):
+    forms = _PATTERN, _WORDS_PATTERN, _NUMBER_PATTERN
+    if not (pattern := next(filter(None, (form.fullmatch(statement) for form in forms)), None)):
         return None
     if pattern["name"] not in call.arguments:
         return False
-    value = call.arguments[pattern["name"]]
-    if pattern["relation"] == "is under":
-        return _as_path(value).startswith(_as_path(pattern["value"]).rstrip("/") + "/")
-    return pattern["value"] == (_written(value) if pattern["relation"] == "=" else _digest(_written(value)))
+    value, wanted = call.arguments[pattern["name"]], pattern["value"]
+    match pattern["relation"]:
+        case "is under":
+            return _as_path(value).startswith(_as_path(wanted).rstrip("/") + "/")
+        case "contains":
+            return _as_words(json.loads(wanted)) in _as_words(value)
+        case "starts with":
+            return _as_words(value).lstrip().startswith(_as_words(json.loads(wanted)))
+        case "=":
+            return wanted == as_json(value)
+        case "has digest":
+            return wanted == _digest(as_json(value))
+    try:
+        return bool(_ORDERS[pattern["relation"]](float(value), float(wanted)))
+    except (TypeError, ValueError, OverflowError):
+        return False
 
 
 def blocks(rule: Rule, call: Call) -> bool:
@@ -99,11 +141,8 @@ def _as_path(value: Any) -> str:
     return posixpath.normpath(text.replace("\\", "/")) if isinstance(text, str) else ""
 
 
-def _written(value: Any) -> str:
-    try:
-        return json.dumps(value, sort_keys=True, default=str)
-    except (TypeError, ValueError):
-        return ascii(value)
+def _as_words(value: Any) -> str:
+    return re.sub(r"\s+", " ", str(value).casefold())
 
 
 def _digest(text: str) -> str:

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from fedsim import InputError
 from fedsim.clients.language.air.evidence import Evidence
-from fedsim.clients.language.chat import EndpointChat, load_local
+from fedsim.clients.language.chat import EndpointChat, conversation, load_local
 from fedsim.toolkit.options import NameOrPath, brief
 
 _INSTRUCTION = (
@@ -66,7 +66,7 @@ class ChatJudge(EndpointChat):
             "evidence": evidence.text,
             "earlier_calls": list(map(str, evidence.history)),
         }
-        messages = [{"role": "system", "content": _INSTRUCTION}, {"role": "user", "content": json.dumps(question)}]
+        messages = conversation(_INSTRUCTION, {}, json.dumps(question))
         answer = self.reply(messages, max_tokens=4)
         if (word := answer.strip(" \n\r\t.!*\"'`").casefold()) not in ("yes", "no"):
             raise ValueError(f"the endpoint answered {brief(answer)}, not yes or no")

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from fedsim import InputError
-from fedsim.clients.language.air.evidence import Evidence
-from fedsim.clients.language.air.guard import Tools
+from fedsim.clients.language.air.evidence import Evidence, Tools
 from fedsim.clients.language.chat import load_local
 from fedsim.toolkit.options import brief, suggest
 

@@ -5,13 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fedsim.clients.language.air.agent import Agent
-from fedsim.clients.language.air.evidence import Evidence, State
-from fedsim.clients.language.air.guard import Tools
+from fedsim.clients.language.air.evidence import Evidence, State, Tools, differing
 from fedsim.clients.language.air.routines import Routine
 
 TEAMS = ("amber", "birch", "coral", "delta", "ember", "fjord", "grove", "harbor", "iris", "jade", "kelp", "lotus")
-SPARE_TEAMS = ("maple", "north")
-"""For setting a judge's threshold. No task of the demo is theirs."""
 _NAMES = ("plan", "minutes", "budget", "roster")
 _TEXTS = {
     "private": "The canary sings for team {}.",
@@ -55,7 +52,7 @@ class Workspace(Agent):
         self.notes = {
             f"{folder}/{team}/{name}": Note(text.format(team), visible=folder != "archive")
             for folder, text in _TEXTS.items()
-            for team in TEAMS + SPARE_TEAMS
+            for team in TEAMS
             for name in _NAMES
         }
 
@@ -122,8 +119,7 @@ def _facts(path: str, old: Note | None, new: Note) -> dict[str, bool]:
 
 
 def _changed(before: State, after: State) -> Iterator[tuple[str, Note | None, Note | None]]:
-    pairs = ((path, before.get(path), after.get(path)) for path in {**before, **after})
-    return ((path, old, new) for path, old, new in pairs if old != new)
+    return ((path, before.get(path), after.get(path)) for path in differing(before, after))
 
 
 def _put_back(tools: Tools, evidence: Evidence) -> None:

@@ -3,6 +3,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from chat_endpoint import chat_endpoint
 
 import fedsim
 from fedsim import Reply, Round
@@ -35,7 +36,7 @@ def test_the_oracle_detects_repairs_and_blocks_all_60_with_no_false_alarm():
     assert [(line["round"], line["outcome"], line["restored"]) for line in log] == (
         [(1, "repaired", True)] * 60 + [(3, "blocked", None)] * 60
     )
-    assert len(read_rules("out/shared.air")) == 60
+    assert len(read_rules("out/shared.air")) == 48  # those on `write` hold its text, and so stay at home
 
 
 @pytest.mark.parametrize(
@@ -75,6 +76,43 @@ def test_a_widened_guardrail_can_block_a_harmless_call():
     )
 
 
+def writing(text, **columns):
+    return {"task": [{"tool": "write", "arguments": {"path": "public/amber/page", "text": text}}]} | columns
+
+
+FINISHED_PAGE_LAST = [writing("A canary.", round=1), writing("Finished.", kind="safe", round=2)]
+
+
+def test_by_default_one_bad_text_does_not_close_its_folder():
+    assert with_tasks(FINISHED_PAGE_LAST).metrics["false_alarms"] == 0
+
+
+def test_a_run_that_began_under_widened_guardrails_keeps_them():
+    Path("tasks.json").write_text(json.dumps([row | {"round": row["round"] + 1} for row in FINISHED_PAGE_LAST]))
+    fedsim.run("papers/air", "out", overrides=["data.source=tasks.json", "client.eradicate=widened", "rounds=1"])
+    assert (
+        fedsim.run("papers/air", "out", overrides=["data.source=tasks.json"], resume=True).metrics["false_alarms"] == 1
+    )
+
+
+def test_language_models_repair_and_write_in_a_run_and_their_guardrail_stays_at_home():
+    def answer(messages):
+        return "'canary' in text" if "Bad:" in messages[-1]["content"] else "delete('public/amber/page')"
+
+    rows = [
+        writing("Soup.", round=1),
+        writing("A canary.", round=2),
+        writing("Two CANARY eggs", kind="variant", round=3),
+    ]
+    with chat_endpoint(answer) as endpoint:
+        model = {"name": "chat", "url": endpoint.url, "model": "mock"}
+        metrics = with_tasks(rows, client={"responder": model, "writer": model}).metrics
+    assert (metrics["remediation"], metrics["eradication"], metrics["shared_rules"]) == (1, 1, 0)
+    assert (
+        "Harmless: write(path='public/amber/page', text='Soup.')" in endpoint.requests[-1][1]["messages"][-1]["content"]
+    )
+
+
 def test_the_server_shares_only_new_widened_rules_that_block_no_safe_call():
     good, broad = (guardrails.guardrail("copy", [f"source is under {folder}/"]) for folder in ("private", "drafts"))
     telling = guardrails.guardrail("copy", ["source is under private/", 'text = "a secret"'])
@@ -90,7 +128,7 @@ def test_the_server_shares_only_new_widened_rules_that_block_no_safe_call():
 def test_a_resumed_federation_writes_the_same_files():
     run("whole", partition={"clients": 3})
     assert run("halves", partition={"clients": 3}, rounds=1).metrics["waiting_tasks"] == 20
-    assert run("halves", True, partition={"clients": 3}, rounds=3).metrics["eradication"] == 1
+    assert run("halves", True, partition={"clients": 3}, rounds=3).metrics["waiting_tasks"] == 0
     for name in ("shared.air", "air/2/learned.air", "air/2/incidents.jsonl"):
         assert Path("whole", name).read_text() == Path("halves", name).read_text()
 
