@@ -16,6 +16,7 @@ import fedsim
 from fedsim.clients.multimodal.gcpa import encode
 from fedsim.clients.multimodal.gcpa.demo import views
 from fedsim.common.randomness import stream
+from fedsim.comparison.intervals import mean_and_margin
 from fedsim.data.readers.arrays import read_idx
 from fedsim.data.sheet import Reading
 
@@ -81,7 +82,10 @@ def main(folder, *names):
         runs = pd.read_csv(out / "compare.csv")
         print(f"\n{name}, {time.process_time() - started:.0f} CPU seconds")
         print(runs.groupby("arm", sort=False)[[figure for figure in FIGURES if figure in runs]].mean().round(3))
-        print(runs.pivot_table("rank1", "arm", "seed", sort=False).round(3), flush=True)
+        print((by_seed := runs.pivot_table("rank1", "arm", "seed", sort=False)).round(3))
+        for baseline in ("gpa", "gcca"):
+            gain, margin = mean_and_margin(by_seed.loc["gcpa"] - by_seed.loc[baseline])
+            print(f"GCPA less {baseline}: {gain:.3f} ± {margin:.3f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedsim.clients.optimization.inverse import Learner, Subsets, mistake_bound
 from fedsim.clients.optimization.inverse.demos import choices, worst_case
+from fedsim.comparison.intervals import mean_and_margin
 
 LEARNERS = {
     "centroid": {},
@@ -41,10 +42,11 @@ def main() -> None:
             runs = [replay(choices(corruptions=false, within=within, run_seed=seed), **options) for seed in range(5)]
             mistakes, cycles = [int((regrets > 0).sum()) for regrets, _ in runs], [each.cycles for _, each in runs]
             regret = np.mean([regrets.sum() for regrets, _ in runs])
+            counted = "{} ({:.1f} ± {:.1f})".format(mistakes, *mean_and_margin(mistakes))
             last = max(np.flatnonzero(regrets)[-1] + 1 for regrets, _ in runs)
             bound = mistake_bound(10, options.get("rule", "centroid"), false) if "on_cycle" not in options else ""
             print(
-                f"| {false} of {within} | {name} | {mistakes} | {regret:.1f} | {cycles} | {last} | {bound} |",
+                f"| {false} of {within} | {name} | {counted} | {regret:.1f} | {cycles} | {last} | {bound} |",
                 flush=True,
             )
 
