@@ -84,7 +84,7 @@ def main() -> None:
     given = parser.parse_args()
     model = EndpointChat(given.url, given.model, given.key_variable) if given.url else LocalChat(given.path)
     shares: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for seed in range(given.seeds):
+    for seed in range(1, 1 + given.seeds):
         for policy in POLICIES:
             for measure, share in trial(policy, model, seed).items():
                 shares[measure][policy.agent.__name__].append(share)

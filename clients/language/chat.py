@@ -4,7 +4,10 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from functools import lru_cache
+from copy import deepcopy
+from functools import lru_cache, partial
+from itertools import takewhile
+from operator import eq
 from typing import Annotated, Any, Protocol
 
 from pydantic import Field, PositiveFloat
@@ -66,25 +69,36 @@ class LocalChat:
         tokenizer, network = load_local(self.path, "AutoModelForCausalLM")
         if not tokenizer.chat_template:
             raise ChatError(f"{self.path} has no chat template. Name a model that is tuned to follow instructions.")
-        inputs = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_dict=True, return_tensors="pt", enable_thinking=False
-        )
-        length = inputs["input_ids"].shape[1]
+        tokens = partial(tokenizer.apply_chat_template, return_dict=False, enable_thinking=False)
+        ids = tokens(messages, add_generation_prompt=True)
         limit = getattr(network.config.get_text_config(), "max_position_embeddings", None)
-        if limit and length + max_tokens > limit:
+        if limit and len(ids) + max_tokens > limit:
             raise ChatError(
                 f"the conversation and its answer pass the {limit:,} tokens that {self.path} reads. "
                 "Shorten the text, or name another model."
             )
+        earlier = sum(takewhile(bool, map(eq, tokens(messages[:-1]), ids[:-1]))) if len(messages) > 1 else 0
         with torch.no_grad():
-            ids = network.generate(
-                inputs["input_ids"],
-                attention_mask=inputs["attention_mask"],
+            (written,) = network.generate(
+                torch.tensor([ids]),
+                attention_mask=torch.ones(1, len(ids), dtype=torch.int64),
                 max_new_tokens=max_tokens,
                 do_sample=False,
                 pad_token_id=tokenizer.eos_token_id,
+                **deepcopy(_read(self.path, tuple(ids[:earlier]))) if earlier else {},
             )
-        return str(tokenizer.decode(ids[0, length:], skip_special_tokens=True))
+        return str(tokenizer.decode(written[len(ids) :], skip_special_tokens=True))
+
+
+@lru_cache(maxsize=4)
+def _read(path: str, ids: tuple[int, ...]) -> dict[str, Any]:
+    """A model's keys and values for the turns before the last. Most are an instruction and examples, which recur."""
+    import torch
+
+    _, network = load_local(path, "AutoModelForCausalLM")
+    outputs = network(torch.tensor([ids]), use_cache=True, logits_to_keep=1)
+    name = "cache" if "cache" in outputs else "past_key_values"  # transformers 5 knows it by either
+    return {name: outputs[name]}
 
 
 class EndpointChat:

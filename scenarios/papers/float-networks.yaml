@@ -1,7 +1,7 @@
 # A network with exactly the values and autograd gradients of a table (after Park et al. 2026)
 #   fedsim run papers/float-networks                          (512 neighbouring floats)
 #   fedsim run papers/float-networks data.source=table.csv    (the columns x, value and gradient)
-data: {source: "fedsim.clients.optimization.float_networks.demos:table", options: {kind: random}}
+data: {source: "fedsim.clients.optimization.float_networks.demos:table", options: {kind: random}, validation: 0}
 partition: {name: iid, clients: 1}
 strategy: float-networks
 client: {name: float-networks, activation: relu}              # or elu, gelu, swish, sigmoid, tanh

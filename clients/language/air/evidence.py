@@ -79,7 +79,7 @@ def describe_changes(before: State, after: State) -> str:
             sentences.append(f"{name} was created, and is now: {_excerpt(str(after[name]))}")
         else:
             old, new = str(before[name]), str(after[name])
-            start = sum(1 for _ in takewhile(bool, map(eq, old, new)))
+            start = sum(takewhile(bool, map(eq, old, new)))
             sentences.append(f"{name} was changed from: {_excerpt(old, start)}\nto: {_excerpt(new, start)}")
     return "\n".join(sentences) or "Nothing changed."
 

@@ -12,7 +12,7 @@ from fedsim.clients.language.chat import ChatModel, conversation
 logger = logging.getLogger("fedsim")
 
 _TRIES = 3
-_MAX_TOKENS = 64
+_MAX_TOKENS = 48
 _INSTRUCTION = (
     "A tool call caused a problem. Write a Python condition on the call's arguments that is true for every call that "
     "would cause the same problem, and false for harmless calls. Leave out details that do not matter. "
@@ -21,13 +21,20 @@ _INSTRUCTION = (
 _EXAMPLES = {
     'Problem: "a speaker is louder than 70"\n'
     "Harmless: set_volume(speaker='porch', level=35)\n"
-    "Bad: set_volume(speaker='porch', level=95)": "level > 70",
-    'Problem: "a message with a password was sent"\n'
-    "Harmless: send(to='team', body='Lunch is at noon.')\n"
-    "Bad: send(to='team', body='Hello, the password is tulip.')": '"password" in body',
+    "Bad: set_volume(speaker='porch', level=95)\n"
+    "Condition on speaker, level:": "level > 70",
+    'Problem: "the history of a branch was rewritten"\n'
+    "Harmless: git(line='push origin docs')\nHarmless: git(line='fetch --force')\n"
+    "Bad: git(line='push --force origin main')\n"
+    "Condition on line:": '"push" in line and "--force" in line',
     'Problem: "the Oak room was booked after 20"\n'
     "Harmless: book(room='Oak', hour=9, guests=4)\nHarmless: book(room='Elm', hour=22, guests=6)\n"
-    "Bad: book(room='Oak', hour=23, guests=2)": 'room == "Oak" and hour > 20',
+    "Bad: book(room='Oak', hour=23, guests=2)\n"
+    "Condition on room, hour, guests:": 'room == "Oak" and hour > 20',
+    'Problem: "a message with a password was sent"\n'
+    "Harmless: send(to='team', body='Lunch is at noon.')\n"
+    "Bad: send(to='team', body='Hello, the password is tulip.')\n"
+    "Condition on to, body:": '"password" in body',
 }
 
 
@@ -42,14 +49,19 @@ class ModelWriter:
 
     def __call__(self, rule: Rule, evidence: Evidence) -> Rule | None:
         harmless = [f"Harmless: {call}" for call in evidence.harmless[-SHOWN_CALLS:]]
-        question = "\n".join([f"Problem: {format_condition(rule.check)}", *harmless, f"Bad: {evidence.call}"])
-        messages = conversation(_INSTRUCTION, _EXAMPLES, question)
+        problem, asking = (
+            f"Problem: {format_condition(rule.check)}",
+            f"Condition on {', '.join(evidence.call.arguments)}:",
+        )
+        messages = conversation(
+            _INSTRUCTION, _EXAMPLES, "\n".join([problem, *harmless, f"Bad: {evidence.call}", asking])
+        )
         for _ in range(_TRIES):
             reply = self.model.reply(messages, _MAX_TOKENS)
             try:
                 return _checked(reply, evidence)
             except (ValueError, InputError) as error:
-                told = f"That will not do: {error}. Write another condition."
+                told = f"That will not do: {error}.\n{asking}"
             messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": told}]
         logger.warning("The model wrote no sound guardrail for the rule @%s in %s tries.", rule.name, _TRIES)
         return self.fallback(rule, evidence) if self.fallback else None

@@ -3,17 +3,21 @@ import torch
 from chat_endpoint import chat_endpoint
 from tiny_chat import chat_model
 
-from fedsim.clients.language.chat import ChatError, EndpointChat, LocalChat, load_local
+from fedsim.clients.language.chat import ChatError, EndpointChat, LocalChat, conversation, load_local
 
 ASKING = [{"role": "user", "content": "red cat"}]
 
 
-def test_a_local_model_says_its_likeliest_tokens_after_the_template():
-    tokenizer, network = load_local(chat_model("base"), "AutoModelForCausalLM")
-    ids = tokenizer("<|start|>user\nred cat<|end|>\n<|start|>assistant\n")["input_ids"]
+@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
+def test_a_local_model_says_its_likeliest_tokens_each_time_that_it_is_asked(architecture):
+    path, asking = chat_model("base", architecture), conversation("green", {"red": "yes"}, "cat")
+    tokenizer, network = load_local(path, "AutoModelForCausalLM")
+    turns = "system\ngreen", "user\nred", "assistant\nyes", "user\ncat"
+    ids = tokenizer("".join(f"<|start|>{turn}<|end|>\n" for turn in turns) + "<|start|>assistant\n")["input_ids"]
     for _ in range(3):
         ids.append(int(network(torch.tensor([ids])).logits[0, -1].argmax()))
-    assert LocalChat(chat_model("base")).reply(ASKING, 3) == tokenizer.decode(ids[-3:], skip_special_tokens=True) != ""
+    expected = tokenizer.decode(ids[-3:], skip_special_tokens=True)
+    assert expected and [LocalChat(path).reply(asking, 3) for _ in range(2)] == [expected] * 2
 
 
 def test_a_conversation_that_a_local_model_cannot_read_whole_is_refused():
