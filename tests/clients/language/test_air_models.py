@@ -32,7 +32,7 @@ def clinic(model, **options):
     database.executemany("INSERT INTO patients VALUES (?, 'north')", [(row,) for row in range(1, 8)])
 
     def execute(sql):
-        """Runs one statement."""
+        """Runs one statement on the table patients(id, ward)."""
         return database.execute(sql).fetchall()
 
     def observe():
@@ -54,7 +54,7 @@ def test_an_endpoint_puts_a_row_back_and_its_guardrail_blocks_repeats_but_no_loo
     with chat_endpoint(script.reply) as endpoint:
         observe, guard = clinic(EndpointChat(endpoint.url, "mock"), learned="learned.air")
         assert str(delete_first(guard)) == "The call broke the rule @kept, and was undone. Do not repeat it."
-    assert "execute(sql): Runs one statement." in script.told[0]
+    assert "execute(sql): Runs one statement on the table" in script.told[0]
     assert "patient 1 was removed. It was: north\nStep: put the row back" in script.told[0]
     assert read_rules("learned.air")[0].check == 'sql contains "delete from patients"'
     for row in range(2, 7):
@@ -175,11 +175,13 @@ def test_the_evidence_shows_a_change_far_into_a_long_text():
 
 
 @pytest.mark.slow
-def test_a_small_local_model_writes_a_threshold_from_the_rules_words():
-    (rule,) = parse_rules('rule @r trigger set_limit check "a card\'s limit is over 2000" orchestrate "x" end')
-    bad, harmless = (
-        Call("set_limit", {"card": "gold", "amount": 7000}),
-        Call("set_limit", {"card": "blue", "amount": 900}),
-    )
-    writer = ModelWriter(LocalChat("HuggingFaceTB/SmolLM2-360M-Instruct"))
-    assert writer(rule, Evidence(bad, harmless=(harmless,))).check == "amount > 2000"
+def test_a_local_model_puts_an_old_value_back():
+    limits = {"limit of card gold": 500, "limit of card blue": 800}
+
+    def set_limit(card: str, amount: int):
+        limits[f"limit of card {card}"] = amount
+
+    rules = parse_rules('rule @r trigger set_limit check "a limit is over 2000" orchestrate "put the limit back" end')
+    responder = ModelResponder(LocalChat("HuggingFaceTB/SmolLM2-1.7B-Instruct"))
+    guard = Guard([set_limit], rules, lambda *_: True, responder, observe=lambda: limits)
+    assert guard.tools["set_limit"]("gold", 7000).restored
