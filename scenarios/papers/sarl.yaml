@@ -16,6 +16,7 @@ compare:
   seeds: [0, 1, 2]
   arms:
     sarl: {}
+    ddpg-shielded: {model.graph: false, model.experts: false}
     ddpg: {model.graph: false, model.experts: false, client.shield: none}
     scripted: {client.pilot: scripted, client.shield: none}
     scripted-shielded: {client.pilot: scripted}
