@@ -7,25 +7,11 @@ import numpy as np
 
 from fedsim.clients.optimization.sarl import observation as at
 from fedsim.clients.optimization.sarl.observation import NEIGHBOURS, RANGE_KM, Observation
+from fedsim.clients.optimization.sarl.rules import KM_PER_S_PER_KT, PAPER, STEP_DEGREES, STEP_FT, STEP_KT, STEP_S
 from fedsim.clients.optimization.sarl.shield import Shielding, Verdict, shield
-from fedsim.clients.optimization.sarl.traffic import (
-    CEILING_FT,
-    CRUISE_KT,
-    FASTEST_KT,
-    FLOOR_FT,
-    KM_PER_S_PER_KT,
-    LEVEL_FT,
-    SLOWEST_KT,
-    STEP_S,
-    Flags,
-    Flights,
-    Floats,
-    Integers,
-    direction,
-)
+from fedsim.clients.optimization.sarl.traffic import Flags, Flights, Floats, Integers, direction
 
-STEP_KT, STEP_DEGREES = 4.5, 5.0
-COLLISION_KM, CORRIDOR_KM, ARRIVAL_KM = 2.0, 20.0, 5.0
+CORRIDOR_KM, ARRIVAL_KM = 20.0, 5.0
 STEPS_ALLOWED, STEPS_PER_KM = 200, 2.4
 """A flight has 200 steps, or more on a route over 83 km."""
 
@@ -34,6 +20,7 @@ class Outcome(IntEnum):
     OPEN = 0
     SUCCESS = 1
     COLLISION = 2
+    """Closer than the rules allow."""
     OUT_OF_BOUNDS = 3
     UNFINISHED = 4
 
@@ -50,7 +37,7 @@ class Step(NamedTuple):
     outcome: Integers
     overruled: Flags
     separation: Floats
-    """The km to the nearest aircraft under 300 ft away in height; infinite without one."""
+    """The km to the nearest aircraft under a level away in height; infinite without one."""
     seen: Observation
     """What it sees after the step."""
 
@@ -62,6 +49,7 @@ class Airspace:
         if shielding not in ("none", "standard", "strict"):
             raise ValueError(f"the shield is 'none', 'standard' or 'strict', not {shielding!r}")
         self.shielding, self.width, self.time = shielding, flights.exists.shape[1], 0
+        self.rules, self.filed_speed = flights.rules, flights.speed.ravel()
         self.start, self.goal = flights.start.reshape(-1, 2), flights.goal.reshape(-1, 2)
         self.length = np.linalg.norm(self.goal - self.start, axis=1)
         self.course = np.arctan2(*(self.goal - self.start).T)
@@ -72,6 +60,10 @@ class Airspace:
         self.altitude, self.speed = self.assigned.copy(), flights.speed.flatten()
         self.distance = np.zeros(len(self.length))
         self.is_open = flights.exists.flatten()
+        for name, filed in {"altitude_ft": self.assigned, "speed_kt": self.filed_speed}.items():
+            low, high, _ = getattr(self.rules, name)
+            if ((filed < low) | (filed > high))[self.is_open].any():
+                raise ValueError(f"under the {self.rules.name} rules, a flight's {name} is from {low:,} to {high:,}")
         self._release()
         self.seen = self._observe(self.flying)
 
@@ -88,21 +80,24 @@ class Airspace:
         verdict = Verdict(asked, np.zeros(len(moved), bool))
         if self.shielding != "none":
             verdict = shield(self.seen, asked, self.shielding == "strict")
-        gained = self._move(moved, verdict.actions)
+        gained = self._move(moved, verdict.actions) / self.rules.scale
         self.time += 1
 
+        rules = self.rules
         others, _, distance = self._around(moved)
-        is_level = np.abs(self.altitude[others] - self.altitude[moved, None]) < LEVEL_FT
+        is_level = np.abs(self.altitude[others] - self.altitude[moved, None]) < rules.apart_ft
         separation = np.where(is_level, distance, np.inf).min(axis=1)
-        _, across = _in_frame(self.position[moved] - self.start[moved], self.forward[moved])
+        # The corridor and the reward are in the paper's km and ft, so that their terms keep their balance.
+        _, across = _in_frame((self.position[moved] - self.start[moved]) / rules.scale, self.forward[moved])
+        off_level = np.abs(self.altitude[moved] - self.assigned[moved]) * PAPER.apart_ft / rules.apart_ft
         outcome = np.where(self.time >= self.deadline[moved], Outcome.UNFINISHED, Outcome.OPEN)
         outcome[np.linalg.norm(self.goal[moved] - self.position[moved], axis=1) < ARRIVAL_KM] = Outcome.SUCCESS
         outcome[np.abs(across) > CORRIDOR_KM] = Outcome.OUT_OF_BOUNDS
-        outcome[separation < COLLISION_KM] = Outcome.COLLISION
+        outcome[separation < rules.apart_km] = Outcome.COLLISION
 
         astray = self.heading[moved] - self.course[moved] - np.arctan(-5 * across)
         reward = _PRIZES[outcome] - 5 * verdict.overruled - 0.5 * np.abs(asked).mean(axis=1)
-        reward -= np.abs(across) + 0.1 * across**2 + np.abs(self.altitude[moved] - self.assigned[moved]) / 100
+        reward -= np.abs(across) + 0.1 * across**2 + off_level / 100
         reward -= np.abs((astray + np.pi) % (2 * np.pi) - np.pi) / np.pi
         reward += np.where(gained > 0, np.minimum(gained, 5), 0.5 * gained)
 
@@ -123,10 +118,10 @@ class Airspace:
 
     def _move(self, aircraft: Integers, actions: Floats) -> Floats:
         """The km that each gained along its route."""
-        self.speed[aircraft] = (self.speed[aircraft] + STEP_KT * actions[:, 0]).clip(SLOWEST_KT, FASTEST_KT)
-        self.altitude[aircraft] = (self.altitude[aircraft] + np.rint(LEVEL_FT * actions[:, 1])).clip(
-            FLOOR_FT, CEILING_FT
-        )
+        speed = self.speed[aircraft] + STEP_KT * actions[:, 0]
+        altitude = self.altitude[aircraft] + np.rint(STEP_FT * actions[:, 1])
+        self.speed[aircraft] = self.rules.speed_kt.held(speed, self.filed_speed[aircraft])
+        self.altitude[aircraft] = self.rules.altitude_ft.held(altitude, self.assigned[aircraft])
         self.heading[aircraft] += np.radians(STEP_DEGREES) * actions[:, 2]
         covered = self.speed[aircraft] * KM_PER_S_PER_KT * STEP_S
         shift = covered[:, None] * direction(self.heading[aircraft])
@@ -141,22 +136,24 @@ class Airspace:
         is_there = self.in_air[others] & (others != aircraft[:, None])
         return others, offset, np.where(is_there, np.sqrt(offset[..., 0] ** 2 + offset[..., 1] ** 2), np.inf)
 
-    def _describe(self, aircraft: Integers, features: at.Features) -> None:
-        features[..., at.POSITION] = self.position[aircraft] / RANGE_KM
-        features[..., at.SPEED] = (self.speed[aircraft] - CRUISE_KT) / at.KT_SCALE
-        features[..., at.ALTITUDE] = (self.altitude[aircraft] - at.MIDDLE_FT) / at.FT_SCALE
+    def _describe(self, aircraft: Integers, observers: Integers, features: at.Features) -> None:
+        rules, band = self.rules, self.rules.altitude_ft
+        features[..., at.POSITION] = self.position[aircraft] / (RANGE_KM * rules.scale)
+        features[..., at.SPEED] = (self.speed[aircraft] - rules.cruise_kt) / (at.KT_SCALE * rules.scale)
+        features[..., at.ALTITUDE] = (self.altitude[aircraft] - band.middle(self.assigned[observers])) / band.reach
         features[..., at.HEADING] = direction(self.heading[aircraft])
 
     def _observe(self, aircraft: Integers) -> Observation:
-        own = np.zeros((len(aircraft), at.OWN_SIZE), np.float32)
-        self._describe(aircraft, own)
-        position, start, goal = self.position[aircraft], self.start[aircraft], self.goal[aircraft]
+        own, rules = np.zeros((len(aircraft), at.OWN_SIZE), np.float32), self.rules
+        self._describe(aircraft, aircraft, own)
+        position, start, goal = (km[aircraft] / rules.scale for km in (self.position, self.start, self.goal))
         along, across = _in_frame(position - start, self.forward[aircraft])
         bearing = np.arctan2(*(goal - position).T)
         turn = direction(bearing - self.heading[aircraft])
         ahead_and_right = np.linalg.norm(goal - position, axis=1, keepdims=True) * turn[:, ::-1]
         own[:, at.ROUTE] = np.hstack([start, goal]) / RANGE_KM
-        own[:, at.SHARE_FLOWN], own[:, at.CROSS_TRACK] = along / self.length[aircraft], across / CORRIDOR_KM
+        own[:, at.SHARE_FLOWN] = along * rules.scale / self.length[aircraft]
+        own[:, at.CROSS_TRACK] = across / CORRIDOR_KM
         own[:, at.GOAL_BEARING], own[:, at.TURN_TO_GOAL] = direction(bearing), turn
         own[:, at.OFF_LEVEL] = (self.altitude[aircraft] - self.assigned[aircraft]) / at.OFF_LEVEL_SCALE
         own[:, at.GOAL_AHEAD_AND_RIGHT] = np.copysign(
@@ -164,19 +161,21 @@ class Airspace:
         )
 
         others, offset, distance = self._around(aircraft)
+        apart_ft = np.abs(self.altitude[others] - self.altitude[aircraft, None])
+        offset, distance = offset / rules.scale, np.where(apart_ft < rules.sight_ft, distance / rules.scale, np.inf)
         nearest = np.arange(len(aircraft))[:, None], distance.argsort(axis=1, kind="stable")[:, :NEIGHBOURS]
         others, offset, count = others[nearest], offset[nearest], min(NEIGHBOURS, self.width)
         mask = np.zeros((len(aircraft), NEIGHBOURS), bool)
         mask[:, :count] = distance[nearest] <= RANGE_KM
         neighbours = np.zeros((len(aircraft), NEIGHBOURS, at.NEIGHBOUR_SIZE), np.float32)
         found = neighbours[:, :count]
-        self._describe(others, found)
-        found[..., at.SAME_LEVEL] = np.abs(self.altitude[others] - self.altitude[aircraft, None]) < LEVEL_FT
+        self._describe(others, aircraft[:, None], found)
+        found[..., at.SAME_LEVEL] = apart_ft[nearest] < rules.apart_ft
         found[..., at.PRIORITY] = np.sign(aircraft[:, None] - others)
         found[..., at.OFFSET] = (np.stack(_in_frame(offset, self.forward[aircraft, None]), -1) / 33.3).clip(-3, 3)
         found[..., at.BEARING] = direction(np.arctan2(offset[..., 0], offset[..., 1]))
         neighbours[~mask] = 0
-        return Observation(own, neighbours, mask)
+        return Observation(own, neighbours, mask, rules)
 
 
 def _in_frame(offset: Floats, forward: Floats) -> tuple[Floats, Floats]:

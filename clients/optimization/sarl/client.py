@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ from fedsim.clients.optimization.sarl.airspace import Outcome
 from fedsim.clients.optimization.sarl.flying import fly, pooled, scripted
 from fedsim.clients.optimization.sarl.learner import Learner, Learning
 from fedsim.clients.optimization.sarl.networks import Agent
+from fedsim.clients.optimization.sarl.rules import EN_ROUTE, PAPER, RULES, Rules, RulesName
 from fedsim.clients.optimization.sarl.shield import Policy, Shielding
 from fedsim.clients.optimization.sarl.timetable import Timetable, read_timetable, refuse_split_episodes
 from fedsim.clients.optimization.sarl.traffic import MOST_FLIGHTS, Flights
@@ -68,6 +69,7 @@ class Sector(Learning, Client):
     """
 
     stands_alone = True
+    earlier_defaults: ClassVar[dict[str, Any]] = {"rules": "paper"}
     pilot: Annotated[
         Any,
         Nested("pilot", "learned", PILOTS, takes=1),
@@ -86,6 +88,13 @@ class Sector(Learning, Client):
     routes: Annotated[int, Field(ge=1, le=12, description="Of the `crossing` traffic.")] = 3
     test_aircraft: Annotated[tuple[Aircraft, ...], Field(description="Other numbers to test on, at the end.")] = ()
     episodes: Annotated[int, Field(ge=1, le=1000, description="Flown side by side in a round.")] = 10
+    rules: Annotated[
+        RulesName | None,
+        Field(
+            description="`en-route` keeps 5 NM or 1,000 ft apart, at real levels and speeds. `paper` keeps 2 km or "
+            "300 ft, near 20,000 ft. Default: `en-route` for a table of flights, and `paper` for drawn traffic."
+        ),
+    ] = None
 
     as_written = AsWritten()
     outputs = (FLIGHTS,)
@@ -114,7 +123,8 @@ class Sector(Learning, Client):
             first = rows.cells.take([0])
         else:
             refuse_split_episodes(rows.cells)
-            (count, aircraft), first = read_timetable(rows.cells).flights.exists.shape, rows.cells
+            count, aircraft = read_timetable(rows.cells, self._rules(rows.cells)).flights.exists.shape
+            first = rows.cells
         if (count := max(count, self.episodes)) * aircraft**2 > _MOST_PAIRS:
             raise InputError(
                 f"{rows.cells.origin}: {count:,} episodes of up to {aircraft} aircraft are too many to fly at once. "
@@ -132,10 +142,11 @@ class Sector(Learning, Client):
         learner, rng = Learner(agent, self, self.shield), data.rng("sarl")
         if "learner" in state:
             learner.load_state_dict(state["learner"])
+        rules = self._rules(data.train.cells)
         if SEED in data.train.cells:
-            flights = self._draw(rng, self._aircraft(data.place), self.episodes)
+            flights = self._draw(rng, self._aircraft(data.place), self.episodes, rules)
         else:
-            flights = read_timetable(data.train.cells).varied(rng, self.episodes)
+            flights = read_timetable(data.train.cells, rules).varied(rng, self.episodes)
         transitions, loss = learner.learn(flights, rng)
         state.update(learner=learner.state_dict(), sent=dict(agent.state_dict()))
         return Reply({WEIGHTS: state["sent"]}, transitions, loss)
@@ -177,7 +188,12 @@ class Sector(Learning, Client):
             f"{books['scripted, shielded'].figures()['success']:.1%} for one with it.{remark}",
             conclusion=True,
         )
-        found = [note, showing.pilots_table(books, "Means over flights. Cost and extra km are of those that arrive.")]
+        rules = timetable.flights.rules
+        caption = (
+            "Means over flights. Cost and extra km are of those that arrive. Two aircraft count as colliding once "
+            f"they are under {rules.apart_km:g} km and {rules.apart_ft:,} ft apart."
+        )
+        found = [note, showing.pilots_table(books, caption)]
         # The first episode in which doing nothing ends in a collision.
         episode = int(np.nonzero(timetable.flights.exists)[0][(bare.outcome == Outcome.COLLISION).argmax()])
         flights, names = timetable.flights[episode : episode + 1], timetable.names[episode]
@@ -212,16 +228,22 @@ class Sector(Learning, Client):
     def _aircraft(self, place: int) -> int:
         return self.aircraft if isinstance(self.aircraft, int) else self.aircraft[place % len(self.aircraft)]
 
-    def _draw(self, rng: np.random.Generator, aircraft: int, count: int) -> Flights:
+    def _rules(self, cells: Written) -> Rules:
+        if self.rules:
+            return RULES[self.rules]
+        return PAPER if SEED in cells else EN_ROUTE
+
+    def _draw(self, rng: np.random.Generator, aircraft: int, count: int, rules: Rules) -> Flights:
         if self.traffic == "ring":
-            return traffic.ring(rng, aircraft, count)
-        return traffic.crossing(rng, aircraft, count, self.routes)
+            return traffic.ring(rng, aircraft, count, rules)
+        return traffic.crossing(rng, aircraft, count, self.routes, rules)
 
     def _timetable(self, cells: Written, aircraft: int) -> Timetable:
+        rules = self._rules(cells)
         if SEED not in cells:
-            return read_timetable(cells)
+            return read_timetable(cells, rules)
         seeds = _seeds(cells)
-        drawn = [self._draw(stream(seed, "judged traffic"), aircraft, 1) for seed in seeds]
+        drawn = [self._draw(stream(seed, "judged traffic"), aircraft, 1, rules) for seed in seeds]
         return Timetable.numbered(Flights.joined(drawn), list(map(str, seeds)))
 
     def _judged(self, data: ClientData, aircraft: int | None = None) -> Timetable:

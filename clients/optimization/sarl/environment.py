@@ -8,6 +8,7 @@ import numpy as np
 
 from fedsim.clients.optimization.sarl.airspace import Airspace, Outcome
 from fedsim.clients.optimization.sarl.observation import NEIGHBOUR_SIZE, NEIGHBOURS, OWN_SIZE, Observation
+from fedsim.clients.optimization.sarl.rules import PAPER, Rules
 from fedsim.clients.optimization.sarl.shield import Shielding
 from fedsim.clients.optimization.sarl.traffic import Flights, ring
 from fedsim.toolkit.options import import_optional
@@ -87,9 +88,9 @@ class AirspaceEnv(gymnasium.Env[Arrays, np.ndarray]):
         return {"own": own, "neighbours": neighbours, "mask": mask.astype(np.int8), "flying": flying}
 
 
-def as_observation(arrays: Arrays) -> Observation:
-    """The environment's observation as a policy or the shield takes it."""
-    return Observation(arrays["own"], arrays["neighbours"], arrays["mask"].astype(bool))
+def as_observation(arrays: Arrays, rules: Rules = PAPER) -> Observation:
+    """The environment's observation as a policy or the shield takes it. `rules` are those of its traffic."""
+    return Observation(arrays["own"], arrays["neighbours"], arrays["mask"].astype(bool), rules)
 
 
 gymnasium.register("fedsim/Airspace-v0", f"{__name__}:AirspaceEnv")

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fedsim.clients.optimization.sarl import observation as at
-from fedsim.clients.optimization.sarl.airspace import STEP_DEGREES, Airspace, Outcome
+from fedsim.clients.optimization.sarl.airspace import Airspace, Outcome
 from fedsim.clients.optimization.sarl.observation import Observation
+from fedsim.clients.optimization.sarl.rules import STEP_DEGREES, STEP_FT, STEP_S
 from fedsim.clients.optimization.sarl.shield import CLIMB, Policy, Shielding
-from fedsim.clients.optimization.sarl.traffic import LEVEL_FT, STEP_S, Flights, Floats, Integers
+from fedsim.clients.optimization.sarl.traffic import Flights, Floats, Integers
 
 TRACK_COLUMNS = ("aircraft", "time_s", "x_km", "y_km", "altitude_ft", "speed_kt", "heading_deg", "overruled")
 
@@ -26,7 +27,7 @@ def scripted(seen: Observation) -> Floats:
 def returning(seen: Observation) -> Floats:
     """`scripted`, but back to the assigned level at the first chance. It defeats the standard shield."""
     actions = scripted(seen)
-    actions[:, CLIMB] = (-np.rint(seen.own[:, at.OFF_LEVEL] * at.OFF_LEVEL_SCALE) / LEVEL_FT).clip(-1, 1)
+    actions[:, CLIMB] = (-np.rint(seen.own[:, at.OFF_LEVEL] * at.OFF_LEVEL_SCALE) / STEP_FT).clip(-1, 1)
     return actions
 
 
@@ -42,7 +43,7 @@ class Logbook:
     overruled: Floats
     """In how many steps."""
     separation_km: Floats
-    """The least, to an aircraft under 300 ft away in height; infinite without one."""
+    """The least, to an aircraft under a level away in height; infinite without one."""
     tracks: Floats = field(repr=False)
     """Rows of `TRACK_COLUMNS`, if they were asked for. `aircraft` is a place in the other arrays."""
 

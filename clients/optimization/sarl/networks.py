@@ -88,7 +88,7 @@ class Actor(nn.Module):
     @torch.inference_mode()
     def act(self, seen: Observation, rng: np.random.Generator | None = None, noise: float = 0.2) -> Floats:
         """The policy. With `rng` it explores: it samples an expert, and adds noise to that expert's command."""
-        own, neighbours = (torch.from_numpy(part).to(self.heads.weight) for part in seen[:2])
+        own, neighbours = (torch.from_numpy(part).to(self.heads.weight) for part in (seen.own, seen.neighbours))
         gumbel = None if rng is None else self.gumbel(rng, len(own))
         actions: Floats = self(own, neighbours, torch.from_numpy(seen.mask), gumbel).double().numpy()
         if rng is None:

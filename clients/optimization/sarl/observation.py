@@ -1,15 +1,18 @@
 """What an aircraft sees, and where each number stands. Angles enter as sine and cosine."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.clients.optimization.sarl.traffic import CRUISE_KT, KM_PER_S_PER_KT, Flags, Floats, Integers
+from fedsim.clients.optimization.sarl.rules import KM_PER_S_PER_KT, PAPER, Rules
+from fedsim.clients.optimization.sarl.traffic import Flags, Floats, Integers
 
 OWN_SIZE, NEIGHBOUR_SIZE, NEIGHBOURS = 20, 15, 5
 RANGE_KM = 50.0
-KT_SCALE, MIDDLE_FT, FT_SCALE, OFF_LEVEL_SCALE = 50.0, 20_500, 500.0, 3000.0
+KT_SCALE, OFF_LEVEL_SCALE = 50.0, 3000.0
 
 # An aircraft's own numbers and a neighbour's begin alike.
 POSITION, SPEED, ALTITUDE, HEADING = slice(0, 2), 2, 3, slice(4, 6)
@@ -22,8 +25,9 @@ SAME_LEVEL, PRIORITY, OFFSET, BEARING = 6, 7, slice(8, 10), slice(10, 12)
 Features = NDArray[np.float32]
 
 
-class Observation(NamedTuple):
-    """A row for each aircraft in the air."""
+@dataclass(frozen=True)
+class Observation:
+    """A row for each aircraft in the air. It unpacks into its three arrays."""
 
     own: Features
     """(aircraft, 20)"""
@@ -31,19 +35,25 @@ class Observation(NamedTuple):
     """(aircraft, 5, 15), nearest first. Zeros stand where there is none."""
     mask: Flags
     """(aircraft, 5): which neighbours are real."""
+    rules: Rules = PAPER
+    """They give the numbers their units."""
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        return iter((self.own, self.neighbours, self.mask))
 
     def take(self, rows: Integers) -> "Observation":
-        return Observation(self.own[rows], self.neighbours[rows], self.mask[rows])
+        return Observation(self.own[rows], self.neighbours[rows], self.mask[rows], self.rules)
 
 
-def position_km(features: Features) -> Floats:
-    return np.asarray(features[..., POSITION].astype(float) * RANGE_KM)
+def position_km(features: Features, rules: Rules) -> Floats:
+    return np.asarray(features[..., POSITION].astype(float) * RANGE_KM * rules.scale)
 
 
-def velocity_km_per_s(features: Features) -> Floats:
-    knots = features[..., SPEED, None].astype(float) * KT_SCALE + CRUISE_KT
+def velocity_km_per_s(features: Features, rules: Rules) -> Floats:
+    knots = features[..., SPEED, None].astype(float) * KT_SCALE * rules.scale + rules.cruise_kt
     return np.asarray(features[..., HEADING] * knots * KM_PER_S_PER_KT)
 
 
-def altitude_ft(features: Features) -> Floats:
-    return np.asarray(np.rint(features[..., ALTITUDE].astype(float) * FT_SCALE) + MIDDLE_FT)
+def height_ft(features: Features, rules: Rules) -> Floats:
+    """Above the middle of the observer's own band, so that a conflict looks the same on every level."""
+    return np.asarray(np.rint(features[..., ALTITUDE].astype(float) * rules.altitude_ft.reach))

@@ -9,11 +9,12 @@ import numpy as np
 from fedsim.clients.optimization.sarl.observation import (
     PRIORITY,
     Observation,
-    altitude_ft,
+    height_ft,
     position_km,
     velocity_km_per_s,
 )
-from fedsim.clients.optimization.sarl.traffic import CEILING_FT, FLOOR_FT, LEVEL_FT, Flags, Floats
+from fedsim.clients.optimization.sarl.rules import STEP_FT
+from fedsim.clients.optimization.sarl.traffic import Flags, Floats
 
 Policy = Callable[[Observation], Floats]
 """Gives each aircraft a change of speed, altitude and heading, each in [-1, 1]. A positive heading turns right."""
@@ -21,7 +22,6 @@ Shielding = Literal["none", "standard", "strict"]
 
 CLIMB = 1
 HORIZON_S, URGENT_S = 120.0, 30.0
-SAFE_KM, URGENT_KM = 5.0, 1.0
 
 
 class Verdict(NamedTuple):
@@ -37,33 +37,39 @@ def closest_approach(offset: Floats, velocity: Floats) -> tuple[Floats, Floats]:
 
 
 def shield(seen: Observation, actions: Floats, strict: bool = False) -> Verdict:
-    """Overrule the aircraft whose nearest miss on their own level is within 5 km and two minutes.
+    """Overrule the aircraft whose nearest miss on their own level is within the rules' `safe_km` and two minutes.
 
     `strict` is our addition: it also refuses a policy's change of level towards a conflict.
     """
-    own, others = seen.own[:, None], seen.neighbours
-    offset = position_km(others) - position_km(own)
-    time, miss = closest_approach(offset, velocity_km_per_s(others) - velocity_km_per_s(own))
-    altitude, above = altitude_ft(seen.own), altitude_ft(others) - altitude_ft(own)
-    converging = seen.mask & (time > 0) & (time < HORIZON_S) & (miss < SAFE_KM)
-    threats = converging & (np.abs(above) < LEVEL_FT)
+    own, others, rules = seen.own[:, None], seen.neighbours, seen.rules
+    offset = position_km(others, rules) - position_km(own, rules)
+    velocity = velocity_km_per_s(others, rules) - velocity_km_per_s(own, rules)
+    nearest_in, miss = closest_approach(offset, velocity)
+    # One that overtakes slowly loses separation many minutes before it is nearest.
+    inside_km = np.sqrt(np.maximum(rules.guard_km**2 - miss**2, 0))
+    time = nearest_in - inside_km / np.maximum(np.linalg.norm(velocity, axis=-1), 1e-6)
+    above = height_ft(others, rules) - height_ft(own, rules)
+    converging = seen.mask & (nearest_in > 0) & (time < HORIZON_S) & (miss < rules.safe_km)
+    threats = converging & (np.abs(above) < rules.apart_ft)
     worst = np.arange(len(actions)), np.where(threats, miss, np.inf).argmin(axis=1)
     overruled = threats[worst]
-    urgent = overruled & ((miss[worst] < URGENT_KM) | (time[worst] < URGENT_S))
+    urgent = overruled & ((miss[worst] < rules.apart_km / 2) | (time[worst] < URGENT_S))
 
     safe = np.array(actions, float)
     if strict:
-        gap = np.abs(above - np.rint(safe[:, CLIMB, None] * LEVEL_FT))
-        # Both of a pair may make for the level between them in one step, so the smaller id leaves a level spare.
-        needed = np.where(others[..., PRIORITY] > 0, LEVEL_FT, 2 * LEVEL_FT)
-        near = converging | (seen.mask & (np.linalg.norm(offset, axis=-1) < SAFE_KM))
+        gap = np.abs(above - np.rint(safe[:, CLIMB, None] * STEP_FT))
+        # Both of a pair may make for the space between them in one step, so the smaller id leaves a step spare.
+        needed = np.where(others[..., PRIORITY] > 0, rules.apart_ft, rules.apart_ft + STEP_FT)
+        near = converging | (seen.mask & (np.linalg.norm(offset, axis=-1) < rules.safe_km))
         refused = (near & (gap < needed) & (gap < np.abs(above))).any(axis=1)
         safe[refused, CLIMB] = 0
     safe[overruled, 0], safe[overruled, 2] = -0.2, 1
     safe[urgent] = 0
-    safe[urgent, CLIMB] = others[..., PRIORITY][worst][urgent]
-    target = altitude + np.rint(safe[:, CLIMB] * LEVEL_FT)
-    safe[(target < FLOOR_FT) | (target > CEILING_FT), CLIMB] = 0
+    # The larger id climbs. A pair that is already a step apart moves further apart, and does not cross.
+    away = np.where(np.abs(above) < STEP_FT, others[..., PRIORITY], -np.sign(above))
+    safe[urgent, CLIMB] = away[worst][urgent]
+    target = height_ft(seen.own, rules) + np.rint(safe[:, CLIMB] * STEP_FT)
+    safe[np.abs(target) > rules.altitude_ft.reach, CLIMB] = 0
     return Verdict(safe, overruled | refused if strict else overruled)
 
 

@@ -1,5 +1,6 @@
 """A user's table of flights."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -7,23 +8,13 @@ import numpy as np
 
 from fedsim import InputError, Written
 from fedsim.clients.optimization.sarl.airspace import ARRIVAL_KM
-from fedsim.clients.optimization.sarl.traffic import (
-    CEILING_FT,
-    CRUISE_KT,
-    FASTEST_KT,
-    FLOOR_FT,
-    MOST_FLIGHTS,
-    SLOWEST_KT,
-    STEP_S,
-    Flights,
-    Floats,
-)
+from fedsim.clients.optimization.sarl.rules import EN_ROUTE, STEP_S, Rules
+from fedsim.clients.optimization.sarl.traffic import MOST_FLIGHTS, Flights, Floats, Integers
 from fedsim.toolkit.data import name_key, value_key
 
-EPISODE, FLIGHT = "episode", "flight"
+EPISODE, FLIGHT, ALTITUDE, LEVEL = "episode", "flight", "altitude_ft", "flight_level"
 WIDEST_KM, LATEST_S = 500, 86_400
 _KM_PER_DEGREE = 111.195
-_OPTIONAL = {"speed_kt": CRUISE_KT, "departure_s": 0.0}
 
 
 @dataclass(frozen=True)
@@ -62,7 +53,7 @@ class Timetable:
         return replace(drawn, departure=drawn.departure + rng.integers(21, size=drawn.departure.shape))
 
 
-def read_timetable(cells: Written) -> Timetable:
+def read_timetable(cells: Written, rules: Rules) -> Timetable:
     is_geographic = "start_lat" in cells and "start_x_km" not in cells
     limits = {"lon": 360, "lat": 85} if is_geographic else {"x_km": 1e5, "y_km": 1e5}
     ends = np.stack(
@@ -71,9 +62,11 @@ def read_timetable(cells: Written) -> Timetable:
             for end in ("start", "goal")
         ]
     )
-    altitude = np.rint(_within(cells, "altitude_ft", FLOOR_FT, CEILING_FT)).astype(np.int64)
-    speed = _within(cells, "speed_kt", SLOWEST_KT, FASTEST_KT)
-    departure = np.rint(_within(cells, "departure_s", 0, LATEST_S) / STEP_S).astype(np.int64)
+    altitude = _altitudes(cells, rules)
+    speed = _within(
+        cells, "speed_kt", rules.speed_kt.low, rules.speed_kt.high, rules.cruise_kt, _advice(rules, "knots")
+    )
+    departure = np.rint(_within(cells, "departure_s", 0, LATEST_S, default=0) / STEP_S).astype(np.int64)
     written = cells.texts(FLIGHT) if FLIGHT in cells else [""] * len(cells)
 
     parts, names, centres, episodes = [], [], [], episodes_of(cells)
@@ -97,7 +90,7 @@ def read_timetable(cells: Written) -> Timetable:
         if (is_short := np.linalg.norm(goal - start, axis=1) <= ARRIVAL_KM).any():
             place = cells.where(rows[is_short.argmax()])
             raise InputError(f"{place}: the flight starts within {ARRIVAL_KM:g} km of its goal. Correct or remove it.")
-        plain = Flights.between(start, goal, altitude[rows])
+        plain = Flights.between(start, goal, altitude[rows], rules)
         parts.append(replace(plain, speed=speed[None, rows], departure=departure[None, rows]))
         names.append([written[row].strip() or str(cells.rows[row] + 1) for row in rows])
     return Timetable(Flights.joined(parts), list(episodes), names, np.array(centres), is_geographic)
@@ -126,19 +119,43 @@ def refuse_split_episodes(side: Written) -> None:
             )
 
 
-def _within(cells: Written, column: str, low: float, high: float) -> Floats:
-    if column in _OPTIONAL and column not in cells:
+def _altitudes(cells: Written, rules: Rules) -> Integers:
+    """In feet, from a column of feet or of flight levels, which are hundreds of feet."""
+    low, high, _ = rules.altitude_ft
+    if ALTITUDE in cells or LEVEL not in cells:
+        advice = _advice(rules, f"feet, or call a column of flight levels {LEVEL}")
+        return np.rint(_within(cells, ALTITUDE, low, high, advice=advice)).astype(np.int64)
+    feet = []
+    for place, text in enumerate(cells.texts(LEVEL)):
+        level = re.fullmatch(r"(?:FL ?)?(\d{1,3})(?:\.0*)?", text.strip(), re.IGNORECASE)
+        if not level or not low <= 100 * int(level[1]) <= high:
+            advice = _advice(rules, "the form 350 or FL350")
+            raise cells.fault(place, LEVEL, f"is no flight level from {low // 100} to {high // 100}. {advice}")
+        feet.append(100 * int(level[1]))
+    return np.array(feet, np.int64)
+
+
+def _advice(rules: Rules, unit: str) -> str:
+    if rules == EN_ROUTE:
+        return f"Write it in {unit}."
+    return f"Correct it, or set client.rules to {EN_ROUTE.name} for real levels and speeds."
+
+
+def _within(
+    cells: Written, column: str, low: float, high: float, default: float | None = None, advice: str = "Correct it."
+) -> Floats:
+    if default is not None and column not in cells:
         stem = column.partition("_")[0]
         if alike := [name for name in cells.columns if name_key(name).startswith(stem)]:
             raise InputError(
                 f"{cells.origin}: the column {alike[0]!r} would be ignored. Call it {column}, or remove it."
             )
-        return np.full(len(cells), _OPTIONAL[column])
+        return np.full(len(cells), default, np.float64)
     values = cells.numbers(column)
-    if column in _OPTIONAL:
-        values = np.where(np.isnan(values), _OPTIONAL[column], values)
+    if default is not None:
+        values = np.where(np.isnan(values), default, values)
     if not (is_fine := (values >= low) & (values <= high)).all():
-        problem = f"is not a number from {low:,g} to {high:,g}, as the simulator needs. Correct it."
+        problem = f"is not a number from {low:,g} to {high:,g}, as the simulator needs. {advice}"
         raise cells.fault(int(is_fine.argmin()), column, problem)
     return values
 

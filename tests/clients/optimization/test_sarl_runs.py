@@ -65,7 +65,7 @@ def test_sectors_have_their_own_density_and_count_by_their_transitions(short_fli
 def test_a_table_of_flights_gives_outcomes_and_tracks_in_its_own_frame(with_reports):
     write("flights.csv", FLIGHTS)
     write("mine.py", "import numpy\n\ndef straight(seen):\n    return numpy.zeros((len(seen.own), 3))\n")
-    finished = run(data="flights.csv", client={"pilot": "./mine.py:straight", "shield": "none"})
+    finished = run(data="flights.csv", client={"pilot": "./mine.py:straight", "shield": "none", "rules": "paper"})
     outcomes = [(row["flight"], row["outcome"]) for row in read_csv(finished.path / "flights" / "flights.csv")]
     assert outcomes == [("'=A1", "collision"), ("B2", "collision"), ("C3", "success")]
     assert (finished.metrics["success"], finished.metrics["client_success_shielded"]) == (1 / 3, 1)
@@ -82,13 +82,17 @@ def test_degrees_across_the_date_line_and_training_on_a_table():
     # At 60 degrees north, 0.2 degrees east are 0.1 degrees of a great circle.
     assert timetable.flights.goal[0, 0] == pytest.approx([11.1195, 0])
     assert timetable.located(np.array([0]), timetable.flights.goal[0])["lon"] == pytest.approx([-179.8])
-    assert sector.work({"weights": sector.model.initial_weights()}, {}, data).examples > 20
+    # It arrives after 22.2 - 5 km, at 1.39 km a step.
+    assert sector.work({"weights": sector.model.initial_weights()}, {}, data).examples == 13
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("20900", "35000", "line 4, column 'altitude_ft'"),
+        ("20900", "350", "or call a column of flight levels flight_level"),
+        ("20900", "43000", "line 4, column 'altitude_ft'"),
+        ("250,0", "0.78,0", "Write it in knots"),
+        ("altitude_ft", "flight_level", "is no flight level from 10 to 410"),
         ("980,500", ",500", "line 3, column 'start_x_km'"),
         ("980,500", "98000,500", "line 3: with this flight its episode is over 500 km across"),
         ("1020,500", "981,500", "line 3: the flight starts within 5 km of its goal"),
@@ -99,6 +103,31 @@ def test_degrees_across_the_date_line_and_training_on_a_table():
 def test_a_bad_table_is_refused(old, new, message):
     write("flights.csv", FLIGHTS.replace(old, new))
     assert message in refusal(data="flights.csv")
+
+
+def test_a_table_is_flown_under_the_en_route_rules():
+    # A and B cross 1,000 ft apart. C and D pass 6 km apart on one level, which the paper's 2 km would allow.
+    write(
+        "flights.csv",
+        """\
+        flight,start_x_km,start_y_km,goal_x_km,goal_y_km,flight_level,speed_kt
+        A,0,-40,0,40,FL350,460
+        B,-40,0,40,0,360,460
+        C,0,-40,0,40,240,
+        D,6,40,6,-40,240,280
+        """,
+    )
+    finished = run(data="flights.csv", client={"pilot": "scripted", "shield": "none"})
+    outcomes = [row["outcome"] for row in read_csv(finished.path / "flights" / "flights.csv")]
+    assert outcomes == ["success", "success", "collision", "collision"]
+    starts = [row for row in read_csv(finished.path / "flights" / "tracks.csv") if row["time_s"] == "0"]
+    found = [(float(row["altitude_ft"]), float(row["speed_kt"])) for row in starts]
+    assert found == [(35_000, 460), (36_000, 460), (24_000, 450), (24_000, 280)]
+
+
+def test_the_papers_rules_send_a_real_level_to_the_en_route_ones():
+    write("flights.csv", FLIGHTS.replace("20900", "35000"))
+    assert "set client.rules to en-route" in refusal(data="flights.csv", client={"rules": "paper"})
 
 
 def test_an_episode_is_never_thinned_by_the_test_split():
