@@ -69,7 +69,12 @@ class RepoClient(TuningClient):
         if alike := sum(pair.responses[0] == pair.responses[1] for pair in pairs):
             logger.warning("In %d of %d pairs the two responses have the same tokens.", alike, len(pairs))
         if self.kind == "repo" and (lacking := sum(pair.behaviour is None for pair in pairs)):
-            logger.info("%d of %d pairs have no chosen_logps, so their loss is repo-det.", lacking, len(pairs))
+            logger.info(
+                "%d of %d pairs have no chosen_logps, so their loss is repo-det. `python -m %s logps` adds them.",
+                lacking,
+                len(pairs),
+                __package__,
+            )
         if self._sampler:
             if "prompt" not in rows.cells:
                 raise SettingError(

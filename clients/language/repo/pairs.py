@@ -21,33 +21,49 @@ class Pair(NamedTuple):
     is_cut: bool
 
 
+class WholePair(NamedTuple):
+    """Before it is cut to the model's length."""
+
+    prompt: Text
+    responses: tuple[list[int], ...]
+    behaviour: tuple[list[float], ...] | None
+
+
 def read_pairs(cells: Written, encoder: TextEncoder, chat: bool) -> list[Pair]:
-    found: dict[int, Pair] = {}
+    return [_fitted(pair, encoder, chat) for pair in read_whole_pairs(cells, encoder, chat)]
+
+
+def read_whole_pairs(cells: Written, encoder: TextEncoder, chat: bool) -> list[WholePair]:
+    found: dict[int, WholePair] = {}
     for places, own in by_file(cells):
         found |= {place: _Row(own.take([row]), encoder, chat).pair() for row, place in enumerate(places)}
     return [found[place] for place in range(len(cells))]
+
+
+def _fitted(pair: WholePair, encoder: TextEncoder, chat: bool) -> Pair:
+    """A long response keeps at least half of the room, and a prompt loses its middle."""
+    start, limit = prompt_ids(encoder, pair.prompt, chat), encoder.max_tokens
+    longest = max(map(len, pair.responses))
+    kept = min(longest, max(limit - len(start), limit // 2))
+    return Pair(
+        tuple(encoder.shortened(start, limit - kept)),
+        tuple(tuple(ids[:kept]) for ids in pair.responses),
+        None if pair.behaviour is None else tuple(values[:kept] for values in pair.behaviour),
+        len(start) + longest > limit,
+    )
 
 
 class _Row:
     def __init__(self, cells: Written, encoder: TextEncoder, chat: bool) -> None:
         self._cells, self._encoder, self._chat = cells, encoder, chat
 
-    def pair(self) -> Pair:
-        """A long response keeps at least half of the room, and a prompt loses its middle."""
+    def pair(self) -> WholePair:
         prompt, texts = self._texts()
-        start, limit = prompt_ids(self._encoder, prompt, self._chat), self._encoder.max_tokens
         whole, logs = zip(*(self._response(prompt, *each) for each in zip(SIDES, texts, strict=True)), strict=True)
         if (logs[0] is None) != (logs[1] is None):
             given, lacking = SIDES[:: 1 if logs[1] is None else -1]
             raise self._fault(f"{given}_logps", f"has no {lacking}_logps beside it. Give both, or neither.")
-        longest = max(map(len, whole))
-        kept = min(longest, max(limit - len(start), limit // 2))
-        return Pair(
-            tuple(self._encoder.shortened(start, limit - kept)),
-            tuple(tuple(ids[:kept]) for ids in whole),
-            None if logs[0] is None else tuple(values[:kept] for values in logs),
-            len(start) + longest > limit,
-        )
+        return WholePair(prompt, whole, None if logs[0] is None else logs)
 
     def _texts(self) -> tuple[Text, list[Text]]:
         """With no prompt, it is what the two sides begin with. Dialogues may also repeat the prompt."""
