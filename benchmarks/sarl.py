@@ -15,11 +15,11 @@ import sys
 from pathlib import Path
 
 import pandas as pd
+from seed_interval import Interval
 
 import fedsim
 from fedsim.clients.optimization.sarl import SavedPolicy, fly, ring, scripted
 from fedsim.common.randomness import stream
-from fedsim.comparison.intervals import mean_and_margin
 from fedsim.scenario.document import read_document
 
 SEEDS = [10, 11, 12, 13, 14]
@@ -46,24 +46,19 @@ def flown(folder: Path) -> pd.DataFrame:
     return pd.DataFrame(rows).set_index(["aircraft", "arm", "seed"])[FIGURES].sort_index()
 
 
-def interval(samples: pd.Series) -> tuple[float, float, float]:
-    mean, margin = map(float, mean_and_margin(samples))
-    return mean, mean - margin, mean + margin
-
-
 def main(folder: Path) -> None:
     table = flown(folder)
     print(table.round(3).to_string(), table.groupby(["aircraft", "arm"]).mean().round(3).to_string(), sep="\n\n")
     tested = table.loc[TESTED_AT]
     for other in ("ddpg-shielded", "no-graph", "scripted-shielded"):
         for figure, gaps in (tested.loc["sarl"] - tested.loc[other]).items():
-            print(f"At {TESTED_AT}, sarl minus {other}, {figure}:", "{:.3f} ({:.3f} to {:.3f})".format(*interval(gaps)))
+            print(f"At {TESTED_AT}, sarl minus {other}, {figure}:", Interval.of(gaps))
     gaps = tested.loc["sarl"] - tested.loc["ddpg-shielded"]
-    gains = [interval(gaps["success"]), interval(-gaps["operating_cost"])]
-    if all(low > 0 for _, low, _ in gains):
+    gains = [Interval.of(gaps["success"]), Interval.of(-gaps["operating_cost"])]
+    if all(gain.low > 0 for gain in gains):
         print("Verdict: shown")
     else:
-        print("Verdict:", "refuted at this size" if any(high < 0 for *_, high in gains) else "not settled")
+        print("Verdict:", "refuted at this size" if any(gain.high < 0 for gain in gains) else "not settled")
 
 
 if __name__ == "__main__":

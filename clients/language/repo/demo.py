@@ -22,8 +22,13 @@ def long_words(completions: list[str]) -> list[float]:
     return [sum(len(word) >= 6 for word in words) / max(len(words), 1) for words in texts]
 
 
-def pairs(writer: NameOrPath = "distilbert/distilgpt2", tokens: int = 16) -> dict[str, list[dict[str, Any]]]:
-    """Up to two pairs for each opening, and none that ties. A held-out opening has at most one."""
+def pairs(
+    writer: NameOrPath = "distilbert/distilgpt2", tokens: int = 16, draw: int = 0
+) -> dict[str, list[dict[str, Any]]]:
+    """Up to two pairs for each opening, and none that ties. A held-out opening has at most one.
+
+    Each `draw` gives other continuations.
+    """
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     source = find_source(writer, None)
@@ -33,7 +38,7 @@ def pairs(writer: NameOrPath = "distilbert/distilgpt2", tokens: int = 16) -> dic
     for side, rows in openings().items():
         texts, each = [row["prompt"] for row in rows], 2 if side == "train" else 1
         options: dict[str, Any] = {
-            "rng": stream(0, f"{side} pairs"),
+            "rng": stream(draw, f"{side} pairs"),
             "copies": each,
             "banned": tokenizer.all_special_ids,
         }
