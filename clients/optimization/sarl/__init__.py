@@ -5,13 +5,12 @@ from fedsim.clients.optimization.sarl.flying import fly, scripted
 from fedsim.clients.optimization.sarl.learner import Learner, Learning
 from fedsim.clients.optimization.sarl.networks import Agent, RelationalGraph, SavedPolicy
 from fedsim.clients.optimization.sarl.observation import Observation
-from fedsim.clients.optimization.sarl.rules import EN_ROUTE, PAPER
+from fedsim.clients.optimization.sarl.rules import EN_ROUTE
 from fedsim.clients.optimization.sarl.shield import Shielded
 from fedsim.clients.optimization.sarl.traffic import Flights, crossing, ring
 
 __all__ = [
     "EN_ROUTE",
-    "PAPER",
     "Agent",
     "Airspace",
     "Flights",
