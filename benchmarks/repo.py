@@ -2,7 +2,8 @@
 
 A small model, trained on imdb/ under $FEDSIM_DATA, writes the pairs of papers/repo anew at each seed. Each loss trains
 for one epoch, and is scored every four steps. The measure is the held-out score where its divergence first reaches 10
-nats a sample, by linear interpolation. Each loss takes the best of three scales on the development seeds.
+nats a sample, by linear interpolation. Each loss takes the best of three scales on the development seeds, among
+those that go on to 20 nats there: one that levels off near 10 would fall short of it at other seeds.
 
     shown                   the 95% interval of RePO minus DPO lies above 0
     refuted at this size    it lies below a tenth of what DPO gains over the untrained model
@@ -23,9 +24,9 @@ from small_language_model import small_language_model
 
 import fedsim
 
-DEVELOPMENT_SEEDS, SEEDS = (101, 102), range(1, 11)
+DEVELOPMENT_SEEDS, SEEDS = (101, 102), range(11, 19)
 LOSSES, SCALES, TOKENS = ("dpo", "repo", "repo-det"), (0.5, 2.0, 8.0), 16
-MATCHED, DIVERGENCES = 10, (5, 10, 15)
+MATCHED, DIVERGENCES = 10, (5, 10, 20)
 SETTINGS = {
     "rounds": 8,
     "train": {"lr": 1e-3, "steps": 4, "micro_batch": 256},
@@ -61,9 +62,10 @@ def matched(folder: Path, loss: str, scale: float, seed: int) -> dict[int, float
 
 
 def tuned_scale(folder: Path, loss: str) -> float:
-    found = {
-        scale: np.mean([matched(folder, loss, scale, seed)[MATCHED] for seed in DEVELOPMENT_SEEDS]) for scale in SCALES
-    }
+    found = {}
+    for scale in SCALES:
+        table = pd.DataFrame(matched(folder, loss, scale, seed) for seed in DEVELOPMENT_SEEDS)
+        found[scale] = table[MATCHED].mean() if table.notna().all(axis=None) else np.nan
     print(f"{loss} on the development seeds:", *(f"{score:.3f} at scale {scale}" for scale, score in found.items()))
     return float(pd.Series(found).idxmax())
 
