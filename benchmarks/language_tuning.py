@@ -9,6 +9,7 @@ Runs that FOLDER already holds are not repeated.
 """
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -60,9 +61,14 @@ def check_in_peft(run: fedsim.Run, text: str) -> None:
 
 def preferences(folder: Path) -> None:
     rows = real_rows("qa_preferences/pairs.jsonl.gz", ["chosen", "rejected"], 40)
+    if not (scored := folder / "scored.jsonl").exists():
+        # T5 wrote the answers, in other tokens. A model of the trained one's family stands in for it.
+        models = ["--model", SMOLLM["model.path"], "--writer", "HuggingFaceTB/SmolLM2-135M-Instruct", "--chat"]
+        words = ["logps", saved(rows, folder / "pairs.jsonl"), str(scored), *models]
+        subprocess.run([sys.executable, "-m", "fedsim.clients.language.repo", *words], check=True)
     scenario = {
         "rounds": 1,
-        "data": {"source": saved(rows, folder / "pairs.jsonl"), "group": "question_id", "test": 0.35},
+        "data": {"source": str(scored), "group": "question_id", "test": 0.35},
         "partition": {"clients": 1},
         "model": {"name": "pretrained", "path": SMOLLM["model.path"], "lora": {"dropout": 0.0}},
         "train": {"optimizer": "adamw", "lr": 5e-4, "batch_size": 4},
