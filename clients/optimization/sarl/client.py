@@ -69,7 +69,7 @@ class Sector(Learning, Client):
     """
 
     stands_alone = True
-    earlier_defaults: ClassVar[dict[str, Any]] = {"rules": "paper"}
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {"rules": "paper"}
     pilot: Annotated[
         Any,
         Nested("pilot", "learned", PILOTS, takes=1),

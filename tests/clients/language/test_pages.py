@@ -35,8 +35,10 @@ def saved(name):
     return bool(list(Path("runs").rglob(name)))
 
 
+@pytest.mark.slow
 def test_the_page_on_repo(tiny, capsys):
-    follow("papers/repo", *tiny)
+    follow("papers/repo", *tiny, stand_ins={r"HuggingFaceTB/\S+135M[\w-]*": tiny_model("llama")})
+    assert "chosen_logps" in Path("scored.jsonl").read_text()
     assert saved("adapters/global") and "0.1797" in capsys.readouterr().out
 
 
