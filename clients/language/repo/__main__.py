@@ -17,7 +17,7 @@ from fedsim import InputError, SettingError, Written
 from fedsim.clients.language.prompts import PROMPT, read_texts
 from fedsim.clients.language.repo.behaviour import Writer, causal_encoder
 from fedsim.clients.language.repo.pairs import SIDES, read_whole_pairs
-from fedsim.toolkit.data import Reading, Table, find_origin, name_key, read_source, write_atomically
+from fedsim.toolkit.data import Reading, Table, find_origin, name_key, read_source, value_key, write_atomically
 from fedsim.toolkit.options import describe, suggest
 from fedsim.toolkit.pretrained import ModelSource, find_source
 
@@ -114,9 +114,9 @@ def _by_label(writers: list[str]) -> dict[str, str]:
     names: dict[str, str] = {}
     for text in writers:
         label, name = text.split("=", 1) if "=" in text and not os.path.isdir(text) else (_ANY_LABEL, text)
-        if names.setdefault(label.strip(), name) != name:
+        if (first := names.setdefault(value_key(label.strip()), name)) != name:
             raise InputError(
-                f"--writer: {names[label.strip()]} and {name} are given for the same responses. Write each as "
+                f"--writer: {first} and {name} are given for the same responses. Write each as "
                 "LABEL=NAME, with a label of its own from the columns chosen_model and rejected_model."
             )
     return names
@@ -124,7 +124,7 @@ def _by_label(writers: list[str]) -> dict[str, str]:
 
 def _writers_of(cells: Written, names: dict[str, str]) -> list[list[str | None]]:
     """For each pair, the writer of each side, if it has one. A label is never loaded as a model's name."""
-    sides = [[text.strip() for text in cells.texts(f"{side}_model", optional=True)] for side in SIDES]
+    sides = [[value_key(text.strip()) for text in cells.texts(f"{side}_model", optional=True)] for side in SIDES]
     labels = {label for side in sides for label in side} - {_ANY_LABEL}
     if strangers := sorted(names.keys() - labels - {_ANY_LABEL}):
         fix = suggest(strangers[0], sorted(labels)) if labels else "Add those columns, or leave out the label."

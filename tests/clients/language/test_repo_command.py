@@ -56,7 +56,7 @@ def test_chat_puts_the_prompt_in_the_template():
 
 
 def test_each_response_is_scored_by_the_writer_of_its_label():
-    labelled = PAIR | {"chosen_model": "big", "rejected_model": "small"}
+    labelled = PAIR | {"chosen_model": "Big", "rejected_model": "small"}
     (row,) = scored([labelled], "--writer", f"big={tiny_model('llama')}", "--writer", f"small={tiny_model('gpt2')}")
     assert row["chosen_logps"] == in_transformers("llama", ids("say one"), [*ids("red green"), END])
     assert row["rejected_logps"] == in_transformers("gpt2", ids("say one"), [*ids("cat"), END])
