@@ -28,6 +28,7 @@ LAWS, RATES = {"full": "full", "ps-ppo": "optimal", "fixed": "fixed"}, (3e-3, 1e
 TOLERATED = 0.05
 SETTINGS = {
     "rounds": 1,
+    "data.options.train": 128,
     "train.steps": 40,
     "train.batch_size": 4,
     "train.micro_batch": 256,

@@ -31,6 +31,7 @@ SETTINGS = {
     "rounds": 8,
     "train": {"lr": 1e-3, "steps": 4, "micro_batch": 256},
     "model.lora.targets": "all",
+    "client.samples": 256,
     "evaluate.every": 1,
     "runtime.threads": 1,
 }

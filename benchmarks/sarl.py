@@ -1,6 +1,6 @@
 """SARL against DDPG behind the same shield, trained at 8 aircraft and tested at 16: python benchmarks/sarl.py FOLDER
 
-Every arm has the settings of papers/sarl, with no tuning, and is judged by its last round's policy on 100 rings that
+Every arm takes 6,000 updates at the default settings, and is judged by its last round's policy on 100 rings that
 training never drew. The measures are success and operating cost at 16 aircraft, as SARL minus shielded DDPG at each
 seed.
 
@@ -30,7 +30,8 @@ FIGURES = ["success", "collision", "operating_cost"]
 
 def flown(folder: Path) -> pd.DataFrame:
     """A row for each arm, seed and number of aircraft."""
-    scenario = read_document("papers/sarl", {"client.aircraft": TRAINED_AT, "client.test_aircraft": []}).values
+    client = {"aircraft": TRAINED_AT, "test_aircraft": [], "episodes": 10}
+    scenario = read_document("papers/sarl", {"client": client}).values
     arms = {name: scenario["compare"]["arms"][name] for name in LEARNED}
     scenario["compare"] |= {"arms": arms, "seeds": SEEDS, "workers": 1}
     cells = fedsim.compare(scenario, folder, resume=True, overrides={"evaluate.every": 20}).cells

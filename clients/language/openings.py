@@ -1,5 +1,6 @@
 """Sentence openings for demonstrations. Every phrase is model-written."""
 
+from fedsim.toolkit.options import Count
 from fedsim.toolkit.randomness import stream
 
 _SUBJECTS = (
@@ -20,8 +21,8 @@ _FRAMES = (
 _HELD_OUT = 32
 
 
-def openings() -> dict[str, list[dict[str, str]]]:
-    """128 training prompts and 32 held-out ones."""
+def openings(train: Count = 128) -> dict[str, list[dict[str, str]]]:
+    """Up to 128 training prompts and 32 held-out ones."""
     rows = [{"prompt": frame.format(subject)} for frame in _FRAMES for subject in _SUBJECTS.split()]
     rows = [rows[place] for place in stream(0, "openings").permutation(len(rows))]
-    return {"train": rows[_HELD_OUT:], "test": rows[:_HELD_OUT]}
+    return {"train": rows[_HELD_OUT:][:train], "test": rows[:_HELD_OUT]}

@@ -2,11 +2,11 @@
 #   fedsim run papers/ps-ppo
 #   fedsim compare papers/ps-ppo
 # For prompts and a reward of your own, see docs/papers/ps-ppo.md.
-rounds: 5
-data: {source: "fedsim.clients.language.openings:openings"}
+rounds: 2
+data: {source: "fedsim.clients.language.openings:openings", options: {train: 15}}
 partition: {name: iid, clients: 1}
 model: {name: pretrained, path: distilbert/distilgpt2, lora: {rank: 8, dropout: 0, targets: all}}
-train: {optimizer: adamw, lr: 1e-3, batch_size: 1, steps: 6}
+train: {optimizer: adamw, lr: 1e-3, batch_size: 1}  # a round is an epoch, so more clients share the work
 client:
   name: ps-ppo
   reward: "fedsim.clients.language.ps_ppo.demo:early_comma"

@@ -9,6 +9,7 @@ client:
   traffic: ring
   aircraft: [4, 6, 8]  # for the first sector, the second and the third
   test_aircraft: [8, 16]
+  episodes: 6  # in a round, and in each sector
 evaluate: {every: 10}
 runtime: {threads: 1}
 compare:
