@@ -1,61 +1,134 @@
 """The codebook penalty beside its baselines: python benchmarks/vq_spectrum.py FOLDER
 
-MNIST and CIFAR-10 come from FEDSIM_DATA. Finished runs in FOLDER are not repeated. It draws FOLDER/spectra.png.
+Fashion-MNIST comes from FEDSIM_DATA. Runs that FOLDER holds are not repeated. It draws FOLDER/spectra.png.
+
+For each way of training codes, SimVQ and IBQ:
+
+1. At TUNING_SEED, each of WEIGHTS trains an autoencoder. Among those that raise `used_rank` 1.3-fold over the weight 0
+   on validation rows, or among all if none does, the one with the best PSNR there is chosen.
+2. At each of SEEDS, the chosen weight and the weight 0 each train an autoencoder, and then a prior over its codes.
+3. The measures are `used_rank` and `psnr` on the test images, and the Fréchet distance between as many generated images
+   and the test images, in the 128 pooled channels of ResNet-18's second stage.
+
+The paper makes a claim for each measure. It is shown for a quantizer if the 95% interval of the paired differences
+lies wholly on the better side of 0, refuted at this size if it lies wholly on the worse side, and else not settled.
 """
 
 import sys
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import torch
 from matplotlib.figure import Figure
 
 import fedsim
-from fedsim.scenario.document import read_document
+from fedsim.comparison.intervals import mean_and_margin
+from fedsim.data.sheet import Reading
+from fedsim.data.sources import find_origin
+from fedsim.models.pretrained.source import find_source
 
-SCENARIO = "papers/vq-spectrum"
-ARMS = read_document(SCENARIO).values["compare"]["arms"]
-FIGURES = ["effective_rank", "directions_99", "usage", "psnr", "validation_psnr"]
+QUANTIZERS = ("simvq", "ibq")
+WEIGHTS = (1e-5, 1e-4, 1e-3)
+TUNING_SEED, SEEDS = 100, (1, 2, 3, 4)
+IMAGES = 2000
+SHARED = {
+    "data": {"source": "fashion_mnist", "validation": 0.05},
+    "partition": {"clients": 1},
+    "evaluate": {"every": 0},
+    "runtime": {"threads": 1, "workers": 1, "vectorize": False},
+}
+FALLING = {"optimizer": "adam", "batch_size": 16, "keep_optimizer": True, "schedule": {"name": "cosine", "floor": 0.1}}
+FIGURES = ["effective_rank", "used_rank", "usage", "psnr", "nats", "frechet"]
 
 
-def run(folder, name, overrides):
-    out = Path(folder, name.replace(" ", "-").replace(",", ""))
+def run(out, scenario):
     if not (out / "summary.json").exists() or fedsim.load(out).status != "finished":
-        fedsim.run(SCENARIO, out, resume=out.exists(), overrides={"evaluate.every": 0} | overrides, report=False)
-    finished = fedsim.load(out)
-    print(f"{name:32}", *(f"{figure} {finished.metrics.get(figure, 0):.3f}" for figure in FIGURES), flush=True)
-    return finished
+        fedsim.run(SHARED | scenario, out, resume=out.exists(), report=False)
+    return fedsim.load(out)
 
 
-def draw(runs, path):
+def autoencoder(folder, quantizer, weight, seed):
+    model = {"name": "vq-autoencoder", "quantizer": quantizer, "codes": 256, "dimensions": 16}
+    training = {"seed": seed, "rounds": 10, "train": FALLING | {"lr": 3e-3, "steps": 100}}
+    client = {"name": "vq-spectrum", "weight": weight}
+    return run(folder / f"{quantizer}-{weight:g}-{seed}", training | {"model": model, "client": client})
+
+
+def prior(of, seed):
+    training = {"seed": seed, "rounds": 4, "train": FALLING | {"lr": 1e-2, "steps": 100}}
+    model = {"name": "vq-prior", "autoencoder": str(of.path)}
+    return run(of.path.with_name(f"{of.path.name}-prior"), training | {"model": model, "client": "vq-prior"})
+
+
+def frechet(first, second):
+    """The squared Fréchet distance between Gaussians that are fitted to two sets of rows."""
+    one, other = np.cov(first.T), np.cov(second.T)
+    shared = np.sqrt(np.linalg.eigvals(one @ other).real.clip(min=0)).sum()
+    return float(np.square(first.mean(axis=0) - second.mean(axis=0)).sum() + np.trace(one + other) - 2 * shared)
+
+
+@cache
+def resnet():
+    from transformers import AutoModel
+
+    return find_source("microsoft/resnet-18", None).read(AutoModel, "weights").eval()
+
+
+@torch.no_grad()
+def features(images):
+    stages = torch.nn.Sequential(resnet().embedder, *resnet().encoder.stages[:2])
+    blocks = ((images.expand(-1, 3, -1, -1) - 0.45) / 0.225).split(250)
+    return torch.cat([stages(block).mean(dim=(2, 3)) for block in blocks]).double().numpy()
+
+
+def chosen_weight(folder, quantizer):
+    tried = {weight: autoencoder(folder, quantizer, weight, TUNING_SEED).metrics for weight in (0, *WEIGHTS)}
+    table = pd.DataFrame(tried).T[[f"validation_{name}" for name in FIGURES[:4]]]
+    print(quantizer, "on validation rows", table.to_string(), sep="\n", flush=True)
+    ranks = table["validation_used_rank"]
+    raising = [weight for weight in WEIGHTS if ranks[weight] >= 1.3 * ranks[0]]
+    return max(raising or WEIGHTS, key=table["validation_psnr"].get)
+
+
+def measured(folder, quantizer, weight, seed, real):
+    first = autoencoder(folder, quantizer, weight, seed)
+    second = prior(first, seed)
+    generated = features(second.model.sample(IMAGES, seed))
+    return first.metrics | {"nats": second.metrics["loss"], "frechet": frechet(generated, real)}
+
+
+def draw(folder, weights):
     axes = Figure(figsize=(6, 3.6), layout="constrained").subplots()
-    for name, finished in runs.items():
-        table = pd.read_csv(finished.path / "autoencoder" / "spectrum.csv")
-        own = table[table["vectors"] == table["vectors"][0]]
-        axes.semilogy(own["direction"], own["singular_value"] / own["singular_value"][0], label=name)
+    for quantizer, chosen in weights.items():
+        for weight in (0, chosen):
+            table = pd.read_csv(autoencoder(folder, quantizer, weight, SEEDS[0]).path / "autoencoder/spectrum.csv")
+            values = table[table["vectors"] == "codebook"].set_index("direction")["singular_value"]
+            axes.semilogy(values / values[1], label=f"{quantizer}, weight {weight:g}")
     axes.set(xlabel="direction", ylabel="singular value, as a share of the largest")
     axes.figure.legend(loc="outside right upper", frameon=False)
-    axes.figure.savefig(path, dpi=110)
+    axes.figure.savefig(folder / "spectra.png", dpi=110)
 
 
 def main(folder):
-    runs = {name: run(folder, name, changes) for name, changes in ARMS.items()}
-    draw(runs, Path(folder, "spectra.png"))
-    enough = 1.3 * runs["simvq"].metrics["effective_rank"]
-    raising = [name for name in ARMS if name.startswith("penalty") and runs[name].metrics["effective_rank"] >= enough]
-    best = max(raising, key=lambda name: runs[name].metrics["validation_psnr"])
-    print("Of those that raise the rank 1.3-fold, the best on validation rows:", best)
-    repeats = {f"seed {seed}": {"seed": seed} for seed in (1, 2)} | {
-        name: {"data": name} for name in ("cifar10", "mnist")
-    }
-    for repeat, changes in repeats.items():
-        for name in ("simvq", best):
-            run(folder, f"{repeat}, {name}", ARMS[name] | changes)
-    run(folder, "cifar10, penalty 1e-5", ARMS["penalty 1e-5"] | {"data": "cifar10"})
-    federated = ARMS[best] | {"data": "cifar10", "partition.clients": 3, "train.steps": 17, "evaluate.every": 1}
-    for name, changes in {"iid": {}, "skewed": {"partition.name": "dirichlet", "partition.alpha": 0.1}}.items():
-        ranks = run(folder, f"3 clients, {name}", federated | changes).history["effective_rank"]
-        print("  effective rank by round:", ranks.round(1).tolist())
+    weights = {quantizer: chosen_weight(folder, quantizer) for quantizer in QUANTIZERS}
+    pixels = np.asarray(find_origin("data", "fashion_mnist", folder).read(Reading()).test[0].x)
+    real, more = (features(part) for part in (torch.tensor(pixels).view(-1, 1, 28, 28) / 255).split(IMAGES)[:2])
+    print(f"Two sets of real images lie {frechet(real, more):.3f} apart.")
+    for quantizer, chosen in weights.items():
+        plain, penalised = (
+            pd.DataFrame([measured(folder, quantizer, weight, seed, real) for seed in SEEDS])[FIGURES]
+            for weight in (0, chosen)
+        )
+        mean, margin = mean_and_margin((penalised - plain).T)
+        means = {"weight 0": plain.mean(), f"weight {chosen:g}": penalised.mean()}
+        table = pd.DataFrame(means | {"difference": mean, "low": mean - margin, "high": mean + margin})
+        print(quantizer, table.round(3).to_string(), sep="\n", flush=True)
+    draw(folder, weights)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]).resolve())

@@ -50,6 +50,9 @@ REGISTRY = {
         "fedsim.clients.multimodal.vq_spectrum.client:CodebookClient",
         "Trains a quantised autoencoder with a penalty on its codebook (Zhang et al. 2026)",
     ),
+    "vq-prior": Entry(
+        "fedsim.clients.multimodal.vq_spectrum.prior_client:PriorClient", "Learns to generate an autoencoder's codes"
+    ),
     "codebook-report": Entry(
         "fedsim.clients.multimodal.vq_spectrum.report:CodebookReport", "Reports the spectra of existing codebooks"
     ),

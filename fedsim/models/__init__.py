@@ -14,6 +14,7 @@ REGISTRY = {
     "vq-autoencoder": Entry(
         "fedsim.clients.multimodal.vq_spectrum.network:Autoencoder", "Convolutions around a vector quantizer"
     ),
+    "vq-prior": Entry("fedsim.clients.multimodal.vq_spectrum.prior:Prior", "A GRU over a trained autoencoder's codes"),
     "reft": Entry("fedsim.clients.language.coca.network:Reft", "A causal model with LoReFT edits of its hidden states"),
     "moe": Entry("fedsim.clients.language.moe.network:Moe", "A mixture of experts whose MoE blocks train"),
     "planted-moe": Entry("fedsim.clients.language.moe.demo:PlantedMoe", "A tiny Mixtral with a planted weak layer"),

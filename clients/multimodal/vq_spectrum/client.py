@@ -17,7 +17,6 @@ from fedsim import (
     ClientData,
     Exhibit,
     Images,
-    InputError,
     Note,
     Parts,
     Round,
@@ -25,13 +24,14 @@ from fedsim import (
     SettingError,
     Weights,
 )
+from fedsim.clients.multimodal.vq_spectrum.pixels import check_pixels, in_blocks, save_sheet
 from fedsim.clients.multimodal.vq_spectrum.quantizer import Quantized, Quantizer
 from fedsim.clients.multimodal.vq_spectrum.report import SPECTRUM, in_words, spectrum_chart, spectrum_table
 from fedsim.clients.multimodal.vq_spectrum.spectrum import Spectrum, correlation, overlap
 
 _FOLDER = "autoencoder"
 _PENALTIES = {"spectrum": overlap, "correlation": correlation}
-_VALUES_AT_ONCE, _LATENTS_AT_MOST, _SHOWN = 2**18, 2**16, 8
+_LATENTS_AT_MOST, _SHOWN = 2**16, 8
 _CODEBOOK, _LATENTS = "codebook", "encoder outputs"
 
 
@@ -75,11 +75,7 @@ class CodebookClient(Client):
         return {"data.normalize": False}
 
     def check(self, rows: Rows) -> None:
-        if rows.x.ndim != 4 or any(x.min() < 0 or x.max() > 1 for x in _blocks(rows)):
-            raise InputError(
-                f"{rows.cells.origin}: its rows are not images with pixels from 0 to 1, or whole numbers up to 255. "
-                "Convert them."
-            )
+        check_pixels(rows)
         with torch.no_grad():
             shape = self.predict(self.model.initial_weights(), rows.x[:1]).shape
         if shape != rows.x[:1].shape:
@@ -95,12 +91,15 @@ class CodebookClient(Client):
 
     @torch.no_grad()
     def score(self, weights: Weights, rows: Rows) -> dict[str, float]:
-        """`loss` is the mean absolute error of a pixel, and `usage` the share of the codes that these rows use."""
+        """`loss` is the mean absolute error of a pixel, and `usage` the share of the codes that these rows use.
+
+        `used_rank` is the effective rank of those codes alone: the penalty can also spread codes that nothing uses.
+        """
         if not rows:
             return {} if self._place is None else Spectrum.of(self._codebook(weights)).figures()
         absolute = squared = 0.0
         used: set[int] = set()
-        for x in _blocks(rows):
+        for x in in_blocks(rows):
             with self._watching(self._place) as seen:
                 error = (self._reconstructed(weights, x) - x).double()
             absolute, squared = absolute + float(error.abs().sum()), squared + float(error.square().sum())
@@ -109,7 +108,8 @@ class CodebookClient(Client):
         figures = {"loss": absolute / values, "psnr": 10 * math.log10(values / squared) if squared else math.inf}
         if self._place is not None:
             codebook = self._codebook(weights)
-            return figures | Spectrum.of(codebook).figures() | {"usage": len(used) / len(codebook)}
+            figures |= Spectrum.of(codebook).figures() | {"usage": len(used) / len(codebook)}
+            return figures | {"used_rank": Spectrum.of(codebook[sorted(used)]).effective_rank}
         latents = self._spectra(weights, rows).get(_LATENTS)
         return figures | (latents.figures() if latents else {})
 
@@ -118,7 +118,9 @@ class CodebookClient(Client):
             return []
         penalty = f"the {self.form} penalty at {self.weight:g}" if self.weight else "no penalty"
         story = f"With {penalty}, the codebook has {in_words(Spectrum.of(self._codebook(round.weights)))}."
-        return [Note(f"{story} Read that beside psnr and usage: random codes have a high rank too.", conclusion=True)]
+        return [
+            Note(f"{story} Read that beside used_rank and psnr: unused codes count towards it too.", conclusion=True)
+        ]
 
     @torch.no_grad()
     def exhibits(self, instruction: Parts, state: Parts, data: ClientData) -> Sequence[Exhibit]:
@@ -131,8 +133,6 @@ class CodebookClient(Client):
 
     @torch.no_grad()
     def export(self, instruction: Parts, state: Parts, data: ClientData, folder: Path) -> None:
-        from PIL import Image
-
         weights, rows = self.begin(instruction, state), data.judged or data.train
         own = data.own_folder(folder / _FOLDER)
         whole = self.model.module.state_dict() | {name: weights[name] for name in self.model.names}
@@ -142,9 +142,7 @@ class CodebookClient(Client):
         if spectra := self._spectra(weights, rows):
             spectrum_table(spectra).write_csv(own / SPECTRUM)
         x = rows.x[:_SHOWN]
-        sheet = torch.cat([torch.cat(list(images), dim=2) for images in (x, self._reconstructed(weights, x))], dim=1)
-        colours = sheet[:3] if len(sheet) >= 3 else sheet[:1].expand(3, -1, -1)
-        Image.fromarray((255 * colours).round().byte().permute(1, 2, 0).numpy()).save(own / "reconstructions.png")
+        save_sheet([x, self._reconstructed(weights, x)], own / "reconstructions.png")
 
     def _reconstructed(self, weights: Weights, x: Tensor) -> Tensor:
         return self.predict(self.model.visit(weights), self.model.visit(x)).cpu().clamp(0, 1)
@@ -161,7 +159,7 @@ class CodebookClient(Client):
         spectra = {} if self._place is None else {_CODEBOOK: Spectrum.of(self._codebook(weights))}
         has_encoder = isinstance(getattr(self.model.module, "encoder", None), nn.Module)
         latents: list[Tensor] = []
-        for x in _blocks(rows):
+        for x in in_blocks(rows):
             with self._watching(self._place or ("encoder" if has_encoder else None)) as seen:
                 self._reconstructed(weights, x)
             latents += [(given if self._place else made.movedim(1, -1)).flatten(0, -2) for given, made in seen]
@@ -184,8 +182,3 @@ class CodebookClient(Client):
 def _by_image(quantized: Quantized, images: int) -> Tensor:
     """A network may have folded an image's positions into the batch."""
     return quantized.commitment.reshape(images, -1).mean(dim=1)
-
-
-def _blocks(rows: Rows) -> Iterator[Tensor]:
-    size = max(_VALUES_AT_ONCE // math.prod(rows.x.shape[1:]), 1)
-    return (rows.x[start : start + size] for start in range(0, len(rows), size))

@@ -1,5 +1,6 @@
 """A small convolutional autoencoder around a quantizer."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from fedsim import INPUT
 from fedsim.clients.multimodal.vq_spectrum.files import MAX_DIMENSIONS, read_codebook
-from fedsim.clients.multimodal.vq_spectrum.quantizer import Quantizer
+from fedsim.clients.multimodal.vq_spectrum.quantizer import Kind, Quantizer
 from fedsim.toolkit.training import image_shape
 
 _STRIDE = 4
@@ -21,7 +22,8 @@ class Autoencoder(nn.Module):
         self,
         shape: tuple[int, ...],
         quantizer: Annotated[
-            Literal["simvq", "plain", "none"], Field(description="`simvq` learns a linear map of frozen codes.")
+            Literal[Kind, "none"],
+            Field(description="`simvq` learns a linear map of frozen codes. `ibq` learns all codes through a softmax."),
         ] = "simvq",
         codes: Annotated[int, Field(ge=2, le=2**20, description="K, the codebook's rows.")] = 1024,
         dimensions: Annotated[int, Field(ge=2, le=MAX_DIMENSIONS, description="D, the length of a code.")] = 32,
@@ -37,6 +39,7 @@ class Autoencoder(nn.Module):
         start = None if codebook is None else read_codebook(codebook, tensor)
         if start is not None:
             codes, dimensions = start.shape
+        self.channels, self.codes = channels, codes
         self.encoder = nn.Sequential(
             nn.Conv2d(channels, width, 4, 2, 1),
             nn.ReLU(),
@@ -56,6 +59,11 @@ class Autoencoder(nn.Module):
         if self.quantizer and start is not None:
             self.quantizer.start_from(start)
 
+    @staticmethod
+    def grid(height: int, width: int) -> tuple[int, int]:
+        """The rows and columns of codes for an image."""
+        return math.ceil(height / _STRIDE), math.ceil(width / _STRIDE)
+
     def latents(self, images: Tensor) -> Tensor:
         """(images, rows, columns, D), before quantization."""
         padding = (0, -images.shape[3] % _STRIDE, 0, -images.shape[2] % _STRIDE)
@@ -64,8 +72,7 @@ class Autoencoder(nn.Module):
 
     def encode(self, images: Tensor) -> Tensor:
         """The codes' numbers, as (images, rows, columns)."""
-        codes: Tensor = self._quantizer()(self.latents(images)).codes
-        return codes
+        return self._quantizer().choose(self.latents(images))
 
     def decode(self, codes: Tensor) -> Tensor:
         """Images whose sides are multiples of 4."""

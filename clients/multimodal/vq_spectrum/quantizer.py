@@ -1,19 +1,23 @@
 """Vector quantization with a codebook that is learned by gradient."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
 
-Kind = Literal["simvq", "plain"]
+Kind = Literal["simvq", "plain", "ibq"]
 _DISTANCES_AT_ONCE = 2**18
+_ENTROPY_WEIGHT, _ENTROPY_TEMPERATURE = 0.05, 0.01
+_LOWEST_LOGIT = -30.0
+"""Beside the largest. Lower ones would give subnormal floats, which are slow, and a logarithm of 0."""
 
 
 class Quantized(NamedTuple):
     vectors: Tensor
-    """The nearest codes, in the shape of the input. Their gradient passes to the input unchanged."""
+    """The chosen codes, in the shape of the input. Except under IBQ, their gradient passes to the input unchanged."""
     commitment: Tensor
-    """For each row of the batch, mean((z - sg(q))²) + beta * mean((q - sg(z))²)."""
+    """For each row of the batch, mean((z - sg(q))²) + beta * mean((q - sg(z))²).
+    IBQ adds mean((vectors - z)²), and the whole batch's entropy term."""
     codes: Tensor
 
 
@@ -22,7 +26,7 @@ class Codebook(nn.Module):
 
     def __init__(self, start: Tensor, kind: Kind) -> None:
         super().__init__()
-        self.base = nn.Parameter(start, requires_grad=kind == "plain")
+        self.base = nn.Parameter(start, requires_grad=kind != "simvq")
         self.projection = nn.Linear(start.shape[1], start.shape[1]) if kind == "simvq" else None
 
     def forward(self) -> Tensor:
@@ -33,13 +37,18 @@ class Codebook(nn.Module):
 
 
 class Quantizer(nn.Module):
-    """Replaces each vector along the last axis by the nearest of `codes` learned ones."""
+    """Replaces each vector along the last axis by one of `codes` learned ones.
+
+    `plain` and `simvq` take the nearest. `ibq` (Shi et al. 2025) takes the largest inner product, and passes the
+    gradient through a softmax of those products, so that it reaches every code.
+    """
 
     def __init__(self, codes: int, dimensions: int, kind: Kind = "simvq", beta: float = 0.25) -> None:
         super().__init__()
-        if kind not in ("simvq", "plain"):
-            raise ValueError(f"kind is simvq or plain, not {kind!r}; a moving average would ignore the penalty")
+        if kind not in get_args(Kind):
+            raise ValueError(f"kind is simvq, plain or ibq, not {kind!r}; a moving average would ignore the penalty")
         self.codebook, self.beta = Codebook(torch.randn(codes, dimensions) / dimensions**0.5, kind), beta
+        self._choose, self._pass = (largest_product, _through_softmax) if kind == "ibq" else (nearest, _straight)
 
     @torch.no_grad()
     def start_from(self, codes: Tensor) -> None:
@@ -49,16 +58,50 @@ class Quantizer(nn.Module):
             nn.init.eye_(projection.weight)
             nn.init.zeros_(projection.bias)
 
+    def choose(self, z: Tensor) -> Tensor:
+        """The codes' numbers alone."""
+        return self._choose(z.detach().reshape(-1, z.shape[-1]), self.codebook().detach()).view(z.shape[:-1])
+
     def forward(self, z: Tensor) -> Quantized:
-        codebook = self.codebook()
-        codes = nearest(z.detach().reshape(-1, z.shape[-1]), codebook.detach()).view(z.shape[:-1])
+        codebook, codes = self.codebook(), self.choose(z)
         q = nn.functional.embedding(codes, codebook)
         errors = (z - q.detach()).square() + self.beta * (q - z.detach()).square()
-        return Quantized(z + (q - z).detach(), errors.reshape(len(z), -1).mean(dim=1), codes)
+        vectors, further = self._pass(z, q, codebook)
+        return Quantized(vectors, (errors + further).reshape(len(z), -1).mean(dim=1), codes)
+
+
+def _straight(z: Tensor, q: Tensor, codebook: Tensor) -> tuple[Tensor, Tensor | float]:
+    """What the decoder gets, and any further loss."""
+    return z + (q - z).detach(), 0.0
+
+
+def _through_softmax(z: Tensor, q: Tensor, codebook: Tensor) -> tuple[Tensor, Tensor | float]:
+    logits = z @ codebook.T
+    # The value and the gradient of (one-hot + softmax - sg(softmax)) @ codebook, without the one-hot matrix.
+    expected = logits.softmax(dim=-1) @ codebook.detach()
+    vectors = q + (expected - expected.detach())
+    return vectors, (vectors - z).square() + _ENTROPY_WEIGHT * entropy_gap(logits / _ENTROPY_TEMPERATURE)
+
+
+def entropy_gap(logits: Tensor) -> Tensor:
+    """The mean entropy of a vector's choice, less the entropy of the mean choice. Without it IBQ keeps a few codes."""
+    below = logits - logits.detach().amax(dim=-1, keepdim=True)
+    logs = below.clamp(min=_LOWEST_LOGIT).log_softmax(dim=-1).reshape(-1, logits.shape[-1])
+    chances = logs.exp()
+    shares = chances.mean(dim=0)
+    return (shares * shares.log()).sum() - (chances * logs).sum(dim=1).mean()
+
+
+def largest_product(vectors: Tensor, codebook: Tensor) -> Tensor:
+    return torch.cat([(block @ codebook.T).max(dim=1).indices for block in _in_blocks(vectors, codebook)])
 
 
 def nearest(vectors: Tensor, codebook: Tensor) -> Tensor:
-    """In blocks, so that the distances stay in the cache, and fit in memory for any codebook."""
-    lengths = codebook.square().sum(dim=1)
-    blocks = vectors.split(max(_DISTANCES_AT_ONCE // len(codebook), 64))
+    lengths, blocks = codebook.square().sum(dim=1), _in_blocks(vectors, codebook)
     return torch.cat([torch.addmm(lengths, block, codebook.T, alpha=-2).min(dim=1).indices for block in blocks])
+
+
+def _in_blocks(vectors: Tensor, codebook: Tensor) -> tuple[Tensor, ...]:
+    """So that the distances stay in the cache, and fit in memory for any codebook."""
+    blocks: tuple[Tensor, ...] = vectors.split(max(_DISTANCES_AT_ONCE // len(codebook), 64))
+    return blocks
