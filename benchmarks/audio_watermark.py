@@ -2,7 +2,13 @@
 
 speech    20 minutes from espeak-ng, with edits by sox. It needs both programs, and the extra `leiden`
 fsdd      $FEDSIM_DATA/fsdd, with a client for each speaker
-mimi      the same recordings through kyutai/mimi
+mimi      the same speakers, marked by re-quantising them with kyutai/mimi
+
+`mimi` tests the paper's claim. An utterance is one take of a speaker's ten digits. Takes 3 to 7 give the clusters, take
+2 chooses their resolution by its evidence, and takes 0 and 1 are the test. Each is marked at the default tolerance with
+a key for each of SEEDS. The measure is the evidence, -log10 p, as a mean over EDITS. The claim is shown if the 95%
+interval of clusters less raw tokens, paired by speaker, is above 0 and at most 2% of keys flag unmarked speech. It is
+refuted at this size if that interval is below 0, and else not settled.
 """
 
 import os
@@ -11,17 +17,30 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
+import pandas as pd
 
 import fedsim
-from fedsim.clients.multimodal.audio_watermark import Detection, load
-from fedsim.clients.multimodal.audio_watermark.edits import with_noise
+from fedsim.clients.multimodal.audio_watermark import (
+    Detection,
+    Watermark,
+    count_pairs,
+    find_clusters,
+    load,
+    match_rate,
+    requantize,
+)
+from fedsim.clients.multimodal.audio_watermark.codecs import Checked, PretrainedCodec
+from fedsim.clients.multimodal.audio_watermark.edits import usual_edits
+from fedsim.clients.multimodal.audio_watermark.mel import MelCodec
 from fedsim.clients.multimodal.audio_watermark.sound import read_wav
-from fedsim.clients.multimodal.audio_watermark.trials import LEVEL, NO_KEY, Bench
+from fedsim.clients.multimodal.audio_watermark.trials import LEVEL, NO_KEY, false_alarms
+from fedsim.comparison.intervals import mean_and_margin
+from fedsim.toolkit.randomness import stream
 
 VOICES = ("en-us", "en-gb+f2", "en-gb-scotland+m3", "en-us+f4", "en-029+m7", "en-gb-x-rp+f3")
 ARMS = {
@@ -35,6 +54,9 @@ OTHER_MAPS = {
     "mild noise": {"client.noise": 30, "strategy.resolution": 1},
     "swept": {"strategy.min_count": [1, 5, 10], "strategy.resolution": [0.2, 0.5, 0.8, 1, 1.2]},
 }
+MARKED_STREAMS, RESOLUTIONS = 4, (1, 8, 64)
+EDITS = ("clean", "noise", "crop", "speed")
+TUNING_SEED, SEEDS = 100, (1, 2, 3)
 
 
 def speak(folder, seconds=1200):
@@ -109,18 +131,80 @@ def fsdd(folder):
         measure(f"{speaker} alone", folder, settings | {"strategy.only": speaker, "strategy.clips": 0})
 
 
-def two_edits(samples, rate, rng):
-    return {"clean": samples, "noise": with_noise(samples, 20, rng)}
+def utterances(takes, rate):
+    """By speaker and take: the ten digits, one after another."""
+    table = pd.read_csv(source := by_speaker()["data.source"]).sort_values("digit")
+    return {
+        name: np.concatenate([read_wav(Path(source).parent / file, rate) for file in rows["file"]])
+        for name, rows in table[table["take"].isin(takes)].groupby(["speaker", "take"])
+    }
+
+
+def mark_of(clusters, seed, name):
+    """Every arm has the same key for an utterance. It has no context, as in the authors' commands."""
+    return Watermark(clusters, stream(seed, f"key {name}").bytes(16), context=0)
+
+
+def heard_after(edits, codec, samples, name):
+    edited = usual_edits(samples, codec.sample_rate, stream(0, f"edits {name}"))
+    return {edit: codec.encode(edited[edit].astype(np.float32)) for edit in edits}
+
+
+def mel_error(samples, original, rate):
+    """The mean absolute difference of log-mel bands, in dB."""
+    first, second = (MelCodec(sample_rate=rate).frames(each[: len(original)]).double() for each in (samples, original))
+    return float((first - second).abs().mean()) / 64 * 20 / np.log(10)  # a band has 64 steps a neper
+
+
+def tuned_clusters(codec):
+    trips = []
+    for samples in utterances(range(3, 8), codec.sample_rate).values():
+        trips.append((tokens := codec.encode(samples), codec.encode(codec.decode(tokens))))
+    counts = [count_pairs([(a[row], b[row]) for a, b in trips], codec.vocabulary) for row in range(MARKED_STREAMS)]
+    maps = {resolution: np.stack([find_clusters(own, 1, resolution) for own in counts]) for resolution in RESOLUTIONS}
+    evidence = {resolution: [] for resolution in maps}
+    for name, samples in utterances([2], codec.sample_rate).items():
+        distances = list(codec.distances(samples))
+        for resolution, clusters in maps.items():
+            mark = mark_of(clusters, TUNING_SEED, name)
+            evidence[resolution].append(mark.detect(codec.encode(codec.decode(requantize(mark, distances)))).evidence)
+    means = pd.DataFrame(evidence).mean()
+    print("Evidence on validation utterances, by resolution:", means.round(2).to_dict(), flush=True)
+    return maps[means.idxmax()]
 
 
 def mimi(folder):
-    """The recordings pass through Mimi once, and both marks are tried with that run's generator."""
-    strategy = {"codec": {"name": "pretrained", "path": "kyutai/mimi"}, "resolution": 1, "clips": 0}
-    saved = load(measure("mimi", folder, by_speaker() | {"strategy": strategy, "client.noise": None}).path)
-    bench, mark = Bench(saved.codec, saved.generator, two_edits, frames=50, seed=0), saved.watermark(NO_KEY)
-    for arm, clusters in {"raw tokens": np.indices(mark.clusters.shape)[1], "clusters": mark.clusters}.items():
-        _, heard = bench.run(replace(mark, clusters=clusters), clips=10)
-        print(arm, {edit: float(np.median([each.evidence for each in found])) for edit, found in heard.items()})
+    codec = Checked(PretrainedCodec("kyutai/mimi", streams=32))
+    clusters, rate, rows, unmarked = tuned_clusters(codec), codec.sample_rate, [], []
+    maps = {"raw tokens": np.indices(clusters.shape)[1], "clusters": clusters}
+    maps["random groups"] = stream(0, "groups").permuted(clusters, axis=1)
+    for name, samples in utterances([0, 1], rate).items():
+        distances = list(codec.distances(samples))
+        tokens = np.stack([own.argmin(axis=1) for own in distances])
+        played = codec.decode(tokens)
+        heard = heard_after(EDITS, codec, played, name)
+        unmarked.append((tokens, heard["clean"]))
+        for seed, arm in product(SEEDS, [*maps, "unmarked"]):
+            mark, sound, found = mark_of(maps.get(arm, clusters), seed, name), played, heard
+            if arm != "unmarked":
+                sound = codec.decode(requantize(mark, distances))
+                found = heard_after(EDITS, codec, sound, name)
+            evidence = {edit: mark.detect(each).evidence for edit, each in found.items()}
+            figures = {"mean": np.mean(list(evidence.values())), "mel error": mel_error(sound, samples, rate)}
+            rows.append({"arm": arm, "speaker": name[0]} | evidence | figures)
+    table = pd.DataFrame(rows).set_index(["arm", "speaker"])
+    print("Mean evidence", table.groupby("arm").mean().round(2), sep="\n")
+    print("Share detected", (table[list(EDITS)] >= -np.log10(LEVEL)).groupby("arm").mean().round(2), sep="\n")
+    speakers = table.groupby(["arm", "speaker"]).mean()
+    for first, second in (("clusters", "raw tokens"), ("clusters", "random groups"), ("clusters", "unmarked")):
+        mean, margin = mean_and_margin((speakers.loc[first] - speakers.loc[second]).T)
+        ends = pd.DataFrame([mean, mean - margin, mean + margin], ["mean", "low", "high"], table.columns)
+        print(f"{first} less {second}", ends.round(2), sep="\n")
+    for arm, own in maps.items():
+        counts = (count_pairs([(a[row], b[row]) for a, b in unmarked], codec.vocabulary) for row in range(len(own)))
+        match, mark = np.mean(list(map(match_rate, counts, own))), mark_of(own, 0, "")
+        alarms = [false_alarms(mark, clips, 2000, stream(0, "false alarms")) for clips in zip(*unmarked, strict=True)]
+        print(f"{arm}: {own.max(axis=1) + 1} groups, match {match:.3f}, false alarms as recorded and decoded {alarms}")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from fedsim.clients.multimodal.audio_watermark.clusters import count_pairs, find_clusters, match_rate
 from fedsim.clients.multimodal.audio_watermark.keys import create_key, read_key
 from fedsim.clients.multimodal.audio_watermark.mark import Detection, Watermark, attribute
+from fedsim.clients.multimodal.audio_watermark.requantizing import requantize
 from fedsim.clients.multimodal.audio_watermark.saved import load
 
 __all__ = [
@@ -15,4 +16,5 @@ __all__ = [
     "load",
     "match_rate",
     "read_key",
+    "requantize",
 ]

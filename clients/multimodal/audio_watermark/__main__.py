@@ -1,8 +1,9 @@
 """The commands that need a key: python -m fedsim.clients.multimodal.audio_watermark --help"""
 
+import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -10,9 +11,11 @@ import numpy as np
 import typer
 
 from fedsim import InputError
-from fedsim.clients.multimodal.audio_watermark import attribute, create_key, load, read_key
-from fedsim.clients.multimodal.audio_watermark.saved import FILE
-from fedsim.clients.multimodal.audio_watermark.sound import SUFFIXES, wav_bytes
+from fedsim.clients.multimodal.audio_watermark import Watermark, attribute, create_key, load, read_key
+from fedsim.clients.multimodal.audio_watermark.requantizing import TOLERANCE
+from fedsim.clients.multimodal.audio_watermark.saved import FILE, Saved
+from fedsim.clients.multimodal.audio_watermark.sound import SUFFIXES, Samples, wav_bytes
+from fedsim.clients.multimodal.audio_watermark.trials import LEVEL
 from fedsim.toolkit.data import csv_text, files_in
 
 # A traceback with local variables would show the key.
@@ -44,11 +47,29 @@ def generate(
     if saved.generator is None:
         raise InputError(f"{run}: the run had your own generator. Call that, with load(RUN).watermark(key).")
     samples = saved.codec.decode(saved.generator(saved.watermark(secret), frames, np.random.default_rng(seed)))
-    try:
-        with wav.open("xb") as file:
-            file.write(wav_bytes(samples, saved.codec.sample_rate))
-    except OSError as error:
-        raise InputError(f"{wav}: cannot be created: {error.strerror}. Name another file.") from None
+    _create(wav, samples, saved.codec.sample_rate)
+
+
+@app.command()
+def mark(
+    run: Run,
+    recording: Annotated[Path, typer.Argument(help="A WAV file.")],
+    wav: Annotated[Path, typer.Argument(help="The file to create.")],
+    key: Annotated[Path, typer.Option(metavar="FILE", help="A file from new-key.")],
+    tolerance: Annotated[
+        float, typer.Option(help="How much a token's squared error may grow, as a share. More gives a stronger mark.")
+    ] = TOLERANCE,
+    codec: OwnCodec = None,
+) -> None:
+    """Write a marked copy of a recording, and print what `detect` finds in it."""
+    if not 0 <= tolerance < math.inf:
+        raise InputError(f"--tolerance: it is {tolerance:g}. Give a number from 0 up, such as {TOLERANCE}.")
+    secret, saved = read_key(key), load(run, codec)
+    _create(wav, saved.marked(recording, secret, tolerance), saved.codec.sample_rate)
+    (p,) = _print_detections(saved, {str(key): saved.watermark(secret)}, [wav])
+    if p > LEVEL:
+        fix = "Raise --tolerance, or mark a longer recording."
+        print(f"warning: {wav}: the mark is too weak to be detected at p = {LEVEL}. {fix}", file=sys.stderr)
 
 
 @app.command()
@@ -59,13 +80,28 @@ def detect(
     codec: OwnCodec = None,
 ) -> None:
     """Print CSV with a p-value for each file: the chance of such a score without the key."""
-    keys, saved, rows = {str(path): read_key(path) for path in key}, load(run, codec), []
-    marks = {name: saved.watermark(secret) for name, secret in keys.items()}
-    for path in _files(wavs):
+    keys, saved = {str(path): read_key(path) for path in key}, load(run, codec)
+    _print_detections(saved, {name: saved.watermark(secret) for name, secret in keys.items()}, _files(wavs))
+
+
+def _print_detections(saved: Saved, marks: Mapping[str, Watermark], paths: Iterable[Path]) -> list[float]:
+    """It returns each file's p."""
+    rows, chances = [], []
+    for path in paths:
         name, found = attribute(marks, saved.encode(path))
         rows.append((str(path), name, f"{found.p:.3g}", round(found.evidence, 2), found.green, found.scored))
+        chances.append(found.p)
     table = csv_text(("file", "key", "p", "evidence", "green", "scored"), rows)
     sys.stdout.buffer.write(table.encode(errors="replace"))
+    return chances
+
+
+def _create(wav: Path, samples: Samples, rate: int) -> None:
+    try:
+        with wav.open("xb") as file:
+            file.write(wav_bytes(samples, rate))
+    except OSError as error:
+        raise InputError(f"{wav}: cannot be created: {error.strerror}. Name another file.") from None
 
 
 def _files(paths: list[Path]) -> Iterator[Path]:

@@ -4,15 +4,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from numbers import Integral
 from typing import Annotated, Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import Field
 
 from fedsim import InputError, SettingError
 from fedsim.clients.multimodal.audio_watermark.mark import Tokens
+from fedsim.clients.multimodal.audio_watermark.residuals import distances_by_stream, last_of_encoder
 from fedsim.clients.multimodal.audio_watermark.sound import RATES, Samples
 from fedsim.toolkit.options import Entry, NameOrPath, blaming, brief
 from fedsim.toolkit.pretrained import ModelSource, find_source
@@ -26,6 +29,8 @@ _RANGES = {"sample_rate": RATES, "streams": range(1, 65), "vocabulary": range(2,
 
 
 class Codec(Protocol):
+    """To mark recordings that exist already, it also needs `distances`, as in `Checked`."""
+
     @property
     def sample_rate(self) -> int: ...
 
@@ -73,6 +78,22 @@ class Checked:
     def decode(self, tokens: Tokens) -> Samples:
         with blaming(KEY, "decoding"), torch.no_grad():
             return as_samples(self.inner.decode(tokens), KEY)
+
+    def distances(self, samples: Samples) -> Iterator[NDArray[np.floating]]:
+        """For each stream, the squared distance from each frame to each token. The nearest are what `encode` gives."""
+        if not hasattr(self.inner, "distances"):
+            problem = "it has no method `distances`, which marking a recording needs."
+            raise SettingError(KEY, f"{problem} Add one that gives an array of (frames, tokens) for each stream.")
+        wanted = f"Return {self.streams} arrays of shape (frames, {self.vocabulary}), of finite numbers from 0 up."
+        frames = []
+        with blaming(KEY, "measuring distances"):
+            for own in map(_as_array, self.inner.distances(samples)):
+                if own.shape[1:] != (self.vocabulary,) or not own.size or not (np.isfinite(own) & (own >= 0)).all():
+                    raise SettingError(KEY, f"it gave unfit distances, of shape {own.shape}. {wanted}")
+                frames.append(len(own))
+                yield own
+        if len(frames) != self.streams or len(set(frames)) != 1:
+            raise SettingError(KEY, f"it gave distances for streams of {brief(frames)} frames. {wanted}")
 
     def as_tokens(self, made: Any, key: str) -> Tokens:
         """`key` is that of the code that made them."""
@@ -127,6 +148,13 @@ class PretrainedCodec:
             padded = torch.nn.functional.pad(x, (0, -len(samples) % network.config.hop_length))
             return network.encode(padded, n_quantizers=self.streams).audio_codes[0]
         return network.encode(x, num_quantizers=self.streams).audio_codes[0]
+
+    @torch.no_grad()
+    def distances(self, samples: Samples) -> Iterator[torch.Tensor]:
+        network, latents = _network(self.source), []
+        with last_of_encoder(network).register_forward_hook(lambda _, inputs, output: latents.append(output)):
+            self.encode(samples)
+        yield from islice(distances_by_stream(network, latents[0]), self.streams)
 
     def decode(self, tokens: Tokens) -> Any:
         codes = torch.tensor(tokens)[None]

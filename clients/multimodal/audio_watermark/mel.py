@@ -58,6 +58,10 @@ class MelCodec:
     def encode(self, samples: Samples) -> Tokens:
         return self._nearest(self.frames(samples)).numpy()[None]
 
+    def distances(self, samples: Samples) -> list[Tensor]:
+        frames, centroids = self.frames(samples).double(), self.codebook["centroids"]
+        return [(frames.square().sum(dim=1, keepdim=True) + centroids.square().sum(dim=1)) - 2 * frames @ centroids.T]
+
     def decode(self, tokens: Tokens) -> Samples:
         wanted = self.codebook["spectra"][torch.tensor(tokens[0])].T
         length = (wanted.shape[1] - 1) * self._hop + self._hop // 2

@@ -15,7 +15,8 @@ from fedsim.clients.multimodal.audio_watermark.clusters import counts_from_json,
 from fedsim.clients.multimodal.audio_watermark.codecs import CODECS, Checked, PretrainedCodec
 from fedsim.clients.multimodal.audio_watermark.mark import Tokens, Watermark
 from fedsim.clients.multimodal.audio_watermark.mel import MelCodec
-from fedsim.clients.multimodal.audio_watermark.sound import read_wav
+from fedsim.clients.multimodal.audio_watermark.requantizing import TOLERANCE, requantize
+from fedsim.clients.multimodal.audio_watermark.sound import Samples, read_wav
 from fedsim.clients.multimodal.audio_watermark.trials import NO_KEY
 from fedsim.toolkit.options import Choice, brief, configure, describe, find_code, read_document
 
@@ -36,6 +37,12 @@ class Saved:
     def encode(self, path: str | os.PathLike[str]) -> Tokens:
         """The tokens of a WAV file, for `Watermark.detect`."""
         return self.codec.encode(read_wav(path, self.codec.sample_rate))
+
+    def marked(self, path: str | os.PathLike[str], key: bytes, tolerance: float = TOLERANCE) -> Samples:
+        """A WAV file's sound with the mark in it, at the codec's rate."""
+        samples = read_wav(path, self.codec.sample_rate)
+        tokens = requantize(self.watermark(key), self.codec.distances(samples), tolerance)
+        return self.codec.decode(tokens)[: len(samples)]
 
     def write(self, folder: Path, codec_block: dict[str, Any]) -> None:
         inner, mark = self.codec.inner, self._keyless

@@ -36,6 +36,7 @@ from fedsim.clients.multimodal.audio_watermark.mel import MelCodec
 from fedsim.clients.multimodal.audio_watermark.processor import WatermarkProcessor
 from fedsim.clients.multimodal.audio_watermark.sound import read_wav, wav_bytes
 from fedsim.clients.multimodal.audio_watermark.trials import false_alarms
+from fedsim.common.randomness import keyed_globals
 
 KEY = bytes(range(16))
 EIGHTS = np.arange(512) // 8
@@ -272,6 +273,26 @@ def test_the_codecs_of_transformers_encode_and_decode(kind):
     assert codec.encode(np.zeros(5, np.float32)).shape == (3, 1)
     with pytest.raises(fedsim.InputError, match=r"strategy.codec.streams: it is 60, but"):
         PretrainedCodec(folder, streams=60)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", TINY_CODECS)
+def test_the_nearest_tokens_by_our_distances_are_those_that_transformers_encodes(kind):
+    import transformers
+
+    with keyed_globals(0, "codec"):
+        network = getattr(transformers, f"{kind}Model")(getattr(transformers, f"{kind}Config")(**TINY_CODECS[kind]))
+        for name, tensor in network.state_dict().items():
+            if name.endswith(("codebook.embed", "codebook.embed_sum")):  # they start as zeros
+                tensor.normal_(std=0.05)
+            elif tensor.ndim == 3:
+                torch.nn.init.kaiming_normal_(tensor)
+    network.save_pretrained(folder := str(Path("codec").resolve()))
+    codec = Checked(PretrainedCodec(folder, streams=3))
+    samples = np.random.default_rng(0).uniform(-1, 1, codec.sample_rate).astype(np.float32)
+    tokens = codec.encode(samples)
+    assert all(len(set(row)) > 1 for row in tokens.tolist())
+    assert np.array_equal([own.argmin(axis=1) for own in codec.distances(samples)], tokens)
 
 
 def test_a_step_of_the_small_codec_is_one_of_k_means_and_its_decoding_keeps_the_tokens():

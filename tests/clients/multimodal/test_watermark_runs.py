@@ -176,6 +176,31 @@ def test_a_marked_file_is_traced_to_its_key_and_the_run_folder_stays_as_it_was(a
     assert contents(alone.path) == before
 
 
+def test_the_small_codecs_nearest_tokens_are_those_that_it_encodes(alone):
+    codec, samples = load(alone.path).codec, speak("a", "new", 1)
+    assert np.array_equal([own.argmin(axis=1) for own in codec.distances(samples)], codec.encode(samples))
+
+
+def test_a_marked_copy_of_a_recording_is_detected_and_the_recording_is_not(alone, capsys):
+    (path,), key = record("new", 1, 6), ["--key", write("a.key", "a" * 64)]
+    printed = cli(capsys, "mark", alone.path, path, "marked.wav", *key, "--tolerance", 20)
+    marked, original = cli(capsys, "detect", alone.path, "marked.wav", path, *key)
+    assert printed == [marked] and float(marked["p"]) < 1e-3 < float(original["p"])
+
+
+def test_a_mark_that_is_too_weak_is_reported(alone, capsys):
+    (path,), key = record("new", 1), str(write("a.key", "a" * 64))
+    with pytest.raises(SystemExit):
+        main(["mark", str(alone.path), str(path), "marked.wav", "--key", key, "--tolerance", "0"])
+    assert "marked.wav: the mark is too weak" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("tolerance", ["-1", "nan"])
+def test_an_unfit_tolerance_is_refused(tolerance, capsys):
+    refusal = cli(capsys, "mark", "run", "a.wav", "b.wav", "--key", "a.key", "--tolerance", tolerance, status=2)
+    assert "Give a number from 0 up" in refusal
+
+
 def test_a_saved_file_runs_no_code_unless_it_is_named_again(recordings):
     folder = run(**OWN).path
     with pytest.raises(fedsim.InputError, match="Name that again"):
