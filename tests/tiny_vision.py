@@ -8,33 +8,39 @@ import numpy as np
 import torch
 from PIL import Image
 
+from fedsim.clients.multimodal import families
 from fedsim.common.randomness import keyed_globals
 
 from tiny_language import write_rows
 from tiny_models import WORDS
 
-FAMILIES = ("llava", "idefics3", "smolvlm")
 _TEMPLATE = (
     "<start> {% for m in messages %}{{ m.role }} {% for part in m.content %}"
     "{{ '<image>' if part.type == 'image' else part.text }} {% endfor %}<end> : {% endfor %}"
     "{% if add_generation_prompt %}assistant {% endif %}"
 )
 _MARKS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+QWENS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+_QWEN_MARKS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
 _folder = tempfile.TemporaryDirectory()
 
 
 @cache
 def tiny_vlm(family="llava", width=16, side=8):
-    """A model's folder. An image of `side` 8, or each of its tiles, is four tokens."""
+    """A model's folder. An image of `side` 8, or each of its tiles, is four tokens.
+
+    For Qwen-VL, each 4 x 4 pixels are a token.
+    """
     import transformers
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     transformers.logging.disable_progress_bar()
-    words = ["<pad>", "<unk>", "<start>", "<end>", *WORDS, *_MARKS]
+    marks = _QWEN_MARKS if family in QWENS else _MARKS
+    words = ["<pad>", "<unk>", "<start>", "<end>", *WORDS, *marks]
     core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     special = dict(zip(("pad_token", "unk_token", "bos_token", "eos_token"), words, strict=False))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, extra_special_tokens=_MARKS, **special)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, extra_special_tokens=marks, **special)
     shape = {"num_attention_heads": 2, "intermediate_size": 24, "initializer_range": 0.2}
     text = shape | {"model_type": "llama", "hidden_size": width, "num_hidden_layers": 3, "vocab_size": len(words)}
     text |= {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3, "max_position_embeddings": 64}
@@ -45,16 +51,36 @@ def tiny_vlm(family="llava", width=16, side=8):
             images, tokenizer, 4, "default", _TEMPLATE, num_additional_image_tokens=1
         )
         options = {"vision_config": vision | {"patch_size": 4}, "vision_feature_layer": -1}
+    elif family in QWENS:
+        images = transformers.Qwen2VLImageProcessorPil(patch_size=2, min_pixels=16, max_pixels=2**20)
+        template = _TEMPLATE.replace("<image>", "".join(marks[:3]))
+        processor = families.FAMILIES[family].processor_class()(images, tokenizer, chat_template=template)
+        text, options = _as_qwen(family, text, shape)
     else:
         images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 16}, max_image_size={"longest_edge": 8})
         processor = transformers.Idefics3Processor(images, tokenizer, 4, _TEMPLATE)
         options = {"vision_config": vision | {"patch_size": 2}, "scale_factor": 2, "pad_token_id": 0}
     config = transformers.AutoConfig.for_model(family, text_config=text, **options)
-    config.image_token_id, path = words.index("<image>"), Path(_folder.name, f"{family}-{width}-{side}")
+    config.image_token_id, path = words.index(marks[family in QWENS]), Path(_folder.name, f"{family}-{width}-{side}")
     with keyed_globals(0, "tiny model"):
         transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(path)
     processor.save_pretrained(path)
     return str(path)
+
+
+def _as_qwen(family, text, shape):
+    """Qwen2.5-VL's tower gets windows of 2 x 2 tokens, which reorder them, and Qwen3-VL's two DeepStack layers."""
+    width, tower = text["hidden_size"], shape | {"depth": 2, "num_heads": 2, "patch_size": 2, "hidden_size": 8}
+    text = text | {"model_type": f"{family}_text", "num_key_value_heads": 1}
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    if family == "qwen2_vl":
+        tower |= {"embed_dim": 8, "hidden_size": width}
+    elif family == "qwen2_5_vl":
+        tower |= {"out_hidden_size": width, "window_size": 8, "fullatt_block_indexes": [1]}
+    else:
+        tower |= {"out_hidden_size": width, "deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
+        text["head_dim"] = width // 2
+    return text, {"vision_config": tower}
 
 
 def picture_rows(images=3):
@@ -87,10 +113,10 @@ def answering(client, model, rows=None, **changes):
 
 
 def in_transformers(path, tiles=None, **options):
-    """A model and its processor, loaded with no code of fedsim's."""
-    from transformers import AutoModelForImageTextToText, AutoProcessor
+    """A model and its processor, as transformers loads them. Qwen's processor lacks only its part for video."""
+    from transformers import AutoConfig, AutoModelForImageTextToText
 
-    processor = AutoProcessor.from_pretrained(path)
+    processor = families.FAMILIES[AutoConfig.from_pretrained(path).model_type].processor_class().from_pretrained(path)
     if tiles is not None:
         processor.image_processor.do_image_splitting = tiles
     return AutoModelForImageTextToText.from_pretrained(path, dtype=torch.float64, **options), processor

@@ -8,6 +8,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fedsim import InputError
 from fedsim.clients.language.causal import Ids, reading
+from fedsim.clients.multimodal.families import FAMILIES, Features
 from fedsim.clients.multimodal.questions import Example, Picture, QuestionEncoder
 
 _KEPT_BYTES = 2 * 1024**3
@@ -86,13 +88,19 @@ class Fed:
     network: Any
     visual: Tensor | None = None
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
+    beside: Sequence[Tensor] = ()
+    """What a family such as Qwen-VL needs beside `visual`, as `lay_out` gives it."""
 
     def __call__(self, input_ids: Tensor, **inputs: Any) -> Any:
         embedded = self.embed(input_ids.clamp(min=0))
         if self.visual is not None:
             seen = self.visual[(-1 - input_ids).clamp(min=0)].to(embedded.dtype)
             embedded = torch.where(input_ids[..., None] < 0, seen, embedded)
-        return self.run(self.network, inputs_embeds=embedded, **inputs)
+        if not self.beside:
+            return self.run(self.network, inputs_embeds=embedded, **inputs)
+        family, ids = FAMILIES[self.network.config.model_type], input_ids.to(self.device)
+        with _IN_USE, family.feeding(self.network, ids, self.beside, inputs) as completed:
+            return self.run(self.network, inputs_embeds=embedded, **completed)
 
     def embed(self, ids: Tensor) -> Tensor:
         embedded: Tensor = self.run(self.network.get_input_embeddings(), ids.to(self.device))
@@ -120,8 +128,7 @@ class Fed:
 class Seen(NamedTuple):
     frame: list[int]
     """What the placeholder becomes: one for each visual token, and any marks around them."""
-    features: Tensor
-    """The tower's output, as the projector takes it."""
+    features: Features
 
 
 class Prompts(NamedTuple):
@@ -129,6 +136,8 @@ class Prompts(NamedTuple):
     questions: list[range]
     visual: list[Tensor]
     """(tokens, width) after the projector, for each row that has an image."""
+    beside: list[Tensor]
+    """For `Fed`."""
 
     def lines(self, examples: Sequence[Example]) -> Lines:
         return Lines.of(self.ids, [example.answer for example in examples], self.questions)
@@ -139,7 +148,7 @@ class Prompts(NamedTuple):
 
 
 def lay_out(model: Fed, encoder: QuestionEncoder, examples: Sequence[Example]) -> Prompts:
-    prompts, features, counts, used = Prompts([], [], []), [], [], 0
+    prompts, features, counts, used = Prompts([], [], [], []), list[Features](), [], 0
     for example in examples:
         before = example.before
         if example.picture:
@@ -158,15 +167,12 @@ def lay_out(model: Fed, encoder: QuestionEncoder, examples: Sequence[Example]) -
                 f"{encoder.limit:,}. Lower model.max_tokens."
             )
     if features:
-        projector = model.network.get_submodule(encoder.projector)
-        batches = [torch.cat(features)] if len({own.shape[1:] for own in features}) == 1 else features
-        tokens = torch.cat([model.run(projector, batch.to(model.device)).flatten(0, -2) for batch in batches])
+        assert encoder.family
+        projector = partial(model.run, model.network.get_submodule(encoder.projector))
+        tokens = encoder.family.project(projector, [own.main.to(model.device) for own in features])
         prompts.visual.extend(tokens.split(counts))
+        prompts.beside.extend(torch.cat(parts) for parts in zip(*(own.beside for own in features), strict=True))
     return prompts
-
-
-class _Arrived(Exception):
-    """Ends a pass at the projector, with its input."""
 
 
 class _Memory:
@@ -187,18 +193,12 @@ _memory = _Memory()
 @torch.no_grad()
 def _see(network: Any, encoder: QuestionEncoder, picture: Picture) -> Seen:
     """An image at a time, so that the last digits do not depend on the batch that first held it."""
-
-    def stop(_: object, inputs: tuple[Tensor, ...]) -> None:
-        raise _Arrived(inputs[0])
-
+    assert encoder.family
     key = encoder.source, encoder.tiles, network.dtype, network.device, torch.get_num_threads(), picture.digest
     with _IN_USE:
         if key not in _memory.seen:
             inputs = encoder.image_inputs(picture)
-            try:
-                with network.get_submodule(encoder.projector).register_forward_pre_hook(stop):
-                    network(**inputs.to(network.device, network.dtype))
-            except _Arrived as arrived:
-                _memory.keep(key, Seen(inputs["input_ids"][0].tolist(), arrived.args[0].to("cpu", copy=True)))
+            features = encoder.family.features(network, inputs.to(network.device, network.dtype))
+            _memory.keep(key, Seen(inputs["input_ids"][0].tolist(), features))
         _memory.seen.move_to_end(key)
         return _memory.seen[key]

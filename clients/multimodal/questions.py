@@ -11,15 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pydantic import Field
 
 from fedsim import AsWritten, InputError, SettingError, Written
+from fedsim.clients.multimodal.families import FAMILIES
 from fedsim.toolkit.data import opened, refuse_frames, upright
 from fedsim.toolkit.options import Block, describe
 from fedsim.toolkit.pretrained import ModelSource, TextEncoder, on_day
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-PROJECTORS = {"llava": "model.multi_modal_projector", "idefics3": "model.connector", "smolvlm": "model.connector"}
-"""For each family whose visual tokens simply take their placeholders' places, the module that makes them."""
 
 _QUESTION, _ANSWER = "\ue000", "\ue001"  # of private use, so no template holds them
 _IMAGE_MARK = "<image>"
@@ -116,26 +114,24 @@ class QuestionEncoder(TextEncoder):
     """The tokenizer and chat template of a causal model, and the image processor of one that has one."""
 
     def __init__(self, source: ModelSource, max_tokens: int | None, tiles: bool) -> None:
-        from transformers import AutoProcessor
-
         config = source.config()
-        self.projector = PROJECTORS.get(config.model_type)
+        self.family = FAMILIES.get(config.model_type)
+        self.projector = self.family.projector if self.family else None
         if self.projector is None and hasattr(config, "vision_config"):
             raise SettingError(
                 "model.path",
                 f"{source.path} is a {config.model_type} model, which takes images in a way that is not supported. "
-                f"Name one of these kinds: {', '.join(PROJECTORS)}.",
+                f"Name one of these kinds: {', '.join(FAMILIES)}.",
             )
         super().__init__(source, max_tokens)
         self.limit_to(getattr(config.get_text_config(), "max_position_embeddings", self.limit), max_tokens)
-        self.whole: Any = source.read(AutoProcessor, "processor") if self.projector else self.processor
+        self.whole: Any = source.read(self.family.processor_class(), "processor") if self.family else self.processor
         self.placeholder: int | None = config.image_token_id if self.projector else None
-        if self.projector:
+        if self.family:
             self.processor = self.whole.tokenizer
             if isinstance(self.whole.chat_template, str):
                 self.whole.chat_template = on_day(self.whole.chat_template)
-            if hasattr(self.whole.image_processor, "do_image_splitting"):
-                self.whole.image_processor.do_image_splitting = tiles
+            self.family.set_tiles(self.whole.image_processor, tiles)
         self.tiles = tiles
         self._templates = {with_image: self._template(with_image) for with_image in {False, bool(self.projector)}}
         self.ends = sorted(
@@ -175,8 +171,12 @@ class QuestionEncoder(TextEncoder):
 
     def image_inputs(self, picture: Picture) -> Any:
         """The processor's tensors for an image with no text."""
-        text = self.processor.convert_ids_to_tokens(self.placeholder)
-        return self.whole(text=text, images=[picture.open()], add_special_tokens=False, return_tensors="pt")
+        text, image = self.processor.convert_ids_to_tokens(self.placeholder), picture.open()
+        try:
+            return self.whole(text=text, images=[image], add_special_tokens=False, return_tensors="pt")
+        except ValueError as error:  # Qwen takes no image that is over 200 times as long as it is wide
+            problem = f"the model's processor refuses it ({describe(error)})"
+            raise InputError(f"{picture.name}: {problem}. Crop it, or remove the row.") from None
 
     def plain(self, text: str) -> list[int]:
         ids: list[int] = self.processor(text, add_special_tokens=False, verbose=False)["input_ids"]

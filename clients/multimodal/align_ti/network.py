@@ -14,6 +14,7 @@ from fedsim import SettingError, TrainSettings, Weights
 from fedsim.clients.multimodal.align_ti import demo
 from fedsim.clients.multimodal.align_ti.attention import blocks_of
 from fedsim.clients.multimodal.answering import MaxTokens, Tiles, find_model, refuse_prepared_rows
+from fedsim.clients.multimodal.families import Qwen
 from fedsim.clients.multimodal.feeding import Fed
 from fedsim.clients.multimodal.questions import QuestionEncoder, question_encoder
 from fedsim.toolkit.options import NameOrPath, OptionalNameOrPath
@@ -38,6 +39,10 @@ class Pairing(QuestionEncoder):
     def __init__(self, teacher: ModelSource, student: ModelSource, max_tokens: int | None, tiles: bool) -> None:
         super().__init__(student, max_tokens, tiles)
         self.teacher = _of_teacher(question_encoder, teacher, None, tiles)
+        for key, encoder in {"model.teacher": self.teacher, "model.path": self}.items():
+            if isinstance(encoder.family, Qwen):
+                problem = f"{encoder.source.path} is a Qwen-VL, whose projector and blocks a student cannot change."
+                raise SettingError(key, f"{problem} Name a llava, idefics3 or smolvlm model.")
         theirs, ours = self.teacher.processor.get_vocab(), self.processor.get_vocab()
         if theirs != ours:
             raise SettingError(

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from fedsim import InputError
+from fedsim.clients.multimodal.families import FAMILIES
 from fedsim.clients.multimodal.moda.gate import Gate, masks_of
-from fedsim.clients.multimodal.questions import PROJECTORS
 from fedsim.toolkit.pretrained import quietly, read_adapter
 
 FILE = "gate.safetensors"
@@ -25,11 +25,12 @@ def attached(model: Any, gate: Gate, input_ids: Tensor, questions: Sequence[Sequ
     """Inside, `model(**inputs)` and `model.generate(**inputs)` see gated images, and a gradient reaches the gate.
 
     `input_ids` are those of `inputs`, and `questions` each row's question alone, without special tokens. The gate
-    runs when the projector does, so once for a prompt.
+    runs when the projector does, so once for a prompt. As in the authors' code, Qwen3-VL's DeepStack features pass
+    ungated.
     """
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    if base.config.model_type not in PROJECTORS:
-        raise ValueError(f"the model is a {base.config.model_type}. Use one of these kinds: {', '.join(PROJECTORS)}")
+    if base.config.model_type not in FAMILIES:
+        raise ValueError(f"the model is a {base.config.model_type}. Use one of these kinds: {', '.join(FAMILIES)}")
     counts = (input_ids == base.config.image_token_id).sum(dim=1).tolist()
     if len(counts) != len(questions) or not all(counts) or not all(map(len, questions)):
         raise ValueError("every row of input_ids needs an image, and a question of at least one token")
@@ -41,7 +42,7 @@ def attached(model: Any, gate: Gate, input_ids: Tensor, questions: Sequence[Sequ
         text = [base.get_input_embeddings()(torch.as_tensor(ids, device=base.device)).to(like) for ids in questions]
         return tokens * torch.cat(masks_of(gate, visual.to(like).split(counts), text)).to(tokens).view_as(tokens)
 
-    with base.get_submodule(PROJECTORS[base.config.model_type]).register_forward_hook(gated):
+    with base.get_submodule(FAMILIES[base.config.model_type].projector).register_forward_hook(gated):
         yield
 
 
@@ -86,7 +87,7 @@ def save_gate(folder: Path, tensors: Mapping[str, Tensor], options: Mapping[str,
 def load(folder: str | Path, dtype: torch.dtype = torch.float32) -> Gated:
     """What a run wrote to `gated/global`: its base model with the adapter, the processor and the gate."""
     from peft import PeftConfig, PeftModel
-    from transformers import AutoModelForImageTextToText, AutoProcessor
+    from transformers import AutoModelForImageTextToText
 
     import fedsim.clients.multimodal.resnet_tower  # noqa: F401
 
@@ -102,7 +103,8 @@ def load(folder: str | Path, dtype: torch.dtype = torch.float32) -> Gated:
         base = AutoModelForImageTextToText.from_pretrained(
             str(config.base_model_name_or_path), revision=config.revision, dtype=dtype
         )
-        return Gated(PeftModel.from_pretrained(base, folder).eval(), AutoProcessor.from_pretrained(folder), gate)
+        processor = FAMILIES[base.config.model_type].processor_class().from_pretrained(folder)
+        return Gated(PeftModel.from_pretrained(base, folder).eval(), processor, gate)
 
 
 def _read_gate(path: Path) -> Gate:

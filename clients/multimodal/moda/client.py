@@ -93,7 +93,7 @@ class ModaClient(AnsweringClient, PersonalLayersClient):
         frozen = self.network.frozen_network()
         prompts = lay_out(Fed(frozen), self.encoder, examples)
         masks = self.network.masks(weights, prompts.visual, asked, dropout)
-        return Fed(frozen, torch.cat(prompts.visual) * torch.cat(masks)), prompts, masks
+        return Fed(frozen, torch.cat(prompts.visual) * torch.cat(masks), beside=prompts.beside), prompts, masks
 
     def _scored(
         self, weights: Weights, questions: Sequence[Question], asked: Sequence[str], dropout: bool = False
