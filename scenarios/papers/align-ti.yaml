@@ -6,7 +6,7 @@ rounds: 4
 data: {source: "fedsim.clients.multimodal.align_ti.demo:rows"}
 partition: {name: iid, clients: 1}
 model: {name: student, teacher: "demo:digits", path: "demo:digits", trains: [blocks, projector, embeddings]}
-train: {optimizer: adamw, lr: 3e-3, batch_size: 16, steps: 250, schedule: {name: cosine, floor: 0.1}}
+train: {optimizer: adamw, lr: 5e-3, batch_size: 16, steps: 175, schedule: {name: cosine, floor: 0.1}}
 strategy: align-ti
 client: align-ti
 evaluate: {every: 0}
@@ -19,5 +19,5 @@ compare:
     iva: {client: {kd: 0, tpa: 0}}
     kd-tpa: {client.iva: 0}
     uniform: {client.layer: uniform}
-    kd-longer: {client: {iva: 0, tpa: 0}, train.steps: 400}  # about the time of align-ti
+    kd-longer: {client: {iva: 0, tpa: 0}, train.steps: 280}  # about the time of align-ti
     align-ti: {}

@@ -6,8 +6,8 @@
 rounds: 4
 data: {source: "fedsim.clients.multimodal.moda.demo:rows"}
 partition: {name: iid, clients: 1}
-model: {name: moda, path: "demo:digits", lora: {rank: 8}}
-train: {optimizer: adamw, lr: 1e-3, batch_size: 16, steps: 100, schedule: {name: cosine, floor: 0.1}}
+model: {name: moda, path: "demo:digits", lora: {rank: 8, targets: all}}
+train: {optimizer: adamw, lr: 3e-3, batch_size: 16, steps: 100, schedule: {name: cosine, floor: 0.1}}
 client: moda
 evaluate: {every: 0}
 compare:

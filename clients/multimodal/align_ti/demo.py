@@ -16,23 +16,18 @@ from fedsim.clients.multimodal import digit_demos
 from fedsim.clients.multimodal.digit_demos import NAMES, SIDE, Digits
 from fedsim.clients.multimodal.feeding import Lines, answer_losses, scores_at
 from fedsim.toolkit.options import NameOrPath
-from fedsim.toolkit.pretrained import find_source
+from fedsim.toolkit.pretrained import IGNORED, find_source
 from fedsim.toolkit.randomness import stream
 
 _CELLS = ("top left", "top right", "bottom left", "bottom right")
 QUESTIONS = {
-    **{
-        wording.format(name): ((cell,), answer.replace("PLACE", name))
-        for cell, name in enumerate(_CELLS)
-        for wording, answer in (
-            ("Which digit is at the {} ?", "The PLACE digit is a {} ."),
-            ("What do you see in the {} corner ?", "I see a {} there ."),
-        )
-    },
-    "Read the top row .": ((0, 1), "That row has {} and then {} ."),
-    "Read the bottom row .": ((2, 3), "That row has {} and then {} ."),
+    f"{place} {wording}": (cell, answer.replace("PLACE", place))
+    for cell, place in enumerate(_CELLS)
+    for wording, answer in (("is which digit ?", "{} is at the PLACE ."), ("corner shows what ?", "{} is there ."))
 }
-"""Each with the cells that it asks about, and its answer."""
+"""Each with the cell that it asks about, and its answer. The place comes first, so that the question's later tokens
+know where to look. The digit starts the answer, so the answer's own tokens come too late to look for it."""
+_WORDS_OF_PLACE = 2
 _TEACHER, _STUDENT = (4, 128), (2, 48)
 _GRIDS, _STEPS, _BATCH, _RATE = 1000, 600, 24, 1e-3
 _WINDOW = 8
@@ -51,8 +46,8 @@ def grids(digits: str, side: str, count: int) -> tuple[list[NDArray[np.uint8]], 
 
 
 def _answer(question: str, labels: NDArray[np.int64]) -> str:
-    cells, answer = QUESTIONS[question]
-    return answer.format(*(NAMES[labels[cell]] for cell in cells))
+    cell, answer = QUESTIONS[question]
+    return answer.format(NAMES[labels[cell]])
 
 
 def rows(digits: Digits = "digits", train: _Rows = 500, test: _Rows = 100) -> dict[str, list[dict[str, str]]]:
@@ -67,11 +62,11 @@ def rows(digits: Digits = "digits", train: _Rows = 500, test: _Rows = 100) -> di
 
 
 def teacher(digits: str) -> Path:
-    return digit_demos.demo_folder(f"align-ti-teacher-{digits}-2", partial(_taught, digits))
+    return digit_demos.demo_folder(f"align-ti-teacher-{digits}-3", partial(_taught, digits))
 
 
 def student(digits: str) -> Path:
-    return digit_demos.demo_folder(f"align-ti-student-{digits}-2", partial(_untrained, digits))
+    return digit_demos.demo_folder(f"align-ti-student-{digits}-3", partial(_untrained, digits))
 
 
 def _untrained(digits: str) -> tuple[Any, Any]:
@@ -88,7 +83,8 @@ def _new(layers: int, width: int) -> tuple[Any, Any]:
 
 
 def _taught(digits: str) -> tuple[Any, Any]:
-    """It learns the answers, and to name the digit at each visual token. Cells are dealt into new grids each step."""
+    """It learns the answers, to name each visual token's digit there, and to name the asked digit at each token of the
+    question after its place. Nothing supervises its attention. Cells are dealt into new grids each step."""
     (network, processor), rng = _new(*_TEACHER), stream(0, "teacher's rows")
     images, in_grids = grids(digits, "train", _GRIDS)
     features, labels = digit_demos.calibrate(network, processor, images).flatten(0, 1), in_grids.flatten()
@@ -101,11 +97,13 @@ def _taught(digits: str) -> tuple[Any, Any]:
         model, visual = digit_demos.showing(network, features[torch.from_numpy(cells)])
         prompts = [four + ids for four, ids in zip(visual, tokenizer(asked)["input_ids"], strict=True)]
         lines = Lines.of(prompts, tokenizer(answers)["input_ids"])
-        is_read = lines.is_answering | (lines.ids < 0)
-        logits = scores_at(model, lines.inputs, is_read)
-        is_visual = lines.ids[is_read] < 0
-        naming = cross_entropy(logits[is_visual], names[labels[cells.flatten()]])
-        return answer_losses(logits[~is_visual], lines).mean() + naming
+        digits, named = names[labels[cells]], torch.full_like(lines.ids, IGNORED)
+        named[:, :4] = digits
+        for row, (text, prompt) in enumerate(zip(asked, prompts, strict=True)):
+            named[row, 4 + _WORDS_OF_PLACE : len(prompt)] = digits[row, QUESTIONS[text][0]]
+        logits = scores_at(model, lines.inputs, lines.is_real)
+        naming = cross_entropy(logits, named[lines.is_real], ignore_index=IGNORED)
+        return answer_losses(logits[lines.is_answering[lines.is_real]], lines).mean() + naming
 
     digit_demos.pretrain(network, loss, _STEPS, _RATE)
     return network, processor

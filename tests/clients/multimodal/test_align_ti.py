@@ -246,10 +246,10 @@ def test_models_that_do_not_match_are_refused():
 
 def test_the_demos_answers_name_the_cells_that_are_asked_about():
     (_, labels), rows = demo.grids("digits", "test", 30), demo.rows(train=1, test=30)["test"]
-    bottom = [(row, labels[n // 2]) for n, row in enumerate(rows) if row["question"] == "Read the bottom row ."]
-    assert bottom
-    for row, (*_, left, right) in bottom:
-        assert row["answer"] == f"That row has {demo.NAMES[left]} and then {demo.NAMES[right]} ."
+    asked = [(row, labels[n // 2]) for n, row in enumerate(rows) if row["question"] == "bottom left is which digit ?"]
+    assert asked
+    for row, (*_, left, _) in asked:
+        assert row["answer"] == f"{demo.NAMES[left]} is at the bottom left ."
 
 
 def test_the_page_runs_as_written(capsys):
