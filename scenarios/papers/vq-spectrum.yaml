@@ -12,7 +12,7 @@ evaluate: {every: 2}
 runtime: {threads: 1, vectorize: false}
 compare:
   seeds: [0, 1, 2]
-  metric: effective_rank
+  metric: used_rank
   better: higher
   arms:
     simvq: {client.weight: 0}
@@ -23,4 +23,6 @@ compare:
     penalty 1e-1: {client.weight: 1e-1}
     correlation: {client.form: correlation, client.weight: 1e-3}   # 1e-6 x (K / D)², so about as strong
     plain: {model.quantizer: plain, client.weight: 0}
+    ibq: {model.quantizer: ibq, client.weight: 0}
+    ibq, penalty 1e-6: {model.quantizer: ibq}
     unquantised: {model.quantizer: none, client.weight: 0}

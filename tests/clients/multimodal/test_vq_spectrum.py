@@ -123,6 +123,40 @@ def test_the_quantizer_by_hand_passes_the_decoders_gradient_straight_through():
     assert (z.grad.tolist(), quantizer.codebook.base.grad.tolist()) == ([[1, -1]], [[0, 0], [-0.25, 0.25]])
 
 
+def test_ibq_takes_the_largest_inner_product():
+    quantizer = Quantizer(2, 2, "ibq")
+    quantizer.start_from(torch.tensor([[9.0, 9], [0, 2]]))
+    vectors, commitment, codes = quantizer(torch.tensor([[1.0, 1.0]]))
+    # The squared error is 8², and counts 1 + 1 + 0.25 times. One vector has no entropy term.
+    assert (vectors.tolist(), commitment.tolist(), codes.tolist()) == ([[9, 9]], [2.25 * 64], [0])
+
+
+def test_ibq_has_the_gradients_of_a_straight_through_one_hot_matrix():
+    quantizer, z = Quantizer(5, 3, "ibq").double(), (0.02 * drawn(7, 3)).requires_grad_()
+    codebook, upstream = quantizer.codebook(), drawn(7, 3, seed=1)
+    soft = (z @ codebook.T).softmax(dim=1)
+    hard = nn.functional.one_hot(soft.argmax(dim=1), 5).double()
+    through, q = (hard - soft.detach() + soft) @ codebook, hard @ codebook
+    errors = (through - z).square() + (q.detach() - z).square() + 0.25 * (q - z.detach()).square()
+    choices = torch.distributions.Categorical(logits=z @ codebook.T / 0.01)
+    gap = choices.entropy().mean() - torch.distributions.Categorical(choices.probs.mean(dim=0)).entropy()
+    wanted = (through * upstream).sum() + errors.mean() + 0.05 * gap
+    vectors, commitment, _ = quantizer(z)
+    found = (vectors * upstream).sum() + commitment.mean()
+    torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, (z, codebook))) for loss in (found, wanted)))
+
+
+def test_the_rank_of_used_codes_ignores_the_others():
+    far = 100 * torch.eye(4)
+    np.save("codes.npy", torch.cat([torch.eye(4)[:1] / 2, -torch.eye(4)[:1] / 2, far, -far]).numpy())
+    federation = federation_of(PAPER, **SMALL | {"model.codebook": "codes.npy", "model.quantizer": "plain"})
+    client, rows, weights = federation.client, federation.partition.dataset.train, federation.initial_weights()
+    weights["encoder.4.bias"] -= client.model.module.latents(rows.x).detach().mean(dim=(0, 1, 2))
+    figures = client.score(weights, rows)
+    # The two codes near the origin are used, and lie on a line.
+    assert [figures[name] for name in ("usage", "used_rank", "effective_rank")] == pytest.approx([0.2, 1, 4], abs=1e-4)
+
+
 def test_the_search_in_blocks_finds_scipys_nearest_codes():
     vectors, codebook = drawn(150, 3), drawn(5000, 3, seed=1)
     assert nearest(vectors, codebook).tolist() == cdist(vectors, codebook).argmin(axis=1).tolist()
@@ -186,7 +220,7 @@ def test_averaging_the_projections_averages_the_codebooks_and_the_frozen_codes_n
 def test_every_arm_runs_and_reports_a_spectrum():
     overrides = SMALL | {"rounds": 1, "compare": {"seeds": [0], "workers": 1}}
     rows = read_csv(fedsim.compare(PAPER, "out", overrides=overrides).path / "compare.csv")
-    assert len(rows) == 9
+    assert len(rows) == 11
     assert all(1 <= float(row["effective_rank"]) <= 4 and float(row["psnr"]) > 5 for row in rows)
 
 
