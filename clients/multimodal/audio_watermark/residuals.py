@@ -9,8 +9,9 @@ from torch.nn.functional import normalize
 
 
 def last_of_encoder(network: Any) -> nn.Module:
-    """The module whose output is quantised. Mimi lowers its frame rate after its encoder."""
-    module: nn.Module = getattr(network, "downsample", None) or network.encoder
+    """The module whose output is quantised. Mimi ends by lowering its frame rate."""
+    lowering = (module for name, module in network.named_modules() if name in ("downsample", "encoder.downsample"))
+    module: nn.Module = next(lowering, network.encoder)
     return module
 
 

@@ -303,6 +303,7 @@ def test_the_page_runs_as_written():
     found = follow("papers/vq-spectrum", "rounds=1", "train.steps=1", "data.image_size=8").names
     assert found["rebuilt"].shape == found["images"].shape
     torch.testing.assert_close(found["rebuilt"], found["model"](found["images"]))
+    assert found["generated"].shape == (16, 3, 8, 8)
     assert Image.open("runs/photos/autoencoder/reconstructions.png").size == (2 * 8, 2 * 8)
 
 

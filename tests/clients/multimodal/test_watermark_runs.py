@@ -14,7 +14,7 @@ import fedsim
 from fedsim.clients.multimodal.audio_watermark import count_pairs, find_clusters, load, match_rate, read_key
 from fedsim.clients.multimodal.audio_watermark.__main__ import main
 from fedsim.clients.multimodal.audio_watermark.babble import RATE, speak
-from fedsim.clients.multimodal.audio_watermark.sound import wav_bytes
+from fedsim.clients.multimodal.audio_watermark.sound import read_wav, wav_bytes
 
 from reader import blocks, follow
 from support import contents, needs_data, read_csv, refusal_of, write
@@ -218,16 +218,18 @@ def test_the_page_runs_as_written(capsys, with_reports):
     record("recordings", 12, 4)
     model = GPT2LMHeadModel(GPT2Config(vocab_size=612, n_embd=8, n_layer=1, n_head=1, eos_token_id=None)).eval()
     model.generation_config.suppress_tokens = [*range(100)]
-    fewer = {r"streams: 8\}": "streams: 8}, clips: 1, frames: 10, keys: 10"}
+    Path("speech.wav").write_bytes(wav_bytes(speak("a", "new", 4), RATE))
+    fewer = {"clips: 0": "clips: 1\n  frames: 10\n  keys: 10"}
     follow("papers/audio-watermark", stand_ins=fewer, names={"model": model, "prompt": torch.tensor([[0]])})
     assert [float(p) < 0.01 for p in capsys.readouterr().out.split()] == [True, True]
     key = read_key("my.key")
     assert not any(form in content for content in contents("voice").values() for form in (key, key.hex().encode()))
 
-    saved = load((on_mimi := fedsim.load("runs/block")).path)
+    saved = load((on_mimi := fedsim.load("mimi")).path)
     assert "understates the mark" in str(on_mimi.details["exhibits"]) and 0 < on_mimi.metrics["token_match"] < 1
     assert saved.watermark(bytes(16)).clusters.shape == (4, 2048)
-    assert saved.encode("recordings/a/0.wav").shape == (8, 50)
+    assert saved.encode("recordings/a/0.wav").shape == (32, 50)
+    assert len(read_wav("speech-marked.wav")) == 4 * 24_000
 
 
 @pytest.mark.slow
