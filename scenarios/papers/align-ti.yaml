@@ -6,12 +6,12 @@ rounds: 4
 data: {source: "fedsim.clients.multimodal.align_ti.demo:rows"}
 partition: {name: iid, clients: 1}
 model: {name: student, teacher: "demo:digits", path: "demo:digits", trains: [blocks, projector, embeddings]}
-train: {optimizer: adamw, lr: 5e-3, batch_size: 16, steps: 175, schedule: {name: cosine, floor: 0.1}}
+train: {optimizer: adamw, lr: 3e-3, batch_size: 16, steps: 175, schedule: {name: cosine, floor: 0.1}}
 strategy: align-ti
 client: align-ti
 evaluate: {every: 0}
 compare:
-  seeds: [0]
+  seeds: [0, 1, 2]
   metric: accuracy
   arms:
     kd: {client: {iva: 0, tpa: 0}}
