@@ -8,14 +8,14 @@ data: {source: "fedsim.clients.multimodal.moda.demo:rows"}
 partition: {name: iid, clients: 1}
 model: {name: moda, path: "demo:digits", lora: {rank: 8, targets: all}}
 train: {optimizer: adamw, lr: 3e-3, batch_size: 16, steps: 100, schedule: {name: cosine, floor: 0.1}}
-client: moda
+client: {name: moda, gate_rate: 0.3}
 evaluate: {every: 0}
 compare:
-  seeds: [0]
+  seeds: [0, 1, 2]
   metric: accuracy
   arms:
     none: {model.gate: none}
-    mlp: {model.gate: mlp}
+    mlp: {model.gate: mlp, client.gate_rate: 0.1}   # each arm has its best rate on validation rows
     self-attention: {model.gate: self-attention}
     blind: {model.gate: blind}
     moda: {}
