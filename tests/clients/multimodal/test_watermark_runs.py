@@ -20,7 +20,7 @@ from reader import blocks, follow
 from support import contents, needs_data, read_csv, refusal_of, write
 
 PAPER = "papers/audio-watermark"
-OWN_CODE = next(block.text for block in blocks("papers/audio-watermark") if block.file)
+OWN_CODE = next(block.text for block in blocks("papers/audio-watermark") if block.file == "mine.py")
 OWN = {"strategy.codec": "./mine.py:Levels", "strategy.generator": "./mine.py:hiss"}
 SMALL = {
     "data": {"source": "recordings", "test": 0},
