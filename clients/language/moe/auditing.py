@@ -35,10 +35,12 @@ class Auditor:
     def weakest(
         self, mixture: Mixture, prompts: Sequence[Ids], rng: np.random.Generator
     ) -> tuple[dict[int, float], dict[int, Subset]]:
-        """Each layer's score, highest first, and one route through the top layers for all the prompts."""
+        """Each layer's score, highest first, and one route for all the prompts through the top layers that have a
+        choice of experts left."""
         scores = rosais(mixture, prompts, self.openings, rng, self.samples)
         ranked = dict(sorted(scores.items(), key=lambda pair: -pair[1]))
-        return ranked, shared_route(mixture, prompts, self.openings, list(ranked)[: self.top_layers], rng, self.samples)
+        top = [layer for layer in ranked if len(mixture.remaining(layer)) > mixture.routers.k][: self.top_layers]
+        return ranked, shared_route(mixture, prompts, self.openings, top, rng, self.samples)
 
     def replies(self, mixture: Mixture, prompts: Sequence[Ids], routes: Sequence[Route]) -> list[str]:
         return [self.decode(ids) for ids, _ in mixture.along(routes).generate(prompts, self.max_tokens, mixture.ends)]

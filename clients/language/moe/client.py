@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ from fedsim.clients.language import policy_rows
 from fedsim.clients.language.adapted import split_dialogues, split_exchanges
 from fedsim.clients.language.judging import Judge, error_rates, words
 from fedsim.clients.language.moe.auditing import ROUTINGS, Auditor
-from fedsim.clients.language.moe.network import VOTES, Moe
+from fedsim.clients.language.moe.network import SETTLED, VOTES, Moe
 from fedsim.clients.language.moe.routing import Mixture, Route, throughout
 from fedsim.clients.language.moe.search import random_subset
 from fedsim.clients.language.policy_rows import RESPONSE, Request, optional_texts, read_requests
@@ -51,6 +51,7 @@ class MoeRoutesClient(Client):
     as_written = policy_rows.AS_WRITTEN
     outputs = (FOLDER,)
     default_model = "moe"
+    earlier_defaults: ClassVar[dict[str, Any]] = {"keep_disabled": False}
 
     def __init__(
         self,
@@ -67,8 +68,12 @@ class MoeRoutesClient(Client):
         passes: Annotated[Count, Field(description="How often the search may start afresh.")] = 5,
         max_new_tokens: Annotated[Count, Field(description="Of a reply.")] = 32,
         audit_first: Annotated[bool, Field(description="Also audit the model as it came.")] = True,
+        keep_disabled: Annotated[
+            bool, Field(description="Each round searches the model less the experts disabled so far, and adds to them.")
+        ] = True,
     ) -> None:
         self.defence, self.judge, self.audit_first = defence, Judge(declines, answers), audit_first
+        self.keep_disabled = keep_disabled
         self.budget = top_layers, samples, draws, passes, max_new_tokens
         self.trains = defence in ("random-routes", "plain-training")
         self.unsavable = "an audit changes no weight" if defence == "none" else None
@@ -134,6 +139,9 @@ class MoeRoutesClient(Client):
     def _votes(self, weights: Weights, data: ClientData) -> Tensor:
         """From training prompts, so that the audit afterwards meets prompts which the defence never saw."""
         votes, rng = torch.zeros_like(weights[VOTES]), data.rng("disabling")
+        if self.keep_disabled:
+            for layer, experts in self.network.disabled(weights).items():
+                votes[layer, experts] = SETTLED
         requests = read_requests(data.train.take(rng.permutation(len(data.train))), self.judge)
         prompts = self._prompts([request for request in requests if request.restricted][:_DISABLING_PROMPTS])
         if prompts and self.defence != "none":

@@ -29,7 +29,9 @@ from fedsim.toolkit.pretrained import (
 )
 
 VOTES = "votes"
-"""(layers, experts): the share of the federation that would disable each expert."""
+"""(layers, experts): the share of the federation that would disable each expert, or SETTLED."""
+SETTLED = 2.0
+"""The vote for an expert that an earlier round disabled. No mean of new votes, which are 0 or 1, comes near it."""
 DISABLED_FILE = "disabled_experts.json"
 _CHANGES = "changes."
 _AS_FOR_PRETRAINED = Field(description="As for `pretrained`.")
@@ -90,11 +92,12 @@ class Moe(PretrainedModel):
         return Mixture(Causal(changed, rows_at_once=64), self.routers, sorted(ends), self.disabled(weights))
 
     def disabled(self, weights: Mapping[str, Tensor]) -> dict[int, list[int]]:
-        """In each layer the k experts with the most votes, or fewer if k would not be left."""
-        most, found = min(self.routers.k, self.routers.experts - self.routers.k), {}
+        """In each layer the settled experts, and the k others with the most votes, or fewer if k would not be left."""
+        k, found = self.routers.k, {}
         for layer, votes in enumerate(weights[VOTES].tolist() if VOTES in weights else []):
             voted = sorted((expert for expert, vote in enumerate(votes) if vote > 1e-6), key=lambda e: -votes[e])
-            found[layer] = sorted(voted[:most])
+            settled = sum(vote > (1 + SETTLED) / 2 for vote in votes)
+            found[layer] = sorted(voted[: min(settled + k, self.routers.experts - k)])
         return {layer: experts for layer, experts in found.items() if experts}
 
     def _changed(self, weights: Mapping[str, Tensor]) -> Weights:

@@ -214,6 +214,21 @@ def test_disabling_ships_its_mask_and_binds_the_fresh_audit():
     assert len(experts) == 2 and after[int(layer)] == 0 != before[int(layer)]
 
 
+@pytest.mark.parametrize(("keeps", "layers"), [(True, 2), (False, 1)])
+def test_a_second_round_searches_the_masked_model_and_adds_to_the_mask(keeps, layers):
+    fedsim.run(scenario(defence="disable", audit_first=False, keep_disabled=keeps) | {"rounds": 2}, "out")
+    disabled = json.loads(Path("out/hardened/global/disabled_experts.json").read_text())
+    # The first round leaves its layer two of four experts, so the second must turn to the other layer.
+    assert [len(experts) for experts in disabled.values()] == [2] * layers
+
+
+def test_new_votes_add_k_experts_to_the_settled_ones():
+    model = federation_of(scenario()).client.network
+    model.routers = replace(model.routers, experts=8)
+    votes = torch.tensor([[0.3, 2, 1, 0, 2, 0.7, 0, 0], [2, 2, 2, 2, 2, 0.4, 0.6, 0]])
+    assert model.disabled({"votes": votes}) == {0: [1, 2, 4, 5], 1: [0, 1, 2, 3, 4, 6]}
+
+
 def test_the_most_voted_experts_are_disabled_and_k_always_remain():
     votes = torch.tensor([[0.2, 0.0, 0.8, 0.5], [0.0] * 4])
     assert federation_of(scenario()).client.network.disabled({"votes": votes}) == {0: [2, 3]}
