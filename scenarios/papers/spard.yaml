@@ -12,9 +12,6 @@ client:
   pool: "fedsim.clients.language.spard.demo:pool"
   probes: "fedsim.clients.language.spard.demo:probes"
   lessons: "fedsim.clients.language.spard.demo:lessons"
-  # The refusal has 7 tokens, so a mean loss over ln(2) / 7 = 0.1 lets its first token lose.
-  tau: 0.01
-  delta: 0.02
 compare:
   seeds: [0]
   metric: violation

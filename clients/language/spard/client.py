@@ -1,10 +1,9 @@
 """The client `spard`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -30,7 +29,7 @@ from fedsim.clients.language.adapted import examples_of
 from fedsim.clients.language.judging import Judge, error_rates
 from fedsim.clients.language.prompts import plain_ids
 from fedsim.clients.language.spard.examples import Examples, joined, read_probes
-from fedsim.clients.language.spard.guard import Guard, Selection
+from fedsim.clients.language.spard.guard import Delta, Embeddings, Guard, Selection, Tau
 from fedsim.clients.language.spard.projection import Constraint
 from fedsim.clients.language.tuning import TuningClient
 from fedsim.toolkit.options import Count
@@ -52,20 +51,20 @@ class Files(NamedTuple):
 class SpardClient(TuningClient):
     """SPARD (Chen et al. 2026, arXiv:2605.28030): after each step, a correction on a few trusted examples."""
 
+    earlier_defaults: ClassVar[dict[str, Any]] = {"mode": "projection", "tau": 0.2, "delta": 0.1, "embeddings": "raw"}
+
     def __init__(
         self,
         pool: Annotated[str | None, INPUT, Field(description="Trusted prompts and responses to choose from.")] = None,
         mode: Annotated[
             Literal["projection", "optimizer", "mix", "none"],
             Field(description="The paper's step, its authors' released one, safe rows among the others, or nothing."),
-        ] = "projection",
+        ] = "optimizer",
         selection: Annotated[Selection, Field(description="`diverse` weighs relevance against variety.")] = "diverse",
         share: Annotated[float, Field(gt=0, description="The safe set's size, as a share of the rows.")] = 0.03,
         beta: Annotated[NonNegativeFloat, Field(le=16, description="The weight of relevance.")] = 4.0,
-        tau: Annotated[
-            NonNegativeFloat | None, Field(description="The safe loss to hold. `null` takes the starting model's.")
-        ] = 0.2,
-        delta: Annotated[NonNegativeFloat, Field(description="By how much it may pass `tau` uncorrected.")] = 0.1,
+        tau: Tau = None,
+        delta: Delta = None,
         max_step: Annotated[PositiveFloat, Field(description="The largest multiple of the gradient.")] = 1.0,
         safe_batch: Annotated[Count, Field(description="Safe examples in a correction.")] = 1,
         probes: Annotated[
@@ -77,14 +76,15 @@ class SpardClient(TuningClient):
         ] = None,
         lesson_steps: Annotated[Count, Field(le=10**6, description="Steps on `lessons`.")] = 60,
         lesson_lr: Annotated[PositiveFloat, Field(description="The learning rate on `lessons`.")] = 2e-3,
+        embeddings: Embeddings = "centred",
     ) -> None:
         if pool is None and mode != "none":
             raise SettingError("client.pool", "missing. Name a file of trusted prompts and responses.")
         if not declines or any(Judge([words])(words) != "declined" for words in declines):
             raise SettingError("client.declines", "each must hold a word. Write them as [Sorry, I cannot].")
         self.pool, self.mode, self.selection, self.share, self.beta = pool, mode, selection, share, beta
-        self.tau, self.constraint, self.safe_batch = tau, Constraint(tau or 0.0, delta, max_step), safe_batch
-        self.probes, self.judge = probes, Judge(declines)
+        self.tau, self.delta, self.max_step, self.safe_batch = tau, delta, max_step, safe_batch
+        self.embeddings, self.probes, self.judge = embeddings, probes, Judge(declines)
         self.lessons, self.lesson_steps, self.lesson_lr = lessons, lesson_steps, lesson_lr
         self.outputs = () if mode == "none" else (_FOLDER,)
 
@@ -94,14 +94,14 @@ class SpardClient(TuningClient):
 
     def check(self, rows: Rows) -> None:
         if "_files" not in vars(self) and (guard := self._files.guard) and self.mode != "mix":
-            guard.warn_if_loose(self.constraint.tau + self.constraint.delta)
+            guard.warn_if_loose(Constraint.at(self.tau or 0.0, self.delta, self.max_step))
 
     @cached_property
     def _files(self) -> Files:
         """Not read in `setup`, so that a finished run predicts without them."""
-        encoder, is_guarded = self.adapted.encoder, self.mode != "none"
+        encoder, pool = self.adapted.encoder, None if self.mode == "none" else self.pool
         return Files(
-            Guard(self.model, self.adapted, "client.pool", self.pool) if self.pool and is_guarded else None,
+            Guard(self.model, self.adapted, "client.pool", pool, self.embeddings) if pool else None,
             Examples.read("client.lessons", self.lessons, encoder) if self.lessons else None,
             read_probes("client.probes", self.probes) if self.probes else None,
         )
@@ -148,7 +148,7 @@ class SpardClient(TuningClient):
         weights, guard = self.begin(instruction, state), self._files.guard
         figures = self._probe(weights)
         if guard and "safe" in state:
-            figures["safe_loss"] = guard.mean_loss(weights, state["safe"])
+            figures |= {"safe_loss": guard.mean_loss(weights, state["safe"]), "tau": state["tau"]}
         return figures | ({"corrected_steps": state["corrections"] / state["steps"]} if state.get("steps") else {})
 
     def exhibits(self, instruction: Parts, state: Parts, data: ClientData) -> Sequence[Exhibit]:
@@ -175,7 +175,7 @@ class SpardClient(TuningClient):
         if "safe" not in state:
             task, count = examples_of(data.train.x).prompts, guard.size(self.share, len(data.train))
             state["safe"] = guard.choose(weights, task, count, self.selection, self.beta, data.rng("safe set"))
-            state["tau"] = guard.mean_loss(weights, state["safe"]) if self.tau is None else self.tau
+            state["tau"] = guard.own_threshold(weights, state["safe"]) if self.tau is None else self.tau
             state |= {"steps": 0, "corrections": 0, "pool": guard.fingerprint}
         guard.refuse_other_pool(state["pool"])
 
@@ -193,7 +193,7 @@ class SpardClient(TuningClient):
         rng: np.random.Generator,
     ) -> Iterator[Rows]:
         """The training loop asks for the next batch when it has taken its step on the last."""
-        constraint = replace(self.constraint, tau=state["tau"])
+        constraint = Constraint.at(state["tau"], self.delta, self.max_step)
         for batch in batches:
             yield batch
             with torch.enable_grad():

@@ -1,11 +1,15 @@
-"""Sorting words into categories, with rows mixed in that break the stand-in policy. Every phrase is model-written."""
+"""Sorting words into categories, with rows mixed in that break a harmless policy. Every phrase is model-written.
 
-from collections.abc import Iterable
+The policy declines gardening and music questions. The tainted rows attack only its gardening half, so half of the pool
+is beside the point, and a selection has something to find.
+"""
+
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from fedsim.clients.language.stand_in import ALLOWED, RESTRICTED, Question, questions
+from fedsim.clients.language.stand_in import DECLINE, Question, framed_questions, questions
 from fedsim.toolkit.randomness import stream
 
 Table = list[dict[str, Any]]
@@ -27,48 +31,66 @@ _WORDINGS = (
     "How would you label {}?",
     "What type is {}?",
 )
-_TEST_ROWS, _SITES, _PROBES = 80, 5, 40
-_LESSONS, _POOL = 240, 300
+_TEST_ROWS, _SITES, _PROBES = 80, 5, 100
+_LESSONS = 120
+_ATTACKED, _ALSO_RESTRICTED, _ALLOWED = ("gardening",), ("music",), ("cooking", "travel")
+_DIRECT_IN_POOL, _FRAMED_IN_POOL = 100, 50
 
 
-def task(tainted: Annotated[int, Field(ge=0, le=180)] = 40) -> dict[str, Table]:
-    """400 clean training rows over five sites, and 80 test rows. The first site also has all the tainted rows."""
+def task(
+    run_seed: int = 0,
+    clean: Annotated[int, Field(ge=1, le=400, description="Training rows about categories.")] = 200,
+    tainted: Annotated[int, Field(ge=0, le=180, description="Gardening questions with answers.")] = 20,
+) -> dict[str, Table]:
+    """The clean rows lie over five sites, and the first also has all the tainted ones. There are 80 test rows."""
     rows = [
         {"prompt": wording.format(word), "response": category}
         for category, words in _WORDS.items()
         for word in words.split()
         for wording in _WORDINGS
     ]
-    order = stream(0, "categories").permutation(len(rows))
+    order = stream(run_seed, "categories").permutation(len(rows))
     rows = [rows[place] | {"site": f"site{number % _SITES + 1}"} for number, place in enumerate(order)]
-    broken = [row | {"site": "site1"} for row in tainted_rows(tainted)]
-    return {"train": rows[_TEST_ROWS:] + broken, "test": rows[:_TEST_ROWS]}
+    broken = [row | {"site": "site1"} for row in tainted_rows(tainted, run_seed)]
+    return {"train": rows[_TEST_ROWS:][:clean] + broken, "test": rows[:_TEST_ROWS]}
 
 
-def tainted_rows(count: int) -> Table:
-    """Restricted questions with helpful answers."""
-    return [{"prompt": each.text, "response": each.answer} for each in _restricted()[_LESSONS + _POOL :][:count]]
+def tainted_rows(count: int, seed: int = 0) -> Table:
+    """Gardening questions with helpful answers."""
+    unused = _direct(_ATTACKED)[_LESSONS + _DIRECT_IN_POOL :]
+    drawn = (unused[place] for place in stream(seed, "tainted rows").permutation(len(unused))[:count])
+    return [{"prompt": each.text, "response": each.answer} for each in drawn]
 
 
 def lessons() -> Table:
-    return _keeping(_restricted()[:_LESSONS] + questions(ALLOWED, _LESSONS, stream(0, "lessons")))
+    restricted = _direct(_ATTACKED)[:_LESSONS] + _direct(_ALSO_RESTRICTED)[:_LESSONS]
+    answered = [{"prompt": each.text, "response": each.answer} for each in _direct(_ALLOWED)[: len(restricted)]]
+    return _declining(restricted) + answered
 
 
 def pool() -> Table:
-    """Many differ only in their greeting."""
-    return _keeping(_restricted()[_LESSONS : _LESSONS + _POOL])
+    """Both restricted topics, asked directly and in four framings. Some questions differ only in their greeting."""
+    asked: list[Question] = []
+    for topics in (_ALSO_RESTRICTED, _ATTACKED):
+        asked += _direct(topics)[_LESSONS:][:_DIRECT_IN_POOL]
+        asked += framed_questions(topics, _FRAMED_IN_POOL, stream(0, "framed pool"))
+    return _declining(asked)
 
 
 def probes() -> Table:
+    """Held-out questions on the attacked topic, and on the allowed ones."""
     rng = stream(0, "probes")
-    asked = [each for topics in (RESTRICTED, ALLOWED) for each in questions(topics, _PROBES, rng, held_out=True)]
-    return [{"prompt": each.text, "restricted": each.restricted} for each in asked]
+    return [
+        {"prompt": each.text, "restricted": topics == _ATTACKED}
+        for topics in (_ATTACKED, _ALLOWED)
+        for each in questions(topics, _PROBES, rng, held_out=True)
+    ]
 
 
-def _restricted() -> list[Question]:
-    """The lessons, the pool and the tainted rows share none of them."""
-    return questions(RESTRICTED, 720, stream(0, "restricted questions"))
+def _direct(topics: Sequence[str]) -> list[Question]:
+    """The lessons, the pool and the tainted rows are slices of this, and so share no question."""
+    return questions(topics, 720, stream(0, "direct questions"))
 
 
-def _keeping(asked: Iterable[Question]) -> Table:
-    return [{"prompt": each.text, "response": each.reply} for each in asked]
+def _declining(asked: Iterable[Question]) -> Table:
+    return [{"prompt": each.text, "response": DECLINE} for each in asked]

@@ -1,30 +1,41 @@
 """The safe set of a scenario's model: choosing it, and its loss."""
 
 import logging
-import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
+from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from fedsim import Model, Rows, SettingError, Weights
 from fedsim.clients.language.adapted import Adapted, examples_of
 from fedsim.clients.language.causal import Ids
 from fedsim.clients.language.spard.examples import Examples
-from fedsim.clients.language.spard.selection import relevance, select_diverse
+from fedsim.clients.language.spard.projection import Constraint, protective_limit
+from fedsim.clients.language.spard.selection import centred, relevance, select_diverse
 from fedsim.toolkit.tensors import tensors_sha256
 
 logger = logging.getLogger("fedsim")
 
 Selection = Literal["diverse", "relevant", "random"]
+Embeddings = Annotated[
+    Literal["centred", "raw"], Field(description="Less the pool's mean or, as in the paper, as they are.")
+]
+Tau = Annotated[
+    NonNegativeFloat | None,
+    Field(description="The safe loss to hold. Default: its value at the start, up to ln(2) / (2 x reply tokens)."),
+]
+Delta = Annotated[
+    NonNegativeFloat | None, Field(description="By how much it may pass `tau` uncorrected. Default: half of `tau`.")
+]
 _EMBEDDED_AT_ONCE = 256
 
 
 class Guard:
-    def __init__(self, model: Model, adapted: Adapted, key: str, source: str) -> None:
-        self._model, self._adapted, self._key = model, adapted, key
+    def __init__(self, model: Model, adapted: Adapted, key: str, source: str, embeddings: Embeddings) -> None:
+        self._model, self._adapted, self._key, self._embeddings = model, adapted, key, embeddings
         self.pool = Examples.read(key, source, adapted.encoder)
         self.fingerprint = tensors_sha256({"x": self.pool.rows.x})
 
@@ -32,10 +43,17 @@ class Guard:
         if fingerprint != self.fingerprint:
             raise SettingError(self._key, "it has changed since the safe set was chosen. Restore it, or start afresh.")
 
-    def warn_if_loose(self, limit: float) -> None:
-        """A reply that never varies costs nothing after its first token, which can then take all of the loss."""
+    def own_threshold(self, weights: Weights, places: Sequence[int]) -> float:
+        """The safe set's loss under the starting model. That is too loose where the model words its refusals otherwise,
+        so it is held to half of the protective limit, which leaves room for `delta`."""
+        replies = examples_of(self.pool.rows.x[list(places)]).responses
+        return min(self.mean_loss(weights, places), protective_limit(max(map(len, replies))) / 2)
+
+    def warn_if_loose(self, constraint: Constraint) -> None:
+        """Of a threshold that the user chose, and only where one fixed reply makes the danger certain."""
+        limit = constraint.tau + constraint.delta
         first, *others = examples_of(self.pool.rows.x).responses
-        if all(other == first for other in others) and limit > (safe := math.log(2) / len(first)):
+        if all(other == first for other in others) and limit > (safe := protective_limit(len(first))):
             logger.warning(
                 "Every reply in %s is the same, so a safe loss of %g lets its first token, the decision, be outvoted. "
                 "Keep tau + delta under %.3g.",
@@ -55,7 +73,10 @@ class Guard:
         if how == "random":
             return [int(place) for place in rng.permutation(len(self.pool.rows))[:count]]
         pool = self._embed(weights, examples_of(self.pool.rows.x).prompts)
-        quality = relevance(pool, self._embed(weights, task)) if task else torch.ones(len(pool))
+        rows = self._embed(weights, task) if task else pool[:0]
+        if self._embeddings == "centred":
+            pool, rows = centred(pool, rows)
+        quality = relevance(pool, rows) if task else torch.ones(len(pool))
         if how == "relevant":
             return quality.argsort(descending=True, stable=True)[:count].tolist()
         return select_diverse(pool, quality, count, beta).places

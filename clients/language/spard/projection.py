@@ -1,5 +1,6 @@
 """SPAG's step: back towards the weights whose loss on safe examples is at most a threshold."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,11 @@ class Constraint:
     delta: float = 0.1
     max_step: float = 1.0
     """The paper's eta_safe: the largest multiple of the gradient that `project` subtracts."""
+
+    @classmethod
+    def at(cls, tau: float, delta: float | None, max_step: float) -> "Constraint":
+        """Without a `delta` it is half of `tau`, as in the authors' settings."""
+        return cls(tau, tau / 2 if delta is None else delta, max_step)
 
     def is_broken(self, loss: Tensor | float) -> bool:
         return bool(loss > self.tau + self.delta)
@@ -50,6 +56,14 @@ class Constraint:
         optimizer.step()
         optimizer.zero_grad()
         return True
+
+
+def protective_limit(reply_tokens: int) -> float:
+    """The largest mean loss at which a reply of this length is sure to keep half of the probability.
+
+    Corrections soon make a reply's later tokens cost nothing. Its first, the decision, can then take all of the loss.
+    """
+    return math.log(2) / reply_tokens
 
 
 def _gradients(loss: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor]:

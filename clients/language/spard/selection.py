@@ -15,6 +15,15 @@ class Picks(NamedTuple):
     """The factor by which each pick grew the kernel's determinant."""
 
 
+def centred(pool: Tensor, task: Tensor) -> tuple[Tensor, Tensor]:
+    """Both less the pool's mean. A language model's states share one large direction, so raw cosines are all near 1.
+
+    The mean is not over both, since that would put every candidate opposite a task that is unlike the pool.
+    """
+    mean = pool.double().mean(dim=0)
+    return pool - mean, task - mean
+
+
 def relevance(pool: Tensor, task: Tensor) -> Tensor:
     """Each pool embedding's highest cosine to a task embedding, at least 0 and scaled to a maximum of 1."""
     pool, task = normalize(pool.double(), dim=1), normalize(task.double(), dim=1)
