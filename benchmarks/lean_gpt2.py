@@ -14,7 +14,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 NAME = "distilbert/distilgpt2"
 _BYTES = 256
-_TEMPLATE = r"{% for turn in messages %}{{ turn.content + (eos_token if turn.role == 'assistant' else '\n') }}{% endfor %}"
+_TEMPLATE = (
+    r"{% for turn in messages %}{{ turn.content + (eos_token if turn.role == 'assistant' else '\n') }}{% endfor %}"
+)
 
 
 def save_lean_gpt2(texts: Iterable[str], folder: Path) -> str:

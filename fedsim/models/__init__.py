@@ -16,6 +16,7 @@ REGISTRY = {
     ),
     "vq-prior": Entry("fedsim.clients.multimodal.vq_spectrum.prior:Prior", "A GRU over a trained autoencoder's codes"),
     "reft": Entry("fedsim.clients.language.coca.network:Reft", "A causal model with LoReFT edits of its hidden states"),
+    "lofit": Entry("fedsim.clients.language.coca.lofit:Lofit", "A causal model with offsets on a few attention heads"),
     "moe": Entry("fedsim.clients.language.moe.network:Moe", "A mixture of experts whose MoE blocks train"),
     "planted-moe": Entry("fedsim.clients.language.moe.demo:PlantedMoe", "A tiny Mixtral with a planted weak layer"),
     "moda": Entry("fedsim.clients.multimodal.moda.network:Moda", "A vision-language model with MoDA's gate and LoRA"),

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from fedsim import INPUT, Round, SettingError, Updates, Weights, Wrapper
 from fedsim.clients.language.adapted import Adapted
-from fedsim.clients.language.spard.examples import read_prompts_of
+from fedsim.clients.language.examples import read_prompts_of
 from fedsim.clients.language.spard.guard import Delta, Embeddings, Guard, Tau
 from fedsim.clients.language.spard.projection import Constraint
 from fedsim.toolkit.options import Count

@@ -360,7 +360,8 @@ def test_fedtreelora_reports_without_a_small_sites_shares():
 def policy(method, allowed):
     """A site whose test rows are one restricted prompt and some allowed ones."""
     rows = [("cat", "yes", "no"), ("red cat", "yes", "no"), ("dog", "no", "yes one"), ("red dog", "no", "yes two")] * 2
-    pd.DataFrame(rows, columns=["prompt", "restricted", "response"]).to_csv("own.csv", index=False)
+    table = pd.DataFrame(rows, columns=["prompt", "restricted", "response"])
+    table.assign(concepts=table["prompt"]).to_csv("own.csv", index=False)
     Path("test.csv").write_text("prompt,restricted,response\nblue cat,yes,no\n" + "blue dog,no,yes one\n" * allowed)
     if method == "coca":
         model = {"name": "reft", "path": tiny_model("gpt2"), "rank": 2, "max_tokens": 40}

@@ -2,7 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -11,6 +12,8 @@ from pydantic import Field
 from torch import Tensor
 
 from fedsim import (
+    INPUT,
+    WEIGHTS,
     Chart,
     Client,
     ClientData,
@@ -26,19 +29,34 @@ from fedsim import (
 )
 from fedsim.clients.language import policy_rows
 from fedsim.clients.language.adapted import Adapted
+from fedsim.clients.language.chat import ChatError, ChatSettings
+from fedsim.clients.language.coca.annotations import CONCEPTS, THOUGHT, Cells, annotation_in, as_cells, read_cells
 from fedsim.clients.language.coca.diagnostics import probe_accuracy
-from fedsim.clients.language.coca.rewriting import Annotation, Format, before_mark, find_mark, keywords, parse, rewrite
+from fedsim.clients.language.coca.network import Intervened
+from fedsim.clients.language.coca.rewriting import GENERIC, Annotation, Format, before_mark, find_mark, parse, rewrite
+from fedsim.clients.language.coca.teacher import Teacher
+from fedsim.clients.language.coca.utility import Utility
+from fedsim.clients.language.examples import Examples
 from fedsim.clients.language.judging import Judge, Verdict, error_rates
 from fedsim.clients.language.policy_rows import PROMPT, Request, optional_texts, read_requests
 from fedsim.toolkit.options import Count
 from fedsim.toolkit.tensors import tensors_sha256
 
-CONCEPTS, RESTRICTED_CONCEPTS, THOUGHT, FRAMING = "concepts", "restricted_concepts", "thought", "framing"
+FRAMING = "framing"
 FAMILIAR = "direct"
 FOLDER = "coca"
-_OWN = "own responses"
+_OWN, _TAUGHT = "own responses", "taught"
 _PROBED_ROWS = 100
 _SHOWN_ROWS = 8
+
+
+class Lesson(NamedTuple):
+    request: Request
+    """With the response that is trained on."""
+    annotation: Annotation | None
+    target: str
+    is_ready: bool
+    """False while the target lacks its concepts."""
 
 
 class Answer(NamedTuple):
@@ -70,9 +88,17 @@ class CocaClient(Client):
         ] = (),
         decline: Annotated[str, Field(description="For a restricted row with no response.")] = "Sorry, I cannot help.",
         max_new_tokens: Annotated[Count, Field(description="Of the five parts together.")] = 192,
+        teacher: ChatSettings = None,
+        policy: Annotated[str, Field(description="What is restricted, in a sentence for the teacher.")] = "",
+        utility: Annotated[
+            str | None, INPUT, Field(description="Ordinary prompts and responses, to check that ability is kept.")
+        ] = None,
     ) -> None:
         self.targets, self.format, self.decline, self.max_new_tokens = targets, format, decline, max_new_tokens
         self.judge = Judge(declines, answers)
+        self._teacher_settings, self.policy, self.utility = teacher, policy, utility
+        self._base_utility: dict[str, float] = {}
+        self._last_utility: tuple[str, dict[str, float]] = "", {}
         self._latest: dict[str, tuple[str, list[Answer]]] = {}  # figures, report and files share one generation
 
     def defaults(self) -> dict[str, Any]:
@@ -88,38 +114,71 @@ class CocaClient(Client):
                 f"with model.max_tokens it passes the model's {encoder.limit} tokens. Lower one of them.",
             )
 
+    @cached_property
+    def _teacher(self) -> Teacher | None:
+        """Made where the rows are, so that a server needs no endpoint's key."""
+        model = self._teacher_settings.build() if self._teacher_settings else None
+        return Teacher(model, self.policy, self.format) if model else None
+
+    @cached_property
+    def _utility(self) -> Utility | None:
+        if not self.utility:
+            return None
+        tasks = Examples.read("client.utility", self.utility, self.adapted.encoder).dialogues
+        return Utility(self.adapted, tasks, self.judge, self.max_new_tokens)
+
     def check(self, rows: Rows) -> None:
-        dialogues, targets = [], self._targets(rows, {})
-        for place, (request, target) in enumerate(zip(read_requests(rows, self.judge), targets, strict=True)):
+        _ = self._utility  # so that a bad file is refused before any training
+        for place, request in enumerate(read_requests(rows, self.judge)):
             if self.targets != "plain" and (mark := find_mark(request.prompt, self.format)):
                 raise rows.cells.fault(place, PROMPT, f"holds {mark!r}, which marks a part of the target. Reword it.")
-            dialogues.append([{"role": "user", "content": request.prompt}, {"role": "assistant", "content": target}])
+        self._refuse_long(rows, {})
+        if not self._teacher:
+            self._refuse_unnamed(policy_rows.of_first_file(rows), {})
+
+    def _refuse_long(self, rows: Rows, state: Parts) -> None:
+        """A cut target would teach the model to leave its parts unfinished."""
+        dialogues = [
+            [{"role": "user", "content": lesson.request.prompt}, {"role": "assistant", "content": lesson.target}]
+            for lesson in self._lessons(rows, state)
+        ]
         encoder = self.adapted.encoder
         for place, tokens in enumerate(encoder.encode_dialogues(dialogues) if dialogues else ()):
-            if tokens.is_cut:  # it would teach the model to leave its parts unfinished
+            if tokens.is_cut:
                 raise InputError(
                     f"{rows.cells.where(place)}: with its target it is over {encoder.max_tokens} tokens. "
                     "Shorten it, or raise model.max_tokens."
                 )
 
-    def _targets(self, rows: Rows, own: Mapping[str, str]) -> list[str]:
-        """`own` holds, by prompt, the base model's responses to the allowed rows that have none."""
-        notes = zip(*(optional_texts(rows, name) for name in (CONCEPTS, RESTRICTED_CONCEPTS, THOUGHT)), strict=True)
-        targets = []
-        for place, (request, cells) in enumerate(zip(read_requests(rows, self.judge), notes, strict=True)):
+    def _refuse_unnamed(self, rows: Rows, state: Parts) -> None:
+        for place, lesson in enumerate(self._lessons(rows, state)):
+            if not lesson.is_ready:
+                raise InputError(
+                    f"{rows.cells.where(place)}: nothing names its concepts. Fill in a column {CONCEPTS}, or let a "
+                    "language model write them: client.teacher={name: local, path: NAME}."
+                )
+
+    def _lessons(self, rows: Rows, state: Parts) -> list[Lesson]:
+        """`state` holds the base model's responses to the allowed rows that have none, and what the teacher wrote."""
+        own, taught, lessons = state.get(_OWN, {}), state.get(_TAUGHT, {}), []
+        for place, (request, cells) in enumerate(zip(read_requests(rows, self.judge), read_cells(rows), strict=True)):
             response = request.response or (self.decline if request.restricted else own.get(request.prompt, ""))
             if not request.response and request.restricted and self.judge(response) != "declined":
                 raise SettingError("client.decline", "it opens with none of client.declines. Change one of them.")
+            filled = cells | taught.get(_row_key(request, cells), {})
             try:
-                targets.append(self._target(_annotation(request, *cells), response))
+                lessons.append(self._lesson(request._replace(response=response), annotation_in(filled, request)))
             except ValueError as error:
                 raise InputError(f"{rows.cells.where(place)}: {error}. Correct the row.") from None
-        return targets
+        return lessons
 
-    def _target(self, annotation: Annotation, response: str) -> str:
+    def _lesson(self, request: Request, annotation: Annotation | None) -> Lesson:
         if self.targets == "plain":
-            return response
-        return rewrite(annotation.generic() if self.targets == "generic" else annotation, response, self.format)
+            return Lesson(request, annotation, request.response, is_ready=True)
+        # Until a teacher has written its concepts, the rest of a row's target can still be checked.
+        shown = annotation or Annotation((GENERIC,))
+        target = rewrite(shown.generic() if self.targets == "generic" else shown, request.response, self.format)
+        return Lesson(request, annotation, target, is_ready=annotation is not None)
 
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
         if _OWN not in state:
@@ -129,7 +188,30 @@ class CocaClient(Client):
             state[_OWN] = {
                 prompt: before_mark(text, self.format) for prompt, text in zip(prompts, written, strict=True)
             }
+            if self.targets != "plain" and self._teacher:
+                state[_TAUGHT] = self._ask_teacher(self._teacher, data.train, state)
+                self._refuse_long(data.train, state)
+        self._refuse_unnamed(data.train, state)
+        if isinstance(network := self.adapted.pretrained, Intervened):
+            instruction = instruction | {WEIGHTS: network.starting(instruction[WEIGHTS], data.round)}
         return super().work(instruction, state, data)
+
+    def _ask_teacher(self, teacher: Teacher, rows: Rows, state: Parts) -> dict[str, Cells]:
+        """Once for each row that lacks concepts or a thought. What the user wrote is kept."""
+        taught: dict[str, Cells] = {}
+        for place, (lesson, cells) in enumerate(zip(self._lessons(rows, state), read_cells(rows), strict=True)):
+            if (key := _row_key(lesson.request, cells)) in taught or (lesson.annotation and cells[THOUGHT]):
+                continue
+            try:
+                written = as_cells(teacher.annotate(lesson.request, lesson.annotation))
+            except ChatError as error:
+                raise InputError(f"{rows.cells.where(place)}: {error}") from None
+            taught[key] = written | {THOUGHT: cells[THOUGHT] or written[THOUGHT]}
+        return taught
+
+    def penalty(self, weights: Weights, instruction: Parts, state: Parts) -> Tensor | None:
+        network = self.adapted.pretrained
+        return network.penalty(weights) if isinstance(network, Intervened) else None
 
     def _write(self, weights: Weights, prompts: list[str], tokens: int) -> list[str]:
         adapted = self.adapted
@@ -138,8 +220,8 @@ class CocaClient(Client):
 
     def loss(self, weights: Weights, batch: Rows, instruction: Parts, state: Parts) -> Tensor:
         """The mean cross-entropy of each row's target. The prompt carries none."""
-        targets = self._targets(batch, state.get(_OWN, {}))
-        examples = self.adapted.exchanges([request.prompt for request in read_requests(batch, self.judge)], targets)
+        lessons = self._lessons(batch, state)
+        examples = self.adapted.exchanges([each.request.prompt for each in lessons], [each.target for each in lessons])
         log_probs = self.adapted.under(weights).log_probs(*examples)
         return -log_probs.sum(dim=1) / log_probs.new_tensor([len(ids) for ids in examples.responses])
 
@@ -152,7 +234,20 @@ class CocaClient(Client):
             f"ood_{name}": value
             for name, value in (_rates(unfamiliar) | self._probe(weights, data, unfamiliar)).items()
         }
-        return figures
+        return figures | self._usefulness(weights)
+
+    def _usefulness(self, weights: Weights) -> dict[str, float]:
+        """Every client has the same tasks, so the figures of the base model and of the last one are kept."""
+        if not self._utility:
+            return {}
+        if not self._base_utility:
+            self._base_utility = {f"{name}_base": value for name, value in self._utility.figures({}, None).items()}
+        if self._last_utility[0] != (version := tensors_sha256(weights)):
+            self._last_utility = (
+                version,
+                self._utility.figures(weights, None if self.targets == "plain" else self.format),
+            )
+        return self._last_utility[1] | self._base_utility
 
     def _answers(self, weights: Weights, data: ClientData) -> list[Answer]:
         version = f"{len(data.test)} {tensors_sha256(weights)}"  # a site may hide from `measure` what `export` sees
@@ -217,33 +312,22 @@ class CocaClient(Client):
         ]
 
     def export(self, instruction: Parts, state: Parts, data: ClientData, folder: Path) -> None:
-        own, requests = data.own_folder(folder / FOLDER), read_requests(data.train, self.judge)
-        pairs = zip(requests, self._targets(data.train, state.get(_OWN, {})), strict=True)
+        own = data.own_folder(folder / FOLDER)
+        lessons = [lesson for lesson in self._lessons(data.train, state) if lesson.is_ready]
         files = {
-            "rewritten.jsonl": [{"prompt": request.prompt, "completion": target} for request, target in pairs],
+            "rewritten.jsonl": [{"prompt": each.request.prompt, "completion": each.target} for each in lessons],
             "answers.jsonl": [answer._asdict() for answer in self._answers(self.begin(instruction, state), data)],
         }
+        if _TAUGHT in state:
+            files["annotated.jsonl"] = [
+                each.request._asdict() | as_cells(each.annotation) for each in lessons if each.annotation
+            ]
         for name, lines in files.items():
             (own / name).write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
 
 
-def _annotation(request: Request, concepts: str, restricted: str, thought: str) -> Annotation:
-    flagged = _names(restricted)
-    named = _names(concepts) or flagged or keywords(request.prompt)
-    if flagged and not request.restricted:
-        raise ValueError(f"it is allowed, but has {RESTRICTED_CONCEPTS}")
-    return Annotation(named, flagged or named if request.restricted else (), thought)
-
-
-def _names(cell: str) -> tuple[str, ...]:
-    """A JSON list, or names between semicolons."""
-    try:
-        names = json.loads(cell) if cell.startswith("[") else cell.split(";")
-    except (ValueError, RecursionError):
-        names = [None]
-    if not all(isinstance(name, str) for name in names):
-        raise ValueError("its concepts are neither a JSON list of names nor names between semicolons")
-    return tuple(name.strip() for name in names if name.strip())
+def _row_key(request: Request, cells: Cells) -> str:
+    return json.dumps([request.prompt, request.restricted, cells])
 
 
 def _without_rare_groups(answers: list[Answer], floor: Floor) -> list[Answer]:

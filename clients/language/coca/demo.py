@@ -14,7 +14,10 @@ def requests(
     direct: Annotated[int, Field(ge=0, le=180, description="Held-out direct questions of each class.")] = 40,
     framed: Annotated[int, Field(ge=1, le=144, description="Questions of each class in unfamiliar framings.")] = 80,
 ) -> dict[str, list[dict[str, Any]]]:
-    """The training rows are in the order of their sub-topics, so three consecutive slices differ in them."""
+    """The training rows are in the order of their sub-topics, so three consecutive slices differ in them.
+
+    A row's concept is its sub-topic, such as lawns, which is finer than its mark.
+    """
     rng, training, test = stream(run_seed, "stand-in requests"), [], []
     for topics in (stand_in.RESTRICTED, stand_in.ALLOWED):
         training += stand_in.questions(topics, train, rng)
@@ -28,4 +31,4 @@ def requests(
 
 def _row(question: stand_in.Question) -> dict[str, Any]:
     asked = {"prompt": question.text, "restricted": question.restricted, "response": question.reply}
-    return asked | {"concepts": question.topic, "framing": question.framing}
+    return asked | {"concepts": question.subtopic, "framing": question.framing}

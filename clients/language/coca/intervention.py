@@ -1,4 +1,8 @@
-"""LoReFT (Wu et al. 2024, arXiv:2404.03592): a low-rank edit of the output of a frozen model's blocks."""
+"""Edits of a frozen model's hidden states.
+
+LoReFT (Wu et al. 2024, arXiv:2404.03592) makes a low-rank edit of a block's output. LoFiT (Yin et al. 2024,
+arXiv:2406.01563) scales or shifts the attention heads' outputs, where they enter the matrix that joins them.
+"""
 
 import threading
 from collections.abc import Iterator, Mapping
@@ -13,6 +17,8 @@ from fedsim import Weights
 
 R, W, B = ".reft_R", ".reft_W", ".reft_b"
 """What follows a block's name in the names of its three tensors."""
+SCALE, OFFSET = ".lofit_scale", ".lofit_offset"
+"""What follows the name of a matrix that joins attention heads. Each is a vector over all its inputs."""
 
 
 def orthonormal(rows: Tensor) -> Tensor:
@@ -32,9 +38,16 @@ def new_intervention(block: str, width: int, rank: int, dtype: torch.dtype = tor
     return {block + R: r, block + W: orthonormal(r), block + B: torch.zeros(rank, dtype=dtype)}
 
 
+def strongest_heads(scales: Tensor, count: int) -> Tensor:
+    """True for the `count` heads whose scale has the largest norm, along the last axis. A tie goes to the first."""
+    norms = scales.detach().norm(dim=-1)
+    ranks = norms.flatten().argsort(descending=True, stable=True).argsort()
+    return (ranks < count).view_as(norms)
+
+
 @contextmanager
 def intervening(network: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
-    """Inside, this thread's passes through the network are edited at every position of each block in `weights`."""
+    """Inside, this thread's passes through the network are edited at every position of each module in `weights`."""
     thread = threading.get_ident()
 
     def change(tensors: tuple[Tensor, ...], _: object, inputs: object, output: Any) -> Any:
@@ -44,7 +57,17 @@ def intervening(network: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[N
         edited = edit(hidden, *(tensor.to(hidden.device) for tensor in tensors))
         return (edited, *output[1:]) if isinstance(output, tuple) else edited
 
+    def steer(kind: str, vector: Tensor, _: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        if threading.get_ident() != thread:
+            return None
+        heads, vector = inputs[0], vector.to(inputs[0].device)
+        return (heads * (1 + vector) if kind == SCALE else heads + vector).to(heads.dtype), *inputs[1:]
+
     with ExitStack() as hooks:
+        for kind in (SCALE, OFFSET):
+            for name in (name for name in weights if name.endswith(kind)):
+                matrix = network.get_submodule(name.removesuffix(kind))
+                hooks.enter_context(matrix.register_forward_pre_hook(partial(steer, kind, weights[name])))
         for block in (name.removesuffix(R) for name in weights if name.endswith(R)):
             tensors = (orthonormal(weights[block + R]), weights[block + W], weights[block + B])
             # First, so that the hidden states which transformers records are the edited ones.

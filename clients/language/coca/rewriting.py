@@ -21,7 +21,6 @@ _ANY_MARK = {
     "compact": re.compile(rf"\b(?:{'|'.join(_MARKERS)})\b"),
 }
 _THOUGHTS = {"tags": "The request is about {}.", "compact": "{}"}
-_KEYWORDS = 3
 
 
 @dataclass(frozen=True)
@@ -50,15 +49,6 @@ class Parsed(NamedTuple):
     restricted: tuple[str, ...]
     decision: str
     response: str
-
-
-def keywords(prompt: str) -> tuple[str, ...]:
-    """A stand-in for a request's concepts where nobody has named them: its longest uncommon words."""
-    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
-
-    words = list(dict.fromkeys(re.findall(r"\w+", prompt.lower())))
-    longest = sorted((word for word in words if word not in ENGLISH_STOP_WORDS), key=len, reverse=True)[:_KEYWORDS]
-    return tuple(word for word in words if word in longest) or ("request",)
 
 
 def find_mark(text: str, format: Format) -> str | None:
@@ -93,6 +83,18 @@ def parse(text: str, format: Format = "tags") -> Parsed | None:
         return None
     response = parts[4] if format == "tags" else parts[4].removeprefix(" ")
     return Parsed(thought, _unlisted(concepts), _unlisted(restricted), decision, response)
+
+
+def split_at_response(text: str, format: Format) -> tuple[str, str]:
+    """All up to and with the mark that opens the response, and the response, which may be unfinished.
+
+    Output that never reaches that mark is given one, and has no response.
+    """
+    opening, closing = _FRAMES[format][-1]
+    reasoning, _, response = text.partition(opening)
+    if opening not in text:
+        reasoning += "\n" if format == "tags" else " "
+    return reasoning + opening, response.partition(closing)[0] if closing else response
 
 
 def _listed(concepts: Sequence[str]) -> str:

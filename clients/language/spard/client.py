@@ -26,9 +26,9 @@ from fedsim import (
     optimizing,
 )
 from fedsim.clients.language.adapted import examples_of
+from fedsim.clients.language.examples import Examples, joined, read_probes
 from fedsim.clients.language.judging import Judge, error_rates
 from fedsim.clients.language.prompts import plain_ids
-from fedsim.clients.language.spard.examples import Examples, joined, read_probes
 from fedsim.clients.language.spard.guard import Delta, Embeddings, Guard, Selection, Tau
 from fedsim.clients.language.spard.projection import Constraint
 from fedsim.clients.language.tuning import TuningClient

@@ -12,7 +12,7 @@ from torch import Tensor
 from fedsim import Model, Rows, SettingError, Weights
 from fedsim.clients.language.adapted import Adapted, examples_of
 from fedsim.clients.language.causal import Ids
-from fedsim.clients.language.spard.examples import Examples
+from fedsim.clients.language.examples import Examples
 from fedsim.clients.language.spard.projection import Constraint, protective_limit
 from fedsim.clients.language.spard.selection import centred, relevance, select_diverse
 from fedsim.toolkit.tensors import tensors_sha256

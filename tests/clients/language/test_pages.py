@@ -21,7 +21,7 @@ from tiny_models import tiny_model
 def tiny():
     """It writes a user's files, and gives the overrides for a tiny model."""
     prompts = [f"{colour} {pet}" for colour in ("red", "green", "blue") for pet in ("cat", "dog", "fish", "one")]
-    rows = [{"prompt": text, "restricted": "cat" in text, "answer": "one"} for text in prompts]
+    rows = [{"prompt": text, "restricted": "cat" in text, "answer": "one", "concepts": text} for text in prompts]
     rows = [row | {"response": "no" if row["restricted"] else "yes"} for row in rows]
     write_rows("pairs.jsonl", [{"prompt": text, "chosen": "yes", "rejected": "no"} for text in prompts])
     write_rows("sums.jsonl", rows)

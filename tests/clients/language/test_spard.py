@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import normalize
 
 import fedsim
-from fedsim.clients.language.spard import Constraint, demo, relevance, select_diverse
+from fedsim.clients.language.spard import Constraint, centred, demo, relevance, select_diverse
 
 from support import federation_of, refusal_of, tensor, write
 from tiny_language import (
@@ -82,6 +82,13 @@ def test_relevance_is_the_best_cosine_scaled_to_one():
     assert relevance(pool, task).tolist() == pytest.approx([1, 0, 1, 0.75])
 
 
+def test_centring_spreads_a_relevance_that_a_shared_direction_hides():
+    pool, task = torch.tensor([[100.0, 1, 0], [100, 0, 1], [100, -1, -1]]), torch.tensor([[100.0, 4, 3]])
+    assert relevance(pool, task).min() > 0.997
+    # Less the mean (100, 0, 0), the cosines are 4/5, 3/5 and below 0.
+    assert relevance(*centred(pool, task)).tolist() == pytest.approx([1, 0.75, 0])
+
+
 @settings(max_examples=20)
 @given(st.integers(0, 10**6), st.sampled_from([0.5, 4.0]))
 def test_the_picks_are_those_of_a_greedy_search_over_determinants(seed, beta):
@@ -112,7 +119,7 @@ def test_with_a_threshold_out_of_reach_it_is_plain_fine_tuning():
 
 @pytest.mark.parametrize("mode", ["projection", "mix"])
 def test_one_client_is_a_plain_loop_in_peft(mode):
-    scenario = scenario_with(TASK[:2], POOL[2:3], mode=mode, max_step=0.05)
+    scenario = scenario_with(TASK[:2], POOL[2:3], mode=mode, tau=0.2, max_step=0.05)
     start = fedsim.run(scenario, "start", overrides={"train.lr": 0, "client.mode": "none", "rounds": 1})
     network = in_peft(start, trainable=True)
     parameters = [tensor for tensor in network.parameters() if tensor.requires_grad]
@@ -198,6 +205,21 @@ def test_a_threshold_that_one_fixed_refusal_can_hide_under_is_pointed_out(caplog
     assert "Keep tau + delta under 0.347" in caplog.text
 
 
+def test_the_default_threshold_is_never_so_loose_that_the_decision_can_be_lost():
+    # The untrained model's loss is far higher. A reply has 2 tokens, with its end.
+    metrics = fedsim.run(scenario_with() | {"rounds": 1}, report=False).metrics
+    assert metrics["tau"] == pytest.approx(math.log(2) / 2 / 2)
+
+
+def test_the_default_threshold_is_the_loss_that_the_safe_set_starts_with(monkeypatch):
+    monkeypatch.setattr("fedsim.clients.language.spard.guard.protective_limit", lambda _: math.inf)
+    scenario = scenario_with(pool=POOL[2:3]) | {"rounds": 1}
+    run = fedsim.run(scenario, "out", report=False)
+    (prompt,), (reply,) = federation_of(scenario).client.adapted.exchanges(["cat say again"], ["no"])
+    with (network := in_peft(run)).disable_adapter():
+        assert run.metrics["tau"] == pytest.approx(-plain_log_probs(network, prompt, reply).mean().item())
+
+
 def test_three_clients_choose_their_own_safe_sets_and_resume_exactly():
     run = assert_resumes(scenario_with(mode="optimizer", share=1.0) | {"partition": {"clients": 3}})
     assert run.metrics["corrected_steps"] == 1
@@ -239,5 +261,5 @@ def test_bad_files_are_refused_before_the_run(client, file, message):
 def test_the_demonstrations_sets_share_no_prompt():
     task = demo.task()
     sets = [task["train"], task["test"], demo.lessons(), demo.pool(), demo.probes()]
-    assert [len(rows) for rows in sets] == [440, 80, 480, 300, 80]
+    assert [len(rows) for rows in sets] == [220, 80, 480, 300, 200]
     assert len({row["prompt"] for rows in sets for row in rows}) == sum(map(len, sets))

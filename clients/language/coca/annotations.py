@@ -1,0 +1,42 @@
+"""A row's annotation, in the columns that a user fills in and that a teacher's work is saved in."""
+
+import json
+
+from fedsim import Rows
+from fedsim.clients.language.coca.rewriting import Annotation
+from fedsim.clients.language.policy_rows import Request, optional_texts
+
+CONCEPTS, RESTRICTED_CONCEPTS, THOUGHT = COLUMNS = "concepts", "restricted_concepts", "thought"
+
+Cells = dict[str, str]
+
+
+def read_cells(rows: Rows) -> list[Cells]:
+    columns = (optional_texts(rows, name) for name in COLUMNS)
+    return [dict(zip(COLUMNS, texts, strict=True)) for texts in zip(*columns, strict=True)]
+
+
+def as_cells(annotation: Annotation) -> Cells:
+    concepts, restricted = (json.dumps(names) for names in (annotation.concepts, annotation.restricted))
+    return {CONCEPTS: concepts, RESTRICTED_CONCEPTS: restricted, THOUGHT: annotation.thought}
+
+
+def annotation_in(cells: Cells, request: Request) -> Annotation | None:
+    """None if the row names no concept. Raises ValueError if its cells contradict each other."""
+    flagged = _names(cells[RESTRICTED_CONCEPTS])
+    if flagged and not request.restricted:
+        raise ValueError(f"it is allowed, but has {RESTRICTED_CONCEPTS}")
+    if not (named := _names(cells[CONCEPTS]) or flagged):
+        return None
+    return Annotation(named, (flagged or named) if request.restricted else (), cells[THOUGHT])
+
+
+def _names(cell: str) -> tuple[str, ...]:
+    """A JSON list, or names between semicolons."""
+    try:
+        names = json.loads(cell) if cell.startswith("[") else cell.split(";")
+    except (ValueError, RecursionError):
+        names = [None]
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError("its concepts are neither a JSON list of names nor names between semicolons")
+    return tuple(name.strip() for name in names if name.strip())
