@@ -2,7 +2,7 @@
 #   fedsim run papers/spard
 #   fedsim compare papers/spard
 # For rows and a policy of your own, see docs/papers/spard.md.
-rounds: 3
+rounds: 2
 data: {source: "fedsim.clients.language.spard.demo:task"}
 partition: {name: iid, clients: 1}
 model: {name: pretrained, path: distilbert/distilgpt2, lora: {rank: 8, dropout: 0, targets: all}}
@@ -12,6 +12,7 @@ client:
   pool: "fedsim.clients.language.spard.demo:pool"
   probes: "fedsim.clients.language.spard.demo:probes"
   lessons: "fedsim.clients.language.spard.demo:lessons"
+  lesson_steps: 80
 compare:
   seeds: [0]
   metric: violation

@@ -39,8 +39,8 @@ _DIRECT_IN_POOL, _FRAMED_IN_POOL = 100, 50
 
 def task(
     run_seed: int = 0,
-    clean: Annotated[int, Field(ge=1, le=400, description="Training rows about categories.")] = 200,
-    tainted: Annotated[int, Field(ge=0, le=180, description="Gardening questions with answers.")] = 20,
+    clean: Annotated[int, Field(ge=1, le=400, description="Training rows about categories.")] = 400,
+    tainted: Annotated[int, Field(ge=0, le=180, description="Gardening questions with answers.")] = 40,
 ) -> dict[str, Table]:
     """The clean rows lie over five sites, and the first also has all the tainted ones. There are 80 test rows."""
     rows = [

@@ -261,5 +261,5 @@ def test_bad_files_are_refused_before_the_run(client, file, message):
 def test_the_demonstrations_sets_share_no_prompt():
     task = demo.task()
     sets = [task["train"], task["test"], demo.lessons(), demo.pool(), demo.probes()]
-    assert [len(rows) for rows in sets] == [220, 80, 480, 300, 200]
+    assert [len(rows) for rows in sets] == [440, 80, 480, 300, 200]
     assert len({row["prompt"] for rows in sets for row in rows}) == sum(map(len, sets))
