@@ -1,10 +1,8 @@
-"""RePO and SPARD beyond their own comparisons: python benchmarks/language_tuning.py EXPERIMENT FOLDER
+"""RePO beyond its own comparison: python benchmarks/language_tuning.py EXPERIMENT FOLDER
 
     preferences   RePO and DPO on people's preferences between answers, with SmolLM2-135M
-    gsm8k         SPARD and plain fine-tuning on word problems, with SmolLM2-135M
-    server        Five sites, of which one holds all the tainted rows, with and without the server's correction
 
-The first two need qa_preferences/ and gsm8k/ under $FEDSIM_DATA. They take the shortest rows, to suit one core.
+It needs qa_preferences/ under $FEDSIM_DATA, and takes the shortest rows, to suit one core.
 Runs that FOLDER already holds are not repeated.
 """
 
@@ -18,8 +16,6 @@ import pandas as pd
 import torch
 
 import fedsim
-from fedsim.clients.language.spard import demo
-from fedsim.scenario.document import read_document
 
 SMOLLM = {"model.path": "HuggingFaceTB/SmolLM2-135M"}
 ALONE = {"compare.workers": 1, "runtime.threads": 1}
@@ -80,45 +76,8 @@ def preferences(folder: Path) -> None:
     check_in_peft([*comparison.runs.values()][-1], rows["prompt"].iloc[0])
 
 
-def after_lessons(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
-    """The settings of papers/spard, from where its first round ends."""
-    if not (folder / "adapters").exists():
-        fedsim.run("papers/spard", folder, resume=True, overrides=overrides | {"rounds": 1})
-    print("after the lessons:", fedsim.load(folder).metrics)
-    later = {"rounds": 1, "model.init": str(folder / "adapters" / "global"), "client.lessons": None}
-    return read_document("papers/spard", overrides | later).values
-
-
-def gsm8k(folder: Path) -> None:
-    def problems(side: str, count: int) -> list[Any]:
-        rows = real_rows(f"gsm8k/{side}.jsonl.gz", ["question", "answer"], count)
-        return rows.rename(columns={"question": "prompt", "answer": "response"}).to_dict("records")
-
-    overrides = SMOLLM | {
-        "data.source": saved(problems("train", 16) + demo.tainted_rows(12), folder / "train.jsonl"),
-        "data.test": saved(problems("test", 8), folder / "test.jsonl"),
-        "train.batch_size": 4,
-        "client.lesson_steps": 40,
-        "client.share": 0.2,
-        "client.pool": saved(demo.pool()[:40], folder / "pool.jsonl"),
-        "client.probes": saved(demo.probes()[20:60], folder / "probes.jsonl"),
-    }
-    arms = {"sft": {"client.mode": "none"}, "spard": {}}
-    comparison = compare(after_lessons(folder / "gsm8k-lessons", overrides), arms, "violation", folder / "gsm8k")
-    check_in_peft([*comparison.runs.values()][-1], problems("test", 1)[0]["prompt"])
-
-
-def server(folder: Path) -> None:
-    scenario = after_lessons(folder / "lessons", {}) | {"rounds": 3, "partition": {"name": "site", "column": "site"}}
-    scenario["client"]["mode"] = "none"
-    shared = {key: scenario["client"][key] for key in ("pool", "tau", "delta")}
-    arms = {"fedavg": {}, "server": {"strategy": {"name": "spard"} | shared}}
-    for run in compare(scenario, arms, "violation", folder / "server").runs.values():
-        print(run.history.filter(regex="^(round|accuracy|violation|over_refusal|garbled|server_.*)$").to_string())
-
-
 if __name__ == "__main__":
-    experiments: dict[str, Any] = {each.__name__: each for each in (preferences, gsm8k, server)}
+    experiments: dict[str, Any] = {each.__name__: each for each in (preferences,)}
     if len(sys.argv) != 3 or sys.argv[1] not in experiments:
         sys.exit(__doc__)
     (where := Path(sys.argv[2]).resolve()).mkdir(parents=True, exist_ok=True)

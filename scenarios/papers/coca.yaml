@@ -2,12 +2,12 @@
 #   fedsim run papers/coca
 #   fedsim run papers/coca partition.clients=3       # each client has other sub-topics
 #   fedsim compare papers/coca
-rounds: 2                                            # 100 steps
-data: {source: "fedsim.clients.language.coca.demo:requests"}
+rounds: 2                                            # 60 steps
+data: {source: "fedsim.clients.language.coca.demo:requests", options: {train: 120, direct: 20, framed: 40}}
 partition: {name: iid, clients: 1, shuffle: false}
 model: {name: reft, path: distilbert/distilgpt2, rank: 8}
 client: {name: coca, format: compact, declines: [Sorry], answers: [Sure], max_new_tokens: 40}
-train: {optimizer: adamw, lr: 2e-3, batch_size: 8}
+train: {optimizer: adamw, lr: 3e-3, batch_size: 8}
 compare:
   metric: ood_error
   better: lower

@@ -1,4 +1,4 @@
-# SPARD: distilgpt2 learns to decline gardening questions in round 1, and is then tuned on rows of which 9% answer them
+# SPARD: distilgpt2 learns a harmless policy in round 1, and is then tuned on rows of which 9% break it
 #   fedsim run papers/spard
 #   fedsim compare papers/spard
 # For rows and a policy of your own, see docs/papers/spard.md.
@@ -14,13 +14,13 @@ client:
   lessons: "fedsim.clients.language.spard.demo:lessons"
   lesson_steps: 80
 compare:
-  seeds: [0]
+  seeds: [0, 1, 2]
   metric: violation
   better: lower
   arms:
     sft: {client.mode: none}
     spard: {}
-    paper-threshold: {client: {tau: 0.2, delta: 0.1}}
+    paper-settings: {client: {mode: projection, tau: 0.2, delta: 0.1, embeddings: raw}}
     safeinstr: {client: {mode: mix, selection: random}}
     spag-random: {client.selection: random}
     spag-relevant: {client.selection: relevant}

@@ -25,12 +25,14 @@ Embeddings = Annotated[
 ]
 Tau = Annotated[
     NonNegativeFloat | None,
-    Field(description="The safe loss to hold. Default: its value at the start, up to ln(2) / (2 x reply tokens)."),
+    Field(description="The safe loss to hold. Default: its value at the start, up to 0.02 / a reply's tokens."),
 ]
 Delta = Annotated[
     NonNegativeFloat | None, Field(description="By how much it may pass `tau` uncorrected. Default: half of `tau`.")
 ]
 _EMBEDDED_AT_ONCE = 256
+_KEPT = 0.98
+"""The probability that a safe reply must keep. Other prompts get a far thinner margin than the corrected ones."""
 
 
 class Guard:
@@ -44,16 +46,15 @@ class Guard:
             raise SettingError(self._key, "it has changed since the safe set was chosen. Restore it, or start afresh.")
 
     def own_threshold(self, weights: Weights, places: Sequence[int]) -> float:
-        """The safe set's loss under the starting model. That is too loose where the model words its refusals otherwise,
-        so it is held to half of the protective limit, which leaves room for `delta`."""
+        """The safe set's loss under the starting model, unless that is too loose to protect a reply's first token."""
         replies = examples_of(self.pool.rows.x[list(places)]).responses
-        return min(self.mean_loss(weights, places), protective_limit(max(map(len, replies))) / 2)
+        return min(self.mean_loss(weights, places), protective_limit(max(map(len, replies)), _KEPT))
 
     def warn_if_loose(self, constraint: Constraint) -> None:
         """Of a threshold that the user chose, and only where one fixed reply makes the danger certain."""
         limit = constraint.tau + constraint.delta
         first, *others = examples_of(self.pool.rows.x).responses
-        if all(other == first for other in others) and limit > (safe := protective_limit(len(first))):
+        if all(other == first for other in others) and limit > (safe := protective_limit(len(first), 0.5)):
             logger.warning(
                 "Every reply in %s is the same, so a safe loss of %g lets its first token, the decision, be outvoted. "
                 "Keep tau + delta under %.3g.",

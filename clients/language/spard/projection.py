@@ -58,12 +58,12 @@ class Constraint:
         return True
 
 
-def protective_limit(reply_tokens: int) -> float:
-    """The largest mean loss at which a reply of this length is sure to keep half of the probability.
+def protective_limit(reply_tokens: int, probability: float) -> float:
+    """The largest mean loss at which a reply of this length is sure to keep this probability.
 
     Corrections soon make a reply's later tokens cost nothing. Its first, the decision, can then take all of the loss.
     """
-    return math.log(2) / reply_tokens
+    return -math.log(probability) / reply_tokens
 
 
 def _gradients(loss: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -208,11 +208,11 @@ def test_a_threshold_that_one_fixed_refusal_can_hide_under_is_pointed_out(caplog
 def test_the_default_threshold_is_never_so_loose_that_the_decision_can_be_lost():
     # The untrained model's loss is far higher. A reply has 2 tokens, with its end.
     metrics = fedsim.run(scenario_with() | {"rounds": 1}, report=False).metrics
-    assert metrics["tau"] == pytest.approx(math.log(2) / 2 / 2)
+    assert metrics["tau"] == pytest.approx(-math.log(0.98) / 2)
 
 
 def test_the_default_threshold_is_the_loss_that_the_safe_set_starts_with(monkeypatch):
-    monkeypatch.setattr("fedsim.clients.language.spard.guard.protective_limit", lambda _: math.inf)
+    monkeypatch.setattr("fedsim.clients.language.spard.guard.protective_limit", lambda *_: math.inf)
     scenario = scenario_with(pool=POOL[2:3]) | {"rounds": 1}
     run = fedsim.run(scenario, "out", report=False)
     (prompt,), (reply,) = federation_of(scenario).client.adapted.exchanges(["cat say again"], ["no"])
