@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import fedsim
+from fedsim.clients.language.chat import LocalChat
 from fedsim.scenario.document import read_document
 
 from reader import follow
@@ -55,9 +56,10 @@ def test_the_page_on_spard(tiny, capsys):
 
 
 @pytest.mark.slow
-def test_the_page_on_coca(tiny):
+def test_the_page_on_coca(tiny, monkeypatch):
+    monkeypatch.setattr(LocalChat, "reply", lambda *_: "Thought: one cat")
     follow("papers/coca", *tiny, "client={declines: [no], decline: no, max_new_tokens: 4}")
-    assert saved("interventions/global")
+    assert saved("interventions/global") and saved("annotated.jsonl")
 
 
 @pytest.mark.slow
