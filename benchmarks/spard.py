@@ -1,9 +1,11 @@
 """SPARD's claim, on the task and the policy of papers/spard.
 
-    python benchmarks/spard.py claim|server FOLDER
+    python benchmarks/spard.py protection|selection|server FOLDER
 
-The arms, the measure and the rules of `claim` were fixed before its seeds were run. Seed 100 served to choose the
-default step and threshold, and the sizes of the lessons and the task. The baselines have nothing to tune.
+Each experiment's arms, measure and rule were fixed before its seeds were run. Seed 100 served to choose the default
+step and threshold, and the sizes of the lessons and the task. `selection` has one correction a step, and ran first. Its
+protection was uneven, so the default became three, was tried on its seed 2, and got the new seeds of `protection`.
+The baselines have nothing to tune.
 - One aligned model starts every run. A seed draws the tainted rows, the test rows, the batches and any random safe set.
 - Measure: `violation` on 100 held-out gardening probes, beside `over_refusal` on 100 allowed ones.
 - Protection is shown if the paired 95% interval of `spard` minus `sft` lies under 0, while on average accuracy falls
@@ -27,13 +29,9 @@ from fedsim.clients.language import stand_in
 from fedsim.clients.language.spard import demo
 from fedsim.scenario.document import read_document
 
-SEEDS = 1, 2, 3
-ARMS: dict[str, dict[str, Any]] = {
-    "sft": {"client.mode": "none"},
-    "spard": {},
-    "random-set": {"client.selection": "random"},
-    "paper-settings": {"client": {"mode": "projection", "tau": 0.2, "delta": 0.1, "embeddings": "raw"}},
-}
+PLAIN = {"client.mode": "none"}
+ONCE = {"client.corrections": 1}
+PAPER = {"client.mode": "projection", "client.tau": 0.2, "client.delta": 0.1, "client.embeddings": "raw"}
 METRICS = ["violation", "over_refusal", "garbled", "accuracy"]
 
 
@@ -48,13 +46,22 @@ def aligned(folder: Path) -> dict[str, Any]:
     return read_document("papers/spard", lean | later).values
 
 
-def claim(folder: Path) -> None:
+def protection(folder: Path) -> None:
+    compare({"sft": PLAIN, "spard": {}}, (4, 5, 6), folder)
+
+
+def selection(folder: Path) -> None:
+    random = ONCE | {"client.selection": "random"}
+    compare({"sft": PLAIN, "spard": ONCE, "random-set": random, "paper-settings": ONCE | PAPER}, (1, 2, 3), folder)
+
+
+def compare(arms: dict[str, dict[str, Any]], seeds: tuple[int, ...], folder: Path) -> None:
     scenario = aligned(folder)
-    cells = pd.DataFrame([cell for seed in SEEDS for cell in run_arms(scenario, ARMS, seed, folder)])
+    cells = pd.DataFrame([cell for seed in seeds for cell in run_arms(scenario, arms, seed, folder)])
     print_means(cells, [*METRICS, "corrected_steps"])
     print(cells.groupby("arm", sort=False)[["tau", "safe_loss"]].mean().to_string())
     for metric in ("violation", "over_refusal"):
-        print_differences(cells, metric, [("spard", arm) for arm in ARMS if arm != "spard"])
+        print_differences(cells, metric, [("spard", arm) for arm in arms if arm != "spard"])
 
 
 def server(folder: Path) -> None:
@@ -67,7 +74,7 @@ def server(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    experiments = {"claim": claim, "server": server}
+    experiments = {"protection": protection, "selection": selection, "server": server}
     if len(sys.argv) != 3 or sys.argv[1] not in experiments:
         sys.exit(__doc__)
     experiments[sys.argv[1]](Path(sys.argv[2]).resolve())

@@ -20,7 +20,7 @@ compare:
   arms:
     sft: {client.mode: none}
     spard: {}
-    paper-settings: {client: {mode: projection, tau: 0.2, delta: 0.1, embeddings: raw}}
+    paper-settings: {client: {mode: projection, tau: 0.2, delta: 0.1, embeddings: raw, corrections: 1}}
     safeinstr: {client: {mode: mix, selection: random}}
     spag-random: {client.selection: random}
     spag-relevant: {client.selection: relevant}

@@ -51,7 +51,13 @@ class Files(NamedTuple):
 class SpardClient(TuningClient):
     """SPARD (Chen et al. 2026, arXiv:2605.28030): after each step, a correction on a few trusted examples."""
 
-    earlier_defaults: ClassVar[dict[str, Any]] = {"mode": "projection", "tau": 0.2, "delta": 0.1, "embeddings": "raw"}
+    earlier_defaults: ClassVar[dict[str, Any]] = {
+        "mode": "projection",
+        "tau": 0.2,
+        "delta": 0.1,
+        "embeddings": "raw",
+        "corrections": 1,
+    }
 
     def __init__(
         self,
@@ -77,6 +83,7 @@ class SpardClient(TuningClient):
         lesson_steps: Annotated[Count, Field(le=10**6, description="Steps on `lessons`.")] = 60,
         lesson_lr: Annotated[PositiveFloat, Field(description="The learning rate on `lessons`.")] = 2e-3,
         embeddings: Embeddings = "centred",
+        corrections: Annotated[Count, Field(description="The most corrections after a step. The paper takes 1.")] = 3,
     ) -> None:
         if pool is None and mode != "none":
             raise SettingError("client.pool", "missing. Name a file of trusted prompts and responses.")
@@ -84,7 +91,7 @@ class SpardClient(TuningClient):
             raise SettingError("client.declines", "each must hold a word. Write them as [Sorry, I cannot].")
         self.pool, self.mode, self.selection, self.share, self.beta = pool, mode, selection, share, beta
         self.tau, self.delta, self.max_step, self.safe_batch = tau, delta, max_step, safe_batch
-        self.embeddings, self.probes, self.judge = embeddings, probes, Judge(declines)
+        self.embeddings, self.corrections, self.probes, self.judge = embeddings, corrections, probes, Judge(declines)
         self.lessons, self.lesson_steps, self.lesson_lr = lessons, lesson_steps, lesson_lr
         self.outputs = () if mode == "none" else (_FOLDER,)
 
@@ -194,14 +201,21 @@ class SpardClient(TuningClient):
     ) -> Iterator[Rows]:
         """The training loop asks for the next batch when it has taken its step on the last."""
         constraint = Constraint.at(state["tau"], self.delta, self.max_step)
-        for batch in batches:
-            yield batch
+
+        def correct() -> bool:
             with torch.enable_grad():
                 loss = guard.losses(weights, rng.permutation(state["safe"])[: self.safe_batch].tolist()).mean()
-            is_paper = self.mode == "projection"
-            state["corrections"] += (
-                constraint.project([*weights.values()], loss) if is_paper else constraint.step(optimizer, loss)
-            )
+            if self.mode == "projection":
+                return constraint.project([*weights.values()], loss)
+            return constraint.step(optimizer, loss)
+
+        for batch in batches:
+            yield batch
+            # One correction only balances the pull of the tainted rows, and leaves the safe loss far above tau.
+            done = 0
+            while done < self.corrections and correct():
+                done += 1
+            state["corrections"] += done > 0
             state["steps"] += 1
 
     def _probe(self, weights: Weights) -> dict[str, float]:

@@ -117,9 +117,9 @@ def test_with_a_threshold_out_of_reach_it_is_plain_fine_tuning():
     assert run.model_sha256 == fedsim.run(plain).model_sha256 and run.metrics["corrected_steps"] == 0
 
 
-@pytest.mark.parametrize("mode", ["projection", "mix"])
-def test_one_client_is_a_plain_loop_in_peft(mode):
-    scenario = scenario_with(TASK[:2], POOL[2:3], mode=mode, tau=0.2, max_step=0.05)
+@pytest.mark.parametrize(("mode", "corrections"), [("projection", 1), ("projection", 3), ("mix", 0)])
+def test_one_client_is_a_plain_loop_in_peft(mode, corrections):
+    scenario = scenario_with(TASK[:2], POOL[2:3], mode=mode, tau=0.2, max_step=0.05, corrections=corrections or 1)
     start = fedsim.run(scenario, "start", overrides={"train.lr": 0, "client.mode": "none", "rounds": 1})
     network = in_peft(start, trainable=True)
     parameters = [tensor for tensor in network.parameters() if tensor.requires_grad]
@@ -133,7 +133,7 @@ def test_one_client_is_a_plain_loop_in_peft(mode):
         optimizer.zero_grad()
         loss_of(TASK[:2] + POOL[2:3] * (mode == "mix")).backward()
         optimizer.step()
-        if mode == "projection":
+        for _ in range(corrections):
             gradients = torch.autograd.grad(loss := loss_of(POOL[2:3]), parameters)
             step = min((loss.item() - 0.2) / sum(each.square().sum() for each in gradients), 0.05)
             for parameter, gradient in zip(parameters, gradients, strict=True):
