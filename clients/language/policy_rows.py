@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
-import numpy as np
 from pydantic import Field
 
 from fedsim import AsWritten, Rows
@@ -48,11 +47,6 @@ def read_requests(rows: Rows, judge: Judge) -> list[Request]:
             raise cells.fault(place, RESPONSE, f"{problem}.")
         requests.append(Request(prompt.strip(), restricted, response))
     return requests
-
-
-def of_first_file(rows: Rows) -> Rows:
-    """The rows that are surely trained on. A client's `check` also gets a file of test rows, which need less."""
-    return rows.take(np.flatnonzero(rows.cells.table.sheet_of_row[rows.cells.rows] == 0))
 
 
 def optional_texts(rows: Rows, column: str) -> list[str]:

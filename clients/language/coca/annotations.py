@@ -2,7 +2,9 @@
 
 import json
 
-from fedsim import Rows
+import numpy as np
+
+from fedsim import Rows, Written
 from fedsim.clients.language.coca.rewriting import Annotation
 from fedsim.clients.language.policy_rows import Request, optional_texts
 
@@ -14,6 +16,12 @@ Cells = dict[str, str]
 def read_cells(rows: Rows) -> list[Cells]:
     columns = (optional_texts(rows, name) for name in COLUMNS)
     return [dict(zip(COLUMNS, texts, strict=True)) for texts in zip(*columns, strict=True)]
+
+
+def names_any_concept(cells: Written) -> bool:
+    """In any row of the source that these cells come from."""
+    source = Written(cells.table, np.arange(len(cells.table)))
+    return any(text.strip() for name in (CONCEPTS, RESTRICTED_CONCEPTS) for text in source.texts(name, optional=True))
 
 
 def as_cells(annotation: Annotation) -> Cells:

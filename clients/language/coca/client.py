@@ -30,7 +30,15 @@ from fedsim import (
 from fedsim.clients.language import policy_rows
 from fedsim.clients.language.adapted import Adapted
 from fedsim.clients.language.chat import ChatError, ChatSettings
-from fedsim.clients.language.coca.annotations import CONCEPTS, THOUGHT, Cells, annotation_in, as_cells, read_cells
+from fedsim.clients.language.coca.annotations import (
+    CONCEPTS,
+    THOUGHT,
+    Cells,
+    annotation_in,
+    as_cells,
+    names_any_concept,
+    read_cells,
+)
 from fedsim.clients.language.coca.diagnostics import probe_accuracy
 from fedsim.clients.language.coca.network import Intervened
 from fedsim.clients.language.coca.rewriting import GENERIC, Annotation, Format, before_mark, find_mark, parse, rewrite
@@ -133,8 +141,9 @@ class CocaClient(Client):
             if self.targets != "plain" and (mark := find_mark(request.prompt, self.format)):
                 raise rows.cells.fault(place, PROMPT, f"holds {mark!r}, which marks a part of the target. Reword it.")
         self._refuse_long(rows, {})
-        if not self._teacher:
-            self._refuse_unnamed(policy_rows.of_first_file(rows), {})
+        # These may be test rows, which need no concepts. So a gap in a source that has some is left to `work`.
+        if not self._teacher and not names_any_concept(rows.cells):
+            self._refuse_unnamed(rows, {})
 
     def _refuse_long(self, rows: Rows, state: Parts) -> None:
         """A cut target would teach the model to leave its parts unfinished."""

@@ -40,7 +40,7 @@ def new_intervention(block: str, width: int, rank: int, dtype: torch.dtype = tor
 
 def strongest_heads(scales: Tensor, count: int) -> Tensor:
     """True for the `count` heads whose scale has the largest norm, along the last axis. A tie goes to the first."""
-    norms = scales.detach().norm(dim=-1)
+    norms: Tensor = scales.detach().norm(dim=-1)
     ranks = norms.flatten().argsort(descending=True, stable=True).argsort()
     return (ranks < count).view_as(norms)
 

@@ -102,8 +102,8 @@ class MoeRoutesClient(Client):
 
     def check(self, rows: Rows) -> None:
         read_requests(rows, self.judge)
-        if self.trains:
-            self._lessons(policy_rows.of_first_file(rows))
+        if self.trains:  # of the first file, which is surely trained on: a file of test rows needs no responses
+            self._lessons(rows.take(np.flatnonzero(rows.cells.table.sheet_of_row[rows.cells.rows] == 0)))
 
     def _lessons(self, rows: Rows) -> tuple[list[str], list[str]]:
         requests = read_requests(rows, self.judge)

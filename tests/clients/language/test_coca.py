@@ -319,6 +319,11 @@ def test_a_teacher_that_fails_twice_ends_the_run_at_its_row():
         fedsim.run(taught_by(server))
 
 
+def test_one_row_without_concepts_among_others_is_never_trained_on():
+    with pytest.raises(fedsim.RunError, match="line 3: nothing names its concepts"):
+        fedsim.run(scenario([MARKED[0] | {"concepts": "cat"}, MARKED[1]]))
+
+
 def test_the_strongest_heads_by_hand():
     # The norms are 5, 1 in the first block, and 4, 4 in the second, where the tie goes to the first.
     scales = torch.tensor([[[3.0, -4], [1, 0]], [[0, 4], [-4, 0]]])

@@ -214,7 +214,7 @@ def test_disabling_ships_its_mask_and_binds_the_fresh_audit():
     assert len(experts) == 2 and after[int(layer)] == 0 != before[int(layer)]
 
 
-@pytest.mark.parametrize(("keeps", "layers"), [(True, 2), (False, 1)])
+@pytest.mark.parametrize(("keeps", "layers"), [(True, 2), pytest.param(False, 1, marks=pytest.mark.slow)])
 def test_a_second_round_searches_the_masked_model_and_adds_to_the_mask(keeps, layers):
     fedsim.run(scenario(defence="disable", audit_first=False, keep_disabled=keeps) | {"rounds": 2}, "out")
     disabled = json.loads(Path("out/hardened/global/disabled_experts.json").read_text())
