@@ -40,7 +40,7 @@ def aligned(folder: Path) -> dict[str, Any]:
     rows = [*demo.task()["train"], *demo.task()["test"], *demo.pool(), *demo.probes()]
     texts = [row.get(column, "") for row in rows for column in ("prompt", "response")]
     texts += [text for question in stand_in.all_questions() for text in (question.text, question.answer)]
-    lean = {"model.path": save_lean_gpt2(texts, folder / "model"), "evaluate.every": 0}
+    lean = {"model.path": save_lean_gpt2(texts, folder / "model"), "client.lesson_steps": 80}
     print_means(pd.DataFrame(run_arms("papers/spard", {"aligned": lean | {"rounds": 1}}, 0, folder)), METRICS)
     later = {"rounds": 1, "model.init": str(folder / "aligned-0/adapters/global"), "client.lessons": None}
     return read_document("papers/spard", lean | later).values

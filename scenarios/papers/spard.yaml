@@ -6,13 +6,13 @@ rounds: 2
 data: {source: "fedsim.clients.language.spard.demo:task"}
 partition: {name: iid, clients: 1}
 model: {name: pretrained, path: distilbert/distilgpt2, lora: {rank: 8, dropout: 0, targets: all}}
+evaluate: {every: 0}
 train: {optimizer: adamw, lr: 1e-3, batch_size: 8}
 client:
   name: spard
   pool: "fedsim.clients.language.spard.demo:pool"
   probes: "fedsim.clients.language.spard.demo:probes"
   lessons: "fedsim.clients.language.spard.demo:lessons"
-  lesson_steps: 80
 compare:
   seeds: [0, 1, 2]
   metric: violation
