@@ -2,7 +2,7 @@
 
 import json
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from hashlib import file_digest, sha256
 from pathlib import Path
@@ -133,7 +133,7 @@ class Written:
     def fingerprint(self, as_written: AsWritten, former: Callable[[str], str] = str) -> str:
         """Of the cells, and of the content of the files that they name. `former` gives a listed file's earlier path."""
         packed = {column: cells for column in self.columns if (cells := self._packed(column)) is not None}
-        stored = self.stored(without=packed)
+        stored = self.stored(column for column in self.columns if column not in packed)
         if as_written.files and PATH in stored:
             stored[PATH] = [former(path) if isinstance(path, str) else path for path in stored[PATH]]
         digest = sha256(json.dumps(stored, default=str).encode())
@@ -152,9 +152,15 @@ class Written:
                     raise self.fault(index, column, f"cannot be read: {error.strerror}. Check the path.") from None
         return digest.hexdigest()
 
-    def stored(self, without: Container[str] = ()) -> dict[str, list[Any]]:
-        """The cells as numbers, text and None."""
-        columns = {column: self._cells(column) for column in self.columns if column not in without}
+    @property
+    def any_columns(self) -> list[str]:
+        """Those that at least one file has."""
+        headers = {key: header for sheet in reversed(self.table.sheets) for key, header in sheet.headers.items()}
+        return [*self.columns, *(header for header in headers.values() if header not in self)]
+
+    def stored(self, names: Iterable[str]) -> dict[str, list[Any]]:
+        """The cells of these columns as numbers, text and None, which also stands where a file lacks one."""
+        columns = {column: self._cells(column, optional=True) for column in names}
         return {
             column: [cell if isinstance(cell, int | float | None) else _as_text(cell) for cell in cells]
             for column, cells in columns.items()

@@ -64,7 +64,8 @@ def deal(partition: Partition, folder: Path, has_test_site: bool) -> None:
         }
         if (written := dataset.train.written) is not None:
             rows = np.concatenate([split.cells.rows for split in (data.train, data.validation, data.test)])
-            own["written"] = Written(written.table, rows).stored(), str(written.table.sheets[0].folder or Path.cwd())
+            cells = Written(written.table, rows).stored(written.any_columns)
+            own["written"] = cells, str(written.table.sheets[0].folder or Path.cwd())
         (folder / f"rows-{number}").write_bytes(Snapshot.of(own).pack())
 
 

@@ -120,7 +120,7 @@ def test_cells_come_as_written_from_each_format(suffix):
     table.to_csv("rows.csv", index=False), table.to_parquet("rows.parquet")
     write("rows.jsonl", "\n".join(map(json.dumps, RECORDS)))
     read = cells(f"rows.{suffix}")
-    for found in (read, Written.restored("copy", read.stored(), Path(), None)):
+    for found in (read, Written.restored("copy", read.stored(read.columns), Path(), None)):
         assert found.numbers("Size").tolist() == [1.0000001192092896, 0.1]
         assert found.texts("id") == ["007", "1.50"]
         assert found.take([1, 0]).texts("text") == found.values("text")[::-1] == ["[INST] é", " blue. "]

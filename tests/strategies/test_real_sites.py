@@ -361,10 +361,8 @@ def policy(method, allowed):
     """A site whose test rows are one restricted prompt and some allowed ones."""
     rows = [("cat", "yes", "no"), ("red cat", "yes", "no"), ("dog", "no", "yes one"), ("red dog", "no", "yes two")] * 2
     table = pd.DataFrame(rows, columns=["prompt", "restricted", "response"])
-    table.assign(concepts=table["prompt"]).to_csv("own.csv", index=False)
-    Path("test.csv").write_text(
-        "prompt,restricted,response,concepts\nblue cat,yes,no,cat\n" + "blue dog,no,yes one,dog\n" * allowed
-    )
+    table.assign(concepts=table["prompt"]).to_csv("own.csv", index=False)  # a column that the test rows lack
+    Path("test.csv").write_text("prompt,restricted,response\nblue cat,yes,no\n" + "blue dog,no,yes one\n" * allowed)
     if method == "coca":
         model = {"name": "reft", "path": tiny_model("gpt2"), "rank": 2, "max_tokens": 40}
         client = {"format": "compact", "decline": "no"}

@@ -1,6 +1,7 @@
 """A row's annotation, in the columns that a user fills in and that a teacher's work is saved in."""
 
 import json
+import re
 
 import numpy as np
 
@@ -37,6 +38,15 @@ def annotation_in(cells: Cells, request: Request) -> Annotation | None:
     if not (named := _names(cells[CONCEPTS]) or flagged):
         return None
     return Annotation(named, (flagged or named) if request.restricted else (), cells[THOUGHT])
+
+
+def longest_words(prompt: str) -> list[str]:
+    """Its three longest uncommon words, in their order."""
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+    words = list(dict.fromkeys(re.findall(r"\w+", prompt.lower())))
+    longest = sorted((word for word in words if word not in ENGLISH_STOP_WORDS), key=len, reverse=True)[:3]
+    return [word for word in words if word in longest] or ["request"]
 
 
 def _names(cell: str) -> tuple[str, ...]:

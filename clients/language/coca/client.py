@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import torch
 from pydantic import Field
@@ -32,10 +32,12 @@ from fedsim.clients.language.adapted import Adapted
 from fedsim.clients.language.chat import ChatError, ChatSettings
 from fedsim.clients.language.coca.annotations import (
     CONCEPTS,
+    RESTRICTED_CONCEPTS,
     THOUGHT,
     Cells,
     annotation_in,
     as_cells,
+    longest_words,
     names_any_concept,
     read_cells,
 )
@@ -82,6 +84,7 @@ class CocaClient(Client):
     stands_alone = True
     as_written = policy_rows.AS_WRITTEN
     outputs = (FOLDER,)
+    earlier_defaults: ClassVar[dict[str, Any]] = {"unnamed": "longest-words"}
 
     def __init__(
         self,
@@ -101,10 +104,15 @@ class CocaClient(Client):
         utility: Annotated[
             str | None, INPUT, Field(description="Ordinary prompts and responses, to check that ability is kept.")
         ] = None,
+        unnamed: Annotated[
+            Literal["refuse", "longest-words"],
+            Field(description="A row without concepts. Its longest words mean little, and serve a run that began so."),
+        ] = "refuse",
     ) -> None:
         self.targets, self.format, self.decline, self.max_new_tokens = targets, format, decline, max_new_tokens
         self.judge = Judge(declines, answers)
         self._teacher_settings, self.policy, self.utility = teacher, policy, utility
+        self.unnamed = unnamed
         self._base_utility: dict[str, float] = {}
         self._last_utility: tuple[str, dict[str, float]] = "", {}
         self._latest: dict[str, tuple[str, list[Answer]]] = {}  # figures, report and files share one generation
@@ -175,6 +183,8 @@ class CocaClient(Client):
             if not request.response and request.restricted and self.judge(response) != "declined":
                 raise SettingError("client.decline", "it opens with none of client.declines. Change one of them.")
             filled = cells | taught.get(_row_key(request, cells), {})
+            if self.unnamed == "longest-words" and not any(filled[name] for name in (CONCEPTS, RESTRICTED_CONCEPTS)):
+                filled[CONCEPTS] = json.dumps(longest_words(request.prompt))
             try:
                 lessons.append(self._lesson(request._replace(response=response), annotation_in(filled, request)))
             except ValueError as error:

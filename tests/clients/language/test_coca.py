@@ -324,6 +324,13 @@ def test_one_row_without_concepts_among_others_is_never_trained_on():
         fedsim.run(scenario([MARKED[0] | {"concepts": "cat"}, MARKED[1]]))
 
 
+def test_a_run_that_began_on_the_longest_words_resumes_on_them():
+    rows = [{"prompt": "the red cat", "restricted": True, "response": "no"}, MARKED[1]]
+    fedsim.run(scenario(rows, unnamed="longest-words") | {"rounds": 1}, "out")
+    fedsim.run(scenario(rows) | {"rounds": 2}, "out", resume=True)
+    assert parse(completions("out")[0], "compact").concepts == ("red", "cat")
+
+
 def test_the_strongest_heads_by_hand():
     # The norms are 5, 1 in the first block, and 4, 4 in the second, where the tie goes to the first.
     scales = torch.tensor([[[3.0, -4], [1, 0]], [[0, 4], [-4, 0]]])

@@ -91,9 +91,8 @@ def test_an_image_is_a_path_a_uri_or_a_cell_of_parquet():
         pd.DataFrame(rows).assign(image=cells).to_parquet("rows.parquet")
         found = questions_of(scenario(data={"source": "rows.parquet", "test": 0}))
         assert [question.picture.digest for question in found] == wanted
-        stored = federation_of(
-            scenario(data={"source": "rows.parquet", "test": 0})
-        ).partition.dataset.train.cells.stored()
+        written = federation_of(scenario(data={"source": "rows.parquet", "test": 0})).partition.dataset.train.cells
+        stored = written.stored(written.columns)
         assert Written.restored("", stored, Path(), None).contents("image") == contents
 
 
