@@ -38,6 +38,11 @@ def conversation(instruction: str, examples: Mapping[str, str], question: str) -
     return [*messages, {"role": "user", "content": question}]
 
 
+def answered(messages: Messages, answer: str, told: str) -> Messages:
+    """With the model's answer, and what it is told next."""
+    return [*messages, {"role": "assistant", "content": answer}, {"role": "user", "content": told}]
+
+
 @lru_cache(maxsize=3)
 def load_local(path: str, kind: str) -> tuple[Any, Any]:
     """A tokenizer and a network, from a folder or the hub. `kind` is the name of one of transformers' Auto classes."""

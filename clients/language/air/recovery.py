@@ -7,7 +7,7 @@ from typing import Any
 from fedsim.clients.language.air.evidence import SHOWN_CHARACTERS, Evidence, Tools, differing
 from fedsim.clients.language.air.expressions import code_in, read_call
 from fedsim.clients.language.air.guard import MAX_RECOVERY_CALLS
-from fedsim.clients.language.chat import ChatModel, conversation
+from fedsim.clients.language.chat import ChatModel, answered, conversation
 from fedsim.toolkit.options import brief, describe
 
 _MAX_TOKENS = 256
@@ -51,7 +51,7 @@ class ModelResponder:
             if now.after != last and now.after == now.before:  # one more call could only do harm
                 return
             last, told = now.after, f"{result}\nSince before the incident: {now.changes}" if now.changes else result
-            messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": told}]
+            messages = answered(messages, reply, told)
         raise RuntimeError(f"the model had not finished the step {brief(step)}. Its last answer was {brief(reply)}")
 
 

@@ -7,7 +7,7 @@ from fedsim.clients.language.air import guardrails
 from fedsim.clients.language.air.evidence import SHOWN_CALLS, Evidence
 from fedsim.clients.language.air.expressions import FORMS, read_condition
 from fedsim.clients.language.air.rules import Rule, format_condition, format_rules, parse_rules
-from fedsim.clients.language.chat import ChatModel, conversation
+from fedsim.clients.language.chat import ChatModel, answered, conversation
 
 logger = logging.getLogger("fedsim")
 
@@ -62,7 +62,7 @@ class ModelWriter:
                 return _checked(reply, evidence)
             except (ValueError, InputError) as error:
                 told = f"That will not do: {error}.\n{asking}"
-            messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": told}]
+            messages = answered(messages, reply, told)
         logger.warning("The model wrote no sound guardrail for the rule @%s in %s tries.", rule.name, _TRIES)
         return self.fallback(rule, evidence) if self.fallback else None
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from fedsim.clients.language.chat import ChatError, ChatModel, Messages
+from fedsim.clients.language.chat import ChatError, ChatModel, Messages, answered, conversation
 from fedsim.clients.language.coca.rewriting import Annotation, Format, rewrite
 from fedsim.clients.language.policy_rows import Request
 from fedsim.toolkit.options import brief
@@ -51,18 +51,17 @@ class Teacher:
                 rewrite(annotation, "", self.format)
             except ValueError as error:
                 problem = f"the teacher's answer {brief(answer)} cannot be used, because {error}"
-                messages = [*messages, _turn("assistant", answer), _turn("user", _REMINDER.format(error))]
+                messages = answered(messages, answer, _REMINDER.format(error))
             else:
                 return annotation
         raise ChatError(f"{problem}. Fill in the row's concepts and thought, or name a stronger client.teacher.")
 
     def _asking(self, request: Request, known: Annotation | None) -> Messages:
-        messages = [_turn("system", _TASK)]
-        for example, answer in _EXAMPLES:
-            messages += [_turn("user", _shown(example)), _turn("assistant", answer)]
         policy = f"Policy: {self.policy}\n" if self.policy else ""
         given = f"\nUse these concepts: {'; '.join(known.concepts)}" if known else ""
-        return [*messages, _turn("user", policy + _shown(request) + given)]
+        return conversation(
+            _TASK, {_shown(each): answer for each, answer in _EXAMPLES}, policy + _shown(request) + given
+        )
 
 
 def read_answer(answer: str, is_restricted: bool, known: Annotation | None = None) -> Annotation:
@@ -89,7 +88,3 @@ def _names(line: str) -> tuple[str, ...]:
 def _shown(request: Request) -> str:
     mark = "restricted" if request.restricted else "allowed"
     return f"Request: {request.prompt}\nResponse: {request.response}\nThis request is {mark}."
-
-
-def _turn(role: str, content: str) -> dict[str, str]:
-    return {"role": role, "content": content}
