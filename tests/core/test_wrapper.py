@@ -1,6 +1,7 @@
 """Strategies that add to another, ask clients more, and explain predictions."""
 
 import inspect
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -54,13 +55,25 @@ class Census(Wrapper):
 def test_a_wrapper_passes_on_every_hook_and_flag():
     flowers = dir(Strategy.__bases__[-1])
     public = {name: value for name, value in interface_of(FedAvg()).items() if name not in flowers}
-    del public["not_checkpointed"]  # each layer has its own
+    del public["not_checkpointed"], public["earlier_defaults"]  # each layer has its own
     base = FedAvg()
     wrapper = Wrapper(base)
     assert {name for name, value in public.items() if inspect.isfunction(value)} <= vars(Wrapper).keys()
     for name in (name for name, value in public.items() if not inspect.isfunction(value)):
         assert vars(wrapper)[name] == getattr(base, name)
     assert wrapper.state_dict() == {}
+
+
+def test_a_resumed_run_keeps_the_earlier_default_of_a_wrappers_base():
+    class Changed(FedAvg):
+        earlier_defaults: ClassVar = {"size": 1}
+
+        def __init__(self, size: int = 2):
+            super().__init__()
+
+    scenario = sites(3, 5, 9) | {"strategy": {"name": Wrapper, "base": {"name": Changed}}}
+    fedsim.run(scenario, "out", overrides={"rounds": 1, "strategy.base.size": 1})
+    assert fedsim.run(scenario, "out", overrides={"rounds": 2}, resume=True).settings["strategy"]["base"]["size"] == 1
 
 
 def test_a_wrapper_resumes_with_its_own_state_and_its_bases():

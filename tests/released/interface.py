@@ -88,7 +88,10 @@ def _python():
         is_error = inspect.isclass(value) and issubclass(value, Exception)
         if callable(value) and not is_error and not (module == "fedsim" and last in _MADE_BY_FEDSIM):
             yield from signature_lines(name, value, shown.__contains__)
-        for member in _members(value, classes) & shown if inspect.isclass(value) else ():
+        if not inspect.isclass(value):
+            continue
+        moved_to_a_base = {member for member in _members(value, ()) if f"{name}.{member}" in before}
+        for member in (_members(value, classes) | moved_to_a_base) & shown:
             if inspect.isroutine(method := getattr(value, member, None)) and not inspect.ismethoddescriptor(method):
                 yield from signature_lines(f"{name}.{member}", method, shown.__contains__)
             else:
