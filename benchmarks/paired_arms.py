@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from seed_interval import Interval
 
 import fedsim
-from fedsim.comparison.intervals import mean_and_margin
 
 
 def run_arms(scenario: Any, arms: dict[str, dict[str, Any]], seed: int, folder: Path) -> list[dict[str, Any]]:
@@ -37,5 +37,5 @@ def print_differences(cells: pd.DataFrame, metric: str, pairs: Iterable[tuple[st
 
 
 def print_interval(name: str, samples: Any) -> None:
-    mean, margin = mean_and_margin(samples)
-    print(f"{name}: {mean:+.1f} (95% interval {mean - margin:+.1f} to {mean + margin:+.1f})")
+    mean, low, high = Interval.of(samples)
+    print(f"{name}: {mean:+.1f} (95% interval {low:+.1f} to {high:+.1f})")

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from seed_interval import Interval
+from seed_interval import Interval, verdict
 from small_language_model import small_language_model
 
 import fedsim
@@ -76,10 +76,7 @@ def main(folder: Path) -> None:
     for other, gap in gaps.items():
         print(f"ps-ppo minus {other}: {Interval.of(gap['reward'])}, and in training {Interval.of(gap['in_training'])}")
     leads = [Interval.of(gaps["full"]["reward"] + TOLERATED), Interval.of(gaps["fixed"]["reward"])]
-    if all(lead.low > 0 for lead in leads):
-        print("Verdict: shown")
-    else:
-        print("Verdict:", "refuted at this size" if any(lead.high < 0 for lead in leads) else "not settled")
+    print("Verdict:", verdict(*leads))
 
 
 if __name__ == "__main__":

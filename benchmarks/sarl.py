@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 
 import pandas as pd
-from seed_interval import Interval
+from seed_interval import Interval, verdict
 
 import fedsim
 from fedsim.clients.optimization.sarl import SavedPolicy, fly, ring, scripted
@@ -56,10 +56,7 @@ def main(folder: Path) -> None:
             print(f"At {TESTED_AT}, sarl minus {other}, {figure}:", Interval.of(gaps))
     gaps = tested.loc["sarl"] - tested.loc["ddpg-shielded"]
     gains = [Interval.of(gaps["success"]), Interval.of(-gaps["operating_cost"])]
-    if all(gain.low > 0 for gain in gains):
-        print("Verdict: shown")
-    else:
-        print("Verdict:", "refuted at this size" if any(gain.high < 0 for gain in gains) else "not settled")
+    print("Verdict:", verdict(*gains))
 
 
 if __name__ == "__main__":

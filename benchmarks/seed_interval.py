@@ -17,3 +17,10 @@ class Interval(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.mean:.3f} ({self.low:.3f} to {self.high:.3f})"
+
+
+def verdict(*gains: Interval) -> str:
+    """On a claim that every one of the gains is above 0."""
+    if all(gain.low > 0 for gain in gains):
+        return "shown"
+    return "refuted at this size" if any(gain.high < 0 for gain in gains) else "not settled"
