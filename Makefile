@@ -4,13 +4,17 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 BENCHMARKS ?= speed_table neighbours speed lora_speed scale cluster overheads loading predicting reports defaults validation trees studies
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-conformance test-slow lint docs bench
 
 demo: $(READY)
 	$(BIN)/fedsim run scenarios/noniid.yaml
 
 test: $(READY)
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+
+# `make test` has the whole suite for one strategy of each kind. This runs it for all the others.
+test-conformance: $(READY)
+	$(BIN)/pytest -m slow -n auto --maxprocesses 4 --dist worksteal tests/strategies/test_built_in.py
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow -n auto --maxprocesses 2 --dist worksteal
@@ -20,6 +24,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p fedsim
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 # A script fails if it misses a target, which is no reason to leave out the others.
 bench: $(READY) .peers/for-pfl .peers/for-fedjax

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,13 @@ from fedsim.scenario.json_schema import Schema, scenario_schema
 DOCS = Path(__file__).resolve().parent
 MARKER = "<!-- docs/generate.py writes everything below. -->\n"
 TYPES = {"integer": "whole number", "string": "text", "boolean": "true or false", "object": "block", "null": ""}
+SECTIONS = {
+    "Runtimes and privacy": "flower",
+    "Compression, attacks and devices": "top-k",
+    "Training and evaluation": "server optimiser",
+    "Tasks and your own code": "survival",
+}
+"""The tables of strategies, each with its first feature."""
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
 
@@ -74,10 +82,16 @@ def support(crossing: dict[str, Any]) -> Iterator[str]:
     strategies, pairs, reasons = crossing["strategies"], crossing["features"], {}
 
     def cell(refusal: str | None) -> str:
+        if refusal == "not tried":
+            return "\N{EN DASH}"
         return str(reasons.setdefault(cause_of(refusal), len(reasons) + 1)) if refusal else "✓"
 
-    yield "\n## Strategies"
-    yield from grid({name: {feature: cell(row.get(feature)) for feature in pairs} for name, row in strategies.items()})
+    features = list(pairs)
+    starts = [features.index(first) for first in SECTIONS.values()]
+    for title, (start, end) in zip(SECTIONS, pairwise([*starts, None]), strict=True):
+        yield f"\n## {title}"
+        shown = features[start:end]
+        yield from grid({name: {each: cell(row.get(each)) for each in shown} for name, row in strategies.items()})
     yield "\n## Two features"
     yield "\nThese pairs are refused. All others work, apart from two values of one key, such as two attacks."
     yield "\n| Feature | With | Reason |\n|---|---|---|"

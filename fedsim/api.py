@@ -38,10 +38,26 @@ def run(
     callbacks: Callbacks = (),
     report: bool = True,
 ) -> Run:
-    """Run a scenario: a path, a shipped name or a dict.
+    """Run a scenario, write its run folder, and return the finished run.
 
-    `overrides` is a dict of dotted keys, or a list of "key=value". Raises InputError for bad input, and RunError
-    if the run fails.
+    Args:
+        scenario: The path of a YAML file, the name of a shipped scenario, or a dict with the same keys. In a dict, a
+            class or function can stand for its name.
+        out: The run folder. By default a new folder under `runs/`.
+        resume: Continue the run in `out` from its checkpoint. Without `out`, continue the scenario's latest run.
+        overrides: Settings to change, as a dict of dotted keys or a list of "key=value".
+        callbacks: `fedsim.Callback` objects, or names such as "tensorboard".
+        report: Whether to write `report.html` and its figures.
+
+    Raises:
+        InputError: The scenario, a file or an argument is wrong.
+        RunError: The run started and failed. Its checkpoint holds the last complete round.
+
+    Example:
+        >>> import fedsim
+        >>> run = fedsim.run({"data": "wine", "rounds": 5}, overrides={"strategy": "fedprox"}, report=False)
+        >>> run.status, len(run.history)
+        ('finished', 5)
     """
     path = None if out is None else Path(out)
     return run_watched(read_document(scenario, overrides), path, resume, Watched(Observer(), callbacks), report)
@@ -58,9 +74,26 @@ def compare(
     callbacks: Callbacks = (),
     report: bool = True,
 ) -> "Comparison":
-    """Run the arms, grid and seeds of a scenario's `compare` block. A run that fails is listed in `.failures`.
+    """Run every arm, grid point and seed of a scenario's `compare` block, and return the comparison.
 
-    `redo` resumes, and starts again those runs whose settings, data or code have changed.
+    A run that fails does not stop the others. It is listed in the comparison's `failures`.
+
+    Args:
+        scenario: A path, a shipped name or a dict, as for `fedsim.run`.
+        out: The folder for all the runs and tables. By default a new folder under `runs/`.
+        resume: Run only what the folder lacks.
+        redo: Resume, and restart the runs whose settings, data or code have changed.
+        overrides: Settings to change, as a dict of dotted keys or a list of "key=value".
+        shard: "I/N" runs only the I-th of N shares, counting from 1, for a job array on a cluster.
+        callbacks: `fedsim.Callback` objects, or names such as "tensorboard".
+        report: Whether to write `report.html` and its figures.
+
+    Example:
+        >>> import fedsim
+        >>> arms = {"FedAvg": {}, "FedProx": {"strategy": "fedprox"}}
+        >>> scenario = {"data": "wine", "rounds": 2, "compare": {"arms": arms, "seeds": [0], "workers": 1}}
+        >>> list(fedsim.compare(scenario, report=False).table["arm"])
+        ['FedAvg', 'FedProx']
     """
     from fedsim.comparison.running import run_comparison
 
@@ -69,7 +102,17 @@ def compare(
 
 
 def load(folder: Folder) -> "Run | Comparison":
-    """Open the folder of a run or of a comparison."""
+    """Open the folder of a run or a comparison, whether or not it has finished.
+
+    Args:
+        folder: A folder that `fedsim.run` or `fedsim.compare` wrote, in this release or an earlier one.
+
+    Example:
+        >>> import fedsim
+        >>> _ = fedsim.run({"data": "wine", "rounds": 2}, "first", report=False)
+        >>> fedsim.load("first").rounds
+        2
+    """
     if not holds_comparison(Path(folder)):
         return Run(Path(folder))
     from fedsim.comparison.result import Comparison
@@ -88,11 +131,28 @@ def predict(
     threshold: float | str | None = None,
     mapping: Folder | None = None,
 ) -> "pandas.DataFrame":
-    """A run's predictions for new rows, which may come in any form that `data.source` takes.
+    """Apply a run's preprocessing and model to new rows.
 
-    With `client`, they are those of that client's own model. `explain` adds each row's `top` features.
-    `threshold` is the probability from which a row is positive, or a rule such as "sensitivity=0.9" or "youden".
-    `mapping` says whose column names, units and codes the rows have: a site's name, a mapping's path, or "none".
+    Args:
+        run: A `fedsim.Run`, or its folder.
+        data: The new rows, in any form that `data.source` takes, such as a path, a DataFrame or an array.
+        client: Use this client's personalised model in place of the global model.
+        overrides: How to read the rows, such as `{"data.dates": "day-first"}`.
+        explain: Add each row's most important features. The run's strategy must give explanations.
+        top: How many features `explain` gives for a row.
+        threshold: The probability from which a row is positive, or a rule such as "sensitivity=0.9" or "youden".
+        mapping: Whose column names, units and codes the rows have: a site's name, a mapping's path, or "none".
+
+    Returns:
+        A row for each new row, in the same order. A classifier gives `prediction` and a probability for each class.
+
+    Example:
+        >>> import fedsim, pandas
+        >>> table = pandas.DataFrame({"dose": [n * 7 % 20 for n in range(200)]})
+        >>> table["label"] = ["high" if dose > 9 else "low" for dose in table["dose"]]
+        >>> run = fedsim.run({"data": {"source": table}, "model": "linear", "rounds": 5}, report=False)
+        >>> list(fedsim.predict(run, pandas.DataFrame({"dose": [1, 18]}))["prediction"])
+        ['low', 'high']
     """
     import pandas
 
@@ -114,10 +174,20 @@ def export(
     overrides: Overrides = (),
     threshold: float | str | None = None,
 ) -> str:
-    """Write a run's preprocessing and model as one ONNX file, and return a description of its inputs and outputs.
+    """Write a run's preprocessing and model as one ONNX file. It needs the extra `onnx`.
 
-    The file takes the columns that `predict` takes, and gives the same predictions. It needs the extra `onnx`.
-    It holds no site's mapping, so those columns have the study's names, units and codes.
+    The file takes the columns that `fedsim.predict` takes, and gives the same predictions. It holds no site's mapping,
+    so those columns must have the study's names, units and codes.
+
+    Args:
+        run: A `fedsim.Run`, or its folder.
+        file: The file to write. Its name must end in `.onnx`.
+        client: Export this client's personalised model in place of the global model.
+        overrides: How the file reads its inputs, such as `{"data.dates": "day-first"}`.
+        threshold: The probability from which a row is positive, or a rule such as "sensitivity=0.9" or "youden".
+
+    Returns:
+        A description of the file's inputs and outputs.
     """
     for package in ("onnx", "onnxscript", "onnxruntime"):
         import_optional(package, "export", "onnx")

@@ -193,10 +193,19 @@ CHECKS = tuple(_CHECKS)
 
 
 def check_strategy(strategy: Any, check: str | None = None, *, overrides: Mapping[str, Any] | None = None) -> None:
-    """Run one check, or all of them.
+    """Run the conformance suite on a strategy, with a tiny federation.
 
-    `strategy` is what a scenario's `strategy` key takes, or a class. `overrides` changes the tiny scenario by
-    dotted keys, for a method that needs other data or another model.
+    Args:
+        strategy: A strategy's class, or anything that a scenario's `strategy` key takes.
+        check: One of `CHECKS`. By default all of them run.
+        overrides: Changes to the tiny scenario by dotted key, for a method that needs other data or another model.
+
+    Raises:
+        AssertionError: A check failed. The message gives its usual cause.
+
+    Example:
+        >>> from fedsim.testing import check_strategy
+        >>> check_strategy({"name": "fedprox", "mu": 0.1}, "resumes")
     """
     if check is not None and check not in _CHECKS:
         raise ValueError(f"there is no check {check!r}. {suggest(check, CHECKS)}")

@@ -37,12 +37,12 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def faults_of_batching():
-    """A run goes on after a fault in a batched path, one client at a time. The test must not pass all the same."""
+def bugs_of_batching():
+    """A run goes on after a bug in a batched path, one client at a time. The test must not pass all the same."""
     found = []
 
     def watch(record):
-        if "a fault in fedsim's batched training" in record.getMessage():
+        if "a bug in fedsim's batched training" in record.getMessage():
             found.append(record.getMessage())
         return True
 

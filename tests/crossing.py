@@ -3,7 +3,7 @@
     python tests/crossing.py [NAME ...]
 
 records in docs/support.json what `fedsim check` refuses, for the strategies or features named or for all, and runs the
-rest. A pair that is accepted must finish and show that the feature took effect. Else it is a fault.
+rest. A pair that is accepted must finish and show that the feature took effect. Else it is an error.
 """
 
 import json
@@ -20,6 +20,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import fedsim
@@ -39,12 +40,15 @@ from fedsim.transforms.attacks import Attack
 from fedsim.transforms.client_level import ClientLevel
 from fedsim.transforms.secure_sum import SecureSum
 
+from crossing_code import MARK
 from deploying import Threads
 from pretend_ray import pretend
 from support import ROOT, unbinned
 from tiny_models import conformance_overrides
 
 RECORD = ROOT / "docs" / "support.json"
+NOT_TRIED = "not tried"
+_CODE = ROOT / "tests" / "crossing_code.py"
 _SPIES = {
     "noised sum": (ClientLevel, "on_server"),
     "dp-sgd": (dp_sgd, "gaussian_noise"),
@@ -76,9 +80,11 @@ class Seen:
 
 
 def _are_alike(first, second):
-    """A server with no rows adds up its figures in another order, and has neither exact AUCs nor the sites' models."""
+    """A server with no rows adds up its metrics in another order, and has neither exact AUCs nor the sites' models."""
     deployed = [run.settings["runtime"]["name"] for run in (first, second)].count("deployment")
     ours, theirs = (unbinned(run.metrics) if deployed == 1 else run.metrics for run in (first, second))
+    if deployed == 1 and "c_index" in ours:  # real sites can compare only their own rows with each other
+        ours, theirs = ({k: v for k, v in own.items() if k not in ("c_index", "loss")} for own in (ours, theirs))
     digest = "global_sha256" if deployed else "model_sha256"
     return getattr(first, digest) == getattr(second, digest) and ours == pytest.approx(theirs, rel=1e-6, abs=1e-7)
 
@@ -106,6 +112,8 @@ class Feature:
     """A scenario has room for one feature of each key."""
     needs: dict = field(default_factory=dict)
     """What the run that it is compared with has too."""
+    data: Callable[[], dict] | None = None
+    """Writes other data, and gives its block. A method that needs data of its own kind is not tried on it."""
 
 
 def _attack(name, shows):
@@ -116,6 +124,32 @@ def _level(level, spy):
     return Feature({"privacy": {"level": level, "noise": 0.1, "accountant": "rdp"}}, _spends(spy), "privacy.level")
 
 
+def _has(metric):
+    return lambda seen: seen.run.metrics.get(metric) is not None
+
+
+def _compares_with_alone(seen):
+    """A real site keeps its table to itself."""
+    tables = [pd.read_csv(path) for path in seen.run.path.rglob("joining.csv")]
+    return bool(tables) and all("gain" in table for table in tables)
+
+
+def _survival():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(150, 2)), columns=["age", "dose"])
+    table.assign(days=rng.exponential(100 * np.exp(table["age"])), died=np.arange(150) % 4 > 0).to_csv(
+        "survival.csv", index=False
+    )
+    return {"source": "survival.csv", "label": "died", "time": "days"}
+
+
+def _several_labels():
+    x = np.random.default_rng(0).normal(size=(75, 4))
+    np.savez("labels.npz", x=x, y=(x[:, :3] > 0).astype(int))
+    return {"source": "labels.npz", "task": "multilabel"}
+
+
+_HALF = {"clients_per_round": lambda clients: (clients + 1) // 2}
 _ONE_BY_ONE = {"runtime.vectorize": False}
 FEATURES = {
     "flower": Feature({"runtime.name": "flower"}, key="runtime", needs=_ONE_BY_ONE),
@@ -123,8 +157,13 @@ FEATURES = {
     "deployment": Feature({"runtime.name": "deployment"}, key="runtime", needs=_ONE_BY_ONE | {"privacy.min_count": 1}),
     "resume": Feature({}),
     "client DP": _level("client", "noised sum"),
+    "adaptive clipping": Feature(
+        {"privacy": {"level": "client", "noise": 0.1, "accountant": "rdp", "clip_quantile": 0.5}},
+        _has("within_clip"),
+        "privacy.level",
+    ),
     "example DP": _level("example", "dp-sgd"),
-    "secure sum": Feature({"privacy.secure_sum": True}, _calls("masked")),
+    "secure aggregation": Feature({"privacy.secure_sum": True}, _calls("masked")),
     "top-k": Feature({"compression": "top-k"}, _calls("encoded"), "compression"),
     "quantize": Feature({"compression": "quantize"}, _calls("encoded"), "compression"),
     "sign-flip": _attack("sign-flip", _calls("forged")),
@@ -150,8 +189,27 @@ FEATURES = {
     "over-selection": Feature(
         {"devices.over_select": 0.3},
         lambda seen: seen.has_visit(visits.SURPLUS),
-        needs={"clients_per_round": lambda clients: (clients + 1) // 2},
+        needs=_HALF,
     ),
+    "selection": Feature({"selection": "size"}, lambda seen: seen.run.clients["times_asked"].sum() > 0, needs=_HALF),
+    "server optimiser": Feature({"server": {"name": "sgd", "lr": 0.5}}, _learns_otherwise),
+    "gradient clipping": Feature({"train.clip_norm": 1e-3}, _learns_otherwise),
+    "unseen clients": Feature(
+        {"evaluate.unseen": 0.15},
+        lambda seen: any(name.startswith("unseen_") for name in seen.run.metrics),
+        needs={"partition.clients": lambda clients: clients + max(clients // 6, 1), "data.test": 0.2},
+    ),
+    "folds": Feature({"data.fold": "1/3"}, _learns_otherwise),
+    "training alone": Feature({"evaluate.alone": True}, _compares_with_alone, needs={"data.test": 0.2}),
+    "survival": Feature({}, _has("c_index"), "task", data=_survival),
+    "multilabel": Feature({}, lambda seen: seen.run.preparation.task == "multilabel", "task", data=_several_labels),
+    "own task": Feature({"data.task": f"{_CODE}:Squares"}, _has("largest"), "task"),
+    "own augmentation": Feature({"data.transform": f"{_CODE}:bent"}, _learns_otherwise),
+    "own loop": Feature({"client": f"{_CODE}:Loop"}, _learns_otherwise, "client"),
+    "ClientApp": Feature(
+        {"client": {"name": f"{_CODE}:app", "run_config": {"lr": 0.05, "batch-size": 10}}}, _learns_otherwise, "client"
+    ),
+    "own transform": Feature({"transforms": f"{_CODE}:Shrink"}, _calls("own transform")),
 }
 
 
@@ -168,7 +226,7 @@ class Subject:
     """One strategy, on the suite's tiny input or on its own."""
 
     def __init__(self, name, clients=5):
-        self.name, self.faults, self._seen = name, {}, {}
+        self.name, self.errors, self._seen = name, {}, {}
         own = conformance_overrides(name)
         options = own.pop("strategy", {})
         self._clients = own.get("partition", {}).get("clients", clients) if "data" in own else clients
@@ -178,36 +236,40 @@ class Subject:
         if "warmup" in options:
             self._layers.append({"rounds": options["warmup"] + 1})
         self._data = {} if "data" in own else {"source": _images()}
+        self._takes_any_data = "data" not in own
         if self.refusal():  # it names columns of the conformance suite's table
-            self._data = {"source": "wine"}
+            self._data, self._takes_any_data = {"source": "wine"}, False
             assert not self.refusal(), f"{name} cannot run its tiny input: {self.refusal()}"
 
     def refusal(self, *features):
         """What `fedsim check` says against them, without the place."""
+        if not self._takes_any_data and any(FEATURES[name].data for name in features):
+            return NOT_TRIED
         try:
             check_federation(self._document(features, features))
         except fedsim.InputError as error:
-            return str(error.__cause__ or error)
+            reason = str(error.__cause__ if isinstance(error.__cause__, fedsim.SettingError) else error)
+            return re.sub(rf"{re.escape(str(_CODE))}:\w+", "your client", reason)
         return None
 
     def try_together(self, features):
         """Runs them at once, and in halves if that goes wrong."""
-        if (fault := self.fault(features)) is None:
+        if (error := self.error(features)) is None:
             return
         if len(features) == 1:
-            self.faults[features[0]] = fault
+            self.errors[features[0]] = error
             return
         self.try_together(features[::2])
         self.try_together(features[1::2])
 
-    def fault(self, features):
+    def error(self, features):
         try:
             seen = self._run(features, features)
             for name in filter(lambda name: FEATURES[name].shows, features):
                 seen.without = lambda name=name: self._run(set(_changing(features)) - {name}, features).run
                 if not FEATURES[name].shows(seen):
                     return f"{name} has no effect"
-            is_secret = "deployment" in features and {"client DP", "example DP"} & set(features)
+            is_secret = "deployment" in features and "privacy.level" in {FEATURES[name].key for name in features}
             usual = seen.run if is_secret else self._run(_changing(features), features).run
             if not _are_alike(seen.run, usual):
                 return f"it ends with {seen.run.metrics}, and an unbroken local run with {usual.metrics}"
@@ -216,7 +278,8 @@ class Subject:
         return None
 
     def _document(self, features, beside):
-        document = read_document(_TINY | {"data": self._data})
+        data = next((FEATURES[name].data() for name in beside if FEATURES[name].data), self._data)
+        document = read_document(_TINY | {"data": data})
         for layer in (*self._layers, *(FEATURES[name].needs for name in beside)):
             for key, value in layer.items():
                 document.override(key, value(self._clients) if callable(value) else value)
@@ -226,7 +289,7 @@ class Subject:
         return document
 
     def _run(self, features, beside):
-        key = frozenset(features), frozenset(need for name in beside for need in FEATURES[name].needs)
+        key = frozenset(features), frozenset(name for name in beside if FEATURES[name].needs or FEATURES[name].data)
         if key not in self._seen:
             out = Path(tempfile.mkdtemp(dir="."), "run")
             with _spying() as calls:
@@ -261,7 +324,10 @@ def _spying():
     with ExitStack() as stack:
         for name, (owner, attribute) in _SPIES.items():
             stack.enter_context(patch.object(owner, attribute, spy(name, getattr(owner, attribute))))
+        MARK.unlink(missing_ok=True)
         yield calls
+    if MARK.exists():
+        calls.add("own transform")
 
 
 @contextmanager
@@ -300,8 +366,8 @@ def are_alternatives(first, second):
 
 def refusals(subject, *beside):
     """By feature, the reason. The strategy's name is left out, so that strategies share their reasons."""
-    places = list(FEATURES)
-    later = places[places.index(beside[0]) + 1 :] if beside else places
+    order = list(FEATURES)
+    later = order[order.index(beside[0]) + 1 :] if beside else order
     others = [name for name in later if not any(are_alternatives(name, other) for other in beside)]
     names = "|".join([re.escape(subject.name), REGISTRY[subject.name].target.rpartition(":")[2]])
     found = {name: subject.refusal(*beside, name) for name in others}
@@ -337,12 +403,12 @@ def _row(refusals):
 
 
 def cross_strategy(name):
-    """Its row of the record, which leaves out the features that work, and its faults by feature."""
+    """Its row of the record, which leaves out the features that work, and its errors by feature."""
     subject = Subject(name)
     found = refusals(subject)
     for group in _groups([feature for feature, reason in found.items() if not reason]):
         subject.try_together(group)
-    return _row(found), subject.faults
+    return _row(found), subject.errors
 
 
 def cross_feature(name):
@@ -350,9 +416,9 @@ def cross_feature(name):
     subject = Subject("fedavg", 10 if name == "availability" else 5)  # enough online for a cohort and its spares
     found = refusals(subject, name)
     for other in (other for other, reason in found.items() if not reason):
-        if fault := subject.fault([name, other]):
-            subject.faults[other] = fault
-    return _row(found), subject.faults
+        if error := subject.error([name, other]):
+            subject.errors[other] = error
+    return _row(found), subject.errors
 
 
 def recorded():
@@ -362,20 +428,20 @@ def recorded():
 def _main(names):
     os.environ["FEDSIM_REPORT"] = "0"
     logging.disable(logging.WARNING)
-    is_faulty = False
+    has_errors = False
     with tempfile.TemporaryDirectory() as folder, chdir(folder), in_this_process():
         for name in names or [*FEATURES, *REGISTRY]:
             part, cross = ("features", cross_feature) if name in FEATURES else ("strategies", cross_strategy)
-            record, (row, faults) = recorded(), cross(name)
-            record[part] |= {} if faults else {name: row}
+            record, (row, errors) = recorded(), cross(name)
+            record[part] |= {} if errors else {name: row}
             record = {
                 key: {each: record[key][each] for each in known if each in record[key]}
                 for key, known in (("features", FEATURES), ("strategies", REGISTRY))
             }
             RECORD.write_text(json.dumps(record, indent=1) + "\n", "utf-8", newline="\n")
-            print(name, *(f"with {other}: {fault}" for other, fault in faults.items()), sep="\n  ", flush=True)
-            is_faulty |= bool(faults)
-    return is_faulty
+            print(name, *(f"with {other}: {error}" for other, error in errors.items()), sep="\n  ", flush=True)
+            has_errors |= bool(errors)
+    return has_errors
 
 
 if __name__ == "__main__":

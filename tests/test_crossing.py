@@ -24,16 +24,16 @@ def _in_this_process():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", REGISTRY)
 def test_a_strategy_works_with_each_feature_or_is_refused(name):
-    row, faults = cross_strategy(name)
-    assert not faults
+    row, errors = cross_strategy(name)
+    assert not errors
     assert row == recorded()["strategies"].get(name), STALE.format(name)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FEATURES)
 def test_two_features_work_together_or_are_refused(name):
-    row, faults = cross_feature(name)
-    assert not faults
+    row, errors = cross_feature(name)
+    assert not errors
     assert row == recorded()["features"].get(name), STALE.format(name)
 
 
@@ -58,7 +58,7 @@ def test_an_option_that_is_ignored_is_singled_out(monkeypatch):
     monkeypatch.setattr(Attack, "around", lambda self, exchange, dispatch: dispatch(exchange))
     subject = Subject("fedavg")
     subject.try_together(["resume", "top-k", "sign-flip"])
-    assert subject.faults == {"sign-flip": "sign-flip has no effect"}
+    assert subject.errors == {"sign-flip": "sign-flip has no effect"}
 
 
 def test_check_refuses_more_sites_than_a_rehearsal_takes():

@@ -73,7 +73,7 @@ def add(kits: KitsArgument, site: SiteArgument) -> None:
 def revoke(
     kits: Annotated[Path, typer.Argument(help="The kits' folder, or the server's kit.")], site: SiteArgument
 ) -> None:
-    """Turn a site's key away, also in a run that is under way."""
+    """Revoke a site's key. It takes effect even in a run that is under way."""
     from fedsim.deployment import issuing
 
     print(
@@ -142,7 +142,7 @@ def site(
     ] = False,
     ca: Annotated[Path | None, typer.Option(metavar="FILE", help="Also trust this certificate authority.")] = None,
     wait: Annotated[
-        float | None, typer.Option(metavar="SECONDS", min=0, help="Give up on a server that is away. [default: never]")
+        float | None, typer.Option(metavar="SECONDS", min=0, help="Give up on an unreachable server. [default: never]")
     ] = None,
 ) -> None:
     """Take part with this site's own rows: in the kit's one run, or in each study that the site approves."""
@@ -170,7 +170,7 @@ def _take_part_once(
     check: bool,
 ) -> None:
     if data[1:] or tests[1:]:
-        raise InputError("--data, --test: this kit's run reads one of each. Name several files by a pattern.")
+        raise InputError("--data, --test: this kit's run takes each only once. To read several files, give a pattern.")
 
     from fedsim.deployment.kit import RUNS
     from fedsim.deployment.own_rows import OwnRows

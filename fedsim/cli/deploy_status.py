@@ -97,7 +97,7 @@ def _at_site(own: Kit, status: Status, in_full: bool) -> Iterable[str]:
             yield from _indented(_review(study, review, in_full))
             consent.note_shown(study, review.digest)
         if is_awaited:
-            yield f"    To decide: {command('deploy', 'approve', own.path, study.name)}, or `reject` in its place."
+            yield f"    To decide: {command('deploy', 'approve', own.path, study.name)}, or the same with `reject`."
         yield from _folders(found)
 
 

@@ -146,7 +146,7 @@ def predict(
         str | None, typer.Option(metavar="SITE", help="Read the rows through this site's mapping. Or: a file, none.")
     ] = None,
 ) -> None:
-    """Apply a run's preparation and model to new rows, and print CSV."""
+    """Apply a run's preprocessing and model to new rows, and print CSV."""
     import shutil
     import tempfile
 

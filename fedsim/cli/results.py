@@ -130,7 +130,7 @@ def _disclosure(pool: Pool) -> list[str]:
     if pool.floor and pool.floor.withheld:
         lines += [
             "",
-            f"As in a deployment, these rest on under {pool.floor.min_count} rows at a site, and are withheld:",
+            f"As in a deployment, these are withheld, having under {pool.floor.min_count} rows at a site:",
         ]
         lines += [f"  {_printable(what)}" for what in pool.floor.withheld[:_COLUMNS_SHOWN]]
     if pool.needs:

@@ -66,7 +66,7 @@ def approve(
     review = consent.review_of(found)  # one that was rejected before its review has none
     present = review.digest if review else found.digest
     if digest is not None and (len(digest) < _LEAST_DIGEST or not present.startswith(digest)):
-        raise InputError(f"--digest: that of study {found.name} is {present[:_LEAST_DIGEST]}. Read it again.")
+        raise InputError(f"--digest: the digest of study {found.name} is {present[:_LEAST_DIGEST]}. Read it again.")
     if review:
         print(describe_review(found, review))
     if digest is None and consent.is_unseen(found, present):
@@ -82,7 +82,7 @@ def reject(
     study: StudyArgument,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="For the coordinator.")] = "",
 ) -> None:
-    """Keep a study from running at this site. One that is running sends nothing more."""
+    """Reject a study at this site. If it is running, the site sends nothing more."""
     from fedsim.deployment.kit import Kit
     from fedsim.deployment.standing import consent
 
@@ -124,7 +124,7 @@ def retry(
         typer.Argument(metavar="[KEY=VALUE]...", help="Such as quorum=2, to go on without a site.", show_default=False),
     ] = None,
 ) -> None:
-    """Let a study that has failed or is held up go on from its last round. It keeps its approvals."""
+    """Resume a failed or stalled study from its last round. It keeps its approvals."""
     from fedsim.deployment.kit import Kit
     from fedsim.deployment.standing.study import find_study
 

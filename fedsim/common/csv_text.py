@@ -17,6 +17,12 @@ Columns = dict[str, Any]
 
 
 def csv_text(columns: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
+    """Write a table as CSV text, in which a spreadsheet will not run any cell as a formula.
+
+    Args:
+        columns: The header.
+        rows: The cells, row by row.
+    """
     return _lines(map(_as_text, row) for row in itertools.chain([columns], rows))
 
 

@@ -12,7 +12,7 @@ logger = logging.getLogger("fedsim")
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")
 _GARBLED = re.compile("[ÂÃ][\xa1-\xbf]|â€")
-"""What UTF-8's commonest characters become in Windows-1252. With them, Zürich would be two places."""
+"""What UTF-8's commonest characters become in Windows-1252. With them, Zürich would be two categories."""
 
 
 def decode(

@@ -18,11 +18,24 @@ CODE_FAILURES = (Exception, SystemExit)
 
 
 class InputError(Exception):
-    """The scenario, a file or an argument is wrong, and nothing was run. The command exits with 2."""
+    """The scenario, a file or an argument is wrong. The command prints the message and exits with 2.
+
+    A method may raise it to refuse data that it cannot use.
+    """
 
 
 class SettingError(InputError):
-    """Bad input that belongs to one scenario key. `Document.locating` adds the file and the line."""
+    """An `InputError` about one key of the scenario. fedsim adds the file and the line to its message.
+
+    Args:
+        key: The dotted key.
+        problem: The cause and the fix, as sentences that follow the key.
+
+    Example:
+        >>> import fedsim
+        >>> print(fedsim.SettingError("strategy.rank", "it is larger than the layer. Lower it to 8."))
+        strategy.rank: it is larger than the layer. Lower it to 8.
+    """
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key}: {problem}")
@@ -38,11 +51,14 @@ class ChangedRun(InputError):
 
 
 class RunError(Exception):
-    """A run started and could not go on. The command exits with 1."""
+    """A run started and could not go on. The command prints the message and exits with 1."""
 
 
 class Diverged(RunError):
-    """Training has blown up. Under `evaluate.divergence: record` that is a run's result, and no failure."""
+    """The `RunError` of a run whose training has diverged. A strategy may raise it too.
+
+    Under `evaluate.divergence: record`, the run finishes with the metric `diverged_round` instead of failing.
+    """
 
 
 class Untrained(RunError):
@@ -51,7 +67,12 @@ class Untrained(RunError):
 
 @contextmanager
 def blaming(key: str, action: str) -> Iterator[None]:
-    """Report a failure of the code that a scenario key names as bad input at that key."""
+    """Report any exception inside this block as a `SettingError`.
+
+    Args:
+        key: The scenario key that names the code in the block.
+        action: What the block does, as in "loading the teacher". The message is "KEY: ACTION failed: ...".
+    """
     try:
         yield
     except InputError:
@@ -61,7 +82,7 @@ def blaming(key: str, action: str) -> Iterator[None]:
 
 
 def describe(error: BaseException) -> str:
-    """One line for an exception, with the innermost place in the user's own code."""
+    """Describe an exception in one line, with the innermost file and line of the user's own code."""
     lines = str(error).strip().splitlines()
     text = f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
@@ -86,7 +107,13 @@ def _holds_libraries(folder: Path) -> bool:
 
 
 def import_optional(package: str, user: str, extra: str | None = None) -> Any:
-    """A package that only some data or some method needs. `extra` is the one of ours that brings it."""
+    """Import a package that only some methods need, or raise an `InputError` that says how to install it.
+
+    Args:
+        package: The name to import.
+        user: What needs it, such as a scenario key. The message starts with this.
+        extra: The extra of fedsim that installs it, if there is one.
+    """
     try:
         return import_module(package)
     except ImportError:
@@ -94,7 +121,7 @@ def import_optional(package: str, user: str, extra: str | None = None) -> Any:
 
 
 def lacking(package: str, extra: str | None = None) -> str:
-    """The commands that install it. One who has installed a wheel has no folder in which to ask for the extra."""
+    """The commands that install a package. Someone with only a wheel has no folder in which to ask for the extra."""
     from importlib.metadata import requires
 
     if extra is None:
@@ -105,7 +132,13 @@ def lacking(package: str, extra: str | None = None) -> str:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence with the closest choice, or with all of them."""
+    """A sentence for an error message, with the choice that is closest to a word, or else with all the choices.
+
+    Example:
+        >>> from fedsim.toolkit.options import suggest
+        >>> suggest("cosin", ["linear", "cosine"])
+        "Did you mean 'cosine'?"
+    """
     choices = list(choices)
     if close := difflib.get_close_matches(word.lower(), choices, n=1):
         return f"Did you mean {close[0]!r}?"
@@ -113,7 +146,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def brief(value: object) -> str:
-    """A value as a message quotes it: short, and on one line."""
+    """Quote a value for an error message: shortened, and on one line."""
     quoter = reprlib.Repr()
     quoter.maxstring = 80
     return "empty" if value is None else quoter.repr(value)

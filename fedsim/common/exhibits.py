@@ -9,25 +9,46 @@ from typing import Any, Literal, get_args
 from fedsim.common.csv_text import csv_text
 
 Cell = str | float | None
+"""One value in a table: text, a number, or None for an empty cell."""
 ChartKind = Literal["line", "scatter", "bar", "heatmap", "groups", "histogram"]
 
 
 class Exhibit:
-    """A subclass keeps each constructor argument under its own name, in JSON's types."""
+    """The base class of the tables, charts and notes that a method's `report` hook adds to `report.html`.
+
+    An exhibit is plain data, so a report can be rebuilt without the method's code. A subclass keeps each constructor
+    argument as an attribute of the same name, in JSON's types.
+    """
 
     def __init__(self, title: str, caption: str = "") -> None:
         self.title, self.caption = str(title), str(caption)
 
 
 class Note(Exhibit):
-    """A paragraph. One that is the `conclusion` opens the report."""
+    """A paragraph in the report.
+
+    Args:
+        text: Plain text.
+        conclusion: Whether it opens the report and is printed when the run ends.
+    """
 
     def __init__(self, text: str, conclusion: bool = False) -> None:
         self.text, self.conclusion = str(text), bool(conclusion)
 
 
 class Table(Exhibit):
-    """Named columns of equal length. A column is a list, an array or a tensor of numbers or text."""
+    """A table in the report.
+
+    Args:
+        title: Its heading in the report.
+        columns: By name, a list, array or tensor of numbers or text. All have the same length.
+        caption: A sentence under it.
+
+    Example:
+        >>> import fedsim
+        >>> fedsim.Table("Weights", {"site": ["north", "south"], "weight": [0.25, 0.75]}).rows
+        [('north', 0.25), ('south', 0.75)]
+    """
 
     def __init__(self, title: str, columns: Mapping[str, Iterable[Any]], caption: str = "") -> None:
         super().__init__(title, caption)
@@ -37,18 +58,29 @@ class Table(Exhibit):
 
     @property
     def rows(self) -> list[tuple[Cell, ...]]:
+        """The cells, row by row."""
         return list(zip(*self.columns.values(), strict=True))
 
     def write_csv(self, path: Path) -> None:
-        """Text stays text in a spreadsheet, as in the run's own tables."""
+        """Write the table as CSV. A spreadsheet will not run any of its text as a formula."""
         path.write_bytes(csv_text(self.columns, self.rows).encode())
 
 
 class Chart(Table):
-    """The first column is the horizontal axis, or names the rows of a bar chart or heatmap. The others are drawn.
+    """A chart in the report, drawn from a table.
 
-    A histogram draws every column. `mark` is a line across the horizontal axis, and `log` scales a line chart's
-    vertical one.
+    Args:
+        title: Its heading in the report.
+        columns: The first is the horizontal axis, or names the rows of a bar chart or heatmap. The others are drawn. A
+            histogram draws every column.
+        caption: A sentence under it.
+        kind: `line`, `scatter`, `bar`, `heatmap`, `groups` or `histogram`.
+        mark: A value of the horizontal axis at which to draw a line.
+        log: Whether a line chart's vertical axis is logarithmic.
+
+    Example:
+        >>> import fedsim
+        >>> chart = fedsim.Chart("Drift", {"round": [1, 2, 3], "drift": [0.9, 0.4, 0.2]}, log=True)
     """
 
     def __init__(
@@ -71,7 +103,18 @@ class Chart(Table):
 
 
 class Forest(Exhibit):
-    """An estimate and its interval for each term. Ratios are drawn on a logarithmic axis, about 1."""
+    """A forest plot: an estimate and its interval for each term.
+
+    Args:
+        title: Its heading in the report.
+        terms: The name of each row.
+        estimates: Each term's estimate.
+        lows: The lower end of each interval.
+        highs: The upper end of each interval.
+        caption: A sentence under it.
+        measure: The label of the axis, such as "odds ratio".
+        are_ratios: Whether the axis is logarithmic, with its reference line at 1.
+    """
 
     def __init__(
         self,
@@ -92,7 +135,14 @@ class Forest(Exhibit):
 
 
 class SurvivalCurves(Exhibit):
-    """Named step curves with bands. A step is (time, rows at risk just before it, survival, low, high)."""
+    """Survival curves with confidence bands.
+
+    Args:
+        title: Its heading in the report.
+        curves: By name, the steps of a curve. A step is (time, rows at risk just before it, survival, low, high).
+        caption: A sentence under it.
+        axis: The label of the time axis.
+    """
 
     def __init__(
         self, title: str, curves: Mapping[str, Iterable[Sequence[float]]], caption: str = "", axis: str = "time"
@@ -105,7 +155,14 @@ class SurvivalCurves(Exhibit):
 
 
 class Histogram(Exhibit):
-    """Rows that are already counted, in bins of any widths. A bar's area is its share."""
+    """A histogram of rows that are already counted. A bar's area is its share, so bins may differ in width.
+
+    Args:
+        title: Its heading in the report.
+        edges: The bins' edges, in rising order.
+        counts: The number of rows between each edge and the next.
+        caption: A sentence under it.
+    """
 
     def __init__(self, title: str, edges: Iterable[float], counts: Iterable[float], caption: str = "") -> None:
         super().__init__(title, caption)
@@ -115,7 +172,15 @@ class Histogram(Exhibit):
 
 
 class Graph(Exhibit):
-    """An edge is two nodes and a weight. `places` gives each node an (x, y); without it they stand on a circle."""
+    """A weighted graph.
+
+    Args:
+        title: Its heading in the report.
+        nodes: The nodes' names.
+        edges: Each is (node, node, weight).
+        caption: A sentence under it.
+        places: An (x, y) position for each node. By default the nodes stand on a circle.
+    """
 
     def __init__(
         self,
@@ -135,7 +200,15 @@ class Graph(Exhibit):
 
 
 class Tracks(Exhibit):
-    """Named paths of (x, y) points, with both axes at one scale. A dot starts each, and `marks` are crosses."""
+    """Paths in a plane, with both axes at one scale. A dot marks the start of each.
+
+    Args:
+        title: Its heading in the report.
+        paths: By name, a list of (x, y) points.
+        caption: A sentence under it.
+        marks: Points to draw as crosses.
+        unit: The unit of both axes.
+    """
 
     def __init__(
         self,
@@ -153,7 +226,14 @@ class Tracks(Exhibit):
 
 
 class Tree(Exhibit):
-    """A dendrogram. A merge is two node numbers and a height, as in the rows of scipy's `linkage`."""
+    """A dendrogram.
+
+    Args:
+        title: Its heading in the report.
+        leaves: The leaves' names.
+        merges: Each is two node numbers and a height, as in the rows of scipy's `linkage`.
+        caption: A sentence under it.
+    """
 
     def __init__(self, title: str, leaves: Iterable[str], merges: Iterable[Sequence[float]], caption: str = "") -> None:
         super().__init__(title, caption)
@@ -173,7 +253,13 @@ class Tree(Exhibit):
 
 
 class Images(Exhibit):
-    """Small heat maps side by side. Each is a named matrix, shaded from zero to its own largest value."""
+    """Small heat maps side by side.
+
+    Args:
+        title: Its heading in the report.
+        images: By name, a matrix. Each is shaded from zero to its own largest value.
+        caption: A sentence under it.
+    """
 
     def __init__(self, title: str, images: Mapping[str, Iterable[Iterable[float]]], caption: str = "") -> None:
         super().__init__(title, caption)
@@ -184,7 +270,13 @@ class Images(Exhibit):
 
 
 class Words(Exhibit):
-    """Named lines of (word, weight). A word is highlighted by its weight, and a negative one in another colour."""
+    """Lines of text in which each word is highlighted by a weight. A negative weight has another colour.
+
+    Args:
+        title: Its heading in the report.
+        lines: By name, a list of (word, weight).
+        caption: A sentence under it.
+    """
 
     def __init__(self, title: str, lines: Mapping[str, Iterable[Sequence[Any]]], caption: str = "") -> None:
         super().__init__(title, caption)

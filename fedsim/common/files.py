@@ -26,7 +26,7 @@ def absolute(text: str | os.PathLike[str], folder: Path) -> Path:
 
 
 def safe_name(text: str) -> str:
-    """A user's text as one file name on any system. What cannot stand in one is written as %XX."""
+    """Turn a user's text into a file name that is valid on any system. Other characters are written as %XX."""
     unsafe = r'[\x00-\x1f\x7f<>:"/\\|?*%]|^[. ]|[. ]$|^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$)).'
     name = re.sub(unsafe, lambda found: f"%{ord(found[0]):02X}", text, flags=re.IGNORECASE)
     return name if len(name.encode()) <= 200 else f"{name[:40]}-{sha256(text.encode()).hexdigest()[:16]}"

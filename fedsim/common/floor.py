@@ -11,7 +11,7 @@ logger = logging.getLogger("fedsim")
 
 DEFAULT_MIN_COUNT = 5
 MAX_SITES = 200
-"""Of a deployment. A simulation with more clients stands for none."""
+"""The most sites that a deployment can have. A larger simulation does not imitate a deployment."""
 _SAMPLE = 500
 _DOMINANCE = 100
 """A value stands out if its squared distance from the median is this many times that of all the others together."""
@@ -19,14 +19,25 @@ _DOMINANCE = 100
 
 @dataclass(frozen=True)
 class Floor:
-    """A method asks it before sending a number about a group of rows, such as those of one label.
+    """The disclosure floor: the fewest rows that must be behind a number before a site may send it.
 
-    In a simulation `min_count` is 1, and it admits everything.
+    A client finds it in `data.floor`, and asks it before sending a number about a group of rows, such as those of one
+    label. In a simulation `min_count` is 1, so it admits everything.
+
+    Attributes:
+        min_count: The fewest rows.
+        site: The real site whose output says what was withheld.
+        withheld: What has been withheld so far.
+
+    Example:
+        >>> import fedsim
+        >>> floor = fedsim.Floor(5)
+        >>> floor.admits(12, "the mean of class a"), floor.admits(3, "the mean of class b")
+        (True, False)
     """
 
     min_count: int = 1
     site: str = ""
-    """The real site whose output says what was withheld."""
     withheld: list[str] = field(default_factory=list)
 
     def admits(self, rows: int, what: str) -> bool:
@@ -43,6 +54,7 @@ class Floor:
                 logger.warning("Site %s withholds %s: it rests on under %d rows.", self.site, what, self.min_count)
 
     def are_rare(self, counts: NDArray[Any]) -> NDArray[np.bool_]:
+        """For each count, whether it is above 0 and below the floor."""
         return np.asarray((counts > 0) & (counts < self.min_count))
 
     def told_counts(self, counts: NDArray[np.int64], rows: int) -> NDArray[np.int64]:

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 Weights = dict[str, Tensor]
+"""A model's tensors by name, as in a `state_dict`, or a change to them."""
 Parts = dict[str, Any]
+"""A message: a dict of named parts. A part is a tensor, a dict of tensors, or JSON."""
 
 WEIGHTS = "weights"
-"""The one part that is a change to a model."""
+"""The name of the part that holds the model's weights. In a reply, the strategy reads it as an update."""
 _DIGESTED_AT_ONCE = 2**21
 _JSON = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
 
@@ -27,11 +29,12 @@ def tensors_of(part: object) -> Weights | None:
 
 
 def as_part(tensors: Weights) -> Any:
-    """The inverse of `tensors_of`."""
+    """Turn a dict of tensors back into a part. A lone tensor is stored under the empty name."""
     return tensors.get("", tensors)
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], tensors: Weights) -> Weights:
+    """Apply a function to each tensor of a dict, and return a new dict."""
     return {name: function(tensor) for name, tensor in tensors.items()}
 
 
@@ -70,17 +73,24 @@ def are_equal(first: Parts, second: Parts) -> bool:
 
 
 def own(tensor: Tensor) -> Tensor:
-    """A contiguous copy outside any graph."""
+    """Copy a tensor, contiguous and detached from autograd's graph."""
     return (tensor.detach() if tensor.requires_grad else tensor).clone(memory_format=torch.contiguous_format)
 
 
 def change_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The type in which a difference of two tensors of this type loses nothing that matters."""
+    """The dtype that holds a difference of two tensors of this dtype: at least float32, or int64."""
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.int64
 
 
 def apply_change(weights: Weights, change: Weights) -> Weights:
-    """New weights with the old types. Tensors that `change` does not name stay as they are."""
+    """Add a change to weights, and return new weights with the old dtypes. Tensors that it does not name are kept.
+
+    Example:
+        >>> import torch
+        >>> from fedsim.toolkit.tensors import apply_change
+        >>> apply_change({"w": torch.ones(2), "b": torch.ones(1)}, {"w": torch.tensor([1.0, -1.0])})
+        {'w': tensor([2., 0.]), 'b': tensor([1.])}
+    """
     changed = dict(weights)
     for name, step in change.items():
         old = weights[name]
@@ -93,13 +103,16 @@ def apply_change(weights: Weights, change: Weights) -> Weights:
 
 
 def append_change(weights: Weights, change: Weights) -> Weights:
-    """Likewise for a model that grows. An empty tensor takes the shape of its first rows."""
+    """Append a change's rows to each tensor of a model that grows."""
     grown = {name: torch.cat([weights[name], rows.detach().to(weights[name].dtype)]) for name, rows in change.items()}
     return weights | grown
 
 
 def as_rows(stacks: Weights) -> Tensor:
-    """Tensors that share a first axis as one float64 matrix, in the order of their names."""
+    """Flatten stacked tensors, as from `updates.stacked()`, into one float64 matrix with a row for each client.
+
+    The columns follow the sorted names of the tensors.
+    """
     return torch.cat([stacks[name].reshape(len(stacks[name]), -1).double() for name in sorted(stacks)], dim=1)
 
 
@@ -108,14 +121,14 @@ def as_vector(tensors: Weights) -> Tensor:
 
 
 def from_vector(vector: Tensor, like: Weights) -> Weights:
-    """The inverse of `as_vector`, in the vector's type."""
+    """Split one row of `as_rows` back into tensors with the names and shapes of `like`, in the vector's dtype."""
     names = sorted(like)
     pieces = dict(zip(names, vector.split([like[name].numel() for name in names]), strict=True))
     return {name: pieces[name].reshape(tensor.shape) for name, tensor in like.items()}
 
 
 def as_change(values: Weights, like: Weights) -> Weights:
-    """Values in the types that a mean of changes to `like` has."""
+    """Cast values to the dtypes that the mean update of the weights `like` has."""
     return {
         name: value.to(change_dtype(like[name].dtype) if like[name].is_floating_point() else torch.float64)
         for name, value in values.items()
@@ -143,7 +156,7 @@ def tensors_sha256(tensors: Mapping[str, Tensor]) -> str:
 
 
 def clip_rows(rows: Tensor, clip: float) -> Tensor:
-    """Each row, shortened to the L2 norm `clip` if it is longer."""
+    """Scale down each row of a matrix whose L2 norm is above `clip`, so that its norm is `clip`."""
     # Dividing first keeps the squares of huge values finite.
     largest = rows.abs().amax(dim=-1, keepdim=True).clamp(min=1e-300)
     directions = rows / largest
@@ -151,11 +164,12 @@ def clip_rows(rows: Tensor, clip: float) -> Tensor:
 
 
 def corner(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """A view, so that it can be written into."""
+    """The first `shape[i]` entries along each axis i of a tensor, as a view that can be written into."""
     return tensor[tuple(map(slice, shape))]
 
 
 def padded(corners: Weights, like: Weights) -> Weights:
+    """Pad each tensor with zeros at the end of every axis, up to the shape of the same name in `like`."""
     whole = {name: tensor.new_zeros(like[name].shape) for name, tensor in corners.items()}
     for name, tensor in corners.items():
         corner(whole[name], tensor.shape).copy_(tensor)
@@ -163,7 +177,7 @@ def padded(corners: Weights, like: Weights) -> Weights:
 
 
 def form(value: Any) -> Hashable:
-    """Equal for values that differ only in the content of tensors and numbers, and so can be stacked."""
+    """A hashable summary of a value's structure. Values with equal summaries can be stacked into one batch."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype
     if isinstance(value, dict):

@@ -29,7 +29,19 @@ class _Key(ISeedSequence):
 
 
 def stream(seed: int, purpose: str, client: str = "", round: int = 0) -> np.random.Generator:
-    """A fresh generator for one key."""
+    """Make a numpy generator that depends only on these four values, so that no other draw can shift it.
+
+    Args:
+        seed: The scenario's seed.
+        purpose: Any words that tell this use from the others.
+        client: The client's name, for a draw that belongs to one.
+        round: The round's number, for a draw that belongs to one.
+
+    Example:
+        >>> from fedsim.toolkit.randomness import stream
+        >>> stream(0, "noise", "north", 3).random() == stream(0, "noise", "north", 3).random()
+        True
+    """
     key: Any = _Key(seed, purpose, client, round)
     return np.random.Generator(np.random.PCG64(key))
 
@@ -143,7 +155,10 @@ def borrowed_globals() -> AbstractContextManager[None]:
 
 @contextmanager
 def keyed_globals(seed: int, purpose: str, client: str = "", round: int = 0) -> Iterator[None]:
-    """Seed the global generators of torch, numpy and Python for foreign code, and put them back afterwards."""
+    """Inside this block, seed the global generators of torch, numpy and Python. They are restored afterwards.
+
+    Use it around code that takes no generator. The arguments are those of `stream`.
+    """
     outer = _scope.is_borrowed, _scope.parked, _scope.depth
     with nullcontext() if _scope.is_borrowed else _putting_back(is_borrowed=False):
         _seed_globals(seed, purpose, client, round)
@@ -174,7 +189,10 @@ def secret_globals(secret: SecretSeed, seed: int, purpose: str, client: str = ""
 
 @contextmanager
 def forward_pass() -> Iterator[None]:
-    """Dropout and the like follow the seed also in a deployment, so that it gives the simulation's model."""
+    """Inside this block, the global generators follow the seed even at a real site, where they are otherwise secret.
+
+    Use it around a call of the network, so that dropout gives the same model in a deployment as in a simulation.
+    """
     _enter_forward_pass()
     try:
         yield

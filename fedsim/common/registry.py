@@ -8,8 +8,14 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Entry:
+    """One name in a registry. Its code is imported only when a scenario uses the name.
+
+    Attributes:
+        target: Where the code is, as `package.module:Name`.
+        summary: The line that `fedsim list` shows.
+    """
+
     target: str
-    """Where it is, as `package.module:Name`."""
     summary: str
 
 

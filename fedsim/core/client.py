@@ -30,48 +30,64 @@ from fedsim.tasks import Floats
 from fedsim.tasks.own import OwnTask
 
 Answer = Callable[["Client", Parts, Parts, ClientData], Parts]
-"""A site's half of a query: the parts to send, from its client, the instruction, its state and its data."""
+"""The function that answers a query at a site. It takes (client, instruction, state, data) and returns the parts to
+send.
+"""
 
 
 @dataclass(frozen=True)
 class TrainJob:
-    """One client's local training."""
+    """One client's local training, as a `Trainer` is given it.
+
+    Attributes:
+        data: The client's rows.
+        instruction: What the server sent.
+        state: The dict that the client keeps between rounds.
+        start: The weights to train from, which the client's `begin` gave. They must not be changed in place.
+        steps: The number of steps, or None for the scenario's epochs or steps.
+        frozen: The names of the weights that must not be trained.
+        slot: The name under which the optimiser's state is kept, if a client trains several times in a round.
+    """
 
     data: ClientData
     instruction: Parts
     state: Parts
     start: Weights
-    """What the client's `begin` gave."""
     steps: int | None = None
-    """In place of the scenario's own number of epochs or steps."""
     frozen: Collection[str] = ()
-    """The weights to hold still."""
     slot: str = ""
-    """Of several trainings in a round, each keeps its optimiser under another name."""
 
 
 @dataclass(frozen=True)
 class Trained:
-    """The outcome of one client's local training."""
+    """The outcome of one client's local training.
+
+    Attributes:
+        weights: The trained weights.
+        steps: How many optimiser steps were taken.
+        lr: This round's learning rate.
+        loss: The mean loss over every row seen, without the penalty. It is NaN under DP-SGD, and may be None for the
+            user's own loop.
+        data: The client's rows.
+    """
 
     weights: Weights
     steps: int
     lr: float
     loss: float | None
-    """The mean over every row seen, without the penalty. DP-SGD gives NaN, and the user's own loop may give none."""
     data: ClientData
 
 
 class Trainer(ABC):
-    """One way to carry out local training."""
+    """The base class for your own way to carry out local training. Set an instance as a client's `local_trainer`."""
 
     def unsupported(self, client: "Client") -> str | None:
-        """Why it cannot train with this client's model and settings."""
+        """Return the reason why this client's model or settings cannot be trained, or None if they can."""
         return None
 
     @abstractmethod
     def train(self, client: "Client", jobs: Sequence[TrainJob]) -> Iterable[Trained]:
-        """The outcome of each job, in any order. It must not write into a job's `start`."""
+        """Train each job, and return the outcomes in any order. Do not write into a job's `start`."""
 
 
 class CannotBatch(Exception):
@@ -79,7 +95,7 @@ class CannotBatch(Exception):
 
 
 USERS_CODE = "batching raised"
-FAULT = "of a fault in fedsim's batched training, which we ask you to report:"
+OWN_BUG = "of a bug in fedsim's batched training, which we ask you to report:"
 
 
 @contextmanager
@@ -103,11 +119,15 @@ class ClientReporting:
     """The names of the files and folders that `export` adds to the run folder."""
 
     def measure(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
-        """The method's own metrics, at each evaluation. `combine` makes them metrics. It must leave `state` alone."""
+        """Return the method's own metrics for this client, at each evaluation. It must not change `state`."""
         return {}
 
     def combine(self, figures: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
-        """At the server: the federation's metrics, from what each client's `measure` gave. By default their means."""
+        """At the server, turn what `measure` gave into the run's metrics. By default these are the means.
+
+        Args:
+            figures: Each client's metrics, by the client's name.
+        """
         names = dict.fromkeys(name for own in figures.values() for name in own)
         return {name: fmean(own[name] for own in figures.values() if name in own) for name in names}
 
@@ -120,7 +140,7 @@ class ClientReporting:
         return ()
 
     def report(self, state: Parts) -> Any:
-        """What this client shows of its state after the last round. The strategy finds it in `round.reports`."""
+        """Return JSON or tensors from this client's final state. The strategy finds them in `round.reports`."""
         return None
 
     def export(self, instruction: Parts, state: Parts, data: ClientData, folder: Path) -> None:
@@ -128,20 +148,32 @@ class ClientReporting:
 
 
 class Client(Flagged, ClientReporting):
-    """Supervised training by gradient descent, in steps that a subclass can replace.
+    """The client half of a method. By default it trains the model by gradient descent on the task's loss.
 
-    Most methods need only `loss` or `penalty`, and perhaps `begin` and `reply`. One object serves every client, so it
-    holds settings only. What a client remembers goes in `state`: a dict that is empty at first, and whose changes are
-    kept only if the reply counts. Constructor arguments become YAML options.
+    Most methods override only `loss` or `penalty`, and perhaps `begin` and `reply`. Constructor arguments become YAML
+    options. One object serves every client, so keep only settings on `self`.
+
+    The hooks share these arguments:
+
+    - `instruction`: the parts that the server sent.
+    - `state`: the dict that this client keeps between rounds. It starts empty, and changes to it are kept only if the
+    reply is accepted.
+    - `data`: the client's rows, as a `fedsim.ClientData`.
+    - `weights`: a dict of tensors, with which `self.model(weights, x)` runs the network.
+
+    Attributes:
+        model: The model. fedsim sets it before `setup`.
+        train: The scenario's `train` block. fedsim sets it before `setup`.
 
     Example:
-        class Decayed(fedsim.Client):
-            def penalty(self, weights, instruction, state):
-                return 1e-3 * sum(tensor.square().sum() for tensor in weights.values())
+        >>> import fedsim
+        >>> class Decayed(fedsim.Client):
+        ...     def penalty(self, weights, instruction, state):
+        ...         return 1e-3 * sum(tensor.square().sum() for tensor in weights.values())
+        >>> run = fedsim.run({"data": "wine", "client": Decayed, "rounds": 2}, report=False)
     """
 
     model: Model
-    """Set by the framework, like `train`, before `setup`."""
     train: TrainSettings
     _trainer: Trainer
 
@@ -149,7 +181,7 @@ class Client(Flagged, ClientReporting):
         """Prepare, once `model` and `train` are set. Raise ValueError to refuse the scenario."""
 
     def begin(self, instruction: Parts, state: Parts) -> Weights:
-        """The weights that this client trains from, and is evaluated with."""
+        """Return the weights that this client trains from and is evaluated with. By default those it received."""
         weights: Weights = instruction[WEIGHTS]
         return weights
 
@@ -158,12 +190,12 @@ class Client(Flagged, ClientReporting):
         return self.model(weights, x)
 
     def loss(self, weights: Weights, batch: Rows, instruction: Parts, state: Parts) -> Tensor:
-        """The loss of each row. It must be a pure function, because many clients run through it at once."""
+        """Return the loss of each row. It must be a pure function, because many clients run through it at once."""
         losses: Tensor = self._through_task(self.model.task.loss, weights, batch)
         return losses
 
     def penalty(self, weights: Weights, instruction: Parts, state: Parts) -> Tensor | None:
-        """A term that is added to each batch's mean loss and left out of `train_loss`. Pure, like `loss`."""
+        """Return a term to add to each batch's mean loss, or None. It is left out of `train_loss`, and must be pure."""
         return None
 
     def reply(self, trained: Trained, instruction: Parts, state: Parts) -> Parts:
@@ -178,7 +210,15 @@ class Client(Flagged, ClientReporting):
     def train_locally(
         self, instruction: Parts, state: Parts, data: ClientData, steps: int | None = None, slot: str = ""
     ) -> Trained:
-        """The usual training, from `begin` to the last step, for a client's own `work` to call."""
+        """Run the usual training, from `begin` to the last step. Call it from your own `work`.
+
+        Args:
+            instruction: What the server sent.
+            state: The client's state.
+            data: The client's rows.
+            steps: The number of steps, in place of the scenario's epochs or steps.
+            slot: The name under which the optimiser's state is kept, if you train several times in a round.
+        """
         steps = steps or data.step_limit or self.local_steps(instruction, data)
         job = TrainJob(data, instruction, state, self.begin(instruction, state), steps, slot=slot)
         return next(iter(self._trainer.train(self, [job])))
@@ -190,44 +230,48 @@ class Client(Flagged, ClientReporting):
     personalised = False
     """Whether `metrics.accuracy` is the mean over the clients' own models."""
     begins_as_sent = True
-    """Whether `begin` gives just the instruction's weights, so that many clients can be scored in one pass. A subclass
-    that overrides `begin` starts again from False."""
+    """Whether `begin` returns the received weights unchanged, so that many clients can be evaluated in one pass. It is
+    False for a subclass that overrides `begin`, unless the subclass sets it.
+    """
     earlier_defaults: ClassVar[Mapping[str, Any]] = {}
-    """By option, the value that trains as an earlier release did. A run that had it, or lacked the option, keeps it."""
+    """The former default of each option whose default you have changed. A stored run that had that value, or lacked the
+    option, resumes with it.
+    """
     stands_alone = False
-    """Whether a built-in client is a method by itself, and so outlives an override of the strategy."""
+    """Whether a built-in client is a method by itself, and so stays when an override changes the strategy."""
     keeps_private = False
     """Whether it keeps to itself the parameters that a model marks as private."""
     unsavable: str | None = None
     """Why its weights cannot be saved in the model's own format, such as peft's."""
     is_portable = True
-    """Whether it computes on any device, so that `runtime.device: auto` may use one. A subclass that overrides `loss`,
-    `penalty`, `predict`, `score` or `work` starts again from False."""
+    """Whether it computes on any device, so that `runtime.device: auto` may use a GPU. It is False for a subclass that
+    overrides `loss`, `penalty`, `predict`, `score` or `work`, unless the subclass sets it.
+    """
     as_written: AsWritten | None = None
     """Set it, here or in the constructor, to have the rows as the user wrote them in `rows.cells`."""
     allows_dp_sgd = True
-    """Whether it reads its rows only through the usual training. A class with its own `work` must say so again."""
+    """Whether it reads its rows only through the usual training. A class with its own `work` must set it again."""
     update_parts: tuple[str, ...] = (WEIGHTS,)
-    """The parts of a training reply that are no summary of the rows, and so leave a real site of any size."""
+    """The parts of a training reply that count as model updates, to which the disclosure floor does not apply."""
     reply_description = ""
     """What its replies hold, in words for a site's `--check`, where the first reply of round 1 does not show that."""
     shares_rows = False
     """Whether every client has all the rows, and the partition only says how many clients there are."""
     takes_step_limit = True
-    """Whether it stops at `data.step_limit`, as partial work needs. A class with its own `work` must say so again."""
+    """Whether it stops at `data.step_limit`, as partial work needs. A class with its own `work` must set it again."""
     has_opaque_loop = False
     """Whether it trains in the user's own code, in which fedsim sees no step."""
     loads_own_data = False
     """Whether a scenario may leave `data` out. `data.place` then says which client it is."""
     local_trainer: Trainer | None = None
-    """In place of the one that fedsim would choose."""
+    """A `fedsim.Trainer` to use in place of the one that fedsim would choose."""
 
     def defaults(self) -> dict[str, Any]:
         """Values, by dotted key, for settings that the scenario and the strategy leave out."""
         return {}
 
     def check(self, rows: Rows) -> None:
-        """Raise InputError for unfit rows. It is called before the run, with all the rows here of each split."""
+        """Raise InputError to refuse the data. It is called before the run, once with the rows of each split."""
 
     def local_steps(self, instruction: Parts, data: ClientData) -> int | None:
         """How many steps to train for. None leaves it to the scenario's `train`."""
@@ -249,7 +293,7 @@ class Client(Flagged, ClientReporting):
     def work_together(
         self, instructions: Sequence[Parts], states: Sequence[Parts], data: Sequence[ClientData]
     ) -> Sequence[Reply]:
-        """`work` for a whole chunk, with the same results. Override both to batch it; if this raises, `work` runs."""
+        """Do `work` for several clients at once, with the same results. If this raises, `work` runs for each."""
         return [self.work(*each) for each in zip(instructions, states, data, strict=True)]
 
     def evaluate(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:

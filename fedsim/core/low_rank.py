@@ -85,6 +85,7 @@ def dense(stack: Stack) -> Tensor:
 
 
 def weighted_sum(stack: Stack, scale: Tensor) -> Tensor:
+    """Sum a stack of tensors over its first axis, each multiplied by its entry in `scale`."""
     if isinstance(stack, Factored):
         return stack.weighted_sum(scale)
     values = stack if stack.is_floating_point() else stack.cpu().double()

@@ -25,6 +25,7 @@ from fedsim.core.low_rank import Stack, dense, weighted_sum
 from fedsim.core.spill import Spill
 
 Reading = Literal["sum", "each"]
+"""How a strategy reads a part: as the `sum` over the clients, or as `each` client's own value."""
 
 WITHHELD = "it has too few rows to send that"
 """The reason for a reply that a real site's disclosure floor kept back."""
@@ -36,16 +37,24 @@ _LARGEST_LOSS = 1e280
 
 @dataclass(frozen=True)
 class Part:
-    """A strategy's declaration of one part of the replies."""
+    """Declares one part of the replies, in a strategy's `expects`.
+
+    Attributes:
+        like: A tensor or dict of tensors with the part's names and shapes. None declares JSON.
+        read: With `sum`, replies are added up as they arrive, so memory stays flat and secure aggregation works. With
+            `each`, the strategy sees every client's own value.
+        weighted: Whether a client counts in the sum by its number of examples, or once.
+        opaque: Whether the tensors are an encoding, which is kept as it was sent and never added up.
+
+    Example:
+        >>> import fedsim, torch
+        >>> expects = {"counts": fedsim.Part(torch.zeros(10), "sum", weighted=False), "note": fedsim.Part()}
+    """
 
     like: Tensor | Weights | None = None
-    """A tensor or dict of tensors with the part's names and shapes. None declares JSON."""
     read: Reading = "each"
-    """`sum` lets the replies be added up as they arrive and then forgotten."""
     weighted: bool = True
-    """Whether a client counts in the sum by its examples, or once."""
     opaque: bool = False
-    """Whether its tensors are an encoding, which is kept as it was sent and never added up."""
 
     def __post_init__(self) -> None:
         if self.read not in ("sum", "each"):
@@ -58,7 +67,13 @@ class Part:
 
 @dataclass
 class Reply:
-    """What a client sends back. The part `weights` holds its trained weights."""
+    """What a client's `work` returns.
+
+    Attributes:
+        parts: The parts to send, by name. The part `weights` holds the trained weights.
+        examples: The number of training rows, by which the reply is weighted.
+        loss: The mean training loss, if there is one.
+    """
 
     parts: Parts
     examples: int
@@ -141,26 +156,32 @@ Stacks = dict[str, dict[str, Stack]]
 
 @dataclass
 class PartialAggregate:
-    """What some of a cohort have replied: one chunk, or all of them."""
+    """The replies of some or all of a cohort, checked and added up. A transform's `around` passes these on.
+
+    Attributes:
+        examples: The number of examples of each client whose reply was accepted.
+        losses: The training loss of each client that sent one.
+        dropped: The reason for each client whose reply was rejected.
+        sums: By part, the sum over the accepted replies.
+        each: By part and then by client, the values of the parts that are read as `each`.
+        bytes_up: The size of the accepted replies.
+        bytes_down: The size of anything that was sent besides the request's instructions.
+        summed_loss: The mean loss, where secure aggregation has hidden the clients' own.
+        spill: The file that holds the tensors of `each`, if they exceed their memory budget.
+    """
 
     examples: dict[str, int] = field(default_factory=dict)
-    """Of the clients that count."""
     losses: dict[str, float] = field(default_factory=dict)
     dropped: dict[str, str] = field(default_factory=dict)
-    """The reason for each client that does not count."""
     sums: dict[str, Weights] = field(default_factory=dict)
     each: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By part, then by client, for the parts that are read that way."""
     bytes_up: int = 0
     bytes_down: int = 0
-    """What was sent besides the request's instructions."""
     summed_loss: float | None = None
-    """The mean loss, where a secure sum has hidden the clients' own."""
     spill: Spill | None = None
-    """Where the tensors in `each` lie, if they have passed their budget."""
 
     def add(self, other: "PartialAggregate") -> None:
-        """Take over another's replies. A float sum depends on the order, so callers keep theirs fixed."""
+        """Add another chunk's replies to these. A float sum depends on the order, so keep the order fixed."""
         self.examples |= other.examples
         self.losses |= other.losses
         self.dropped |= other.dropped
@@ -178,6 +199,7 @@ class PartialAggregate:
             self.each.setdefault(part, {}).update(values)
 
     def mean_loss(self) -> float | None:
+        """The mean training loss, weighted by examples, or None if no client sent one."""
         examples = sum(self.examples[client] for client in self.losses)
         total = math.fsum(loss * self.examples[client] for client, loss in self.losses.items())
         return total / examples if examples else self.summed_loss

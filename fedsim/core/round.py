@@ -42,6 +42,8 @@ Metrics = dict[str, float | None]
 
 
 class Ask(Protocol):
+    """The function with which a strategy sends one of its `queries`: `ask(topic, instructions, expects)`."""
+
     def __call__(self, topic: str, instructions: dict[str, Parts], expects: dict[str, Part]) -> "Updates":
         """Send each of these clients its instruction for one of the strategy's `queries`, and wait for the answers."""
 
@@ -52,45 +54,60 @@ def _too_early(*_: object, **__: object) -> NoReturn:
 
 @dataclass
 class Round:
+    """What the server knows in one round. Every hook of a strategy is given it, `aggregate` as `updates.round`.
+
+    Flower's own loop gives no `model`, `planned` or `rows`.
+
+    Attributes:
+        number: The round's number, from 1. It is 0 in `Strategy.setup`.
+        weights: The global model at the start of the round. Do not write into it.
+        clients: The names of all the clients.
+        clients_per_round: The size of the cohort.
+        seed: The scenario's seed.
+        buffers: The names of the weights that are not parameters, such as BatchNorm's statistics.
+        model: The model. Its `preparation` has the data's columns and classes.
+        topology: The scenario's graph, for a strategy that sets `uses_topology`.
+        dtype: The scenario's `runtime.precision`.
+        planned: The scenario's `rounds`, which a resumed run may have raised.
+        rows: Each client's number of training rows, in the order of `clients`.
+        speeds: On the simulated clock, each client's rows per second. It is infinite where no speed is stated.
+        secret: The seed of the global generators in the server's hooks, where they must not be predictable.
+        data: The server's own rows, from `data.server`. It has no rows where `setup` runs at a site or to predict.
+        floor: The scenario's disclosure floor, for what the strategy asks for, stores and publishes.
+        sees_each_site: Whether real sites would send their sums unmasked, so that each must apply the floor itself.
+        has_secure_sum: Whether secure aggregation is on. Every part must then be read as a sum.
+        privacy_level: The scenario's `privacy.level`. Under it, a strategy may have no `queries` after `setup`.
+        is_evaluated: Whether an evaluation follows this round. Use it for metrics too costly for every round.
+        ask: Sends a query, in `select` and `aggregate`.
+        sent: On the simulated clock, in `aggregate`: the instruction that each reply answers.
+        durations: On the simulated clock, the seconds that each reply took.
+        staleness: In asynchronous training, how many updates the model has had since each reply's instruction.
+        edge_bytes: What the clients sent each other. If a strategy sets it, it replaces the server's traffic.
+        reports: In `Strategy.report`, what each client's own `report` gave.
+    """
+
     number: int
-    """From 1. It is 0 in `Strategy.setup`."""
     weights: Weights
-    """The global model at the start of the round. Read it; do not write into it."""
     clients: Sequence[str]
-    """Every client of the federation."""
     clients_per_round: int
     seed: int = 0
     buffers: frozenset[str] = frozenset()
-    """The weights that are no parameters, such as BatchNorm's statistics."""
     model: Model | None = None
-    """The network, and in `preparation` the data's columns and classes. Flower's own loop gives none."""
     topology: "Topology | None" = None
-    """The scenario's graph, for a strategy that `uses_topology`."""
     dtype: torch.dtype = torch.float32
-    """The scenario's `runtime.precision`."""
     planned: int | None = None
-    """The scenario's `rounds`, which a resumed run may have raised. Flower's own loop gives none."""
     rows: NDArray[np.int64] | None = None
-    """Each client's count of training rows, in the order of `clients`. Flower's own loop gives none."""
     speeds: NDArray[np.float64] | None = None
-    """Likewise each device's rows a second, in a run on the clock. It is infinite where none is stated."""
     secret: SecretSeed | None = field(default=None, repr=False)
-    """What the global generators follow in the server's hooks, in a deployment or under Flower's privacy wrappers."""
     data: Rows | None = field(default=None, repr=False)
-    """The rows of the scenario's `data.server`. Where `setup` runs at a site or to predict, there are zero of them."""
     floor: Floor = field(default_factory=Floor)
-    """The scenario's `privacy.min_count`, for what a strategy asks for, stores and publishes."""
     sees_each_site: bool = False
-    """Whether real sites would send their sums in the clear, so that each must hold its own to the floor."""
     has_secure_sum: bool = False
-    """The scenario's `privacy.secure_sum`, under which every part must be read as a sum."""
     privacy_level: str | None = None
-    """The scenario's `privacy.level`, under which a strategy may have no `queries` once it is set up."""
 
     def __post_init__(self) -> None:
         """What follows belongs to one round, and starts afresh in the next."""
         self.is_evaluated = False
-        """Whether an evaluation is due after this round, for metrics that are too costly for every round."""
         self.ask: Ask = _too_early
         self.train: Callable[[dict[str, Parts], dict[str, Part]], Updates] = _too_early
         """A further step of the clients' `work`, for a `SteppedStrategy`."""
@@ -99,28 +116,23 @@ class Round:
         self.free: Candidates | None = None
         """Read it through `available` or `sample`."""
         self.draw = 0
-        """How often `select` has run in this round. It runs whenever a place is free in an asynchronous one."""
+        """How often `select` has run in this round. In an asynchronous round it runs whenever a slot is free."""
         self.is_relay = False
         """Whether the cohort trains one after another, as the strategy's `relay_order` has asked."""
         self.sent: dict[str, Parts] = {}
-        """In `aggregate`, on the clock: the instruction that each reply answers."""
         self.durations: dict[str, float] = {}
-        """Likewise the simulated seconds that each reply took."""
         self.staleness: dict[str, int] = {}
-        """With a `buffer`, how many updates the model has had since each reply's instruction."""
         self.edge_bytes: int | None = None
-        """What the nodes sent each other. A strategy that only relays sets it, and it replaces the server's traffic."""
         self.reports: dict[str, Any] = {}
-        """In `Strategy.report`, what each client's own `report` gave."""
         self.metrics: Metrics = {}
         self.stopped = False
 
     def at(self, number: int, weights: Weights) -> Self:
-        """Another round of the same run."""
+        """Make another round of the same run, with this number and these weights."""
         return replace(self, number=number, weights=weights)
 
     def seeding(self, hook: str) -> AbstractContextManager[None]:
-        """The global generators for one of the server's hooks."""
+        """A block in which the global generators are seeded for one of the server's hooks."""
         key = self.seed, hook, self.draw_key, self.number
         return keyed_globals(*key) if self.secret is None else secret_globals(self.secret, *key)
 
@@ -130,6 +142,7 @@ class Round:
 
     @property
     def draw_key(self) -> str:
+        """Tells apart the random draws of several calls of `select` in one asynchronous round."""
         return str(self.draw) if self.free is not None and self.draw else ""
 
     @property
@@ -138,12 +151,12 @@ class Round:
         return np.arange(len(self.clients)) if self.free is None else self.free.indices
 
     def sample(self, count: int, purpose: str = "select") -> list[str]:
-        """A uniform sample of the available clients. Unlike `available`, it does not cost by the population."""
+        """Draw `count` available clients uniformly. Unlike `available`, it is fast in a population of any size."""
         rng = self.rng(purpose)
         return self.named(self.free.draw(rng, count) if self.free else rng.choice(len(self.clients), count, False))
 
     def batches(self, size: int, steps: int) -> Iterator[Rows]:
-        """So many batches of `data`, which is shuffled for each pass. The last batch of a pass may be short."""
+        """Give `steps` batches of the server's rows, shuffled for each pass. A pass's last batch may be short."""
         if not self.data:
             raise SettingError("data.server", "the strategy needs rows at the server. Give a share, or a source.")
         rows, rng = self.data, self.rng("server batches")
@@ -151,10 +164,11 @@ class Round:
         return map(rows.take, islice(chain.from_iterable(passes), steps))
 
     def index_of(self, client: str) -> int:
+        """The index of a client in `clients`."""
         return self.clients.numbers[client] if isinstance(self.clients, Roster) else self.clients.index(client)
 
     def named(self, places: Iterable[int]) -> list[str]:
-        """The clients at these indices, in the order of `clients`."""
+        """The names of the clients at these indices, in the order of `clients`."""
         return [self.clients[index] for index in sorted(map(int, places))]
 
     def mixing(self, present: Iterable[str] | None = None) -> "Mixing":
@@ -175,13 +189,13 @@ class Round:
 
 
 def as_metric(value: SupportsFloat) -> float | None:
-    """A number as JSON can hold it."""
+    """Convert a number to a float that JSON can hold. NaN and infinity become None."""
     number = float(value)
     return number if math.isfinite(number) else None
 
 
 class Op(StrEnum):
-    """What a request asks of a client."""
+    """What a request asks a client to do. A transform lists those that it acts on in `ops`."""
 
     TRAIN = "train"
     PERSONALISE = "personalise"
@@ -218,7 +232,17 @@ class Header(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    """One operation for one cohort."""
+    """One operation for one cohort, on its way from the server. A transform's `around` is given it.
+
+    Attributes:
+        op: What is asked.
+        round: The round in which it is asked.
+        instructions: The parts that each client is sent.
+        expected: The parts that a reply must have.
+        topic: Which query it is, if it is one.
+        step_limits: The most steps for each client that does partial work.
+        orders: By client, the JSON for the client half of each transform.
+    """
 
     op: Op
     round: Round
@@ -227,26 +251,27 @@ class Request:
     topic: str = ""
     step_limits: dict[str, int] = field(default_factory=dict)
     orders: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Like `step_limits`, by client."""
 
     def header(self, client: str) -> Header:
+        """What travels beside one client's instruction."""
         return Header(self.op, self.topic, self.step_limits.get(client), self.orders.get(client, {}))
 
     def with_orders(self, name: str, orders: Callable[[str], Any]) -> Self:
-        """With JSON for each client's half of the transform `name`, which finds it in `context.orders`."""
+        """A copy that carries `orders(client)` to the transform `name`, which finds it in `context.orders`."""
         return replace(self, orders={c: self.orders.get(c, {}) | {name: orders(c)} for c in self.instructions})
 
     def reading_each(self) -> Self:
-        """So that the replies come back one by one, and not only as a sum."""
+        """A copy whose replies come back one by one, and not only as a sum."""
         return replace(self, expected={name: replace(part, read="each") for name, part in self.expected.items()})
 
     def received_by(self, client: str) -> Weights:
-        """What a client's trained weights are measured against."""
+        """The weights that a client was sent, from which its update is measured."""
         sent = tensors_of(self.instructions[client].get(WEIGHTS))
         return self.round.weights | sent if sent else self.round.weights
 
     @cached_property
     def bytes_down(self) -> int:
+        """The size of the instructions and orders, summed over the clients."""
         sizes: dict[int, int] = {}  # a part that many clients share is measured once
         total = sum(part_bytes("orders", orders) for orders in self.orders.values())
         total += len(self.instructions) * part_bytes("topic", self.topic) if self.topic else 0
@@ -302,7 +327,21 @@ Send = Callable[[Request], Iterable[PartialAggregate]]
 
 
 class Updates:
-    """The replies that count. A client's update is its trained weights minus those that it received."""
+    """The accepted replies of a round or a query, as `Strategy.aggregate` is given them.
+
+    A client's update is its trained weights minus the weights that it received. `mean()` and `stacked()` give the
+    updates, and `part(name)` gives any other part.
+
+    Attributes:
+        round: The round.
+        clients: The names of the clients whose replies were accepted.
+        examples: Their numbers of examples, in the same order.
+        losses: Their training losses, in the same order.
+        bytes_up: The size of their replies.
+        dropped: The reason for each client whose reply was rejected.
+        too_small: The real sites that withheld their reply under the disclosure floor.
+        expected: The parts that the strategy declared.
+    """
 
     def __init__(self, request: Request, replies: PartialAggregate) -> None:
         self.round = request.round
@@ -310,9 +349,7 @@ class Updates:
         self.examples = [replies.examples[client] for client in self.clients]
         self.losses = [replies.losses.get(client) for client in self.clients]
         self.bytes_up, self.dropped = replies.bytes_up, replies.dropped
-        """The reason for each client whose reply does not count."""
         self.too_small = [client for client, reason in replies.dropped.items() if reason == WITHHELD]
-        """The real sites that withheld their reply."""
         self.expected = request.expected
         self._replies = replies
         self._count: float | None = None
@@ -333,14 +370,19 @@ class Updates:
         return stacked
 
     def part(self, name: str) -> "ReceivedPart":
+        """One part of all the replies. It has `sum()`, `mean()`, `stacked()` and `each()`."""
         if name not in self.expected:
             raise LookupError(f"`expects` declares no part {name!r}. {suggest(name, self.expected)}")
         return ReceivedPart(name, self.expected[name], self._count_in(name), self._replies, self._clients)
 
     def with_mean(self, mean: Weights, count: float | None = None) -> Self:
-        """For a wrapper to hand its base: another mean update, and no other part and no single client's update.
+        """A copy with another mean update, for a wrapper or a transform to pass on.
 
-        `count` replaces the examples or the clients that the sum stands for.
+        The copy has no other part, and no single client's update.
+
+        Args:
+            mean: The new mean update.
+            count: The number of examples or clients that the mean stands for. By default it is unchanged.
         """
         other, count = copy.copy(self), self._count_in(WEIGHTS) if count is None else count
         other._count, other.expected = count, {WEIGHTS: replace(self.expected[WEIGHTS], read="sum")}
@@ -348,7 +390,7 @@ class Updates:
         return other
 
     def withholding(self, key: str, *names: str) -> Self:
-        """A view in which to read these attributes ends the run, because the scenario's `key` hides them."""
+        """A copy in which reading these attributes ends the run, because the scenario's `key` hides them."""
         other = copy.copy(self)
         other._withheld = self._withheld | dict.fromkeys(names, key)
         for name in names:
@@ -385,6 +427,7 @@ class ReceivedPart:
         return as_part(map_tensors(Tensor.clone, self._sums()))
 
     def mean(self) -> Any:
+        """The mean over clients, weighted by examples if the part is `weighted`."""
         return as_part(map_tensors(lambda total: total / self._count, self._sums()))
 
     def each(self) -> dict[str, Any]:
@@ -394,6 +437,7 @@ class ReceivedPart:
         return {client: self._replies.each[self._name][client] for client in self._clients}
 
     def stacked(self) -> Any:
+        """The clients' values along a new first axis, in the order of `updates.clients`."""
         names = self._sums().keys()
         values = [tensors_of(value) or {} for value in self.each().values()]
         if spill := self._replies.spill:

@@ -15,7 +15,10 @@ PREFIXES = ("", VALIDATION)
 
 
 class Scores(dict[str, float]):
-    """A mean of the clients' AUCs is not the federation's AUC, but their statistics add up to the federation's."""
+    """A dict of metrics that also carries the sums from which they were computed.
+
+    The mean of the clients' AUCs is not the federation's AUC, but the clients' sums add up to the federation's.
+    """
 
     statistics: Statistics
     test_statistics: Statistics | None = None
@@ -23,6 +26,7 @@ class Scores(dict[str, float]):
 
     @classmethod
     def of(cls, task: SummedTask, statistics: Statistics) -> "Scores":
+        """Compute a task's metrics from its sums."""
         scores = cls(task.metrics_from(statistics))
         scores.statistics = scores.test_statistics = statistics
         return scores

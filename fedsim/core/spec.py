@@ -27,18 +27,22 @@ _DEVICE_HOOKS = "loss", "penalty", "predict", "score", "work", "adjust_gradients
 
 @dataclass(frozen=True)
 class MethodSpec:
-    """A method's flags, and the hooks that it replaces. `Strategy` and `Client` say what each flag means."""
+    """A method's flags, and the hooks that it overrides. A transform's `check` reads it to refuse a method.
+
+    `Strategy` and `Client` say what each flag means.
+    """
 
     name: str
-    """The strategy's, as the scenario has it."""
+    """The strategy's name, as the scenario has it."""
     strategy_class: str
-    """That of the strategy which trains, inside any wrappers."""
+    """The class of the strategy that trains, inside any wrappers."""
     client_class: str
     strategy_traits: frozenset[str]
     """The hooks and flags in which the strategy, or one inside it, departs from `Strategy`."""
     client_hooks: frozenset[str]
+    """The hooks that the client overrides."""
     transform_hooks: dict[str, frozenset[str]]
-    """By the transform's name."""
+    """The hooks that each transform overrides, by the transform's name."""
 
     personalised: bool
     has_global_model: bool
@@ -80,7 +84,7 @@ class MethodSpec:
     def read(
         cls, strategy: Strategy | None, client: Client, name: str = "", transforms: Mapping[str, object] = {}
     ) -> "MethodSpec":
-        """Without a strategy, its flags are the defaults. A run reads again after `setup`, which may set one."""
+        """Read a method's classes. A run reads them again after `setup`, which may set a flag."""
         layers, flags, hooks = _layers(strategy), strategy or Strategy, own_hooks(client, Client)
         if model := vars(client).get("model"):  # the client's `loss` is its task's
             hooks |= own_hooks(model.task, SummedTask) & {"loss"}
@@ -123,7 +127,7 @@ class MethodSpec:
         return None if self.is_portable else f"{self.client_class} {own}is not marked `is_portable`"
 
     def own_hook(self, *hooks: str) -> str | None:
-        """As a reason, the first of these that the client replaces."""
+        """A phrase for a message that names the first of these hooks that the client overrides, or None."""
         return next((f"{self.client_class} has its own `{hook}`" for hook in hooks if hook in self.client_hooks), None)
 
 

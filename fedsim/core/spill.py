@@ -74,7 +74,7 @@ class Spill:
         self._overflow = overflow
         self._bytes = 0
         self._scratch: _Scratch | None = None
-        self._places: dict[tuple[str, str], dict[str, tuple[int, tuple[int, ...], torch.dtype]]] = {}
+        self._locations: dict[tuple[str, str], dict[str, tuple[int, tuple[int, ...], torch.dtype]]] = {}
 
     def admit(self, arrived: Each, held: Each) -> None:
         """`held` has what has `arrived`, and all that came before. Past the budget, its tensors leave for the disk."""
@@ -84,9 +84,9 @@ class Spill:
         leaving = list(_tensors_in(arrived if self._scratch else held))
         scratch = self._scratch = self._scratch or _Scratch(self._overflow.folder)
         for part, client, tensors in leaving:
-            places = self._places[part, client] = {}
+            locations = self._locations[part, client] = {}
             for name, tensor in tensors.items():
-                places[name] = scratch.align(), tuple(tensor.shape), tensor.dtype
+                locations[name] = scratch.align(), tuple(tensor.shape), tensor.dtype
                 scratch.append(tensor)
             held[part][client] = None
 
@@ -95,19 +95,19 @@ class Spill:
         if self._scratch is None:
             return False
         content = self._scratch.mapped()
-        for (part, client), places in self._places.items():
-            held[part][client] = as_part({name: _view(content, *place) for name, place in places.items()})
+        for (part, client), locations in self._locations.items():
+            held[part][client] = as_part({name: _view(content, *location) for name, location in locations.items()})
         return True
 
     def stack(self, part: str, name: str, clients: Iterable[str]) -> Tensor:
         """As `torch.stack`, into a file of its own."""
         assert self._scratch is not None
-        places = [self._places[part, client][name] for client in clients]
-        _, shape, dtype = places[0]
+        locations = [self._locations[part, client][name] for client in clients]
+        _, shape, dtype = locations[0]
         scratch, row = _Scratch(self._overflow.folder), torch.empty(shape, dtype=dtype)
-        for offset, *_ in places:
+        for offset, *_ in locations:
             scratch.append(self._scratch.read_into(row, offset))
-        stack = _view(scratch.mapped(), 0, (len(places), *shape), dtype).as_subclass(_SpiltStack)
+        stack = _view(scratch.mapped(), 0, (len(locations), *shape), dtype).as_subclass(_SpilledStack)
         stack.scratch = scratch
         return stack
 
@@ -119,7 +119,7 @@ def _tensors_in(each: Each) -> Iterator[tuple[str, str, Weights]]:
                 yield part, client, tensors
 
 
-class _SpiltStack(Tensor):
+class _SpilledStack(Tensor):
     """A stack that is mapped from disk. Torch would copy all of it to rank the clients' values, so that goes by parts.
 
     Anything else sees an ordinary tensor, and gives one.
@@ -141,7 +141,7 @@ class _SpiltStack(Tensor):
 
 
 def _ranks_clients(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    if name not in _BY_RANK or not args or not isinstance(args[0], _SpiltStack) or "out" in kwargs:
+    if name not in _BY_RANK or not args or not isinstance(args[0], _SpilledStack) or "out" in kwargs:
         return False
     index = 2 if name in ("quantile", "kthvalue") else 1
     dim = args[index] if len(args) > index else kwargs.get("dim")
@@ -152,7 +152,7 @@ def _columns_of(stack: Tensor) -> Iterator[Tensor]:
     clients, width = len(stack), stack[0].numel()
     step = max(_VALUES_AT_ONCE // clients, 1)
     for start in range(0, max(width, 1), step):
-        if not isinstance(stack, _SpiltStack) or not stack.is_contiguous():
+        if not isinstance(stack, _SpilledStack) or not stack.is_contiguous():
             yield stack.reshape(clients, width)[:, start : start + step]
             continue
         columns = torch.empty(clients, min(step, width - start), dtype=stack.dtype)
@@ -167,8 +167,10 @@ def _joined(parts: Iterable[Tensor], stack: Tensor) -> Tensor:
 
 
 def by_columns(rule: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
-    """Apply a rule that treats each value on its own to a stack of any size, a few million values at a time.
+    """Apply a coordinate-wise rule, such as a median, to a stack of any size, a few million values at a time.
 
-    The rule gets a matrix with a row for each client, and gives one value for each column.
+    Args:
+        rule: Takes a matrix with a row for each client, and returns one value for each column.
+        stack: One tensor of `updates.stacked()`, which may be mapped from disk.
     """
     return _joined(map(rule, _columns_of(stack)), stack)

@@ -12,28 +12,46 @@ from fedsim.core.strategy import Strategy
 
 @dataclass(frozen=True)
 class Step:
-    """One request to the cohort, which each client answers with its `work`."""
+    """One request that a `SteppedStrategy` yields. Each client answers it with its `work`.
+
+    Attributes:
+        instruction: The parts to send to every client, or a function from a client's name to its parts.
+        expects: The parts of a reply.
+    """
 
     instruction: Parts | Callable[[str], Parts]
-    """The same for all, or a function of the client's name."""
     expects: dict[str, Part]
 
     def instruct(self, client: str) -> Parts:
+        """The parts that one client is sent."""
         return self.instruction(client) if callable(self.instruction) else self.instruction
 
 
 Steps = Generator[Step, Updates, Weights | None]
+"""The return type of `SteppedStrategy.steps`."""
 
 
 class SteppedStrategy(Strategy):
-    """`steps` takes the place of `instruct`, `expects` and `aggregate`."""
+    """A strategy whose round has several exchanges with the clients, written as one generator.
+
+    Override `steps` in place of `instruct`, `expects` and `aggregate`.
+
+    Example:
+        >>> import fedsim
+        >>> class Once(fedsim.SteppedStrategy):  # FedAvg, as a round of one step
+        ...     def steps(self, round):
+        ...         expects = {"weights": fedsim.Part(round.weights, "sum")}
+        ...         updates = yield fedsim.Step({"weights": round.weights}, expects)
+        ...         return updates.mean()
+        >>> run = fedsim.run({"data": "wine", "strategy": Once, "rounds": 2}, report=False)
+    """
 
     @abstractmethod
     def steps(self, round: Round) -> Steps:
-        """One round: it yields each step, is given its replies, and returns the change to the model or None.
+        """Run one round: yield each `Step`, receive its `Updates`, and return the change to the model or None.
 
-        A step goes to the clients that counted in the one before. The code up to the first step may run several
-        times, so it must change nothing.
+        A step goes to the clients whose replies to the previous step were accepted. The code before the first `yield`
+        may run several times, so it must change nothing.
         """
 
     def instruct(self, round: Round, client: str) -> Parts:

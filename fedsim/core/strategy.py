@@ -27,21 +27,25 @@ from fedsim.data.federated import ClientData
 
 @dataclass(frozen=True)
 class NewRows:
-    """What `fedsim predict --explain` hands to a strategy."""
+    """The rows that `fedsim predict --explain` hands to a strategy's `explain`.
+
+    Attributes:
+        x: The preprocessed inputs.
+        outputs: The model's outputs for each row.
+        texts: Each text column as written.
+        top: How many features to give for a row.
+        client: The client whose model made the predictions, or None for the global model.
+        folder: The run folder, which holds the strategy's `outputs`.
+        predict: Gives the same model's outputs for other preprocessed inputs.
+    """
 
     x: Tensor
     outputs: Tensor
-    """The model's, for each row."""
     texts: dict[str, list[str]]
-    """Each text column as written."""
     top: int
-    """How many features to give for a row."""
     client: str | None
-    """Whose model made the predictions, or None for the global one."""
     folder: Path
-    """The run folder, which holds the strategy's `outputs`."""
     predict: Callable[[Tensor], Tensor]
-    """The same model's outputs for other prepared inputs."""
 
 
 class Queries:
@@ -53,10 +57,10 @@ class Queries:
     """Whether a query or a later step reads single replies. `check` sees only the first step of round 1."""
 
     def follow_up(self, round: Round, cohort: Sequence[str], ask: Ask) -> None:
-        """With `queries`, ask clients more after `aggregate`. `round.weights` is the new model; `cohort` counted."""
+        """Send `queries` after `aggregate`. `round.weights` is the new model, and `cohort` has the accepted clients."""
 
     def conclude(self, round: Round, ask: Ask) -> None:
-        """Measure the final model. No checkpoint keeps what this changes, and its traffic is not counted."""
+        """Send `queries` after the last round. Changes to `self` are not checkpointed, and traffic is not counted."""
 
 
 class Reporting:
@@ -98,23 +102,28 @@ class CostModel:
 
 
 class Strategy(Flagged, Queries, Reporting, CostModel, FlowerStrategy):
-    """Chooses a cohort, instructs it, and turns its replies into a change to the model.
+    """The server half of a method. It chooses a cohort, instructs it, and turns the replies into a model change.
 
-    Most methods need only `aggregate`, and perhaps `instruct` and `expects`. Constructor arguments become YAML
-    options, and attributes on `self` are checkpointed.
+    Most methods override only `aggregate`, and perhaps `instruct` and `expects`. Constructor arguments become YAML
+    options, and attributes on `self` are checkpointed. Set `client` if the method needs its own client half.
 
     Example:
-        class Median(fedsim.Strategy):
-            def aggregate(self, updates):
-                return {name: stack.median(dim=0).values for name, stack in updates.stacked().items()}
+        >>> import fedsim
+        >>> class Median(fedsim.Strategy):
+        ...     def aggregate(self, updates):
+        ...         return {name: stack.median(dim=0).values for name, stack in updates.stacked().items()}
+        >>> run = fedsim.run({"data": "wine", "strategy": Median, "rounds": 2}, report=False)
     """
 
     client: str | type[Client] = "supervised"
     """The client half that this strategy needs: a class, or a registered name."""
     reads: Reading = "each"
-    """How `aggregate` reads the weights. A subclass that overrides `aggregate` starts again from `each`."""
+    """How `aggregate` reads the weights. It is `each` for a subclass that overrides `aggregate`, unless that sets it.
+    """
     earlier_defaults: ClassVar[Mapping[str, Any]] = {}
-    """By option, the value that trains as an earlier release did. A run that had it, or lacked the option, keeps it."""
+    """The former default of each option whose default you have changed. A stored run that had that value, or lacked the
+    option, resumes with it.
+    """
     not_checkpointed: tuple[str, ...] = ()
     """The attributes that the constructor or `setup` makes again. `_*` stands for all the private ones."""
 
@@ -126,16 +135,16 @@ class Strategy(Flagged, Queries, Reporting, CostModel, FlowerStrategy):
         return round.sample(round.clients_per_round)
 
     def instruct(self, round: Round, client: str) -> Parts:
-        """What one client is sent. Hand the same tensors to many clients and they are held once."""
+        """Return the parts that one client is sent. Tensors that several clients share are held in memory once."""
         return {WEIGHTS: round.weights} if round.weights else {}
 
     def expects(self, round: Round) -> dict[str, Part]:
-        """The parts of a reply. A client that sends anything else is left out."""
+        """Declare the parts of a reply. A client that sends anything else is left out."""
         return {WEIGHTS: Part(round.weights, self.reads)} if round.weights else {}
 
     @abstractmethod
     def aggregate(self, updates: Updates) -> Weights | None:
-        """The change to add to the global model, or None for no change."""
+        """Return the change to add to the global model, or None for no change."""
 
     # What fewer methods need.
 
@@ -147,21 +156,23 @@ class Strategy(Flagged, Queries, Reporting, CostModel, FlowerStrategy):
     """Whether a client that trains is given every client's training rows, as only a simulation can."""
     pools_sums = False
     """Whether its result is exactly that of the pooled rows. A request is then repeated until every client has answered
-    it, and a deployment of three sites or more uses the secure sum by default."""
+    it, and a deployment of three sites or more uses secure aggregation by default."""
     uses_topology = False
     """Whether it follows the scenario's `topology`, through `round.mixing`."""
     buffer: int | None = None
     """Makes training asynchronous: `clients_per_round` clients work at once, and a round ends at this many replies."""
     sends_slices = False
-    """Whether a client's `weights` may be the leading corner of each tensor. Zeros fill its update up."""
+    """Whether a client may be sent only the first rows and columns of each tensor. Its update is padded with zeros."""
     most_rounds = 0
-    """For a method that overfits as it goes on. Where the scenario leaves `rounds` out, the run takes at most so many,
-    stops once the validation loss no longer falls, and ends with its best model."""
+    """For a method that overfits as it goes on: the most rounds to run where the scenario leaves `rounds` out. The run
+    then stops once the validation loss no longer falls, and keeps its best model.
+    """
     has_server_step = False
     """Whether `aggregate` is an optimiser already, so that a `server` block is refused."""
     takes_newcomers = False
-    """Whether a site may join a study that is under way, which holds if nothing is made from the first round's list of
-    clients. A subclass that overrides `setup`, `select` or `aggregate` starts again from False."""
+    """Whether a site may join a running study. That is safe if nothing depends on the first round's list of clients. It
+    is False for a subclass that overrides `setup`, `select` or `aggregate`, unless the subclass sets it.
+    """
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -175,11 +186,13 @@ class Strategy(Flagged, Queries, Reporting, CostModel, FlowerStrategy):
         return {}
 
     def equip(self, client: Client, round: Round) -> None:
-        """Hand the client half those options that both halves need, after `setup`. Never hand it state."""
+        """Give the client half the options that both halves need, after `setup`. Never give it state."""
 
     def relay_order(self, round: Round, cohort: Sequence[str]) -> Sequence[str] | None:
-        """The cohort in an order makes the round a relay: each client is sent the `weights` that the one before it has
-        trained, and on the clock it waits for them. With None they all train at once."""
+        """Return the cohort in the order in which it should train, or None for all at once.
+
+        In a relay, each client is sent the weights that the previous client has trained.
+        """
         return None
 
     def instruct_evaluation(self, round: Round, client: str) -> Parts:
@@ -199,7 +212,7 @@ class Strategy(Flagged, Queries, Reporting, CostModel, FlowerStrategy):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take up a checkpoint, after `setup`."""
+        """Restore the attributes from a checkpoint, after `setup`."""
         vars(self).update(state)
 
     # Flower's interface, for use in a ServerApp that someone has written by hand.
@@ -218,7 +231,15 @@ class Strategy(Flagged, Queries, Reporting, CostModel, FlowerStrategy):
         clients_per_round: int | None = None,
         min_nodes: int = 1,
     ) -> Result:
-        """Flower's own loop. Each round first waits, for up to `timeout`, until enough nodes are connected."""
+        """Run this strategy in Flower's own loop, from a hand-written ServerApp. That loop has no checkpoints.
+
+        The other arguments are those of Flower's `Strategy.start`.
+
+        Args:
+            seed: The seed for the choice of clients and the hooks. Without it, the global generators follow a secret.
+            clients_per_round: The size of the cohort. By default every connected node.
+            min_nodes: Each round first waits, for up to `timeout` seconds, until this many nodes are connected.
+        """
         self._hosted(seed, clients_per_round, min_nodes, timeout)
         try:
             return super().start(grid, initial_arrays, num_rounds, timeout, train_config, evaluate_config, evaluate_fn)
@@ -251,7 +272,7 @@ class Strategy(Flagged, Queries, Reporting, CostModel, FlowerStrategy):
         if options or "_hosting" not in vars(self):
             check_strategy_overrides(self, in_flowers_loop=True)
             if self.uses_topology or self.buffer or self.sends_slices:
-                limit = "has no topology" if self.uses_topology else "takes like replies from one cohort"
+                limit = "has no topology" if self.uses_topology else "needs replies of one shape from one cohort"
                 raise RunError(f"Flower's own loop {limit}. Run this strategy in a scenario with `runtime: flower`.")
             vars(self)["_hosting"] = FlowerHosting(self, *options)
         hosting: FlowerHosting = vars(self)["_hosting"]

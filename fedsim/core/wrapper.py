@@ -30,9 +30,18 @@ def _left_to_base(hook: Hook) -> Hook:
 
 
 class Wrapper(Strategy):
-    """Leaves every hook to `base`, whose own client does the training. A subclass extends hooks through `super()`.
+    """A strategy that adds to another one, its `base`. Every hook is passed on to the base unless you override it.
 
-    Work that it adds at the sites goes in `queries`, so training takes the path and the sums that it would alone.
+    Extend a hook through `super()`. The base's client does the training, so put extra work at the sites in `queries`. A
+    wrapper takes its flags from its base.
+
+    Example:
+        >>> import fedsim
+        >>> class Halved(fedsim.Wrapper):
+        ...     def aggregate(self, updates):
+        ...         return {name: step / 2 for name, step in super().aggregate(updates).items()}
+        >>> strategy = {"name": Halved, "base": "fedprox"}
+        >>> run = fedsim.run({"data": "wine", "strategy": strategy, "rounds": 2}, report=False)
     """
 
     takes_newcomers = True

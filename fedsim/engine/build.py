@@ -37,6 +37,7 @@ from fedsim.runtimes.plan import make_plan
 from fedsim.runtimes.ray.cluster import check_ray
 from fedsim.runtimes.runtime import runtime_named
 from fedsim.scenario import plugins, schema
+from fedsim.scenario.block import Choice
 from fedsim.scenario.data import NO_DATA
 from fedsim.scenario.document import Document, dotted, with_defaults
 from fedsim.scenario.plugins import Plugin
@@ -158,6 +159,7 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     strategy, code = with_options(method.strategy, spec, settings, document)
     if settings.data.is_the_clients_own and not spec.loads_own_data:
         raise SettingError("data", NO_DATA)
+    _check_own_data_code(settings, spec)
     loaded, model_plugin, model = _rows_and_model(settings, document, spec, load, model_plugin, encoder)
     if any(map(torch.nn.parameter.is_lazy, model.module.parameters())):
         problem = "it has lazy layers that no batch has run through, as none can at a real server under your own task"
@@ -171,7 +173,7 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
         settings.train.batch_size = form.batch_size
     if form and form.shape is None and data.splits:
         require_stackable(data.splits[0], settings.train.batch_size)
-    usual_lr = fixed_rate(data.preparation)
+    usual_lr = fixed_lr(data.preparation)
     if "lr" not in settings.train.model_fields_set:
         settings.train.lr = defaults.lr if defaults and not isinstance(model.module, Estimator) else usual_lr
     _check_trainable(model, spec, settings, usual_lr)
@@ -247,6 +249,16 @@ def _rows_and_model(
         raise
 
 
+def _check_own_data_code(settings: Settings, spec: MethodSpec) -> None:
+    """The user's task, transform and collate function work on prepared rows, which have no cells."""
+    if not spec.as_written:
+        return
+    for key in ("transform", "collate") if spec.as_written.prepared else ("task", "transform", "collate"):
+        if isinstance(getattr(settings.data, key), Choice):
+            problem = f"{spec.client_class} reads the table's cells itself, so your code would not be used"
+            raise SettingError(f"data.{key}", f"{problem}. Remove it.")
+
+
 def _digests(plugins: Iterable[Plugin]) -> dict[str, str]:
     return {path: digest for plugin in plugins for path, digest in plugin.digests().items()}
 
@@ -302,9 +314,15 @@ def _check_trainable(model: Model, spec: MethodSpec, settings: Settings, usual_l
             "model.head", f"{spec.client_class} cannot keep a part of the model to itself. Use shared or frozen."
         )
     if model.grows and "work" not in spec.client_hooks:
-        raise SettingError("model", f"it grows, and {spec.name} trains by gradient steps. Remove it.")
+        raise SettingError(
+            "model", f"this model grows by appended rows, and {spec.name} trains by gradient steps. Remove it."
+        )
     if model.grows and settings.train.lr != usual_lr:
-        logger.warning("train.lr has no effect under %s. Set the rate among the strategy's own options.", spec.name)
+        logger.warning(
+            "train.lr has no effect under %s. Set the learning rate among the strategy's options.", spec.name
+        )
+    if settings.train.clip_norm and (spec.pools_sums or not model.parameters):
+        raise SettingError("train.clip_norm", f"{spec.name} takes no gradient steps on a network. Remove it.")
     if "work" in spec.client_hooks or (spec.local_trainer and model.parameters):
         return
     if settings.data.normalize is False and model.preparation.features:
@@ -357,7 +375,7 @@ def with_default_head(model: Plugin, defaults: TrainingDefaults | None) -> Plugi
     return model.pin({"zero_head": True, "head_bias": options["head_bias"] or defaults.head_bias})
 
 
-def fixed_rate(preparation: Preprocessor) -> float:
+def fixed_lr(preparation: Preprocessor) -> float:
     """The default where the rows give none: for arrays, for an estimator, and for a table of format 1."""
     is_table = bool(preparation.features) and all(feature.kind != "text" for feature in preparation.features)
     # At the usual rate a squared error can diverge.

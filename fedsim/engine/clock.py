@@ -243,15 +243,17 @@ class AsynchronousScheduler(ClockScheduler):
         arrived: list[_Flight] = []
         while len(arrived) < buffer:
             due = min((flight.visit.end for flight in self._flights), default=math.inf)
-            places, free = round.clients_per_round - len(self._flights), self._online(self._now, idle)
-            if places > 0 and not (arrived and due <= self._now) and free.count(1):  # replies that are due come first
-                if sent := self._set_to_work(round, places, free):
+            vacancies, free = round.clients_per_round - len(self._flights), self._online(self._now, idle)
+            if (
+                vacancies > 0 and not (arrived and due <= self._now) and free.count(1)
+            ):  # replies that are due come first
+                if sent := self._set_to_work(round, vacancies, free):
                     idle[[self._clients.numbers[each.visit.client] for each in sent]] = False
                     self._launch(round, sent)
                     continue
                 idle[free.indices] = False  # the strategy has no use for them
             # Nobody is worth waiting for while replies lie unused and no work is under way.
-            is_waiting = places > 0 and due > self._now and (self._flights or not self._ended)
+            is_waiting = vacancies > 0 and due > self._now and (self._flights or not self._ended)
             back = availability.next_return(self._now, idle) if is_waiting else math.inf
             if back < due:
                 self._now = back

@@ -98,7 +98,7 @@ class DivergenceCheck:
         if settings.server:
             fixes.append("lower server.lr")
         elif federation.spec.has_server_step:
-            fixes.append("lower the strategy's own rate")
+            fixes.append("lower the strategy's server learning rate")
         if self._is_private:
             fixes.append("lower privacy.clip, which scales the noise")
         x = federation.data.sample

@@ -186,7 +186,7 @@ def score_globally(federation: Federation, runtime: Runtime, round: Round) -> Ev
             headline = {name: as_metric(value) for name, value in scores.items() if name not in RESERVED_METRICS}
             return Evaluation(headline, test_statistics=scores.test_statistics if isinstance(scores, Scores) else None)
     except CODE_FAILURES as error:
-        raise RunError(f"round {round.number}: scoring the global model failed: {describe(error)}") from error
+        raise RunError(f"round {round.number}: evaluating the global model failed: {describe(error)}") from error
     return _score_at_clients(federation, runtime, round)
 
 

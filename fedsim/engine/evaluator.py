@@ -21,6 +21,8 @@ from fedsim.store.checkpoint import BEST_ROUND, DIVERGED_ROUND, ClientStates, Se
 
 logger = logging.getLogger("fedsim")
 
+WATCHED = "validation_loss"
+_PATIENCE = 10
 _LARGE_POPULATION = 10_000
 
 
@@ -141,17 +143,13 @@ class Evaluator:
         return state
 
     def _advise(self, evaluating: float, training: float) -> None:
-        """An evaluation costs by the test rows, which grow with the population while a round does not."""
+        """The time of an evaluation grows with the population, and the time of a round does not."""
         clients = len(self._federation.data.clients)
         is_sampled = clients >= _LARGE_POPULATION and clients >= 10 * int(self._settings.clients_per_round)
         if is_sampled and evaluating > 4 * training and not self._has_advised:
             self._has_advised = True
             message = "An evaluation takes %.2g s, and a round %.2g s. To save time, raise evaluate.every."
             logger.info(message, evaluating, training)
-
-
-WATCHED = "validation_loss"
-_PATIENCE = 10
 
 
 def resolve_selection(settings: Settings, spec: MethodSpec, has_default_rounds: bool) -> None:

@@ -119,8 +119,8 @@ def _end_to_end(parts: Sequence[Any]) -> Any:
 
 
 def _output(block: Block, predicted: Columns, preparation: Preprocessor) -> Columns:
-    """The predictions at their rows' places, with the ids and, for a table, the flags."""
-    columns = {name: _spread(values, block.places, block.rows) for name, values in predicted.items()}
+    """The predictions at their rows' indices, with the ids and, for a table, the flags."""
+    columns = {name: _with_gaps(values, block.places, block.rows) for name, values in predicted.items()}
     ids = {name: cells for name, cells in block.ids.items() if name not in (*columns, FLAG)}
     if block.table.has_arrays:
         return ids | columns
@@ -129,16 +129,16 @@ def _output(block: Block, predicted: Columns, preparation: Preprocessor) -> Colu
     return columns | ids | {FLAG: [flags.get(index, "") for index in range(block.rows)]}
 
 
-def _spread(values: Any, indices: Indices, rows: int) -> Any:
-    """With an empty cell for each row that is not among the places."""
+def _with_gaps(values: Any, indices: Indices, rows: int) -> Any:
+    """With an empty cell for each row that is not among the indices."""
     if len(indices) == rows:
         return values
     if isinstance(values, np.ndarray) and values.dtype.kind == "f":
         numbers = np.full((rows, *values.shape[1:]), np.nan, values.dtype)
         numbers[indices] = values[: len(indices)]
         return numbers
-    by_place = dict(zip(indices.tolist(), values, strict=False))
-    return list(map(by_place.get, range(rows)))
+    by_index = dict(zip(indices.tolist(), values, strict=False))
+    return list(map(by_index.get, range(rows)))
 
 
 @dataclass(frozen=True)

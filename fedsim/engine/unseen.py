@@ -22,7 +22,7 @@ def check_unseen(unseen: Unseen, strategy: Strategy, spec: MethodSpec, first: Ro
     if spec.shares_rows:
         raise SettingError(_KEY, f"every client of {spec.client_class} has all the rows, so none is new. Remove it.")
     if not (first.model and first.model.names and (spec.has_global_model or spec.personalised)):
-        raise SettingError(_KEY, f"{spec.name} trains no model to score at those clients. Remove it.")
+        raise SettingError(_KEY, f"{spec.name} trains no model to evaluate at those clients. Remove it.")
     if spec.personalised:
         try:
             hooks.plan_evaluation(strategy, first, Op.EVALUATE, {}, unseen.partition.clients[:1])

@@ -152,7 +152,7 @@ def _say_if_on_the_cpu(client: Client) -> None:
     trainer, model = client._trainer, client.model
     is_on_device = not (model.accelerator.is_cpu or model.pretrained)
     if is_on_device and isinstance(trainer, SequentialTrainer) and (reason := trainer.cpu_reason(client)):
-        logger.warning("Training on the CPU and only scoring on %s, because %s.", model.accelerator.device, reason)
+        logger.warning("Training on the CPU and only evaluating on %s, because %s.", model.accelerator.device, reason)
 
 
 def _chunk(model: Model, client_bytes: int, cohort: int, is_uneven: bool) -> int:

@@ -17,7 +17,7 @@ from torch import Tensor
 from fedsim.common.errors import CODE_FAILURES, describe
 from fedsim.common.exhibits import Exhibit
 from fedsim.common.parts import WEIGHTS, Parts, Weights, are_equal, as_part, copy_parts, form, own, tensors_of
-from fedsim.core.client import FAULT, USERS_CODE, CannotBatch, Client, TrainJob, falling_back
+from fedsim.core.client import OWN_BUG, USERS_CODE, CannotBatch, Client, TrainJob, falling_back
 from fedsim.core.replies import Failure, PartialAggregate, Reply, aggregate_stacks, error_in, error_in_form
 from fedsim.core.round import Header, Op, Request, as_metric
 from fedsim.core.scores import METRICS, STATISTICS, score_splits, statistics_part
@@ -200,7 +200,7 @@ class ClientWorker:
             try:
                 return self._within_memory(request, views, stored)
             except CannotBatch as error:
-                if str(error).startswith(FAULT):
+                if str(error).startswith(OWN_BUG):
                     raise
             accelerator.holds_states = False
         return self._within_memory(request, views, stored)
@@ -213,7 +213,7 @@ class ClientWorker:
             size, result = min(accelerator.most_clients or len(views), len(views)), ChunkResult(PartialAggregate(), {})
             try:
                 for start in range(0, len(views), size):
-                    with falling_back(FAULT), self.client.model.evaluating():  # a hook may leave another mode on
+                    with falling_back(OWN_BUG), self.client.model.evaluating():  # a hook may leave another mode on
                         train(request, views[start : start + size], stored, result)
                 return result
             except (RuntimeError, MemoryError):  # only a lack of memory gets this far

@@ -6,6 +6,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 
 class Block(BaseModel):
+    """The base class for an option that is itself a block of keys. It is a strict pydantic model.
+
+    An unknown key is an error, and a key with no value has its default.
+    """
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -17,12 +22,14 @@ class Block(BaseModel):
 
 
 Count = Annotated[int, Field(ge=1, le=10**9)]
+"""The type of an option that is a whole number of at least 1."""
 
 Share = Annotated[float, Field(ge=0, lt=1)]
+"""The type of an option that is at least 0 and below 1."""
 
 
 class Choice(Block):
-    """A name, and options that the code of that name checks."""
+    """A block with a `name` and any options, which the code of that name checks."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -43,5 +50,7 @@ def as_list(value: Any) -> Any:
 
 
 Name = Annotated[str, BeforeValidator(_as_name, json_schema_input_type=str | float | bool)]
+"""The type of an option that names a column or a label. A number such as 2024 is read as text."""
 
 Names = Annotated[list[Name], BeforeValidator(as_list, json_schema_input_type=list[Name] | Name)]
+"""The type of an option that is a list of names. A single name is read as a list of one."""

@@ -32,22 +32,22 @@ class SearchSettings(Block):
         "`{low: 0.01, high: 1, log: true}`.",
     )
     budget: Annotated[int, Field(ge=2, le=1000)] = Field(
-        default=10, description="What each arm may train under each condition, counted in whole runs."
+        default=10, description="The training budget of each arm under each condition, counted in complete runs."
     )
     pruning: bool = Field(default=True, description="Whether a trial that lags behind is stopped early.")
 
 
 class TableSettings(Block):
-    caption: Name = Field(default="", description="Its first words. What the numbers are follows them.")
+    caption: Name = Field(default="", description="The start of the caption. fedsim adds what the numbers are.")
     label: Annotated[str, AfterValidator(_check_label)] | None = Field(
         default=None, description="For `\\ref`. Default: `tab:` and the name of the comparison's folder."
     )
     spread: Literal["std", "interval"] = Field(
         default="std", description="What follows ±: the standard deviation, or half of the 95% interval."
     )
-    percent: bool | None = Field(default=None, description="Default: for metrics that lie between 0 and 1.")
+    percent: bool | None = Field(default=None, description="Print percentages. Default: for metrics between 0 and 1.")
     digits: Annotated[int, Field(ge=0, le=12)] | None = Field(
         default=None, description="Decimal places. Default: two for a percentage, and else four significant digits."
     )
     columns: Names = Field(default=[], description="A title for each condition. Default: its values in the grid.")
-    references: Names = Field(default=[], description="Arms that stand below a line and are never in bold.")
+    references: Names = Field(default=[], description="Reference arms, printed below a line and never in bold.")

@@ -117,7 +117,8 @@ class DataSettings(Block):
         "torch Dataset or for your own task do, and other arrays if the model runs only on those.",
     )
     test: Annotated[Any, AfterValidator(_share_or_source)] = Field(
-        default=None, description="A share, or other data. Default: the source's own test split, else 0.2."
+        default=None,
+        description="The test rows: a share, or other data. Default: the source's test split, else 0.2.",
     )
     fold: Annotated[str | None, BeforeValidator(_as_fold)] = Field(
         default=None, description="`2/5` tests on the second of five folds of each site's rows, in place of `test`."
@@ -135,31 +136,34 @@ class DataSettings(Block):
     )
     validation_min_rows: Annotated[int, Field(ge=0)] = Field(
         default=0,
-        description="A site holds out at least this many, or none if it has under three times as many. "
+        description="The fewest validation rows at a site. A site with under three times as many holds out none. "
         "Default: `privacy.min_count` with the default share, so that a site may report its loss.",
     )
     group: Annotated[Literal[False] | Name | None, Field(union_mode="left_to_right")] = Field(
         default=None,
-        description="A column whose rows stay in one split, or `false` for none. Default: one that repeats people.",
+        description="A column, such as a patient's id, whose rows stay in one split, or `false` for none. "
+        "Default: a column of ids that repeat.",
     )
     labels: dict[str, Name | list[Name] | None] = Field(
         default={},
         description="Renames or merges labels: `{old: new}` or `{new: [old, old]}`. `{old: null}` drops rows.",
     )
     classes: Names = Field(
-        default=[], description="Every label, where one is too rare for any site to name. Default: those in the rows."
+        default=[],
+        description="All the labels. Needed if one is too rare for any site to name. Default: those in the rows.",
     )
     max_classes: Annotated[int, Field(ge=2)] | None = Field(
-        default=None, description="A label of numbers with more values is an amount. Default: judged by its values."
+        default=None, description="A numeric label with more values is a regression target. Default: inferred."
     )
     positive: Name | None = Field(
-        default=None, description="The label of interest. Default, of two: the one named as an event, else the rarer."
+        default=None,
+        description="The positive label. Default for two labels: the one named as an event, else the rarer.",
     )
     text: Names = Field(default=[], description="Columns of free text.")
     messages: Name | None = Field(default=None, description="A column of dialogues, each a list of `{role, content}`.")
     categorical: Names = Field(default=[], description="Columns to read as categories even if they hold numbers.")
     codes: Names = Field(default=[], description="Columns of categories in which letter case, zeros and `NA` count.")
-    numeric: Names = Field(default=[], description="Columns to read as amounts even if they look like ids or codes.")
+    numeric: Names = Field(default=[], description="Columns to read as numbers even if they look like ids or codes.")
     missing: Missing = Field(
         default=[], description="Values that mean missing: a list for every column, or `{column: list}`."
     )
@@ -179,11 +183,11 @@ class DataSettings(Block):
     columns: Names = Field(default=[], description="The names of the columns, for files with no header.")
     sheet: Name | None = Field(default=None, description="A workbook's sheet. Default: the one that has the label.")
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = Field(
-        default=None, description="Default: UTF-8, UTF-16 or Windows-1252, as the file shows."
+        default=None, description="The text encoding. Default: UTF-8, UTF-16 or Windows-1252, as the file shows."
     )
     decimal: Literal[".", ","] | None = Field(default=None, description="The decimal mark, where `1,234` is ambiguous.")
     dates: Literal["day-first", "month-first", "year-first"] | None = Field(
-        default=None, description="Where `01/02/2024` is ambiguous."
+        default=None, description="The order of a date's parts, where `01/02/2024` is ambiguous."
     )
     first_year: dict[Name, Annotated[int, Field(ge=1, le=9900)]] = Field(
         default={}, description="`{column: year}`: the earliest year that a two-digit year can stand for."
@@ -191,7 +195,7 @@ class DataSettings(Block):
     normalize: bool | None = Field(
         default=None,
         description="Standardise each channel of images or arrays. Default: colour images, and those of over 8 bits. "
-        "`false` gives a method a table's columns as they are written, with NaN for a gap.",
+        "`false` gives a method a table's columns as they are written, with NaN for a missing value.",
     )
     augment: Augmentations = Field(default=[], description="Random changes to training images. `true` means both.")
     image_size: Count | None = Field(default=None, description="The side of the square to fit image files in.")

@@ -31,13 +31,13 @@ Seconds = Annotated[float, Field(ge=1e-6, le=1e12)]
 class DeviceSettings(Block):
     speed: Rate = Field(
         default=None,
-        description="Training rows a second: a number, a list that is dealt in turn, `{low, high}` or "
-        "`{median, sigma}`. Default: no time at all.",
+        description="Training rows a second: a number, a list that the clients cycle through, `{low, high}` or "
+        "`{median, sigma}`. Default: training takes no time.",
     )
     upload: Rate = Field(default=None, description="Bytes a second, in the same forms.")
     download: Rate = Field(default=None, description="Bytes a second, in the same forms.")
     dropout: Annotated[float, Field(ge=0, le=1)] = Field(
-        default=0.0, description="The chance that a client vanishes after it is asked."
+        default=0.0, description="The chance that a client drops out after it is asked."
     )
     availability: Annotated[float, Field(gt=0, le=1)] = Field(
         default=1.0, description="The share of each `period` for which a client is online."

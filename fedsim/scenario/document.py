@@ -113,10 +113,13 @@ def dotted(values: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Depending:
-    """Among a method's `defaults`, one that depends on what the scenario states."""
+    """A value in a method's `defaults` that depends on what the scenario states.
+
+    Attributes:
+        on: A function from the scenario's values, by dotted key, to the default. It returns None for the usual one.
+    """
 
     on: Callable[[Mapping[str, Any]], Any]
-    """From the scenario's values by dotted key, the default, or None for the usual one."""
 
 
 def with_defaults(values: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -152,7 +155,15 @@ def long_form(key: str, value: Any) -> Any:
 
 
 def read_document(source: ScenarioSource, overrides: Overrides = ()) -> Document:
-    """Read a scenario from a dict, a path or a shipped name, and apply the overrides in order."""
+    """Read a scenario without validating it.
+
+    Args:
+        source: A dict, a path or a shipped name.
+        overrides: Settings to change, in order.
+
+    Returns:
+        The scenario's `values`, with the line and the folder that each came from.
+    """
     document = Document(plain(source)) if isinstance(source, Mapping) else _read_file(os.fspath(source))
     pairs = plain(overrides).items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     for key, value in pairs:

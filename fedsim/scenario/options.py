@@ -23,31 +23,40 @@ _EMPTY = inspect.Parameter.empty
 _MAY_BE_PATH = "a path if it exists or starts like one"
 
 NameOrPath = Annotated[str, _MAY_BE_PATH]
-"""An option that becomes an absolute path where it is one."""
+"""The type of an option that is a name or a path. A path, or an existing file's name, is made absolute."""
 OptionalNameOrPath = Annotated[str | None, _MAY_BE_PATH]
+"""A `NameOrPath` that may also be None."""
 NamesOrPaths = Annotated[list[str | None] | None, _MAY_BE_PATH]
+"""A list of `NameOrPath` values, or None."""
 
 INPUT = "a file, a folder or a function that the method reads"
-"""In an annotation: what the option names must not change before a resume, and goes into a deployment's kits."""
+"""Marks an option that names a file which the method reads, as in `Annotated[Path, fedsim.INPUT]`. The file goes into a
+deployment's kits, and a run does not resume once it has changed.
+"""
 
 FUNCTION_NAME = re.compile(r"(.*\.py|[\w.]{2,}):[\w.]+|.*\.py")
 """Where rows may come from a path or from a function, this tells the two apart."""
 _NAMES_FUNCTION = "./file.py:function or package.module:function"
 
 Function = Annotated[Any, _NAMES_FUNCTION]
-"""An option that names a function. The argument is the function, and its file counts as the run's code."""
+"""The type of an option that names a function, as `./file.py:name`. The constructor is given the function."""
 
 
 @dataclass(frozen=True, eq=False)
 class Nested:
-    """In an argument's annotation: the option is itself a `{name: ...}` block."""
+    """Marks an option that is itself a `{name: ...}` block, inside an `Annotated` type.
+
+    Attributes:
+        kind: What the block names, such as "strategy".
+        default: The name to use if the scenario gives none.
+        entries: The built-in names, for a kind that is the method's own.
+        takes: How many arguments the method calls it with. A plain function has those first, and then its options.
+    """
 
     kind: str
     default: str
     entries: Mapping[str, Entry] | None = None
-    """The built-in names, for a kind that is the method's own."""
     takes: int = 0
-    """How many arguments the method calls it with. A plain function has them first, and its options after them."""
 
 
 FLOWERS_FEDAVG = "flwr.serverapp.strategy:FedAvg"

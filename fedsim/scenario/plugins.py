@@ -16,7 +16,7 @@ from fedsim.common.errors import SettingError, blaming, brief, suggest
 from fedsim.common.files import absolute
 from fedsim.common.registry import KINDS, OPTIMIZER, Entry
 from fedsim.common.trust import require_trust
-from fedsim.scenario import options, plugins, user_code
+from fedsim.scenario import options, user_code
 from fedsim.scenario.block import Choice
 from fedsim.scenario.document import Document
 from fedsim.scenario.server import USUAL, ServerSettings
@@ -40,17 +40,26 @@ class Code:
 
 @dataclass(frozen=True)
 class Plugin:
+    """A class or function that a scenario names, with its checked options. A `Nested` option arrives as one.
+
+    Attributes:
+        key: The block's dotted key.
+        code: The class or function, and its name.
+        arguments: The options to call it with.
+        resolved: The block with every option filled in.
+        inner: The options that are blocks themselves. `build` passes each as a Plugin, unless it is provided built.
+        functions: The functions that its options name.
+        inputs: By key, what its `INPUT` options name. Only `digests` opens them, so a finished run predicts without
+            them.
+    """
+
     key: str
     code: Code
     arguments: dict[str, Any]
     resolved: Choice
-    """The block with every option filled in."""
     inner: dict[str, "Plugin"] = field(default_factory=dict)
-    """The options that are blocks themselves. `build` passes each as a Plugin, unless it is provided built."""
     functions: tuple[Code, ...] = ()
-    """Those that its options name."""
     inputs: dict[str, str] = field(default_factory=dict)
-    """By key, what its `INPUT` options name. Only `digests` opens them, so a finished run predicts without them."""
 
     def build(self, **provided: Any) -> Any:
         """Call the code with its options, and with those of the `provided` values that it asks for."""
@@ -67,11 +76,12 @@ class Plugin:
         return partial(self.code.target, **self.arguments) if self.arguments else self.code.target
 
     def digests(self) -> dict[str, str]:
-        """Of its code and its inputs."""
+        """The SHA-256 of each file of its code and its inputs, by path."""
         inputs = [_input_digests(key, source) for plugin in self._all() for key, source in plugin.inputs.items()]
         return reduce(operator.or_, inputs, self.code_digests())
 
     def code_digests(self) -> dict[str, str]:
+        """The SHA-256 of each file of its code, by path."""
         codes = [code for plugin in self._all() for code in (plugin.code, *plugin.functions)]
         return {path: digest for code in codes for path, digest in code.digests().items()}
 
@@ -79,7 +89,7 @@ class Plugin:
         return [self, *(each for plugin in self.inner.values() for each in plugin._all())]
 
     def pin(self, options: dict[str, Any]) -> "Plugin":
-        """With options whose values were found out, such as the version that a name stands for today."""
+        """A copy with options that were resolved at run time, such as the version that a name stands for today."""
         resolved = Choice.model_validate(self.resolved.model_dump() | options)
         return replace(self, arguments=self.arguments | options, resolved=resolved)
 
@@ -101,7 +111,15 @@ def _input_digests(key: str, source: str) -> dict[str, str]:
 
 
 def find_code(key: str, name: Any, folder: Path, place: str = "", entries: Mapping[str, Entry] | None = None) -> Code:
-    """Find a registered name, `file.py:Name` or `package.module:Name`. A class or function stands for itself."""
+    """Find the class or function that a name stands for.
+
+    Args:
+        key: The kind of code, such as "strategy".
+        name: A registered name, `file.py:Name` or `package.module:Name`. A class or function stands for itself.
+        folder: The folder that a file's path is relative to.
+        place: The dotted key that an error names. By default `KEY.name`.
+        entries: The registered names, for a kind that is the method's own.
+    """
     if key == "model" and user_code.is_built_model(name):
         return Code(user_code.reference_to(name), lambda: user_code.copy_of(name))
     if key == "data.task" and not callable(name) and hasattr(name, "loss"):
@@ -160,7 +178,16 @@ def _attribute(key: str, place: str, module: object, attribute: str, home: str) 
 def configure(
     key: str, code: Code, choice: Choice, document: Document, provided: tuple[str, ...] = (), takes: int = 0
 ) -> Plugin:
-    """Check a block's options against the arguments of its code, less the first `takes` of a function."""
+    """Check a block's options against the arguments of its code.
+
+    Args:
+        key: The block's dotted key.
+        code: What `find_code` gave.
+        choice: The block.
+        document: The scenario, against whose folder paths are resolved.
+        provided: The arguments that the caller supplies, which are not options.
+        takes: How many leading arguments of a function are not options.
+    """
     provided = KINDS[key].provided if key in KINDS else provided
     with blaming(key, f"reading the arguments of {code.name}"):
         parameters = options.parameters_of(code.target)
@@ -252,10 +279,10 @@ def resolve_server(server: ServerSettings, document: Document) -> tuple[ServerSe
 
 def _find(key: str, choice: Choice, document: Document, provided: tuple[str, ...]) -> Plugin:
     place, name = f"{key}.name", KINDS[OPTIMIZER].default if choice.name is None else choice.name
-    code = plugins.find_code("optimizer", name, document.folder_of(place), place, KINDS[OPTIMIZER].entries())
+    code = find_code("optimizer", name, document.folder_of(place), place, KINDS[OPTIMIZER].entries())
     if not {"params", "lr"} <= options.parameters_of(code.target).keys():
         raise SettingError(key, f"{code.name} is no optimiser. Name one that takes `params` and `lr`, as torch's do.")
-    return plugins.configure(key, code, choice, document, provided)
+    return configure(key, code, choice, document, provided)
 
 
 def _try_out(plugin: Plugin) -> None:

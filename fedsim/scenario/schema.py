@@ -26,12 +26,13 @@ def _as_blocks(value: Any) -> Any:
 
 class PartitionChoice(Choice):
     rotate: float = Field(
-        default=0.0, description="Degrees that the last client's images are turned; the first's are not."
+        default=0.0, description="Rotates each client's images, from 0 degrees at the first to this at the last."
     )
     noise: Annotated[float, Field(ge=0)] = Field(
-        default=0.0, description="The standard deviation of noise on the last client's inputs; the first's have none."
+        default=0.0,
+        description="Adds noise to inputs, with a standard deviation from 0 at the first client to this at the last.",
     )
-    concepts: Count = Field(default=1, description="How many groups of clients there are that label differently.")
+    concepts: Count = Field(default=1, description="The number of groups of clients that label differently.")
 
     def shifts(self) -> dict[str, Any]:
         return {"rotate": self.rotate, "noise": self.noise, "concepts": self.concepts}
@@ -48,7 +49,7 @@ class TopologySettings(Block):
         default=None, description="The chance of each edge of `random`. Default: 2 ln(N) / N for N clients."
     )
     redraw: Count | None = Field(
-        default=None, description="Rounds after which `random` is drawn anew, or the clients change places in a shape."
+        default=None, description="Rounds after which `random` is drawn again, or a fixed shape's clients are shuffled."
     )
     link_loss: Share = Field(default=0.0, description="The chance that an edge is down in a round.")
 
@@ -90,7 +91,7 @@ class EvaluateSettings(Block):
         ),
     ] = Field(
         default=[],
-        description="Columns by whose values the final metrics are also given. `{age: [40, 65]}` cuts one of numbers.",
+        description="Columns to break the final metrics down by. `{age: [40, 65]}` cuts a numeric column into ranges.",
     )
     alone: bool = Field(
         default=False, description="Each site also trains alone, and compares the two models on its own test rows."
@@ -134,10 +135,10 @@ class RuntimeSettings(Block):
         "`ray` gives the chunks to worker processes. `deployment` rehearses `fedsim deploy` on loopback.",
     )
     address: str | None = Field(
-        default=None, description="The Ray cluster to join, as `HOST:PORT` or `auto`. Default: a Ray of its own."
+        default=None, description="The Ray cluster to join, as `HOST:PORT` or `auto`. Default: a private local Ray."
     )
     workers: Cores | Literal["auto"] = Field(
-        default="auto", description="Chunks that train side by side. It never changes the result."
+        default="auto", description="How many chunks train in parallel. It never changes the result."
     )
     threads: Cores | Literal["auto"] = Field(
         default="auto", description="Torch's threads for each worker. It can change the last digits."
@@ -147,19 +148,19 @@ class RuntimeSettings(Block):
     )
     device: Annotated[Literal["auto", "cpu", "cuda", "mps"] | _OneGpu, BeforeValidator(_as_device)] = Field(
         default="auto",
-        description="Where networks train and are scored: `cpu`, `mps`, `cuda`, or `cuda:N` for one GPU of several. "
+        description="Where networks train and are evaluated: `cpu`, `mps`, `cuda`, or `cuda:N` for one GPU of several. "
         "`auto` takes CUDA or MPS where present, and gives each GPU a worker.",
     )
     autocast: Literal["bfloat16"] | None = Field(
-        default=None, description="Do a network's products in this type. Weights and sums keep `precision`."
+        default=None, description="Compute matrix products in this type. Weights and sums keep `precision`."
     )
-    precision: Literal["float32", "float64"] = Field(default="float32", description="Of the data and the weights.")
+    precision: Literal["float32", "float64"] = Field(default="float32", description="The dtype of data and weights.")
     vectorize: bool = Field(default=True, description="`false` trains one client at a time.")
     state_memory_mb: Annotated[float, Field(ge=0)] = Field(
-        default=500.0, description="The clients' states beyond this go to disk."
+        default=500.0, description="Client state beyond this many megabytes moves to disk."
     )
     update_memory_mb: Annotated[float, Field(ge=0)] = Field(
-        default=250.0, description="A round's updates go to disk beyond this, where a strategy reads each of them."
+        default=250.0, description="Updates that a strategy reads one by one move to disk beyond this many megabytes."
     )
     timeout: Annotated[float, Field(gt=0)] = Field(
         default=3600.0, description="The seconds for which a deployment waits for a site's reply, and Ray for a worker."
@@ -173,7 +174,7 @@ class CompareSettings(Block):
         "tunes. The first arm is the one that the others are measured against.",
     )
     seeds: list[Annotated[int, Field(ge=0)]] = Field(
-        default=[0, 1, 2], description="Every arm runs once for each. With `folds`, the default is one seed."
+        default=[0, 1, 2], description="Every arm runs once for each seed. With `folds`, the default is one seed."
     )
     folds: Annotated[int, Field(ge=2, le=MOST_FOLDS)] | Literal["site"] | None = Field(
         default=None, description="Cross-validation: a number of folds within each site, or `site` to leave each out."
@@ -200,22 +201,24 @@ class CompareSettings(Block):
         description="The value that rounds and bytes are counted to. Default: 5% short of the first arm's.",
     )
     workers: Cores | Literal["auto"] = Field(
-        default="auto", description="How many runs go side by side, each in a process."
+        default="auto", description="How many runs go in parallel, each in a process."
     )
 
 
 class Settings(Block):
     seed: Annotated[int, Field(ge=0)] = Field(
-        default=0, description="Random draws follow from it. Privacy noise does so only in a simulation that states it."
+        default=0, description="Seeds every random draw. Privacy noise follows it only in a simulation that states it."
     )
-    rounds: Count = Field(default=100, description="`--resume` may change it, and the memory budgets.")
+    rounds: Count = Field(default=100, description="The number of rounds. Raise it with `--resume` to extend a run.")
     clients_per_round: Count | Annotated[float, Field(gt=0, le=1)] | Literal["all"] = Field(
         default="all", description="The size of the cohort, or a fraction of the clients: `1` is one, and `1.0` is all."
     )
-    quorum: Count = Field(default=1, description="A round with fewer good replies ends the run.")
+    quorum: Count = Field(
+        default=1, description="The fewest accepted replies that a round needs. With fewer, the run fails."
+    )
     data: DataSettings = Field(description="The rows, and how to read them.")
     partition: PartitionChoice = Field(
-        default=PartitionChoice(), description="How rows are dealt to clients. Default: `iid`."
+        default=PartitionChoice(), description="How the rows are divided among the clients. Default: `iid`."
     )
     model: Choice = Field(default=Choice(), description="The network. Default: `mlp`, or `lstm` for `next-character`.")
     train: TrainSettings = Field(default=TrainSettings(), description="What a client does in a round.")
@@ -225,24 +228,24 @@ class Settings(Block):
     )
     server: ServerSettings | None = Field(default=None, description="An optimiser at the server, for any strategy.")
     selection: Choice | None = Field(default=None, description="How a round's clients are chosen. Default: `uniform`.")
-    devices: DeviceSettings | None = Field(default=None, description="The clients' speeds, links and absences.")
+    devices: DeviceSettings | None = Field(default=None, description="Simulated speeds, bandwidths and dropouts.")
     topology: TopologySettings | None = Field(
         default=None, description="Who talks to whom, for a strategy with no server model."
     )
     privacy: PrivacySettings | None = Field(
-        default=None, description="The disclosure floor, differential privacy and the secure sum."
+        default=None, description="The disclosure floor, differential privacy and secure aggregation."
     )
     attack: AttackSettings | None = Field(default=None, description="Simulated bad clients, to test a defence.")
-    compression: CompressionSettings | None = Field(default=None, description="A shorter encoding of the updates.")
+    compression: CompressionSettings | None = Field(default=None, description="Lossy compression of the updates.")
     transforms: Annotated[list[Choice] | None, BeforeValidator(_as_blocks, json_schema_input_type=Any)] = Field(
         default=None, description="Your own `fedsim.Transform`s, each as ./file.py:Name or as a block with its options."
     )
-    evaluate: EvaluateSettings = Field(default=EvaluateSettings(), description="When the model is measured.")
+    evaluate: EvaluateSettings = Field(default=EvaluateSettings(), description="When and how the model is evaluated.")
     runtime: RuntimeSettings = Field(default=RuntimeSettings(), description="Where and how the clients' work is done.")
     compare: CompareSettings = Field(
         default=CompareSettings(),
         exclude=True,
-        description="What `fedsim compare` varies. `fedsim run` leaves it aside.",
+        description="What `fedsim compare` varies. `fedsim run` ignores it.",
     )
 
     @property

@@ -8,6 +8,7 @@ from fedsim.common.errors import SettingError, suggest
 from fedsim.scenario.block import Block
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
+"""The type of an option that is the decay of a running mean: at least 0 and below 1."""
 
 USUAL: dict[str, dict[str, float]] = {
     "sgd": {"lr": 1.0},
@@ -28,14 +29,17 @@ class ServerSettings(Block):
         "`adagrad`, or any other that `train.optimizer` takes, with its options.",
     )
     lr: Annotated[float, Field(gt=0)] | None = Field(
-        default=None, description="Default: 1 for sgd and momentum, 0.01 for adam and yogi, 0.1 for adagrad."
+        default=None,
+        description="The learning rate. Default: 1 for sgd and momentum, 0.01 for adam and yogi, 0.1 for adagrad.",
     )
     momentum: Decay | None = Field(
-        default=None, description="The decay of the mean change. Default: 0.9, and 0 for adagrad."
+        default=None, description="The decay of the first moment. Default: 0.9, and 0 for adagrad."
     )
-    beta_2: Decay | None = Field(default=None, description="The decay of its square, for adam and yogi. Default: 0.99.")
+    beta_2: Decay | None = Field(
+        default=None, description="The decay of the second moment, for adam and yogi. Default: 0.99."
+    )
     tau: Annotated[float, Field(gt=0)] | None = Field(
-        default=None, description="Added to the root of that square. Default: 0.001."
+        default=None, description="Added to the root of the second moment. Default: 0.001."
     )
 
     def resolved(self, inherited: set[str]) -> Self:

@@ -14,19 +14,25 @@ _SCHEDULE_OPTIONS = {"exponential": {"gamma"}, "milestones": {"gamma", "mileston
 
 
 class Schedule(Block):
+    """The scenario's `train.schedule`: how the learning rate changes over the rounds."""
+
     name: Literal["constant", "cosine", "linear", "step", "exponential", "milestones"] = Field(
-        default="constant", description="How the rate falls."
+        default="constant", description="How the learning rate falls."
     )
     horizon: Count | None = Field(
         default=None,
-        description="The round in which it reaches its floor. Default: `rounds` when the run first starts.",
+        description="The round in which it reaches `floor`. Default: `rounds` when the run first starts.",
     )
-    floor: Annotated[float, Field(gt=0, le=1)] = Field(default=0.01, description="The final rate, as a share of `lr`.")
-    warmup: Annotated[int, Field(ge=0)] = Field(default=0, description="Rounds over which the rate first rises.")
+    floor: Annotated[float, Field(gt=0, le=1)] = Field(
+        default=0.01, description="The final learning rate, as a share of `lr`."
+    )
+    warmup: Annotated[int, Field(ge=0)] = Field(default=0, description="Rounds of linear warm-up.")
     gamma: Annotated[float, Field(gt=0, le=1)] | None = Field(
         default=None, description="The factor after each round of `exponential`, or each milestone. Default there: 0.1."
     )
-    milestones: list[Count] = Field(default=[], description="The rounds after which `milestones` lowers the rate.")
+    milestones: list[Count] = Field(
+        default=[], description="The rounds after which `milestones` lowers the learning rate."
+    )
 
     def resolved(self, horizon: int, inherited: Collection[str]) -> "Schedule":
         """With its defaults, and without the options that were written for a name which has been replaced."""
@@ -43,6 +49,7 @@ class Schedule(Block):
         return Schedule(**{option: value for option, value in options.items() if option in taken})
 
     def factor(self, round: int) -> float:
+        """The factor on the learning rate in this round, counting from 1."""
         if round <= self.warmup:
             return round / (self.warmup + 1)
         if self.gamma and self.name == "exponential":
@@ -69,8 +76,10 @@ def as_optimizer(value: Any) -> Any:
 
 
 class TrainSettings(Block):
+    """The scenario's `train` block, which a client finds in `self.train`. Each key is an attribute."""
+
     optimizer: Annotated[Choice | str, BeforeValidator(as_optimizer)] = Field(
-        default="sgd", description="The clients' optimiser: a name, or any of torch's kind as `package.module:Name`."
+        default="sgd", description="The clients' optimiser: a name, or a torch optimiser as `package.module:Name`."
     )
     keep_optimizer: bool = Field(
         default=False, description="Whether a client keeps the optimiser's state from round to round."
@@ -81,9 +90,9 @@ class TrainSettings(Block):
         "for sgd, one that is stable for a table's columns, and 0.03 for any other regression.",
     )
     schedule: Schedule = Field(default=Schedule(), description="The learning rate over the rounds.")
-    batch_size: Count | Literal["full"] = Field(default=10, description="Rows in a step.")
+    batch_size: Count | Literal["full"] = Field(default=10, description="Rows in a batch.")
     micro_batch: Count | None = Field(
-        default=None, description="Rows in memory at once. A step accumulates the gradients of such parts."
+        default=None, description="Rows in memory at once, for gradient accumulation within a batch."
     )
     epochs: Annotated[int, Field(ge=1, le=100_000)] = Field(
         default=1, description="Passes over a client's rows in a round."
@@ -91,11 +100,13 @@ class TrainSettings(Block):
     steps: Annotated[int, Field(ge=1, le=10**6)] | None = Field(
         default=None, description="Steps a round, in place of epochs."
     )
-    momentum: Share = Field(default=0.0, description="For sgd only.")
+    momentum: Share = Field(default=0.0, description="The momentum of sgd.")
     nesterov: bool = Field(default=False, description="Whether the momentum is Nesterov's, as in `torch.optim.SGD`.")
-    weight_decay: Annotated[float, Field(ge=0)] = Field(default=0.0, description="Default for adamw: 0.01.")
+    weight_decay: Annotated[float, Field(ge=0)] = Field(
+        default=0.0, description="As in torch. Default for adamw: 0.01."
+    )
     clip_norm: Annotated[float, Field(gt=0)] | None = Field(
-        default=None, description="The longest gradient of a step, with a method's penalty and before weight decay."
+        default=None, description="Clips each step's gradient to this L2 norm, after a penalty and before weight decay."
     )
     label_smoothing: Share = Field(
         default=0.0, description="The share of a label that the training loss spreads over all the classes."
@@ -137,7 +148,7 @@ class TrainSettings(Block):
         return steps + momentum * weight if self.nesterov else weight
 
     def with_steps(self, steps: int | None) -> Self:
-        """With `steps`, if given, in place of its own epochs or steps."""
+        """A copy that trains for `steps` steps. With None it is unchanged."""
         return self.model_copy(update={"steps": steps}) if steps else self
 
     def batch_rows(self, rows: int) -> int:
@@ -145,4 +156,5 @@ class TrainSettings(Block):
         return rows if self.batch_size == "full" else min(self.batch_size, rows)
 
     def lr_in(self, round: int) -> float:
+        """The learning rate in this round, after the schedule."""
         return self.lr * self.schedule.factor(round)

@@ -28,7 +28,7 @@ class PrivacySettings(Block):
         "updates' norms, such as 0.5.",
     )
     clip_rate: Annotated[float, Field(ge=0, le=2)] = Field(
-        default=0.2, description="How fast an adaptive clip moves: its logarithm's step, per miss of the quantile."
+        default=0.2, description="The learning rate of an adaptive clip, on a logarithmic scale."
     )
     count_noise: Annotated[float, Field(ge=0, le=1e12)] | None = Field(
         default=None,
@@ -37,28 +37,30 @@ class PrivacySettings(Block):
     )
     noise: Annotated[float, Field(ge=0, le=1e12)] | None = Field(
         default=None,
-        description="The noise's standard deviation over `clip`. Default: the least that `epsilon` allows.",
+        description="The noise multiplier: the standard deviation divided by `clip`. Default: the least for `epsilon`.",
     )
-    epsilon: Positive | None = Field(default=None, description="The budget. The run stops before it would pass it.")
+    epsilon: Positive | None = Field(default=None, description="The privacy budget. A run stops before exceeding it.")
     delta: Annotated[float, Field(ge=1e-30, lt=1)] | None = Field(
-        default=None, description="The chance for which epsilon need not hold. Default: 1e-5."
+        default=None, description="The delta of (epsilon, delta) privacy. Default: 1e-5."
     )
-    accountant: Literal["prv", "rdp"] = Field(default="prv", description="Opacus's. `rdp` is quicker and looser.")
+    accountant: Literal["prv", "rdp"] = Field(
+        default="prv", description="Which of Opacus's accountants to use. `rdp` is faster and looser."
+    )
     secure_sum: bool | None = Field(
         default=None,
-        description="The server learns only the sum of the replies. Default: only for the statistics and trees, in a "
-        "deployment of three sites or more.",
+        description="Secure aggregation: the server learns only the sum of the replies. Default: on for the "
+        "statistics and trees, in a deployment of three sites or more.",
     )
     threshold: Annotated[float, Field(ge=0.5, le=1)] = Field(
-        default=0.5, description="The share of a cohort that must stay in a secure sum. It is always more than half."
+        default=0.5, description="Secure aggregation needs this share of the cohort to stay, and always more than half."
     )
-    audit: bool = Field(default=False, description="Test how well the final model tells its training rows from others.")
+    audit: bool = Field(default=False, description="Run a membership inference attack on the final model.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.threshold != 0.5 and not self.secure_sum:
             raise SettingError(
-                "privacy.threshold", "it is for a secure sum. Add privacy.secure_sum: true, or remove it."
+                "privacy.threshold", "it is for secure aggregation. Add privacy.secure_sum: true, or remove it."
             )
         if self.clip_quantile is None and (self.clip_rate != 0.2 or self.count_noise is not None):
             key = "privacy.clip_rate" if self.count_noise is None else "privacy.count_noise"
@@ -82,7 +84,7 @@ class AttackSettings(Block):
     name: Literal["sign-flip", "label-flip", "noise", "little-is-enough", "backdoor"] = Field(
         default="sign-flip", description="What the bad clients do."
     )
-    share: Annotated[float, Field(ge=0, le=1)] = Field(default=0.2, description="Of all clients, those that are bad.")
+    share: Annotated[float, Field(ge=0, le=1)] = Field(default=0.2, description="The share of bad clients.")
     scale: Annotated[float, Field(ge=0, le=1e12)] | None = Field(
         default=None,
         description="The factor on a bad update, or the standard deviation of `noise`. Default: 1. "

@@ -156,7 +156,7 @@ class ClientStates:
         self._budget = budget_bytes
         self._proposed: dict[str, Snapshot] = {}
         self._proposed_bytes = 0
-        self._spilt: set[str] = set()
+        self._spilled: set[str] = set()
         """Those whose proposed state is in the checkpoint, because it did not fit."""
         self._held: OrderedDict[str, Snapshot] = OrderedDict()  # the longest held first
         self._held_bytes = 0
@@ -166,7 +166,7 @@ class ClientStates:
     def get(self, client: str) -> Snapshot:
         if client in self._proposed:
             return self._proposed[client]
-        if client in self._spilt:
+        if client in self._spilled:
             return self._checkpoint.read(f"proposed/{client}")
         if client in self._held:
             return self._held[client]
@@ -179,7 +179,7 @@ class ClientStates:
                 continue
             if self._proposed_bytes + state.nbytes > self._budget:
                 self._mid_round(self._checkpoint.write, f"proposed/{client}", state)
-                self._spilt.add(client)
+                self._spilled.add(client)
             else:
                 self._proposed[client] = state
                 self._proposed_bytes += state.nbytes
@@ -187,14 +187,14 @@ class ClientStates:
     def withdraw(self, clients: Iterable[str]) -> None:
         for client in clients:
             self._proposed_bytes -= self._proposed.pop(client).nbytes if client in self._proposed else 0
-            if client in self._spilt:
-                self._spilt.remove(client)
+            if client in self._spilled:
+                self._spilled.remove(client)
                 self._mid_round(self._checkpoint.delete, f"proposed/{client}")
 
     def accept(self) -> None:
         # The next round will hold its cohort's old and new states, and they count against the budget too.
         room = max(self._budget - 2 * self._proposed_bytes, 0)
-        for client in sorted(self._spilt):
+        for client in sorted(self._spilled):
             self._held_bytes -= self._held.pop(client).nbytes if client in self._held else 0
             self._checkpoint.rename(f"proposed/{client}", f"client/{client}")
             self._unsaved.discard(client)
@@ -204,7 +204,7 @@ class ClientStates:
             self._held[client] = state
             self._held_bytes += state.nbytes
             self._unsaved.add(client)
-        self._proposed, self._proposed_bytes, self._spilt = {}, 0, set()
+        self._proposed, self._proposed_bytes, self._spilled = {}, 0, set()
         while self._held_bytes > room:
             oldest = next(iter(self._held))
             self._save(oldest)
@@ -212,7 +212,7 @@ class ClientStates:
 
     def save(self) -> None:
         """Write what has changed. The caller commits, between rounds, so what is still proposed will never count."""
-        self.withdraw(sorted(self._spilt))
+        self.withdraw(sorted(self._spilled))
         for client in sorted(self._unsaved):
             self._save(client)
 

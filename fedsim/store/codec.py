@@ -135,7 +135,7 @@ def _rebuild(outline: Any, tensor_at: Callable[[int], Tensor]) -> Any:
     if kind == "tensor":
         return tensor_at(content)
     if kind == "snapshot":
-        return _rebuild(content, lambda place: tensor_at(detail[0] + place))
+        return _rebuild(content, lambda index: tensor_at(detail[0] + index))
     if kind in _COLLECTIONS:
         return _COLLECTIONS[kind](_rebuild(item, tensor_at) for item in content)
     if kind in _MAPPINGS:

@@ -115,14 +115,16 @@ def relocated(document: Document, folder: Path, code: Digests) -> Document:
 
 def _find(path: Path, folder: Path, code: Digests) -> Path:
     """Among several copies of a file of code, one that is still as the run had it."""
-    places = (place for place in _places(path, folder) if os.path.exists(place) or glob.glob(str(place)))
+    candidates = (
+        candidate for candidate in _candidates(path, folder) if os.path.exists(candidate) or glob.glob(str(candidate))
+    )
     if path.suffix != ".py" or str(path) not in code:
-        return next(places, path)
-    copies, trained = [place for place in places if place.is_file()], set(code.values())
+        return next(candidates, path)
+    copies, trained = [candidate for candidate in candidates if candidate.is_file()], set(code.values())
     return min(copies, key=lambda copy: not trained.issuperset(file_digests(copy).values()), default=path)
 
 
-def _places(path: Path, folder: Path) -> Iterator[Path]:
+def _candidates(path: Path, folder: Path) -> Iterator[Path]:
     """The path itself, and then ever shorter ends of it below the folders that hold the run and the working one."""
     yield path
     roots = dict.fromkeys([*folder.resolve().parents[:-1], Path.cwd()])

@@ -41,7 +41,27 @@ logger = logging.getLogger("fedsim")
 
 
 class Run:
-    """A run in any status. One that has no summary, such as a killed one, is read from its checkpoint."""
+    """A run, read from its folder. `fedsim.run` and `fedsim.load` return one. A notebook shows its report.
+
+    A run that has no summary, such as a killed one, is read from its checkpoint.
+
+    Attributes:
+        path: The run folder.
+        status: `finished`, `failed` or `interrupted`.
+        rounds: How many rounds are complete.
+        metrics: The final metrics, by name.
+        intervals: The two ends of the 95% interval of each metric that has one.
+        summary: The content of `summary.json`.
+        model_sha256: A digest of the final model, and of the clients' own models in a personalised simulation.
+        global_sha256: A digest of the global model alone.
+        is_personalised: Whether each client ends with its own model.
+
+    Example:
+        >>> import fedsim
+        >>> run = fedsim.run({"data": "wine", "model": "linear", "rounds": 3}, report=False)
+        >>> run.history["round"].tolist(), len(run.clients), "accuracy" in run.metrics
+        ([1, 2, 3], 10, True)
+    """
 
     def __init__(self, path: Path, given_model: Any = None) -> None:
         """`given_model` is the Python object that the run was given as its model, which no folder can name."""
@@ -53,7 +73,6 @@ class Run:
         self.rounds: int = self.summary["rounds"]
         self.metrics: dict[str, Any] = self.summary["metrics"]
         self.intervals: dict[str, list[float]] = self.summary.get("intervals", {})
-        """The two ends of a metric's 95% interval."""
         self.model_sha256: str | None = self.summary["model_sha256"]
         self.global_sha256: str | None = self.summary.get("global_sha256", self.model_sha256)
         self.is_personalised = bool(self.summary.get("personalised"))
@@ -63,7 +82,7 @@ class Run:
 
     @cached_property
     def history(self) -> "pandas.DataFrame":
-        """rounds.jsonl, with a row for each round."""
+        """The content of `rounds.jsonl`, as a DataFrame with a row for each round."""
         import pandas
 
         try:
@@ -74,7 +93,7 @@ class Run:
 
     @cached_property
     def clients(self) -> "pandas.DataFrame":
-        """clients.csv, with a row for each client. It is empty until the run has finished."""
+        """The content of `clients.csv`, as a DataFrame with a row for each client. It is empty until the run ends."""
         import pandas
 
         if self.status != "finished":
@@ -104,7 +123,7 @@ class Run:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """scenario.yaml, with every setting resolved."""
+        """The content of `scenario.yaml`, with every setting resolved."""
         values = read_document(self.path / folder.SCENARIO).values
         values.setdefault("seed", 0)
         values["train"]["optimizer"] = as_optimizer(values["train"]["optimizer"])
@@ -112,7 +131,7 @@ class Run:
 
     @cached_property
     def details(self) -> dict[str, Any]:
-        """details.json, which holds what only the report shows."""
+        """The content of `details.json`, which holds what only the report shows."""
         try:
             return dict(json.loads((self.path / folder.DETAILS).read_bytes()))
         except FileNotFoundError:
@@ -129,6 +148,7 @@ class Run:
         )
 
     def worst_client(self, metric: str, is_lower_better: bool) -> float | None:
+        """The worst of the clients' final values of a metric, or None if none has it."""
         values = self.clients[metric].dropna().tolist() if metric in self.clients else []
         return float((max if is_lower_better else min)(values)) if values else None
 
@@ -154,6 +174,7 @@ class Run:
 
     @cached_property
     def preparation(self) -> Preprocessor:
+        """The fitted preprocessing, with the data's features and classes."""
         try:
             return migrate_preparation(json.loads((self.path / folder.PREPARATION).read_bytes()), self.path)
         except (OSError, ValueError) as error:
@@ -161,7 +182,7 @@ class Run:
 
     @cached_property
     def model(self) -> nn.Module | None:
-        """The global model in evaluation mode. For a model of the user's own, this runs their file."""
+        """The global model in evaluation mode. It takes preprocessed inputs, and loading it runs your model's file."""
         model = self.build_model() if self.weights else None
         if model and model.pretrained and self.weights.keys() != model.initial_weights().keys():
             raise InputError(
@@ -215,7 +236,7 @@ class Run:
         return plugin
 
     def trained_data_code(self, settings: schema.Settings, document: Document) -> dict[str, Plugin]:
-        """Likewise the task, the transform and the collate function."""
+        """The user's task, transform and collate function. Their files must be as the run was trained with them."""
         for choice in (settings.data.task, settings.data.transform, settings.data.collate):
             if isinstance(choice, Choice) and (named := split_path(choice.name)) and named[0].is_file():
                 self._refuse_edited(file_digests(named[0]))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fedsim.common.parts import Parts, form
-from fedsim.core.client import FAULT, CannotBatch, Client, Trained, Trainer, TrainJob, falling_back
+from fedsim.core.client import OWN_BUG, CannotBatch, Client, Trained, Trainer, TrainJob, falling_back
 from fedsim.core.replies import Reply
 from fedsim.core.spec import MethodSpec
 from fedsim.data.federated import ClientData
@@ -75,7 +75,7 @@ class StagedClient(Client):
                     job = replace(self._job(stage, own, usual[own.client]), slot=slot)
                     groups[form(stage.instruction), *stage.frozen].append(job)
             for jobs in groups.values():
-                with falling_back(FAULT):
+                with falling_back(OWN_BUG):
                     outcomes = list(trainer.train(self, jobs))
                 for trained in outcomes:
                     reached[trained.data.client] = _advance(running[trained.data.client], trained)

@@ -14,7 +14,7 @@ from mapped import checkups, in_other_units
 
 import fedsim
 
-from reader import PAGES, SHORT, Reader, blocks, follow
+from reader import PAGES, SHORT, Reader, follow
 from support import ROOT, needs_data, visits, write
 from tiny_models import texts, tiny_model
 
@@ -29,11 +29,6 @@ def last_run(name="noniid"):
 def patients(name="patients.csv"):
     (table := visits(160).drop(columns="row_id")).to_csv(name, index=False)
     return table
-
-
-def median():
-    (block,) = (block for block in blocks("README") if block.file == "median.py")
-    write(block.file, block.text)
 
 
 @slow
@@ -58,8 +53,9 @@ def test_scenario():
 
 
 def test_methods():
-    median()
     follow("methods", *SHORT)
+    fedprox = fedsim.run("noniid", overrides=[*SHORT, "strategy={name: fedprox, mu: 0.1}"])
+    torch.testing.assert_close(fedsim.load("pulled").weights, fedprox.weights)
     torch.testing.assert_close(fedsim.load("own").weights, fedsim.run("noniid", overrides=SHORT).weights)
     assert fedsim.load("runs/block").metrics["training_errors"] > 0
     once = fedsim.load("own").history["bytes_up"]
@@ -292,8 +288,24 @@ def test_a_command_in_a_sentence(command):
     assert printed.startswith("Finished") if verb == "run" else pd.read_csv(next(Path("runs").glob("*/table.csv"))).size
 
 
-def test_pytorch():
+def test_running():
+    follow("running")
+    assert fedsim.load("first").rounds == 20
+
+
+def test_performance():
+    follow("performance")
+    assert (last_run().history["seconds"] > 0).sum() == 20
+
+
+@slow
+def test_flower():
     shutil.copytree(ROOT / "examples/flower-quickstart", ".", dirs_exist_ok=True)
+    follow("flower", *SHORT)
+    assert fedsim.load("runs/block").metrics["eval_acc"] > 0.3 and fedsim.load("runs/block-2").status == "finished"
+
+
+def test_pytorch():
     follow("pytorch", *SHORT)
     built_in, own_task, own_loop = (fedsim.load(f"runs/{name}") for name in ("run", "run-2", "run-3"))
     assert built_in.metrics["dice"] > 0.8 and own_task.metrics["right"] > 0.6 and own_loop.metrics["dice"] > 0.8

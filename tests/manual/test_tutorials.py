@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
 import fedsim
 
@@ -21,6 +22,13 @@ def test_a_new_strategy(installed):
     assert all(word in table for word in (r"\toprule", "FedAvg", "FedProx", "SCAFFOLD", "Remember"))
     assert len(fedsim.load("results").runs) == 4 * 2 * 4 and list(Path("results/figures").glob("*.pdf"))
     assert fedsim.load("runs/noniid").history["remembered"].is_monotonic_increasing
+
+
+def test_from_a_plain_pytorch_loop(installed):
+    follow("tutorials/pytorch-loop", installed=installed)
+    federated, pooled = fedsim.load("fedavg"), fedsim.load("pooled")
+    assert min(federated.metrics["accuracy"], pooled.metrics["accuracy"]) > 0.9
+    torch.testing.assert_close(dict(torch.load("federated.pt")), federated.weights)
 
 
 def test_four_hospitals(tmp_path_factory):

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import runpy
 from dataclasses import is_dataclass
 from functools import cache
 from pathlib import Path
@@ -27,15 +28,11 @@ _CODE = re.compile(r"```.*?```|`[^`]+`", re.DOTALL)
 _Parameter = inspect.Parameter
 
 
+@cache
 def listed_names():
     """Those of docs/python.md, each with the pages that its row leads to."""
-    found = {}
-    for cell, rest in re.findall(r"^\| (`fedsim.*?) \|(.*)", (DOCS / "python.md").read_text("utf-8"), re.MULTILINE):
-        module = ""
-        for name in re.findall(r"`([\w.]+)[^`]*`", cell):
-            module = name.rpartition(".")[0] or module  # a bare name is in the module of the one before it
-            found[f"{module}.{name.rpartition('.')[2]}"] = {"python.md", *re.findall(r"\(([\w/-]+\.md)", rest)}
-    return found
+    listed = runpy.run_path(str(DOCS / "public_names.py"))["public_names"]()
+    return {each.name: {"python.md", *re.findall(r"\(([\w/-]+\.md)", each.description)} for each in listed}
 
 
 def signature_lines(name, function, is_shown=lambda argument: True):

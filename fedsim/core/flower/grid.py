@@ -81,7 +81,14 @@ def grid_of(client: ClientApp, nodes: int, config: UserConfig | None = None) -> 
 
 
 def run_apps(server: ServerApp, client: ClientApp, nodes: int, run_config: UserConfig | None = None) -> None:
-    """Run a pair of Flower apps in this process."""
+    """Run a Flower ServerApp and ClientApp in this process, with no network.
+
+    Args:
+        server: The ServerApp.
+        client: The ClientApp. Each node finds `partition-id` and `num-partitions` in its `node_config`.
+        nodes: How many nodes run the ClientApp.
+        run_config: What both apps find in `context.run_config`.
+    """
     with internals.server_identity():
         context = Context(internals.RUN_ID, internals.SERVER_NODE, {}, RecordDict(), run_config or {})
         server(grid_of(client, nodes, run_config), context)

@@ -201,11 +201,11 @@ def _without_bfloat16(weights: Weights) -> Weights:
 
 
 BAD_SHARE = 0.2
-"""The share of a cohort that may be bad, where the scenario states none."""
+"""The share of a cohort that a robust strategy assumes to be bad, unless the scenario says otherwise."""
 
 
 def count_bad(share: float, cohort: int) -> int:
-    """That share of the cohort, rounded down, but at least one client unless the share is 0."""
+    """How many bad clients to plan for: a share of the cohort, rounded down, and at least 1 unless the share is 0."""
     if not share:
         return 0
     count = int(share * cohort + 1e-9)  # 0.29 x 100 is a little under 29
@@ -213,7 +213,7 @@ def count_bad(share: float, cohort: int) -> int:
 
 
 def has_enough_replies(updates: Updates, needed: int) -> bool:
-    """Whether a robust rule may use this round's replies. If not, the log and `skipped_round` say so."""
+    """Whether the round has the `needed` number of replies. If not, it logs a warning and records `skipped_round`."""
     if len(updates) >= needed:
         return True
     message = "Round %d: the model is not updated. The strategy needs %d replies to withstand bad clients, and has %d."

@@ -15,6 +15,8 @@ from fedsim.data.spelling import finder
 from fedsim.data.table import Table
 from fedsim.scenario.schema import TopologySettings
 
+logger = logging.getLogger("fedsim")
+
 MAX_NODES = 2_000
 MAX_EDGES = 200_000
 _DRAWS_AT_MOST = 200
@@ -65,8 +67,6 @@ def _torus_sides(count: int) -> tuple[int, int]:
         )
     return rows, count // rows
 
-
-logger = logging.getLogger("fedsim")
 
 _COLUMNS = "source", "target"
 _FORM = "Give a table of two columns, source and target, with two clients' names in each row."

@@ -10,9 +10,14 @@ from fedsim.data.federated import Roster
 
 
 class Mixing:
-    """W_ij = 1 / (1 + max(deg i, deg j)) on the edges, and the rest of each row on the diagonal.
+    """A graph of clients with its Metropolis mixing weights, as `round.mixing()` gives it.
 
-    So W is symmetric and doubly stochastic on any graph, and mixing keeps the nodes' mean.
+    W_ij = 1 / (1 + max(deg i, deg j)) on the edges, and the diagonal has the rest of each row. So W is symmetric and
+    doubly stochastic on any graph, and mixing keeps the nodes' mean.
+
+    Args:
+        nodes: The clients' names.
+        adjacency: A symmetric matrix that is True where two nodes share an edge.
     """
 
     def __init__(self, nodes: Iterable[str], adjacency: NDArray[np.bool_]) -> None:
@@ -34,11 +39,12 @@ class Mixing:
         return float(1 - np.abs(np.linalg.eigvalsh(self.matrix - 1 / len(self.nodes))).max())
 
     def neighbours(self, node: str) -> dict[str, float]:
-        """Each neighbour's weight. The node's own is the rest of 1."""
+        """The weight of each of a node's neighbours. The node's own weight is 1 minus their sum."""
         row = self.nodes.numbers[node]
         return {self.nodes[column]: self.matrix.item(row, column) for column in np.flatnonzero(self.adjacency[row])}
 
     def edges(self) -> list[tuple[str, str, float]]:
+        """Each edge once, as (node, node, weight)."""
         pairs = np.argwhere(np.triu(self.adjacency)).tolist()
         return [(self.nodes[row], self.nodes[column], self.matrix.item(row, column)) for row, column in pairs]
 

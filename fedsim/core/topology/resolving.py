@@ -48,7 +48,7 @@ def refuse_unused(strategy: str, document: Document) -> None:
     is_typed = any(key.partition(".")[0] == "topology" for key in document.overridden)
     if is_typed or "strategy.name" not in document.replaced:
         raise SettingError("topology", f"{problem} Remove it, or choose a strategy that has no server model.")
-    logger.warning("The scenario's topology is left aside: %s", problem)
+    logger.warning("The scenario's topology is ignored: %s", problem)
 
 
 def file_digests(settings: TopologySettings) -> dict[str, str]:

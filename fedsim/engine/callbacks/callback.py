@@ -8,16 +8,27 @@ from fedsim.common.errors import InputError, lacking
 
 
 class Callback:
-    """It watches a run and cannot change it. One that raises is reported, and is not called again in that run."""
+    """The base class for code that watches a run, such as a logger. It cannot change the run.
+
+    If a callback raises an exception, the run warns and goes on without it.
+
+    Example:
+        >>> import fedsim
+        >>> class Printer(fedsim.Callback):
+        ...     def round_ended(self, record):
+        ...         print("round", record["round"], "had", record["clients"], "clients")
+        >>> run = fedsim.run({"data": "wine", "rounds": 1}, callbacks=[Printer()], report=False)
+        round 1 had 10 clients
+    """
 
     def started(self, path: Path, settings: dict[str, Any], rounds_done: int) -> None:
-        """The run folder is ready. `rounds_done` is above 0 when the run resumes."""
+        """Called once the run folder is ready. `rounds_done` is above 0 when the run resumes."""
 
     def round_ended(self, record: dict[str, Any]) -> None:
-        """`record` is the round's line of rounds.jsonl."""
+        """Called after each round, with that round's line of `rounds.jsonl`."""
 
     def ended(self, status: str, metrics: dict[str, Any]) -> None:
-        """`status` is `finished`, `failed` or `interrupted`. Only a finished run has metrics."""
+        """Called last. `status` is `finished`, `failed` or `interrupted`. Only a finished run has metrics."""
 
 
 def numbers_in(record: dict[str, Any]) -> dict[str, float]:

@@ -52,7 +52,7 @@ def read_dates(graph: Graph, texts: Value, notation: Notation) -> tuple[Value, V
 
     def read(field: str) -> Value:
         """ONNX cannot extract part of a text, so each bit of the field has an expression of its own."""
-        bits = [1 << place for place in range(_VALUES[field][-1].bit_length())]
+        bits = [1 << power for power in range(_VALUES[field][-1].bit_length())]
         terms = [graph("Where", graph.matches(texts, pattern(field, bit.__and__)), bit, 0) for bit in bits]
         return reduce(partial(graph, "Add"), terms)
 
@@ -64,11 +64,11 @@ def read_dates(graph: Graph, texts: Value, notation: Notation) -> tuple[Value, V
 
 def _with_required(field: str) -> str:
     """`TIME`, in which the optional parts that hold this field are no longer optional."""
-    place, opened, optional = TIME.index(f"(?P<{field}>"), [], []
+    position, opened, optional = TIME.index(f"(?P<{field}>"), [], []
     for index, character in enumerate(TIME):
         if character == "(":
             opened.append(index)
-        elif character == ")" and opened.pop() <= place < index and TIME[index + 1 : index + 2] == "?":
+        elif character == ")" and opened.pop() <= position < index and TIME[index + 1 : index + 2] == "?":
             optional.append(index + 1)
     return "".join(character for index, character in enumerate(TIME) if index not in optional)
 

@@ -41,11 +41,11 @@ def _other_numbers(key: str) -> list[str]:
 def _pattern(text: str, forms: dict[str, str]) -> str:
     """One character may stand for several, as ß does for ss."""
     parts, start, reach = [], 0, 0
-    for place in range(len(text)):
-        reach = max(reach, *(place + size for size in _sizes(text[place:], forms)))
-        if reach == place + 1 or place + 1 - start == _LONGEST_RUN:
-            parts.append(_of_run(text[start : place + 1], forms))
-            start = reach = place + 1
+    for index in range(len(text)):
+        reach = max(reach, *(index + size for size in _sizes(text[index:], forms)))
+        if reach == index + 1 or index + 1 - start == _LONGEST_RUN:
+            parts.append(_of_run(text[start : index + 1], forms))
+            start = reach = index + 1
     return "".join(parts)
 
 

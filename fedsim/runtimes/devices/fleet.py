@@ -19,6 +19,8 @@ from fedsim.data.table import Table
 from fedsim.runtimes.devices.availability import Availability, Floats, Numbers, Span
 from fedsim.scenario.devices import CHANCES, FASTEST, RATES, SLOWEST, DeviceSettings
 
+logger = logging.getLogger("fedsim")
+
 _USUAL_PERIOD = 3600.0
 _KEYED_BY_NAME = 10_000
 """Later clients share one generator, because making one for each would take most of a minute for a million."""
@@ -30,7 +32,7 @@ class Fleet:
     def __init__(self, settings: DeviceSettings, clients: Sequence[str], seed: int) -> None:
         self.settings = settings
         names = sorted(settings.tiers or ())
-        tier_of = _dealt_tiers(settings.tiers, len(clients), seed) if settings.tiers else np.zeros(len(clients), int)
+        tier_of = _assigned_tiers(settings.tiers, len(clients), seed) if settings.tiers else np.zeros(len(clients), int)
         self.tiers: list[str] = np.array(names, object)[tier_of].tolist() if names else []
         trace = read_trace(Path(settings.trace), clients, settings.period) if settings.trace else Trace()
         members = [np.flatnonzero(tier_of == index) for index in range(len(names) or 1)]
@@ -60,8 +62,8 @@ class Fleet:
         return tier | {key: rate for key, rate in rates.items() if np.isfinite(rate).any()}
 
 
-def _dealt_tiers(tiers: dict[str, Any], clients: int, seed: int) -> Numbers:
-    """Places among the sorted names: in the stated shares, to the nearest client, and in a random order."""
+def _assigned_tiers(tiers: dict[str, Any], clients: int, seed: int) -> Numbers:
+    """Indices into the sorted names: in the stated shares, to the nearest client, and in a random order."""
     shares = np.array([tiers[name]["share"] for name in sorted(tiers)], float)
     counts = np.diff(np.rint(np.cumsum(shares) / shares.sum() * clients).astype(int), prepend=0)
     return stream(seed, "tiers").permutation(np.repeat(np.arange(len(tiers)), counts))
@@ -84,8 +86,6 @@ def _draws(draw: Callable[..., Any], key: str, clients: Sequence[str], numbers: 
     own = [draw(stream(seed, key, clients[number]), None) for number in named.tolist()]
     return np.concatenate([own, draw(stream(seed, key), rest[-1] + 1)[rest] if len(rest) else []])
 
-
-logger = logging.getLogger("fedsim")
 
 _CLIENT = "client"
 _LATEST = 1e12

@@ -27,7 +27,7 @@ _apart: ContextVar[Sequence[Values]] = ContextVar("apart", default=())
 
 @contextmanager
 def travelling_apart(large: Sequence[Values]) -> Iterator[None]:
-    """Within a value that is sent or received in this block, these are only their places in the list."""
+    """Within a value that is sent or received in this block, these are only their indices in the list."""
     token = _apart.set(large)
     try:
         yield

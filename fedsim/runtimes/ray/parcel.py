@@ -50,7 +50,7 @@ def wrap(cluster: Cluster, value: Value, dataset: Dataset, rows: Ref) -> Parcel[
 
 
 def _values_of(dataset: Dataset) -> list[arrays.Values]:
-    """Each once, although the sides of a mapped dataset read from the same arrays."""
+    """Each once, although the splits of a mapped dataset read from the same arrays."""
     held = [rows.held for rows in dataset.splits]
     found = (values for rows in held for tensor in (rows.x, rows.y) for values in values_behind(tensor))
     return list({id(values): values for values in found}.values())
