@@ -7,12 +7,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from fedsim import Model
+from fedsim import Model, Round
 from fedsim.toolkit.options import describe
 from fedsim.toolkit.training import Estimator, layer_of, watching
 
 NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 _MIXING = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def model_of(round: Round) -> Model:
+    """Return the run's model, for a strategy that cannot work from the weights alone."""
+    if round.model is None:
+        raise ValueError("it needs the network itself, which Flower's own loop does not provide. Run it in a scenario")
+    return round.model
 
 
 def weights_of(model: Model, layers: list[str]) -> list[str]:

@@ -6,12 +6,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from fedsim import Parts, Round
 from fedsim.clients.fedala import ETA, MIXED, SAMPLE
-from fedsim.clients.finetune import TUNE, TUNED
-from fedsim.clients.layers import last_layers
-from fedsim.strategies.fedavg import FedAvg
+from fedsim.clients.layers import last_layers, model_of
+from fedsim.strategies.finetune import TunedAtEvaluation
 
 
-class FedALA(FedAvg):
+class FedALA(TunedAtEvaluation):
     """FedAvg whose clients start their last `layers` from own + W (global - own), and the rest from the global model.
 
     W has a value in [0, 1] for each weight, and is learned at the rate `eta` on a `sample` of the client's rows. As in
@@ -20,7 +19,6 @@ class FedALA(FedAvg):
     """
 
     client = "fedala"
-    personalised = True
     takes_newcomers = True
 
     def __init__(
@@ -36,20 +34,11 @@ class FedALA(FedAvg):
         self.layers, self.eta, self.sample = layers, eta, sample
 
     def setup(self, round: Round) -> None:
-        if round.model is None:
-            raise ValueError("it must see the network. Run it in a scenario")
-        self.mixed = [
-            name for name in last_layers(round.model, self.layers, "strategy.layers") if name not in round.buffers
-        ]
+        last = last_layers(model_of(round), self.layers, "strategy.layers")
+        self.mixed = [name for name in last if name not in round.buffers]
 
     def instruct(self, round: Round, client: str) -> Parts:
         return super().instruct(round, client) | {MIXED: self.mixed, ETA: self.eta, SAMPLE: self.sample}
-
-    def instruct_personalising(self, round: Round, client: str) -> Parts:
-        return self.instruct(round, client) | {TUNE: True}
-
-    def instruct_evaluation(self, round: Round, client: str) -> Parts:
-        return self.instruct(round, client) | {TUNED: True}
 
     def workload(self, round: Round, client: str) -> float:
         return 1 + bool(self.layers) * self.sample / 3  # under frozen first layers a step is a forward pass

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt
 
 from fedsim import WEIGHTS, Model, Part, Parts, Reading, Round, Updates, Weights
-from fedsim.clients.layers import last_layers
+from fedsim.clients.layers import last_layers, model_of
 from fedsim.strategies.fedavg import FedAvg
 
 Layers = Annotated[NonNegativeInt, Field(description="How many of the last layers are each client's own; 0 is FedAvg.")]
@@ -22,9 +22,7 @@ class SharedLayers(FedAvg):
         raise NotImplementedError
 
     def setup(self, round: Round) -> None:
-        if round.model is None:
-            raise ValueError("it must see the network. Run it in a scenario")
-        self.personal = self.choose_personal(round.model)
+        self.personal = self.choose_personal(model_of(round))
 
     def instruct(self, round: Round, client: str) -> Parts:
         return {WEIGHTS: shared} if (shared := self._shared(round)) else {}

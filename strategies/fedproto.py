@@ -6,6 +6,7 @@ from pydantic import Field
 
 from fedsim import Part, Parts, Round, Strategy, Updates, no_class_sums
 from fedsim.clients.fedproto import BY_PROTOTYPE, CLASSES, IS_KNOWN, PROTOTYPES, PULL
+from fedsim.clients.layers import model_of
 
 
 class FedProto(Strategy):
@@ -37,9 +38,7 @@ class FedProto(Strategy):
         self.pull, self.classifier = pull, classifier
 
     def setup(self, round: Round) -> None:
-        if round.model is None:
-            raise ValueError("it needs to see the network. Run it in a scenario")
-        self._no_sums = no_class_sums(round.model)
+        self._no_sums = no_class_sums(model_of(round))
         self.prototypes, self.is_known = self._no_sums["sums"], self._no_sums["counts"]
 
     def instruct(self, round: Round, client: str) -> Parts:

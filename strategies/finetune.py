@@ -11,17 +11,25 @@ from fedsim.strategies.fedavg import FedAvg
 Epochs = Annotated[int, Field(ge=0, le=100_000, description="Passes over its own rows; 0 scores the global model.")]
 
 
-class FineTune(FedAvg):
+class TunedAtEvaluation(FedAvg):
+    """FedAvg whose clients adapt the global model before each evaluation, and are evaluated with the adapted copy."""
+
+    personalised = True
+
+    def instruct_personalising(self, round: Round, client: str) -> Parts | None:
+        return self.instruct(round, client) | {TUNE: True}
+
+    def instruct_evaluation(self, round: Round, client: str) -> Parts:
+        return self.instruct(round, client) | {TUNED: True}
+
+
+class FineTune(TunedAtEvaluation):
     """The global model is FedAvg's. Each evaluation tunes it afresh, so a curve shows the result of stopping there."""
 
     client = "finetune"
-    personalised = True
 
     def __init__(self, epochs: Epochs = 1) -> None:
         self.epochs = epochs
 
     def instruct_personalising(self, round: Round, client: str) -> Parts | None:
         return self.instruct(round, client) | {TUNE: True, EPOCHS: self.epochs} if self.epochs else None
-
-    def instruct_evaluation(self, round: Round, client: str) -> Parts:
-        return self.instruct(round, client) | {TUNED: True}

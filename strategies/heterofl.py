@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 
 from fedsim import WEIGHTS, Cell, Round, Updates, Weights
-from fedsim.clients.layers import narrow_shapes
+from fedsim.clients.layers import model_of, narrow_shapes
 from fedsim.strategies.sizes import Sized, deal
 from fedsim.toolkit.tensors import corner
 
@@ -35,11 +35,10 @@ class HeteroFL(Sized):
         self.widths = widths
 
     def setup(self, round: Round) -> None:
-        assert round.model is not None
         self.size_of = dict(zip(round.clients, deal(self.widths, round), strict=True))
         if max(self.size_of.values()) < 1:
             raise ValueError("no client has width 1, so some units would never train. Add it, and shrink the model")
-        self.shapes = {width: narrow_shapes(round.model, width) for width in set(self.size_of.values())}
+        self.shapes = {width: narrow_shapes(model_of(round), width) for width in set(self.size_of.values())}
         if len(self.shapes) > 1 and self.shapes[min(self.shapes)] == self.shapes[1]:
             raise ValueError("the model has no hidden layer to narrow. Use mlp, cnn or resnet18")
 

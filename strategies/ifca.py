@@ -10,6 +10,7 @@ from pydantic import Field
 
 from fedsim import WEIGHTS, Exhibit, Part, Parts, Round, Strategy, Table, Updates
 from fedsim.clients.ifca import CHOOSE, CLUSTER, model_part
+from fedsim.clients.layers import model_of
 from fedsim.toolkit.tensors import apply_change, map_tensors, weighted_sum
 
 
@@ -30,9 +31,7 @@ class Ifca(Strategy):
         self.clusters = clusters
 
     def setup(self, round: Round) -> None:
-        if round.model is None:
-            raise ValueError("it must see the network. Run it in a scenario")
-        start = round.model.initial_weights()
+        start = model_of(round).initial_weights()
         self.models = [start, *(map_tensors(_shuffled, start) for _ in range(self.clusters - 1))]
 
     def instruct(self, round: Round, client: str) -> Parts:

@@ -5,12 +5,11 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from fedsim import Parts, Round
-from fedsim.clients.finetune import TUNE, TUNED
 from fedsim.clients.per_fedavg import ALPHA, DELTA
-from fedsim.strategies.fedavg import FedAvg
+from fedsim.strategies.finetune import TunedAtEvaluation
 
 
-class PerFedAvg(FedAvg):
+class PerFedAvg(TunedAtEvaluation):
     """FedAvg on f(w - `alpha` grad f(w)), so that one step adapts the global model to a client.
 
     A `first-order` step follows g = grad f(w - alpha grad f(w; D); D'). The `hessian-free` `variant` subtracts
@@ -20,7 +19,6 @@ class PerFedAvg(FedAvg):
     """
 
     client = "per-fedavg"
-    personalised = True
     takes_newcomers = True
 
     def __init__(
@@ -47,12 +45,6 @@ class PerFedAvg(FedAvg):
     def instruct(self, round: Round, client: str) -> Parts:
         delta = self.delta if self.variant == "hessian-free" else None
         return super().instruct(round, client) | {ALPHA: self.alpha, DELTA: delta}
-
-    def instruct_personalising(self, round: Round, client: str) -> Parts:
-        return self.instruct(round, client) | {TUNE: True}
-
-    def instruct_evaluation(self, round: Round, client: str) -> Parts:
-        return self.instruct(round, client) | {TUNED: True}
 
     def workload(self, round: Round, client: str) -> float:
         return 4.0 if self.variant == "hessian-free" else 2.0

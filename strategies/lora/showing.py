@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from fedsim import Chart, Exhibit, Note, Round, Table, Tree
+from fedsim.clients.wording import listed
 
 if TYPE_CHECKING:
     from fedsim.strategies.lora.fedtreelora import FedTreeLoRA
@@ -105,5 +106,4 @@ def _block_name(block: int) -> str:
 
 
 def _some(names: list[str]) -> str:
-    more = len(names) - _NAMED_AT_MOST
-    return ", ".join(names[:_NAMED_AT_MOST]) + f" and {more:,} more" * (more > 0)
+    return listed(names, _NAMED_AT_MOST)

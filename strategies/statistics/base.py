@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fedsim import Client, Floor, InputError, Part, Parts, Round, SettingError, Step, SteppedStrategy, Steps, Updates
 from fedsim.clients.statistics.base import CONSENT, EDGES, IN_LIMBS, LIMBS, STEP, SUMS, Floats, Objection, SummingClient
+from fedsim.clients.wording import listed
 from fedsim.toolkit.data import Feature, name_key
 from fedsim.toolkit.options import suggest
 
@@ -136,11 +137,9 @@ def runs_of(counts: Floats, least: int) -> list[int]:
     return ends
 
 
-def listed(names: Sequence[str]) -> str:
-    """As a message names them."""
-    shown = [repr(name) for name in names[:_NAMED_AT_MOST]]
-    shown += [f"{len(names) - len(shown):,} more"] * (len(names) > len(shown))
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+def quoted(names: Sequence[str]) -> str:
+    """List the first few names in quotes, for a message."""
+    return listed([repr(name) for name in names], _NAMED_AT_MOST)
 
 
 def in_digits(value: float | None, size: float | None = None) -> str:

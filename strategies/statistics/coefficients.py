@@ -10,7 +10,7 @@ from scipy.special import chdtrc, ndtr
 from fedsim import Exhibit, Forest, Note, Parts, Table
 from fedsim.clients.statistics.base import Floats
 from fedsim.clients.statistics.likelihoods import Likelihood
-from fedsim.strategies.statistics.base import Z_95, Totals, in_digits, listed, p_value_text
+from fedsim.strategies.statistics.base import Z_95, Totals, in_digits, p_value_text, quoted
 from fedsim.strategies.statistics.terms import Term
 
 INTERCEPT = "intercept"
@@ -132,5 +132,5 @@ def _between_sites(terms: list[str], p_values: list[float | None]) -> str:
         return "Fewer than two sites have enough rows for estimates of their own, so these are not compared."
     meaning = "I² is the share of the variation among the sites' own estimates that chance does not explain."
     if differing := [term for term, p in tested.items() if p < 0.05 / len(tested)]:
-        return f"The sites' own estimates differ for {listed(differing)} (Cochran's Q, Bonferroni's 5%). {meaning}"
+        return f"The sites' own estimates differ for {quoted(differing)} (Cochran's Q, Bonferroni's 5%). {meaning}"
     return f"The sites' own estimates differ no more than chance allows (Cochran's Q, Bonferroni's 5%). {meaning}"

@@ -13,7 +13,7 @@ from fedsim import Client, Exhibit, InputError, Note, Round, SettingError, Steps
 from fedsim.clients.statistics.base import Floats
 from fedsim.clients.statistics.event_counts import TIME, EventCountsClient, times_of
 from fedsim.strategies.statistics import life_table
-from fedsim.strategies.statistics.base import Analysis, Asking, column_named, in_digits, listed
+from fedsim.strategies.statistics.base import Analysis, Asking, column_named, in_digits, quoted
 from fedsim.strategies.statistics.bins import count_between, shared_bins
 from fedsim.strategies.statistics.life_table import Counts
 from fedsim.toolkit.options import Depending, Name
@@ -134,7 +134,7 @@ class KaplanMeier(Analysis):
             count = f"{unused:,}" if unused >= least else f"fewer than {least}"
             self.notes.append(f"Rows with a gap or an unnamed category in {self.by!r} are left out: {count}.")
         if withheld := [name for name in groups if name not in self.curves]:
-            self.notes.append(f"There are too few rows or events to show a curve for {listed(withheld)}.")
+            self.notes.append(f"There are too few rows or events to show a curve for {quoted(withheld)}.")
         if least > 1:
             self.notes.append(
                 f"Under privacy.min_count, times are merged until each step counts {least} rows or more, so these "

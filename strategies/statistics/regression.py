@@ -24,7 +24,7 @@ from fedsim.clients.statistics.regression import (
     RegressionClient,
 )
 from fedsim.strategies.statistics import newton
-from fedsim.strategies.statistics.base import Analysis, Asking, Totals, is_nearly_constant, listed
+from fedsim.strategies.statistics.base import Analysis, Asking, Totals, is_nearly_constant, quoted
 from fedsim.strategies.statistics.coefficients import Estimates, Fit, heterogeneity
 from fedsim.strategies.statistics.terms import Inputs, Term
 from fedsim.toolkit.options import Name
@@ -210,11 +210,11 @@ class Regression(Analysis):
         if self.ridge:
             notes.append("The ridge shrinks the estimates, so the intervals and p-values are only a guide.")
         if fit.as_gaps or counts["has_unnamed"]:
-            where = f" in {listed(self._inputs.column_names(fit.as_gaps))}" if fit.as_gaps else ""
+            where = f" in {quoted(self._inputs.column_names(fit.as_gaps))}" if fit.as_gaps else ""
             notes.append(f"A category{where} has too few rows for privacy.min_count, and counts as a gap.")
         if left_out:
             notes.append(
-                f"Under {least} rows differ from the rest in {listed(left_out)}, so privacy.min_count leaves that out."
+                f"Under {least} rows differ from the rest in {quoted(left_out)}, so privacy.min_count leaves that out."
             )
         if self.site_effects and fit.family != "gaussian" and (sites := int(counts["has_no_contrast"])):
             notes.append(
@@ -223,15 +223,15 @@ class Regression(Analysis):
         return notes
 
     def _explain(self, error: newton.NoBestFit, terms: list[Term]) -> InputError:
-        columns, within = listed(self._inputs.column_names(term.input for term in terms)), self.site_effects
+        columns, within = quoted(self._inputs.column_names(term.input for term in terms)), self.site_effects
         if isinstance(error, newton.Separated):
-            names = listed([term.name for term in terms])
+            names = quoted([term.name for term in terms])
             return InputError(
                 f"separation in {columns}: the outcome of some rows follows exactly from {names}, so the estimates "
                 "would be infinite. Merge rare categories, list a column under data.drop, or set strategy.ridge: 1."
             )
         if isinstance(error, newton.Constant):
-            names = listed([term.name for term in terms])
+            names = quoted([term.name for term in terms])
             where = "within any site that has events" if within else "among the rows"
             return InputError(f"{names} does not vary {where}, so it has no estimate. List {columns} under data.drop.")
         return InputError(

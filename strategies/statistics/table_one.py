@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fedsim import Chart, Exhibit, Histogram, Note, Table
 from fedsim.clients.statistics.base import Floats
 from fedsim.clients.statistics.describing import MISSING, PRESENT, UNNAMED, Variable
-from fedsim.strategies.statistics.base import in_digits, listed
+from fedsim.strategies.statistics.base import in_digits, quoted
 
 MOMENTS = "mean", "sd", "q1", "median", "q3"
 _WITHHELD = "withheld"
@@ -87,7 +87,7 @@ class TableOne:
         differing = list(dict.fromkeys(row.variable for row in rows if row.differences[1] > _LARGE_DIFFERENCE))
         sentences = [f"{summary}."]
         if differing:
-            sentences.append(f"Sites are over {_LARGE_DIFFERENCE} standard deviations apart in {listed(differing)}.")
+            sentences.append(f"Sites are over {_LARGE_DIFFERENCE} standard deviations apart in {quoted(differing)}.")
         if any(np.isnan(own.counts).any() or own.is_withheld.any() for own in self.summaries):
             sentences.append(
                 f"A cell is withheld if it rests on under {self.min_count} rows (privacy.min_count), or would give "

@@ -8,7 +8,7 @@ import numpy as np
 from fedsim import SettingError
 from fedsim.clients.statistics.base import Floats
 from fedsim.clients.statistics.linear_model import inputs_of
-from fedsim.strategies.statistics.base import column_named, listed
+from fedsim.strategies.statistics.base import column_named, quoted
 from fedsim.toolkit.data import Feature, value_key
 from fedsim.toolkit.options import suggest
 
@@ -38,7 +38,7 @@ class Inputs:
         if not features:
             raise SettingError("data.keep", "a regression needs at least one input column. Name some.")
         if empty := [feature.name for feature in features if feature.kind == "categorical" and not feature.categories]:
-            problem = f"no site may name a category of {listed(empty)}, as all are under privacy.min_count. Drop it."
+            problem = f"no site may name a category of {quoted(empty)}, as all are under privacy.min_count. Drop it."
             raise SettingError("data.drop", problem)
         self.columns = np.array([each.column for each in self.all])
         self.is_level = np.array([each.level is not None for each in self.all])

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedsim.clients.explaining.tables import leading
+from fedsim.clients.wording import listed
 from fedsim.strategies.xfedalign.findings import Findings
 
 _NAMED, _CLASSES_NAMED, _WORDS_SEARCHED = 3, 4, 30
@@ -99,7 +100,7 @@ def _directions(found: Findings, row: int, columns: list[int]) -> Iterator[str]:
     forms |= {0: ("The effect of", "depends on the row"), None: ("The effect of", "depends on the category")}
     for kind, (before, after) in forms.items():
         if kind in groups:
-            yield f"{before} {listed(groups[kind], 'or')} {after}."
+            yield f"{before} {listed(groups[kind], last='or')} {after}."
 
 
 def _words_and_pixels(found: Findings) -> Iterator[str]:
@@ -143,13 +144,9 @@ def _sites(found: Findings) -> Iterator[str]:
     elif len(sites) == 1:
         yield f"Site {sites[0]} disagrees with the rest: its labels {difference(found, sites[0])}."
     else:
-        yield f"Sites {listed(sites[:5] + [f'{len(sites) - 5:,} more'] * (len(sites) > 5))} disagree with the rest."
+        yield f"Sites {listed(sites, 5)} disagree with the rest."
 
 
 def difference(found: Findings, site: str) -> str:
     kind, feature = np.unravel_index(found.changes[site].argmax(), found.changes[site].shape)
     return ("depend more on {}", "reverse the effect of {}")[kind].format(found.name(int(feature)))
-
-
-def listed(names: list[str], last: str = "and") -> str:
-    return f" {last} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedsim import Cell, Exhibit, Forest, Note
 from fedsim.clients.klevel.problems import chance
+from fedsim.clients.wording import listed
 from fedsim.toolkit.data import Roster
 
 NOISE, OWN, HELD_OUT = "noise", "pre-training", "judging"
@@ -94,7 +95,4 @@ def _evidence(row: Mapping[str, Any]) -> str:
 
 
 def _listed(sites: Sequence[str]) -> str:
-    listed, more = ", ".join(sites[:_LISTED_AT_MOST]), len(sites) - _LISTED_AT_MOST
-    if more > 0:
-        listed += f" and {more} more"
-    return f"site {listed}" if len(sites) == 1 else f"sites {listed}"
+    return f"{'site' if len(sites) == 1 else 'sites'} {listed(sites, _LISTED_AT_MOST)}"
