@@ -23,10 +23,10 @@ def write_subsample(folder: Path) -> None:
     scenario = {"data": {"source": "fashion_mnist", "validation": 0}, "partition": {"clients": 1}, "model": "linear"}
     data = build_federation(read_document(scenario)).partition.dataset
     folder.mkdir(parents=True)
-    for side, count in ROWS.items():
-        rows = getattr(data, side)
+    for split, count in ROWS.items():
+        rows = getattr(data, split)
         x = rows.x[:count].reshape(count, 1, 14, 2, 14, 2).mean(dim=(3, 5))
-        np.savez(folder / f"{side}.npz", x=x.numpy(), y=rows.y[:count].numpy())
+        np.savez(folder / f"{split}.npz", x=x.numpy(), y=rows.y[:count].numpy())
 
 
 def markdown(table: pandas.DataFrame) -> str:

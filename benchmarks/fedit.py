@@ -1,4 +1,4 @@
-"""The figures of docs/fedit.md: python benchmarks/fedit.py [PART ...]
+"""The results of docs/fedit.md: python benchmarks/fedit.py [PART ...]
 
 The parts are commands, growth, level, trends, power, seeds, coverage, wine and sachs. `sachs` and the last line of
 `commands` need FEDSIM_DATA to hold sachs/sachs.csv and sachs/edges.csv.

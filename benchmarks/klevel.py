@@ -1,4 +1,4 @@
-"""The figures of docs/klevel.md and docs/topologies.md. Exits 1 if `speed` is over its limit.
+"""The results of docs/klevel.md and docs/topologies.md. Exits 1 if `speed` is over its limit.
 
 python benchmarks/klevel.py [speed] [chain] [credit] [wine] [maml] [portfolio] [graphs]
 
@@ -139,9 +139,9 @@ def graphs() -> None:
     arms = [(strategy, shape) for shape in ("ring", "torus") for strategy in ("dsgd", "gradient-tracking")]
     for strategy, shape in [*arms, ("fedavg", None)]:
         metrics, history = run("noniid", shared | {"strategy": strategy, "topology": shape})
-        figures = (metrics.get(name, "") for name in ("spectral_gap", "consensus_error", "accuracy", "row_accuracy"))
+        values = (metrics.get(name, "") for name in ("spectral_gap", "consensus_error", "accuracy", "row_accuracy"))
         traffic = history["bytes_up"] if shape else history["bytes_up"] + history["bytes_down"]
-        row(strategy, shape or "", *figures, traffic.mean() / 1e6)
+        row(strategy, shape or "", *values, traffic.mean() / 1e6)
 
 
 if __name__ == "__main__":

@@ -50,8 +50,8 @@ class Regressions(Quadratic):
         return gram if self.is_sampled else np.zeros_like(gram) + np.eye(SIZE), (u * errors).mean(axis=-2)
 
     def sample(self, level: Any, data: fedsim.ClientData, size: Any, rng: Any) -> dict[str, torch.Tensor]:
-        place = self._names.index(level.name), data.round - 1, int(data.client)
-        return {name: torch.tensor(each[place]) for name, each in zip(("gram", "shift"), self.moments, strict=True)}
+        index = self._names.index(level.name), data.round - 1, int(data.client)
+        return {name: torch.tensor(each[index]) for name, each in zip(("gram", "shift"), self.moments, strict=True)}
 
     def _upper(self, v: Any, batch: Any) -> torch.Tensor:
         r = getattr(v, self._names[-1]) - self.t[batch.node]

@@ -4,9 +4,8 @@
 
 It needs wordnet/ and sst2/ under $FEDSIM_DATA. Runs that FOLDER already holds are not repeated.
 
-The arms, the measure and the rules below were fixed before any of these seeds was run. Two settings were changed
-after a first run: the head and rate on SST-2, which then got new seeds, and the dealing of the alike clients.
-Seeds from 100 up served to develop the method.
+The method's defaults come from seeds 100 and up, and SST-2's head and learning rate from seeds 10 to 12, which are not
+reported. The partition of the alike clients is chosen with results at the reported seeds in view.
 - Arms: `ARMS`, with the same rows, start and steps. No arm is tuned.
 - Measure: the mean over clients of the accuracy on their test rows, after the last round. The AUC is a check.
 - The claim is shown if the tree beats every flat arm with a paired 95% interval above 0, and refuted at this size if

@@ -11,9 +11,7 @@ import fedsim
 
 
 def cell(runs: list[fedsim.Run], seeds: int) -> str:
-    runs = [
-        run for run in runs if run.rounds == run.settings["rounds"]
-    ]  # the others ended at a loss that is not finite
+    runs = [run for run in runs if run.rounds == run.settings["rounds"]]  # the others diverged
     if not runs:
         return "diverged"
     means = {

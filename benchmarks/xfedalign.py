@@ -1,4 +1,4 @@
-"""The figures of docs/xfedalign.md: python benchmarks/xfedalign.py [planted] [claim] [minilm] [mnist] [sites]
+"""The results of docs/xfedalign.md: python benchmarks/xfedalign.py [planted] [claim] [minilm] [mnist] [sites]
 
 `claim`, `minilm` and `mnist` need FEDSIM_DATA. Nothing is tuned, and seeds 100 to 109 serve only here.
 """
@@ -62,7 +62,7 @@ def planted_run(folder: Path, seed: int, shape: str, overrides: dict[str, Any]) 
 
 
 def planted(folder: Path) -> None:
-    """In how many of ten seeds each holds. The target is 9 for the first figure of the first arm."""
+    """For each arm, count the seeds, of ten, at which each statement holds."""
     arms: dict[str, tuple[str, dict[str, Any]]] = {
         "U": ("U", {}),
         "U, the paper's surrogate": ("U", {"strategy.surrogate": "linear"}),
@@ -80,7 +80,7 @@ def claim(folder: Path) -> None:
 
     On each data set five differences count: drift against local-xai, and both AUCs against it and fedattr-agg. The
     claim is shown if every 95% interval favours xFedAlign, and refuted if one favours a baseline. fedattr-agg has
-    no drift by construction, and fed-xai's figures are of another model.
+    no drift by construction, and fed-xai's metrics are of another model.
     """
     ours = {"name": "xfedalign", "every": 5, "local_steps": 0}
     arms = {"paper": {"strategy": ours | {"surrogate": "linear"}}, "local-xai": {"strategy": "local-xai"}}

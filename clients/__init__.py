@@ -8,32 +8,34 @@ REGISTRY = {
     "supervised": Entry("fedsim.core.client:Client", "Gradient descent on the client's rows"),
     "proximal": Entry("fedsim.clients.proximal:ProximalClient", "FedProx's client"),
     "scaffold": Entry("fedsim.clients.scaffold:ScaffoldClient", "SCAFFOLD's client, which keeps a control variate"),
-    "fednova": Entry("fedsim.clients.fednova:FedNovaClient", "Divides its update by its steps"),
+    "fednova": Entry("fedsim.clients.fednova:FedNovaClient", "Divides its update by its number of steps"),
     "feddyn": Entry("fedsim.clients.feddyn:FedDynClient", "FedDyn's client, which keeps its last gradient"),
     "moon": Entry("fedsim.clients.moon:MoonClient", "Adds MOON's contrastive loss"),
-    "fedsam": Entry("fedsim.clients.fedsam:FedSAMClient", "Steps along the gradient from a little way uphill"),
+    "fedsam": Entry("fedsim.clients.fedsam:FedSAMClient", "Takes sharpness-aware (SAM) steps"),
     "mime": Entry("fedsim.clients.mime:MimeClient", "Steps with the server's optimiser, whose moments stay fixed"),
     "fedproto": Entry("fedsim.clients.fedproto:FedProtoClient", "Pulls its features to the classes' prototypes"),
     "qfedavg": Entry("fedsim.clients.qfedavg:QFedAvgClient", "Also sends the global model's loss"),
-    "finetune": Entry("fedsim.clients.finetune:FineTuneClient", "Keeps a tuned copy of the global model"),
+    "finetune": Entry("fedsim.clients.finetune:FineTuneClient", "Keeps a fine-tuned copy of the global model"),
     "personal-layers": Entry(
-        "fedsim.clients.personal_layers:PersonalLayersClient", "Keeps the layers that it is not sent"
+        "fedsim.clients.personal_layers:PersonalLayersClient", "Keeps some layers private, and shares the rest"
     ),
     "fedrep": Entry("fedsim.clients.fedrep:FedRepClient", "Trains its own head, then the shared body"),
-    "ditto": Entry("fedsim.clients.ditto:DittoClient", "Trains the global model, then its own"),
+    "ditto": Entry("fedsim.clients.ditto:DittoClient", "Trains the global model, then a personalised one"),
     "pfedme": Entry("fedsim.clients.pfedme:PFedMeClient", "Solves a proximal problem on each batch"),
-    "per-fedavg": Entry("fedsim.clients.per_fedavg:PerFedAvgClient", "Steps along the gradient after an adaptation"),
-    "apfl": Entry("fedsim.clients.apfl:ApflClient", "Trains the global model and a mix with its own"),
+    "per-fedavg": Entry("fedsim.clients.per_fedavg:PerFedAvgClient", "Takes meta-learning (MAML) steps"),
+    "apfl": Entry("fedsim.clients.apfl:ApflClient", "Trains the global model and its mix with a personal one"),
     "fedala": Entry("fedsim.clients.fedala:FedALAClient", "Mixes the global model into its own, weight by weight"),
     "fedbabu": Entry("fedsim.clients.fedbabu:FedBABUClient", "Trains the body under a fixed head"),
-    "fedrod": Entry("fedsim.clients.fedrod:FedRoDClient", "Trains on a balanced loss, beside a head of its own"),
+    "fedrod": Entry("fedsim.clients.fedrod:FedRoDClient", "Trains on a class-balanced loss, with a personal head"),
     "fedlc": Entry("fedsim.clients.fedlc:FedLCClient", "Calibrates the logits by its label counts"),
     "ifca": Entry("fedsim.clients.ifca:IfcaClient", "Trains the model that fits its rows best"),
     "narrow": Entry("fedsim.clients.narrow:NarrowClient", "Trains a narrower copy of the network"),
     "local": Entry("fedsim.clients.local:LocalClient", "Trains a model of its own, and sends nothing"),
     "trees": Entry("fedsim.clients.trees.client:TreeClient", "Sends histograms of gradients, for boosted trees"),
-    "adapter": Entry("fedsim.clients.adapters:AdapterClient", "Trains a LoRA adapter, beside frozen ones"),
-    "frozen-a-adapter": Entry("fedsim.clients.adapters:FrozenAClient", "Trains only the B of a LoRA adapter"),
+    "adapter": Entry(
+        "fedsim.clients.adapters:AdapterClient", "Trains a LoRA adapter, optionally mixed with frozen ones"
+    ),
+    "frozen-a-adapter": Entry("fedsim.clients.adapters:FrozenAClient", "Trains only the B matrices of a LoRA adapter"),
     "merging-adapter": Entry("fedsim.clients.flora:MergingClient", "Merges LoRA adapters, and trains a fresh one"),
     "routed-adapter": Entry("fedsim.clients.adapters:RoutedClient", "Mixes LoRA adapters with a router"),
     "dual-adapter": Entry("fedsim.clients.adapters:DualClient", "Trains a global LoRA adapter, then a private one"),
@@ -69,21 +71,24 @@ REGISTRY = {
         "fedsim.clients.multimodal.vq_spectrum.report:CodebookReport", "Reports the spectra of existing codebooks"
     ),
     "shampoo": Entry(
-        "fedsim.clients.optimization.shampoo.client:GradientWatcher", "Sets its gradients beside Shampoo's rate"
+        "fedsim.clients.optimization.shampoo.client:GradientWatcher",
+        "Compares its gradients with Shampoo's convergence rate",
     ),
-    "shampoo-rate": Entry("fedsim.clients.optimization.shampoo.rate:RateClient", "That rate, with known constants"),
+    "shampoo-rate": Entry(
+        "fedsim.clients.optimization.shampoo.rate:RateClient", "Checks Shampoo's convergence rate with known constants"
+    ),
     "repo": Entry("fedsim.clients.language.repo.client:RepoClient", "Learns from preferences by regret, or by DPO"),
     "ps-ppo": Entry(
         "fedsim.clients.language.ps_ppo.client:PsPpoClient", "Learns from a reward, on prefixes of its rollouts"
     ),
-    "spard": Entry("fedsim.clients.language.spard.client:SpardClient", "Fine-tunes while it keeps a policy"),
+    "spard": Entry("fedsim.clients.language.spard.client:SpardClient", "Fine-tunes while preserving a safety policy"),
     "branch-and-cut": Entry(
         "fedsim.clients.optimization.branch_and_cut.client:BranchAndCut",
-        "Counts the trees of a branching or cut score (Cheng and Basu 2026)",
+        "Measures the search trees of a branching or cut score (Cheng and Basu 2026)",
     ),
     "learned-branching": Entry(
         "fedsim.clients.optimization.branch_and_cut.imitation:LearnedBranching",
-        "Fits a linear score to strong branching, and counts its trees",
+        "Fits a linear score to strong branching, and measures its search trees",
     ),
     "sarl": Entry("fedsim.clients.optimization.sarl.client:Sector", "Learns to keep aircraft apart (Gu et al. 2026)"),
     "coca": Entry("fedsim.clients.language.coca.client:CocaClient", "Names concepts, then decides (Yang et al. 2026)"),

@@ -16,7 +16,7 @@ FROZEN, TASK = "frozen", "task"
 
     send        the endings of the names of the tensors to send back
     warm_to     train alone until this many rounds of warm-up are done; `equal_steps` gives all the same steps
-    share       where the trained expert's share starts; `share_lr` is the rate of its logit, or 0 to fix it
+    share       where the trained expert's share starts; `share_lr` is its logit's learning rate, or 0 to fix it
     evaluate    use the model of the last training; `also` scores that model beside the one received
 """
 _LAST, _WARMED = "last", "warmed"
@@ -41,7 +41,7 @@ def new_routers(adapters: Pretrained, scores: int) -> Weights:
 
 
 class AdapterClient(Client):
-    """Goes on from its last model, with whatever the server sends put in its place. So all the rest is private."""
+    """Continues from its last model, overwritten by whatever the server sends. Everything else stays private."""
 
     keeps_private = True
     allows_dp_sgd = True
@@ -106,11 +106,11 @@ class AdapterClient(Client):
         return _to_send(trained.weights, instruction[TASK])
 
     def evaluate(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
-        figures = super().evaluate(instruction, state, data)
-        if (prefix := instruction[TASK].get("also")) and isinstance(figures, Scores):
+        metrics = super().evaluate(instruction, state, data)
+        if (prefix := instruction[TASK].get("also")) and isinstance(metrics, Scores):
             own = self.score(self.begin(instruction | {TASK: {"evaluate": True}}, state), data.test)
-            figures.update({prefix + name: own[name] for name in (self.model.task.main_metric, "loss") if name in own})
-        return figures
+            metrics.update({prefix + name: own[name] for name in (self.model.task.main_metric, "loss") if name in own})
+        return metrics
 
     def report(self, state: Parts) -> dict[str, float]:
         """The trained expert's share in each block that has one."""
@@ -131,7 +131,7 @@ class RoutedClient(AdapterClient):
     unsavable = "a router mixes the experts for each token, which no LoRA adapter can; use `fedsim predict --client`"
 
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
-        """On its own, so that its routers come from its own draws and not from its chunk's."""
+        """Train alone, so that the routers come from this client's random draws and not from its chunk's."""
         return super().work(instruction, state, data)
 
     def gates(self, weights: Weights, task: dict[str, Any]) -> Weights:
@@ -139,7 +139,7 @@ class RoutedClient(AdapterClient):
         if not others or any(name.endswith(ROUTER) for name in weights):
             return {}
         routers = new_routers(adapters_of(self.model), 1 + others)
-        # A client that has not trained yet mixes equally, so that its figures and predictions repeat.
+        # A client that has not trained yet mixes equally, so that its metrics and predictions repeat.
         return {name: torch.zeros_like(router) for name, router in routers.items()} if task.get("evaluate") else routers
 
 

@@ -8,7 +8,7 @@ RHO = "fedsam-rho"
 
 
 class FedSAMClient(SteeredClient):
-    """With g the batch's gradient at w, it steps along the same batch's gradient at w + rho g / ||g||."""
+    """Steps along the batch's gradient at w + rho g / ||g||, where g is the same batch's gradient at w."""
 
     is_portable = True
 

@@ -69,5 +69,5 @@ def narrow_shapes(model: Model, width: float) -> dict[str, list[int]]:
 
 
 def mixing_weights(model: Model) -> list[str]:
-    """Those of the linear layers and convolutions."""
+    """Name the weights of the linear layers and convolutions."""
     return weights_of(model, [name for name, layer in model.module.named_modules() if isinstance(layer, _MIXING)])

@@ -4,7 +4,7 @@ from fedsim import WEIGHTS, Client, Parts, Trained, Weights
 
 
 class LocalClient(Client):
-    """Goes on from its own last weights, and sends none."""
+    """The client of `Local`: it continues from its own last weights in each round, and sends nothing."""
 
     keeps_private = True
 

@@ -8,7 +8,7 @@ _OWN = "own"
 
 
 class PersonalLayersClient(Client):
-    """Whatever it is not sent is its own: it starts from the common seed, and never travels."""
+    """Keeps every layer that it is not sent. Those layers start from the common seed, and are never sent."""
 
     keeps_private = True
 

@@ -16,7 +16,10 @@ def squared_distance(weights: Weights, anchor: Weights, names: Iterable[str]) ->
 
 
 class ProximalClient(Client):
-    """Minimises F_k(w) + (mu / 2) ||w - w_global||^2."""
+    """The client of FedProx (Li et al. 2020): it minimises F_k(w) + (mu / 2) ||w - w_global||^2.
+
+    The strategy sends mu in the instruction, as the part `proximal-mu`.
+    """
 
     is_portable = True
 

@@ -9,10 +9,12 @@ CONTROL = "control"
 
 
 class ScaffoldClient(Client):
-    """Steps along g - c_i + c, then sets c_i' = c_i - c + (x - y) / (steps * lr).
+    """The client of SCAFFOLD (Karimireddy et al. 2020): it corrects each step with control variates.
 
-    The paper has no momentum. With it, x - y = lr sum_k a_k (g_k - c_i + c), so we divide by sum_k a_k in place of the
-    steps. The corrections cancel as before, and c_i' is the mean of the gradients g_k with the weights a_k.
+    It steps along g - c_i + c, then sets c_i' = c_i - c + (x - y) / (steps * lr).
+
+    The paper has no momentum. With momentum, x - y = lr sum_k a_k (g_k - c_i + c), so we divide by sum_k a_k instead of
+    the steps. The corrections cancel as before, and c_i' is the mean of the gradients g_k with the weights a_k.
     """
 
     begins_as_sent = True
@@ -22,8 +24,9 @@ class ScaffoldClient(Client):
         train = self.train
         if train.optimizer != "sgd" or not train.lr or (train.momentum and train.keep_optimizer):
             raise ValueError(
-                "SCAFFOLD reads the mean gradient off the distance moved, which must be a sum of this round's "
-                "gradients. Use train.optimizer: sgd, with lr above 0, and no momentum under train.keep_optimizer"
+                "SCAFFOLD estimates the mean gradient from the change in the weights, which must be a sum of this "
+                "round's gradients. Use train.optimizer: sgd, with lr above 0, and no momentum under "
+                "train.keep_optimizer"
             )
 
     def begin(self, instruction: Parts, state: Parts) -> Weights:

@@ -10,12 +10,14 @@ if TYPE_CHECKING:
 REGISTRY = {
     "fedavg": Entry("fedsim.strategies.fedavg:FedAvg", "The mean update, weighted by examples (McMahan et al. 2017)"),
     "fedprox": Entry(
-        "fedsim.strategies.fedprox:FedProx", "FedAvg with a pull towards the global model (Li et al. 2020)"
+        "fedsim.strategies.fedprox:FedProx", "FedAvg with a proximal term in the local loss (Li et al. 2020)"
     ),
     "scaffold": Entry(
-        "fedsim.strategies.scaffold:Scaffold", "Control variates against drift (Karimireddy et al. 2020)"
+        "fedsim.strategies.scaffold:Scaffold", "Control variates that correct client drift (Karimireddy et al. 2020)"
     ),
-    "median": Entry("fedsim.strategies.robust.strategies:Median", "Robust: each value's median (Yin et al. 2018)"),
+    "median": Entry(
+        "fedsim.strategies.robust.strategies:Median", "Robust: the coordinate-wise median (Yin et al. 2018)"
+    ),
     "trimmed-mean": Entry(
         "fedsim.strategies.robust.strategies:TrimmedMean", "Robust: the mean without the extremes (Yin et al. 2018)"
     ),
@@ -26,55 +28,71 @@ REGISTRY = {
         "fedsim.strategies.robust.strategies:MultiKrum", "Robust: the mean of the most central updates"
     ),
     "geometric-median": Entry(
-        "fedsim.strategies.robust.strategies:GeometricMedian", "Robust: the nearest point to all (Pillutla et al. 2022)"
+        "fedsim.strategies.robust.strategies:GeometricMedian", "Robust: the geometric median (Pillutla et al. 2022)"
     ),
     "norm-clip": Entry(
-        "fedsim.strategies.robust.strategies:NormClip", "Robust: long updates are shortened (Sun et al. 2019)"
+        "fedsim.strategies.robust.strategies:NormClip", "Robust: the mean of clipped updates (Sun et al. 2019)"
     ),
     "bulyan": Entry(
-        "fedsim.strategies.robust.strategies:Bulyan", "Robust: Krum's picks, trimmed by value (El Mhamdi et al. 2018)"
+        "fedsim.strategies.robust.strategies:Bulyan", "Robust: Krum, then a trimmed mean (El Mhamdi et al. 2018)"
     ),
     "fltrust": Entry(
-        "fedsim.strategies.robust.fltrust:FLTrust", "Robust: trust from the server's own rows (Cao et al. 2021)"
+        "fedsim.strategies.robust.fltrust:FLTrust", "Robust: trust scores from the server's own data (Cao et al. 2021)"
     ),
     "fedavgm": Entry("fedsim.strategies.fedopt:FedAvgM", "FedAvg with momentum at the server (Hsu et al. 2019)"),
     "fedadam": Entry("fedsim.strategies.fedopt:FedAdam", "Adam at the server (Reddi et al. 2021)"),
     "fedyogi": Entry("fedsim.strategies.fedopt:FedYogi", "Yogi at the server (Reddi et al. 2021)"),
     "fedadagrad": Entry("fedsim.strategies.fedopt:FedAdagrad", "Adagrad at the server (Reddi et al. 2021)"),
-    "fednova": Entry("fedsim.strategies.fednova:FedNova", "Updates divided by their steps (Wang et al. 2020)"),
-    "feddyn": Entry("fedsim.strategies.feddyn:FedDyn", "A dynamic penalty against drift (Acar et al. 2021)"),
-    "moon": Entry("fedsim.strategies.moon:Moon", "Features held near the global model's (Li et al. 2021)"),
+    "fednova": Entry("fedsim.strategies.fednova:FedNova", "Updates normalised by their local steps (Wang et al. 2020)"),
+    "feddyn": Entry(
+        "fedsim.strategies.feddyn:FedDyn", "Dynamic regularisation against client drift (Acar et al. 2021)"
+    ),
+    "moon": Entry("fedsim.strategies.moon:Moon", "A contrastive loss towards the global model (Li et al. 2021)"),
     "fedsam": Entry("fedsim.strategies.fedsam:FedSAM", "Sharpness-aware steps at the clients (Qu et al. 2022)"),
     "mime": Entry("fedsim.strategies.mime:Mime", "The server's momentum in every step (Karimireddy et al. 2021)"),
     "feddf": Entry("fedsim.strategies.feddf:FedDF", "The server distils the clients' models (Lin et al. 2020)"),
-    "fedproto": Entry("fedsim.strategies.fedproto:FedProto", "Own models, shared class prototypes (Tan et al. 2022)"),
+    "fedproto": Entry(
+        "fedsim.strategies.fedproto:FedProto", "Local models that share class prototypes (Tan et al. 2022)"
+    ),
     "cyclic": Entry("fedsim.strategies.cyclic:Cyclic", "One model passes from client to client (Chang et al. 2018)"),
     "hierarchical": Entry(
-        "fedsim.strategies.hierarchical:Hierarchical", "Groups under edge servers, and a cloud (Liu et al. 2020)"
+        "fedsim.strategies.hierarchical:Hierarchical", "Averaging at edge servers, then in the cloud (Liu et al. 2020)"
     ),
-    "qfedavg": Entry("fedsim.strategies.qfedavg:QFedAvg", "More weight for a higher loss (Li et al. 2020)"),
-    "fedasync": Entry("fedsim.strategies.fedasync:FedAsync", "Mixes in each model as it arrives (Xie et al. 2019)"),
+    "qfedavg": Entry(
+        "fedsim.strategies.qfedavg:QFedAvg", "More weight for clients with a higher loss (Li et al. 2020)"
+    ),
+    "fedasync": Entry(
+        "fedsim.strategies.fedasync:FedAsync", "Asynchronous: mixes in each reply at once (Xie et al. 2019)"
+    ),
     "fedbuff": Entry("fedsim.strategies.fedbuff:FedBuff", "Asynchronous, with a buffer (Nguyen et al. 2022)"),
-    "finetune": Entry("fedsim.strategies.finetune:FineTune", "FedAvg, then each client tunes its own copy"),
-    "fedper": Entry("fedsim.strategies.fedper:FedPer", "A shared body and own heads (Arivazhagan et al. 2019)"),
-    "fedrep": Entry("fedsim.strategies.fedrep:FedRep", "Own head first, then the body (Collins et al. 2021)"),
+    "finetune": Entry("fedsim.strategies.finetune:FineTune", "FedAvg, then each client fine-tunes its own copy"),
+    "fedper": Entry("fedsim.strategies.fedper:FedPer", "A shared body and personal heads (Arivazhagan et al. 2019)"),
+    "fedrep": Entry(
+        "fedsim.strategies.fedrep:FedRep", "Trains a personal head, then the shared body (Collins et al. 2021)"
+    ),
     "fedbn": Entry("fedsim.strategies.fedbn:FedBN", "Normalisation layers stay local (Li et al. 2021)"),
-    "ditto": Entry("fedsim.strategies.ditto:Ditto", "Own models held near the global one (Li et al. 2021)"),
-    "pfedme": Entry("fedsim.strategies.pfedme:PFedMe", "Own models from a proximal problem (Dinh et al. 2020)"),
+    "ditto": Entry("fedsim.strategies.ditto:Ditto", "Personalised models kept near the global one (Li et al. 2021)"),
+    "pfedme": Entry("fedsim.strategies.pfedme:PFedMe", "Personalised models by Moreau envelopes (Dinh et al. 2020)"),
     "per-fedavg": Entry(
         "fedsim.strategies.per_fedavg:PerFedAvg", "A model that adapts in one step (Fallah et al. 2020)"
     ),
-    "apfl": Entry("fedsim.strategies.apfl:Apfl", "A learned mix of an own and the global model (Deng et al. 2020)"),
-    "fedala": Entry("fedsim.strategies.fedala:FedALA", "Learns how much of each weight to take (Zhang et al. 2023)"),
+    "apfl": Entry("fedsim.strategies.apfl:Apfl", "A learned mix of a local and the global model (Deng et al. 2020)"),
+    "fedala": Entry(
+        "fedsim.strategies.fedala:FedALA", "Mixes local and global models for each weight (Zhang et al. 2023)"
+    ),
     "fedbabu": Entry("fedsim.strategies.fedbabu:FedBABU", "A fixed random head, then fine-tuning (Oh et al. 2022)"),
-    "fedrod": Entry("fedsim.strategies.fedrod:FedRoD", "A balanced loss and an own head (Chen and Chao 2022)"),
+    "fedrod": Entry(
+        "fedsim.strategies.fedrod:FedRoD", "A class-balanced loss and a personal head (Chen and Chao 2022)"
+    ),
     "fedlc": Entry("fedsim.strategies.fedlc:FedLC", "Logits calibrated against label skew (Zhang et al. 2022)"),
-    "lg-fedavg": Entry("fedsim.strategies.lg_fedavg:LGFedAvg", "Own bodies and a shared head (Liang et al. 2020)"),
+    "lg-fedavg": Entry("fedsim.strategies.lg_fedavg:LGFedAvg", "Personal bodies and a shared head (Liang et al. 2020)"),
     "ifca": Entry("fedsim.strategies.ifca:Ifca", "A model for each cluster of clients (Ghosh et al. 2020)"),
     "heterofl": Entry("fedsim.strategies.heterofl:HeteroFL", "Narrower models for weak devices (Diao et al. 2021)"),
     "hetlora": Entry("fedsim.strategies.lora.hetlora:HetLora", "LoRA ranks that differ by client (Cho et al. 2024)"),
-    "local": Entry("fedsim.strategies.local:Local", "A reference: each client alone"),
-    "centralized": Entry("fedsim.strategies.centralized:Centralized", "A reference: all the clients' rows pooled"),
+    "local": Entry("fedsim.strategies.local:Local", "A baseline: each client trains alone"),
+    "centralized": Entry(
+        "fedsim.strategies.centralized:Centralized", "A baseline: training on all the clients' rows pooled"
+    ),
     "boosted-trees": Entry(
         "fedsim.strategies.trees.strategy:BoostedTrees", "Gradient-boosted trees, the same as on the pooled rows"
     ),
@@ -92,14 +110,14 @@ REGISTRY = {
     "fuit": Entry("fedsim.strategies.fedit.baselines:FUIT", "A kernel test of independence (Li et al. 2024)"),
     "fisher": Entry("fedsim.strategies.fedit.baselines:Fisher", "Each site's own test of independence, combined"),
     "pooled-spearman": Entry(
-        "fedsim.strategies.fedit.baselines:PooledSpearman", "A reference: Spearman's test on all the rows pooled"
+        "fedsim.strategies.fedit.baselines:PooledSpearman", "A baseline: Spearman's test on all the rows pooled"
     ),
     "dsgd": Entry("fedsim.strategies.dsgd:Dsgd", "No server: train, then mix with the neighbours (Lian et al. 2017)"),
     "gradient-tracking": Entry(
         "fedsim.strategies.gradient_tracking:GradientTracking", "No server: follow the network's mean gradient"
     ),
     "klevel": Entry(
-        "fedsim.strategies.klevel.strategy:KLevel", "Nested problems over a graph (after Zhang et al. 2026)"
+        "fedsim.strategies.klevel.strategy:KLevel", "Multi-level optimization over a graph (after Zhang et al. 2026)"
     ),
     "describe": Entry("fedsim.strategies.statistics.describe:Describe", "Table 1: the cohort by site and by outcome"),
     "glm": Entry("fedsim.strategies.statistics.glm:Glm", "Linear, logistic or Poisson regression"),
@@ -125,7 +143,9 @@ REGISTRY = {
     ),
     "moda-personal": Entry("fedsim.strategies.multimodal.moda:PersonalGate", "Each client keeps its own MoDA gate"),
     "align-ti": Entry("fedsim.strategies.multimodal.align_ti:AlignTi", "Chooses one teacher's layer for all clients"),
-    "spard": Entry("fedsim.strategies.language.spard:Spard", "The server restores a policy (after Chen et al. 2026)"),
+    "spard": Entry(
+        "fedsim.strategies.language.spard:Spard", "The server restores a safety policy (after Chen et al. 2026)"
+    ),
     "air": Entry("fedsim.strategies.language.air:Air", "Shares the guardrails that agents learn from incidents"),
     "audio-watermark": Entry(
         "fedsim.strategies.multimodal.audio_watermark:AudioWatermark",

@@ -10,11 +10,12 @@ from fedsim.strategies.fedavg import FedAvg
 
 
 class Apfl(FedAvg):
-    """Beside FedAvg's w, each client trains weights v of its own through the mix `alpha` v + (1 - `alpha`) w.
+    """APFL (Deng et al. 2020): each client predicts with a learned mix of its personal model and the global model.
 
-    If `adaptive`, each client's alpha takes one gradient step a round and stays in [0, 1], as in the authors' code.
-    That code mixes the two models' outputs, and we mix their weights and buffers. v starts from the first model that a
-    client receives. `train_loss` is the sum of the two losses, and `train.clip_norm` bounds both gradients together.
+    Besides FedAvg's w, a client trains personal weights v through the mix `alpha` v + (1 - `alpha`) w. v starts from
+    the first model that the client receives. If `adaptive`, alpha takes one gradient step a round and stays in [0, 1],
+    as in the authors' code. That code mixes the two models' outputs, and we mix their weights and buffers. `train_loss`
+    is the sum of the two losses, and `train.clip_norm` bounds both gradients together.
     """
 
     client = "apfl"
@@ -22,7 +23,7 @@ class Apfl(FedAvg):
 
     def __init__(
         self,
-        alpha: Annotated[float, Field(ge=0, le=1, description="The own model's share of the mix, at first.")] = 0.5,
+        alpha: Annotated[float, Field(ge=0, le=1, description="The personal model's initial share of the mix.")] = 0.5,
         adaptive: Annotated[bool, Field(description="Whether each client learns its own alpha.")] = True,
     ) -> None:
         self.alpha, self.adaptive = alpha, adaptive

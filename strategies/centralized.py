@@ -7,7 +7,10 @@ from fedsim.strategies.fedavg import FedAvg
 
 
 class Centralized(FedAvg):
-    """A round is one client's training on the pooled rows. Each client is still evaluated on its own test rows."""
+    """A baseline without federation: one model trains on all the clients' rows pooled.
+
+    A round is one client's training on the pooled rows. Each client is still evaluated on its own test rows.
+    """
 
     pools_rows = True
 

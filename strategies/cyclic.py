@@ -9,13 +9,10 @@ from fedsim import WEIGHTS, Part, Round, Strategy, Updates, Weights
 
 
 class Cyclic(Strategy):
-    """One model passes from client to client, and each trains it further. Nothing is averaged.
+    """Cyclic weight transfer (Chang et al. 2018): one model passes from client to client, with no averaging.
 
-    A round is one pass through the cohort, so it has FedAvg's trainings and traffic, and on the clock their times add
-    up. The server hands the model on, and passes over a client that fails.
-
-    Args:
-        order: `fixed` is that of clients.csv, and `shuffled` is drawn anew in each round.
+    A round is one pass through the cohort, so it has FedAvg's trainings and traffic, but the clients' times add up. The
+    server hands the model on, and skips a client that fails.
     """
 
     takes_newcomers = True
@@ -24,7 +21,7 @@ class Cyclic(Strategy):
         self,
         order: Annotated[
             Literal["fixed", "shuffled"],
-            Field(description="The clients' order: that of clients.csv, or new each round."),
+            Field(description="The clients' order: as in clients.csv, or drawn again in each round."),
         ] = "fixed",
     ) -> None:
         self.order = order
@@ -32,7 +29,7 @@ class Cyclic(Strategy):
     def relay_order(self, round: Round, cohort: Sequence[str]) -> Sequence[str]:
         fixed = sorted(cohort, key=round.index_of)
         return (
-            fixed if self.order == "fixed" else [fixed[place] for place in round.rng("order").permutation(len(fixed))]
+            fixed if self.order == "fixed" else [fixed[index] for index in round.rng("order").permutation(len(fixed))]
         )
 
     def expects(self, round: Round) -> dict[str, Part]:

@@ -10,14 +10,19 @@ from fedsim.strategies.fedavg import FedAvg
 
 
 class Ditto(FedAvg):
-    """The global model is FedAvg's. A client's own model starts from the first one that it receives."""
+    """Ditto (Li et al. 2021): besides FedAvg, each client trains a personalised model that stays near the global one.
+
+    The personalised model starts from the first global model that the client receives.
+    """
 
     client = "ditto"
     personalised = True
 
     def __init__(
         self,
-        pull: Annotated[NonNegativeFloat, Field(description="The paper's lambda; at 0 a client learns alone.")] = 0.1,
+        pull: Annotated[
+            NonNegativeFloat, Field(description="The pull towards the global model (lambda); 0 is local training.")
+        ] = 0.1,
     ) -> None:
         self.pull = pull
 

@@ -6,9 +6,9 @@ from fedsim.strategies.peers import Peers, consensus_error
 
 
 class Dsgd(Peers):
-    """Each node trains its own model, and then w_i <- sum_j W_ij w_j.
+    """Decentralized SGD (Lian et al. 2017): each node trains its own model, and then w_i <- sum_j W_ij w_j.
 
-    The run's model is the plain mean of the nodes'. It is measured and saved, and never sent to a node.
+    The run's model is the unweighted mean of the nodes' models. It is evaluated and saved, but never sent to a node.
     """
 
     client = "dsgd"

@@ -11,10 +11,10 @@ from fedsim.strategies.finetune import TunedAtEvaluation
 
 
 class FedALA(TunedAtEvaluation):
-    """FedAvg whose clients start their last `layers` from own + W (global - own), and the rest from the global model.
+    """FedALA (Zhang et al. 2023): each client learns how much of each global weight to take in its last `layers`.
 
-    W has a value in [0, 1] for each weight, and is learned at the rate `eta` on a `sample` of the client's rows. As in
-    the authors' code, that start is the model which is evaluated, and W first trains until the loss of the last 10
+    Those layers start a round at own + W (global - own), where W has a value in [0, 1] for each weight. As in the
+    authors' code, that starting point is the model that is evaluated, and W first trains until the loss of the last 10
     passes has a standard deviation under 0.1. We take that loss over all the training rows, and stop at 100 passes.
     """
 
@@ -28,7 +28,7 @@ class FedALA(TunedAtEvaluation):
         ] = 1,
         eta: Annotated[NonNegativeFloat, Field(description="The learning rate of the mixing weights.")] = 1.0,
         sample: Annotated[
-            float, Field(gt=0, le=1, description="The paper's s: the share of a client's rows that they learn on.")
+            float, Field(gt=0, le=1, description="The paper's s: the share of a client's rows used to learn the mix.")
         ] = 0.8,
     ) -> None:
         self.layers, self.eta, self.sample = layers, eta, sample

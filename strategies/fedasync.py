@@ -11,16 +11,19 @@ from fedsim.toolkit.tensors import change_dtype
 
 
 class FedAsync(FedProx):
-    """x <- (1 - a) x + a x_new for each model as it arrives, where a = alpha (1 + staleness)^-discount."""
+    """FedAsync (Xie et al. 2019): the server mixes in each client's model as soon as it arrives.
+
+    x <- (1 - a) x + a x_new, where a = alpha (1 + staleness)^-discount.
+    """
 
     buffer = 1
     reads: Reading = "sum"
 
     def __init__(
         self,
-        alpha: Annotated[float, Field(gt=0, le=1, description="The share of a fresh model in the mix.")] = 0.6,
+        alpha: Annotated[float, Field(gt=0, le=1, description="The mixing weight of a model that is not stale.")] = 0.6,
         discount: Discount = 0.5,
-        mu: Annotated[NonNegativeFloat, Field(description="The clients' pull towards the model received.")] = 0.005,
+        mu: Annotated[NonNegativeFloat, Field(description="The weight of the clients' proximal term.")] = 0.005,
     ) -> None:
         super().__init__(mu)
         self.alpha, self.discount = alpha, discount

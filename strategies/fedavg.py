@@ -4,7 +4,10 @@ from fedsim import Reading, Strategy, Updates, Weights
 
 
 class FedAvg(Strategy):
-    """w <- w + sum_k (n_k / n) (w_k - w), where n counts the examples of the clients that replied."""
+    """Federated averaging (McMahan et al. 2017): the model moves by the mean update, weighted by examples.
+
+    w <- w + sum_k (n_k / n) (w_k - w), where n counts the examples of the clients that replied.
+    """
 
     reads: Reading = "sum"
     takes_newcomers = True

@@ -11,7 +11,7 @@ from fedsim.toolkit.options import Depending
 
 
 class FedBABU(FineTune, SharedLayers):
-    """FedAvg on the body, under a last layer that stays at its random start and never travels.
+    """FedBABU (Oh et al. 2022): FedAvg on the body, under a last layer that keeps its random start and is never sent.
 
     Before each evaluation, every client fine-tunes the whole model for `epochs`. We weight the mean by examples.
     """

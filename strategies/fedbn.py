@@ -10,7 +10,7 @@ logger = logging.getLogger("fedsim")
 
 
 class FedBN(SharedLayers):
-    """Each client keeps its normalisation layers: their statistics, scales and shifts."""
+    """FedBN (Li et al. 2021): each client keeps its normalisation layers, with their statistics, scales and shifts."""
 
     def choose_personal(self, model: Model) -> list[str]:
         norms = [name for name, layer in model.module.named_modules() if isinstance(layer, NORMS)]

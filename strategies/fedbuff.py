@@ -10,7 +10,7 @@ from fedsim.strategies.fedavg import FedAvg
 from fedsim.toolkit.options import Count
 from fedsim.toolkit.tensors import weighted_sum
 
-Discount = Annotated[NonNegativeFloat, Field(description="A reply counts by (1 + staleness) to minus this power.")]
+Discount = Annotated[NonNegativeFloat, Field(description="A reply is weighted by (1 + staleness)^-discount.")]
 
 
 def discount(staleness: int, power: float) -> float:
@@ -18,19 +18,20 @@ def discount(staleness: int, power: float) -> float:
 
 
 class FedBuff(FedAvg):
-    """w <- w + server_lr * mean_k (1 + staleness_k)^-discount delta_k, once `buffer` updates have arrived.
+    """FedBuff (Nguyen et al. 2022): asynchronous training that updates the model whenever `buffer` replies are in.
 
-    Stale changes to a variance can add up to less than zero, so buffers move towards the clients' own values instead.
+    w <- w + server_lr * mean_k (1 + staleness_k)^-discount delta_k. Stale changes to a variance could add up to less
+    than zero, so buffers such as BatchNorm's move towards the clients' own values instead.
     """
 
     buffer = 10  # the option of that name is this flag
 
     def __init__(
         self,
-        buffer: Annotated[Count, Field(description="Replies for each update of the model.")] = 10,
-        server_lr: Annotated[PositiveFloat, Field(description="The factor on the mean update.")] = 1.0,
+        buffer: Annotated[Count, Field(description="The number of replies in each update of the model.")] = 10,
+        server_lr: Annotated[PositiveFloat, Field(description="The server's learning rate.")] = 1.0,
         discount: Discount = 0.5,
-        weighted: Annotated[bool, Field(description="Whether a client counts by its examples, or once.")] = True,
+        weighted: Annotated[bool, Field(description="Weight clients by their examples, instead of equally.")] = True,
     ) -> None:
         self.buffer, self.server_lr, self.discount, self.weighted = buffer, server_lr, discount, weighted
 

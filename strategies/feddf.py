@@ -16,15 +16,10 @@ _CLIP_NORM = 5.0
 
 
 class FedDF(WithServerRows):
-    """FedAvg's model is a student, and the clients' models are its teachers. On the rows of `data.server`, whose labels
-    are not read, it minimises KL(softmax(mean_k logits_k) || softmax(logits)) with Adam and a cosine rate.
+    """FedDF (Lin et al. 2020): the server distils the clients' models into their average, on the rows of `data.server`.
 
-    It takes a fixed number of batches, where the authors stop early on validation rows.
-
-    Args:
-        batches: The steps of distillation in a round. At 0 it is FedAvg.
-        batch_size: The server's rows in a step.
-        lr: Adam's rate at the first of those steps.
+    The average minimises KL(softmax(mean_k logits_k) || softmax(logits)) with Adam and a cosine schedule, and reads no
+    labels. It takes a fixed number of batches, where the authors stop early on a validation set.
     """
 
     takes_newcomers = True
@@ -32,8 +27,8 @@ class FedDF(WithServerRows):
     def __init__(
         self,
         batches: Annotated[int, Field(ge=0, le=10**6, description="Steps of distillation a round; 0 is FedAvg.")] = 100,
-        batch_size: Annotated[Count, Field(description="The server's rows in a step.")] = 128,
-        lr: Annotated[float, Field(gt=0, allow_inf_nan=False, description="Adam's rate at the first step.")] = 1e-3,
+        batch_size: Annotated[Count, Field(description="The batch size of distillation.")] = 128,
+        lr: Annotated[float, Field(gt=0, allow_inf_nan=False, description="Adam's initial learning rate.")] = 1e-3,
     ) -> None:
         self.batches, self.batch_size, self.lr = batches, batch_size, lr
 

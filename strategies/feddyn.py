@@ -9,9 +9,10 @@ from fedsim.clients.feddyn import ALPHA
 
 
 class FedDyn(Strategy):
-    """h <- h - (alpha / N) sum_k (w_k - w) over the cohort, and w <- mean_k w_k - h / alpha.
+    """FedDyn (Acar et al. 2021): a dynamic regulariser aligns each client's optimum with the global one.
 
-    It keeps the drift -h / alpha. As in the paper, every client counts once. Buffers take the plain mean.
+    h <- h - (alpha / N) sum_k (w_k - w) over the cohort, and w <- mean_k w_k - h / alpha. The server stores the drift
+    -h / alpha. As in the paper, all clients have equal weight. Buffers take the unweighted mean.
     """
 
     client = "feddyn"

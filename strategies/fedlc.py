@@ -10,10 +10,11 @@ from fedsim.strategies.fedavg import FedAvg
 
 
 class FedLC(FedAvg):
-    """FedAvg whose clients lower each logit by `tau` n_c^(-1/4) in training, where they have n_c rows of class c.
+    """FedLC (Zhang et al. 2022): FedAvg whose clients calibrate their logits by their label counts.
 
-    A class that a client lacks thus drops out of its softmax. The softmax includes the row's own class, as in FL-bench,
-    PFLlib and fluke. The counts stay with the client, and the model is scored with its plain logits.
+    In training, a client with n_c rows of class c lowers that logit by `tau` n_c^(-1/4), so a class that it lacks drops
+    out of its softmax. The softmax includes the row's own class, as in FL-bench, PFLlib and fluke. The counts stay with
+    the client, and the model is evaluated with its plain logits.
     """
 
     client = "fedlc"

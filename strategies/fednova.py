@@ -8,9 +8,10 @@ from fedsim.strategies.fedavg import FedAvg
 
 
 class FedNova(FedAvg):
-    """w <- w + tau_eff sum_i p_i delta_i / a_i, where a_i is client i's work and tau_eff = sum_i p_i a_i.
+    """FedNova (Wang et al. 2020): updates are normalised by each client's amount of local work before averaging.
 
-    With equal work it is FedAvg. Buffers take the mean, weighted by examples.
+    w <- w + tau_eff sum_i p_i delta_i / a_i, where a_i is client i's work and tau_eff = sum_i p_i a_i. With equal work
+    it is FedAvg. Buffers take the mean, weighted by examples.
     """
 
     client = "fednova"

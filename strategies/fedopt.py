@@ -10,9 +10,9 @@ from fedsim.toolkit.options import Decay
 from fedsim.toolkit.training import Moments, server_step
 
 Rate = Annotated[PositiveFloat, Field(description="The server's learning rate.")]
-Momentum = Annotated[Decay, Field(description="The decay of the mean update.")]
-Beta2 = Annotated[Decay, Field(description="The decay of its square.")]
-Tau = Annotated[PositiveFloat, Field(description="Added to the root of that square.")]
+Momentum = Annotated[Decay, Field(description="The decay of the first moment.")]
+Beta2 = Annotated[Decay, Field(description="The decay of the second moment.")]
+Tau = Annotated[PositiveFloat, Field(description="Added to the root of the second moment, like Adam's epsilon.")]
 
 
 class _FedOpt(FedAvg):
@@ -29,16 +29,19 @@ class _FedOpt(FedAvg):
 
 
 class FedAvgM(_FedOpt):
-    """Hsu et al. 2019 (arXiv:1909.06335): m <- momentum m + delta, and w <- w + lr m."""
+    """FedAvg with momentum at the server (Hsu et al. 2019, arXiv:1909.06335).
+
+    m <- momentum m + delta, and w <- w + lr m, where delta is the mean update.
+    """
 
     def __init__(self, server_lr: Rate = 1.0, momentum: Momentum = 0.9) -> None:
         super().__init__(name="momentum", lr=server_lr, momentum=momentum)
 
 
 class FedAdam(_FedOpt):
-    """Reddi et al. 2021 (arXiv:2003.00295), Algorithm 2: v <- beta_2 v + (1 - beta_2) delta^2.
+    """FedAvg with Adam at the server, without bias correction (Reddi et al. 2021, arXiv:2003.00295, Algorithm 2).
 
-    For it and the next two, m <- momentum m + (1 - momentum) delta, and w <- w + lr m / (sqrt(v) + tau).
+    m <- momentum m + (1 - momentum) delta, v <- beta_2 v + (1 - beta_2) delta^2, and w <- w + lr m / (sqrt(v) + tau).
     """
 
     def __init__(self, server_lr: Rate = 0.01, momentum: Momentum = 0.9, beta_2: Beta2 = 0.99, tau: Tau = 1e-3) -> None:
@@ -46,14 +49,20 @@ class FedAdam(_FedOpt):
 
 
 class FedYogi(_FedOpt):
-    """v <- v - (1 - beta_2) delta^2 sign(v - delta^2)."""
+    """FedAvg with Yogi at the server (Reddi et al. 2021, arXiv:2003.00295, Algorithm 2).
+
+    It is `FedAdam` with v <- v - (1 - beta_2) delta^2 sign(v - delta^2).
+    """
 
     def __init__(self, server_lr: Rate = 0.01, momentum: Momentum = 0.9, beta_2: Beta2 = 0.99, tau: Tau = 1e-3) -> None:
         super().__init__(name="yogi", lr=server_lr, momentum=momentum, beta_2=beta_2, tau=tau)
 
 
 class FedAdagrad(_FedOpt):
-    """v <- v + delta^2."""
+    """FedAvg with Adagrad at the server (Reddi et al. 2021, arXiv:2003.00295, Algorithm 2).
+
+    It is `FedAdam` with v <- v + delta^2.
+    """
 
     def __init__(self, server_lr: Rate = 0.1, momentum: Momentum = 0.0, tau: Tau = 1e-3) -> None:
         super().__init__(name="adagrad", lr=server_lr, momentum=momentum, tau=tau)

@@ -8,7 +8,7 @@ from fedsim import WEIGHTS, Model, Part, Parts, Reading, Round, Updates, Weights
 from fedsim.clients.layers import last_layers, model_of
 from fedsim.strategies.fedavg import FedAvg
 
-Layers = Annotated[NonNegativeInt, Field(description="How many of the last layers are each client's own; 0 is FedAvg.")]
+Layers = Annotated[NonNegativeInt, Field(description="How many of the last layers stay with each client; 0 is FedAvg.")]
 
 
 class SharedLayers(FedAvg):
@@ -38,7 +38,7 @@ class SharedLayers(FedAvg):
 
 
 class FedPer(SharedLayers):
-    """Clients share the body of the network, and train it together with a head of their own."""
+    """FedPer (Arivazhagan et al. 2019): clients share the body of the network, and each trains a personal head."""
 
     def __init__(self, layers: Layers = 1) -> None:
         self.layers = layers

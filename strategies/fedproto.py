@@ -10,14 +10,11 @@ from fedsim.clients.layers import model_of
 
 
 class FedProto(Strategy):
-    """No weights travel. A class's prototype is the mean of its rows' features over the cohort, each under its own
-    client's trained model. A class that the cohort lacks keeps its prototype.
+    """FedProto (Tan et al. 2022): clients keep their own models, and share only a mean feature vector for each class.
 
-    The authors' code counts each client once, and collects the features during the last epoch.
-
-    Args:
-        pull: The paper's lambda, the weight of the mean squared error from the features to their prototype.
-        classifier: Whether a client predicts by the nearest `prototype`, as in the paper, or by its own `head`.
+    That prototype is the mean over the cohort's rows of the class, each under its own client's trained model. A class
+    that the cohort lacks keeps its prototype. The authors' code weights clients equally, and collects the features
+    during the last epoch.
     """
 
     client = "fedproto"
@@ -29,7 +26,10 @@ class FedProto(Strategy):
     def __init__(
         self,
         pull: Annotated[
-            float, Field(ge=0, allow_inf_nan=False, description="The paper's lambda; at 0 a client learns alone.")
+            float,
+            Field(
+                ge=0, allow_inf_nan=False, description="The weight of the prototype loss (lambda); 0 is local training."
+            ),
         ] = 1.0,
         classifier: Annotated[
             Literal["prototype", "head"], Field(description="Predict by the nearest prototype, or by the last layer.")
@@ -55,6 +55,6 @@ class FedProto(Strategy):
 
     def aggregate(self, updates: Updates) -> None:
         totals = updates.part(CLASSES).sum()
-        is_present = totals["counts"] > 0.5  # a secure sum rounds
+        is_present = totals["counts"] > 0.5  # secure aggregation rounds the counts
         self.prototypes = (totals["sums"] / totals["counts"][:, None]).where(is_present[:, None], self.prototypes)
         self.is_known = self.is_known.masked_fill(is_present, 1)

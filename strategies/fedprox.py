@@ -10,16 +10,16 @@ from fedsim.strategies.fedavg import FedAvg
 
 
 class FedProx(FedAvg):
-    """FedAvg whose clients add (mu / 2) ||w - w_global||^2 to their loss.
+    """FedProx (Li et al. 2020): FedAvg whose clients add (mu / 2) ||w - w_global||^2 to their loss.
 
-    The paper samples clients by size and takes a plain mean. We sample uniformly and weight by size, as its
-    experiments do, so that mu = 0 is FedAvg.
+    The paper samples clients by size and takes a plain mean. We sample uniformly and weight by size, as its experiments
+    do, so that mu = 0 is FedAvg.
     """
 
     client = "proximal"
 
     def __init__(
-        self, mu: Annotated[NonNegativeFloat, Field(description="The strength of the pull; 0 is FedAvg.")] = 0.01
+        self, mu: Annotated[NonNegativeFloat, Field(description="The weight of the proximal term; 0 is FedAvg.")] = 0.01
     ) -> None:
         self.mu = mu
 

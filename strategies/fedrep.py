@@ -10,7 +10,10 @@ from fedsim.strategies.fedper import FedPer, Layers
 
 
 class FedRep(FedPer):
-    """As FedPer, but a client trains its head and the body in turn. We weight the mean by examples."""
+    """FedRep (Collins et al. 2021): each client trains its personal head first, and then the shared body.
+
+    We weight the mean by examples.
+    """
 
     client = "fedrep"
 
@@ -18,7 +21,7 @@ class FedRep(FedPer):
         self,
         layers: Layers = 1,
         head_passes: Annotated[
-            int, Field(ge=1, le=1000, description="The head takes this many times the steps of the body.")
+            int, Field(ge=1, le=1000, description="How many steps the head takes for each step of the body.")
         ] = 5,
     ) -> None:
         super().__init__(layers)

@@ -10,11 +10,12 @@ from fedsim.strategies.fedavg import FedAvg
 
 
 class FedRoD(FedAvg):
-    """FedAvg on the cross-entropy of z_c + `gamma` log n_c, where a client has n_c rows of class c.
+    """FedRoD (Chen and Chao 2022): a class-balanced loss for the global model, and a personal head for each client.
 
-    In the same steps, a client trains a head of its own whose logits are added to z. That plain cross-entropy moves
-    nothing else. The own head starts at zero, and there is no hypernetwork. The stored model is the generic one.
-    `train_loss` is the sum of the two losses, and `train.clip_norm` bounds their gradients together.
+    The global model trains on the cross-entropy of z_c + `gamma` log n_c, where the client has n_c rows of class c. In
+    the same steps, the personal head trains on the plain cross-entropy of its logits added to z. That head is linear
+    and starts at zero; there is no hypernetwork. The stored model is the global one. `train_loss` is the sum of the two
+    losses, and `train.clip_norm` bounds their gradients together.
     """
 
     client = "fedrod"
@@ -23,7 +24,7 @@ class FedRoD(FedAvg):
     def __init__(
         self,
         gamma: Annotated[
-            float, Field(ge=0, le=4, description="The power of the label counts; at 0 the generic model is FedAvg's.")
+            float, Field(ge=0, le=4, description="The exponent of the label counts; at 0 the global model is FedAvg's.")
         ] = 1.0,
     ) -> None:
         self.gamma = gamma

@@ -10,12 +10,10 @@ from fedsim.strategies.fedavg import FedAvg
 
 
 class FedSAM(FedAvg):
-    """FedAvg whose clients step along each batch's gradient at w + rho g / ||g||, where g is its gradient at w.
+    """FedSAM (Qu et al. 2022): FedAvg whose clients use sharpness-aware minimisation.
 
-    The second pass leaves BatchNorm's statistics alone.
-
-    Args:
-        rho: How far uphill the second gradient is taken. At 0 it is FedAvg.
+    A step follows the batch's gradient at w + rho g / ||g||, where g is its gradient at w. The second pass leaves
+    BatchNorm's statistics unchanged.
     """
 
     client = "fedsam"
@@ -23,7 +21,7 @@ class FedSAM(FedAvg):
     def __init__(
         self,
         rho: Annotated[
-            float, Field(ge=0, allow_inf_nan=False, description="How far uphill a step looks; 0 is FedAvg.")
+            float, Field(ge=0, allow_inf_nan=False, description="The radius of SAM's perturbation; 0 is FedAvg.")
         ] = 0.05,
     ) -> None:
         self.rho = rho

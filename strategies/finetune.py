@@ -8,7 +8,7 @@ from fedsim import Parts, Round
 from fedsim.clients.finetune import EPOCHS, TUNE, TUNED
 from fedsim.strategies.fedavg import FedAvg
 
-Epochs = Annotated[int, Field(ge=0, le=100_000, description="Passes over its own rows; 0 scores the global model.")]
+Epochs = Annotated[int, Field(ge=0, le=100_000, description="Epochs of fine-tuning; 0 evaluates the global model.")]
 
 
 class TunedAtEvaluation(FedAvg):
@@ -24,7 +24,10 @@ class TunedAtEvaluation(FedAvg):
 
 
 class FineTune(TunedAtEvaluation):
-    """The global model is FedAvg's. Each evaluation tunes it afresh, so a curve shows the result of stopping there."""
+    """FedAvg, after which each client fine-tunes its own copy of the global model (Wang et al. 2019).
+
+    Each evaluation fine-tunes the current global model afresh, so a learning curve shows the result of stopping there.
+    """
 
     client = "finetune"
 

@@ -6,7 +6,11 @@ from fedsim.strategies.dsgd import Dsgd
 
 
 class GradientTracking(Dsgd):
-    """As `Dsgd`, and the nodes also mix their estimates of the network's mean gradient. Buffers have none."""
+    """Gradient tracking (Pu and Nedic 2018): `Dsgd` whose nodes also estimate the network's mean gradient.
+
+    Each node corrects its steps towards that estimate, which removes the bias from non-IID data. Buffers are only
+    mixed.
+    """
 
     client = "gradient-tracking"
 

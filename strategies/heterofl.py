@@ -16,10 +16,11 @@ Width = Annotated[float, Field(gt=0, le=1)]
 
 
 class HeteroFL(Sized):
-    """A client trains the first units of each hidden layer. Each weight moves by the mean over those who hold it.
+    """HeteroFL (Diao et al. 2021): weak clients train a narrower network, made of the first units of each layer.
 
-    That mean is weighted by examples, so that full widths are FedAvg. BatchNorm's statistics are averaged likewise,
-    where the paper gathers them after training, and we do not mask absent labels.
+    Each weight moves by the mean update of the clients that hold it. That mean is weighted by examples, so that full
+    widths give FedAvg. BatchNorm's statistics are averaged likewise, where the paper gathers them after training. We do
+    not mask absent labels.
     """
 
     client = "narrow"
@@ -29,7 +30,11 @@ class HeteroFL(Sized):
         self,
         widths: Annotated[
             tuple[Width, ...] | dict[str, Width],
-            Field(min_length=1, description="Shares of the units: a list, the widest for the fastest, or by client."),
+            Field(
+                min_length=1,
+                description="Shares of each layer's units: a list, whose widest goes to the fastest clients, or one "
+                "for each client by name.",
+            ),
         ] = (1.0, 0.5, 0.25),
     ) -> None:
         self.widths = widths

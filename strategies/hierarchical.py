@@ -15,14 +15,11 @@ _KEY = "strategy.groups"
 
 
 class Hierarchical(Strategy):
-    """In each round, an edge server averages the updates of its own group of clients. After `edge_rounds` of those,
-    the cloud averages the edges' models, and all start again from that. Both weight by the examples that replied.
+    """HierFAVG (Liu et al. 2020): edge servers average their groups of clients, and the cloud averages the edges.
 
-    The one server plays the edges too. In between, the model that is evaluated is the mean that the cloud would take.
-
-    Args:
-        groups: A number of groups of equal size, drawn by lot, or each group's clients under its name.
-        edge_rounds: The paper's kappa_2. At 1 it is FedAvg. Its kappa_1 is the scenario's `train.steps` or `epochs`.
+    The edges average in every round, and the cloud after every `edge_rounds` rounds (the paper's kappa_2). Both weight
+    by the examples of the clients that replied. The one server simulates the edges too. Between the cloud's averages,
+    the model that is evaluated is the average that the cloud would take.
     """
 
     has_server_step = True  # another step on the global model would not reach the edges
@@ -31,9 +28,9 @@ class Hierarchical(Strategy):
     def __init__(
         self,
         groups: Annotated[
-            Count | dict[Name, Names], Field(description="How many edge servers, or each one's clients by name.")
+            Count | dict[Name, Names], Field(description="The number of edge servers, or a list of clients for each.")
         ] = 2,
-        edge_rounds: Annotated[Count, Field(description="Rounds between the cloud's means; 1 is FedAvg.")] = 2,
+        edge_rounds: Annotated[Count, Field(description="Rounds between the cloud's averages; 1 is FedAvg.")] = 2,
     ) -> None:
         self.groups, self.edge_rounds = groups, edge_rounds
         self.cloud_bytes = 0
@@ -75,7 +72,7 @@ class Hierarchical(Strategy):
 
 
 def _mean(each: Mapping[str, Weights], sizes: Mapping[str, int]) -> Weights:
-    """Over those that have a size."""
+    """Average the entries of `each` that `sizes` names, weighted by those sizes."""
     counted, shares = [each[key] for key in sizes], torch.tensor(list(sizes.values()), dtype=torch.float64)
     stacks = ((name, torch.stack([tensors[name] for tensors in counted])) for name in counted[0])
     return {name: weighted_sum(stack.to(change_dtype(stack.dtype)), shares / shares.sum()) for name, stack in stacks}

@@ -15,9 +15,10 @@ from fedsim.toolkit.tensors import apply_change, map_tensors, weighted_sum
 
 
 class Ifca(Strategy):
-    """Sends every cluster's model. Each becomes the mean, weighted by examples, of the clients that chose it.
+    """IFCA (Ghosh et al. 2020): the server keeps several models, and each client trains the one that fits it best.
 
-    The first model is the run's usual start, so one cluster is FedAvg. The others have its values in a random order.
+    Each model becomes the mean, weighted by examples, of the clients that chose it. The first model has the run's usual
+    starting weights, so one cluster is FedAvg. The others start with the same values in a random order.
     """
 
     client = "ifca"
@@ -26,7 +27,7 @@ class Ifca(Strategy):
     outputs = ("clusters",)
 
     def __init__(
-        self, clusters: Annotated[int, Field(ge=1, le=1000, description="How many models there are; 1 is FedAvg.")] = 2
+        self, clusters: Annotated[int, Field(ge=1, le=1000, description="The number of models; 1 is FedAvg.")] = 2
     ) -> None:
         self.clusters = clusters
 
@@ -62,7 +63,9 @@ class Ifca(Strategy):
     def report(self, round: Round) -> Sequence[Exhibit]:
         members = [[client for client, own in round.reports.items() if own == n] for n in range(self.clusters)]
         columns = {"cluster": range(self.clusters), "clients": map(len, members), "names": map(", ".join, members)}
-        return [Table("Clusters", columns, "Each client is with the final model that fits its training rows best.")]
+        return [
+            Table("Clusters", columns, "Each client is listed under the final model that fits its training rows best.")
+        ]
 
     def export(self, round: Round, folder: Path) -> None:
         (folder / "clusters").mkdir()

@@ -11,10 +11,10 @@ from fedsim.strategies.fedper import SharedLayers
 
 
 class LGFedAvg(SharedLayers):
-    """Each client keeps the first layers, which make its features. Only the last `shared_layers` are averaged.
+    """LG-FedAvg (Liang et al. 2020): each client keeps its first layers, and only the last layers are averaged.
 
-    The authors start from a model that FedAvg has trained, which `warmup` rounds do here. Their code counts each client
-    once, and we weight the mean by examples.
+    The authors start from a model that FedAvg has trained, which `warmup` rounds provide here. Their code weights
+    clients equally, and we weight the mean by examples.
     """
 
     reads = "sum"
@@ -22,9 +22,9 @@ class LGFedAvg(SharedLayers):
     def __init__(
         self,
         shared_layers: Annotated[
-            NonNegativeInt, Field(description="How many of the last layers are averaged; at 0 a client learns alone.")
+            NonNegativeInt, Field(description="How many of the last layers are averaged; 0 is local training.")
         ] = 1,
-        warmup: Annotated[NonNegativeInt, Field(description="Rounds of FedAvg on the whole model first.")] = 0,
+        warmup: Annotated[NonNegativeInt, Field(description="Initial rounds of FedAvg on the whole model.")] = 0,
     ) -> None:
         self.shared_layers, self.warmup = shared_layers, warmup
         self.started: set[str] = set()

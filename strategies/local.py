@@ -4,7 +4,7 @@ from fedsim import Strategy, Updates
 
 
 class Local(Strategy):
-    """Each client trains its own copy of the starting weights whenever it is in the cohort. Nothing travels."""
+    """A baseline without federation: each client in the cohort trains its own model, and sends nothing."""
 
     client = "local"
     personalised = True

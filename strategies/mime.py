@@ -14,16 +14,14 @@ _ADAM = {"name": "adam", "lr": 1.0, "beta_2": 0.99, "tau": 1e-3}
 
 
 class Mime(Strategy):
-    """The clients step with the server's optimiser, y <- y - lr U(g(y) - g(x) + c, s), and x takes their mean.
+    """Mime (Karimireddy et al. 2021): local steps use the server optimiser's moments, which are fixed for a round.
 
-    c is the gradient at x over all the cohort's rows, which the server asks for first. The moments s stay fixed during
-    the round, and then take one step with c. With momentum, U(g, m) = (1 - beta) (g + beta m) and m <- c + beta m; the
-    first factor is ours, so that `train.lr` keeps its scale. Adam is that of `fedadam`, with no bias correction.
+    A step is y <- y - lr U(g(y) - g(x) + c, s), and the global model x takes the clients' mean. c is the gradient at x
+    over all the cohort's rows, which the server asks for first. After the round, the moments s take one step with c.
+    MimeLite steps along U(g(y), s), and gets c with the updates.
 
-    Args:
-        optimizer: The base optimiser, `momentum` or `adam`.
-        momentum: beta, the decay of the mean gradient.
-        lite: MimeLite, which steps along U(g(y), s), and gets c with the updates.
+    With momentum, U(g, m) = (1 - beta) (g + beta m) and m <- c + beta m. The first factor is ours, so that `train.lr`
+    keeps its scale. Adam is that of `fedadam`, with no bias correction.
     """
 
     client = "mime"
@@ -38,7 +36,9 @@ class Mime(Strategy):
             Literal["momentum", "adam"], Field(description="The base optimiser. For adam, train.lr is 0.01 by default.")
         ] = "momentum",
         momentum: Annotated[Decay, Field(description="The decay of the mean gradient.")] = 0.9,
-        lite: Annotated[bool, Field(description="MimeLite: no correction, and one exchange a round.")] = False,
+        lite: Annotated[
+            bool, Field(description="Use MimeLite: no gradient correction, and one request a round.")
+        ] = False,
     ) -> None:
         self.lite = lite
         rule = _ADAM if optimizer == "adam" else {"name": "momentum", "lr": 1 - momentum}

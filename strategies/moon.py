@@ -10,7 +10,7 @@ from fedsim.strategies.fedavg import FedAvg
 
 
 class Moon(FedAvg):
-    """FedAvg whose clients add mu times a contrastive loss on their features.
+    """MOON (Li, He and Song 2021): FedAvg whose clients add mu times a contrastive loss on their features.
 
     The paper adds a projection head to every method's network. Our features are the inputs of the model's last layer.
     """
@@ -20,7 +20,7 @@ class Moon(FedAvg):
     def __init__(
         self,
         mu: Annotated[NonNegativeFloat, Field(description="The weight of the contrastive loss; 0 is FedAvg.")] = 1.0,
-        temperature: Annotated[PositiveFloat, Field(description="Divides the cosines.")] = 0.5,
+        temperature: Annotated[PositiveFloat, Field(description="The contrastive loss's temperature.")] = 0.5,
     ) -> None:
         self.mu, self.temperature = mu, temperature
 

@@ -26,9 +26,9 @@ class Peers(Strategy):
         self.inboxes: dict[str, tuple[int, dict[str, float]]] = {}
         """By node, the round that it last replied in, and the weights of its neighbours then."""
         self.messages: dict[tuple[int, str], Parts] = {}
-        """By round and sender."""
+        """The messages that some inbox still needs, by round and sender."""
         self.observed: Weights = {}
-        """What every node holds once it has mixed, along a first axis. It serves the figures, and no node."""
+        """What every node holds once it has mixed, along a first axis. Only the metrics use it."""
 
     def instruct(self, round: Round, client: str) -> Parts:
         if client not in self.inboxes:

@@ -10,12 +10,12 @@ from fedsim.strategies.finetune import TunedAtEvaluation
 
 
 class PerFedAvg(TunedAtEvaluation):
-    """FedAvg on f(w - `alpha` grad f(w)), so that one step adapts the global model to a client.
+    """Per-FedAvg (Fallah et al. 2020): meta-learns a global model that one gradient step adapts to a client.
 
-    A `first-order` step follows g = grad f(w - alpha grad f(w; D); D'). The `hessian-free` `variant` subtracts
-    alpha (grad f(w + `delta` g; D'') - grad f(w - `delta` g; D'')) / (2 `delta`). The paper's beta is `train.lr`.
-    D' is the usual batch, and D and D'' are drawn independently of it, without augmentation. A client is scored after
-    one step on such a batch of its training rows. We weight the mean by examples.
+    It is FedAvg on f(w - `alpha` grad f(w)). A `first-order` step follows g = grad f(w - alpha grad f(w; D); D'). The
+    `hessian-free` variant subtracts alpha (grad f(w + delta g; D'') - grad f(w - delta g; D'')) / (2 delta). D' is the
+    usual batch, and D and D'' are drawn independently, without augmentation. A client is evaluated after one step on
+    such a batch of its training rows. The paper's beta is `train.lr`. We weight the mean by examples.
     """
 
     client = "per-fedavg"
@@ -25,13 +25,13 @@ class PerFedAvg(TunedAtEvaluation):
         self,
         alpha: Annotated[
             NonNegativeFloat | None,
-            Field(description="The rate of the adaptation step; 0 is FedAvg. Default: `train.lr`."),
+            Field(description="The learning rate of the adaptation step; 0 is FedAvg. Default: `train.lr`."),
         ] = None,
         variant: Annotated[
             Literal["first-order", "hessian-free"],
-            Field(description="Whether the Hessian's term is dropped, or found from a difference of gradients."),
+            Field(description="Drop the Hessian term, or estimate it by finite differences."),
         ] = "first-order",
-        delta: Annotated[PositiveFloat, Field(description="The step of that difference.")] = 1e-3,
+        delta: Annotated[PositiveFloat, Field(description="The finite-difference step.")] = 1e-3,
     ) -> None:
         self.alpha, self.variant, self.delta = alpha, variant, delta
 

@@ -10,12 +10,14 @@ from fedsim.strategies.fedavg import FedAvg
 
 
 class PFedMe(FedAvg):
-    """On each batch a client takes `inner_steps` towards theta = argmin f(theta) + (`pull` / 2) ||theta - w||^2, and
-    then sets w <- w - lr `pull` (w - theta). The server averages w, and the paper's beta is `server.lr`.
+    """pFedMe (Dinh et al. 2020): each client's personalised model solves a proximal problem around the global model.
 
-    As in the authors' code, theta goes on from batch to batch, and the mean is weighted by examples. There every client
-    trains in every round. Here only the cohort does, and a client is scored with its latest theta. The inner steps are
-    plain SGD at `personal_lr`, and the scenario's optimiser moves w. Buffers are theta's.
+    On each batch, a client takes `inner_steps` of plain SGD on f(theta) + (pull / 2) ||theta - w||^2. The scenario's
+    optimiser then moves w along pull (theta - w). The server averages w, and the paper's beta is `server.lr`. Buffers
+    are theta's.
+
+    As in the authors' code, theta carries over from batch to batch, and the mean is weighted by examples. In that code
+    every client trains in every round. Here only the cohort does, and a client is evaluated with its latest theta.
     """
 
     client = "pfedme"
@@ -23,11 +25,16 @@ class PFedMe(FedAvg):
 
     def __init__(
         self,
-        pull: Annotated[PositiveFloat, Field(description="The paper's lambda; less is more personal.")] = 15.0,
+        pull: Annotated[
+            PositiveFloat, Field(description="The paper's lambda; a lower value personalises more.")
+        ] = 15.0,
         inner_steps: Annotated[int, Field(ge=1, le=1000, description="The paper's K: steps on each batch.")] = 5,
         personal_lr: Annotated[
             PositiveFloat | None,
-            Field(description="Their rate. Default: lr / (1 + lr x pull), which is stable wherever `train.lr` is."),
+            Field(
+                description="The inner steps' learning rate. Default: lr / (1 + lr x pull), which is stable if "
+                "`train.lr` is."
+            ),
         ] = None,
     ) -> None:
         if personal_lr and personal_lr * pull >= 2:

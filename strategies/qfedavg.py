@@ -15,22 +15,23 @@ _LEAST_LOSS = 1e-10
 
 
 class QFedAvg(FedAvg):
-    """w <- w + sum_k p_k F_k^q delta_k / sum_k p_k F_k^q (1 + q L ||delta_k||^2 / F_k), with L = 1 / lr.
+    """q-FedAvg (Li et al. 2020): clients with a higher loss F_k get more weight, so that results are more even.
 
-    That is the paper's sum of Delta_k over sum of h_k. The paper samples clients by size; we weight them by it, p_k,
-    so that q = 0 is FedAvg. Buffers take FedAvg's mean. A site that withholds its loss counts with the others' mean.
+    w <- w + sum_k p_k F_k^q delta_k / sum_k p_k F_k^q (1 + q L ||delta_k||^2 / F_k), with L = 1 / lr. That is the
+    paper's sum of Delta_k over the sum of h_k. The paper samples clients by size; we weight them by size, p_k, so that
+    q = 0 is FedAvg. Buffers take FedAvg's mean. A site that withholds its loss is given the other sites' mean loss.
     """
 
     client = "qfedavg"
 
     def __init__(
         self,
-        q: Annotated[float, Field(ge=0, le=100, description="The power of the loss; 0 is FedAvg.")] = 0.1,
+        q: Annotated[float, Field(ge=0, le=100, description="The exponent of the loss; 0 is FedAvg.")] = 0.1,
         loss: Annotated[
             Literal["global", "training"],
-            Field(description="That of the model received, as in the paper, or that during training, as in Flower."),
+            Field(description="The loss of the received model, as in the paper, or the training loss, as in Flower."),
         ] = "global",
-        weighted: Annotated[bool, Field(description="Whether a client counts by its examples, or once.")] = True,
+        weighted: Annotated[bool, Field(description="Weight clients by their examples, instead of equally.")] = True,
     ) -> None:
         self.q, self.loss, self.weighted = q, loss, weighted
 

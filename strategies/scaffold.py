@@ -10,17 +10,17 @@ from fedsim.clients.scaffold import CONTROL
 
 
 class Scaffold(Strategy):
-    """x <- x + server_lr * mean(y_i - x), and c <- c + (1 / N) sum(c_i' - c_i) over the cohort.
+    """SCAFFOLD (Karimireddy et al. 2020): control variates correct the drift of each client's local steps.
 
-    As in the paper, every client counts once, whatever its size. Buffers have no control variate, and take the
-    plain mean.
+    x <- x + server_lr * mean(y_i - x), and c <- c + (1 / N) sum(c_i' - c_i) over the cohort. As in the paper, all
+    clients have equal weight. Buffers have no control variate, and take the unweighted mean.
     """
 
     client = "scaffold"
     reads = "sum"
 
     def __init__(
-        self, server_lr: Annotated[PositiveFloat, Field(description="The factor on the mean update.")] = 1.0
+        self, server_lr: Annotated[PositiveFloat, Field(description="The server's learning rate.")] = 1.0
     ) -> None:
         self.server_lr = server_lr
 

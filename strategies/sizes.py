@@ -1,4 +1,4 @@
-"""What the methods with a model of each client's own size share."""
+"""What the methods share whose clients train models of different sizes."""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
@@ -13,7 +13,7 @@ Size = TypeVar("Size", int, float)
 
 
 def deal(sizes: Sequence[Size] | Mapping[str, Size], round: Round) -> list[Size]:
-    """Each client's size. A list goes to equal shares of the clients: the largest to the fastest, else by lot."""
+    """Give each client a size. A list is spread evenly over the clients, with the largest sizes for the fastest."""
     if isinstance(sizes, Mapping):
         if strangers := [name for name in sizes if name not in round.clients]:
             raise ValueError(
@@ -32,17 +32,17 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 def sliced(weights: Weights, shapes: Shapes) -> Weights:
-    """A smaller model, as the leading corner of each tensor."""
+    """Make a smaller model from the first rows and columns of each tensor."""
     return {name: own(corner(weights[name], shape)) for name, shape in shapes.items()}
 
 
 class Sized(Strategy):
-    """Sends each client the leading corner of the model that its size stands for, and evaluates the whole."""
+    """Sends each client only the first rows and columns of each tensor, and evaluates the whole model."""
 
     sends_slices = True
     not_checkpointed = ("_*", "shapes", "size_of")
     shapes: dict[float, Shapes]
-    """By size. A subclass fills it, and `size_of`, in `setup`."""
+    """The tensors' shapes for each size. A subclass fills this and `size_of` in `setup`."""
     size_of: dict[str, float]
     _sent: tuple[Weights, dict[float, Weights]] | None = None
 

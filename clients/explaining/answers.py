@@ -20,9 +20,11 @@ from fedsim.clients.explaining.vocabulary import name_features
 from fedsim.toolkit.training import as_metric
 
 Maps = Literal["example", "class", "input", "random", "gradients", "reasons"]
+METRICS = "figures"
+"""The part of an answer that holds a site's metrics."""
 AREAS = "deletion_auc", "insertion_auc", "deletion_auc_own", "insertion_auc_own"
 _FIDELITY_ROWS, _FIDELITY_ROWS_PRETRAINED = 128, 16
-"""Each goes through the model 86 times."""
+"""Few rows are used, because each goes through the model 86 times."""
 _MEASURED_ROWS = 5000
 
 
@@ -41,7 +43,7 @@ def send_artifact(client: Client, instruction: Parts, state: Parts, data: Client
 
 
 def send_artifact_to_sum(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
-    """The same artifact, dense and normalised, because a secure sum cannot add lists of indices."""
+    """Send the artifact dense and normalised, because secure aggregation cannot add lists of indices."""
     sent = send_artifact(client, instruction, state, data)["artifact"]
     return {"artifact": torch.from_numpy(normalise(artifact.unpack(sent, layout_of(client.model).count), empty=0.0))}
 
@@ -49,26 +51,26 @@ def send_artifact_to_sum(client: Client, instruction: Parts, state: Parts, data:
 def send_table(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
     """The site's own table in full, from a `surrogate`, from `gradients`, or from a linear model's `weights`."""
     site = Site(client, instruction, state, data)
-    asked, layout, figures = site.asked, site.layout, {}
+    asked, layout, metrics = site.asked, site.layout, {}
     if asked["source"] == "gradients":
         sizes, directions = class_gradients(site)
     else:
         if asked["source"] == "surrogate":
             surrogate, x = _surrogate(site)
             weights, unseen = surrogate.weights, site.sample(data.test or data.train, _MEASURED_ROWS, "agreement").x
-            figures["agreement"] = as_metric(agreement(surrogate(layout.inputs(unseen)), site.scores(unseen)))
+            metrics["agreement"] = as_metric(agreement(surrogate(layout.inputs(unseen)), site.scores(unseen)))
         else:
             weights, x = site.weights[asked["matrix"]].numpy(), site.disclosable(data.train.x)
         sizes, directions = _with_shuffled(site, layout.importances(weights, x), layout.directions(weights))
     table = {"sizes": normalise(sizes), "directions": directions, "held": site.class_shares() > 0}
-    return {"table": {name: torch.from_numpy(values) for name, values in table.items()}, "figures": figures}
+    return {"table": {name: torch.from_numpy(values) for name, values in table.items()}, METRICS: metrics}
 
 
 def send_table_to_sum(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
     """The same table and its `agreement`, in a form that adds up."""
     reply = send_table(client, instruction, state, data)
     sizes, directions = (reply["table"][name].numpy() for name in ("sizes", "directions"))
-    agreed = reply["figures"].get("agreement")
+    agreed = reply[METRICS].get("agreement")
     counted = np.zeros(2) if agreed is None else np.array([1.0, agreed])
     sums = {"sizes": sizes, "leanings": leanings(sizes, directions), "agreement": counted}
     return {"table": {name: torch.from_numpy(values) for name, values in sums.items()}}
@@ -78,17 +80,17 @@ def send_measures(client: Client, instruction: Parts, state: Parts, data: Client
     """How good the final tables are on the site's test rows, and what else the report needs."""
     site = Site(client, instruction, state, data)
     asked = site.asked
-    figures = _fidelity(site, instruction[TABLES], asked["maps"]) if len(data.test) else {}
+    metrics = _fidelity(site, instruction[TABLES], asked["maps"]) if len(data.test) else {}
     changes = np.zeros((2, site.layout.count))
     if asked["local_steps"] and (
         rows := site.without_rare_labels(site.sample(data.train, _MEASURED_ROWS, "label shift"))
     ):
         shift = label_shift(site, rows, asked["local_steps"])
         if np.isfinite(shift.distance + shift.by_chance):  # a copy that diverged says nothing about the labels
-            figures |= {"label_shift": shift.distance, "label_shift_by_chance": shift.by_chance}
+            metrics |= {"label_shift": shift.distance, "label_shift_by_chance": shift.by_chance}
             changes[:] = shift.gains, shift.reversals
     return {
-        "figures": {name: as_metric(value) for name, value in figures.items()},
+        METRICS: {name: as_metric(value) for name, value in metrics.items()},
         "membership": torch.tensor(_membership(site)),
         "changes": torch.from_numpy(changes),
         "words": _words(site, set(asked["unnamed"])),
@@ -150,7 +152,7 @@ def _membership(site: Site) -> tuple[int, int, int]:
         return 0, 0, 0
     samples = [site.sample(rows, _MEASURED_ROWS, "membership") for rows in (site.data.train, site.data.test)]
     labels = (np.zeros(len(rows)) if site.layout.is_regression else rows.y.numpy() for rows in samples)
-    paired = (rows.take(places) for rows, places in zip(samples, membership.matched(*labels), strict=True))
+    paired = (rows.take(indices) for rows, indices in zip(samples, membership.matched(*labels), strict=True))
     signals = (membership.signals(site.scores(rows.x), rows.y.numpy()) for rows in paired)
     hits, alarms, pairs = membership.guess_members(*signals)
     return (hits, alarms, pairs) if site.data.floor.admits(pairs, "its test of membership") else (0, 0, 0)

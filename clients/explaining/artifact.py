@@ -23,8 +23,8 @@ def blank(classes: int, features: int, top_k: int) -> Weights:
 
 def sparsify(sizes: Array, top_k: int, clip: float) -> Array:
     """Each row's `top_k` largest, scaled down to a Euclidean length of at most `clip`."""
-    kept, places = np.zeros_like(sizes), leading(sizes, top_k)
-    np.put_along_axis(kept, places, np.take_along_axis(sizes, places, axis=1), axis=1)
+    kept, indices = np.zeros_like(sizes), leading(sizes, top_k)
+    np.put_along_axis(kept, indices, np.take_along_axis(sizes, indices, axis=1), axis=1)
     clipped: Array = kept * (clip / np.linalg.norm(kept, axis=1, keepdims=True).clip(min=clip))
     return clipped
 
@@ -42,25 +42,25 @@ def add_noise(sizes: Array, sigma: float, rng: np.random.Generator) -> Array:
 def pack(sizes: Array, top_k: int) -> Weights:
     if not np.isfinite(sizes).all():
         raise ValueError("the importances hold NaN or infinity")
-    artifact, places = blank(len(sizes), sizes.shape[1], top_k), leading(sizes, top_k)
+    artifact, indices = blank(len(sizes), sizes.shape[1], top_k), leading(sizes, top_k)
     step = artifact["scale"].fill_(sizes.max() / LEVELS).item()
-    levels = np.rint(np.take_along_axis(sizes, places, axis=1) / (step or 1)).clip(max=LEVELS)
-    artifact["indices"].copy_(torch.from_numpy(places))
+    levels = np.rint(np.take_along_axis(sizes, indices, axis=1) / (step or 1)).clip(max=LEVELS)
+    artifact["indices"].copy_(torch.from_numpy(indices))
     artifact["values"].copy_(torch.from_numpy(levels))
     return artifact
 
 
 def unpack(artifact: Weights, features: int) -> Array:
     """The dense table. Raises ValueError, with the reason, for one that `pack` cannot have made."""
-    places, levels, step = artifact["indices"].long().numpy(), artifact["values"].numpy(), artifact["scale"].item()
+    indices, levels, step = artifact["indices"].long().numpy(), artifact["values"].numpy(), artifact["scale"].item()
     if not (math.isfinite(step) and step >= 0):
         raise ValueError(f"its scale is {step}, not a finite number from 0 up")
     if not ((levels >= 0) & (levels <= LEVELS)).all():
         raise ValueError(f"it has a value outside 0 to {LEVELS}")
-    if places.min() < 0 or places.max() >= features:
+    if indices.min() < 0 or indices.max() >= features:
         raise ValueError(f"it has an index outside 0 to {features - 1}")
-    if not np.diff(np.sort(places, axis=1), axis=1).all():
+    if not np.diff(np.sort(indices, axis=1), axis=1).all():
         raise ValueError("it lists a feature twice")
-    sizes = np.zeros((len(places), features))
-    np.put_along_axis(sizes, places, levels * step, axis=1)
+    sizes = np.zeros((len(indices), features))
+    np.put_along_axis(sizes, indices, levels * step, axis=1)
     return sizes

@@ -1,6 +1,6 @@
 """A site's check of the global table against the model, on its test rows. This is a fedsim extension.
 
-The answer holds only sums, so a secure sum can carry it.
+The answer holds only sums, so secure aggregation can carry it.
 """
 
 import numpy as np
@@ -45,9 +45,9 @@ def _shuffle_columns(site: Site, columns: list[int], shares: Array, harms: Array
         return
     harms[:, 0] = len(sample)  # a lower count would show that a label is rare
     for shuffle in shuffles(site.scores, site.disclosable(rows.x), site.layout, columns, pairs):
-        place = columns.index(shuffle.feature)
+        index = columns.index(shuffle.feature)
         harm = np.mean([_errors(after, rows) for after in shuffle.after], axis=0) - _errors(shuffle.before, rows)
-        shares[place], harms[place, 1:] = shuffle.sizes().mean(), _sums(harm, site.data.floor)
+        shares[index], harms[index, 1:] = shuffle.sizes().mean(), _sums(harm, site.data.floor)
     shares[:] = len(sample) * normalise(shares, empty=0.0)
 
 

@@ -42,5 +42,5 @@ def curves(
 
 
 def area(curves: Array) -> Array:
-    """Each row's."""
+    """Return the area under each row's curve."""
     return np.asarray(np.trapezoid(curves, dx=1 / (len(curves) - 1), axis=0))

@@ -12,7 +12,7 @@ from fedsim.toolkit.data import Feature
 
 _MOST_CHANNELS = 4
 _MOST_SQUARES = 32
-"""Along an image's side. Among more, the few that each site uploads would seldom be the same."""
+"""The most squares along an image's side. With more, the few that each site uploads would seldom coincide."""
 _MOST_SHUFFLED = 256
 """Each column costs a pass through the model in every round."""
 
@@ -165,5 +165,5 @@ class Layout:
                     return f"{column} #{feature - features.start}"
                 return word if len(self.texts) + len(self.columns) == 1 else f"{column}: {word}"
         if self.image:
-            return "row {} col {}".format(*(self.square * place for place in divmod(feature, self.image[1])))
+            return "row {} col {}".format(*(self.square * index for index in divmod(feature, self.image[1])))
         return f"x[{' '.join(map(str, np.unravel_index(feature, self._shape)))}]"

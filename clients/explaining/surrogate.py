@@ -103,8 +103,8 @@ def _compact(x: Inputs) -> tuple[Inputs, Array | slice]:
             return x, slice(None)
         from scipy.sparse import csr_array
 
-        places = np.divmod(np.flatnonzero(is_set), x.shape[1])
-        x = csr_array((x[places], places), x.shape)
+        indices = np.divmod(np.flatnonzero(is_set), x.shape[1])
+        x = csr_array((x[indices], indices), x.shape)
     used = np.unique(x.indices[x.data != 0])
     return x[:, used], used
 

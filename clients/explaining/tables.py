@@ -43,7 +43,7 @@ def drifts(tables: Array, counts: Array | None = None) -> Array:
 
 
 def leading(values: Array, count: int) -> Array:
-    """The places of the largest values along the last axis, largest first. A tie goes to the earlier place."""
+    """Return the indices of the largest values along the last axis, largest first. The earlier index wins a tie."""
     return np.argsort(-values, axis=-1, kind="stable")[..., :count]
 
 

@@ -66,14 +66,14 @@ class TokenLayout(Layout):
         from scipy.sparse import csr_array
 
         words = self._words_in(x)
-        rows, places = np.nonzero(words != _NO_WORD)
-        return csr_array((np.ones(len(rows), bool), (rows, words[rows, places])), (len(x), self.count))
+        rows, indices = np.nonzero(words != _NO_WORD)
+        return csr_array((np.ones(len(rows), bool), (rows, words[rows, indices])), (len(x), self.count))
 
 
 @lru_cache(maxsize=4)
 def _vocabulary(encoder: Encoder) -> tuple[list[str], Array, int]:
     """The words, each token's word, and the token of an empty text. Tokens that read alike are one word."""
     texts = encoder.vocabulary()
-    places = {word: place for place, word in enumerate(dict.fromkeys(filter(None, texts)))}
-    word_of = np.array([places.get(text, _NO_WORD) for text in texts])
-    return list(places), word_of, encoder.encode_texts([[""]])[0].ids[0]
+    indices = {word: index for index, word in enumerate(dict.fromkeys(filter(None, texts)))}
+    word_of = np.array([indices.get(text, _NO_WORD) for text in texts])
+    return list(indices), word_of, encoder.encode_texts([[""]])[0].ids[0]

@@ -24,9 +24,9 @@ def name_features(
     common = sorted(term for term, rows in rows_of.items() if len(rows) >= least_rows)
     centred = outputs - outputs.mean(axis=0)
     candidates = [
-        (float(np.linalg.norm(centred[rows_of[term]].sum(axis=0))), features[place], term)
-        for term, place in zip(common, places_of(common, len(features)), strict=True)
-        if features[place] in wanted
+        (float(np.linalg.norm(centred[rows_of[term]].sum(axis=0))), features[index], term)
+        for term, index in zip(common, places_of(common, len(features)), strict=True)
+        if features[index] in wanted
     ]
     return {feature: term for _, feature, term in sorted(candidates)}
 
@@ -35,6 +35,6 @@ def name_own_features(text: str, features: range) -> dict[int, str]:
     """The terms of one text, by feature. Those that share one are given together."""
     (terms,) = terms_of([text])
     sharing = defaultdict(list)
-    for term, place in zip(terms, places_of(terms, len(features)), strict=True):
-        sharing[features[place]].append(term)
+    for term, index in zip(terms, places_of(terms, len(features)), strict=True):
+        sharing[features[index]].append(term)
     return {feature: " / ".join(found) for feature, found in sharing.items()}

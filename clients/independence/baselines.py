@@ -34,7 +34,7 @@ def kernel_products(sample: Sample, features: int, draw: int = 0) -> Floats:
 
 def _fourier_features(variable: Variable, features: int, some: Indices, rng: np.random.Generator) -> Floats:
     """A category stands for its indicator vector. The bandwidth follows from the distances between `some` rows."""
-    first, second = (some[places] for places in np.triu_indices(len(some), 1))
+    first, second = (some[indices] for indices in np.triu_indices(len(some), 1))
     angles, squares = np.zeros((len(variable.values), features // 2)), np.zeros(len(first))
     for column, categories in zip(variable.values.T, variable.categories, strict=True):
         frequencies = rng.normal(size=(categories or 1, features // 2))

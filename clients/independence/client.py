@@ -81,9 +81,9 @@ class IndependenceClient(Client):
         return Reply(parts, len(data.train))
 
 
-def _summarise(site: Prepared, summary: str, options: dict[str, Any], share: float, place: int, out: Parts) -> None:
-    # Each site writes in a place of its own, so the sum names those left out and shows nothing else of any one.
-    out[STANDING][place] = site.standing
+def _summarise(site: Prepared, summary: str, options: dict[str, Any], share: float, index: int, out: Parts) -> None:
+    # Each site writes at its own index, so the sum names those left out and shows nothing else of any one.
+    out[STANDING][index] = site.standing
     out[ROWS][1] = site.missing
     if site.tested and share:
         out[ROWS][0] = len(site.tested)

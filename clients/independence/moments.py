@@ -30,7 +30,7 @@ _SCORE_TIE = 1e-7
 
 def correlation(moments: Floats) -> Floats:
     """The statistic T of each pairing, from moments along the last axis that may be summed over sites."""
-    n, u, v, uu, vv = (moments[..., [place]] for place in range(SHARED_MOMENTS))
+    n, u, v, uu, vv = (moments[..., [index]] for index in range(SHARED_MOMENTS))
     return np.asarray((n * moments[..., SHARED_MOMENTS:] - u * v) / np.sqrt((n * uu - u * u) * (n * vv - v * v)))
 
 
@@ -101,10 +101,10 @@ def _most_directions(rows: int) -> int:
 
 def _shuffles(strata: Indices, count: int, rng: np.random.Generator) -> Iterator[Indices]:
     """Batches of permutations that keep each row in its stratum. `strata` is sorted. Each replaces the last."""
-    keys, places = np.empty((_batch_size(len(strata)), len(strata))), np.arange(len(strata))
+    keys, indices = np.empty((_batch_size(len(strata)), len(strata))), np.arange(len(strata))
     for start in range(0, count, len(keys)):
         drawn = rng.random(out=keys[: count - start])
-        yield np.argsort(drawn + strata) if strata[-1] else _places_in(_sort(drawn, places))
+        yield np.argsort(drawn + strata) if strata[-1] else _indices_in(_sort(drawn, indices))
 
 
 def _batch_size(rows: int) -> int:
@@ -116,24 +116,24 @@ def rank_products(p: Floats, q: Floats, batches: Iterable[Indices]) -> Iterator[
 
     The canonical pair is fitted again for every pairing: it overfits, and must do so under the null as well.
     """
-    n, batch, places = len(p), _batch_size(len(p)), np.arange(len(p))
+    n, batch, indices = len(p), _batch_size(len(p)), np.arange(len(p))
     pieces = [slice(start, start + _ROWS_AT_ONCE) for start in range(0, n, _ROWS_AT_ONCE)]
     # Made once: fresh memory for each pairing would cost a large site as much as the arithmetic.
     all_scores, all_u, all_paired = np.empty((batch, n)), np.empty((batch, n), np.int32), np.empty((batch, n), np.int32)
-    untied = 2 * places + 2
+    untied = 2 * indices + 2
     for pairings in batches:
         scores, u, paired = all_scores[: len(pairings)], all_u[: len(pairings)], all_paired[: len(pairings)]
         crossed = sum(p.take(pairings[:, rows], axis=0).mT @ q[rows] for rows in pieces)
         left, _, right = np.linalg.svd(crossed, full_matrices=False)
         starts = n * np.arange(len(pairings))[:, None]
-        ranks = _doubled_ranks(_sort(np.matmul(left[:, :, 0], p.T, out=scores), places), untied)
-        by_u = _places_in(scores)
+        ranks = _doubled_ranks(_sort(np.matmul(left[:, :, 0], p.T, out=scores), indices), untied)
+        by_u = _indices_in(scores)
         for rows in pieces:
             u.reshape(-1)[by_u[:, rows] + starts] = ranks[..., rows]
         for rows in pieces:
             paired[:, rows] = u.take(pairings[:, rows] + starts)
-        ranks = _doubled_ranks(_sort(np.matmul(right[:, 0], q.T, out=scores), places), untied)
-        by_v = _places_in(scores)
+        ranks = _doubled_ranks(_sort(np.matmul(right[:, 0], q.T, out=scores), indices), untied)
+        by_v = _indices_in(scores)
         sums = [np.vecdot(paired.take(by_v[:, rows] + starts), ranks[..., rows], dtype=float) for rows in pieces]
         yield np.sum(sums, axis=0) / (2 * n) ** 2
 
@@ -151,19 +151,19 @@ def _doubled_ranks(scores: Floats, untied: Indices) -> Indices:
     return np.repeat(2 * (firsts % n) + counts + 1, counts).reshape(scores.shape)
 
 
-def _sort(scores: Floats, places: Indices) -> Floats:
-    """Sorts each row in place. `places` counts from 0.
+def _sort(scores: Floats, indices: Indices) -> Floats:
+    """Sorts each row in place. `indices` counts from 0.
 
-    Each score's last bits are replaced by its place, because numpy sorts values several times as fast as places.
+    Each score's last bits are replaced by its index, because numpy's `sort` is several times as fast as `argsort`.
     """
     bits = scores.view(np.int64)
-    bits &= -1 << len(places).bit_length()
-    bits |= places
+    bits &= -1 << len(indices).bit_length()
+    bits |= indices
     scores.sort()
     return scores
 
 
-def _places_in(scores: Floats) -> Indices:
+def _indices_in(scores: Floats) -> Indices:
     """Where each score was before `_sort`, in the memory of `scores`."""
     bits = scores.view(np.int64)
     bits &= (1 << scores.shape[1].bit_length()) - 1

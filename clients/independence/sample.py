@@ -215,9 +215,9 @@ def indicators(column: Floats) -> Floats:
 def mid_ranks(column: Floats, strata: Indices) -> Floats:
     """rank / n within each stratum. Equal values share the mean of their ranks."""
     codes = np.unique(column, return_inverse=True)[1]
-    _, places, counts = np.unique(strata * len(column) + codes, return_inverse=True, return_counts=True)
+    _, indices, counts = np.unique(strata * len(column) + codes, return_inverse=True, return_counts=True)
     sizes = np.bincount(strata)
-    ranks = (counts.cumsum() - (counts - 1) / 2)[places] - (sizes.cumsum() - sizes)[strata]
+    ranks = (counts.cumsum() - (counts - 1) / 2)[indices] - (sizes.cumsum() - sizes)[strata]
     return np.asarray(ranks / sizes[strata])
 
 

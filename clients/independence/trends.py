@@ -17,7 +17,7 @@ from fedsim.clients.independence.sample import Floats, Indices, Sample, Variable
 EFFECT_SUMS = 3
 """A trend's row starts with its weight, its variance over all shuffles, and the sum of its squared products."""
 MOST_TRENDS = 100
-"""Of one test. Each takes a number for every shuffle."""
+"""The most trends in one test. Each takes a number in the reply for every shuffle."""
 NO_VARIANCE = 1e-12
 """A variance below this is only rounding."""
 _BEND, _WAVE = 3, 0.6

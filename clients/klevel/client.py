@@ -26,7 +26,7 @@ POINT, ESTIMATE, STEPPED, TRACKER = range(4)
 MESSAGE = "message"
 """The shared entries of s - lr * p and, where the variant tracks, of p."""
 STATUS = "status"
-"""The part of a reply that is for the run's figures, and goes to no neighbour."""
+"""The part of a reply that is for the run's metrics, and goes to no neighbour."""
 MEASURE, CENTRE = "measure", "centre"
 """Parts of an instruction. The centre is the one point of the `centralized` variant."""
 SUMMARY = "summary"
@@ -93,11 +93,11 @@ class KLevelClient(Client):
 
     def begin(self, instruction: Parts, state: Parts) -> Weights:
         """This node's own copy of the level that is the scenario's model."""
-        hierarchy, place = self._hierarchy, self._hierarchy.model_level
-        if place is None:
+        hierarchy, index = self._hierarchy, self._hierarchy.model_level
+        if index is None:
             return {}
         point = self._mixed([(instruction, state)])[0, STEPPED] if VECTORS in state else self._start(instruction)
-        return self.model.initial_weights() | hierarchy.variables.tensors(place, hierarchy.values(point)[place])
+        return self.model.initial_weights() | hierarchy.variables.tensors(index, hierarchy.values(point)[index])
 
     def evaluate(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
         return {} if self._hierarchy.model_level is None else super().evaluate(instruction, state, data)
@@ -246,16 +246,16 @@ class KLevelClient(Client):
         return None
 
     def _diagnosis(self, node: _Node, draw: Draw, stepped: Tensor) -> str:
-        """Where the fault is the node's own it raises, and the node only misses the round."""
+        """Explain a divergence. If the node's own batch is bad, raise, so that the node only misses the round."""
         hierarchy = self._hierarchy
         if not all(part.isfinite().all() for batch in draw[1] for part in batch.values()):
             raise ValueError("its batch holds an empty or infinite value")
         if VECTORS not in node.state:
-            for place, level in enumerate(hierarchy.levels):
+            for index, level in enumerate(hierarchy.levels):
                 values = hierarchy.values(hierarchy.start.clone().requires_grad_())
-                loss = hierarchy.loss(place, values, draw)
+                loss = hierarchy.loss(index, values, draw)
                 if not loss.isfinite():
-                    return f"the loss of level {place + 1} ({level.name}) is {loss} at the start. Change one of them."
+                    return f"the loss of level {index + 1} ({level.name}) is {loss} at the start. Change one of them."
             if not stepped.isfinite().all():
                 return "a loss has no finite derivatives at the start, as a root or a norm has none at zero. Smooth it."
         rates = {} if self._recipe.variant == "plugin" else self._recipe.lower_rates(hierarchy)

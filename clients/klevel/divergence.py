@@ -24,29 +24,29 @@ def has_diverged(points: Tensor, start: Tensor) -> list[bool]:
 def explain(hierarchy: Hierarchy, last: Tensor, draw: Draw, lr_x: float, rates: dict[str, list[float]]) -> str:
     """`last` is the node's last sound point, and `rates` has the lower levels' step sizes by option."""
     names, curved = hierarchy.variables.names, []
-    for place in range(1, len(names) if rates else 0):
-        ends = [end for point in (hierarchy.start, last) for end in _curvatures(hierarchy, place, point, draw)]
-        curved.append((place, f"level {place + 1} ({names[place]})", min(ends, default=0), max(ends, default=0)))
-    for place, level, _, most in curved:
-        if steep := {option: each[place - 1] for option, each in rates.items() if each[place - 1] * most > _STABLE}:
+    for index in range(1, len(names) if rates else 0):
+        ends = [end for point in (hierarchy.start, last) for end in _curvatures(hierarchy, index, point, draw)]
+        curved.append((index, f"level {index + 1} ({names[index]})", min(ends, default=0), max(ends, default=0)))
+    for index, level, _, most in curved:
+        if steep := {option: each[index - 1] for option, each in rates.items() if each[index - 1] * most > _STABLE}:
             steps = " and ".join(f"strategy.{option} from {rate:g}" for option, rate in steep.items())
             return f"{level} has diverged. Its curvature is about {most:.3g}, so lower {steps} to under {1 / most:.2g}."
-    for place, level, least, most in curved:
+    for index, level, least, most in curved:
         if least < -1e-3 * max(most, -least):
             return (
                 f"{level} has diverged, and its loss is not convex: it has a curvature of {least:.3g}. "
-                f"Add a ridge or proximal term to it, or lower strategy.lr_z from {rates['lr_z'][place - 1]:g}."
+                f"Add a ridge or proximal term to it, or lower strategy.lr_z from {rates['lr_z'][index - 1]:g}."
             )
     return f"level 1 ({names[0]}) has diverged. Lower its step size, train.lr, from {lr_x:g} to {lr_x / 5:g} or less."
 
 
-def _curvatures(hierarchy: Hierarchy, place: int, point: Tensor, draw: Draw) -> Sequence[float]:
+def _curvatures(hierarchy: Hierarchy, index: int, point: Tensor, draw: Draw) -> Sequence[float]:
     """The two ends of the spectrum of a lower level's Hessian, as far as they are finite."""
     values = [value.detach().requires_grad_() for value in hierarchy.values(point)]
-    own = values[place]
+    own = values[index]
     with torch.enable_grad():
         (slope,) = torch.autograd.grad(
-            hierarchy.loss(place, values, draw), own, create_graph=True, materialize_grads=True
+            hierarchy.loss(index, values, draw), own, create_graph=True, materialize_grads=True
         )
 
     def times_hessian(vector: Tensor) -> Tensor:

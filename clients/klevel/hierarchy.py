@@ -31,18 +31,18 @@ class Hierarchy:
         """The sizes of x, and of all the y together."""
         self.start = torch.cat([*self.variables.starts, torch.zeros(self.lower, dtype=problem.dtype)])
         self.is_composition = all(level.value for level in self.levels[1:])
-        scored = [place for place, level in enumerate(self.levels) if level.start is problem.model.module]
+        scored = [index for index, level in enumerate(self.levels) if level.start is problem.model.module]
         self.model_level = scored[-1] if scored else None
 
     def values(self, point: Tensor) -> Sequence[Tensor]:
-        """x and each y. Of a point that ends after x, only x."""
+        """Split a point into x and each y. A point that ends after x gives only x."""
         return [point] if len(point) == self.top else point[: self.top + self.lower].split(self.variables.sizes)
 
     def inspect(self, hook: Callable[..., Any], point: Tensor, data: ClientData) -> Any:
         """`hook(v, z, data)` at a point, with no dropout. The hook may take gradients in `v`."""
         variables = self.variables
         adjoints = point[self.top + self.lower :].split(variables.sizes[1:]) if self.lower else ()
-        z = {variables.names[place]: variables.tensors(place, flat) for place, flat in enumerate(adjoints, start=1)}
+        z = {variables.names[index]: variables.tensors(index, flat) for index, flat in enumerate(adjoints, start=1)}
         variables.train(False)
         try:
             with torch.enable_grad():
@@ -73,42 +73,42 @@ class Hierarchy:
             (slopes,) = _gradients(upper.sum(), [x])
         return slopes, upper.detach(), values.detach()
 
-    def loss(self, place: int, values: Sequence[Tensor], draw: Draw) -> Tensor:
+    def loss(self, index: int, values: Sequence[Tensor], draw: Draw) -> Tensor:
         """f for the first level, and else g_k. A composition's is ||y_k - h_k||^2 / 2."""
-        level = self.levels[place]
+        level = self.levels[index]
         if level.loss is None:
-            return (values[place] - self._value(place, values, draw)).square().sum() / 2
-        loss = self.variables.call(level.loss, values[: place + 1] if place else values, _batch(draw, place))
+            return (values[index] - self._value(index, values, draw)).square().sum() / 2
+        loss = self.variables.call(level.loss, values[: index + 1] if index else values, _batch(draw, index))
         if not isinstance(loss, Tensor):
             raise TypeError(f"the loss of {level.name!r} returned a {type(loss).__name__}; return a tensor")
         return loss.mean() if loss.ndim else loss
 
-    def _value(self, place: int, values: Sequence[Tensor], draw: Draw) -> Tensor:
+    def _value(self, index: int, values: Sequence[Tensor], draw: Draw) -> Tensor:
         def flat_value(v: Any, batch: Any) -> Tensor:
-            return self.variables.flatten(place, function(v, batch))
+            return self.variables.flatten(index, function(v, batch))
 
-        function: Any = self.levels[place].value
-        value: Tensor = self.variables.call(flat_value, values[:place], _batch(draw, place))
+        function: Any = self.levels[index].value
+        value: Tensor = self.variables.call(flat_value, values[:index], _batch(draw, index))
         return value
 
     def _losses(self, held: Tensor, own: Tensor, draw: Draw) -> tuple[Tensor, Tensor]:
         values = self.values(held)
         upper = self.loss(0, values, draw)
         lower = torch.zeros_like(upper)
-        for place, value in enumerate(own.split(self.variables.sizes[1:]) if self.lower else (), start=1):
-            lower = lower + self.loss(place, [*values[:place], value], draw)
+        for index, value in enumerate(own.split(self.variables.sizes[1:]) if self.lower else (), start=1):
+            lower = lower + self.loss(index, [*values[:index], value], draw)
         return upper, lower
 
     def composed(self, x: Tensor, draw: Draw) -> tuple[Tensor, Tensor]:
         """f, and x with every y, where each y is its function of those above on this draw."""
         values = [x]
-        for place in range(1, len(self.levels)):
-            values.append(self._value(place, values, draw))
+        for index in range(1, len(self.levels)):
+            values.append(self._value(index, values, draw))
         return self.loss(0, values, draw), torch.cat(values)
 
 
-def _batch(draw: Draw, place: int) -> SimpleNamespace:
-    return SimpleNamespace(**{"node": draw[0]} | draw[1][place])
+def _batch(draw: Draw, index: int) -> SimpleNamespace:
+    return SimpleNamespace(**{"node": draw[0]} | draw[1][index])
 
 
 def _gradients(total: Tensor, leaves: list[Tensor], create_graph: bool = False) -> Sequence[Tensor]:
@@ -148,22 +148,22 @@ def _check(levels: list[Level]) -> None:
     if not levels or not all(isinstance(level, Level) for level in levels):
         raise ValueError("`levels` must return a list of fedsim.clients.klevel.Level, from the top down")
     names = [level.name for level in levels]
-    for place, level in enumerate(levels):
-        fault = None
+    for index, level in enumerate(levels):
+        error = None
         if not str(level.name).isidentifier() or names.count(level.name) > 1:
-            fault = "needs a name of its own that can follow `v.`"
+            error = "needs a name of its own that can follow `v.`"
         elif not isinstance(level.start, Tensor | nn.Module):
-            fault = f"starts from a {type(level.start).__name__}. Give a tensor or a torch.nn.Module"
-        elif (level.loss is None) == (level.value is None) or (level.value and not place):
-            fault = "needs a `loss` or, below the top, a `value`, and not both"
+            error = f"starts from a {type(level.start).__name__}. Give a tensor or a torch.nn.Module"
+        elif (level.loss is None) == (level.value is None) or (level.value and not index):
+            error = "needs a `loss` or, below the top, a `value`, and not both"
         elif level.rows not in ("train", "validation", None) and not _is_share(level.rows):
-            fault = f"has rows={level.rows!r}. Give 'train', 'validation', None, or a share such as (0, 0.8)"
+            error = f"has rows={level.rows!r}. Give 'train', 'validation', None, or a share such as (0, 0.8)"
         elif isinstance(level.start, nn.Module) and any(
             getattr(layer, "track_running_stats", False) for layer in level.start.modules()
         ):
-            fault = "keeps running statistics, as BatchNorm does, and no loss decides those. Use GroupNorm"
-        if fault:
-            raise ValueError(f"the level {level.name!r} {fault}")
+            error = "keeps running statistics, as BatchNorm does, and no loss decides those. Use GroupNorm"
+        if error:
+            raise ValueError(f"the level {level.name!r} {error}")
 
 
 def _is_share(rows: object) -> bool:

@@ -20,47 +20,47 @@ class Variables:
         self.names = [level.name for level in levels]
         self._modules = _Modules()
         starts: list[Weights] = []
-        for place, level in enumerate(levels):
+        for index, level in enumerate(levels):
             if isinstance(level.start, nn.Module):
                 module = copy.deepcopy(level.start).to(dtype).train()  # levels may start from the same one
-                self._modules.add_module(str(place), module)
+                self._modules.add_module(str(index), module)
                 starts.append({name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad})
             else:
                 starts.append({"": level.start})
             if not sum(tensor.numel() for tensor in starts[-1].values()):
                 raise ValueError(f"the level {level.name!r} has nothing to train. Check its start, and `model`")
         self._shapes = [{name: tensor.shape for name, tensor in start.items()} for start in starts]
-        self.starts = [self.flatten(place, start).detach().to(dtype) for place, start in enumerate(starts)]
+        self.starts = [self.flatten(index, start).detach().to(dtype) for index, start in enumerate(starts)]
         self.sizes = [len(start) for start in self.starts]
 
-    def tensors(self, place: int, flat: Tensor) -> Weights:
+    def tensors(self, index: int, flat: Tensor) -> Weights:
         """One level's tensors by name, where a lone tensor has the empty name."""
-        shapes = self._shapes[place]
+        shapes = self._shapes[index]
         pieces = flat.split([shape.numel() for shape in shapes.values()]) if len(shapes) > 1 else [flat]
         pairs = zip(shapes.items(), pieces, strict=True)
         # Even a view that changes nothing is a step for both backward passes.
         return {name: piece if len(shape) == 1 else piece.view(shape) for (name, shape), piece in pairs}
 
-    def flatten(self, place: int, value: Any) -> Tensor:
+    def flatten(self, index: int, value: Any) -> Tensor:
         """The inverse of `tensors`. A module's value may also be a list, in the order of its parameters."""
-        shapes = self._shapes[place]
+        shapes = self._shapes[index]
         if isinstance(value, Mapping):
             value = [value[name] for name in shapes]
         pieces = [value] if isinstance(value, Tensor) else list(value)
         found, wanted = [tuple(piece.shape) for piece in pieces], list(map(tuple, shapes.values()))
         if found != wanted:
-            raise ValueError(f"the value of {self.names[place]!r} has the shapes {found}, but its start has {wanted}")
+            raise ValueError(f"the value of {self.names[index]!r} has the shapes {found}, but its start has {wanted}")
         return torch.cat([piece.reshape(-1) for piece in pieces])
 
     def call(self, function: Callable[..., Any], values: Sequence[Tensor], *arguments: Any) -> Any:
         """`function(v, *arguments)`, where `v` holds these values of the first few levels."""
         v, modules = _Named(), dict(self._modules.named_children())
         parameters: Weights = {}
-        for place, flat in enumerate(values):
-            tensors = self.tensors(place, flat)
-            if (module := modules.get(str(place))) is not None:
-                parameters |= {f"{place}.{name}": tensor for name, tensor in tensors.items()}
-            setattr(v, self.names[place], as_part(tensors) if module is None else module)
+        for index, flat in enumerate(values):
+            tensors = self.tensors(index, flat)
+            if (module := modules.get(str(index))) is not None:
+                parameters |= {f"{index}.{name}": tensor for name, tensor in tensors.items()}
+            setattr(v, self.names[index], as_part(tensors) if module is None else module)
         if not parameters:
             return function(v, *arguments)
         return torch.func.functional_call(self._modules, parameters, (function, v, *arguments))

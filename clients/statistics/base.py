@@ -46,7 +46,7 @@ class SummingClient(Client):
             is_here = np.arange(data.population) == data.place
             sums = {"objections": np.outer(is_here, [objection is each for each in Objection])}
         elif objection:
-            raise InputError(f"this site does not send its sums without a secure sum, because {objection.value}")
+            raise InputError(f"this site does not send its sums without secure aggregation, because {objection.value}")
         else:
             sums = self.steps()[instruction[STEP]](instruction, data)
         sums = {name: _in_limbs(values) for name, values in sums.items()} if IN_LIMBS in instruction else sums
@@ -54,15 +54,15 @@ class SummingClient(Client):
         return Reply({SUMS: tensors}, data.train_rows)
 
     def objection(self, instruction: Parts, data: ClientData, floor: Floor) -> Objection | None:
-        """Asked before each step whose sums would travel in the clear, for a client that cannot coarsen them."""
+        """Say why this site will not send a step's sums unmasked, for a client that cannot coarsen them."""
         return None
 
     def own_floor(self, data: ClientData) -> Floor:
-        """For numbers that are known to be this site's own, whether or not they pass a secure sum."""
+        """Return the floor for numbers that are known to come from this site, even under secure aggregation."""
         return data.floor if data.floor.min_count >= self.min_count else Floor(self.min_count)
 
     def floor_of_sums(self, data: ClientData) -> Floor:
-        """For numbers that are added to the other sites'. A secure sum hides them, so it admits everything."""
+        """Return the floor for numbers that are summed over sites. There is none under secure aggregation."""
         return self.own_floor(data) if self.sends_in_the_clear else Floor()
 
     def columns_to_bin(self, data: ClientData) -> Mapping[str, Floats]:

@@ -64,7 +64,7 @@ class DescribingClient(SummingClient):
     default_model = "none"
     reply_description = (
         "for each column, overall and by outcome, its counts, histograms, sums and sums of squares; and this site's "
-        "own counts, means, standard deviations and quartiles, which a secure sum does not hide"
+        "own counts, means, standard deviations and quartiles, which secure aggregation does not hide"
     )
 
     def setup(self) -> None:
@@ -141,13 +141,13 @@ class DescribingClient(SummingClient):
         return np.bincount(np.where(np.isnan(values), size - 1, known).astype(np.int64), minlength=size).astype(float)
 
     def _statuses(self, index: int, values: Floats, floor: Floor) -> Floats:
-        """For each of this site's cells, and after them for its mean."""
+        """Give the status of each of this site's cells, and then that of its mean."""
         counts = self._count(index, values)
         cells = np.where(floor.are_rare(counts) | (len(values) < floor.min_count), RARE, ENOUGH * (counts > 0))
         return np.append(cells, self._status(index, values, floor) if self._variables[index].is_number else EMPTY)
 
     def _status(self, index: int, values: Floats, floor: Floor) -> int:
-        """Of a mean."""
+        """Say whether the mean of these values is empty, too revealing, or safe to send."""
         known = values[~np.isnan(values)]
         if len(known) and (len(known) < floor.min_count or len(floor.standing_out(known))):
             floor.withhold(self._summary_of(index))

@@ -36,7 +36,7 @@ class Family(ABC):
 
     @abstractmethod
     def best_intercept(self, y: Floats, linear: Floats) -> float | None:
-        """None where it is infinite, as at a site with no events."""
+        """Find the best intercept, or None where it is infinite, as at a site with no events."""
 
     def likelihood(self, x: Floats, y: Floats, linear: Floats, has_own_intercept: bool) -> Likelihood:
         """With its own intercept, a site sets that to its best value and sends the profile likelihood.
@@ -89,7 +89,7 @@ FAMILIES: dict[str, Family] = {"gaussian": Gaussian(), "binomial": Binomial(), "
 
 
 def partial_likelihood(x: Floats, time: Floats, event: Floats, linear: Floats) -> Likelihood:
-    """Cox's, over these rows' own risk sets, with Efron's treatment of ties.
+    """Compute Cox's partial likelihood over these rows' own risk sets, with Efron's treatment of ties.
 
     Of d events at one time, number l (from 0) has the risk set less l/d of each of those d rows.
     """

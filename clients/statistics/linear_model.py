@@ -33,7 +33,7 @@ class LinearModel(Model):
             raise SettingError("data.source", "a regression needs a table's own columns. Name one, such as a CSV.")
         if (follow_up := self.preparation.follow_up) and follow_up.intervals:
             raise SettingError(
-                "data.intervals", "a Cox model has no intervals, which DP-SGD would also need. Remove it."
+                "data.intervals", "a proportional-hazards model takes no time intervals, and so no DP-SGD. Remove it."
             )
         if self.preparation.targets and not follow_up:
             raise SettingError("data.label", "a regression predicts one column. Name only one.")

@@ -19,12 +19,12 @@ LARGEST_OFFSET = 30
 FEW_CLASSES = np.arange(2, 10)
 """A label that ends at one of these may number some classes."""
 _LARGEST_SUM = 1e15
-"""A secure sum takes little more. Only a step that has gone far too far gives such a value."""
+"""Close to the range of secure aggregation. Only a Newton step that has overshot gives a larger sum."""
 
 
 @dataclass(frozen=True)
 class Options:
-    """Those of the strategy that decide which rows count."""
+    """The strategy's options that decide which rows count."""
 
     imputes: bool = False
     offset: int | None = None
@@ -36,7 +36,7 @@ class _Used(NamedTuple):
     """The rows that are fitted."""
 
     values: Floats
-    """Of each input. Only imputation leaves a NaN among them."""
+    """The value of each input. Only imputation leaves a NaN among them."""
     y: Floats
     """The label, or whether the row had the event."""
     time: Floats
@@ -153,7 +153,7 @@ class RegressionClient(SummingClient):
         return np.column_stack([np.ones(len(centred)), np.nan_to_num(centred)])
 
     def _likelihood(self, instruction: Parts, rows: _Used, has_own_intercept: bool) -> Callable[[Floats], Likelihood]:
-        """As a function of the coefficients."""
+        """Return the likelihood as a function of the coefficients."""
         x, unit = self._design(instruction, rows), instruction["unit"]
 
         def at(coefficients: Floats) -> Likelihood:

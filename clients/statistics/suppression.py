@@ -10,7 +10,7 @@ Mask = NDArray[np.bool_]
 
 
 def in_line(is_hidden: Mask, sizes: Floats) -> Mask:
-    """With one more cell, if the hidden ones would else follow from the line's total, or add up to a rare count.
+    """Hide more cells if the hidden ones would follow from the line's total, or would add up to a rare count.
 
     `sizes` is 0 for a cell that is empty or rare, and otherwise orders the cells: the smallest goes first.
     """
@@ -24,7 +24,7 @@ def in_line(is_hidden: Mask, sizes: Floats) -> Mask:
 
 
 def in_table(is_hidden: Mask, sizes: Floats) -> Mask:
-    """Likewise where both the rows' and the columns' totals are known."""
+    """Hide more cells, as `in_line` does, in a table whose row and column totals are both known."""
     is_rare, before = is_hidden & (sizes == 0), np.zeros_like(is_hidden)
     while (is_hidden != before).any():
         before = is_hidden

@@ -22,7 +22,7 @@ COUNTS, SPREAD, RISK_SETS, HISTOGRAMS = "counts", "spread", "risk sets", "histog
 EVENT_TIMES = "event times"
 _LARGEST_LOSS = 1e15
 IN_THE_CLEAR = (
-    "boosted trees need the secure sum, because a site's own histograms have cells of a single row. "
+    "boosted trees need secure aggregation, because a site's own histograms have cells of a single row. "
     "Set privacy.secure_sum: true or, if the data is public, privacy.min_count: 1."
 )
 
@@ -156,7 +156,7 @@ class TreeClient(SummingClient):
         return gradients * weights, hessians * weights
 
     def _losses(self, margins: Floats, rows: BinnedRows) -> Sequence[float | None]:
-        """Each site's mean, unless a label's unit puts the sum of its squares beyond the range of a secure sum."""
+        """Return each site's mean loss, or None where the sum would be beyond the range of secure aggregation."""
         outputs, targets = self.model.outputs_of(torch.from_numpy(margins.T)), torch.from_numpy(rows.y)
         sites = zip(outputs.split(rows.sizes), targets.split(rows.sizes), strict=True)
         each = (self.model.criterion(*own) for own in sites)

@@ -12,7 +12,7 @@ from fedsim.clients.statistics.base import Floats
 Integers = NDArray[np.int64]
 
 MOST_BINS = 255
-"""Of a column. With bin 0, which holds its gaps, a bin's number fits in a byte."""
+"""The most bins of a column. With bin 0, which holds missing values, a bin's number fits in a byte."""
 
 
 class Column(NamedTuple):

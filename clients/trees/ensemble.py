@@ -63,7 +63,7 @@ class Ensemble(Model):
         return self.outputs_of(self.sum_of_leaves(weights, x)).to(x.dtype)
 
     def outputs_of(self, margins: Tensor) -> Tensor:
-        """What the task takes."""
+        """Turn margins into the outputs that the task takes, which for two classes are two logits."""
         if len(self.preparation.classes) != 2:
             return margins
         return torch.cat([torch.zeros_like(margins), margins][:: self.sign], dim=1)

@@ -10,7 +10,7 @@ from fedsim.clients.trees.ensemble import Ensemble
 
 
 class RunningScores:
-    """Gives what the ensemble gives. Without it, the evaluations of a run would cost by the square of its rounds."""
+    """Caches the ensemble's margins, so that each evaluation costs only the trees added since the last."""
 
     def __init__(self) -> None:
         self._weights: Weights = {}

@@ -1,1 +1,1 @@
-"""Local training: one client at a time in `plain`, the reference, and many at once in `batched`."""
+"""Local training: one client at a time in `sequential`, which is the reference, and many at once in `batched`."""

@@ -40,9 +40,10 @@ class Gradients(Protocol):
 def output_loss(
     client: Client, spec: MethodSpec, contexts: Callable[[], Contexts], sample: Callable[[], Rows]
 ) -> OutputLoss | None:
-    """None unless the network is recorded, and the loss needs only its outputs for the batch as that is.
+    """Return the loss as a function of the network's outputs, or None if a replay cannot use it.
 
-    A loss of the user's own is tried on `sample`, a batch of the first client's.
+    That needs a recorded network, and a loss that reads only the outputs for the unchanged batch. A user's own loss is
+    tried on `sample`, which is a batch of the first client.
     """
     if not (operations := client.model.operations):
         return None
@@ -60,26 +61,26 @@ def _of_task(task: SummedTask, outputs: Tensor, batch: Rows, scale: Tensor) -> t
 
 
 def replaying(model: Model, loss: OutputLoss, dropout: Dropout) -> Gradients:
-    """For a model whose operations are recorded."""
+    """Choose the fastest way to take gradients for a model whose operations are recorded."""
     operations = model.operations
     return MlpGradients.of(model, operations, loss, dropout) or Replay(model, operations, loss, dropout)
 
 
 def stacked(starts: Tensor, clients: int, is_kernel: bool) -> Tensor:
-    """Each client's own copy. A kernel has its channels last, as the values do."""
+    """Make a copy of a tensor for each client. Convolution kernels are laid out with their channels last."""
     stack = starts.expand(clients, *starts.shape[1:])
     return own(stack.movedim(2, -1)).movedim(-1, 2) if is_kernel else own(stack)
 
 
 def _replay_is_needed_for(model: Model) -> str | None:
-    """What `torch.vmap` cannot do."""
+    """Name the feature of the network that `torch.vmap` cannot handle, if there is one."""
     if any(isinstance(layer, nn.RNNBase) for layer in model.module.modules()):
         return "a recurrent layer"
     return "buffers that follow its batches, as BatchNorm's do" if model.keeps_statistics else None
 
 
 class BatchedTrainer(Trainer):
-    """It takes jobs whose weights, instructions and states have one `form`."""
+    """Trains many jobs as one batch. Their weights, instructions and states must have the same `form`."""
 
     def __init__(self, spec: MethodSpec) -> None:
         self._spec = spec
@@ -106,7 +107,7 @@ class BatchedTrainer(Trainer):
 
 
 class Cohort:
-    """The stacked weights of some jobs, which it has trained by the time that it is made."""
+    """The stacked weights of some jobs. The constructor trains them."""
 
     _kind_of_batches = CohortBatches
 
@@ -188,7 +189,7 @@ class Cohort:
         return Dropout(self.jobs[0].data.rng(f"dropout {self.jobs[0].slot}"))
 
     def _quadratic_penalty(self) -> dict[str, Quadratic] | None:
-        """With the jobs' tensors together. None unless every job's is quadratic, and they differ only in those."""
+        """Stack the jobs' quadratic penalties. None unless all are quadratic and differ only in their tensors."""
         # A pass that is not replayed might leave something behind for the penalty to read.
         is_apart = self._client.model.operations and not self._has_own_objective
         each = quadratic_penalties(self._client, self.jobs) if is_apart else None
@@ -211,7 +212,7 @@ class Cohort:
         return None if tensors[0] is None else self._together(cast(list[Tensor], tensors))
 
     def _low_rank(self, name: str, inputs: int | None) -> LowRank | None:
-        """A matrix in that form, if its rule is linear in the gradients and in one shared start, and the form pays."""
+        """Return a matrix in low-rank form, if its update rule allows that form and the form is faster."""
         starts, train, batches = self._starts[name], self._client.train, self._batches
         if not inputs or self._penalty is None or train.optimizer != "sgd" or name in self._frozen or len(starts) > 1:
             return None

@@ -29,7 +29,7 @@ def clip_factors(gradients: Mapping[str, Stack], norm: float, dtype: torch.dtype
 
 
 def formed_unless_thin(gradients: Mapping[str, Stack]) -> dict[str, Stack]:
-    """For gradients that will be read twice."""
+    """Multiply out the factored gradients, except the thin ones, because they will be read twice."""
     return {name: one if isinstance(one, Factored) and one.is_thin else dense(one) for name, one in gradients.items()}
 
 
@@ -37,9 +37,10 @@ def formed_unless_thin(gradients: Mapping[str, Stack]) -> dict[str, Stack]:
 def sgd_factors(
     steps: int, lr: float, momentum: float, nesterov: bool, decay: float, pull: float
 ) -> NDArray[np.float64] | None:
-    """`LowRank`'s, for weights that decay to zero and are pulled to where they started. None if all are 1.
+    """Compute `LowRank`'s coefficients for SGD with momentum, weight decay and a pull to the starting weights.
 
-    This is SGD itself, on the coordinates of the weights in the basis of the start and of each step's `-lr * gradient`.
+    This runs SGD on the weights' coordinates in the basis of the start and of each step's `-lr * gradient`. It returns
+    None for plain SGD, where all coefficients are 1.
     """
     if not (momentum or decay or pull):
         return None
@@ -108,7 +109,7 @@ class BatchedOptimizer:
         return first_clients(stack, clients)
 
     def _whole(self, name: str, gradient: Stack, more: Tensor | None) -> Tensor:
-        """With the penalty's."""
+        """Return the dense gradient with the penalty's gradient added."""
         total, clients = dense(gradient), len(gradient)
         if part := self._penalty.get(name):
             if part.pull:

@@ -10,7 +10,19 @@ from fedsim.training.sequential import PartialFitTrainer, SequentialTrainer
 
 
 def bind_client(client: Client, model: Model, settings: TrainSettings, is_private: bool = False) -> None:
-    """Then it calls the client's `setup`. With `is_private`, only DP-SGD may train."""
+    """Give a client its model, its training settings and a trainer, and then call its `setup`.
+
+    Use it to run a helper client inside a method. fedsim binds the scenario's own client for you.
+
+    Args:
+        client: The client, which is changed in place.
+        model: It becomes `client.model`.
+        settings: They become `client.train`.
+        is_private: Whether the client must train with DP-SGD.
+
+    Raises:
+        SettingError: If the model or the settings do not suit the client.
+    """
     vars(client).update(model=model, train=settings)  # not setattr: a client may be a frozen dataclass
     if settings.label_smoothing and not client.has_opaque_loop:  # which says itself what its loop reads
         if model.task.label_smoothing is None or (client.as_written and not client.as_written.prepared):

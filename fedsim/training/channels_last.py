@@ -22,7 +22,10 @@ _RUNNING_THE_MODEL = OBJECTIVE_HOOKS | {"work"}
 
 
 def find_kernels(client: Client, spec: MethodSpec, two_rows: Tensor) -> frozenset[str]:
-    """Those whose convolutions may run so. None where the user's code could tell, as a `view` of an image can."""
+    """Name the convolution kernels that may be laid out with their channels last.
+
+    There are none if the user's code could notice the layout, as a `view` of an image does.
+    """
     model = client.model
     layers = [name for name, layer in model.module.named_modules() if isinstance(layer, nn.Conv2d)]
     kernels = frozenset(f"{name}.weight".lstrip(".") for name in layers).intersection(model.parameters)
@@ -43,7 +46,7 @@ def shows_weights(client: Client, spec: MethodSpec) -> bool:
 
 
 def laid_out(weights: Weights, kernels: frozenset[str]) -> Weights:
-    """A copy of each tensor."""
+    """Copy the weights, with the channels of `kernels` last."""
     return {
         name: tensor.detach().clone(memory_format=torch.channels_last) if name in kernels else own(tensor)
         for name, tensor in weights.items()
@@ -51,7 +54,7 @@ def laid_out(weights: Weights, kernels: frozenset[str]) -> Weights:
 
 
 def convolving(model: Model, weights: Weights) -> Callable[[], AbstractContextManager[object]]:
-    """It gives the block for a step's passes. A kernel in the usual layout gets its images turned instead."""
+    """Return a context manager for each step's passes. If a kernel keeps its layout, its inputs are converted."""
     kernels = {name: weights[name] for name in model.channels_last}
     usual = [name for name, kernel in kernels.items() if kernel.stride(1) != 1]
     if not usual or has_large(kernels.values()):
@@ -102,7 +105,7 @@ def has_large(kernels: Iterable[Tensor]) -> bool:
 def convolve(
     x: Tensor, kernel: Tensor, bias: Tensor | None, stride: tuple[int, ...], margin: tuple[int, ...]
 ) -> Tensor:
-    """`conv2d`, for a kernel with its channels last. So has the result."""
+    """Compute `conv2d` as a matrix product. The kernel and the result have their channels last."""
     padded = pad(x.permute(0, 2, 3, 1), (0, 0, margin[1], margin[1], margin[0], margin[0]))
     height, width = kernel.shape[2:]
     down, across = padded.shape[1] - height + 1, padded.shape[2] - width + 1

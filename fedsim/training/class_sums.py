@@ -10,7 +10,19 @@ from fedsim.models.model import Model
 
 @torch.no_grad()
 def no_class_sums(model: Model) -> Weights:
-    """What `class_sums` gives for no rows. Use it to declare the part, and as the totals before round 1."""
+    """Return zeros in the form that `class_sums` gives.
+
+    Use it to declare the part in a strategy's `expects`, and as the totals before round 1.
+
+    Args:
+        model: The run's model, such as `round.model`.
+
+    Returns:
+        A dict with `sums` of shape (classes, features) and `counts` of shape (classes,).
+
+    Raises:
+        ValueError: If the task has no classes.
+    """
     if not (classes := len(model.preparation.classes)):
         raise ValueError("it adds up features by class, and the task has no classes. Use it for a classification")
     with model.evaluating():
@@ -20,9 +32,24 @@ def no_class_sums(model: Model) -> Weights:
 
 @torch.no_grad()
 def class_sums(client: Client, weights: Weights, data: ClientData) -> Weights:
-    """For each class, the `sums` of the last layer's inputs over the training rows, and the `counts` of those rows.
+    """Add up the features of a client's training rows by class.
 
-    At a real site, a class with too few rows has zeros. So has the next smallest, or subtraction would give it away.
+    The features are the inputs of the model's last layer. At a real site, a class with fewer rows than the disclosure
+    floor is sent as zeros. So is the next smallest class, because subtraction would otherwise reveal the first.
+
+    Args:
+        client: The client, for its model and its batch size.
+        weights: The weights at which to compute the features.
+        data: The client's data.
+
+    Returns:
+        A dict with `sums` of shape (classes, features), and the `counts` of rows, of shape (classes,).
+
+    Example:
+        >>> import fedsim
+        >>> class WithPrototypes(fedsim.Client):
+        ...     def reply(self, trained, instruction, state):
+        ...         return {"classes": fedsim.class_sums(self, trained.weights, trained.data)}
     """
     model, totals = client.model, no_class_sums(client.model)
     sums, counts = totals["sums"], totals["counts"]

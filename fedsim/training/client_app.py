@@ -24,21 +24,21 @@ from fedsim.training.own_loop import OpaqueClient, loss_in
 Config = dict[str, bool | int | float | str]
 _STATE, _TRAIN_ROWS, _TEST_ROWS = "flower state", "train_rows", "test_rows"
 _USUAL_KEYS = {"lr": ("learning-rate", "lr"), "epochs": ("local-epochs",), "batch_size": ("batch-size",)}
-"""By a `train` key, what Flower's templates call it in their run config."""
+"""For each `train` key, its names in the run config of Flower's templates."""
 
 
 class FlowerClient(OpaqueClient):
-    """The app loads its own data. It gets the messages that Flower's own FedAvg would send."""
+    """Runs a Flower app, which loads its own data and gets the messages that Flower's FedAvg would send."""
 
     app: ClientApp
     loads_own_data = True
 
     def __init__(
         self,
-        run_config: Annotated[Config, Field(description="Beside the `tool.flwr.app.config` of its project.")] = {},  # noqa: B006
-        node_config: Annotated[Config, Field(description="Beside `partition-id` and `num-partitions`.")] = {},  # noqa: B006
-        train_config: Annotated[Config, Field(description="For each training, beside `lr`.")] = {},  # noqa: B006
-        evaluate_config: Annotated[Config, Field(description="For each evaluation.")] = {},  # noqa: B006
+        run_config: Annotated[Config, Field(description="Added to the app's `tool.flwr.app.config`.")] = {},  # noqa: B006
+        node_config: Annotated[Config, Field(description="Added to `partition-id` and `num-partitions`.")] = {},  # noqa: B006
+        train_config: Annotated[Config, Field(description="Sent with each training request, with `lr`.")] = {},  # noqa: B006
+        evaluate_config: Annotated[Config, Field(description="Sent with each evaluation request.")] = {},  # noqa: B006
     ) -> None:
         self._run_config, self._node_config = run_config, node_config
         self._configs = {"train": train_config, "evaluate": evaluate_config}
@@ -65,7 +65,7 @@ class FlowerClient(OpaqueClient):
         if content is None:
             raise NotImplementedError("the app does not train")
         if len(arrays := list(content.array_records.values())) != 1:
-            raise ValueError(f"its reply has {len(arrays)} ArrayRecords, and not just that of the weights")
+            raise ValueError(f"its reply has {len(arrays)} ArrayRecords, and must have exactly one, for the weights")
         tensors, metrics = from_record(arrays[0]), metrics_of(content)
         if tensors.keys().isdisjoint(self._whole) and len(tensors) == len(self._whole):  # a list of arrays
             tensors = dict(zip(self._whole, tensors.values(), strict=True))
@@ -85,7 +85,7 @@ class FlowerClient(OpaqueClient):
         return {name: value for name, value in metrics.items() if name != EXAMPLES} | found | {_TEST_ROWS: rows}
 
     def combine(self, figures: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
-        """Means weighted by examples, as in Flower."""
+        """Average each metric over the clients, weighted by their examples, as Flower does."""
         names = dict.fromkeys(name for own in figures.values() for name in own if name not in (_TRAIN_ROWS, _TEST_ROWS))
         having = {name: [own for own in figures.values() if name in own] for name in names}
         return {

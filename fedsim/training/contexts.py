@@ -22,13 +22,13 @@ Context = tuple[Parts, Parts]
 
 @dataclass(frozen=True)
 class _Varying:
-    """Marks a value that differs between the clients, by its place among the stacked tensors."""
+    """Stands for a value that differs between the clients. It holds the value's index among the stacked tensors."""
 
-    place: int
+    index: int
 
 
 class Contexts:
-    """Those of a cohort, which have one `form`. What the clients share is held once."""
+    """The instructions and states of a cohort, which have the same `form`. Shared values are held once."""
 
     def __init__(self, model: Model, each: Sequence[Context]) -> None:
         self.each = model.visit(each)
@@ -40,7 +40,7 @@ class Contexts:
         """`function(context, *values)` for some of the clients. The stacks have a value for each of those."""
 
         def with_context(varying: list[Tensor], *values: Any) -> Tensor:
-            context = mapped(lambda item: varying[item.place] if isinstance(item, _Varying) else item, self._template)
+            context = mapped(lambda item: varying[item.index] if isinstance(item, _Varying) else item, self._template)
             return function(context, *values)
 
         varying = [stack[clients] for stack in self._varying]

@@ -37,7 +37,7 @@ def _refuse(*_: object) -> NoReturn:
 
 
 class _Counted:
-    """Rows of which only the number can be known."""
+    """Stands for rows whose number may be read, and nothing else."""
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -49,7 +49,7 @@ class _Counted:
 
 
 class WithoutTrainingRows(ClientData):
-    """What every hook sees of a client whose training rows are for DP-SGD alone."""
+    """A client's data as its hooks see it when only DP-SGD may read the training rows."""
 
     def __init__(self, data: ClientData) -> None:
         vars(self).update(vars(data), train=_Counted(len(data._located()[1])))
@@ -62,8 +62,10 @@ class WithoutTrainingRows(ClientData):
 
 
 class SealedData(WithoutTrainingRows):
-    """A view whose rows only DP-SGD reads, for a set number of steps. Whatever the client's hooks then send or
-    remember follows from noised gradients."""
+    """A client's data that only DP-SGD can read, for a fixed number of steps.
+
+    Whatever the client's hooks then send or remember is computed from noisy gradients.
+    """
 
     def __init__(
         self, data: ClientData, clip: float, noise: float, steps: int, source: Callable[[str, str, int], NoiseSource]
@@ -100,7 +102,7 @@ def _without_values(leaf: Any) -> Any:
 
 
 def sealed_blanks(data: ClientData, settings: TrainSettings) -> SealedData:
-    """For a trial of DP-SGD, which no budget pays for, and which therefore must not read a training row."""
+    """Return rows of zeros for a trial run of DP-SGD, which spends no budget and so must not read real rows."""
     blanks = _Blanks(data, settings.batch_rows(2))  # no more than a batch, so that each is drawn
     return SealedData(
         blanks, clip=1.0, noise=1.0, steps=count_steps(data.train_rows, settings), source=partial(stream, 0)
@@ -108,7 +110,7 @@ def sealed_blanks(data: ClientData, settings: TrainSettings) -> SealedData:
 
 
 class DpSgdTrainer(SequentialTrainer):
-    """It trains only on `SealedData`, which brings the clip, the noise and the steps that have been paid for."""
+    """Trains with DP-SGD on `SealedData`, which carries the clip, the noise and the steps charged to the budget."""
 
     def unsupported(self, client: Client) -> str | None:
         if isinstance(client.model.module, Estimator):
@@ -140,7 +142,7 @@ def train_privately(
     context: Context,
     data: SealedData,
 ) -> None:
-    """Moves the optimiser's tensors, which are among `weights`."""
+    """Take DP-SGD steps. They change the optimiser's tensors, which are among `weights`, in place."""
     plan, variations = plan_poisson_batches(data, client.train, steps)
     leaves = {name: tensor for name, tensor in weights.items() if tensor.requires_grad}
     shapes = {name: leaf.shape for name, leaf in leaves.items()}
@@ -166,7 +168,7 @@ def train_privately(
 
 
 def plan_poisson_batches(data: SealedData, settings: TrainSettings, steps: int) -> tuple[Indices, Indices]:
-    """Each step's rows among the client's own, filled up with `NO_ROW`, and their variations. It uses the steps up."""
+    """Draw each step's rows, padded with `NO_ROW`, and their augmentations. This uses up the allowed steps."""
     if steps > data._steps_left:
         raise PermissionError("the client trains for more steps than a round has, which its epsilon does not cover")
     data._steps_left -= steps
@@ -181,23 +183,25 @@ def plan_poisson_batches(data: SealedData, settings: TrainSettings, steps: int) 
 
 
 def private_dropout(data: SealedData) -> Dropout:
-    """One more row would shift the other rows' masks in a way that the scenario's seed could foretell."""
+    """Use secret masks at a real site, since an extra row would shift seeded masks in a predictable way."""
     return Dropout(np.random.default_rng() if isinstance(data._dropout_source, Secret) else data._dropout_source)
 
 
 def step_noise(
     clients: Sequence[SealedData], settings: TrainSettings, shapes: Mapping[str, torch.Size], dtype: torch.dtype
 ) -> Weights:
-    """For each tensor, every client's noise on its mean gradient."""
+    """Draw the noise on each client's mean gradient, for every tensor."""
     counts = [shape.numel() for shape in shapes.values()]
-    spreads = [data._noise * data._clip / settings.batch_rows(len(data.train)) for data in clients]
-    noise = gaussian_noise([data._noise_source for data in clients], spreads, sum(counts), dtype)
+    deviations = [data._noise * data._clip / settings.batch_rows(len(data.train)) for data in clients]
+    noise = gaussian_noise([data._noise_source for data in clients], deviations, sum(counts), dtype)
     return {name: part.view(-1, *shapes[name]) for name, part in zip(shapes, noise.split(counts, dim=1), strict=True)}
 
 
-def gaussian_noise(sources: Sequence[NoiseSource], spreads: Sequence[float], count: int, dtype: torch.dtype) -> Tensor:
-    """A row from each source. A simulation in float32 uses Box and Muller's transform, which takes half the time."""
-    scale = torch.tensor(spreads, dtype=torch.float64)[:, None]
+def gaussian_noise(
+    sources: Sequence[NoiseSource], deviations: Sequence[float], count: int, dtype: torch.dtype
+) -> Tensor:
+    """Draw one row of noise from each source. A float32 simulation uses Box-Muller, which takes half the time."""
+    scale = torch.tensor(deviations, dtype=torch.float64)[:, None]
     if dtype != torch.float32 or any(isinstance(source, Secret) for source in sources):
         return torch.from_numpy(np.stack([source.standard_normal(count) for source in sources])).mul_(scale).to(dtype)
     draws = np.empty((len(sources), 2, math.ceil(count / 2)), np.float32)

@@ -1,4 +1,4 @@
-"""Which rows a client sees at each step, alone or in a cohort, and how its images are varied."""
+"""Which rows a client sees at each step, alone or in a cohort, and how its images are augmented."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,12 +18,28 @@ from fedsim.models.model import Model
 from fedsim.scenario.train import TrainSettings
 
 NO_ROW = -1
+"""The index that pads a short batch in the result of `plan_batches`."""
 _SHORT = 256
 _GATHERED_BYTES = 256 * 1024
 _split_copies: Any = torch.split_with_sizes_copy  # torch's stub says that it returns nothing
 
 
 def count_steps(rows: int, settings: TrainSettings) -> int:
+    """Count the optimiser steps that a client takes in one round.
+
+    Args:
+        rows: The client's number of training rows.
+        settings: The scenario's `train` block.
+
+    Returns:
+        `settings.steps` if it is set, or else the number of batches in `settings.epochs` epochs.
+
+    Example:
+        >>> from fedsim import TrainSettings
+        >>> from fedsim.toolkit.training import count_steps
+        >>> count_steps(25, TrainSettings(batch_size=10, epochs=2))
+        6
+    """
     return settings.steps or settings.epochs * _per_epoch(rows, settings)
 
 
@@ -44,7 +60,17 @@ def _per_epoch(rows: int, settings: TrainSettings) -> int:
 
 
 def plan_batches(rows: Indices, data: ClientData, settings: TrainSettings, steps: int | None = None) -> Indices:
-    """The given rows as (steps, batch size), shuffled for each epoch. `NO_ROW` fills up the short batches."""
+    """Arrange row indices into a round's batches, shuffled again for each epoch.
+
+    Args:
+        rows: The indices to arrange.
+        data: The client's data, whose seeded generator does the shuffling.
+        settings: The scenario's `train` block.
+        steps: The number of batches. By default the settings decide.
+
+    Returns:
+        An array of shape (steps, batch size). Short batches are padded with `NO_ROW`.
+    """
     size = settings.batch_rows(len(rows))
     per_epoch = -(-len(rows) // size)
     steps = steps or settings.steps or settings.epochs * per_epoch
@@ -60,7 +86,7 @@ def plan_batches(rows: Indices, data: ClientData, settings: TrainSettings, steps
 
 
 def plan_variations(plan: Indices, data: ClientData) -> Indices:
-    """A random whole number for each place of a plan, which `vary` reads its crop and its flip from."""
+    """Draw an integer for each entry of a plan, from which `vary` takes that row's crop and flip."""
     return data.rng("augment").integers(2**31, size=plan.shape)
 
 
@@ -83,7 +109,19 @@ def vary(batch: Rows, numbers: Indices, augment: tuple[str, ...]) -> Rows:
 
 
 def draw_rows(data: ClientData, indices: Indices, size: int | None, rng: np.random.Generator) -> Rows:
-    """`size` of the training rows at `indices`, with replacement, or all of those. Only the rows drawn are gathered."""
+    """Draw a batch with replacement from some of a client's training rows.
+
+    Only the rows that are drawn are read. Drawn images are augmented if the scenario sets `data.augment`.
+
+    Args:
+        data: The client's data.
+        indices: The training rows to draw from.
+        size: The batch size. None returns all the rows at `indices`, without augmentation.
+        rng: The generator to draw with.
+
+    Returns:
+        The batch.
+    """
     pool, own = data._located()
     if size is None:
         return pool.take(own[indices])
@@ -92,7 +130,25 @@ def draw_rows(data: ClientData, indices: Indices, size: int | None, rng: np.rand
 
 
 def batches(data: ClientData, settings: TrainSettings) -> Iterator[Rows]:
-    """Those of one round, in order."""
+    """Yield a client's training batches for one round, as fedsim's own training loop sees them.
+
+    The rows are shuffled for each epoch, and augmented if the scenario says so. The order depends only on the seed, the
+    client and the round.
+
+    Args:
+        data: The client's data.
+        settings: The scenario's `train` block, which a client has as `self.train`.
+
+    Yields:
+        Each batch, with inputs `x` and targets `y`. The last batch of an epoch may be short.
+
+    Example:
+        >>> import fedsim
+        >>> class Counting(fedsim.Client):
+        ...     def work(self, instruction, state, data):
+        ...         seen = sum(len(batch) for batch in fedsim.batches(data, self.train))
+        ...         return fedsim.Reply({"seen": seen}, len(data.train))
+    """
     plan = plan_batches(np.arange(len(data.train)), data, settings)
     variations = plan_variations(plan, data) if data.augment else plan
     for batch, numbers in zip(gathered(data.train, plan), variations, strict=True):
@@ -114,7 +170,7 @@ def gathered(rows: Rows, plan: Indices) -> Iterator[Rows]:
 
 
 class CohortBatches:
-    """Every job's batches. Those with the most come first, so the ones still training are always the first few."""
+    """Every job's batches. Jobs with more steps come first, so the ones still training are always a prefix."""
 
     def __init__(self, jobs: Sequence[TrainJob], settings: TrainSettings, model: Model) -> None:
         self._pool, self._augment = model.resident(self._pool_of(jobs[0].data)), jobs[0].data.augment
@@ -127,7 +183,7 @@ class CohortBatches:
         self.steps = np.array([len(plan) for plan in plans])
         self.most_rows = int(self.steps[0]) * width
         self.usual_rows = float(self.steps @ self.steps / self.steps.sum()) * width
-        """Of the client that the average step belongs to."""
+        """The rows in a round of the client that an average step belongs to."""
         self._starts = np.cumsum(self.steps) - self.steps
         plan = self._joined(plans, width)
         real = plan != NO_ROW
@@ -182,10 +238,10 @@ class CohortBatches:
 
     @cached_property
     def _runs(self) -> list[tuple[Indices, int]]:
-        """Steps in a row whose batches have one shape: their lines of the plan as (steps, clients), and their width."""
-        places = np.arange(len(self._rows)) - self._starts.repeat(self.steps)
-        clients, widths = np.bincount(places), np.ones(self.steps[0], np.int64)
-        np.maximum.at(widths, places, self._counts)
+        """Runs of steps whose batches have the same shape: their plan lines as (steps, clients), and their width."""
+        positions = np.arange(len(self._rows)) - self._starts.repeat(self.steps)
+        clients, widths = np.bincount(positions), np.ones(self.steps[0], np.int64)
+        np.maximum.at(widths, positions, self._counts)
         ends = [*(np.flatnonzero(np.diff(clients) | np.diff(widths)) + 1).tolist(), len(widths)]
         x, runs = self._pool.held.x, []
         row_bytes = math.prod(x.shape[1:]) * x.dtype.itemsize if self._pool.held is self._pool else _GATHERED_BYTES

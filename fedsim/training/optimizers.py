@@ -23,7 +23,7 @@ _at_work: ContextVar[Model | None] = ContextVar("model at work", default=None)
 
 @contextmanager
 def working_with(model: Model) -> Iterator[None]:
-    """For a client's `work`, whose `optimizing` blocks are then the training steps of this model."""
+    """Mark the model that a client's `work` uses, so that `optimizing` blocks put it in training mode."""
     token = _at_work.set(model)
     try:
         with model.evaluating():  # also undoes a `train()` of the client's own
@@ -41,11 +41,31 @@ def optimizing(
     groups: Sequence[Mapping[str, Any]] | None = None,
     slot: str = "",
 ) -> Iterator[torch.optim.Optimizer]:
-    """`train.optimizer` over `tensors`, which it marks as needing gradients and changes in place.
+    """Open a block with the scenario's optimiser, for a client that writes its own training loop.
 
-    With `train.keep_optimizer` it goes on from where the last block with this `state` and `slot` ended.
-    Its `step` first clips the gradients to `train.clip_norm`. `groups` are as in torch.optim, with names under
-    `params`. In a client's `work`, the model is in training mode for the block.
+    The optimiser's `step` first clips the gradients to `train.clip_norm`. With `train.keep_optimizer`, it continues
+    from the end of the last block that had the same `state` and `slot`. Inside a client's `work`, the model is in
+    training mode during the block.
+
+    Args:
+        tensors: The tensors to train, by name. They are marked as requiring gradients, and are changed in place.
+        settings: The scenario's `train` block, which a client has as `self.train`.
+        state: The client's state, where the optimiser's state is kept between rounds.
+        lr: The learning rate, usually `settings.lr_in(data.round)`.
+        groups: Parameter groups as in `torch.optim`, but with tensor names under `params`.
+        slot: A name that tells several optimisers of one client apart.
+
+    Yields:
+        A torch optimiser.
+
+    Example:
+        >>> import fedsim, torch
+        >>> weights = {"w": torch.tensor(1.0)}
+        >>> with fedsim.optimizing(weights, fedsim.TrainSettings(), state={}, lr=0.25) as optimizer:
+        ...     weights["w"].square().backward()
+        ...     _ = optimizer.step()
+        >>> weights["w"].item()
+        0.5
     """
     groups = [{"params": list(tensors)}] if groups is None else groups
     trained = {name: tensors[name].requires_grad_() for group in groups for name in group["params"]}
@@ -62,7 +82,13 @@ def optimizing(
 
 @contextmanager
 def remembering(optimizer: torch.optim.Optimizer, trained: Mapping[str, Tensor], kept: Parts) -> Iterator[None]:
-    """The optimiser starts from the state in `kept`, and leaves its own there."""
+    """Load an optimiser's state when the block starts, and store it when the block ends.
+
+    Args:
+        optimizer: Any torch optimiser.
+        trained: Its tensors, by name.
+        kept: The dict that holds the state between blocks. A tensor whose shape has changed starts without state.
+    """
     # Not `load_state_dict`, which matches tensors by their order and rounds the state to their precision.
     for name, tensor in trained.items():
         if name in kept and kept[name][0] == tuple(tensor.shape):
@@ -73,8 +99,10 @@ def remembering(optimizer: torch.optim.Optimizer, trained: Mapping[str, Tensor],
 
 
 class Unwrapped:
-    """One of torch's optimisers as `optimizing` gave it, without the wrappers that tell the profiler and the compiler
-    of each call. For a small network they take as long as the step itself."""
+    """A torch optimiser without the wrappers that report each call to the profiler and the compiler.
+
+    For a small network, those wrappers take as long as the step itself.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer, self._step = optimizer, inspect.unwrap(type(optimizer).step)
@@ -111,7 +139,7 @@ def _gains_by_fusing(group: Mapping[str, Any]) -> bool:
 
 
 def _choose_kernels(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    """Before each step, since the gradients may be anyone's. Those of a closure cannot be seen yet."""
+    """Decide before each step whether to use fused kernels. A closure's gradients cannot be checked in advance."""
     has_closure = any(args[1:]) or kwargs.get("closure")
     for group in optimizer.param_groups:
         group["fused"] = not has_closure and _can_fuse(group["params"], optimizer.state)
@@ -155,6 +183,16 @@ def adam(params: list[Any], lr: float = 1e-3, weight_decay: float = 0.0) -> torc
 
 
 def adamw(params: list[Any], lr: float = 1e-3, weight_decay: float = 0.01) -> torch.optim.Optimizer:
+    """Make a `torch.optim.AdamW`. This is the optimiser that the name `adamw` stands for in a scenario.
+
+    Args:
+        params: Tensors or parameter groups, as in `torch.optim`.
+        lr: The learning rate.
+        weight_decay: The decoupled weight decay.
+
+    Returns:
+        The optimiser.
+    """
     return torch.optim.AdamW(params, lr, weight_decay=weight_decay)
 
 

@@ -26,23 +26,23 @@ _INSIDE_A_LOOP = EACH_STEP_HOOKS | {"predict", "parameter_groups", "local_steps"
 
 
 class OpaqueClient(Client):
-    """The base of those clients. Of a strategy's own client it can take what happens before and after training."""
+    """A client with its own training loop. It can be joined with a client that acts only before and after training."""
 
     takes_step_limit = False
     has_opaque_loop = True
 
     @classmethod
     def joined_with(cls, needed: type[Client]) -> type[Client]:
-        """A class that is both. Raises TypeError with the reason where there can be none."""
+        """Make a class that inherits from this one and from `needed`, or raise TypeError with the reason."""
         own = {name for base in needed.__mro__ if not issubclass(Client, base) for name in vars(base)}
         if inside := sorted(own & _INSIDE_A_LOOP):
             raise TypeError(f"changes local training through `{inside[0]}`")
         if "__init__" in own or attributes_read(needed) & {"steps", "lr"}:
-            raise TypeError("relies on the steps and the rate of local training")
+            raise TypeError("relies on the steps and the learning rate of local training")
         return type(cls.__name__, (cls, needed), {"__module__": cls.__module__})
 
     def refuse_unheard(self, heard: set[str], fix: str) -> None:
-        """Refuse the `train` keys that would have no effect."""
+        """Refuse any `train` key outside `heard` that the scenario has set, because it would have no effect."""
         if self.model.pretrained or isinstance(self.model.module, Estimator) or not self.model.parameters:
             raise SettingError("model", f"{type(self).__name__} trains a torch module. Name one, as ./net.py:Net.")
         usual = TrainSettings(optimizer=self.train.optimizer).model_dump() | {"optimizer": "sgd"}
@@ -51,11 +51,11 @@ class OpaqueClient(Client):
                 raise SettingError(f"train.{key}", f"{type(self).__name__} has its own loop, {fix.format(key)}.")
 
     def module_with(self, weights: Weights) -> nn.Module:
-        """A copy, so that nothing that the loop does to it reaches another client."""
+        """Return a copy of the module with these weights, so that a loop's changes reach no other client."""
         return copy_with(self.model.module, self.model.for_module(weights))
 
     def weights_among(self, tensors: Mapping[str, torch.Tensor], start: Weights) -> Weights:
-        """Those that travel, from all that the loop has left."""
+        """Pick the weights to send from all the tensors of the trained module."""
         if missing := [name for name in self.model.names if name not in tensors]:
             raise LookupError(f"the trained model has no {missing[0]!r}, which the scenario's model has")
         return start | {name: as_real(tensors[name].detach()).to("cpu", start[name].dtype) for name in self.model.names}
@@ -82,22 +82,37 @@ class _FitTrainer(Trainer):
 
 
 class ModuleClient(OpaqueClient):
-    """Runs a training loop that you already have. fedsim scores the model, by the scenario's task.
+    """A client that runs your existing PyTorch training loop.
+
+    Subclass it, write `fit`, and name the class under the scenario's `client` key. fedsim evaluates the model with the
+    scenario's task. These clients train one at a time, and DP-SGD cannot be used with them.
 
     Example:
-        class Mine(fedsim.ModuleClient):
-            def fit(self, module, loader):
-                return train(module, loader, epochs=2)
+        >>> import fedsim, torch
+        >>> class Mine(fedsim.ModuleClient):
+        ...     def fit(self, module, loader, lr):
+        ...         optimizer = torch.optim.SGD(module.parameters(), lr)
+        ...         for x, y in loader:
+        ...             optimizer.zero_grad()
+        ...             torch.nn.functional.cross_entropy(module(x), y).backward()
+        ...             optimizer.step()
     """
 
     local_trainer: Trainer | None = _FitTrainer()
     is_portable = True
 
     def fit(self, module: nn.Module, loader: DataLoader[Any]) -> Any:
-        """Train `module` in place, and perhaps return the mean loss. It has the received weights, on the CPU.
+        """Train the module in place for one round.
 
-        `loader` gives the client's training rows, shuffled anew for each pass. Name an argument `lr`, `instruction`,
-        `state` or `data` to get the round's learning rate, or what a client's other hooks get.
+        Add an argument named `lr` to receive the round's learning rate. Add `instruction`, `state` or `data` to receive
+        what a client's other hooks get.
+
+        Args:
+            module: A copy of your model on the CPU, with the weights that the client received.
+            loader: The client's training rows, shuffled again for each pass.
+
+        Returns:
+            Optionally the mean training loss, as a number or under `train_loss` or `loss` in a dict.
         """
         raise NotImplementedError("a fedsim.ModuleClient needs `fit`")
 
@@ -106,12 +121,12 @@ class ModuleClient(OpaqueClient):
         return list(inspect.signature(self.fit).parameters)
 
     def defaults(self) -> dict[str, Any]:
-        # The rate that a table's columns would give is for fedsim's own loop.
+        # The learning rate that a table's columns would give is for fedsim's own loop.
         return super().defaults() | {"train.lr": TrainSettings().lr}
 
 
 def loss_in(result: Any) -> float | None:
-    """From a number, a dict of metrics, or nothing."""
+    """Read the loss from what a training loop returned: a number, a dict of metrics, or nothing."""
     if isinstance(result, Mapping):
         result = next((result[name] for name in ("train_loss", "loss") if name in result), None)
     is_number = isinstance(result, int | float | np.number) or (isinstance(result, torch.Tensor) and result.ndim == 0)
@@ -144,7 +159,7 @@ class _ClientRows(Dataset[Any]):
 
 
 class _Shuffled:
-    """The order of fedsim's own loop, epoch by epoch."""
+    """A sampler that gives the same order as fedsim's own loop, epoch by epoch."""
 
     def __init__(self, data: ClientData) -> None:
         self._rows, self._rng = data.train_rows, data.rng("shuffle")
@@ -158,7 +173,7 @@ class _Shuffled:
 
 
 class _Pass(Iterator[Any]):
-    """Torch's own iterator has a length too."""
+    """An iterator over one epoch that has a length, as torch's own does."""
 
     def __init__(self, batches: Iterator[Any], length: int) -> None:
         self._batches, self._length = batches, length
@@ -172,7 +187,7 @@ class _Pass(Iterator[Any]):
 
 class _Loader(DataLoader[Any]):
     def __iter__(self) -> Any:
-        """Whole batches at once, unless the loop has changed how they are made."""
+        """Gather whole batches at once, unless the user's loop has changed how the loader makes them."""
         rows: Any = self.dataset
         is_as_made = isinstance(rows, _ClientRows) and self.collate_fn == rows._examples.collated
         if not is_as_made or not self.batch_size or self.drop_last or self.num_workers or self.pin_memory:

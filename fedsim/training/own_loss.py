@@ -18,7 +18,7 @@ the outputs. All begin with the axes (clients, rows)."""
 
 
 class _NeedsMore(BaseException):
-    """The loss wants more than the outputs. It is no Exception, which the user's code might catch."""
+    """Raised when the loss needs more than the outputs. It is not an Exception, so the user's code cannot catch it."""
 
 
 def _refuse(*_: object) -> NoReturn:
@@ -45,8 +45,10 @@ class _OnePass(_Absent):
 
 
 class OwnLoss:
-    """The client's `loss`, run on a model that only hands over the outputs. It never sees a row of padding, so it may
-    mix a batch's rows, and give their mean."""
+    """Runs the client's `loss` on a stand-in model that only returns the outputs.
+
+    The loss never sees padding, so it may mix the rows of a batch and return their mean.
+    """
 
     def __init__(self, client: Client, contexts: Contexts) -> None:
         self._contexts, self._client, self._model = contexts, copy.copy(client), copy.copy(client.model)

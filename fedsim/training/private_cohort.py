@@ -23,7 +23,7 @@ from fedsim.training.row_gradients import RowReplay, add_clipped
 
 
 def bytes_of_each_row(model: Model) -> int:
-    """Those of the gradients that are formed for each row."""
+    """Count the bytes of the gradients that DP-SGD must form separately for each row."""
     matrices = model.operations.matrices
     return sum(model.module.get_parameter(name).nbytes for name in model.parameters if name not in matrices)
 
@@ -52,7 +52,7 @@ class _PoissonBatches(CohortBatches):
         return np.where(plan == NO_ROW, NO_ROW, data._data._located()[1][plan]), variations
 
     def _divisors(self, settings: TrainSettings) -> Indices:
-        """The expected sizes, since a batch's own would tell who is in it."""
+        """Use the expected batch sizes, because the actual sizes would reveal which rows were drawn."""
         return np.repeat(list(map(settings.batch_rows, self.examples)), self.steps)
 
     def mean_losses(self, losses: Sequence[Tensor]) -> list[float]:

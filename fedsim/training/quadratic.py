@@ -23,9 +23,9 @@ class Quadratic:
 
 
 def quadratic_penalties(client: Client, jobs: Sequence[TrainJob]) -> list[dict[str, Quadratic]] | None:
-    """Each job's, by the names of the tensors that it has. None if any is of another kind.
+    """Return each job's penalty as a `Quadratic` for each tensor, or None if any penalty is not of that form.
 
-    It runs on symbols in place of the weights, so it cannot depend on their values unnoticed.
+    The penalty runs on symbols instead of the weights, so it cannot depend on their values unnoticed.
     """
     symbols = cast(Weights, {name: _Shifted(name, like) for name, like in jobs[0].start.items()})
     found, position = list[dict[str, Quadratic]](), globals_position()
@@ -40,7 +40,7 @@ def quadratic_penalties(client: Client, jobs: Sequence[TrainJob]) -> list[dict[s
         if not (penalty is None or isinstance(penalty, _Total)):
             return None
         found.append({} if penalty is None else penalty.parts)
-    return found if globals_position() == position else None  # one that draws is another at each step
+    return found if globals_position() == position else None  # a random penalty would differ at each step
 
 
 def _is_same(first: Any, second: Any) -> bool:
@@ -50,7 +50,7 @@ def _is_same(first: Any, second: Any) -> bool:
 
 
 class _OtherKind(BaseException):
-    """It is no Exception, which the user's code might catch."""
+    """Raised when a penalty is not quadratic. It is not an Exception, so the user's code cannot catch it."""
 
 
 def _refuse(*_: object, **__: object) -> NoReturn:

@@ -71,9 +71,9 @@ class _Step:
         return by_row.flatten(-2).contiguous().movedim(-1, 1)
 
     def do(self, operation: Operation) -> None:
-        kind, places = operation.kind, operation.inputs
-        is_grouped = kind in _GROUPED or (kind in _OF_EITHER_FORM and self._values[places[0]][1])
-        inputs = [self.grouped(place) if is_grouped else self.folded(place) for place in places]
+        kind, indices = operation.kind, operation.inputs
+        is_grouped = kind in _GROUPED or (kind in _OF_EITHER_FORM and self._values[indices[0]][1])
+        inputs = [self.grouped(index) if is_grouped else self.folded(index) for index in indices]
         self._values.append((_RULES.get(kind, _Step._call)(self, operation, *inputs), is_grouped))
 
     def gradients(self, total: Tensor) -> dict[str, Stack]:
@@ -126,8 +126,8 @@ class _Step:
     def _parameter(self, operation: Operation) -> Tensor:
         leaf = self._leaf(str(operation.weight))
         aligned = leaf.reshape(self._clients, *[1] * (len(operation.shape) + 2 - leaf.ndim), *leaf.shape[1:])
-        spread = aligned.movedim(operation.row_axes[-1] + 1, 1).expand(-1, self._rows, *operation.shape)
-        return spread.flatten(0, 1)
+        expanded = aligned.movedim(operation.row_axes[-1] + 1, 1).expand(-1, self._rows, *operation.shape)
+        return expanded.flatten(0, 1)
 
     def _further_result(self, operation: Operation, _: Tensor) -> Tensor:
         found: Tensor = self._further[operation.inputs[0]][operation.arguments[0]]
@@ -150,8 +150,8 @@ class _Step:
         tables, padding = self._leaf(str(operation.weight)), operation.options.get("padding_idx")
         tokens, size = x.reshape(self._clients, -1), tables.shape[1]
         # A token past the table must fail, and not read the next client's.
-        places = torch.where((tokens >= 0) & (tokens < size), tokens, -size * self._clients)
-        found = embedding(places + size * torch.arange(self._clients, device=x.device)[:, None], tables.flatten(0, 1))
+        indices = torch.where((tokens >= 0) & (tokens < size), tokens, -size * self._clients)
+        found = embedding(indices + size * torch.arange(self._clients, device=x.device)[:, None], tables.flatten(0, 1))
         if padding is not None:
             found = torch.where((tokens == padding % size)[..., None], found.detach(), found)
         return found.view(len(x), *operation.shape)
@@ -270,7 +270,7 @@ def _pooling_first(recorded: Sequence[Operation]) -> list[Operation]:
 def _overwriting(operations: Sequence[Operation]) -> list[Operation]:
     """A ReLU works in place on a value that nothing else reads, not even the backward pass of what has made it."""
     readers = Counter(index for one in operations for index in one.inputs)
-    spare = {place for place, one in enumerate(operations, 1) if one.kind in _GROUPED and readers[place] == 1}
+    spare = {index for index, one in enumerate(operations, 1) if one.kind in _GROUPED and readers[index] == 1}
     return [
         replace(one, function=Tensor.relu_, arguments=(Value(one.inputs[0]),), options={})
         if one.name == "relu" and one.inputs[0] in spare

@@ -21,9 +21,9 @@ from fedsim.training.contexts import Context, Contexts
 from fedsim.training.dropout import Dropout
 
 GRADIENT_BYTES = 256 * 1024**2
-"""For the rows' own gradients. A batch that needs more is taken in parts."""
+"""The memory allowed for per-row gradients. A batch that needs more is processed in pieces."""
 _LEAST_FACTOR = 1e-30
-"""float32 could round a much smaller one up by a good share of it."""
+"""A row with a smaller clipping factor is dropped, because float32 could round the factor up noticeably."""
 
 
 def add_clipped(of_rows: Mapping[str, Stack], clip: float, scale: Tensor, into: Weights) -> None:
@@ -74,10 +74,10 @@ class RowReplay:
 
 
 class RowGradients:
-    """One client's. Each row's gradient comes from the client's `loss` on that row alone."""
+    """One client's per-row gradients. Each comes from the client's `loss` on that row alone."""
 
     def __init__(self, client: Client, spec: MethodSpec, weights: Weights, context: Context, dropout: Dropout) -> None:
-        """It differentiates at `weights`, by those that need a gradient."""
+        """Gradients are taken at `weights`, with respect to the tensors that require them."""
         self._client, self._spec, self._weights, self._context, self._dropout = client, spec, weights, context, dropout
         self._leaves = {name: tensor for name, tensor in weights.items() if tensor.requires_grad}
         self._replay: RowReplay | None = None
@@ -102,7 +102,7 @@ class RowGradients:
             return self._replay.gradients(one_client, Rows(rows.x[None], rows.y[None]), 1, len(rows))
         if self._can_map:
             self._can_map = False
-            with suppress(RuntimeError, NotImplementedError):  # the loop raises whatever is the loss's own fault
+            with suppress(RuntimeError, NotImplementedError):  # the loop below raises any error of the loss itself
                 mapped = torch.vmap(torch.func.grad(self._loss_of_row), (None, 0, 0), randomness="different")
                 stacks: Weights = mapped({name: leaf.detach() for name, leaf in self._leaves.items()}, rows.x, rows.y)
                 self._can_map = True

@@ -85,7 +85,21 @@ def descend(
     instruction: Parts,
     state: Parts,
 ) -> tuple[int, float]:
-    """A step on the client's loss for each batch, inside `optimizing`. It gives the steps and the mean loss."""
+    """Take one optimiser step on the client's loss and penalty for each batch.
+
+    Call it inside an `optimizing` block. It also runs the client's `adjust_gradients` and `after_each_step` hooks.
+
+    Args:
+        client: The client whose hooks define a step.
+        weights: The tensors that the optimiser changes, with the rest of the model's weights.
+        optimizer: The optimiser.
+        batches: At least one batch.
+        instruction: Passed to the hooks.
+        state: Passed to the hooks.
+
+    Returns:
+        The number of steps, and the mean loss over the rows, without the penalty.
+    """
     passes = convolving(client.model, weights)
     adjusts, acts_after = _replaces(client, "adjust_gradients"), _replaces(client, "after_each_step")
     steps, rows, total = 0, 0, 0.0
@@ -110,9 +124,25 @@ def _replaces(client: Client, hook: str) -> bool:
 
 
 def gradients_at(client: Client, weights: Weights, batch: Rows, instruction: Parts, state: Parts) -> Weights:
-    """The gradients of the client's mean `loss` on a batch and of its `penalty`, as a step at these weights has them.
+    """Compute the gradients of a client's mean loss on a batch, plus its penalty, at any weights.
 
-    It works on a copy, so the weights and BatchNorm's statistics stay as they are.
+    It works on a copy, so the weights and BatchNorm's statistics are not changed.
+
+    Args:
+        client: The client whose `loss` and `penalty` are differentiated.
+        weights: All of the model's weights.
+        batch: The rows.
+        instruction: Passed to the two hooks.
+        state: Passed to the two hooks.
+
+    Returns:
+        The gradient of each trainable tensor that the loss or the penalty depends on, by name.
+
+    Example:
+        >>> import fedsim
+        >>> class AtReceived(fedsim.Client):
+        ...     def adjust_gradients(self, gradients, weights, batch, instruction, state):
+        ...         return fedsim.gradients_at(self, instruction["weights"], batch, instruction, state)
     """
     with client.model.holding(map_tensors(own, weights)) as copies:
         for name in trainable_names(copies, client.model):

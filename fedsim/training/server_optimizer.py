@@ -15,12 +15,32 @@ from fedsim.scenario.server import ServerSettings
 from fedsim.training.optimizers import remembering
 
 Moments = dict[str, tuple[Tensor, ...]]
+"""A server optimiser's state: for each tensor's name, its momentum, or its first and second moments."""
 Rule = dict[str, Any]
 """The keys of a resolved `server` block."""
 
 
 def server_step(rule: Rule, moments: Moments, change: Weights, buffers: Collection[str]) -> tuple[Weights, Moments]:
-    """The step for a strategy's change, and the new moments. Buffers are statistics, so theirs passes as it is."""
+    """Turn a strategy's change to the model into the step of a server optimiser.
+
+    Args:
+        rule: The optimiser's `name` (`sgd`, `momentum`, `adam`, `yogi` or `adagrad`) and `lr`, with `momentum`,
+            `beta_2` and `tau` where it uses them.
+        moments: The state that the last call returned, or an empty dict.
+        change: The strategy's change, such as the mean update.
+        buffers: The names of tensors, such as BatchNorm's statistics, whose change is passed on unaltered.
+
+    Returns:
+        The step to add to the model, and the new state.
+
+    Example:
+        >>> import torch
+        >>> from fedsim.toolkit.training import server_step
+        >>> rule, change = {"name": "momentum", "lr": 1.0, "momentum": 0.5}, {"w": torch.tensor(2.0)}
+        >>> _, moments = server_step(rule, {}, change, buffers=())
+        >>> server_step(rule, moments, change, buffers=())[0]["w"].item()
+        3.0
+    """
     steps, moments = dict(change), dict(moments)
     for name, delta in change.items():
         if name not in buffers:
@@ -38,12 +58,12 @@ def _step(
         return rule["lr"] * velocity, (velocity,)
     mean, square = rule["momentum"] * m + (1 - rule["momentum"]) * delta, delta.square()
     if rule["name"] == "adagrad":
-        spread = v + square
+        second = v + square
     elif rule["name"] == "yogi":
-        spread = v - (1 - rule["beta_2"]) * square * torch.sign(v - square)
+        second = v - (1 - rule["beta_2"]) * square * torch.sign(v - square)
     else:
-        spread = rule["beta_2"] * v + (1 - rule["beta_2"]) * square
-    return rule["lr"] * mean / (spread.sqrt() + rule["tau"]), (mean, spread)
+        second = rule["beta_2"] * v + (1 - rule["beta_2"]) * square
+    return rule["lr"] * mean / (second.sqrt() + rule["tau"]), (mean, second)
 
 
 class WithServerOptimizer(Wrapper):

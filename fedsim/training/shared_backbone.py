@@ -16,7 +16,11 @@ from fedsim.training.optimizers import optimizing, trainable_names
 
 
 class SharedBackboneTrainer(Trainer):
-    """The jobs' weights may differ in form, and each has its own optimiser."""
+    """Trains several clients' adapters in the same passes through one frozen, pretrained backbone.
+
+    Each job has its own optimiser, and the jobs' weights may differ in names and shapes. It uses the task's loss, and
+    does not call a client's `loss` or `penalty`.
+    """
 
     def unsupported(self, client: Client) -> str | None:
         return client.model.pretrained.fallback_reason if client.model.pretrained else "the model has no backbone"

@@ -19,21 +19,38 @@ from fedsim.training.optimizers import KEPT_OPTIMIZER
 
 @dataclass(frozen=True)
 class Stage:
-    """One training. A stage that needs only its instruction may be yielded as that."""
+    """One local training within the round of a `StagedClient`.
+
+    To use the default steps and freeze nothing, `stages` may yield the instruction alone.
+
+    Args:
+        instruction: What `begin`, `loss` and `penalty` receive. By default, training starts from its `weights`.
+        steps: The number of steps. By default, that of an ordinary round.
+        frozen: The names of the weights that this stage does not train.
+    """
 
     instruction: Parts
     steps: int | None = None
     frozen: Sequence[str] = ()
-    """The weights to hold still."""
 
 
 Stages = Generator[Stage | Parts, Trained, Reply]
+"""The return type of `StagedClient.stages`: a generator that yields stages, receives results and returns a reply."""
 
 
 class StagedClient(Client):
-    """`stages` yields each training, is sent its outcome, and returns the reply.
+    """A client that trains several times in a round, and can make decisions between the trainings.
 
-    A stage goes through `begin`, `loss` and `penalty` with an empty state. The clients' stages train as one batch.
+    Write `stages` as a generator. Each stage runs the usual `begin`, `loss` and `penalty` hooks, with an empty state.
+    Unlike clients that override `work`, a cohort of these clients still uses batched training.
+
+    Example:
+        >>> import fedsim
+        >>> class Twice(fedsim.StagedClient):
+        ...     def stages(self, instruction, state, data):
+        ...         first = yield fedsim.Stage(instruction, steps=5)
+        ...         second = yield {"weights": first.weights}
+        ...         return fedsim.Reply({"weights": second.weights}, len(data.train), second.loss)
     """
 
     is_portable = True
@@ -44,10 +61,28 @@ class StagedClient(Client):
             raise ValueError("it needs a network to train. Name a model, such as mlp")
 
     def stages(self, instruction: Parts, state: Parts, data: ClientData) -> Stages:
+        """Yield each training of the round, receive its `Trained` result, and return the client's `Reply`.
+
+        Args:
+            instruction: What the strategy sent.
+            state: What this client remembers between rounds. Changes are kept if the reply counts.
+            data: The client's data.
+
+        Yields:
+            A `Stage`, or only the instruction for one.
+        """
         raise NotImplementedError
 
     def steps(self, instruction: Parts, data: ClientData) -> int:
-        """Those of one ordinary training, or fewer on a device that does partial work."""
+        """Count the steps of one ordinary training, which are fewer on a device that does partial work.
+
+        Args:
+            instruction: What the strategy sent.
+            data: The client's data.
+
+        Returns:
+            The number of steps that a `Stage` takes by default.
+        """
         return data.step_limit or self.local_steps(instruction, data) or count_steps(data.train_rows, self.train)
 
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
@@ -87,7 +122,7 @@ class StagedClient(Client):
 
     @cached_property
     def _batched_trainer(self) -> Trainer:
-        """The plan leaves these checks to a client that batches itself."""
+        """Check that batching is possible, which the runtime leaves to a client with its own `work_together`."""
         trainer = BatchedTrainer(MethodSpec.read(None, self))
         if self.model.pretrained:
             raise CannotBatch("they take turns on one backbone")

@@ -1,4 +1,4 @@
-"""A client that steps along something else than its gradient, in a form that a cohort can take together."""
+"""A client that steps along a direction other than its gradient, and still uses batched training."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,22 +15,45 @@ from fedsim.training.sequential import gradients_at
 
 
 class SteeredClient(Client):
-    """`adjust_gradients` in two pure hooks, with which the clients still train as one batch.
+    """A client that changes the gradient of each step, as FedSAM and Mime do, and still uses batched training.
 
-    A step takes the batch's gradient, takes it again at `second_point`, and hands the optimiser `direction`.
+    Each step computes the batch's gradient, computes it again at `second_point` if there is one, and passes `direction`
+    to the optimiser. Both hooks must be pure functions, because they run under `torch.vmap`. With a `penalty` or a
+    pretrained model, the clients train one at a time.
 
     Example:
-        class Signs(fedsim.SteeredClient):
-            def direction(self, gradients, second, instruction, state):
-                return {name: gradient.sign() for name, gradient in gradients.items()}
+        >>> import fedsim
+        >>> class Signs(fedsim.SteeredClient):
+        ...     def direction(self, gradients, second, instruction, state):
+        ...         return {name: gradient.sign() for name, gradient in gradients.items()}
     """
 
     def second_point(self, gradients: Weights, weights: Weights, instruction: Parts, state: Parts) -> Weights:
-        """The parameters at which to take the same batch's gradient again. With none there is no second pass."""
+        """Choose the parameters at which the same batch's gradient is computed again.
+
+        Args:
+            gradients: The batch's gradients at the current weights.
+            weights: The current weights.
+            instruction: What the strategy sent.
+            state: What this client remembers. Do not change it here.
+
+        Returns:
+            The parameters to replace for the second pass. The default, an empty dict, skips that pass.
+        """
         return {}
 
     def direction(self, gradients: Weights, second: Weights, instruction: Parts, state: Parts) -> Weights:
-        """What to step along, from the gradients at the weights and those at the second point, which may be none."""
+        """Return what the optimiser uses as the gradients, before `train.clip_norm` is applied.
+
+        Args:
+            gradients: The batch's gradients at the current weights.
+            second: Its gradients at `second_point`, or an empty dict if there was no second pass.
+            instruction: What the strategy sent.
+            state: What this client remembers. Do not change it here.
+
+        Returns:
+            A tensor for each trained parameter. By default `second`, or `gradients` if that is empty.
+        """
         return second or gradients
 
     def adjust_gradients(
@@ -51,7 +74,7 @@ def steers_together(client: Client) -> bool:
 
 @dataclass(frozen=True)
 class SteeredGradients:
-    """Both hooks over a cohort, around any way to differentiate its step."""
+    """Applies a `SteeredClient`'s two hooks to a whole cohort, around any way of computing its gradients."""
 
     client: SteeredClient
     contexts: Contexts

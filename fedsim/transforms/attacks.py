@@ -1,5 +1,7 @@
-"""Simulated bad clients, against which to measure a defence. No site ever runs this: a simulation alters the bad
-clients' rows before it starts, and their updates after they have arrived."""
+"""Simulated bad clients, for measuring a defence.
+
+No site runs this code. A simulation alters the bad clients' rows before it starts, and their updates once they arrive.
+"""
 
 from collections.abc import Iterator, Sequence
 from statistics import NormalDist
@@ -25,20 +27,22 @@ from fedsim.transforms.transform import BuiltIn
 _STAMPED_SHARE = 0.5
 _DEEDS = {
     "sign-flip": "sent their update times -{scale:g}",
-    "noise": "sent Gaussian noise of standard deviation {scale:g} in place of their update",
-    "little-is-enough": "sent the cohort's mean update, less z standard deviations in every value",
+    "noise": "sent Gaussian noise of standard deviation {scale:g} instead of their update",
+    "little-is-enough": "sent the cohort's mean update, minus z standard deviations in every value",
     "label-flip": "trained on labels in reverse order, and sent their update times {scale:g}",
     "backdoor": "stamped a bright square on half of their images, gave those the label {target!r}, and sent their "
-    "update times {scale:g}. backdoor_success is the share of the other labels' test images that get it when stamped",
+    "update times {scale:g}. backdoor_success is the share of stamped test images of other classes that get that label",
 }
 
 
 def choose_bad(settings: AttackSettings, partition: Partition) -> set[str]:
-    """A larger share adds to the same clients."""
+    """Pick the bad clients. A larger share keeps the same ones and adds more."""
     clients = partition.clients
     count = int(settings.share * len(clients) + 0.5)
     if settings.share and not count:
-        raise SettingError("attack.share", f"{settings.share:g} of {len(clients)} clients is none of them. Raise it.")
+        raise SettingError(
+            "attack.share", f"{settings.share:g} of {len(clients)} clients is none of them. Raise it."
+        )
     return {
         clients[index] for index in stream(partition.seed, "bad clients").permutation(len(clients))[:count].tolist()
     }
@@ -71,7 +75,7 @@ def poisoned(settings: AttackSettings, partition: Partition, inherited: set[str]
 
 
 def stamped(images: Tensor, data: Dataset) -> Tensor:
-    """With a square of each channel's brightest value in the top left corner: Gu et al. 2017 (arXiv:1708.06733)."""
+    """Add a square of each channel's brightest value to the top left corner: Gu et al. 2017 (arXiv:1708.06733)."""
     width, images = max(min(data.shape[1:]) // 7, 2), images.clone()
     images[..., :width, :width] = data.train.x.amax(dim=(0, 2, 3))[:, None, None]
     return images
@@ -85,7 +89,7 @@ def _target(settings: AttackSettings, data: Dataset) -> int:
 
 
 def little_enough(clients: int, bad: int) -> float:
-    """The z of Baruch et al. 2019 (arXiv:1902.06156): as far out as still has enough honest clients beyond it."""
+    """Compute the z of Baruch et al. 2019 (arXiv:1902.06156): the largest shift that enough honest clients exceed."""
     honest, needed = clients - bad, max(clients // 2 + 1 - bad, 1)
     return max(NormalDist().inv_cdf((honest - needed) / honest), 0) if honest > needed else 0.0
 

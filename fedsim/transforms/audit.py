@@ -36,7 +36,7 @@ class Audit(BuiltIn):
         require_one_model(spec, self._scorer.model, "privacy.audit")
         if len(self._members) < _FEWEST_PAIRS:
             raise SettingError(
-                "privacy.audit", f"it needs {_FEWEST_PAIRS} test rows to set against training rows. Raise data.test."
+                "privacy.audit", f"it needs {_FEWEST_PAIRS} test rows to compare with training rows. Raise data.test."
             )
 
     def conclude(self, round: Round) -> None:
@@ -46,7 +46,7 @@ class Audit(BuiltIn):
         advantage, margin = measure_advantage(*losses)
         round.record(membership_advantage=advantage, membership_margin=margin)
         self._finding = (
-            f"Membership audit: a threshold on the loss tells training rows from test rows with an advantage (true "
+            f"Membership audit: a threshold on the loss separates training rows from test rows with an advantage (true "
             f"minus false positive rate) of {advantage:z.3f} ± {margin:.3f}, on {len(members) // 2:,} rows of each."
         )
         if self._privacy and math.isfinite(epsilon := self._privacy.spent()):
@@ -91,9 +91,10 @@ Floats = NDArray[np.float64]
 
 
 def measure_advantage(members: Floats, others: Floats) -> tuple[float, float]:
-    """From as many losses of each: the true minus the false positive rate, and half of its 95% interval.
+    """Return the true minus the false positive rate, and half the width of its 95% interval.
 
-    The threshold is chosen on one half of the rows and tried on the other, so that choosing it flatters nothing.
+    Both arrays hold the same number of losses. The threshold is chosen on half of the rows and tested on the other
+    half, so the choice does not inflate the result.
     """
     candidates = np.concatenate([members[::2], others[::2]])
     below = [np.searchsorted(np.sort(losses[::2]), candidates, side="right") for losses in (members, others)]

@@ -28,7 +28,7 @@ class Mechanism:
     accountant: Accountant
     budget: float | None
     seed: int | None = field(repr=False)
-    """Of a simulation's noise and sampling. A deployment draws from the operating system."""
+    """The seed of a simulation's noise and sampling. None in a deployment, which draws from the operating system."""
 
     def source(self, purpose: str, client: str, round: int) -> NoiseSource:
         return Secret() if self.seed is None else stream(self.seed, purpose, client, round)
@@ -41,7 +41,10 @@ class Mechanism:
 
 
 def calibrate(settings: PrivacySettings, planned: set[Releases], first: set[Releases], seed: int | None) -> Mechanism:
-    """`planned` is what the whole run is to release, and `first` what one round does. It fills in `settings.noise`."""
+    """Make the mechanism, and fill in `settings.noise` if only epsilon is given.
+
+    `planned` holds the releases of the whole run, and `first` those of one round.
+    """
     assert settings.clip and settings.delta
     accountant = Accountant(settings.delta, settings.accountant)
     if settings.noise is None:
@@ -55,7 +58,7 @@ def calibrate(settings: PrivacySettings, planned: set[Releases], first: set[Rele
         raise SettingError(
             "privacy.epsilon",
             f"at noise {mechanism.noise:g}, one round already spends {mechanism.epsilon(first):.3g}. "
-            "Raise it, or remove privacy.noise to have the noise found.",
+            "Raise it, or remove privacy.noise so that fedsim chooses the noise.",
         )
     if not all(map(mechanism.affords, planned)):
         logger.warning(
@@ -93,7 +96,7 @@ class Accounted(BuiltIn, ABC):
         if round.planned and round.number < round.planned and not self._can_go_on():
             text = (
                 f"The privacy budget stopped the run after {round.number:,} of {round.planned:,} rounds, because "
-                f"another would have passed epsilon {self.mechanism.budget:g}."
+                f"another would have exceeded epsilon {self.mechanism.budget:g}."
             )
             notes.append(Note(text, conclusion=True))
         return [*notes]
@@ -106,13 +109,13 @@ class Accounted(BuiltIn, ABC):
         if self.mechanism.seed is None:
             yield "The noise and the sampling came from the operating system's secret source."
         elif isinstance(self.mechanism.seed, SecretSeed):
-            yield "The noise and the sampling follow from a secret in checkpoint/. Whoever reads that can undo them."
+            yield "The noise and the sampling follow from a secret in checkpoint/. Whoever reads it can undo them."
         else:
             yield (
                 "This simulation states a seed: the noise and the sampling follow from it, and whoever knows the seed "
-                "can undo them. Epsilon is what a run without one would give. It does not protect these files."
+                "can undo them. The epsilon is that of a run without a seed, and does not protect these files."
             )
 
     def _guarantee(self, epsilon: float) -> str:
-        """Rounded up, so that the words never promise more than the number."""
+        """Word the guarantee, with epsilon rounded up so that the text never promises too much."""
         return f"epsilon {math.ceil(epsilon * 1000) / 1000:,} at delta {self.mechanism.accountant.delta:g}"

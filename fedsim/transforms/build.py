@@ -42,12 +42,12 @@ def keep_noise(settings: Settings, earlier: dict[str, Any] | None) -> None:
 
 
 def resolve_transforms(settings: Settings, document: Document) -> list[Plugin]:
-    """The code of the user's own, whose blocks it resolves in `settings`."""
+    """Find the code of the user's transforms, and fill in their options in `settings`."""
     found = []
     for choice in settings.transforms or ():
         code = plugins.find_code("transforms", choice.name, document.folder_of("transforms"), "transforms", {})
         if not (inspect.isclass(code.target) and issubclass(code.target, Transform)):
-            raise SettingError("transforms", f"{code.name} is no transform. Name a subclass of fedsim.Transform.")
+            raise SettingError("transforms", f"{code.name} is not a transform. Name a subclass of fedsim.Transform.")
         found.append(plugins.configure("transforms", code, choice, document))
     settings.transforms = [plugin.resolved for plugin in found] or None
     return found
@@ -62,7 +62,7 @@ def build_transforms(
     noise_seed: int | None,
     inherited: set[str],
 ) -> list[Transform]:
-    """In the order that a reply passes them at a client. Without `noise_seed`, noise comes from the system."""
+    """List the transforms in the order in which a client applies them. With no `noise_seed`, noise is secret."""
     privacy = settings.privacy or PrivacySettings()
     buffers, cohort = client.model.buffers, int(settings.clients_per_round)
     transforms: list[Transform] = [EveryClient(settings, cohort)] if spec.pools_sums else []
@@ -122,5 +122,7 @@ def _calibrate(
         planned, first = ({releases_of(settings.train, n, rounds) for n in sizes} for rounds in (visits, 1))
         units, noun = max(sizes), "rows at a client"
     if privacy.delta and privacy.delta * units >= 1:
-        logger.warning("privacy.delta is no smaller than one in %s %s, so it promises little.", f"{units:,}", noun)
+        logger.warning(
+            "privacy.delta is at least one in %s %s, so the guarantee is weak. Lower it.", f"{units:,}", noun
+        )
     return calibrate(privacy, planned, first, noise_seed)

@@ -52,7 +52,7 @@ class ClientLevel(Accounted):
         return self.mechanism.epsilon([Releases(self._rate, self._ledger.rounds[_EVERYONE])])
 
     def select(self, round: Round, cohort: list[str]) -> list[str]:
-        """Chance alone decides, whatever the strategy has drawn."""
+        """Sample each client independently, whatever cohort the strategy has chosen."""
         self._require_noised()
         is_drawn = (
             self.mechanism.source("private cohort", _EVERYONE, round.number).random(len(round.clients)) < self._rate
@@ -82,7 +82,7 @@ class ClientLevel(Accounted):
     def on_server(self, updates: Updates) -> Updates | None:
         round, mechanism, whole = updates.round, self.mechanism, _summed_weights(updates.expected, updates.round)
         if not self._is_pending or not set(updates.clients) <= self._clipped:
-            raise RunError("an update has come past the sampling and clipping that privacy.level needs.")
+            raise RunError("an update has bypassed the sampling and clipping that privacy.level needs.")
         self._is_pending, noised = False, None
         if self._can_go_on():  # a replayed round may have taken the last of it
             self._ledger.charge([_EVERYONE])
@@ -120,7 +120,7 @@ class ClientLevel(Accounted):
         yield (
             f"Privacy: the global models of all rounds together have client-level differential privacy, with "
             f"{self._guarantee(self.spent())}, against adding or removing one client's whole contribution. In each of "
-            f"{self._ledger.rounds[_EVERYONE]:,} noised rounds a client took part with the chance {self._rate:.4g}, "
+            f"{self._ledger.rounds[_EVERYONE]:,} noised rounds a client took part with probability {self._rate:.4g}, "
             f"its update was clipped to {clip.describe()}, and the sum got noise of {clip.noise:g} times that."
         )
         yield from clip.releases(self._sites_clip)

@@ -1,4 +1,4 @@
-"""The norm to which client-level privacy shortens each update. It is fixed, or it follows a quantile of their norms."""
+"""The norm to which client-level privacy clips each update. It is fixed, or it follows a quantile of their norms."""
 
 import math
 from collections.abc import Mapping
@@ -20,14 +20,14 @@ _LEAST_NORM, _MOST_NORM = 1e-12, 1e12
 
 
 class Clip:
-    """A fixed norm. Whoever shortens the updates holds one: the server or, under a secure sum, each site."""
+    """A fixed clipping norm. The server holds it or, under secure aggregation, each site does."""
 
     parts: Mapping[str, Part] = {}
     """What is added up beside the updates."""
 
     def __init__(self, norm: float, noise: float) -> None:
         self.norm, self.noise = norm, noise
-        """`noise` is that on the sum of the updates, over `norm`."""
+        """`noise` is the standard deviation of the noise on the sum of the updates, divided by `norm`."""
 
     def orders(self) -> dict[str, float]:
         """What the sites are told, if they clip."""
@@ -38,11 +38,11 @@ class Clip:
         return self.norm
 
     def counts(self, rows: Tensor, norm: float) -> dict[str, Weights]:
-        """The sums of `parts` over these updates, before they are shortened."""
+        """Sum `parts` over these updates, before they are clipped."""
         return {}
 
     def adapt(self, total: float, round: Round, source: NoiseSource) -> None:
-        """After a round whose counts add up to `total`."""
+        """Update the norm after a round whose counts add up to `total`."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -55,7 +55,7 @@ class Clip:
         return {}
 
     def releases(self, sites_clip: bool) -> list[str]:
-        """For the report: what it releases beside the updates."""
+        """Describe, for the report, what the clip releases besides the updates."""
         return []
 
 
@@ -104,7 +104,7 @@ class AdaptiveClip(Clip):
     def facts(self, sites_clip: bool) -> dict[str, str]:
         text = f"{self.describe()}; noise {self.noise:.4g} on the updates, and {self._count_noise:.4g} on the count"
         if sites_clip:
-            text += ". The server sets it, and each site adds to the secure sum whether its update was within it"
+            text += ". The server sets it, and each site sends, masked, whether its update was within it"
         return {"adaptive clip": text}
 
     def releases(self, sites_clip: bool) -> list[str]:
@@ -116,7 +116,7 @@ class AdaptiveClip(Clip):
 
 
 def make_clip(privacy: PrivacySettings, cohort: int) -> Clip:
-    """`privacy` has its noise filled in."""
+    """Make the scenario's clip. `privacy.noise` must already be filled in."""
     norm, noise, count_noise = privacy.clip, privacy.noise, privacy.count_noise
     assert norm and noise is not None
     if privacy.clip_quantile is None:

@@ -1,4 +1,4 @@
-"""Short encodings of an update, which is one float64 vector."""
+"""Compression of an update, which the codecs see as one float64 vector."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -66,8 +66,10 @@ def _index_type(length: int) -> torch.dtype:
 
 @dataclass(frozen=True)
 class Quantizer:
-    """Each value goes to one of the two nearest levels, with chances that keep its expectation: Suresh et al. 2017
-    (arXiv:1611.00429). The levels are evenly spaced from the least to the greatest value of its block."""
+    """Unbiased stochastic rounding: Suresh et al. 2017 (arXiv:1611.00429).
+
+    Each value goes to one of the two nearest levels, which are evenly spaced between the extremes of its block.
+    """
 
     bits: int
     dtype: torch.dtype
@@ -103,7 +105,7 @@ _SHAPES, _WHOLE = "shapes", "whole/"
 
 
 def make_codec(settings: CompressionSettings, dtype: torch.dtype, inherited: Collection[str]) -> Codec:
-    """It fills in the defaults. An `inherited` key was written for a name that an override has replaced."""
+    """Make the codec, and fill in its defaults. An `inherited` key belongs to a codec that an override replaced."""
     for key in ("bits",) if settings.name == "top-k" else ("share", "feedback"):
         if getattr(settings, key) is not None and f"compression.{key}" not in inherited:
             raise SettingError(f"compression.{key}", f"{settings.name} has no such option. Remove it.")
@@ -140,7 +142,7 @@ def _besides(update: Weights, buffers: Collection[str], dtype: torch.dtype) -> W
 class Compression(BuiltIn):
     name = "compression"
     state_key = "fedsim"
-    """As in stored runs. The state is what the encoding has left out."""
+    """The key that stored runs have. The state is the residual that the encoding left out."""
 
     def __init__(self, codec: Codec, buffers: Collection[str], has_feedback: bool) -> None:
         self._codec, self._buffers, self._has_feedback = codec, buffers, has_feedback

@@ -1,4 +1,4 @@
-"""What a run with privacy options releases all the same."""
+"""The report's list of what a run releases despite its privacy options."""
 
 from collections.abc import Iterator, Sequence
 
@@ -36,10 +36,10 @@ class Disclosure(BuiltIn):
         if found.follow_up and found.follow_up.intervals:
             yield "unless data.intervals lists their ends, the mean and the standard deviation of the times"
         if names := [repr(feature.name) for feature in found.features if feature.kind == "categorical"]:
-            more = f" and {len(names) - _NAMED_AT_MOST:,} more columns" * (len(names) > _NAMED_AT_MOST)
+            more = f" and {len(names) - _NAMED_AT_MOST:,} more columns" if len(names) > _NAMED_AT_MOST else ""
             yield f"the names of the categories in {', '.join(names[:_NAMED_AT_MOST])}{more}"
         if found.features:
-            yield "each column's name, type and notation, and whether it has gaps"
+            yield "each column's name, type and notation, and whether it has missing values"
             yield "where the clients are sites, rough sums by which they compare their units and codes"
         if found.features and not self._settings.level:
             yield "without a stated train.lr, the length of the rows or the classes' counts, as powers of two"
@@ -48,17 +48,16 @@ class Disclosure(BuiltIn):
         if found.characters:
             yield "the characters that occur in the text"
         if found.classes:
-            yield "the names of the labels" + ", their weights" * bool(found.class_weights) + " and their mix"
+            yield f"the names of the labels{', their weights' if found.class_weights else ''} and their mix"
         yield "each client's number of rows"
 
     def _of_the_run(self) -> Iterator[str]:
         if self._settings.level != "example":
-            yield "each round's mean training loss" + ", which the server has from each client" * (
-                not self._settings.secure_sum
-            )
+            by_client = "" if self._settings.secure_sum else ", which the server has from each client"
+            yield f"each round's mean training loss{by_client}"
         yield "the evaluation on test and validation rows, client by client"
         if self._own_hooks:
-            yield f"whatever the client's own hooks tell ({', '.join(self._own_hooks)})"
+            yield f"whatever the client's own hooks send ({', '.join(self._own_hooks)})"
         if self._settings.audit:
             yield "the audit's metrics"
         yield "the size of each cohort, and the name and error of any client that fails"

@@ -21,7 +21,7 @@ from fedsim.transforms.transform import BuiltIn, ClientContext, Refusal
 
 
 class DisclosureFloor(BuiltIn):
-    """It comes first at a site, and is made for one request."""
+    """Withholds what rests on too few rows. It is a site's first transform, and is made for each request."""
 
     name = "floor"
     ops = tuple(Op)
@@ -33,13 +33,13 @@ class DisclosureFloor(BuiltIn):
         # A client that loads its own data says how much it has.
         self._rows = len(data.train) if client.model.preparation.has_rows else sys.maxsize
         self.metrics: dict[str, Any] = {}
-        """Those of an evaluation before any was withheld, for the site's own results."""
+        """The evaluation's metrics before any was withheld, for the site's own results."""
 
     def before_client(self, context: ClientContext) -> None:
         context.data = self.view(context.op)
 
     def view(self, op: Op) -> ClientData:
-        """The rows as a hook sees them. Outside training, held-out rows that would give a person away are not there."""
+        """Return the data as hooks see it. Outside training, held-out splits that could expose a person are removed."""
         if op.kind in ("train", "finish"):
             return self._data
         splits = {"test": self._data.test, "validation": self._data.validation}

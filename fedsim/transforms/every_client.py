@@ -1,4 +1,4 @@
-"""For a method whose result is that of the pooled rows, so that a sum which lacks a client would be wrong."""
+"""Making sure that every client is in each sum, for methods whose result must equal that of the pooled rows."""
 
 from fedsim.common.errors import RunError, SettingError
 from fedsim.core.replies import PartialAggregate
@@ -10,11 +10,11 @@ from fedsim.transforms.transform import BuiltIn
 
 _ATTEMPTS = 3
 _SITES_FOR_SECURE_SUM = 3
-"""Of two sites, each can subtract its own sums from the result."""
+"""With two sites, each could subtract its own sums from the result."""
 
 
 class EveryClient(BuiltIn):
-    """Asks again when a reply is missing, as it is after a site has restarted inside a secure sum."""
+    """Repeats a request when a reply is missing, as happens when a site restarts during secure aggregation."""
 
     name = "every client"
     ops = Op.TRAIN, Op.QUERY
@@ -27,8 +27,10 @@ class EveryClient(BuiltIn):
         if not self._is_left_open:
             return {}
         if self._sites >= _SITES_FOR_SECURE_SUM:
-            return {"secure sum": "a deployment uses it by default"}
-        return {"secure sum": "so few real sites need privacy.secure_sum: true, or they coarsen their sums or refuse"}
+            return {"secure aggregation": "a deployment uses it by default"}
+        return {
+            "secure aggregation": "so few real sites coarsen their sums or refuse, unless privacy.secure_sum is true"
+        }
 
     def around(self, request: Request, send: Send) -> list[PartialAggregate]:
         for _ in range(_ATTEMPTS):

@@ -1,4 +1,4 @@
-"""Example-level differential privacy. The sites run DP-SGD, and the server keeps the books."""
+"""Example-level differential privacy. The sites run DP-SGD, and the server accounts for their spending."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -61,7 +61,7 @@ class ExampleLevel(Accounted):
         yield from send(replace(request, instructions=asked).with_orders(self.name, self._orders))
 
     def before_client(self, context: ClientContext) -> None:
-        """A site follows its own scenario, and orders can only make it more careful."""
+        """Seal the rows for DP-SGD. The site follows its own scenario, and the server can only raise the noise."""
         if context.op.kind != "train":
             context.data = WithoutTrainingRows(context.data)
             return

@@ -1,6 +1,6 @@
-"""A summed request as a secure sum.
+"""Secure aggregation of any request whose replies are summed.
 
-A site works first and answers with its keys, so the other three phases follow at once and few sites are lost in them.
+A site does its work first and answers with its keys. The other three phases then follow at once, so few sites are lost.
 """
 
 import math
@@ -50,7 +50,7 @@ def ring_for(is_double: bool) -> Ring:
 
 
 class SecureSum(BuiltIn):
-    """A sum's secrets live only in a site's memory, so one that restarts has dropped out."""
+    """Hides each reply within the sum. The secrets live only in a site's memory, so a restarted site drops out."""
 
     name = SECURE
     ops = Op.TRAIN, Op.PERSONALISE, Op.QUERY
@@ -71,7 +71,7 @@ class SecureSum(BuiltIn):
     def around(self, request: Request, send: Send) -> Iterator[PartialAggregate]:
         when = f"round {request.round.number}"
         if single := [name for name, declared in request.expected.items() if declared.read != "sum"]:
-            raise RunError(f"{when}: the strategy reads each client's {single[0]!r}, which a secure sum hides.")
+            raise RunError(f"{when}: the strategy reads each client's {single[0]!r}, which secure aggregation hides.")
         if WEIGHTS in request.expected:
             require_weights_sent(request, "privacy.secure_sum")
         session = _Session(request, send, self._clip.orders() if self._clip else {})
@@ -85,7 +85,7 @@ class SecureSum(BuiltIn):
                 raise RunError(f"{when}: {error}, so nothing is revealed{first}.") from None
             yield session.close([], f"{error}, so nothing is revealed{first}")
             return
-        chunk = session.close(senders, "it broke off the secure sum")
+        chunk = session.close(senders, "it dropped out during secure aggregation")
         values = from_vector(torch.from_numpy(session.ring.decode(words)), session.like)
         for part, like in session.parts.items():
             sums = {name: values[f"{part}/{name}"] for name in like}
@@ -130,7 +130,7 @@ class SecureSum(BuiltIn):
 
     def answer(self, phase: str, message: Message, client: str) -> Any:
         if client not in self._members:
-            raise LookupError("the site has restarted, and has lost the keys of this secure sum")
+            raise LookupError("the site has restarted, and has lost its keys for this secure aggregation")
         _, member = self._members[client]
         if phase == MASK:
             return torch.from_numpy(member.mask(message).view(np.int64))
@@ -147,14 +147,17 @@ class SecureSum(BuiltIn):
                 self._members.pop(site, None)
 
     def facts(self) -> dict[str, str]:
-        return {"secure sum": f"{least_sites(self._threshold, self._cohort)} of {self._cohort} clients must stay"}
+        return {
+            "secure aggregation": f"{least_sites(self._threshold, self._cohort)} of {self._cohort} clients must stay"
+        }
 
     def report(self, round: Round) -> Sequence[Exhibit]:
         text = (
-            "Secure sum: of the replies in training and to queries, the server saw only the sums, and only if at least "
-            f"{least_sites(self._threshold, self._cohort)} of a cohort of {self._cohort} stayed. That trusts the "
-            "server to follow the protocol, and fewer clients than that to side with it. A sum alone is no guarantee "
-            "of privacy: it tells of its terms, the more so when they are few. The code has had no outside audit."
+            "Secure aggregation: the server saw only the sums of the training replies and query answers, and only if "
+            f"at least {least_sites(self._threshold, self._cohort)} of a cohort of {self._cohort} stayed. This assumes "
+            "that the server follows the protocol, and that fewer clients than that collude with it. A sum alone is "
+            "no guarantee of privacy: it reveals something about its terms, especially when they are few. The code "
+            "has had no outside audit."
         )
         return [Note(text)]
 
@@ -209,6 +212,6 @@ class _Session:
 
 
 def _clipped(update: Weights, clip: float, rounding: float) -> Weights:
-    """Short enough to be within `clip` after the ring has rounded it."""
+    """Clip an update so that it is still within `clip` after the ring has rounded it."""
     vector = as_vector(update)
     return from_vector(clip_rows(vector, max(clip - math.sqrt(len(vector)) * rounding, 0)), update)

@@ -1,4 +1,7 @@
-"""Refusing what an option cannot vouch for. It goes by what a method declares, and what it does not know it refuses."""
+"""Refusing combinations for which a privacy option is not known to hold.
+
+The decision rests on what a method declares. Any hook, flag or key that is not listed here is refused.
+"""
 
 from collections.abc import Iterator
 from typing import NoReturn
@@ -14,7 +17,7 @@ from fedsim.scenario.document import dotted
 from fedsim.scenario.schema import Settings
 from fedsim.transforms.privacy.masking import MOST_SITES
 
-# What has been thought through, as beginnings of dotted keys and as names on `Strategy`.
+# What is known to be safe, as prefixes of dotted keys and as names on `Strategy`.
 _KEYS = (
     *("seed", "rounds", "clients_per_round", "quorum", "data", "partition", "model", "train", "strategy", "client"),
     *("topology", "evaluate", "runtime", "compare", "privacy", "attack", "compression", "server", "selection"),
@@ -40,7 +43,7 @@ _UNSOUND_IN_A_TRANSFORM = {"select", "around", "before_client", "answer"}
 OWN = "own "
 """What the names of a user's transforms begin with."""
 _REASONS = {
-    "select": "chooses its own clients, and epsilon holds only if chance alone decides who takes part",
+    "select": "chooses its own clients, and epsilon holds only if the cohort is sampled at random",
     "queries": "asks the clients for more than their updates, which would go unprotected",
     "reads_each_later": "reads each client's own reply in a later step",
     "needs_losses": "reads each client's training loss, which would go unprotected",
@@ -52,7 +55,7 @@ _REASONS = {
 
 
 def check_settings(settings: Settings, spec: MethodSpec, model: Model, cohort: int, clients: int) -> None:
-    """What can be told before the strategy is set up."""
+    """Make the checks that are possible before the strategy is set up."""
     if (privacy := settings.privacy) is None:
         return
     for key, option in _options(settings):
@@ -74,15 +77,15 @@ def check_settings(settings: Settings, spec: MethodSpec, model: Model, cohort: i
 
 
 def require_known(spec: MethodSpec, option: str) -> None:
-    """`option` is a level of differential privacy, or `sum` for the secure sum."""
+    """`option` is a level of differential privacy, or `sum` for secure aggregation."""
     key, name = "privacy.secure_sum" if option == "sum" else "privacy.level", spec.name
     fix = f"Choose another strategy, or remove {key}."
     single = [part for part, declared in spec.expected.items() if declared.read != "sum"]
     if option != "example" and single:
-        cause = "which a secure sum hides" if option == "sum" else "and noise on their sum does not hide them"
+        cause = "which secure aggregation hides" if option == "sum" else "and noise on their sum does not hide them"
         _refuse(key, f"{name} reads each client's own {single[0]!r}, {cause}. {fix}")
     for trait in sorted(spec.strategy_traits - _TRAITS - _MORE_TRAITS[option]):
-        reason = _REASONS.get(trait, f"has its own `{trait}`, under which this is not known to hold")
+        reason = _REASONS.get(trait, f"has its own `{trait}`, under which the protection is not known to hold")
         _refuse(key, f"{name} {reason}. {fix}")
     if not spec.expected:
         _refuse(key, f"the clients of {name} send nothing to protect. {fix}")
@@ -105,7 +108,10 @@ def require_updates(spec: MethodSpec, key: str) -> None:
 
 def require_one_model(spec: MethodSpec, model: Model, key: str) -> None:
     if not (spec.is_one_model and model.parameters and model.preparation.task != "none"):
-        _refuse(key, f"it measures one global model, and {spec.name} ends with none for all. Remove it.")
+        _refuse(
+            key,
+            f"it measures one global model, and {spec.name} does not end with one model for all clients. Remove it.",
+        )
 
 
 def _options(settings: Settings) -> Iterator[tuple[str, str]]:
@@ -141,7 +147,7 @@ def _check_example_level(spec: MethodSpec, model: Model) -> None:
     if spec.as_written and "loss" in spec.client_hooks:
         _refuse(
             "privacy.level",
-            f"{name} learns from its rows as written, and DP-SGD gives a loss only prepared ones. {fix}",
+            f"{name} learns from its rows as written, and DP-SGD passes only preprocessed rows to a loss. {fix}",
         )
     _refuse_statistics(model, "it mixes the rows of a batch, so no row has a gradient of its own")
 
@@ -151,8 +157,8 @@ def _refuse_statistics(model: Model, reason: str) -> None:
         if isinstance(layer, nn.modules.batchnorm._BatchNorm) or getattr(layer, "track_running_stats", False):
             _refuse(
                 "model",
-                f"privacy.level cannot take the {type(layer).__name__} in {name!r}: {reason}. Use GroupNorm in its "
-                "place: set model.norm: group for resnet18, or pass your own network through "
+                f"privacy.level cannot take the {type(layer).__name__} in {name!r}: {reason}. Use GroupNorm instead: "
+                "set model.norm: group for resnet18, or pass your own network through "
                 "opacus.validators.ModuleValidator.fix.",
             )
 
@@ -163,9 +169,15 @@ def _check_secure_sum(settings: Settings, cohort: int, clients: int) -> None:
             "privacy.secure_sum", f"it takes 2 to {MOST_SITES:,} clients, not {cohort:,}. Change clients_per_round."
         )
     if settings.compression:
-        _refuse("compression", "a secure sum masks every value in full, so nothing would be saved. Remove one of them.")
+        _refuse(
+            "compression",
+            "secure aggregation masks every value in full, so nothing would be saved. Remove one of them.",
+        )
     if settings.attack and settings.attack.alters_updates:
-        _refuse("attack", "it alters single updates, which a secure sum hides. Simulate it without privacy.secure_sum.")
+        _refuse(
+            "attack",
+            "it alters single updates, which secure aggregation hides. Simulate it without privacy.secure_sum.",
+        )
     if settings.privacy_level == "client" and cohort < clients:
         _refuse(
             "privacy.secure_sum",

@@ -11,7 +11,7 @@ from fedsim.clients.independence.sample import Floats, Variable
 Column = tuple[Floats, list[Any]]
 """Its numbers with NaN where there is none, and the categories that they stand for."""
 Categories = dict[tuple[str, int], list[Any]]
-"""All sites' own, for each column of x, y and given."""
+"""For each column of x, y and given, the categories found at any site."""
 
 
 def read_sites(sites: dict[str, Any]) -> tuple[dict[str, tuple[Variable, Variable, Floats]], Categories]:
@@ -19,8 +19,8 @@ def read_sites(sites: dict[str, Any]) -> tuple[dict[str, tuple[Variable, Variabl
     read = {site: _read_site(site, arrays) for site, arrays in sites.items()}
     found: dict[tuple[str, int], set[Any]] = defaultdict(set)
     for side, columns in (each for sides in read.values() for each in sides.items()):
-        for place, (_, own) in enumerate(columns):
-            found[side, place].update(own)
+        for index, (_, own) in enumerate(columns):
+            found[side, index].update(own)
     categories = {column: sorted(own, key=_in_order) for column, own in found.items()}
     coded = {}
     for site, sides in read.items():
@@ -36,11 +36,11 @@ def _in_order(category: Any) -> tuple[float, str, str]:
 
 def _recoded(side: str, columns: list[Column], categories: Categories) -> Variable:
     table, counts = np.column_stack([values for values, _ in columns]), [0] * len(columns)
-    for place, (values, own) in enumerate(columns):
+    for index, (values, own) in enumerate(columns):
         if own:
-            codes = {category: code for code, category in enumerate(categories[side, place])}
-            present, counts[place] = ~np.isnan(values), len(codes)
-            table[present, place] = np.array([codes[category] for category in own])[values[present].astype(int)]
+            codes = {category: code for code, category in enumerate(categories[side, index])}
+            present, counts[index] = ~np.isnan(values), len(codes)
+            table[present, index] = np.array([codes[category] for category in own])[values[present].astype(int)]
     return Variable(table, counts)
 
 
@@ -52,7 +52,7 @@ def column_names(name: str, variable: Variable) -> list[str]:
 def described(side: str, variable: Variable, categories: Categories) -> list[tuple[str, list[str]]]:
     """Each column's name, and those of its categories."""
     columns = enumerate(zip(column_names(side, variable), variable.categories, strict=True))
-    return [(name, list(map(str, categories[side, place][:count]))) for place, (name, count) in columns]
+    return [(name, list(map(str, categories[side, index][:count]))) for index, (name, count) in columns]
 
 
 def _read_site(site: str, arrays: Any) -> dict[str, list[Column]]:
@@ -66,7 +66,7 @@ def _read_site(site: str, arrays: Any) -> dict[str, list[Column]]:
     return sides
 
 
-def _read(place: str, array: Any) -> list[Column]:
+def _read(label: str, array: Any) -> list[Column]:
     if hasattr(array, "iloc"):  # a DataFrame's columns each have their own type
         columns = [array] if array.ndim == 1 else [column for _, column in array.items()]
     else:
@@ -74,11 +74,11 @@ def _read(place: str, array: Any) -> list[Column]:
         table = np.asanyarray(array, object if isinstance(array, list | tuple) else None)
         columns = [table] if table.ndim == 1 else list(table.T) if table.ndim == 2 else []
     if not columns:
-        raise ValueError(f"{place} has shape {np.shape(array)}. Give shape (rows,) or (rows, columns).")
-    return [_read_column(place, column) for column in columns]
+        raise ValueError(f"{label} has shape {np.shape(array)}. Give shape (rows,) or (rows, columns).")
+    return [_read_column(label, column) for column in columns]
 
 
-def _read_column(place: str, column: Any) -> Column:
+def _read_column(label: str, column: Any) -> Column:
     cells, is_categorical = np.asarray(column), column.dtype.name == "category"
     is_missing = np.asarray(column.isna()) if hasattr(column, "isna") else np.ma.getmaskarray(column)
     if cells.dtype.kind in "mM":
@@ -89,7 +89,7 @@ def _read_column(place: str, column: Any) -> Column:
     present, values = cells[~is_missing].tolist(), np.full(len(cells), np.nan)
     is_text = {isinstance(cell, str | bytes) for cell in present}
     if not is_categorical and (len(is_text) > 1 or not all(map(_is_readable, present))):
-        raise ValueError(f"{place} mixes kinds of value, or has rows of unequal length. Give numbers or text.")
+        raise ValueError(f"{label} mixes kinds of value, or has rows of unequal length. Give numbers or text.")
     codes = {cell: code for code, cell in enumerate(dict.fromkeys(present))} if is_categorical or any(is_text) else {}
     values[~is_missing] = [codes.get(cell, cell) for cell in present]
     return values, list(codes)

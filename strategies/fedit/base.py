@@ -38,10 +38,10 @@ logger = logging.getLogger("fedsim")
 
 PAIRS = "pairs.csv"
 MOST_SHUFFLES = 20_000_000
-"""Over all pairs. A site's reply has a number for each."""
+"""The limit over all pairs together, since a site's reply has a number for each shuffle."""
 _NAMED_AT_MOST = 5
 _REMEDIES = {
-    Standing.WITHHELD: "Test columns with fewer gaps and rare values, or give the sites more rows.",
+    Standing.WITHHELD: "Test columns with fewer missing and rare values, or give the sites more rows.",
     Standing.TOO_SMALL_TO_SPLIT: "Use variant S, which does not split the rows, or change strategy.selection.",
     Standing.CONSTANT_ONCE_SPLIT: "Use variant S, which does not split the rows.",
     Standing.THIN_STRATA: "A stratum is one exact value of the given columns, so give fewer, or group their values.",
@@ -54,7 +54,7 @@ class IndependenceTest(SteppedStrategy):
     client = "independence"
     has_global_model = False
     outputs = (PAIRS,)
-    not_checkpointed = ("_*", "question", "places", "plan")
+    not_checkpointed = ("_*", "question", "indices", "plan")
     title: str
     """What the report calls it."""
     assumptions = reporting.ASSUMPTIONS
@@ -67,13 +67,13 @@ class IndependenceTest(SteppedStrategy):
         ] = None,
         y: Annotated[Names | None, Field(description="The column or columns to test against `x`.")] = None,
         given: Annotated[
-            Names | None, Field(description="Columns to hold fixed: their values make the strata.")
+            Names | None, Field(description="Columns to condition on. Their values define the strata.")
         ] = None,
         columns: Annotated[
-            Names | None, Field(description="With no `x` and `y`, those to screen. Default: all.")
+            Names | None, Field(description="With no `x` and `y`, the columns to screen. Default: all.")
         ] = None,
         alpha: Annotated[
-            float, Field(ge=1e-9, lt=1, description="The level, or a screening's false discovery rate.")
+            float, Field(ge=1e-9, lt=1, description="The significance level, or a screening's false discovery rate.")
         ] = 0.05,
     ) -> None:
         if bool(x) != bool(y):
@@ -108,12 +108,12 @@ class IndependenceTest(SteppedStrategy):
         if round.model.names:
             raise SettingError("model", "a test of independence trains no model. Remove it, or make it none.")
         question = self.question = ask(round.model.preparation, self.x, self.y, self.given, self.columns)
-        self.places = {client: place for place, client in enumerate(round.clients)}
-        self.plan: dict[str, Any] = {"tests": question.tests, "given": question.given, "sites": len(self.places)}
+        self.indices = {client: index for index, client in enumerate(round.clients)}
+        self.plan: dict[str, Any] = {"tests": question.tests, "given": question.given, "sites": len(self.indices)}
         self.plan |= {"categories": list(map(len, question.categories)), "trends": [0] * len(question.tests)}
         self.plan |= {"selection": 0, "fewest": FEWEST_ROWS}
         self.plan |= self.request(round)
-        self.weights = np.ones((len(question.tests), len(self.places)))
+        self.weights = np.ones((len(question.tests), len(self.indices)))
         self.found: dict[str, Any] = {}
         self._findings: Findings | None = None
         if question.passed_over:
@@ -127,8 +127,8 @@ class IndependenceTest(SteppedStrategy):
 
     def steps(self, round: Round) -> Steps:
         def instruct(client: str) -> Parts:
-            place, key = self.places[client], site_key(round.seed, client)
-            return {PLAN: self.plan, KEY: key, PLACE: place, SHARES: torch.tensor(self.weights[:, place])}
+            index, key = self.indices[client], site_key(round.seed, client)
+            return {PLAN: self.plan, KEY: key, PLACE: index, SHARES: torch.tensor(self.weights[:, index])}
 
         sums = {name: Part(like, "sum", weighted=False) for name, like in blank_reply(self.plan, False).items()}
         self._decide_all((yield Step(instruct, sums)))
@@ -141,7 +141,7 @@ class IndependenceTest(SteppedStrategy):
         totals = {name: updates.part(name).sum() for name in blank_reply(self.plan, False)}
         counts, standing = (totals[name].round().long().numpy() for name in (ROWS, STANDING))
         if self.pools_rows:  # one client has answered for all
-            standing = standing.max(axis=1, keepdims=True).repeat(len(self.places), axis=1)
+            standing = standing.max(axis=1, keepdims=True).repeat(len(self.indices), axis=1)
         sites = np.count_nonzero((standing == Standing.USED) & (self.weights > 0), axis=1)
         tested = {test: sums for test, sums in enumerate(by_test(totals, self.plan)) if sites[test]}
         decided = {test: self.decide(sums, int(sites[test])) for test, sums in tested.items()}
@@ -150,7 +150,7 @@ class IndependenceTest(SteppedStrategy):
         for test, (values, p_value) in decided.items():
             statistics[test], p_values[test] = values, p_value
         rows, missing = counts.T
-        self.found = {"sites": list(self.places), "statistics": statistics, "p_values": p_values}
+        self.found = {"sites": list(self.indices), "statistics": statistics, "p_values": p_values}
         self.found |= {"rows": rows, "missing": missing, "standing": standing}
         if self.has_effects:
             self.found["effects"] = {test: effects(sums[TRENDS]) for test, sums in tested.items() if TRENDS in sums}
@@ -166,10 +166,10 @@ class IndependenceTest(SteppedStrategy):
     def describe(self, round: Round, client: str) -> dict[str, Cell]:
         if self.findings is None:
             return {}
-        place, found = self.places[client], self.findings
+        index, found = self.indices[client], self.findings
         if self.question.is_screening:
-            return {"pairs": int(found.is_used[:, place].sum()), "left_out": found.why_left_out(client)}
-        weight = float(found.weights[0, place] * found.is_used[0, place])
+            return {"pairs": int(found.is_used[:, index].sum()), "left_out": found.why_left_out(client)}
+        weight = float(found.weights[0, index] * found.is_used[0, index])
         return {"weight": weight, "left_out": found.why_left_out(client)}
 
     def export(self, round: Round, folder: Path) -> None:
@@ -178,7 +178,7 @@ class IndependenceTest(SteppedStrategy):
 
 
 class PermutationTest(IndependenceTest):
-    """One whose sites shuffle their rows."""
+    """A test of independence whose sites shuffle their rows to get the null distribution."""
 
     earlier_defaults: ClassVar[Mapping[str, Any]] = {"permutations": 199}
 
@@ -187,7 +187,9 @@ class PermutationTest(IndependenceTest):
         permutations: Annotated[
             int, Field(ge=1, description="Shuffles of each site's rows. A screening raises it to pairs / alpha.")
         ] = 999,
-        basis: Annotated[Basis, Field(description="The features of the ranks. `cosine` sees fast waves.")] = "sine",
+        basis: Annotated[
+            Basis, Field(description="The features of the ranks. `cosine` detects fast oscillations.")
+        ] = "sine",
         **question: Any,
     ) -> None:
         super().__init__(**question)
@@ -216,7 +218,7 @@ class PermutationTest(IndependenceTest):
 
 
 def _announce(found: Findings, round: Round) -> None:
-    """Record the figures and name the sites that are left out, or fail if that is all of them."""
+    """Record the metrics and name the sites that are left out. Fail if no site remains."""
     reasons = [
         f"Site {site} is left out: {found.why_left_out(site)}." for site in list(found.left_out)[:_NAMED_AT_MOST]
     ]

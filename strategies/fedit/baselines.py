@@ -22,9 +22,10 @@ def gamma_test(summary: Floats, features: int) -> tuple[float, float]:
 
 
 class FUIT(IndependenceTest):
-    """The kernel test of FedCDH (Li et al. 2024, arXiv:2402.13241), as FedIT's authors run it.
+    """FUIT, the federated kernel test of independence in FedCDH (Li et al. 2024, arXiv:2402.13241).
 
-    Each site centres its own random Fourier features, and the server adds up their products.
+    Each site centres its own random Fourier features, and the server adds up their products, as in the code of FedIT's
+    authors.
     """
 
     title = "FUIT"
@@ -49,7 +50,10 @@ class FUIT(IndependenceTest):
 
 
 class Fisher(PermutationTest):
-    """Each site tests alone with FedIT's statistic, and -2 sum(ln p) is set against chi-squared with 2K degrees."""
+    """Fisher's combination of the sites' own p-values, each from FedIT's statistic on that site alone.
+
+    With K sites, -2 sum(ln p) is compared with a chi-squared distribution of 2K degrees of freedom.
+    """
 
     title = "Fisher's combination"
 
@@ -61,11 +65,14 @@ class Fisher(PermutationTest):
 
 
 class PooledSpearman(IndependenceTest):
-    """What naive centralising would conclude. It needs every site's rows, so it exists only in a simulation."""
+    """A baseline: Spearman's test on all sites' rows pooled, which is invalid when the sites differ.
+
+    It needs every site's rows, so it runs only in a simulation.
+    """
 
     title = "pooled Spearman"
     assumptions = (
-        "This reference treats all rows as one sample, which assumes that the sites do not differ. Where they do, it "
+        "This baseline treats all rows as one sample, which assumes that the sites do not differ. Where they do, it "
         "finds dependence that no site has, and misses dependence that each has. It sees only monotone trends."
     )
     pools_rows = True

@@ -39,7 +39,7 @@ class Findings:
     rows: Indices
     missing: Indices
     standing: Indices
-    """With a column for each site, like `weights`."""
+    """Whether, or why not, each site took part in each test."""
     effects: dict[int, Floats] | None = None
     """For each test that has trends, their correlations and intervals. None if the method gives no effect sizes."""
 
@@ -77,11 +77,11 @@ class Findings:
 
     @cached_property
     def left_out(self) -> dict[str, Counter[str]]:
-        """For each site that was, how many tests it was left out of for each reason."""
+        """For each site that was left out, the number of tests by reason."""
         reasons: dict[str, Counter[str]] = {}
-        for place, test in np.argwhere(self.standing.T != Standing.USED).tolist():
-            why = reason(self.standing[test, place], self.question.columns(test), self.fewest)
-            reasons.setdefault(self.sites[place], Counter())[why] += 1
+        for index, test in np.argwhere(self.standing.T != Standing.USED).tolist():
+            why = reason(self.standing[test, index], self.question.columns(test), self.fewest)
+            reasons.setdefault(self.sites[index], Counter())[why] += 1
         return reasons
 
     def why_left_out(self, site: str) -> str:

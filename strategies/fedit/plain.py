@@ -31,22 +31,29 @@ NanPolicy = Literal["raise", "omit"]
 
 @dataclass(frozen=True)
 class IndependenceResult:
-    """It unpacks as `statistic, pvalue`."""
+    """The result of `independence_test`. It unpacks as `statistic, pvalue`.
+
+    Attributes:
+        statistic: The test statistic. It does not measure the strength of the dependence.
+        pvalue: The one-sided permutation p-value.
+        null_distribution: The statistic of each permutation.
+        weights: The weight of each site that took part, by name.
+        left_out: The reason why each other site was left out, by name.
+        missing_rows: How many rows were left out for a missing value.
+        effect: Spearman's correlation within sites, for the strongest trend. Only the variant `combined` has one.
+        effect_interval: The 95% interval of `effect`.
+        effect_of: That trend's columns and categories, such as "x and y = yes".
+    """
 
     statistic: float
     pvalue: float
     null_distribution: Floats = field(repr=False)
     weights: dict[str, float]
-    """Of the sites that were not left out."""
     left_out: dict[str, str]
-    """The reason for each of the others."""
     missing_rows: int
     effect: float | None = None
-    """Spearman's correlation within sites, of the strongest trend. Only the variant `combined` has one."""
     effect_interval: tuple[float, float] | None = None
-    """At 95%."""
     effect_of: str | None = None
-    """The trend's columns and categories, such as "x and y = yes"."""
 
     def __iter__(self) -> Iterator[float]:
         return iter((self.statistic, self.pvalue))
@@ -62,13 +69,35 @@ def independence_test(
     nan_policy: NanPolicy = "raise",
     seed: int = 0,
 ) -> IndependenceResult:
-    """Test that x and y are independent within every site.
+    """Test whether x and y are independent within every site, with FedIT, on arrays that you hold.
 
-    `sites` holds (x, y) or (x, y, given) for each site: a dict by name, or a list, whose sites are called "0", "1", ...
-    Each is an array, list, Series or DataFrame with a row for each case. Text and pandas categoricals are categories.
-    The p-value is that of a run with the same rows, options, seed and site names.
+    The p-value equals that of a run with the same rows, options, seed and site names. A site that is too small, or has
+    a constant column, is left out with a warning.
 
-    A site that is too small or has a constant column is left out, with a warning. Bad input raises ValueError.
+    Args:
+        sites: `(x, y)` or `(x, y, given)` for each site, as a dict by name or as a list. Each is an array, list, Series
+            or DataFrame with a row for each case. Text and pandas categoricals count as categories. The sites of a list
+            are named "0", "1" and so on.
+        variant: `combined`, which adds trends and an effect size, or the paper's `S`, `M` or `ML`.
+        permutations: How many times each site's rows are shuffled.
+        selection: The share of each site's rows on which `M` and `ML` choose the sites' weights.
+        basis: The features of the ranks. `cosine` detects fast oscillations, and has less power otherwise.
+        nan_policy: `raise` to refuse missing values, or `omit` to leave their rows out.
+        seed: The seed of the shuffles.
+
+    Returns:
+        The statistic, the p-value and the effect size.
+
+    Raises:
+        ValueError: If the input is malformed, or no site remains.
+
+    Example:
+        >>> import numpy as np
+        >>> from fedsim.strategies.fedit import independence_test
+        >>> x = np.arange(30.0)
+        >>> result = independence_test({"north": (x, x), "south": (x, -x)}, permutations=99)
+        >>> result.pvalue, round(abs(result.effect), 2)  # opposite trends: dependent, with no shared direction
+        (0.01, 0.0)
     """
     named = list(sites.items() if isinstance(sites, Mapping) else enumerate(sites))
     _check_options(variant, permutations, selection, basis, nan_policy, seed)

@@ -103,7 +103,7 @@ def _summary(found: Findings, title: str, pooled: dict[int, Spearman], verdicts:
     for kind in (HIDDEN, REVERSED, MADE, MISSED, NO_TREND):
         if tests := [test for test in verdicts if verdicts[test] == kind]:
             first, (correlation, p_value) = tests[0], pooled[tests[0]]
-            figures = f"pooled Spearman {correlation:z.2f}, {p_text(p_value)}; {title} {p_text(found.p_values[first])}"
-            pairs = [f"{found.question.pair(first)} ({figures})", *map(found.question.pair, tests[1:])]
+            values = f"pooled Spearman {correlation:z.2f}, {p_text(p_value)}; {title} {p_text(found.p_values[first])}"
+            pairs = [f"{found.question.pair(first)} ({values})", *map(found.question.pair, tests[1:])]
             sentences.append(f"{kind[0].upper()}{kind[1:]}: {listed(pairs, 1)}.")
     return " ".join(sentences) or "Pooling the rows would have led to the same conclusion."

@@ -15,11 +15,11 @@ MOST_PAIRS = 1000
 
 @dataclass(frozen=True)
 class Question:
-    """Columns are named by their places in `names`."""
+    """The tests to make. Columns are given by their indices in `names`."""
 
     names: list[str]
     categories: list[list[str]]
-    """Each column's, or none if it holds quantities."""
+    """Each column's categories, which are empty for a numeric column."""
     tests: list[tuple[list[int], list[int]]]
     """The columns of x and of y."""
     given: list[int]
@@ -51,13 +51,13 @@ def ask(preparation: Preprocessor, x: list[str], y: list[str], given: list[str],
     names = [feature.name for feature in preparation.features] or list(map(str, range(preparation.shape[0])))
     categories = [feature.categories for feature in preparation.features] or [[] for _ in names]
     if x:
-        places = _find(names, {"x": x, "y": y, "given": given})
-        return Question(names, categories, [(places["x"], places["y"])], places["given"], False, [])
-    places = _find(names, {"columns": columns, "given": given})
-    others = [place for place in range(len(names)) if place not in places["given"]]
+        indices = _find(names, {"x": x, "y": y, "given": given})
+        return Question(names, categories, [(indices["x"], indices["y"])], indices["given"], False, [])
+    indices = _find(names, {"columns": columns, "given": given})
+    others = [index for index in range(len(names)) if index not in indices["given"]]
     unnamed = {each.name for each in preparation.features if each.kind == "categorical" and not each.categories}
-    usable = [place for place in others if len(categories[place]) <= MOST_CATEGORIES and names[place] not in unnamed]
-    screened = places["columns"] or usable
+    usable = [index for index in others if len(categories[index]) <= MOST_CATEGORIES and names[index] not in unnamed]
+    screened = indices["columns"] or usable
     if not 1 <= (pairs := len(screened) * (len(screened) - 1) // 2) <= MOST_PAIRS:
         raise SettingError(
             "strategy.columns",
@@ -65,15 +65,15 @@ def ask(preparation: Preprocessor, x: list[str], y: list[str], given: list[str],
             "List 2 to 45 columns here, or name strategy.x and strategy.y.",
         )
     tests = [([first], [second]) for first, second in itertools.combinations(screened, 2)]
-    passed_over = [] if columns else [names[place] for place in others if place not in screened]
-    return Question(names, categories, tests, places["given"], True, passed_over)
+    passed_over = [] if columns else [names[index] for index in others if index not in screened]
+    return Question(names, categories, tests, indices["given"], True, passed_over)
 
 
 def _find(names: list[str], options: dict[str, list[str]]) -> dict[str, list[int]]:
-    places = {name_key(name): place for place, name in enumerate(names)}
+    indices = {name_key(name): index for index, name in enumerate(names)}
     seen: dict[str, str] = {}
     for option, name in ((option, name) for option, listed in options.items() for name in listed):
-        if (key := name_key(name)) not in places:
+        if (key := name_key(name)) not in indices:
             raise SettingError(
                 f"strategy.{option}",
                 f"{brief(name)} is not among the columns read. It must have values, and be neither the sites' column "
@@ -82,4 +82,4 @@ def _find(names: list[str], options: dict[str, list[str]]) -> dict[str, list[int
         if key in seen:
             raise SettingError(f"strategy.{option}", f"{brief(name)} is already in strategy.{seen[key]}. Name it once.")
         seen[key] = option
-    return {option: [places[name_key(name)] for name in listed] for option, listed in options.items()}
+    return {option: [indices[name_key(name)] for name in listed] for option, listed in options.items()}

@@ -77,11 +77,11 @@ def _size_and_direction(found: Findings) -> Iterator[str]:
     if (effect := found.effect(0)) is None:
         return
     interval = f"95% interval {effect.low:z.3f} to {effect.high:z.3f}"
-    figures = f"Spearman's correlation within sites is {effect.estimate:z.3f} ({interval})"
+    values = f"Spearman's correlation within sites is {effect.estimate:z.3f} ({interval})"
     if (count := len(found.question.trends(0))) > 1:
-        yield f"Of {count} trends, the strongest is that of {effect.of}: {figures}."
+        yield f"Of {count} trends, the strongest is that of {effect.of}: {values}."
     else:
-        yield f"For {effect.of}, {figures}."
+        yield f"For {effect.of}, {values}."
     has_direction = effect.low > 0 or effect.high < 0
     if has_direction and found.is_dependent[0]:
         direction = "they go together" if effect.low > 0 else "more of one goes with less of the other"

@@ -19,10 +19,11 @@ from fedsim.strategies.fedit.weighting import MOST_SITES_FOR_M, SELECTING, Varia
 
 
 class FedIT(PermutationTest):
-    """T is the correlation of all sites' canonical ranks together, from the weighted sum of their moments.
+    """FedIT (Ren et al. 2026): a permutation test of whether x and y are independent within every site.
 
-    The paper's S, M and ML test T alone. M and ML first take a step in which they read each site's moments on its
-    selection rows.
+    The statistic T is the correlation of all sites' canonical ranks, from the weighted sum of their moments. The
+    paper's variants S, M and ML test T alone, and our default adds signed trends. M and ML first choose the sites'
+    weights on a held-out share of the rows.
     """
 
     earlier_defaults: ClassVar[Mapping[str, Any]] = {**PermutationTest.earlier_defaults, "variant": "S"}
@@ -72,8 +73,8 @@ class FedIT(PermutationTest):
             updates = yield Step(lambda site: {PLAN: self.plan, KEY: site_key(round.seed, site)}, {SELECTION: moments})
             by_test = updates.part(SELECTION).stacked().numpy().swapaxes(0, 1)
             self.weights = np.zeros_like(self.weights)
-            places = [self.places[client] for client in updates.clients]
-            self.weights[:, places] = [choose_weights(self.variant, moments) for moments in by_test]
+            indices = [self.indices[client] for client in updates.clients]
+            self.weights[:, indices] = [choose_weights(self.variant, moments) for moments in by_test]
         return (yield from super().steps(round))
 
     def report(self, round: Round) -> Sequence[Exhibit]:

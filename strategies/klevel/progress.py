@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 from fedsim import Chart, Round
 
 Traces = dict[str, NDArray[np.float64]]
-"""By figure, rows of (round, gradient evaluations, value)."""
+"""For each metric, rows of (round, gradient evaluations, value)."""
 
 _TITLES = {"objective": "Objective", "consensus_error": "Consensus error", "relative_error": "Distance to the optimum"}
 _CAPTIONS = {
     "objective": "The top level's loss.",
     "consensus_error": "The mean squared distance of the nodes' top variables from their mean.",
-    "relative_error": "Of the nodes' mean, as a share of the optimum's length.",
+    "relative_error": "The distance of the nodes' mean from the optimum, divided by the optimum's norm.",
 }
 _SPACING = 0.01
 _SUSPECT_GROWTH = 10
@@ -40,5 +40,5 @@ def charts(traces: Traces) -> Iterator[Chart]:
         if name in traces and traces[name][:, 2].any():
             *axes, values = traces[name].T
             is_log = name != "objective"
-            for axis, places in zip(("round", "gradient evaluations"), axes, strict=True):
-                yield Chart(f"{title} by {axis}", {axis: places, title.lower(): values}, _CAPTIONS[name], log=is_log)
+            for axis, positions in zip(("round", "gradient evaluations"), axes, strict=True):
+                yield Chart(f"{title} by {axis}", {axis: positions, title.lower(): values}, _CAPTIONS[name], log=is_log)

@@ -49,7 +49,11 @@ Rates = PositiveFloat | list[PositiveFloat]
 
 
 class KLevel(Peers):
-    """Relays the nodes' messages and watches their mean. `KLevelClient` has the iteration."""
+    """Decentralized optimization of K nested problems over a graph, after Zhang et al. 2026.
+
+    The server only relays the nodes' messages and measures their mean; `KLevelClient` has the iteration. The formulas
+    and defaults are fedsim's own, since only the paper's abstract was available.
+    """
 
     client = "klevel"
     not_checkpointed = ("_*",)
@@ -65,10 +69,13 @@ class KLevel(Peers):
             Field(description=f"{', '.join(f'`{name}`' for name in PROBLEMS)} or `./file.py:Name`, with its options."),
         ],
         variant: Annotated[Variant, Field(description="The method, `vr`, or one of its baselines.")] = "vr",
-        scope: Annotated[Scope | None, Field(description="Of the lower levels. Default: the problem's.")] = None,
-        a: Annotated[float, Field(gt=0, le=1, description="The weight of a new batch in the estimate.")] = 0.1,
-        lr_y: Annotated[Rates, Field(description="The lower levels' step size. The top's is `train.lr`.")] = 0.1,
-        lr_z: Annotated[Rates, Field(description="The step size of their linear systems.")] = 0.1,
+        scope: Annotated[
+            Scope | None,
+            Field(description="Whether the nodes share the lower levels. Default: the problem's own scope."),
+        ] = None,
+        a: Annotated[float, Field(gt=0, le=1, description="The weight of a new batch in the gradient estimate.")] = 0.1,
+        lr_y: Annotated[Rates, Field(description="The lower levels' step size. The top level uses `train.lr`.")] = 0.1,
+        lr_z: Annotated[Rates, Field(description="The step size of the lower levels' linear systems.")] = 0.1,
         decay: Annotated[
             Count | None, Field(description="Steps shrink by (1 + t / decay)^(-1/3), and `a` by the square of that.")
         ] = None,
@@ -96,9 +103,9 @@ class KLevel(Peers):
         self.evaluations = 0
         self.traces: progress.Traces = {}
         # A model that the nodes do not share is each node's own.
-        place = hierarchy.model_level
-        self.has_global_model = place is not None and place < len(self._means())
-        self.personalised = place is not None and not self.has_global_model
+        index = hierarchy.model_level
+        self.has_global_model = index is not None and index < len(self._means())
+        self.personalised = index is not None and not self.has_global_model
 
     def equip(self, client: Client, round: Round) -> None:
         assert isinstance(client, KLevelClient)
@@ -127,9 +134,9 @@ class KLevel(Peers):
             self.observe(round, self.relay(updates, MESSAGE), {_POINTS: updates.part(MESSAGE).stacked()[:, 0]})
         self.evaluations += sum(status["evaluations"] for status in statuses)
         self._record(round, [status["measured"] for status in statuses if "measured" in status])
-        if not self.has_global_model or (place := hierarchy.model_level) is None:
+        if not self.has_global_model or (index := hierarchy.model_level) is None:
             return None
-        means = hierarchy.variables.tensors(place, self._means()[place])
+        means = hierarchy.variables.tensors(index, self._means()[index])
         return {name: mean - round.weights[name] for name, mean in means.items()}
 
     def conclude(self, round: Round, ask: Ask) -> None:
@@ -155,9 +162,9 @@ class KLevel(Peers):
     def export(self, round: Round, folder: Path) -> None:
         variables = self._hierarchy.variables
         tensors = {
-            f"{variables.names[place]}.{name}".rstrip("."): own(tensor)
-            for place, mean in enumerate(self._means())
-            for name, tensor in variables.tensors(place, mean).items()
+            f"{variables.names[index]}.{name}".rstrip("."): own(tensor)
+            for index, mean in enumerate(self._means())
+            for name, tensor in variables.tensors(index, mean).items()
         }
         (folder / VARIABLES).write_bytes(safetensors.torch.save(tensors))
 
@@ -165,7 +172,8 @@ class KLevel(Peers):
         problem = self._make_problem()
         if not isinstance(problem, Problem):
             raise SettingError(
-                "strategy.problem", f"{type(problem).__name__} is no problem. Subclass fedsim.clients.klevel.Problem."
+                "strategy.problem",
+                f"{type(problem).__name__} is not a Problem. Subclass fedsim.clients.klevel.Problem.",
             )
         return problem
 

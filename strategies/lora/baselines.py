@@ -12,18 +12,21 @@ from fedsim.toolkit.pretrained import A, B, as_frozen
 
 
 class FedAvgLora(FedAvg):
-    """A and B are averaged separately, so the result is not the mean of the clients' products BA."""
+    """FedAvg on a LoRA adapter (the baseline that the FedTreeLoRA paper calls FedIT).
+
+    A and B are averaged separately, so the result is not the mean of the clients' products BA.
+    """
 
     client = "adapter"
     reads: Reading = "sum"
     factors: tuple[str, ...] = (A, B)
-    """Which of an adapter's tensors travel."""
+    """Which of an adapter's tensors are sent."""
 
     def __init__(
         self,
-        weighted: Annotated[bool, Field(description="Whether a client counts by its examples, or once.")] = True,
+        weighted: Annotated[bool, Field(description="Weight clients by their examples, instead of equally.")] = True,
         finetune: Annotated[
-            bool, Field(description="Give each client its model after its last local training, not the average.")
+            bool, Field(description="Keep each client's last locally trained model, instead of the average.")
         ] = False,
     ) -> None:
         self.weighted, self.personalised = weighted, finetune
@@ -63,7 +66,7 @@ class _SharedMean(UploadStrategy):
 
 
 class FedSA(_SharedMean):
-    """Guo et al. 2025 (arXiv:2410.01463): A and B train, A is averaged, and B stays with its client."""
+    """FedSA-LoRA (Guo et al. 2025, arXiv:2410.01463): A and B both train, A is averaged, and B stays local."""
 
     factors = (A,)
 
@@ -72,8 +75,10 @@ class FedSA(_SharedMean):
 
 
 class FedDPA(_SharedMean):
-    """Yang et al. 2024 (arXiv:2403.19211): a global adapter and a private one. Ours mixes them half and half,
-    where the paper chooses the mix for each test input."""
+    """FedDPA (Yang et al. 2024, arXiv:2403.19211): each client has a global LoRA adapter and a private one.
+
+    We mix the two half and half, where the paper chooses the mix for each test input.
+    """
 
     client = "dual-adapter"
 
@@ -82,8 +87,10 @@ class FedDPA(_SharedMean):
 
 
 class FedALT(UploadStrategy):
-    """Bian et al. (github.com/jmbian/FedALT): a client's adapter is never overwritten. A private router mixes it
-    with the frozen mean of all the other clients' adapters."""
+    """FedALT (Bian et al., github.com/jmbian/FedALT): each client keeps its own LoRA adapter throughout.
+
+    A private router mixes that adapter with the frozen mean of all the other clients' adapters.
+    """
 
     client = "routed-adapter"
 

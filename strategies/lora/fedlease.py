@@ -14,10 +14,11 @@ from fedsim.toolkit.pretrained import ROUTER, as_frozen
 
 
 class FedLEASE(WarmUpStrategy):
-    """One expert for each of M clusters, in all blocks. A client holds all M, and trains its own and a router.
+    """FedLEASE (Wang et al.): one LoRA expert for each of M clusters of clients, mixed by a router.
 
-    The router has 2M - 1 scores, M of them for the client's own expert, and each token keeps its best M. Experts
-    and routers are averaged within a cluster.
+    A client holds all M experts, and trains its own cluster's expert and a router. The router has 2M - 1 scores, M of
+    them for the client's own expert, and each token keeps its best M. Experts and routers are averaged within a
+    cluster, and the clusters are the same in all blocks.
     """
 
     client = "routed-adapter"
@@ -25,7 +26,7 @@ class FedLEASE(WarmUpStrategy):
     def __init__(
         self,
         warmup: Annotated[WarmUp, Field(ge=1)] = 5,
-        max_experts: Annotated[int, Field(ge=2, description="The most clusters that are tried.")] = 4,
+        max_experts: Annotated[int, Field(ge=2, description="The largest number of clusters to try.")] = 4,
         equal_steps: EqualSteps = True,
         joins: Joins = None,
     ) -> None:
@@ -35,7 +36,7 @@ class FedLEASE(WarmUpStrategy):
     def setup(self, round: Round) -> None:
         self.groups: tree.Partition = []
         self.routers: Weights = {}
-        """Their common start."""
+        """The routers' common starting weights."""
         super().setup(round)
 
     def form_groups(self, round: Round) -> None:

@@ -18,10 +18,11 @@ from fedsim.toolkit.pretrained import A, B, as_frozen
 
 
 class FedTreeLoRA(WarmUpStrategy):
-    """Clients share broadly in early blocks and narrowly in late ones, along one tree.
+    """FedTreeLoRA (Bian et al. 2026): clients share LoRA adapters widely in early blocks and narrowly in late ones.
 
-    In each block a client trains its group's mean adapter, mixed with the frozen mean of everybody else's:
-    h = W0 x + s (lam B_cluster A_cluster x + (1 - lam) B_external A_external x).
+    The groups of every block are cuts of one tree of the clients. In each block, a client trains its group's mean
+    adapter, mixed with the frozen mean of all other clients' adapters: h = W0 x + s (lam B_cluster A_cluster x + (1 -
+    lam) B_external A_external x).
     """
 
     earlier_defaults: ClassVar[Mapping[str, Any]] = {"distance": "centred"}
@@ -31,18 +32,23 @@ class FedTreeLoRA(WarmUpStrategy):
     def __init__(
         self,
         warmup: WarmUp = 5,
-        tau: Annotated[NonNegativeFloat, Field(description="The silhouette that a first split must beat.")] = 0.05,
+        tau: Annotated[
+            NonNegativeFloat, Field(description="The silhouette score that a first split must exceed.")
+        ] = 0.05,
         window: Annotated[
-            PositiveInt, Field(description="K: a block has at most K - 1 more groups than the last.")
+            PositiveInt, Field(description="K: a block has at most K - 1 more groups than the block before.")
         ] = 4,
         distance: Annotated[
             tree.Distance,
-            Field(description="Between two clients' gradients, or their B. The paper's is `frobenius`, on B."),
+            Field(
+                description="How clients are compared: by their gradients, or by their B matrices. The paper uses "
+                "`frobenius`."
+            ),
         ] = "gradient",
-        lam: Annotated[float, Field(gt=0, le=1, description="The cluster expert's share at the start.")] = 0.8,
-        lam_lr: Annotated[NonNegativeFloat, Field(description="The learning rate of that share's logit.")] = 0.05,
+        lam: Annotated[float, Field(gt=0, le=1, description="The initial weight of the group's adapter.")] = 0.8,
+        lam_lr: Annotated[NonNegativeFloat, Field(description="The learning rate of that weight's logit.")] = 0.05,
         gate: Annotated[
-            float | None, Field(description="Split nothing if the tree's two halves are this alike, such as 0.65.")
+            float | None, Field(description="Make no split if `likeness` reaches this value, such as 0.65.")
         ] = None,
         fixed_c: Annotated[PositiveInt | None, Field(description="Ablation: this many groups in every block.")] = None,
         independent: Annotated[bool, Field(description="Ablation: cluster each block without the tree.")] = False,
@@ -50,12 +56,14 @@ class FedTreeLoRA(WarmUpStrategy):
         equal_steps: EqualSteps = True,
         joins: Joins = None,
         alpha: Annotated[
-            float, Field(ge=0.001, le=1, description="The level at which clients must differ to be split. 1: no test.")
+            float, Field(ge=0.001, le=1, description="The significance level for splitting clients; 1 skips the test.")
         ] = 0.05,
     ) -> None:
         super().__init__(warmup, equal_steps, joins or {})
         if fixed_c and independent:
-            raise SettingError("strategy.fixed_c", "it cuts the one tree, which `independent` does without. Keep one.")
+            raise SettingError(
+                "strategy.fixed_c", "it cuts the shared tree, which `independent` does not use. Keep one."
+            )
         self.tau, self.window, self.distance, self.gate, self.alpha = tau, window, distance, gate, alpha
         self.lam, self.lam_lr = lam, lam_lr
         self.fixed_c, self.independent, self.cluster_only = fixed_c, independent, cluster_only or lam == 1
@@ -94,7 +102,7 @@ class FedTreeLoRA(WarmUpStrategy):
         round.record(**{name: value for name, value in found.items() if value is not None})
 
     def _gradients_with(self, round: Round, arrivals: Sequence[str]) -> Gradients:
-        """Every member's, once these have been asked. The paper's own method asks for none."""
+        """Ask the new members for their gradients, and return every member's. The paper's method asks for none."""
         if round.number and (self.distance == "gradient" or (self.alpha < 1 and not self.fixed_c)):
             self.gradients |= ask_for_gradients(round, arrivals, self._matrices)
             self.unmeasured += [client for client in arrivals if client not in self.gradients]
@@ -124,7 +132,7 @@ class FedTreeLoRA(WarmUpStrategy):
         return self.gate is not None and self.likeness is not None and self.likeness >= self.gate
 
     def place(self, round: Round) -> None:
-        """Ours: down the cuts, into the nearest of the groups that its last one divides into."""
+        """Ours: place a late client block by block, in the nearest of the groups that its last group splits into."""
         layers = self._by_block(tree.distances_to_last, self._gradients_with(round, self.members[-1:]))
         overall, everyone = np.mean(layers, axis=0), range(len(self.halves))
         among: Sequence[int] = everyone

@@ -5,15 +5,11 @@ from fedsim.toolkit.pretrained import B
 
 
 class FfaLora(FedAvgLora):
-    """W = W_0 + B A_0, where A_0 stays at its random start and B <- sum_k (n_k / n) B_k.
+    """FFA-LoRA (Sun et al. 2024): A keeps its random start, and only B is trained and averaged.
 
-    With one A for all, the mean of the clients' B gives exactly the mean of their products, and noise on an update is
-    never multiplied by other noise. Every client draws A_0 from the scenario's seed, so no round sends it. The paper
-    also freezes a classifier's head; here that follows `model.head`.
-
-    Args:
-        weighted: Whether a client counts by its examples, or once.
-        finetune: Give each client its model after its last local training, not the average.
+    W = W_0 + B A_0, and B <- sum_k (n_k / n) B_k. With one A for all, the mean of the clients' B gives exactly the mean
+    of their products, and noise on an update is never multiplied by other noise. Every client draws A_0 from the
+    scenario's seed, so it is never sent. The paper also freezes a classifier's head; here `model.head` decides.
     """
 
     client = "frozen-a-adapter"

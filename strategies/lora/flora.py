@@ -16,17 +16,15 @@ from fedsim.toolkit.randomness import stream
 
 
 class FLoRA(Ranked):
-    """Each round, client k trains a fresh adapter of its own rank. With p_k = n_k / n, the server stacks them:
+    """FLoRA (Wang et al. 2024): the clients' LoRA adapters are stacked and merged into the model in every round.
+
+    Client k trains a fresh adapter of its own rank, at the model's scale. With p_k = n_k / n, the server stacks them:
 
         A = [p_1 A_1; ...; p_K A_K],  B = [B_1, ..., B_K],  W <- W + B A = W + sum_k p_k B_k A_k.
 
-    Every client is sent the stack, and merges it too. What has been merged is kept beside the backbone, which stays
-    as it is. These are ours: the server draws the fresh adapters, a client that has missed rounds gets their stacks or,
-    if that is smaller, their sum, and a classifier's head is averaged.
-
-    Args:
-        ranks: A list, whose highest goes to the fastest clients, or a rank for each client by name. By default all
-            have the model's. Every rank has the model's scale.
+    Every client receives the stack, and merges it too. The merged sum is kept apart from the backbone, which does not
+    change. Three choices are ours: the server draws the fresh adapters; a client that has missed rounds gets their
+    stacks, or their sum if that is smaller; and a classifier's head is averaged.
     """
 
     client = "merging-adapter"
@@ -35,7 +33,11 @@ class FLoRA(Ranked):
     def __init__(
         self,
         ranks: Annotated[
-            Ranks | None, Field(description="A list, the highest for the fastest, or by client. Default: the model's.")
+            Ranks | None,
+            Field(
+                description="A list, whose highest rank goes to the fastest clients, or a rank for each client by "
+                "name. Default: the model's rank."
+            ),
         ] = None,
     ) -> None:
         self.ranks = ranks
@@ -97,5 +99,5 @@ def _travelling(weights: Weights) -> Weights:
 
 
 def _for_lora(stated: Mapping[str, Any]) -> bool | None:
-    """Any other model is refused for what it is, and not for an option that the user never wrote."""
+    """Default to merging only for a LoRA model, so that no other model is refused for an option nobody wrote."""
     return (stated.get("model.name") == "pretrained" and stated.get("model.tune") in (None, "lora")) or None

@@ -22,7 +22,7 @@ GRADIENTS = "gradients"
 FOLDS, FOLD_ROWS, WIDTH = 32, 8, 256
 PERMUTATIONS = 999
 _RIDGE = 10
-"""In median eigenvalues. It was chosen on other seeds than the published ones, where 1 and 3 did nearly as well."""
+"""The whitening's ridge, in median eigenvalues. Chosen on other seeds than the reported ones; 1 and 3 also work."""
 
 
 def fold_gradients(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
@@ -94,15 +94,15 @@ class Gradients:
         return [np.stack([own.sum(axis=0) for own in np.split(block, ends)]) / divisors for block in self.blocks]
 
     def p_value(self, clients: Sequence[int], rng: np.random.Generator) -> float:
-        """That these clients are alike: their between-client sum of squares, among those with the folds dealt anew."""
+        """Test whether these clients are alike, by permuting folds and comparing between-client sums of squares."""
         counts = self.counts[sorted(clients)]
         if len(counts := counts[counts > 0]) < 2:
             return 1.0
         folds, starts = np.hstack(self.blocks)[np.isin(self.owners, clients)], counts.cumsum() - counts
 
-        def between(dealt: Matrix) -> float:
-            return float((np.square(np.add.reduceat(dealt, starts)).sum(axis=1) / counts).sum())
+        def between(shuffled: Matrix) -> float:
+            return float((np.square(np.add.reduceat(shuffled, starts)).sum(axis=1) / counts).sum())
 
-        observed = between(folds) * (1 - 1e-9)  # the same deal in another order must tie
+        observed = between(folds) * (1 - 1e-9)  # the same assignment in another order must tie
         as_large = sum(between(folds[rng.permutation(len(folds))]) >= observed for _ in range(PERMUTATIONS))
         return (1 + as_large) / (1 + PERMUTATIONS)

@@ -13,8 +13,11 @@ from fedsim.toolkit.tensors import weighted_sum
 
 
 class HetLora(Ranked):
-    """A client of rank r trains the first r rows of each A and columns of each B. They are padded with zeros and
-    averaged, a client counting by ||B A||_F. Every rank has the model's scale, so truncating keeps the rest as it is.
+    """HetLoRA (Cho et al. 2024): clients train LoRA adapters of different ranks.
+
+    A client of rank r trains the first r rows of each A and columns of each B. The server pads them with zeros and
+    averages them, weighting each client by ||B A||_F. All ranks use the model's scale, so truncation leaves the
+    remaining ranks as they are.
     """
 
     def __init__(
@@ -22,11 +25,12 @@ class HetLora(Ranked):
         ranks: Annotated[
             Ranks | None,
             Field(
-                description="A list, the highest for the fastest, or by client. Default: the rank, a half, a quarter."
+                description="A list, whose highest rank goes to the fastest clients, or a rank for each client by "
+                "name. Default: the model's rank, half of it and a quarter of it."
             ),
         ] = None,
         weighting: Annotated[
-            Literal["norm", "examples"], Field(description="`examples` at one rank is `fedavg-lora`.")
+            Literal["norm", "examples"], Field(description="Weight clients by the norm of BA, or by their examples.")
         ] = "norm",
     ) -> None:
         self.ranks, self.weighting = ranks, weighting

@@ -1,4 +1,4 @@
-"""FedTreeLoRA's plan, as tables and figures."""
+"""FedTreeLoRA's groups, as tables and charts."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING

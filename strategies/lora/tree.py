@@ -20,7 +20,7 @@ Partition = list[int]
 class Cut:
     groups: Partition
     scores: dict[int, float]
-    """Of each number of groups that was considered."""
+    """The score of each number of groups that was considered."""
 
 
 def cosines(rows: Matrix) -> Matrix:
@@ -55,7 +55,7 @@ def build_tree(apart: Matrix) -> list[list[float]]:
 
 
 def cut_tree(merges: Sequence[Sequence[float]], count: int) -> Partition:
-    """By the first N - count merges, because a cut by height gives too few groups where heights tie."""
+    """Cut after the first N - count merges. A cut by height would give too few groups where heights tie."""
     clients = len(merges) + 1
     node_of = np.arange(clients)
     for node, (first, second, _) in enumerate(merges[: clients - count], start=clients):
@@ -92,7 +92,7 @@ def numbered(labels: Sequence[object]) -> Partition:
 
 
 def silhouette(groups: Partition, apart: Matrix) -> float:
-    """For 2 to N - 1 groups. Singletons and 0 / 0 score 0."""
+    """Score a partition into 2 to N - 1 groups. Singletons and 0 / 0 score 0."""
     from sklearn.metrics import silhouette_score
 
     return float(silhouette_score(apart, groups, metric="precomputed"))

@@ -21,14 +21,14 @@ def instruction(weights: Weights, frozen: Weights, **task: Any) -> Parts:
 
 
 class UploadStrategy(Strategy):
-    """Keeps the last upload of each client, with which an absent one counts. A shared head is averaged over all."""
+    """Keeps each client's last upload, which stands in for it while it is absent. A shared head is averaged."""
 
     client = "adapter"
     not_checkpointed = ("_*",)
     personalised = True
     has_global_model = False
     factors: tuple[str, ...] = (A, B)
-    """Which of an adapter's tensors travel."""
+    """Which of an adapter's tensors are sent."""
 
     def setup(self, round: Round) -> None:
         adapters = adapters_of(round.model)
@@ -63,7 +63,7 @@ class UploadStrategy(Strategy):
         return [*self.factors, *self._head]
 
     def mean(self, clients: Iterable[str], names: Iterable[str]) -> Weights:
-        """Over those who have uploaded, in a fixed order. Before anyone has, it is the common start."""
+        """Average the uploads of these clients, in a fixed order. Before any upload, return the starting weights."""
         return mean_of([self.uploads[name] for name in sorted(clients) if name in self.uploads] or [self._start], names)
 
     def shared_head(self) -> Weights:

@@ -18,8 +18,10 @@ from fedsim.toolkit.pretrained import B
 WarmUp = Annotated[
     NonNegativeInt, Field(description="Rounds in which each client trains alone. They count in `rounds`.")
 ]
-EqualSteps = Annotated[bool, Field(description="In the warm-up, every client takes the steps of one of the mean size.")]
-Joins = Annotated[dict[str, PositiveInt] | None, Field(description="By name, the round in which a late client joins.")]
+EqualSteps = Annotated[bool, Field(description="Give all clients the same number of warm-up steps.")]
+Joins = Annotated[
+    dict[str, PositiveInt] | None, Field(description="For each late client, the round in which it joins.")
+]
 
 
 class WarmUpStrategy(SteppedStrategy, UploadStrategy):
@@ -66,7 +68,7 @@ class WarmUpStrategy(SteppedStrategy, UploadStrategy):
         present = [client for client in round.clients if self.joins.get(client, 1) <= round.number]
         if self.members and len(present) == len(round.clients):
             return super().select(round)
-        drawn = [present[place] for place in round.rng("select").permutation(len(present))]
+        drawn = [present[index] for index in round.rng("select").permutation(len(present))]
         if not self.members:
             drawn.sort(key=self.warm.__contains__)
         chosen = set(drawn[: round.clients_per_round])

@@ -8,12 +8,14 @@ from fedsim.toolkit.training import count_steps, descend
 
 
 class FLTrust(WithServerRows):
-    """The server trains on its root rows, `data.server`, as a client would, and gets the update g_0. Then
+    """FLTrust (Cao et al. 2021): updates are weighted by how well they agree with the server's own update.
+
+    The server trains on `data.server` as a client would, and gets the update g_0. Then
 
         w <- w + sum_i t_i (||g_0|| / ||g_i||) g_i / sum_i t_i,  with the trust t_i = max(0, cos(g_i, g_0)).
 
-    It needs no honest majority, so buffers follow the server's own training. A round in which no update is trusted
-    leaves the parameters as they are. The paper's global rate is 1; `server: {name: sgd, lr: ...}` sets another.
+    It needs no honest majority, so buffers follow the server's own training. A round with no trusted update leaves the
+    parameters unchanged. The paper's global learning rate is 1; `server: {name: sgd, lr: ...}` sets another.
     """
 
     takes_newcomers = True

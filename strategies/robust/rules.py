@@ -10,12 +10,12 @@ _TINY = 1e-100
 
 
 def trimmed_mean(rows: Tensor, cut: int) -> Tensor:
-    """Of each column, without its `cut` least and `cut` greatest values."""
+    """Average each column without its `cut` smallest and `cut` largest values."""
     return rows.sort(dim=0).values[cut : len(rows) - cut].mean(dim=0)
 
 
 def median(rows: Tensor) -> Tensor:
-    """Of each column. For an even count it is the mean of the middle two."""
+    """Take each column's median. For an even count it is the mean of the middle two."""
     return trimmed_mean(rows, (len(rows) - 1) // 2)
 
 
@@ -28,8 +28,7 @@ def krum_order(rows: Tensor, bad: int) -> Tensor:
 
 
 def bulyan(rows: Tensor, bad: int) -> Tensor:
-    """Krum picks n - 2 bad rows, each from those that are left. Of each column of these, the mean of the n - 4 bad
-    values nearest to its median."""
+    """Pick n - 2 bad rows one by one with Krum, then average each column's n - 4 bad values nearest its median."""
     distances = _squared_distances(rows)
     distances = distances.minimum(distances.T)  # the last picks often tie, and rounding must not decide them
     left, picked = list(range(len(rows))), []
@@ -64,10 +63,10 @@ def _krum_scores(distances: Tensor, bad: int) -> Tensor:
 def geometric_median(rows: Tensor) -> Tensor:
     """The point with the least sum of distances to the rows, by Weiszfeld's iteration from the median."""
     centre = median(rows)
-    spread = (rows - centre).norm(dim=1).median()
-    for _ in range(_MOST_STEPS if spread else 0):
-        closeness = 1 / (rows - centre).norm(dim=1).clamp(min=_SMOOTHING * spread)
+    radius = (rows - centre).norm(dim=1).median()
+    for _ in range(_MOST_STEPS if radius else 0):
+        closeness = 1 / (rows - centre).norm(dim=1).clamp(min=_SMOOTHING * radius)
         before, centre = centre, closeness @ rows / closeness.sum()
-        if (centre - before).norm() < _SMOOTHING * spread / 2:  # less than a first step off a row that is no median
+        if (centre - before).norm() < _SMOOTHING * radius / 2:  # less than a first step off a row that is no median
             break
     return centre

@@ -1,4 +1,4 @@
-"""Strategies that hand their base a robust centre of the updates in place of the mean."""
+"""Strategies that give their base a robust aggregate of the updates instead of the mean."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from fedsim.toolkit.tensors import as_change, as_rows, by_columns, clip_rows, fr
 from fedsim.toolkit.training import BAD_SHARE, count_bad, has_enough_replies
 
 Minority = Annotated[float, Field(ge=0, lt=0.5)]
-_ROUNDING = "It is rounded down, but not to no client."
+_ROUNDING = "Rounded down, but at least one client."
 
 
 class Robust(Wrapper):
@@ -57,7 +57,9 @@ class Robust(Wrapper):
     def expects(self, round: Round) -> dict[str, Part]:
         expected = super().expects(round)
         if others := sorted(expected.keys() - {WEIGHTS}):
-            raise SettingError("strategy.base", f"it also reads {others[0]!r}, which nothing defends. Choose another.")
+            raise SettingError(
+                "strategy.base", f"it also reads {others[0]!r}, which the robust rule does not protect. Choose another."
+            )
         if WEIGHTS not in expected or expected[WEIGHTS].read != "sum" or self.base.sends_slices:
             raise SettingError("strategy.base", "it does not step along one mean of whole updates. Choose another.")
         return {WEIGHTS: replace(expected[WEIGHTS], read="each")}
@@ -105,7 +107,7 @@ def _by_value(rule: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
 
 
 class Median(WithBadShare):
-    """The median of each value: Yin et al. 2018 (arXiv:1803.01498)."""
+    """The coordinate-wise median of the updates: Yin et al. 2018 (arXiv:1803.01498)."""
 
     treats_values_apart = True
 
@@ -114,7 +116,7 @@ class Median(WithBadShare):
 
 
 class TrimmedMean(Robust):
-    """The mean of each value without its extremes: Yin et al. 2018 (arXiv:1803.01498)."""
+    """The mean of each coordinate without its extreme values: Yin et al. 2018 (arXiv:1803.01498)."""
 
     treats_values_apart = True
     share_option = "trim"
@@ -148,11 +150,13 @@ class Krum(WithBadShare):
 
 
 class MultiKrum(Krum):
-    """The mean of the updates with Krum's best scores."""
+    """The mean of the updates with the best Krum scores: Blanchard et al. 2017 (arXiv:1703.02757)."""
 
     def __init__(
         self,
-        keep: Annotated[Count | None, Field(description="How many to average. Default: all but the `bad`.")] = None,
+        keep: Annotated[
+            Count | None, Field(description="How many updates to average. Default: all but the `bad` share.")
+        ] = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -168,12 +172,10 @@ class MultiKrum(Krum):
 
 
 class Bulyan(Robust):
-    """Krum picks n - 2f updates one by one, and each value is the mean of the n - 4f among them that are nearest to
-    their median: El Mhamdi et al. 2018 (arXiv:1802.07927). It needs 4f + 3 replies.
+    """Krum followed by a trimmed mean: El Mhamdi et al. 2018 (arXiv:1802.07927).
 
-    Args:
-        bad: The share of the cohort that may be bad. By default a fifth, or fewer if the cohort is too small for that.
-        base: The strategy that trains, and steps along the result.
+    Krum picks n - 2f updates one by one. Each coordinate is then the mean of the n - 4f values among them that are
+    nearest to their median. It needs 4f + 3 replies.
     """
 
     share_option = "bad"
@@ -182,7 +184,10 @@ class Bulyan(Robust):
         self,
         bad: Annotated[
             Annotated[float, Field(ge=0, lt=0.25)] | None,
-            Field(description=f"The share of the cohort that may be bad. {_ROUNDING} Default: 0.2, or what fits."),
+            Field(
+                description=f"The share of the cohort that may be bad. {_ROUNDING} Default: 0.2, or less if the cohort "
+                "is too small for that."
+            ),
         ] = None,
         **options: Any,
     ) -> None:
@@ -210,7 +215,10 @@ class GeometricMedian(WithBadShare):
 
 
 class NormClip(WithBadShare):
-    """The mean after long updates are shortened: Sun et al. 2019 (arXiv:1911.07963). The adaptive bound is ours."""
+    """The mean of the updates after clipping their norms: Sun et al. 2019 (arXiv:1911.07963).
+
+    The default bound, each round's median norm, is our choice.
+    """
 
     def __init__(
         self,

@@ -11,14 +11,14 @@ from fedsim.strategies.selection.uniform import Uniform
 
 
 def draw_by_size(round: Round, count: int) -> NDArray[np.int64]:
-    """Places in `round.clients`, drawn without replacement."""
+    """Draw indices into `round.clients` in proportion to the clients' rows, without replacement."""
     assert round.rows is not None
     rows = round.rows[round.available]
     return round.rng("select").choice(round.available, min(count, len(rows)), replace=False, p=rows / rows.sum())
 
 
 class BySize(Uniform):
-    """A client's size has counted once it is drawn, so the means over replies are plain ones."""
+    """Samples clients in proportion to their rows. Size has then been counted, so replies are averaged unweighted."""
 
     def select(self, round: Round) -> Sequence[str]:
         return round.named(draw_by_size(round, round.clients_per_round))

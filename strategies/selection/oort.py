@@ -28,11 +28,16 @@ class Oort(Wrapper):
         self,
         base: Strategy,
         exploration: Annotated[
-            float, Field(ge=0, le=1, description="The first share of new clients. It falls by 2% a round, to 0.2.")
+            float,
+            Field(ge=0, le=1, description="The initial share of untried clients. It falls by 2% a round, to 0.2."),
         ] = 0.9,
-        penalty: Annotated[NonNegativeFloat, Field(description="How much slowness costs; 0 ignores it.")] = 2.0,
-        quantile: Annotated[float, Field(gt=0, le=1, description="The first preferred duration, T.")] = 0.3,
-        window: Annotated[Count, Field(description="Rounds between the pacer's decisions.")] = 20,
+        penalty: Annotated[
+            NonNegativeFloat, Field(description="The exponent of the penalty on slow clients; 0 ignores speed.")
+        ] = 2.0,
+        quantile: Annotated[
+            float, Field(gt=0, le=1, description="The quantile of round times above which a client is slow, at first.")
+        ] = 0.3,
+        window: Annotated[Count, Field(description="Rounds between adjustments of that quantile.")] = 20,
     ) -> None:
         super().__init__(base)
         self.exploration, self.penalty, self.quantile, self.window = exploration, penalty, quantile, window
@@ -47,7 +52,7 @@ class Oort(Wrapper):
         rng, wanted, free = round.rng("select"), round.clients_per_round, round.available
         tried, new = free[self.last[free] > 0], free[self.last[free] == 0]
         share = max(self.exploration * _DECAY ** (round.number - 1), min(self.exploration, _LEAST_EXPLORATION))
-        # Rounding at random keeps the share when places come one at a time.
+        # Rounding at random keeps the share when clients are chosen one at a time.
         exploring = min(max(int(share * wanted + rng.random()), wanted - len(tried)), len(new))
         chosen = rng.choice(new, exploring, replace=False)
         if exploiting := wanted - exploring:
@@ -57,10 +62,10 @@ class Oort(Wrapper):
         self.last[chosen] = round.number  # one that never replies is tried, and of no utility
         return round.named(chosen)
 
-    def scores(self, places: NDArray[np.int64], number: int) -> NDArray[np.float64]:
-        utility, duration = self.utility[places], self.duration[places]
+    def scores(self, indices: NDArray[np.int64], number: int) -> NDArray[np.float64]:
+        utility, duration = self.utility[indices], self.duration[indices]
         ceiling = np.quantile(utility, _CLIP, method="higher")
-        scores = np.minimum(utility / (ceiling or 1), 1) + np.sqrt(0.1 * math.log(number) / self.last[places])
+        scores = np.minimum(utility / (ceiling or 1), 1) + np.sqrt(0.1 * math.log(number) / self.last[indices])
         if self.duration.any():
             preferred = np.quantile(self.duration[self.duration > 0], self.quantile)
             scores *= (preferred / np.maximum(duration, preferred)) ** self.penalty
@@ -69,9 +74,9 @@ class Oort(Wrapper):
     def aggregate(self, updates: Updates) -> Weights | None:
         round, total = updates.round, 0.0
         for client, examples, loss in zip(updates.clients, updates.examples, updates.losses, strict=True):
-            place = round.index_of(client)
-            self.utility[place], self.duration[place] = examples * abs(loss or 0), round.durations[client]
-            total += float(self.utility[place])
+            index = round.index_of(client)
+            self.utility[index], self.duration[index] = examples * abs(loss or 0), round.durations[client]
+            total += float(self.utility[index])
         self.gained.append(total)
         if len(self.gained) == 2 * self.window:
             if sum(self.gained[: self.window]) > sum(self.gained[self.window :]):

@@ -23,7 +23,10 @@ class PowerOfChoice(BySize):
     def __init__(
         self,
         base: Strategy,
-        candidates: Annotated[Count | None, Field(description="Default: twice `clients_per_round`.")] = None,
+        candidates: Annotated[
+            Count | None,
+            Field(description="How many clients are asked for their loss. Default: twice `clients_per_round`."),
+        ] = None,
     ) -> None:
         super().__init__(base)
         self.candidates = candidates
@@ -32,7 +35,7 @@ class PowerOfChoice(BySize):
         super().setup(round)
         if not round.weights or self.uses_topology:
             raise ValueError(
-                "power-of-choice asks for the loss of a server model, and there is none. Remove `selection`"
+                "power-of-choice asks for the loss of a global model, and there is none. Remove `selection`"
             )
         if self.candidates and self.candidates < round.clients_per_round:
             raise ValueError(f"selection.candidates is under the {round.clients_per_round} clients a round. Raise it")
@@ -48,5 +51,5 @@ class PowerOfChoice(BySize):
         losses = answers.part(LOSS).each()
         usual = torch.stack([*losses.values()]).mean() if losses else 0.0
         losses |= dict.fromkeys(answers.too_small, usual)  # or a small site would never train
-        ranked = sorted(drawn, key=lambda place: -float(losses.get(round.clients[place], -torch.inf)))
+        ranked = sorted(drawn, key=lambda index: -float(losses.get(round.clients[index], -torch.inf)))
         return round.named(ranked[:wanted])

@@ -1,10 +1,10 @@
-"""The default way to choose, by name."""
+"""The default selection, under a name that a scenario can give."""
 
 from fedsim import Strategy, Wrapper
 
 
 class Uniform(Wrapper):
-    """It leaves the choice to the strategy. Here `base` is the scenario's own, and so no option."""
+    """Leaves the choice of clients to the strategy. `base` is the scenario's strategy, so it is not an option."""
 
     def __init__(self, base: Strategy) -> None:
         super().__init__(base)

@@ -64,7 +64,7 @@ class PooledStatistic(SteppedStrategy):
 
 
 class Analysis(PooledStatistic):
-    """One that uses every row, and is done in one round. What `setup` makes has a private name."""
+    """A statistic that uses every row and takes one round. Attributes that `setup` makes must have private names."""
 
     not_checkpointed = ("_*",)
 
@@ -82,7 +82,7 @@ class Analysis(PooledStatistic):
         self._preparation, self._features = round.model.preparation, round.model.preparation.features
 
     def total(self, step: str, instruction: Parts, shapes: Shapes) -> Asking[Totals]:
-        """Exact, so that a simulation's plain sums and a deployment's secure ones give the same bits."""
+        """Sum exactly, so that a simulation's plain sums and a deployment's masked sums give the same bits."""
         if step == EDGES:  # counts are exact as they are
             return (yield from super().total(step, instruction, shapes))
         shapes = {name: (len(LIMBS), *shape) for name, shape in shapes.items()}
@@ -107,7 +107,9 @@ def column_named(features: Sequence[Feature], name: str, key: str) -> int:
         if name_key(feature.name) == name_key(name):
             return index
     others = suggest(name, [feature.name for feature in features[:40]]) if features else "Name another."
-    raise SettingError(key, f"{name!r} is no input, as the label, the site's column and dropped ones are not. {others}")
+    raise SettingError(
+        key, f"{name!r} is no input column (the label, the site column and dropped columns are not). {others}"
+    )
 
 
 def is_nearly_constant(codes: Floats, rows: Floats, floor: Floor) -> NDArray[np.bool_]:
@@ -117,11 +119,13 @@ def is_nearly_constant(codes: Floats, rows: Floats, floor: Floor) -> NDArray[np.
 
 def require_events(rows: float, what: str, floor: Floor) -> None:
     if rows <= 0:
-        raise InputError(f"data.label: the analysis needs rows with {what} and no gap, and has none. Check the column.")
+        raise InputError(
+            f"data.label: the analysis needs rows with {what} and no missing value, and has none. Check the column."
+        )
     if floor.min_count > max(rows, 1):
         raise InputError(
-            f"data.label: the analysis needs {floor.min_count} rows with {what} and no gap (privacy.min_count). "
-            "Give more rows or, if the data is public, set that to 1."
+            f"data.label: the analysis needs {floor.min_count} rows with {what} and no missing value "
+            "(privacy.min_count). Give more rows or, if the data is public, set that to 1."
         )
 
 
@@ -143,7 +147,7 @@ def quoted(names: Sequence[str]) -> str:
 
 
 def in_digits(value: float | None, size: float | None = None) -> str:
-    """To the decimal that is the third significant digit of `size`, by default of the value itself."""
+    """Format a value to the third significant digit of `size`, or by default of the value itself."""
     if value is None or not math.isfinite(value):
         return "n/a"
     size = abs(value) if not size or not math.isfinite(size) else size

@@ -1,7 +1,7 @@
 """Bins that all the sites share, found from counts alone.
 
 The server asks for counts on a decimal grid, and then on a finer one inside each cell that holds many rows. The grid
-depends on nothing but those totals, so the bins are the same however the rows are dealt.
+depends on nothing but those totals, so the bins are the same however the rows are partitioned.
 """
 
 import math
@@ -27,7 +27,7 @@ class Bins:
     """A value is in bin `searchsorted(cuts, value, side="right")`. A column with too few values has no bins."""
 
     cuts: Floats
-    """Between each bin and the next: the roundest number that parts them, which is no row's own position."""
+    """The roundest number between each bin and the next, so that no cut is a row's own value."""
     counts: Floats
     lows: Floats
     """Each bin's values lie from its low to its high. These may be single rows' values, and are not to publish."""
@@ -51,12 +51,12 @@ class _Cell(NamedTuple):
     low: float
     high: float
     rows: int
-    place: tuple[int, int] | None = None
+    span: tuple[int, int] | None = None
     """Where it can be cut further, (m, e): it runs from m x 10^e to (m + 1) x 10^e."""
 
 
 _Grid = dict[float, tuple[int, int] | None]
-"""Each edge, with the place of the cell that it begins."""
+"""Each edge, with the span of the cell that it begins."""
 
 
 def shared_bins(
@@ -72,10 +72,10 @@ def shared_bins(
             cells = _cells(grids.pop(name), counts.round().astype(np.int64))
             rows.setdefault(name, sum(cell.rows for cell in cells))
             enough = max(rows[name] / most, 2 * min_count if min_count > 1 else 1)
-            full = [cell.place for cell in cells if cell.place and cell.rows >= enough]
-            settled[name] += [cell for cell in cells if not cell.place or cell.rows < enough]
+            full = [cell.span for cell in cells if cell.span and cell.rows >= enough]
+            settled[name] += [cell for cell in cells if not cell.span or cell.rows < enough]
             if full:
-                grids[name] = [_finer(*place, digits=2 if len(full) <= _MANY_CELLS else 1) for place in full]
+                grids[name] = [_finer(*span, digits=2 if len(full) <= _MANY_CELLS else 1) for span in full]
     return {name: _merged(sorted(cells), most, min_count) for name, cells in settled.items()}
 
 
@@ -93,8 +93,8 @@ def _number(mantissa: int, exponent: int) -> float:
 
 
 def _first_grid() -> _Grid:
-    places = [(mantissa, exponent) for exponent in _EXPONENTS for mantissa in (*range(-10, -1), *range(1, 10))]
-    grid: _Grid = {_number(*place): place for place in places}
+    spans = [(mantissa, exponent) for exponent in _EXPONENTS for mantissa in (*range(-10, -1), *range(1, 10))]
+    grid: _Grid = {_number(*span): span for span in spans}
     ends = -math.inf, _number(-1, _EXPONENTS[0]), 0.0, _number(10, _EXPONENTS[-1]), math.inf
     return dict(sorted((grid | dict.fromkeys(ends)).items()))
 

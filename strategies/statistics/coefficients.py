@@ -26,7 +26,7 @@ class Fit:
     """Coefficients for an intercept and for terms that are centred and scaled, as the sites compute with them."""
 
     likelihood: Likelihood
-    """The latest, without any penalty."""
+    """The latest likelihood, without any penalty."""
 
     def __init__(self, family: str, terms: list[Term], counts: Totals, scales: Floats, as_gaps: list[int]) -> None:
         self.family, self.terms, self.counts, self.as_gaps = family, terms, counts, as_gaps
@@ -34,7 +34,7 @@ class Fit:
         self.means, self.scales = counts["means"][self.inputs], scales[self.inputs]
         rows, (total, size) = float(counts["rows"]), counts["label"].tolist()
         self.unit = (size / rows or 1.0) if family == "gaussian" else 1.0
-        """Of the label, so that its squares fit in a secure sum."""
+        """The label's scale, so that its squares fit in the range of secure aggregation."""
         self.coefficients, self.covariance = np.zeros(len(terms) + 1), np.zeros((len(terms) + 1,) * 2)
         if family in ("binomial", "poisson"):
             self.coefficients[0] = math.log(total / (rows - total if family == "binomial" else counts["exposure"]))
@@ -47,7 +47,7 @@ class Fit:
         return tensors | {"family": self.family, "terms": self.inputs, "unit": self.unit, "as_gaps": self.as_gaps}
 
     def in_users_units(self) -> Floats:
-        """The matrix that takes the coefficients there."""
+        """Return the matrix that converts the coefficients to the user's units."""
         matrix = np.diag(np.append(1, 1 / self.scales))
         matrix[0, 1:] = -self.means / self.scales
         return self.unit * matrix

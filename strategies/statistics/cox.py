@@ -8,7 +8,10 @@ from fedsim.strategies.statistics.regression import Regression
 
 
 class Cox(Regression):
-    """Each site sums over its own risk sets, with Efron's ties, so the model is stratified by site."""
+    """Cox's proportional hazards model (Cox 1972), stratified by site, with Efron's treatment of ties.
+
+    Each site sums over its own risk sets, and the server takes Newton steps on the totals.
+    """
 
     def setup(self, round: Round) -> None:
         super().setup(round)

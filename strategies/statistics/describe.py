@@ -37,7 +37,10 @@ _MOST_SITES = 200
 
 
 class Describe(Analysis):
-    """Counts, gaps, means and quartiles of each column. A value that the floor withholds is NaN."""
+    """Table 1: each column's counts, missing values, mean and quartiles, overall, by outcome and by site.
+
+    A value that the disclosure floor withholds is left empty.
+    """
 
     client = "describing"
     has_global_model = False
@@ -108,7 +111,7 @@ class Describe(Analysis):
         return shapes
 
     def _pooled(self, index: int, totals: Totals, bins: dict[str, Bins], scaling: Parts, floor: Floor) -> Summary:
-        """For all the rows and each outcome."""
+        """Summarise one variable over all the rows and over each outcome."""
         counts = totals[f"{index}/counts"].round()
         is_hidden = suppression.with_totals(counts, floor, totals[f"{index}/hidden counts"] > 0)
         moments, is_withheld = np.full((len(counts), len(MOMENTS)), np.nan), np.zeros((len(counts), 1), bool)
@@ -171,7 +174,7 @@ class Describe(Analysis):
 
 
 def _centre_and_scale(bins: Bins) -> list[float]:
-    """So that sums of squares neither cancel nor overflow. The scale is a power of two, which costs no digit."""
+    """Choose a centre and a scale at which sums of squares neither cancel nor overflow. A power of two is exact."""
     if not len(bins.counts):
         return [0.0, 1.0]
     middle = float(bins.cuts[len(bins.cuts) // 2]) if len(bins.cuts) else float(bins.quantiles([0.5], 1)[0])

@@ -21,17 +21,23 @@ _OVERDISPERSED = 1.5
 
 
 class Glm(Regression):
-    """A generalised linear model with its canonical link, which equals the fit to the pooled rows."""
+    """Linear, logistic or Poisson regression, with the same estimates as a fit to the pooled rows.
+
+    Each site sends the score and the information matrix of its rows, and the server takes Newton steps on the totals.
+    """
 
     def __init__(
         self,
         family: Annotated[
             Literal["gaussian", "binomial", "poisson"] | None,
-            Field(description="Default: `binomial` for two classes, `poisson` for counts from 0, else `gaussian`."),
+            Field(
+                description="The label's distribution. Default: `binomial` for two classes, `poisson` for counts from "
+                "0, else `gaussian`."
+            ),
         ] = None,
         site_effects: Annotated[bool, Field(description="Give each site an intercept of its own.")] = True,
         exposure: Annotated[
-            Name | None, Field(description="For counts, the column of the time or the population behind each.")
+            Name | None, Field(description="For counts, the column with each row's time or population at risk.")
         ] = None,
         **options: Any,
     ) -> None:

@@ -25,7 +25,10 @@ _EVERYONE = "all"
 
 
 class KaplanMeier(Analysis):
-    """The sites count events and censorings on one grid of times, which is found from counts too."""
+    """Survival curves (Kaplan and Meier 1958) with 95% bands, and the log-rank test between groups.
+
+    The sites count events and censorings on one shared grid of times, which is itself found from their counts.
+    """
 
     client = "event-counts"
     has_global_model = False
@@ -36,7 +39,10 @@ class KaplanMeier(Analysis):
         by: Annotated[Name | None, Field(description="A column whose categories each get a curve.")] = None,
         times: Annotated[
             list[Annotated[float, Field(ge=0, allow_inf_nan=False)]],
-            Field(max_length=_MOST_TIMES, description="The grid. Default: every time that the floor allows."),
+            Field(
+                max_length=_MOST_TIMES,
+                description="The grid of times. Default: as fine as the disclosure floor allows.",
+            ),
         ] = [],  # noqa: B006
     ) -> None:
         self.by, self.times = by, sorted(set(times))
@@ -132,7 +138,7 @@ class KaplanMeier(Analysis):
             self.notes.append(f"The median survival time is {self.medians['median survival'][0]}.")
         if unused := int(round.rows.sum() - sum(own.rows for own in groups.values())):
             count = f"{unused:,}" if unused >= least else f"fewer than {least}"
-            self.notes.append(f"Rows with a gap or an unnamed category in {self.by!r} are left out: {count}.")
+            self.notes.append(f"Rows with a missing value or an unnamed category in {self.by!r} are left out: {count}.")
         if withheld := [name for name in groups if name not in self.curves]:
             self.notes.append(f"There are too few rows or events to show a curve for {quoted(withheld)}.")
         if least > 1:

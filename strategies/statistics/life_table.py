@@ -15,7 +15,7 @@ class Counts(NamedTuple):
     events: Floats
     censored: Floats
     rows: float
-    """It includes those that outlast the grid."""
+    """The group's size, including rows that outlast the grid."""
 
     def at_start(self) -> Floats:
         leaving = self.events + self.censored
@@ -27,7 +27,7 @@ class Counts(NamedTuple):
 
 
 def curve(counts: Counts, times: Floats) -> dict[str, Floats]:
-    """At each time at which a row leaves. The band is Greenwood's, on the scale of log(-log(survival))."""
+    """Estimate survival at each time at which a row leaves. The band is Greenwood's, on the log(-log) scale."""
     events, at_risk = counts.events.ravel(), counts.at_risk().ravel().clip(min=0.5)
     with np.errstate(divide="ignore", invalid="ignore"):
         survival = np.cumprod(1 - events / at_risk)[1::2]
@@ -53,8 +53,8 @@ def log_rank(groups: list[Counts]) -> tuple[float, float] | None:
     all_events, all_at_risk = events.sum(axis=0), at_risk.sum(axis=0).clip(min=0.5)
     shares, excess = at_risk / all_at_risk, events.sum(axis=1)
     excess -= shares @ all_events
-    spread = all_events * (all_at_risk - all_events) / (all_at_risk - 1).clip(min=1)
-    covariance = np.diag(shares @ spread) - (shares * spread) @ shares.T
+    variance = all_events * (all_at_risk - all_events) / (all_at_risk - 1).clip(min=1)
+    covariance = np.diag(shares @ variance) - (shares * variance) @ shares.T
     if not (freedom := np.linalg.matrix_rank(covariance, 1e-9, hermitian=True)):
         return None
     statistic = float(excess @ np.linalg.pinv(covariance, 1e-12, hermitian=True) @ excess)

@@ -12,7 +12,7 @@ from fedsim.strategies.statistics.base import Asking
 
 _MOST_STEPS = 200
 _TOLERANCE = 1e-9
-"""By this little, as a root mean square, does the last step move the rows' linear predictors."""
+"""The fit ends when a step moves the rows' linear predictors by less than this, as a root mean square."""
 _SINGULAR = 1e-10
 _VANISHED = 1e-8
 
@@ -28,11 +28,11 @@ class Constant(NoBestFit):
 
 
 class Collinear(NoBestFit):
-    """Nor on some combination of these."""
+    """The likelihood does not depend on some combination of these terms."""
 
 
 class Separated(NoBestFit):
-    """It rises for ever along some combination of these."""
+    """The likelihood rises without bound along some combination of these terms."""
 
 
 def maximise(
@@ -60,7 +60,7 @@ def maximise(
 
 
 def solve(information: Floats, right: Floats) -> Floats:
-    """Scaled to a unit diagonal, so that the columns' units cost no digits."""
+    """Solve a system after scaling it to a unit diagonal, so that the columns' units cost no precision."""
     scale = np.sqrt(np.diag(information).clip(min=1e-300))
     values, vectors = np.linalg.eigh(information / np.outer(scale, scale))
     inverse = (vectors / values.clip(min=1e-16)) @ vectors.T / np.outer(scale, scale)

@@ -44,15 +44,17 @@ class Regression(Analysis):
     def __init__(
         self,
         reference: Annotated[
-            dict[Name, Name], Field(description="By column, the category to compare with. Default: the first.")
+            dict[Name, Name], Field(description="The reference category of each column. Default: its first.")
         ] = {},  # noqa: B006
         offset: Annotated[Name | None, Field(description="A column whose coefficient is fixed at 1.")] = None,
         ridge: Annotated[
             float,
-            Field(ge=0, le=1e12, description="Half of this times each squared standardised coefficient is a penalty."),
+            Field(
+                ge=0, le=1e12, description="The L2 penalty: `ridge / 2` times each squared standardised coefficient."
+            ),
         ] = 0.0,
         impute: Annotated[
-            bool, Field(description="Fill a gap with its column's mean. By default its row is left out.")
+            bool, Field(description="Replace a missing value with its column's mean, instead of leaving its row out.")
         ] = False,
     ) -> None:
         self.reference, self.offset, self.ridge, self.impute = reference, offset, ridge, impute
@@ -177,8 +179,8 @@ class Regression(Analysis):
         if counts["rows"] < round.floor.min_count:
             raise SettingError(
                 "data.drop",
-                "too few rows have no gap. Drop the columns with the most gaps, which `strategy: describe` shows, or "
-                "set strategy.impute: true.",
+                "too few rows are complete. Drop the columns with the most missing values, which `strategy: describe` "
+                "shows, or set strategy.impute: true.",
             )
         if counts["has_unfit_offset"] and self.exposure:
             raise SettingError(
@@ -189,29 +191,30 @@ class Regression(Analysis):
         if counts["has_unfit_offset"]:
             raise SettingError(
                 "strategy.offset",
-                f"column {self.offset!r} passes {LARGEST_OFFSET}, and an offset is a logarithm. For the time or the "
+                f"column {self.offset!r} exceeds {LARGEST_OFFSET}, and an offset is a logarithm. For the time or the "
                 "population behind a count, use strategy.exposure.",
             )
 
     def _notes(self, fit: Fit, left_out: list[str], round: Round) -> list[str]:
-        """It also records the number of rows, unless subtraction would then give a few rows' gaps away."""
+        """Write the report's notes, and record the row count unless it would reveal a few incomplete rows."""
         assert round.rows is not None
         counts, least, notes = fit.counts, round.floor.min_count, []
         rows, unused = int(counts["rows"]), int(round.rows.sum() - counts["rows"])
         if 0 < unused < least:
-            notes.append(f"Fewer than {least} rows have a gap, and are left out.")
+            notes.append(f"Fewer than {least} rows have a missing value, and are left out.")
         else:
             round.record(rows=rows, rows_left_out=unused)
             notes.append(
-                f"It is fitted to {rows:,} rows" + (f"; {unused:,} with a gap are left out." if unused else ".")
+                f"It is fitted to {rows:,} rows"
+                + (f"; {unused:,} with a missing value are left out." if unused else ".")
             )
         if self.impute:
-            notes.append("A gap is filled with its column's mean, which makes the intervals too narrow.")
+            notes.append("A missing value is replaced by its column's mean, which makes the intervals too narrow.")
         if self.ridge:
             notes.append("The ridge shrinks the estimates, so the intervals and p-values are only a guide.")
         if fit.as_gaps or counts["has_unnamed"]:
             where = f" in {quoted(self._inputs.column_names(fit.as_gaps))}" if fit.as_gaps else ""
-            notes.append(f"A category{where} has too few rows for privacy.min_count, and counts as a gap.")
+            notes.append(f"A category{where} has too few rows for privacy.min_count, and counts as missing.")
         if left_out:
             notes.append(
                 f"Under {least} rows differ from the rest in {quoted(left_out)}, so privacy.min_count leaves that out."

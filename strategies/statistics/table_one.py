@@ -105,7 +105,7 @@ class TableOne:
             by_site = dict(zip(self.sites, gaps[has_gaps, first_site:].T, strict=True)) or {
                 "overall": gaps[has_gaps, 0]
             }
-            caption = "The percentage of rows with a gap. A white cell is withheld."
+            caption = "The percentage of rows with a missing value. A white cell is withheld."
             found.append(Chart("Gaps", {"the column": names} | by_site, caption, "heatmap"))
         drawn = [(self.variables[int(index)], own) for index, own in self.histograms.items()]
         for variable, (edges, counts) in drawn[:_HISTOGRAMS_DRAWN]:
@@ -145,16 +145,16 @@ class TableOne:
     def _printed(self) -> Iterator[_Row]:
         yield _Row("", "", "Rows", [_WITHHELD if np.isnan(size) else f"{size:,.0f}" for size in self.sizes])
         for variable, (counts, moments, is_withheld) in zip(self.variables, self.summaries, strict=True):
-            name, place = variable.name, _as_date if variable.kind == "date" else in_digits
+            name, written = variable.name, _as_date if variable.kind == "date" else in_digits
             if variable.is_number:
                 blanks = [_WITHHELD if is_so else "" for is_so in is_withheld[:, 0]]
                 means = [
-                    blank if np.isnan(mean) else f"{place(mean)} ({in_digits(sd)})"
+                    blank if np.isnan(mean) else f"{written(mean)} ({in_digits(sd)})"
                     for blank, (mean, sd, *_) in zip(blanks, moments, strict=True)
                 ]
                 yield _Row(name, "", f"{name}, mean (SD)", means, self._differences(moments[:, 0], moments[:, 1] ** 2))
                 medians = [
-                    blank if np.isnan(median) else f"{place(median)} [{place(low)}, {place(high)}]"
+                    blank if np.isnan(median) else f"{written(median)} [{written(low)}, {written(high)}]"
                     for blank, (*_, low, median, high) in zip(blanks, moments, strict=True)
                 ]
                 yield _Row(name, "", f"{name}, median [Q1, Q3]", medians)

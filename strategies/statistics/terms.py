@@ -42,7 +42,7 @@ class Inputs:
             raise SettingError("data.drop", problem)
         self.columns = np.array([each.column for each in self.all])
         self.is_level = np.array([each.level is not None for each in self.all])
-        # They only keep the sums in range. They are rounded, because a secure sum gives them other last digits.
+        # They only keep the sums in range. They are rounded, because secure aggregation changes their last digits.
         means, spreads = np.array([(features[column].mean, features[column].spread or 1) for column in self.columns]).T
         self.scales: Floats = np.where(self.is_level, 1.0, 2 ** np.log2(spreads).round())
         self.centres: Floats = np.where(self.is_level, 0.0, self.scales * (means / self.scales + 0.1).round())
@@ -67,7 +67,10 @@ class Inputs:
         """Each of these inputs but the reference of each column, which by default is its first category."""
         for input in self._references:
             if input not in usable:
-                problem = f"no row, or fewer than privacy.min_count, has {self.name(input)} and no gap. Name another."
+                problem = (
+                    f"no row, or fewer than privacy.min_count, has {self.name(input)} and no missing value. Name "
+                    "another."
+                )
                 raise SettingError("strategy.reference", problem)
         levels = [input for input in usable if self.is_level[input]]
         references = {self.columns[input]: input for input in (*reversed(levels), *self._references)}

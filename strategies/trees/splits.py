@@ -32,11 +32,11 @@ class Cells:
         tables = zip(binning.tables, self.sizes, self.is_categorical, strict=True)
         ends = [np.full(size, NEVER) if has_sets else [-NEVER, *cuts, NEVER] for cuts, size, has_sets in tables]
         self.thresholds = np.concatenate(ends).astype(np.float32)
-        """That of a cut after each cell."""
+        """The threshold of a cut after each cell."""
 
 
 class Splits(NamedTuple):
-    """For each node. One with no split that helps has no positive gain."""
+    """Each node's best split. A node with no useful split has no positive gain."""
 
     gain: Floats
     column: Integers
@@ -107,9 +107,9 @@ class SplitRule:
         ordered[:, :, own[firsts] - 1] += np.add.reduceat(sums - common, firsts, axis=2)
         keys = np.where(is_common, sums[GRADIENT] / (sums[HESSIAN] + _SMOOTHING), np.inf)
         order = np.lexsort((keys, cells.column[own][None].repeat(len(keys), axis=0)))
-        places = order + nodes * len(own)
-        ordered[:, :, own] = common.reshape(3, -1).take(places, axis=1)
-        ranks[nodes, own.take(order)] = cells.bin[own] * is_common.take(places)
+        indices = order + nodes * len(own)
+        ordered[:, :, own] = common.reshape(3, -1).take(indices, axis=1)
+        ranks[nodes, own.take(order)] = cells.bin[own] * is_common.take(indices)
         return ordered, ranks
 
     def _scores(self, left: Floats, totals: Floats) -> Floats:

@@ -39,13 +39,16 @@ class BoostedTrees(PooledStatistic):
 
     def __init__(
         self,
-        depth: Annotated[int, Field(ge=1, le=12, description="The most splits from a tree's root to a leaf.")] = 6,
-        learning_rate: Annotated[float, Field(gt=0, le=1, description="What each leaf's value is scaled by.")] = 0.1,
+        depth: Annotated[int, Field(ge=1, le=12, description="The maximum depth of a tree.")] = 6,
+        learning_rate: Annotated[float, Field(gt=0, le=1, description="The factor on each leaf's value.")] = 0.1,
         min_leaf: Annotated[
-            int, Field(ge=1, description="The fewest training rows of a leaf. `privacy.min_count` may raise it.")
+            int,
+            Field(ge=1, description="The minimum number of training rows in a leaf. `privacy.min_count` may raise it."),
         ] = 20,
         l2: Annotated[float, Field(ge=0, description="The ridge penalty on a leaf's value.")] = 1.0,
-        bins: Annotated[int, Field(ge=2, le=MOST_BINS, description="The most bins of a column.")] = MOST_BINS,
+        bins: Annotated[
+            int, Field(ge=2, le=MOST_BINS, description="The maximum number of bins for a column.")
+        ] = MOST_BINS,
     ) -> None:
         self.depth, self.learning_rate, self.min_leaf, self.l2, self.bins = depth, learning_rate, min_leaf, l2, bins
         self.surveyed: tuple[Any, ...] = ()
@@ -97,7 +100,7 @@ class BoostedTrees(PooledStatistic):
         return {name: torch.cat([own[name] for own in added if name in own]) for name in names}
 
     def _with_loss(self, round: Round, untold: Parts) -> Asking[Parts]:
-        """With what a site needs for its derivatives. The Cox loss takes one more sum, over all the risk sets."""
+        """Add what a site needs for its derivatives. The Cox loss takes one more sum, over the risk sets."""
         survey = Survey(*self.surveyed)
         if survey.times is None:
             return untold | {"loss": {"unit": survey.unit}}

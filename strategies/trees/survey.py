@@ -28,7 +28,7 @@ class Survey(NamedTuple):
     """As `Binning` packs them."""
     margins: Tensor
     unit: float
-    """Of the gradients."""
+    """The scale of the gradients."""
     times: Tensor | None
     """In a survival task, where each interval of time begins."""
     floor_effects: list[str]
@@ -67,7 +67,7 @@ def take_survey(strategy: PooledStatistic, model: Ensemble, bins: int, min_leaf:
 def _cuts(
     strategy: PooledStatistic, model: Ensemble, most: int, min_count: int
 ) -> Asking[tuple[dict[int, Any], list[str]]]:
-    """By the index of each column of numbers, and the names of those that would have more bins without the floor."""
+    """Find the cuts of each numeric column by index, and name the columns whose bins the floor made wider."""
     numeric = [str(index) for index, column in enumerate(model.columns) if column.categories is None]
     found = {int(key): bins for key, bins in (yield from shared_bins(strategy, numeric, most, min_count)).items()}
     widened = [

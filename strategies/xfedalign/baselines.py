@@ -17,10 +17,10 @@ from fedsim.toolkit.options import Count
 
 
 class LocalXai(Explainer):
-    """Each site keeps its own mean |integrated gradients| by class. The global table, their mean, is only shown.
+    """A baseline of xFedAlign: each site keeps its own mean absolute integrated gradients for each class.
 
-    The authors explain the loss of a locally trained model. We explain the global model's class scores, so that
-    every method explains the same function.
+    The global table is their mean, and is only displayed. The authors explain the loss of a locally trained model. We
+    explain the global model's class scores, so that every method explains the same function.
     """
 
     def source(self) -> Parts:
@@ -28,7 +28,7 @@ class LocalXai(Explainer):
 
 
 class FedAttrAgg(LocalXai):
-    """Every site takes the median of the sites' tables, so its drift is 0 by construction."""
+    """A baseline of xFedAlign: every site takes the median of the sites' integrated gradients, so drift is 0."""
 
     reads_each_later = True
 
@@ -69,13 +69,13 @@ class _SparseAverage(FedAvg):
 
 
 class FedXai(Explainer):
-    """No black box: FedAvg over a linear model with an L1 penalty, explained by Norm(W)."""
+    """A baseline of xFedAlign: FedAvg on a linear model with an L1 penalty, explained by its own weights."""
 
     client = _SparseAverage.client
 
     def __init__(
         self,
-        l1: Annotated[float, Field(ge=0, le=1e9, description="The penalty on the weights.")] = 5e-4,
+        l1: Annotated[float, Field(ge=0, le=1e9, description="The L1 penalty on the weights.")] = 5e-4,
         maps: MapsOption = "example",
         measure: Measure = "auto",
         word_rows: WordRows = 5,

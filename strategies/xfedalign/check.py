@@ -34,14 +34,14 @@ class Mean:
 
 @dataclass(frozen=True)
 class Check:
-    """The default is that of a table which no site could check."""
+    """The checks' results. The defaults stand for a table that no site could check."""
 
     shares: dict[int, float] = field(default_factory=dict)
     """Each shuffled column's share of the model's response."""
     harms: dict[int, Mean] = field(default_factory=dict)
     """How much the squared error rises when it is shuffled."""
     table_gain: Mean | None = None
-    """The insertion less the deletion AUC of the table's maps, over that of a random ranking."""
+    """Insertion minus deletion AUC of the table's maps, minus the same for a random ranking."""
     reasons_gain: Mean | None = None
 
     @classmethod
@@ -65,9 +65,9 @@ class Check:
             if self.shares[column] > max(_LARGE_SHARE, _TIMES_TABLE * stated[column])
         }
 
-    def figures(self) -> dict[str, float]:
-        figures: dict[str, float] = {}
+    def metrics(self) -> dict[str, float]:
+        metrics: dict[str, float] = {}
         for name, gain in {"table_gain": self.table_gain, "reasons_gain": self.reasons_gain}.items():
             if gain:
-                figures |= {name: gain.value, f"{name}_margin": gain.margin()}
-        return figures
+                metrics |= {name: gain.value, f"{name}_margin": gain.margin()}
+        return metrics

@@ -24,15 +24,15 @@ from fedsim.toolkit.training import Estimator
 MapsOption = Annotated[
     Maps,
     Field(
-        description="What deletion and insertion score: the table times the input, the `class` table alone, "
-        "the `reasons` of `predict --explain`, or a control that needs no table."
+        description="The ranking that the deletion and insertion AUCs evaluate: the table times the input, the "
+        "`class` table alone, the `reasons` of `predict --explain`, or a control that needs no table."
     ),
 ]
 Measure = Annotated[
     Annotated[int, Field(ge=0)] | Literal["auto"],
     Field(
         description="How many sites send their full tables and measures at the end. `auto` is all, up to 200, "
-        "but none in a deployment with `epsilon`. Under a secure sum it is a cohort's size, and at least 20."
+        "but none in a deployment with `epsilon`. Under secure aggregation it is a cohort's size, and at least 20."
     ),
 ]
 WordRows = Annotated[
@@ -106,7 +106,8 @@ class Explainer(Wrapper):
             return max(round.clients_per_round, _SUMMED_SITES)
         if int(self.measure) < round.clients_per_round:
             problem = (
-                f"a secure sum hides a table among a cohort of {round.clients_per_round:,} sites, not {self.measure}"
+                f"secure aggregation hides a table among a cohort of {round.clients_per_round:,} sites, not "
+                f"{self.measure}"
             )
             raise SettingError("strategy.measure", f"{problem}. Raise it, or remove it.")
         return int(self.measure)
@@ -125,10 +126,10 @@ class Explainer(Wrapper):
         found = self.findings = self.gather(round, ask)
         if self.poisoning:
             clean, aligned = self.bring_together(round, found.own, honest=True)
-            found.figures |= self.poisoning.harm(found.table, clean)
+            found.metrics |= self.poisoning.harm(found.table, clean)
             if aligned:
-                found.figures["poison_drift"] = found.figures["drift"] - drifts(np.stack([*aligned.values()])).mean()
-        round.record(**found.figures, **found.check.figures())
+                found.metrics["poison_drift"] = found.metrics["drift"] - drifts(np.stack([*aligned.values()])).mean()
+        round.record(**found.metrics, **found.check.metrics())
 
     def query(self, round: Round, site: str, asked: Parts) -> Parts:
         """A site explains the model that it would be evaluated with."""
@@ -160,7 +161,7 @@ class Explainer(Wrapper):
         table, _ = self.bring_together(round, {"": normalise(sums["sizes"].numpy())}, honest=False)
         found = Findings(self.layout, table, directions_of(sums["leanings"].numpy(), self.layout))
         sites, agreement = sums["agreement"].tolist()
-        found.figures |= {"agreement": agreement / sites} if sites else {}
+        found.metrics |= {"agreement": agreement / sites} if sites else {}
         return found
 
     def _gather_sums(self, round: Round, ask: Ask) -> Findings:
@@ -179,7 +180,7 @@ class Explainer(Wrapper):
             "held": torch.zeros(self.shape[0], dtype=torch.bool),
         }
         instructions = {site: self.query(round, site, self.source()) for site in self.measured}
-        replies = ask("explaining table", instructions, {"table": Part(like), "figures": Part()})
+        replies = ask("explaining table", instructions, {"table": Part(like), answers.METRICS: Part()})
         tables = replies.part("table").each()
         own = {site: normalise(table["sizes"].numpy()) for site, table in tables.items()}
         held = {site: table["held"].numpy() > 0 for site, table in tables.items()}
@@ -188,29 +189,29 @@ class Explainer(Wrapper):
         directions = directions_of(sum(votes.values(), np.zeros((2, *self.shape))), self.layout)
         own_directions = {site: directions_of(vote, self.layout) for site, vote in votes.items()}
         found = Findings(self.layout, table, directions, own, aligned, own_directions, held, list(own))
-        for site, figures in replies.part("figures").each().items():
-            found.add_figures(site, figures)
+        for site, metrics in replies.part(answers.METRICS).each().items():
+            found.add_metrics(site, metrics)
         return found
 
     def _gather_measures(self, round: Round, ask: Ask, found: Findings) -> None:
         instructions = {}
         tensors, rng = [torch.from_numpy(table) for table in found.aligned.values()], round.rng("tables to score")
         for (site, table), own in zip(found.aligned.items(), tensors, strict=True):
-            sample = torch.stack([tensors[place] for place in rng.permutation(len(tensors))[:_TABLES_SCORED]])
+            sample = torch.stack([tensors[index] for index in rng.permutation(len(tensors))[:_TABLES_SCORED]])
             top = np.unique(leading(np.concatenate([found.table, table]), _NAMED_PER_CLASS))
             unnamed = top[self.layout.is_word[top]].tolist() if self.layout.texts else []
             asked = {"maps": self.maps, "unnamed": unnamed} | self.extra_measures()
             instructions[site] = self.query(round, site, asked) | {TABLES: {"own": own, "sample": sample}}
         expects = {
-            "figures": Part(),
+            answers.METRICS: Part(),
             "membership": _summed(torch.zeros(3, dtype=torch.int64)),
             "changes": Part(torch.zeros(2, self.layout.count, dtype=torch.float64)),
             "words": Part(),
         }
         replies = ask("explaining measures", instructions, expects)
-        figures, changes, words = (replies.part(name).each() for name in ("figures", "changes", "words"))
+        metrics, changes, words = (replies.part(name).each() for name in (answers.METRICS, "changes", "words"))
         for site in replies.clients:
-            found.add_figures(site, figures[site])
+            found.add_metrics(site, metrics[site])
             found.add_words(site, words[site])
             found.changes[site] = changes[site].numpy()
         if replies.clients:
@@ -237,8 +238,8 @@ class Explainer(Wrapper):
             )
         if round.has_secure_sum:
             yield (
-                "Under the secure sum the global table is a mean, which one site can bend, and the server has no "
-                "site's own table, drift or words."
+                "Under secure aggregation the global table is a mean, which one site can distort, and the server has "
+                "no site's own table, drift or words."
             )
 
     def export(self, round: Round, folder: Path) -> None:

@@ -14,7 +14,7 @@ from fedsim.clients.explaining.tables import Array, drifts
 from fedsim.strategies.xfedalign.check import Check
 
 LEAST_SHIFT, TIMES_CHANCE, TIMES_OTHERS = 0.05, 2, 2
-SITE_FIGURES = "agreement", *AREAS, "test_rows", "label_shift", "label_shift_by_chance"
+SITE_METRICS = "agreement", *AREAS, "test_rows", "label_shift", "label_shift_by_chance"
 _LONGEST_WORD = 100
 _LEAST_LEANING = 0.5
 
@@ -33,16 +33,16 @@ def directions_of(votes: Array, layout: Layout) -> Array:
 class Findings:
     layout: Layout
     table: Array
-    """The global one."""
+    """The global table of importances."""
     directions: Array
-    """The sites' on balance, as `directions_of` gives them."""
+    """The direction of each effect over all sites, as `directions_of` gives it."""
     own: dict[str, Array] = field(default_factory=dict)
     aligned: dict[str, Array] = field(default_factory=dict)
     own_directions: dict[str, Array] = field(default_factory=dict)
     held: dict[str, Array] = field(default_factory=dict)
     """Which classes each site has rows of."""
     sites: list[str] = field(default_factory=list)
-    """Those that sent a table, alone or in a sum."""
+    """The sites that sent a table, alone or in a sum."""
     check: Check = field(default_factory=Check)
     shuffled: list[int] = field(default_factory=list)
     """The features that the tables measure on the model itself."""
@@ -50,13 +50,13 @@ class Findings:
     by_site: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
     changes: dict[str, Array] = field(default_factory=dict)
     """The gains and the reversals that each site's labels bring."""
-    figures: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
     _votes: dict[int, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
-    def add_figures(self, site: str, figures: Any) -> None:
-        for name in SITE_FIGURES if isinstance(figures, dict) else ():
-            if isinstance(figures.get(name), int | float):
-                self.by_site[site][name] = figures[name]
+    def add_metrics(self, site: str, metrics: Any) -> None:
+        for name in SITE_METRICS if isinstance(metrics, dict) else ():
+            if isinstance(metrics.get(name), int | float):
+                self.by_site[site][name] = metrics[name]
 
     def add_words(self, site: str, words: Any) -> None:
         """Sites may see different words in one input. Each votes with the importance that the input has there."""
@@ -67,10 +67,10 @@ class Findings:
 
     def add_membership(self, hits: int, alarms: int, pairs: int) -> None:
         if pairs > 0 and 0 <= min(hits, alarms) <= max(hits, alarms) <= pairs:
-            self.figures["membership_advantage"], self.figures["membership_margin"] = advantage(hits, alarms, pairs)
+            self.metrics["membership_advantage"], self.metrics["membership_margin"] = advantage(hits, alarms, pairs)
 
     def sum_up(self) -> None:
-        """A figure is a plain mean over the sites that have it, but for the two AUCs over all test rows."""
+        """Average each metric over the sites that have it. The two main AUCs are weighted by test rows."""
         if not self.own:
             return
         held = np.stack(list(self.held.values()))
@@ -79,24 +79,24 @@ class Findings:
             for site, drift in zip(tables, drifts(stacked).tolist(), strict=True):
                 self.by_site[site][stem] = drift
             if held.any():  # at a small real site every class may be too rare to name
-                self.figures[f"{stem}_held"] = drifts(stacked, held)[held.any(axis=1)].mean()
+                self.metrics[f"{stem}_held"] = drifts(stacked, held)[held.any(axis=1)].mean()
         means = {}
         for name in ("drift_before", "drift", *AREAS, "agreement"):
-            if having := [figures for figures in self.by_site.values() if name in figures]:
-                rows = [max(figures.get("test_rows", 1), 1) for figures in having] if name in AREAS[:2] else None
-                means[name] = float(np.average([figures[name] for figures in having], weights=rows))
-        self.figures = means | self.figures
+            if having := [metrics for metrics in self.by_site.values() if name in metrics]:
+                rows = [max(metrics.get("test_rows", 1), 1) for metrics in having] if name in AREAS[:2] else None
+                means[name] = float(np.average([metrics[name] for metrics in having], weights=rows))
+        self.metrics = means | self.metrics
         if self.shifts:
-            self.figures["sites_disagreeing"] = len(self.disagreeing)
+            self.metrics["sites_disagreeing"] = len(self.disagreeing)
 
     @property
     def rests_on_surrogate(self) -> bool:
-        return "agreement" in self.figures and len(self.shuffled) < self.layout.count
+        return "agreement" in self.metrics and len(self.shuffled) < self.layout.count
 
     @cached_property
     def shifts(self) -> dict[str, float]:
-        """By site, the largest first."""
-        found = {site: figures["label_shift"] for site, figures in self.by_site.items() if "label_shift" in figures}
+        """Each site's label shift, the largest first."""
+        found = {site: metrics["label_shift"] for site, metrics in self.by_site.items() if "label_shift" in metrics}
         return dict(sorted(found.items(), key=lambda item: -item[1]))
 
     @cached_property

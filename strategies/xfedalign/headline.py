@@ -37,7 +37,7 @@ def _is_no_better_than_chance(found: Findings) -> bool:
 
 
 def _is_poor_imitation(found: Findings) -> bool:
-    return found.rests_on_surrogate and found.figures["agreement"] < _LOW_AGREEMENT
+    return found.rests_on_surrogate and found.metrics["agreement"] < _LOW_AGREEMENT
 
 
 def _doubts(found: Findings) -> Iterator[str]:
@@ -62,7 +62,7 @@ def _doubts(found: Findings) -> Iterator[str]:
 
 
 def imitation(found: Findings) -> str:
-    share = f"{found.figures['agreement']:.0%}"
+    share = f"{found.metrics['agreement']:.0%}"
     if found.layout.is_regression:
         return f"reproduces {share} of the model's variance"
     return f"picks the model's class for {share} of rows"

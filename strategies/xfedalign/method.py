@@ -30,10 +30,11 @@ Steps = Annotated[int, Field(ge=0, le=10**6)]
 
 
 class XFedAlign(Explainer):
-    """After each round the sites measure what the new model relies on, and upload sparse tables S_i of it.
+    """xFedAlign (Wasif et al. 2026): feature importances for a federated model, aligned across the sites.
 
-    Pi <- Norm((1 - beta_t) median_i S_i + beta_t Pi), and a site's aligned table is (1 - beta_t) E_i + beta_t Pi.
-    We followed the authors' code, not the paper's text; docs/xfedalign.md lists where we depart from it.
+    After each round, the sites measure what the new model relies on, and upload sparse tables S_i. The global table is
+    Pi <- Norm((1 - beta_t) median_i S_i + beta_t Pi). A site with the table E_i gets the aligned table (1 - beta_t) E_i
+    + beta_t Pi. We follow the authors' code, not the paper's text; docs/xfedalign.md lists our changes.
     """
 
     queries = {  # noqa: RUF012
@@ -44,28 +45,35 @@ class XFedAlign(Explainer):
 
     def __init__(
         self,
-        top_k: Annotated[Count, Field(description="The features of each class that an upload keeps.")] = 128,
-        clip: Annotated[Positive, Field(description="The greatest Euclidean length of an uploaded row.")] = 5.0,
-        beta: Annotated[float, Field(ge=0, le=1, description="The prior's share of an aligned table.")] = 0.35,
+        top_k: Annotated[Count, Field(description="How many features of each class an upload keeps.")] = 128,
+        clip: Annotated[Positive, Field(description="The maximum L2 norm of each class's uploaded importances.")] = 5.0,
+        beta: Annotated[
+            float, Field(ge=0, le=1, description="The weight of the global table in a site's aligned table.")
+        ] = 0.35,
         warmup: Annotated[Steps, Field(description="The rounds over which `beta` rises.")] = 4,
         prior: Annotated[
-            Rule, Field(description="How uploads are combined. `uniform` ignores them. A secure sum has only the mean.")
+            Rule,
+            Field(
+                description="How uploads are combined. `uniform` ignores them. Secure aggregation always uses the mean."
+            ),
         ] = "median",
         every: Annotated[Count, Field(description="Rounds between uploads.")] = 1,
-        temperature: Annotated[Positive, Field(description="Of the surrogate's softmax.")] = 3.0,
-        l1: Annotated[float, Field(ge=0, le=1e9, description="The surrogate's penalty.")] = 1e-4,
-        steps: Annotated[Steps, Field(ge=1, description="The surrogate's steps.")] = 100,
-        batch_size: Annotated[Count, Field(description="The surrogate's rows in a step.")] = 64,
+        temperature: Annotated[Positive, Field(description="The softmax temperature of the linear surrogate.")] = 3.0,
+        l1: Annotated[float, Field(ge=0, le=1e9, description="The surrogate's L1 penalty.")] = 1e-4,
+        steps: Annotated[Steps, Field(ge=1, description="The surrogate's training steps.")] = 100,
+        batch_size: Annotated[Count, Field(description="The surrogate's batch size.")] = 64,
         lr: Annotated[
-            Positive | Literal["auto"], Field(description="The surrogate's rate. `auto` follows the inputs' scale.")
+            Positive | Literal["auto"],
+            Field(description="The surrogate's learning rate. `auto` follows the inputs' scale."),
         ] = "auto",
         local_steps: Annotated[
-            Steps, Field(description="A site's training at the end, to find those that disagree. 0 skips it.")
+            Steps, Field(description="Local training steps at the end, to find sites that disagree; 0 skips them.")
         ] = 100,
         epsilon: Annotated[Positive | None, Field(description="The privacy budget of all a site's uploads.")] = None,
-        delta: Annotated[float, Field(gt=0, lt=1, description="With `epsilon`.")] = 1e-5,
+        delta: Annotated[float, Field(gt=0, lt=1, description="The delta that goes with `epsilon`.")] = 1e-5,
         noise: Annotated[
-            Literal["secret", "seeded"], Field(description="`seeded` noise repeats. A real site's is always secret.")
+            Literal["secret", "seeded"],
+            Field(description="`seeded` makes a simulation's noise repeatable. A real site's is always secret."),
         ] = "secret",
         poison_clients: PoisonClients = 0,
         poison_strength: PoisonStrength = 0.4,
@@ -73,7 +81,8 @@ class XFedAlign(Explainer):
         surrogate: Annotated[
             Literal["auto", "linear"],
             Field(
-                description="`auto` measures columns on the model itself. `linear` is the paper's, for every feature."
+                description="`auto` measures columns on the model itself. `linear` uses the paper's surrogate for "
+                "every feature."
             ),
         ] = "auto",
         **options: Any,
@@ -201,19 +210,19 @@ class XFedAlign(Explainer):
         replies = ask("explaining artifact", instructions, {"artifact": Part(artifact.blank(*self.shape, self.top_k))})
         if replies.clients:
             self.artifact_bytes = replies.bytes_up // len(replies)
-        uploads, faults = {}, dict(replies.dropped)
+        uploads, errors = {}, dict(replies.dropped)
         for site, received in replies.part("artifact").each().items():
             try:
                 uploads[site] = artifact.unpack(received, self.layout.count)
             except ValueError as error:
-                faults[site] = str(error)
+                errors[site] = str(error)
                 if site not in self.rejected:
                     logger.warning("Round %d: the artifact of client %s is rejected: %s.", round.number, site, error)
-        self._reject(faults)
+        self._reject(errors)
         return uploads
 
-    def _reject(self, faults: dict[str, str]) -> None:
-        for site, reason in faults.items():
+    def _reject(self, errors: dict[str, str]) -> None:
+        for site, reason in errors.items():
             count, first = self.rejected.get(site, (0, reason))
             self.rejected[site] = count + 1, first
 
@@ -239,12 +248,12 @@ class XFedAlign(Explainer):
         rows = (
             "the rows of data.server, which epsilon does not protect"
             if round.data
-            else "made-up rows, which have only each column's mean and spread, or its categories"
+            else "made-up rows, which have only each column's mean and standard deviation, or its categories"
         )
         yield f"Under privacy.level no site was asked, so the table costs no epsilon. The server made it from {rows}."
 
     def _spent(self) -> float:
-        """By the site that has uploaded most. The server knows who took part, so sampling hides nothing."""
+        """The epsilon of the site with the most uploads. The server knows who took part, so sampling is no help."""
         releases = [Releases(1, count) for count in self.uploads.values()]
         return Accountant(self.delta, "rdp").epsilon(releases, self.noise_multiplier)
 

@@ -28,7 +28,7 @@ def exhibits(found: Findings, coverage: str, word_rows: int, maps: str) -> Itera
     if coverage:
         yield Note(coverage)
     yield Note(" ".join(_origin(found)))
-    yield from map(Note, _measures(found.figures | found.check.figures(), maps))
+    yield from map(Note, _measures(found.metrics | found.check.metrics(), maps))
     yield from map(Note, _minority(found))
     if found.layout.image:
         yield from _heat_maps(found, found.layout.image)
@@ -68,10 +68,10 @@ def _origin(found: Findings) -> Iterator[str]:
     )
 
 
-def _measures(figures: dict[str, float], maps: str) -> Iterator[str]:
-    if "table_gain" in figures:
+def _measures(metrics: dict[str, float], maps: str) -> Iterator[str]:
+    if "table_gain" in metrics:
         table, reasons = (
-            f"{figures[name]:z.3f} ± {figures[f'{name}_margin']:.3f}" for name in ("table_gain", "reasons_gain")
+            f"{metrics[name]:z.3f} ± {metrics[f'{name}_margin']:.3f}" for name in ("table_gain", "reasons_gain")
         )
         yield (
             "A faithful ranking loses the prediction early when a test row's features are deleted in its order, and "
@@ -79,27 +79,27 @@ def _measures(figures: dict[str, float], maps: str) -> Iterator[str]:
             f"{reasons} for the reasons of `fedsim predict --explain`, which are measured on the model itself, and "
             f"{table} for the global table times the inputs."
         )
-    if "drift" in figures:
+    if "drift" in metrics:
         yield (
-            f"The sites' own tables differ by {figures['drift_before']:.3f}, and their final ones by "
-            f"{figures['drift']:.3f} (drift: 0 is identical, and 0.693 is nothing in common). Mixing in any shared "
+            f"The sites' own tables differ by {metrics['drift_before']:.3f}, and their final ones by "
+            f"{metrics['drift']:.3f} (drift: 0 is identical, and 0.693 is nothing in common). Mixing in any shared "
             "table lowers drift, so a low value alone does not show that an explanation is right."
         )
-    if "deletion_auc" in figures:
+    if "deletion_auc" in metrics:
         yield (
-            f"With features ranked by {_MAPS[maps]}, the deletion AUC is {figures['deletion_auc']:.3f} (lower is "
-            f"better) and the insertion AUC is {figures['insertion_auc']:.3f} (higher is better)."
+            f"With features ranked by {_MAPS[maps]}, the deletion AUC is {metrics['deletion_auc']:.3f} (lower is "
+            f"better) and the insertion AUC is {metrics['insertion_auc']:.3f} (higher is better)."
         )
-    if "membership_advantage" in figures:
+    if "membership_advantage" in metrics:
         yield (
             f"A test that tells training rows from others by the model's outputs has an advantage of "
-            f"{figures['membership_advantage']:z.3f} ± {figures['membership_margin']:.3f}, where 0 is guessing. "
-            "It is a figure of the model, and says nothing of the explanations."
+            f"{metrics['membership_advantage']:z.3f} ± {metrics['membership_margin']:.3f}, where 0 is guessing. "
+            "It measures the model, and says nothing of the explanations."
         )
-    if "trigger_mass" in figures:
+    if "trigger_mass" in metrics:
         yield (
-            f"Simulated clients poisoned their uploads. Their trigger holds {figures['trigger_mass']:.1%} of the "
-            f"global row, and {figures['poison_damage']:.0%} of its leading features have changed."
+            f"Simulated clients poisoned their uploads. Their trigger holds {metrics['trigger_mass']:.1%} of the "
+            f"global row, and {metrics['poison_damage']:.0%} of its leading features have changed."
         )
 
 
@@ -179,7 +179,7 @@ def _words(found: Findings, word_rows: int) -> Words:
     for label, row in _shown_classes(found, _CLASSES_SHOWN).items():
         weights = found.table[row] * np.nan_to_num(found.directions[row], nan=not has_signs)
         for column, features in columns.items():
-            top = [features[place] for place in leading(found.table[row, features], _WORDS).tolist()]
+            top = [features[index] for index in leading(found.table[row, features], _WORDS).tolist()]
             words = [(found.word(feature) or found.name(feature), weights[feature]) for feature in top]
             lines[f"{label}, {column}" if len(columns) > 1 else label] = [
                 (word, weight) for word, weight in words if abs(weight) > 1 / layout.count

@@ -112,7 +112,7 @@ def test_an_order_must_have_the_whole_cohort():
     [
         ({"devices.over_select": 0.5}, "train one after another"),
         ({"strategy": type("Buffered", (Cyclic,), {"buffer": 2})}, "has a `buffer` and a `relay_order`"),
-        ({"privacy.secure_sum": True}, "which a secure sum hides"),
+        ({"privacy.secure_sum": True}, "which secure aggregation hides"),
         ({"privacy": {"level": "client", "noise": 1}}, "noise on their sum does not hide them"),
         ({"strategy": {"name": "median", "base": "cyclic"}}, "does not step along one mean"),
     ],

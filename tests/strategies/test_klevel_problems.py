@@ -122,7 +122,7 @@ X = Level("x", torch.zeros(2), square)
         ({"strategy": {"name": "klevel", "problem": {"name": "maml", "step": 2}}}, "problem.step: maml has no such"),
         ({"strategy": {"name": "klevel", "problem": {"name": "maml", "steps": 0}}}, "problem.steps: it is 0"),
         ({"strategy": {"name": "klevel", "problem": "./gone.py:P"}}, "strategy.problem: there is no file"),
-        ({"strategy": {"name": "klevel", "problem": dict}}, "dict is no problem"),
+        ({"strategy": {"name": "klevel", "problem": dict}}, "dict is not a Problem"),
         ({"strategy": {"name": "klevel", "problem": {"corrupt": [9]}}}, "names '9', which is no client"),
         ({"strategy": {"name": "klevel", "variant": "plugin"}}, "plugin is for compositions"),
         ({"strategy": {"name": "klevel", "lr_y": [0.1]}}, "lr_y: it lists 1, but the problem has 2 levels"),

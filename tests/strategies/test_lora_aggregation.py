@@ -267,7 +267,7 @@ def test_real_sites_train_the_simulated_model(strategy):
     [
         ({"server": "adam"}, "has a server step of its own"),
         ({"train.keep_optimizer": True}, "each round trains a fresh adapter"),
-        ({"privacy.secure_sum": True}, "which a secure sum hides"),
+        ({"privacy.secure_sum": True}, "which secure aggregation hides"),
         ({"privacy": PRIVATE | {"level": "client"}}, "noise on their sum does not hide them"),
         ({"model.lora.merged": False}, "model.lora.merged: this method merges adapters"),
         ({"strategy.ranks": [3]}, "the highest rank is 3, but the model's is 2"),

@@ -99,7 +99,7 @@ def test_the_options_conform_together(overrides):
     [
         ({"selection": "ort"}, "Did you mean 'oort'?"),
         ({"selection": "oort", "strategy": "centralized"}, "Centralized chooses its own clients"),
-        ({"selection": "power-of-choice", "strategy": "local"}, "the loss of a server model"),
+        ({"selection": "power-of-choice", "strategy": "local"}, "the loss of a global model"),
         ({"selection": {"name": "power-of-choice", "candidates": 2}}, "under the 4 clients a round"),
     ],
     ids=range(4),

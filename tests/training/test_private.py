@@ -183,7 +183,7 @@ def test_batch_norm_is_refused_with_the_fix():
     for level in ("example", "client"):
         message = refusal(model=network, privacy=DP | {"level": level})
         assert "cannot take the BatchNorm1d in '1'" in message
-        assert "Use GroupNorm in its place: set model.norm: group" in message
+        assert "Use GroupNorm instead: set model.norm: group" in message
 
 
 class Peeking(Client):

@@ -115,7 +115,7 @@ def test_it_can_refuse_a_method_by_its_spec():
     ("written", "message"),
     [
         (["./missing.py:Clip"], "transforms: there is no file"),
-        ([FedAvg], "is no transform. Name a subclass of fedsim.Transform"),
+        ([FedAvg], "is not a transform. Name a subclass of fedsim.Transform"),
         ([{"name": Affine, "time": 2}], "has no such option. Did you mean 'times'?"),
         ([{"times": 2}], "transforms: it is empty. Make it a name, such as ./file.py:Name"),
         ([type("Typo", (fedsim.Transform,), {"on_clinet": print})], "would ignore. Use `on_client`"),
@@ -164,7 +164,7 @@ def test_a_query_cannot_single_a_few_sites_out_of_a_secure_sum():
 
 
 def test_a_query_for_single_answers_ends_a_run_under_the_secure_sum():
-    with pytest.raises(fedsim.RunError, match=r"^round 1: the strategy reads each client's 'rows', which a secure"):
+    with pytest.raises(fedsim.RunError, match=r"^round 1: the strategy reads each client's 'rows', which secure"):
         run(strategy={"name": Counting, "read": "each"}, **SECURE)
 
 
@@ -173,4 +173,4 @@ def test_the_privacy_statement_names_every_hook_that_tells():
         def measure(self, instruction, state, data):
             return {"rows": len(data.train)}
 
-    assert "the client's own hooks tell (measure)" in str(run(client=Measuring, **SECURE).details)
+    assert "the client's own hooks send (measure)" in str(run(client=Measuring, **SECURE).details)

@@ -70,7 +70,7 @@ def test_below_the_threshold_the_round_fails_and_the_model_stays(phase, privacy,
 
 
 def test_a_value_outside_the_range_ends_the_run():
-    with pytest.raises(fedsim.RunError, match=r"outside the range of the secure sum.*under 1.37e\+11.*float64"):
+    with pytest.raises(fedsim.RunError, match=r"outside the range of secure aggregation.*under 1.37e\+11.*float64"):
         run(**sites(5, 5), **SECURE, train={"lr": 1e13})
 
 
@@ -117,7 +117,7 @@ def test_fedits_masked_sum_is_exactly_that_of_the_rounded_arrays(monkeypatch):
     assert secure.metrics["p_value"] == plain.metrics["p_value"]
     assert secure.metrics == pytest.approx(plain.metrics)
     assert "no outside audit" in json.dumps(secure.details)
-    with pytest.raises(fedsim.InputError, match="reads each client's own 'selection', which a secure sum hides"):
+    with pytest.raises(fedsim.InputError, match="reads each client's own 'selection', which secure aggregation hides"):
         fedsim.run(scenario | SECURE, overrides={"strategy.variant": "M"})
 
 

@@ -31,9 +31,9 @@ class Asking(FedAvg):
 @pytest.mark.parametrize(
     ("privacy", "others", "reason"),
     [
-        (SECURE, {"strategy": "median"}, "median reads each client's own 'weights', which a secure sum hides"),
-        (SECURE, {"strategy": "flwr.serverapp.strategy:FedAvg"}, "which a secure sum hides"),
-        (SECURE, {"strategy": "dsgd"}, "which a secure sum hides"),
+        (SECURE, {"strategy": "median"}, "median reads each client's own 'weights', which secure aggregation hides"),
+        (SECURE, {"strategy": "flwr.serverapp.strategy:FedAvg"}, "which secure aggregation hides"),
+        (SECURE, {"strategy": "dsgd"}, "which secure aggregation hides"),
         (SECURE, {"strategy": "local"}, "send nothing to protect"),
         (SECURE, {"selection": "power-of-choice"}, "reads each client's own reply in a later step"),
         (SECURE, {"compression": "top-k"}, "nothing would be saved"),

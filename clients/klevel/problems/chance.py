@@ -18,7 +18,7 @@ _LEAST_NOISE = 0.002
 
 
 def standard_error(values: NDArray[np.float64], rows: int) -> float:
-    """Of the mean of `rows` rows, of which `values` are a sample. One more row, of zero, keeps a few from giving 0."""
+    """Estimate the standard error of a mean over `rows` rows from a sample. An extra zero keeps it above 0."""
     return math.sqrt((values.var() + values.mean() ** 2 / len(values)) / rows)
 
 
@@ -42,7 +42,7 @@ def margins(noises: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 class Sums(NamedTuple):
-    """Of the misfits of some rows."""
+    """The count, sum and sum of squares of some rows' misfits."""
 
     rows: float
     total: float

@@ -23,7 +23,7 @@ class Maml(Problem):
     def __init__(
         self,
         steps: Annotated[int, Field(ge=1, le=50, description="Adaptation steps. Each is a level.")] = 3,
-        lr: Annotated[float, Field(gt=0, description="Their step size.")] = 0.01,
+        lr: Annotated[float, Field(gt=0, description="The learning rate of an adaptation step.")] = 0.01,
     ) -> None:
         self._names = ["start", *(f"step{number}" for number in range(1, steps + 1))]
         self._lr = lr

@@ -17,10 +17,15 @@ class Portfolio(Problem):
     """w = softmax(x),   h_1 = (w, E r'w),   h_2 = (mu, E (r'w - mu)^2),   f = -mu + aversion * sqrt(variance)
 
     A row is a period, and each column of numbers is an asset. Inside, returns are divided by the assets' mean standard
-    deviation, so that percent and fractions take the same steps. The figures are in the file's own unit.
+    deviation, so that percent and fractions take the same steps. The metrics are in the file's own unit.
     """
 
-    def __init__(self, aversion: Annotated[float, Field(ge=0, description="The price of risk.")] = 1.0) -> None:
+    def __init__(
+        self,
+        aversion: Annotated[
+            float, Field(ge=0, description="The weight of the standard deviation of the return.")
+        ] = 1.0,
+    ) -> None:
         self._aversion = aversion
 
     def defaults(self) -> dict[str, Any]:
@@ -39,11 +44,11 @@ class Portfolio(Problem):
                     f"column {feature.name!r} holds {found}, not returns. Give each period's relative change, "
                     "or list the column under data.drop"
                 )
-        self._columns = [place for place, feature in enumerate(features) if feature.kind == "numeric"]
-        self._assets = [features[place].name for place in self._columns]
+        self._columns = [index for index, feature in enumerate(features) if feature.kind == "numeric"]
+        self._assets = [features[index].name for index in self._columns]
         if len(self._assets) < 2:
             raise ValueError("a portfolio needs a table with a column of returns for each of two or more assets")
-        self._unit = statistics.fmean(features[place].spread for place in self._columns) or 1.0
+        self._unit = statistics.fmean(features[index].spread for index in self._columns) or 1.0
         count = len(self._assets)
         return [
             Level("logits", torch.zeros(count), self._trade_off, rows=None),
@@ -61,26 +66,26 @@ class Portfolio(Problem):
             )
 
     def measure(self, v: Any, data: ClientData) -> dict[str, float]:
-        figures: dict[str, float] = {}
+        metrics: dict[str, float] = {}
         for prefix, rows in {"": data.train, "test_": data.test}.items():
             if rows:
                 returns = (rows.x[:, self._columns] @ v.logits.softmax(dim=0)).double()
-                figures |= {f"{prefix}mean": float(returns.mean()), f"{prefix}square": float(returns.square().mean())}
-        return figures
+                metrics |= {f"{prefix}mean": float(returns.mean()), f"{prefix}square": float(returns.square().mean())}
+        return metrics
 
     def figures(self, v: Any, measured: dict[str, float]) -> dict[str, float]:
-        """From the nodes' exact moments, because a tracked value lags and `plugin` has none."""
-        figures = {}
+        """Compute the metrics from the nodes' exact moments, because a tracked value lags and `plugin` has none."""
+        metrics = {}
         for prefix in ("", "test_"):
             if (mean := measured.get(f"{prefix}mean")) is not None:
                 risk = math.sqrt(max(measured[f"{prefix}square"] - mean**2, 0))
-                figures[f"{prefix}objective"] = self._aversion * risk - mean
-                figures |= {} if prefix else {"mean_return": mean, "risk": risk}
-        return figures
+                metrics[f"{prefix}objective"] = self._aversion * risk - mean
+                metrics |= {} if prefix else {"mean_return": mean, "risk": risk}
+        return metrics
 
     def report(self, v: Any) -> Sequence[Exhibit]:
         shares, order = v.logits.softmax(dim=0).sort(descending=True, stable=True)
-        columns = {"asset": [self._assets[place] for place in order.tolist()], "share": shares}
+        columns = {"asset": [self._assets[index] for index in order.tolist()], "share": shares}
         return [Chart("The portfolio", columns, kind="bar"), Table("Shares", columns)]
 
     def _returns(self, batch: Any, shares: Tensor) -> Tensor:

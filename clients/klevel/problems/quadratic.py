@@ -24,9 +24,9 @@ class Quadratic(Problem):
 
     def __init__(
         self,
-        levels: Annotated[int, Field(ge=1, le=50, description="K, with the top.")] = 3,
-        size: Annotated[int, Field(ge=1, le=200, description="The entries of each variable.")] = 5,
-        noise: Annotated[float, Field(ge=0, description="The deviation of the noise in each direction.")] = 0.0,
+        levels: Annotated[int, Field(ge=1, le=50, description="K, the number of levels, including the top.")] = 3,
+        size: Annotated[int, Field(ge=1, le=200, description="The dimension of each variable.")] = 5,
+        noise: Annotated[float, Field(ge=0, description="The standard deviation of the gradient noise.")] = 0.0,
     ) -> None:
         self._names = ["x", *(f"y{k}" for k in range(1, levels))]
         self._size = size
@@ -62,7 +62,7 @@ class Quadratic(Problem):
         return optimum
 
     def figures(self, v: Any, measured: dict[str, float]) -> dict[str, float]:
-        """F itself, with the lower levels solved exactly."""
+        """Compute the true objective, with the lower levels solved exactly."""
         (p, gap), x = self._chain(), v.x.double()
         return {"objective": float((p @ x - gap).square().sum(dim=1).mean() + _RIDGE * x @ x) / 2}
 

@@ -34,10 +34,15 @@ class Weighting(Problem):
 
     def __init__(
         self,
-        corrupt: Annotated[tuple[Name, ...], Field(description="Sites whose labels are spoilt on purpose.")] = (),
-        ridge: Annotated[float, Field(gt=0, description="The penalty on the pre-trained weights.")] = 0.005,
-        loss: Annotated[Literal["task", "squared"], Field(description="`squared` fits one-hot labels.")] = "task",
-        judge: Annotated[Literal["error", "loss"], Field(description="`loss` trusts every judging row.")] = "error",
+        corrupt: Annotated[tuple[Name, ...], Field(description="Sites whose labels are corrupted on purpose.")] = (),
+        ridge: Annotated[float, Field(gt=0, description="The L2 penalty on the pre-trained weights.")] = 0.005,
+        loss: Annotated[
+            Literal["task", "squared"], Field(description="The task's loss, or the squared error on one-hot labels.")
+        ] = "task",
+        judge: Annotated[
+            Literal["error", "loss"],
+            Field(description="What the top level minimises. `loss` assumes that all labels are right."),
+        ] = "error",
     ) -> None:
         self._corrupt = corrupt
         self._judge_by = self._errors if judge == "error" else self._losses

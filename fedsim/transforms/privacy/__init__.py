@@ -1,1 +1,1 @@
-"""The mathematics of privacy, with no transport: the accountant, its ledger, and the secure sum."""
+"""The mathematics of privacy, with no transport: the accountant, its ledger, and secure aggregation."""

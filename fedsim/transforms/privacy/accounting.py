@@ -28,7 +28,7 @@ _ERROR = 0.01
 _ROUNDING = 10 * float(np.finfo(np.float64).eps)
 """What rounding may take from delta for each step. Against exact values it took under a tenth of this."""
 _FIXED_ROUNDING = 100 * _ROUNDING
-"""Likewise, whatever the steps, in the transforms and the sum over the tail."""
+"""What rounding may take from delta in the Fourier transforms and the sum over the tail, whatever the steps."""
 _MOST_POINTS = 4_000_000
 _WIDEST_DOMAIN = 200
 _SPREADS, _PIECES = 12, 100
@@ -36,11 +36,17 @@ _NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(12)
 _LEAST_NOISE, _MOST_NOISE = 0.1, 1e5
 _TOLERANCE = 1e-3
 _FURTHER_ORDERS = [1.01, 1.03, *(2**power for power in range(6, 13))]
-"""Opacus's own run from 1.1 to 63, which cannot show an epsilon under 0.1. With sampling these would be slow."""
+"""Opacus's orders, 1.1 to 63, cannot show an epsilon under 0.1. These extra ones are too slow with sampling."""
 
 
 class Releases(NamedTuple):
-    """Gaussian releases, each of which has the protected unit with the chance `rate`, independently and in secret."""
+    """A sequence of Gaussian releases, for an `Accountant` to add up.
+
+    Args:
+        rate: The probability that a release includes the protected client or row, independently and in secret. Use 1
+            where there is no sampling.
+        steps: The number of releases.
+    """
 
     rate: float
     steps: int
@@ -48,12 +54,30 @@ class Releases(NamedTuple):
 
 @dataclass(frozen=True)
 class Accountant:
+    """Converts between Gaussian noise and epsilon, with Opacus's accountants.
+
+    Throughout, `noise` is the noise multiplier: the standard deviation of the noise, divided by the L2 sensitivity of
+    one release.
+
+    Args:
+        delta: The delta at which epsilon is stated.
+        name: `prv` for the tight accountant of Gopi et al. 2021, or `rdp` for the faster and looser Rényi bound.
+    """
+
     delta: float
     name: Literal["prv", "rdp"] = "prv"
 
     def epsilon(self, cases: Iterable[Releases], noise: float) -> float:
-        """The largest among the cases. The cheap Rényi bound rules most of them out."""
-        largest = 0.0
+        """Compute the largest epsilon among some cases, such as one for each client.
+
+        Args:
+            cases: The releases of each case. They are not added together.
+            noise: The noise multiplier.
+
+        Returns:
+            An upper bound on epsilon. It is infinite if there are releases and no noise.
+        """
+        largest = 0.0  # the cheap Rényi bound rules most cases out
         for bound, case in sorted(
             ((_renyi_epsilon(case, noise, self.delta), case) for case in set(cases)), reverse=True
         ):
@@ -62,10 +86,27 @@ class Accountant:
         return largest
 
     def is_within(self, budget: float, case: Releases, noise: float) -> bool:
+        """Say whether some releases stay within a budget.
+
+        Args:
+            budget: The largest epsilon allowed.
+            case: The releases.
+            noise: Their noise multiplier.
+
+        Returns:
+            Whether their epsilon is at most `budget`.
+        """
         return _renyi_epsilon(case, noise, self.delta) <= budget or self.epsilon([case], noise) <= budget
 
     def composed(self, kinds: Collection[tuple[Releases, float]]) -> float:
-        """Of all these releases together, each kind at its own noise. It is the lower of two upper bounds."""
+        """Compute the epsilon of several kinds of release together.
+
+        Args:
+            kinds: Pairs of releases and their noise multiplier.
+
+        Returns:
+            The lower of two upper bounds on the total epsilon.
+        """
         if not kinds:
             return 0.0
         least = min(noise for _, noise in kinds)
@@ -78,7 +119,18 @@ class Accountant:
         return min(bound, _epsilon_of(orders, total, self.delta))
 
     def noise_for(self, budget: float, cases: Iterable[Releases]) -> float:
-        """The least noise multiplier, to within 0.2%, that keeps every case within the budget. Raises ValueError."""
+        """Find the smallest noise multiplier, to within 0.2%, that keeps every case within a budget.
+
+        Args:
+            budget: The largest epsilon allowed.
+            cases: The releases of each case. They are not added together.
+
+        Returns:
+            The noise multiplier.
+
+        Raises:
+            ValueError: If no noise gives an epsilon this small.
+        """
         noise = 0.0
         for case in sorted(set(cases), key=lambda case: (-(case.rate**2) * case.steps, case)):
             if not noise or not self.is_within(budget, case, noise):
@@ -175,10 +227,10 @@ def _prv_epsilon(releases: Releases, noise: float, delta: float) -> float:
 
 
 def _mean_loss(rate: float, noise: float, least: float, most: float) -> float:
-    """Of one release, given that the privacy loss lies between these bounds.
+    """Compute the mean privacy loss of one release, given that the loss lies between these bounds.
 
-    An output x has the loss log(1 - rate + rate * exp((2 x - 1) / (2 noise^2))). It is normal about 1 with the chance
-    `rate`, and else about 0. Each of the two is integrated by Gauss and Legendre's rule, in short pieces.
+    An output x has the loss log(1 - rate + rate * exp((2 x - 1) / (2 noise^2))). x is normal about 1 with probability
+    `rate`, and otherwise about 0. Each case is integrated by Gauss-Legendre quadrature, in short pieces.
     """
     with_unit, without = np.log(rate), np.log1p(-rate)
     bounds = noise**2 * (np.log((np.exp([least, most]) - (1 - rate)).clip(min=0)) - with_unit) + 0.5
@@ -194,9 +246,9 @@ def _mean_loss(rate: float, noise: float, least: float, most: float) -> float:
 
 
 class Ledger:
-    """How much privacy has been spent. It is apart from the checkpoint, because going back must refund nothing.
+    """The privacy spent so far, as a count of rounds under each name.
 
-    A count of rounds under each name.
+    It is stored apart from the checkpoint, because resuming from an earlier round must not refund anything.
     """
 
     def __init__(self, path: Path, must_exist: bool = False) -> None:
@@ -215,7 +267,7 @@ class Ledger:
             ) from None
 
     def charge(self, names: Collection[str]) -> None:
-        """One more round for each. It is on the disk when this returns."""
+        """Add one round for each name. The change is on disk when this returns."""
         with closing(sqlite3.connect(self._path, timeout=60)) as database, database:
             database.executemany(
                 "INSERT INTO spent VALUES (?, 1) ON CONFLICT (name) DO UPDATE SET rounds = rounds + 1",

@@ -43,11 +43,11 @@ _BOX_BYTES = 2 * SHARE_BYTES + 16
 
 
 class SumFailed(Exception):
-    """The server has learnt nothing of any vector."""
+    """Secure aggregation could not finish. The server has learnt nothing about any site's vector."""
 
 
 def least_sites(share: float, sites: int) -> int:
-    """The threshold: more than half, so that no two groups can unmask one site between them, and never one."""
+    """Compute the threshold: at least two sites, and over half, so that two groups cannot unmask one site together."""
     return max(math.ceil(share * sites - 1e-9), sites // 2 + 1, 2)
 
 
@@ -77,7 +77,7 @@ class Member:
         self._keys: dict[str, Message] = message["keys"]
         self._threshold: int = message["threshold"]
         if self._keys.get(self._name) != self._public():
-            raise ValueError("the keys are not those of the secure sum in progress")
+            raise ValueError("the keys are not those of the secure aggregation in progress")
         if not least_sites(self._share, len(self._keys)) <= self._threshold <= len(self._keys) <= MOST_SITES:
             raise ValueError("the threshold does not fit this site's privacy.threshold and the number of sites")
         points = _points(self._keys)
@@ -106,11 +106,11 @@ class Member:
         return masked
 
     def unmask(self, message: Message) -> Message:
-        """For each site one share or the other, never both: together they would lay its vector bare."""
+        """Reveal one of the two shares held for each site. Both together would expose that site's vector."""
         self._enter(UNMASK)
         senders = set(message["senders"])
         if self._name not in senders or not senders <= self._held.keys():
-            raise ValueError("the senders are not those of the secure sum in progress")
+            raise ValueError("the senders are not those of the secure aggregation in progress")
         self._require(len(senders))
         return {
             site: _text(both[SHARE_BYTES:] if site in senders else both[:SHARE_BYTES])
@@ -120,7 +120,7 @@ class Member:
     def _enter(self, phase: str) -> None:
         if next(self._phases, None) != phase:
             self._phases = iter(())
-            raise ValueError(f"the phase {phase!r} of the secure sum is repeated or out of turn")
+            raise ValueError(f"the phase {phase!r} of secure aggregation is repeated or out of turn")
 
     def _require(self, sites: int) -> None:
         if sites < self._threshold:
@@ -149,7 +149,7 @@ def add_up(sites: Sequence[str], ask: Ask, shape: tuple[int, int], threshold: in
 
     def require(count: int, when: str) -> None:
         if count < threshold:
-            raise SumFailed(f"the secure sum needs {threshold} sites, and has {count} {when}")
+            raise SumFailed(f"secure aggregation needs {threshold} sites, and has {count} {when}")
 
     require(len(sites), "at the start")
     fields = {"box", "mask", "seed"}
@@ -229,7 +229,7 @@ def _holds(reply: object, names: set[str], size: int) -> bool:
 
 
 PRIME = 2**256 + 297
-"""The first above every secret."""
+"""The first prime above every 32-byte secret."""
 
 
 def split_secret(secret: bytes, threshold: int, points: Iterable[int]) -> list[int]:
@@ -245,7 +245,7 @@ def split_secret(secret: bytes, threshold: int, points: Iterable[int]) -> list[i
 
 
 def interpolation_weights(points: Sequence[int]) -> list[int]:
-    """Lagrange's, for the value at 0. They serve every secret that was shared at these points."""
+    """Compute Lagrange's weights for the value at 0. They serve every secret that was shared at these points."""
     weights = []
     for point in points:
         above = below = 1

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 Words = NDArray[np.uint64]
 """(limbs, values), with the least significant limb first."""
 
-OUT_OF_RANGE = "a value is outside the range of the secure sum"
+OUT_OF_RANGE = "a value is outside the range of secure aggregation"
 
 
 class OutOfRange(ValueError):
@@ -18,7 +18,7 @@ class OutOfRange(ValueError):
 @dataclass(frozen=True)
 class Ring:
     limbs: int
-    """Of 64 bits."""
+    """The number of 64-bit words in a value."""
     fraction_bits: int
 
     @property
@@ -32,7 +32,7 @@ class Ring:
 
     def encode(self, values: NDArray[np.float64], sites: int) -> Words:
         if not (np.abs(values) < self.limit(sites)).all():
-            raise OutOfRange(f"{OUT_OF_RANGE}, which takes finite ones under {self.limit(sites):.3g} from each site")
+            raise OutOfRange(f"{OUT_OF_RANGE}, which takes finite values under {self.limit(sites):.3g} from each site")
         rest = np.rint(np.ldexp(np.abs(values), self.fraction_bits))
         words = np.empty((self.limbs, len(values)), np.uint64)
         for limb in reversed(range(self.limbs)):

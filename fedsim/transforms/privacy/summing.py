@@ -1,4 +1,4 @@
-"""A secure sum of float64 vectors over any transport that carries JSON, in the wide ring."""
+"""Secure aggregation of float64 vectors over any transport that carries JSON, in the wide ring."""
 
 import base64
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ class Summand:
 
     def answer(self, phase: str, message: Message) -> Message:
         if phase not in masking.PHASES:
-            raise ValueError(f"a secure sum has no phase {phase!r}")
+            raise ValueError(f"secure aggregation has no phase {phase!r}")
         if phase == MASK:
             return {"masked": base64.b64encode(self._member.mask(message).astype("<u8").tobytes()).decode()}
         if phase == masking.ADVERTISE:
@@ -35,13 +35,13 @@ class Summand:
 class Total(NamedTuple):
     values: NDArray[np.float64]
     sites: list[str]
-    """Those whose vectors are in it."""
+    """The sites whose vectors are in the sum."""
 
 
 def secure_sum(sites: Sequence[str], length: int, ask: Ask, threshold: float = 1.0) -> Total:
-    """Raises SumFailed if under this share of the sites remain.
+    """Add up the sites' vectors, or raise SumFailed if fewer than the share `threshold` of the sites remain.
 
-    By default all must remain: the difference between two sums over different sites would show the one between them.
+    By default all must remain, because the difference between sums over different sites would expose the missing site.
     """
 
     def decoding(phase: str, messages: dict[str, Message]) -> Iterator[tuple[str, Any]]:

@@ -184,7 +184,7 @@ def test_two_sites_are_simulated_as_under_a_secure_sum_and_check_says_that_real_
         with_only(patients(100), "sick").replace({"site": {"north": "east"}}), "glm", {}, label="sick"
     )
     assert fedsim.run(scenario, "out").status == "finished"
-    assert "so few real sites need privacy.secure_sum: true" in describe_federation("", federation_of(scenario))
+    assert "or refuse, unless privacy.secure_sum is true" in describe_federation("", federation_of(scenario))
 
 
 def test_sites_with_no_rare_cell_give_the_exact_fit_in_the_clear():
@@ -208,4 +208,4 @@ def test_a_few_rows_with_gaps_are_not_counted():
     table = with_only(patients(), "cost").dropna().reset_index(drop=True)
     table.loc[0, "dose"] = np.nan
     run = analyse(table, "glm", {}, label="cost")
-    assert "rows" not in run.metrics and "Fewer than 5 rows have a gap" in said(run)
+    assert "rows" not in run.metrics and "Fewer than 5 rows have a missing value" in said(run)

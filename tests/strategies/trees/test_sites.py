@@ -106,7 +106,7 @@ def test_without_a_secure_sum_the_run_is_refused_before_any_request():
 def test_a_site_with_a_floor_of_its_own_sends_nothing_in_the_clear(step):
     federation = federation_of(scenario(), privacy=NO_FLOOR | {"secure_sum": False})
     data = federation.data.data_of("north", 1).under_floor(Floor(5, "north"))
-    with pytest.raises(fedsim.InputError, match="need the secure sum"):
+    with pytest.raises(fedsim.InputError, match="need secure aggregation"):
         federation.client.work({"step": step}, {}, data)
 
 

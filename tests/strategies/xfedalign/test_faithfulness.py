@@ -124,7 +124,7 @@ def test_the_headline_says_when_the_table_misses_a_column():
     ("facts", "start"),
     [
         ({"check": Check(table_gain=UNCLEAR)}, "The global table is not shown to be faithful"),
-        ({"check": Check(table_gain=CLEAR), "figures": {"agreement": 0.4}}, "The global table is not faithful"),
+        ({"check": Check(table_gain=CLEAR), "metrics": {"agreement": 0.4}}, "The global table is not faithful"),
         ({}, "No test rows checked"),
         ({"is_noised": True}, "The uploads carry noise"),
     ],
