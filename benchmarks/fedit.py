@@ -56,7 +56,7 @@ def functional(rng: np.random.Generator) -> Sites:
 
 
 def shifted(rng: np.random.Generator, rhos=(0, 0, 0, 0), bend=0.0, sizes=(100, 100, 100, 100)) -> Sites:
-    """Sites whose means and spreads all differ."""
+    """Sites whose means and variances all differ."""
     sites = []
     for k, (rho, n) in enumerate(zip(rhos, sizes, strict=True)):
         x, noise = rng.normal(size=(2, n))

@@ -68,7 +68,7 @@ def chain() -> None:
 
 
 def six_sites(table: str, seed: int, is_flipped: bool) -> pd.DataFrame:
-    """clients.csv for a file whose rows are dealt at random to six sites. A flipped site 0 has every label mirrored."""
+    """clients.csv for a file whose rows are split at random over six sites. A flipped site 0 has mirrored labels."""
     source, label = TABLES[table]
     rows = pd.read_csv(DATA / source, sep=None, engine="python")
     rows["site"] = np.random.default_rng(seed).permutation(len(rows)) % 6
@@ -111,7 +111,7 @@ def maml() -> None:
 
 
 def pooled_objectives(source: Path) -> tuple[float, float]:
-    """Of equal shares and of the best shares, on all the nodes' training rows."""
+    """The objective of equal shares and of the best shares, on all the nodes' training rows."""
     data = build_federation(read_document("papers/klevel-portfolio", {"data.source": source})).partition.dataset
     returns = data.train.x[:, [feature.kind == "numeric" for feature in data.preparation.features]].double().numpy()
     count, unit = returns.shape[1], returns.std()

@@ -102,7 +102,7 @@ def glosses(planted: str, folder: Path, seed: int) -> dict[str, Any]:
 def sst2(folder: Path, seed: int) -> dict[str, Any]:
     """5,000 phrases of at most 8 words over 8 clients at Dirichlet 0.5, a fifth of them for testing.
 
-    With a frozen head every arm learns little but each client's commonest label, so here the head trains.
+    With a frozen head every arm learns little but each client's most common label, so here the head trains.
     """
     table = pd.read_csv(DATA / "sst2/train.tsv.gz", sep="\t", quoting=3)
     table = table[table["sentence"].str.split().str.len() <= 8].sample(5000, random_state=seed)
@@ -127,7 +127,7 @@ def compare(name: str, scenario_of: Callable[[Path, int], dict[str, Any]], seeds
             runs[arm].append(run(folder, f"{name}-{arm}", scenario | client, seed, strategy=strategy))
     for metric in ("accuracy", "auc"):
         show(metric, runs)
-    row("each client's commonest label", *(majority_rate(scenario_of(folder, seed), seed) for seed in seeds))
+    row("each client's most common label", *(majority_rate(scenario_of(folder, seed), seed) for seed in seeds))
 
 
 def show(metric: str, runs: dict[str, list[fedsim.Run]]) -> None:

@@ -57,7 +57,7 @@ def table(folder: Path, scenario: dict[str, Any], warmup: int, seeds: tuple[int,
 
 
 def trec(folder: Path) -> None:
-    """400 of the training questions over 8 clients at Dirichlet 0.5. The 500 test questions are dealt alike."""
+    """400 of the training questions over 8 clients at Dirichlet 0.5. The 500 test questions are split alike."""
     pd.read_csv(DATA / "trec/train.csv").sample(400, random_state=0).to_csv(folder / "trec.csv", index=False)
     scenario = {
         "data": {"source": str(folder / "trec.csv"), "test": str(DATA / "trec/test.csv"), "drop": ["fine_label"]},
@@ -68,7 +68,7 @@ def trec(folder: Path) -> None:
     }
     table(folder, scenario, 3, SEEDS, "accuracy")
     rates = [majority_rate(scenario, seed) for seed in SEEDS]
-    row("each client's commonest label", *rates, np.mean(rates), "", "")
+    row("each client's most common label", *rates, np.mean(rates), "", "")
 
 
 def majority_rate(scenario: dict[str, Any], seed: int) -> float:

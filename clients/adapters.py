@@ -94,7 +94,7 @@ class AdapterClient(Client):
         return [replies[own.client] for own in data]
 
     def _steps(self, task: dict[str, Any], state: Parts, data: ClientData) -> int | None:
-        """None for an ordinary round. A client that has missed rounds of the warm-up makes them up."""
+        """The number of warm-up steps, including those of missed rounds, or None in an ordinary round."""
         if "warm_to" not in task:
             return None
         rounds, state[_WARMED] = task["warm_to"] - state.get(_WARMED, 0), task["warm_to"]
@@ -126,7 +126,7 @@ class FrozenAClient(AdapterClient):
 
 
 class RoutedClient(AdapterClient):
-    """Mixes its experts token by token. Unless the server sends routers, it draws its own, with a score an expert."""
+    """Mixes its experts token by token. Unless the server sends routers, it draws its own, with a score per expert."""
 
     unsavable = "a router mixes the experts for each token, which no LoRA adapter can; use `fedsim predict --client`"
 

@@ -9,7 +9,7 @@ _OWN, _SHARE = "own", "own-share"
 
 
 def mix(own: Weights, shared: Weights, alpha: float | Tensor) -> Weights:
-    """No gradient reaches the shared weights through it."""
+    """Mix the personal and the shared weights. No gradient flows to the shared ones."""
     return {
         name: alpha * tensor + (1 - alpha) * shared[name].detach() if tensor.is_floating_point() else tensor
         for name, tensor in own.items()

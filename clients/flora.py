@@ -27,7 +27,7 @@ class MergingClient(Client):
         return {WEIGHTS: {name: trained.weights[name] for name in instruction[WEIGHTS]}}
 
     def _merged(self, instruction: Parts, state: Parts) -> Weights:
-        """It goes by its own count of ranks, so that a stack which is sent twice is merged once."""
+        """The client counts the ranks that it has merged, so a stack that is sent twice is merged only once."""
         if WHOLE in instruction:
             return dict(instruction[WHOLE])
         merged: Weights = state.get(WHOLE) or merged_in(self.model.initial_weights())

@@ -74,5 +74,5 @@ class Ifca(Strategy):
 
 
 def _shuffled(tensor: torch.Tensor) -> torch.Tensor:
-    """Another draw from whatever distribution the model's author started it with."""
+    """Shuffle the starting weights, which gives another draw from their initial distribution."""
     return tensor.flatten()[torch.randperm(tensor.numel())].view(tensor.shape)

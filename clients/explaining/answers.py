@@ -98,7 +98,7 @@ def send_measures(client: Client, instruction: Parts, state: Parts, data: Client
 
 
 def _noise_source(data: ClientData, is_secret: bool) -> np.random.Generator:
-    """Whoever knows the run's seed could subtract noise that follows from it, so no real site can be asked for that."""
+    """The source of an artifact's noise. A real site never uses the run's seed, which would let others remove it."""
     if data.floor.site:  # its global generators follow its own secret, and repeat when it resumes
         return np.random.default_rng(random.getrandbits(256))
     return np.random.default_rng() if is_secret else data.rng("artifact noise")
@@ -122,7 +122,7 @@ def _with_shuffled(site: Site, sizes: Array, directions: Array) -> tuple[Array, 
 
 
 def _fidelity(site: Site, tables: Weights, kind: Maps) -> dict[str, float]:
-    """Rows cannot go to other sites' tables, so a sample of the tables comes here, and each row takes one in turn."""
+    """Evaluate a sample of the sites' tables on this site's rows. The rows take the tables in turn."""
     count = _FIDELITY_ROWS_PRETRAINED if site.client.model.pretrained else _FIDELITY_ROWS
     x = site.sample(site.data.test, max(count, site.data.floor.min_count), "fidelity").x
     predicted, magnitudes = site.scores(x).argmax(axis=1), site.layout.magnitudes(x)

@@ -22,7 +22,7 @@ def blank(classes: int, features: int, top_k: int) -> Weights:
 
 
 def sparsify(sizes: Array, top_k: int, clip: float) -> Array:
-    """Each row's `top_k` largest, scaled down to a Euclidean length of at most `clip`."""
+    """Each row's `top_k` largest entries, scaled down to a Euclidean length of at most `clip`."""
     kept, indices = np.zeros_like(sizes), leading(sizes, top_k)
     np.put_along_axis(kept, indices, np.take_along_axis(sizes, indices, axis=1), axis=1)
     clipped: Array = kept * (clip / np.linalg.norm(kept, axis=1, keepdims=True).clip(min=clip))
@@ -35,7 +35,7 @@ def sensitivity(classes: int, clip: float) -> float:
 
 
 def add_noise(sizes: Array, sigma: float, rng: np.random.Generator) -> Array:
-    """On every entry, because noise on the kept ones alone would give away which they are."""
+    """Add noise to every entry, because noise on the kept entries alone would reveal which they are."""
     return (sizes + sigma * rng.standard_normal(sizes.shape)).clip(min=0)
 
 

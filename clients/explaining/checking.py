@@ -59,7 +59,7 @@ def _errors(scores: Array, rows: Rows) -> Array:
 
 
 def _gains(site: Site, tables: Weights) -> Array:
-    """Insertion less deletion AUC, over that of a random ranking: for the table's maps, and for each row's reasons."""
+    """Insertion minus deletion AUC, relative to a random ranking, for the table's maps and for the rows' reasons."""
     layout, floor = site.layout, site.data.floor
     count = _RANKED_ROWS_PRETRAINED if site.client.model.pretrained else _RANKED_ROWS
     x = site.sample(site.data.test, max(count, floor.min_count), "gains").x

@@ -60,7 +60,7 @@ def _linear_tables(site: Site, x: Tensor, models: list[Weights]) -> Array:
 
 
 def _shuffled_tables(site: Site, x: Tensor, models: list[Weights]) -> Array:
-    """The same from the models themselves: each column's squared moves, with and against those of the first model.
+    """Signed tables from shuffling: each column's squared effects, with and against those in the first model.
 
     A linear surrogate of a model that is far from linear is mostly noise, and would set ordinary sites apart.
     """
@@ -82,7 +82,7 @@ def _drawn_labels(site: Site, teacher: Array, y: Array) -> Array:
 
 
 class _Plain(Client):
-    """The site's own way to predict, without what its method adds to hold it near the others."""
+    """The site's client without the terms that its method adds to keep it near the other clients."""
 
     def __init__(self, client: Client, steps: int) -> None:
         self._client = client

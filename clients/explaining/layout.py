@@ -81,7 +81,7 @@ class Layout:
         return slice(self._starts[column], self._starts[column] + self._widths[column])
 
     def replacing(self, x: Tensor, column: int, values: Tensor) -> Tensor:
-        """The rows with other inputs for one column."""
+        """The rows with one column's inputs replaced."""
         inputs = x.flatten(1).clone()
         inputs[:, self.inputs_of(column)] = values.to(x.dtype)
         return inputs.reshape(x.shape)
@@ -91,7 +91,7 @@ class Layout:
         return x.flatten(1).numpy()
 
     def without_exceptions(self, x: Tensor, floor: Floor) -> Tensor:
-        """The rows with each input made constant that only a few of them vary in.
+        """The rows, with every input that differs in only a few of them made constant.
 
         Its importance would show that the site has a row with that word or category, or that row's value.
         """
@@ -138,7 +138,7 @@ class Layout:
         return sizes
 
     def directions(self, weights: Array) -> Array:
-        """1 where more of a feature speaks for a class, -1 where against, and 0 for categories, which have no more."""
+        """1 where a higher value favours a class, -1 where a lower one does, and 0 for categories."""
         slopes = self.total(weights) if self.image else weights[:, self._starts]
         signs: Array = ((slopes > 0).astype(np.int8) - (slopes < 0)) * self.is_ordered
         return signs

@@ -24,7 +24,7 @@ def signals(scores: Array, y: Array) -> Array:
 
 
 def matched(member_labels: Array, other_labels: Array) -> tuple[Array, Array]:
-    """As many rows of each as can be paired by label, so that the label mix gives nothing away."""
+    """As many training and test rows as can be paired by label, so that the label mix reveals nothing."""
     pairs = [
         pair
         for label in np.unique(other_labels)

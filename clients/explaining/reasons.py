@@ -14,7 +14,7 @@ from fedsim.toolkit.data import Feature
 MOST_REMOVED = 128
 _QUARTERS = np.array([NormalDist().inv_cdf(eighths / 8) for eighths in (1, 3, 5, 7)])
 _TYPICAL = _QUARTERS / _QUARTERS.std()
-"""Four values with a column's mean and spread. Against its mean alone, the middle of a U would have no effect."""
+"""Four values with a column's mean and SD. Against its mean alone, the middle of a U would have no effect."""
 
 
 def typical_inputs(column: Feature) -> Array:

@@ -29,7 +29,7 @@ class Shuffle:
 
     @property
     def moves(self) -> Array:
-        """A move that all classes share changes no prediction."""
+        """The change in each score, without the part that all classes share, which affects no prediction."""
         moves: Array = self.after - self.before
         return moves - moves.mean(axis=2, keepdims=True) if moves.shape[2] > 1 else moves
 
@@ -51,7 +51,7 @@ class Shuffle:
 def shuffles(
     scores: Callable[[Tensor], Array], x: Tensor, layout: Layout, features: Iterable[int], pairs: int
 ) -> Iterator[Shuffle]:
-    """A row's donors are the rows before it, so put them in a random order. Few rows get several, up to `pairs` in all.
+    """Give each row values from the rows before it, so pass rows in random order. Small sets repeat, up to `pairs`.
 
     A column that does not vary in `x` is left out.
     """

@@ -32,7 +32,7 @@ class Site:
 
     @property
     def pairs(self) -> int:
-        """How many rows go through the model for each shuffled column. Beside a text's many inputs they are fewer."""
+        """How many rows go through the model for each shuffled column. It is fewer with a text's many inputs."""
         fitting = min(_SHUFFLED_INPUTS // self.layout.count, _MOST_PAIRS)
         return max(fitting, _LEAST_PAIRS, self.data.floor.min_count)
 
@@ -52,7 +52,7 @@ class Site:
         return fit_surrogate(self.layout.inputs(x, self.word_rows), scores, Fitting(**self.asked["fitting"]))
 
     def sample(self, rows: Rows, at_most: int, purpose: str) -> Rows:
-        """In a random order. Of large images it takes fewer, because the surrogate copies them."""
+        """A sample of rows in random order. It has fewer for large images, because the surrogate copies them."""
         count = min(at_most, -(-_MOST_INPUTS // rows.x[0].numel()))
         return rows.take(self.data.rng(purpose).permutation(len(rows))[:count])
 
@@ -61,7 +61,7 @@ class Site:
         return self.layout.without_exceptions(x, self.data.floor)
 
     def without_rare_labels(self, rows: Rows) -> Rows:
-        """A table that learns from a label which few rows have is made of those rows' inputs."""
+        """Leave out the rows of rare labels, because a table that learns from them would reveal their inputs."""
         floor, y = self.data.floor, rows.y.numpy()
         if self.layout.is_regression:
             rare = floor.standing_out(y.astype(np.float64))
@@ -73,7 +73,7 @@ class Site:
         return rows.take(np.delete(np.arange(len(rows)), rare))
 
     def class_shares(self) -> Array:
-        """A rare class has none, like one that the site lacks."""
+        """Each class's share of the rows. A rare class gets zero, like one that the site lacks."""
         if self.layout.is_regression:
             return np.ones(1)
         train, floor = self.data.train, self.data.floor

@@ -40,7 +40,7 @@ def softmax(scores: Array, axis: int = 1) -> Array:
 
 
 class _Centred:
-    """Rows less a mean. Sparse ones stay sparse, and the mean is taken off in each product."""
+    """Rows minus a mean. Sparse ones stay sparse, and the mean is taken off in each product."""
 
     def __init__(self, rows: Inputs, mean: Array) -> None:
         is_dense = isinstance(rows, np.ndarray)

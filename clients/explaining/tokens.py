@@ -25,7 +25,7 @@ class TokenLayout(Layout):
         self.is_word[:] = True
 
     def inputs(self, x: Tensor, least_rows: int = 1) -> Inputs:
-        """Sparse. These features need no site to name them, so a rare one must not get a weight at all."""
+        """A sparse matrix of words. Everyone knows the tokenizer's words, so a rare one must get no weight at all."""
         bags = self._bags(x)
         lengths = np.sqrt(bags.sum(axis=1, dtype=np.float32)).clip(min=1)
         if least_rows > 1:  # copies of one text are no crowd to hide in

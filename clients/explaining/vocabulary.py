@@ -12,7 +12,7 @@ from fedsim.toolkit.data import places_of, terms_of
 def name_features(
     texts: list[str], outputs: Array, features: range, wanted: Collection[int], least_rows: int
 ) -> dict[int, str]:
-    """A word or pair for those wanted features of one column that have any in `least_rows` different texts.
+    """Name each wanted feature of a column after a word or pair that occurs in `least_rows` different texts.
 
     Many terms share an input. It is named after the one whose rows move the model's `outputs` most in sum.
     """
@@ -32,7 +32,7 @@ def name_features(
 
 
 def name_own_features(text: str, features: range) -> dict[int, str]:
-    """The terms of one text, by feature. Those that share one are given together."""
+    """The terms of one text, by feature. Terms with the same feature are given together."""
     (terms,) = terms_of([text])
     sharing = defaultdict(list)
     for term, index in zip(terms, places_of(terms, len(features)), strict=True):

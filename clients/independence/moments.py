@@ -35,12 +35,12 @@ def correlation(moments: Floats) -> Floats:
 
 
 def permutation_p(statistics: Floats) -> float:
-    """The observed statistic comes first, and counts among those that are at least as large."""
+    """The permutation p-value. The observed statistic comes first, and counts as one of the shuffles."""
     return int(np.count_nonzero(statistics >= statistics[0] - _TIE)) / len(statistics)
 
 
 def site_moments(sample: Sample, permutations: int, basis: Basis, key: int) -> Floats:
-    """Only the shuffles follow `key`. The rows as they are have the same moments whatever it is."""
+    """The moments of each pairing. `key` seeds only the shuffles, so the observed moments do not depend on it."""
     total = np.zeros(SHARED_MOMENTS + permutations + 1)
     for block, pairings in paired_blocks(sample, permutations, key):
         p, q = (directions(features(side, block.strata, basis)) for side in (block.x, block.y))
@@ -59,7 +59,7 @@ def paired_blocks(sample: Sample, permutations: int, key: int) -> Iterator[tuple
 
 
 def _blocks(sample: Sample) -> Iterator[Sample]:
-    """A large stratum gets its own fit, as a site does, so that opposite signs do not cancel. The small share one."""
+    """A large stratum gets its own fit, as a site does, so that opposite signs do not cancel. Small ones share one."""
     sizes = np.bincount(sample.strata)
     if len(sizes) == 1:
         yield sample

@@ -23,7 +23,7 @@ _NO_FLOOR = Floor()
 
 
 def site_key(seed: int, site: str) -> int:
-    """A site's shuffles follow from it."""
+    """The key that seeds a site's shuffles."""
     return int(stream(seed, "independence", site, 1).integers(2**63))
 
 
@@ -189,7 +189,7 @@ def _are_exceptions(column: Floats, categories: int, floor: Floor, few_values: i
 def _rounded_down(sample: Sample, rows: int, floor: Floor, rng: np.random.Generator) -> Sample:
     """Leaves out random rows until those missing from `rows` number a multiple of the floor.
 
-    The sums show how many rows they are over. So this hides a few gaps, and a few more in one test than in another.
+    The sums show how many rows they are over. So this hides a few missing rows, also between two tests.
     """
     count = len(sample) - (len(sample) - rows) % floor.min_count
     count = count if count >= floor.min_count else 0
@@ -206,7 +206,7 @@ def order_of_appearance(column: Floats) -> Indices:
 
 
 def indicators(column: Floats) -> Floats:
-    """A column of zeros and ones for each of the commonest categories. The rarer ones count as one."""
+    """A column of zeros and ones for each of the most common categories. The rarer ones count as one."""
     codes = np.unique(column, return_inverse=True)[1]
     commonest = np.argsort(-np.bincount(codes), kind="stable")[:MOST_CATEGORIES]
     return np.asarray(codes[:, None] == commonest, np.float64)

@@ -31,13 +31,13 @@ def trend_names(*sides: Iterable[tuple[str, Sequence[str]]]) -> list[str]:
 
 
 def count_trends(x: Iterable[int], y: Iterable[int], most: int = MOST_TRENDS) -> int:
-    """From the number of categories in each column. A test that would have over `most` has none."""
+    """The number of trends, given each column's number of categories. It is 0 if it would exceed `most`."""
     count = math.prod(sum(categories if categories > 2 else 1 for categories in side) for side in (x, y))
     return count if count <= most else 0
 
 
 def _term_names(column: str, categories: Sequence[str]) -> list[str]:
-    """Of two categories, the second says all."""
+    """The names of a column's terms. With two categories, only the second needs a term."""
     return [f"{column} = {each}" for each in (categories if len(categories) > 2 else categories[-1:])] or [column]
 
 
@@ -69,7 +69,7 @@ def _block_trends(block: Sample, pairings: Iterable[Indices]) -> Floats:
 
 
 def _curves(terms: Floats) -> Floats:
-    """Legendre's polynomials of degree 2 and 3, but for their means. Centred ranks lie within a half of 0."""
+    """Legendre's polynomials of degree 2 and 3, up to a constant, for centred ranks between -0.5 and 0.5."""
     return np.hstack([_BEND * terms**2, _WAVE * terms * (20 * terms**2 - 3)])
 
 

@@ -103,7 +103,7 @@ class KLevelClient(Client):
         return {} if self._hierarchy.model_level is None else super().evaluate(instruction, state, data)
 
     def _advance(self, nodes: Sequence[_Node], at_once: bool) -> list[Reply]:
-        """A round of nodes that have all begun, or none."""
+        """Run one round for several nodes. Either all of them have a state already, or none has."""
         recipe, round, has_begun = self._recipe, nodes[0].data.round, VECTORS in nodes[0].state
         if not has_begun and (refusals := [reason for node in nodes if (reason := self._refusal(node.data))]):
             return [self._stop(refusals[0])] * len(nodes)
@@ -197,7 +197,7 @@ class KLevelClient(Client):
         ]
 
     def _measure(self, point: Tensor, node: _Node) -> dict[str, float | None]:
-        """This is part of a training reply, in which a real site's gate hides no rows."""
+        """The node's metrics. They travel in a training reply, where a real site's disclosure floor hides no rows."""
         hierarchy, draw, data, floor = self._hierarchy, self._draw(node, "measure", None), node.data, node.data.floor
         if not floor.admits(len(data.train), "the method's own metrics"):
             return {}
@@ -223,7 +223,7 @@ class KLevelClient(Client):
         return {name: as_metric(value) for name, value in own.items()}
 
     def _stop(self, reason: str, has_diverged: bool = False) -> Reply:
-        """A reply that ends the run. One that only failed would leave the others to go on without this node."""
+        """A reply that ends the run. After a mere failure, the other nodes would go on without this one."""
         return Reply(
             {MESSAGE: self._recipe.blank_message(self._hierarchy), STATUS: {"stop": reason, "diverged": has_diverged}},
             1,

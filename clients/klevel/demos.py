@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def blank_rows() -> NDArray[np.float64]:
-    """Enough to deal to the most nodes that a graph may have, for a problem that reads no rows."""
+    """Placeholder rows for a problem that reads none, enough for the largest graph allowed."""
     return np.zeros((2000, 1))
 
 

@@ -217,6 +217,6 @@ class Problem(ABC):
 
 @lru_cache(maxsize=8192)
 def _share(seed: int, node: str, rows: int, start: float, stop: float) -> Indices:
-    """The same rows in every round, and never none: a very small node uses a row at several levels."""
+    """A level's share of the rows. It is fixed and never empty, so a tiny node uses a row at several levels."""
     first = min(round(start * rows), rows - 1)
     return np.sort(stream(seed, "level rows", node).permutation(rows)[first : max(round(stop * rows), first + 1)])

@@ -89,12 +89,12 @@ def _in_limbs(values: Any) -> Floats:
 
 
 def count_codes(values: Floats, floor: Floor) -> Floats:
-    """How often each column has each of `CODES`. In the clear none are counted, as the site judges its own columns."""
+    """How often each column has each of `CODES`. Without masking, the site checks its columns itself."""
     return np.array([(values == code).sum(axis=0) for code in CODES], np.float64) * (floor.min_count == 1)
 
 
 def quantiles(value_at: Callable[[Floats], Floats], rows: int, shares: Sequence[float], window: int) -> Floats:
-    """As numpy's, from the values by rank. Each is a mean over `window` adjacent ranks, and so no single row's."""
+    """Quantiles as in numpy, from the values by rank. Each averages `window` adjacent ranks, to hide single rows."""
     first = (np.array(shares) * (rows - 1) - (window - 1) / 2).clip(0, max(rows - window, 0))
     ranks = first[:, None] + np.arange(min(window, rows))
     below, above = value_at(np.floor(ranks)), value_at(np.ceil(ranks))
@@ -102,7 +102,7 @@ def quantiles(value_at: Callable[[Floats], Floats], rows: int, shares: Sequence[
 
 
 def in_groups(values: Floats, floor: Floor, what: str) -> Floats:
-    """The values in order and without gaps, each replaced by the mean of a group of at least `min_count` neighbours.
+    """The sorted values, without missing ones, each replaced by the mean of at least `min_count` neighbours.
 
     Whatever is then counted from them, and however often, no cell holds fewer rows. Too few values give none.
     """

@@ -24,7 +24,7 @@ class Variable:
     name: str
     kind: str
     cells: list[str]
-    """What its rows are counted as. The last is for the gaps."""
+    """What its rows are counted as. The last is for missing values."""
 
     @property
     def is_number(self) -> bool:
@@ -56,7 +56,7 @@ def _classes(preparation: Preprocessor) -> list[str]:
 
 
 def values_of(variable: int, group: int) -> str:
-    """Group 0 is all the rows, and the outcomes follow."""
+    """A variable's values by group. Group 0 is all the rows, and the outcomes follow."""
     return f"{variable}/{group}"
 
 
@@ -113,7 +113,7 @@ class DescribingClient(SummingClient):
         }
 
     def own(self, instruction: Parts, data: ClientData) -> Sums:
-        """This site's column of Table 1: the cells that it is asked for, and then the mean, spread and quartiles."""
+        """This site's column of Table 1: the cells that it is asked for, and then the mean, SD and quartiles."""
         floor, sums = self.own_floor(data), {}
         for index, (values, *_) in enumerate(self._groups(data)):
             statuses = self._statuses(index, values, floor)
@@ -159,7 +159,7 @@ class DescribingClient(SummingClient):
 
 
 def _moments(values: Floats, floor: Floor) -> Floats:
-    """The count, the sum and the sum of squares. Under the floor, a few gaps are summed as if there were none."""
+    """The count, the sum and the sum of squares. Missing values that number under the floor are hidden."""
     known = values[~np.isnan(values)]
     moments = np.array([len(known), known.sum(), np.square(known).sum()])
     return moments * len(values) / len(known) if len(known) and len(values) - len(known) < floor.min_count else moments

@@ -15,7 +15,7 @@ def times_of(group: int, had_event: bool) -> str:
 
 
 class EventCountsClient(SummingClient):
-    """It only counts times between the edges that it is sent."""
+    """Counts the events and censorings between the edges that the server sends."""
 
     default_model = "none"
     reply_description = "for each group, its counts of events and censorings on a grid of times"

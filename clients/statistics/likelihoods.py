@@ -55,7 +55,7 @@ class Family(ABC):
 
 
 class Gaussian(Family):
-    """At a variance of 1, and without the constant. The server estimates the variance."""
+    """The normal likelihood at a variance of 1, without its constant. The server estimates the variance."""
 
     def by_row(self, y: Floats, linear: Floats) -> tuple[Floats, Floats, Floats]:
         return -((y - linear) ** 2) / 2, y - linear, np.ones_like(y)

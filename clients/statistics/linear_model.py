@@ -26,7 +26,7 @@ def inputs_of(features: Sequence[Feature]) -> list[Input]:
 
 
 class LinearModel(Model):
-    """Its weights are in the user's units. A gap counts as the mean of the rows that were fitted."""
+    """A linear model with weights in the user's units. A missing value counts as the mean of the fitted rows."""
 
     def init(self) -> Weights:
         if self.preparation.shape != [len(self.preparation.features)]:
@@ -48,7 +48,7 @@ class LinearModel(Model):
         return weights | {"intercept": torch.zeros(()), "log_link": torch.zeros(())}
 
     def expand(self, x: Tensor) -> Tensor:
-        """A value for each of `inputs`, which is NaN for a gap and for a category that has no name."""
+        """A value for each of `inputs`, which is NaN for a missing value and for a category that has no name."""
         values, is_level = x[:, self._columns], self._levels >= 0
         is_gap = values.isnan() | (is_level & (values < 0))
         return torch.where(is_gap, torch.nan, torch.where(is_level, (values == self._levels).to(x.dtype), values))

@@ -79,7 +79,7 @@ class RegressionClient(SummingClient):
         rows, floor = self._used(instruction, data), self.floor_of_sums(data)
         centred = (rows.values - instruction["centres"].numpy()) / instruction["scales"].numpy()
         present = np.isfinite(centred).sum(axis=0)
-        told = np.where(floor.are_rare(len(rows.y) - present), len(rows.y), present)  # which hides a few gaps
+        told = np.where(floor.are_rare(len(rows.y) - present), len(rows.y), present)  # hides a few missing values
         x, is_level = data.train.x.numpy(), [each.kind == "categorical" for each in self.model.preparation.features]
         is_unfit = ~(np.abs(rows.offset) <= (np.inf if self.options.exposure is not None else LARGEST_OFFSET))
         return {

@@ -22,14 +22,14 @@ class Column(NamedTuple):
 
 
 def columns_of(preparation: Preprocessor) -> list[Column]:
-    """An array's values are named by their index."""
+    """The model's input columns. An array's columns are named by their index."""
     if not preparation.features:
         return [Column(f"x{index}", None) for index in range(math.prod(preparation.shape))]
     return [Column(each.name, each.categories if each.kind == "categorical" else None) for each in preparation.features]
 
 
 def category_starts(columns: list[Column]) -> Integers:
-    """Where each column begins in a list of all the categories, and then its length. Each has a gap's entry first."""
+    """Each column's start in a list of all categories, then that list's length. A column's first entry is "missing"."""
     return np.cumsum([0, *(len(column.categories or ()) + 1 for column in columns)])
 
 
@@ -47,7 +47,7 @@ class Binning:
         self.sizes = np.array(
             [int(table.max()) + 1 if is_categorical else len(table) + 2 for table, is_categorical in kinds]
         )
-        """Each column's number of bins, with that of its gaps."""
+        """Each column's number of bins, including the bin for missing values."""
         self.starts = np.concatenate([[0], self.sizes.cumsum()])
         """Where each column's bins begin among the cells of a histogram, and then the number of cells."""
 
@@ -68,6 +68,6 @@ class Binning:
 
 
 def category_entries(values: Floats) -> Integers:
-    """0 for a gap and for a category that is not named, and else 1 more than the category's index."""
+    """0 for a missing value or an unnamed category, and otherwise the category's index plus 1."""
     entries: Integers = np.nan_to_num(values, nan=-1).astype(np.int64) + 1
     return entries

@@ -22,9 +22,9 @@ class Ensemble(Model):
     - `roots` has a row for each round, with the root of each output's tree.
     - `splits` has a row for each round, with its number of splits at each level.
     - `left` is a node's left child, and its right child is the next node. A leaf is its own child.
-    - `input` is the column that it tests, plus the number of columns if a gap goes right.
+    - `input` is the column that it tests, plus the number of columns if missing values go right.
     - A number goes right from `threshold` on. A category goes right if `sets[set + its bin]` is true.
-    - `category_bins` has the bin of each category. Bin 0 holds gaps and rare categories, and always goes left.
+    - `category_bins` has the bin of each category. Bin 0 holds missing and rare categories, and always goes left.
     - `value` is what a leaf adds. `gain`, `cover` and `rows` describe the node's training rows.
 
     `apply` has no branch that depends on a tensor's values, so it can be traced.
@@ -54,7 +54,7 @@ class Ensemble(Model):
         return empty | {name: torch.zeros(0) for name in _NUMBERS} | {"sets": torch.zeros(0, dtype=torch.bool)}
 
     def before_any_tree(self, binning: Binning) -> Weights:
-        """What the first round adds first. The first set is empty, for the nodes that test no category."""
+        """The tensors that precede the first tree. The first set is empty, for the nodes that test no category."""
         kinds = zip(binning.tables, binning.is_categorical, strict=True)
         tables = [torch.from_numpy(table) if is_categorical else torch.zeros(1) for table, is_categorical in kinds]
         return {"category_bins": torch.cat(tables), "sets": torch.zeros(self.set_size, dtype=torch.bool)}
@@ -90,7 +90,7 @@ class Ensemble(Model):
         return of_nodes(weights["value"], nodes).double().view(-1, *roots.shape).sum(dim=1)
 
     def _inputs(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
-        """Each column twice, with gaps below all numbers and then above them. A category becomes its bin."""
+        """Each column twice, with missing values below all numbers and then above. A category becomes its bin."""
         is_gap, x = x.isnan(), x.clamp(-NEVER / 2, NEVER / 2)
         low, high = x.masked_fill(is_gap, -_GAP), x.masked_fill(is_gap, _GAP)
         if self.set_size > 1:

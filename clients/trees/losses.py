@@ -21,7 +21,7 @@ def on_grid(values: Floats) -> Floats:
 
 
 def squared_error(margins: Floats, y: Floats, unit: float) -> Derivatives:
-    """In a unit near the label's spread, so that the grid suits labels of any size."""
+    """The squared error's derivatives, in a unit near the label's SD, so that the grid suits labels of any size."""
     return (margins - y) / unit, np.ones_like(margins)
 
 
@@ -31,7 +31,7 @@ def logistic(margins: Floats, is_positive: NDArray[np.bool_]) -> Derivatives:
 
 
 def softmax(margins: Floats, y: Integers) -> Derivatives:
-    """With the diagonal of the Hessian."""
+    """The gradient of the cross-entropy, and the diagonal of its Hessian."""
     chances = np.exp(margins - margins.max(axis=0))
     chances /= chances.sum(axis=0)
     return chances - (y == np.arange(len(margins))[:, None]), chances * (1 - chances)

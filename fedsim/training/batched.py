@@ -140,7 +140,7 @@ class Cohort:
         return updates
 
     def __iter__(self) -> Iterator[Trained]:
-        """What sequential training would have returned for each job. Like `updates`, it is the last call."""
+        """What sequential training would have returned for each job. As with `updates`, call it last."""
         stacks = {}
         for name, stack in self._weights.items():
             whole = dense(stack.change()).add_(stack.start) if isinstance(stack, LowRank) else stack
@@ -242,7 +242,7 @@ class Cohort:
 
 class _SteeredCohort(Cohort):
     def _low_rank(self, name: str, inputs: int | None) -> None:
-        """The client's hooks read whole tensors."""
+        """No layer is kept in low-rank form, because the client's hooks read whole tensors."""
 
     def _train(self, source: Gradients) -> list[float]:
         client = cast(SteeredClient, self._client)

@@ -56,7 +56,7 @@ def sgd_factors(
 
 
 class BatchedOptimizer:
-    """A gradient covers the first clients of the stack: those that still have batches. The rest stay untouched."""
+    """Steps the first clients of the stack, which are those that still have batches, and leaves the rest alone."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class BatchedOptimizer:
         self._steps: dict[str, int] = defaultdict(int)
 
     def step(self, gradients: Mapping[str, Stack], clients: int, more: Mapping[str, Tensor] | None = None) -> None:
-        """`more` has the gradients of a penalty that is not quadratic."""
+        """Take one step. `more` has the gradients of a penalty that is not quadratic."""
         gradients, penalty, more = dict(gradients), self._penalty, more or {}
         for name in (penalty.keys() | more.keys()) - gradients.keys():
             gradients[name] = torch.zeros_like(self._active(name, clients))
@@ -142,7 +142,7 @@ class BatchedOptimizer:
         return self._memory[name] if clients == stack.shape[0] else [each[:clients] for each in self._memory[name]]
 
     def _in_blocks(self, steps: int, gradient: Factored, *tensors: Tensor) -> None:
-        """A few clients at a time, so that their gradients are used while they are still in the cache."""
+        """Step a few clients at a time, so that their gradients are used while they are still in the cache."""
         size = max(_BLOCK_BYTES * len(gradient) // tensors[0].nbytes, 1)
         blocks = (each.split(size) for each in (gradient.left.mT, gradient.right, *tensors))
         for left, right, weights, *memory in zip(*blocks, strict=True):

@@ -37,7 +37,7 @@ class Contexts:
         self._template = self._merge(self.each)
 
     def map(self, function: Callable[..., Tensor], clients: slice | Tensor, *stacks: Any) -> Tensor:
-        """`function(context, *values)` for some of the clients. The stacks have a value for each of those."""
+        """Call `function(context, *values)` for some clients. Each stack has one value for each of them."""
 
         def with_context(varying: list[Tensor], *values: Any) -> Tensor:
             context = mapped(lambda item: varying[item.index] if isinstance(item, _Varying) else item, self._template)

@@ -19,7 +19,7 @@ def dropped_share(operation: Operation) -> float:
 
 @dataclass
 class Dropout:
-    """A value costs 16 random bits, which takes a tenth of the time that torch's own dropout does on a CPU."""
+    """Draws dropout masks from 16 random bits per value, ten times as fast as torch's dropout on a CPU."""
 
     rng: np.random.Generator
 
@@ -27,7 +27,7 @@ class Dropout:
         return values * self.mask(values, share) if share else values
 
     def mask(self, like: Tensor, share: float) -> Tensor:
-        """Zero for about that share of the values, and with a mean of one. It lies in memory as `like` does."""
+        """A mask with a mean of one that drops about the given share, with the memory layout of `like`."""
         if like.is_cuda:
             draws = torch.Generator(like.device).manual_seed(int(self.rng.bit_generator.random_raw()))
             return torch.empty_like(like).bernoulli_(1 - share, generator=draws).div_((1 - share) or 1)

@@ -33,7 +33,7 @@ class MlpGradients:
     def of(
         cls, model: Model, operations: Sequence[Operation], loss: OutputLoss, dropout: Dropout
     ) -> "MlpGradients | None":
-        """None unless each operation reads the one before, and only the input is reshaped."""
+        """Gives None unless each operation reads the previous one's output, and only the input is reshaped."""
         layers: list[_Layer] = []
         for index, operation in enumerate(operations):
             if operation.inputs != (index,) or len(operation.shape) != 1:

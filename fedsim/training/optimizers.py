@@ -120,7 +120,7 @@ class Unwrapped:
 
 
 def _clip(tensors: list[Tensor], norm: float, optimizer: object, args: Any, kwargs: Any) -> Any:
-    """A step that is given a closure has no gradients until it calls that, so they are clipped there."""
+    """Clip the gradients before a step. If the step has a closure, clip after the closure has computed them."""
     closure = args[1] if args[1:] else kwargs.get("closure")
 
     def clipped() -> Any:

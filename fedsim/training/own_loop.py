@@ -148,7 +148,7 @@ class _ClientRows(Dataset[Any]):
         return self._examples.example(self._rows.x[index], self._rows.y[index], True)
 
     def batches(self, indices: Iterable[int], size: int) -> Iterator[Any]:
-        """What collating each `size` of these examples gives."""
+        """The batches that collating these examples in groups of `size` would give."""
         order = np.fromiter(indices, np.int64)
         plan = np.append(order, np.full(-len(order) % size, NO_ROW)).reshape(-1, size)
         examples = self._examples

@@ -26,13 +26,13 @@ def _refuse(*_: object) -> NoReturn:
 
 
 class _Absent:
-    """Stands for the weights or the module. Any look at it is refused."""
+    """A placeholder for the weights or the module, which raises if it is used."""
 
     __getattribute__ = __getitem__ = __iter__ = __len__ = __contains__ = __or__ = __ror__ = __call__ = _refuse
 
 
 class _OnePass(_Absent):
-    """Stands for a module that can be called once, with `x`."""
+    """A placeholder for a module that may be called only once, with `x`."""
 
     def __init__(self, outputs: Tensor, x: Tensor) -> None:
         self.given = [outputs], x

@@ -66,7 +66,7 @@ class _PrivateCohort(Cohort):
         return private_dropout(sealed(self.jobs[0].data))
 
     def _low_rank(self, name: str, inputs: int | None) -> None:
-        """Noise has full rank."""
+        """No layer is kept in low-rank form, because the noise has full rank."""
 
     def _replay(self) -> Gradients:
         if (replay := super()._replay()) is None:

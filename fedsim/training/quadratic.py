@@ -66,7 +66,7 @@ _OPERATORS = {"add": "__add__", "sub": "__sub__", "mul": "__mul__"}
 
 
 class _Symbol:
-    """It knows a few operations, and refuses every other."""
+    """A symbolic value that supports a few operations, and refuses every other."""
 
     __getattr__ = __bool__ = __eq__ = _refuse
     __array_ufunc__ = None  # so that a numpy number leaves a product to the symbol

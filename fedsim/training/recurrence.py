@@ -37,7 +37,7 @@ def run_over_time(
 
 
 class _Lstm(torch.autograd.Function):
-    """Autograd would keep a dozen small tensors for each time, and take twice as long.
+    """An LSTM with its own backward pass. Autograd would keep a dozen tensors per step, and take twice as long.
 
     The gates of a time are one product, of the hidden state, the input and a 1 side by side. tanh(x) is taken as
     2 sigmoid(2 x) - 1, which is thrice as fast, and lets one call serve all four gates.
@@ -65,7 +65,7 @@ class _Lstm(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, of_outputs: Tensor, of_cell: Tensor) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
-        """It runs once, and so may overwrite what the forward pass has kept."""
+        """The backward pass runs only once, so it may overwrite the tensors that the forward pass saved."""
         joined, matrices, gates, cells, squashed = context.kept
         admit, forget, new, emit = gates.chunk(4, -1)
         # For all the times at once: each gate's gradient, were that of the cell or of the output 1.

@@ -39,7 +39,7 @@ class Replay:
 
 
 class _Product(NamedTuple):
-    """A client's matrix times its vectors. Both ends are (clients, vectors, values)."""
+    """Each client's matrix times its vectors. Inputs and outputs have the shape (clients, vectors, values)."""
 
     weight: str
     bias: str | None
@@ -77,7 +77,7 @@ class _Step:
         self._values.append((_RULES.get(kind, _Step._call)(self, operation, *inputs), is_grouped))
 
     def gradients(self, total: Tensor) -> dict[str, Stack]:
-        """A matrix's is left as two factors: the gradient of its outputs, and its inputs."""
+        """The weights' gradients. That of a matrix stays in two factors: its outputs' gradient, and its inputs."""
         wanted = [*(product.outputs for product in self._products), *self._leaves.values()]
         found = iter(torch.autograd.grad(total, wanted, allow_unused=True))
         gradients: dict[str, Stack] = {}
@@ -170,7 +170,7 @@ class _Step:
         return result.reshape(x.shape)
 
     def _batch_norm(self, operation: Operation, x: Tensor) -> Tensor:
-        """Grouped, every channel is one client's, and so are its statistics."""
+        """In the grouped layout each channel belongs to one client, so each client has its own statistics."""
         options, names = operation.options, operation.tensors
         means, variances = (self._active(names[role]).view(-1) for role in ("running_mean", "running_var"))
         counter = self._active(names["num_batches_tracked"]) if "num_batches_tracked" in names else None
@@ -257,7 +257,7 @@ _RULES: dict[Kind, Callable[..., Tensor]] = {
 
 
 def _pooling_first(recorded: Sequence[Operation]) -> list[Operation]:
-    """A ReLU that only a max pool reads moves behind it, where it gives the same result from fewer values."""
+    """Move a ReLU after the max pool that is its only reader, where it gives the same result from fewer values."""
     operations, readers = list(recorded), Counter(index for one in recorded for index in one.inputs)
     for index in range(1, len(operations)):
         relu, pool = operations[index - 1 : index + 1]
@@ -268,7 +268,7 @@ def _pooling_first(recorded: Sequence[Operation]) -> list[Operation]:
 
 
 def _overwriting(operations: Sequence[Operation]) -> list[Operation]:
-    """A ReLU works in place on a value that nothing else reads, not even the backward pass of what has made it."""
+    """Make a ReLU work in place if nothing else reads its input, not even the previous layer's backward pass."""
     readers = Counter(index for one in operations for index in one.inputs)
     spare = {index for index, one in enumerate(operations, 1) if one.kind in _GROUPED and readers[index] == 1}
     return [

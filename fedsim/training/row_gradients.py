@@ -84,7 +84,7 @@ class RowGradients:
         self._is_first, self._can_map = True, client.model.pretrained is None
 
     def add_clipped(self, batch: Rows, clip: float, scale: float, into: Weights) -> None:
-        """The tensors of `into` have a first axis of one."""
+        """Add the rows' clipped gradients to `into`, whose tensors have a first axis of one."""
         row_bytes = sum(leaf.nbytes for leaf in self._leaves.values())
         most = self._client.train.micro_batch or max(GRADIENT_BYTES // row_bytes, 1)
         for start in range(0, len(batch), most):

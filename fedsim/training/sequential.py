@@ -27,7 +27,7 @@ class SequentialTrainer(Trainer):
         self.spec = spec
 
     def cpu_reason(self, client: Client) -> str | None:
-        """Why it leaves an accelerator unused."""
+        """Why this trainer does not use the accelerator."""
         return "train.keep_optimizer keeps the optimiser's state there" if client.train.keep_optimizer else None
 
     def train(self, client: Client, jobs: Sequence[TrainJob]) -> list[Trained]:

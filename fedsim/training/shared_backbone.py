@@ -57,7 +57,7 @@ class SharedBackboneTrainer(Trainer):
 
 
 def _passes(network: PretrainedModel, step: dict[int, Rows]) -> Iterator[list[int]]:
-    """Batches of like length go together, since a pass is padded to its longest row."""
+    """Group batches of similar length into passes, since a pass is padded to its longest row."""
     lengths = {index: int(network.lengths(batch.x).max()) for index, batch in step.items()}
     most = network.tokens_in_a_pass
     together: list[int] = []

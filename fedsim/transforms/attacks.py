@@ -40,9 +40,7 @@ def choose_bad(settings: AttackSettings, partition: Partition) -> set[str]:
     clients = partition.clients
     count = int(settings.share * len(clients) + 0.5)
     if settings.share and not count:
-        raise SettingError(
-            "attack.share", f"{settings.share:g} of {len(clients)} clients is none of them. Raise it."
-        )
+        raise SettingError("attack.share", f"{settings.share:g} of {len(clients)} clients is none of them. Raise it.")
     return {
         clients[index] for index in stream(partition.seed, "bad clients").permutation(len(clients))[:count].tolist()
     }
@@ -154,7 +152,7 @@ class Attack(BuiltIn):
         return update * (-self._scale if self._settings.name == "sign-flip" else self._scale)
 
     def _agreed(self, chunks: list[PartialAggregate], round: Round) -> Tensor | None:
-        """What all the bad clients send. They are taken to know every honest update."""
+        """The update that all bad clients send. They are assumed to know every honest update."""
         updates: dict[str, Weights] = {}
         for chunk in chunks:
             updates |= chunk.each.get(WEIGHTS, {})

@@ -68,7 +68,7 @@ class Audit(BuiltIn):
 
 @contextmanager
 def _unsmoothed(task: SummedTask) -> Iterator[None]:
-    """A smoothed loss rises again for the rows that the model is surest of, which would hide them from the test."""
+    """Remove label smoothing, which raises the loss of the most confident rows and would hide them from the test."""
     smoothing, task.label_smoothing = task.label_smoothing, 0.0
     try:
         yield
@@ -105,7 +105,7 @@ def measure_advantage(members: Floats, others: Floats) -> tuple[float, float]:
 
 
 def advantage_bound(epsilon: float, delta: float, steps: int = 1) -> float:
-    """No test does better between data sets that are so many additions or removals apart."""
+    """The highest advantage that DP allows between data sets that are so many additions or removals apart."""
     if epsilon * steps > 50:
         return 1.0
     ratio, slack = math.exp(epsilon * steps), delta * sum(math.exp(epsilon * step) for step in range(steps))

@@ -30,11 +30,11 @@ class Clip:
         """`noise` is the standard deviation of the noise on the sum of the updates, divided by `norm`."""
 
     def orders(self) -> dict[str, float]:
-        """What the sites are told, if they clip."""
+        """The instructions for sites that clip their own updates."""
         return {}
 
     def at_site(self, orders: Mapping[str, Any]) -> float:
-        """The norm of the site's own scenario, whatever the server says."""
+        """The clipping norm at a site. It comes from the site's own scenario, whatever the server says."""
         return self.norm
 
     def counts(self, rows: Tensor, norm: float) -> dict[str, Weights]:
@@ -51,7 +51,7 @@ class Clip:
         return f"{self.norm:g}"
 
     def facts(self, sites_clip: bool) -> dict[str, str]:
-        """Lines for `fedsim check`, and for a site's own."""
+        """Lines for `fedsim check`, and for a site's own check."""
         return {}
 
     def releases(self, sites_clip: bool) -> list[str]:

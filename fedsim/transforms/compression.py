@@ -179,7 +179,7 @@ class Compression(BuiltIn):
             yield with_updates(chunk, changes, request.expected)
 
     def reply_bytes(self, round: Round, expected: dict[str, Part], size: int) -> int:
-        """A reply of a stated size is taken to shrink as a whole one does."""
+        """A reply of a stated size is assumed to shrink by the same factor as a whole update."""
         if WEIGHTS not in expected:
             return size
         sizes = {name: part_bytes(name, part.like) for name, part in expected.items() if part.like is not None}

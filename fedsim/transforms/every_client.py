@@ -62,7 +62,7 @@ def uses_secure_sum_in_deployment(settings: Settings, spec: MethodSpec, sites: i
 
 
 def resolve_secure_sum(settings: Settings, spec: MethodSpec, sites: int, is_deployed: bool) -> None:
-    """A simulation leaves the default open, because its plain sums stand for the secure ones of a deployment."""
+    """Set the default of `secure_sum`. A simulation leaves it unset: its plain sums stand in for secure ones."""
     if is_deployed and uses_secure_sum_in_deployment(settings, spec, sites):
         settings.privacy = (settings.privacy or PrivacySettings()).model_copy(update={"secure_sum": True})
     elif settings.privacy and settings.privacy.secure_sum is None and (is_deployed or not spec.pools_sums):

@@ -98,7 +98,7 @@ class SecureSum(BuiltIn):
         return updates.withholding("privacy.secure_sum", "losses")
 
     def on_client(self, reply: Reply, context: ClientContext, state: Parts) -> Reply:
-        """The site keeps its vector for the later phases. What goes back now is only its keys."""
+        """The site keeps its vector for the later phases, and replies only with its public keys."""
         if error := error_in_form(reply):
             raise Refusal(error)
         if (orders := context.orders) is None:

@@ -143,7 +143,7 @@ def independence_test(
 
 
 def _summed_trends(sites: dict[str, Sample], permutations: int, keys: dict[str, int]) -> Floats | None:
-    """None if the columns and categories make too many."""
+    """The sum of the sites' trends, or None if the columns and categories make too many trends."""
     (first, like), *others = sites.items()
     for name, rows in others:
         if (rows.x.categories, rows.y.categories) != (like.x.categories, like.y.categories):

@@ -57,7 +57,7 @@ class FedIT(PermutationTest):
         return request | {"selection": self.selection if self.variant in SELECTING else 0}
 
     def _count_trends(self, permutations: int) -> list[int]:
-        """For each test. A large screening has room in its reply for fewer."""
+        """The number of trends in each test. A large screening has room for fewer in its reply."""
         tests, categories = self.question.tests, self.plan["categories"]
         most = min(MOST_TRENDS, MOST_SHUFFLES // (len(tests) * permutations))
         return [count_trends([categories[n] for n in x], [categories[n] for n in y], most) for x, y in tests]

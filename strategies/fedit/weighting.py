@@ -28,7 +28,7 @@ def choose_weights(variant: Variant, moments: Floats) -> Floats:
 
 
 def best_subset(moments: Floats) -> Floats:
-    """The non-empty subset with the largest T. Among equals the largest, whatever the order of the sites."""
+    """The non-empty subset with the largest T. A tie goes to the largest subset, whatever the sites' order."""
     subsets = (np.arange(1, 2 ** len(moments))[:, None] >> np.arange(len(moments)) & 1).astype(np.float64)
     statistics = correlation(subsets @ moments)[:, 0]
     return np.asarray(subsets[statistics >= statistics.max() - 1e-12].max(axis=0))
@@ -49,7 +49,7 @@ def _sigmoid(theta: Floats) -> Floats:
 
 
 def _gradient(sums: Floats) -> Floats:
-    """Of T = c / sqrt(ab) in the six sums, where c = n uv - u v, a = n uu - u^2 and b = n vv - v^2."""
+    """The gradient of T = c / sqrt(ab) in the six sums, where c = n uv - u v, a = n uu - u^2 and b = n vv - v^2."""
     n, u, v, uu, vv, uv = sums.tolist()
     c, a, b = n * uv - u * v, n * uu - u * u, n * vv - v * v
     of_c, of_a, of_b = np.array([[uv, -v, -u, 0, 0, n], [uu, -2 * u, 0, n, 0, 0], [vv, 0, -2 * v, 0, n, 0]])

@@ -178,7 +178,7 @@ class KLevel(Peers):
         return problem
 
     def _build(self, round: Round) -> Hierarchy:
-        """Each half builds its own from the scenario, and the key gives both the same start."""
+        """Build the problem. The server and the clients each do so, and the key gives them the same start."""
         with blaming("strategy.problem", "setting it up"), keyed_globals(round.seed, "problem"):
             problem = self._problem()
             given = {"nodes": Roster(round.clients), "model": round.model, "seed": round.seed, "dtype": round.dtype}

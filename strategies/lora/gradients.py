@@ -64,7 +64,7 @@ def ask_for_gradients(round: Round, clients: Sequence[str], blocks: list[list[st
 
 
 def whitened(folds: Matrix) -> Matrix:
-    """A few directions, such as that of the labels' shares, hold most of the variance, and would drown the rest.
+    """Whiten the sketches. Otherwise a few directions, such as that of the label proportions, would dominate.
 
     It does not know whose each fold is, so the permutation test stays exact.
     """
@@ -82,7 +82,7 @@ class Gradients:
     """The whitened folds of some clients, which are known by their indices."""
 
     def __init__(self, folds: Sequence[Tensor | None], blocks: int) -> None:
-        """Each client's are (folds, blocks, width)."""
+        """Each client's sketches have the shape (folds, blocks, width)."""
         given = [torch.zeros(0, blocks, WIDTH) if own is None else own for own in folds]
         self.counts = np.array([len(own) for own in given])
         self.owners = np.repeat(np.arange(len(given)), self.counts)

@@ -24,7 +24,7 @@ class Cut:
 
 
 def cosines(rows: Matrix) -> Matrix:
-    """Rows of zeros are like each other, and unlike any other row."""
+    """The cosines between rows. Rows of zeros count as like each other, and unlike any other row."""
     lengths = np.linalg.norm(rows, axis=1, keepdims=True)
     directions = np.hstack([rows / np.where(lengths > 0, lengths, 1), lengths == 0])
     products: Matrix = directions @ directions.T
@@ -99,7 +99,7 @@ def silhouette(groups: Partition, apart: Matrix) -> float:
 
 
 def best_cut(merges: Sequence[Sequence[float]], apart: Matrix, counts: range, tau: float) -> Cut:
-    """One group scores tau. A tie goes to fewer groups."""
+    """The cut with the best silhouette score. A single group scores tau, and a tie goes to fewer groups."""
     scores = {count: tau if count == 1 else silhouette(cut_tree(merges, count), apart) for count in counts}
     return Cut(cut_tree(merges, max(scores, key=scores.__getitem__, default=1)), scores)
 

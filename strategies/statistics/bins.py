@@ -37,7 +37,7 @@ class Bins:
     cell_middles: Floats
 
     def quantiles(self, shares: Sequence[float], window: int) -> Floats:
-        """They are exact where each cell is one value and `window` is 1."""
+        """The pooled quantiles. They are exact if each cell is one value and `window` is 1."""
 
         def value_at(ranks: Floats) -> Floats:
             return self.cell_middles[self.cell_ends.searchsorted(ranks, "right")]
@@ -108,7 +108,7 @@ def _finer(mantissa: int, exponent: int, digits: int) -> _Grid:
 
 
 def _cells(grids: list[_Grid], counts: np.ndarray) -> list[_Cell]:
-    """Those that hold rows. A grid's two ends belong to cells that are already counted."""
+    """The cells that hold rows. A grid's two ends belong to cells that are already counted."""
     cells, start = [], 0
     for grid in grids:
         edges, own = list(grid), counts[start : start + len(grid) - 1]

@@ -19,7 +19,7 @@ _VANISHED = 1e-8
 
 class NoBestFit(Exception):
     def __init__(self, sizes: Floats, least: float) -> None:
-        """`sizes` says how much each term has to do with it."""
+        """`sizes` says how much each term contributes to the problem."""
         self.terms: NDArray[np.intp] = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes >= least)]
 
 

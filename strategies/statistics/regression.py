@@ -62,7 +62,7 @@ class Regression(Analysis):
 
     @abstractmethod
     def family_of(self, counts: Totals, round: Round) -> str:
-        """It raises an InputError if the label does not suit it."""
+        """The regression's family. Raises InputError if the label does not suit it."""
 
     @abstractmethod
     def finish(self, fit: Fit, round: Round) -> Asking[None]:

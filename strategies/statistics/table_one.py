@@ -106,7 +106,7 @@ class TableOne:
                 "overall": gaps[has_gaps, 0]
             }
             caption = "The percentage of rows with a missing value. A white cell is withheld."
-            found.append(Chart("Gaps", {"the column": names} | by_site, caption, "heatmap"))
+            found.append(Chart("Missing values", {"the column": names} | by_site, caption, "heatmap"))
         drawn = [(self.variables[int(index)], own) for index, own in self.histograms.items()]
         for variable, (edges, counts) in drawn[:_HISTOGRAMS_DRAWN]:
             edges = 1970 + edges / 365.2425 if variable.kind == "date" else edges

@@ -19,7 +19,7 @@ def importance_table(model: Ensemble, weights: Weights) -> Table:
 
 
 def importance_chart(model: Ensemble, weights: Weights) -> list[Chart]:
-    """None if no tree has a split."""
+    """A chart of the importances, or None if no tree has a split."""
     table = importance_table(model, weights)
     shown = min(sum(map(bool, table.columns["splits"])), _DRAWN_AT_MOST)
     caption = (

@@ -1,7 +1,8 @@
 """Each node's best split, from its histogram.
 
 A histogram has the shape (3, nodes, cells): the sums of gradients, of Hessians and of rows. Each column has a run of
-cells, of which the first holds its gaps. The gain is equation 7 of Chen and Guestrin 2016 (arXiv:1603.02754), doubled.
+cells, of which the first is for missing values. The gain is equation 7 of Chen and Guestrin 2016
+(arXiv:1603.02754), doubled.
 """
 
 from dataclasses import dataclass
@@ -41,16 +42,16 @@ class Splits(NamedTuple):
     gain: Floats
     column: Integers
     right: NDArray[np.bool_]
-    """For each bin of the column, whether it goes right. A category's gaps never do."""
+    """For each bin of the column, whether it goes right. A missing category never does."""
     left_sums: Floats
     """Of shape (3, nodes)."""
 
 
 @dataclass(frozen=True)
 class SplitRule:
-    """No group of fewer than `min_leaf` rows decides anything by itself.
+    """Chooses splits, so that no group of fewer than `min_leaf` rows decides anything by itself.
 
-    It cannot be a leaf. Such a category counts as a gap, and so few gaps go with the larger side.
+    It cannot be a leaf. Such a category counts as missing, and so few missing values go to the larger child.
     """
 
     min_leaf: int
@@ -61,7 +62,7 @@ class SplitRule:
         return values
 
     def best(self, histogram: Floats, cells: Cells) -> Splits:
-        """Ties go to the first column, and then to the lowest cut."""
+        """Each node's best split. Ties go to the first column, and then to the lowest cut."""
         nodes, totals = np.arange(histogram.shape[1]), histogram[:, :, : cells.sizes[0]].sum(axis=2, keepdims=True)
         ordered, ranks = self._in_order(histogram, cells)
         gaps = ordered.take(cells.starts[:-1], axis=2)
@@ -87,14 +88,14 @@ class SplitRule:
         bins = np.arange(cells.sizes.max())
         own_ranks = ranks[nodes[:, None], np.minimum(cells.starts[column, None] + bins, len(cells.bin) - 1)]
         right = np.where(own_ranks == 0, is_other[:, None], own_ranks > cells.bin[cell, None])
-        # XGBoost sends a category that it does not know to the left, so that is made the side of the gaps.
+        # XGBoost sends a category that it does not know to the left, so missing values go left too.
         is_mirrored = is_other & cells.is_categorical[column]
         right = (right ^ is_mirrored[:, None]) & (bins < cells.sizes[column, None])
         gain = scores[nodes, cell] + totals[GRADIENT] * self.leaf_values(totals)
         return Splits(gain, column, right, np.where(is_mirrored, totals - left_sums, left_sums))
 
     def _in_order(self, histogram: Floats, cells: Cells) -> tuple[Floats, Integers]:
-        """With each column's categories sorted by their leaf value, and each cell's rank, which is 0 for a gap.
+        """Sort each column's categories by leaf value. Also gives each cell's rank, which is 0 for missing values.
 
         The best partition of the categories is then a cut, as for a number (Fisher 1958).
         """

@@ -84,7 +84,7 @@ def _cuts(
 
 
 def _category_bins(model: Ensemble, counts: Floats, most: int, min_leaf: int) -> dict[int, Floats]:
-    """The commonest categories get a bin each. The others share bin 0 with the gaps."""
+    """The most common categories get a bin each. The others share bin 0 with the missing values."""
     tables = {}
     for index, rows in enumerate(np.split(counts, category_starts(model.columns)[1:-1])):
         if model.columns[index].categories is not None:
@@ -95,7 +95,7 @@ def _category_bins(model: Ensemble, counts: Floats, most: int, min_leaf: int) ->
 
 
 def _centre_and_unit(strategy: PooledStatistic, mean: float, rows: int) -> Asking[tuple[float, float]]:
-    """The label's mean, and a power of two near its spread. Both are rounded, so the order of their sums is lost."""
+    """The label's mean, and a power of two near its SD. Both are rounded, so the order of summing has no effect."""
     totals = yield from strategy.total(SPREAD, {"mean": mean}, {SPREAD: ()})
     spread = float(totals[SPREAD]) / rows
     if not 1e-30 < (size := abs(mean) + spread) < 1e30 and size:

@@ -47,7 +47,7 @@ def _key(site: str) -> str:
 
 
 def _write_csv(path: Path, tables: dict[str, tuple[Array, Array]], layout: Layout, names: list[str]) -> None:
-    """The positive label first, and within a class the most important. Words with next to none are left out."""
+    """Write the positive label first, and each class's features by importance. Negligible words are left out."""
     least = layout.is_word * _NEGLIGIBLE / layout.count
 
     def lines(table: Array, directions: Array) -> Iterator[tuple[str, ...]]:

@@ -101,7 +101,7 @@ class Findings:
 
     @cached_property
     def disagreeing(self) -> list[str]:
-        """The sites whose labels move the explanation far: outright, against chance, and against the others'."""
+        """The sites whose label shift is large in itself, compared with chance, and compared with the other sites'."""
         shifts = self.shifts
         return [
             site

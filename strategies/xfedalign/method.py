@@ -197,7 +197,7 @@ class XFedAlign(Explainer):
         self.table = next_prior(self.table, list(uploads.values()), beta, self.rule)
 
     def _summed_uploads(self, instructions: dict[str, Parts], ask: Ask) -> dict[str, Array]:
-        """Their sum as the only upload, of which the median is the sites' mean."""
+        """The uploads' sum as a single upload, so that the median gives the sites' mean."""
         like = torch.zeros(self.shape, dtype=torch.float64)
         replies = ask("explaining artifact to sum", instructions, {"artifact": Part(like, "sum", weighted=False)})
         self._reject(replies.dropped)

@@ -45,7 +45,7 @@ class Poisoning:
         return table
 
     def harm(self, table: Array, clean: Array) -> dict[str, float]:
-        """Against the table that honest uploads give. 128 of MNIST's pixels are a sixth, which small data keeps to."""
+        """Compare with the table from honest uploads. Small data uses a sixth of its features, as 128 is of MNIST's."""
         count = min(_COMPARED, -(-len(self.trigger) // 6))
         shared = np.intersect1d(leading(table[self.row], count), leading(clean[self.row], count))
         return {"trigger_mass": table[self.row, self.trigger].sum(), "poison_damage": 1 - len(shared) / count}

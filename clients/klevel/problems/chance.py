@@ -1,4 +1,4 @@
-"""Telling a site's weight, and the model's misfit on its rows, from the chance of which rows the site has."""
+"""Testing whether a site's weight, and the model's misfit on its rows, are more than sampling noise."""
 
 import math
 from collections.abc import Mapping

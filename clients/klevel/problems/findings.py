@@ -23,7 +23,7 @@ _CAPTION = (
 
 
 class Findings:
-    """From each site's `Weighting.summarize`, of which a real site may have withheld any part."""
+    """The conclusions from each site's `Weighting.summarize`. A real site may withhold any part of that."""
 
     def __init__(self, sites: Roster, summaries: Mapping[str, dict[str, Any]]) -> None:
         def told(name: str) -> dict[str, Any]:

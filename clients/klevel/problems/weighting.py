@@ -115,7 +115,7 @@ class Weighting(Problem):
         return helps.double().numpy(), len(y)
 
     def _misfits(self, network: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        """Each row's error, less what the model itself expects for a class. So hard cases alone are no misfit."""
+        """Each row's error. For classes, the error that the model expects is subtracted, so hard rows do not count."""
         if not self.model.preparation.classes:
             return self._errors(network, x, y)
         chances: Tensor = network(x).softmax(dim=1)

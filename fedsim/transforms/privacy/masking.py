@@ -62,7 +62,7 @@ class Member:
         self._phases = iter(PHASES)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A simulated site moves between a cluster's workers, and the library's keys cannot."""
+        """A simulated site is pickled to move between workers, but the library's key objects cannot be."""
         return vars(self) | {name: vars(self)[name].private_bytes_raw() for name in _KEYS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -91,7 +91,7 @@ class Member:
         return {site: _text(self._box(site, self._name, site).encrypt(_NONCE, shares[site], None)) for site in shares}
 
     def mask(self, message: Message) -> Words:
-        """`message` has the box that each other remaining site made for this one."""
+        """Mask the vector. `message` has the encrypted shares that the other remaining sites made for this one."""
         self._enter(MASK)
         self._require(len(message) + 1)
         masked = add(self._words, _expand(self._seed, self._words.shape))

@@ -12,7 +12,7 @@ OUT_OF_RANGE = "a value is outside the range of secure aggregation"
 
 
 class OutOfRange(ValueError):
-    """Its message goes to the server, so it does not give the value."""
+    """A value does not fit the ring. The message goes to the server, so it omits the value."""
 
 
 @dataclass(frozen=True)
