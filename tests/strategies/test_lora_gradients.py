@@ -133,7 +133,7 @@ def test_planted_groups_are_found_and_a_latecomer_joins_its_own_after_a_resume()
 def test_clients_that_are_too_small_to_compare_are_named():
     finished = run(texts(3, 6))
     assert finished.metrics["groups"] == 1
-    assert "too few rows or did not answer: s0, s1, s2." in summary(finished)
+    assert "too few rows or did not answer: s0, s1 and s2." in summary(finished)
 
 
 def test_two_clients_that_differ_are_told_how_to_split():
