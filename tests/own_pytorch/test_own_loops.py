@@ -120,7 +120,7 @@ def test_an_own_loop_runs_under_client_level_privacy():
     [
         ({"privacy": {"level": "example", "noise": 1.0, "clip": 1.0}}, "DP-SGD must clip each example's gradient"),
         ({"strategy": "fedprox"}, "fedprox changes local training through `penalty`"),
-        ({"strategy": "fednova"}, "fednova relies on the steps and the rate"),
+        ({"strategy": "fednova"}, "fednova relies on the steps and the learning rate"),
         ({"train.epochs": 3}, "does not read `self.train.epochs`"),
         ({"train.lr": 0.5}, "does not read `self.train.lr`"),
         ({"train.optimizer": "adam"}, "does not read `self.train.optimizer`"),
