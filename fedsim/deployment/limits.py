@@ -81,8 +81,10 @@ class Limits(BaseModel):
         """A column may be listed by its name in the file, or by the one that the mapping gives it."""
         if self.columns is None:
             return sheet
-        listed = {*self.columns, *(map(mapping.source_of, self.columns) if mapping else ())}
-        kept = [key for key in sheet.cells if key in map(name_key, listed)]
+        listed = set(map(name_key, [*self.columns, *(map(mapping.source_of, self.columns) if mapping else ())]))
         return replace(
-            sheet, cells={key: sheet.cells[key] for key in kept}, headers={key: sheet.headers[key] for key in kept}
+            sheet,
+            cells={key: cells for key, cells in sheet.cells.items() if key in listed},
+            headers={key: header for key, header in sheet.headers.items() if key in listed},
+            arrays={key: array for key, array in sheet.arrays.items() if key in listed},
         )

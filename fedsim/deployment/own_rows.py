@@ -68,8 +68,9 @@ class OwnRows:
         self.floor = Floor(max(settings.min_count, self.limits.min_count), own.manifest.site)
         self.pool = FederatedStatistics(self.origin, Summaries(), self.floor)
         """That of the latest pass."""
-        if not own.is_standing:  # which holds each study to them as it reviews it
-            _check_limits(own, self.limits, settings)
+        unmet = unmet_limits(own, self.limits, settings, self.document.is_overridden("data.columns"))
+        if unmet and not own.is_standing:  # a standing site checks them as it reviews each study
+            raise InputError(f"{next(iter(unmet.values()))} Otherwise ask the coordinator for another kit.")
         self._sources: Sources = {}
         self._said: set[str] = set()
 
@@ -138,14 +139,29 @@ def is_test_site(own: Kit, settings: schema.Settings) -> bool:
     return bool(tested := settings.data.test_site) and finder([own.manifest.site])(str(tested)) == 0
 
 
-def _check_limits(own: Kit, limits: Limits, settings: schema.Settings) -> None:
+def unmet_limits(own: Kit, limits: Limits, settings: schema.Settings, site_names_columns: bool) -> dict[str, str]:
+    """For each key of limits.yaml that a scenario does not meet, a message that says why.
+
+    `site_names_columns` is whether `data.columns` comes from the site's own command. A scenario's `data.columns` names
+    a file's columns by position, so it could give a column that the site withholds the name of one that it allows.
+    """
+    unmet = {}
+    if limits.columns is not None and settings.data.columns and not site_names_columns:
+        unmet["columns"] = (
+            "columns is set, and the scenario's data.columns could rename a column that it leaves out. "
+            "To name the file's columns yourself, add data.columns=[...] to this site's command."
+        )
+    if limits.only_evaluates and not is_test_site(own, settings):
+        unmet["only_evaluates"] = (
+            f"only_evaluates is set, and the scenario has no `data.test_site: {own.manifest.site}`. "
+            "Remove it to let this site train."
+        )
     if limits.max_epsilon and settings.privacy_level != "example":
-        problem = "max_epsilon is set, and the scenario has no `privacy.level: example`, so no epsilon would hold here"
-    elif limits.only_evaluates and not is_test_site(own, settings):
-        problem = f"only_evaluates is set, and the scenario has no `data.test_site: {own.manifest.site}`"
-    else:
-        return
-    raise InputError(f"{own.path / kit.LIMITS}: {problem}. Ask the coordinator for a kit that has it.")
+        unmet["max_epsilon"] = (
+            "max_epsilon is set, and the scenario has no `privacy.level: example`. "
+            "Remove it to run without differential privacy."
+        )
+    return {key: f"{own.path / kit.LIMITS}: {problem}" for key, problem in unmet.items()}
 
 
 def columns_read(federation: Federation) -> list[str]:

@@ -4,11 +4,15 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 
 import fedsim
+from fedsim.deployment.kit import Kit
+from fedsim.deployment.own_rows import OwnRows
+from fedsim.deployment.trial import Trial
 
 from deploying import SCENARIO, SITES, Threads, make_kits, sent_by, simulate, write_rows
 from support import write
@@ -98,3 +102,30 @@ def test_a_sites_ceiling_is_counted_at_its_own_delta():
     write("kits/sites/a/limits.yaml", f"max_epsilon: {true['a'] * 0.99}\ndelta: 0.01")
     write("kits/sites/b/limits.yaml", "")
     assert again().history["clients"].tolist() == [3]
+
+
+def rows_at(site, data, **options):
+    own = Kit.open(Path(f"kits/sites/{site}"), "site")
+    return Trial(own, OwnRows(own, data, **options)).federation.data.preparation
+
+
+def test_a_scenario_cannot_rename_a_column_past_the_sites_limits():
+    pd.DataFrame({"salary": range(1000, 5000, 100), "age": [30, 50] * 20, "outcome": [0, 0, 1, 1] * 10}).to_csv(
+        "a.csv", index=False, header=False
+    )
+    make_kits(PRIVATE | {"data": {"source": "none.csv", "label": "outcome", "columns": ["age", "x", "outcome"]}})
+    write("kits/sites/a/limits.yaml", "columns: [age, outcome]")
+    with pytest.raises(fedsim.InputError, match=r"limits.yaml: columns is set, and the scenario's data.columns"):
+        rows_at("a", "a.csv")
+    (age,) = rows_at("a", "a.csv", overrides={"data.columns": ["salary", "age", "outcome"]}).features
+    assert age.name == "age" and 30 < age.mean < 50
+
+
+def test_an_array_that_the_limits_leave_out_is_no_target():
+    rng = np.random.default_rng(0)
+    np.savez("a.npz", x=rng.random((40, 3)), y=np.arange(40) % 2, doses=rng.random((40, 2)))
+    make_kits(PRIVATE | {"data": {"source": "none.npz", "label": "doses"}})
+    assert rows_at("a", "a.npz").targets.shape == [2]
+    write("kits/sites/a/limits.yaml", "columns: [y]")
+    with pytest.raises(fedsim.InputError, match="there is no column 'doses'"):
+        rows_at("a", "a.npz")

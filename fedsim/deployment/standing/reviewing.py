@@ -8,7 +8,7 @@ from fedsim.common.errors import InputError, brief
 from fedsim.common.floor import DEFAULT_MIN_COUNT
 from fedsim.deployment import kit
 from fedsim.deployment.limits import ALL_BUILT_IN, Limits
-from fedsim.deployment.own_rows import is_test_site
+from fedsim.deployment.own_rows import unmet_limits
 from fedsim.deployment.standing import vetting
 from fedsim.deployment.standing.consent import Review
 from fedsim.deployment.standing.notices import Answer
@@ -90,16 +90,19 @@ class Reviewer:
     def _hold_to_offer(self, document: Document, settings: Settings) -> None:
         with document.locating():
             vetting.refuse_outside(document)
-        name, limits = self.study.cover.data, self.study.kit.path / kit.LIMITS
-        names_columns = any(override.startswith("data.columns") for override in self.offering.overrides)
-        if settings.data.columns and self.limits.columns is not None and not names_columns:
-            raise _Refused("outside", f"its data.columns would rename the columns that {limits} lists.")
-        if self.limits.only_evaluates and not is_test_site(self.study.kit, settings):
-            raise _Refused("only-evaluates", f"{limits} has only_evaluates, and the study would have this site train.")
+        name, unmet = self.study.cover.data, self._unmet_limits(settings)
+        if "columns" in unmet:
+            raise _Refused("outside", unmet["columns"])
+        if "only_evaluates" in unmet:
+            raise _Refused("only-evaluates", unmet["only_evaluates"])
         if name not in self.offering.offers and not settings.data.is_the_clients_own:
             wanted = f"the data {brief(name)}" if name else "the data that has no name"
             option = f"--data {one_line(name)}=FILE" if name else "--data FILE"
             raise _Refused("no-data", f"it asks for {wanted}. To offer that, start this site with {option}.")
+
+    def _unmet_limits(self, settings: Settings) -> dict[str, str]:
+        names_columns = any(override.startswith("data.columns") for override in self.offering.overrides)
+        return unmet_limits(self.study.kit, self.limits, settings, names_columns)
 
     def _add_rows(self, review: Review, is_current: Callable[[], bool]) -> None:
         blank = Review(digest=review.digest, revision=review.revision)
@@ -126,11 +129,10 @@ class Reviewer:
     def _hold_to_budget(self, settings: Settings, review: Review) -> None:
         if not self.limits.max_epsilon:
             return
-        if settings.privacy_level != "example" and not covers(self.limits.without_epsilon, review):
-            limits = self.study.kit.path / kit.LIMITS
-            problem = f"{limits} has max_epsilon, and the study has no `privacy.level: example`"
-            exempting = "" if review.deeds else " `without_epsilon` there can list built-in methods to exempt."
-            raise _Refused("no-epsilon", f"{problem}.{exempting}")
+        problem = self._unmet_limits(settings).get("max_epsilon")
+        if problem and not covers(self.limits.without_epsilon, review):
+            exempting = "" if review.deeds else " Or exempt the study's built-in methods with `without_epsilon`."
+            raise _Refused("no-epsilon", problem + exempting)
         if settings.privacy_level == "example" and review.problem and not review.cost:
             raise _Refused("unable", f"its epsilon cannot be worked out. {review.problem}")
 
