@@ -273,8 +273,8 @@ def _follow(
             name = metric if metric in run.metrics else run.headline
             forms = [f"{WITHIN_SITE}{name}", *([f"row_{name}"] if run.is_personalised else [])]
             name = next((form for form in forms if run.metrics.get(form) is not None), name)  # as the table has it
-            metric = f"{name} {wording.number(run.metrics[name])}" if name else "finished"
-            logger.info("%d/%d  %s: %s", done, len(cells), label, metric)
+            ending = f"{name} {wording.number(run.metrics[name])}" if name else "finished"
+            logger.info("%d/%d  %s: %s", done, len(cells), label, ending)
         else:
             failures[label] = outcome.error
             logger.warning("%d/%d  %s failed: %s", done, len(cells), label, outcome.error)

@@ -167,3 +167,10 @@ def test_the_data_is_read_once_for_all_cells_and_processes():
     write("reader.py", reader)
     assert len(compare(ARMS, workers=2, overrides={"data": "reader.py:rows"}).runs) == 4
     assert Path("reads").read_text() == "x"
+
+
+def test_every_line_of_progress_has_the_chosen_metric(caplog):
+    caplog.set_level("INFO", "fedsim")
+    runs = compare({"a": {}}, metric="loss", workers=1).runs.values()
+    expected = [f"{seed + 1}/2  a, seed {seed}: loss {run.metrics['loss']:.4f}" for seed, run in enumerate(runs)]
+    assert [line for line in caplog.messages if "a, seed" in line] == expected
