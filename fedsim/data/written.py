@@ -131,7 +131,15 @@ class Written:
         return self.table.fault_at(name_key(column), int(self.rows[place]), problem)
 
     def fingerprint(self, as_written: AsWritten, former: Callable[[str], str] = str) -> str:
-        """Of the cells, and of the content of the files that they name. `former` gives a listed file's earlier path."""
+        """Compute a digest of the cells, and of the content of the files that they name.
+
+        If some columns are in only some of the files, their digest follows after a `+`. An earlier release stored only
+        the part before it.
+
+        Args:
+            as_written: Says which columns name files.
+            former: Gives the path that a listed file had before its folder moved.
+        """
         packed = {column: cells for column in self.columns if (cells := self._packed(column)) is not None}
         stored = self.stored(column for column in self.columns if column not in packed)
         if as_written.files and PATH in stored:
@@ -150,6 +158,8 @@ class Written:
                         digest.update(file_digest(file, "sha256").digest())
                 except OSError as error:
                     raise self.fault(index, column, f"cannot be read: {error.strerror}. Check the path.") from None
+        if optional := self.stored(sorted(column for column in self.any_columns if column not in self)):
+            return f"{digest.hexdigest()}+{sha256(json.dumps(optional).encode()).hexdigest()}"
         return digest.hexdigest()
 
     @property

@@ -31,12 +31,15 @@ _STATE_FILE = re.compile(r"[0-9a-f-]+|\.[0-9a-f-]+\.partial")
 class SiteStore:
     """Each state has the name that the server gave it. Work never changes one, so a repeated round counts once."""
 
-    def __init__(self, folder: Path, data_digest: str, takes_new_rows: bool) -> None:
+    def __init__(self, folder: Path, data_digest: str, takes_new_rows: bool, written: str = "") -> None:
+        """`written` is the digest of what the rows' tensors do not show, as in `Dataset.fingerprint`."""
         self.folder = folder
         self._states = folder / "state"
         self._states.mkdir(parents=True, exist_ok=True, mode=0o700)
         path = folder / _MARK
         mark: dict[str, Any] = {"format": FORMAT, "data": data_digest, "secret": hex(SecretSeed.create())}
+        if written:
+            mark["written"] = written
         try:
             stored: dict[str, Any] = dict(json.loads(path.read_bytes())) if path.exists() else mark
             if stored["format"] > FORMAT:
@@ -44,7 +47,7 @@ class SiteStore:
             self._secret = SecretSeed((stored if stored["format"] > 1 else mark)["secret"], 16)  # format 1 had none
         except (ValueError, TypeError, KeyError):
             raise InputError(f"{path}: it is damaged. Restore it from a copy.") from None
-        if stored.get("data") != data_digest and not takes_new_rows:
+        if (stored.get("data"), stored.get("written", written)) != (data_digest, written) and not takes_new_rows:
             raise InputError(
                 f"{folder}: this run began with other rows at this site. Give the same --data, mapping.yaml and "
                 "min_count in limits.yaml, or ask the coordinator to start a new run."

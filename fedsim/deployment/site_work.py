@@ -188,7 +188,8 @@ class SiteWork:
         return Progress(process=self._process, facts=facts_of(federation, self.name, self._rows.floor))
 
     def _open_store(self, terms: Terms, federation: Federation, takes_new_rows: bool) -> SiteStore:
-        return SiteStore(self._folder_of(terms.run), federation.identity.data["sha256"], takes_new_rows)
+        data = federation.identity.data
+        return SiteStore(self._folder_of(terms.run), data["sha256"], takes_new_rows, data.get("written", ""))
 
     def _add_up(self, order: Order, instruction: Parts) -> tuple[Receipt, Parts]:
         """One phase of a secure sum of the latest pass's shares."""

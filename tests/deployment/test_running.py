@@ -278,3 +278,25 @@ def test_a_server_restores_its_model_with_no_site_connected(monkeypatch):
     model.unlink()
     Threads().server(resume=True)
     assert model.read_bytes() == before
+
+
+def test_a_site_does_not_go_on_with_other_rows_as_written():
+    write(
+        "reader.py",
+        """
+        import fedsim
+
+        class Reader(fedsim.Client):
+            as_written, default_model = fedsim.AsWritten(), "none"
+
+            def work(self, instruction, state, data):
+                return fedsim.Reply({}, len(data.train))
+        """,
+    )
+    data = {"source": "rows/*.csv", "test": 0}
+    make_kits({"data": data, "partition": "site", "client": "./reader.py:Reader", "rounds": 1, "quorum": 2})
+    Threads().everyone()
+    pd.read_csv("rows/c.csv").assign(age=50).to_csv("rows/c.csv", index=False)
+    threads = Threads()
+    assert threads.everyone(resume=True, rounds=2).history["clients"].tolist() == [3, 2]
+    assert "began with other rows" in str(threads.errors["c"])
