@@ -174,11 +174,9 @@ def _is_incomplete(line: Line) -> bool:
 
 def _caption(analysis: Analysis, columns: list[_Column]) -> str:
     """The user's words, and then what the numbers are."""
-    settings, measure, repeats = analysis.design.table, analysis.measure, analysis.repeats
-    seeds = len({cell.seed for cell in analysis.design.cells})
-    over = [f"{repeats.folds} {repeats.over}"] * bool(repeats.folds) + [f"{seeds} seeds"] * (seeds > 1)
+    settings, measure, over = analysis.design.table, analysis.measure, tables.repeated_over(analysis)
     spread = "standard deviation" if settings.spread == "std" else "half of the 95% interval"
-    summary = f"mean ± {spread} over {' and '.join(over)}" if over else "one seed"
+    summary = f"mean ± {spread} over {over}" if over else "one seed"
     own = settings.caption.strip()
     sentences = [own + "." * (own[-1:] not in ".?!"), f"{_metric(analysis)} {measure.when}: {summary}."]
     sentences += [

@@ -8,10 +8,11 @@ import pandas
 from rich.cells import cell_len
 
 from fedsim.common.exhibits import Table
-from fedsim.comparison.analysis import Analysis, Group, Line
+from fedsim.comparison.analysis import Analysis, Group, Line, Trial
 from fedsim.comparison.design import as_text, describe_values
 from fedsim.comparison.intervals import Estimate, range_of, range_of_differences
 from fedsim.core.round import as_metric
+from fedsim.data.spelling import joined
 from fedsim.report import wording
 from fedsim.report.wording import one_line
 from fedsim.scenario.compare import FINAL
@@ -48,7 +49,7 @@ def arm_rows(analysis: Analysis) -> list[Row]:
     """table.csv."""
     return [
         {"arm": line.chosen.arm}
-        | {key: _scalar(value) for key, value in line.chosen.cells[0].condition.items()}
+        | _condition_of(line.chosen)
         | {"chosen": describe_values(line.chosen.cells[0].point), "points_tried": _points_tried(analysis, line)}
         | {"seeds": line.seeds, "metric": analysis.measure.name, "positive": _positive_of(line)}
         | line.value.columns("mean")
@@ -86,7 +87,7 @@ def search_rows(analysis: Analysis) -> list[Row]:
 def site_rows(analysis: Analysis) -> Iterator[Row]:
     """sites.csv."""
     for group, arms in zip(analysis.groups, analysis.sites, strict=True):
-        condition = {key: _scalar(value) for key, value in group.reference.cells[0].condition.items()}
+        condition = _condition_of(group.reference)
         shared = condition | {"metric": analysis.measure.plain_name, "reference": group.reference.arm}
         for arm, table in arms.items():
             for client, *values in table.itertuples():
@@ -142,7 +143,7 @@ def _have_different_paths(analysis: Analysis) -> bool:
 
 def _caption(analysis: Analysis) -> str:
     measure, first = analysis.measure, analysis.groups[0].lines[0].chosen
-    sentences, each = [_spread(analysis)], "fold" if analysis.design.folds else "seed"
+    sentences, each = [_about_intervals(analysis)], "fold" if analysis.design.folds else "seed"
     if measure.round != FINAL:
         sentences.append(f"The {measure.name} is {measure.when}, and the worst client is of the final model.")
     if len(analysis.groups[0].lines) > 1:
@@ -163,10 +164,10 @@ def tuning(analysis: Analysis) -> list[str]:
     design = analysis.design
     if design.attempts:
         names = dict.fromkeys(own.metric for own in design.attempts if own.metric and own.status == "finished")
-        by = f", judged by {_listed(list(names))}" if names else ", but no trial gave a validation metric"
+        by = f", judged by {joined(list(names))}" if names else ", but no trial gave a validation metric"
         searched = {attempt.cell.arm for attempt in design.attempts}
         others = list(dict.fromkeys(cell.arm for cell in design.cells if cell.arm not in searched))
-        arms = f"each arm but {_listed(others)}" if others else "each arm"
+        arms = f"each arm but {joined(others)}" if others else "each arm"
         return [f"Settings come from a search with the budget of {design.budget} runs for {arms}{by}."]
     tuned = [line for group in analysis.groups for line in group.lines if len(line.tried) > 1 and line.chosen.runs]
     return [
@@ -175,13 +176,21 @@ def tuning(analysis: Analysis) -> list[str]:
     ]
 
 
-def _spread(analysis: Analysis) -> str:
-    """What the intervals are taken over, and what they do and do not show."""
+def repeated_over(analysis: Analysis) -> str:
+    """Say what a mean is taken over, such as `5 folds and 3 seeds`. It is empty for a single run."""
     repeats, seeds = analysis.repeats, len({cell.seed for cell in analysis.design.cells})
-    if not repeats.folds:
-        return f"Mean ± 95% interval over {seeds} seeds." if seeds > 1 else "One seed, so there are no intervals."
-    over = f"Mean ± 95% interval over {repeats.folds} {repeats.over}" + (f" and {seeds} seeds." if seeds > 1 else ".")
-    if repeats.are_sites:
+    over = [f"{repeats.folds} {repeats.over}"] if repeats.folds else []
+    return " and ".join([*over, f"{seeds} seeds"] if seeds > 1 else over)
+
+
+def _about_intervals(analysis: Analysis) -> str:
+    """Say what the intervals are taken over, and what they do and do not show."""
+    if not (runs := repeated_over(analysis)):
+        return "One seed, so there are no intervals."
+    over = f"Mean ± 95% interval over {runs}."
+    if not analysis.repeats.folds:
+        return over
+    if analysis.repeats.are_sites:
         return (
             f"{over} Each site counts alike. The interval is a rough one for the mean over sites like these, and a "
             "single new site can lie well outside it."
@@ -195,7 +204,7 @@ def _spread(analysis: Analysis) -> str:
 def fold_rows(analysis: Analysis) -> Iterator[Row]:
     """folds.csv: the mean and the spread of every metric over the folds."""
     for line in (line for group in analysis.groups for line in group.lines) if analysis.design.folds else ():
-        arm = {"arm": line.chosen.arm} | {key: _scalar(value) for key, value in line.chosen.cells[0].condition.items()}
+        arm = {"arm": line.chosen.arm} | _condition_of(line.chosen)
         for name, (estimate, values) in fold_estimates(analysis, line).items():
             spread = {"std": as_metric(values.std()), "min": float(values.min()), "max": float(values.max())}
             yield arm | {"metric": name, "runs": int(values.count())} | estimate.columns("mean") | spread
@@ -217,7 +226,7 @@ def _positive_labels(analysis: Analysis) -> list[str]:
     labels = list(dict.fromkeys(label for label in found if label is not None))
     if len(labels) < 2:
         return list(map(wording.positive_label, labels))
-    return [f"The runs' positive labels differ: {_listed(list(map(repr, labels)))}. Set data.positive."]
+    return [f"The runs' positive labels differ: {joined(list(map(repr, labels)))}. Set data.positive."]
 
 
 def _positive_of(line: Line) -> Any:
@@ -239,7 +248,7 @@ def verdict(analysis: Analysis) -> str:
     where = f"With {group.condition}, " if group.condition else ""
     if not measure.is_ranked:
         values = [f"{wording.number(line.value.mean)} for {line.chosen.arm}" for line in known]
-        return f"{where}{measure.name} is {_listed(values)}."
+        return f"{where}{measure.name} is {joined(values)}."
     best = max(known, key=lambda line: measure.sign * (line.value.mean or 0))
     text = f"{where}{best.chosen.arm} has {'the best ' * bool(others)}{measure.name}, {best.value.text()}"
     if analysis.repeats.folds and not others:
@@ -251,7 +260,7 @@ def verdict(analysis: Analysis) -> str:
             side = "better than" if gain > margin else "worse than" if gain < -margin else "not clearly different from"
             sides[side].append(line.chosen.arm)
     for side, arms in sides.items():
-        text += f"; {_listed(arms)} {'is' if len(arms) == 1 else 'are'} {side} {first.chosen.arm}" if arms else ""
+        text += f"; {joined(arms)} {'is' if len(arms) == 1 else 'are'} {side} {first.chosen.arm}" if arms else ""
     return " ".join([f"{text}.", *_gains_of_joining(analysis)])
 
 
@@ -288,13 +297,11 @@ def _unequal_server_rows(analysis: Analysis) -> list[str]:
     givers = [arm for arm, share in shares.items() if isinstance(share, float)]
     if not givers or len(set(map(as_text, shares.values()))) < 2:
         return []
-    return [
-        f"The clients of {_listed(givers)} gave rows to the server. For equal rows, state data.server for all arms."
-    ]
+    return [f"The clients of {joined(givers)} gave rows to the server. For equal rows, state data.server for all arms."]
 
 
-def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+def _condition_of(trial: Trial) -> Row:
+    return {key: _scalar(value) for key, value in trial.cells[0].condition.items()}
 
 
 def _scalar(value: Any) -> Any:
@@ -312,14 +319,14 @@ def as_markdown(table: Table, notes: list[str]) -> str:
     header, *rows = _aligned(table, _markdown)
     rule = ["-" * max(cell_len(name) - 1, 2) + (":" if index else "-") for index, name in enumerate(header)]
     lines = [f"| {' | '.join(row)} |" for row in (header, rule, *rows)]
-    return "\n".join([*lines, "", _markdown(_joined(table, notes)), ""])
+    return "\n".join([*lines, "", _markdown(_footnotes(table, notes)), ""])
 
 
 def _markdown(text: str) -> str:
     return text.translate(_MARKDOWN)
 
 
-def _joined(table: Table, notes: list[str]) -> str:
+def _footnotes(table: Table, notes: list[str]) -> str:
     return " ".join(one_line(text, 2000) for text in (table.caption, *notes))
 
 

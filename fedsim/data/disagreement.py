@@ -21,7 +21,7 @@ from fedsim.data.indices import Indices
 from fedsim.data.labels import Labels
 from fedsim.data.mapping_advice import Advice
 from fedsim.data.site_mapping import SiteMapping
-from fedsim.data.spelling import mean_the_same, name_key
+from fedsim.data.spelling import joined, mean_the_same, name_key
 from fedsim.data.summaries import Disagreement
 from fedsim.data.table import ABSENT, Table
 from fedsim.data.withholding import SiteHoldings
@@ -344,5 +344,4 @@ def _other_spelling(shared: Mapping[str, int], lacked: Mapping[str, int], others
 
 
 def _some(values: list[str], conjunction: str) -> str:
-    shown = [*map(brief, values[:3]), *(["others"] if values[3:] else [])]
-    return f"{', '.join(shown[:-1])} {conjunction} {shown[-1]}" if shown[1:] else shown[0]
+    return joined([*map(brief, values[:3]), *(["others"] if values[3:] else [])], conjunction)

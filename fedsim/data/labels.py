@@ -124,8 +124,7 @@ def read_own_classes(
     table: Table, key: str, settings: DataSettings, pool: Pool, numbers: Parsed | None = None
 ) -> tuple[Indices, list[Any], Callable[[str], str]]:
     """Each row's index among the classes here or ABSENT, those classes, and the rule for their spellings."""
-    # In arrays and folder names, `a` and `A` are meant as two classes.
-    found = table.categories(key, ("nan",), _exactly) if table.has_arrays else table.categories(key)
+    found = _label_categories(table, key)
     if numbers and not table.has_arrays:
         found = _without_codes(found, Notation.from_signs(numbers.signs).missing + table.notation(key).missing)
     if not table.has_arrays:
@@ -139,7 +138,7 @@ def read_own_classes(
 
 def known_classes(table: Table, key: str, settings: DataSettings, classes: list[Any]) -> tuple[Indices, list[Any]]:
     """For further rows: each one's index among `classes` or ABSENT, and their labels that are none of those."""
-    found = table.categories(key, ("nan",), _exactly) if table.has_arrays else table.categories(key)
+    found = _label_categories(table, key)
     renamed = _renamings(settings.labels)
     old, labels = list(renamed), [found.name(code) for code in range(len(found.keys))]
     labels = [label if (index := _place_of(old, label)) is None else renamed[old[index]] for label in labels]
@@ -167,6 +166,11 @@ def holds_sentences(table: Table, key: str) -> bool:
 def _are_images(table: Table) -> bool:
     """Their classes are often numbered from the commonest down, with a tail as thin as a count's."""
     return (x := table.sheets[0].x) is not None and (len(x.shape) > 2 or table.sheets[0].is_raw)
+
+
+def _label_categories(table: Table, key: str) -> Categories:
+    """In arrays and folder names, `a` and `A` are meant as two classes."""
+    return table.categories(key, ("nan",), _exactly) if table.has_arrays else table.categories(key)
 
 
 def _exactly(text: str) -> str:

@@ -315,7 +315,7 @@ def reading_for(data: DataSettings, wanted: list[Any], verbatim: list[Any]) -> R
 
 def _check_named_columns(table: Table, data: DataSettings) -> None:
     """A misspelt name would leave its column as it is. A site may lack a column that the scenario drops."""
-    headers = {key: header for sheet in table.sheets for key, header in sheet.headers.items()}
+    headers = table.headers
     for setting in ("missing", "units", "first_year", "sites_differ"):
         names = getattr(data, setting)
         if isinstance(names, bool) or (setting == "missing" and isinstance(names, list)):

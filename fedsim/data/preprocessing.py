@@ -258,8 +258,7 @@ def _check_images(table: Table, x: NDArray[Any] | Deferred, normalize: bool | No
 
 def _reserved(table: Table, settings: Settings, site: str | None, pool: Pool) -> set[str]:
     """The columns that are no features."""
-    data = settings.data
-    headers = {key: header for sheet in table.sheets for key, header in sheet.headers.items()}
+    data, headers = settings.data, table.headers
     for name in pool.nowhere("columns that data.drop names", data.drop, lambda name: name_key(name) in headers):
         raise SettingError("data.drop", f"{table.origin} has no column {name!r}. {suggest(name, headers.values())}")
     return {name_key(name) for name in (data.label, data.time, *data.targets, data.group, site, *data.drop) if name}

@@ -42,6 +42,17 @@ def in_order(keys: Iterable[str]) -> list[str]:
     return sorted(sorted(keys), key=lambda key: float(key) if is_number(key) else math.inf)
 
 
+def joined(names: Sequence[str], conjunction: str = "and") -> str:
+    """Write a list as `a, b and c`."""
+    return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def first_few(names: Sequence[str], most: int, total: int | None = None) -> str:
+    """Write a list as `a, b and 3 more`. Give `total` if `names` are only the first of the list."""
+    more = (len(names) if total is None else total) - most
+    return ", ".join(names[:most]) + (f" and {more:,} more" if more > 0 else "")
+
+
 def mean_the_same(first: str, second: str) -> bool:
     """Like `y` and `yes`, `pos` and `positive`, or `non-smoker` and `non smoker`."""
     short, long = sorted((first.lower(), second.lower()), key=len)

@@ -88,6 +88,11 @@ class Table:
             x is not None and x.ndim == 4 and x.dtype.kind in "iu"
         )
 
+    @property
+    def headers(self) -> dict[str, str]:
+        """The header of each column that any file has, by key."""
+        return {key: header for sheet in self.sheets for key, header in sheet.headers.items()}
+
     def take(self, keep: NDArray[np.bool_]) -> "Table":
         if keep.all():
             return self

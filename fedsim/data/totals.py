@@ -11,6 +11,7 @@ from fedsim.data import cells
 from fedsim.data.conventions import SUM_ROW, SUMMARY_ROW
 from fedsim.data.quantities import Floats, numbers_if_any
 from fedsim.data.sheet import Sheet
+from fedsim.data.spelling import first_few
 
 logger = logging.getLogger("fedsim")
 
@@ -46,9 +47,8 @@ def _without(sheet: Sheet, is_left_out: Mask, cause: str) -> Sheet:
     rows = np.flatnonzero(is_left_out).tolist()
     if not rows or len(rows) == sheet.rows:
         return sheet
-    places = ", ".join(map(sheet.place, rows[:_NAMED_AT_MOST]))
-    more = f" and {len(rows) - _NAMED_AT_MOST:,} more" if rows[_NAMED_AT_MOST:] else ""
-    logger.warning("%s, %s%s: %s %s, and is left out.", sheet.origin, places, more, "each" if rows[1:] else "it", cause)
+    lines = first_few(list(map(sheet.place, rows[:_NAMED_AT_MOST])), _NAMED_AT_MOST, len(rows))
+    logger.warning("%s, %s: %s %s, and is left out.", sheet.origin, lines, "each" if rows[1:] else "it", cause)
     return sheet.take(~is_left_out)
 
 

@@ -62,8 +62,8 @@ def _of_run(folder: Path) -> dict[str, Any]:
     }
     with suppress(InputError):
         found["rounds"] = read_document(folder / kit.SCENARIO).values.get("rounds")
-    with suppress(OSError, ValueError, KeyError):
-        if (summary := json.loads((folder / "summary.json").read_bytes()))["status"] == "finished":
+    with suppress(KeyError):
+        if summary := status_files.finished_summary(folder):
             return found | {"round": summary["rounds"], "metrics": summary["metrics"]}
     for record in _last_records(folder / "rounds.jsonl"):
         found["round"] = record["round"]

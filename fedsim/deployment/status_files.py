@@ -1,10 +1,11 @@
 """What a running server or site leaves in its kit, so that `fedsim deploy status` needs no connection to it."""
 
+import json
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
@@ -65,6 +66,14 @@ def write(path: Path, value: BaseModel) -> None:
     content = value.model_dump_json(indent=2).encode() + b"\n"
     if not path.is_file() or path.read_bytes() != content:
         write_atomically(path, content)
+
+
+def finished_summary(folder: Path) -> dict[str, Any] | None:
+    """Read a run folder's summary.json if the run has finished. Unlike `Run`, this needs no torch."""
+    with suppress(OSError, ValueError, TypeError):
+        if (summary := dict(json.loads((folder / "summary.json").read_bytes()))).get("status") == "finished":
+            return summary
+    return None
 
 
 @contextmanager

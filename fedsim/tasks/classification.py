@@ -17,10 +17,12 @@ from fedsim.tasks.intervals import Estimate, auc_variance, on_log_scale, on_logi
 from fedsim.tasks.ranking import (
     Thresholds,
     WithRows,
+    add_to_histograms,
     binned_aucs,
     bins_of,
     exact_auc,
     log_odds,
+    no_label_statistics,
     probabilities,
     scores_at,
     without_labels,
@@ -45,7 +47,6 @@ class Classification(SummedTask):
         self._classes = classes
         self._positive = positive
         self._weights = None if class_weights is None else torch.tensor(class_weights, dtype=torch.float64)
-        self._bins = max(8192 // len(classes), 128)
 
     def misfit(self, outputs: Tensor, x: Tensor) -> str | None:
         fits = outputs.ndim == 2 and outputs.shape[1] >= self.outputs and len(outputs) == len(x)
@@ -76,8 +77,7 @@ class Classification(SummedTask):
         return losses, logs.exp_().mul_(scale).scatter_add_(0, answers, -scale).T.contiguous()
 
     def no_statistics(self) -> Statistics:
-        shapes = {"totals": (3,), "counts": (3, self.outputs), "histograms": (self.outputs, 2, self._bins)}
-        return WithRows({name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()})
+        return no_label_statistics(self.outputs)
 
     def count(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> None:
         """`totals` holds the rows, the hits and the loss. For each class, `counts` holds its rows, predictions and
@@ -91,9 +91,7 @@ class Classification(SummedTask):
         odds = log_odds(outputs[:, : self.outputs])
         if isinstance(statistics, WithRows):
             statistics.keep(odds, targets)
-        cells = (2 * classes + (targets[:, None] == classes)) * self._bins + bins_of(odds, self._bins)
-        histograms = statistics["histograms"]
-        histograms += cells.flatten().bincount(minlength=histograms.numel()).view_as(histograms)
+        add_to_histograms(statistics, odds, targets[:, None] == classes)
 
     def metrics_from(self, statistics: Statistics) -> dict[str, float]:
         (actual, predicted, hits), histograms = statistics["counts"].numpy(), statistics["histograms"].numpy()

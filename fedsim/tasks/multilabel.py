@@ -11,7 +11,14 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from fedsim.common.floor import Floor
 from fedsim.tasks import Statistics, SummedTask, Targets
 from fedsim.tasks.columns import joined_labels
-from fedsim.tasks.ranking import WithRows, binned_aucs, bins_of, exact_auc, without_labels
+from fedsim.tasks.ranking import (
+    WithRows,
+    add_to_histograms,
+    binned_aucs,
+    exact_auc,
+    no_label_statistics,
+    without_labels,
+)
 
 
 class MultiLabel(SummedTask):
@@ -21,7 +28,6 @@ class MultiLabel(SummedTask):
 
     def __init__(self, targets: Targets) -> None:
         self.outputs, self._names = len(targets.names), targets.names
-        self._bins = max(8192 // self.outputs, 128)
 
     def misfit(self, outputs: Tensor, x: Tensor) -> str | None:
         wanted = len(x), self.outputs
@@ -31,8 +37,7 @@ class MultiLabel(SummedTask):
         return binary_cross_entropy_with_logits(outputs, targets.to(outputs.dtype), reduction="none").mean(dim=1)
 
     def no_statistics(self) -> Statistics:
-        shapes = {"totals": (3,), "counts": (3, self.outputs), "histograms": (self.outputs, 2, self._bins)}
-        return WithRows({name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()})
+        return no_label_statistics(self.outputs)
 
     def count(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> None:
         """The statistics are laid out as those of `Classification`."""
@@ -43,9 +48,7 @@ class MultiLabel(SummedTask):
         statistics["counts"] += torch.stack([has_it, predicted, has_it & predicted]).sum(dim=1)
         if isinstance(statistics, WithRows):
             statistics.keep(scores, has_it)
-        cells = (2 * torch.arange(self.outputs) + has_it) * self._bins + bins_of(scores, self._bins)
-        histograms = statistics["histograms"]
-        histograms += cells.flatten().bincount(minlength=histograms.numel()).view_as(histograms)
+        add_to_histograms(statistics, scores, has_it)
 
     def metrics_from(self, statistics: Statistics) -> dict[str, float]:
         rows, hits, loss = statistics["totals"].tolist()

@@ -92,6 +92,20 @@ class WithRows(dict[str, Tensor]):
                 yield np.sort(scores[~is_own]), np.sort(scores[is_own])
 
 
+def no_label_statistics(labels: int) -> WithRows:
+    """Make the statistics of no rows, laid out as `Classification.count` describes."""
+    shapes = {"totals": (3,), "counts": (3, labels), "histograms": (labels, 2, max(8192 // labels, 128))}
+    return WithRows({name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()})
+
+
+def add_to_histograms(statistics: Statistics, scores: Tensor, has_label: Tensor) -> None:
+    """Count each row's score for each label. Both tensors have the shape (rows, labels)."""
+    histograms = statistics["histograms"]
+    labels, _, bins = histograms.shape
+    cells = (2 * torch.arange(labels) + has_label) * bins + bins_of(scores, bins)
+    histograms += cells.flatten().bincount(minlength=histograms.numel()).view_as(histograms)
+
+
 def exact_auc(others: Floats, own: Floats) -> float:
     """From sorted scores. A tie counts half."""
     below = np.searchsorted(others, own, "left").sum() + np.searchsorted(others, own, "right").sum()

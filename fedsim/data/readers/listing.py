@@ -16,7 +16,7 @@ from fedsim.common.errors import InputError
 from fedsim.data.readers.content import read_utf8, suffix_of
 from fedsim.data.readers.leaf import USER_DATA
 from fedsim.data.sheet import Reading
-from fedsim.data.spelling import is_number, name_key
+from fedsim.data.spelling import first_few, is_number, name_key
 
 logger = logging.getLogger("fedsim")
 
@@ -173,8 +173,7 @@ def mention(folder: Path, aside: Sequence[Path]) -> None:
 
 
 def some_names(folder: Path, paths: Sequence[Path], most: int = _NAMES_SHOWN) -> str:
-    names = ", ".join(path.relative_to(folder).as_posix() for path in sorted(paths)[:most])
-    return f"{names} and {len(paths) - most:,} more" if len(paths) > most else names
+    return first_few([path.relative_to(folder).as_posix() for path in sorted(paths)[:most]], most, len(paths))
 
 
 OF_A_RUN = frozenset(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from fedsim.common.errors import InputError, brief
 from fedsim.common.floor import DEFAULT_MIN_COUNT
+from fedsim.data.spelling import first_few
 from fedsim.deployment import kit
 from fedsim.deployment.limits import ALL_BUILT_IN, Limits
 from fedsim.deployment.own_rows import unmet_limits
@@ -178,5 +179,4 @@ def with_hint(problem: str, limits: Limits) -> str:
 
 
 def _some(names: Sequence[str]) -> str:
-    shown = ", ".join(one_line(name) for name in names[:_LISTED])
-    return shown + (f" and {len(names) - _LISTED:,} more" if names[_LISTED:] else "")
+    return first_few(list(map(one_line, names)), _LISTED)

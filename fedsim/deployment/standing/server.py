@@ -1,12 +1,10 @@
 """A standing server. It keeps the sites' connections, and gives each study its turn once its sites agree to it."""
 
-import json
 import logging
 import socket
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 
 from fedsim.common.files import from_here
 from fedsim.deployment import kit, status_files
@@ -25,7 +23,7 @@ from fedsim.deployment.standing.study import SERVER_KEYS, Outcome, Study
 from fedsim.deployment.standing.study_run import Turn, draw_report
 from fedsim.deployment.status_files import ServerStatus, SiteStatus, StudyStatus
 from fedsim.engine.observer import build_callbacks
-from fedsim.store.folder import SUMMARY, holds_checkpoint
+from fedsim.store.folder import holds_checkpoint
 
 logger = logging.getLogger("fedsim")
 
@@ -160,6 +158,4 @@ class StandingServer:
 
 
 def _has_finished(study: Study) -> bool:
-    with suppress(OSError, ValueError):
-        return bool(json.loads((study.results / SUMMARY).read_bytes()).get("status") == "finished")
-    return False
+    return status_files.finished_summary(study.results) is not None
