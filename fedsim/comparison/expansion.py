@@ -314,10 +314,10 @@ def scenario_text(document: Document, expansion: Expansion, resolved: Mapping[st
         for key, value in dotted(settings).items():
             taken.add(key)
             # A block may have been written as its name alone, and a file of edges as the topology's name.
-            for index in {key, key.removesuffix(".name"), key.replace("topology.edges", "topology.name")}:
-                for before, after in zip(_listed(written.get(index)), _listed(value), strict=False):
+            for own in {key, key.removesuffix(".name"), key.replace("topology.edges", "topology.name")}:
+                for before, after in zip(_listed(written.get(own)), _listed(value), strict=False):
                     if isinstance(before, str) and isinstance(after, str) and os.path.isabs(after):
-                        paths[index, before] = after
+                        paths[own, before] = after
 
     def pin(key: str, value: Any) -> Any:
         value = long_form(key, value)

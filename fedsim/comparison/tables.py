@@ -253,14 +253,16 @@ def verdict(analysis: Analysis) -> str:
     text = f"{where}{best.chosen.arm} has {'the best ' * bool(others)}{measure.name}, {best.value.text()}"
     if analysis.repeats.folds and not others:
         text = f"{where}{measure.name} over {analysis.repeats.folds} {analysis.repeats.over} is {best.value.text()}"
-    sides: dict[str, list[str]] = {"better than": [], "worse than": [], "not clearly different from": []}
+    outcomes: dict[str, list[str]] = {"better than": [], "worse than": [], "not clearly different from": []}
     for line in others:
         if line.difference and line.difference.mean is not None and line.difference.margin is not None:
             gain, margin = measure.sign * line.difference.mean, line.difference.margin
-            side = "better than" if gain > margin else "worse than" if gain < -margin else "not clearly different from"
-            sides[side].append(line.chosen.arm)
-    for side, arms in sides.items():
-        text += f"; {joined(arms)} {'is' if len(arms) == 1 else 'are'} {side} {first.chosen.arm}" if arms else ""
+            outcome = (
+                "better than" if gain > margin else "worse than" if gain < -margin else "not clearly different from"
+            )
+            outcomes[outcome].append(line.chosen.arm)
+    for outcome, arms in outcomes.items():
+        text += f"; {joined(arms)} {'is' if len(arms) == 1 else 'are'} {outcome} {first.chosen.arm}" if arms else ""
     return " ".join([f"{text}.", *_gains_of_joining(analysis)])
 
 

@@ -216,9 +216,9 @@ def _sites_by_file(table: Table, is_given_test: NDArray[np.bool_]) -> tuple[list
         raise SettingError(
             "partition", "one file would make one site. Name the column of sites in partition.column, or more files."
         )
-    places = {key: index for index, key in enumerate(in_order(sheets))}
-    owner_of_sheet = np.array([places.get(name_key(sheet.site), ABSENT) for sheet in table.sheets])
-    return [sheets[key].site for key in places], owner_of_sheet[table.sheet_of_row]
+    indices = {key: index for index, key in enumerate(in_order(sheets))}
+    owner_of_sheet = np.array([indices.get(name_key(sheet.site), ABSENT) for sheet in table.sheets])
+    return [sheets[key].site for key in indices], owner_of_sheet[table.sheet_of_row]
 
 
 def _sites_by_column(table: Table, key: str, is_given_test: NDArray[np.bool_]) -> tuple[list[str], Indices]:

@@ -49,7 +49,7 @@ class Parsed:
         return bool(np.count_nonzero(is_number[own]) > np.count_nonzero(self.is_other[own]))
 
     @cached_property
-    def first_fault(self) -> int | None:
+    def first_bad_row(self) -> int | None:
         """The first row that holds something else, or a number too large to square."""
         largest = max(np.fmax.reduce(self.values, initial=0), -np.fmin.reduce(self.values, initial=0))
         if largest <= 1e150 and not self.is_other.any():
@@ -85,9 +85,9 @@ class Distinct:
     def rows(self, is_so: NDArray[np.bool_]) -> int:
         return int(self.counts[is_so].sum())
 
-    def fault(self, is_so: NDArray[np.bool_], problem: str) -> InputError:
+    def error(self, is_so: NDArray[np.bool_], problem: str) -> InputError:
         """At the first cell that holds one of these texts."""
-        return fault_at(self.sheet, self.key, int(self.spread(is_so, False).argmax()), problem)
+        return error_at(self.sheet, self.key, int(self.spread(is_so, False).argmax()), problem)
 
 
 def usable_cells(sheet: Sheet, key: str) -> pa.Array:
@@ -115,7 +115,7 @@ def distinct_cells(sheet: Sheet, key: str) -> Distinct:
     return Distinct(sheet, key, *sheet.memo["distinct", key])
 
 
-def fault_at(sheet: Sheet, key: str, row: int, problem: str) -> InputError:
+def error_at(sheet: Sheet, key: str, row: int, problem: str) -> InputError:
     cell = sheet.cells[key][row].as_py()
     value = brief(int(cell) if isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e15 else cell)
     column = repr(sheet.header_in_file(key))

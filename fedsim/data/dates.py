@@ -113,14 +113,14 @@ def _order(column: Distinct, alike: NDArray[np.bool_], fields: Fields, trained: 
         if usual == "year-first" or 2 * np.count_nonzero((first > 31) | (first == 0)) > len(first):
             return "year-first"
         if not usual and len(np.unique(last)) > max(12, 2 * len(np.unique(first))):  # more years than days
-            raise column.fault(
+            raise column.error(
                 alike, "could have the year first. Set data.dates to year-first, day-first or month-first."
             )
     if (first > 12).any() or (second > 12).any():
         return "day-first" if (first > 12).sum() >= (second > 12).sum() else "month-first"
     if not usual and (first != second).any():
         problem = "could have the day or the month first. Set data.dates to day-first or month-first."
-        raise column.fault(alike & (fields["first"] != fields["second"]), problem)
+        raise column.error(alike & (fields["first"] != fields["second"]), problem)
     return usual
 
 
@@ -131,7 +131,7 @@ def _first_year(column: Distinct, is_short: NDArray[np.bool_], years: NDArray[np
     gaps = np.diff(ahead, append=ahead[0] + 100)
     cut = len(ahead) - 1 if ahead[0] > _SOON else int(gaps.argmax())
     if ahead[0] <= _SOON and (ahead[cut] <= _LATER or gaps[cut] <= 2):
-        raise column.fault(
+        raise column.error(
             is_short & (years == (now + ahead[0]) % 100),
             f"could be in {now + ahead[0] - 100} or in {now + ahead[0]}. Write four digits, or give the earliest year "
             f"that two can stand for: data.first_year: {{{column.sheet.headers[column.key]!r}: YEAR}}.",

@@ -60,10 +60,10 @@ class Examples:
 
     def _columns(self, held: Rows) -> list[Tensor] | None:
         """The fields of a TensorDataset's examples, each in one call. A subclass may have code to run for each."""
-        places = held.x[:].tolist() if self.datasets else []
-        if len(numbers := {number for number, _ in places}) != 1:
+        pairs = held.x[:].tolist() if self.datasets else []
+        if len(numbers := {number for number, _ in pairs}) != 1:
             return None
-        dataset, indices = self.datasets[numbers.pop()], [index for _, index in places]
+        dataset, indices = self.datasets[numbers.pop()], [index for _, index in pairs]
         while type(dataset) is Subset:
             indices = [int(dataset.indices[index]) for index in indices]
             dataset = dataset.dataset

@@ -73,11 +73,11 @@ class Feature(BaseModel):
                 parsed = quantities.read_numbers(sheet, key, table.stated(key), self.notation)
                 quantities.require_same_unit(sheet, key, parsed, self.notation, math.hypot(self.mean, self.spread))
 
-    def places_of(self, table: Table, rows: Indices | slice = slice(None)) -> tuple[NDArray[np.bool_], Indices]:
+    def indices_of(self, table: Table, rows: Indices | slice = slice(None)) -> tuple[NDArray[np.bool_], Indices]:
         """Which of these rows' cells are empty, and each one's place in `categories`, or ABSENT."""
         found = table.categories(name_key(self.name), [word for word in MISSING if word not in self.categories])
-        places, codes = {value: index for index, value in enumerate(self.categories)}, found.codes[rows]
-        return codes == ABSENT, np.array([*(places.get(value, ABSENT) for value in found.keys), ABSENT])[codes]
+        indices, codes = {value: index for index, value in enumerate(self.categories)}, found.codes[rows]
+        return codes == ABSENT, np.array([*(indices.get(value, ABSENT) for value in found.keys), ABSENT])[codes]
 
     def hashed(self, table: Table, rows: Indices) -> Any:
         """The inputs of some rows of a text, as a sparse matrix."""
@@ -92,7 +92,7 @@ class Feature(BaseModel):
             out[hashed.row, hashed.col] = hashed.data
             return
         if self.kind == "categorical":
-            is_empty, own = self.places_of(table, rows)
+            is_empty, own = self.indices_of(table, rows)
             if self.is_raw:
                 out[:, 0] = np.where(is_empty if self.marks_unknown else own == ABSENT, np.nan, own)
                 return

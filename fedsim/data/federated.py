@@ -42,9 +42,9 @@ class Rows:
     def take(self, indices: Indices | Tensor, memory: Tensor | None = None) -> "Rows":
         """A copy of some rows, whose inputs may overwrite `memory`. The axes of `indices` become the leading axes."""
         index = torch.as_tensor(indices)
-        places = index.flatten() if self.y.is_cpu else index.flatten().to(self.y.device)
-        inputs = torch.index_select(self.x, 0, places, out=None if memory is None else memory.resize_(0))
-        x, y = (values.unflatten(0, index.shape) for values in (inputs, self.y.index_select(0, places)))
+        flat = index.flatten() if self.y.is_cpu else index.flatten().to(self.y.device)
+        inputs = torch.index_select(self.x, 0, flat, out=None if memory is None else memory.resize_(0))
+        x, y = (values.unflatten(0, index.shape) for values in (inputs, self.y.index_select(0, flat)))
         return Rows(x, y, None if self.written is None else self.written.take(index.numpy()))
 
     def select(self, indices: Indices) -> "Rows":

@@ -62,17 +62,17 @@ def tcga_brca(folder: Path | None = None) -> Sites:
     folder = _folder(folder, "tcga_brca")
     patients = _read(file := folder / "brca.csv", Reading(wanted=("pid", "e", "t")))
     splits = _read(folder / "train_test_split.csv", Reading(wanted=("pid", "fold2")))
-    place_of = dict(zip(splits.texts("pid"), splits.texts("fold2"), strict=True))
-    places = np.array([place_of.get(patient, "") for patient in patients.texts("pid")])
+    fold_of = dict(zip(splits.texts("pid"), splits.texts("fold2"), strict=True))
+    folds = np.array([fold_of.get(patient, "") for patient in patients.texts("pid")])
     inputs = [name for name in patients.columns if name.lower() not in ("pid", "e", "t")]
     _require(file, "inputs", len(inputs), 39)
     values = np.stack([patients.numbers(name) for name in (*inputs, "E", "T")], axis=1)
     _require(file, "complete rows", (np.isfinite(values).all(axis=1) & np.isin(values[:, -2], (0, 1))).sum(), 1096)
-    _require(file, "patients that train_test_split.csv lists", np.count_nonzero(places), 1088)
+    _require(file, "patients that train_test_split.csv lists", np.count_nonzero(folds), 1088)
     arrays = {"x": values[:, :-2], "y": values[:, -2].astype(np.int64), "days": values[:, -1]}
     return {
         region: {
-            split: {name: values[places == f"{split}_{number}"] for name, values in arrays.items()}
+            split: {name: values[folds == f"{split}_{number}"] for name, values in arrays.items()}
             for split in ("train", "test")
         }
         for number, region in enumerate(_REGIONS)
@@ -96,7 +96,7 @@ def _read(path: Path, reading: Reading) -> Written:
 
 
 def _require(path: Path, what: str, found: SupportsInt, published: int) -> None:
-    """Other rows would be split otherwise, and give figures that only look like the benchmark's."""
+    """Other rows would be split otherwise, and give results that only look like the benchmark's."""
     if int(found) != published:
         raise InputError(
             f"{path}: it has {int(found):,} {what}, and the published file has {published:,}. Use that one."

@@ -184,12 +184,12 @@ def _numbers_to_convert(sheet: Sheet, key: str, data: DataSettings) -> Parsed:
         parsed = quantities.read_numbers(sheet, key, stated, None)
     except InputError:  # the scenario's data.units need not list a unit that only this site writes
         parsed = quantities.read_numbers(sheet, key, stated.model_copy(update={"units": {}}), None)
-    if (row := parsed.first_fault) is not None:
+    if (row := parsed.first_bad_row) is not None:
         assert sheet.mapping
         with sheet.mapping.locating() as prefix:
             problem = "is no number, so it cannot be converted. Recode it under `values`, or remove scale and offset."
             name = next(name for name in sheet.mapping.columns if name_key(name) == key)
-            raise SettingError(f"{prefix}columns.{name}", str(cells.fault_at(sheet, key, row, problem)))
+            raise SettingError(f"{prefix}columns.{name}", str(cells.error_at(sheet, key, row, problem)))
     return parsed
 
 
@@ -201,7 +201,7 @@ def _missing_codes(
         return []
     if trained is not None:  # new rows are asked no questions
         return [*missing.sure_codes(values), *trained.get(key, Notation()).missing]
-    return missing.customary_codes(values, sheet.headers[key], partial(cells.fault_at, sheet, key))
+    return missing.customary_codes(values, sheet.headers[key], partial(cells.error_at, sheet, key))
 
 
 def _as_cells(values: Floats, bounds: NDArray[np.int8] | None) -> pa.Array:

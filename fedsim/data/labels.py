@@ -67,12 +67,12 @@ def strata_of_several(task: str, y: NDArray[Any]) -> Indices:
 
 def class_number(classes: list[Any], label: object, key: str) -> int:
     """The class that a scenario key names."""
-    if (place := _place_of(classes, label)) is None:
+    if (index := _index_of(classes, label)) is None:
         raise SettingError(key, f"there is no label {label!r}. {suggest(str(label), map(str, classes[:40]))}")
-    return place
+    return index
 
 
-def _place_of(classes: list[Any], label: object) -> int | None:
+def _index_of(classes: list[Any], label: object) -> int | None:
     for spell in (str, lambda name: value_key(str(name))):
         if spell(label) in (names := [spell(name) for name in classes]):
             return names.index(spell(label))
@@ -141,10 +141,10 @@ def known_classes(table: Table, key: str, settings: DataSettings, classes: list[
     found = _label_categories(table, key)
     renamed = _renamings(settings.labels)
     old, labels = list(renamed), [found.name(code) for code in range(len(found.keys))]
-    labels = [label if (index := _place_of(old, label)) is None else renamed[old[index]] for label in labels]
-    places = {label: _place_of(classes, label) for label in labels if label is not None}
-    numbers = np.array([*(ABSENT if places.get(label) is None else places[label] for label in labels), ABSENT])
-    return numbers[found.codes], [label for label, place in places.items() if place is None]
+    labels = [label if (index := _index_of(old, label)) is None else renamed[old[index]] for label in labels]
+    indices = {label: _index_of(classes, label) for label in labels if label is not None}
+    numbers = np.array([*(ABSENT if indices.get(label) is None else indices[label] for label in labels), ABSENT])
+    return numbers[found.codes], [label for label, index in indices.items() if index is None]
 
 
 def read_responses(table: Table, key: str) -> tuple[Table, Labels]:
@@ -319,10 +319,10 @@ def _map_labels(
     ):  # 1 and 01, or 1.10
         names = [spellings[0] for spellings in found.spellings]
     renamed, pairs = list(names), _renamings(mapping)
-    places = {old: _place_of(names, old) for old in pairs}
-    for old in pool.missing_labels(pairs, lambda old: int(np.count_nonzero(found.codes == places[old]))):
+    indices = {old: _index_of(names, old) for old in pairs}
+    for old in pool.missing_labels(pairs, lambda old: int(np.count_nonzero(found.codes == indices[old]))):
         class_number(names, old, "data.labels")
-    for old, index in places.items():
+    for old, index in indices.items():
         if index is not None:
             renamed[index] = pairs[old]
     shown = {fold(str(name)): name for name in reversed(renamed) if name is not None}

@@ -53,8 +53,8 @@ def placeholder_dates(days: Floats) -> list[float]:
     return [day for day in np.unique(days[is_placeholder]).tolist() if not low - _DECADE <= day <= high + _DECADE]
 
 
-def customary_codes(values: Floats, header: str, fault: Callable[[int, str], InputError]) -> list[float]:
-    """The numbers in a column that surely mean "missing". It raises the `fault` of a row whose number may."""
+def customary_codes(values: Floats, header: str, error_at: Callable[[int, str], InputError]) -> list[float]:
+    """The numbers in a column that surely mean "missing". It raises `error_at` a row whose number may."""
     low, high = np.fmin.reduce(values, initial=np.inf), np.fmax.reduce(values, initial=-np.inf)
     if low != 0 and low not in _CODES and high not in _CODES:
         return []
@@ -67,7 +67,7 @@ def customary_codes(values: Floats, header: str, fault: Callable[[int, str], Inp
     others = values[~np.isnan(values) & ~np.isin(values, codes)] if doubtful else values
     if doubtful and len(others) >= _FEWEST_ROWS:
         is_code = values == doubtful[0]
-        raise fault(
+        raise error_at(
             int(is_code.argmax()),
             f"may stand for a missing value: it fills {np.count_nonzero(is_code):,} of {len(values):,} rows, and the "
             f"others lie from {others.min():.10g} to {others.max():.10g}. If so, write "

@@ -85,19 +85,19 @@ def blocks_of(
     for given in parts:
         given = [renamed_and_recoded(sheet, settings.data, notations) for sheet in given]
         id_columns = _id_columns(given[0], settings, preparation) if id_columns is None else id_columns
-        sheets, others, places, start = [], dict[int, str](), [], 0
+        sheets, others, indices, start = [], dict[int, str](), [], 0
         for sheet in given:
             sheet, left_out = _observations(without_listed(sheet, settings.data.missing), reading)
             sheets.append(converted(sheet, settings.data, notations))
-            places.append(start + _places(sheet))
-            others |= {start + place: what for place, what in left_out.items()}
+            indices.append(start + _indices(sheet))
+            others |= {start + index: what for index, what in left_out.items()}
             start += sheet.given_rows
         table = Table([sheet for sheet in sheets if sheet.rows] or sheets, settings.data, notations)
         if len(table):
             _check_form(table, preparation, reading.as_written)
             _check_notation(table, preparation, shown)
         ids = {name: [cell for own in given for cell in _as_given(own, key)] for key, name in id_columns.items()}
-        yield Block(start, ids, table, np.concatenate(places), others)
+        yield Block(start, ids, table, np.concatenate(indices), others)
 
 
 def prepared_inputs(
@@ -167,18 +167,18 @@ def _read(data: Any, reading: Reading) -> Iterator[list[Sheet]]:
     yield source.test or source.sheets
 
 
-def _places(sheet: Sheet) -> Indices:
+def _indices(sheet: Sheet) -> Indices:
     return np.arange(sheet.rows) if sheet.rows_of_x is None else sheet.rows_of_x
 
 
 def _observations(sheet: Sheet, reading: Reading) -> tuple[Sheet, dict[int, str]]:
-    """The rows that training would have used, and by place what each of the others is."""
+    """The rows that training would have used, and by index what each of the others is."""
     is_blank = np.ones(sheet.given_rows, bool)
-    is_blank[_places(sheet)] = False
+    is_blank[_indices(sheet)] = False
     others = dict.fromkeys(np.flatnonzero(is_blank).tolist(), "the row is empty")
 
     def without(sheet: Sheet, is_other: Mask, what: str) -> Sheet:
-        others.update(dict.fromkeys(_places(sheet)[is_other].tolist(), what))
+        others.update(dict.fromkeys(_indices(sheet)[is_other].tolist(), what))
         return sheet.take(~is_other)
 
     if sheet.x is None and not reading.as_written:
@@ -259,7 +259,7 @@ def _as_given(sheet: Sheet, key: str) -> Sequence[Any]:
         values = column.to_pylist()
         if pa.types.is_floating(column.type):  # a workbook stores 1001 so, and pandas a column with a gap
             values = [int(value) if value is not None and value.is_integer() else value for value in values]
-        for index, value in zip(_places(sheet).tolist(), values, strict=True):
+        for index, value in zip(_indices(sheet).tolist(), values, strict=True):
             given[index] = value
     return given
 
@@ -292,8 +292,8 @@ def _judge(table: Table, feature: Feature) -> tuple[Mask, Mask, str]:
     if feature.kind == "text":
         return np.array([not text for text in table.texts(key)], bool), np.zeros(len(table), bool), ""
     if feature.kind == "categorical":
-        is_empty, places = feature.places_of(table)
-        return is_empty, (places == ABSENT) & ~is_empty, "is no category that the model knows"
+        is_empty, indices = feature.indices_of(table)
+        return is_empty, (indices == ABSENT) & ~is_empty, "is no category that the model knows"
     values = table.measurements(key, feature.kind).values
     is_far = np.abs(values - feature.mean) > _FAR * feature.spread + 1e-6 * abs(feature.mean)
     # Zeros and ones have just this variance. A rare one lies far from their mean, and is no odd value.

@@ -123,11 +123,11 @@ def shards(
         )
     shuffled = rng.permutation(len(labels))
     owners = np.empty(len(labels), np.int64)
-    owner_of_shard, place = np.divmod(rng.permutation(count), per_client)
+    owner_of_shard, rank = np.divmod(rng.permutation(count), per_client)
     in_label_order = owner_of_shard[_runs(len(labels), sizes[owner_of_shard])]
     if np.bincount(in_label_order).min() < min_size:  # the shards are cut anew, so that no client gains labels
         rows = np.bincount(_fill_small_clients(in_label_order, clients, min_size, rng))
-        in_label_order = np.repeat(owner_of_shard, (rows[owner_of_shard] + place) // per_client)
+        in_label_order = np.repeat(owner_of_shard, (rows[owner_of_shard] + rank) // per_client)
     owners[shuffled[stable_order(labels[shuffled])]] = in_label_order
     return owners
 

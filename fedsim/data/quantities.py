@@ -162,15 +162,15 @@ def _unit_factors(column: Distinct, parts: _Parts, known: Mapping[str, float]) -
     allowed = dict(known) or {unit: FRACTIONS.get(unit, 1.0) for unit in units[:1]}
     if other := next((unit for unit in units if unit not in allowed), None):
         usual = next((unit for unit in allowed if unit), "")
-        raise column.fault(is_number & (parts.units == other), other_unit(header, other, usual))
+        raise column.error(is_number & (parts.units == other), other_unit(header, other, usual))
     is_bare = is_number & (parts.units == "") & matching(parts.digits, "[1-9]")
     if units and is_bare.any() and "" not in allowed:
         unit = units[0]
         if allowed[unit] != 1:
-            raise column.fault(is_bare, other_unit(header, "", unit))
+            raise column.error(is_bare, other_unit(header, "", unit))
         # People leave out the usual unit, and write the unusual one.
         if not known and rows[unit] < rows[""] and unit not in CURRENCIES:
-            raise column.fault(is_number & (parts.units == unit), other_unit(header, unit, ""))
+            raise column.error(is_number & (parts.units == unit), other_unit(header, unit, ""))
     factors = np.ones(len(is_number))
     for unit, factor in allowed.items():
         factors[parts.units == unit] = factor
@@ -178,7 +178,7 @@ def _unit_factors(column: Distinct, parts: _Parts, known: Mapping[str, float]) -
 
 
 def other_unit(header: str, unit: str, usual: str, rest: str = "the column's other values") -> str:
-    """The problem with a cell, for `fault_at`."""
+    """The problem with a cell, for `cells.error_at`."""
     own, others = (f"in {each}" if each else "without a unit" for each in (unit, usual))
     return (
         f"is {own}, and {rest} are {others}. Write them alike, or say what to multiply each by: "
@@ -216,7 +216,7 @@ def require_same_unit(
             return
     row = int(np.nanargmax(np.abs(parsed.values)))
     advice = mapping_advice.worded([(mapping, mapping_advice.for_units(sheet.headers[key], own, theirs))])
-    raise cells.fault_at(sheet, key, row, other_unit(sheet.headers[key], own, theirs) + advice)
+    raise cells.error_at(sheet, key, row, other_unit(sheet.headers[key], own, theirs) + advice)
 
 
 def root_mean_square(values: Floats) -> float:
@@ -260,7 +260,7 @@ def _decimal_mark(
     # 2.668 alone has three decimals. Beside 950 it may well be over two thousand.
     is_doubted = matching(digits, r"^[-+]?[1-9]\d{0,2}$").any() and not _has_stored_fractions(column.sheet)
     if has_both or is_doubted or (unsure & matching(digits, ",")).any():
-        raise column.fault(unsure, "could have a decimal mark or a thousands mark. Set data.decimal to ',' or '.'.")
+        raise column.error(unsure, "could have a decimal mark or a thousands mark. Set data.decimal to ',' or '.'.")
     return None
 
 

@@ -54,8 +54,8 @@ def with_server_source(
     examples = plain_examples(data_plugins(data, document), data, dtype)
     if any(sheet.dataset for sheet in table.sheets):
         examples = replace(examples_of(table.sheets, examples), label=preparation.label)
-        places = torch.cat([numbered(number, sheet.rows).x for number, sheet in enumerate(table.sheets)])
-        rows = Rows(places, torch.zeros(len(places)))
+        pairs = torch.cat([numbered(number, sheet.rows).x for number, sheet in enumerate(table.sheets)])
+        rows = Rows(pairs, torch.zeros(len(pairs)))
     elif preparation.task not in _TASKS or preparation.targets:
         raise SettingError(KEY, f"the targets of this task cannot be read from {table.origin}. Give a share instead.")
     else:

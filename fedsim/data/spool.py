@@ -25,18 +25,18 @@ class Spool:
     def add(self, values: Array) -> int:
         """Where these values start, in bytes."""
         start, self.size = self.size, self.size + values.nbytes
-        with self._naming_faults():
+        with self._naming_errors():
             self._file.write(np.ascontiguousarray(values).data)
         return start
 
     def content(self) -> Array:
         """All the bytes. They outlast the spool."""
-        with self._naming_faults():
+        with self._naming_errors():
             self._file.seek(0)
             return mapping.map_file(self._file) if self.size > _IN_MEMORY else np.frombuffer(self._file.read(), "u1")
 
     @contextmanager
-    def _naming_faults(self) -> Iterator[None]:
+    def _naming_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

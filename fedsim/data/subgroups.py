@@ -18,13 +18,13 @@ _OTHER, _MISSING = "(other or missing)", "(missing)"
 def find_subgroups(
     table: Table, columns: dict[str, list[float]], holdings: Holdings, rows: Indices
 ) -> tuple[dict[str, list[str]], Indices]:
-    """`columns` has each one's cut points, if any. Gives each one's groups, and these rows' places among them."""
-    names, places = {}, np.empty((len(rows), len(columns)), np.int64)
+    """`columns` has each one's cut points, if any. Gives each one's groups, and these rows' indices among them."""
+    names, indices = {}, np.empty((len(rows), len(columns)), np.int64)
     for number, (column, cuts) in enumerate(columns.items()):
         key = table.key(column, f"{_KEY} names")
         names[column], own = _bands(table, key, cuts) if cuts else _categories(table, key, column, holdings)
-        places[:, number] = own[rows]
-    return names, places
+        indices[:, number] = own[rows]
+    return names, indices
 
 
 def _bands(table: Table, key: str, cuts: list[float]) -> tuple[list[str], Indices]:
@@ -44,5 +44,7 @@ def _categories(table: Table, key: str, column: str, holdings: Holdings) -> tupl
         raise SettingError(_KEY, f"{topic} has {len(found.keys):,} values, and the limit is {_MOST}. Merge some.")
     counts = zip(found.keys, holdings.counts(topic, found.codes, len(found.keys)).tolist(), strict=True)
     names = in_order(holdings.pool.categories(f"{topic}: subgroups", {name: 1 for name, count in counts if count}))
-    places = {name: index for index, name in enumerate(names)}
-    return [*names, _OTHER], np.array([*(places.get(name, len(names)) for name in found.keys), len(names)])[found.codes]
+    index_of = {name: index for index, name in enumerate(names)}
+    return [*names, _OTHER], np.array([*(index_of.get(name, len(names)) for name in found.keys), len(names)])[
+        found.codes
+    ]

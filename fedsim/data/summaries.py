@@ -70,7 +70,7 @@ class Pool:
     def classes(
         self, table: Table, key: str, codes: Indices, classes: list[Any], fold: Callable[[str], str]
     ) -> tuple[Indices, list[Any]]:
-        """Everybody's classes, and these rows' places among them. `key` is the label's."""
+        """Everybody's classes, and these rows' indices among them. `key` is the label's."""
         return codes, classes
 
     def kinds(self, table: Table, found: Kinds, rows: int, told: Collection[str]) -> Kinds:

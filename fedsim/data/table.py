@@ -32,7 +32,7 @@ ABSENT = -1
 @dataclass(frozen=True)
 class Categories:
     codes: Indices
-    """Each row's place in `keys`, or ABSENT."""
+    """Each row's index in `keys`, or ABSENT."""
     keys: list[str]
     spellings: list[tuple[str, ...]]
     """How each key is written, the commonest first."""
@@ -167,7 +167,7 @@ class Table:
 
     def fault_at(self, key: str, row: int, problem: str) -> InputError:
         sheet, own = self.locate(row)
-        return cells.fault_at(sheet, key, own, problem)
+        return cells.error_at(sheet, key, own, problem)
 
     def note(self, key: str, *decisions: str) -> None:
         if decisions:
@@ -246,7 +246,7 @@ class Table:
 
     def _sound(self, key: str, kind: str, alternative: str) -> Parsed:
         parsed = self.parse(key, kind)
-        if (row := parsed.first_fault) is None:
+        if (row := parsed.first_bad_row) is None:
             return parsed
         if kind == "date":
             raise self.fault_at(
@@ -292,8 +292,8 @@ class Table:
         for index in commonest_first.tolist():
             spellings[folded[index]] = (*spellings.get(folded[index], ()), written[index])
         keys = in_order(value for value in spellings if value.lower() not in missing)
-        places = {value: index for index, value in enumerate(keys)}
-        recode = np.array([places.get(value, ABSENT) for value in folded], np.int64)[indices]
+        index_of = {value: index for index, value in enumerate(keys)}
+        recode = np.array([index_of.get(value, ABSENT) for value in folded], np.int64)[indices]
         ends = np.cumsum([len(column.texts) for column in columns])[:-1]
         codes = [column.spread(own, ABSENT) for column, own in zip(columns, np.split(recode, ends), strict=True)]
         return Categories(_end_to_end(codes), keys, [spellings[value] for value in keys])

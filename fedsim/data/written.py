@@ -64,8 +64,8 @@ class Written:
         """Those that every file has."""
         return [header for header in self.table.sheets[0].headers.values() if header in self]
 
-    def take(self, places: Indices | Sequence[int]) -> "Written":
-        return replace(self, rows=self.rows[np.asarray(places, np.int64).reshape(-1)])
+    def take(self, indices: Indices | Sequence[int]) -> "Written":
+        return replace(self, rows=self.rows[np.asarray(indices, np.int64).reshape(-1)])
 
     def numbers(self, column: str) -> NDArray[np.float64]:
         """Unscaled and unrounded, with NaN for an empty cell."""

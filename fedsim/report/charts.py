@@ -239,15 +239,15 @@ def graph(axes: Axes, exhibit: Graph) -> None:
 
     count = len(exhibit.nodes)
     angles = np.pi / 2 - 2 * np.pi * np.arange(count) / count
-    indices = np.array(exhibit.places) if exhibit.places else np.column_stack([np.cos(angles), np.sin(angles)])
-    at = dict(zip(exhibit.nodes, indices, strict=True))
+    points = np.array(exhibit.places) if exhibit.places else np.column_stack([np.cos(angles), np.sin(angles)])
+    at = dict(zip(exhibit.nodes, points, strict=True))
     edges = sorted(exhibit.edges, key=lambda edge: -abs(edge[2]))[:_EDGES_AT_MOST]
     heaviest = max((abs(weight) for *_, weight in edges), default=0) or 1
     widths = [0.4 + (1.4 if len(edges) <= 100 else 0.2) * abs(weight) / heaviest for *_, weight in edges]
     axes.add_collection(LineCollection([[at[a], at[b]] for a, b, _ in edges], linewidths=widths, colors="#8c959f"))
-    axes.scatter(indices[:, 0], indices[:, 1], s=36 if count <= 50 else 6, color=colour(0), zorder=2)
+    axes.scatter(points[:, 0], points[:, 1], s=36 if count <= 50 else 6, color=colour(0), zorder=2)
     for name, (x, y) in at.items() if count <= 2 * NAMED_AT_MOST else ():
-        away = np.array([x, y]) - indices.mean(axis=0)
+        away = np.array([x, y]) - points.mean(axis=0)
         right, up = away / (np.hypot(*away) or 1)
         across = "left" if right > 0.2 else "right" if right < -0.2 else "center"
         offset = {"xytext": (6 * right, 8 * up), "textcoords": "offset points"}
@@ -307,15 +307,15 @@ _OUTCOMES = {
     "not needed": 9,
     "rejected": 4,
 }
-"""The place of each one's colour."""
+"""The index of each outcome's colour."""
 
 
 def timeline(axes: Axes, rows: dict[str, int], visits: Sequence[list[Any]]) -> None:
     handles: dict[str, Any] = {}
-    for outcome, place in _OUTCOMES.items():
+    for outcome, index in _OUTCOMES.items():
         if own := [(rows[client], end - start, start) for client, start, end, its in visits if its == outcome]:
             heights, widths, starts = zip(*own, strict=True)
-            handles[outcome] = axes.barh(heights, widths, 0.8, starts, color=colour(place), ec="white", lw=0.2)
+            handles[outcome] = axes.barh(heights, widths, 0.8, starts, color=colour(index), ec="white", lw=0.2)
     axes.set(xlabel="simulated seconds", ylabel="client")
     axes.set_xlim(left=0)
     name_rows(axes, list(rows))

@@ -243,8 +243,8 @@ class Classification(SummedTask):
             for odds, y in kept.blocks()
         ]
         each, is_own = map(np.concatenate, zip(*pairs, strict=True))
-        scores, places = np.unique(each.clip(-_SUREST, _SUREST), return_inverse=True)
-        return scores, np.bincount(places, ~is_own).astype(float), np.bincount(places, is_own).astype(float)
+        scores, indices = np.unique(each.clip(-_SUREST, _SUREST), return_inverse=True)
+        return scores, np.bincount(indices, ~is_own).astype(float), np.bincount(indices, is_own).astype(float)
 
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
         scores = self._log_probabilities(outputs)

@@ -38,9 +38,9 @@ def probabilities(log_odds: Floats) -> Floats:
     return np.asarray(np.exp(-np.logaddexp(0, -log_odds)))
 
 
-def scores_at(places: NDArray[Any], bins: int) -> Floats:
+def scores_at(positions: NDArray[Any], bins: int) -> Floats:
     """It undoes `bins_of`. A whole number is the lower edge of that bin."""
-    return np.asarray(_EVEN * np.sinh(_REACH * (2 * places / bins - 1)))
+    return np.asarray(_EVEN * np.sinh(_REACH * (2 * positions / bins - 1)))
 
 
 def bins_of(scores: Tensor, bins: int) -> Tensor:

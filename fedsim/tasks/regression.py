@@ -137,8 +137,8 @@ class Regression(SummedTask):
 
 
 def _bins_of(predicted: Floats) -> Sizes:
-    places = np.arcsinh(np.nan_to_num(predicted).clip(-_LARGEST, _LARGEST) / _SMALLEST)
-    return np.asarray((places / math.asinh(_LARGEST / _SMALLEST) + 1) * _BINS / 2, np.int64).clip(max=_BINS - 1)
+    positions = np.arcsinh(np.nan_to_num(predicted).clip(-_LARGEST, _LARGEST) / _SMALLEST)
+    return np.asarray((positions / math.asinh(_LARGEST / _SMALLEST) + 1) * _BINS / 2, np.int64).clip(max=_BINS - 1)
 
 
 def _merged(bins: Floats, min_count: int) -> Floats:

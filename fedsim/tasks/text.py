@@ -21,7 +21,7 @@ class NextCharacter(SummedTask):
 
     def misfit(self, outputs: Tensor, x: Tensor) -> str | None:
         wanted = (*x.shape, self.outputs)
-        return None if outputs.shape == wanted else f"a score for each character at each place: shape {wanted}"
+        return None if outputs.shape == wanted else f"a score for each character at each position: shape {wanted}"
 
     def criterion(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return _losses(outputs, targets, self.label_smoothing).sum(dim=1) / (targets != IGNORED).sum(dim=1)
@@ -34,13 +34,13 @@ class NextCharacter(SummedTask):
         statistics["sums"] += torch.stack([term.double().sum() for term in terms])
 
     def metrics_from(self, statistics: Statistics) -> dict[str, float]:
-        places, hits, loss = statistics["sums"]
-        if not places:
+        tokens, hits, loss = statistics["sums"]
+        if not tokens:
             return {}
         return {
-            "accuracy": float(hits / places),
-            "loss": float(loss / places),
-            "perplexity": float((loss / places).exp()),
+            "accuracy": float(hits / tokens),
+            "loss": float(loss / tokens),
+            "perplexity": float((loss / tokens).exp()),
         }
 
     def predictions(self, outputs: Tensor) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def stem_of(path: Path) -> str:
 
 
 @contextmanager
-def _naming_faults(path: Path) -> Iterator[None]:
+def _naming_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -36,12 +36,12 @@ def _naming_faults(path: Path) -> Iterator[None]:
 
 
 def read_start(path: Path, size: int) -> bytes:
-    with _naming_faults(path), path.open("rb") as packed:
+    with _naming_errors(path), path.open("rb") as packed:
         return (gzip.GzipFile(fileobj=packed) if packed.peek().startswith(_GZIP) else packed).read(size)
 
 
 def read_bytes(path: Path) -> bytes:
-    with _naming_faults(path):
+    with _naming_errors(path):
         if path.stat().st_size > sheet.MAX_BYTES:
             raise sheet.too_large(path)
         content = path.read_bytes()
@@ -80,7 +80,7 @@ def utf8_blocks(
 
     `records` yields once for each record, when it has taken that record's lines and no more.
     """
-    with _naming_faults(path), path.open("rb") as packed:
+    with _naming_errors(path), path.open("rb") as packed:
         file = gzip.GzipFile(fileobj=packed) if packed.peek().startswith(_GZIP) else packed
         if b"\0" in file.peek(1024):  # UTF-16, in which a line's end is no single byte
             yield read_utf8(path, encoding), 0

@@ -1,4 +1,4 @@
-"""CSV and TSV as people save them. Arrow reads a regular file; Python's csv reads the rest, and finds faults."""
+"""CSV and TSV as people save them. Arrow reads a regular file; Python's csv reads the rest, and finds errors."""
 
 import csv
 import io

@@ -42,7 +42,7 @@ class ImageFiles:
             return
         with spooling(self.name_of(0)) as spool:
             for row in loose.tolist():
-                with image_file.naming_faults(self.name_of(row)):
+                with image_file.naming_errors(self.name_of(row)):
                     content = np.frombuffer(Path(self.path_of(row)).read_bytes(), np.uint8)
                 spans[row] = len(self.contents), spool.add(content), spool.size
             self.contents, self.spans = [*self.contents, spool.content()], spans

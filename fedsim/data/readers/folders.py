@@ -14,7 +14,7 @@ from fedsim.data.readers.listing import Listing, list_folder, mention, some_name
 from fedsim.data.readers.splits import SPLITS, TRAIN, read_splits, together
 from fedsim.data.sheet import Reading, Sheet, Source
 
-_MOST_FIGURES = 10
+_MOST_PICTURES = 10
 """So many pictures beside tables illustrate them."""
 
 
@@ -47,15 +47,15 @@ def read_folder(folder: Path, reading: Reading) -> Source:
 
 
 def _beside_tables(folder: Path, files: list[Path], tables: list[Path], source: Source, reading: Reading) -> list[Path]:
-    """What else may lie there unread: unused arrays, a few figures, and files that the rows name."""
+    """What else may lie there unread: unused arrays, a few pictures, and files that the rows name."""
     used, unused = arrays.companions(tables, reading)
     others = sorted(set(files).difference(tables, used, unused))
     named = named_in([*source.sheets, *source.test], others)
-    figures = sorted(set(filter(images.is_picture, others)).difference(named))
-    _refuse_others(folder, others, named + figures if len(figures) <= _MOST_FIGURES else named, "tables or arrays")
+    pictures = sorted(set(filter(images.is_picture, others)).difference(named))
+    _refuse_others(folder, others, named + pictures if len(pictures) <= _MOST_PICTURES else named, "tables or arrays")
     if reading.as_written:  # the method opens the named files itself
-        return [*unused, *figures]
-    return [*unused, *figures, *{folder / path.relative_to(folder).parts[0] for path in named}]
+        return [*unused, *pictures]
+    return [*unused, *pictures, *{folder / path.relative_to(folder).parts[0] for path in named}]
 
 
 def _refuse_others(folder: Path, files: list[Path], accounted: list[Path], kind: str) -> None:

@@ -30,7 +30,7 @@ def opened(file: Any, name: str) -> Iterator["Image"]:
     """Pillow decodes only when the pixels are used, so a fault inside the block is the file's too."""
     from PIL import Image
 
-    with naming_faults(name):
+    with naming_errors(name):
         with _FILTERS, warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
             image = Image.open(file)
         with image:
@@ -38,7 +38,7 @@ def opened(file: Any, name: str) -> Iterator["Image"]:
 
 
 @contextmanager
-def naming_faults(name: str) -> Iterator[None]:
+def naming_errors(name: str) -> Iterator[None]:
     from PIL import Image, UnidentifiedImageError
 
     try:
