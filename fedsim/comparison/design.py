@@ -110,7 +110,7 @@ class Design:
             return cls(**{"began_in_format_1": found == 1} | stored)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
-                f"{path}: it cannot be read ({error}). `fedsim compare --resume` writes it anew."
+                f"{path}: it cannot be read ({error}). `fedsim compare --resume` writes it again."
             ) from None
 
 

@@ -54,7 +54,7 @@ class Dispatcher:
         # A cell keeps the threads that it would have alone, because they can change its hash. Its workers cannot.
         count = min(max(cores() // threads, 1) if self._workers == "auto" else self._workers, len(jobs))
         if count > 1 and not _is_plain([[list(job.callbacks), job.document.values] for job in jobs]):
-            reason = "Running one at a time, because Python objects stay in this process. Names go side by side."
+            reason = "Running one at a time, because the scenario holds Python objects. Name them to run in parallel."
             if self._new([reason]):
                 logger.info(reason)
             count = 1

@@ -188,12 +188,14 @@ def _variants(compare: schema.CompareSettings, spaces: dict[str, dict[str, Dimen
         if spaces and axes:
             raise SettingError(
                 place,
-                f"a grid tunes {next(iter(axes))} beside a search. Move its list to the search, so that all "
+                f"a grid tunes {next(iter(axes))} although there is a search. Move its list to the search, so that all "
                 "tuning is within one budget.",
             )
         for key in [*fixed, *axes, *spaces.get(arm, ())]:
             if key in conditions or (key in axes and key.partition(".")[0] in ("data", "partition")):
-                raise SettingError(place, f"{key} must vary alike for every arm. List it only in compare.grid.")
+                raise SettingError(
+                    place, f"{key} must take the same values in every arm. List it only in compare.grid."
+                )
         runs = len(compare.seeds) + compare.search.budget * (arm in spaces)
         count += runs * math.prod(len(axis) for axis in (conditions | axes).values())
         if count > _CELLS_AT_MOST:
@@ -235,7 +237,7 @@ def _axes(grid: Any, place: str) -> dict[str, list[Setting]]:
         if not isinstance(values, list) or not values:
             raise SettingError(f"{place}.{key}", f"it is {brief(values)}. Make it a list of values, as [0.03, 0.1].")
         if key == "clients_per_round" and {(int, True), (float, False)} <= {(type(v), v == 1) for v in values}:
-            raise SettingError(f"{place}.{key}", "beside fractions, 1 would be one client. Write 1.0 for all of them.")
+            raise SettingError(f"{place}.{key}", "among fractions, 1 would mean one client. Write 1.0 for all clients.")
         axes[key] = [_setting(key, value, f"{place}.{key}") for value in values]
         if len({json.dumps(_stored((setting,)), sort_keys=True) for setting in axes[key]}) < len(values):
             raise SettingError(f"{place}.{key}", "it lists a value twice. Keep one.")

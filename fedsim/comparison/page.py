@@ -48,7 +48,7 @@ def write_comparison_report(analysis: Analysis, path: Path) -> None:
     parts.append(sections.repeating("compare", path, versions, "Each run has its own folder under cells/."))
     notes = tables.notes(analysis)
     if len(analysis.groups) > _GROUPS_DRAWN:
-        notes.append(f"The figures show the first {_GROUPS_DRAWN} of {len(analysis.groups)} conditions.")
+        notes.append(f"The charts show the first {_GROUPS_DRAWN} of {len(analysis.groups)} conditions.")
     write_page(Page(f"fedsim compare: {path.name}", tables.verdict(analysis), parts, notes), path)
 
 
@@ -170,7 +170,7 @@ def _sites(
     views = [("mean", "clients", f"{name} by client", name, every)]
     if others:
         gains = {arm: others.get(arm, table[:0]) for arm, table in every.items()}
-        views.append(("gain", "gains", f"Gain on {reference.arm}", f"gain in {name}", gains))
+        views.append(("gain", "gains", f"Gain over {reference.arm}", f"gain in {name}", gains))
     for column, stem, title, axis, shown in views:
         if len(clients) <= _SITES_DRAWN:
             series = {arm: (table[column], None) for arm, table in shown.items()}

@@ -154,7 +154,7 @@ class _Runner:
         with _writing(path):
             if not self.resume and (path / SCENARIO).is_file() and (path / SCENARIO).read_bytes() != scenario:
                 raise InputError(
-                    f"{path}: its {DESIGN} is of another scenario. Give every shard the same one, or add --resume to "
+                    f"{path}: its {DESIGN} is for another scenario. Give every shard the same one, or add --resume to "
                     "extend it."
                 )
             expansion.design.write(path)
@@ -196,7 +196,7 @@ def _with_chosen_points(expansion: Expansion, searches: dict[tuple[str, str], Se
 def _check_search(shard: str | None = None) -> None:
     require_optuna()
     if shard is not None:
-        raise InputError("--shard: each trial of a search follows from those before it. Run the search as one job.")
+        raise InputError("--shard: each trial of a search depends on the earlier ones. Run the search as one job.")
 
 
 def check_comparison(document: Document) -> tuple[Federation, list[str]]:

@@ -155,7 +155,9 @@ def _caption(analysis: Analysis) -> str:
     if measure.name != measure.plain_name:
         sentences.append(f"The target is for {measure.plain_name} {measure.curve_scope}.")
     if _have_different_paths(analysis):
-        sentences.append("The arms trained on different paths, so their times do not compare the methods alone.")
+        sentences.append(
+            "The arms used different trainers or devices, so their times do not compare the methods alone."
+        )
     return " ".join([*sentences, *_positive_labels(analysis), *tuning(analysis)])
 
 
@@ -192,7 +194,7 @@ def _about_intervals(analysis: Analysis) -> str:
         return over
     if analysis.repeats.are_sites:
         return (
-            f"{over} Each site counts alike. The interval is a rough one for the mean over sites like these, and a "
+            f"{over} Each site has equal weight. The interval is a rough one for the mean over sites like these, and a "
             "single new site can lie well outside it."
         )
     return (

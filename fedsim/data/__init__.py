@@ -3,11 +3,13 @@
 from fedsim.common.registry import Entry
 
 REGISTRY = {
-    "iid": Entry("fedsim.data.partitioners:iid", "Random shares"),
-    "dirichlet": Entry("fedsim.data.partitioners:dirichlet", "Label skew; a smaller alpha gives more"),
-    "balanced-dirichlet": Entry("fedsim.data.partitioners:balanced_dirichlet", "NIID-Bench's, with more even sizes"),
+    "iid": Entry("fedsim.data.partitioners:iid", "Assigns rows to clients at random"),
+    "dirichlet": Entry("fedsim.data.partitioners:dirichlet", "Label skew; a smaller alpha gives more skew"),
+    "balanced-dirichlet": Entry(
+        "fedsim.data.partitioners:balanced_dirichlet", "NIID-Bench's Dirichlet label skew, with more even client sizes"
+    ),
     "labels": Entry("fedsim.data.partitioners:few_labels", "A fixed number of labels for each client"),
-    "shards": Entry("fedsim.data.partitioners:shards", "A few runs of label-sorted rows for each client"),
+    "shards": Entry("fedsim.data.partitioners:shards", "A few shards of label-sorted rows for each client"),
     "site": Entry("fedsim.data.partitioners:Sites", "A client for each value of a column, or for each file"),
 }
 

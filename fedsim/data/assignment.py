@@ -90,7 +90,7 @@ class Assigner:
         if not is_named:
             self._deal(owners, np.where(self.is_given_test | (splits == TRAIN), splits, ABSENT), [VALIDATION, TEST])
         elif strangers := np.count_nonzero(owners == ABSENT):
-            logger.warning("%d test rows are from sites with no training rows, and count for no client.", strangers)
+            logger.warning("%d test rows are from sites with no training rows, and belong to no client.", strangers)
         return Assignment(names, splits, owners, self.people)
 
     def _leaving_out(self, site: str, names: list[str], owners: Indices) -> Assignment:
@@ -198,7 +198,7 @@ def without_siteless_rows(table: Table, column: str) -> Table:
     has_site = table.categories(key, missing=()).codes != ABSENT
     if has_site.all() or not has_site[table.sheet_of_row == 0].any():
         return table  # with no site at all, the error that follows says more than a count
-    message = "%s, column %r: the row has no site. Rows left out for that: %d."
+    message = "%s, column %r: the row has no site. Rows without one are left out: %d in all."
     logger.warning(message, table.where(int(has_site.argmin())), table.header(key), np.count_nonzero(~has_site))
     return table.take(has_site)
 
@@ -214,7 +214,7 @@ def _sites_by_file(table: Table, is_given_test: NDArray[np.bool_]) -> tuple[list
             )
     if len(sheets) == 1:
         raise SettingError(
-            "partition", "one file would make one site. Name the column of sites in partition.column, or more files."
+            "partition", "a single file gives only one site. Set partition.column, or give a file for each site."
         )
     indices = {key: index for index, key in enumerate(in_order(sheets))}
     owner_of_sheet = np.array([indices.get(name_key(sheet.site), ABSENT) for sheet in table.sheets])
@@ -252,7 +252,7 @@ def _checked(made: Any, rows: int, name: str) -> Indices:
         raise SettingError(
             "partition",
             f"{name} must return one client number for each of the {rows} training rows, "
-            "counting from 0 with none left out.",
+            "counting from 0 with no number skipped.",
         )
     return owners.astype(np.int64)
 

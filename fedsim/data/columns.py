@@ -37,8 +37,8 @@ def agree_on_columns(
         table.note(key, "it numbers the rows, or holds ids")
         logger.log(
             logging.INFO if is_named(found[key][0], PERSON_ID, PERSON, ID, NUMBERING, UNNAMED) else logging.WARNING,
-            "%s: column %r numbers the rows or holds ids, so it is no input. If it is one, list it under data.numeric "
-            "or data.categorical.",
+            "%s: column %r numbers the rows or holds ids, so it is not used as a feature. To use it, list it under "
+            "data.numeric or data.categorical.",
             table.first_with(key).origin,
             found[key][0],
         )

@@ -106,8 +106,8 @@ def read_once(sheets: Sequence[Sheet], reading: Reading, reason: str) -> list[Sh
             found.append(as_arrays(sheet, reading) if sheet.dataset else sheet)
             if globals_position() != position:
                 raise InputError(
-                    f"{sheet.origin}: it changes its examples at random, but {reason} would read each just once, and "
-                    "so freeze it. Do without that, or have the Dataset give fixed examples and use data.transform."
+                    f"{sheet.origin}: it changes its examples at random, but {reason} reads each only once, which "
+                    "would freeze them. Remove that, or move the random changes from the Dataset to data.transform."
                 )
     return found
 
@@ -118,9 +118,11 @@ def examples_of(sheets: Sequence[Sheet], plain: Examples) -> Examples:
     for sheet in sheets:
         if sheet.dataset is None:
             other = next(each for each in sheets if each.dataset)
-            raise InputError(f"{sheet.origin}: it is no torch Dataset, but {other.origin} is. Give both in one form.")
+            raise InputError(
+                f"{sheet.origin}: it is not a torch Dataset, but {other.origin} is. Give both in one form."
+            )
         if not plain.collate and _code_of(sheet.dataset.collate) != _code_of(given[0].collate):
-            raise InputError(f"{sheet.origin}: its collate function is not that of {sheets[0].origin}. Give both one.")
+            raise InputError(f"{sheet.origin}: it and {sheets[0].origin} have different collate functions. Use one.")
     return replace(plain, datasets=[each.examples for each in given], collate=plain.collate or given[0].collate)
 
 
@@ -232,7 +234,7 @@ def read_on_demand(partition: Partition, examples: Examples, origin: str, batch_
         message = "%s draws from a generator of its own, so the run will not repeat. Draw from torch's or numpy's."
         logger.warning(message, origin)
     if len(dataset.test) and Sample.of(dataset.test, examples, origin, is_training=False).draws:
-        logger.info("The test examples are changed at random too. For steady metrics, give a test set that is not.")
+        logger.info("The test examples are changed at random too. For stable metrics, use a test set without that.")
 
     reason = None
     if sample.draws:

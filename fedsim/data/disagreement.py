@@ -225,8 +225,8 @@ class _Numbers:
         if not is_scaled and abs(own.centre - their_centre) < 20 * max(own.spread, their_spread):
             return None
         text = (
-            f"has mean {own.mean:.4g} and standard deviation {own.spread:.4g}, and at other sites "
-            f"its values are about {_rough(their_centre)} in size, with a deviation of about {_rough(their_spread)}"
+            f"has mean {own.mean:.4g} and standard deviation {own.spread:.4g}, and at other sites its values are "
+            f"about {_rough(their_centre)} in size, with a standard deviation of about {_rough(their_spread)}"
         )
         # The site knows its own size without the rounding. The others' is still rounded, and both are of samples.
         theirs = math.exp(_STEP * centre - by_centre), their_spread

@@ -161,7 +161,7 @@ def fit_features(
                 "Give the sites more rows or, if the data is public, set it to 1.",
             )
         keys = "data.keep and data.drop" if settings.keep else "data.drop"
-        decided = [f" Of {header!r}: {'; '.join(notes)}." for header, notes in table.decisions.items()]
+        decided = [f" Column {header!r}: {'; '.join(notes)}." for header, notes in table.decisions.items()]
         raise InputError(
             f"{table.origin}: no column is left to learn from.{''.join(decided[:3])} "
             f"Check {keys}, data.numeric and the file's separator."
@@ -217,7 +217,7 @@ def _fit_numbers(
 
 def _commonest(table: Table, name: str, counts: Mapping[str, int]) -> list[str]:
     if len(counts) > MAX_CATEGORIES:
-        message = "%s: column %r has %d categories; only the commonest %d are told apart."
+        message = "%s: column %r has %d categories; only the %d most common become features."
         logger.warning(message, table.origin, name, len(counts), MAX_CATEGORIES)
     return in_order(sorted(in_order(counts), key=lambda value: -counts[value])[:MAX_CATEGORIES])
 

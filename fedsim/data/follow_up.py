@@ -56,7 +56,7 @@ def _read_times(table: Table, key: str, pool: Pool) -> NDArray[np.float64]:
     """No number is taken for a code, because 999 is also a likely number of days."""
     parsed = table.parse(key)
     if parsed.is_other.any() and not parsed.holds_numbers():
-        problem = "is no length of time. Give the follow-up as a number, such as the days from entry to the last visit."
+        problem = "is not a duration. Give the follow-up as a number, such as the days from entry to the last visit."
         raise table.fault_at(key, int(parsed.is_other.argmax()), problem)
     if not table.has_arrays:
         pool.notations(table, "time", {key: parsed.signs})

@@ -79,7 +79,7 @@ def with_own_mappings(
         by_site[name_key(sites[index])] = mapping
     for sheet in sheets[training:]:
         if mappings and name_key(sheet.site) not in {*trained, *by_site}:
-            message = "%s: it is named after no site, so no mapping applies to it. If it needs one, write %s.%s."
+            message = "%s: it is not named after a site, so no mapping applies. If it needs one, write %s.%s."
             logger.warning(message, sheet.origin, KEY, sheet.site)
     return [replace(sheet, mapping=by_site.get(name_key(sheet.site)) or SiteMapping(sheet.site)) for sheet in sheets]
 
@@ -157,7 +157,7 @@ def _renamed(sheet: Sheet, mapping: SiteMapping, block: str) -> Sheet:
 
 def _no_column_to_recode(sheet: Sheet, mapping: SiteMapping, name: str) -> str:
     if new := next((new for new in mapping.columns if name_key(mapping.source_of(new)) == name_key(name)), None):
-        return f"`values` goes by a column's name after renaming. Write {new!r} here."
+        return f"`values` uses a column's name after renaming. Write {new!r} here."
     return f"{sheet.origin} has no column {name!r}. {suggest(name, list(sheet.headers.values())[:40])}"
 
 
@@ -187,7 +187,7 @@ def _numbers_to_convert(sheet: Sheet, key: str, data: DataSettings) -> Parsed:
     if (row := parsed.first_bad_row) is not None:
         assert sheet.mapping
         with sheet.mapping.locating() as prefix:
-            problem = "is no number, so it cannot be converted. Recode it under `values`, or remove scale and offset."
+            problem = "is not a number and cannot be converted. Recode it under `values`, or remove scale and offset."
             name = next(name for name in sheet.mapping.columns if name_key(name) == key)
             raise SettingError(f"{prefix}columns.{name}", str(cells.error_at(sheet, key, row, problem)))
     return parsed

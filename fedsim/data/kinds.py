@@ -125,7 +125,7 @@ def _kind_of_numbers(table: Table, key: str, parsed: cells.Parsed, is_kept: bool
         raise table.fault_at(key, int(is_padded.argmax()), problem)
     if all_differ and not is_kept and sample.min() >= 1e6 and np.ptp(np.log10(sample).astype(int)) == 0:
         problem = (
-            "could be an id: the column's numbers all differ, and all have as many digits. "
+            "could be an id: the column's numbers all differ, and all have the same number of digits. "
             "List it under data.drop, or else data.numeric."
         )
         raise table.fault_at(key, int(np.nanargmin(parsed.values)), problem)

@@ -334,7 +334,9 @@ def _people(table: Table, files: int, data: DataSettings, site: str | None, by_f
     people = find_people(table, files, skipped, dropped, by_file)
     for key in people.keys if people else ():
         table.note(key, "rows that share its value stay in one split")
-        message = "%s: column %r repeats, so rows that share a value are held out together. Else set data.group: false."
+        message = (
+            "%s: column %r repeats, so rows that share a value are held out together (data.group: false stops this)."
+        )
         logger.info(message, table.origin, table.header(key))
     return people
 

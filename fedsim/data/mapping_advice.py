@@ -186,7 +186,7 @@ def for_sizes(
         # Kilograms and pounds fit the same formula about as well.
         is_temperature = is_named(column, TEMPERATURE) or (30 < celsius[0] < 45 and celsius[1] < 3)
         if is_temperature and abs((own[0] * scale + offset) / usual[0] - 1) <= error:
-            remark = f"That {column!r} is to go from {names} is an estimate, so check it."
+            remark = f"Converting {column!r} from {names} is a guess, so check it."
             return Advice(column, remark, scale=scale, offset=offset)
     if not is_scaled:
         return Advice(column, f"No one factor explains {column!r}. A mapping can give it a `scale` and an `offset`.")

@@ -293,7 +293,7 @@ def _judge(table: Table, feature: Feature) -> tuple[Mask, Mask, str]:
         return np.array([not text for text in table.texts(key)], bool), np.zeros(len(table), bool), ""
     if feature.kind == "categorical":
         is_empty, indices = feature.indices_of(table)
-        return is_empty, (indices == ABSENT) & ~is_empty, "is no category that the model knows"
+        return is_empty, (indices == ABSENT) & ~is_empty, "is not a category that the model knows"
     values = table.measurements(key, feature.kind).values
     is_far = np.abs(values - feature.mean) > _FAR * feature.spread + 1e-6 * abs(feature.mean)
     # Zeros and ones have just this variance. A rare one lies far from their mean, and is no odd value.

@@ -59,8 +59,8 @@ class MappingChoice:
             raise InputError(f"{sheet.origin}: it has the columns of site {sites}. To read it as that site's, {fix}.")
         self._say(
             logging.WARNING,
-            f"{sheet.origin}: it is taken to have the study's units and codes. If it has those of site {sites}, {fix}; "
-            f"--mapping {NONE} says that it has not.",
+            f"{sheet.origin}: it is assumed to have the study's units and codes. If it has those of site {sites}, "
+            f"{fix}. To silence this warning, give --mapping {NONE}.",
         )
 
     def _say(self, level: int, message: str) -> None:

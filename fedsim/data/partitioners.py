@@ -17,8 +17,8 @@ from fedsim.data.indices import Indices, stable_order
 from fedsim.scenario.block import Count, Name
 
 Clients = Annotated[Count, Field(description="How many clients there are.")]
-MinSize = Annotated[Count, Field(description="The fewest training rows of a client. The largest clients give them.")]
-Alpha = Annotated[float, Field(gt=0, le=1e12, description="0.1 leaves a client few labels; 100 is nearly IID.")]
+MinSize = Annotated[Count, Field(description="Minimum training rows for a client, taken from the largest ones.")]
+Alpha = Annotated[float, Field(gt=0, le=1e12, description="0.1 gives each client few labels; 100 is nearly IID.")]
 SizeSkew = Annotated[
     float, Field(ge=0, le=10, description="The standard deviation of the logarithm of the clients' sizes.")
 ]
@@ -28,7 +28,7 @@ SizeSkew = Annotated[
 class Sites:
     """Natural clients. They are known before the split, so `assigning` deals with them itself."""
 
-    column: Annotated[Name | None, Field(description="Default: a client for each file.")] = None
+    column: Annotated[Name | None, Field(description="The column of sites. Default: a site per file.")] = None
 
 
 def iid(
@@ -36,7 +36,7 @@ def iid(
     rng: np.random.Generator,
     clients: Clients = 10,
     size_skew: SizeSkew = 0.0,
-    shuffle: Annotated[bool, Field(description="`false` deals consecutive slices.")] = True,
+    shuffle: Annotated[bool, Field(description="`false` gives each client consecutive rows.")] = True,
     min_size: MinSize = 1,
 ) -> Indices:
     """Without a skew the shares differ by at most one row. Without `shuffle` they are consecutive slices."""
@@ -79,7 +79,7 @@ def few_labels(
     labels: Indices,
     rng: np.random.Generator,
     clients: Clients = 10,
-    per_client: Annotated[Count, Field(description="Labels for each client.")] = 2,
+    per_client: Annotated[Count, Field(description="How many labels each client has.")] = 2,
 ) -> Indices:
     """Li et al. 2022: each client holds `per_client` labels, and a label's rows go evenly to those that hold it.
 
@@ -109,7 +109,7 @@ def shards(
     labels: Indices,
     rng: np.random.Generator,
     clients: Clients = 10,
-    per_client: Annotated[Count, Field(description="Shards for each client.")] = 2,
+    per_client: Annotated[Count, Field(description="How many shards each client has.")] = 2,
     size_skew: SizeSkew = 0.0,
     min_size: MinSize = 1,
 ) -> Indices:
@@ -211,7 +211,7 @@ def rotate(x: NDArray[Any], owners: Indices, clients: int, degrees: float) -> No
 def add_noise(x: NDArray[Any], owners: Indices, names: list[str], spread: float, seed: int) -> None:
     """Add fixed Gaussian noise to each client's prepared inputs, with its own standard deviation."""
     if x.dtype.kind != "f":
-        raise SettingError("partition.noise", "characters cannot take noise. Remove it.")
+        raise SettingError("partition.noise", "noise cannot be added to characters. Remove it.")
     levels = spread * _degree(owners, len(names))
     for rows in group_rows(owners):
         if level := levels[rows[0]]:

@@ -116,7 +116,7 @@ def prepare(
         _check_images(table, x, data.normalize, preparation.pixels)
         data.normalize = False
     if shift.noise and x[:1].dtype.kind == "i":
-        raise SettingError("partition.noise", "tokens are no numbers to add noise to. Remove it.")
+        raise SettingError("partition.noise", "noise cannot be added to tokens. Remove it.")
     if data.normalize and not table.has_arrays:
         raise SettingError("data.normalize", "it is for images and arrays; a table is scaled by default. Remove it.")
     for setting, _ in stated_kinds(data).values() if table.has_arrays else ():
@@ -335,7 +335,7 @@ def audit(table: Table, features: list[Feature], labels: Labels, training: Indic
         key, is_numeric = name_key(feature.name), feature.kind == "numeric"
         column: NDArray[Any] = table.measurements(key).values if is_numeric else table.categories(key).codes
         if _gives_away(column[rows], is_numeric, labels.values[rows], labels.task == "regression"):
-            message = "%s: column %r gives the label away. If so, list it under data.drop."
+            message = "%s: column %r gives the label away. If that is leakage, list it under data.drop."
             logger.warning(message, table.origin, feature.name)
 
 

@@ -45,7 +45,9 @@ def with_server_source(
     if isinstance(data.server, str) and data.server == AT_THE_SERVER:
         return replace(loaded, server=no_rows(preparation, settings))
     if as_written:
-        raise SettingError(KEY, "the method reads its rows as written, so no source can be prepared. Give a share.")
+        raise SettingError(
+            KEY, "the method reads its rows as written, so fedsim cannot preprocess a source. Give a share."
+        )
     origin, reading = find_origin(KEY, data.server, document.folder_of(KEY)), reading_of(data, preparation, False)
     settings, dtype = settings.model_copy(update={"data": data}), settings.runtime.precision
     (block,) = blocks_of([read_source(origin, reading).sheets], reading, settings, preparation)

@@ -62,7 +62,7 @@ class SetAside:
         # An unseen client has no use for validation rows, so all that it was prepared with become its training rows.
         unseen = part_of(prepared, is_unseen, ("validation", "train", "test"), with_strangers=False)
         if not unseen.dataset.test:
-            raise SettingError("evaluate.unseen", "those clients have no test rows to be scored on. Raise data.test.")
+            raise SettingError("evaluate.unseen", "those clients have no test rows to evaluate on. Raise data.test.")
         return seen, Unseen(unseen, np.flatnonzero(is_unseen)), server
 
 

@@ -25,7 +25,7 @@ Kinds = dict[str, tuple[str, Any]]
 Blocks = Callable[[], Iterable[tuple[slice, NDArray[Any]]]]
 """Each call reads some arrays' rows anew, a span at a time."""
 UNNAMED_CLASS = (
-    "a label has too few rows at each site for any to name it (privacy.min_count). List every label in data.classes, "
+    "a label is too rare at every site to be named (privacy.min_count). List every label in data.classes, "
     "or merge the rare one with another in data.labels. If the labels are amounts, set data.task to regression."
 )
 

@@ -149,7 +149,7 @@ def _read_labels(table: Table, data: DataSettings, pool: Pool) -> tuple[Table, L
 
 def check_test_labels(labels: Labels, is_test: Any, training: list[Sheet], test: list[Sheet]) -> None:
     if is_test.all():
-        raise SettingError("data.label", f"no row of {training[0].origin} has one. Name another column.")
+        raise SettingError("data.label", f"no row of {training[0].origin} has a label. Name another column.")
     if not labels.classes:
         return
     if len(seen := np.flatnonzero(np.bincount(labels.values[~is_test]))) < 2:

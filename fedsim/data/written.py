@@ -91,9 +91,9 @@ class Written:
             is_numbers = isinstance(cell, list) and all(type(n) in (int, float) and abs(n) < 1e150 for n in cell)
             cell = np.asarray(cell if is_numbers or isinstance(cell, np.ndarray) else [], np.float64)
             if not len(cell) or not np.isfinite(cell).all():
-                raise self.fault(index, column, "is no list of finite numbers. Write it as [0.1, -2, 3].")
+                raise self.fault(index, column, "is not a list of finite numbers. Write it as [0.1, -2, 3].")
             if vectors and len(cell) != len(vectors[0]):
-                problem = f"has {len(cell)} numbers, and another row {len(vectors[0])}. Give every row as many."
+                problem = f"has {len(cell)} numbers, and another row {len(vectors[0])}. Give all rows the same length."
                 raise self.fault(index, column, problem)
             vectors.append(cell)
         return np.stack(vectors) if vectors else np.empty((0, 0))
@@ -116,7 +116,7 @@ class Written:
                 try:
                     cell = b64decode("".join(cell.split()).split(";base64,", 1)[1], validate=True)
                 except (ValueError, IndexError):
-                    raise self.fault(index, column, "is no whole data: URI in base64. Write it again.") from None
+                    raise self.fault(index, column, "is not a valid base64 data: URI. Write it again.") from None
             if not isinstance(cell, bytes | None):
                 cell = absolute(str(cell).strip(), self.table.locate(row)[0].folder or Path.cwd())
             found.append(cell)

@@ -89,7 +89,7 @@ def _attempt(dispatcher: Dispatcher, terms: Terms, is_secure: bool) -> Agreement
         except SumFailed as error:
             logger.warning("The sites' summaries are asked for again: %s.", error)
             return None
-    raise InputError("the sites do not come to agree on their data. Run `fedsim deploy site --check` at each.")
+    raise InputError("the sites cannot agree on their preprocessing. Run `fedsim deploy site --check` at each.")
 
 
 def _one_pass(dispatcher: Dispatcher, terms: Terms, sites: list[str]) -> dict[str, Progress] | None:

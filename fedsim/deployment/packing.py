@@ -54,11 +54,9 @@ def pack_for_kits(document: Document, sites: list[str]) -> Packed:
         if settings.quorum > len(sites):
             raise SettingError("quorum", f"it is {settings.quorum}, but --sites names {len(sites)}. Lower it.")
     if settings.partition.name not in (None, "site"):
-        logger.warning("The scenario's partition is left aside: each site is one client, with its own rows.")
+        logger.warning("The scenario's partition is ignored: each site is one client, with its own rows.")
     if not isinstance(settings.data.test, float | None):
-        logger.warning(
-            "data.test is left aside: each site holds out a fifth of its rows, or names its own with --test."
-        )
+        logger.warning("data.test is ignored: each site holds out a fifth of its rows, or names its own with --test.")
     return replace(packed, mappings=mappings, columns=_simulated_columns(document, settings))
 
 

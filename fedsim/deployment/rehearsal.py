@@ -102,7 +102,7 @@ class Rehearsal(Server):
                 federation.data
             ):
                 raise RunError(
-                    "the sites prepare their rows otherwise than a simulation does. "
+                    "the sites preprocess their rows differently from a simulation. "
                     "State the columns' kinds in data.text and data.categorical."
                 )
 

@@ -71,9 +71,9 @@ class Server(Runtime):
             ("strategy", spec.pools_rows, f"{spec.name} pools the sites' rows"),
             ("strategy", spec.buffer, f"{spec.name} is asynchronous on a virtual clock"),
             ("client", spec.shares_rows, "it gives every site the same rows in one order"),
-            ("devices", settings.devices, "it makes up the sites' speeds and absences"),
-            ("evaluate.unseen", settings.evaluate.unseen, "it sets clients aside and scores them at the server"),
-            ("attack", settings.attack, "it makes up bad clients"),
+            ("devices", settings.devices, "it simulates the sites' speeds and absences"),
+            ("evaluate.unseen", settings.evaluate.unseen, "it holds out clients and evaluates them at the server"),
+            ("attack", settings.attack, "it simulates malicious clients"),
             ("privacy.audit", settings.privacy and settings.privacy.audit, "it reads training rows at the server"),
         ):
             if is_used:
@@ -112,7 +112,7 @@ class Server(Runtime):
     def finish(self, round: Round) -> None:
         for site, answer in self._ask(hooks.plan_evaluation(self._federation.strategy, round, Op.FINISH, {})).items():
             if isinstance(answer, Failure):
-                logger.warning("Site %s has not got its final model: %s.", site, answer.reason)
+                logger.warning("Site %s did not receive its final model: %s.", site, answer.reason)
             elif wire.FINISH in answer.parts:
                 self._reports[site] = answer.parts[wire.FINISH]
 
@@ -176,7 +176,7 @@ def serving(own: Kit, listener: socket.socket, keys: Keys) -> Iterator["SuperLin
             stack.enter_context(link.serving(listener, certificate, own.path / kit.SERVER_KEY))
         except (ssl.SSLError, OSError):
             raise InputError(
-                f"{certificate}: it and {kit.SERVER_KEY} are no pair. Copy both again, or run `fedsim deploy renew`."
+                f"{certificate}: it and {kit.SERVER_KEY} do not match. Copy both again, or run `fedsim deploy renew`."
             ) from None
         yield link
 

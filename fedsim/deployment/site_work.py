@@ -200,7 +200,7 @@ class SiteWork:
             except OutOfRange as error:
                 raise InputError(f"{self._rows.origin}: in a column's sums, {error}. Use larger units.") from None
         if self._summand is None:
-            return self._failure(order, "it has restarted inside a secure sum")
+            return self._failure(order, "it restarted during secure aggregation")
         try:
             return Receipt(), {wire.ADD_UP: self._summand.answer(instruction["phase"], instruction[wire.ADD_UP])}
         except (ValueError, KeyError) as error:

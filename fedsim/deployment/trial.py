@@ -44,7 +44,7 @@ class Trial:
             "Before round 1, this would leave the site: those numbers of rows, with 0 for held-out ones "
             f"under {floor.min_count}, and",
             *shares,
-            *["  Of these, a secure sum shows the server only the names and all sites' totals."] * rows.is_masked,
+            *["  Under secure aggregation the server sees only the names and all sites' totals."] * rows.is_masked,
             "In a round that it takes part in:",
             *_replies(federation),
         ]
@@ -86,7 +86,7 @@ def _compare_columns(own: Kit, rows: OwnRows, read: list[str]) -> None:
         )
     if expected and extra:
         raise InputError(
-            f"{rows.origin}: the model has no use for its column {extra[0]!r}. Remove it, or leave it out of `columns` "
+            f"{rows.origin}: the model does not use its column {extra[0]!r}. Remove it, or leave it out of `columns` "
             f"in {own.path / kit.LIMITS}."
         )
 

@@ -39,7 +39,7 @@ ERRORS: dict[ErrorCode, str] = {
     "differs": "it writes a column in other units or codes than the rest, and the site's own output names it",
     "unlisted": "it has a label that no site may name, unless the scenario lists it in data.classes",
     "unusable": "the scenario's method, model or code fails there, and only the site's own output says why",
-    "refused": "it does not take part as things stand, and the site's own output says why",
+    "refused": "it declines to take part for now, and the site's own output says why",
     "crashed": "its process for this study has ended, and only the site's own output says why",
 }
 """All that a site can say of a failure. An exception's text might quote a row."""

@@ -51,7 +51,7 @@ def write_run_report(run: Run) -> Path:
     ]
     notes = [str(run.summary["error"])] if "error" in run.summary else []
     if run.status != "finished" and run.settings["data"]["source"] != AT_THE_SITES:  # else only its server can go on
-        notes.append(f"To go on: {wording.command('run', run.path / 'scenario.yaml', '--out', run.path, '--resume')}")
+        notes.append(f"To resume: {wording.command('run', run.path / 'scenario.yaml', '--out', run.path, '--resume')}")
     lead = conclusion or _lead(run, metric)
     if (positive := run.preparation.positive_label) is not None:
         lead += f" {wording.positive_label(positive)}"
@@ -89,7 +89,7 @@ def _lead(run: Run, metric: str | None) -> str:
 
 
 def _within_sites(run: Run) -> Iterator[Section]:
-    """A personalised run has no pooled AUC or r2 to set them against."""
+    """A personalised run has no pooled AUC or r2 to compare them with."""
     name = next((name for name in ("auc", "r2") if WITHIN_SITE + name in run.metrics), None)
     if name is None or run.is_personalised or (pooled := run.metrics.get(name)) is None:
         return
@@ -104,7 +104,7 @@ def _within_sites(run: Run) -> Iterator[Section]:
     else:
         found = f"The {name} is {wording.number(pooled)} pooled and {wording.number(within)} within sites."
         if pooled - within > _WIDE_GAP:
-            found += " The gap comes from differences between the sites, so go by the within-site value."
+            found += " The gap comes from differences between the sites, so rely on the within-site value."
         elif within - pooled > _WIDE_GAP:
             found += " The model orders each site's rows better than it accounts for the differences between sites."
     yield Section("Pooled and within sites", [found, meaning])
@@ -187,7 +187,7 @@ def _traffic(history: pandas.DataFrame, is_drawn: bool) -> Iterator[Section]:
     up, down = history["bytes_up"].cumsum(), history["bytes_down"].cumsum()
     time = f"The rounds took {wording.duration(history['seconds'].sum())}, without evaluation."
     if not up.iloc[-1] + down.iloc[-1]:
-        yield Section("Traffic", [f"No model travelled. {time}"])
+        yield Section("Traffic", [f"No model was sent. {time}"])
         return
     sent, received = (wording.size_in_bytes(total.iloc[-1]) for total in (up, down))
     rounds = history["round"].to_numpy()
@@ -205,7 +205,7 @@ def _final_metrics(run: Run) -> Iterator[Section]:
         "over all rows": "row_{}",
         "mean of clients": "client_{}",
         "worst client": "worst_client_{}",
-        "spread of clients": "client_{}_std",
+        "std over clients": "client_{}_std",
     }
     bare = (re.sub(r"^(worst_client_|client_(.*)_std$|client_|row_|within_site_)", r"\2", name) for name in run.metrics)
     names = list(dict.fromkeys(name.removeprefix("validation_") for name in bare))

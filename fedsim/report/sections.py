@@ -132,7 +132,7 @@ def participation(run: Run) -> Iterator[Section]:
         )
         names = ["client", "train_rows", "tier", "speed", "times_asked", run.headline]
         columns = {name: absent[name].head(ROWS_AT_MOST) for name in names if name and name in absent}
-        caption = "No reply of theirs counted. clients.csv has every client's device and turns."
+        caption = "None of their replies counted. clients.csv has every client's device and turns."
         tables = [Table("Who never took part", columns, caption)] * bool(len(absent))
     yield Section("Devices and participation", text, figures, tables)
 

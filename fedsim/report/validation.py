@@ -34,7 +34,7 @@ def joining_verdict(run: Run) -> str:
         is_at_sites = run.settings["evaluate"].get("alone")
         return f"Each site has its own {JOINING}, which says whether joining helped it." if is_at_sites else ""
     if (main := _main_gains(run, table)).empty:
-        return "There is no gain from joining to give, for lack of test rows or of a model trained alone."
+        return "The gain from joining is unknown, because there are no test rows or no model could be trained alone."
     rows, name = main.to_dict("records"), main["metric"].iloc[0]
     better, worse, sites = (main["gain_low"] > 0).sum(), (main["gain_high"] < 0).sum(), table["client"].nunique()
     if sites > 1:
@@ -69,7 +69,7 @@ def _joining(run: Run) -> Iterator[Section]:
             charts.dots, rows=list(main["client"]), series={"": (gains, reaches)}, x=f"gain in {name}", zero=True
         )
         caption = "On each site's own test rows, with 95% intervals. A positive gain favours joining."
-        figures.append(Figure("joining", "Gain on training alone", caption, draw))
+        figures.append(Figure("joining", "Gain over training alone", caption, draw))
         rows = main if len(main) > 1 else table.dropna(subset="metric")
         columns: dict[str, Any] = {
             key: rows[key] for key in ("client", "test_rows", "metric", "federated", "alone", "gain")

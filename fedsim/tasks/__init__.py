@@ -85,11 +85,11 @@ REGISTRY = {
     "regression": Entry("fedsim.tasks.regression:regression", "One number or several for each row"),
     "multilabel": Entry("fedsim.tasks.multilabel:MultiLabel", "Yes or no to each of several labels"),
     "segmentation": Entry("fedsim.tasks.segmentation:Segmentation", "A class for each pixel or voxel"),
-    "survival": Entry("fedsim.tasks.survival:survival", "The time to an event, which some rows leave without"),
-    "next-character": Entry("fedsim.tasks.text:NextCharacter", "Each character of a text, from those before"),
+    "survival": Entry("fedsim.tasks.survival:survival", "The time to an event, with censoring"),
+    "next-character": Entry("fedsim.tasks.text:NextCharacter", "The next character of a text"),
     "generation": Entry("fedsim.tasks.text:Generation", "A response to each prompt"),
     "none": Entry("fedsim.tasks.unlabelled:Unlabelled", "Nothing to predict, for a method with its own objective"),
-    OWN: Entry("fedsim.tasks.own:unloaded", "The user's own"),
+    OWN: Entry("fedsim.tasks.own:unloaded", "A fedsim.Task of your own"),
 }
 
 
@@ -172,7 +172,7 @@ class SummedTask(Task, ABC):
         tensors = [part for part in parts if isinstance(part, Tensor)]
         if len(fitting := tensors if len(tensors) == 1 else list(filter(self.could_be_scores, tensors))) != 1:
             raise TypeError(
-                f"the network returns a {type(outputs).__name__}, in which the scores cannot be told from the rest. "
+                f"the network returns a {type(outputs).__name__}, and fedsim cannot tell which part holds the scores. "
                 "Return them alone or as `logits`, or give data.task a fedsim.Task"
             )
         return fitting[0]

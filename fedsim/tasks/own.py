@@ -86,7 +86,7 @@ class OwnTask(SummedTask):
         return outputs
 
     def criterion(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError("the method compares outputs with targets, and a Task of your own does not show them")
+        raise TypeError("the method compares outputs with targets, and your own Task does not expose those")
 
     count = predictions = criterion
 

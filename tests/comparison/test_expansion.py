@@ -78,7 +78,7 @@ def test_paths_start_at_the_file_and_the_stored_scenario_repeats_from_anywhere(m
             "line 4: train.lr: it is 'fast'. Make it a number. This is in the arm 'b'",
         ),
         ("arms: {a: {rounds.x: 1, grid: 3}}", "compare.arms.a.grid: it is 3. Make it a block of lists"),
-        ("arms: {a: {grid: {partition.clients: [2]}}}", "partition.clients must vary alike for every arm"),
+        ("arms: {a: {grid: {partition.clients: [2]}}}", "partition.clients must take the same values in every arm"),
         ("grid: {train.lr: 0.1}", "compare.grid.train.lr: it is 0.1. Make it a list"),
         ("grid: {train.lr: [1, 1]}", "it lists a value twice"),
         ("grid: {strategy.mu: [1]}", "line 3: strategy.mu: fedavg has no such option"),

@@ -66,7 +66,7 @@ def test_the_time_names_each_path_only_where_the_paths_differ():
     assert "batched" not in str(compare(arms, seeds=[0]))
     comparison = compare(arms | {"c": {"train.keep_optimizer": True}}, seeds=[0], resume=True)
     assert comparison.table["path"].tolist() == ["batched", "batched", "one by one"]
-    assert all(words in str(comparison) for words in ("s (batched)", "s (one by one)", "on different paths"))
+    assert all(words in str(comparison) for words in ("s (batched)", "s (one by one)", "different trainers or devices"))
 
 
 @pytest.mark.slow

@@ -70,8 +70,8 @@ def test_notes_are_named_in_one_line(caplog):
     [
         (["North.csv", "East.xyz"], "East.xyz, which has no reader"),
         (["North.csv", "more/East.csv"], "North.csv and, in a folder below, more/East.csv"),
-        (["train.csv", "test.csv", "extra.csv"], "in no split extra.csv"),
-        (["north/train.csv", "north/test.csv", "south/data.csv"], "in no split south/data.csv"),
+        (["train.csv", "test.csv", "extra.csv"], "no split holds extra.csv"),
+        (["north/train.csv", "north/test.csv", "south/data.csv"], "no split holds south/data.csv"),
         (["North.csv", "North.json"], "North.csv and North.json may hold the same rows"),
     ],
 )

@@ -91,7 +91,7 @@ def test_refusals():
     assert "Make it from 4 to 10" in refusal(partition={"name": "labels", "clients": 3, "per_client": 2})
     assert "Lower it to 14" in refusal(partition={"name": "shards", "clients": 100, "per_client": 15})
     assert "one client number for each of the 1438" in refusal(partition=lambda labels: [0, 1])
-    assert "none left out" in refusal(partition=lambda labels: labels * 2)
+    assert "no number skipped" in refusal(partition=lambda labels: labels * 2)
 
 
 def test_the_partition_does_not_depend_on_the_method():

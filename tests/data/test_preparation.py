@@ -141,12 +141,14 @@ def test_rows_without_a_label_are_left_out_and_counted(caplog):
 def test_a_suspect_column_is_named(column, warning, caplog):
     dataset_of(visits().assign(suspect=column))
     warnings = [message for message in caplog.messages if "privacy.min_count" not in message]
-    assert warnings == [f"data.source: column 'suspect' {warning}. If so, list it under data.drop."]
+    assert warnings == [f"data.source: column 'suspect' {warning}. If that is leakage, list it under data.drop."]
 
 
 def test_a_copy_of_a_regressions_target_is_named(caplog):
     dataset_of(visits().assign(outcome=lambda table: table["age"] * 1.1 + 3))
-    assert caplog.messages == ["data.source: column 'age' gives the label away. If so, list it under data.drop."]
+    assert caplog.messages == [
+        "data.source: column 'age' gives the label away. If that is leakage, list it under data.drop."
+    ]
 
 
 def test_colour_images_are_normalised_by_their_training_rows():
@@ -177,7 +179,7 @@ def test_text_is_cut_into_windows_that_predict_each_character_once():
         ({"data.test": 1.5}, "a share from 0 up to 1"),
         ({"data.encoding": "klingon"}, "an encoding that Python knows"),
         ({"data.drop": ["row_id", "seen", "age", "dose", "smoker"]}, "no column is left"),
-        ({"partition.column": None}, "one file would make one site"),
+        ({"partition.column": None}, "a single file gives only one site"),
         ({"partition.rotate": 10}, "only images can be rotated"),
         ({"partition.concepts": 3}, "only 2 classes"),
         ({"evaluate.patience": 3, "data.validation": 0}, "it needs validation rows"),

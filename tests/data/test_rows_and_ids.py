@@ -193,7 +193,7 @@ def test_sites_that_number_their_own_people_split_as_they_would_alone():
 def test_a_row_with_no_site_is_left_out_and_counted(caplog):
     table = visits().assign(hospital=lambda table: table["hospital"].mask(table.index == 3))
     assert len(dataset_of(table, test=0).train) == 99
-    assert "line 5, column 'hospital': the row has no site. Rows left out for that: 1." in caplog.text
+    assert "line 5, column 'hospital': the row has no site. Rows without one are left out: 1 in all." in caplog.text
 
 
 @needs_data("lung")

@@ -166,7 +166,7 @@ def test_the_time_the_event_and_the_group_are_mapped():
 def test_a_test_file_of_no_site_gets_a_warning(caplog):
     checkups("x").to_csv("later.csv", index=False)
     load(write_checkups(), DATA | {"mappings": {"b": MAPPING}, "test": "later.csv"})
-    assert "later.csv: it is named after no site, so no mapping applies" in caplog.text
+    assert "later.csv: it is not named after a site, so no mapping applies" in caplog.text
 
 
 MISTAKES = {
@@ -179,7 +179,7 @@ MISTAKES = {
     "columns:\n  years: agee": r"line 2: columns\.years: .*b\.csv has no column 'agee'\. Did you mean 'age'",
     "columns:\n  age: glucose": r"line 2: columns\.age: .*b\.csv has a column 'age' as well as 'glucose'",
     "columns:\n  x: age\n  y: AGE": r"line 3: columns\.y: it and 'x' both come from 'AGE'",
-    "columns:\n  sex: {scale: 2}": r"line 2: columns\.sex: .*b\.csv, line 2, column 'sex': '.*male' is no number",
+    "columns:\n  sex: {scale: 2}": r"line 2: columns\.sex: .*b\.csv, line 2, column 'sex': '.*male' is not a number",
     "columns: {s: sex}\nvalues:\n  sex: {a: b}": r"line 3: values\.sex: .* after renaming\. Write 's' here",
     "values:\n  sex: male": r"line 2: values\.sex: it is 'male'\. Make it a block",
     "values:\n  sex: {male: [M, m]}": r"line 2: values\.sex\.male: it is \['M', 'm'\]\. Make it the one value",

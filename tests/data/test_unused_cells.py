@@ -22,7 +22,9 @@ def test_unlabelled_rows_with_no_site_are_counted_unless_that_is_all_of_them(cap
     scenario["privacy"] = {"min_count": 1}
     write("rows.csv", "site,a,b\nNA,1,2\n,3,4\nEU,5,6\n,7,8\n")
     assert federation_of(scenario).partition.dataset.train.x.tolist() == [[1, 2], [5, 6]]
-    assert caplog.messages[0].endswith("line 3, column 'site': the row has no site. Rows left out for that: 2.")
+    assert caplog.messages[0].endswith(
+        "line 3, column 'site': the row has no site. Rows without one are left out: 2 in all."
+    )
     write("rows.csv", "site,a,b\n,1,2\n,3,4\n")
     with pytest.raises(fedsim.InputError, match="line 2, column 'site': the row has no site"):
         federation_of(scenario)

@@ -130,7 +130,7 @@ def test_a_sites_limits_can_only_raise_the_floor(limit, named):
 
 def test_the_server_asks_for_the_classes_that_no_site_may_name():
     write_rows(a=patients(100, 0).assign(outcome=["huntington"] + ["no"] * 99))
-    with pytest.raises(fedsim.InputError, match=r"data\.classes: a label has too few rows at each site"):
+    with pytest.raises(fedsim.InputError, match=r"data\.classes: a label is too rare at every site"):
         deploy()
     assert "huntington" not in json.dumps(sent_by("a"))
 

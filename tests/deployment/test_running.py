@@ -245,7 +245,7 @@ def test_the_check_compares_the_columns_and_takes_a_single_label():
     rows[rows["outcome"] == "sick"].to_csv("sick.csv", index=False)
     assert "Columns read: 'age', 'dose', 'seen', 'smoker'." in trial(data="sick.csv")
     rows.assign(extra=1).to_csv("extra.csv", index=False)
-    with pytest.raises(fedsim.InputError, match="no use for its column 'extra'"):
+    with pytest.raises(fedsim.InputError, match="does not use its column 'extra'"):
         trial(data="extra.csv")
     write("kits/sites/a/limits.yaml", "columns: [AGE, dose, seen, smoker, outcome]")
     assert "extra" not in trial(data="extra.csv").replace("extra.csv", "")

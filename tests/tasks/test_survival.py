@@ -170,7 +170,7 @@ def test_everybody_may_have_the_event_and_a_site_may_have_none():
     [
         ("1,5,1\n2,-3,0", {}, "rows.csv, line 3, column 'days': -3 is a negative time"),
         ("1,5,1\n2,inf,0\n3,4,1", {}, "rows.csv, line 3, column 'days': 'inf' is not a finite number"),
-        ("1,2020-01-05,1\n2,2021-03-01,0", {}, "line 2, column 'days': '2020-01-05' is no length of time"),
+        ("1,2020-01-05,1\n2,2021-03-01,0", {}, "line 2, column 'days': '2020-01-05' is not a duration"),
         ("1,5,1\n2,3,2", {}, "data.positive: it is not clear which value of 'status'"),
         ("1,5,1\n2,3,2", {"positive": 3}, "data.positive: 'status' has no value '3'. It has '1', '2'."),
         ("1,5,1\n2,3,2\n3,3,0", {}, "has 3 values ('0', '1', '2'), and can have two. Merge them with data.labels"),

@@ -31,7 +31,7 @@ logger = logging.getLogger("fedsim")
 Members = dict[str, zipfile.ZipInfo]
 _USUAL_ARRAYS = {"images": "x", "labels": ARRAY_LABEL, "label": ARRAY_LABEL}
 _SAVE = "Save it with numpy.savez(path, x=inputs, y=labels)."
-_UNCOMPRESSED = "If it is sound, save it with numpy.savez, which does not compress, so that x can stay on disk."
+_UNCOMPRESSED = "If the file is valid, save it with numpy.savez, which does not compress, so that x stays on disk."
 _SAVE_APART = "Save it with numpy.save: the inputs as x.npy, and the labels beside them as y.npy."
 _X = re.compile(r"(?<![^\W_])x(?![^\W_])", re.IGNORECASE)
 _BAD_HEADER = TokenError, SyntaxError, TypeError, OverflowError
@@ -57,7 +57,11 @@ def read_npz(path: Path, reading: Reading) -> Source:
             check_expansion(path, sum(member.file_size for member in members.values()), _UNCOMPRESSED)
             return Source([_table_of(path, {name: _member(archive, member) for name, member in members.items()})])
         if unread := [member.filename.removesuffix(".npy") for own in splits.values() for member in own.values()]:
-            logger.info("%s: not read, because it has no x_train or has an x: %s.", path, ", ".join(unread))
+            logger.info(
+                "%s: these arrays are not read, because splits need an x_train and no plain x: %s.",
+                path,
+                ", ".join(unread),
+            )
         return Source([_read_members(path, str(path), archive, members, reading)])
 
 
@@ -280,11 +284,13 @@ def _as_column(origin: str, name: str, values: Any, x: NDArray[Any] | LazyArray)
             values = _as_arrow(values)
         except (TypeError, ValueError, SystemError):
             raise InputError(
-                f"{origin}: {name} holds {values.dtype.name} values that are neither numbers nor whole text. "
+                f"{origin}: {name} holds {values.dtype.name} values that are neither numbers nor valid text. "
                 "Convert them to one of those."
             ) from None
     if len(values) != len(x):
-        raise InputError(f"{origin}: x has shape {x.shape}, but {name} has {len(values)} values. Give one a row.")
+        raise InputError(
+            f"{origin}: x has shape {x.shape}, but {name} has {len(values)} values. Give one for each row."
+        )
     return values
 
 

@@ -13,7 +13,7 @@ from fedsim.common.errors import InputError
 from fedsim.data import sheet
 
 _GZIP = b"\x1f\x8b"
-_UNPACK = "If it is sound, unpack it and name that file."
+_UNPACK = "If the file is valid, unpack it and name that file."
 _FIX = "Save it as UTF-8, or set data.encoding."
 
 

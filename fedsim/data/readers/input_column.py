@@ -134,8 +134,8 @@ def _vectors(batches: Iterable[_Cells], spool: Spool, where: Callable[[int], str
                     f"has {lengths[odd]} values, and the first row's {shape[axis]}" if lengths[odd] else "is empty"
                 )
                 raise InputError(
-                    f"{where(start + odd // math.prod(shape[:axis]))}: its list {problem}. Give every row as many "
-                    "numbers or, if the column is not the input, list it under data.drop."
+                    f"{where(start + odd // math.prod(shape[:axis]))}: its list {problem}. Give all rows the same "
+                    "length or, if the column is not the input, list it under data.drop."
                 )
             values, axis = values.flatten(), axis + 1
         numbers = values.to_numpy(zero_copy_only=False)

@@ -49,8 +49,8 @@ def place_files(folder: Path, files: Sequence[Path], stems: Mapping[Path, str] |
         ):
             return whole  # `train` is a class here, like `bus` and `car`
         raise InputError(
-            f"{folder}: it has a training split, and in no split {some_names(folder, loose, 3)}. Move that into a "
-            "split or out of the folder, or name the files to read in data.source and data.test."
+            f"{folder}: it has a training split, but no split holds {some_names(folder, loose, 3)}. Move that into "
+            "a split or out of the folder, or name the files to read in data.source and data.test."
         )
     return places
 

@@ -25,7 +25,7 @@ def read_object(value: Any, origin: str, reading: Reading) -> Source:
         return Source([_read_split(value, origin, reading)])
     if others := [str(name) for name in value if name not in SPLITS]:
         logger.info(
-            "%s: not read, because they are no training, validation or test split: %s.", origin, ", ".join(others)
+            "%s: not read, because they are not training, validation or test splits: %s.", origin, ", ".join(others)
         )
 
     def read(split: str, reading: Reading) -> list[Sheet]:

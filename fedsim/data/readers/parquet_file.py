@@ -107,7 +107,7 @@ def _with_inputs(path: Path, file: Any, field: pa.Field, reading: Reading) -> Sh
         unpacked = 0
         for rows in file.iter_batches(at_once, columns=[field.name, *beside], use_threads=False):
             unpacked += rows.nbytes
-            check_ratio(path, unpacked, "If it is sound, save it with no compression and no dictionary.")
+            check_ratio(path, unpacked, "If the file is valid, save it with no compression and no dictionary.")
             yield Batch(_validated(rows))
 
     stream = Stream(str(path), stem_of(path), _place, batches(), _features(schema), path.parent)

@@ -182,7 +182,7 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
         raise InputError(f"{path}, line {line}: not valid JSON ({cause}). Put one whole object on each line.") from None
 
 
-AS_CSV = "If it is sound, save it as CSV."
+AS_CSV = "If the file is valid, save it as CSV."
 _WORKBOOK_CELL_BYTES = 32
 """The library holds each sheet as a full rectangle, in which an empty cell takes this too."""
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c\b[^<>]*? r="([A-Z]{1,3})(\d{1,9})"[^<>]*(?<!/)>(?!</)')

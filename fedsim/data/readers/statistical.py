@@ -26,12 +26,12 @@ def _read(program: str, function: str, path: Path, reading: Reading) -> Sheet:
     content, limit = read_bytes(path), limit_for(path.stat().st_size)
     answer = _ask_child(function, content, limit, reading.encoding)
     if answer is None:
-        check_expansion(path, limit + 1, "If it is sound, export it as CSV.")
+        check_expansion(path, limit + 1, "If the file is valid, export it as CSV.")
     if function == "read_xport" and len(content) % _TRANSPORT_RECORD:  # the library would give the rows before the cut
         answer = "it ends inside a record"
     if isinstance(answer, str):
         raise InputError(
-            f"{path}: not a whole, readable {program} file ({answer}). Copy or save it again or, if the fault is in "
+            f"{path}: not a whole, readable {program} file ({answer}). Copy or save it again or, if the problem is in "
             "its text, set data.encoding."
         )
     table, metadata = answer

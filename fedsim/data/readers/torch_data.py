@@ -52,7 +52,7 @@ def _from_loader(loader: data.DataLoader[Any], origin: str) -> GivenDataset:
         if not is_each_once or getattr(sampler, "replacement", False) or len(sampler) != len(examples):  # type: ignore[arg-type]
             raise InputError(
                 f"{origin}: its {type(sampler).__name__} chooses the examples, but fedsim draws the batches. Give its "
-                "Dataset or a Subset of that, and weigh the classes with train.class_weights."
+                "Dataset or a Subset of that, and weight the classes with train.class_weights."
             )
     if loader.batch_size is None:
         raise InputError(f"{origin}: it has no batch_size, but fedsim draws the batches. Give it one, or its Dataset.")

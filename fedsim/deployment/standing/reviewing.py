@@ -135,7 +135,7 @@ class Reviewer:
             exempting = "" if review.deeds else " Or exempt the study's built-in methods with `without_epsilon`."
             raise _Refused("no-epsilon", problem + exempting)
         if settings.privacy_level == "example" and review.problem and not review.cost:
-            raise _Refused("unable", f"its epsilon cannot be worked out. {review.problem}")
+            raise _Refused("unable", f"its epsilon cannot be computed. {review.problem}")
 
     def _outline(self, settings: Settings) -> list[str]:
         """What the scenario says, with no code loaded."""
@@ -154,7 +154,8 @@ class Reviewer:
             f"Method: {method}.",
             f"Sites: {_some(cover.sites)}.",
             f"Differential privacy: {protection}.",
-            f"Secure sum: {'yes' if settings.has_secure_sum else 'no'}. Disclosure floor: {count(floor, 'row')}.",
+            f"Secure aggregation: {'yes' if settings.has_secure_sum else 'no'}. "
+            f"Disclosure floor: {count(floor, 'row')}.",
         ]
         return [one_line(line, 1000) for line in lines]
 
@@ -165,7 +166,7 @@ _OF_ANY_CODE = [
 ]
 _ANY_ROW = "Its code can put any offered row into those replies, whatever the floor and the budget. Read it first."
 _OF_ITS_CODE = {
-    True: [_ANY_ROW, "Linux holds it to the files that this site offers."],
+    True: [_ANY_ROW, "Linux confines it to the files that this site offers."],
     False: [_ANY_ROW, "Nothing confines it here: it can read, write and contact all that this user can."],
 }
 

@@ -114,13 +114,13 @@ def _try_rows(job: Job, review: Review) -> None:
     except Untrusted:
         raise
     except InputError as error:  # a small site may fit a study only together with the others
-        review.problem = f"Tried alone, {_in_words(error)}"
+        review.problem = f"Tried on this site's rows alone: {_in_words(error)}"
         return
     review.description, review.shares = trial.description(), trial.shares()
     try:
         trial.compare_columns()
     except InputError as error:  # it is the other sites' columns that count, and not the coordinator's sample
-        review.problem = f"Beside the coordinator's sample, {error}"
+        review.problem = f"Compared with the coordinator's sample: {error}"
     if trial.federation.settings.privacy_level == "example":
         review.cost = cost_of(trial.federation.settings, trial.train_rows)
         review.rounds = 0 if rows.only_tests else _most_rounds(trial.federation, review.cost)

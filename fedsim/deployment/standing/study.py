@@ -130,9 +130,11 @@ class Study:
         """The settings are those that only the server uses, so no site need approve again."""
         kit.check_overrides(overrides, SERVER_KEYS)
         if (outcome := self.outcome) and outcome.state != "failed":
-            raise InputError(f"study {self.name} is {outcome.state}, and only a failed one goes on. Submit it again.")
+            raise InputError(
+                f"study {self.name} is {outcome.state}, and only a failed one can be retried. Submit it again."
+            )
         if not (outcome or overrides):
-            raise InputError(f"study {self.name} is still in the queue. To go on without a site, add such as quorum=2.")
+            raise InputError(f"study {self.name} is still in the queue. To go on without a site, add quorum=N.")
         (submission := self.submission).overrides.extend(overrides)
         status_files.write(self.folder / SUBMISSION, submission)
         (self.folder / OUTCOME).unlink(missing_ok=True)

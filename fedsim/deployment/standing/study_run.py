@@ -111,7 +111,7 @@ class _StudyServer(ServerWithoutRows):
         self._start(agreement.sites)
         for site in (site for site in sites if site in self._turn.newcomers):
             if (larger := with_newcomer(self.dispatcher, agreement, site)) is None:
-                raise _Paused({site: "it prepares its rows otherwise than the sites that the study began with"})
+                raise _Paused({site: "its preprocessing differs from that of the sites that began the study"})
             agreement = larger
             logger.info("Site %s joins study %s.", site, self._turn.study.name)
         return agreement
@@ -127,7 +127,7 @@ def _why_closed(federation: Federation) -> str | None:
     reasons = {
         f"{Path(spec.name).name} needs the same sites from its first round to its last": not spec.takes_newcomers,
         "its noise and its epsilon were worked out for the sites that it began with": settings.privacy_level,
-        "its secure sum was set up for the sites that it began with": settings.has_secure_sum,
+        "its secure aggregation was set up for the sites that it began with": settings.has_secure_sum,
         "it compares its rounds by their validation loss at the same sites": settings.evaluate.watches_validation,
         "its selection was set up for the sites that it began with": settings.selection,
         "its transforms were set up for the sites that it began with": settings.transforms,

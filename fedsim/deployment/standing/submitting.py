@@ -47,7 +47,7 @@ def submit(own: Kit, document: Document, name: str | None = None, data: str = ""
         block["source"] = AT_THE_SITES  # the coordinator needs no rows
     packed = pack_for_kits(document, invited)
     if packed.mappings:
-        logger.warning("data.mappings is left aside: each site keeps its own in %s.", kit.MAPPING)
+        logger.warning("data.mappings is ignored: each site keeps its own in %s.", kit.MAPPING)
     told = status_files.read(own.path / kit.RUNS / status_files.STATUS, ServerStatus) or ServerStatus()
     if data and (offered := {name for site in told.sites.values() for name in site.data}) and data not in offered:
         logger.warning("No site offers %r at present. %s", data, suggest(data, sorted(offered)))

@@ -84,7 +84,7 @@ class Worker:
         try:
             return Message.model_validate_json(self._received(is_abandoned))
         except ValueError:
-            raise Crashed("it has written something that is no message") from None
+            raise Crashed("it sent a malformed message") from None
 
     def answer(
         self, envelope: Envelope, charge: Callable[[Cost], bool], is_abandoned: Callable[[], bool]

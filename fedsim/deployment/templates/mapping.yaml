@@ -1,11 +1,11 @@
 # How this site's file differs from the study's columns. It stays at this site.
 
-# The study's name for a column, and the file's. A number becomes its value times scale, plus offset.
+# Each key is the study's name for a column, and `from` is this file's name for it. New value = old * scale + offset.
 # columns:
 #   age: AGE_YEARS
 #   glucose: {from: GLU, scale: 18}
 #   temperature: {scale: 5/9, offset: -160/9}
 
-# By the study's name for a column, what each of the file's values becomes. null means missing.
+# What each of the file's values becomes. Each key is the study's name for a column, and null means missing.
 # values:
 #   sex: {M: male, F: female, U: null}

@@ -78,5 +78,5 @@ def put_together(message: Message, pieces: Mapping[str, bytes], limit: float) ->
             name: b"".join(get_object_body(pieces[piece], ArrayChunk) for piece in own) for name, own in named.items()
         }
     except (ValueError, KeyError) as error:
-        raise ValueError("it is too large, or no message of fedsim's") from error
+        raise ValueError("it is too large, or not a fedsim message") from error
     return Envelope(head, blocks | {name: block for name, block in listed.items() if isinstance(block, bytes)})

@@ -239,7 +239,7 @@ def test_a_server_that_ignores_the_answers_gets_nothing(monkeypatch):
     monkeypatch.setitem(queue._POSITIONS, "waiting", Position.READY)
     with standing():
         submit("study")
-        told("study", "a", "does not take part as things stand")
+        told("study", "a", "declines to take part for now")
     assert {line.get("error") for line in sent_by("a") if line["task"] == "summarise"} == {"refused"}
     assert not any(parts_sent(site, "study") for site in SITES)
 
