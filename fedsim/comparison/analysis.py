@@ -26,7 +26,7 @@ class Trial:
 
     cells: list[Cell] = field(default_factory=list)
     runs: dict[tuple[int, str | None], Run] = field(default_factory=dict)
-    """The finished ones, by seed and fold."""
+    """The finished runs, by seed and fold."""
 
     @property
     def arm(self) -> str:
@@ -57,12 +57,12 @@ class Line:
     std: float | None
     """The runs' sample standard deviation."""
     difference: Estimate | None
-    """From the first arm, run by run. None for the first arm itself."""
+    """The paired difference from the first arm. It is None for the first arm itself."""
     pooled: Estimate | None
-    """Over all test rows, where `value` is within sites."""
+    """The metric over all test rows, where `value` is within sites."""
     worst_client: Estimate
     reached: int | None
-    """None for an arm that has no curve to reach the target with."""
+    """How many runs reached the target. It is None for an arm with no learning curve."""
     rounds_to_target: float | None
     """None unless every seed reached it: a mean over those that did would flatter the arm."""
     bytes_to_target: float | None
@@ -96,7 +96,7 @@ class Analysis:
         self.design = design
         self.repeats = Repeats(len({cell.fold for cell in design.cells}) if design.folds else 0, design.folds == "site")
         self.runs = {cell.folder: run for cell in design.cells if (run := _ended_run(path, cell))}
-        """Those that have ended, well or not, by folder."""
+        """The runs that have finished or failed, by folder."""
         self.finished = {folder: run for folder, run in self.runs.items() if run.status == "finished"}
         self.measure = Measure.of(design, list(self.finished.values()))
         trials: dict[str, dict[str, dict[str, Trial]]] = {}

@@ -27,7 +27,7 @@ class Cell:
     stored_as: str | None = None
     """The variant's name from before the files in the grid moved."""
     fold: str | None = None
-    """Its `data.fold` or `data.test_site`."""
+    """The run's `data.fold` or `data.test_site`."""
 
     @property
     def repeat(self) -> str:
@@ -73,7 +73,7 @@ class Attempt:
     rounds: int
     metric: str | None = None
     value: float | None = None
-    """On validation rows, when the trial ended."""
+    """The metric on validation rows when the trial ended."""
     error: str | None = None
 
 
@@ -86,11 +86,11 @@ class Design:
     notes: list[str]
     began_in_format_1: bool = False
     folds: int | str | None = None
-    """As `compare.folds`."""
+    """The value of `compare.folds`."""
     round: str = FINAL
     table: TableSettings = field(default_factory=TableSettings)
     budget: int | None = None
-    """That of each search."""
+    """The budget of each search, in whole runs."""
     attempts: list[Attempt] = field(default_factory=list)
 
     def write(self, folder: Path) -> None:

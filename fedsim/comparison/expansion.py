@@ -22,7 +22,7 @@ from fedsim.scenario.document import Document, dotted, long_form, plain
 
 _CELLS_AT_MOST = 10_000
 _TUNING = "grid", "search"
-"""The keys of an arm that are no settings."""
+"""The keys of an arm that are not scenario settings."""
 _TUNED = "train", "strategy", "client", "model", "server", "selection"
 """The blocks in which the best value is chosen. Choosing among others would be choosing the easiest problem."""
 
@@ -40,9 +40,9 @@ class Setting:
 class Expansion:
     design: Design
     documents: dict[str, Document]
-    """By the cell's folder."""
+    """Each cell's scenario, by the cell's folder."""
     settings: schema.CompareSettings
-    """With the arms filled in."""
+    """The `compare` block, with the arms filled in."""
     spaces: dict[str, dict[str, Dimension]]
     """What each arm searches. The cells of such an arm are probes, which have the ends of each range between them."""
 
@@ -255,7 +255,7 @@ def _keys_of(*settings: Setting) -> set[str]:
 
 
 def _stored(settings: tuple[Setting, ...]) -> dict[str, Any]:
-    """As JSON, in which a Python object is its name."""
+    """Give the settings as JSON values, with a Python object replaced by its name."""
     stored: dict[str, Any] = json.loads(
         json.dumps({setting.key: setting.value for setting in settings}, default=user_code.reference_to)
     )

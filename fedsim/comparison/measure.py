@@ -40,7 +40,7 @@ class Measure:
     has_pooled_arm: bool
     """Whether some run has one model for all rows."""
     round: str
-    """As `compare.round`."""
+    """The value of `compare.round`."""
 
     @classmethod
     def of(cls, design: Design, runs: Sequence[Run], by_rows: bool = False) -> "Measure":
@@ -74,7 +74,7 @@ class Measure:
 
     @property
     def when(self) -> str:
-        """`round`, in words."""
+        """Say in words which round the metric is from."""
         words = {FINAL: "of the final model", LAST: "at the last round", BEST: "at the best round on validation rows"}
         return words.get(self.round, f"averaged over the evaluations of the last {self.round.partition('-')[2]} rounds")
 
@@ -113,7 +113,7 @@ class Measure:
         return metrics | within if self.is_within_sites else metrics
 
     def pooled(self, run: Run) -> float | None:
-        """What stands beside a within-site value."""
+        """Give the metric over all test rows, which is shown beside a within-site value."""
         if run.is_personalised:
             return None if self.plain_name in RANKING else run.metrics.get(f"row_{self.plain_name}")
         return run.metrics.get(self.plain_name)
@@ -174,7 +174,7 @@ def _first_column(run: Run, names: list[str]) -> "pandas.Series[float]":
 
 
 def _within_sites(run: Run) -> dict[str, float | None]:
-    """From clients.csv, because a summary lacks them under a random partition, and in format 1."""
+    """Compute within-site metrics from clients.csv. A summary lacks them under a random partition or format 1."""
     columns = {str(name): values for name, values in run.clients.items()}
     found: dict[str, float] = {}
     for prefix, rows in zip(PREFIXES, ("test_rows", "validation_rows"), strict=True):

@@ -27,9 +27,9 @@ class _Column:
     titles: tuple[str, ...]
     """From the top line of the header to the bottom one."""
     cells: dict[str, str]
-    """By arm, as LaTeX."""
+    """Each arm's cell, as LaTeX."""
     width: int
-    """In characters."""
+    """The width in characters."""
 
 
 def paper_table(analysis: Analysis, name: str) -> str:
@@ -49,7 +49,7 @@ def paper_table(analysis: Analysis, name: str) -> str:
 
 
 def _cut(items: Sequence[Any], most: int) -> list[Sequence[Any]]:
-    """Into parts of about equal length."""
+    """Cut a list into parts of about equal length."""
     size = math.ceil(len(items) / math.ceil(len(items) / most))
     return [items[start : start + size] for start in range(0, len(items), size)]
 

@@ -22,17 +22,28 @@ LOCK = "cells/lock"
 
 
 class Comparison:
-    """It counts the runs that had finished when it was opened."""
+    """The results of a comparison, as `fedsim.compare` and `fedsim.load` return them.
+
+    It covers the runs that had finished when it was opened. Printing it gives the table, and a notebook shows the
+    report.
+
+    Args:
+        path: The comparison's folder.
+        failures: The error of each failed run. Default: the errors that the runs' folders hold.
+
+    Attributes:
+        path: The folder, as an absolute path.
+        runs: Each finished `Run`, keyed by the `folder` column of `cells`.
+        failures: The error of each failed run, keyed by its arm, grid values and seed.
+    """
 
     def __init__(self, path: Path, failures: dict[str, str] | None = None) -> None:
         self.path = path.absolute()
         self._analysis = analysis = Analysis(self.path, Design.read(self.path))
         self.runs: dict[str, Run] = analysis.finished
-        """By the `folder` column of `cells`."""
         labels = {cell.folder: cell.label for cell in analysis.design.cells}
         stored = {labels[name]: run.summary["error"] for name, run in analysis.runs.items() if "error" in run.summary}
         self.failures: dict[str, str] = stored if failures is None else failures
-        """The error of each run that failed."""
 
     @cached_property
     def table(self) -> pandas.DataFrame:
@@ -60,7 +71,11 @@ class Comparison:
         return pandas.DataFrame(tables.search_rows(self._analysis))
 
     def write(self, report: bool = True) -> None:
-        """Write the tables and the report from the runs as they stand."""
+        """Write the tables into the comparison's folder again.
+
+        Args:
+            report: Whether to write report.html too.
+        """
         analysis = self._analysis
         table, notes = tables.readable_table(analysis), tables.notes(analysis)
         write_csv(self.path / RUNS, tables.run_rows(analysis))

@@ -51,7 +51,7 @@ def require_optuna() -> Any:
 
 @dataclass
 class Search:
-    """Of one arm under one condition. Its trials run one after another, at the comparison's first seed."""
+    """The search of one arm under one condition. Its trials run in turn, at the comparison's first seed."""
 
     expansion: Expansion
     probe: Cell

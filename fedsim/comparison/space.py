@@ -13,7 +13,7 @@ _EXAMPLE = "{low: 0.01, high: 1, log: true}"
 @dataclass(frozen=True)
 class Dimension:
     values: list[Any]
-    """Those to choose from, or the two ends of a range."""
+    """The values to choose from, or the two ends of a range."""
     written_in: str
     """The block of the scenario that lists it."""
     is_range: bool = False

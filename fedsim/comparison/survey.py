@@ -31,7 +31,7 @@ class Survey:
     unsavable: dict[str, str] = field(default_factory=dict)
     """By arm, why it saves no model in the model's own format."""
     on_ray: dict[str, RuntimeSettings] = field(default_factory=dict)
-    """By folder, like `resolved`."""
+    """The runtime settings of the cells that run on Ray, by folder."""
     changed: list[tuple[Cell, list[str]]] = field(default_factory=list)
     """The stored cells that cannot resume, and why."""
 

@@ -213,7 +213,7 @@ def fold_rows(analysis: Analysis) -> Iterator[Row]:
 
 
 def fold_estimates(analysis: Analysis, line: Line) -> dict[str, tuple[Estimate, "pandas.Series[float]"]]:
-    """Of each metric that is over all of a run's test rows, the mean and each run's value."""
+    """For each metric over all of a run's test rows, give the mean over the folds and each run's value."""
     metrics = [analysis.measure.metrics(run) for run in line.chosen.runs.values()]
     table = pandas.DataFrame(metrics, dtype=float).dropna(axis=1, how="all")
     return {

@@ -1,4 +1,4 @@
-"""Reading rows, splitting them, dealing them to clients, and preparing them for a model."""
+"""Reading rows, splitting them, partitioning them among clients, and preprocessing them for a model."""
 
 from fedsim.common.registry import Entry
 

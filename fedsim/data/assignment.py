@@ -48,7 +48,7 @@ class Assigner:
     validation_sheets: int = 0
     """How many of the table's last sheets are a given validation split. `is_given_test` covers them too."""
     people: People | None = None
-    """Those found in the rows, where the scenario names no `data.group`."""
+    """The people found in the rows, if the scenario names no `data.group`."""
     untested: frozenset[str] = frozenset()
     """The sites that hold out the usual share, because only others have a test split."""
 
@@ -94,7 +94,7 @@ class Assigner:
         return Assignment(names, splits, owners, self.people)
 
     def _leaving_out(self, site: str, names: list[str], owners: Indices) -> Assignment:
-        """That site is no client, and so its rows are nobody's."""
+        """Make one site the test set. That site is not a client, so its rows have no owner."""
         others, self.settings.test_site = without_test_site(names, site)
         is_tested = owners == (number := names.index(self.settings.test_site))
         owners = np.where(is_tested, ABSENT, owners - (owners > number))

@@ -42,14 +42,14 @@ class BatchForm(BaseModel):
     """What a run knows of batches that fedsim has not prepared, for a server or a stored run that has none."""
 
     shape: list[int] | None = None
-    """Of one example's inputs, if those are one tensor whose shape is always the same."""
+    """The shape of one example's inputs, if those are one tensor of a fixed shape."""
     dtype: str | None = None
     fields: int | None = None
-    """How many a tuple has, with its target."""
+    """The length of a tuple batch, including its target."""
     batch_size: int | None = None
-    """That of the user's DataLoader."""
+    """The batch size of the user's DataLoader."""
     layers: list[str] = []
-    """As `Model.layers` gives them."""
+    """The network's layers, as `Model.layers` gives them."""
 
 
 def target_key(batch: Mapping[str, Any], label: str | None) -> str:

@@ -31,7 +31,7 @@ class Parsed:
     """A column read as numbers, or as days since 1970."""
 
     values: NDArray[np.float64]
-    """NaN where there is none."""
+    """The numbers, with NaN where a cell holds none."""
     is_other: NDArray[np.bool_]
     """Which cells hold something else."""
     bounds: NDArray[np.int8] | None = None
@@ -86,7 +86,7 @@ class Distinct:
         return int(self.counts[is_so].sum())
 
     def error(self, is_so: NDArray[np.bool_], problem: str) -> InputError:
-        """At the first cell that holds one of these texts."""
+        """Make an error about the first cell that holds one of the texts that `is_so` marks."""
         return error_at(self.sheet, self.key, int(self.spread(is_so, False).argmax()), problem)
 
 
@@ -125,7 +125,7 @@ def error_at(sheet: Sheet, key: str, row: int, problem: str) -> InputError:
 
 
 def without_gaps(texts: pa.Array) -> pa.Array:
-    """With null for each word that stands for no number."""
+    """Replace each word that stands for a missing number with null."""
     return pc.if_else(pc.is_in(texts, _GAPS), None, texts)
 
 
@@ -134,7 +134,7 @@ def is_present(texts: pa.Array) -> NDArray[np.bool_]:
 
 
 def plain_spelling(texts: pa.Array) -> pa.Array:
-    """In lower case and without Unicode variants. A text that is too long for a number or a date is null."""
+    """Convert texts to lower case without Unicode variants. One that is too long for a number or date becomes null."""
     texts = pc.if_else(pc.greater(pc.binary_length(texts), _LONGEST), None, texts)
     if pc.all(pc.string_is_ascii(texts)).as_py() is False:
         plain = [text and unicodedata.normalize("NFKC", text).translate(_PLAIN_MARKS) for text in texts.to_pylist()]

@@ -44,7 +44,7 @@ def _cased_rows(column: Distinct) -> int:
 
 
 def _padded_rows(column: Distinct) -> int:
-    """Such as 038.9, or 1.10 beside 1.2. A file's 1.0 beside 1, or 1.10 beside 1.25, is only a way to print numbers."""
+    """Count rows such as 038.9, or 1.10 beside 1.2. A 1.0 beside 1, or 1.10 beside 1.25, is only a format."""
     is_fraction = cells.matching(column.texts, r"^\d+[.,]\d+$")
     if not is_fraction.any():
         return 0
@@ -56,7 +56,7 @@ def _padded_rows(column: Distinct) -> int:
 
 
 def _rows_of_na(column: Distinct) -> int:
-    """NA beside EU and APAC, or Na beside K and Ca."""
+    """Count the rows in which NA is a value, as beside EU and APAC, or Na beside K and Ca."""
     is_na = cells.matching(column.texts, "^N[Aa]$")
     if not is_na.any() or len(column.texts) > 300:
         return 0

@@ -128,7 +128,7 @@ def _has_many_ids(table: Table, key: str, holdings: Holdings) -> bool:
 
 
 def _has_many_values(table: Table, key: str, holdings: Holdings) -> bool:
-    """In the training rows of some site."""
+    """Whether some site's training rows have more than `UNLISTED_VALUES` different values in a column."""
     found = table.categories(key)
     if len(found.keys) <= UNLISTED_VALUES:
         return False

@@ -72,7 +72,7 @@ BOUNDS = _first_of_each(
     "> >= => ≥ + over above more_than greater_than at_least or_more and_over"
 )
 LIKE_AN_AMOUNT = r"^[-+(<>~]?\d{1,4}([.,]\d+)?([ /:x'±]|[a-z]{1,4}\b)"
-"""Such as 120/80, 5'11" or 1h 30m. Hardly any id begins so."""
+"""Matches cells such as 120/80, 5'11" or 1h 30m. Hardly any id begins like that."""
 SEVERAL_NUMBERS = r"^[^a-z]*\d ?[a-z]{0,7} ?[^a-z]+[a-z/]{0,7}$"
 """Such as `12.3 ± 0.4` or `5 ft 11 in`, which have as many words as a short text."""
 BAND = r"^\d+ ?(-|to) ?\d+\D*$"
@@ -133,7 +133,7 @@ SYNONYMS = _first_of_each(
     "male m man men männlich homme masculino, female woman women weiblich femme femenino"
 )
 SHORT_WORDS = (*SYNONYMS, *_words("ok on up hi lo mr ms dr"))
-"""Those that are no codes, so that their case means nothing."""
+"""Short words that are not codes, so their letter case means nothing."""
 REGIONS = _words("eu emea apac latam")
 """Beside these, NA is North America."""
 

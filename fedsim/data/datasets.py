@@ -98,7 +98,7 @@ def _digest(batches: list[Any]) -> str:
 
 
 def read_once(sheets: Sequence[Sheet], reading: Reading, reason: str) -> list[Sheet]:
-    """With each Dataset turned into arrays. `reason` is the setting that needs those."""
+    """Turn each Dataset into arrays. `reason` names the setting that needs arrays."""
     found = []
     for sheet in sheets:
         with keyed_globals(0, "data function"):
@@ -113,7 +113,7 @@ def read_once(sheets: Sequence[Sheet], reading: Reading, reason: str) -> list[Sh
 
 
 def examples_of(sheets: Sequence[Sheet], plain: Examples) -> Examples:
-    """For sheets that stand for Datasets."""
+    """Collect the Datasets that the sheets stand for, and their collate function."""
     given = [sheet.dataset for sheet in sheets if sheet.dataset]
     for sheet in sheets:
         if sheet.dataset is None:
@@ -171,7 +171,7 @@ def _told(origin: str, function: Any, *arguments: Any) -> Any:
 
 
 def _target(batch: Any, label: str | None) -> NDArray[Any]:
-    """That of a batch's one example."""
+    """Give the target of a batch that holds one example."""
     return np.asarray(target_of(batch, label))[0]  # type: ignore[no-any-return]
 
 
@@ -282,7 +282,7 @@ def needs_arrays(settings: Settings, encoder: Encoder | None, as_written: AsWrit
 def with_labels(
     sheets: list[Sheet], examples: Examples, data: DataSettings, partitioner: Plugin
 ) -> tuple[list[Sheet], Examples]:
-    """The user's own task needs none, but a partition may use them."""
+    """Read the Datasets' labels if they are needed. The user's own task needs none, but a partition may."""
     if not isinstance(data.task, Choice):
         return _labelled(sheets, examples, data.task != "none")
     if partitioner.code.target not in (Sites, iid):

@@ -81,7 +81,7 @@ def _fields(texts: pa.Array, forms: tuple[str, ...]) -> Fields:
 
 
 def number_of(text: str) -> float:
-    """Of any group in the forms. Noon's `pm` is 12, and a mark is its place in `_MARKS`."""
+    """Convert any group of a date form to a number. `pm` is 12, and a mark is its index in `_MARKS`."""
     if text.isdigit():
         return float(text)
     if len(text) == 1:
@@ -106,7 +106,7 @@ def _days(fields: Fields) -> NDArray[np.float64]:
 
 
 def _order(column: Distinct, alike: NDArray[np.bool_], fields: Fields, trained: Notation | None) -> str | None:
-    """None where the day is always the month."""
+    """Find the order of day, month and year. It is None if every date has the same day and month."""
     first, second, last = (fields[name][alike] for name in ("first", "second", "year"))
     usual = trained.dates if trained else None
     if (fields["is_short"][alike] == 1).all() and ((last >= 1) & (last <= 31) & (second <= 12)).all():

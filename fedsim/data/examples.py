@@ -23,7 +23,7 @@ class Examples:
 
     dtype: torch.dtype
     datasets: Sequence[Any] = ()
-    """With any, a held row's `x` is the number of its Dataset and its index there. Else it is the example's input."""
+    """The user's Datasets. If there are any, a held row's `x` is a Dataset's number and an index in it."""
     transform: Callable[[Any, bool], Any] | None = None
     """It takes an example, and whether that is for training."""
     collate: Callable[[list[Any]], Any] | None = None

@@ -33,7 +33,25 @@ TEXT_LENGTH = 3.0
 
 
 class Feature(BaseModel):
-    """One column, and the `width` inputs that it becomes."""
+    """One column of a table, and how it is encoded as a model's inputs.
+
+    Attributes:
+        name: The column's header.
+        kind: `numeric`, `date`, `categorical` or `text`.
+        width: How many inputs the column becomes.
+        mean: The mean of a numeric or date column's training values.
+        spread: Their standard deviation.
+        limit: A number is clipped to this many standard deviations from the mean. No training value lies that far out.
+        categories: The categories that have an input each, in order.
+        marks_missing: Whether the last input says that the cell is empty.
+        is_raw: Whether the only input is the number as written, a date's day or a category's index. An empty cell is
+            then NaN.
+        marks_unknown: Whether a raw category outside `categories` is -1, and so differs from an empty cell.
+        unknown_is_missing: Whether a value outside `categories` counts as an empty cell, as a withheld one did in
+            training.
+        bounds: `below`, `above` or both. Each adds an input after the number, which marks a cell such as `<5`.
+        notation: How the column's cells are written.
+    """
 
     name: str
     kind: Kind
@@ -41,32 +59,26 @@ class Feature(BaseModel):
     mean: float = 0.0
     spread: float = 1.0
     limit: float | None = None
-    """A number counts as at most this many standard deviations from the mean. No training value lies that far out."""
     categories: list[str] = []
     marks_missing: bool = False
-    """Whether the last input says that the cell is empty."""
     is_raw: bool = False
-    """Whether the one input is the number as written, a date's day or a category's place, and NaN where empty."""
     marks_unknown: bool = False
-    """Whether a raw category that is not among `categories` is -1, and so differs from an empty cell."""
     unknown_is_missing: bool = False
-    """Whether a value outside `categories` counts as an empty cell, as a withheld one did in training."""
     bounds: list[str] = []
-    """For each of `below` and `above` that is here, an input after the number says that the cell is such a bound."""
     notation: Notation = FORMAT_1
 
     @model_serializer(mode="wrap")
     def _stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """What few columns need is stored only by those."""
+        """Leave out `marks_unknown` where it is false, since few columns need it."""
         return {key: value for key, value in dump(self).items() if value or key != "marks_unknown"}
 
     def notation_of_new_rows(self) -> Notation:
-        """They may have a code for "missing" that the training rows did not need."""
+        """Give the notation for new rows, which may have a missing-value code that the training rows lacked."""
         far = [code for code in SURE_CODES if self.kind == "numeric" and self.mean - code > 10 * self.spread]
         return self.notation.model_copy(update={"missing": [*self.notation.missing, *far]})
 
     def require_same_unit(self, table: Table) -> None:
-        """New rows may have 27 where the training rows had 27%."""
+        """Refuse new rows in another unit, such as 27 where the training rows had 27%."""
         key = table.key(self.name, "the model needs")
         if self.kind == "numeric" and not table.stated(key).units:
             for sheet in table.sheets:
@@ -74,13 +86,13 @@ class Feature(BaseModel):
                 quantities.require_same_unit(sheet, key, parsed, self.notation, math.hypot(self.mean, self.spread))
 
     def indices_of(self, table: Table, rows: Indices | slice = slice(None)) -> tuple[NDArray[np.bool_], Indices]:
-        """Which of these rows' cells are empty, and each one's place in `categories`, or ABSENT."""
+        """Give a mask of these rows' empty cells, and each cell's index in `categories`, or -1."""
         found = table.categories(name_key(self.name), [word for word in MISSING if word not in self.categories])
         indices, codes = {value: index for index, value in enumerate(self.categories)}, found.codes[rows]
         return codes == ABSENT, np.array([*(indices.get(value, ABSENT) for value in found.keys), ABSENT])[codes]
 
     def hashed(self, table: Table, rows: Indices) -> Any:
-        """The inputs of some rows of a text, as a sparse matrix."""
+        """Give the inputs of some rows of a text column, as a sparse matrix."""
         texts = table.texts(table.key(self.name, "the model needs"))
         return TEXT_LENGTH * hash_words([texts[row] for row in rows], self.width)
 
@@ -228,13 +240,24 @@ def hash_words(texts: list[str], width: int) -> Any:
 
 
 def terms_of(texts: Iterable[str]) -> list[list[str]]:
-    """The distinct words and pairs of words that `hash_words` finds in each text."""
+    """List the terms that fedsim hashes in each text: its distinct words and pairs of words.
+
+    Example:
+        >>> from fedsim.toolkit.data import terms_of
+        >>> terms_of(["Chest pain"])
+        [['chest', 'pain', 'chest pain']]
+    """
     analyse = _vectorizer(1).build_analyzer()
     return [list(dict.fromkeys(analyse(text))) for text in texts]
 
 
 def places_of(terms: list[str], width: int) -> list[int]:
-    """The input that each term sets."""
+    """Give the index of the input that each term is hashed to.
+
+    Args:
+        terms: Terms as `terms_of` gives them.
+        width: The number of inputs of the text column.
+    """
     if not terms:
         return []
     indices: list[int] = _vectorizer(width, analyzer=lambda term: [term]).transform(terms).indices.tolist()

@@ -29,18 +29,38 @@ SPLITS = "train", "validation", "test"
 
 @dataclass(frozen=True)
 class Rows:
-    """Inputs `x` and targets `y`, with the rows on the first axis. A class is a number; a regression's is scaled."""
+    """A set of preprocessed rows: the inputs `x` and the targets `y`.
+
+    `len(rows)` gives their number. A client gets its rows as `data.train`, `data.validation` and `data.test`.
+
+    Args:
+        x: The inputs, with the rows on the first axis.
+        y: The targets. A class is an index into `Preprocessor.classes`, and a regression's target is standardised.
+        written: The same rows as the user wrote them, for a client that sets `as_written`.
+
+    Example:
+        >>> import numpy as np
+        >>> import torch
+        >>> import fedsim
+        >>> rows = fedsim.Rows(torch.zeros(3, 2), torch.tensor([0, 1, 2]))
+        >>> rows.select(np.array([2, 0])).y.tolist()
+        [2, 0]
+    """
 
     x: Tensor
     y: Tensor
     written: Written | None = None
-    """The same rows as the user wrote them, for a client that has `as_written`."""
 
     def __len__(self) -> int:
         return len(self.y)
 
     def take(self, indices: Indices | Tensor, memory: Tensor | None = None) -> "Rows":
-        """A copy of some rows, whose inputs may overwrite `memory`. The axes of `indices` become the leading axes."""
+        """Copy some rows.
+
+        Args:
+            indices: The rows to take. Its axes become the leading axes of the result.
+            memory: A tensor that the copied inputs may overwrite, to save an allocation.
+        """
         index = torch.as_tensor(indices)
         flat = index.flatten() if self.y.is_cpu else index.flatten().to(self.y.device)
         inputs = torch.index_select(self.x, 0, flat, out=None if memory is None else memory.resize_(0))
@@ -48,28 +68,32 @@ class Rows:
         return Rows(x, y, None if self.written is None else self.written.take(index.numpy()))
 
     def select(self, indices: Indices) -> "Rows":
-        """Like `take` for one list of rows, but inputs that are read on demand stay unread."""
+        """Give the rows at these indices. Unlike `take`, it leaves inputs that are read on demand unread."""
         if (x := selected(self.x, indices)) is None:
             return self.take(indices)
         return Rows(x, self.y[torch.as_tensor(indices)], None if self.written is None else self.written.take(indices))
 
     @property
     def batch(self) -> Any:
-        """As a `Task` gets them."""
+        """The rows as one batch, in the form that a `Task` receives."""
         return Batch(self.x, self.y)
 
     @property
     def held(self) -> "Rows":
-        """What is in memory of them. Of a Dataset that is where each example is, and its label if that is small."""
+        """The part of the rows that is in memory. For a Dataset, that is each example's index and small labels."""
         return self
 
     def converted(self, convert: Callable[[Any], Any]) -> "Rows":
-        """With a function, such as a move to a device, applied to the tensors."""
+        """Apply a function, such as a move to a device, to the rows' tensors."""
         return replace(self, x=convert(self.x), y=convert(self.y))
 
     @property
     def cells(self) -> Written:
-        """`written`, for a client that has asked for it."""
+        """The rows as the user wrote them.
+
+        Raises:
+            LookupError: If the client has not set `as_written`.
+        """
         if self.written is None:
             raise LookupError("the rows are not kept as written; set the client's `as_written` to a fedsim.AsWritten")
         return self.written
@@ -85,13 +109,13 @@ class Dataset:
     texts: dict[str, list[str]] = field(default_factory=dict)
     """Each text column of the training rows, as written."""
     fingerprint: str = ""
-    """Of what the rows' tensors do not show: their `written`, or some of a Dataset's examples."""
+    """A digest of what the tensors do not show: the rows as written, or a sample of a Dataset's examples."""
     decisions: dict[str, list[str]] = field(default_factory=dict)
     """By a column's header, what was decided about it as the rows were read."""
     group: str | None = None
     """The column whose rows stay in one split, whether the scenario names it or it was found to repeat people."""
     defaults: TrainingDefaults | None = None
-    """For a table whose scenario states no learning rate."""
+    """The training defaults of a table whose scenario states no learning rate."""
     subgroups: Indices = field(default_factory=lambda: np.empty((0, 0), np.int64))
     """For each test row, its group's index in each column of `preparation.subgroups`."""
 
@@ -114,7 +138,14 @@ class Dataset:
 
 
 class Roster(tuple[str, ...]):
-    """The clients' names in order. Looking one up costs the same however many there are."""
+    """The clients' names in order, as a tuple with constant-time lookup.
+
+    Args:
+        names: The names.
+
+    Attributes:
+        numbers: Each name's index.
+    """
 
     def __init__(self, names: Iterable[str]) -> None:
         self.numbers = {name: number for number, name in enumerate(self)}
@@ -158,12 +189,21 @@ class _Everything(Shares):
 
 
 class ClientData:
-    """One client's view of one round: its name, its rows and its random streams."""
+    """One client's data in one round: its name, its rows and its random streams.
+
+    fedsim passes it to a client's hooks as `data`.
+
+    Attributes:
+        client: The client's name.
+        round: The number of the round.
+        augment: The image augmentations that `data.augment` asks for.
+        floor: The disclosure floor, at a real site. Check it before sending a number about only some of the rows.
+        step_limit: How many steps fit before the deadline, for a device that does only part of its work. Otherwise
+            None.
+    """
 
     floor = Floor()
-    """At a real site, the disclosure floor. Ask it before sending a number about only some of the rows."""
     step_limit: int | None = None
-    """The steps that fit before the deadline, for a device that does only part of its work."""
 
     def __init__(self, client: str, round: int, partition: "Partition") -> None:
         self.client = client
@@ -175,25 +215,28 @@ class ClientData:
 
     @cached_property
     def train(self) -> Rows:
+        """The client's training rows."""
         pool, rows = self._located()
         return pool.select(rows)
 
     @cached_property
     def validation(self) -> Rows:
+        """The client's validation rows. There may be none."""
         return self._partition.dataset.validation.select(self._partition.validation.of(self._number))
 
     @cached_property
     def test(self) -> Rows:
+        """The client's test rows. There may be none."""
         return self._partition.dataset.test.select(self._partition.test.of(self._number))
 
     @property
     def subgroups(self) -> Indices:
-        """As `Dataset.subgroups`, for the rows of `test`."""
+        """For each test row, the index of its group in each column of `evaluate.subgroups`."""
         return self._partition.dataset.subgroups_of(self._partition.test.of(self._number))[: len(self.test)]
 
     @property
     def train_rows(self) -> int:
-        """`len(train)`, without gathering the rows."""
+        """The number of training rows. Unlike `len(train)`, it does not gather them."""
         return len(self._train_rows)
 
     @property
@@ -203,48 +246,59 @@ class ClientData:
 
     @property
     def population(self) -> int:
-        """How many clients there are."""
+        """The number of clients in the federation."""
         return len(self._partition.clients)
 
     @property
     def seed(self) -> int:
-        """The scenario's, for draws that must not depend on which client holds a row."""
+        """The scenario's seed, for random draws that must not depend on which client holds a row."""
         return self._partition.seed
 
     @property
     def judged(self) -> Rows:
-        """`test`, or `train` where no client has test rows. So no total over clients mixes the two."""
+        """The rows to evaluate on: `test`, or `train` if no client has test rows. A total never mixes the two."""
         return self.test if len(self._partition.dataset.test) else self.train
 
     def texts(self, column: str) -> list[str]:
-        """A text column of `train`, as written."""
+        """Give the training rows' cells in a text column, as written."""
         texts = self._partition.dataset.texts[column]
         return [texts[row] for row in self._train_rows]
 
     def own_folder(self, folder: Path) -> Path:
-        """Where `export` writes this client's files: `folder` if it is the only client, or else a folder inside it."""
+        """Make the folder in which `export` should write this client's files.
+
+        Args:
+            folder: The folder that `export` was given.
+
+        Returns:
+            That folder if this is the only client, or else a subfolder named after the client.
+        """
         own = folder if len(self._partition.clients) == 1 else folder / safe_name(self.client)
         own.mkdir(parents=True, exist_ok=True)
         return own
 
     def rng(self, purpose: str) -> np.random.Generator:
-        """A generator that depends only on the seed, the purpose, this client and this round."""
+        """Make a random generator that depends only on the seed, the purpose, this client and this round.
+
+        Args:
+            purpose: Any name. Different names give independent streams.
+        """
         return stream(self._partition.seed, purpose, self.client, self.round)
 
     def under_floor(self, floor: Floor) -> Self:
-        """The same view at a site with this floor."""
+        """Copy this view, with the given disclosure floor."""
         view = copy.copy(self)
         view.floor = floor
         return view
 
     def without_splits(self, splits: Iterable[str]) -> Self:
-        """A view in which `test`, `validation` or both have no rows."""
+        """Copy this view, with no rows in the named splits: `test`, `validation` or both."""
         view = copy.copy(self)
         vars(view).update({split: getattr(self, split).select(np.empty(0, np.int64)) for split in splits})
         return view
 
     def gathering_from(self, pool: Callable[[Rows], Rows]) -> Self:
-        """A view whose `train` is taken from another copy of all the rows, such as one on a GPU."""
+        """Copy this view, with `train` taken from another copy of all the rows, such as one on a GPU."""
         if "train" in vars(self):  # a transform may have replaced them
             return self
         view, (rows, own) = copy.copy(self), self._located()
@@ -275,7 +329,7 @@ class FederatedData(ABC):
     def data_of(self, client: str, round: int) -> ClientData: ...
 
     def facts(self) -> dict[str, Any]:
-        """What a resumed run must find unchanged."""
+        """Describe the data, so that a resumed run can tell whether it has changed."""
         preparation, shape = self.preparation, list(self.sample.shape[1:])
         shape = preparation.shape if preparation.form else shape
         return {"task": preparation.task, "shape": shape, "classes": preparation.classes, "sha256": None}
@@ -338,7 +392,7 @@ class Partition(FederatedData):
         return super().facts() | {"sha256": tensors_sha256(tensors)} | written
 
     def with_dataset(self, **changes: Any) -> Self:
-        """With the same owners."""
+        """Copy the partition with some fields of its dataset changed, and the same owners."""
         return copy.copy(self)._hold(replace(self.dataset, **changes), self.train, self.validation, self.test)
 
     def pooled(self) -> Self:

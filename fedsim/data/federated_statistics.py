@@ -36,7 +36,7 @@ class Summaries(BaseModel):
     counts: dict[str, dict[str, Annotated[int, Field(ge=0, lt=2**53)]]] = {}
 
     def plus(self, shares: Sequence["Summaries"]) -> "Summaries":
-        """With the totals of further topics. Given in the clients' order, the sums round as a simulation's do."""
+        """Add the totals of further topics. With the shares in the clients' order, they round as a simulation's do."""
         sums = {
             topic: float(np.array([share.sums.get(topic, 0.0) for share in shares]).sum())
             for topic in dict.fromkeys(topic for share in shares for topic in share.sums)
@@ -73,7 +73,7 @@ class Unlisted(InputError):
 
 
 class FederatedStatistics(Pool):
-    """One pass at one site."""
+    """The pool of one site in one pass over its rows."""
 
     is_partial = True
 

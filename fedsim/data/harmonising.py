@@ -35,7 +35,7 @@ _EXACT_POWER = 22
 
 
 def reading_through(reading: Reading, mappings: Sequence[SiteMapping]) -> Reading:
-    """With the files' own names beside the study's, since a reader sees only those."""
+    """Add the files' own column names to a `Reading`, since a reader does not see the study's names."""
     if not (mappings := [mapping for mapping in mappings if not mapping.is_empty]):
         return reading
 
@@ -110,7 +110,7 @@ def renamed_and_recoded(sheet: Sheet, data: DataSettings, trained: Mapping[str, 
 
 
 def converted(sheet: Sheet, data: DataSettings, trained: Mapping[str, Notation] | None = None) -> Sheet:
-    """In the study's units. A code for "missing", such as -999, becomes an empty cell."""
+    """Convert a sheet to the study's units. A missing-value code such as -999 becomes an empty cell."""
     for name, column in sheet.mapping.columns.items() if sheet.mapping else ():
         if column.converts:
             key = name_key(name)
@@ -196,7 +196,7 @@ def _numbers_to_convert(sheet: Sheet, key: str, data: DataSettings) -> Parsed:
 def _missing_codes(
     sheet: Sheet, key: str, values: Floats, data: DataSettings, trained: Mapping[str, Notation] | None
 ) -> list[float]:
-    """Once converted they could not be recognised. No time is one, since 999 is also a likely number of days."""
+    """Find the missing-value codes before conversion hides them. A follow-up time has none: 999 days is plausible."""
     if (isinstance(data.missing, dict) and key in map(name_key, data.missing)) or key == name_key(data.time or ""):
         return []
     if trained is not None:  # new rows are asked no questions
@@ -205,7 +205,7 @@ def _missing_codes(
 
 
 def _as_cells(values: Floats, bounds: NDArray[np.int8] | None) -> pa.Array:
-    """As a reader would give a file that had these numbers."""
+    """Make the column that a reader would give for a file with these numbers."""
     is_missing = np.isnan(values)
     if bounds is not None:
         marks = np.array(["<", "", ">"])[bounds + 1].tolist()

@@ -32,7 +32,7 @@ class People:
 
 
 def has_fractions(sheet: Sheet, key: str) -> bool:
-    """Then it is a measurement, even if it is called `id` or `user`."""
+    """Whether a column has fractions. If so it is a measurement, even if it is called `id` or `user`."""
     if not pa.types.is_floating(sheet.cells[key].type):
         return False
     values = cells.as_floats(sheet.cells[key][:200])
@@ -40,7 +40,7 @@ def has_fractions(sheet: Sheet, key: str) -> bool:
 
 
 def holds_ids(sheet: Sheet, key: str) -> bool:
-    """By the header and the numbers of one file, since each file may count from 0."""
+    """Whether a column holds ids. Each file is judged alone, since each may count from 0."""
     header, column = sheet.headers[key], sheet.cells[key]
     if not cells.is_usable(column) or has_fractions(sheet, key):
         return False
@@ -70,7 +70,7 @@ def holds_ids(sheet: Sheet, key: str) -> bool:
 def find_people(
     table: Table, files: int, skipped: Collection[str], dropped: Collection[str], by_file: bool
 ) -> People | None:
-    """In the first so many `files`. If the files give the sites, the same id at two sites is two people."""
+    """Find a column that repeats people in the first `files` sheets. With `by_file`, each site has its own ids."""
     edges = np.cumsum([0, *(sheet.rows for sheet in table.sheets)])
     sites: dict[str, list[int]] = {}
     for number, sheet in enumerate(table.sheets):

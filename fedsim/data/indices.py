@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
+"""A numpy array of row indices, as int64."""
 
 
 def stable_order(keys: NDArray[Any]) -> Indices:

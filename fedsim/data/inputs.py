@@ -43,7 +43,7 @@ class Readable(Protocol):
         """A copy that may be written to."""
 
     def survey(self, rows: Indices) -> Survey | None:
-        """For rows that are slow to read."""
+        """Summarise these rows if they are slow to read. Otherwise give None."""
 
 
 class Inputs:

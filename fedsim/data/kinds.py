@@ -66,7 +66,7 @@ def find_kinds(
 
 
 def _infer_kind(table: Table, key: str, holdings: Holdings, is_kept: bool) -> str | None:
-    """By the training cells alone."""
+    """Infer a column's kind from the training rows alone."""
     if any(looks_like_dates(sheet, key) for sheet in table.sheets):
         return "date"
     is_code = _is_named_as_code(table, key)

@@ -36,7 +36,7 @@ class Labels:
     """Class numbers, or a regression's targets."""
     classes: list[Any] = field(default_factory=list)
     targets: NDArray[Any] | None = None
-    """Where they are more than that, or the user's own. `values` are then only the strata."""
+    """The targets, where a row has several or the task is the user's own. `values` are then only the strata."""
     described: Targets | None = None
 
     def strata(self) -> Indices:
@@ -66,7 +66,21 @@ def strata_of_several(task: str, y: NDArray[Any]) -> Indices:
 
 
 def class_number(classes: list[Any], label: object, key: str) -> int:
-    """The class that a scenario key names."""
+    """Find the index of a label that the scenario names.
+
+    Args:
+        classes: The run's labels, as in `Preprocessor.classes`.
+        label: The label to find. Letter case is ignored if no label matches exactly.
+        key: The scenario key that names the label, for the error.
+
+    Raises:
+        SettingError: If there is no such label.
+
+    Example:
+        >>> from fedsim.toolkit.data import class_number
+        >>> class_number(["benign", "malignant"], "Malignant", "strategy.target")
+        1
+    """
     if (index := _index_of(classes, label)) is None:
         raise SettingError(key, f"there is no label {label!r}. {suggest(str(label), map(str, classes[:40]))}")
     return index
@@ -164,7 +178,7 @@ def holds_sentences(table: Table, key: str) -> bool:
 
 
 def _are_images(table: Table) -> bool:
-    """Their classes are often numbered from the commonest down, with a tail as thin as a count's."""
+    """Whether the inputs are images, whose classes may be numbered by frequency and so look like counts."""
     return (x := table.sheets[0].x) is not None and (len(x.shape) > 2 or table.sheets[0].is_raw)
 
 
@@ -178,7 +192,7 @@ def _exactly(text: str) -> str:
 
 
 def _as_numbers(table: Table, key: str, settings: DataSettings) -> Parsed | None:
-    """If most labels are numbers, and the scenario does not list them."""
+    """Read the labels as numbers, if most are numbers and the scenario does not list them."""
     if settings.labels or settings.classes or (table.has_arrays and settings.task):
         return None
     try:
@@ -200,7 +214,7 @@ def _infer_task(values: NDArray[np.float64], settings: DataSettings) -> str:
 
 
 def _without_codes(found: Categories, codes: list[float]) -> Categories:
-    """A label of -999 is none."""
+    """Treat a label such as -999 as missing."""
     kept = [code for code, key in enumerate(found.keys) if not (is_number(key) and float(key) in codes)]
     if len(kept) == len(found.keys):
         return found

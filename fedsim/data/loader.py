@@ -64,7 +64,7 @@ READING_KEYS = tuple(
 class Loaded:
     partition: FederatedData
     data: DataSettings
-    """With its paths made absolute and its defaults filled in, like `choice`."""
+    """The `data` block with absolute paths and its defaults filled in. `choice` is the same for `partition`."""
     choice: PartitionChoice
     code: dict[str, str]
     pool: Pool = field(default_factory=Pool)
@@ -88,7 +88,7 @@ class OneSite:
     is_outside: bool = False
     """Whether its rows are not in the totals. `only_tests` implies it."""
     mapping: SiteMapping | None = None
-    """Its own. A site ignores `data.mappings`, by which a scenario could rename a column past its limits."""
+    """The site's own mapping. It ignores `data.mappings`, with which a scenario could rename a withheld column."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "is_outside", self.is_outside or self.only_tests)
@@ -269,7 +269,7 @@ def _reading(data: DataSettings, site: str | None, encoder: Encoder | None, as_w
 def _read_splits(
     origin: Origin, data: DataSettings, reading: Reading, document: Document
 ) -> tuple[Source, list[Origin]]:
-    """With the test rows that `data.test` gives. It fills in `data.source` and `data.test`."""
+    """Read the source and any rows that `data.test` names. It fills in `data.source` and `data.test`."""
     source, origins = read_source(origin, reading), [origin]
     if data.fold_key:
         if data.test not in (None, 0.0):

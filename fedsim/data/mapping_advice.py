@@ -91,7 +91,7 @@ def _plain(value: str) -> str | int:
 
 
 def _written(number: float) -> float | str:
-    """As a fraction, such as 5/9 or 1/88.4, where that is exact and ten digits are not."""
+    """Write a number as a fraction, such as 5/9 or 1/88.4, if that is exact and ten digits are not."""
     short, fraction = float(f"{number:.10g}"), Fraction(number).limit_denominator(20)
     forms: dict[float | str, float] = {
         int(short) if short.is_integer() else short: short,
@@ -103,7 +103,7 @@ def _written(number: float) -> float | str:
 
 
 def for_names(lacking: Sequence[str], spare: Sequence[str]) -> list[Advice]:
-    """The study's columns that a file lacks, and those of the file that the study has no use for."""
+    """Pair the study's columns that a file lacks with the file's spare columns."""
     scores = sorted(((_likeness(name, own), name, own) for name in lacking for own in spare), key=lambda each: -each[0])
     sources: dict[str, str] = {}
     for score, name, own in scores:
@@ -129,7 +129,7 @@ def _is_id(name: str) -> bool:
 
 
 def _likeness(first: str, second: str) -> float:
-    """From 0 to 1. `GLU`, `wt` and `age_years` are like `glucose`, `weight` and `age`."""
+    """Rate two names' likeness from 0 to 1. `GLU`, `wt` and `age_years` are like `glucose`, `weight` and `age`."""
     words = [re.findall(r"[^\W_]+", name_key(name)) for name in (first, second)]
     short, long = sorted(map("".join, words), key=len)
     ratio = difflib.SequenceMatcher(None, short, long).ratio()
@@ -141,7 +141,7 @@ def _likeness(first: str, second: str) -> float:
 
 
 def for_values(column: str, ours: Mapping[str, str], theirs: Mapping[str, str]) -> Advice:
-    """A site's values and the other sites', each by its folded spelling."""
+    """Pair a site's values with the other sites'. Both are keyed by their normalised spelling."""
     if {frozenset(ours), frozenset(theirs)} == {frozenset("01"), frozenset("12")}:
         return _for_two_numbers(column, sorted(ours), sorted(theirs))
     own = [value for key, value in ours.items() if key not in theirs][:200]
@@ -181,7 +181,10 @@ def _for_two_numbers(column: str, own: list[str], usual: list[str]) -> Advice:
 def for_sizes(
     column: str, own: tuple[float, float], usual: tuple[float, float], error: float, is_scaled: bool
 ) -> Advice:
-    """From the size and the spread of a site's values and of the others'. `error` is a share of the sizes' ratio."""
+    """Suggest a unit conversion from the magnitude and standard deviation of a site's values and the other sites'.
+
+    `error` is the relative error in the ratio of the two magnitudes.
+    """
     for (scale, offset), celsius, names in ((_TO_CELSIUS, usual, "°F to °C"), (_TO_FAHRENHEIT, own, "°C to °F")):
         # Kilograms and pounds fit the same formula about as well.
         is_temperature = is_named(column, TEMPERATURE) or (30 < celsius[0] < 45 and celsius[1] < 3)
@@ -214,7 +217,7 @@ def _with_likely_scale(mapping: SiteMapping, advice: Advice) -> Advice:
 
 
 def for_units(column: str, own: str, usual: str) -> Advice:
-    """From the units that the cells name."""
+    """Suggest a conversion between two units that the cells name."""
     if conversion := {("°f", "°c"): _TO_CELSIUS, ("°c", "°f"): _TO_FAHRENHEIT}.get((own, usual)):
         return Advice(column, scale=conversion[0], offset=conversion[1])
     if sizes := next((sizes for sizes in UNIT_SIZES if own in sizes and usual in sizes), None):

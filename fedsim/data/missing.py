@@ -29,7 +29,7 @@ def listed_for(missing: list[str] | Mapping[str, list[str]], key: str) -> list[s
 
 
 def without_listed(sheet: Sheet, missing: list[str] | Mapping[str, list[str]]) -> Sheet:
-    """With the cells emptied that `data.missing` lists."""
+    """Empty the cells whose values `data.missing` lists."""
     emptied = {}
     for key, column in sheet.cells.items():
         if (listed := listed_for(missing, key)) and cells.is_usable(column):
@@ -46,7 +46,7 @@ def _holds(sheet: Sheet, key: str, values: Collection[str]) -> NDArray[np.bool_]
 
 
 def placeholder_dates(days: Floats) -> list[float]:
-    """Those that lie over a decade from the column's real dates."""
+    """Find the placeholder dates that lie over a decade from the column's real dates."""
     is_placeholder = np.isin(days, _PLACEHOLDERS)
     real = days[~is_placeholder & ~np.isnan(days)]
     low, high = (real.min(), real.max()) if len(real) else (0, 0)
@@ -78,7 +78,7 @@ def customary_codes(values: Floats, header: str, error_at: Callable[[int, str], 
 
 
 def sure_codes(values: Floats) -> list[float]:
-    """As `customary_codes`, where nobody is to be asked about the doubtful ones."""
+    """Find the missing-value codes like `customary_codes`, but never stop to ask about a doubtful one."""
     return [code for code in _lying_apart(values) if code in SURE_CODES]
 
 
@@ -107,7 +107,7 @@ def _lying_apart(values: Floats) -> list[float]:
 
 
 def _zero_lies_apart(values: Floats) -> bool:
-    """Like a cholesterol of 0. Where most rows are zero, as with a rare payment, it is a real amount."""
+    """Whether 0 looks like a code, as a cholesterol of 0 does. Where most rows are zero, it is a real amount."""
     zeros, others = np.count_nonzero(values == 0), values[np.isfinite(values) & (values != 0)]
     if not _REPEATED <= zeros < len(others) or len(np.unique(others)) < 20:
         return False

@@ -29,7 +29,14 @@ def local_folder(name: str) -> Path | None:
 
 
 def cached_folder(name: str, fill: Callable[[Path], None]) -> Path:
-    """A folder in the user's cache. It appears whole or not at all, and runs that start together fill it once."""
+    """Give a folder in the user's fedsim cache, and fill it if it is not there yet.
+
+    The folder appears whole or not at all, and runs that start together fill it only once.
+
+    Args:
+        name: The folder's name.
+        fill: A function that writes the content into the empty folder that it is given.
+    """
     folder = user_cache_path("fedsim") / name
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -47,7 +54,7 @@ class NamedSet:
     unpack: Callable[[Downloads, Path], None] = as_published
     bundled: Callable[[], Source] | None = None
     defaults: dict[str, Any] = field(default_factory=dict)
-    """For the keys of the `data` block."""
+    """Defaults for the keys of the `data` block."""
     site_column: str | None = None
     """The column of its natural clients."""
     needs: str | None = None
@@ -68,7 +75,7 @@ class NamedSet:
 
 
 def _scikit_file(name: str) -> Path:
-    """One that scikit-learn ships. Its own loaders import most of scipy, which takes a second."""
+    """Find a data file that scikit-learn ships. Its own loaders import most of scipy, which takes a second."""
     package = find_spec("sklearn")
     assert package is not None and package.origin is not None
     return Path(package.origin).parent / "datasets" / "data" / name

@@ -54,9 +54,9 @@ class Block:
     table: Table
     """The rows that are observations. There may be none."""
     places: Indices
-    """Where those are among all the rows."""
+    """The indices of those observations among all the rows."""
     others: dict[int, str]
-    """By place, what each other row is."""
+    """For the index of each other row, what kind of row it is."""
 
 
 def read_new_rows(
@@ -269,7 +269,7 @@ _FAR = 6
 
 
 def find_unfamiliar(table: Table, features: Sequence[Feature]) -> dict[int, str]:
-    """By row, what is unfamiliar about it."""
+    """For the index of each unfamiliar row, say what is unfamiliar about it."""
     found: dict[int, list[str]] = {}
     has_value = np.full(len(table), not features)
     for feature in features:

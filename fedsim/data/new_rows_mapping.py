@@ -1,4 +1,4 @@
-"""Which site's mapping the rows are read through that a trained model is asked about."""
+"""Choosing the site's mapping through which `fedsim predict` reads new rows."""
 
 import logging
 from collections.abc import Collection
@@ -12,7 +12,7 @@ from fedsim.data.spelling import name_key
 logger = logging.getLogger("fedsim")
 
 NONE = "none"
-"""As `--mapping`, it says that the rows already have the study's columns."""
+"""The value of `--mapping` which says that the rows already have the study's columns."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class MappingChoice:
     candidates: list[SiteMapping] = field(default_factory=list)
     """A file that is named after one of these sites is taken for that site's. Some may be empty."""
     default: SiteMapping | None = None
-    """For any other rows. Without it, they should have the study's columns."""
+    """The mapping for any other rows. Without one, they must have the study's columns."""
     _said: set[str] = field(default_factory=set)
 
     @property
@@ -28,7 +28,7 @@ class MappingChoice:
         return [own for own in (self.default, *self.candidates) if own and not own.is_empty]
 
     def attach(self, sheet: Sheet, inputs: Collection[str]) -> Sheet:
-        """With as much of its mapping as the model needs. `inputs` has the keys of the columns that it reads."""
+        """Give a sheet the part of its mapping that the model needs. `inputs` has the keys of the model's columns."""
         mapping = next((own for own in self.candidates if name_key(own.site) == name_key(sheet.site)), self.default)
         if mapping is None:
             self._doubt(sheet, inputs)

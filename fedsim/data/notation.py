@@ -72,4 +72,4 @@ class Notation(BaseModel):
 
 
 FORMAT_1 = Notation(decimal=".", units=dict.fromkeys(["", *"$€£¥%"], 1.0), first_year=1976)
-"""That of every column in stored format 1, which kept no notation."""
+"""The notation of every column in stored format 1, which kept none."""

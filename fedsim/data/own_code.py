@@ -19,7 +19,7 @@ _TRAINING = "training"
 
 
 def data_plugins(data: DataSettings, document: Document) -> dict[str, Plugin]:
-    """By their keys in the block."""
+    """Find the code that the `data` block names, by key."""
     found = {}
     for name in ("task", "transform", "collate"):
         if isinstance(choice := getattr(data, name), Choice):
@@ -30,7 +30,7 @@ def data_plugins(data: DataSettings, document: Document) -> dict[str, Plugin]:
 
 
 def plain_examples(found: dict[str, Plugin], data: DataSettings, precision: str) -> Examples:
-    """With the scenario's transform and collate function, and no Dataset yet."""
+    """Make the `Examples` with the scenario's transform and collate function, and no Dataset yet."""
     transform, collate = (found[name].function() if name in found else None for name in ("transform", "collate"))
     if transform is not None:
         is_told = _TRAINING in inspect.signature(getattr(transform, "forward", transform)).parameters

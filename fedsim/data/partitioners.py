@@ -1,4 +1,4 @@
-"""Ways to deal rows to clients, each of which leaves no client empty, and to make their inputs or labels differ."""
+"""Partitioning rows among clients, with no client left empty, and shifting the clients' inputs or labels."""
 
 import heapq
 import math
@@ -26,7 +26,7 @@ SizeSkew = Annotated[
 
 @dataclass(frozen=True)
 class Sites:
-    """Natural clients. They are known before the split, so `assigning` deals with them itself."""
+    """A client for each natural site. Sites are known before the split, so `assignment` handles them itself."""
 
     column: Annotated[Name | None, Field(description="The column of sites. Default: a site per file.")] = None
 
@@ -39,7 +39,7 @@ def iid(
     shuffle: Annotated[bool, Field(description="`false` gives each client consecutive rows.")] = True,
     min_size: MinSize = 1,
 ) -> Indices:
-    """Without a skew the shares differ by at most one row. Without `shuffle` they are consecutive slices."""
+    """Assign rows at random. Without `size_skew` the clients' sizes differ by at most one row."""
     owners = _runs(len(labels), _sizes(len(labels), clients, size_skew, rng))
     owners = _fill_small_clients(owners, clients, min_size, rng)
     return rng.permutation(owners) if shuffle else np.sort(owners)

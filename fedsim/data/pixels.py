@@ -23,7 +23,13 @@ class Pixels(BaseModel):
 
 
 def fills_16_bits(brightest: float) -> bool:
-    """Whether its white is that of an 8-bit image. Scanners keep 10, 12 or 14 bits in a 16-bit file."""
+    """Say whether a 16-bit image uses its whole range, so that 65,535 is white.
+
+    Scanners often keep 10, 12 or 14 bits in a 16-bit file.
+
+    Args:
+        brightest: The image's largest pixel value.
+    """
     return brightest >= 2**14
 
 
@@ -52,7 +58,7 @@ def find_whites(sheets: Sequence[Sheet], trained: int | None) -> tuple[int, list
 
 
 def holds_bytes(sheet: Sheet) -> bool:
-    """An array of any type of whole numbers may, if they are from 0 to 255."""
+    """Whether a sheet holds images of whole numbers from 0 to 255, in any integer type."""
     if (x := sheet.x) is None or x.ndim != 4 or x.dtype.kind not in "iu":
         return False
     if sheet.depth or x.dtype == np.uint8:

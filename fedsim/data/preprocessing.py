@@ -1,4 +1,4 @@
-"""Fitting the preparation to the clients' training rows, and applying it to every row."""
+"""Fitting the preprocessing to the clients' training rows, and applying it to every row."""
 
 import logging
 from dataclasses import replace

@@ -42,7 +42,7 @@ _AFFIXED = (
 
 @dataclass(frozen=True)
 class _Parts:
-    """Of each distinct text."""
+    """The parts of each distinct text of a column of numbers."""
 
     digits: pa.Array
     """Null where the text is no number."""
@@ -187,7 +187,7 @@ def other_unit(header: str, unit: str, usual: str, rest: str = "the column's oth
 
 
 def require_one_unit(sheets: Sequence[Sheet], key: str, parts: Sequence[Parsed]) -> None:
-    """Of several files, each with its part of the column."""
+    """Refuse files that write a column in different units. `parts` has each file's part of the column."""
     notations = [Notation.from_signs(part.signs) for part in parts]
     if any(notation.units for notation in notations):
         votes = Counter(tuple(notation.units) for notation in notations)
@@ -225,7 +225,7 @@ def root_mean_square(values: Floats) -> float:
 
 
 def _read_both_ways(digits: pa.Array, factors: Floats) -> list[Floats]:
-    """With a decimal point, and with a decimal comma."""
+    """Read the digits twice: with a decimal point, and with a decimal comma."""
     readings = []
     powers = np.log10(np.abs(factors)).round()
     for mark, other in (".,", ",."):
@@ -288,7 +288,7 @@ def _has_stored_fractions(sheet: Sheet) -> bool:
 
 
 def numbers_if_any(sheet: Sheet, key: str, decimal: str | None) -> Floats | None:
-    """For a look at a column that may not be used, and so may hold anything."""
+    """Try to read a column as numbers. It may be an unused column, and so may hold anything."""
     if cells.is_usable(column := sheet.cells[key]) and not cells.is_text(column):
         return as_floats(column)
     with suppress(InputError):

@@ -38,7 +38,7 @@ _TASKS = ("classification", "regression", "none")
 def with_server_source(
     loaded: Loaded, settings: Settings, document: Document, encoder: Encoder | None, as_written: AsWritten | None
 ) -> Loaded:
-    """With the training split of the source that `data.server` names, if it names one."""
+    """Add the server's rows: the training split of the source that `data.server` names, if any."""
     data, preparation = loaded.data, loaded.partition.preparation
     if isinstance(data.server, float | None):
         return loaded
@@ -72,13 +72,13 @@ def with_server_source(
 
 
 def no_rows(preparation: Preprocessor, settings: Settings) -> Rows:
-    """For a strategy's `setup` where the server's rows are not at hand: at a site, and to predict."""
+    """Make empty rows for a strategy's `setup` where the server's rows are not at hand: at a site, and to predict."""
     x = torch.zeros(0, *preparation.shape, dtype=getattr(torch, settings.runtime.precision))
     return Rows(x, torch.zeros(0, dtype=torch.int64))
 
 
 def digest_of(rows: Rows) -> str:
-    """Of a Dataset it covers a sample, as for the clients' rows."""
+    """Compute a digest of the server's rows. For a Dataset it covers a sample, as for the clients' rows."""
     sample = Sample.of(rows.held, rows.examples, KEY, is_training=False).digest if isinstance(rows, LazyRows) else ""
     return tensors_sha256({"x": rows.held.x, "y": rows.held.y}) + sample
 

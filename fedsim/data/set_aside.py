@@ -18,7 +18,7 @@ from fedsim.data.table import ABSENT
 from fedsim.scenario.schema import Settings
 
 _THE_SERVER = -2
-"""As an owner. Like any negative number, it is no client."""
+"""The owner of the server's rows. Like any negative number, it is not a client."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,10 @@ class Unseen:
 
     partition: Partition
     indices: Indices
-    """Theirs among all the clients that the rows were dealt to."""
+    """Their indices among all the clients of the partition."""
 
     def columns(self) -> Columns:
-        """Those of unseen.csv."""
+        """Give the columns of unseen.csv."""
         sizes = self.partition.sizes
         return {"client": self.partition.clients, "train_rows": sizes["train"], "test_rows": sizes["test"]}
 

@@ -16,21 +16,34 @@ from fedsim.data.site_mapping import SiteMapping
 from fedsim.data.spelling import name_key
 
 MAX_BYTES = 16 * 1024**3
-"""For one file unpacked, and for all the rows once prepared. Arrays that are mapped from disk have no limit."""
+"""The limit on one unpacked file, and on all the preprocessed rows. Arrays that are mapped from disk have none."""
 MAX_COLUMNS = 20_000
 BLOCK_ROWS, BLOCK_BYTES = 2**16, 8 * 1024**2
-"""A file that is read in blocks has one end at either."""
+"""A block of a file ends when it reaches either size."""
 ARRAY_LABEL = "y"
+"""The name of the label column beside arrays and images."""
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What a reader needs to know of the scenario."""
+    """The options for reading a source. `Reading()` has the defaults.
+
+    A key is a column's name as `name_key` gives it. A method mostly needs only the attributes below.
+
+    Attributes:
+        wanted: Keys of columns that the header should hold. They tell the header from a title above it.
+        verbatim: Keys of columns that hold names or text, even where they look like numbers.
+        columns: The names of the columns, for a file with no header.
+        sheet: The sheet of a workbook.
+        encoding: The encoding of a text file.
+        decimal: The decimal mark.
+        image_shape: The shape to resize images to: (height, width), or (channels, height, width).
+        stretches: Whether an image of other proportions is stretched to that shape, and not padded.
+        as_written: Whether every column is verbatim, and lists and objects keep their exact form as JSON text.
+    """
 
     wanted: tuple[str, ...] = ()
-    """Keys of columns that the header should hold, by which it is told from a title."""
     verbatim: tuple[str, ...] = ()
-    """Keys of columns that hold names or text, even where they look like numbers."""
     columns: tuple[str, ...] = ()
     optional: str | None = None
     """The one of `columns` that a file may lack."""
@@ -38,9 +51,7 @@ class Reading:
     encoding: str | None = None
     decimal: str | None = None
     image_shape: tuple[int, ...] = ()
-    """(height, width), or (channels, height, width)."""
     stretches: bool = False
-    """Whether an image of other proportions is stretched to that shape, and not padded."""
     as_format_1: bool = False
     """Whether images and cells are read as they were for a stored run of that format."""
     needs_classes: bool = False
@@ -50,7 +61,6 @@ class Reading:
     by_site: bool = False
     """Whether the files and folders are to give the sites."""
     as_written: bool = False
-    """Whether every column is verbatim, and lists and objects keep their exact form, as JSON text."""
     files: tuple[str, ...] = ()
     """Suffixes of files that are listed, not read."""
     is_for_predicting: bool = False
@@ -69,7 +79,7 @@ class Reading:
     """Whether a column of lists may be the input."""
 
     def may_be_input(self, header: str) -> bool:
-        """For a column of images or vectors."""
+        """Say whether a column of images or vectors may be the model's input."""
         key = name_key(header)
         return key not in (*self.wanted, self.optional, *self.dropped) and (self.kept is None or key in self.kept)
 
@@ -77,18 +87,18 @@ class Reading:
 class GivenDataset(NamedTuple):
     examples: Any
     collate: Callable[[list[Any]], Any] | None = None
-    """That of its DataLoader, like `batch_size`."""
+    """The collate function of its DataLoader. `batch_size` is the DataLoader's too."""
     batch_size: int | None = None
 
 
 @dataclass(frozen=True)
 class Sheet:
     origin: str
-    """What a message calls it."""
+    """The name of the file or object, for messages."""
     site: str
     rows: int
     cells: dict[str, pa.Array]
-    """By `name_key`. Each holds trimmed text, integers or floats, unless it is of a type that cannot be used."""
+    """The columns by `name_key`. Each holds trimmed text, integers or floats, unless its type cannot be used."""
     headers: dict[str, str]
     place: Callable[[int], str] = lambda row: f"row {row + 1}"
     x: NDArray[Any] | LazyArray | None = None
@@ -100,13 +110,13 @@ class Sheet:
     untrimmed: dict[str, pa.Array] = field(default_factory=dict)
     """The text columns that had spaces around a cell, with them."""
     folder: Path | None = None
-    """That of its file."""
+    """The folder that holds the file."""
     shares_site: bool = False
     """Whether its site is a folder, in which other files may lie."""
     depth: int | None = None
-    """That of the image files that `x` is from, as in `pixels.DEPTHS`."""
+    """The bit depth of the image files that `x` is from, as in `pixels.DEPTHS`."""
     rows_of_x: NDArray[np.int64] | None = None
-    """Those that remain, if some have been left out. `x` itself may be too large to copy."""
+    """The rows of `x` that remain, if some have been left out. `x` itself may be too large to copy."""
     given_rows: int = 0
     """How many the reader found, with the blank ones and any others that have been left out since."""
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
@@ -116,17 +126,17 @@ class Sheet:
     is_reshaped: bool = False
     """Whether `x` has other axes than it was given with."""
     dataset: GivenDataset | None = None
-    """What it stands for, if that is still unread."""
+    """The torch Dataset that the sheet stands for, while that is unread."""
     some_targets: list[NDArray[Any]] = field(default_factory=list)
-    """A sample of a Dataset's, where they are too large to hold."""
+    """A sample of a Dataset's targets, where they are too large to hold."""
     mapping: SiteMapping | None = None
-    """That of its site. It is empty, and not None, wherever the user could write one."""
+    """The site's mapping. It is empty, and not None, wherever the user could write one."""
     file_headers: dict[str, str] = field(default_factory=dict)
     """By key, what the file calls the columns that the mapping names."""
     file_cells: dict[str, pa.Array] = field(default_factory=dict)
     """The columns that the mapping has changed, as they were. They still show the file's decimal mark."""
     converted: frozenset[str] = frozenset()
-    """The keys of those that are now in the study's units."""
+    """The keys of the columns that the mapping has converted to the study's units."""
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -157,12 +167,12 @@ class Source:
     test: list[Sheet] = field(default_factory=list)
     """The publisher's own test split."""
     validation: list[Sheet] = field(default_factory=list)
-    """A second held-out split, beside that one."""
+    """The publisher's validation split, if it also has a test split."""
     untested: frozenset[str] = frozenset()
     """The sites that have no test split, where others have."""
 
     def changed(self, **facts: Any) -> "Source":
-        """With these fields of every sheet replaced."""
+        """Copy the source, with these fields of every sheet replaced."""
         splits = self.sheets, self.test, self.validation
         sheets, test, validation = ([replace(sheet, **facts) for sheet in split] for split in splits)
         return Source(sheets, test, validation)

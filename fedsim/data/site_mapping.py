@@ -74,7 +74,7 @@ class SiteMapping:
 
     @classmethod
     def none_in(cls, site: str, path: Path) -> "SiteMapping":
-        """That of a real site with no such file."""
+        """Make the empty mapping of a real site that has no such file."""
         return cls(site, file=Document({}, label=str(path)))
 
     @property
@@ -86,7 +86,7 @@ class SiteMapping:
         return self.file.label if self.file else f"{KEY}.{self.site}"
 
     def stored(self) -> dict[str, Any]:
-        """As a scenario or a mapping.yaml holds it."""
+        """Give the mapping as a scenario or a mapping.yaml holds it."""
         columns = {name: own.model_dump(by_alias=True, exclude_defaults=True) for name, own in self.columns.items()}
         return {key: block for key, block in {"columns": columns, "values": self.values}.items() if block}
 
@@ -101,7 +101,7 @@ class SiteMapping:
         return next((own for new, own in self.values.items() if name_key(new) == name_key(name)), {})
 
     def only(self, is_kept: Callable[[str], bool]) -> "SiteMapping":
-        """For some of the study's columns."""
+        """Restrict the mapping to some of the study's columns."""
         columns = {name: own for name, own in self.columns.items() if is_kept(name)}
         return replace(self, columns=columns, values={name: own for name, own in self.values.items() if is_kept(name)})
 
@@ -135,7 +135,7 @@ class SiteMapping:
 
 
 def read_mappings(written: Mapping[str, Any], document: Document) -> list[SiteMapping]:
-    """Those of `data.mappings`, of which each is a block or the path of a file."""
+    """Read `data.mappings`, in which each mapping is a block or the path of a file."""
     mappings = []
     for site, own in _by_name(written, KEY, "{north: north.yaml}").items():
         key = f"{KEY}.{site}"
@@ -151,7 +151,7 @@ def read_mappings(written: Mapping[str, Any], document: Document) -> list[SiteMa
 
 
 def stored_by_site(mappings: list[SiteMapping], sites: list[str], is_strict: bool) -> dict[str, dict[str, Any]]:
-    """By the name that `sites` has. Unless it `is_strict`, a mapping may be for none of them, such as a test file's."""
+    """Key the mappings by the names in `sites`. Unless `is_strict`, one may be for no site, as a test file's is."""
     find = finder(sites)
     for mapping in mappings:
         if is_strict and find(mapping.site) < 0:

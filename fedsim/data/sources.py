@@ -38,13 +38,13 @@ _shared: list[Sources] = []
 @dataclass(frozen=True)
 class Origin:
     stored: str | list[str] | dict[str, Any]
-    """As the resolved scenario gives it."""
+    """The source as the resolved scenario stores it."""
     read: Callable[[Reading], Source]
     named: NamedSet | None = None
     code: Code | None = None
     is_in_memory: bool = False
     arguments: str = ""
-    """Those of a function, as text."""
+    """The arguments of a source that is a function, as text."""
     parts: tuple["Origin", ...] = ()
 
     def digests(self) -> dict[str, str]:
@@ -63,6 +63,15 @@ def sharing_sources(known: Sources | None = None) -> Iterator[Sources]:
 
 
 def read_source(origin: Origin, reading: Reading) -> Source:
+    """Read a source. Within a comparison, each source is read only once.
+
+    Args:
+        origin: The source, from `find_origin`.
+        reading: The options for reading it.
+
+    Returns:
+        An object with the lists `sheets`, `test` and `validation`. `Table(source.sheets)` gives the training rows.
+    """
     memo = _shared[-1] if _shared and not origin.is_in_memory else {}
     if (key := (f"{origin.stored}{origin.arguments}", reading)) not in memo:
         memo[key] = origin.read(reading)
@@ -70,12 +79,25 @@ def read_source(origin: Origin, reading: Reading) -> Source:
 
 
 def with_inputs(reading: Reading, data: DataSettings) -> Reading:
-    """With what the scenario says of which columns are inputs. If it names some, no other is read as images."""
+    """Add the scenario's choice of input columns to a `Reading`. If it names some, no other is read as images."""
     named = data.keep or [*data.text, *filter(None, [data.messages])]
     return replace(reading, kept=tuple(map(name_key, named)) or None, dropped=tuple(map(name_key, data.drop)))
 
 
 def find_origin(key: str, value: Any, folder: Path) -> Origin:
+    """Resolve anything that `data.source` accepts, without reading its rows.
+
+    Args:
+        key: The scenario key that names the source, for errors.
+        value: A path, a pattern, a list of them, a named set, a function or an object in memory.
+        folder: The folder from which a relative path starts.
+
+    Returns:
+        The source, to pass to `read_source`.
+
+    Raises:
+        SettingError: If there is no such file or named set.
+    """
     is_function = callable(value) and not hasattr(value, "__getitem__")
     if is_function or (isinstance(value, str) and FUNCTION_NAME.fullmatch(value)):
         code = find_code("data", value, folder, place=key)

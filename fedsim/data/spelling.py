@@ -11,12 +11,29 @@ _NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|\.[0-9]+)(e[-+]?[0-9]{1,2})?")
 
 
 def name_key(text: str) -> str:
-    """A header or name without its letter case, stray spaces and Unicode variants."""
+    """Normalise a header or a name, so that letter case, stray spaces and Unicode variants make no difference.
+
+    Example:
+        >>> from fedsim.toolkit.data import name_key
+        >>> name_key(" Blood  Pressure ")
+        'blood pressure'
+    """
     return " ".join((text if text.isascii() else unicodedata.normalize("NFKC", text)).casefold().split())
 
 
 def value_key(text: str, keeps_case: bool = False, keeps_zeros: bool = False) -> str:
-    """As `name_key`, and also without a closing full stop, and with 1.0 the same as 1."""
+    """Normalise a cell's value like `name_key`. It also drops a closing full stop, and writes 1.0 as 1.
+
+    Args:
+        text: The cell.
+        keeps_case: Whether letter case counts.
+        keeps_zeros: Whether 1.10 and 1.1 are different values.
+
+    Example:
+        >>> from fedsim.toolkit.data import value_key
+        >>> value_key("Yes."), value_key("1.0")
+        ('yes', '1')
+    """
     key = " ".join(unicodedata.normalize("NFKC", text).split()) if keeps_case else name_key(text)
     if keeps_zeros or key.isdigit() or not _NUMBER.fullmatch(key):
         return key.removesuffix(".") or key
@@ -38,7 +55,13 @@ def is_number(key: str) -> bool:
 
 
 def in_order(keys: Iterable[str]) -> list[str]:
-    """Numbers by value, then words."""
+    """Sort names as fedsim sorts sites and classes: numbers by value, and then words.
+
+    Example:
+        >>> from fedsim.toolkit.data import in_order
+        >>> in_order(["b", "10", "a", "9"])
+        ['9', '10', 'a', 'b']
+    """
     return sorted(sorted(keys), key=lambda key: float(key) if is_number(key) else math.inf)
 
 
@@ -54,7 +77,7 @@ def first_few(names: Sequence[str], most: int, total: int | None = None) -> str:
 
 
 def mean_the_same(first: str, second: str) -> bool:
-    """Like `y` and `yes`, `pos` and `positive`, or `non-smoker` and `non smoker`."""
+    """Whether two spellings mean the same, like `y` and `yes`, or `non-smoker` and `non smoker`."""
     short, long = sorted((first.lower(), second.lower()), key=len)
     if len(long) < 2 or short == long:
         return False

@@ -23,7 +23,7 @@ class Spool:
         self.size = 0
 
     def add(self, values: Array) -> int:
-        """Where these values start, in bytes."""
+        """Append values, and give the offset in bytes at which they start."""
         start, self.size = self.size, self.size + values.nbytes
         with self._naming_errors():
             self._file.write(np.ascontiguousarray(values).data)

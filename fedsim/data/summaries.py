@@ -102,11 +102,11 @@ class Pool:
         """Refuse a site that has another value than the rest."""
 
     def nowhere(self, topic: str, names: Iterable[str], is_here: Callable[[str], bool]) -> list[str]:
-        """Those of the scenario's names that no site has."""
+        """Select the scenario's names that no site has."""
         return [name for name in names if not is_here(name)]
 
     def missing_labels(self, names: Iterable[str], rows_of: Callable[[str], int]) -> list[str]:
-        """Those of the scenario's labels that are known to be at no site."""
+        """Select the scenario's labels that are known to be at no site."""
         return [name for name in names if not rows_of(name)]
 
     def count_rows(self, topic: str, rows: int) -> int:
@@ -129,7 +129,7 @@ class Scaling(NamedTuple):
     mean: float
     spread: float
     rows: int
-    """How many are behind the two."""
+    """The number of values behind the mean and the standard deviation."""
 
     @property
     def reach(self) -> float:
@@ -154,11 +154,11 @@ class Holdings:
         return self.count(topic, self.count_clients_with(is_so)) > 0
 
     def count_clients_with(self, is_so: NDArray[np.bool_], what: str = "") -> int:
-        """With no floor, the clients here count as one. `what` is withheld by a site with too few such rows."""
+        """Count the clients with such rows, or at most 1 with no floor. `what` names what a small site withholds."""
         return int(is_so.any() and is_so[self.rows].any())
 
     def scaling(self, name: str, column: NDArray[np.float64]) -> Scaling:
-        """Of a column's training cells that are present. The second sum is about the mean, so that nothing cancels."""
+        """Compute a column's training mean and standard deviation. Squares are about the mean, so nothing cancels."""
         values = column[self.rows]
         here, factors = self._summable(name, values)
         is_missing, count = np.isnan(values), self.count(f"{name}: values", here)

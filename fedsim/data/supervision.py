@@ -68,7 +68,7 @@ def _is_generation(table: Table, data: DataSettings, encoder: Encoder | None) ->
 
 
 def _no_labels(table: Table, data: DataSettings) -> Labels:
-    """For a client that reads everything itself. `generation` only tells a pretrained model which head to have."""
+    """Make blank labels for a client that reads everything itself. `generation` only chooses a pretrained head."""
     if isinstance(data.task, Choice) or data.task not in (None, "none", "generation"):
         task = data.task.name if isinstance(data.task, Choice) else data.task
         raise SettingError("data.task", f"it is {task}, but the method reads the rows in its own way. Remove it.")

@@ -44,13 +44,28 @@ class Categories:
 
 
 class Table:
+    """The rows of one or more files as one table, whose columns are interpreted on demand.
+
+    The methods take a column's key, which `key` gives for its name. `len(table)` is the number of rows.
+
+    Args:
+        sheets: The files' rows, as `read_source` gives them.
+        settings: The scenario's `data` block, which may say how cells are written.
+        trained: By key, the notations that a model's training rows were read with. If given, no other is inferred.
+
+    Attributes:
+        sheets: The files' rows.
+        origin: The name of the first file, for messages.
+        has_arrays: Whether the inputs are arrays or images, and not columns.
+        decisions: By header, what has been decided about each column.
+    """
+
     def __init__(
         self,
         sheets: Sequence[Sheet],
         settings: DataSettings | None = None,
         trained: Mapping[str, Notation] | None = None,
     ) -> None:
-        """`trained` has the notations that a model's own rows were read by. With it, no other is inferred."""
         self.sheets = list(sheets)
         self.origin = sheets[0].origin
         self.has_arrays = sheets[0].x is not None
@@ -59,7 +74,6 @@ class Table:
         self.sheet_of_row = np.repeat(np.arange(len(sizes)), sizes) if sizes[1:] else np.zeros(sizes[0], np.int64)
         self.trained = trained
         self.decisions: dict[str, list[str]] = {}
-        """By header, what has been decided about a column."""
         self._settings = settings or DataSettings(source="")
         self._notations = dict(trained or {})
         self._parsed: dict[tuple[str, str], Parsed] = {}
@@ -82,7 +96,7 @@ class Table:
 
     @property
     def form(self) -> str:
-        """What the sheets of all sites must have in common."""
+        """The form of a row in words, which must be the same at all sites."""
         x = self.sheets[0].x
         return _row_form(self.sheets[0]) + " in whole numbers" * (
             x is not None and x.ndim == 4 and x.dtype.kind in "iu"
@@ -94,12 +108,14 @@ class Table:
         return {key: header for sheet in self.sheets for key, header in sheet.headers.items()}
 
     def take(self, keep: NDArray[np.bool_]) -> "Table":
+        """Give a table of the rows at which a boolean mask is true."""
         if keep.all():
             return self
         ends = np.cumsum([sheet.rows for sheet in self.sheets])[:-1]
         return self._of([sheet.take(own) for sheet, own in zip(self.sheets, np.split(keep, ends), strict=True)])
 
     def first(self, sheets: int) -> "Table":
+        """Give a table of the first so many sheets."""
         return self if sheets == len(self.sheets) else self._of(self.sheets[:sheets])
 
     def _of(self, sheets: Sequence[Sheet]) -> "Table":
@@ -108,7 +124,16 @@ class Table:
         return table
 
     def key(self, name: str, purpose: str, usual: Sequence[str] = ()) -> str:
-        """The key of a column that every sheet must have. `usual` has the columns of most other sites."""
+        """Give the key of a column that every file must have.
+
+        Args:
+            name: The column's name.
+            purpose: Why it is needed. It ends the sentence "there is no column 'x', which ...".
+            usual: The columns that most other sites have, from which the error suggests a mapping.
+
+        Raises:
+            InputError: If a file lacks the column.
+        """
         key = name_key(name)
         for sheet in self.sheets:
             if key not in sheet.cells:
@@ -120,7 +145,7 @@ class Table:
         return key
 
     def _advise_on_names(self, sheet: Sheet, name: str, usual: Sequence[str]) -> str:
-        """For all the columns that a site's file lacks, so that one correction is enough."""
+        """Suggest a mapping for all the columns that a site's file lacks, so that one correction is enough."""
         if sheet.mapping is None or sheet.x is not None or self.trained is not None:
             return ""
         data, others = self._settings, [other for other in self.sheets if other.mapping != sheet.mapping]
@@ -141,7 +166,7 @@ class Table:
         )
 
     def advise_on_codes(self, key: str, usual: Collection[str]) -> str:
-        """For the sites whose values in a column are not the `usual` ones."""
+        """Suggest mappings for the sites whose values in a column are not the `usual` ones."""
         found, advice = self.categories(key), []
         theirs = {self.notation(key).fold(value): value for value in usual}
         for number, sheet in enumerate(self.sheets):
@@ -152,28 +177,35 @@ class Table:
         return mapping_advice.worded(advice)
 
     def first_with(self, key: str) -> Sheet:
+        """Give the first sheet that has a column."""
         return next(sheet for sheet in self.sheets if key in sheet.cells)
 
     def header(self, key: str) -> str:
+        """Give a column's header as it is written."""
         return self.first_with(key).headers[key]
 
     def locate(self, row: int) -> tuple[Sheet, int]:
+        """Give the sheet that holds a row, and the row's index in that sheet."""
         number = self.sheet_of_row[row]
         return self.sheets[number], row - int(np.searchsorted(self.sheet_of_row, number))
 
     def where(self, row: int) -> str:
+        """Give the file and line of a row, for a message."""
         sheet, own = self.locate(row)
         return f"{sheet.origin}, {sheet.place(own)}"
 
     def fault_at(self, key: str, row: int, problem: str) -> InputError:
+        """Make an error that names a cell's file, line, column and value, followed by `problem`."""
         sheet, own = self.locate(row)
         return cells.error_at(sheet, key, own, problem)
 
     def note(self, key: str, *decisions: str) -> None:
+        """Record decisions about a column, which `fedsim check` shows."""
         if decisions:
             self.decisions.setdefault(self.header(key), []).extend(decisions)
 
     def note_notation(self, key: str, kind: str) -> None:
+        """Record how a column of this kind was read, and log its missing-value codes."""
         notation = self.notation(key).model_copy(update={"units": self.stated(key).units or self.notation(key).units})
         if kind in ("numeric", "date"):  # a code may be too rare for the sites to have agreed on it
             notation.missing = Notation.from_signs(self.measurements(key, kind).signs).missing
@@ -184,28 +216,29 @@ class Table:
             logger.info("%s, column %r: %s.", self.origin, self.header(key), decision)
 
     def stated(self, key: str) -> Notation:
+        """Give what the scenario says about how a column is written."""
         return stated_notation(self._settings, key)
 
     def notation(self, key: str) -> Notation:
-        """That of the training rows, that of all sites, or else what the cells here show of their spelling."""
+        """Give a column's notation: as trained, as the sites agreed, or else as the cells here show it."""
         if key not in self._notations:
             self._notations[key] = Notation.from_signs(self.spelling_signs(key))
         return self._notations[key]
 
     def adopt(self, key: str, notation: Notation) -> None:
-        """Read a column as all sites do."""
+        """Read a column with the notation that all sites agreed on."""
         if notation != self._notations.get(key, Notation()):
             self._measured = {asked: found for asked, found in self._measured.items() if asked[0] != key}
         self._notations[key] = notation
 
     def spelling_signs(self, key: str) -> Signs:
-        """Each file is judged alone, so that one in capitals is not taken to have other codes than the rest."""
+        """Count the evidence that a column holds codes. Each file is judged alone, since one may be in capitals."""
         if key in map(name_key, self._settings.codes):
             return dict.fromkeys(("keeps_case", "keeps_zeros", "keeps_na"), len(self))
         return _added(spelling_signs(sheet, key) for sheet in self.sheets)
 
     def parse(self, key: str, kind: str = "numeric") -> Parsed:
-        """As numbers or, for the kind `date`, as days."""
+        """Read a column as numbers or, for the kind `date`, as days since 1970. Cells that are neither are marked."""
         if (key, kind) not in self._parsed:
             read = read_dates if kind == "date" else quantities.read_numbers
             stated, trained = self.stated(key), (self.trained or {}).get(key)
@@ -216,7 +249,15 @@ class Table:
         return self._parsed[key, kind]
 
     def numbers(self, key: str, alternative: str = "") -> NDArray[np.float64]:
-        """A column of exact numbers, with NaN for its empty cells."""
+        """Read a column of exact numbers, with NaN for its empty cells.
+
+        Args:
+            key: The column's key.
+            alternative: A further fix for the error message to suggest.
+
+        Raises:
+            InputError: If a cell is not a number, or is a bound such as `<5`.
+        """
         parsed = self._sound(key, "numeric", alternative)
         if parsed.bounds is not None:
             problem = f"is a bound, where an exact number is needed. Correct it or leave it empty{alternative}."
@@ -224,13 +265,14 @@ class Table:
         return parsed.values
 
     def measurements(self, key: str, kind: str = "numeric") -> Parsed:
-        """A column of numbers or dates, with NaN also for each code that stands for "missing"."""
+        """Read a column of numbers or dates, with NaN for empty cells and for missing-value codes such as -999."""
         if (key, kind) not in self._measured:
             parsed = self._sound(key, kind, ", or list the column under data.categorical")
             self._measured[key, kind] = self.without_codes(key, parsed, kind)
         return self._measured[key, kind]
 
     def without_codes(self, key: str, parsed: Parsed, kind: str = "numeric") -> Parsed:
+        """Replace the missing-value codes in a parsed column with NaN."""
         codes = list(self._notations[key].missing) if key in self._notations else []
         is_stated = isinstance(self._settings.missing, dict) and key in map(name_key, self._settings.missing)
         if self.trained is None and not is_stated:
@@ -259,13 +301,24 @@ class Table:
         raise self.fault_at(key, row, problem)
 
     def texts(self, key: str) -> list[str]:
+        """Read a column as text. An empty cell gives empty text."""
         columns = (cells.usable_cells(sheet, key).cast(pa.large_string()) for sheet in self.sheets)
         return [text or "" for column in columns for text in column.to_pylist()]
 
     def categories(
         self, key: str, missing: Collection[str] = MISSING, fold: Callable[[str], str] | None = None
     ) -> Categories:
-        """`fold` replaces the column's own rule for which spellings are one value."""
+        """Read a column as categories.
+
+        Args:
+            key: The column's key.
+            missing: The words that stand for an empty cell.
+            fold: Normalises a spelling, in place of the column's own rule for which spellings are one value.
+
+        Returns:
+            An object with the distinct values as `keys`, and each row's index among them as `codes`. An empty cell has
+            -1.
+        """
         notation = Notation() if fold else self.notation(key)
         gaps = tuple(word for word in missing if not (notation.keeps_na and word == "na"))
         if (asked := (key, gaps, fold, notation.keeps_case, notation.keeps_zeros)) not in self._categories:
@@ -299,7 +352,7 @@ class Table:
         return Categories(_end_to_end(codes), keys, [spellings[value] for value in keys])
 
     def note_merged_cases(self, key: str, found: Categories) -> None:
-        """For labels and sites, where `a` and `A` might have been meant as two."""
+        """Log that labels or sites such as `a` and `A` count as one, since they might have been meant as two."""
         pairs = [
             (first, other) for first, *others in found.spellings for other in others if other.lower() == first.lower()
         ]

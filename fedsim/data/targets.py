@@ -66,7 +66,7 @@ def read_several(table: Table, y: Array | None, data: DataSettings, pool: Pool) 
 
 
 def _common_shape(sample: list[Array]) -> tuple[int, ...]:
-    """With 0 for an axis whose length differs, so that it tells nothing of any one example."""
+    """Give the targets' shape, with 0 for an axis whose length varies, so that it reveals no single example."""
     return tuple(lengths[0] * (len(set(lengths)) == 1) for lengths in zip(*(y.shape for y in sample), strict=False))
 
 
@@ -140,7 +140,7 @@ def read_own(table: Table, key: str, y: Array | None, pool: Pool) -> tuple[Table
 
 
 def as_numbered(labels: Labels) -> Labels | None:
-    """With each class at its own number, as the user's network has it. None unless they are whole numbers from 0."""
+    """Give each class its own number as its index, as the user's network expects. None unless they count from 0."""
     numbers = [{"true": 1, "false": 0}.get(label, label) for label in labels.classes]
     if not all(type(number) is int and 0 <= number < MAX_CLASSES for number in numbers):
         return None

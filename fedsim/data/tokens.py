@@ -19,15 +19,21 @@ from fedsim.tasks import IGNORED
 logger = logging.getLogger("fedsim")
 
 PADDING = -1
-PROMPT, EARLIER, RESPONSE = range(3)
-"""The marks of a dialogue's tokens: what the model is given, its earlier turns, and its last one."""
+"""The token id that pads a short row."""
+PROMPT, EARLIER = 0, 1
+"""The marks of a dialogue's tokens in a prompt, and in the model's earlier turns."""
+RESPONSE = 2
+"""The mark of the tokens in a dialogue's last response."""
 MESSAGES = "messages"
+"""The usual name of a column of dialogues."""
 USUAL_RESPONSES = ("output", "response", "completion", "answer")
+"""The usual names of a column of responses."""
 _USUAL_TEXTS = ("instruction", "prompt", "question", "text", "sentence")
 _USUAL_CONTEXTS = ("input", "context")
 _ROWS_AT_ONCE = 4096
 
 Dialogue = list[dict[str, str]]
+"""A list of turns, each a dict with a `role` and a `content`."""
 
 
 class Tokens(NamedTuple):
@@ -38,30 +44,37 @@ class Tokens(NamedTuple):
 
 
 class Encoder:
-    """How a model wants its inputs. One with an `image_side` takes images in [0, 1], and no text."""
+    """The interface through which a pretrained model turns texts and dialogues into its own tokens.
+
+    Attributes:
+        image_side: For a model of images, the side of its square input in pixels. Such a model takes pixels from 0 to
+            1, and no text.
+    """
 
     image_side: int | None = None
 
     def pinned(self) -> dict[str, Any]:
-        """The model's options as they turned out, for the resolved scenario."""
+        """Give the model's options as they were resolved, for the stored scenario."""
         return {}
 
     def as_format_1(self, day: date) -> "Encoder":
-        """As it encoded dialogues for a run that format 1 stored, which began on this day."""
+        """Give an encoder that encodes dialogues as for a run of stored format 1 that began on this day."""
         return self
 
     def encode_texts(self, columns: Sequence[Sequence[str]]) -> list[Tokens]:
-        """One column, or the two of a pair."""
+        """Tokenize one column of texts, or two columns as pairs. Each row gets `ids`, `marks` and `is_cut`."""
         raise NotImplementedError
 
     def encode_dialogues(self, dialogues: Sequence[Dialogue]) -> list[Tokens]:
+        """Tokenize dialogues. Each token's mark says whether it is in the prompt or in a response."""
         raise NotImplementedError
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Turn token ids back into text."""
         raise NotImplementedError
 
     def vocabulary(self) -> list[str]:
-        """The text of each token, by id. It is empty for those that only frame or pad a text."""
+        """List the text of each token, by id. A token that only frames or pads a text has empty text."""
         raise NotImplementedError
 
 
@@ -94,11 +107,30 @@ def encode_texts(table: Table, columns: list[str], rows: Indices, encoder: Encod
 def encode_dialogues(
     table: Table, dialogues: list[Dialogue], rows: Indices, encoder: Encoder
 ) -> tuple[NDArray[np.int32], int]:
+    """Tokenize some dialogues into one padded array.
+
+    Args:
+        table: The table that they are from, for errors.
+        dialogues: A dialogue for each row of the table.
+        rows: The indices of the dialogues to tokenize.
+        encoder: The model's encoder.
+
+    Returns:
+        The token ids and their marks, in the shape (rows, 2, tokens), and how many rows were cut.
+    """
     return _stacked(table, [encoder.encode_dialogues([dialogues[row] for row in part]) for part in _parts(rows)])
 
 
 def answers(x: NDArray[Any]) -> NDArray[np.int64]:
-    """The tokens that the model is to give, moved to the front of each row. None predicts the very first."""
+    """Extract the target tokens from tokenized dialogues.
+
+    Args:
+        x: The array from `encode_dialogues`.
+
+    Returns:
+        Each row's response tokens, moved to the front and padded with `IGNORED`. A row's very first token is never a
+        target.
+    """
     ids, is_answer = x[:, 0, 1:], x[:, 1, 1:] != PROMPT
     order = np.argsort(~is_answer, axis=1, kind="stable")[:, : is_answer.sum(axis=1).max()]
     return np.where(np.take_along_axis(is_answer, order, 1), np.take_along_axis(ids, order, 1), IGNORED).astype(
@@ -118,7 +150,16 @@ def read_instructions(table: Table, columns: list[str], response: str | None) ->
 
 
 def read_messages(table: Table, column: str, needs_response: bool) -> list[Dialogue]:
-    """A cell is a list of {role, content}, or that list as JSON text."""
+    """Read a column of dialogues. A cell is a list of `{role, content}`, or that list as JSON text.
+
+    Args:
+        table: The table.
+        column: The column's name.
+        needs_response: Whether each dialogue must end with an assistant's turn.
+
+    Raises:
+        InputError: If a cell is not such a dialogue.
+    """
     key = table.key(column, "the model needs")
     cells = [cell for own in table.sheets for cell in own.cells[key].to_pylist()]
     dialogues = []

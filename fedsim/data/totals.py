@@ -1,4 +1,4 @@
-"""Rows that are no observations: totals and averages of other rows, and a header that is repeated."""
+"""Finding rows that are not observations: totals and averages of other rows, and repeated headers."""
 
 import logging
 import re
@@ -116,7 +116,7 @@ def _is_near(shown: Floats, exact: Floats) -> Mask:
 
 
 def _lacks_a_cell(sheet: Sheet, row: int, is_plain: Mask) -> bool:
-    """One that every plain row has."""
+    """Whether a row leaves a cell empty that every ordinary row fills."""
     filled = (cells.as_mask(column.is_valid()) for column in sheet.cells.values())
     return int(is_plain.sum()) >= 20 and any(not own[row] and own[is_plain].all() for own in filled)
 

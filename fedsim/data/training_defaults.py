@@ -1,4 +1,4 @@
-"""How SGD trains on a table if the scenario states no rate. No site gives an exact summary for this."""
+"""How SGD trains on a table if the scenario states no learning rate. No site gives an exact summary for this."""
 
 import math
 from typing import Any

@@ -28,25 +28,43 @@ _PURPOSE = "the method reads"
 
 @dataclass(frozen=True)
 class AsWritten:
-    """A client's `as_written`. It gives all of the client's `Rows` a `written`."""
+    """A client's request for its rows as the user wrote them, before any preprocessing.
+
+    Set it as the client's `as_written`. Each `Rows` of that client then has `cells`, a `Written`.
+
+    Args:
+        columns: The columns that every file must have. The client can read any others too.
+        files: Suffixes, such as `.wav`, of files that the client opens itself. Each such file becomes a row with the
+            columns `path`, `file` and `folder`.
+        paths: The columns that name files. The content of those files counts as data when a run resumes.
+        prepared: Whether fedsim also makes the usual `x` and `y`. If not, both are zeros and a table needs no label.
+
+    Example:
+        >>> import fedsim
+        >>> class Listener(fedsim.Client):
+        ...     as_written = fedsim.AsWritten(files=(".wav",))
+    """
 
     columns: tuple[str, ...] = ()
-    """Those that every file must have. Any others can be read too."""
     files: tuple[str, ...] = ()
-    """Suffixes, such as `.wav`, of files that no reader opens. Each is a row with `path`, `file` and `folder`."""
     paths: tuple[str, ...] = ()
-    """Columns of a table that name files, whose content then counts as part of the data."""
     prepared: bool = False
-    """Whether the usual `x` and `y` are made too. If not, a table needs no label, and both are zeros."""
 
 
 @dataclass(frozen=True)
 class Written:
-    """Some rows of a table. Column names ignore letter case, and a bad cell raises an InputError with its place."""
+    """Some rows of a table as the user wrote them, which a client gets as `rows.cells`.
+
+    Column names ignore letter case, and `name in cells` says whether every file has a column. A cell that cannot be
+    read raises an `InputError` with its file and line.
+
+    Attributes:
+        table: The whole table that the rows are from.
+        rows: Each row's number in the source, which is the order in which they were written.
+    """
 
     table: Table
     rows: Indices
-    """Each row's number in the source, which is the order in which they were written."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -56,34 +74,40 @@ class Written:
 
     @property
     def origin(self) -> str:
-        """What a message calls the source."""
+        """The name of the source, for messages."""
         return self.table.origin
 
     @property
     def columns(self) -> list[str]:
-        """Those that every file has."""
+        """The headers of the columns that every file has."""
         return [header for header in self.table.sheets[0].headers.values() if header in self]
 
     def take(self, indices: Indices | Sequence[int]) -> "Written":
+        """Give the rows at these indices."""
         return replace(self, rows=self.rows[np.asarray(indices, np.int64).reshape(-1)])
 
     def numbers(self, column: str) -> NDArray[np.float64]:
-        """Unscaled and unrounded, with NaN for an empty cell."""
+        """Read a column as numbers, with no scaling or rounding. An empty cell is NaN."""
         return self.table.numbers(self.table.key(column, _PURPOSE))[self.rows]
 
     def texts(self, column: str, optional: bool = False) -> list[str]:
-        """With their leading and trailing spaces. An empty cell is empty text, and a list or object is its JSON.
+        """Read a column as text, with its leading and trailing spaces.
 
-        An `optional` column is empty in the rows of a file that lacks it.
+        Args:
+            column: The column's name.
+            optional: Whether a file may lack the column. Its rows then give empty text.
+
+        Returns:
+            A text for each row. An empty cell gives empty text, and a list or an object gives its JSON.
         """
         return [_as_text(cell) for cell in self._cells(column, optional)]
 
     def values(self, column: str) -> list[Any]:
-        """Lists and dicts for cells that hold them, also as JSON text; None for an empty cell; else the cell itself."""
+        """Read a column as Python values. JSON lists and objects are parsed, and an empty cell is None."""
         return [_unpacked(cell) for cell in self._cells(column)]
 
     def vectors(self, column: str) -> NDArray[np.float64]:
-        """A matrix, from cells that each hold a list of finite numbers of one length."""
+        """Read a column as a matrix with a row for each cell. Each cell must list the same number of finite numbers."""
         packed = self._packed(column)
         cells = self.values(column) if packed is None else packed.take(self.rows).to_numpy(zero_copy_only=False)
         vectors: list[NDArray[np.float64]] = []
@@ -99,13 +123,19 @@ class Written:
         return np.stack(vectors) if vectors else np.empty((0, 0))
 
     def paths(self, column: str = PATH) -> list[Path]:
-        """The files that a column names. A relative name starts from the folder of its table."""
+        """Read a column as absolute paths. A relative name starts from the folder of its table."""
         folders = (self.table.locate(row)[0].folder or Path.cwd() for row in self.rows.tolist())
         return [absolute(text.strip(), folder) for text, folder in zip(self.texts(column), folders, strict=True)]
 
     def contents(self, column: str) -> list[Path | bytes | None]:
-        """As `paths`, where a cell may also be empty or hold the file itself: as a `data:` URI in base64, as binary,
-        or as the `{bytes, path}` of Hugging Face's datasets."""
+        """Read a column in which each cell names a file or holds one.
+
+        A cell may hold a file as binary, as a `data:` URI in base64, or as the `{bytes, path}` of a Hugging Face data
+        set.
+
+        Returns:
+            For each row, an absolute path, the file's bytes, or None for an empty cell.
+        """
         found: list[Path | bytes | None] = []
         for index, (row, cell) in enumerate(zip(self.rows.tolist(), self._cells(column, True), strict=True)):
             if isinstance(cell := _unpacked(cell), dict) and cell.keys() == {"bytes", "path"}:
@@ -123,11 +153,20 @@ class Written:
         return found
 
     def where(self, place: int) -> str:
-        """The file and line of one of these rows."""
+        """Give the file and line of the row at the index `place`, for a message."""
         return self.table.where(int(self.rows[place]))
 
     def fault(self, place: int, column: str, problem: str) -> InputError:
-        """An error to raise. It gives the file, line, column and value, and then `problem`: "is no list. Write..."."""
+        """Make an error about one cell, for the caller to raise.
+
+        Args:
+            place: The row's index among these rows.
+            column: The column's name.
+            problem: What follows the cell's value in the message, such as "is negative. Correct it."
+
+        Returns:
+            An error that names the file, line, column and value.
+        """
         return self.table.fault_at(name_key(column), int(self.rows[place]), problem)
 
     def fingerprint(self, as_written: AsWritten, former: Callable[[str], str] = str) -> str:
@@ -164,12 +203,12 @@ class Written:
 
     @property
     def any_columns(self) -> list[str]:
-        """Those that at least one file has."""
+        """The headers of the columns that at least one file has."""
         headers = {key: header for sheet in reversed(self.table.sheets) for key, header in sheet.headers.items()}
         return [*self.columns, *(header for header in headers.values() if header not in self)]
 
     def stored(self, names: Iterable[str]) -> dict[str, list[Any]]:
-        """The cells of these columns as numbers, text and None, which also stands where a file lacks one."""
+        """Give the cells of these columns as numbers, text and None. A file that lacks a column gives None."""
         columns = {column: self._cells(column, optional=True) for column in names}
         return {
             column: [cell if isinstance(cell, int | float | None) else _as_text(cell) for cell in cells]
@@ -178,6 +217,7 @@ class Written:
 
     @classmethod
     def restored(cls, origin: str, stored: dict[str, list[Any]], folder: Path, settings: DataSettings) -> "Written":
+        """Rebuild rows from the result of `stored`. Relative paths in them start from `folder`."""
         headers, rows = {name_key(column): column for column in stored}, max(map(len, stored.values()), default=0)
         cells = {key: column_of(stored[column], Reading(as_written=True)) for key, column in headers.items()}
         texts = {key: each.cast(pa.large_string()) for key, each in cells.items() if pa.types.is_string(each.type)}

@@ -34,12 +34,12 @@ class Agreement(BaseModel):
 
     terms: Terms
     facts: Facts
-    """Of the first site."""
+    """What the first site said of its preprocessed rows."""
     rows: dict[str, tuple[int, int, int]]
 
     @property
     def sites(self) -> list[str]:
-        """Those that train."""
+        """The sites that train."""
         return [*self.terms.sites, *self.terms.joined]
 
     def loaded(self, settings: Settings, document: Document, *_: Any) -> Loaded:

@@ -36,7 +36,7 @@ def in_site_order(names: Sequence[str]) -> list[str]:
 
 
 def is_name(name: str) -> bool:
-    """That of a site or a study must be safe as a folder's on any system."""
+    """Whether a name can be a site's or a study's. It must be safe as a folder's name on any system."""
     return bool(_NAME.fullmatch(name)) and safe_name(name) == name
 
 

@@ -35,7 +35,7 @@ class Manifest(BaseModel):
     sites: list[str] = []
     """For a site, those that there were when its kit was made."""
     columns: list[str] = []
-    """Those that the simulated model read."""
+    """The columns that the simulated model read."""
     server_rows: str | list[str] | dict[str, Any] | None = None
     """The scenario's `data.server`. Only the server's kit has it."""
 

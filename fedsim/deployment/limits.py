@@ -18,7 +18,7 @@ from fedsim.scenario.small_file import read_small_file, validated
 ALL_BUILT_IN = "built-in"
 LEDGER = "privacy.sqlite"
 MOST_NOISE = 1e12
-"""As in a scenario. The accountant overflows on far more."""
+"""The largest noise multiplier, as in a scenario. The accountant overflows on far more."""
 
 
 def _known_methods(names: list[str]) -> list[str]:
@@ -42,7 +42,7 @@ class Cost(BaseModel):
 
     @property
     def name(self) -> str:
-        """In the ledger."""
+        """The key under which the ledger counts such rounds."""
         return json.dumps([self.noise, self.rate, self.steps])
 
 

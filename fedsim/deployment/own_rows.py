@@ -67,7 +67,7 @@ class OwnRows:
         self.is_masked = settings.has_secure_sum
         self.floor = Floor(max(settings.min_count, self.limits.min_count), own.manifest.site)
         self.pool = FederatedStatistics(self.origin, Summaries(), self.floor)
-        """That of the latest pass."""
+        """The pool of the latest pass over the rows."""
         unmet = unmet_limits(own, self.limits, settings, self.document.is_overridden("data.columns"))
         if unmet and not own.is_standing:  # a standing site checks them as it reviews each study
             raise InputError(f"{next(iter(unmet.values()))} Otherwise ask the coordinator for another kit.")
@@ -165,7 +165,7 @@ def unmet_limits(own: Kit, limits: Limits, settings: schema.Settings, site_names
 
 
 def columns_read(federation: Federation) -> list[str]:
-    """Apart from the label."""
+    """List the columns that the model reads, apart from the label."""
     preparation = federation.data.preparation
     return [*federation.pool.columns, *preparation.tokenized, *filter(None, [preparation.text])]
 

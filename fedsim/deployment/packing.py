@@ -36,10 +36,10 @@ class Packed:
     files: dict[str, Path]
     """By its name in a kit, each file or folder that the scenario needs."""
     columns: list[str] = field(default_factory=list)
-    """Those that a simulation reads, if the data is at hand."""
+    """The columns that a simulation reads, if the data is at hand."""
     server_rows: str | list[str] | dict[str, Any] | None = None
     mappings: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By site. Each goes into that site's kit alone."""
+    """Each site's mapping, which goes into that site's kit alone."""
 
 
 def pack_for_kits(document: Document, sites: list[str]) -> Packed:
@@ -121,7 +121,7 @@ def pack(document: Document, settings: Settings, sites: int, is_local: bool = Fa
 
 
 def _data_block(document: Document, settings: Settings) -> tuple[dict[str, Any], str | None]:
-    """With what a named set implies. Also gives the column that names a row's site, which is no input."""
+    """Make the kits' `data` block, with a named set's defaults. Also gives the name of the column of sites."""
     if settings.data.is_the_clients_own:
         return {"source": THE_CLIENTS_OWN, "task": "none"}, None
     written, options = dict(document.values["data"]), (settings.partition.model_extra or {})

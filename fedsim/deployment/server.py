@@ -240,7 +240,7 @@ class ServerWithoutRows(Server):
 
 
 class KitServer(ServerWithoutRows):
-    """That of a kit with its own scenario."""
+    """The server of a kit that has its own scenario."""
 
     def __init__(self, own: Kit, listener: socket.socket) -> None:
         super().__init__(own, list(own.admitted().values()))

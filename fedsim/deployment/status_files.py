@@ -45,7 +45,7 @@ class StudyStatus(BaseModel):
 class ServerStatus(BaseModel):
     sites: dict[str, SiteStatus] = {}
     studies: dict[str, StudyStatus] = {}
-    """Those that have not ended."""
+    """The studies that have not ended."""
     run: Path | None = None
     """The run folder of a kit with its own scenario."""
 

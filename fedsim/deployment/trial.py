@@ -31,7 +31,7 @@ class Trial:
         DisclosureFloor(rows.floor, federation.client, federation.spec, data).view(Op.EVALUATE)
 
     def compare_columns(self) -> None:
-        """With those that a simulation read."""
+        """Refuse a file whose columns differ from those that the coordinator's simulation read."""
         _compare_columns(self._kit, self._rows, columns_read(self.federation))
 
     def shares(self) -> list[str]:
@@ -70,7 +70,7 @@ class Trial:
 
 
 def describe_site(own: Kit, rows: OwnRows) -> str:
-    """For `fedsim deploy site --check`."""
+    """Write the output of `fedsim deploy site --check`."""
     (trial := Trial(own, rows)).compare_columns()
     ending = f"None of this was sent. {own.path / kit.LIMITS} can narrow it."
     return "\n".join([*trial.description(trial.shares()), "", ending])

@@ -66,7 +66,7 @@ class Order(_Strict):
     committed: Token = ""
     """The state that the server's checkpoint names. Any but these two will never be asked for again."""
     op: str = ""
-    """With the next two, the request's `Header`."""
+    """The operation. Together with `topic` and `orders` it makes the request's `Header`."""
     topic: str = ""
     orders: dict[str, Any] = {}
 
@@ -96,10 +96,10 @@ class Terms(BaseModel):
     run: Token
     sites: list[str]
     joined: list[str] = []
-    """Those that came after the run began. Their rows are not in the totals."""
+    """The sites that came after the run began. Their rows are not in the totals."""
     totals: Summaries = Summaries()
     earlier: Preprocessor | None = None
-    """That of a run in stored format 1, whose totals had no disclosure floor. A site adds nothing to those."""
+    """The preprocessing of a run in stored format 1, whose totals had no disclosure floor. No site adds to them."""
 
 
 class Facts(BaseModel):
@@ -107,7 +107,7 @@ class Facts(BaseModel):
 
     preparation: Preprocessor
     rows: tuple[Annotated[int, Field(gt=0, lt=2**40)], Count, Count]
-    """For training, validation and testing. The last two are 0 where they are under the site's floor."""
+    """The numbers of training, validation and test rows. The last two are 0 if they are under the site's floor."""
     is_integer: bool
     resolved: dict[str, str | bool | int | float | None]
     """The keys of `data` that the rows decided."""
@@ -157,7 +157,7 @@ def seal(head: Order | Receipt, parts: Parts, known: dict[int, bytes] | None = N
 
 
 def head_of(envelope: Envelope) -> Order:
-    """Without reading the parts. Raises ValueError for anything but an order."""
+    """Read an order without its parts. Raises ValueError for anything but an order."""
     return Order.model_validate(_Cover.model_validate_json(envelope.head).head)
 
 

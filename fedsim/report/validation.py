@@ -137,7 +137,7 @@ def _ends(low: float, high: float, sign: str = "") -> str:
 
 
 def _with_ends(row: Mapping[Any, Any], name: str) -> str:
-    """With one digit less than elsewhere, so that several fit in a line."""
+    """Format a metric and its interval, with one digit less than elsewhere so that several fit in a line."""
     value, low, high = (row.get(name + end, math.nan) for end in ("", "_low", "_high"))
     if pandas.isna(value):
         return wording.MISSING

@@ -47,7 +47,7 @@ def logistic_calibration(scores: Floats, others: Floats, own: Floats) -> dict[st
 
 
 def _last_coefficient(inputs: Floats, offset: Floats, others: Floats, own: Floats) -> Estimate | None:
-    """Of a logistic regression by Newton's method, with Wald's interval. None if that does not converge."""
+    """Fit a logistic regression by Newton's method, and give its last coefficient with Wald's interval, or None."""
 
     def loss(coefficients: Floats) -> float:
         odds = coefficients @ inputs + offset

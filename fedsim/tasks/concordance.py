@@ -9,17 +9,31 @@ from fedsim.tasks import Floats, Sizes
 
 
 def concordant_pairs(time: NDArray[Any], event: NDArray[Any], risk: NDArray[Any]) -> tuple[float, int]:
-    """The number of pairs that `risk` ranks rightly, with ties as halves, and the number that can be compared.
+    """Count the pairs behind Harrell's C-index, which is the ratio of the two counts.
 
-    A row with the event can be compared with each row that has a later time, and with each that was censored at the
-    same time. It is ranked rightly if its risk is the higher. The C-index is the ratio of the two numbers.
+    A row with the event is comparable with each row that has a later time, and with each row that was censored at the
+    same time. The pair is concordant if the row with the event has the higher risk.
+
+    Args:
+        time: Each row's follow-up time.
+        event: 1 where the row had the event, and 0 where it was censored.
+        risk: Each row's predicted risk.
+
+    Returns:
+        The number of concordant pairs, with equal risks as halves, and the number of comparable pairs.
+
+    Example:
+        >>> import numpy as np
+        >>> from fedsim.toolkit.survival import concordant_pairs
+        >>> concordant_pairs(np.array([1, 2, 3]), np.array([1, 1, 0]), np.array([0.9, 0.1, 0.5]))
+        (2.0, 3)
     """
     concordant, comparable = pairs_of_rows(time, event, risk)
     return float(concordant.sum() / 2), int(comparable.sum()) // 2
 
 
 def pairs_of_rows(time: NDArray[Any], event: NDArray[Any], risk: NDArray[Any]) -> tuple[Floats, Sizes]:
-    """The same two numbers for each row, of the pairs that it is in. It takes O(n log n)."""
+    """For each row, count the concordant and the comparable pairs that it is in. It takes O(n log n)."""
     has_event, ranks = np.asarray(event) > 0, np.unique(risk, return_inverse=True)[1]
     turns = 2 * np.unique(time, return_inverse=True)[1] + ~has_event  # at one time, the events come first
     order = np.argsort(turns)

@@ -18,7 +18,7 @@ class Estimate(NamedTuple):
 
 
 def student(degrees_of_freedom: float) -> float:
-    """Like `NORMAL`, where the standard error is itself estimated."""
+    """Give Student's 97.5% quantile, which replaces `NORMAL` where the standard error is itself estimated."""
     if degrees_of_freedom >= _MANY:  # scipy is slow to import, and this expansion is then good to seven digits
         return float(np.polyval(_BY_INVERSE_POWERS, 1 / degrees_of_freedom))
     from scipy.special import stdtrit
@@ -35,7 +35,7 @@ def symmetric(value: float, variance: float, quantile: float = NORMAL) -> Estima
 
 
 def on_log_scale(value: float, variance: float, quantile: float = NORMAL, most: float = math.inf) -> Estimate:
-    """For a mean of errors, whose distribution has a long upper tail."""
+    """Make an interval on the log scale, for a mean of errors, whose distribution has a long upper tail."""
     if not (value > 0 and 0 < variance < math.inf):
         return Estimate(value)
     factor = math.exp(quantile * math.sqrt(variance) / value)
@@ -50,7 +50,7 @@ def wilson(share: float, rows: float) -> Estimate:
 
 
 def auc_variance(others: NDArray[np.float64], own: NDArray[np.float64]) -> float:
-    """DeLong's, from the numbers of negative and of positive rows at each of some rising scores."""
+    """Compute DeLong's variance from the numbers of negative and positive rows at each of some rising scores."""
     variance = 0.0
     for rows, rivals in ((own, others), (others, own)):
         if (count := rows.sum()) < 1.5:
@@ -61,7 +61,7 @@ def auc_variance(others: NDArray[np.float64], own: NDArray[np.float64]) -> float
 
 
 def on_logit_scale(value: float, variance: float) -> Estimate:
-    """For an AUC. Near 1 a symmetric interval would be too short below and impossible above."""
+    """Make an interval on the logit scale, for an AUC. Near 1 a symmetric interval would pass 1."""
     if not (0 < value < 1 and 0 < variance < math.inf):
         return Estimate(value)
     factor = math.exp(NORMAL * math.sqrt(variance) / (value * (1 - value)))

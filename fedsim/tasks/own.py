@@ -38,7 +38,7 @@ class OwnTask(SummedTask):
         return {name: as_lists(cells) for name, cells in columns.items()}
 
     def metrics(self, model: Any, batch: Any) -> Mapping[str, Any]:
-        """With the loss if `names` has it, unless the task has a metric of that name."""
+        """Compute the task's metrics. The loss is added if `names` has it and the task has no metric of that name."""
         found = self.task.metrics(model, batch)
         if not isinstance(found, Mapping):
             raise TypeError(f"`metrics` returns a {type(found).__name__}, and not a dict")
@@ -49,7 +49,7 @@ class OwnTask(SummedTask):
 
     @contextmanager
     def summing(self) -> Iterator["MetricSums"]:
-        """For one set of rows. No torchmetrics object carries anything into it, or out of it."""
+        """Sum the metrics of one set of rows. Every torchmetrics object is reset before and after."""
         sums = MetricSums()
         self._reset(self._metric_objects())
         try:

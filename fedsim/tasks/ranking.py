@@ -21,7 +21,7 @@ _REACH = float(np.arcsinh(_FARTHEST / _EVEN))
 
 
 def log_odds(outputs: Tensor) -> Tensor:
-    """Of each class against the rest. Unlike probabilities, they do not round to one value when a model is sure."""
+    """Compute each class's log-odds against the rest. Unlike probabilities, they stay distinct when a model is sure."""
     outputs = outputs.double()
     if outputs.shape[1] == 2:
         return (outputs - outputs.flip(1)).nan_to_num_(0)
@@ -107,7 +107,7 @@ def add_to_histograms(statistics: Statistics, scores: Tensor, has_label: Tensor)
 
 
 def exact_auc(others: Floats, own: Floats) -> float:
-    """From sorted scores. A tie counts half."""
+    """Compute the AUC from the sorted scores of the negative and the positive rows. A tie counts half."""
     below = np.searchsorted(others, own, "left").sum() + np.searchsorted(others, own, "right").sum()
     return float(below / 2 / len(own) / len(others))
 
@@ -166,7 +166,7 @@ def steps_of_at_least(rows: float, totals: NDArray[Any]) -> list[int]:
 
 
 def without_labels(statistics: Statistics, is_withheld: NDArray[np.bool_], floor: Floor) -> Statistics:
-    """With zeros for the withheld labels' counts and histograms, and the others' bins merged to meet the floor."""
+    """Zero the withheld labels' counts and histograms, and merge the other labels' bins to meet the floor."""
     counts, histograms = statistics["counts"].numpy().copy(), statistics["histograms"].numpy().copy()
     counts[:, is_withheld], histograms[is_withheld] = 0, 0
     for histogram in histograms.reshape(-1, histograms.shape[-1]):

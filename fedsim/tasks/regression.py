@@ -19,7 +19,7 @@ from fedsim.tasks.ranking import WithRows, steps_of_at_least
 _LEAST_VARIATION = 1e-12
 _NAMED_AT_MOST = 10
 _MOMENTS_NEED = 4
-"""Times `min_count` rows. The moments are some twenty numbers, from which a few rows could be worked out."""
+"""A site sends its moments only with this many times `min_count` rows, since fewer could be solved for."""
 _BINS, _SMALLEST, _LARGEST = 16384, 1e-4, 1e10
 """Between these two sizes a bin of predictions is 0.4% wide, so that the bins suit an unscaled label too."""
 
@@ -85,7 +85,7 @@ class Regression(SummedTask):
         return statistics | {"moments": torch.from_numpy(moments), CALIBRATION: torch.from_numpy(bins)}
 
     def estimates(self, statistics: Statistics) -> dict[str, Estimate]:
-        """By the delta method. Where a site has withheld its moments, those of the others stand for its rows."""
+        """Estimate intervals by the delta method. If a site withheld its moments, the other sites' stand in."""
         metrics, moments, rows = self.metrics_from(statistics), statistics["moments"].numpy(), statistics["sums"][0]
         if (told := float(moments[0, 0])) < 3:
             return {}

@@ -152,7 +152,7 @@ RATE = {"train.lr": {"low": 0.1, "high": 1}}
         ({"search": {"space": {"train.epochs": {"low": 1, "high": 2.5}}}}, "with train.epochs=2.5"),
         ({"search": {"space": {"partition.clients": [2, 3]}}}, "it must be the same in every trial"),
         ({"search": {"budget": 5}}, "no arm has a key to search"),
-        ({"search": {"space": RATE}, "grid": {"train.momentum": [0, 0.9]}}, "a grid tunes train.momentum beside"),
+        ({"search": {"space": RATE}, "grid": {"train.momentum": [0, 0.9]}}, "train.momentum although there is"),
         ({"search": {"space": RATE}, "folds": 3}, "the others' test rows"),
     ],
 )

@@ -165,7 +165,17 @@ def npy_name(path: Path) -> str:
 
 
 def read_npy(path: Path, reading: Reading) -> Sheet:
-    """Inputs, with each column from the file beside them that has the column's name in place of the x."""
+    """Read a `.npy` file of inputs, such as x.npy. A large file is mapped, and not loaded.
+
+    Each wanted column comes from the neighbouring file that has the column's name in place of the x, such as y.npy.
+
+    Args:
+        path: The file.
+        reading: Which columns are wanted, and whether the inputs stay raw.
+
+    Returns:
+        A sheet whose `x` holds the array.
+    """
     files = {"x": path} | {column: file for column, file in _beside(path).items() if _is_wanted(column, reading)}
     arrays = {}
     for name, file in files.items():

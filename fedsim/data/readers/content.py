@@ -62,12 +62,20 @@ def _unzipped(content: bytes, path: Path) -> bytes:
 
 
 def read_utf8(path: Path, encoding: str | None) -> bytes:
-    """The file's text as UTF-8."""
+    """Read a text file, which may be gzipped, and convert it to UTF-8.
+
+    Args:
+        path: The file.
+        encoding: Its encoding, or None to detect UTF-8, UTF-16 or Windows-1252.
+
+    Raises:
+        InputError: If the file is empty, damaged or too large.
+    """
     return _as_utf8(read_bytes(path), path, encoding)
 
 
 def _as_utf8(content: bytes, path: Path, encoding: str | None, lines_above: int = 0) -> bytes:
-    """Most large files are ASCII, which is that already, and so need no copy."""
+    """Convert text to UTF-8. Most large files are ASCII, and so need no copy."""
     if encoding is None and content.isascii() and b"\0" not in content:
         return content
     return decode(content, path, encoding, _FIX, lines_above).encode()
@@ -127,7 +135,7 @@ def check_expansion(path: Path, unpacked: int, fix: str, packed: int | None = No
 
 
 def check_ratio(path: Path, unpacked: int, fix: str, packed: int | None = None) -> None:
-    """The one limit of content that is not held in memory."""
+    """Check only the ratio of expansion, which is the one limit on content that is not held in memory."""
     if unpacked > max(FLOOR, RATIO * (path.stat().st_size if packed is None else packed)):
         bound = f"{FLOOR >> 20} MiB and to over {RATIO} times its size"
         raise InputError(f"{path}: it expands to over {bound}, the limit. {fix}")

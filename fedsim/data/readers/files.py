@@ -9,6 +9,7 @@ import pyarrow as pa
 from fedsim.data.sheet import Sheet, make_sheet
 
 PATH = "path"
+"""The column with each file's absolute path, where `AsWritten.files` makes a row of each file."""
 _ROWS_EXAMINED = 1000
 
 
@@ -17,13 +18,13 @@ def has_suffix(path: Path, suffixes: Sequence[str]) -> bool:
 
 
 def files_in(folder: Path, suffixes: Sequence[str]) -> list[Path]:
-    """At any depth, without the hidden ones."""
+    """List the files with these suffixes in a folder and its subfolders, in sorted order. Hidden files are skipped."""
     found = (path for path in folder.rglob("*") if has_suffix(path, suffixes) and path.is_file()) if suffixes else ()
     return sorted(path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts))
 
 
 def named_in(sheets: Sequence[Sheet], files: Sequence[Path]) -> list[Path]:
-    """Those of the files whose kind the tables' first rows refer to by name."""
+    """Select the files with a suffix of which the tables' first rows name a file."""
     columns = [cells for sheet in sheets for cells in sheet.cells.values() if cells.type == pa.large_string()]
     texts = (text for cells in columns for text in cells[:_ROWS_EXAMINED].drop_null().to_pylist()) if files else ()
     names = {name for text in texts for name in re.split(r'[\\/"]', text)}

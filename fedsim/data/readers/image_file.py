@@ -27,7 +27,17 @@ _FILTERS = threading.Lock()
 
 @contextmanager
 def opened(file: Any, name: str) -> Iterator["Image"]:
-    """Pillow decodes only when the pixels are used, so a fault inside the block is the file's too."""
+    """Open an image with Pillow, as a context manager.
+
+    Pillow decodes only when the pixels are used, so an error inside the block is also reported as the file's.
+
+    Args:
+        file: A path or a binary file object.
+        name: What an error message calls the file.
+
+    Raises:
+        InputError: If the image cannot be read, or is a decompression bomb.
+    """
     from PIL import Image
 
     with naming_errors(name):
@@ -49,7 +59,7 @@ def naming_errors(name: str) -> Iterator[None]:
 
 
 def depth_of(stored: "Image") -> int:
-    """Of an image that is not yet decoded."""
+    """Find an image's bit depth without decoding it."""
     if stored.mode in ("I", "F"):  # Pillow widens a 16-bit PGM to 32 bits
         return 16 if stored.mode == "I" and stored.format in ("PNG", "PPM") else AS_STORED
     tiles, tags = getattr(stored, "tile", []), getattr(stored, "tag_v2", {})
@@ -75,7 +85,10 @@ def _turned(stored: Any) -> "Image":
 
 
 def refuse_frames(stored: "Image", name: str) -> None:
-    """A camera's second picture and a TIFF's smaller pages are previews of the first."""
+    """Raise an `InputError` that begins with `name` if an image has several frames.
+
+    A camera's second picture and a TIFF's smaller pages are previews of the first frame, and are allowed.
+    """
     if stored.format == "MPO" or not getattr(stored, "is_animated", False):
         return
     from PIL import ImageSequence
@@ -90,7 +103,11 @@ def refuse_frames(stored: "Image", name: str) -> None:
 
 
 def upright(stored: "Image") -> "Image":
-    """A decoded copy of 8 bits a channel, as a viewer shows it: turned, on a background, and bright enough to see."""
+    """Decode an image to 8 bits a channel, as a viewer shows it.
+
+    It is turned as its EXIF data says, transparent parts get a background, and a dim deep image is stretched to be
+    visible.
+    """
     from PIL import Image
 
     if stored.mode.startswith(("I", "F")):  # Pillow would clip these

@@ -16,6 +16,7 @@ from fedsim.data.readers.layout import Place
 from fedsim.data.sheet import ARRAY_LABEL, Reading, Sheet
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pbm", ".pgm", ".ppm", ".pnm")
+"""The suffixes of the image files that fedsim reads."""
 FILE = "file"
 
 
@@ -50,7 +51,17 @@ def _files_in(folder: Path, names: list[str]) -> ImageFiles:
 def load_images(
     count: int, file_of: Callable[[int], Any], name_of: Callable[[int], str], reading: Reading
 ) -> tuple[NDArray[Any], int]:
-    """(images, channels, height, width), and their least depth. They are grey only if all of them are."""
+    """Decode image files into one array of a common shape. The array is grey only if all the images are.
+
+    Args:
+        count: How many images there are.
+        file_of: Gives the path or the file object of the image at an index.
+        name_of: Gives what an error message calls that image.
+        reading: Its `image_shape` and `stretches` decide how the images are resized.
+
+    Returns:
+        The pixels in the shape (images, channels, height, width), and the smallest bit depth among the files.
+    """
     (images,), depth = open_images([ImageFiles(count, file_of, name_of)], reading)
     if np.prod(images.shape) * images.dtype.itemsize > sheet.MAX_BYTES:
         raise sheet.too_large(name_of(0))

@@ -46,7 +46,7 @@ class Stream(NamedTuple):
 def find_input_column(
     origin: str, schema: pa.Schema, features: Mapping[str, Any], first: Callable[[str], Any], reading: Reading
 ) -> pa.Field | None:
-    """None for a plain table. `first` gives a column's first cells, which tell images from other bytes."""
+    """Find the column of images or vectors, if any. `first` gives a column's first cells, which reveal images."""
 
     def holds_images(field: pa.Field) -> bool:
         if (declared := _kind_of(features.get(field.name))) not in (None, "Value") or reading.as_written:
@@ -150,7 +150,7 @@ def _vectors(batches: Iterable[_Cells], spool: Spool, where: Callable[[int], str
 def _image_files(
     batches: Iterable[_Cells], spool: Spool, where: Callable[[int], str], folder: Path
 ) -> tuple[ImageFiles, pa.Array]:
-    """With each row's path. The spool is the first of the contents."""
+    """Locate each row's image, and give each row's path too. The spool is the first of the contents."""
     files: list[Array] = []
     spans, names = [], []
     for values, file, start in batches:

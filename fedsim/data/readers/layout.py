@@ -27,7 +27,7 @@ class Place:
     split_at: int | None = None
     """How many of the names come before the split."""
     site: str | None = None
-    """Where a folder gives it."""
+    """The file's site, if a folder gives it."""
     label: str = ""
 
     @property
@@ -80,7 +80,7 @@ def with_table_sites(folder: Path, places: list[Place]) -> list[Place]:
 
 
 def with_classes(folder: Path, places: list[Place], reading: Reading) -> list[Place]:
-    """For images. The class is the first folder, or the second if the first is the site."""
+    """Give images their classes. The class is the first folder, or the second if the first is the site."""
     training = [place for place in places if place.split == TRAIN]
     of_class, of_site = _levels(folder, training, reading)
     if of_site is not None:
@@ -105,7 +105,7 @@ def with_classes(folder: Path, places: list[Place], reading: Reading) -> list[Pl
 
 
 def _levels(folder: Path, training: list[Place], reading: Reading) -> tuple[int, int | None]:
-    """Those of the class and of the site. SITE/CLASS and CLASS/patient have one form, so the names must tell."""
+    """Find the folder levels of the class and the site. SITE/CLASS and CLASS/patient differ only in their names."""
     pairs = {place.names[:2] for place in training if len(place.names) > 1}
     if not pairs or not reading.needs_classes or reading.as_format_1:
         return 0, None

@@ -27,11 +27,11 @@ _TWEET_FIELDS = 5
 _PASSAGE = 400
 """Characters in a row of running text, so that a user has several rows to split."""
 Users = dict[str, tuple[Any, list[Any]]]
-"""By name, `x` and `y`."""
+"""Each user's `x` and `y`, by name."""
 
 
 def is_leaf(path: Path) -> bool:
-    """One object with LEAF's keys. In JSON Lines another object would begin a line."""
+    """Whether a file is one object with LEAF's keys. In JSON Lines another object would begin a line."""
     if suffix_of(path) != ".json" or not path.is_file():
         return False
     start = read_start(path, _BYTES_EXAMINED).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
@@ -48,7 +48,7 @@ def read_leaf(path: Path, reading: Reading) -> Source:
 
 
 def _read_users(path: Path, reading: Reading) -> Users:
-    """Those that have rows."""
+    """Read the users that have rows."""
     try:
         content = json.loads(read_utf8(path, reading.encoding), object_hook=_with_array)
     except (ValueError, RecursionError) as error:

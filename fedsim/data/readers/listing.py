@@ -38,14 +38,14 @@ _NAMES_SHOWN = 20
 @dataclass
 class Listing:
     files: list[Path] = field(default_factory=list)
-    """Those that may be data. A stored Hugging Face data set counts as one file."""
+    """The files that may be data. A stored Hugging Face data set counts as one file."""
     aside: list[Path] = field(default_factory=list)
     empty: list[Path] = field(default_factory=list)
-    """Folders."""
+    """The empty folders."""
 
 
 def list_folder(folder: Path, reading: Reading) -> Listing:
-    """At any depth, and through links."""
+    """List a folder at any depth, following links."""
     listing = Listing()
 
     def visit(here: Path, above: frozenset[Path]) -> None:
@@ -69,7 +69,7 @@ def list_folder(folder: Path, reading: Reading) -> Listing:
 
 
 def list_pattern(pattern: Path, reading: Reading) -> Listing:
-    """Its `files` may be folders."""
+    """List what a pattern matches. The `files` of the result may be folders."""
     listing, base, outputs_in = Listing(), base_of(pattern), cache(written_in)
     for path in matches(pattern):
         steps = [path, *path.parents][: len(path.relative_to(base).parts)]

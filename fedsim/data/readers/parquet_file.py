@@ -21,7 +21,7 @@ _STREAMING = {"buffer_size": 2**20, "pre_buffer": False}
 """Otherwise Arrow reads all of a row group's column before it gives the first row."""
 _MOST_INPUTS_AT_ONCE, _ROWS_EXAMINED = 256, 8
 _ROW_BYTES = 64
-"""For a row's label, site and place in the splits, which outweigh the cells of a narrow table."""
+"""The bytes for a row's label, site and split, which outweigh the cells of a narrow table."""
 _VALUE_BYTES = 4
 """What the smallest value takes once it is an input."""
 

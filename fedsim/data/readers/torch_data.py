@@ -15,7 +15,7 @@ logger = logging.getLogger("fedsim")
 
 
 def is_torch_data(value: Any, reading: Reading) -> bool:
-    """Like a DataLoader, it takes whatever has a length and an index, unless fedsim has its own way to read that."""
+    """Whether to read a value as a Dataset: it has a length and an index, and fedsim has no other reader for it."""
     if isinstance(value, data.Dataset | data.DataLoader):
         return True
     if isinstance(value, list):
@@ -60,7 +60,7 @@ def _from_loader(loader: data.DataLoader[Any], origin: str) -> GivenDataset:
 
 
 def as_arrays(sheet: Sheet, reading: Reading) -> Sheet:
-    """With each example read once, as a pair of an input and a label."""
+    """Read each of a Dataset's examples once, as a pair of an input and a label."""
     assert sheet.dataset
     try:
         pairs = [sheet.dataset.examples[row] for row in range(sheet.rows)]

@@ -34,7 +34,7 @@ class Review(BaseModel):
 
     digest: str
     revision: str
-    """Of all else that it follows from."""
+    """A digest of everything else that the review depends on: the limits, mappings, decision and data."""
     time: float = 0.0
     methods: list[str] = []
     """The strategies, and the client unless it is the strategy's own. Empty while code has not been loaded."""
@@ -60,7 +60,7 @@ class Record(BaseModel):
     remark: str = ""
     answer: Answer = "waiting"
     digest: str = ""
-    """Of the content that the answer is about."""
+    """The digest of the content that the answer is about."""
     approved_by: str = ""
     problem: str = ""
     """Why the site does not take part, or has stopped. It stays at the site."""
@@ -69,7 +69,7 @@ class Record(BaseModel):
 
     @property
     def has_ended(self) -> bool:
-        """For good. The coordinator may try a failed study again."""
+        """Whether the study has ended for good. The coordinator may retry a failed study."""
         return self.state in ("finished", "cancelled")
 
 
@@ -93,7 +93,7 @@ def is_rejected(study: Study) -> bool:
 
 
 def review_of(study: Study) -> Review | None:
-    """That of its present content. One that is damaged is made again."""
+    """Read the review of a study's present content. A damaged review counts as none, and is made again."""
     with suppress(InputError):
         if (review := status_files.read(study.folder / REVIEW, Review)) and review.digest == study.digest:
             return review

@@ -30,7 +30,7 @@ class Inbox:
     def __init__(self, own: Kit) -> None:
         self._kit = own
         self._states: dict[str, State] = {}
-        """Of the studies that have not ended for good. The site asks after a failed one too, to hear if it does."""
+        """The states of the studies that have not ended for good, failed ones included."""
         for study in studies_in(own):
             with suppress(InputError):  # it is met again with the next notice
                 if not (record := record_of(study)).has_ended:

@@ -31,7 +31,7 @@ class Contact:
     posted: float = -math.inf
     answered: float = -math.inf
     entries: list[Entry] | None = None
-    """Those of the last notice, or None if the next is due at once."""
+    """The entries of the last notice, or None if the next notice is due at once."""
     is_asked: bool = False
     missing_since: float | None = None
 

@@ -63,7 +63,7 @@ class Notice(BaseModel):
 class Stance(BaseModel):
     answer: Answer
     digest: Digest = ""
-    """Of the content that it is about."""
+    """The digest of the content that the answer is about."""
     reason: Words = ""
     revision: Digest = ""
     """It changes when the site's operator changes anything, so that a study which stopped is worth another try."""

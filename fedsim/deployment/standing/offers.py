@@ -24,7 +24,7 @@ class Offer:
     name: str
     """Empty for the one that a study gets unless it asks for another."""
     data: str
-    """As it is found from any folder, like `test`."""
+    """The source, in a form that is found from any folder. `test` has the same form."""
     test: str | None
     code: tuple[Path, ...]
     """The files behind a source that is a function of the site's own."""
@@ -72,7 +72,7 @@ class Offering:
         return offering
 
     def settings_for(self, loads_own_data: bool) -> tuple[str, ...]:
-        """Those of a client that loads its own data would be unknown to any other, and the reverse."""
+        """Select the overrides that apply: `client` ones if the client loads its own data, and else `data` ones."""
         return tuple(each for each in self.overrides if not each.startswith("data." if loads_own_data else "client."))
 
 

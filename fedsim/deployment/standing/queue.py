@@ -60,7 +60,7 @@ class OpenStudy:
 class Queue:
     def __init__(self, own: Kit, liaison: Liaison, overrides: tuple[str, ...]) -> None:
         self.studies: list[OpenStudy] = []
-        """In the order of their submission."""
+        """The open studies, in the order of their submission."""
         self.running: OpenStudy | None = None
         self._kit, self._liaison, self._overrides = own, liaison, overrides
         self._last_end = time.monotonic()

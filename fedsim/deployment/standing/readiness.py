@@ -26,7 +26,7 @@ class Readiness(NamedTuple):
     """A study that is refused stays open, because a site may yet change its mind, its limits or its file."""
     sites: list[str]
     newcomers: list[str]
-    """Those that would join a study which has begun."""
+    """The sites that would join a study which has begun."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Needs:
     """What a study's scenario asks of the sites."""
 
     sites: Collection[str]
-    """Those that it was submitted to. Without a quorum it needs them all, but none that was added since."""
+    """The sites that the study was submitted to. Without a quorum it needs them all, but none added since."""
     quorum: int | None = None
     has_secure_sum: bool = False
     test_site: str | None = None

@@ -24,7 +24,7 @@ from fedsim.scenario.schema import Settings
 
 _LISTED = 5
 _LONGEST_REVIEW = 1800.0
-"""In seconds. The site answers nothing else meanwhile."""
+"""The time limit of a review, in seconds. The site answers nothing else meanwhile."""
 
 
 class _Refused(Exception):
@@ -44,7 +44,7 @@ class Reviewer:
     limits: Limits
     offering: Offering
     is_approved: bool
-    """By the operator. Until then no code of the study is loaded."""
+    """Whether the operator has approved the study. Until then none of its code is loaded."""
 
     def job(self) -> Job:
         loads_own_data = schema.validate(self._document().values).data.is_the_clients_own

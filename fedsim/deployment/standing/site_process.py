@@ -40,12 +40,12 @@ _OF_THE_METHOD = "strategy", "client", "model", "train", "server", "privacy", "t
 @dataclass(frozen=True)
 class Job:
     kit: Kit
-    """With the study as its content."""
+    """The site's kit, with the study as its content."""
     offer: Offer | None
     """None where the study's client loads its own data."""
     overrides: tuple[str, ...]
     is_approved: bool
-    """By the operator, and not only in advance."""
+    """Whether the operator has approved the study, and not only limits.yaml in advance."""
     confinement: Confinement | None
     scratch: Path
     results: Path
@@ -127,14 +127,14 @@ def _try_rows(job: Job, review: Review) -> None:
 
 
 def _most_rounds(federation: Federation, cost: Cost) -> int:
-    """As if the site took part in every round, until the study's own budget ends them."""
+    """Count the rounds that the study's own budget allows, if the site took part in every one."""
     (mechanism,) = (each.mechanism for each in federation.transforms if isinstance(each, ExampleLevel))
     rounds = range(1, federation.settings.rounds + 1)
     return bisect_left(rounds, True, key=lambda count: not mechanism.affords(Releases(cost.rate, cost.steps * count)))
 
 
 def answer_orders(pipe: Connection, job: Job) -> None:
-    """Until the site ends this process. After an error it does so at once."""
+    """Answer orders until the site ends this process, which it does at once after an error."""
 
     def charge(cost: Cost) -> bool:
         _tell(pipe, Message(charge=cost))

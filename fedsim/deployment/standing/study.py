@@ -32,9 +32,9 @@ class Cover(BaseModel):
     data: str = ""
     """The name under which the sites offer the rows. Their unnamed `--data` has none."""
     sites: list[str]
-    """Those that it was submitted to."""
+    """The sites that the study was submitted to."""
     columns: list[str] = []
-    """Those that a simulation read."""
+    """The columns that a simulation read."""
 
 
 class Submission(BaseModel):
@@ -46,7 +46,7 @@ class Submission(BaseModel):
     """Whether it is for the sites of its cover alone, and for none that is added."""
     server_rows: str | list[str] | dict[str, Any] | None = None
     overrides: list[str] = []
-    """From `fedsim deploy retry`."""
+    """The overrides from `fedsim deploy retry`."""
 
 
 class Roster(BaseModel):
@@ -84,7 +84,7 @@ class Study:
 
     @property
     def digest(self) -> str:
-        """Of the content as it is on the disk now, or empty if there is none."""
+        """The digest of the content as it is on disk now, or empty if there is none."""
         try:
             paths = [self.content / name for name in kit.content_of(self.content)]
             return _fingerprint(self.content, stamps(paths)) if paths else ""
@@ -115,7 +115,7 @@ class Study:
             return Outcome(state="failed", error=str(error))
 
     def end(self, outcome: Outcome) -> None:
-        """For the server. If the coordinator has cancelled the study in the meantime, that stands."""
+        """Record the outcome at the server, unless the coordinator has cancelled the study in the meantime."""
         with FileLock(self.folder / _LOCK):
             if not (self.folder / OUTCOME).exists():
                 status_files.write(self.folder / OUTCOME, outcome)
@@ -140,7 +140,7 @@ class Study:
         (self.folder / OUTCOME).unlink(missing_ok=True)
 
     def as_kit(self, **manifest: Any) -> Kit:
-        """As if the kit had been made with this study. Its paths hold in any working folder."""
+        """Give the kit as if it had been made with this study. Its paths are absolute."""
         return replace(
             self.kit,
             path=self.kit.path.absolute(),

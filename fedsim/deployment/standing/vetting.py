@@ -39,7 +39,7 @@ def refuse_outside(document: Document) -> None:
 
 
 def code_named(document: Document) -> list[str]:
-    """By file or by import path."""
+    """List the code that a scenario names, by file or by import path."""
     return list(dict.fromkeys(text for _, text in _texts("", document.values) if FUNCTION_NAME.fullmatch(text)))
 
 

@@ -211,7 +211,7 @@ class SuperLink:
                 state.changed.notify_all()
 
     def wait(self, sites: list[str], seconds: float) -> list[str]:
-        """Those of these sites whose reply is here, as soon as there is one."""
+        """Wait for a reply from any of these sites, and give the sites whose reply has arrived."""
         state = self._state
         posts = {site: state.posts[self._slot(site)] for site in sites}
         with state.changed:
