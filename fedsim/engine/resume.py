@@ -66,11 +66,14 @@ def with_files_moved(stored: Identity, federation: Federation) -> Identity:
     before, after = dotted(stored.settings), dotted(present.settings)
     pairs = [pair for key in DATA_KEYS for pair in paired_paths(after.get(key), before.get(key)).items()]
     back = dict(moved_folders(new, old) for new, old in pairs if new != old)
-    if not (back and as_written and as_written.files and federation.data.splits):
+    if not (as_written and federation.data.splits):
         return stored
-    splits = [rows.cells for rows in federation.data.splits]
-    rows = Written(splits[0].table, np.concatenate([cells.rows for cells in splits]))
-    if rows.fingerprint(as_written, partial(followed, moves=back)) != stored.data.get("written"):
+    digest = present.data.get("written", "")
+    if back and as_written.files:
+        splits = [rows.cells for rows in federation.data.splits]
+        rows = Written(splits[0].table, np.concatenate([cells.rows for cells in splits]))
+        digest = rows.fingerprint(as_written, partial(followed, moves=back))
+    if stored.data.get("written") not in (digest, digest.partition("+")[0]):  # an earlier release stored the first part
         return stored
     return replace(stored, data=stored.data | {"written": present.data["written"]})
 

@@ -48,7 +48,7 @@ class TwoHeads(InPlace):
         ({"model": InPlace, "strategy": "ditto"}, "modified by an inplace operation"),
         ({"model": InPlace, "strategy": "flwr.serverapp.strategy:FedAvg"}, "modified by an inplace operation"),
         ({"model": Unrecorded} | DP_SGD, "modified by an inplace operation"),
-        ({"model": TwoHeads}, "returns a tuple, in which the scores cannot be told"),
+        ({"model": TwoHeads}, "returns a tuple, and fedsim cannot tell which part"),
     ],
     ids=["backward", "stages", "flower", "dp-sgd", "training mode"],
 )

@@ -228,9 +228,9 @@ def test_a_column_of_vectors_reads_alike_from_every_format_and_counts_in_the_fin
     [
         ({"v": np.ones((3, 2)), "w": np.ones((2, 2))}, "m.npz: w has 2 rows, but v has 3"),
         ({"v": np.ones((3, 2, 2))}, r"v holds float64 values in the shape \(3, 2, 2\)"),
-        ({"v": np.array([[1, 2], [3, np.nan]])}, "m.npz, index 1, column 'v': .* is no list of finite numbers"),
+        ({"v": np.array([[1, 2], [3, np.nan]])}, "m.npz, index 1, column 'v': .* is not a list of finite numbers"),
         ({"v": ["[1, 2]", "[1]"]}, "index 1, column 'v': '.1.' has 1 numbers, and another row 2"),
-        ({"v": ["[1, 2]", "[1 2]"]}, "index 1, column 'v': '.1 2.' is no list of finite numbers"),
+        ({"v": ["[1, 2]", "[1 2]"]}, "index 1, column 'v': '.1 2.' is not a list of finite numbers"),
         ({"v": np.array([{}, {}])}, "holds Python objects"),
     ],
 )

@@ -24,7 +24,7 @@ def test_a_fraction_resumes_as_its_count():
 
 
 def test_a_grid_refuses_1_beside_fractions():
-    with pytest.raises(fedsim.InputError, match=r"1 would be one client\. Write 1\.0"):
+    with pytest.raises(fedsim.InputError, match=r"1 would mean one client\. Write 1\.0"):
         compare({}, grid={"clients_per_round": [0.5, 1]})
 
 

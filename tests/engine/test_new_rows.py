@@ -72,7 +72,7 @@ def test_a_repeated_header_and_a_total_keep_their_places(finished):
         ("2021-06-01,95,,YES", ""),
         ("2021-06-01,600,1200,yes", "age: '600' is far from the training rows' values"),
         ("1921-06-01,50,1200,yes", "seen: '1921-06-01' is far from the training rows' values"),
-        ("2021-06-01,50,1200,pipe", "smoker: 'pipe' is no category that the model knows"),
+        ("2021-06-01,50,1200,pipe", "smoker: 'pipe' is not a category that the model knows"),
         (",,,", "every input is missing"),
     ],
 )

@@ -145,7 +145,7 @@ def test_other_examples_do_not_resume():
 
 
 def test_a_setting_that_would_freeze_the_draws_is_refused():
-    assert "data.normalize would read each just once" in refusal_of(scenario(Listed(PAIRS, noisy), normalize=True))
+    assert "data.normalize reads each only once" in refusal_of(scenario(Listed(PAIRS, noisy), normalize=True))
 
 
 def test_a_generator_of_the_datasets_own_is_named(caplog):

@@ -111,7 +111,7 @@ def test_other_columns_in_another_folder_with_llavas_mark():
     [
         ({"image": "images/lost.png"}, "cannot be read: No such file"),
         ({"image": "cut.png"}, "cut.png: not a readable image"),
-        ({"image": "data:image/png;base64,A"}, "is no whole data: URI"),
+        ({"image": "data:image/png;base64,A"}, "is not a valid base64 data: URI"),
         ({"image": ["images/0.png", "images/1.png"]}, "is not one file"),
         ({"image": " "}, "there is no image in a column 'image'"),
         ({"question": "<image>"}, "is no question"),

@@ -105,7 +105,7 @@ def test_an_untidy_survey_runs_as_written(survey, caplog):
     assert reasons == {"School": "age is constant", "Tiny": "it has under 2 complete rows"}
     assert "School, because age is constant" in said(finished)
     assert "446 rows at 3 of 5 sites" in describe_run(finished)
-    assert "Rows left out for that: 2" in caplog.messages[0]
+    assert "Rows without one are left out: 2" in caplog.messages[0]
     assert [message[:9] for message in caplog.messages[1:]] == ["Site Scho", "Site Tiny"]
     assert not any(b"private" in path.read_bytes() for path in finished.path.rglob("*") if path.is_file())
     assert fedsim.run(finished.path / "scenario.yaml").metrics == finished.metrics
