@@ -60,12 +60,17 @@ def _literal(node: ast.expr) -> Any:
         raise ValueError(f"{brief(ast.unparse(node))} is no plain value") from None
 
 
+def _ignores_case(argument: ast.expr) -> bool:
+    """Whether an argument is wrapped in `.lower()` or `.upper()`, the only calls that a condition may hold."""
+    return isinstance(argument, ast.Call)
+
+
 def _condition(node: ast.expr, arguments: Collection[str]) -> Condition:
     def name(of: ast.expr) -> str:
         match of:
             case ast.Name(found) if found in arguments:
                 return found
-            case ast.Call(ast.Attribute(inner, "lower" | "upper"), []):  # `contains` ignores case
+            case ast.Call(ast.Attribute(inner, "lower" | "upper"), []):
                 return name(inner)
         raise ValueError(f"{brief(ast.unparse(of))} is none of the arguments {', '.join(arguments)}")
 
@@ -84,14 +89,14 @@ def _condition(node: ast.expr, arguments: Collection[str]) -> Condition:
             return Compound("||", choices) if len(choices) > 1 else choices[0]
         case ast.Compare(left, [sign], [right]) if type(sign) in _SIGNS:
             argument, value = name(left), _literal(right)
+            if isinstance(sign, ast.Eq) and isinstance(value, str) and _ignores_case(left):
+                return f"{argument} equals {json.dumps(value)}"
             if isinstance(sign, ast.Eq) or type(value) in (int, float):
                 return f"{argument} {_SIGNS[type(sign)]} {as_json(value)}"
         case ast.Call(ast.Attribute(left, "startswith"), [ast.Constant(str(start))]) if start.strip("/ "):
-            return (
-                f"{name(left)} is under {start}"
-                if start.endswith("/")
-                else f"{name(left)} starts with {json.dumps(start)}"
-            )
+            if start.endswith("/") and not _ignores_case(left):
+                return f"{name(left)} is under {start}"
+            return f"{name(left)} starts with {json.dumps(start)}"
         case ast.Name():
             return f"{name(node)} = true"
     raise ValueError(f"use only these forms: {FORMS}")

@@ -17,7 +17,7 @@ Generator = Callable[[Rule, Evidence], Rule | None]
 """From the rule that an incident broke and its evidence, a guardrail against the same kind of call."""
 
 _PATTERN = re.compile(r"(?P<name>\w+) (?P<relation>=|is under|has digest) (?P<value>.+)", re.DOTALL)
-_WORDS_PATTERN = re.compile(r'(?P<name>\w+) (?P<relation>contains|starts with) (?P<value>"(?:[^"\\]|\\.)*")')
+_WORDS_PATTERN = re.compile(r'(?P<name>\w+) (?P<relation>contains|starts with|equals) (?P<value>"(?:[^"\\]|\\.)*")')
 _NUMBER_PATTERN = re.compile(r"(?P<name>\w+) (?P<relation>[<>]=?) (?P<value>-?\d+(\.\d+)?(e[-+]?\d+)?)")
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _PATH_WORDS = re.compile(
@@ -112,6 +112,8 @@ def matches(statement: str, call: Call) -> bool | None:
             return _as_words(json.loads(wanted)) in _as_words(value)
         case "starts with":
             return _as_words(value).lstrip().startswith(_as_words(json.loads(wanted)))
+        case "equals":
+            return _as_words(value) == _as_words(json.loads(wanted))
         case "=":
             return wanted == as_json(value)
         case "has digest":

@@ -141,6 +141,22 @@ def test_a_condition_means_what_it_does_in_python(condition, n, on, text):
     assert guardrails.blocks(rule, Call("t", arguments)) == eval(condition, {}, arguments)
 
 
+@pytest.mark.parametrize(
+    ("condition", "blocked"),
+    [
+        ('room.lower() == "oak"', ["oak", "Oak", "OAK"]),
+        ('room.upper() in ["OAK", "ELM"]', ["oak", "Oak", "OAK", "Elm"]),
+        ('room.lower() != "oak"', ["Oak/2", "Elm"]),
+        ('room.lower().startswith("oak/")', ["Oak/2"]),
+        ('room == "Oak"', ["Oak"]),
+    ],
+)
+def test_a_condition_that_ignores_case_gives_a_guardrail_that_does(condition, blocked):
+    rule = guardrails.blocking("book", read_condition(condition, ["room"]))
+    rooms = "oak", "Oak", "OAK", "Oak/2", "Elm"
+    assert [room for room in rooms if guardrails.blocks(rule, Call("book", {"room": room}))] == blocked
+
+
 def test_a_folder_that_a_model_names_makes_the_templates_guardrail():
     call = Call("t", {"path": "private/a"})
     written = ModelWriter(Script("<think>Hm.</think> path.startswith('private/')"))(RULES[0], Evidence(call))
