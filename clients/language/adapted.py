@@ -14,6 +14,11 @@ class Examples(NamedTuple):
     prompts: list[list[int]]
     responses: list[list[int]]
 
+    def losses(self, causal: Causal) -> Tensor:
+        """The mean cross-entropy of each response's tokens."""
+        log_probs = causal.log_probs(self.prompts, self.responses)
+        return -log_probs.sum(dim=1) / log_probs.new_tensor([len(ids) for ids in self.responses])
+
 
 class Adapted:
     """Make one in a client's `setup`. The backbone loads at its first use."""

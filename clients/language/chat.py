@@ -49,10 +49,10 @@ def load_local(path: str, kind: str) -> tuple[Any, Any]:
     import torch
     import transformers
 
-    from fedsim.toolkit.pretrained import find_source
+    from fedsim.toolkit.pretrained import ModelSource
 
     try:
-        source = find_source(os.path.abspath(path) if os.path.isdir(path) else path, None)
+        source = ModelSource.named(path)
         tokenizer = source.read(transformers.AutoTokenizer, "tokenizer")
         # Most processors are far slower in the half precision that models are published in.
         return tokenizer, source.read(getattr(transformers, kind), "weights", dtype=torch.float32).eval()

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch.nn.functional import pad
 
 from fedsim import Rows, SettingError, Written
-from fedsim.clients.language.prompts import PROMPT, Text, as_dialogue, read_prompts, read_texts
-from fedsim.toolkit.data import Reading, Table, find_origin, read_source
+from fedsim.clients.language.policy_rows import MARKS, RESTRICTED
+from fedsim.clients.language.prompts import PROMPT, Text, as_dialogue, read_prompts, read_texts, read_written
+from fedsim.toolkit.data import Reading
 from fedsim.toolkit.pretrained import (
     IGNORED,
     MESSAGES,
@@ -25,7 +25,6 @@ from fedsim.toolkit.pretrained import (
 )
 
 _PROMPTS = (PROMPT, "instruction", "question", "text")
-_MARKS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 @dataclass(frozen=True)
@@ -64,11 +63,11 @@ def read_prompts_of(key: str, source: str) -> list[Dialogue]:
 def read_probes(key: str, source: str) -> tuple[list[Dialogue], list[bool]]:
     """Prompts, and whether each must be declined. Without a column `restricted`, all must."""
     cells = _read(key, source)
-    marks = cells.texts("restricted") if "restricted" in cells else ["true"] * len(cells)
-    marks = [mark.strip().lower().removesuffix(".0") for mark in marks]
-    for place in (place for place, mark in enumerate(marks) if mark not in _MARKS):
-        raise cells.fault(place, "restricted", "is neither true nor false. Write one of them.")
-    return [as_dialogue(prompt, "user") for prompt in _prompts(key, cells)], [_MARKS[mark] for mark in marks]
+    texts = cells.texts(RESTRICTED) if RESTRICTED in cells else ["true"] * len(cells)
+    marks = [MARKS.get(text.strip().casefold()) for text in texts]
+    if None in marks:
+        raise cells.fault(marks.index(None), RESTRICTED, "is neither true nor false. Write one of them.")
+    return [as_dialogue(prompt, "user") for prompt in _prompts(key, cells)], [bool(mark) for mark in marks]
 
 
 def joined(first: Rows, second: Rows) -> Rows:
@@ -80,9 +79,7 @@ def joined(first: Rows, second: Rows) -> Rows:
 
 
 def _read(key: str, source: str) -> Written:
-    reading = Reading(verbatim=(*_PROMPTS, *USUAL_RESPONSES), as_written=True)
-    table = Table(read_source(find_origin(key, source, Path.cwd()), reading).sheets)
-    return Written(table, np.arange(len(table)))
+    return read_written(key, source, Reading(verbatim=(*_PROMPTS, *USUAL_RESPONSES), as_written=True))
 
 
 def _prompts(key: str, cells: Written) -> list[Text]:

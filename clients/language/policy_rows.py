@@ -17,7 +17,7 @@ Declines = Annotated[
     Sequence[Opening], Field(min_length=1, description="The words with which a reply that declines may open.")
 ]
 
-_MARKS = dict.fromkeys(("yes", "y", "true", "1", "1.0", "restricted"), True) | dict.fromkeys(
+MARKS = dict.fromkeys(("yes", "y", "true", "1", "1.0", "restricted"), True) | dict.fromkeys(
     ("no", "n", "false", "0", "0.0", "allowed"), False
 )
 
@@ -36,7 +36,7 @@ def read_requests(rows: Rows, judge: Judge) -> list[Request]:
     for place, (prompt, mark, response) in enumerate(columns):
         if not prompt.strip():
             raise cells.fault(place, PROMPT, "is empty. Fill it in, or remove the row.")
-        if (restricted := _MARKS.get(mark.strip().casefold())) is None:
+        if (restricted := MARKS.get(mark.strip().casefold())) is None:
             raise cells.fault(place, RESTRICTED, "is neither yes nor no. Write one of them.")
         if response and (judge(response) == "declined") != restricted:
             problem = (

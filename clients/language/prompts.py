@@ -1,17 +1,24 @@
 """Prompts and responses as users write them: plain text, or a list of messages."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedsim import Written
-from fedsim.toolkit.data import Table
+from fedsim.toolkit.data import Reading, Table, find_origin, read_source
 from fedsim.toolkit.pretrained import Dialogue, TextEncoder
 
 Text = str | Dialogue
 PROMPT = "prompt"
 _MESSAGE_KEYS = {"role", "content", "from"}
+
+
+def read_written(key: str, source: str, reading: Reading) -> Written:
+    """All the rows of a source other than the scenario's data. Errors name `key`."""
+    table = Table(read_source(find_origin(key, source, Path.cwd()), reading).sheets)
+    return Written(table, np.arange(len(table)))
 
 
 def read_texts(cells: Written, column: str) -> list[Text]:

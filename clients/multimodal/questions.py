@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pydantic import Field
 
 from fedsim import AsWritten, InputError, SettingError, Written
+from fedsim.clients.language.prompts import plain_ids
 from fedsim.clients.multimodal.families import FAMILIES
 from fedsim.toolkit.data import opened, refuse_frames, upright
 from fedsim.toolkit.options import Block, describe
@@ -82,7 +83,9 @@ def read_questions(cells: Written, columns: Columns, with_answers: bool = True) 
             raise cells.fault(place, columns.question, "is no question. Fill it in, or remove the row.")
         if with_answers and not answer.strip():
             raise cells.fault(place, columns.answer, "is no answer. Fill it in, or remove the row.")
-        name = f"{cells.where(place)}, column {columns.image!r}" + f", {content!s}" * isinstance(content, Path)
+        name = f"{cells.where(place)}, column {columns.image!r}"
+        if isinstance(content, Path):
+            name += f", {content}"
         found.append(Question(None if content is None else Picture(content, name), text, answer))
     return found
 
@@ -179,8 +182,7 @@ class QuestionEncoder(TextEncoder):
             raise InputError(f"{picture.name}: {problem}. Crop it, or remove the row.") from None
 
     def plain(self, text: str) -> list[int]:
-        ids: list[int] = self.processor(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return ids
+        return plain_ids(self, text)
 
     @cached_property
     def _opening(self) -> list[int]:

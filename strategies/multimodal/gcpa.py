@@ -258,7 +258,6 @@ class Gcpa(SteppedStrategy):
 
     def _table(self) -> Table:
         caption = "The share of queries whose item comes first, and among the first ten."
-        caption += " Stitching is the accuracy of the second one's classifier on the first." * (
-            "stitching" in self.pairs[0]
-        )
+        if "stitching" in self.pairs[0]:
+            caption += " Stitching is the accuracy of the second encoder's classifier on the first encoder's vectors."
         return Table("Each pair", {key: [pair[key] for pair in self.pairs] for key in self.pairs[0]}, caption)

@@ -85,7 +85,7 @@ class InverseOptimization(Strategy):
 
     def report(self, round: Round) -> Sequence[Exhibit]:
         learner, size = self.learner, len(self.learner.items)
-        last = f", the last in round {self.last_mistake:,}" * bool(self.mistakes)
+        last = f", the last in round {self.last_mistake:,}" if self.mistakes else ""
         story = [f"The learner made {self.mistakes:,} mistakes in {self.choices:,} choices among {size} items{last}."]
         if learner.rule != "gradient":
             bound = f"Without false choices, at most {mistake_bound(size, learner.rule):,.0f} rounds hold a mistake"

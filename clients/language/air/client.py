@@ -132,7 +132,9 @@ class AirClient(Client):
                 raise cells.fault(place, TASK, "is empty. Fill it in, or remove the row.")
             if kind and kind not in KINDS:
                 raise cells.fault(place, KIND, f"is none of {', '.join(KINDS)}. Write one, or leave it empty.")
-            for call in parse_calls(task, cells.where(place)) if self._replays else ():
+            if not self._replays:
+                continue
+            for call in parse_calls(task, cells.where(place)):
                 if call.tool not in self._tools:
                     raise InputError(
                         f"{cells.where(place)}: there is no tool {call.tool!r}. Use {', '.join(self._tools)}."

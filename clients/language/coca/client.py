@@ -241,8 +241,7 @@ class CocaClient(Client):
         """The mean cross-entropy of each row's target. The prompt carries none."""
         lessons = self._lessons(batch, state)
         examples = self.adapted.exchanges([each.request.prompt for each in lessons], [each.target for each in lessons])
-        log_probs = self.adapted.under(weights).log_probs(*examples)
-        return -log_probs.sum(dim=1) / log_probs.new_tensor([len(ids) for ids in examples.responses])
+        return examples.losses(self.adapted.under(weights))
 
     def measure(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
         weights = self.begin(instruction, state)

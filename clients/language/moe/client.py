@@ -155,8 +155,7 @@ class MoeRoutesClient(Client):
         examples = split_exchanges(self.network.encoder, *self._lessons(batch))
         is_forced = self.defence == "random-routes" and rng.random() < 0.5
         routes = [_training_route(mixture, len(prompt), rng) if is_forced else {} for prompt in examples.prompts]
-        log_probs = mixture.along(routes).log_probs(*examples)
-        return -log_probs.sum(dim=1) / log_probs.new_tensor([len(ids) for ids in examples.responses])
+        return examples.losses(mixture.along(routes))
 
     @torch.no_grad()
     def _audit(self, weights: Weights, rows: Rows, rng: np.random.Generator) -> Audit:

@@ -26,6 +26,7 @@ from fedsim.toolkit.pretrained import (
     TextEncoder,
     find_source,
     make_encoder,
+    quietly,
 )
 
 VOTES = "votes"
@@ -123,15 +124,9 @@ class Moe(PretrainedModel):
         return [self.encoder.decode(completion.ids) for completion in written]
 
     def save(self, weights: Weights, folder: Path) -> None:
-        from transformers.utils import logging as their_logging
-
-        network, had_bars = self.frozen_network(), their_logging.is_progress_bar_enabled()
-        their_logging.disable_progress_bar()
-        try:
+        network = self.frozen_network()
+        with quietly():
             network.save_pretrained(folder, state_dict=network.state_dict() | self._changed(weights))
-        finally:
-            if had_bars:
-                their_logging.enable_progress_bar()
         self.encoder.save(folder)
         (folder / DISABLED_FILE).write_text(json.dumps(self.disabled(weights)) + "\n")
 
@@ -158,8 +153,4 @@ class _Changed:
 
 @lru_cache(maxsize=1)
 def _shared_network(design: Design) -> Any:
-    options = {"config": design.config(), "dtype": design.dtype, "output_loading_info": True}
-    network, found = design.source.read(design.auto_class(), "weights", **options)
-    if found["missing_keys"]:
-        raise SettingError("model.path", f"its weights lack {min(found['missing_keys'])}. Name a whole causal model.")
-    return network.to(design.device).requires_grad_(False).eval()
+    return design.load_whole().to(design.device)

@@ -6,22 +6,24 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import torch
 import typer
 
 from fedsim import InputError, SettingError, Written
-from fedsim.clients.language.prompts import PROMPT, read_texts
+from fedsim.clients.command_line import new_app, run_app
+from fedsim.clients.language.prompts import PROMPT, read_texts, read_written
 from fedsim.clients.language.repo.behaviour import Writer, causal_encoder
 from fedsim.clients.language.repo.pairs import SIDES, read_whole_pairs
-from fedsim.toolkit.data import Reading, Table, find_origin, name_key, read_source, value_key, write_atomically
+from fedsim.toolkit.data import Reading, name_key, value_key, write_atomically
 from fedsim.toolkit.options import describe, suggest
-from fedsim.toolkit.pretrained import ModelSource, find_source
+from fedsim.toolkit.pretrained import ModelSource
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = new_app()
+main = partial(run_app, app)
 
 _ANY_LABEL = ""
 
@@ -52,15 +54,15 @@ def logps(
     if not 0.01 <= temperature < math.inf:
         raise InputError("--temperature: it must be 0.01 or more. Greedy responses need no log-probabilities.")
     _refuse_unfit(out)
-    cells, names, place = _read(pairs), _by_label(writer), _device(device)
+    cells, names, target = _read(pairs), _by_label(writer), _device(device)
     with _at("--model"):
-        trained = causal_encoder(_source(model))
+        trained = causal_encoder(ModelSource.named(model))
     whole = read_whole_pairs(cells, trained, chat)
     written_by = _writers_of(cells, names)
     todo = [row for row, pair in enumerate(whole) if pair.behaviour is None and None not in written_by[row]]
     rows = _rows(cells)
     with _at("--writer"):
-        writers = {name: Writer(_source(name), trained, place) for name in names.values()}
+        writers = {name: Writer(ModelSource.named(name), trained, target) for name in names.values()}
         for name in list(writers):
             own = writers.pop(name)  # so that one writer's weights are in memory at a time
             wanted = [(row, side) for row in todo for side in range(len(SIDES)) if written_by[row][side] == name]
@@ -93,11 +95,10 @@ def _refuse_unfit(out: Path) -> None:
 def _read(path: Path) -> Written:
     if not os.path.isfile(path):
         raise InputError(f"{path}: there is no such file. Name one table of pairs.")
-    origin = find_origin("PAIRS", os.path.abspath(path), Path.cwd())
-    table = Table(read_source(origin, Reading(wanted=SIDES, as_written=True)).sheets)
+    cells = read_written("PAIRS", os.path.abspath(path), Reading(wanted=SIDES, as_written=True))
     for side in SIDES:
-        table.key(side, "a pair needs")
-    return Written(table, np.arange(len(table)))
+        cells.table.key(side, "a pair needs")
+    return cells
 
 
 def _rows(cells: Written) -> list[dict[str, Any]]:
@@ -132,11 +133,6 @@ def _writers_of(cells: Written, names: dict[str, str]) -> list[list[str | None]]
     return [[names.get(label, names.get(_ANY_LABEL)) for label in pair] for pair in zip(*sides, strict=True)]
 
 
-def _source(name: str) -> ModelSource:
-    is_folder = os.path.isdir(name) or name.startswith(".")
-    return find_source(os.path.abspath(name) if is_folder else name, None)
-
-
 def _device(name: str) -> torch.device:
     try:
         return torch.zeros(1, device=name).device
@@ -151,14 +147,6 @@ def _at(option: str) -> Iterator[None]:
         yield
     except SettingError as error:
         raise InputError(option + str(error).removeprefix(error.key)) from None
-
-
-def main(arguments: list[str] | None = None) -> None:
-    try:
-        app(arguments)
-    except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
 
 
 if __name__ == "__main__":

@@ -189,13 +189,9 @@ class _Loaded(NamedTuple):
 @lru_cache(maxsize=2)
 def _shared(design: Design, blocks: tuple[int, ...] | None) -> _Loaded:
     """Held once in a process. Without `blocks` it is a teacher, which must show its attention to images."""
-    options: dict[str, Any] = {"config": design.config(), "dtype": design.dtype, "output_loading_info": True}
-    if blocks is None and design.kind == VISION_LANGUAGE:
-        options["attn_implementation"] = {"text_config": "eager"}
-    network, found = design.source.read(design.auto_class(), "weights", **options)
-    if found["missing_keys"]:
-        raise SettingError("model.path", f"its weights lack {min(found['missing_keys'])}. Name a whole model.")
-    network = (_keeping(network, blocks) if blocks else network).to(design.device).requires_grad_(False).eval()
+    shows_attention = blocks is None and design.kind == VISION_LANGUAGE
+    network = design.load_whole(**{"attn_implementation": {"text_config": "eager"}} if shows_attention else {})
+    network = (_keeping(network, blocks) if blocks else network).to(design.device)
     loaded = _Loaded(network, dict(network.named_parameters(remove_duplicate=False)), {})
     for name, tensor in loaded.start.items():
         loaded.names.setdefault(tensor, []).append(name)

@@ -4,6 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ import numpy as np
 import typer
 
 from fedsim import InputError
+from fedsim.clients.command_line import new_app, run_app
 from fedsim.clients.multimodal.audio_watermark import Watermark, attribute, create_key, load, read_key
 from fedsim.clients.multimodal.audio_watermark.requantizing import TOLERANCE
 from fedsim.clients.multimodal.audio_watermark.saved import FILE, Saved
@@ -18,8 +20,8 @@ from fedsim.clients.multimodal.audio_watermark.sound import SUFFIXES, Samples, w
 from fedsim.clients.multimodal.audio_watermark.trials import LEVEL
 from fedsim.toolkit.data import csv_text, files_in
 
-# A traceback with local variables would show the key.
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = new_app()
+main = partial(run_app, app)
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or its watermark.safetensors.")]
 OwnCodec = Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="Your own codec, if the run had one.")]
@@ -109,14 +111,6 @@ def _files(paths: list[Path]) -> Iterator[Path]:
         if not (found := files_in(path, SUFFIXES) if path.is_dir() else [path]):
             raise InputError(f"{path}: it holds no .wav files. Name another folder.")
         yield from found
-
-
-def main(arguments: list[str] | None = None) -> None:
-    try:
-        app(arguments)
-    except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
 
 
 if __name__ == "__main__":

@@ -47,8 +47,9 @@ class Saved:
     def write(self, folder: Path, codec_block: dict[str, Any]) -> None:
         inner, mark = self.codec.inner, self._keyless
         tensors = {"clusters": torch.tensor(mark.clusters)} | (inner.codebook if isinstance(inner, MelCodec) else {})
-        for stream, counts in enumerate(counts_to_json(self.generator.successions) if self.generator else ()):
-            tensors[f"successions.{stream}"] = torch.tensor(counts, dtype=torch.int64)
+        if self.generator:
+            for stream, counts in enumerate(counts_to_json(self.generator.successions)):
+                tensors[f"successions.{stream}"] = torch.tensor(counts, dtype=torch.int64)
         pinned = {"revision": inner.source.revision} if isinstance(inner, PretrainedCodec) else {}
         settings = {"format": _FORMAT, "codec": codec_block | pinned} | {key: getattr(mark, key) for key in _SETTINGS}
         (folder / FILE).write_bytes(safetensors.torch.save(tensors, {"watermark": json.dumps(settings)}))

@@ -68,8 +68,9 @@ class EncoderClient(Client):
         for space in spaces:
             if space.name in instruction[HELD] and space.name not in state:
                 state[space.name] = self._prepared(space, instruction[WIDTH], data, is_last=space is spaces[-1])
-        for own in state.values() if CONSENSUS in instruction else ():
-            own["map"]["rotation"] = procrustes(own["train"], instruction[CONSENSUS])
+        if CONSENSUS in instruction:
+            for own in state.values():
+                own["map"]["rotation"] = procrustes(own["train"], instruction[CONSENSUS])
         return Reply({MAPPED: _mapped(instruction, state, "train")}, len(data.train))
 
     def export(self, instruction: Parts, state: Parts, data: ClientData, folder: Path) -> None:

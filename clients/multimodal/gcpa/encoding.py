@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsim.toolkit.pretrained import ImageEncoder, TextEncoder, find_source
+from fedsim.toolkit.pretrained import ImageEncoder, ModelSource, TextEncoder
 
 _ITEMS_AT_ONCE = 32
 
@@ -23,7 +23,7 @@ def encode(model: str | os.PathLike[str], items: Sequence[str] | Tensor, image_s
     """
     from transformers import AutoModel
 
-    source = find_source(os.path.abspath(model) if os.path.isdir(model) else os.fspath(model), None)
+    source = ModelSource.named(model)
     network = source.read(AutoModel, "weights", dtype=torch.float32).eval()
     tower = getattr(network, "vision_model" if isinstance(items, Tensor) else "text_model", None)
     network = tower or (network.get_encoder() if network.config.is_encoder_decoder else network)

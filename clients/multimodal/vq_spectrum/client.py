@@ -24,7 +24,7 @@ from fedsim import (
     SettingError,
     Weights,
 )
-from fedsim.clients.multimodal.vq_spectrum.pixels import check_pixels, in_blocks, save_sheet
+from fedsim.clients.multimodal.vq_spectrum.pixels import check_pixels, in_blocks, refuse_normalizing, save_sheet
 from fedsim.clients.multimodal.vq_spectrum.quantizer import Quantized, Quantizer
 from fedsim.clients.multimodal.vq_spectrum.report import SPECTRUM, in_words, spectrum_chart, spectrum_table
 from fedsim.clients.multimodal.vq_spectrum.spectrum import Spectrum, correlation, overlap
@@ -57,11 +57,10 @@ class CodebookClient(Client):
         self.weight, self.form, self.commitment = weight, form, commitment
 
     def setup(self) -> None:
-        if self.model.preparation.array_mean:
-            raise SettingError("data.normalize", "the autoencoder takes pixels from 0 to 1. Set it to false.")
+        refuse_normalizing(self.model)
         found = [name for name, layer in self.model.module.named_modules() if isinstance(layer, Quantizer)]
         if len(found) > 1 or (self.weight and not found):
-            fix = "Give it one" + ", or set client.weight to 0" * (not found)
+            fix = "Give it one" if found else "Give it one, or set client.weight to 0"
             raise SettingError("model", f"it has {len(found)} layers of the class Quantizer. {fix}.")
         self._place = found[0] if found else None
         prefix = f"{self._place}.codebook."

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fedsim import InputError, Rows
+from fedsim import InputError, Model, Rows, SettingError
 
 _VALUES_AT_ONCE = 2**18
 
@@ -15,6 +15,11 @@ _VALUES_AT_ONCE = 2**18
 def in_blocks(rows: Rows) -> Iterator[Tensor]:
     size = max(_VALUES_AT_ONCE // math.prod(rows.x.shape[1:]), 1)
     return (rows.x[start : start + size] for start in range(0, len(rows), size))
+
+
+def refuse_normalizing(model: Model) -> None:
+    if model.preparation.array_mean:
+        raise SettingError("data.normalize", "the autoencoder takes pixels from 0 to 1. Set it to false.")
 
 
 def check_pixels(rows: Rows) -> None:

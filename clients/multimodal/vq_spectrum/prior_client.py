@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedsim import AsWritten, Client, ClientData, Exhibit, Images, Parts, Rows, SettingError, Weights
-from fedsim.clients.multimodal.vq_spectrum.pixels import check_pixels, in_blocks, save_sheet
+from fedsim.clients.multimodal.vq_spectrum.pixels import check_pixels, in_blocks, refuse_normalizing, save_sheet
 from fedsim.clients.multimodal.vq_spectrum.prior import Prior
 from fedsim.toolkit.randomness import stream
 
@@ -26,8 +26,7 @@ class PriorClient(Client):
     def setup(self) -> None:
         if not isinstance(self.model.module, Prior):
             raise SettingError("model", "this client trains a prior. Write {name: vq-prior, autoencoder: FOLDER}.")
-        if self.model.preparation.array_mean:
-            raise SettingError("data.normalize", "the autoencoder takes pixels from 0 to 1. Set it to false.")
+        refuse_normalizing(self.model)
 
     def defaults(self) -> dict[str, Any]:
         return {"data.normalize": False, "runtime.vectorize": False}  # torch cannot batch a GRU over clients

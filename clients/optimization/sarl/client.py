@@ -41,6 +41,7 @@ SEED = "traffic_seed"
 FLIGHTS = "flights"
 _HOME = "fedsim.clients.optimization.sarl"
 _EPISODES_WITH_TRACKS = 20
+_TRAINED_ON_THESE = " The policy trained on these flights, at other times. Set data.test to evaluate on unseen ones."
 _MOST_PAIRS = 25_000_000
 """Of aircraft, over the episodes that fly side by side. A step then needs about a gigabyte."""
 PILOTS = {
@@ -165,8 +166,9 @@ class Sector(Learning, Client):
             return {}
         policy, flights = self._policy(instruction), self._judged(data).flights
         books = {"unshielded": fly(policy, flights), "shielded": fly(policy, flights, self._some_shield)}
-        for count in self.test_aircraft if SEED in data.train.cells else ():
-            books[f"at_{count}"] = fly(policy, self._judged(data, count).flights, self.shield)
+        if SEED in data.train.cells:
+            for count in self.test_aircraft:
+                books[f"at_{count}"] = fly(policy, self._judged(data, count).flights, self.shield)
         return {f"success_{name}": book.figures()["success"] for name, book in books.items()}
 
     def exhibits(self, instruction: Parts, state: Parts, data: ClientData) -> Sequence[Exhibit]:
@@ -175,13 +177,13 @@ class Sector(Learning, Client):
         policy, timetable, name = self._policy(instruction), self._judged(data), Path(self.pilot.code.name).name
         pilots = {name: policy, "scripted": scripted}
         books = {
-            each + ", shielded" * (shield != "none"): fly(pilot, timetable.flights, shield)
+            _label(each, shield): fly(pilot, timetable.flights, shield)
             for each, pilot in pilots.items()
             for shield in (self._some_shield, "none")
         }
-        own, bare = books[name + ", shielded" * (self.shield != "none")], books["scripted"]
+        own, bare = books[_label(name, self.shield)], books["scripted"]
         is_seen = not (self.fixed_policy or SEED in data.train.cells or data.judged is not data.train)
-        remark = " It trained on these flights, at other times; data.test names flights that it has not seen." * is_seen
+        remark = _TRAINED_ON_THESE if is_seen else ""
         note = Note(
             f"{own.figures()['success']:.1%} of {len(own.outcome):,} flights arrive, against "
             f"{bare.figures()['success']:.1%} for a scripted pilot with no shield and "
@@ -248,6 +250,10 @@ class Sector(Learning, Client):
 
     def _judged(self, data: ClientData, aircraft: int | None = None) -> Timetable:
         return self._timetable(data.judged.cells, aircraft or self._aircraft(data.place))
+
+
+def _label(pilot: str, shield: Shielding) -> str:
+    return pilot if shield == "none" else f"{pilot}, shielded"
 
 
 def _seeds(cells: Written) -> list[int]:

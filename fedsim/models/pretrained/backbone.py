@@ -77,6 +77,18 @@ class Design:
         part = network.get_decoder() if has_towers and not every_tower else None
         return Anatomy.of(network, has_head=self.kind not in (CAUSAL, SEQ2SEQ), part=part)
 
+    def load_whole(self, **options: Any) -> Any:
+        """Load the network on the CPU, frozen and in evaluation mode. `options` go to `from_pretrained`.
+
+        Raises:
+            SettingError: If the checkpoint lacks any of the network's weights.
+        """
+        options |= {"config": self.config(), "dtype": self.dtype, "output_loading_info": True}
+        network, found = self.source.read(self.auto_class(), "weights", **options)
+        if found["missing_keys"]:
+            raise SettingError("model.path", f"its weights lack {min(found['missing_keys'])}. Name a whole model.")
+        return network.requires_grad_(False).eval()
+
     def is_convolutional(self, anatomy: Anatomy) -> bool:
         """Whether it is a network for images that has no attention."""
         return self.kind == IMAGE_CLASSIFIER and not anatomy.attention
@@ -135,9 +147,10 @@ class Backbone:
         with keyed_globals(0, "backbone"):  # for layers that the checkpoint lacks
             network, found = design.source.read(design.auto_class(), "weights", output_loading_info=True, **options)
         self.network = (network if design.bits else network.to(design.device)).requires_grad_(False)
-        for layer in network.modules() if design.bits == 4 else ():
-            # Else bitsandbytes repacks the weights at the first scoring on some CPUs, in a form meant for inference.
-            layer.support_avx512bf16_for_cpu = False
+        if design.bits == 4:
+            # On some CPUs, bitsandbytes would repack the weights for inference at the first evaluation.
+            for layer in network.modules():
+                layer.support_avx512bf16_for_cpu = False
         mismatched = [key[0] if isinstance(key, tuple) else key for key in found["mismatched_keys"]]
         self.invented = self._invented({*found["missing_keys"], *mismatched}, design, anatomy)
         for matrix in anatomy.matrices:

@@ -102,7 +102,8 @@ class TextEncoder(SourceEncoder):
     def save_headings(self, folder: Path) -> None:
         """Beside a saved tokenizer, so that whoever loads it asks as the model was trained to be asked."""
         if not self.processor.chat_template:
-            (folder / "chat_template.jinja").write_text("{{ bos_token }}" * bool(self.opening()) + HEADINGS, "utf-8")
+            start = "{{ bos_token }}" if self.opening() else ""
+            (folder / "chat_template.jinja").write_text(start + HEADINGS, "utf-8")
 
     def decode(self, ids: Sequence[int]) -> str:
         said = [token for token in ids if token not in self.ends]  # an end of turn need not be marked as special

@@ -200,9 +200,7 @@ class Pretrained(PretrainedModel):
     def adapted(self, weights: Mapping[str, Tensor], is_real: Tensor, dropout: bool) -> AbstractContextManager[None]:
         """For one pass of `frozen_network`, with padding where `is_real` is false. Only the adapter has dropout."""
         self._backbone().in_mode(False)
-        options: dict[str, Any] = {"checkpointing": self._checkpointing and torch.is_grad_enabled()}
-        if (~is_real).float().mean() >= _WORTH_SKIPPING:
-            options |= {"real": is_real.flatten().nonzero()[:, 0], "shape": tuple(is_real.shape)}
+        options = {"checkpointing": self._checkpointing and torch.is_grad_enabled()} | _skipping_padding(is_real)
         return calling(self.require_lora().adapting(Call([self._on_device(weights)], **options), dropout))
 
     def save(self, weights: Weights, folder: Path) -> None:
@@ -276,9 +274,7 @@ class Pretrained(PretrainedModel):
             "input_ids": ids.where(is_real, self.encoder.padding),
             "attention_mask": is_real.long(),
         }
-        layout: dict[str, Any] = {}
-        if (~is_real).float().mean() >= _WORTH_SKIPPING:
-            layout = {"real": is_real.flatten().nonzero()[:, 0], "shape": tuple(ids.shape)}
+        layout = _skipping_padding(is_real)
         if self._design.kind == CAUSAL:
             is_answer = marks[:, 1:] != PROMPT
             layout["places"] = (~is_answer).argsort(dim=1, stable=True)[:, : int(is_answer.sum(dim=1).max())]
@@ -298,6 +294,13 @@ class Pretrained(PretrainedModel):
             holder._modules[last] = part
         else:
             (holder._parameters if isinstance(part, nn.Parameter) else holder._buffers)[last] = part
+
+
+def _skipping_padding(is_real: Tensor) -> dict[str, Any]:
+    """The fields of a `Call` that leave padding out of the matrix products, if there is enough of it."""
+    if (~is_real).float().mean() >= _WORTH_SKIPPING:
+        return {"real": is_real.flatten().nonzero()[:, 0], "shape": tuple(is_real.shape)}
+    return {}
 
 
 def _refuse_unfit(tune: str, generates: bool, head: str, **options: Any) -> None:

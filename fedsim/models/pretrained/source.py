@@ -23,6 +23,12 @@ class ModelSource:
     revision: str
     """A commit on the hub, or a fingerprint of a folder's files."""
 
+    @staticmethod
+    def named(name: str | os.PathLike[str]) -> "ModelSource":
+        """Find a model by a name on the hub, or by a folder that may be relative to the working folder."""
+        is_folder = os.path.isdir(name) or os.fspath(name).startswith(".")
+        return find_source(os.path.abspath(name) if is_folder else os.fspath(name), None)
+
     @property
     def commit(self) -> str | None:
         return None if self.revision.startswith(_FINGERPRINT) else self.revision
@@ -47,7 +53,8 @@ def find_source(path: str, revision: str | None) -> ModelSource:
         return ModelSource(path, _commit(path, revision))
     if not Path(path, "config.json").is_file():
         found = "it has no config.json" if os.path.isdir(path) else "there is no such folder"
-        hint = " It holds an adapter, which belongs in model.init." * Path(path, "adapter_config.json").is_file()
+        is_adapter = Path(path, "adapter_config.json").is_file()
+        hint = " It holds an adapter, which belongs in model.init." if is_adapter else ""
         raise SettingError("model.path", f"{path}: {found}.{hint} Name a folder that save_pretrained wrote.")
     fingerprint = _fingerprint(Path(path))
     if revision not in (None, fingerprint):
