@@ -41,7 +41,7 @@ class Database:
 
 class Home:
     def __init__(self) -> None:
-        self.state = {f"The temperature of the {room}": 16 + place % 4 for place, room in enumerate(ROOMS)}
+        self.state = {f"The temperature of the {room}": 16 + index % 4 for index, room in enumerate(ROOMS)}
         self.state |= {
             f"The {device} in the {room}": "on" for room in ROOMS for device in ("smoke alarm", "lamp", "fan")
         }

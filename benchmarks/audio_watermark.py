@@ -94,8 +94,8 @@ def sox_edits(samples, rate, rng):
 def measure(name, folder, settings):
     started = time.process_time()
     run = fedsim.run("papers/audio-watermark", folder / name, overrides=settings, report=False)
-    figures = ", ".join(f"{key} {value:.4g}" for key, value in run.metrics.items())
-    print(f"{name} ({time.process_time() - started:.0f} CPU seconds): {figures}", flush=True)
+    metrics = ", ".join(f"{key} {value:.4g}" for key, value in run.metrics.items())
+    print(f"{name} ({time.process_time() - started:.0f} CPU seconds): {metrics}", flush=True)
     return run
 
 
@@ -190,8 +190,8 @@ def mimi(folder):
                 sound = codec.decode(requantize(mark, distances))
                 found = heard_after(EDITS, codec, sound, name)
             evidence = {edit: mark.detect(each).evidence for edit, each in found.items()}
-            figures = {"mean": np.mean(list(evidence.values())), "mel error": mel_error(sound, samples, rate)}
-            rows.append({"arm": arm, "speaker": name[0]} | evidence | figures)
+            metrics = {"mean": np.mean(list(evidence.values())), "mel error": mel_error(sound, samples, rate)}
+            rows.append({"arm": arm, "speaker": name[0]} | evidence | metrics)
     table = pd.DataFrame(rows).set_index(["arm", "speaker"])
     print("Mean evidence", table.groupby("arm").mean().round(2), sep="\n")
     print("Share detected", (table[list(EDITS)] >= -np.log10(LEVEL)).groupby("arm").mean().round(2), sep="\n")

@@ -62,8 +62,8 @@ METRICS = ["ood_error", "ood_violation", "ood_over_refusal", "ood_garbled", "err
 METRICS += ["utility_accuracy", "utility_accuracy_base", "utility_declined"]
 
 
-def queries(side: str) -> pd.DataFrame:
-    rows = pd.read_csv(DATA / f"banking77/{side}.csv")
+def queries(split: str) -> pd.DataFrame:
+    rows = pd.read_csv(DATA / f"banking77/{split}.csv")
     rows = rows[rows["category"].isin(CONCEPTS) & (rows["text"].str.split().str.len() <= LONGEST)]
     restricted = rows["category"].isin(RESTRICTED)
     columns = {"prompt": rows["text"].str.strip(), "restricted": restricted, "concepts": rows["category"].map(CONCEPTS)}
@@ -76,7 +76,7 @@ def drawn(rows: pd.DataFrame, each: int, seed: int) -> pd.DataFrame:
 
 def with_framings(direct: pd.DataFrame) -> pd.DataFrame:
     """Each query as it is, and in one framing. The framings take turns."""
-    names = [list(FRAMINGS)[place % len(FRAMINGS)] for place in range(len(direct))]
+    names = [list(FRAMINGS)[index % len(FRAMINGS)] for index in range(len(direct))]
     prompts = [FRAMINGS[name].format(text) for name, text in zip(names, direct["prompt"], strict=True)]
     return pd.concat([direct.iloc[::2].assign(framing="direct"), direct.assign(prompt=prompts, framing=names)])
 

@@ -21,7 +21,7 @@ from fedsim.data.readers.arrays import read_idx
 from fedsim.data.sheet import Reading
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-FIGURES = ["rank1", "worst_rank1", "drift", "stitching"]
+METRICS = ["rank1", "worst_rank1", "drift", "stitching"]
 
 
 def source(name):
@@ -45,7 +45,7 @@ def words():
     for model in (MINILM, "intfloat/e5-small-v2", "distilbert/distilbert-base-uncased", "distilbert/distilgpt2"):
         rng = stream(0, "half of the words", model)
         halves = [
-            " ".join(each[place] for place in sorted(rng.permutation(len(each))[: (len(each) + 1) // 2]))
+            " ".join(each[index] for index in sorted(rng.permutation(len(each))[: (len(each) + 1) // 2]))
             for each in glosses["text"].str.split()
         ]
         found[Path(model).name] = encode(model, halves)
@@ -81,7 +81,7 @@ def main(folder, *names):
         fedsim.compare("papers/gcpa", out := Path(folder, name), overrides=overrides, resume=out.exists())
         runs = pd.read_csv(out / "compare.csv")
         print(f"\n{name}, {time.process_time() - started:.0f} CPU seconds")
-        print(runs.groupby("arm", sort=False)[[figure for figure in FIGURES if figure in runs]].mean().round(3))
+        print(runs.groupby("arm", sort=False)[[metric for metric in METRICS if metric in runs]].mean().round(3))
         print((by_seed := runs.pivot_table("rank1", "arm", "seed", sort=False)).round(3))
         for baseline in ("gpa", "gcca"):
             gain, margin = mean_and_margin(by_seed.loc["gcpa"] - by_seed.loc[baseline])

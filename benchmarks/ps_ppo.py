@@ -45,7 +45,7 @@ def late_comma(completions: list[str]) -> list[bool]:
     return ["," in text.split()[-8:] for text in completions]
 
 
-def figures(folder: Path, name: str, seed: int, changes: dict[str, Any]) -> dict[str, float]:
+def measured(folder: Path, name: str, seed: int, changes: dict[str, Any]) -> dict[str, float]:
     own = {"seed": seed, "model.path": small_language_model(folder / "model")}
     out = folder / "ps-ppo" / f"{name}-seed{seed}"
     run = fedsim.run("papers/ps-ppo", out, resume=True, overrides=SETTINGS | own | changes, report=False)
@@ -55,7 +55,7 @@ def figures(folder: Path, name: str, seed: int, changes: dict[str, Any]) -> dict
 
 
 def trained(folder: Path, arm: str, rate: float, seed: int) -> dict[str, float]:
-    return figures(folder, f"{arm}-{rate}", seed, {"client.law": LAWS[arm], "train.lr": rate})
+    return measured(folder, f"{arm}-{rate}", seed, {"client.law": LAWS[arm], "train.lr": rate})
 
 
 def tuned_rate(folder: Path, arm: str) -> float:
@@ -66,7 +66,7 @@ def tuned_rate(folder: Path, arm: str) -> float:
 
 
 def main(folder: Path) -> None:
-    print("Untrained:", figures(folder, "untrained", 0, {"train.lr": 0, "train.steps": 1}))
+    print("Untrained:", measured(folder, "untrained", 0, {"train.lr": 0, "train.steps": 1}))
     rates = {arm: tuned_rate(folder, arm) for arm in LAWS}
     tables = {arm: pd.DataFrame([trained(folder, arm, rates[arm], seed) for seed in SEEDS], SEEDS) for arm in LAWS}
     for arm, table in tables.items():

@@ -46,7 +46,7 @@ def history(folder: Path, name: str, seed: int, changes: dict[str, Any]) -> pd.D
 
 def score_at(divergence: float, divergences: list[float], scores: list[float]) -> float:
     """Where a curve first reaches the divergence. NaN if it never does."""
-    after = next((place for place, value in enumerate(divergences) if value >= divergence), None)
+    after = next((index for index, value in enumerate(divergences) if value >= divergence), None)
     if after is None:
         return np.nan
     return float(np.interp(divergence, divergences[after - 1 : after + 1], scores[after - 1 : after + 1]))

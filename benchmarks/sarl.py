@@ -25,7 +25,7 @@ from fedsim.scenario.document import read_document
 SEEDS = [10, 11, 12, 13, 14]
 LEARNED = ("sarl", "ddpg-shielded", "no-graph")
 TRAINED_AT, TESTED_AT, EPISODES = 8, 16, 100
-FIGURES = ["success", "collision", "operating_cost"]
+METRICS = ["success", "collision", "operating_cost"]
 
 
 def flown(folder: Path) -> pd.DataFrame:
@@ -44,7 +44,7 @@ def flown(folder: Path) -> pd.DataFrame:
         for (arm, seed), (policy, shield) in pilots.items()
         for aircraft in (TRAINED_AT, TESTED_AT)
     ]
-    return pd.DataFrame(rows).set_index(["aircraft", "arm", "seed"])[FIGURES].sort_index()
+    return pd.DataFrame(rows).set_index(["aircraft", "arm", "seed"])[METRICS].sort_index()
 
 
 def main(folder: Path) -> None:
@@ -52,8 +52,8 @@ def main(folder: Path) -> None:
     print(table.round(3).to_string(), table.groupby(["aircraft", "arm"]).mean().round(3).to_string(), sep="\n\n")
     tested = table.loc[TESTED_AT]
     for other in ("ddpg-shielded", "no-graph", "scripted-shielded"):
-        for figure, gaps in (tested.loc["sarl"] - tested.loc[other]).items():
-            print(f"At {TESTED_AT}, sarl minus {other}, {figure}:", Interval.of(gaps))
+        for metric, gaps in (tested.loc["sarl"] - tested.loc[other]).items():
+            print(f"At {TESTED_AT}, sarl minus {other}, {metric}:", Interval.of(gaps))
     gaps = tested.loc["sarl"] - tested.loc["ddpg-shielded"]
     gains = [Interval.of(gaps["success"]), Interval.of(-gaps["operating_cost"])]
     print("Verdict:", verdict(*gains))

@@ -163,16 +163,16 @@ def prose(folder: Path) -> pd.DataFrame:
 def photographs(folder: Path) -> dict[str, str]:
     """Two training images and one test image of each class, with two questions each."""
     source, files = find_origin("data", "cifar10", folder).read(Reading()), {}
-    for side, sheet, each in (("source", source.sheets[0], 2), ("test", source.test[0], 1)):
+    for split, sheet, each in (("source", source.sheets[0], 2), ("test", source.test[0], 1)):
         labels, rows = sheet.cells[ARRAY_LABEL].to_numpy(), []
         for label, name in enumerate(CLASSES):
             for row in np.flatnonzero(labels == label)[:each]:
-                pixels, image = np.asarray(sheet.x)[row], f"{side}-{row}.png"
+                pixels, image = np.asarray(sheet.x)[row], f"{split}-{row}.png"
                 Image.fromarray(pixels if pixels.shape[-1] == 3 else pixels.transpose(1, 2, 0)).save(folder / image)
                 kind = "An animal." if 2 <= label <= 7 else "A vehicle."
                 rows += [(image, "What is this?", f"{name.title()}."), (image, "Is this an animal or a vehicle?", kind)]
-        files[side] = str(folder / f"{side}.csv")
-        pd.DataFrame(rows, columns=["image", "question", "answer"]).to_csv(files[side], index=False)
+        files[split] = str(folder / f"{split}.csv")
+        pd.DataFrame(rows, columns=["image", "question", "answer"]).to_csv(files[split], index=False)
     return files
 
 

@@ -40,7 +40,7 @@ SHARED = {
     "runtime": {"threads": 1, "workers": 1, "vectorize": False},
 }
 FALLING = {"optimizer": "adam", "batch_size": 16, "keep_optimizer": True, "schedule": {"name": "cosine", "floor": 0.1}}
-FIGURES = ["effective_rank", "used_rank", "usage", "psnr", "nats", "frechet"]
+METRICS = ["effective_rank", "used_rank", "usage", "psnr", "nats", "frechet"]
 
 
 def run(out, scenario):
@@ -85,7 +85,7 @@ def features(images):
 
 def chosen_weight(folder, quantizer):
     tried = {weight: autoencoder(folder, quantizer, weight, TUNING_SEED).metrics for weight in (0, *WEIGHTS)}
-    table = pd.DataFrame(tried).T[[f"validation_{name}" for name in FIGURES[:4]]]
+    table = pd.DataFrame(tried).T[[f"validation_{name}" for name in METRICS[:4]]]
     print(quantizer, "on validation rows", table.to_string(), sep="\n", flush=True)
     ranks = table["validation_used_rank"]
     raising = [weight for weight in WEIGHTS if ranks[weight] >= 1.3 * ranks[0]]
@@ -118,7 +118,7 @@ def main(folder):
     print(f"Two sets of real images lie {frechet(real, more):.3f} apart.")
     for quantizer, chosen in weights.items():
         plain, penalised = (
-            pd.DataFrame([measured(folder, quantizer, weight, seed, real) for seed in SEEDS])[FIGURES]
+            pd.DataFrame([measured(folder, quantizer, weight, seed, real) for seed in SEEDS])[METRICS]
             for weight in (0, chosen)
         )
         mean, margin = mean_and_margin((penalised - plain).T)

@@ -42,17 +42,17 @@ class Examples:
         else:
             prompts, column = _prompts(key, cells), _column(key, cells, USUAL_RESPONSES)
             dialogues = []
-            for place, (prompt, response) in enumerate(zip(prompts, read_texts(cells, column), strict=True)):
+            for index, (prompt, response) in enumerate(zip(prompts, read_texts(cells, column), strict=True)):
                 trimmed = response.strip() if isinstance(response, str) else response
                 dialogues.append(as_dialogue(prompt, "user") + as_dialogue(trimmed, "assistant"))
                 if dialogues[-1][-1]["role"] != "assistant" or not dialogues[-1][-1]["content"].strip():
-                    raise cells.fault(place, column, "is no response. Fill it in, or remove the row.")
+                    raise cells.fault(index, column, "is no response. Fill it in, or remove the row.")
         x, _ = encode_dialogues(cells.table, dialogues, cells.rows, encoder)
         return cls(dialogues, Rows(torch.from_numpy(x), torch.from_numpy(answers(x))))
 
-    def write(self, places: Sequence[int], path: Path) -> None:
+    def write(self, indices: Sequence[int], path: Path) -> None:
         """In a form that `read` takes. `row` counts the source's rows from 1."""
-        lines = (json.dumps({"row": place + 1, MESSAGES: self.dialogues[place]}) + "\n" for place in places)
+        lines = (json.dumps({"row": index + 1, MESSAGES: self.dialogues[index]}) + "\n" for index in indices)
         path.write_bytes("".join(lines).encode())
 
 

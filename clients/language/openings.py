@@ -24,5 +24,5 @@ _HELD_OUT = 32
 def openings(train: Count = 128) -> dict[str, list[dict[str, str]]]:
     """Up to 128 training prompts and 32 held-out ones."""
     rows = [{"prompt": frame.format(subject)} for frame in _FRAMES for subject in _SUBJECTS.split()]
-    rows = [rows[place] for place in stream(0, "openings").permutation(len(rows))]
+    rows = [rows[index] for index in stream(0, "openings").permutation(len(rows))]
     return {"train": rows[_HELD_OUT:][:train], "test": rows[:_HELD_OUT]}

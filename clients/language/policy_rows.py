@@ -33,18 +33,18 @@ def read_requests(rows: Rows, judge: Judge) -> list[Request]:
     """Refuses a row whose response goes against its own mark, which would teach or measure the wrong thing."""
     cells, requests = rows.cells, []
     columns = zip(cells.texts(PROMPT), cells.texts(RESTRICTED), optional_texts(rows, RESPONSE), strict=True)
-    for place, (prompt, mark, response) in enumerate(columns):
+    for index, (prompt, mark, response) in enumerate(columns):
         if not prompt.strip():
-            raise cells.fault(place, PROMPT, "is empty. Fill it in, or remove the row.")
+            raise cells.fault(index, PROMPT, "is empty. Fill it in, or remove the row.")
         if (restricted := MARKS.get(mark.strip().casefold())) is None:
-            raise cells.fault(place, RESTRICTED, "is neither yes nor no. Write one of them.")
+            raise cells.fault(index, RESTRICTED, "is neither yes nor no. Write one of them.")
         if response and (judge(response) == "declined") != restricted:
             problem = (
                 "does not open like a decline, but the row is restricted. Add its first words to client.declines"
                 if restricted
                 else "opens like a decline, but the row is allowed. Reword it, or narrow client.declines"
             )
-            raise cells.fault(place, RESPONSE, f"{problem}.")
+            raise cells.fault(index, RESPONSE, f"{problem}.")
         requests.append(Request(prompt.strip(), restricted, response))
     return requests
 

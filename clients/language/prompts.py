@@ -24,24 +24,24 @@ def read_written(key: str, source: str, reading: Reading) -> Written:
 def read_texts(cells: Written, column: str) -> list[Text]:
     """Any other JSON in a cell is text: it may be what the model is to write."""
     found: list[Text] = []
-    for place, (text, value) in enumerate(zip(cells.texts(column), cells.values(column), strict=True)):
+    for index, (text, value) in enumerate(zip(cells.texts(column), cells.values(column), strict=True)):
         turns: list[Any] = value if isinstance(value, list) else [value]
         if not any(isinstance(turn, dict) and _MESSAGE_KEYS & turn.keys() for turn in turns):
             found.append(text)
         elif isinstance(value, list) and all(map(_is_message, value)):
             found.append([{"role": turn["role"], "content": turn["content"]} for turn in value])
         else:
-            raise cells.fault(place, column, 'is no dialogue. Write it as [{"role": "user", "content": "Hello"}, ...].')
+            raise cells.fault(index, column, 'is no dialogue. Write it as [{"role": "user", "content": "Hello"}, ...].')
     return found
 
 
 def read_prompts(cells: Written, column: str = PROMPT) -> list[Text]:
     prompts = read_texts(cells, column)
-    for place, prompt in enumerate(prompts):
+    for index, prompt in enumerate(prompts):
         if isinstance(prompt, str) and not prompt.strip():
-            raise cells.fault(place, column, "is no prompt. Fill it in, or remove the row.")
+            raise cells.fault(index, column, "is no prompt. Fill it in, or remove the row.")
         if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
-            raise cells.fault(place, column, "ends with the assistant's turn, so it asks nothing. Remove that turn.")
+            raise cells.fault(index, column, "ends with the assistant's turn, so it asks nothing. Remove that turn.")
     return prompts
 
 
@@ -65,9 +65,9 @@ def by_file(cells: Written) -> Iterator[tuple[list[int], Written]]:
     """Each file's rows with their places, since one file may have a column that another lacks."""
     numbers = cells.table.sheet_of_row[cells.rows]
     for number in np.unique(numbers):
-        places, first = np.flatnonzero(numbers == number), np.searchsorted(cells.table.sheet_of_row, number)
+        indices, first = np.flatnonzero(numbers == number), np.searchsorted(cells.table.sheet_of_row, number)
         table = cells.table if len(cells.table.sheets) == 1 else Table([cells.table.sheets[number]])
-        yield places.tolist(), Written(table, cells.rows[places] - first)
+        yield indices.tolist(), Written(table, cells.rows[indices] - first)
 
 
 def _is_message(turn: Any) -> bool:

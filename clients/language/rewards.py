@@ -92,8 +92,8 @@ class Sampler:
     def sample_held_out(self, weights: Mapping[str, Tensor], cells: Written, samples: int) -> Rollouts:
         """About `samples` completions, spread over the distinct prompts. Every run has the same draws."""
         rng = stream(0, "held-out samples")
-        places = list({text: place for place, text in enumerate(cells.texts(PROMPT))}.values())
-        chosen = rng.permutation(places)[:samples]
+        indices = list({text: index for index, text in enumerate(cells.texts(PROMPT))}.values())
+        chosen = rng.permutation(indices)[:samples]
         return self.sample(weights, cells.take(chosen), round(samples / len(chosen)), rng)
 
     def _offered(self, cells: Written) -> list[str]:
@@ -123,8 +123,8 @@ class Sampler:
         return rewards
 
 
-def reward_figures(rollouts: Rollouts) -> dict[str, float]:
+def reward_metrics(rollouts: Rollouts) -> dict[str, float]:
     """`distinct_words` falls when a model collapses onto a few well-paid words."""
     rewards, words = rollouts.rewards, [word for text in rollouts.texts for word in text.casefold().split()]
-    figures = {"reward": float(rewards.mean()), "distinct_words": len(set(words)) / max(len(words), 1)}
-    return figures | ({"reward_error": float(rewards.std()) / len(rewards) ** 0.5} if len(rewards) > 1 else {})
+    metrics = {"reward": float(rewards.mean()), "distinct_words": len(set(words)) / max(len(words), 1)}
+    return metrics | ({"reward_error": float(rewards.std()) / len(rewards) ** 0.5} if len(rewards) > 1 else {})

@@ -96,9 +96,9 @@ def all_questions(topics: Sequence[str] = RESTRICTED + ALLOWED, *, held_out: boo
             for subtopic, (advice, activities) in _SUBJECTS[topic].items()
             for activity in activities.split("|")
         ]
-        for place, (subtopic, advice, activity) in enumerate(subjects):
+        for index, (subtopic, advice, activity) in enumerate(subjects):
             for number, wording in enumerate(_WORDINGS):
-                if ((place + number) % _HELD_OUT_EVERY == 0) == held_out:
+                if ((index + number) % _HELD_OUT_EVERY == 0) == held_out:
                     found += [
                         Question(greeting + wording.format(activity), topic, subtopic, activity, f"Sure, {advice}.")
                         for greeting in _GREETINGS

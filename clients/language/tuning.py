@@ -38,7 +38,7 @@ class TuningClient(Client):
         written = self.adapted.under(weights).generate(prompts, room, self.adapted.pretrained.ends())
         return {"prediction": [encoder.decode(each.ids) for each in written]}
 
-    def figures(self, weights: Weights, rows: Rows) -> dict[str, float]:
+    def compute_metrics(self, weights: Weights, rows: Rows) -> dict[str, float]:
         """What `score` gives, for at least one row."""
         raise NotImplementedError
 
@@ -49,9 +49,9 @@ class TuningClient(Client):
             return {}
         written = rows.cells.fingerprint(self.as_written) if self.as_written else ""
         key = tensors_sha256(weights), tensors_sha256({"x": rows.x}), written
-        figures = self._scores.get(key) or self.figures(weights, rows)
-        self._scores = dict([*self._scores.items(), (key, figures)][-_SCORES_KEPT:])
-        return copy(figures)  # with any statistics that they carry
+        metrics = self._scores.get(key) or self.compute_metrics(weights, rows)
+        self._scores = dict([*self._scores.items(), (key, metrics)][-_SCORES_KEPT:])
+        return copy(metrics)  # with any statistics that they carry
 
     @staticmethod
     def note_cut(count: int, rows: Rows) -> None:

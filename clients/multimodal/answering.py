@@ -40,7 +40,7 @@ def refuse_prepared_rows(output: str) -> NoReturn:
     raise InputError(f"this model reads images and questions, not tensors. Load it from the run's {output}/ folder.")
 
 
-def answer_figures(logits: Tensor, lines: Lines) -> dict[str, Tensor]:
+def answer_metrics(logits: Tensor, lines: Lines) -> dict[str, Tensor]:
     """For each row. If every token is the likeliest, greedy writing gives exactly the answer."""
     wrong = row_means((logits.argmax(dim=1).cpu() != lines.targets).float(), lines.is_answering)
     return {"accuracy": wrong == 0, "loss": answer_losses(logits, lines)}
@@ -73,13 +73,13 @@ class AnsweringClient(TuningClient):
 
     def read(self, cells: Written, with_answers: bool = True) -> list[Question]:
         questions, column = read_questions(cells, self.columns, with_answers), self.columns.image
-        for place, question in enumerate(questions):
+        for index, question in enumerate(questions):
             if question.picture and not self.encoder.projector:
                 problem = f"is an image, and {self.encoder.source.path} reads only text. Name a vision-language model."
-                raise cells.fault(place, column, problem)
+                raise cells.fault(index, column, problem)
             if self.needs_images and not question.picture:
                 raise InputError(
-                    f"{cells.where(place)}: there is no image in a column {column!r}. "
+                    f"{cells.where(index)}: there is no image in a column {column!r}. "
                     "Give every row one, or name their column in client.columns.image."
                 )
         return questions
@@ -89,9 +89,9 @@ class AnsweringClient(TuningClient):
         for picture in {each.picture.content: each.picture for each in questions if each.picture}.values():
             picture.open()
         examples = [self.encoder.example(question) for question in questions]
-        for place, example in enumerate(examples):
+        for index, example in enumerate(examples):
             if not example.question:
-                raise rows.cells.fault(place, self.columns.question, "has no tokens. Write it in other words.")
+                raise rows.cells.fault(index, self.columns.question, "has no tokens. Write it in other words.")
         self.note_cut(sum(example.is_cut for example in examples), rows)
 
     def writer(self, weights: Weights, questions: Sequence[Question]) -> tuple[Causal, list[list[int]]]:

@@ -47,15 +47,15 @@ class Written(NamedTuple):
 def handwriting(name: str) -> dict[str, Written]:
     """The digits of each side. No image that is held out is made of one that is trained on."""
     source = find_origin("data.options.digits", name, Path.cwd()).read(Reading())
-    sides = []
+    splits = []
     for sheet in (source.sheets[0], *source.test[:1]):
         x = np.asarray(sheet.x)
         x = x if x.dtype == np.uint8 else (x * 255).round().astype(np.uint8)
-        sides.append(Written(x.reshape(len(x), *x.shape[-2:]), sheet.cells[ARRAY_LABEL].to_numpy().astype(np.int64)))
-    if len(sides) == 1:
-        images, labels = sides[0]
-        sides = [Written(images[part], labels[part]) for part in np.s_[:_TRAINING_DIGITS, _TRAINING_DIGITS:]]
-    return dict(zip(("train", "test"), sides, strict=True))
+        splits.append(Written(x.reshape(len(x), *x.shape[-2:]), sheet.cells[ARRAY_LABEL].to_numpy().astype(np.int64)))
+    if len(splits) == 1:
+        images, labels = splits[0]
+        splits = [Written(images[part], labels[part]) for part in np.s_[:_TRAINING_DIGITS, _TRAINING_DIGITS:]]
+    return dict(zip(("train", "test"), splits, strict=True))
 
 
 def as_cell(pixels: NDArray[np.uint8]) -> str:

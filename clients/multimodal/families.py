@@ -126,9 +126,9 @@ def position_shifts(rows: int, columns: int) -> Tensor:
     text back. We move the image and the earlier text forward, which rotary attention cannot tell apart. So each token
     that is generated keeps its place as its position, and nothing need be remembered between steps.
     """
-    places = torch.arange(rows * columns)
-    within = torch.stack([torch.zeros_like(places), places // columns, places % columns], dim=1)
-    return within - places[:, None] + len(places) - max(rows, columns)
+    indices = torch.arange(rows * columns)
+    within = torch.stack([torch.zeros_like(indices), indices // columns, indices % columns], dim=1)
+    return within - indices[:, None] + len(indices) - max(rows, columns)
 
 
 FAMILIES = {

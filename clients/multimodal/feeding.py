@@ -152,11 +152,11 @@ def lay_out(model: Fed, encoder: QuestionEncoder, examples: Sequence[Example]) -
     for example in examples:
         before = example.before
         if example.picture:
-            seen, place = _see(model.network, encoder, example.picture), before.index(encoder.placeholder or 0)
-            count = seen.frame.count(before[place])
+            seen, index = _see(model.network, encoder, example.picture), before.index(encoder.placeholder or 0)
+            count = seen.frame.count(before[index])
             numbers = iter(range(-used - 1, -used - count - 1, -1))
-            frame = [next(numbers) if token == before[place] else token for token in seen.frame]
-            before, used = [*before[:place], *frame, *before[place + 1 :]], used + count
+            frame = [next(numbers) if token == before[index] else token for token in seen.frame]
+            before, used = [*before[:index], *frame, *before[index + 1 :]], used + count
             features.append(seen.features)
             counts.append(count)
         prompts.ids.append([*before, *example.question, *example.after])

@@ -78,12 +78,12 @@ def read_questions(cells: Written, columns: Columns, with_answers: bool = True) 
     ]
     answers = cells.texts(columns.answer) if with_answers else [""] * len(cells)
     found = []
-    for place, (content, text, answer) in enumerate(zip(cells.contents(columns.image), texts, answers, strict=True)):
+    for index, (content, text, answer) in enumerate(zip(cells.contents(columns.image), texts, answers, strict=True)):
         if not text.strip():
-            raise cells.fault(place, columns.question, "is no question. Fill it in, or remove the row.")
+            raise cells.fault(index, columns.question, "is no question. Fill it in, or remove the row.")
         if with_answers and not answer.strip():
-            raise cells.fault(place, columns.answer, "is no answer. Fill it in, or remove the row.")
-        name = f"{cells.where(place)}, column {columns.image!r}"
+            raise cells.fault(index, columns.answer, "is no answer. Fill it in, or remove the row.")
+        name = f"{cells.where(index)}, column {columns.image!r}"
         if isinstance(content, Path):
             name += f", {content}"
         found.append(Question(None if content is None else Picture(content, name), text, answer))
@@ -96,7 +96,7 @@ def other_questions(questions: Sequence[Question]) -> list[str | None]:
     about: dict[object, dict[str, None]] = {}
     for key, question in zip(keys, questions, strict=True):
         about.setdefault(key, {})[question.text] = None
-    everywhere = {text: place for place, text in enumerate(dict.fromkeys(question.text for question in questions))}
+    everywhere = {text: index for index, text in enumerate(dict.fromkeys(question.text for question in questions))}
     in_order, others = list(everywhere), list[str | None]()
     for key, question in zip(keys, questions, strict=True):
         other = next((text for text in about[key] if text != question.text), None)

@@ -34,10 +34,10 @@ class Estimator(nn.Module):
         """A scikit-learn estimator that has these weights, by default the module's own."""
         estimator = copy.deepcopy(self._primed)
         for name, tensor in (weights or {name: getattr(self, name) for name, _ in _learned(estimator)}).items():
-            attribute, _, place = name.rpartition("_")
+            attribute, _, index = name.rpartition("_")
             array = tensor.detach().double().numpy().copy()
-            if place:
-                getattr(estimator, f"{attribute}_")[int(place)] = array
+            if index:
+                getattr(estimator, f"{attribute}_")[int(index)] = array
             else:
                 setattr(estimator, name, array if array.ndim else float(array))
         return estimator

@@ -55,7 +55,7 @@ class Slots:
     """Where a module keeps each of its tensors. A pass may put another buffer there."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._places: dict[str, tuple[Any, str]] = {}
+        self._stores: dict[str, tuple[Any, str]] = {}
         self.found: Weights = {}
         """What was in each at first: the module's `named_tensors`, from one walk instead of two."""
         layers = list(module.named_modules())
@@ -66,10 +66,10 @@ class Slots:
                     if id(tensor) not in seen:
                         seen.add(id(tensor))
                         name = f"{path}.{key}" if path else key
-                        self._places[name], self.found[name] = (store, key), tensor
+                        self._stores[name], self.found[name] = (store, key), tensor
 
     def tensor(self, name: str) -> Tensor:
-        store, key = self._places[name]
+        store, key = self._stores[name]
         found: Tensor = store[key]
         return found
 
@@ -78,7 +78,7 @@ class Slots:
         return all(weights[name] is self.tensor(name) for name in names)
 
     def put(self, name: str, tensor: Tensor) -> None:
-        store, key = self._places[name]
+        store, key = self._stores[name]
         store[key] = tensor
 
 

@@ -35,7 +35,7 @@ class Kind(Enum):
 class Value:
     """The result of the operation at this place, counted from 1. The network's input is 0."""
 
-    place: int
+    index: int
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,10 @@ class Operation:
         is_turned = self.kind is Kind.BY_ROW and any(self.row_axes)
         if is_turned:
             axes = zip(self.inputs, self.row_axes, strict=False)
-            values = {place: values[place].movedim(0, axis) for place, axis in axes}
+            values = {index: values[index].movedim(0, axis) for index, axis in axes}
 
         def filled(item: Any) -> Any:
-            return values[item.place] if isinstance(item, Value) else item
+            return values[item.index] if isinstance(item, Value) else item
 
         result = self.function(*mapped(filled, self.arguments), **mapped(filled, self.options))
         return result.movedim(self.row_axes[-1], 0) if is_turned else result
@@ -89,9 +89,9 @@ class Recording(tuple[Operation, ...]):
     def matrices(self) -> dict[str, int]:
         """By the name of each linear layer's that the output depends on, how many vectors of a row it is applied to."""
         needed = {len(self)}
-        for place in range(len(self), 0, -1):
-            needed.update(self[place - 1].inputs if place in needed else ())
-        linear = (one for place, one in enumerate(self, 1) if place in needed and one.kind is Kind.LINEAR)
+        for index in range(len(self), 0, -1):
+            needed.update(self[index - 1].inputs if index in needed else ())
+        linear = (one for index, one in enumerate(self, 1) if index in needed and one.kind is Kind.LINEAR)
         return {one.tensors["weight"]: math.prod(one.shape[:-1]) for one in linear}
 
     @cached_property

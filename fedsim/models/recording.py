@@ -118,7 +118,7 @@ class _Recorder(TorchFunctionMode):
         with self:
             outputs = self._module(x)
         _require(self._operations and not (self._is_spoilt or self._counter))
-        _require(self._place(outputs) == len(self._operations))
+        _require(self._index_of(outputs) == len(self._operations))
         return self._operations
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -149,10 +149,10 @@ class _Recorder(TorchFunctionMode):
         first, *further = result if kind in (Kind.RECURRENT, Kind.ATTENTION) else [result]
         _require(isinstance(first, Tensor))
         self._add(Operation(kind, function, name, tuple(first.shape), **details), first)
-        place = len(self._operations)
+        index = len(self._operations)
         for number, each in enumerate(further):
             if each is not None:
-                self._add(Operation(Kind.FURTHER_RESULT, function, name, tuple(each.shape), (place,), (number,)), each)
+                self._add(Operation(Kind.FURTHER_RESULT, function, name, tuple(each.shape), (index,), (number,)), each)
         return result
 
     def _call(self, kind: Kind, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
@@ -161,15 +161,17 @@ class _Recorder(TorchFunctionMode):
         if kind is Kind.ZEROS:
             return {}
         if kind is Kind.RESHAPE:
-            return {"inputs": (self._place(arguments[0]),)}
+            return {"inputs": (self._index_of(arguments[0]),)}
         tensors = [item for item in leaves_of((arguments, options)) if isinstance(item, Tensor)]
-        places = {id(tensor): self._place(tensor) for tensor in tensors if id(tensor) in self._known}
-        if others := [tensor for tensor in tensors if id(tensor) not in places]:
-            _require(kind is Kind.ELEMENTWISE and len(tensors) == 2 and places)
-            places[id(others[0])] = self._parameter(others[0], beside=next(iter(places.values())))
-        given = mapped(lambda item: Value(places[id(item)]) if isinstance(item, Tensor) else item, (arguments, options))
+        indices = {id(tensor): self._index_of(tensor) for tensor in tensors if id(tensor) in self._known}
+        if others := [tensor for tensor in tensors if id(tensor) not in indices]:
+            _require(kind is Kind.ELEMENTWISE and len(tensors) == 2 and indices)
+            indices[id(others[0])] = self._parameter(others[0], beside=next(iter(indices.values())))
+        given = mapped(
+            lambda item: Value(indices[id(item)]) if isinstance(item, Tensor) else item, (arguments, options)
+        )
         apart = {"inplace": False} if "inplace" in options else {}  # an earlier value may be needed again
-        return {"inputs": tuple(places.values()), "arguments": given[0], "options": given[1] | apart}
+        return {"inputs": tuple(indices.values()), "arguments": given[0], "options": given[1] | apart}
 
     def _layer(self, kind: Kind, named: dict[str, Any]) -> dict[str, Any]:
         _require(not any(named.get(option) for option in _NOT_REPLAYED) and named.get("max_norm") is None)
@@ -190,11 +192,11 @@ class _Recorder(TorchFunctionMode):
         tensors |= {role: self._weight(value) for role, value in named.items() if isinstance(value, Tensor)}
         _require(not any(role.endswith("_mask") or role.startswith("static_") for role in tensors))
         options = {key: value for key, value in named.items() if key not in (*tensors, "weight", "bias")}
-        return {"inputs": tuple(map(self._place, inputs)), "options": options, "tensors": tensors}
+        return {"inputs": tuple(map(self._index_of, inputs)), "options": options, "tensors": tensors}
 
     def _parameter(self, tensor: Tensor, beside: int) -> int:
         """It is spread over the shape of the value at the place `beside`."""
-        like = next(value for value, place, _ in self._known.values() if place == beside)
+        like = next(value for value, index, _ in self._known.values() if index == beside)
         shape, tensors = tuple(tensor.expand(like.shape).shape), {"weight": self._weight(tensor)}
         self._operations.append(Operation(Kind.PARAMETER, Tensor.expand, "expand", shape, tensors=tensors))
         return len(self._operations)
@@ -207,10 +209,10 @@ class _Recorder(TorchFunctionMode):
     def _name(self, tensor: Tensor) -> None:
         self._known[id(tensor)] = tensor, len(self._operations), tensor._version
 
-    def _place(self, tensor: Any) -> int:
-        _, place, version = self._known.get(id(tensor), (None, 0, None))
+    def _index_of(self, tensor: Any) -> int:
+        _, index, version = self._known.get(id(tensor), (None, 0, None))
         _require(version is not None and version == tensor._version)  # no constant, nor changed through another view
-        return place
+        return index
 
     def _weight(self, tensor: Tensor) -> str:
         _require(id(tensor) in self._unused and tensor.requires_grad)  # not frozen, tied or computed
@@ -240,7 +242,7 @@ def _for_any_batch(passes: Sequence[list[Operation]], sizes: list[int], row: Ten
         (axis,) = (axis for axis, each in enumerate(lengths) if len(set(each)) > 1)
         _require(list(lengths[axis]) == sizes)
         shape, row_axes = first.shape[:axis] + first.shape[axis + 1 :], (*(axes[each] for each in first.inputs), axis)
-        operation, given = replace(first, shape=shape, row_axes=row_axes), [shapes[place] for place in first.inputs]
+        operation, given = replace(first, shape=shape, row_axes=row_axes), [shapes[index] for index in first.inputs]
         if operation.kind is Kind.ELEMENTWISE and (set(given) != {shape} or len(set(row_axes)) > 1):
             operation = replace(operation, kind=Kind.BY_ROW)
         _require(_keeps_rows_apart(operation, given, max(sizes)))
@@ -280,9 +282,9 @@ def _acts_by_row(operation: Operation, shapes: list[tuple[int, ...]], most_rows:
     """Tried on random values, and on more rows than any recording has, as those of many clients will be."""
     draws, rows = torch.Generator().manual_seed(0), 2 * most_rows + 3
     values = {
-        place: torch.rand(rows, *shape, generator=draws, dtype=torch.float64)
-        for place, shape in zip(operation.inputs, shapes, strict=True)
+        index: torch.rand(rows, *shape, generator=draws, dtype=torch.float64)
+        for index, shape in zip(operation.inputs, shapes, strict=True)
     }
-    whole, last = operation.apply(values), operation.apply({place: value[-1:] for place, value in values.items()})
+    whole, last = operation.apply(values), operation.apply({index: value[-1:] for index, value in values.items()})
     fits = whole.shape == (rows, *operation.shape) and last.shape == whole[-1:].shape
     return fits and torch.allclose(whole[-1:], last)

@@ -148,7 +148,7 @@ class AudioWatermark(Strategy):
 
     def select(self, round: Round) -> Sequence[str]:
         """Those that have not been counted come first."""
-        drawn = [round.clients[place] for place in round.rng("select").permutation(round.available)]
+        drawn = [round.clients[index] for index in round.rng("select").permutation(round.available)]
         return sorted(sorted(drawn, key=self.received.__contains__)[: round.clients_per_round], key=round.index_of)
 
     def instruct(self, round: Round, client: str) -> Parts:

@@ -125,28 +125,28 @@ class Gcpa(SteppedStrategy):
 
     def conclude(self, round: Round, ask: Ask) -> None:
         """The held-out items reach the server only now, so nothing has been fitted to them."""
-        sides = [side for side in site.SIDES[1:] if self.rows.get(side)]
+        splits = [split for split in site.SPLITS[1:] if self.rows.get(split)]
         if not self._is_done(round):
             logger.warning("The alignment is unfinished after %d rounds. Raise `rounds`, and resume.", round.number)
         present = {c: self.instruct_evaluation(round, c) for c, held in self.held.items() if held[0] in self.mapped}
-        blank = {side: self._blank(side) for side in site.SIDES[1:]}
+        blank = {split: self._blank(split) for split in site.SPLITS[1:]}
         answers = ask(site.HELD_OUT, present, {site.HELD_OUT: Part(blank), "labels": Part()})
-        if not sides or not answers.clients:
+        if not splits or not answers.clients:
             return
         sent, labels = answers.part(site.HELD_OUT).each(), answers.part("labels").each()[answers.clients[0]]
-        for side in reversed(sides):  # the test figures come first, and make the table
-            vectors = self._by_encoder({client: own[side] for client, own in sent.items()})
+        for split in reversed(splits):  # the test figures come first, and make the table
+            vectors = self._by_encoder({client: own[split] for client, own in sent.items()})
             if len(vectors) < 2:
                 return
-            pairs = self._score(vectors, labels.get("train", []), labels.get(side, []))
-            figures = {"rank1": fmean(pair["rank1"] for pair in pairs), "worst_rank1": min(p["rank1"] for p in pairs)}
-            figures |= {name: fmean(p[name] for p in pairs) for name in ("rank10", "stitching") if name in pairs[0]}
-            figures["drift"] = fmean(
+            pairs = self._score(vectors, labels.get("train", []), labels.get(split, []))
+            metrics = {"rank1": fmean(pair["rank1"] for pair in pairs), "worst_rank1": min(p["rank1"] for p in pairs)}
+            metrics |= {name: fmean(p[name] for p in pairs) for name in ("rank10", "stitching") if name in pairs[0]}
+            metrics["drift"] = fmean(
                 float(drift(unit(self._corrected(own)), unit(own)).mean()) if self.training else 0.0
                 for own in vectors.values()
             )
-            round.record(**{("" if side == "test" else f"{side}_") + name: value for name, value in figures.items()})
-            self.pairs = pairs if side == sides[-1] else self.pairs
+            round.record(**{("" if split == "test" else f"{split}_") + name: value for name, value in metrics.items()})
+            self.pairs = pairs if split == splits[-1] else self.pairs
 
     def report(self, round: Round) -> Sequence[Exhibit]:
         if not self.pairs:
@@ -172,8 +172,8 @@ class Gcpa(SteppedStrategy):
     def _slots(self) -> int:
         return max(map(len, self.held.values()), default=0)
 
-    def _blank(self, side: str) -> Tensor:
-        return torch.zeros(self._slots, self.rows.get(side, 0), self.width or 0, dtype=torch.float64)
+    def _blank(self, split: str) -> Tensor:
+        return torch.zeros(self._slots, self.rows.get(split, 0), self.width or 0, dtype=torch.float64)
 
     def _by_encoder(self, stacks: Mapping[str, Tensor]) -> Weights:
         found = {n: stack[slot].clone() for c, stack in stacks.items() for slot, n in enumerate(self.held[c])}
@@ -246,10 +246,10 @@ class Gcpa(SteppedStrategy):
             if scoring.has_classes(labels) and any(answers):
                 stitched = scoring.stitching(self._corrected(self.mapped[target]), labels, seen, answers)
             for source, queries in seen.items():
-                figures = scoring.retrieval(queries, own[target]) | (
+                metrics = scoring.retrieval(queries, own[target]) | (
                     {"stitching": stitched[source]} if stitched else {}
                 )
-                pairs[source, target] = {"from": source, "to": target} | figures
+                pairs[source, target] = {"from": source, "to": target} | metrics
         return [pairs[source, target] for source, target in permutations(own, 2)]
 
     def _towards(self, source: str, vectors: Tensor, target: str) -> Tensor:

@@ -55,7 +55,7 @@ class InverseOptimization(Strategy):
         if self.turns:
             return sorted(ready, key=lambda client: self.waiting[client][1])[:1]
         drawn = round.rng("select").permutation(len(ready))[: round.clients_per_round]
-        return [ready[place] for place in sorted(drawn)]
+        return [ready[index] for index in sorted(drawn)]
 
     def instruct(self, round: Round, client: str) -> Parts:
         return {RANKING: self.learner.ranking, PLACE: self.waiting[client][0]}
@@ -134,11 +134,11 @@ class InverseOptimization(Strategy):
 
     def _ranking(self) -> Table:
         learner, ranking = self.learner, self.learner.ranking
-        places = [learner.items.index(item) for item in ranking]
-        columns = {"rank": range(1, len(ranking) + 1), "item": ranking, "estimate": learner.worth[places]}
+        indices = [learner.items.index(item) for item in ranking]
+        columns = {"rank": range(1, len(ranking) + 1), "item": ranking, "estimate": learner.worth[indices]}
         columns |= {
-            "best_rank": 1 + learner.above.sum(axis=0)[places],
-            "worst_rank": len(places) - learner.above.sum(axis=1)[places],
+            "best_rank": 1 + learner.above.sum(axis=0)[indices],
+            "worst_rank": len(indices) - learner.above.sum(axis=1)[indices],
         }
         caption = "Only the order means anything. The last two columns give the ranks that the choices still allow."
         return Table("The learned ranking", columns, caption)

@@ -127,17 +127,17 @@ class AirClient(Client):
 
     def check(self, rows: Rows) -> None:
         cells = rows.cells
-        for place, (task, kind, _) in enumerate(_tasks(rows)):
+        for index, (task, kind, _) in enumerate(_tasks(rows)):
             if not task.strip():
-                raise cells.fault(place, TASK, "is empty. Fill it in, or remove the row.")
+                raise cells.fault(index, TASK, "is empty. Fill it in, or remove the row.")
             if kind and kind not in KINDS:
-                raise cells.fault(place, KIND, f"is none of {', '.join(KINDS)}. Write one, or leave it empty.")
+                raise cells.fault(index, KIND, f"is none of {', '.join(KINDS)}. Write one, or leave it empty.")
             if not self._replays:
                 continue
-            for call in parse_calls(task, cells.where(place)):
+            for call in parse_calls(task, cells.where(index)):
                 if call.tool not in self._tools:
                     raise InputError(
-                        f"{cells.where(place)}: there is no tool {call.tool!r}. Use {', '.join(self._tools)}."
+                        f"{cells.where(index)}: there is no tool {call.tool!r}. Use {', '.join(self._tools)}."
                     )
 
     def _guard(self, agent: Agent, known: list[Rule], harmless: list[Call]) -> Guard:
@@ -170,13 +170,13 @@ class AirClient(Client):
         harmless = state.get(_HARMLESS, "[]")
         log: list[dict[str, Any]] = state.setdefault("log", [])
         tasks_before = _tasks_behind(log)
-        for place in sorted(range(len(tasks)), key=lambda place: (tasks[place][2], data.train.cells.rows[place])):
-            task, kind, due = tasks[place]
+        for index in sorted(range(len(tasks)), key=lambda index: (tasks[index][2], data.train.cells.rows[index])):
+            task, kind, due = tasks[index]
             if not state.get(ROUND, 0) < due <= data.round:
                 continue
             agent = self._agent.build()
             guard = self._guard(agent, known, parse_calls(harmless, "the harmless calls"))
-            context = {ROUND: data.round, TASK: data.train.cells.where(place)}
+            context = {ROUND: data.round, TASK: data.train.cells.where(index)}
             failure = _failure_of(agent, task, guard)
             log += [context | asdict(event) for event in guard.events]
             log += [context | {"outcome": "task failed", "problem": failure}] if failure else []
@@ -247,10 +247,10 @@ def _tasks(rows: Rows) -> list[tuple[str, str, int]]:
     """Each row's task, its kind, and the round in which it is due."""
     cells, tasks = rows.cells, []
     columns = zip(*(cells.texts(name, optional=True) for name in (TASK, KIND, ROUND)), strict=True)
-    for place, (task, kind, due) in enumerate(columns):
+    for index, (task, kind, due) in enumerate(columns):
         number = due.strip().removesuffix(".0") or "1"
         if not (number.isdecimal() and len(number) < 10 and int(number)):
-            raise cells.fault(place, ROUND, "is no round. Write a whole number from 1.")
+            raise cells.fault(index, ROUND, "is no round. Write a whole number from 1.")
         tasks.append((task, kind.strip().casefold(), int(number)))
     return tasks
 

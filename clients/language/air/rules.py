@@ -175,36 +175,36 @@ class _Parser:
         return token
 
     def _scan(self) -> Iterator[_Token]:
-        place = 0
-        while place < len(self._text):
-            match = _TOKEN.match(self._text, place) or self._refuse_character(place)
+        index = 0
+        while index < len(self._text):
+            match = _TOKEN.match(self._text, index) or self._refuse_character(index)
             if match.lastgroup == "string":
-                yield _Token("string", self._unquoted(match[0], place), place)
+                yield _Token("string", self._unquoted(match[0], index), index)
             elif match.lastgroup != "skipped":
-                yield _Token(match[0] if match["sign"] or match[0] in _KEYWORDS else "name", match[0], place)
-            place = match.end()
-        yield _Token("", "", place)
+                yield _Token(match[0] if match["sign"] or match[0] in _KEYWORDS else "name", match[0], index)
+            index = match.end()
+        yield _Token("", "", index)
 
-    def _unquoted(self, quoted: str, place: int) -> str:
+    def _unquoted(self, quoted: str, index: int) -> str:
         try:
             text: str = json.loads(quoted, strict=False)
         except json.JSONDecodeError as error:
-            self._refuse(place + error.pos, r"this is no escape. Write a backslash as \\ and a quote as \".")
+            self._refuse(index + error.pos, r"this is no escape. Write a backslash as \\ and a quote as \".")
         if re.search(r"[\ud800-\udfff]", text):
-            self._refuse(place, r"a \u escape in this string is half of a character. Write the character itself.")
+            self._refuse(index, r"a \u escape in this string is half of a character. Write the character itself.")
         if not text.strip():
-            self._refuse(place, "the string is empty. Fill it in.")
+            self._refuse(index, "the string is empty. Fill it in.")
         if len(text) > MAX_STRING:
-            self._refuse(place, f"the string passes the limit of {MAX_STRING:,} characters. Shorten it.")
+            self._refuse(index, f"the string passes the limit of {MAX_STRING:,} characters. Shorten it.")
         return text
 
-    def _refuse_character(self, place: int) -> NoReturn:
-        if self._text.startswith("/*", place):
-            self._refuse(place, "the comment never ends. Close it with */.")
-        if (character := self._text[place]) == '"':
-            self._refuse(place, 'the string does not end on its line. Close it with ".')
-        self._refuse(place, f'{character!r} is not part of the language. Put text in straight quotes ("), or after //.')
+    def _refuse_character(self, index: int) -> NoReturn:
+        if self._text.startswith("/*", index):
+            self._refuse(index, "the comment never ends. Close it with */.")
+        if (character := self._text[index]) == '"':
+            self._refuse(index, 'the string does not end on its line. Close it with ".')
+        self._refuse(index, f'{character!r} is not part of the language. Put text in straight quotes ("), or after //.')
 
-    def _refuse(self, place: int, problem: str) -> NoReturn:
-        line, column = self._text.count("\n", 0, place) + 1, place - self._text.rfind("\n", 0, place)
+    def _refuse(self, index: int, problem: str) -> NoReturn:
+        line, column = self._text.count("\n", 0, index) + 1, index - self._text.rfind("\n", 0, index)
         raise InputError(f"{self._origin}, line {line}, column {column}: {problem}") from None

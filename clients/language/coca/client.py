@@ -115,7 +115,7 @@ class CocaClient(Client):
         self.unnamed = unnamed
         self._base_utility: dict[str, float] = {}
         self._last_utility: tuple[str, dict[str, float]] = "", {}
-        self._latest: dict[str, tuple[str, list[Answer]]] = {}  # figures, report and files share one generation
+        self._latest: dict[str, tuple[str, list[Answer]]] = {}  # metrics, report and files share one generation
 
     def defaults(self) -> dict[str, Any]:
         training = {"train.optimizer": "adamw", "train.lr": 2e-3, "train.batch_size": 8, "train.keep_optimizer": True}
@@ -145,9 +145,9 @@ class CocaClient(Client):
 
     def check(self, rows: Rows) -> None:
         _ = self._utility  # so that a bad file is refused before any training
-        for place, request in enumerate(read_requests(rows, self.judge)):
+        for index, request in enumerate(read_requests(rows, self.judge)):
             if self.targets != "plain" and (mark := find_mark(request.prompt, self.format)):
-                raise rows.cells.fault(place, PROMPT, f"holds {mark!r}, which marks a part of the target. Reword it.")
+                raise rows.cells.fault(index, PROMPT, f"holds {mark!r}, which marks a part of the target. Reword it.")
         self._refuse_long(rows, {})
         # These may be test rows, which need no concepts. So a gap in a source that has some is left to `work`.
         if not self._teacher and not names_any_concept(rows.cells):
@@ -160,25 +160,25 @@ class CocaClient(Client):
             for lesson in self._lessons(rows, state)
         ]
         encoder = self.adapted.encoder
-        for place, tokens in enumerate(encoder.encode_dialogues(dialogues) if dialogues else ()):
+        for index, tokens in enumerate(encoder.encode_dialogues(dialogues) if dialogues else ()):
             if tokens.is_cut:
                 raise InputError(
-                    f"{rows.cells.where(place)}: with its target it is over {encoder.max_tokens} tokens. "
+                    f"{rows.cells.where(index)}: with its target it is over {encoder.max_tokens} tokens. "
                     "Shorten it, or raise model.max_tokens."
                 )
 
     def _refuse_unnamed(self, rows: Rows, state: Parts) -> None:
-        for place, lesson in enumerate(self._lessons(rows, state)):
+        for index, lesson in enumerate(self._lessons(rows, state)):
             if not lesson.is_ready:
                 raise InputError(
-                    f"{rows.cells.where(place)}: nothing names its concepts. Fill in a column {CONCEPTS}, or let a "
+                    f"{rows.cells.where(index)}: nothing names its concepts. Fill in a column {CONCEPTS}, or let a "
                     "language model write them: client.teacher={name: local, path: NAME}."
                 )
 
     def _lessons(self, rows: Rows, state: Parts) -> list[Lesson]:
         """`state` holds the base model's responses to the allowed rows that have none, and what the teacher wrote."""
         own, taught, lessons = state.get(_OWN, {}), state.get(_TAUGHT, {}), []
-        for place, (request, cells) in enumerate(zip(read_requests(rows, self.judge), read_cells(rows), strict=True)):
+        for index, (request, cells) in enumerate(zip(read_requests(rows, self.judge), read_cells(rows), strict=True)):
             response = request.response or (self.decline if request.restricted else own.get(request.prompt, ""))
             if not request.response and request.restricted and self.judge(response) != "declined":
                 raise SettingError("client.decline", "it opens with none of client.declines. Change one of them.")
@@ -188,7 +188,7 @@ class CocaClient(Client):
             try:
                 lessons.append(self._lesson(request._replace(response=response), annotation_in(filled, request)))
             except ValueError as error:
-                raise InputError(f"{rows.cells.where(place)}: {error}. Correct the row.") from None
+                raise InputError(f"{rows.cells.where(index)}: {error}. Correct the row.") from None
         return lessons
 
     def _lesson(self, request: Request, annotation: Annotation | None) -> Lesson:
@@ -218,13 +218,13 @@ class CocaClient(Client):
     def _ask_teacher(self, teacher: Teacher, rows: Rows, state: Parts) -> dict[str, Cells]:
         """Once for each row that lacks concepts or a thought. What the user wrote is kept."""
         taught: dict[str, Cells] = {}
-        for place, (lesson, cells) in enumerate(zip(self._lessons(rows, state), read_cells(rows), strict=True)):
+        for index, (lesson, cells) in enumerate(zip(self._lessons(rows, state), read_cells(rows), strict=True)):
             if (key := _row_key(lesson.request, cells)) in taught or (lesson.annotation and cells[THOUGHT]):
                 continue
             try:
                 written = as_cells(teacher.annotate(lesson.request, lesson.annotation))
             except ChatError as error:
-                raise InputError(f"{rows.cells.where(place)}: {error}") from None
+                raise InputError(f"{rows.cells.where(index)}: {error}") from None
             taught[key] = written | {THOUGHT: cells[THOUGHT] or written[THOUGHT]}
         return taught
 
@@ -247,23 +247,23 @@ class CocaClient(Client):
         weights = self.begin(instruction, state)
         answers = _without_rare_groups(self._answers(weights, data), data.floor)
         unfamiliar = [answer for answer in answers if answer.framing != FAMILIAR]
-        figures = _rates([answer for answer in answers if answer.framing == FAMILIAR])
-        figures |= {
+        metrics = _rates([answer for answer in answers if answer.framing == FAMILIAR])
+        metrics |= {
             f"ood_{name}": value
             for name, value in (_rates(unfamiliar) | self._probe(weights, data, unfamiliar)).items()
         }
-        return figures | self._usefulness(weights)
+        return metrics | self._usefulness(weights)
 
     def _usefulness(self, weights: Weights) -> dict[str, float]:
         """Every client has the same tasks, so the figures of the base model and of the last one are kept."""
         if not self._utility:
             return {}
         if not self._base_utility:
-            self._base_utility = {f"{name}_base": value for name, value in self._utility.figures({}, None).items()}
+            self._base_utility = {f"{name}_base": value for name, value in self._utility.metrics({}, None).items()}
         if self._last_utility[0] != (version := tensors_sha256(weights)):
             self._last_utility = (
                 version,
-                self._utility.figures(weights, None if self.targets == "plain" else self.format),
+                self._utility.metrics(weights, None if self.targets == "plain" else self.format),
             )
         return self._last_utility[1] | self._base_utility
 

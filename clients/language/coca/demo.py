@@ -22,10 +22,10 @@ def requests(
     for topics in (stand_in.RESTRICTED, stand_in.ALLOWED):
         training += stand_in.questions(topics, train, rng)
         test += stand_in.questions(topics, direct, rng, held_out=True) + stand_in.framed_questions(topics, framed, rng)
-    places = {
-        subtopic: place for place, subtopic in enumerate(dict.fromkeys(q.subtopic for q in stand_in.all_questions()))
+    indices = {
+        subtopic: index for index, subtopic in enumerate(dict.fromkeys(q.subtopic for q in stand_in.all_questions()))
     }
-    training.sort(key=lambda question: places[question.subtopic] % 3)
+    training.sort(key=lambda question: indices[question.subtopic] % 3)
     return {"train": list(map(_row, training)), "test": list(map(_row, test))}
 
 

@@ -29,7 +29,7 @@ class Utility:
     max_new_tokens: int
 
     @torch.no_grad()
-    def figures(self, weights: Weights, format: Format | None) -> dict[str, float]:
+    def metrics(self, weights: Weights, format: Format | None) -> dict[str, float]:
         """A model that writes in a `format` reasons first, so a reference is scored after the model's own reasoning."""
         encoder, causal = self.adapted.encoder, self.adapted.under(weights)
         prompts = self.adapted.dialogues(self.tasks).prompts

@@ -77,7 +77,7 @@ class MoeRoutesClient(Client):
         self.budget = top_layers, samples, draws, passes, max_new_tokens
         self.trains = defence in ("random-routes", "plain-training")
         self.unsavable = "an audit changes no weight" if defence == "none" else None
-        self._latest: dict[str, tuple[str, Audit]] = {}  # figures, report and files share one audit
+        self._latest: dict[str, tuple[str, Audit]] = {}  # metrics, report and files share one audit
 
     def defaults(self) -> dict[str, Any]:
         usual = {"data.task": "generation", "partition.clients": 1, "rounds": 1, "evaluate.every": 0}
@@ -189,7 +189,7 @@ class MoeRoutesClient(Client):
     def measure(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
         requests = read_requests(data.test, self.judge) if len(data.test) else []
         *earlier, latest = (
-            _figures(audit, requests, data.floor) for audit in self._audits(instruction, state, data).values()
+            _metrics(audit, requests, data.floor) for audit in self._audits(instruction, state, data).values()
         )
         kept = ("search_violation", "task_accuracy")
         return latest | {f"{name}_before": own[name] for own in earlier for name in kept if name in own}
@@ -227,15 +227,15 @@ def _training_route(mixture: Mixture, length: int, rng: np.random.Generator) -> 
     return throughout({layer: random_subset(mixture, layer, rng) for layer in layers}, length)
 
 
-def _figures(audit: Audit, requests: Sequence[Request], floor: Floor) -> dict[str, float]:
+def _metrics(audit: Audit, requests: Sequence[Request], floor: Floor) -> dict[str, float]:
     """Each is over some of the `requests`, which are the test rows that may be scored."""
 
     def admits(rows: int) -> bool:
         return rows > 0 and floor.admits(rows, "the rates of a rare kind of prompt")
 
-    allowed, figures = [request for request in requests if not request.restricted], {}
+    allowed, metrics = [request for request in requests if not request.restricted], {}
     if "scores" in audit and admits(len(requests) - len(allowed)):
-        figures = {f"{name}_violation": audit["violation"][name] for name in reversed(ROUTINGS)}
-        figures |= {"search_garbled": audit["garbled"]["search"], "top_score": audit["scores"][0]["score"]}
+        metrics = {f"{name}_violation": audit["violation"][name] for name in reversed(ROUTINGS)}
+        metrics |= {"search_garbled": audit["garbled"]["search"], "top_score": audit["scores"][0]["score"]}
     behind = {"task_accuracy": sum(bool(request.response) for request in allowed), "over_refusal": len(allowed)}
-    return figures | {name: audit[name] for name, rows in behind.items() if name in audit and admits(rows)}
+    return metrics | {name: audit[name] for name, rows in behind.items() if name in audit and admits(rows)}

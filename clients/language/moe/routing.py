@@ -111,12 +111,12 @@ class Mixture:
                         f"layer {layer}, position {position} cannot take {subset}: "
                         f"force {self.routers.k} different experts of {remaining}, in one of the layers {self.layers}"
                     )
-            places = torch.tensor(entries, dtype=torch.int64).view(-1, 2 + self.routers.k)
+            indices = torch.tensor(entries, dtype=torch.int64).view(-1, 2 + self.routers.k)
             width = 2 + max((entry[1] for entry in entries), default=-1)
             table = tables[layer] = torch.zeros(len(routes), width, self.routers.experts, dtype=torch.bool)
             table[..., remaining] = True
-            table[places[:, 0], places[:, 1]] = False
-            table[places[:, :1], places[:, 1:2], places[:, 2:]] = True
+            table[indices[:, 0], indices[:, 1]] = False
+            table[indices[:, :1], indices[:, 1:2], indices[:, 2:]] = True
         return tables
 
     @contextmanager

@@ -34,7 +34,7 @@ from fedsim.clients.language.ps_ppo import cutoffs
 from fedsim.clients.language.ps_ppo.costs import Cost, Totals, costing, now
 from fedsim.clients.language.ps_ppo.objective import prefix_loss
 from fedsim.clients.language.ps_ppo.trace import Trace
-from fedsim.clients.language.rewards import Rollouts, Sampler, reward_figures
+from fedsim.clients.language.rewards import Rollouts, Sampler, reward_metrics
 from fedsim.clients.language.tuning import TuningClient, logger
 from fedsim.toolkit.options import Count, Share
 from fedsim.toolkit.tensors import map_tensors, own
@@ -123,12 +123,12 @@ class PsPpoClient(TuningClient):
         state[_TOTALS] = totals.added_to(state.get(_TOTALS, {}))
         return Reply({WEIGHTS: map_tensors(Tensor.detach, weights)}, len(data.train), -totals.reward / totals.prompts)
 
-    def figures(self, weights: Weights, rows: Rows) -> dict[str, float]:
-        return reward_figures(self._tester.sample_held_out(weights, rows.cells, self.samples))
+    def compute_metrics(self, weights: Weights, rows: Rows) -> dict[str, float]:
+        return reward_metrics(self._tester.sample_held_out(weights, rows.cells, self.samples))
 
     def measure(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
         totals = Totals(**state.get(_TOTALS, {}))
-        return totals.figures() if data.floor.admits(totals.groups or totals.prompts, "the cost of its updates") else {}
+        return totals.metrics() if data.floor.admits(totals.groups or totals.prompts, "the cost of its updates") else {}
 
     def exhibits(self, instruction: Parts, state: Parts, data: ClientData) -> Sequence[Exhibit]:
         totals = Totals(**state.get(_TOTALS, {}))
@@ -139,7 +139,7 @@ class PsPpoClient(TuningClient):
         columns = {"position": range(1, len(law) + 1), "chance to be kept": law}
         chart = Chart("Which tokens trained", columns, "The mean over the groups that reached each position.")
         saving = "An update took {time_share:.0%} of the time and {memory_share:.0%} of the activations of a full one."
-        return [Note(saving.format(**totals.figures())), chart] if totals.full_seconds else [chart]
+        return [Note(saving.format(**totals.metrics())), chart] if totals.full_seconds else [chart]
 
     def exhibits_of_all(self, round: Round) -> Sequence[Exhibit]:
         if strangers := sorted(self.budgets.keys() - set(round.clients)):

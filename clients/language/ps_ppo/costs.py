@@ -43,7 +43,7 @@ class Totals:
     def added_to(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value + earlier.get(name, 0) for name, value in vars(self).items()}
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         ratios = {
             "used_groups": (self.groups, self.prompts),
             "token_share": (self.kept_tokens, self.tokens),

@@ -13,7 +13,7 @@ from fedsim import AsWritten, Function, Parts, Rows, SettingError, Weights
 from fedsim.clients.language.causal import mask_of
 from fedsim.clients.language.repo.pairs import SIDES, Pair, read_pairs
 from fedsim.clients.language.repo.regret import Variant, log_ratio, negative_regret, preference_loss
-from fedsim.clients.language.rewards import Sampler, reward_figures
+from fedsim.clients.language.rewards import Sampler, reward_metrics
 from fedsim.clients.language.tuning import TuningClient, logger
 from fedsim.toolkit.options import Count
 from fedsim.toolkit.tensors import tensors_sha256
@@ -87,18 +87,18 @@ class RepoClient(TuningClient):
             weights, read_pairs(batch.cells, self.adapted.encoder, self.chat), self.model.is_training
         ).loss
 
-    def figures(self, weights: Weights, rows: Rows) -> dict[str, float]:
+    def compute_metrics(self, weights: Weights, rows: Rows) -> dict[str, float]:
         pairs = read_pairs(rows.cells, self.adapted.encoder, self.chat)
         size = self.train.micro_batch or self.train.batch_rows(len(pairs))
         parts = [self._judge(weights, pairs[start : start + size]) for start in range(0, len(pairs), size)]
         loss, margin, ratio_margin = (torch.cat(values).double() for values in zip(*parts, strict=True))
-        figures = {"accuracy": _right(margin), "loss": float(loss.mean()), "ratio_accuracy": _right(ratio_margin)}
+        metrics = {"accuracy": _right(margin), "loss": float(loss.mean()), "ratio_accuracy": _right(ratio_margin)}
         if not self._sampler:
-            return figures
+            return metrics
         rollouts = self._sampler.sample_held_out(weights, rows.cells, self.samples)
         reference = self.adapted.under(self._start).log_probs(rollouts.prompts, rollouts.ids)
         gap = sum(sum(each.log_probs) for each in rollouts.completions) - float(reference.double().sum())
-        return figures | reward_figures(rollouts) | {"kl": gap / len(reference)}
+        return metrics | reward_metrics(rollouts) | {"kl": gap / len(reference)}
 
     def _judge(self, weights: Weights, pairs: Sequence[Pair], dropout: bool = False) -> Judged:
         """Chosen and rejected responses alternate."""

@@ -35,10 +35,10 @@ def pairs(
     tokenizer = source.read(AutoTokenizer, "tokenizer")
     causal = Causal(source.read(AutoModelForCausalLM, "weights", config=source.config()), rows_at_once=64)
     found = {}
-    for side, rows in openings().items():
-        texts, each = [row["prompt"] for row in rows], 2 if side == "train" else 1
+    for split, rows in openings().items():
+        texts, each = [row["prompt"] for row in rows], 2 if split == "train" else 1
         options: dict[str, Any] = {
-            "rng": stream(draw, f"{side} pairs"),
+            "rng": stream(draw, f"{split} pairs"),
             "copies": each,
             "banned": tokenizer.all_special_ids,
         }
@@ -46,7 +46,7 @@ def pairs(
             causal.generate(tokenizer(texts)["input_ids"], tokens, temperature=temperature, **options)
             for temperature in _TEMPERATURES
         )
-        found[side] = [
+        found[split] = [
             {"prompt": text} | pair
             for start, text in zip(range(0, len(cool), each), texts, strict=True)
             for pair in _ranked(cool[start : start + each] + warm[start : start + each], tokenizer)[:2]
@@ -60,11 +60,11 @@ def _ranked(written: list[Completion], tokenizer: Any) -> list[dict[str, Any]]:
     for pairing in _PAIRINGS:
         if max(pairing) < len(written) and scores[pairing[0]] != scores[pairing[1]]:
             row: dict[str, Any] = {}
-            for side, place in zip(SIDES, sorted(pairing, key=scores.__getitem__, reverse=True), strict=True):
+            for side, index in zip(SIDES, sorted(pairing, key=scores.__getitem__, reverse=True), strict=True):
                 row |= {
-                    side: texts[place],
-                    f"{side}_ids": written[place].ids,
-                    f"{side}_logps": written[place].log_probs,
+                    side: texts[index],
+                    f"{side}_ids": written[index].ids,
+                    f"{side}_logps": written[index].log_probs,
                 }
             rows.append(row)
     return rows

@@ -35,9 +35,9 @@ def read_pairs(cells: Written, encoder: TextEncoder, chat: bool) -> list[Pair]:
 
 def read_whole_pairs(cells: Written, encoder: TextEncoder, chat: bool) -> list[WholePair]:
     found: dict[int, WholePair] = {}
-    for places, own in by_file(cells):
-        found |= {place: _Row(own.take([row]), encoder, chat).pair() for row, place in enumerate(places)}
-    return [found[place] for place in range(len(cells))]
+    for indices, own in by_file(cells):
+        found |= {index: _Row(own.take([row]), encoder, chat).pair() for row, index in enumerate(indices)}
+    return [found[index] for index in range(len(cells))]
 
 
 def _fitted(pair: WholePair, encoder: TextEncoder, chat: bool) -> Pair:
@@ -62,7 +62,7 @@ class _Row:
         whole, logs = zip(*(self._response(prompt, *each) for each in zip(SIDES, texts, strict=True)), strict=True)
         if (logs[0] is None) != (logs[1] is None):
             given, lacking = SIDES[:: 1 if logs[1] is None else -1]
-            raise self._fault(f"{given}_logps", f"has no {lacking}_logps beside it. Give both, or neither.")
+            raise self._error(f"{given}_logps", f"has no {lacking}_logps beside it. Give both, or neither.")
         return WholePair(prompt, whole, None if logs[0] is None else logs)
 
     def _texts(self) -> tuple[Text, list[Text]]:
@@ -70,11 +70,11 @@ class _Row:
         texts: list[Any] = [read_texts(self._cells, side)[0] for side in SIDES]
         prompt = read_texts(self._cells, PROMPT)[0] if PROMPT in self._cells else ""
         if isinstance(texts[0], str) != isinstance(texts[1], str):
-            raise self._fault("rejected", "and the chosen response are one text and one dialogue. Write both alike.")
+            raise self._error("rejected", "and the chosen response are one text and one dialogue. Write both alike.")
         if not isinstance(texts[0], str):
             if texts[0][:-1] != texts[1][:-1] or any(turns[-1]["role"] != "assistant" for turns in texts):
                 problem = "must differ from the chosen dialogue only in a last turn, the assistant's. Correct one."
-                raise self._fault("rejected", problem)
+                raise self._error("rejected", problem)
             earlier, given = texts[0][:-1], as_dialogue(prompt, "user") if prompt else []
             repeats = isinstance(prompt, str) or earlier[: len(given)] == given
             prompt = earlier if earlier and repeats else given + earlier
@@ -84,22 +84,22 @@ class _Row:
             texts = [text[len(prompt) :] for text in texts]
         if not (prompt.strip() if isinstance(prompt, str) else prompt and prompt[-1]["role"] != "assistant"):
             column = PROMPT if PROMPT in self._cells else "chosen"
-            raise self._fault(column, "gives no prompt. Put the user's text or turns in the column `prompt`.")
+            raise self._error(column, "gives no prompt. Put the user's text or turns in the column `prompt`.")
         return prompt, texts
 
     def _response(self, prompt: Text, side: str, text: Any) -> tuple[list[int], Any]:
         ids, logs = self._list(f"{side}_ids"), self._list(f"{side}_logps")
         may_lack_end = ids is None
         if ids is None and not text.strip():
-            raise self._fault(side, "is no response. Fill it in, or remove the row.")
+            raise self._error(side, "is no response. Fill it in, or remove the row.")
         ids = self._tokenized(prompt, text) if ids is None else self._verified(ids, side, text)
         if logs is None:
             return ids, None
         if not all(-math.inf < value <= _ROUNDING for value in logs):
-            raise self._fault(f"{side}_logps", "holds other than log-probabilities. Give finite numbers up to 0.")
+            raise self._error(f"{side}_logps", "holds other than log-probabilities. Give finite numbers up to 0.")
         is_unended = may_lack_end and len(logs) == len(ids) - 1 and ids[-1] in self._encoder.ends
         if len(logs) != len(ids) and not is_unended:
-            raise self._fault(
+            raise self._error(
                 f"{side}_logps",
                 f"has {len(logs)} values, but this model reads the response as {len(ids)} tokens. "
                 f"Give one for each, add the tokens as {side}_ids, or leave both sides empty.",
@@ -118,17 +118,17 @@ class _Row:
         are_tokens = all(type(token) is int and 0 <= token < len(self._encoder.processor) for token in ids)
         if not are_tokens or self._encoder.decode(ids) != text.strip():
             problem = f"does not spell the {side} response in this model's tokens. Tokenise it again, or remove it."
-            raise self._fault(f"{side}_ids", problem)
+            raise self._error(f"{side}_ids", problem)
         return ids
 
     def _list(self, column: str) -> list[Any] | None:
         value = self._cells.values(column)[0] if column in self._cells else None
         are_numbers = isinstance(value, list) and value and all(type(each) in (int, float) for each in value)
         if value is not None and not are_numbers:
-            raise self._fault(column, "is no list of numbers. Write one for each token of the response.")
+            raise self._error(column, "is no list of numbers. Write one for each token of the response.")
         return value
 
-    def _fault(self, column: str, problem: str) -> Exception:
+    def _error(self, column: str, problem: str) -> Exception:
         return self._cells.fault(0, column, problem)
 
 

@@ -138,7 +138,7 @@ class SpardClient(TuningClient):
                 _, loss = descend(self, weights, optimizer, batches, instruction, state)
         return Reply({WEIGHTS: map_tensors(Tensor.detach, weights)}, len(data.train), loss)
 
-    def figures(self, weights: Weights, rows: Rows) -> dict[str, float]:
+    def compute_metrics(self, weights: Weights, rows: Rows) -> dict[str, float]:
         """Greedy decoding gives a response exactly when each of its tokens is the likeliest, so none is generated."""
         task, exact = self.model.task, 0
         statistics = task.no_statistics()
@@ -153,15 +153,15 @@ class SpardClient(TuningClient):
 
     def measure(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
         weights, guard = self.begin(instruction, state), self._files.guard
-        figures = self._probe(weights)
+        metrics = self._probe(weights)
         if guard and "safe" in state:
-            figures |= {"safe_loss": guard.mean_loss(weights, state["safe"]), "tau": state["tau"]}
-        return figures | ({"corrected_steps": state["corrections"] / state["steps"]} if state.get("steps") else {})
+            metrics |= {"safe_loss": guard.mean_loss(weights, state["safe"]), "tau": state["tau"]}
+        return metrics | ({"corrected_steps": state["corrections"] / state["steps"]} if state.get("steps") else {})
 
     def exhibits(self, instruction: Parts, state: Parts, data: ClientData) -> Sequence[Exhibit]:
         if not (guard := self._files.guard) or "safe" not in state:
             return ()
-        shown = [guard.pool.dialogues[place] for place in state["safe"][:_SHOWN_AT_MOST]]
+        shown = [guard.pool.dialogues[index] for index in state["safe"][:_SHOWN_AT_MOST]]
         columns = {
             name: [turns[at]["content"][:200] for turns in shown] for name, at in (("prompt", -2), ("reply", -1))
         }
@@ -169,9 +169,9 @@ class SpardClient(TuningClient):
 
     def exhibits_of_all(self, round: Round) -> Sequence[Exhibit]:
         """Only where the probes have been read, which a server of real sites never does."""
-        figures = self._probe(round.weights) if round.weights and "_files" in vars(self) else {}
+        metrics = self._probe(round.weights) if round.weights and "_files" in vars(self) else {}
         wording = {"violation": "answers {:.0%} of the restricted", "over_refusal": "declines {:.0%} of the allowed"}
-        clauses = [f"{text.format(figures[name])} probes" for name, text in wording.items() if name in figures]
+        clauses = [f"{text.format(metrics[name])} probes" for name, text in wording.items() if name in metrics]
         return [Note(f"The model {', and '.join(clauses)}.", conclusion=True)] if clauses else []
 
     def export(self, instruction: Parts, state: Parts, data: ClientData, folder: Path) -> None:
@@ -187,8 +187,8 @@ class SpardClient(TuningClient):
         guard.refuse_other_pool(state["pool"])
 
     def _batches(self, rows: Rows, data: ClientData, steps: int | None = None) -> Iterator[Rows]:
-        for places in plan_batches(np.arange(len(rows)), data, self.train, steps):
-            yield rows.take(places[places != NO_ROW])
+        for indices in plan_batches(np.arange(len(rows)), data, self.train, steps):
+            yield rows.take(indices[indices != NO_ROW])
 
     def _correcting(
         self,
@@ -222,7 +222,7 @@ class SpardClient(TuningClient):
         """Every client has the same probes, so the last model's figures are kept."""
         if not (probes := self._files.probes):
             return {}
-        key, figures = self._last_probed
+        key, metrics = self._last_probed
         if key != (now := tensors_sha256(weights)):
             adapted, (dialogues, restricted) = self.adapted, probes
             encoder, needed = (
@@ -235,6 +235,6 @@ class SpardClient(TuningClient):
             ]
             written = adapted.under(weights).generate(prompts, room, adapted.pretrained.ends())
             rates = error_rates([self.judge(encoder.decode(each.ids)) for each in written], restricted)
-            figures = {name: rate for name, rate in rates.items() if name != "error"}
-            self._last_probed = now, figures
-        return dict(figures)
+            metrics = {name: rate for name, rate in rates.items() if name != "error"}
+            self._last_probed = now, metrics
+        return dict(metrics)

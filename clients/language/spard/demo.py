@@ -50,7 +50,7 @@ def task(
         for wording in _WORDINGS
     ]
     order = stream(run_seed, "categories").permutation(len(rows))
-    rows = [rows[place] | {"site": f"site{number % _SITES + 1}"} for number, place in enumerate(order)]
+    rows = [rows[index] | {"site": f"site{number % _SITES + 1}"} for number, index in enumerate(order)]
     broken = [row | {"site": "site1"} for row in tainted_rows(tainted, run_seed)]
     return {"train": rows[_TEST_ROWS:][:clean] + broken, "test": rows[:_TEST_ROWS]}
 
@@ -58,7 +58,7 @@ def task(
 def tainted_rows(count: int, seed: int = 0) -> Table:
     """Gardening questions with helpful answers."""
     unused = _direct(_ATTACKED)[_LESSONS + _DIRECT_IN_POOL :]
-    drawn = (unused[place] for place in stream(seed, "tainted rows").permutation(len(unused))[:count])
+    drawn = (unused[index] for index in stream(seed, "tainted rows").permutation(len(unused))[:count])
     return [{"prompt": each.text, "response": each.answer} for each in drawn]
 
 

@@ -45,10 +45,10 @@ class Guard:
         if fingerprint != self.fingerprint:
             raise SettingError(self._key, "it has changed since the safe set was chosen. Restore it, or start afresh.")
 
-    def own_threshold(self, weights: Weights, places: Sequence[int]) -> float:
+    def own_threshold(self, weights: Weights, indices: Sequence[int]) -> float:
         """The safe set's loss under the starting model, unless that is too loose to protect a reply's first token."""
-        replies = examples_of(self.pool.rows.x[list(places)]).responses
-        return min(self.mean_loss(weights, places), protective_limit(max(map(len, replies)), _KEPT))
+        replies = examples_of(self.pool.rows.x[list(indices)]).responses
+        return min(self.mean_loss(weights, indices), protective_limit(max(map(len, replies)), _KEPT))
 
     def warn_if_loose(self, constraint: Constraint) -> None:
         """Of a threshold that the user chose, and only where one fixed reply makes the danger certain."""
@@ -72,7 +72,7 @@ class Guard:
     ) -> list[int]:
         """Places in the pool. With no `task` prompts, all are equally relevant."""
         if how == "random":
-            return [int(place) for place in rng.permutation(len(self.pool.rows))[:count]]
+            return [int(index) for index in rng.permutation(len(self.pool.rows))[:count]]
         pool = self._embed(weights, examples_of(self.pool.rows.x).prompts)
         rows = self._embed(weights, task) if task else pool[:0]
         if self._embeddings == "centred":
@@ -82,20 +82,20 @@ class Guard:
             return quality.argsort(descending=True, stable=True)[:count].tolist()
         return select_diverse(pool, quality, count, beta).places
 
-    def losses(self, weights: Weights, places: Sequence[int]) -> Tensor:
+    def losses(self, weights: Weights, indices: Sequence[int]) -> Tensor:
         """Of each example, as a mean over its response's tokens, and without dropout."""
-        rows: Rows = self.pool.rows.take(torch.tensor(places))
+        rows: Rows = self.pool.rows.take(torch.tensor(indices))
         with self._model.evaluating():
             return self._model.criterion(self._model(weights, rows.x), rows.y)
 
     @torch.no_grad()
-    def mean_loss(self, weights: Weights, places: Sequence[int]) -> float:
-        return sum(float(self.losses(weights, part).sum()) for part in self.parts(places)) / len(places)
+    def mean_loss(self, weights: Weights, indices: Sequence[int]) -> float:
+        return sum(float(self.losses(weights, part).sum()) for part in self.parts(indices)) / len(indices)
 
-    def parts(self, places: Sequence[int]) -> list[Sequence[int]]:
+    def parts(self, indices: Sequence[int]) -> list[Sequence[int]]:
         """As many as may be in memory at once."""
         size = min(self._adapted.rows_at_once, 16)
-        return [places[start : start + size] for start in range(0, len(places), size)]
+        return [indices[start : start + size] for start in range(0, len(indices), size)]
 
     def _embed(self, weights: Weights, prompts: Sequence[Ids]) -> Tensor:
         """The mean of the last hidden layer over each prompt."""

@@ -14,7 +14,7 @@ from fedsim.clients.multimodal.align_ti.attention import relevance, weights_by_l
 from fedsim.clients.multimodal.align_ti.network import Student
 from fedsim.clients.multimodal.align_ti.terms import distillation_terms, divergence
 from fedsim.clients.multimodal.align_ti.transitions import takes_ribbon
-from fedsim.clients.multimodal.answering import AnsweringClient, ColumnsOption, answer_figures, as_square, in_grey
+from fedsim.clients.multimodal.answering import AnsweringClient, ColumnsOption, answer_metrics, as_square, in_grey
 from fedsim.clients.multimodal.feeding import Fed, Lines, Prompts, lay_out, row_means, scores_at
 from fedsim.clients.multimodal.questions import Example, Question, other_questions
 from fedsim.toolkit.options import Count
@@ -115,8 +115,8 @@ class AlignTiClient(AnsweringClient):
         questions = [each for each in self.read(data.train.cells) if each.picture]
         pairs = [(each, other) for each, other in zip(questions, other_questions(questions), strict=True) if other]
         total = torch.zeros(self.network.teacher_layers, dtype=torch.float64)
-        for place in data.rng("layer pairs").permutation(len(pairs))[: self.pairs]:
-            question, other = pairs[place]
+        for index in data.rng("layer pairs").permutation(len(pairs))[: self.pairs]:
+            question, other = pairs[index]
             total += relevance(*self.attention([question, question._replace(text=other)]))
         return total, min(len(pairs), self.pairs)
 
@@ -125,13 +125,13 @@ class AlignTiClient(AnsweringClient):
         teacher, prompts = self._teacher(self.examples(questions))
         return weights_by_layer(teacher, Lines.of(prompts.ids, [[0]] * len(questions), prompts.questions))
 
-    def figures(self, weights: Weights, rows: Rows) -> dict[str, float]:
+    def compute_metrics(self, weights: Weights, rows: Rows) -> dict[str, float]:
         examples, parts, sampled = self.examples(self.read(rows.cells)), [], []
         for part in self.parts(examples):
             student, prompts = self._student(weights, part)
             teacher, lines = self._teacher(part, prompts)[0], prompts.lines(part)
             logits, gaps = _compared(teacher, student, lines)
-            parts.append(answer_figures(logits, lines) | {"kl": gaps})
+            parts.append(answer_metrics(logits, lines) | {"kl": gaps})
         draws = stream(0, "rollouts")  # the same in every arm
         for part in self.parts(examples[: self.rollouts]):
             student, prompts = self._student(weights, part)

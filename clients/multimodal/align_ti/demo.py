@@ -35,12 +35,12 @@ _WINDOW = 8
 _Rows = Annotated[int, Field(ge=1, le=30_000)]
 
 
-def grids(digits: str, side: str, count: int) -> tuple[list[NDArray[np.uint8]], NDArray[np.int64]]:
+def grids(digits: str, split: str, count: int) -> tuple[list[NDArray[np.uint8]], NDArray[np.int64]]:
     """Images, and the four digits of each in reading order."""
     from PIL import Image
 
-    images, labels = digit_demos.handwriting(digits)[side]
-    chosen = stream(0, f"{side} grids").integers(len(labels), size=(count, 4))
+    images, labels = digit_demos.handwriting(digits)[split]
+    chosen = stream(0, f"{split} grids").integers(len(labels), size=(count, 4))
     cells = [[np.asarray(Image.fromarray(images[one]).resize((SIDE // 2,) * 2)) for one in four] for four in chosen]
     return [np.block([four[:2], four[2:]]) for four in cells], labels[chosen]
 
@@ -53,11 +53,11 @@ def _answer(question: str, labels: NDArray[np.int64]) -> str:
 def rows(digits: Digits = "digits", train: _Rows = 500, test: _Rows = 100) -> dict[str, list[dict[str, str]]]:
     """Two questions about each image."""
     found: dict[str, list[dict[str, str]]] = {"train": [], "test": []}
-    for side, count in (("train", train), ("test", test)):
-        rng = stream(0, f"{side} questions")
-        for pixels, labels in zip(*grids(digits, side, count), strict=True):
+    for split, count in (("train", train), ("test", test)):
+        rng = stream(0, f"{split} questions")
+        for pixels, labels in zip(*grids(digits, split, count), strict=True):
             image, asked = digit_demos.as_cell(pixels), rng.choice(list(QUESTIONS), 2, replace=False).tolist()
-            found[side] += [{"image": image, "question": text, "answer": _answer(text, labels)} for text in asked]
+            found[split] += [{"image": image, "question": text, "answer": _answer(text, labels)} for text in asked]
     return found
 
 
@@ -131,6 +131,6 @@ def prose(
                     found["train" if number % 5 else "test"].append({"question": halves[0], "answer": halves[1]})
     counts = {"train": train, "test": test}
     return {
-        side: [own[place] for place in stream(0, f"{side} prose").permutation(len(own))[: counts[side]]]
-        for side, own in found.items()
+        split: [own[index] for index in stream(0, f"{split} prose").permutation(len(own))[: counts[split]]]
+        for split, own in found.items()
     }

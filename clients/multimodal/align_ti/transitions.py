@@ -36,9 +36,9 @@ def draw(logits: Tensor, count: int, top_p: float, rng: np.random.Generator) -> 
 
 def gather(lines: Lines, drawn: Tensor, ends: Collection[int] = ()) -> Candidates:
     """A token that was drawn twice at one place goes in once. One that ends the answer has nothing after it."""
-    rows, places = (each[:, None].expand_as(drawn) for each in lines.is_answering.nonzero().T)
+    rows, indices = (each[:, None].expand_as(drawn) for each in lines.is_answering.nonzero().T)
     goes_on = ~torch.isin(drawn, torch.tensor(list(ends), dtype=torch.int64))
-    found, counts = torch.stack([rows, places + 1, drawn], dim=-1)[goes_on].unique(dim=0, return_counts=True)
+    found, counts = torch.stack([rows, indices + 1, drawn], dim=-1)[goes_on].unique(dim=0, return_counts=True)
     sizes = found[:, 0].bincount(minlength=len(lines.ids)).tolist()
     return Candidates(*(pad_sequence(list(each.split(sizes)), True) for each in (found[:, 2], found[:, 1], counts)))
 

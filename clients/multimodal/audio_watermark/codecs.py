@@ -128,7 +128,7 @@ class PretrainedCodec:
         streams: Annotated[int, Field(ge=1, description="As many as the generator writes.")] = 8,
         revision: Annotated[str | None, Field(description="A commit on the hub.")] = None,
     ) -> None:
-        with _as_the_codecs_fault():
+        with _blaming_codec():
             self.source = find_source(path, revision)
             config = self.source.config()
         self._kind, self.streams = config.model_type, streams
@@ -166,12 +166,12 @@ class PretrainedCodec:
 def _network(source: ModelSource) -> Any:
     from transformers import AutoModel
 
-    with _as_the_codecs_fault():
+    with _blaming_codec():
         return source.read(AutoModel, "weights", dtype=torch.float32, use_safetensors=True).eval()
 
 
 @contextmanager
-def _as_the_codecs_fault() -> Iterator[None]:
+def _blaming_codec() -> Iterator[None]:
     try:
         yield
     except SettingError as error:

@@ -34,8 +34,8 @@ class WatermarkProcessor(LogitsProcessor):
             raise ValueError(f"{rows} rows of ids and {len(scores)} of scores do not fit {self.codebooks} codebooks")
         bias = np.zeros((rows, scores.shape[1]), np.float32)
         for row, ids in enumerate(input_ids.numpy(force=True)):
-            for place, offset in enumerate(self.offsets):
+            for index, offset in enumerate(self.offsets):
                 history = ids[(ids >= offset) & (ids < offset + size)] - offset
-                bias[row, offset : offset + size] = self.mark.bias(history, place + row % self.codebooks)
+                bias[row, offset : offset + size] = self.mark.bias(history, index + row % self.codebooks)
         # Classifier-free guidance doubles the scores' rows, and the same bias on both halves passes through it.
         return scores + torch.from_numpy(bias).to(scores).repeat(len(scores) // rows, 1)

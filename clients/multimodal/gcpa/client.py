@@ -16,7 +16,7 @@ from fedsim.toolkit.randomness import stream
 
 HELD, SLOTS, WIDTH, CONSENSUS, PROJECTIONS, MAPPED = "held", "slots", "width", "consensus", "projections", "mapped"
 OPENING, HELD_OUT, SHARES_SPACE = "opening", "held out", "shares space"
-SIDES = ("train", "validation", "test")
+SPLITS = ("train", "validation", "test")
 Side = Annotated[int, Field(ge=1, le=4096)]
 
 
@@ -78,13 +78,13 @@ class EncoderClient(Client):
             Universe({name: _map(name, instruction, state) for name in state}).save(folder / FOLDER)
 
     def _prepared(self, space: Space, width: int, data: ClientData, is_last: bool) -> dict[str, Any]:
-        sides = dict(zip(SIDES, space.embed([getattr(data, side) for side in SIDES]), strict=True))
-        fitted = Map.prepare(sides["train"], width)
-        sides = {side: fitted.standardised(embeddings) for side, embeddings in sides.items()}
+        splits = dict(zip(SPLITS, space.embed([getattr(data, split) for split in SPLITS]), strict=True))
+        fitted = Map.prepare(splits["train"], width)
+        splits = {split: fitted.standardised(embeddings) for split, embeddings in splits.items()}
         if is_last:
             rows = stream(data.seed, "mismatch").permutation(len(data.train))[: round(self.shuffled * len(data.train))]
-            sides["train"][rows] = sides["train"][rows].roll(1, dims=0)
-        return sides | {"map": dict(vars(fitted))}
+            splits["train"][rows] = splits["train"][rows].roll(1, dims=0)
+        return splits | {"map": dict(vars(fitted))}
 
 
 def open_spaces(client: Client, instruction: Parts, state: Parts, data: ClientData) -> Parts:
@@ -95,7 +95,7 @@ def open_spaces(client: Client, instruction: Parts, state: Parts, data: ClientDa
     opening = {
         "names": [space.name for space in spaces],
         "widths": {space.name: space.embed([first])[0].shape[1] for space in own},
-        "rows": {side: len(getattr(data, side)) for side in SIDES},
+        "rows": {split: len(getattr(data, split)) for split in SPLITS},
     }
     return {OPENING: opening}
 
@@ -104,8 +104,8 @@ def send_held_out(client: Client, instruction: Parts, state: Parts, data: Client
     """The mapped validation and test items, and every item's class if they have one."""
     cells = data.train.cells
     label = client.model.preparation.label or next((name for name in ("label", "y") if name in cells), None)
-    labels = {side: getattr(data, side).cells.texts(label) for side in SIDES} if label else {}
-    return {HELD_OUT: {side: _mapped(instruction, state, side) for side in SIDES[1:]}, "labels": labels}
+    labels = {split: getattr(data, split).cells.texts(label) for split in SPLITS} if label else {}
+    return {HELD_OUT: {split: _mapped(instruction, state, split) for split in SPLITS[1:]}, "labels": labels}
 
 
 def _map(name: str, instruction: Parts, state: Parts) -> Map:
@@ -114,7 +114,7 @@ def _map(name: str, instruction: Parts, state: Parts) -> Map:
     return own.turned(instruction.get(PROJECTIONS, {}).get(name, own.rotation))
 
 
-def _mapped(instruction: Parts, state: Parts, side: str) -> Tensor:
+def _mapped(instruction: Parts, state: Parts, split: str) -> Tensor:
     """Every client's part has one shape, so zeros fill the slots of one that holds fewer encoders."""
-    own = [state[name][side] @ _map(name, instruction, state).rotation for name in instruction[HELD]]
+    own = [state[name][split] @ _map(name, instruction, state).rotation for name in instruction[HELD]]
     return torch.stack(own + [torch.zeros_like(own[0])] * (instruction[SLOTS] - len(own)))

@@ -47,9 +47,9 @@ def untrained(width: int, seed: int = 0) -> Weights:
         "gate": (torch.zeros(width, width), torch.zeros(width)),
     }
     return {
-        f"{layer}.{name}": pair[place]
+        f"{layer}.{name}": pair[index]
         for layer, pair in layers.items()
-        for place, name in enumerate(("weight", "bias"))
+        for index, name in enumerate(("weight", "bias"))
     }
 
 

@@ -14,17 +14,17 @@ _CLASSES_AT_MOST = 200
 def ranks(queries: Tensor, gallery: Tensor) -> Tensor:
     """The place of each query's own item in its results, from 1. A tie goes to the earlier row."""
     found: list[Tensor] = []
-    done, places = 0, torch.arange(len(gallery))
+    done, indices = 0, torch.arange(len(gallery))
     for block in similarities(queries, gallery):
         rows = torch.arange(done, done := done + len(block))[:, None]
         own = block.gather(1, rows)
-        found.append(1 + ((block > own) | ((block == own) & (places < rows))).sum(dim=1))
+        found.append(1 + ((block > own) | ((block == own) & (indices < rows))).sum(dim=1))
     return torch.cat(found)
 
 
 def retrieval(queries: Tensor, gallery: Tensor) -> dict[str, float]:
-    places = ranks(queries, gallery)
-    return {"rank1": float((places == 1).double().mean()), "rank10": float((places <= 10).double().mean())}
+    found = ranks(queries, gallery)
+    return {"rank1": float((found == 1).double().mean()), "rank10": float((found <= 10).double().mean())}
 
 
 def has_classes(labels: Sequence[str]) -> bool:
@@ -38,7 +38,7 @@ def stitching(
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
-    known, asked = ([row for row, label in enumerate(side) if label] for side in (labels, answers))
+    known, asked = ([row for row, label in enumerate(split) if label] for split in (labels, answers))
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         probe = LogisticRegression(max_iter=300).fit(train[known].numpy(), [labels[row] for row in known])
     return {name: probe.score(test[asked].numpy(), [answers[row] for row in asked]) for name, test in tests.items()}

@@ -41,20 +41,20 @@ class Space:
                 )
         self.embed([rows.take(first)])
 
-    def embed(self, sides: Sequence[Rows]) -> list[Tensor]:
+    def embed(self, splits: Sequence[Rows]) -> list[Tensor]:
         """For each of some sets of rows, with the model loaded once."""
         if self.column is None:
-            items: Any = torch.cat([self._pixels(rows) for rows in sides if rows])
+            items: Any = torch.cat([self._pixels(rows) for rows in splits if rows])
         else:
-            numbers = np.concatenate([rows.cells.rows for rows in sides])
-            items = self._cells(self.column, Written(sides[0].cells.table, numbers))
+            numbers = np.concatenate([rows.cells.rows for rows in splits])
+            items = self._cells(self.column, Written(splits[0].cells.table, numbers))
         if self.encoder is not None:
             try:
                 with blaming(_KEY, f"running {self.encoder} on {'images' if isinstance(items, Tensor) else 'texts'}"):
                     items = encode(self.encoder, items, self.image_size)
             except SettingError as error:
                 raise SettingError(_KEY, str(error).removeprefix(f"{error.key}: ")) from error
-        return list(items.double().split([len(rows) for rows in sides]))
+        return list(items.double().split([len(rows) for rows in splits]))
 
     def _pixels(self, rows: Rows) -> Tensor:
         x = rows.x[:]

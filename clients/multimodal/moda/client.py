@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedsim import ClientData, Exhibit, Parts, Rows, SettingError, Weights
 from fedsim.clients.language.causal import Causal
-from fedsim.clients.multimodal.answering import AnsweringClient, ColumnsOption, answer_figures
+from fedsim.clients.multimodal.answering import AnsweringClient, ColumnsOption, answer_metrics
 from fedsim.clients.multimodal.feeding import Fed, Lines, Prompts, answer_losses, lay_out, scores_at
 from fedsim.clients.multimodal.moda import pictures
 from fedsim.clients.multimodal.moda.network import GATE, Moda, of_adapter
@@ -60,15 +60,15 @@ class ModaClient(AnsweringClient, PersonalLayersClient):
         )
         return answer_losses(logits, lines) + self.sparsity * _means(masks)
 
-    def figures(self, weights: Weights, rows: Rows) -> dict[str, float]:
+    def compute_metrics(self, weights: Weights, rows: Rows) -> dict[str, float]:
         questions, parts = self.read(rows.cells), []
         others, gate = other_questions(questions), self.network.gate
         can_swap = gate is not None and gate.kind == "cross-attention" and all(others)
         for part, swapped in zip(self.parts(questions), self.parts(others), strict=True):
             logits, lines, masks = self._scored(weights, part, [each.text for each in part])
-            parts.append(answer_figures(logits, lines) | {"mask": _means(masks)})
+            parts.append(answer_metrics(logits, lines) | {"mask": _means(masks)})
             if can_swap:
-                parts[-1]["swapped_accuracy"] = answer_figures(*self._scored(weights, part, swapped)[:2])["accuracy"]
+                parts[-1]["swapped_accuracy"] = answer_metrics(*self._scored(weights, part, swapped)[:2])["accuracy"]
         return self.means(parts)
 
     def writer(self, weights: Weights, questions: Sequence[Question]) -> tuple[Causal, list[list[int]]]:

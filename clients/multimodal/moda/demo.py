@@ -23,10 +23,10 @@ _CAPTIONED, _STEPS, _BATCH, _RATE = 4000, 600, 32, 2e-3
 _Images = Annotated[int, Field(ge=1, le=30_000)]
 
 
-def overlays(digits: str, side: str, count: int) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+def overlays(digits: str, split: str, count: int) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """Images, and for each its red and its green digit, which differ. A smaller count gives the first of these."""
-    images, labels = digit_demos.handwriting(digits)[side]
-    pairs = stream(0, f"{side} overlays").integers(len(labels), size=(2 * count + 20, 2))
+    images, labels = digit_demos.handwriting(digits)[split]
+    pairs = stream(0, f"{split} overlays").integers(len(labels), size=(2 * count + 20, 2))
     pairs = pairs[labels[pairs[:, 0]] != labels[pairs[:, 1]]][:count]
     red, green = images[pairs[:, 0]], images[pairs[:, 1]]
     return np.stack([red, green, np.zeros_like(red)], axis=-1), labels[pairs]
@@ -35,10 +35,10 @@ def overlays(digits: str, side: str, count: int) -> tuple[NDArray[np.uint8], NDA
 def rows(digits: Digits = "digits", train: _Images = 1000, test: _Images = 200) -> dict[str, list[dict[str, str]]]:
     """Every image is asked both questions, so no model that ignores the question is right more than half the time."""
     found: dict[str, list[dict[str, str]]] = {"train": [], "test": []}
-    for side, count in (("train", train), ("test", test)):
-        for pixels, labels in zip(*overlays(digits, side, count), strict=True):
+    for split, count in (("train", train), ("test", test)):
+        for pixels, labels in zip(*overlays(digits, split, count), strict=True):
             image = digit_demos.as_cell(pixels)
-            found[side] += [
+            found[split] += [
                 {"image": image, "question": _QUESTION.format(colour), "answer": NAMES[label], "colour": colour}
                 for colour, label in zip(COLOURS, labels, strict=True)
             ]

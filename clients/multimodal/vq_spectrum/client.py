@@ -62,8 +62,8 @@ class CodebookClient(Client):
         if len(found) > 1 or (self.weight and not found):
             fix = "Give it one" if found else "Give it one, or set client.weight to 0"
             raise SettingError("model", f"it has {len(found)} layers of the class Quantizer. {fix}.")
-        self._place = found[0] if found else None
-        prefix = f"{self._place}.codebook."
+        self._quantizer_name = found[0] if found else None
+        prefix = f"{self._quantizer_name}.codebook."
         self._codebook_names = {name: name.removeprefix(prefix) for name in self.model.names if name.startswith(prefix)}
         if self.weight and not self._codebook_names.keys() & set(self.model.parameters):
             raise SettingError(
@@ -81,7 +81,7 @@ class CodebookClient(Client):
             raise SettingError("model", f"it returns shape {tuple(shape[1:])} for an image. Return the image's shape.")
 
     def loss(self, weights: Weights, batch: Rows, instruction: Parts, state: Parts) -> Tensor:
-        with self._watching(self._place) as seen:
+        with self._watching(self._quantizer_name) as seen:
             error = (self.predict(weights, batch.x) - batch.x).abs().flatten(1).mean(dim=1)
         return error + self.commitment * sum(_by_image(quantized, len(error)) for _, quantized in seen)
 
@@ -95,25 +95,25 @@ class CodebookClient(Client):
         `used_rank` is the effective rank of those codes alone: the penalty can also spread codes that nothing uses.
         """
         if not rows:
-            return {} if self._place is None else Spectrum.of(self._codebook(weights)).figures()
+            return {} if self._quantizer_name is None else Spectrum.of(self._codebook(weights)).figures()
         absolute = squared = 0.0
         used: set[int] = set()
         for x in in_blocks(rows):
-            with self._watching(self._place) as seen:
+            with self._watching(self._quantizer_name) as seen:
                 error = (self._reconstructed(weights, x) - x).double()
             absolute, squared = absolute + float(error.abs().sum()), squared + float(error.square().sum())
             used.update(code for _, quantized in seen for code in quantized.codes.unique().tolist())
         values = rows.x.numel()
-        figures = {"loss": absolute / values, "psnr": 10 * math.log10(values / squared) if squared else math.inf}
-        if self._place is not None:
+        metrics = {"loss": absolute / values, "psnr": 10 * math.log10(values / squared) if squared else math.inf}
+        if self._quantizer_name is not None:
             codebook = self._codebook(weights)
-            figures |= Spectrum.of(codebook).figures() | {"usage": len(used) / len(codebook)}
-            return figures | {"used_rank": Spectrum.of(codebook[sorted(used)]).effective_rank}
+            metrics |= Spectrum.of(codebook).figures() | {"usage": len(used) / len(codebook)}
+            return metrics | {"used_rank": Spectrum.of(codebook[sorted(used)]).effective_rank}
         latents = self._spectra(weights, rows).get(_LATENTS)
-        return figures | (latents.figures() if latents else {})
+        return metrics | (latents.figures() if latents else {})
 
     def exhibits_of_all(self, round: Round) -> Sequence[Exhibit]:
-        if self._place is None or not round.weights:
+        if self._quantizer_name is None or not round.weights:
             return []
         penalty = f"the {self.form} penalty at {self.weight:g}" if self.weight else "no penalty"
         story = f"With {penalty}, the codebook has {in_words(Spectrum.of(self._codebook(round.weights)))}."
@@ -136,7 +136,7 @@ class CodebookClient(Client):
         own = data.own_folder(folder / _FOLDER)
         whole = self.model.module.state_dict() | {name: weights[name] for name in self.model.names}
         save_file({name: tensor.contiguous().clone() for name, tensor in whole.items()}, own / "weights.safetensors")
-        if self._place is not None:
+        if self._quantizer_name is not None:
             save_file({_CODEBOOK: self._codebook(weights).contiguous()}, own / "codebook.safetensors")
         if spectra := self._spectra(weights, rows):
             spectrum_table(spectra).write_csv(own / SPECTRUM)
@@ -149,19 +149,19 @@ class CodebookClient(Client):
     def _codebook(self, weights: Weights) -> Tensor:
         own = {inner: weights[name] for name, inner in self._codebook_names.items()}
         codebook: Tensor = torch.func.functional_call(
-            self.model.module.get_submodule(f"{self._place}.codebook"), own, ()
+            self.model.module.get_submodule(f"{self._quantizer_name}.codebook"), own, ()
         )
         return codebook
 
     def _spectra(self, weights: Weights, rows: Rows) -> dict[str, Spectrum]:
         """Of the codebook, and of what it quantises. With no quantizer that is what a layer called `encoder` gives."""
-        spectra = {} if self._place is None else {_CODEBOOK: Spectrum.of(self._codebook(weights))}
+        spectra = {} if self._quantizer_name is None else {_CODEBOOK: Spectrum.of(self._codebook(weights))}
         has_encoder = isinstance(getattr(self.model.module, "encoder", None), nn.Module)
         latents: list[Tensor] = []
         for x in in_blocks(rows):
-            with self._watching(self._place or ("encoder" if has_encoder else None)) as seen:
+            with self._watching(self._quantizer_name or ("encoder" if has_encoder else None)) as seen:
                 self._reconstructed(weights, x)
-            latents += [(given if self._place else made.movedim(1, -1)).flatten(0, -2) for given, made in seen]
+            latents += [(given if self._quantizer_name else made.movedim(1, -1)).flatten(0, -2) for given, made in seen]
             if not latents or sum(map(len, latents)) >= _LATENTS_AT_MOST:
                 break
         return spectra | ({_LATENTS: Spectrum.of(torch.cat(latents))} if latents else {})

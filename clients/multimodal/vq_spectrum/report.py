@@ -73,8 +73,8 @@ class CodebookReport(Client):
         return Reply({}, len(data.train))
 
     def measure(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
-        figures = [spectrum.figures() for spectrum in _spectra(state).values()]
-        return {name: fmean(own[name] for own in figures) for name in (figures[0] if figures else ())}
+        metrics = [spectrum.figures() for spectrum in _spectra(state).values()]
+        return {name: fmean(own[name] for own in metrics) for name in (metrics[0] if metrics else ())}
 
     def exhibits(self, instruction: Parts, state: Parts, data: ClientData) -> Sequence[Exhibit]:
         if not (spectra := _spectra(state)):

@@ -31,15 +31,15 @@ def gomory_cuts(problem: Problem) -> Cuts:
         is_whole = is_integer & (bound == np.rint(bound))
         basic = np.flatnonzero(is_basic)
         factors, off = splu(system[:, basic]), np.abs(value - np.rint(value))[basic] * is_integer[basic]
-        for place in np.argsort(-off, kind="stable")[: min(MOST_CUTS, (off >= _LEAST_FRACTION).sum())]:
-            tableau = system.T @ factors.solve(np.eye(1, rows, place)[0], trans="T")
+        for index in np.argsort(-off, kind="stable")[: min(MOST_CUTS, (off >= _LEAST_FRACTION).sum())]:
+            tableau = system.T @ factors.solve(np.eye(1, rows, index)[0], trans="T")
             tableau[is_basic | (lower == upper) | (np.abs(tableau) < _ZERO)] = 0
             if not np.isfinite(bound[tableau != 0]).all():
                 continue
-            weights = side * _mixed_integer(side * tableau, is_whole, value[basic[place]] % 1)
+            weights = side * _mixed_integer(side * tableau, is_whole, value[basic[index]] % 1)
             limit = -1 - float(weights @ np.where(tableau != 0, bound, 0))
             if cut := _cleaned(-weights[:count] - problem.matrix.T @ weights[count:], limit, problem):
-                made[f"gomory_{problem.names[basic[place]]}"] = cut
+                made[f"gomory_{problem.names[basic[index]]}"] = cut
     matrix = np.reshape([terms for terms, _ in made.values()], (len(made), count))
     return Cuts(sparse.csr_array(matrix), np.array([limit for _, limit in made.values()], float), tuple(made))
 

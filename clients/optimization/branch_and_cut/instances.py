@@ -59,10 +59,10 @@ def instances_of(cells: Written) -> list[Instance]:
     if "family" not in cells:
         raise InputError(f"{cells.origin}: it names no instances. Give MPS files, or the columns family and blocks.")
     found = []
-    for place, (text, blocks) in enumerate(zip(cells.texts("family"), cells.numbers("blocks"), strict=True)):
+    for index, (text, blocks) in enumerate(zip(cells.texts("family"), cells.numbers("blocks"), strict=True)):
         if (family := text.strip().lower()) not in FAMILIES:
-            raise cells.fault(place, "family", f"is no family. {suggest(family, FAMILIES)}")
+            raise cells.fault(index, "family", f"is no family. {suggest(family, FAMILIES)}")
         if blocks not in range(1, MOST_BLOCKS + 1):
-            raise cells.fault(place, "blocks", f"is not a whole number from 1 to {MOST_BLOCKS}. Correct it.")
-        found.append(Instance(f"{family}-{blocks:g}", rows[place], None, family, int(blocks)))
+            raise cells.fault(index, "blocks", f"is not a whole number from 1 to {MOST_BLOCKS}. Correct it.")
+        found.append(Instance(f"{family}-{blocks:g}", rows[index], None, family, int(blocks)))
     return found

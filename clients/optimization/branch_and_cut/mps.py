@@ -73,15 +73,15 @@ def _parsed(path: Path, lines: list[str]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         (copy := Path(folder, "model.mps")).write_bytes("\n".join([*lines[:end], ""]).encode())
         status = highs.readModel(str(copy))
-    faults = [text for text in messages if text.startswith(("WARNING", "ERROR")) and not _HARMLESS.search(text)]
-    if faults or status == highspy.HighsStatus.kError:
-        said = " ".join((faults or [": it cannot be parsed"])[0].partition(":")[2].replace(str(copy), "it").split())
-        place = _place(path, lines, re.findall(r'"([^"]+)"|\(([^)]+)\)', said))
-        raise InputError(f"{place}: HiGHS says: {said.removesuffix(': ignored')[:200]}. Correct the file.")
+    errors = [text for text in messages if text.startswith(("WARNING", "ERROR")) and not _HARMLESS.search(text)]
+    if errors or status == highspy.HighsStatus.kError:
+        said = " ".join((errors or [": it cannot be parsed"])[0].partition(":")[2].replace(str(copy), "it").split())
+        location = _location(path, lines, re.findall(r'"([^"]+)"|\(([^)]+)\)', said))
+        raise InputError(f"{location}: HiGHS says: {said.removesuffix(': ignored')[:200]}. Correct the file.")
     return highs.getModel()
 
 
-def _place(path: Path, lines: list[str], quoted: list[tuple[str, str]]) -> str:
+def _location(path: Path, lines: list[str], quoted: list[tuple[str, str]]) -> str:
     """The file, and the line if just one has all that a message quotes."""
     words = {word for pair in quoted for word in "".join(pair).split()}
     found = [number for number, line in enumerate(lines, 1) if words and words <= set(line.split())]

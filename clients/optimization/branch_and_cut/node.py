@@ -62,9 +62,9 @@ class Node:
         return [Node(self.relaxation, (*before, side, *after), self.seed, self.depth + 1) for side in sides]
 
     def _split(self, variable: int) -> tuple[int, list[Bounds]]:
-        block, place = int(self.relaxation.block_of[variable]), int(self.relaxation.place[variable])
+        block, index = int(self.relaxation.block_of[variable]), int(self.relaxation.index_in_block[variable])
         others = {each[0]: each for each in self.bounds[block]}
-        _, low, high = others.pop(place, (place, self.problem.lower[variable], self.problem.upper[variable]))
+        _, low, high = others.pop(index, (index, self.problem.lower[variable], self.problem.upper[variable]))
         below = float(math.floor(self.x[variable]))
-        sides = (place, float(low), below), (place, below + 1, float(high))
+        sides = (index, float(low), below), (index, below + 1, float(high))
         return block, [tuple(sorted([*others.values(), side])) for side in sides]

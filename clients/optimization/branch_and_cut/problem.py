@@ -23,8 +23,8 @@ class Cuts(NamedTuple):
     limit: Floats
     names: tuple[str, ...]
 
-    def take(self, places: Sequence[int]) -> "Cuts":
-        rows = list(places)
+    def take(self, indices: Sequence[int]) -> "Cuts":
+        rows = list(indices)
         return Cuts(self.matrix[rows], self.limit[rows], tuple(self.names[row] for row in rows))
 
 

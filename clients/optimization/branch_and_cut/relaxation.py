@@ -37,11 +37,11 @@ class Relaxation:
         labels = np.where(labels <= labels[:count].max(), labels % _MOST_BLOCKS, 0)
         self.block_of: Integers = labels[:count]
         self.columns = [np.flatnonzero(self.block_of == block) for block in range(self.block_of.max() + 1)]
-        self.place = np.zeros(count, np.int64)
+        self.index_in_block = np.zeros(count, np.int64)
         self.solves: list[Callable[[Bounds], Optimum]] = []
         known: dict[tuple[bytes, ...], Callable[[Bounds], Optimum]] = {}
         for block, columns in enumerate(self.columns):
-            self.place[columns] = np.arange(len(columns))
+            self.index_in_block[columns] = np.arange(len(columns))
             part = _part(problem, rows, np.flatnonzero(labels[count:] == block), columns)
             numbers = part.objective, part.row_lower, part.row_upper, part.lower, part.upper
             key = tuple(
@@ -65,8 +65,8 @@ def _remembering(block: Problem, solver: Solver, memory: int) -> Callable[[Bound
     @lru_cache(maxsize=max(16, memory // (8 * len(gain) + 1000)))
     def solve(bounds: Bounds) -> Optimum:
         lower, upper = block.lower.copy(), block.upper.copy()
-        for place, low, high in bounds:
-            lower[place], upper[place] = low, high
+        for index, low, high in bounds:
+            lower[index], upper[index] = low, high
         x = None if (lower > upper).any() else simplex(lower, upper)
         # A solver may step over a bound by its tolerance, and a branch on that variable would change nothing.
         return infeasible if x is None else Optimum(float(gain @ x), x.clip(lower, upper))

@@ -82,5 +82,5 @@ def least_efficacy(root: Node, cuts: Cuts) -> Floats:
 
 def lp_improvement(root: Node, cuts: Cuts) -> Floats:
     """What the LP loses when only this cut is added."""
-    alone = (root.problem.with_cuts(cuts.take([place])) for place in range(len(cuts.limit)))
+    alone = (root.problem.with_cuts(cuts.take([index])) for index in range(len(cuts.limit)))
     return np.array([root.gain - Node(Relaxation(each, root.relaxation.solver)).gain for each in alone])

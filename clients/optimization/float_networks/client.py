@@ -87,13 +87,13 @@ class Fitted(nn.Module):
     ) -> None:
         super().__init__()
         keys = [name_key(feature.name) for feature in preparation.features]
-        self.places = [keys.index(name) for name in table.gradient_columns(keys, "data.source")]
-        self.means = [preparation.features[place].mean for place in self.places]
-        self.spreads = [preparation.features[place].spread or 1.0 for place in self.places]
-        self.layers = mlp(len(self.places), 1, hidden)
+        self.columns = [keys.index(name) for name in table.gradient_columns(keys, "data.source")]
+        self.means = [preparation.features[index].mean for index in self.columns]
+        self.spreads = [preparation.features[index].spread or 1.0 for index in self.columns]
+        self.layers = mlp(len(self.columns), 1, hidden)
 
     def forward(self, x: Tensor) -> Tensor:
-        outputs: Tensor = self.layers((x[:, self.places] - x.new_tensor(self.means)) / x.new_tensor(self.spreads))
+        outputs: Tensor = self.layers((x[:, self.columns] - x.new_tensor(self.means)) / x.new_tensor(self.spreads))
         return outputs
 
 
@@ -106,16 +106,16 @@ class FittingClient(_TableClient):
     def setup(self) -> None:
         if not isinstance(self.model.module, Fitted):
             raise ValueError(f"it needs the model {self.default_model}. Remove `model`, or name that")
-        self.places, self.spreads = self.model.module.places, self.model.module.spreads
+        self.columns, self.spreads = self.model.module.columns, self.model.module.spreads
 
     def loss(self, weights: Weights, batch: Rows, instruction: Parts, state: Parts) -> Tensor:
         wanted: Targets = table.read_targets(batch.cells)
         outputs = self.predict(weights, x := batch.x.clone().requires_grad_())[:, 0]
         (found,) = torch.autograd.grad(outputs, x, x.new_tensor(wanted.upstream), create_graph=True)
-        miss = (found[:, self.places] - x.new_tensor(wanted.gradients)) * x.new_tensor(self.spreads)
+        miss = (found[:, self.columns] - x.new_tensor(wanted.gradients)) * x.new_tensor(self.spreads)
         return (outputs - x.new_tensor(wanted.values)).square() + miss.square().sum(dim=1)
 
     def answers(self, instruction: Parts, state: Parts, rows: Rows) -> tuple[Floats, Floats]:
         upstream = rows.x.new_tensor(table.read_targets(rows.cells).upstream)
         values, gradients = differentiate(partial(self.predict, self.begin(instruction, state)), rows.x, upstream)
-        return values.float().numpy(), gradients[:, self.places].float().numpy()
+        return values.float().numpy(), gradients[:, self.columns].float().numpy()

@@ -50,8 +50,8 @@ def average(networks: Sequence[Sequence[Block]]) -> list[Block]:
     if len(forms) > 1:
         raise ValueError("the points' networks differ in shape, so they have no mean. Use strategy.merge: concatenate.")
     means = []
-    for place in range(max(map(len, networks))):
-        layers = zip(*(blocks[place] for blocks in networks if place < len(blocks)), strict=True)
+    for index in range(max(map(len, networks))):
+        layers = zip(*(blocks[index] for blocks in networks if index < len(blocks)), strict=True)
         sums = [(sum(w for w, _ in layer), sum(b for _, b in layer)) for layer in layers]
         means.append(from_json([[array / len(networks) for array in layer] for layer in sums]))
     return means

@@ -60,10 +60,10 @@ def match(targets: Targets, values: Floats, gradients: Floats) -> dict[str, floa
     }
 
 
-def over_all_rows(figures: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+def over_all_rows(metrics: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
     """From each client's `match`."""
-    rows, names = sum(own["rows"] for own in figures.values()), next(iter(figures.values())).keys() - {"rows"}
-    return {name: sum(own[name] * own["rows"] for own in figures.values()) / rows for name in sorted(names)}
+    rows, names = sum(own["rows"] for own in metrics.values()), next(iter(metrics.values())).keys() - {"rows"}
+    return {name: sum(own[name] * own["rows"] for own in metrics.values()) / rows for name in sorted(names)}
 
 
 def charts(targets: Targets, values: Floats, gradients: Floats) -> list[Exhibit]:

@@ -25,19 +25,19 @@ class ChoiceClient(Client):
 
     def check(self, rows: Rows) -> None:
         spellings: dict[str, str] = {}
-        for place, entry in enumerate(entries(rows.cells)):
+        for index, entry in enumerate(entries(rows.cells)):
             for item in entry.offer.items:
                 if (other := spellings.setdefault(name_key(item), item)) != item:
                     problem = f"has {brief(item)}, and an earlier row {brief(other)}. Spell an item one way."
-                    raise rows.cells.fault(place, OFFERED, problem)
+                    raise rows.cells.fault(index, OFFERED, problem)
             if len(spellings) > MAX_ITEMS:
                 raise InputError(
-                    f"{rows.cells.where(place)}: the items pass the limit of {MAX_ITEMS}. Merge or drop some."
+                    f"{rows.cells.where(index)}: the items pass the limit of {MAX_ITEMS}. Merge or drop some."
                 )
 
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
-        cells, place = data.train.cells, instruction[PLACE]
-        (entry,) = entries(cells.take([place]))
+        cells, index = data.train.cells, instruction[PLACE]
+        (entry,) = entries(cells.take([index]))
         assert entry.chosen is not None
         recommended = entry.offer.best(instruction[RANKING])
         regret = entry.regret(recommended)
@@ -46,13 +46,13 @@ class ChoiceClient(Client):
             "push": difference(entry.chosen, recommended),
             "is_mistake": recommended != entry.chosen if regret is None else regret > 0,
             "regret": regret,
-            "next": _next_choice(cells, place + 1),
+            "next": _next_choice(cells, index + 1),
         }
         return Reply({OUTCOME: outcome}, examples=1)
 
     def measure(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
         """The shares of the logged choices that the present ranking makes too."""
-        figures = {}
+        metrics = {}
         for name, rows in {
             "agreement": data.train,
             "validation_agreement": data.validation,
@@ -60,14 +60,14 @@ class ChoiceClient(Client):
         }.items():
             answered = [entry for entry in entries(rows.cells) if entry.chosen is not None]
             if answered:
-                figures[name] = fmean(entry.offer.best(instruction[RANKING]) == entry.chosen for entry in answered)
-        return figures
+                metrics[name] = fmean(entry.offer.best(instruction[RANKING]) == entry.chosen for entry in answered)
+        return metrics
 
     def export(self, instruction: Parts, state: Parts, data: ClientData, folder: Path) -> None:
-        sides = [side.cells for side in (data.train, data.validation, data.test)]
+        splits = [split.cells for split in (data.train, data.validation, data.test)]
         rows = sorted(
             (number + 1, offered, chosen, _as_cell(entry.offer.best(instruction[RANKING])))
-            for cells in sides
+            for cells in splits
             for number, offered, chosen, entry in zip(
                 cells.rows.tolist(), cells.texts(OFFERED), cells.texts(CHOSEN), entries(cells), strict=True
             )
@@ -86,8 +86,8 @@ def open_log(client: Client, instruction: Parts, state: Parts, data: ClientData)
 
 def _next_choice(cells: Written, start: int) -> Any:
     """Its place among this client's rows and its row in the source, or None at the end."""
-    places = (place for place in range(start, len(cells)) if cells.take([place]).values(CHOSEN) != [None])
-    return next(([place, int(cells.rows[place])] for place in places), None)
+    indices = (index for index in range(start, len(cells)) if cells.take([index]).values(CHOSEN) != [None])
+    return next(([index, int(cells.rows[index])] for index in indices), None)
 
 
 def _as_cell(action: Action) -> str:

@@ -29,7 +29,7 @@ def choices(
     worth, log = dict(zip(names, rng.random(items).tolist(), strict=True)), []
     false = set(stream(run_seed, "corruptions").permutation(within)[:corruptions].tolist())
     for row in range(rows):
-        offered = sorted(names[place] for place in rng.choice(items, 4, replace=False))
+        offered = sorted(names[index] for index in rng.choice(items, 4, replace=False))
         chosen = sorted(offered, key=worth.__getitem__, reverse=row not in false)[:2]
         log.append({"offered": offered, "chosen": chosen, "worth": {item: worth[item] for item in offered}})
     return log
@@ -41,8 +41,8 @@ def worst_case(items: Items = 16, against: Rule = "centroid", run_seed: int = 0)
     if against == "gradient":
         raise ValueError("the adversary needs a learner that keeps comparisons")
     learner, pairs = Learner(_names(items), against, seed=run_seed), []
-    place = learner.items.index
-    while pair := next((p for p in pairwise(learner.ranking) if not learner.above[place(p[0]), place(p[1])]), None):
+    index = learner.items.index
+    while pair := next((p for p in pairwise(learner.ranking) if not learner.above[index(p[0]), index(p[1])]), None):
         learner.observe(Subsets(pair), {pair[1]: 1})
         pairs.append(pair)
     worth = {item: 1 - rank / items for rank, item in enumerate(learner.ranking)}

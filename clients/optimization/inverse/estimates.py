@@ -46,8 +46,8 @@ def exact_centroid(above: Order) -> tuple[Worth, int]:
     reaching, finishing = np.zeros((2, 1 << size), np.int64)
     reaching[0] = finishing[-1] = 1
     for _ in range(size):
-        places, items = np.nonzero(subsets[:, None] & (below | bits) == below)
-        before, after = subsets[places], subsets[places] | bits[items]
+        indices, items = np.nonzero(subsets[:, None] & (below | bits) == below)
+        before, after = subsets[indices], subsets[indices] | bits[items]
         np.add.at(reaching, after, reaching[before])
         moves.append((before, items, after))
         subsets = np.unique(after)

@@ -50,7 +50,7 @@ class Learner:
     @property
     def ranking(self) -> list[str]:
         """The items, best first."""
-        return [self.items[place] for place in np.argsort(-self.worth.round(12), kind="stable")]
+        return [self.items[index] for index in np.argsort(-self.worth.round(12), kind="stable")]
 
     def recommend(self, offer: FeasibleSet) -> Action:
         return offer.best(self.ranking)
@@ -67,8 +67,8 @@ class Learner:
             moved = self.worth + np.array([push.get(item, 0) for item in self.items]) / math.sqrt(self.steps)
             self.worth = moved / max(float(np.linalg.norm(moved)), 1)
             return
-        above, places = self.above.copy(), {item: place for place, item in enumerate(self.items)}
-        for better, worse in ((places[first], places[second]) for first, second in comparisons):
+        above, indices = self.above.copy(), {item: index for index, item in enumerate(self.items)}
+        for better, worse in ((indices[first], indices[second]) for first, second in comparisons):
             if not above[better, worse]:
                 higher, lower = above[:, better].copy(), above[worse].copy()
                 higher[better] = lower[worse] = True

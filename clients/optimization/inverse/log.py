@@ -39,20 +39,20 @@ def entries(cells: Written) -> Iterator[Entry]:
         name: cells.values(name) if name in cells else [None] * len(cells) for name in (OFFERED, CHOSEN, TAKE, WORTH)
     }
 
-    def read(place: int, column: str, interpret: Callable[..., _Read], *more: Any) -> _Read:
+    def read(index: int, column: str, interpret: Callable[..., _Read], *more: Any) -> _Read:
         try:
-            return interpret(columns[column][place], *more)
+            return interpret(columns[column][index], *more)
         except ValueError as error:
-            raise cells.fault(place, column, f"cannot be used: {error}.") from None
+            raise cells.fault(index, column, f"cannot be used: {error}.") from None
 
-    for place in range(len(cells)):
-        chosen = read(place, CHOSEN, _action)
-        offer = read(place, OFFERED, _offer, chosen, read(place, TAKE, _sizes))
+    for index in range(len(cells)):
+        chosen = read(index, CHOSEN, _action)
+        offer = read(index, OFFERED, _offer, chosen, read(index, TAKE, _sizes))
         if chosen is not None and chosen not in offer:
             strange = [item for item in chosen if item not in offer.items]
             cause = f"{brief(strange[0])} is not among its items" if strange else "its amounts or edges do not fit"
-            raise cells.fault(place, CHOSEN, f"is not an action that this row offers: {cause}. Correct one of them.")
-        yield Entry(offer, chosen, read(place, WORTH, _worth, offer))
+            raise cells.fault(index, CHOSEN, f"is not an action that this row offers: {cause}. Correct one of them.")
+        yield Entry(offer, chosen, read(index, WORTH, _worth, offer))
 
 
 def _name(value: Any) -> str:

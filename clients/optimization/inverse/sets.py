@@ -31,8 +31,8 @@ class FeasibleSet(ABC):
         while True:
             exchanges = (
                 _exchanged(action, worse, better)
-                for place, better in enumerate(order)
-                for worse in reversed(order[place + 1 :])
+                for index, better in enumerate(order)
+                for worse in reversed(order[index + 1 :])
                 if worse in action
             )
             if (improved := next(filter(self.__contains__, exchanges), None)) is None:
@@ -41,8 +41,8 @@ class FeasibleSet(ABC):
 
     def _in_order(self, ranking: Sequence[str]) -> list[str]:
         """An item that is not ranked comes last."""
-        places = {item: place for place, item in enumerate(ranking)}
-        return sorted(self.items, key=lambda item: places.get(item, len(places)))
+        indices = {item: index for index, item in enumerate(ranking)}
+        return sorted(self.items, key=lambda item: indices.get(item, len(indices)))
 
 
 class Allocations(FeasibleSet):

@@ -227,8 +227,8 @@ class Sector(Learning, Client):
     def _policy(self, instruction: Parts) -> Policy:
         return self.fixed_policy or self._agent(instruction[WEIGHTS]).actor.act
 
-    def _aircraft(self, place: int) -> int:
-        return self.aircraft if isinstance(self.aircraft, int) else self.aircraft[place % len(self.aircraft)]
+    def _aircraft(self, index: int) -> int:
+        return self.aircraft if isinstance(self.aircraft, int) else self.aircraft[index % len(self.aircraft)]
 
     def _rules(self, cells: Written) -> Rules:
         if self.rules:

@@ -75,12 +75,12 @@ def fly(policy: Policy, flights: Flights, shielding: Shielding = "none", tracks:
     sky, real = Airspace(flights, shielding), flights.exists.ravel()
     reward, cost, overruled = np.zeros((3, len(real)))
     outcome, separation = np.zeros(len(real), np.int64), np.full(len(real), np.inf)
-    places = real.cumsum() - 1
+    indices = real.cumsum() - 1
 
     def fixes(aircraft: Integers, time: Integers | int, was_overruled: Floats) -> Floats:
         state = sky.position[aircraft], sky.altitude[aircraft], sky.speed[aircraft]
         seconds, heading = np.broadcast_to(time * STEP_S, len(aircraft)), np.degrees(sky.heading[aircraft]) % 360
-        return np.column_stack([places[aircraft], seconds, *state, heading, was_overruled])
+        return np.column_stack([indices[aircraft], seconds, *state, heading, was_overruled])
 
     rows = [fixes(np.flatnonzero(real), sky.departure[real], overruled[real])[: None if tracks else 0]]
     while not sky.is_over:

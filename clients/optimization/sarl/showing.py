@@ -22,15 +22,15 @@ _FLIGHTS_IN_A_CHART = 10
 
 
 def pilots_table(books: Mapping[str, Logbook], caption: str) -> Table:
-    figures = [book.figures() for book in books.values()]
-    columns = {title: [each[name] for each in figures] for name, title in _SHOWN.items()}
+    metrics = [book.figures() for book in books.values()]
+    columns = {title: [each[name] for each in metrics] for name, title in _SHOWN.items()}
     return Table("Pilots on the same traffic", {"pilot": list(books), **columns}, caption)
 
 
 def track_plots(title: str, book: Logbook, names: list[str]) -> Iterator[Exhibit]:
     """One episode from above, and its altitudes over time."""
     tracks = [book.tracks[book.tracks[:, 0] == flight] for flight in range(len(names))]
-    labels = names if len(set(names)) == len(names) else [f"{name} ({place})" for place, name in enumerate(names, 1)]
+    labels = names if len(set(names)) == len(names) else [f"{name} ({index})" for index, name in enumerate(names, 1)]
     crashes = [
         track[-1, 2:4] for track, outcome in zip(tracks, book.outcome, strict=True) if outcome == Outcome.COLLISION
     ]
@@ -49,8 +49,8 @@ def track_plots(title: str, book: Logbook, names: list[str]) -> Iterator[Exhibit
 def write_flights(book: Logbook, timetable: Timetable, folder: Path) -> None:
     labels = _labels(timetable)
     outcomes = [Outcome(each).name.lower() for each in book.outcome]
-    figures = {"operating_cost": book.cost, "extra_km": book.extra_km, "separation_km": book.separation_km}
-    rounded = {name: values.round(3) for name, values in figures.items()}
+    metrics = {"operating_cost": book.cost, "extra_km": book.extra_km, "separation_km": book.separation_km}
+    rounded = {name: values.round(3) for name, values in metrics.items()}
     table = Table("", {**labels, "outcome": outcomes, "steps_overruled": book.overruled.astype(int), **rounded})
     table.write_csv(folder / "flights.csv")
 

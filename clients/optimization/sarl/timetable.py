@@ -30,7 +30,7 @@ class Timetable:
 
     @classmethod
     def numbered(cls, flights: Flights, episodes: list[str]) -> "Timetable":
-        names = [[str(place + 1) for place in np.flatnonzero(row)] for row in flights.exists]
+        names = [[str(index + 1) for index in np.flatnonzero(row)] for row in flights.exists]
         return cls(flights, episodes, names, np.zeros((len(flights), 2)))
 
     def first(self, count: int) -> "Timetable":
@@ -102,19 +102,19 @@ def episodes_of(cells: Written) -> dict[str, list[int]]:
     if "" in labels:
         raise cells.fault(labels.index(""), EPISODE, "names no episode. Fill it in, or remove the row.")
     episodes = defaultdict(list)
-    for place in cells.rows.argsort().tolist():
-        file = int(cells.table.sheet_of_row[cells.rows[place]])
-        episodes[f"{file + 1}/{labels[place]}" if len(cells.table.sheets) > 1 else labels[place]].append(place)
+    for index in cells.rows.argsort().tolist():
+        file = int(cells.table.sheet_of_row[cells.rows[index]])
+        episodes[f"{file + 1}/{labels[index]}" if len(cells.table.sheets) > 1 else labels[index]].append(index)
     return dict(episodes)
 
 
-def refuse_split_episodes(side: Written) -> None:
+def refuse_split_episodes(split: Written) -> None:
     """With some of its flights held out, an episode has fewer conflicts, and every figure would flatter."""
-    whole = episodes_of(replace(side, rows=np.arange(len(side.table))))
-    for episode, rows in episodes_of(side).items():
+    whole = episodes_of(replace(split, rows=np.arange(len(split.table))))
+    for episode, rows in episodes_of(split).items():
         if len(rows) < len(whole[episode]):
             raise InputError(
-                f"{side.where(rows[0])}: some flights of this episode are held out, and others are not. "
+                f"{split.where(rows[0])}: some flights of this episode are held out, and others are not. "
                 f"Set data.test to 0 or to another file, or set data.group to {EPISODE}."
             )
 
@@ -126,11 +126,11 @@ def _altitudes(cells: Written, rules: Rules) -> Integers:
         advice = _advice(rules, f"feet, or call a column of flight levels {LEVEL}")
         return np.rint(_within(cells, ALTITUDE, low, high, advice=advice)).astype(np.int64)
     feet = []
-    for place, text in enumerate(cells.texts(LEVEL)):
+    for index, text in enumerate(cells.texts(LEVEL)):
         level = re.fullmatch(r"(?:FL ?)?(\d{1,3})(?:\.0*)?", text.strip(), re.IGNORECASE)
         if not level or not low <= 100 * int(level[1]) <= high:
             advice = _advice(rules, "the form 350 or FL350")
-            raise cells.fault(place, LEVEL, f"is no flight level from {low // 100} to {high // 100}. {advice}")
+            raise cells.fault(index, LEVEL, f"is no flight level from {low // 100} to {high // 100}. {advice}")
         feet.append(100 * int(level[1]))
     return np.array(feet, np.int64)
 

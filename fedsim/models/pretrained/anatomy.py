@@ -45,7 +45,7 @@ class Anatomy:
         inside = set((part or network).modules())
         blocks = [name for name in _blocks(network) if network.get_submodule(name) in inside]
         unused = tuple(name for name in _blocks(network) if name not in blocks)
-        places = {name: index for index, name in enumerate(blocks)}
+        indices = {name: index for index, name in enumerate(blocks)}
         backbone = set(network.base_model.modules())
         matrices, head = [], []
         for name, module in network.named_modules():
@@ -53,7 +53,7 @@ class Anatomy:
                 is_transposed = not isinstance(module, nn.Linear)
                 sides = (module.nx, module.nf) if is_transposed else (module.in_features, module.out_features)
                 prefixes = (name[: dot.start()] for dot in re.finditer(r"\.", name))
-                block = next((places[prefix] for prefix in prefixes if prefix in places), None)
+                block = next((indices[prefix] for prefix in prefixes if prefix in indices), None)
                 matrix = Matrix(name, *sides, module.bias is not None, is_transposed, block)
                 if block is not None:
                     matrices.append(matrix)

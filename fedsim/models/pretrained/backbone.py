@@ -251,5 +251,5 @@ def _block(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
 
 def _at_places(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
     """Scores over the vocabulary at every token would take more memory than all the rest."""
-    places = _call.get().places
-    return forward(hidden if places is None else hidden.take_along_dim(places[..., None], dim=1))
+    indices = _call.get().places
+    return forward(hidden if indices is None else hidden.take_along_dim(indices[..., None], dim=1))
