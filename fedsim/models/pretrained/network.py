@@ -200,8 +200,9 @@ class Pretrained(PretrainedModel):
     def adapted(self, weights: Mapping[str, Tensor], is_real: Tensor, dropout: bool) -> AbstractContextManager[None]:
         """For one pass of `frozen_network`, with padding where `is_real` is false. Only the adapter has dropout."""
         self._backbone().in_mode(False)
-        options = {"checkpointing": self._checkpointing and torch.is_grad_enabled()} | _skipping_padding(is_real)
-        return calling(self.require_lora().adapting(Call([self._on_device(weights)], **options), dropout))
+        checkpointing = self._checkpointing and torch.is_grad_enabled()
+        call = Call([self._on_device(weights)], checkpointing, **_skipping_padding(is_real))
+        return calling(self.require_lora().adapting(call, dropout))
 
     def save(self, weights: Weights, folder: Path) -> None:
         folder.mkdir(parents=True)
