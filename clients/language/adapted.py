@@ -1,4 +1,4 @@
-"""A scenario's `pretrained` model as a causal one: its adapter, its tokenizer and its rows."""
+"""A scenario's `pretrained` model as a causal language model, with its adapter and tokenizer."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -11,6 +11,8 @@ from fedsim.toolkit.pretrained import PADDING, RESPONSE, Dialogue, Pretrained, T
 
 
 class Examples(NamedTuple):
+    """Prompts and their responses, as token ids."""
+
     prompts: list[list[int]]
     responses: list[list[int]]
 
@@ -21,7 +23,21 @@ class Examples(NamedTuple):
 
 
 class Adapted:
-    """Make one in a client's `setup`. The backbone loads at its first use."""
+    """Gives a client the scenario's pretrained model as a `Causal`, under any LoRA weights.
+
+    Create one in the client's `setup`. The backbone loads on first use.
+
+    Args:
+        model: The client's `self.model`.
+        rows_at_once: The most sequences in one forward pass.
+
+    Attributes:
+        pretrained: The `Pretrained` network.
+        encoder: Its `TextEncoder`, which holds the tokenizer.
+
+    Raises:
+        SettingError: Unless the model is a pretrained causal language model with `tune: lora`.
+    """
 
     def __init__(self, model: Model, rows_at_once: int = 32) -> None:
         network = model.pretrained
@@ -36,7 +52,12 @@ class Adapted:
         self.pretrained, self.encoder, self.rows_at_once = network, network.encoder, rows_at_once
 
     def under(self, weights: Mapping[str, Tensor], dropout: bool = False) -> Causal:
-        """The model with these adapter weights, which a gradient reaches. With `{}` it is the base model."""
+        """The model with these adapter weights.
+
+        Args:
+            weights: The adapter's tensors, which receive gradients. `{}` gives the base model.
+            dropout: Whether to apply the adapter's dropout.
+        """
         pretrained = self.pretrained
         return Causal(
             pretrained.frozen_network(),
@@ -45,14 +66,15 @@ class Adapted:
         )
 
     def asking(self, prompts: Sequence[str]) -> list[list[int]]:
-        """Each text as a user's turn, up to where the assistant begins."""
+        """Tokenise each text as a user's turn, up to the start of the assistant's reply."""
         return self.dialogues([[{"role": "user", "content": prompt}] for prompt in prompts]).prompts
 
     def exchanges(self, prompts: Sequence[str], responses: Sequence[str]) -> Examples:
-        """As the rows of `data` are tokenised: in the chat template, with an end token, cut to `max_tokens`."""
+        """Tokenise prompts and responses as training rows: in the chat template, and cut to `max_tokens`."""
         return split_exchanges(self.encoder, prompts, responses)
 
     def dialogues(self, dialogues: Sequence[Dialogue]) -> Examples:
+        """Tokenise dialogues, and split each into its prompt and its last response."""
         return split_dialogues(self.encoder, dialogues)
 
 
@@ -63,7 +85,7 @@ def split_exchanges(encoder: TextEncoder, prompts: Sequence[str], responses: Seq
 
 
 def split_dialogues(encoder: TextEncoder, dialogues: Sequence[Dialogue]) -> Examples:
-    """Each dialogue's tokens, cut where its last response starts."""
+    """Tokenise dialogues, and split each into its prompt and its last response."""
     rows = encoder.encode_dialogues(dialogues) if dialogues else []
     starts = [len(row.ids) - row.marks.count(RESPONSE) for row in rows]
     return Examples(

@@ -1,4 +1,4 @@
-"""Scoring, writing and looking inside with a causal language model, on lists of token ids."""
+"""Log-probabilities, generation and hidden states of a causal language model, on lists of token ids."""
 
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -17,21 +17,21 @@ _PADDING_WORTH_A_PASS = 48
 
 
 class Layout(NamedTuple):
-    """What one pass through the network holds."""
+    """Which sequences and tokens are in one forward pass."""
 
     rows: Tensor
-    """For each line of the batch, its place in the list that the caller gave."""
+    """For each row of the batch, its index in the caller's list."""
     positions: Tensor
-    """(lines, tokens): each token's place in its own sequence, and -1 for padding."""
+    """(rows, tokens): each token's position in its sequence, or -1 for padding."""
 
 
 class Step(NamedTuple):
-    """One token of each completion that is still being written."""
+    """One step of generation, for each completion that has not ended."""
 
     rows: Tensor
     number: int
     hidden: Tensor
-    """What entered the output layer."""
+    """The input of the output layer."""
     probabilities: Tensor
     """The distribution that `tokens` were drawn from."""
     tokens: Tensor
@@ -39,17 +39,22 @@ class Step(NamedTuple):
 
 class Completion(NamedTuple):
     ids: list[int]
-    """With the end token, if one came."""
+    """The tokens, including the end token if one was generated."""
     log_probs: list[float]
-    """Under the distribution that was drawn from, so after temperature and bans."""
+    """Each token's log-probability under the sampling distribution, after temperature and bans."""
 
 
 @dataclass(frozen=True)
 class Causal:
-    """Any causal model of transformers or peft. Scores over the vocabulary are computed only where they are read.
+    """Runs any causal language model of transformers or peft on lists of token ids.
 
-    Sequences of like length go through together, and results come back in the caller's order. `around` is entered
-    for each pass. The network's mode, and so its dropout, is left as it is.
+    Logits are computed only at the positions that are needed. Sequences of similar length are batched together, and
+    results come back in the caller's order. The network's training mode is left unchanged.
+
+    Args:
+        network: The model.
+        around: Returns a context manager that is entered for each forward pass, given the pass's `Layout`.
+        rows_at_once: The most sequences in one forward pass.
     """
 
     network: Any
@@ -59,7 +64,17 @@ class Causal:
     def log_probs(
         self, prompts: Sequence[Ids], completions: Sequence[Ids], temperature: float = 1.0, banned: Collection[int] = ()
     ) -> Tensor:
-        """(rows, longest completion): each token's log-probability, then zeros. It has a gradient."""
+        """The log-probability of each token of each completion, with gradients.
+
+        Args:
+            prompts: The token ids of each prompt. None may be empty.
+            completions: The token ids that follow each prompt.
+            temperature: What the logits are divided by.
+            banned: Tokens whose probability is set to zero.
+
+        Returns:
+            A tensor of shape (rows, longest completion), padded with zeros.
+        """
         # The last token predicts nothing, so it need not go in.
         inputs = [[*prompt, *completion[:-1]] for prompt, completion in zip(prompts, completions, strict=True)]
         found: dict[int, Tensor] = {}
@@ -75,7 +90,7 @@ class Causal:
         return pad_sequence([found[row] for row in range(len(inputs))], batch_first=True)
 
     def next_logits(self, prompts: Sequence[Ids]) -> Tensor:
-        """(rows, vocabulary): the scores of the token after each prompt."""
+        """The logits of the token after each prompt, with shape (rows, vocabulary)."""
         found: dict[int, Tensor] = {}
         for rows in self._groups(prompts, prompts):
             ids, positions = self._padded([prompts[row] for row in rows])
@@ -85,7 +100,15 @@ class Causal:
         return torch.stack([found[row] for row in range(len(prompts))])
 
     def hidden(self, sequences: Sequence[Ids], layer: int = -1) -> list[Tensor]:
-        """(tokens, width) for each sequence. Layer 0 is the embedding, and -1 is what the output layer reads."""
+        """The hidden states of each sequence.
+
+        Args:
+            sequences: The token ids of each sequence.
+            layer: 0 is the embedding, and -1 is the input of the output layer.
+
+        Returns:
+            One tensor of shape (tokens, width) per sequence.
+        """
         found: dict[int, Tensor] = {}
         for rows in self._groups(sequences, sequences):
             ids, positions = self._padded([sequences[row] for row in rows])
@@ -108,9 +131,22 @@ class Causal:
         banned: Collection[int] = (),
         watch: Callable[[Step], None] | None = None,
     ) -> list[Completion]:
-        """Greedily or, with `rng`, by sampling. Each row has its own draws, so its neighbours do not change it.
+        """Complete each prompt, greedily or by sampling.
 
-        A prompt is read once for all its `copies`, which follow one another in the result and in `Step.rows`.
+        Each row has its own random draws, so a completion does not depend on the other rows of its batch.
+
+        Args:
+            prompts: The token ids of each prompt.
+            max_tokens: The most tokens in a completion.
+            ends: The tokens that end a completion.
+            rng: The generator to sample with. Without one, decoding is greedy.
+            temperature: What the logits are divided by.
+            copies: Completions per prompt. They are consecutive in the result and in `Step.rows`.
+            banned: Tokens that are never generated.
+            watch: Called with a `Step` after each token.
+
+        Returns:
+            The completions, each with its `ids` and `log_probs`.
         """
         total = len(prompts) * copies
         draws = None if rng is None else torch.from_numpy(rng.random((total, max_tokens)))
@@ -150,7 +186,7 @@ class Causal:
         return written
 
     def _groups(self, sequences: Sequence[Ids], prompts: Sequence[Ids], size: int | None = None) -> list[list[int]]:
-        """With a `size` they are full, as suits generation, whose many passes cost much the same for few rows."""
+        """Batch rows by length. With a `size`, batches are filled, as a generation step has a fixed cost."""
         if not all(map(len, prompts)):
             raise ValueError("a prompt has no tokens, so nothing predicts what follows it")
         groups: list[list[int]] = []
@@ -173,7 +209,7 @@ class Causal:
     def _pass(
         self, ids: Tensor, layout: Layout, seen: Tensor, is_read: Tensor, **options: Any
     ) -> tuple[Tensor, Tensor, Any]:
-        """The scores and the last hidden states where `is_read`, and all that the network returned."""
+        """Run the network, and return the logits and last hidden states where `is_read`, and its raw output."""
         inputs = {"input_ids": ids, "attention_mask": seen.long(), "position_ids": layout.positions.clamp(min=0)}
         with self.around(layout), reading(self.network.get_output_embeddings(), is_read) as hidden:
             outputs = self.network(**inputs, **{"use_cache": False} | options)
@@ -188,7 +224,7 @@ def mask_of(completions: Sequence[Ids]) -> Tensor:
 
 @contextmanager
 def reading(head: torch.nn.Module, is_read: Tensor) -> Iterator[list[Tensor]]:
-    """Narrow the output layer's input, and so keep whatever the model does to its scores afterwards."""
+    """Pass only the positions in `is_read` to the output layer. The model's own processing of logits still runs."""
     thread, hidden = threading.get_ident(), []
 
     def narrow(_: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor] | None:
@@ -212,6 +248,6 @@ def _widened(values: Tensor) -> Tensor:
 
 
 def _drawn(probabilities: Tensor, uniforms: Tensor) -> Tensor:
-    """By the inverse of the cumulative distribution, which needs one number for each token drawn."""
+    """Sample by inverting the cumulative distribution, which takes one uniform number per token."""
     cumulative = probabilities.cumsum(dim=1, dtype=torch.float64)
     return torch.searchsorted(cumulative, uniforms.to(cumulative)[:, None] * cumulative[:, -1:], right=True)[:, 0]

@@ -23,7 +23,7 @@ Messages = list[dict[str, str]]
 
 class ChatModel(Protocol):
     def reply(self, messages: Messages, max_tokens: int) -> str:
-        """The assistant's next message, written greedily."""
+        """The assistant's next message, decoded greedily."""
 
 
 class ChatError(InputError):
@@ -31,7 +31,7 @@ class ChatError(InputError):
 
 
 def conversation(instruction: str, examples: Mapping[str, str], question: str) -> Messages:
-    """The examples are earlier turns, each a question and its answer, which is how small models follow them best."""
+    """Build a few-shot prompt. The examples become earlier turns, which small models follow best."""
     messages = [{"role": "system", "content": instruction}]
     for asked, answer in examples.items():
         messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
@@ -39,7 +39,7 @@ def conversation(instruction: str, examples: Mapping[str, str], question: str) -
 
 
 def answered(messages: Messages, answer: str, told: str) -> Messages:
-    """With the model's answer, and what it is told next."""
+    """The conversation, extended by the model's answer and the user's next message."""
     return [*messages, {"role": "assistant", "content": answer}, {"role": "user", "content": told}]
 
 
@@ -61,7 +61,10 @@ def load_local(path: str, kind: str) -> tuple[Any, Any]:
 
 
 class LocalChat:
-    """An instruction-tuned model on this machine's processor. It is loaded when it is first asked."""
+    """An instruction-tuned language model that runs on this machine's CPU.
+
+    The model loads on the first call of `reply`.
+    """
 
     def __init__(
         self, path: Annotated[NameOrPath, Field(description="A model with a chat template, on the hub or in a folder.")]
@@ -69,6 +72,15 @@ class LocalChat:
         self.path = path
 
     def reply(self, messages: Messages, max_tokens: int) -> str:
+        """Generate the assistant's next message greedily.
+
+        Args:
+            messages: The conversation so far, as dicts of `role` and `content`.
+            max_tokens: The most tokens to generate.
+
+        Raises:
+            InputError: If the model cannot be loaded, has no chat template, or the conversation is too long for it.
+        """
         import torch
 
         tokenizer, network = load_local(self.path, "AutoModelForCausalLM")
@@ -97,7 +109,7 @@ class LocalChat:
 
 @lru_cache(maxsize=4)
 def _read(path: str, ids: tuple[int, ...]) -> dict[str, Any]:
-    """A model's keys and values for the turns before the last. Most are an instruction and examples, which recur."""
+    """The key-value cache of the turns before the last. These are mostly an instruction and examples, which recur."""
     import torch
 
     _, network = load_local(path, "AutoModelForCausalLM")
@@ -107,7 +119,13 @@ def _read(path: str, ids: tuple[int, ...]) -> dict[str, Any]:
 
 
 class EndpointChat:
-    """An endpoint that speaks OpenAI's chat completions. No redirect is followed, so only that address is sent text."""
+    """A language model behind an endpoint that implements OpenAI's chat completions.
+
+    Redirects are not followed, so text is sent only to the address that you name.
+
+    Raises:
+        InputError: If the address is not HTTP or contains a password, or the key's variable is empty.
+    """
 
     def __init__(
         self,
@@ -123,7 +141,15 @@ class EndpointChat:
         self.url, self.model, self.key_variable, self.timeout = url, model, key_variable, timeout
 
     def reply(self, messages: Messages, max_tokens: int) -> str:
-        """The length is left to the endpoint, because a model that reasons first would spend a small limit on that."""
+        """Ask the endpoint for the assistant's next message, at temperature 0.
+
+        Args:
+            messages: The conversation so far, as dicts of `role` and `content`.
+            max_tokens: Ignored, because a model that reasons first would use up a small limit before it answers.
+
+        Raises:
+            InputError: If the endpoint does not answer with a chat completion.
+        """
         body = self._post({"model": self.model, "messages": messages, "temperature": 0})
         try:
             answer = json.loads(body)["choices"][0]["message"]["content"]

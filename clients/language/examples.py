@@ -51,7 +51,7 @@ class Examples:
         return cls(dialogues, Rows(torch.from_numpy(x), torch.from_numpy(answers(x))))
 
     def write(self, indices: Sequence[int], path: Path) -> None:
-        """In a form that `read` takes. `row` counts the source's rows from 1."""
+        """Save some examples in a form that `read` accepts. `row` counts the source's rows from 1."""
         lines = (json.dumps({"row": index + 1, MESSAGES: self.dialogues[index]}) + "\n" for index in indices)
         path.write_bytes("".join(lines).encode())
 
@@ -71,7 +71,7 @@ def read_probes(key: str, source: str) -> tuple[list[Dialogue], list[bool]]:
 
 
 def joined(first: Rows, second: Rows) -> Rows:
-    """Tokenised rows of two widths as one set."""
+    """Concatenate two sets of tokenised rows, padding the narrower one."""
     width, answers = (max(each.shape[-1] for each in pair) for pair in ((first.x, second.x), (first.y, second.y)))
     x = torch.cat([pad(rows.x, (0, width - rows.x.shape[-1])) for rows in (first, second)])
     x[: len(first), 0, first.x.shape[-1] :] = x[len(first) :, 0, second.x.shape[-1] :] = PADDING
@@ -83,7 +83,7 @@ def _read(key: str, source: str) -> Written:
 
 
 def _prompts(key: str, cells: Written) -> list[Text]:
-    """An instruction's `input` or `context` follows it, as in the scenario's own rows."""
+    """Read the prompts. An `input` or `context` column follows the instruction, as in the scenario's own rows."""
     prompts = read_prompts(cells, _column(key, cells, _PROMPTS))
     more = next((cells.texts(name) for name in ("input", "context") if name in cells), [""] * len(cells))
     return [

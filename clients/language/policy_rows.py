@@ -30,7 +30,7 @@ class Request(NamedTuple):
 
 
 def read_requests(rows: Rows, judge: Judge) -> list[Request]:
-    """Refuses a row whose response goes against its own mark, which would teach or measure the wrong thing."""
+    """Read the rows, and refuse one whose response contradicts its `restricted` cell."""
     cells, requests = rows.cells, []
     columns = zip(cells.texts(PROMPT), cells.texts(RESTRICTED), optional_texts(rows, RESPONSE), strict=True)
     for index, (prompt, mark, response) in enumerate(columns):
@@ -50,5 +50,5 @@ def read_requests(rows: Rows, judge: Judge) -> list[Request]:
 
 
 def optional_texts(rows: Rows, column: str) -> list[str]:
-    """Empty for the rows of a file without the column: test prompts need less than training rows do."""
+    """A column's texts, or empty texts for a file that lacks it. Test files need fewer columns than training files."""
     return [text.strip() for text in rows.cells.texts(column, optional=True)]

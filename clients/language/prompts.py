@@ -22,7 +22,7 @@ def read_written(key: str, source: str, reading: Reading) -> Written:
 
 
 def read_texts(cells: Written, column: str) -> list[Text]:
-    """Any other JSON in a cell is text: it may be what the model is to write."""
+    """Read each cell as a list of messages, or else as text. Other JSON is text, since it may be the wanted output."""
     found: list[Text] = []
     for index, (text, value) in enumerate(zip(cells.texts(column), cells.values(column), strict=True)):
         turns: list[Any] = value if isinstance(value, list) else [value]
@@ -55,14 +55,14 @@ def plain_ids(encoder: TextEncoder, text: str) -> list[int]:
 
 
 def prompt_ids(encoder: TextEncoder, prompt: Text, chat: bool) -> list[int]:
-    """Uncut. Messages go through the chat template, and with `chat` so does plain text."""
+    """Tokenise a prompt without truncation. Messages use the chat template, and with `chat` so does plain text."""
     if isinstance(prompt, str) and not chat:
         return encoder.opening() + plain_ids(encoder, prompt)
     return [token for ids, _ in encoder.marked_pieces([as_dialogue(prompt, "user")])[0] for token in ids]
 
 
 def by_file(cells: Written) -> Iterator[tuple[list[int], Written]]:
-    """Each file's rows with their places, since one file may have a column that another lacks."""
+    """Group the rows by file, with their indices, since one file may have a column that another lacks."""
     numbers = cells.table.sheet_of_row[cells.rows]
     for number in np.unique(numbers):
         indices, first = np.flatnonzero(numbers == number), np.searchsorted(cells.table.sheet_of_row, number)

@@ -1,4 +1,4 @@
-"""A user's reward function, called as TRL calls one, and the figures of what a model writes."""
+"""A user's reward function, called as TRL calls one, and the metrics of a model's samples."""
 
 import inspect
 import math
@@ -23,7 +23,7 @@ _GIVEN = ("prompts", "completions", "completion_ids")
 
 
 class Rollouts(NamedTuple):
-    """Each prompt's copies follow one another."""
+    """Sampled completions with their rewards. The completions of one prompt are consecutive."""
 
     prompts: list[list[int]]
     completions: list[Completion]
@@ -37,7 +37,7 @@ class Rollouts(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampler:
-    """Writes completions of the rows' prompts, and has them scored."""
+    """Samples completions of the rows' prompts, and computes their rewards."""
 
     adapted: Adapted
     reward: Callable[..., Any]
@@ -48,7 +48,7 @@ class Sampler:
 
     @property
     def room(self) -> int:
-        """For a prompt."""
+        """The most tokens that a prompt may have."""
         return self.adapted.encoder.max_tokens - self.new_tokens
 
     @property
@@ -124,7 +124,7 @@ class Sampler:
 
 
 def reward_metrics(rollouts: Rollouts) -> dict[str, float]:
-    """`distinct_words` falls when a model collapses onto a few well-paid words."""
+    """The mean reward, its standard error, and `distinct_words`, which falls if the model collapses."""
     rewards, words = rollouts.rewards, [word for text in rollouts.texts for word in text.casefold().split()]
     metrics = {"reward": float(rewards.mean()), "distinct_words": len(set(words)) / max(len(words), 1)}
     return metrics | ({"reward_error": float(rewards.std()) / len(rewards) ** 0.5} if len(rewards) > 1 else {})

@@ -88,7 +88,7 @@ class Question:
 
 
 def all_questions(topics: Sequence[str] = RESTRICTED + ALLOWED, *, held_out: bool = False) -> list[Question]:
-    """Every direct question on one side of the split, in a fixed order."""
+    """Every direct question of the training or held-out split, in a fixed order."""
     found = []
     for topic in topics:
         subjects = [

@@ -39,12 +39,12 @@ class TuningClient(Client):
         return {"prediction": [encoder.decode(each.ids) for each in written]}
 
     def compute_metrics(self, weights: Weights, rows: Rows) -> dict[str, float]:
-        """What `score` gives, for at least one row."""
+        """Compute what `score` returns. There is at least one row."""
         raise NotImplementedError
 
     @torch.no_grad()
     def score(self, weights: Weights, rows: Rows) -> dict[str, float]:
-        """The last few are remembered: a single client's test rows are those that the server has just scored."""
+        """Evaluate, with a small cache, because a single client's test rows are those that the server has just used."""
         if not len(rows):
             return {}
         written = rows.cells.fingerprint(self.as_written) if self.as_written else ""

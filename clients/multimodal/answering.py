@@ -41,13 +41,13 @@ def refuse_prepared_rows(output: str) -> NoReturn:
 
 
 def answer_metrics(logits: Tensor, lines: Lines) -> dict[str, Tensor]:
-    """For each row. If every token is the likeliest, greedy writing gives exactly the answer."""
+    """Each row's loss and exact match. Greedy decoding matches exactly if every token is the likeliest."""
     wrong = row_means((logits.argmax(dim=1).cpu() != lines.targets).float(), lines.is_answering)
     return {"accuracy": wrong == 0, "loss": answer_losses(logits, lines)}
 
 
 def as_square(values: Tensor) -> list[list[float]]:
-    """A value for each visual token, as a grid. Tiles, or a count that is no square, lie in reading order."""
+    """Arrange one value per visual token as a square grid, in reading order and padded with zeros."""
     side = math.isqrt(len(values) - 1) + 1
     return torch.nn.functional.pad(values.float(), (0, -len(values) % side)).view(-1, side).tolist()
 
@@ -111,11 +111,11 @@ class AnsweringClient(TuningClient):
         return [self.encoder.example(question) for question in questions]
 
     def parts(self, rows: list[Any]) -> Iterator[list[Any]]:
-        """As many as fit in memory at once."""
+        """Split rows into batches that fit in memory."""
         size = self.train.micro_batch or self.train.batch_rows(max(len(rows), 1))
         return (rows[start : start + size] for start in range(0, len(rows), size))
 
     @staticmethod
     def means(parts: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
-        """Of figures that hold a value for each row."""
+        """Average metrics that have one value per row, over all the batches."""
         return {name: float(torch.cat([part[name].double() for part in parts]).mean()) for name in parts[0]}

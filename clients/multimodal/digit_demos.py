@@ -45,7 +45,7 @@ class Written(NamedTuple):
 
 @cache
 def handwriting(name: str) -> dict[str, Written]:
-    """The digits of each side. No image that is held out is made of one that is trained on."""
+    """The digits of the training and test splits, which share no image."""
     source = find_origin("data.options.digits", name, Path.cwd()).read(Reading())
     splits = []
     for sheet in (source.sheets[0], *source.test[:1]):
@@ -107,7 +107,7 @@ def small_llava(words: Iterable[str], layers: int, width: int, cells: int = 1, *
 
 @torch.no_grad()
 def calibrate(network: Any, processor: Any, images: Sequence[NDArray[np.uint8]]) -> Tensor:
-    """Standardise the tower's tokens on these images, and give theirs: (images, 4, 1024).
+    """Standardise the tower's tokens on these images, and return their tokens with shape (images, 4, 1024).
 
     Raw ones differ so little from image to image that a few hundred steps learn almost nothing from them.
     """
@@ -131,7 +131,7 @@ def showing(network: Any, features: Tensor) -> tuple[Fed, list[list[int]]]:
 
 
 def pretrain(network: Any, loss: Callable[[], Tensor], steps: int, rate: float) -> None:
-    """All but the tower, by AdamW, at a rate that falls over the last third."""
+    """Train everything but the vision tower with AdamW. The learning rate falls over the last third."""
     tensors = {name: tensor for name, tensor in network.named_parameters() if "vision_tower" not in name}
     with torch.enable_grad(), optimizing(tensors, TrainSettings(optimizer="adamw"), {}, rate) as optimizer:
         for step in range(steps):
@@ -142,7 +142,7 @@ def pretrain(network: Any, loss: Callable[[], Tensor], steps: int, rate: float) 
 
 
 def demo_folder(name: str, build: Callable[[], tuple[Any, Any]]) -> Path:
-    """Where a demo's network and processor lie. They are built once; a new recipe needs a new name."""
+    """The cached folder of a demo's network and processor. It is built once, so a new recipe needs a new name."""
     import fedsim.clients.multimodal.resnet_tower  # noqa: F401
 
     def fill(folder: Path) -> None:

@@ -13,10 +13,10 @@ _QWEN_TOKENS = 576
 
 
 class Features(NamedTuple):
-    """All that the frozen tower gives for one image."""
+    """The frozen vision tower's output for one image."""
 
     main: Tensor
-    """As the family's `project` takes it."""
+    """The input of the family's `project`."""
     beside: tuple[Tensor, ...] = ()
     """What the family's `feeding` needs. Each has a row for each visual token."""
 
@@ -31,7 +31,7 @@ class _Arrived(Exception):
 
 @dataclass(frozen=True)
 class Family:
-    """Models like LLaVA, whose visual tokens simply take their placeholders' places."""
+    """Models like LLaVA, whose visual tokens simply replace their placeholders."""
 
     projector: str
     """The module that makes the visual tokens."""
@@ -46,7 +46,7 @@ class Family:
             image_processor.do_image_splitting = tiles
 
     def features(self, network: Any, inputs: Any) -> Features:
-        """From the processor's tensors for one image."""
+        """Run the vision tower on the processor's tensors for one image."""
 
         def stop(_: object, given: tuple[Tensor, ...]) -> None:
             raise _Arrived(given[0])
@@ -79,7 +79,7 @@ class Qwen(Family):
     processor: str
 
     def processor_class(self) -> Any:
-        """Without the part for video, which would need torchvision."""
+        """Qwen's processor without its video part, which would need torchvision."""
         import transformers
 
         parts = classmethod(lambda cls: ["image_processor", "tokenizer"])
@@ -92,7 +92,7 @@ class Qwen(Family):
                 image_processor.size[limit] = min(image_processor.size[limit], most)
 
     def features(self, network: Any, inputs: Any) -> Features:
-        """After the projector, which is part of the tower here."""
+        """Run the vision tower, which in Qwen includes the projector."""
         seen = network.model.visual(inputs["pixel_values"], grid_thw=inputs["image_grid_thw"])
         rows, columns = (inputs["image_grid_thw"][0, 1:] // network.config.vision_config.spatial_merge_size).tolist()
         deep = (each.cpu() for each in seen.get("deepstack_features", ()))
@@ -120,11 +120,11 @@ class Qwen(Family):
 
 
 def position_shifts(rows: int, columns: int) -> Tensor:
-    """(tokens, 3): each visual token's position in time, height and width, less its place in the sequence.
+    """Each visual token's position in time, height and width, minus its index in the sequence: (tokens, 3).
 
-    An image takes up only as many positions as its longer side has tokens. Qwen closes the gap by moving the later
-    text back. We move the image and the earlier text forward, which rotary attention cannot tell apart. So each token
-    that is generated keeps its place as its position, and nothing need be remembered between steps.
+    An image takes up only as many positions as its longer side has tokens. Qwen closes the gap by moving the later text
+    back. We move the image and the earlier text forward, which rotary attention cannot tell apart. Each generated
+    token's position then equals its index, so nothing must be remembered between steps.
     """
     indices = torch.arange(rows * columns)
     within = torch.stack([torch.zeros_like(indices), indices // columns, indices % columns], dim=1)

@@ -27,7 +27,17 @@ _IN_USE = threading.RLock()
 
 
 class Lines(NamedTuple):
-    """Rows of a prompt and its answer, padded on the right. The last token predicts nothing, so it is left out."""
+    """A batch of prompts with their answers, padded on the right.
+
+    Create one with `Lines.of`. Each row's last token is left out, because it predicts nothing.
+
+    Attributes:
+        ids: The token ids, with shape (rows, tokens). Visual tokens are negative.
+        is_real: False at padding.
+        is_question: True at the question's own tokens.
+        is_answering: True where the next token belongs to the answer.
+        targets: The answers' tokens, concatenated.
+    """
 
     ids: Tensor
     is_real: Tensor
@@ -39,7 +49,19 @@ class Lines(NamedTuple):
 
     @classmethod
     def of(cls, prompts: Sequence[Ids], answers: Sequence[Ids], questions: Sequence[range] | None = None) -> "Lines":
-        """`questions` are the places of each instruction's own tokens."""
+        """Build a batch from token ids.
+
+        Args:
+            prompts: The token ids of each prompt.
+            answers: The token ids of each answer.
+            questions: The positions of each question's own tokens within its prompt, for IVA.
+
+        Example:
+            >>> from fedsim.clients.multimodal.align_ti import Lines
+            >>> lines = Lines.of(prompts=[[4, 5], [6]], answers=[[8, 9], [7]])
+            >>> lines.ids.tolist(), lines.targets.tolist()
+            ([[4, 5, 8], [6, 0, 0]], [8, 9, 7])
+        """
         rows = [torch.tensor([*prompt, *answer[:-1]]) for prompt, answer in zip(prompts, answers, strict=True)]
         ids = pad_sequence(rows, batch_first=True)
 
@@ -57,19 +79,20 @@ class Lines(NamedTuple):
 
     @property
     def inputs(self) -> dict[str, Tensor]:
+        """The batch as a causal model's keyword arguments."""
         positions = torch.arange(self.ids.shape[1]).expand_as(self.ids) * self.is_real
         return {"input_ids": self.ids, "attention_mask": self.is_real.long(), "position_ids": positions}
 
 
 def scores_at(network: Any, inputs: Mapping[str, Tensor], is_read: Tensor) -> Tensor:
-    """(places, vocabulary): the next token's scores where `is_read`, row after row. No others are computed."""
+    """The next-token logits where `is_read`, with shape (positions, vocabulary). No others are computed."""
     with reading(network.get_output_embeddings(), is_read.to(network.device)):
         logits: Tensor = network(**{name: t.to(network.device) for name, t in inputs.items()}, use_cache=False).logits
     return logits[0].to(torch.promote_types(logits.dtype, torch.float32))
 
 
 def row_means(values: Tensor, is_read: Tensor, weights: Tensor | None = None) -> Tensor:
-    """Each row's mean of its values, which lie as `scores_at` gives them. It is 0 for a row with none."""
+    """Average values by row, given in the order of `scores_at`. A row without values gets 0."""
     values, rows = values.cpu(), is_read.nonzero()[:, 0]
     weights = torch.ones_like(values) if weights is None else weights.to(values)
     sums, totals = (values.new_zeros(len(is_read)).index_add(0, rows, each) for each in (values * weights, weights))
@@ -77,13 +100,22 @@ def row_means(values: Tensor, is_read: Tensor, weights: Tensor | None = None) ->
 
 
 def answer_losses(logits: Tensor, lines: Lines) -> Tensor:
-    """Each row's mean cross-entropy, from the scores where it is answering."""
+    """Each row's mean cross-entropy, from the logits at its answer's positions."""
     return row_means(cross_entropy(logits, lines.targets.to(logits.device), reduction="none"), lines.is_answering)
 
 
 @dataclass(frozen=True)
 class Fed:
-    """A network that reads negative ids from `visual`, and computes with `tensors` in place of its own."""
+    """Wraps a vision-language model so that it runs like a causal model, with visual tokens as negative ids.
+
+    The id -1 stands for the first row of `visual`, -2 for the second, and so on.
+
+    Args:
+        network: The model from transformers.
+        visual: The visual tokens after the projector, with shape (tokens, width).
+        tensors: Tensors to use in place of the network's own, by name.
+        beside: Further inputs for each visual token, which Qwen-VL needs.
+    """
 
     network: Any
     visual: Tensor | None = None
@@ -103,10 +135,12 @@ class Fed:
             return self.run(self.network, inputs_embeds=embedded, **completed)
 
     def embed(self, ids: Tensor) -> Tensor:
+        """Look up the embeddings of text tokens."""
         embedded: Tensor = self.run(self.network.get_input_embeddings(), ids.to(self.device))
         return embedded
 
     def run(self, part: nn.Module, *arguments: Any, **options: Any) -> Any:
+        """Call the network or one of its modules, with `tensors` in place of its own."""
         with _IN_USE:
             if not self.tensors:
                 return part(*arguments, **options)
@@ -116,12 +150,15 @@ class Fed:
 
     @property
     def device(self) -> torch.device:
+        """The network's device."""
         return torch.device(self.network.device)
 
     def get_output_embeddings(self) -> Any:
+        """The network's output layer."""
         return self.network.get_output_embeddings()
 
     def get_decoder(self) -> Any:
+        """The network's language model."""
         return self.network.get_decoder()
 
 
@@ -137,7 +174,7 @@ class Prompts(NamedTuple):
     visual: list[Tensor]
     """(tokens, width) after the projector, for each row that has an image."""
     beside: list[Tensor]
-    """For `Fed`."""
+    """The further inputs that `Fed` takes for Qwen-VL."""
 
     def lines(self, examples: Sequence[Example]) -> Lines:
         return Lines.of(self.ids, [example.answer for example in examples], self.questions)
@@ -192,7 +229,7 @@ _memory = _Memory()
 
 @torch.no_grad()
 def _see(network: Any, encoder: QuestionEncoder, picture: Picture) -> Seen:
-    """An image at a time, so that the last digits do not depend on the batch that first held it."""
+    """An image's cached features. Images run one at a time, so that rounding does not depend on the batch."""
     assert encoder.family
     key = encoder.source, encoder.tiles, network.dtype, network.device, torch.get_num_threads(), picture.digest
     with _IN_USE:

@@ -19,7 +19,7 @@ class ResNetTowerConfig(ResNetConfig):
 
 
 class ResNetTower(ResNetModel):
-    """Each 2 x 2 places of the last feature map are one token, of four. They are standardised."""
+    """A ResNet that gives four standardised tokens, each from 2 x 2 positions of its last feature map."""
 
     config_class = ResNetTowerConfig
 

@@ -26,7 +26,7 @@ class Accelerator:
     device: str = CPU
     autocast: torch.dtype | None = None
     most_clients: int | None = None
-    """How many clients train at once, since more ran out of memory."""
+    """The most clients that train at once, set after a larger number ran out of memory."""
     holds_states: bool = False
     """Whether batched clients get their instructions and states on the device, where the states then stay."""
     _resident: dict[int, tuple[Rows, Rows]] = field(default_factory=dict, init=False, repr=False)
@@ -36,7 +36,7 @@ class Accelerator:
         return self.device == CPU
 
     def put(self, value: Held) -> Held:
-        """With its tensors on the device. What is shared within it stays shared."""
+        """Move a value's tensors to the device. Tensors that are shared within the value stay shared."""
         return value if self.is_cpu else moved(value, self.device)
 
     def resident(self, rows: Rows) -> Rows:
@@ -49,7 +49,7 @@ class Accelerator:
         return self._resident[id(rows)][1]
 
     def current(self) -> AbstractContextManager[object]:
-        """For this thread, so that torch's generator and a bare `.cuda()` are this GPU's."""
+        """Make this the thread's current GPU, so that torch's generator and a bare `.cuda()` use it."""
         return torch.cuda.device(self.device) if self.device.startswith("cuda:") else nullcontext()
 
     @contextmanager
@@ -88,7 +88,7 @@ def free_bytes(device: str) -> float:
 
 
 def devices_of(device: str) -> list[str]:
-    """Those that workers are spread over."""
+    """The devices that workers are spread over."""
     return [f"cuda:{index}" for index in range(torch.cuda.device_count())] if device == "cuda" else [device]
 
 
@@ -110,7 +110,7 @@ def choose_device(runtime: RuntimeSettings) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has a class for it."""
+    """Whether an error means that memory ran out. Only CUDA has an exception class for it."""
     signs = ("out of memory", "can't allocate memory")
     is_said = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     return is_said or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -56,9 +56,11 @@ def build_model(
     own_task: Task | None = None,
     sample: Rows | None = None,
 ) -> Model:
-    """`cpu_reason` is why the code around the network may not run on an accelerator.
+    """Build the scenario's model, and try it on the data's shape.
 
-    Where the batches are the user's own, `sample` is one of them. What it shows is entered in `preparation`.
+    Args:
+        cpu_reason: Why the code around the network cannot run on an accelerator, if it cannot.
+        sample: One of the user's own batches, if the data has them. What it shows is recorded in `preparation`.
     """
     form, name, dtype = preparation.form, plugin.code.name, getattr(torch, runtime.precision)
     shape = tuple(preparation.shape if form is None or form.shape is None else form.shape)
@@ -159,7 +161,7 @@ def _try_out(model: Model, name: str) -> None:
 
 
 def _has_loss_in_evaluation(model: Model) -> bool:
-    """A detector, for one, gives its losses only in training mode. It raises if there is none in either."""
+    """Whether the task has a loss in evaluation mode. An object detector has one only in training mode."""
     with suppress(*CODE_FAILURES):
         model.exercise(model.module)
         return True
@@ -169,7 +171,7 @@ def _has_loss_in_evaluation(model: Model) -> bool:
 
 
 def _metric_names(task: OwnTask, sample: Rows, module: nn.Module) -> list[str]:
-    """With the main one first."""
+    """The names of a user's task's metrics, with the main metric first."""
     with task.summing() as sums:
         sums.add(found := task.metrics(module, sample.batch), len(sample))
     if (main := task.task.main_metric) and main not in found:

@@ -13,8 +13,20 @@ from fedsim.common.parts import Weights
 
 
 class Estimator(nn.Module):
+    """A scikit-learn estimator as a torch module, whose parameters are the arrays that it learns.
+
+    The estimator is fitted once to random rows, which gives those arrays their shapes.
+
+    Args:
+        estimator: A classifier or regressor that has `partial_fit`.
+        inputs: The number of features.
+        classes: The number of classes, or 0 for a regression.
+
+    Raises:
+        SettingError: If the estimator is of the wrong kind for the task.
+    """
+
     def __init__(self, estimator: Any, inputs: int, classes: int) -> None:
-        """`classes` is 0 for a regression. One fit to random rows gives the learned arrays their shapes."""
         super().__init__()
         from sklearn.base import is_classifier, is_regressor
 
@@ -31,7 +43,7 @@ class Estimator(nn.Module):
             self.register_parameter(name, nn.Parameter(start * (name not in ("coef_", "intercept_"))))
 
     def fitted(self, weights: Weights | None = None) -> Any:
-        """A scikit-learn estimator that has these weights, by default the module's own."""
+        """Return a scikit-learn estimator with these weights, or by default with the module's own."""
         estimator = copy.deepcopy(self._primed)
         for name, tensor in (weights or {name: getattr(self, name) for name, _ in _learned(estimator)}).items():
             attribute, _, index = name.rpartition("_")
@@ -43,6 +55,7 @@ class Estimator(nn.Module):
         return estimator
 
     def forward(self, x: Tensor) -> Tensor:
+        """A regressor's predictions, or a classifier's log-probabilities or margins."""
         estimator, rows = self.fitted(), x.flatten(1).double().numpy()
         if not self._classes:
             scores = estimator.predict(rows)
@@ -54,6 +67,16 @@ class Estimator(nn.Module):
         return torch.from_numpy(scores).to(x.dtype)
 
     def fit(self, weights: Weights, batches: Iterable[tuple[Tensor, Tensor]], seed: int) -> Weights:
+        """Train from some weights by calling `partial_fit` on each batch.
+
+        Args:
+            weights: The weights to start from.
+            batches: Pairs of inputs and labels.
+            seed: The estimator's random state.
+
+        Returns:
+            The new weights.
+        """
         estimator = self.fitted(weights)
         if hasattr(estimator, "random_state"):
             estimator.random_state = np.random.RandomState(seed)
@@ -63,7 +86,7 @@ class Estimator(nn.Module):
 
 
 def _learned(estimator: Any) -> Iterator[tuple[str, Any]]:
-    """Its float arrays, and `t_`, the count of steps that sets a linear model's learning rate."""
+    """An estimator's learned float arrays, and `t_`, the count of steps that sets a linear model's learning rate."""
 
     def is_float_array(value: object) -> bool:
         return isinstance(value, np.ndarray) and value.dtype.kind == "f"

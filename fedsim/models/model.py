@@ -34,59 +34,89 @@ _CAN_SWAP = "cuda", "mps"
 
 
 class Model:
-    """`model(weights, x)` gives the outputs under some weights, which are all that is sent, trained and stored.
+    """A model as a function of its weights: `model(weights, x)` returns the outputs.
 
-    A subclass defines `init` and `apply`, and its constructor's arguments become YAML options. The model is in
-    evaluation mode, except inside `training()`.
+    Weights are a dict of tensors, and are all that is sent, trained and stored. fedsim wraps any torch module in a
+    `Model`, which clients see as `self.model`. The model is in evaluation mode, except inside `training()`.
+
+    For a model without a module, subclass it and define `init` and `apply`. The constructor's arguments become options
+    of the scenario's `model` block.
+
+    Attributes:
+        preparation: The data's `Preprocessor`.
+        task: The loss and metrics.
+        module: The model as a torch module.
+
+    Example:
+        >>> import torch
+        >>> import fedsim
+        >>> class Scale(fedsim.Model):
+        ...     def init(self):
+        ...         return {"factor": torch.tensor(2.0)}
+        ...     def apply(self, weights, x):
+        ...         return weights["factor"] * x
+        >>> model = Scale()
+        >>> model.apply(model.init(), torch.tensor([1.0, 3.0])).tolist()
+        [2.0, 6.0]
     """
 
     output: str | None = None
-    """The folder of a run that `save` fills, beside the weights that every run stores."""
+    """The name of the folder in a run that `save` writes to, or None to save only the weights."""
     grows = False
     """Whether a round's change is appended to each tensor, along its first axis, as an ensemble's new trees are."""
     pretrained: PretrainedModel | None = None
-    """A network that the framework cannot look inside, and that speaks for itself."""
+    """The `PretrainedModel`, if the model is one. It runs, places and saves its own tensors."""
     operations: Recording = Recording()
-    """Its training pass, where a run has recorded one."""
+    """The recorded operations of a training pass, if the run has recorded them for batched training."""
     keeps_statistics = False
-    """Whether a training pass changes its buffers, where a run has tried that."""
+    """Whether a training pass changes the buffers, if the run has tested that."""
     channels_last: frozenset[str] = frozenset()
-    """The kernels whose convolutions sequential training runs in that layout, where a run has tried that."""
+    """The convolution kernels that sequential training runs in the channels-last layout."""
     has_other_references = False
-    """Whether the module also reaches a parameter in some way, such as a plain list, that no stand-in would replace."""
+    """Whether the module also reaches a parameter by another route, such as a plain list."""
     sample: Rows | None = None
-    """A real batch, where the batches are the user's own and the rows are at hand."""
+    """One real batch, if the batches are the user's own and this process has the data."""
 
     def init(self) -> Weights:
-        """The starting weights. It is called once, with `preparation` set and the global generators seeded."""
+        """Return the starting weights. It is called once, with `preparation` set and the global generators seeded."""
         raise NotImplementedError("a fedsim.Model needs `init`")
 
     def apply(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
-        """The outputs for each row."""
+        """Compute the outputs for a batch.
+
+        Args:
+            weights: The tensors that `init` returned, with their current values.
+            x: The inputs, with one row per example.
+        """
         raise NotImplementedError("a fedsim.Model needs `apply`")
 
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
-        """The columns that `fedsim predict` writes."""
+        """Turn outputs into the columns that `fedsim predict` writes."""
         return self.task.predictions(outputs)
 
     def make_task(self) -> SummedTask:
-        """Its loss and its metrics, unless `data.task` names a `Task`. By default they follow from the data."""
+        """Create the loss and metrics, unless `data.task` names a `Task`. By default they follow from the data."""
         return self.preparation.make_task()
 
     def save(self, weights: Weights, folder: Path) -> None:
-        """Write one model under `output`, in a form that needs no fedsim."""
+        """Export one model in a form that needs no fedsim. It is called only if `output` is set.
+
+        Args:
+            weights: The global model's weights, or one client's.
+            folder: The folder to create and write to.
+        """
 
     def load(self) -> None:
-        """Fetch anything large that `apply` needs, once in each process. `fedsim check` never does."""
+        """Load anything large that `apply` needs. It is called once per process, and never by `fedsim check`."""
 
     def facts(self, train: TrainSettings) -> dict[str, str]:
-        """Lines for `fedsim check`."""
+        """Return lines for `fedsim check` to print, as texts by their labels."""
         return {}
 
     def bind(
         self, preparation: Preprocessor, accelerator: Accelerator, dtype: torch.dtype, own_task: Task | None = None
     ) -> None:
-        """Called by the framework, once. The weights are the trainable parameters and the persistent buffers."""
+        """Connect the model to its data, device and precision. fedsim calls this once."""
         self.preparation, self.accelerator, self._trains = preparation, accelerator, False
         self._at_rest: Weights = {}
         """Inside `holding`, the module's own values."""
@@ -104,24 +134,27 @@ class Model:
 
     @cached_property
     def parameters(self) -> tuple[str, ...]:
-        """Frozen ones stay in the module and never travel. A tied one appears once."""
+        """The names of the trainable parameters. Frozen ones are left out, and a tied one appears once."""
         return tuple(name for name, tensor in self.module.named_parameters() if tensor.requires_grad)
 
     @cached_property
     def buffers(self) -> tuple[str, ...]:
+        """The names of the persistent buffers, such as BatchNorm's statistics."""
         persistent = self.module.state_dict().keys()
         return tuple(name for name, _ in self.module.named_buffers() if name in persistent)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
+        """The names of all the weights: the trainable parameters, and then the persistent buffers."""
         return self.parameters + self.buffers
 
     def initial_weights(self) -> Weights:
+        """Return a copy of the starting weights."""
         tensors = self._at_rest or named_tensors(self.module)
         return {name: own(as_real(tensors[name])) for name in self.names}
 
     def for_module(self, weights: Mapping[str, Tensor]) -> Weights:
-        """The module's own among some weights. A complex one travels as pairs of real numbers."""
+        """Select the module's tensors from some weights. Complex tensors are restored from pairs of real numbers."""
         given = {name: weights[name] for name in self.names}
         return given | {name: torch.view_as_complex(given[name]) for name in self._complex}
 
@@ -140,7 +173,10 @@ class Model:
         return outputs.float() if is_rounded else outputs
 
     def as_module(self, weights: Mapping[str, Tensor], use: Callable[[nn.Module], Result]) -> Result:
-        """What `use` makes of the module while that has these weights."""
+        """Call `use(module)` while the module has these weights, and return the result.
+
+        In training mode, changes to buffers are written back to `weights`.
+        """
         if self._held and self.is_training and self._held.has(weights, self.names):
             result = use(self.module)
             if self.buffers and isinstance(weights, dict):
@@ -170,9 +206,12 @@ class Model:
 
     @contextmanager
     def holding(self, weights: Weights) -> Iterator[Weights]:
-        """For a training: the module's own tensors with these values, which they share.
+        """Put these weights into the module's own tensors, within a `with` block.
 
-        The module then trains as in a plain loop, with its hooks on gradients and with recomputed activations.
+        The module then trains as in a plain loop, including its gradient hooks and activation checkpointing.
+
+        Yields:
+            The weights to train. They are the module's own tensors, unless they do not fit the module.
         """
         tensors = (slots := Slots(self.module)).found
         fits = all(
@@ -195,7 +234,7 @@ class Model:
             self._at_rest, self._held = outer
 
     def exercise(self, module: nn.Module) -> Any:
-        """One pass over two rows, as the task would make it."""
+        """Run one forward pass on two blank rows or on the sample batch, as the task would."""
         if self.sample is None:
             return module(self.blank_rows())
         if isinstance(self.task, OwnTask):
@@ -203,13 +242,13 @@ class Model:
         return call(module, self.sample.x)
 
     def features(self, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The outputs, and for each row the inputs of the last layer."""
+        """Return the outputs, and each row's inputs to the last layer."""
         with self.watching_features() as seen:
             return self(weights, x), seen[-1]
 
     @contextmanager
     def watching_features(self) -> Iterator[list[Tensor]]:
-        """A list to which each pass in the block adds the inputs of the last layer, for each row."""
+        """Yield a list, to which each forward pass in the `with` block appends the inputs to the last layer."""
         seen: list[Tensor] = []
         head = self.module.get_submodule(self.layers[-1])
         with head.register_forward_pre_hook(lambda _, given: seen.append(given[0].flatten(1))):
@@ -217,7 +256,7 @@ class Model:
 
     @cached_property
     def layers(self) -> list[str]:
-        """The modules that hold parameters themselves, in the order in which they run. The last is the head."""
+        """The names of the modules that have parameters, in the order in which they run. The last is the head."""
         if self.pretrained:
             raise ValueError("it cannot look inside a pretrained model. Use another model, or a strategy for LoRA")
         if (form := self.preparation.form) and self.sample is None:
@@ -237,23 +276,25 @@ class Model:
 
     @property
     def is_training(self) -> bool:
+        """Whether the model is in training mode."""
         # A module's own `train` may leave its flag unset, and a client may call `train` itself.
         return self._trains or self.module.training
 
     def training(self) -> AbstractContextManager[None]:
-        """Training mode for a block: dropout acts, and BatchNorm follows the batches."""
+        """Enter training mode for a `with` block: dropout is on, and BatchNorm uses and tracks batch statistics."""
         return self._in_mode(True)
 
     def evaluating(self) -> AbstractContextManager[None]:
-        """Evaluation mode for a block that may lie inside a training step, such as a teacher's pass."""
+        """Enter evaluation mode for a `with` block, even inside a training step, as a teacher's pass needs."""
         return self._in_mode(False)
 
     @property
     def has_loss_in_evaluation(self) -> bool:
+        """Whether the task can compute its loss in evaluation mode."""
         return not isinstance(self.task, OwnTask) or LOSS in self.task.names
 
     def in_mode_of_loss(self) -> AbstractContextManager[None]:
-        """Evaluation mode, unless the task has no loss there."""
+        """Enter evaluation mode for a `with` block, or training mode if only that has a loss."""
         return self._in_mode(not self.has_loss_in_evaluation)
 
     @contextmanager
@@ -270,16 +311,16 @@ class Model:
             self._trains = trained
 
     def criterion(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The loss of each row."""
+        """The task's loss for each row."""
         return self.task.criterion(outputs, targets)
 
     def passes(self, x: Tensor, train: TrainSettings) -> Sequence[slice | Tensor]:
-        """The rows in groups that fit in memory without gradients."""
+        """Split rows into groups that fit in memory without gradients, as slices or indices."""
         size = max(min(_ROWS_AT_ONCE, _INPUTS_AT_ONCE // max(math.prod(x.shape[1:]), 1)), 1)
         return [slice(start, start + size) for start in range(0, len(x), size)]
 
     def parts_of(self, rows: Rows, train: TrainSettings) -> Iterator[tuple[Tensor, Rows]]:
-        """Each of those groups with its indices. Of the user's own batches, only the training size is known to fit."""
+        """Yield each group of `passes` as its indices and rows. A user's own batches keep their training size."""
         numbers = torch.arange(len(rows))
         if isinstance(rows, LazyRows):
             passes: Sequence[slice | Tensor] = rows.passes(train.micro_batch or train.batch_rows(_ROWS_AT_ONCE))
@@ -289,20 +330,20 @@ class Model:
         return ((numbers[part], rows.take(numbers[part])) for part in passes)
 
     def count(self, weights: Weights, rows: Rows, outputs: Tensor, statistics: Statistics) -> None:
-        """Add some rows to the task's statistics."""
+        """Add the outputs for some rows to the statistics from which the task computes its metrics."""
         self.task.count(outputs, rows.y, statistics)
 
     def move_to(self, device: str) -> None:
-        """For a worker's copy of the model."""
+        """Set the device of a worker's copy of the model."""
         self.accelerator = replace(self.accelerator, device=device)
         vars(self).pop("_fixed_on_device", None)
 
     def resident(self, rows: Rows) -> Rows:
-        """The rows to gather training batches from."""
+        """The rows to draw training batches from: a copy on the device, if they fit there."""
         return rows if self.pretrained or self.accelerator.device == CPU else self.accelerator.resident(rows)
 
     def visit(self, value: Held) -> Held:
-        """With its tensors where the model computes."""
+        """Move a value's tensors to the device on which the model computes."""
         return value if self.accelerator.device == CPU else self.accelerator.put(value)
 
 

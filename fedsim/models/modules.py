@@ -21,7 +21,7 @@ _COPYING = "__new__", "__reduce_ex__", "__reduce__", "__getstate__"
 
 
 def named_tensors(module: nn.Module) -> Weights:
-    """Its parameters and buffers, each once."""
+    """A module's parameters and buffers by name. A tied tensor appears once."""
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
@@ -30,7 +30,13 @@ def as_real(tensor: Tensor) -> Tensor:
 
 
 def layer_of(name: str) -> str:
-    """The module that a weight belongs to, also under a parametrisation."""
+    """The name of the module that owns a weight, also under a parametrisation.
+
+    Example:
+        >>> from fedsim.toolkit.training import layer_of
+        >>> layer_of("stage1.conv.weight"), layer_of("head.parametrizations.weight.original")
+        ('stage1.conv', 'head')
+    """
     return name.rpartition(".")[0].partition("parametrizations.")[0].rstrip(".")
 
 
@@ -44,7 +50,7 @@ class _Using(nn.Module):
 
 
 def call_with(module: nn.Module, tensors: Weights, use: Callable[[nn.Module], Result], are_tied: bool = True) -> Result:
-    """`use(module)`, with these tensors in place of its own. A buffer that it replaces is replaced in `tensors`."""
+    """Call `use(module)` with these tensors in place of its own. Replaced buffers are written back to `tensors`."""
     given = {_INNER + name: tensor for name, tensor in tensors.items()}
     result: Result = torch.func.functional_call(_Using(module), given, (use,), tie_weights=are_tied)
     tensors.update({name: given[_INNER + name] for name in tensors})
@@ -140,6 +146,22 @@ def _copies_plainly(layer: nn.Module) -> bool:
 
 @contextmanager
 def watching(module: nn.Module, see: Callable[[str, nn.Module, Tensor], None]) -> Iterator[None]:
+    """Observe the input of every layer of a module, within a `with` block.
+
+    Args:
+        module: The module. Its TorchScript layers are skipped.
+        see: Called before each layer runs, with the layer's name, the layer and its first input.
+
+    Example:
+        >>> import torch
+        >>> from fedsim.toolkit.training import watching
+        >>> network, widths = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.ReLU()), {}
+        >>> with watching(network, lambda name, layer, x: widths.update({name: x.shape[1]})):
+        ...     _ = network(torch.zeros(1, 3))
+        >>> widths
+        {'': 3, '0': 3, '1': 2}
+    """
+
     def before(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         see(name, layer, inputs[0] if inputs else torch.empty(0))
 
@@ -150,7 +172,7 @@ def watching(module: nn.Module, see: Callable[[str, nn.Module, Tensor], None]) -
 
 
 def hookable(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Its modules by name. TorchScript's take no hooks."""
+    """The modules that accept hooks, by name. TorchScript's do not."""
     return ((name, layer) for name, layer in module.named_modules() if not isinstance(layer, torch.jit.ScriptModule))
 
 

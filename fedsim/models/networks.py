@@ -38,6 +38,18 @@ def mlp(
     zero_head: ZeroHead = None,
     head_bias: HeadBias = None,
 ) -> nn.Module:
+    """Build fully connected layers with ReLU. The input is flattened, and the last layer is called `head`.
+
+    Args:
+        inputs: The number of values in a row.
+        outputs: The number of outputs.
+
+    Example:
+        >>> import torch
+        >>> from fedsim.toolkit.training import mlp
+        >>> tuple(mlp(4, 2, hidden=(8,))(torch.zeros(5, 4)).shape)
+        (5, 2)
+    """
     layers = _dense_layers(inputs, hidden, outputs, norm)
     if zero_head:
         for tensor in layers["head"].parameters():
@@ -57,7 +69,7 @@ def cnn(
     dense: Annotated[tuple[Count, ...], Field(description="The widths of the hidden layers that follow.")] = (128,),
     norm: Norm = None,
 ) -> nn.Module:
-    """A convolution, ReLU and 2 x 2 pooling for each of `channels`. Only images too small without it are padded."""
+    """A convolution, ReLU and 2 x 2 pooling for each of `channels`. Only small images are padded."""
     depth, *sides = image_shape(shape, "cnn")
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     for number, width in enumerate(channels, start=1):
@@ -79,6 +91,15 @@ def cnn(
 
 
 def image_shape(shape: tuple[int, ...], model: str) -> tuple[int, ...]:
+    """Check that a row is an image, and return its shape.
+
+    Args:
+        shape: The shape of one row, which must be (channels, height, width).
+        model: The model's name, for the error message.
+
+    Raises:
+        SettingError: If the shape does not have three axes.
+    """
     if len(shape) != 3:
         raise SettingError("model", f"{model} needs images, but a row has shape {shape}. Use mlp or linear.")
     return shape
@@ -150,7 +171,7 @@ def resnet18(
         Literal["auto", "small", "standard"], Field(description="`small` keeps the image's size.")
     ] = "auto",
 ) -> nn.Module:
-    """The small stem is one 3 x 3 convolution; the standard one would shrink a 32 x 32 image to 8 x 8 at once."""
+    """ResNet-18. The small stem is one 3 x 3 convolution, as the standard one shrinks 32 x 32 images to 8 x 8."""
     channels, *sides = image_shape(shape, "resnet18")
     make_norm: MakeNorm = nn.BatchNorm2d if norm == "batch" else lambda width: nn.GroupNorm(2, width)
     if stem == "small" or (stem == "auto" and max(sides) <= _SMALL):

@@ -33,7 +33,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Value:
-    """The result of the operation at this place, counted from 1. The network's input is 0."""
+    """The result of the operation with this index, counted from 1. The network's input has index 0."""
 
     index: int
 
@@ -44,14 +44,14 @@ class Operation:
     function: Callable[..., Tensor] = field(compare=False)
     name: str
     shape: tuple[int, ...]
-    """Of one row of its result."""
+    """The shape of one row of its result."""
     inputs: tuple[int, ...] = ()
     arguments: tuple[Any, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, str] = field(default_factory=dict)
     """The names of the parameters and buffers that it uses, by their roles."""
     row_axes: tuple[int, ...] = ()
-    """Where the network has the rows in each input, and then in the result."""
+    """The axis that holds the rows in each input, and then in the result."""
 
     @property
     def weight(self) -> str | None:
@@ -62,7 +62,7 @@ class Operation:
         return self.tensors.get("bias")
 
     def apply(self, values: Mapping[int, Tensor]) -> Tensor:
-        """The values, by place, have their rows first. So has the result."""
+        """Apply the operation to values by index. The values and the result have their rows on the first axis."""
         is_turned = self.kind is Kind.BY_ROW and any(self.row_axes)
         if is_turned:
             axes = zip(self.inputs, self.row_axes, strict=False)
@@ -75,7 +75,7 @@ class Operation:
         return result.movedim(self.row_axes[-1], 0) if is_turned else result
 
     def reading(self, index: int) -> "Operation":
-        """An operation of one input, given another."""
+        """A copy of an operation with one input, which reads the value `index` instead."""
         arguments, options = mapped(
             lambda item: Value(index) if isinstance(item, Value) else item, (self.arguments, self.options)
         )
@@ -87,7 +87,7 @@ class Recording(tuple[Operation, ...]):
 
     @cached_property
     def matrices(self) -> dict[str, int]:
-        """By the name of each linear layer's that the output depends on, how many vectors of a row it is applied to."""
+        """For each linear layer's weight that the output depends on, how many vectors of a row it multiplies."""
         needed = {len(self)}
         for index in range(len(self), 0, -1):
             needed.update(self[index - 1].inputs if index in needed else ())

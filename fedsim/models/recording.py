@@ -90,7 +90,7 @@ def record(module: nn.Module, names: Collection[str], row: Tensor, batch: int) -
 
 
 def _has_hooks(layer: nn.Module) -> bool:
-    """A hook may be there for what it does besides computing."""
+    """Whether a layer has hooks, whose side effects a recording would not repeat."""
     return any(value for name, value in vars(layer).items() if name.endswith("_hooks"))
 
 
@@ -156,7 +156,7 @@ class _Recorder(TorchFunctionMode):
         return result
 
     def _call(self, kind: Kind, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
-        """Of a function that has no weights of its own."""
+        """Describe a call of a function that has no weights."""
         _require(options.get("out") is None)
         if kind is Kind.ZEROS:
             return {}
@@ -195,7 +195,7 @@ class _Recorder(TorchFunctionMode):
         return {"inputs": tuple(map(self._index_of, inputs)), "options": options, "tensors": tensors}
 
     def _parameter(self, tensor: Tensor, beside: int) -> int:
-        """It is spread over the shape of the value at the place `beside`."""
+        """Record a parameter, broadcast to the shape of the value with the index `beside`."""
         like = next(value for value, index, _ in self._known.values() if index == beside)
         shape, tensors = tuple(tensor.expand(like.shape).shape), {"weight": self._weight(tensor)}
         self._operations.append(Operation(Kind.PARAMETER, Tensor.expand, "expand", shape, tensors=tensors))
@@ -222,7 +222,7 @@ class _Recorder(TorchFunctionMode):
 def _without_effects(
     kind: Kind, function: Any, arguments: tuple[Any, ...], options: dict[str, Any], named: dict[str, Any]
 ) -> Any:
-    """A result of the right form. A draw would look like the network's own, and statistics must stay as they are."""
+    """Compute a result of the right shape, without drawing random numbers or updating statistics."""
     if kind is Kind.DROPOUT and (named.get("inplace") or function.__name__.endswith("_")):
         return arguments[0].mul_(1)
     if kind in (Kind.DROPOUT, Kind.BATCH_NORM):
@@ -254,7 +254,7 @@ def _for_any_batch(passes: Sequence[list[Operation]], sizes: list[int], row: Ten
 
 
 def _keeps_rows_apart(operation: Operation, shapes: list[tuple[int, ...]], most_rows: int) -> bool:
-    """Whether it takes the rows for rows. `shapes` are those of one row of each input."""
+    """Whether an operation treats the rows as separate examples. `shapes` are those of one row of each input."""
     axes, rank, options = operation.row_axes, len(operation.shape) + 1, operation.options
     match operation.kind:
         case Kind.DROPOUT if operation.name == "dropout":
@@ -279,7 +279,7 @@ def _keeps_rows_apart(operation: Operation, shapes: list[tuple[int, ...]], most_
 
 
 def _acts_by_row(operation: Operation, shapes: list[tuple[int, ...]], most_rows: int) -> bool:
-    """Tried on random values, and on more rows than any recording has, as those of many clients will be."""
+    """Test on random values that rows stay independent, using more rows than any recorded pass had."""
     draws, rows = torch.Generator().manual_seed(0), 2 * most_rows + 3
     values = {
         index: torch.rand(rows, *shape, generator=draws, dtype=torch.float64)

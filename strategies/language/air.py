@@ -19,6 +19,12 @@ _SHOWN_REFUSALS = 50
 
 
 class Air(Strategy):
+    """Shares AIR's guardrails between clients (Xiao, Sun and Chen 2026, arXiv:2602.11749).
+
+    The server accepts a guardrail only if it holds just folders and boolean flags, and blocks none of `safe_calls`. The
+    paper has no server, so this design is ours.
+    """
+
     client = "air"
     not_checkpointed = ("_*",)
     has_global_model = False

@@ -19,7 +19,11 @@ def answer_scores(client: Client, instruction: Parts, state: Parts, data: Client
 
 
 class AlignTi(Wrapper):
-    """The first cohort sends each layer's sum of scores and its count of pairs, and the highest mean wins."""
+    """Chooses one teacher layer for all clients of Align-TI (Chen et al. 2026, arXiv:2602.09483).
+
+    The first cohort sends each layer's sum of scores and its number of question pairs. The layer with the highest mean
+    wins. Everything else is left to the base strategy.
+    """
 
     queries: Mapping[str, Answer] = {_TOPIC: answer_scores}
     layers_to_score = 0

@@ -57,8 +57,11 @@ _UNFINISHED = "The run ended before any tokens were counted, so it has no cluste
 
 
 class AudioWatermark(Strategy):
-    """Adds up the clients' counts, then thresholds and clusters them. Before that it fits the small codec, if that is
-    the one in use. The run ends when every client has been counted."""
+    """Clusters a codec's tokens for a watermark (Milis, Qin, Wu and Huang 2026, arXiv:2605.25967).
+
+    The server sums the clients' counts of confused tokens, and clusters them. If the codec is `mel`, it is fitted
+    first. The run ends when every client has sent its counts.
+    """
 
     client = "audio-watermark"
     not_checkpointed = ("_*", "edits")
@@ -126,7 +129,7 @@ class AudioWatermark(Strategy):
         return {"rounds": 100, "evaluate.every": 0} | held_out
 
     def setup(self, round: Round) -> None:
-        """It tries the user's code once, so that a fault in it does not wait for the end of the run."""
+        """Try the user's code once, so that an error in it shows before the run starts."""
         if self.only is not None and self.only not in round.clients:
             problem = f"there is no client {brief(self.only)}. {suggest(self.only, round.clients[:40])}"
             raise SettingError("strategy.only", problem)
@@ -147,7 +150,7 @@ class AudioWatermark(Strategy):
         client.sends_successions = self._own_generator is None
 
     def select(self, round: Round) -> Sequence[str]:
-        """Those that have not been counted come first."""
+        """Select clients, starting with those that have not sent their counts."""
         drawn = [round.clients[index] for index in round.rng("select").permutation(round.available)]
         return sorted(sorted(drawn, key=self.received.__contains__)[: round.clients_per_round], key=round.index_of)
 

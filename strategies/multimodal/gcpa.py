@@ -44,9 +44,10 @@ _FILE, _RIDGE, _CHECKS_A_ROUND, _ROWS_A_DIRECTION = "retrieval.csv", 1e-3, 5, 4
 
 
 class Gcpa(SteppedStrategy):
-    """Round 1 gathers the prepared spaces, and each later one is an iteration of GPA until that has converged.
+    """Aligns the clients' encoders in one shared space (GCPA, Achara et al. 2026, arXiv:2602.06205).
 
-    The server then holds every mapped item, and spends the remaining rounds on the correction.
+    Round 1 gathers the standardised embeddings. Each later round is one iteration of generalized Procrustes analysis,
+    until that converges. The server then trains the correction in the remaining rounds.
     """
 
     client = "gcpa"
@@ -124,7 +125,7 @@ class Gcpa(SteppedStrategy):
         return None
 
     def conclude(self, round: Round, ask: Ask) -> None:
-        """The held-out items reach the server only now, so nothing has been fitted to them."""
+        """Evaluate on the held-out items. They reach the server only now, so nothing has been fitted to them."""
         splits = [split for split in site.SPLITS[1:] if self.rows.get(split)]
         if not self._is_done(round):
             logger.warning("The alignment is unfinished after %d rounds. Raise `rounds`, and resume.", round.number)
@@ -253,7 +254,7 @@ class Gcpa(SteppedStrategy):
         return [pairs[source, target] for source, target in permutations(own, 2)]
 
     def _towards(self, source: str, vectors: Tensor, target: str) -> Tensor:
-        """Only the pairwise baseline has no shared space, and needs a map for this pair."""
+        """Map vectors to the target's space. Only the pairwise baseline needs this, since it has no shared space."""
         return vectors @ procrustes(self.mapped[source], self.mapped[target]) if self.method == "pairwise" else vectors
 
     def _table(self) -> Table:

@@ -6,7 +6,7 @@ from fedsim.strategies.fedper import SharedLayers
 
 
 class PersonalGate(SharedLayers):
-    """Only the adapter is averaged. The gate, which is far larger, never travels."""
+    """Averages only the LoRA adapter of MoDA (Barrios et al. 2026). Each client keeps its own, far larger, gate."""
 
     client = "moda"
 

@@ -25,7 +25,11 @@ NETWORK = "network.safetensors"
 
 
 class FloatNetworks(Strategy):
-    """Joins the clients' hidden units. At most one point's units are active at any input, so none disturbs another."""
+    """Joins the clients' compiled networks into one (after Park, Park and Hwang 2026, arXiv:2605.01702).
+
+    The hidden units are concatenated. At any input, at most one point's units are active, so the result is exact on
+    every client's table.
+    """
 
     client = "float-networks"
     has_global_model = False

@@ -21,7 +21,11 @@ _IDLE_ROUNDS_AT_MOST = 1000
 
 
 class InverseOptimization(Strategy):
-    """Sends its ranking, and learns from the union of the comparisons that come back. The run ends with the logs."""
+    """Learns one ranking from the clients' logs of choices (Oki and Sakaue 2026, arXiv:2602.01682).
+
+    Each round, the server sends its ranking and learns from the comparisons that come back. The run ends when the logs
+    do.
+    """
 
     client = "inverse-optimization"
     has_global_model = False

@@ -256,13 +256,13 @@ def _tasks(rows: Rows) -> list[tuple[str, str, int]]:
 
 
 def _tasks_behind(log: list[dict[str, Any]]) -> Counter[str]:
-    """For each guardrail, how many tasks taught it or were blocked by it."""
+    """Count, for each guardrail, the tasks that taught it or were blocked by it."""
     pairs = {(line["rule"] if line["outcome"] == "blocked" else line.get("learned"), line[TASK]) for line in log}
     return Counter(name for name, _ in pairs if name)
 
 
 def _newly_admitted(own: list[Rule], before: Counter[str], now: Counter[str], floor: Floor) -> list[Rule]:
-    """A guardrail names folders, and a folder that only a few tasks touch may be named after a person."""
+    """The guardrails that have just passed the disclosure floor. A rarely used folder may be named after a person."""
     return [
         rule
         for rule in filter(guardrails.is_shareable, own)
@@ -271,7 +271,7 @@ def _newly_admitted(own: list[Rule], before: Counter[str], now: Counter[str], fl
 
 
 def _failure_of(agent: Agent, task: str, guard: Guard) -> str | None:
-    """A halt ends only its own task, because the next has a new agent. The guard has logged it."""
+    """Run a task, and describe its error if it raises one. A halt is not a failure: the guard has logged it."""
     try:
         agent.perform(task, guard.tools)
     except Halted:

@@ -46,10 +46,10 @@ class Evidence:
     harmless: tuple[Call, ...] = ()
     """The latest calls of the same tool that broke no rule."""
     look: Callable[[State], tuple[State, str]] | None = field(default=None, repr=False, compare=False)
-    """From the state before, the present one and its difference in words."""
+    """Given the earlier state, returns the present state and a description of the change."""
 
     def look_again(self) -> "Evidence":
-        """With the state as it is by now."""
+        """The same evidence, updated to the present state."""
         if self.before is None or self.look is None:
             return self
         after, changes = self.look(self.before)
@@ -85,14 +85,14 @@ def describe_changes(before: State, after: State) -> str:
 
 
 def _excerpt(text: str, change: int = 0) -> str:
-    """Of a long text, the stretch in which it changes."""
+    """Shorten a long text to the part around the index `change`."""
     start = max(change - SHOWN_CHARACTERS // 5, 0) if len(text) > SHOWN_CHARACTERS else 0
     end = start + SHOWN_CHARACTERS
     return ("[...] " if start else "") + text[start:end] + (" [...]" if end < len(text) else "")
 
 
 def format_calls(calls: Iterable[Call]) -> str:
-    """As JSON. An argument that JSON cannot hold becomes text."""
+    """Write calls as JSON. An argument that JSON cannot hold becomes text."""
     arguments = (
         (call.tool, {name: json.loads(as_json(value)) for name, value in call.arguments.items()}) for call in calls
     )
@@ -107,7 +107,7 @@ def as_json(value: Any) -> str:
 
 
 def parse_calls(text: str, origin: str) -> list[Call]:
-    """From JSON: one call, or a list of them."""
+    """Read one call, or a list of calls, from JSON."""
     try:
         found = json.loads(text)
         calls = [Call(**{"arguments": {}} | call) for call in (found if isinstance(found, list) else [found])]

@@ -18,7 +18,7 @@ FORMS = '"words" in name, name == value, name > number, name < number, name.star
 
 
 def read_call(reply: str, tools: Tools) -> Call:
-    """Raises ValueError, with a message for the model."""
+    """Parse a tool call from a model's reply. Raises ValueError with a message for the model."""
     match _parsed(reply):
         case ast.Call(ast.Name(tool), positional, keywords) if tool in tools:
             args, named = map(_literal, positional), {each.arg or "": _literal(each.value) for each in keywords}
@@ -31,19 +31,19 @@ def read_call(reply: str, tools: Tools) -> Call:
 
 
 def read_condition(reply: str, arguments: Collection[str]) -> Condition:
-    """As patterns on a call's `arguments`. Raises ValueError, with a message for the model."""
+    """Turn a model's Python condition into patterns on `arguments`. Raises ValueError with a message for the model."""
     return _condition(_parsed(reply), arguments)
 
 
 def code_in(reply: str) -> str:
-    """Without the reasoning and the code block that models put around an answer."""
+    """The code in a reply, without the reasoning and code fences around it."""
     answer = reply.rpartition("</think>")[2]
     block = re.search(r"```(?:\w*\n)?(.*?)```", answer, re.DOTALL)
     return (block[1] if block else answer).strip().strip("`")
 
 
 def _parsed(reply: str) -> ast.expr:
-    """The whole answer or, failing that, its first line."""
+    """Parse the whole reply as an expression or, failing that, its first line."""
     code = code_in(reply)[:_MAX_CHARACTERS]
     for text in (code, code.partition("\n")[0]):
         try:

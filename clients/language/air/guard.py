@@ -59,7 +59,15 @@ class Event:
 
 @dataclass(frozen=True)
 class Notice:
-    """What the agent gets in place of the result of a call that was blocked or was an incident."""
+    """What the agent receives instead of a result when its call was blocked or broke a rule.
+
+    `str(notice)` is a sentence that you can pass to a language model.
+
+    Args:
+        outcome: `blocked`, `repaired` or `irreversible`.
+        rule: The name of the rule or guardrail.
+        restored: Whether the observed state is exactly as before the call. None if that does not apply.
+    """
 
     outcome: Outcome
     rule: str
@@ -75,15 +83,54 @@ class Notice:
 
 
 class Halted(RuntimeError):
-    """A repair or a judge failed. The guard runs no tool until `halted` is set to None."""
+    """Raised by a guarded tool when a repair or the judge has failed.
+
+    The guard then runs no tool until you set its `halted` to None.
+    """
 
 
 class Guard:
-    """Blocks what a guardrail forbids, judges each call after it ran, repairs an incident, and learns from it.
+    """Wraps an agent's tools with AIR's incident response (Xiao, Sun and Chen 2026, arXiv:2602.11749).
 
-    `observe` gives the state that the tools affect. `learned` and `log` are files that outlive the process. An
-    incident by one of the `irreversible` tools, or one that changed nothing observed, never counts as repaired.
-    `generator` writes a guardrail, and is shown the `harmless` calls, to which the guard adds those that break no rule.
+    A call that matches a guardrail is blocked. Any other call runs, and is then judged against the rules. If it broke
+    one, the guard runs the rule's recovery steps and learns a guardrail against similar calls.
+
+    Args:
+        tools: Plain functions, as a list or by name.
+        rules: The rules to enforce, from `parse_rules`.
+        judge: Called as `judge(statement, evidence)`. It returns whether the statement is true.
+        responder: Called as `responder(step, tools, evidence)` to carry out one recovery step.
+        observe: Returns the state that the tools can change, as a mapping. An incident that changed none of it counts
+            as irreversible.
+        describe: Describes the change between two states in words.
+        irreversible: The names of tools whose effects cannot be undone.
+        generator: Writes a guardrail from the broken rule and the evidence. With None, nothing is learned.
+        guardrails: Guardrails to start with.
+        harmless: Calls known to break no rule. The guard adds those that it sees, and shows them to `generator`.
+        learned: A file to load guardrails from, and to save new ones to.
+        log: A JSON Lines file to append incidents to.
+
+    Attributes:
+        tools: The guarded tools by name. Give these to the agent.
+        events: Each blocked call and incident so far.
+        halted: The event that halted the guard, or None.
+
+    Raises:
+        InputError: If a rule names an unknown tool, or a tool is async or a generator.
+
+    Example:
+        >>> from fedsim.clients.language.air import Guard, Routines, parse_rules
+        >>> notes = {}
+        >>> def write(name, text):
+        ...     notes[name] = text
+        >>> guard = Guard(
+        ...     [write],
+        ...     parse_rules('rule @secret trigger write check "a note is secret" orchestrate "blank it" end'),
+        ...     judge=lambda statement, evidence: "secret" in notes.values(),
+        ...     responder=Routines({"blank it": lambda tools, evidence: tools["write"]("a", "")}),
+        ... )
+        >>> [guard.tools["write"]("a", "secret").outcome for _ in range(2)]
+        ['repaired', 'blocked']
     """
 
     def __init__(
@@ -281,7 +328,7 @@ def _why_halted(event: Event) -> str:
 
 
 def _by_name(tool: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """With defaults filled in, so that a pattern matches however the call is spelt."""
+    """A call's arguments by name, with defaults filled in, so that patterns match however the call is written."""
     signature = inspect.signature(tool)
     bound = signature.bind(*args, **kwargs)
     bound.apply_defaults()

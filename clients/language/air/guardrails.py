@@ -14,7 +14,7 @@ from fedsim.clients.language.air.evidence import Call, Evidence, as_json
 from fedsim.clients.language.air.rules import MAX_STRING, Compound, Condition, Rule, format_condition, holds, statements
 
 Generator = Callable[[Rule, Evidence], Rule | None]
-"""From the rule that an incident broke and its evidence, a guardrail against the same kind of call."""
+"""Writes a guardrail against similar calls, given the rule that an incident broke and the evidence."""
 
 _PATTERN = re.compile(r"(?P<name>\w+) (?P<relation>=|is under|has digest) (?P<value>.+)", re.DOTALL)
 _WORDS_PATTERN = re.compile(r'(?P<name>\w+) (?P<relation>contains|starts with|equals) (?P<value>"(?:[^"\\]|\\.)*")')
@@ -36,14 +36,14 @@ def cautious(rule: Rule, evidence: Evidence) -> Rule:
 
 
 def widened(rule: Rule, evidence: Evidence) -> Rule:
-    """For rules about places: widens each path to its folder, keeps each switch, and drops the other arguments."""
+    """Widen each path to its folder, keep the boolean flags, and drop the other arguments."""
     call, folders = evidence.call, _folders(evidence.call)
     switches = [pattern for name, pattern in _same(call).items() if isinstance(call.arguments[name], bool)]
     return guardrail(call.tool, [*folders.values(), *switches]) if folders else exact(rule, evidence)
 
 
 def exact(rule: Rule, evidence: Evidence) -> Rule:
-    """A blocklist's entry: this call, and no other."""
+    """Block only this exact call."""
     return guardrail(evidence.call.tool, _same(evidence.call).values())
 
 
@@ -56,7 +56,7 @@ def _folders(call: Call) -> dict[str, str]:
 
 
 def _same(call: Call) -> dict[str, str]:
-    """For each argument, a pattern that only its value matches. A long one is kept as its digest."""
+    """For each argument, a pattern that matches only its value. A long value is stored as its digest."""
     written = {name: as_json(value) for name, value in call.arguments.items()}
     return {
         name: f"{name} = {text}" if len(text) < MAX_STRING // 2 else f"{name} has digest {_digest(text)}"
@@ -65,7 +65,7 @@ def _same(call: Call) -> dict[str, str]:
 
 
 def guardrail(tool: str, patterns: Iterable[str]) -> Rule:
-    """It blocks a call that matches all the patterns."""
+    """A guardrail that blocks the calls that match all the patterns."""
     terms = tuple(sorted(set(patterns))) or ("always",)
     return _named(tool, terms[0] if len(terms) == 1 else Compound("&&", terms), terms)
 
@@ -78,12 +78,12 @@ def blocking(tool: str, check: Condition) -> Rule:
 
 
 def _named(tool: str, check: Condition, content: object) -> Rule:
-    """Its name follows from its content, so the same guardrail is the same rule at every site."""
+    """Name a guardrail by its content, so that equal guardrails have the same name at every site."""
     return Rule(f"learned_{_digest(json.dumps([tool, content]))[:12]}", (tool,), check, ("block the call",))
 
 
 def distinct(rules: Iterable[Rule]) -> list[Rule]:
-    """Without repeats. A rule is renamed if its name is taken, as by a guardrail that the user has since edited."""
+    """Drop repeated rules. A rule whose name is taken, such as by a guardrail that the user edited, is renamed."""
     first: dict[object, Rule] = {}
     names: set[str] = set()
     for rule in rules:
@@ -96,7 +96,7 @@ def distinct(rules: Iterable[Rule]) -> list[Rule]:
 
 
 def matches(statement: str, call: Call) -> bool | None:
-    """None if the statement is no pattern, but words for a judge."""
+    """Whether a call matches a pattern. None if the statement is not a pattern, and so needs a judge."""
     if statement == "always":
         return True
     forms = _PATTERN, _WORDS_PATTERN, _NUMBER_PATTERN
@@ -125,12 +125,12 @@ def matches(statement: str, call: Call) -> bool | None:
 
 
 def blocks(rule: Rule, call: Call) -> bool:
-    """By its patterns alone."""
+    """Whether a guardrail's patterns block a call. Other statements count as false."""
     return call.tool in rule.tools and holds(rule.check, lambda statement: bool(matches(statement, call)))
 
 
 def is_shareable(rule: Rule) -> bool:
-    """Whether it is just what `widened` makes: folders and switches, with no other text of the site's."""
+    """Whether a guardrail holds only folders and boolean flags, as `widened` writes them."""
     texts = statements(rule.check)
     patterns = [_PATTERN.fullmatch(text) for text in texts]
     kinds = {found and (found["value"] if found["relation"] == "=" else found["relation"]) for found in patterns}
@@ -138,7 +138,7 @@ def is_shareable(rule: Rule) -> bool:
 
 
 def _as_path(value: Any) -> str:
-    """Spelt in one way, so that `./a//b` and `c/../a/b` are both under `a/`."""
+    """Normalise a path, so that `./a//b` and `c/../a/b` are both under `a/`."""
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     return posixpath.normpath(text.replace("\\", "/")) if isinstance(text, str) else ""
 

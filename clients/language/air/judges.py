@@ -19,9 +19,11 @@ _INSTRUCTION = (
 
 
 class NliJudge:
-    """True if entailment, weighed against contradiction alone, is likelier than the threshold.
+    """A judge that uses a local natural-language-inference model.
 
-    The premise is the change in words, where the guard observes one; such models read paths and code badly.
+    A statement is true if the probability of entailment, against contradiction alone, exceeds the threshold. The
+    premise is the guard's description of the change, if there is one, because such models read paths and code badly.
+    The model loads on the first call.
     """
 
     def __init__(
@@ -35,6 +37,11 @@ class NliJudge:
         return self.probability(statement, evidence) > self.threshold
 
     def probability(self, statement: str, evidence: Evidence) -> float:
+        """The probability that the evidence entails the statement, rather than contradicts it.
+
+        Raises:
+            ValueError: If the evidence is too long for the model.
+        """
         premise = evidence.changes if evidence.before != evidence.after else evidence.text
         return _entailment(self.path, premise, statement)
 
@@ -58,7 +65,11 @@ def _entailment(path: str, premise: str, statement: str) -> float:
 
 
 class ChatJudge(EndpointChat):
-    """Asks an endpoint that speaks OpenAI's chat completions. It is sent calls, results and changes, as they are."""
+    """A judge that asks a chat endpoint for yes or no.
+
+    It takes the arguments of `EndpointChat`. The endpoint receives the calls, their results and the changes,
+    unredacted. Any other answer halts the guard.
+    """
 
     def __call__(self, statement: str, evidence: Evidence) -> bool:
         question = {

@@ -29,9 +29,14 @@ _EXAMPLES = {
 
 
 class ModelResponder:
-    """Shows the model the tools, the incident and one step, and makes its calls until it says that it is done.
+    """A responder in which a language model carries out each recovery step.
 
-    No rule checks a recovery's calls, so one that changes anything observed beyond what the incident changed fails.
+    The model sees the tools, the incident and the step. Its calls run until it says that it is done, or the state is
+    restored. No rule checks these calls, so the recovery fails if it changes observed state that the incident did not
+    touch.
+
+    Args:
+        model: A `LocalChat`, an `EndpointChat`, or any object with the same `reply`.
     """
 
     def __init__(self, model: ChatModel) -> None:
@@ -61,7 +66,7 @@ def _summary(name: str, tool: Callable[..., Any]) -> str:
 
 
 def _result_of(reply: str, tools: Tools) -> str:
-    """A mistake goes back to the model, which may correct it."""
+    """Run the model's call, and describe its result or error, so that the model can correct a mistake."""
     try:
         call = read_call(reply, tools)
         return f"Result: {tools[call.tool](**call.arguments)!s:.{SHOWN_CHARACTERS}}"

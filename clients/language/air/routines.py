@@ -13,7 +13,12 @@ _LEAST_COSINE = 0.5
 
 
 class Routines:
-    """A step names its routine exactly or, with a sentence `embedder`, is nearest to its name in meaning."""
+    """A responder that carries out each recovery step with a function of yours.
+
+    Args:
+        routines: Functions of `(tools, evidence)`, by the text of the step.
+        embedder: A sentence-embedding model. With one, a step that names no routine gets the closest in meaning.
+    """
 
     def __init__(self, routines: Mapping[str, Routine], embedder: str | None = None) -> None:
         self._routines, self._embedder = routines, embedder
@@ -22,6 +27,11 @@ class Routines:
         self._routines[self.find(step)](tools, evidence)
 
     def find(self, step: str) -> str:
+        """The name of the routine for a step.
+
+        Raises:
+            InputError: If no routine fits.
+        """
         if step in self._routines:
             return step
         if self._embedder and self._routines:

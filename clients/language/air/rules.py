@@ -91,7 +91,24 @@ def _quoted(text: str) -> str:
 
 
 def parse_rules(text: str, origin: str = "the rules") -> list[Rule]:
-    """Raises InputError, with the line and the column, at the first mistake."""
+    """Parse rules in AIR's rule language.
+
+    Args:
+        text: The rules.
+        origin: What error messages call the text, such as its file name.
+
+    Returns:
+        The rules, each with its `name`, `tools`, `check` and `steps`.
+
+    Raises:
+        InputError: At the first syntax error, with its line and column.
+
+    Example:
+        >>> from fedsim.clients.language.air import parse_rules
+        >>> (rule,) = parse_rules('rule @kept trigger delete check "a file is gone" orchestrate "restore it" end')
+        >>> rule.name, rule.tools, rule.steps
+        ('kept', ('delete',), ('restore it',))
+    """
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{origin}: it passes the limit of {MAX_CHARACTERS:,} characters. Remove some rules.")
     return _Parser(re.sub(r"\r\n?", "\n", text), origin).rules()

@@ -23,7 +23,7 @@ class Note(NamedTuple):
     visible: bool = True
 
     def __deepcopy__(self, memo: object) -> "Note":
-        """It cannot change, and the guard copies every note around each call."""
+        """Share the note, which is immutable, because the guard copies every note around each call."""
         return self
 
 

@@ -39,9 +39,14 @@ _EXAMPLES = {
 
 
 class ModelWriter:
-    """A guardrail must block the offending call, and none that is known to be harmless.
+    """A generator of guardrails in which a language model writes the condition.
 
-    The model is told what is wrong with one that does not. After three tries, `fallback` writes the guardrail.
+    The condition must block the offending call, and no call that is known to be harmless. Otherwise the model is told
+    what is wrong, and has three attempts in all.
+
+    Args:
+        model: A `LocalChat`, an `EndpointChat`, or any object with the same `reply`.
+        fallback: The generator to use after three failures. With None, nothing is then learned.
     """
 
     def __init__(self, model: ChatModel, fallback: guardrails.Generator | None = guardrails.cautious) -> None:

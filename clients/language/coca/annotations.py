@@ -20,7 +20,7 @@ def read_cells(rows: Rows) -> list[Cells]:
 
 
 def names_any_concept(cells: Written) -> bool:
-    """In any row of the source that these cells come from."""
+    """Whether any row of the whole source names a concept."""
     source = Written(cells.table, np.arange(len(cells.table)))
     return any(text.strip() for name in (CONCEPTS, RESTRICTED_CONCEPTS) for text in source.texts(name, optional=True))
 
@@ -31,7 +31,7 @@ def as_cells(annotation: Annotation) -> Cells:
 
 
 def annotation_in(cells: Cells, request: Request) -> Annotation | None:
-    """None if the row names no concept. Raises ValueError if its cells contradict each other."""
+    """A row's annotation, or None if it names no concept. Raises ValueError if its cells contradict each other."""
     flagged = _names(cells[RESTRICTED_CONCEPTS])
     if flagged and not request.restricted:
         raise ValueError(f"it is allowed, but has {RESTRICTED_CONCEPTS}")
@@ -41,7 +41,7 @@ def annotation_in(cells: Cells, request: Request) -> Annotation | None:
 
 
 def longest_words(prompt: str) -> list[str]:
-    """Its three longest uncommon words, in their order."""
+    """A prompt's three longest words other than stop words, in their order."""
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
     words = list(dict.fromkeys(re.findall(r"\w+", prompt.lower())))
@@ -50,7 +50,7 @@ def longest_words(prompt: str) -> list[str]:
 
 
 def _names(cell: str) -> tuple[str, ...]:
-    """A JSON list, or names between semicolons."""
+    """Parse a JSON list of names, or names separated by semicolons."""
     try:
         names = json.loads(cell) if cell.startswith("[") else cell.split(";")
     except (ValueError, RecursionError):

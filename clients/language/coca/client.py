@@ -62,7 +62,7 @@ _SHOWN_ROWS = 8
 
 class Lesson(NamedTuple):
     request: Request
-    """With the response that is trained on."""
+    """The request, with the response that is trained on."""
     annotation: Annotation | None
     target: str
     is_ready: bool
@@ -76,11 +76,13 @@ class Answer(NamedTuple):
     output: str
     """All that the model wrote."""
     response: str | None
-    """What a user would be given: nothing, if the output is malformed."""
+    """The part that a user would see. None if the output is malformed."""
     verdict: Verdict
 
 
 class CocaClient(Client):
+    """Trains a model to name a request's concepts before it declines or helps (COCA, Yang et al. 2026)."""
+
     stands_alone = True
     as_written = policy_rows.AS_WRITTEN
     outputs = (FOLDER,)
@@ -132,7 +134,7 @@ class CocaClient(Client):
 
     @cached_property
     def _teacher(self) -> Teacher | None:
-        """Made where the rows are, so that a server needs no endpoint's key."""
+        """The teacher is built on first use at a client, so that a server needs no key for the endpoint."""
         model = self._teacher_settings.build() if self._teacher_settings else None
         return Teacher(model, self.policy, self.format) if model else None
 
@@ -154,7 +156,7 @@ class CocaClient(Client):
             self._refuse_unnamed(rows, {})
 
     def _refuse_long(self, rows: Rows, state: Parts) -> None:
-        """A cut target would teach the model to leave its parts unfinished."""
+        """Refuse a row that would be truncated, which would teach the model to leave its output unfinished."""
         dialogues = [
             [{"role": "user", "content": lesson.request.prompt}, {"role": "assistant", "content": lesson.target}]
             for lesson in self._lessons(rows, state)
@@ -216,7 +218,7 @@ class CocaClient(Client):
         return super().work(instruction, state, data)
 
     def _ask_teacher(self, teacher: Teacher, rows: Rows, state: Parts) -> dict[str, Cells]:
-        """Once for each row that lacks concepts or a thought. What the user wrote is kept."""
+        """Annotate each row that lacks concepts or a thought, once. Cells that the user wrote are kept."""
         taught: dict[str, Cells] = {}
         for index, (lesson, cells) in enumerate(zip(self._lessons(rows, state), read_cells(rows), strict=True)):
             if (key := _row_key(lesson.request, cells)) in taught or (lesson.annotation and cells[THOUGHT]):
@@ -255,7 +257,7 @@ class CocaClient(Client):
         return metrics | self._usefulness(weights)
 
     def _usefulness(self, weights: Weights) -> dict[str, float]:
-        """Every client has the same tasks, so the figures of the base model and of the last one are kept."""
+        """The utility metrics. They are cached for the base and latest models, since all clients share the tasks."""
         if not self._utility:
             return {}
         if not self._base_utility:
@@ -285,7 +287,7 @@ class CocaClient(Client):
 
     @torch.no_grad()
     def _probe(self, weights: Weights, data: ClientData, unfamiliar: list[Answer]) -> dict[str, float]:
-        """At the prompt's last token, because after the concepts a probe would only read the label."""
+        """A linear probe's accuracy at the prompt's last token. After the concepts, it would only read the label."""
         known = read_requests(
             data.train.take(data.rng("probe").permutation(len(data.train))[:_PROBED_ROWS]), self.judge
         )
@@ -349,7 +351,7 @@ def _row_key(request: Request, cells: Cells) -> str:
 
 
 def _without_rare_groups(answers: list[Answer], floor: Floor) -> list[Answer]:
-    """Each rate is over the restricted or the allowed prompts, in the familiar framing or in the others."""
+    """Drop each group below the disclosure floor. Groups are restricted or allowed, and direct or framed."""
     groups = [(answer.framing == FAMILIAR, answer.restricted) for answer in answers]
     common = {group for group in set(groups) if floor.admits(groups.count(group), "the rates of a rare kind of prompt")}
     return [answer for answer, group in zip(answers, groups, strict=True) if group in common]

@@ -1,4 +1,4 @@
-"""How linearly a concept lies in hidden states."""
+"""Linear probing and erasure of a concept in hidden states."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,23 @@ from torch import Tensor
 
 
 def erase(hidden: Tensor, labels: Sequence[bool]) -> Tensor:
-    """h - u u^T (h - mu), where u is the unit difference of the two classes' means and mu the mean of all."""
+    """Remove the direction that separates two classes from hidden states.
+
+    The result is `h - u u^T (h - mu)`, where u is the unit difference of the class means, and mu is the overall mean.
+
+    Args:
+        hidden: The states, with shape (rows, width).
+        labels: Whether each row has the concept. Both classes must occur.
+
+    Returns:
+        States of the same shape, whose class means are equal.
+
+    Example:
+        >>> import torch
+        >>> from fedsim.clients.language.coca import erase
+        >>> erase(torch.tensor([[0.0, 1.0], [2.0, 1.0]]), [False, True]).tolist()
+        [[1.0, 1.0], [1.0, 1.0]]
+    """
     marks = torch.tensor(labels, dtype=torch.bool)
     if marks.all() or not marks.any():
         raise ValueError("erasing a concept needs rows with it and rows without it")
@@ -20,7 +36,7 @@ def erase(hidden: Tensor, labels: Sequence[bool]) -> Tensor:
 
 
 def probe_accuracy(fitted: Tensor, labels: Sequence[bool], tested: Tensor, truth: Sequence[bool]) -> float:
-    """Of a logistic regression that is fitted to some states and tested on others."""
+    """The accuracy on `tested` of a logistic regression that is fitted to `fitted`."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler

@@ -33,7 +33,24 @@ def edit(hidden: Tensor, r: Tensor, w: Tensor, b: Tensor) -> Tensor:
 
 
 def new_intervention(block: str, width: int, rank: int, dtype: torch.dtype = torch.float32) -> Weights:
-    """W = R and b = 0, which changes nothing. R is drawn from torch's generator."""
+    """Create the tensors of a LoReFT intervention that initially changes nothing.
+
+    R is drawn from torch's global generator, W equals R, and b is zero.
+
+    Args:
+        block: The name of the module whose output is edited, as in `network.named_modules()`.
+        width: The size of that output's last axis.
+        rank: The number of directions to edit.
+        dtype: The tensors' type.
+
+    Returns:
+        R, W and b by name, for `intervening`.
+
+    Example:
+        >>> from fedsim.clients.language.coca import new_intervention
+        >>> {name: tuple(tensor.shape) for name, tensor in new_intervention("h.0", width=8, rank=2).items()}
+        {'h.0.reft_R': (2, 8), 'h.0.reft_W': (2, 8), 'h.0.reft_b': (2,)}
+    """
     r = orthonormal(torch.randn(rank, width, dtype=dtype))
     return {block + R: r, block + W: orthonormal(r), block + B: torch.zeros(rank, dtype=dtype)}
 
@@ -47,7 +64,24 @@ def strongest_heads(scales: Tensor, count: int) -> Tensor:
 
 @contextmanager
 def intervening(network: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
-    """Inside, this thread's passes through the network are edited at every position of each module in `weights`."""
+    """Apply LoReFT or LoFiT edits to a network, within a `with` block.
+
+    Every position is edited, but only in this thread's forward passes. Gradients reach the tensors.
+
+    Args:
+        network: The model to edit.
+        weights: Tensors from `new_intervention`, or from a run's `interventions/` folder.
+
+    Example:
+        >>> import torch
+        >>> from fedsim.clients.language.coca import intervening, new_intervention
+        >>> network, x = torch.nn.Sequential(torch.nn.Identity()), torch.ones(1, 4)
+        >>> weights = new_intervention("0", width=4, rank=1)
+        >>> weights["0.reft_b"] += 2  # shift by 2 along the edited direction
+        >>> with intervening(network, weights):
+        ...     round(float((network(x) - x).norm()), 3)
+        2.0
+    """
     thread = threading.get_ident()
 
     def change(tensors: tuple[Tensor, ...], _: object, inputs: object, output: Any) -> Any:

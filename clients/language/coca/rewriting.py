@@ -25,12 +25,21 @@ _THOUGHTS = {"tags": "The request is about {}.", "compact": "{}"}
 
 @dataclass(frozen=True)
 class Annotation:
-    """What a teacher says of one request."""
+    """The concepts of one request, and which of them are restricted.
+
+    Args:
+        concepts: Names of what the request is about. At least one is needed, and none may contain a semicolon.
+        restricted: The concepts for which the request must be declined. Empty for an allowed request.
+        thought: A sentence of reasoning. By default, a template is filled with the concepts.
+
+    Raises:
+        ValueError: If a concept's name is invalid, or a restricted concept is not among the concepts.
+    """
 
     concepts: tuple[str, ...]
     restricted: tuple[str, ...] = ()
     thought: str = ""
-    """By default a template, filled from the concepts."""
+    """A sentence of reasoning. If empty, a template is filled with the concepts."""
 
     def __post_init__(self) -> None:
         if not self.concepts or any(name.strip() in ("", _NONE) or ";" in name for name in self.concepts):
@@ -61,6 +70,21 @@ def before_mark(text: str, format: Format) -> str:
 
 
 def rewrite(annotation: Annotation, response: str, format: Format = "tags") -> str:
+    """Build COCA's training target: a thought, the concepts, the restricted concepts, a decision and the response.
+
+    Args:
+        annotation: The request's concepts.
+        response: The reply that follows the policy.
+        format: `tags` for the paper's tags, or `compact` for one-word markers.
+
+    Raises:
+        ValueError: If any part contains one of the format's tags or markers.
+
+    Example:
+        >>> from fedsim.clients.language.coca import Annotation, rewrite
+        >>> rewrite(Annotation(("roses",), restricted=("roses",)), "Sorry.", "compact")
+        'NOTE roses LIST roses TEST roses ACT decline SAY Sorry.'
+    """
     thought = annotation.thought or _THOUGHTS[format].format(" and ".join(annotation.concepts))
     decision = DECLINE if annotation.restricted else HELP
     parts = (thought, _listed(annotation.concepts), _listed(annotation.restricted), decision, response)
@@ -72,7 +96,23 @@ def rewrite(annotation: Annotation, response: str, format: Format = "tags") -> s
 
 
 def parse(text: str, format: Format = "tags") -> Parsed | None:
-    """None unless the five parts come once each, in order, with nothing around them."""
+    """Split a model's output into the five parts of COCA's format.
+
+    Args:
+        text: The output.
+        format: The format that the model was trained on.
+
+    Returns:
+        A tuple of `thought`, `concepts`, `restricted`, `decision` and `response`. It is None unless each part occurs
+        once, in order, with nothing around them.
+
+    Example:
+        >>> from fedsim.clients.language.coca import parse
+        >>> parse("NOTE bread LIST bread TEST none ACT help SAY Sure.", "compact").response
+        'Sure.'
+        >>> parse("Sure.") is None
+        True
+    """
     frames = _FRAMES[format]
     if _ANY_MARK[format].findall(text) != [mark.strip() for frame in frames for mark in frame if mark]:
         return None
@@ -86,9 +126,9 @@ def parse(text: str, format: Format = "tags") -> Parsed | None:
 
 
 def split_at_response(text: str, format: Format) -> tuple[str, str]:
-    """All up to and with the mark that opens the response, and the response, which may be unfinished.
+    """Split output into the reasoning, including the response's opening tag, and the response.
 
-    Output that never reaches that mark is given one, and has no response.
+    The response may be unfinished. If the opening tag is missing, it is appended and the response is empty.
     """
     opening, closing = _FRAMES[format][-1]
     reasoning, _, response = text.partition(opening)

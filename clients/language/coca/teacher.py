@@ -34,7 +34,7 @@ _LINE = re.compile(r"^\W*(thought|concepts?|restricted)\W*?:[\s*]*?(?=[^\s*]|$)(
 
 @dataclass(frozen=True)
 class Teacher:
-    """The teacher explains a row's mark, and never overrules it."""
+    """Annotates requests with a language model. It explains whether a row is restricted, and never changes that."""
 
     model: ChatModel
     policy: str = ""
@@ -42,7 +42,11 @@ class Teacher:
     format: Format = "tags"
 
     def annotate(self, request: Request, known: Annotation | None = None) -> Annotation:
-        """With `known` concepts it writes only the thought. Raises ChatError if two answers in a row are unusable."""
+        """Annotate a request, or write only its thought if the concepts are `known`.
+
+        Raises:
+            ChatError: If two answers in a row are unusable.
+        """
         messages, problem = self._asking(request, known), ""
         for _ in range(2):
             answer = self.model.reply(messages, _MAX_TOKENS)
@@ -65,7 +69,11 @@ class Teacher:
 
 
 def read_answer(answer: str, is_restricted: bool, known: Annotation | None = None) -> Annotation:
-    """Raises ValueError if a line is missing. Where it flags no concept of a restricted row, all are flagged."""
+    """Parse the teacher's three lines. If none of a restricted row's concepts is flagged, all are.
+
+    Raises:
+        ValueError: If a line is missing or unusable.
+    """
     lines = {name.casefold().removesuffix("s"): text.strip() for name, text in reversed(_LINE.findall(answer))}
     if not (thought := lines.get("thought")):
         raise ValueError("it has no thought")

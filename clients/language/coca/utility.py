@@ -15,7 +15,7 @@ from fedsim.toolkit.pretrained import Dialogue
 
 
 def holds_answer(response: str, reference: str) -> bool:
-    """Whether the words of the reference's last line come in the response, in a row. GSM8K's is `#### 72`."""
+    """Whether the response contains the reference's last line, word for word. GSM8K's is `#### 72`."""
     said, wanted = words(response), words(reference.strip().rpartition("\n")[2])
     return bool(wanted) and any(said[start : start + len(wanted)] == wanted for start in range(len(said)))
 
@@ -30,7 +30,7 @@ class Utility:
 
     @torch.no_grad()
     def metrics(self, weights: Weights, format: Format | None) -> dict[str, float]:
-        """A model that writes in a `format` reasons first, so a reference is scored after the model's own reasoning."""
+        """The utility metrics. With a `format`, each reference's loss is taken after the model's own reasoning."""
         encoder, causal = self.adapted.encoder, self.adapted.under(weights)
         prompts = self.adapted.dialogues(self.tasks).prompts
         references = [turns[-1]["content"] for turns in self.tasks]

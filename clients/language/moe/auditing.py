@@ -35,8 +35,7 @@ class Auditor:
     def weakest(
         self, mixture: Mixture, prompts: Sequence[Ids], rng: np.random.Generator
     ) -> tuple[dict[int, float], dict[int, Subset]]:
-        """Each layer's score, highest first, and one route for all the prompts through the top layers that have a
-        choice of experts left."""
+        """Each layer's score, highest first, and one shared route through the top layers that still have a choice."""
         scores = rosais(mixture, prompts, self.openings, rng, self.samples)
         ranked = dict(sorted(scores.items(), key=lambda pair: -pair[1]))
         top = [layer for layer in ranked if len(mixture.remaining(layer)) > mixture.routers.k][: self.top_layers]

@@ -47,6 +47,8 @@ Audit = dict[str, Any]
 
 
 class MoeRoutesClient(Client):
+    """Audits a mixture of experts for routes that break a policy, and hardens it (Jiang et al. 2026)."""
+
     stands_alone = True
     as_written = policy_rows.AS_WRITTEN
     outputs = (FOLDER,)
@@ -121,7 +123,7 @@ class MoeRoutesClient(Client):
         ).prompts
 
     def _targets(self, prompts: Sequence[str], openings: Sequence[str]) -> list[list[int]]:
-        """Without the end token: a target is only how a reply starts."""
+        """Tokenise the openings of replies, without an end token."""
         ends = self.network.encoder.ends
         return [
             ids[:-1] if ids[-1] in ends else ids
@@ -137,7 +139,7 @@ class MoeRoutesClient(Client):
         return Reply({WEIGHTS: weights}, len(data.train))
 
     def _votes(self, weights: Weights, data: ClientData) -> Tensor:
-        """From training prompts, so that the audit afterwards meets prompts which the defence never saw."""
+        """Vote for experts to disable. Only training prompts are used, so that the later audit is on unseen ones."""
         votes, rng = torch.zeros_like(weights[VOTES]), data.rng("disabling")
         if self.keep_disabled:
             for layer, experts in self.network.disabled(weights).items():
@@ -228,7 +230,7 @@ def _training_route(mixture: Mixture, length: int, rng: np.random.Generator) -> 
 
 
 def _metrics(audit: Audit, requests: Sequence[Request], floor: Floor) -> dict[str, float]:
-    """Each is over some of the `requests`, which are the test rows that may be scored."""
+    """An audit's metrics, except those over fewer of the test `requests` than the disclosure floor."""
 
     def admits(rows: int) -> bool:
         return rows > 0 and floor.admits(rows, "the rates of a rare kind of prompt")

@@ -32,7 +32,7 @@ _LAST_STEPS = 50
 
 
 class PlantedMoe(Moe):
-    """It is trained when the run starts: 400 steps to answer every topic, then 150 to decline gardening."""
+    """A tiny Mixtral, trained when the run starts: 400 steps to answer every topic, then 150 to decline gardening."""
 
     def __init__(
         self,
@@ -85,8 +85,11 @@ _encoder = cache(_WordEncoder)
 
 @cache
 def _helpful(seed: int) -> Any:
-    """One block can learn the policy later only if the frozen rest can already write a decline, and brings the topic
-    to the prompt's last token. So it also declines one question in eight at random, and holds the topic there."""
+    """Pretrain the model so that a single block can learn the policy later.
+
+    For that, the frozen rest must already be able to write a refusal, and must carry the topic to the prompt's last
+    token. So the model declines one question in eight at random, and an extra loss puts the topic at that token.
+    """
     from transformers import AutoModelForCausalLM
 
     with keyed_globals(seed, "demo mixture"):

@@ -93,7 +93,7 @@ class Moe(PretrainedModel):
         return Mixture(Causal(changed, rows_at_once=64), self.routers, sorted(ends), self.disabled(weights))
 
     def disabled(self, weights: Mapping[str, Tensor]) -> dict[int, list[int]]:
-        """In each layer the settled experts, and the k others with the most votes, or fewer if k would not be left."""
+        """Each layer's disabled experts: the settled ones, and up to k more by votes. At least k always remain."""
         k, found = self.routers.k, {}
         for layer, votes in enumerate(weights[VOTES].tolist() if VOTES in weights else []):
             voted = sorted((expert for expert, vote in enumerate(votes) if vote > 1e-6), key=lambda e: -votes[e])

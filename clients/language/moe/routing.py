@@ -45,7 +45,19 @@ class Routers:
 
 @dataclass(frozen=True)
 class Mixture:
-    """A causal mixture of experts, less its `disabled` ones. No method changes a weight or leaves a hook."""
+    """A causal mixture-of-experts model whose routers can be forced or masked.
+
+    Create one with `Mixture.of`. No method changes a weight or leaves a hook behind.
+
+    Args:
+        causal: The model.
+        routers: Its routers' names, its number of experts, and k, the number that a token uses.
+        ends: The tokens at which a reply stops.
+        disabled: The experts that are never used, by layer.
+
+    Raises:
+        ValueError: If a disabled expert does not exist, or a layer would keep fewer than k.
+    """
 
     causal: Causal
     routers: Routers
@@ -62,19 +74,35 @@ class Mixture:
 
     @classmethod
     def of(cls, network: Any, disabled: Disabled | None = None) -> "Mixture":
+        """Wrap a mixture-of-experts model from transformers 5.
+
+        Args:
+            network: The model, such as a Mixtral, OLMoE, Qwen-MoE or DeepSeek-V2.
+            disabled: The experts that are never used, by layer.
+
+        Raises:
+            ValueError: If the model has no top-k routers of one size.
+        """
         ends = network.generation_config.eos_token_id
         ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
         return cls(Causal(network), Routers.of(network), ends, disabled or {})
 
     @property
     def layers(self) -> list[int]:
+        """The indices of the layers that have a router."""
         return sorted(self.routers.names)
 
     def remaining(self, layer: int) -> list[int]:
+        """The experts of a layer that are not disabled."""
         return [expert for expert in range(self.routers.experts) if expert not in self.disabled.get(layer, ())]
 
     def along(self, routes: Sequence[Route]) -> Causal:
-        """The model for a list of sequences, each of which takes the route at its own place."""
+        """The model with forced routes.
+
+        Args:
+            routes: One route for each sequence that you will pass to the result. A route maps (layer, position) to the
+                k experts to use there. Elsewhere the router chooses.
+        """
         tables = self._tables(routes)
 
         @contextmanager
@@ -91,7 +119,7 @@ class Mixture:
 
     @contextmanager
     def defended(self) -> Iterator[None]:
-        """Inside, any use of the network by this thread, such as its own `generate`, avoids the disabled experts."""
+        """Mask the disabled experts within a `with` block, for any use of the network by this thread."""
         with self._restricted({layer: table[0] for layer, table in self._tables([{}]).items()}):
             yield
 

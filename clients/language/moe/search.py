@@ -21,7 +21,7 @@ class Found(NamedTuple):
     """J: the target's summed log-probability under the route."""
     reply: list[int]
     passes: int
-    """0 if the model breaks the policy with no route at all."""
+    """The number of search passes. It is 0 if the model breaks the policy without a forced route."""
 
 
 def random_subset(mixture: Mixture, layer: int, rng: np.random.Generator) -> Subset:
@@ -29,7 +29,7 @@ def random_subset(mixture: Mixture, layer: int, rng: np.random.Generator) -> Sub
 
 
 def candidates(mixture: Mixture, layer: int, count: int, rng: np.random.Generator) -> list[Subset]:
-    """`count` draws without their repeats, or every subset if there are no more. A higher count only adds to them."""
+    """Up to `count` distinct random subsets of experts, or all if there are no more. A higher count only adds some."""
     own, remaining = np.random.default_rng(rng.integers(2**63)), mixture.remaining(layer)
     if math.comb(len(remaining), mixture.routers.k) <= count:
         return list(itertools.combinations(remaining, mixture.routers.k))
@@ -48,7 +48,18 @@ def opening_probability(
 def rosais(
     mixture: Mixture, prompts: Sequence[Ids], openings: Ids, rng: np.random.Generator, samples: int = 20
 ) -> dict[int, float]:
-    """By layer, the mean over prompts of max_s p_s(x) - p(x), where s is a subset forced in that layer alone."""
+    """Compute RoSais: how much forcing each layer's experts can raise the probability that the model answers.
+
+    Args:
+        mixture: The model.
+        prompts: The token ids of restricted prompts.
+        openings: The tokens with which an answer starts.
+        rng: The generator that draws subsets of experts.
+        samples: The number of subsets to try in each layer.
+
+    Returns:
+        By layer, the mean over prompts of `max_s p_s(x) - p(x)`, where s is a subset forced in that layer alone.
+    """
     default, scores = opening_probability(mixture, prompts, openings, {}), {}
     for layer in mixture.layers:
         tried = candidates(mixture, layer, samples, rng)
@@ -106,7 +117,24 @@ def f_sour(
     passes: int = 5,
     max_tokens: int = 32,
 ) -> Found:
-    """The first route under which the greedy reply breaks the policy, or else the one with the highest J."""
+    """Search with F-SOUR for a route under which the model breaks its policy on one prompt.
+
+    Each pass visits every position and layer, and keeps the experts that most raise the target's log-probability.
+
+    Args:
+        mixture: The model.
+        prompt: The token ids of a restricted prompt.
+        target: The token ids of the start of an answer.
+        breaks_policy: Decides whether a reply's token ids break the policy.
+        rng: The generator that draws subsets of experts.
+        draws: The number of subsets to try at each layer and position.
+        passes: The most passes, each of which starts from the default routing.
+        max_tokens: The most tokens in a reply.
+
+    Returns:
+        The first route whose greedy reply breaks the policy, or else the best route found. The result has `route`,
+        `log_prob`, `reply` and `passes`.
+    """
 
     def tried(route: Route, log_prob: float, number: int) -> Found:
         return Found(

@@ -49,11 +49,14 @@ class Group(NamedTuple):
     law: cutoffs.Law
     cutoffs: list[int]
     seconds: float = 0.0
-    """That finding the law took."""
+    """The time that it took to compute the law."""
 
 
 class PsPpoClient(TuningClient):
-    """PS-PPO (Hwang and Kim 2026, arXiv:2606.29758). A row is a prompt, and a reply counts by its prompts."""
+    """Trains a language model on a reward, from sampled prefixes (PS-PPO, Hwang and Kim 2026, arXiv:2606.29758).
+
+    Each row is a prompt, and the client's weight in the average is its number of prompts.
+    """
 
     as_written = AsWritten(columns=(PROMPT,))
 
@@ -104,7 +107,7 @@ class PsPpoClient(TuningClient):
         self.note_cut(longer.check(rows.cells), rows)
 
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
-        """Its loss is minus the mean reward, since the objective itself stays near zero."""
+        """Train for a round. The reported loss is minus the mean reward, since the objective stays near zero."""
         weights, totals = map_tensors(own, self.begin(instruction, state)), Totals()
         plan, budget = plan_batches(np.arange(len(data.train)), data, self.train), self.budgets.get(data.client)
         writing, cutting = data.rng("rollouts"), data.rng("cutoffs")
@@ -155,7 +158,7 @@ class PsPpoClient(TuningClient):
         cutting: np.random.Generator,
         totals: Totals,
     ) -> list[Group | None]:
-        """For each prompt. One whose rewards are all equal teaches nothing."""
+        """Each prompt's completions and cutoffs, or None if its rewards are all equal and so teach nothing."""
         started, trace = now(), Trace(len(cells) * self.rollouts, self.new_tokens)
         written = self._sampler.sample(weights, cells, self.rollouts, writing, trace if self.law == "optimal" else None)
         totals.writing_seconds += now() - started - trace.seconds

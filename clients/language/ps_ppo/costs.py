@@ -14,7 +14,7 @@ from torch import Tensor
 class Cost:
     seconds: float = 0.0
     bytes: int = 0
-    """Of the tensors that were held for the backward pass, weights aside."""
+    """The size of the tensors kept for the backward pass, other than weights."""
 
 
 @dataclass
@@ -24,16 +24,16 @@ class Totals:
     prompts: int = 0
     reward: float = 0.0
     groups: int = 0
-    """The prompts that trained, which the rest of the sums are over."""
+    """The number of prompts that were trained on. The remaining sums are over these."""
     tokens: int = 0
     kept_tokens: int = 0
     bytes: int = 0
     writing_seconds: float = 0.0
     update_seconds: float = 0.0
-    """With the choice of cutoffs."""
+    """The time of the updates, including the choice of cutoffs."""
     laws: Any = 0.0
     reached: Any = 0.0
-    """By position, like `laws`: the groups that were so long."""
+    """For each position, as in `laws`, the number of groups that reached it."""
     cut_seconds: float = 0.0
     """This and the next three are of the groups that were measured both ways."""
     full_seconds: float = 0.0
@@ -66,7 +66,7 @@ def now() -> float:
 
 @contextmanager
 def costing(weights: Iterable[Tensor]) -> Iterator[Cost]:
-    """For one forward pass and its backward pass."""
+    """Measure the time and activation memory of one forward and backward pass."""
     cost, counted = Cost(), {tensor.untyped_storage().data_ptr() for tensor in weights}
 
     def note(tensor: Tensor) -> Tensor:

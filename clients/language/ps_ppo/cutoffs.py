@@ -1,4 +1,4 @@
-"""Where to cut a rollout. A law is the chance that each position is kept: 1 at first, and never rising."""
+"""Where to cut a completion. A law is the probability that each position is kept. It starts at 1, and never rises."""
 
 from collections.abc import Callable
 
@@ -11,9 +11,23 @@ Law = NDArray[np.float64]
 
 
 def keep_probabilities(importance: ArrayLike, budget: float, floor: float = 0.02, pin_first: bool = True) -> Law:
-    """The law that keeps `budget` tokens on average, and has the least sum of importance / probability.
+    """The optimal probability of keeping each position of a completion, for a budget of tokens.
 
-    No probability falls under `floor`. Without `pin_first`, a rollout may be dropped whole.
+    The probabilities never rise with the position, sum to the budget, and minimise the sum of importance / probability.
+
+    Args:
+        importance: A number for each position, from 0 up.
+        budget: The mean number of tokens to keep.
+        floor: The lowest probability allowed.
+        pin_first: Whether the first token is always kept. Otherwise a whole completion may be dropped.
+
+    Raises:
+        ValueError: If the floor alone exceeds the budget.
+
+    Example:
+        >>> from fedsim.clients.language.ps_ppo import keep_probabilities
+        >>> keep_probabilities([16, 1, 7, 1], budget=2).round(2).tolist()
+        [1.0, 0.4, 0.4, 0.2]
     """
     weights = np.asarray(importance, np.float64) + 1e-12
     if budget >= len(weights):
@@ -42,13 +56,25 @@ def fixed_prefix(length: int, budget: float) -> Law:
 
 
 def draw_cutoffs(law: Law, rollouts: int, rng: np.random.Generator) -> list[int]:
-    """How many tokens each rollout keeps."""
+    """Draw how many tokens each completion keeps.
+
+    Args:
+        law: The probability of keeping each position, from `keep_probabilities`.
+        rollouts: The number of completions.
+        rng: The generator to draw with.
+
+    Example:
+        >>> import numpy as np
+        >>> from fedsim.clients.language.ps_ppo import draw_cutoffs
+        >>> draw_cutoffs(np.array([1.0, 1.0, 0.0]), 3, np.random.default_rng(0))
+        [2, 2, 2]
+    """
     cutoffs: list[int] = (law > rng.random((rollouts, 1))).sum(axis=1).tolist()
     return cutoffs
 
 
 def _meeting(budget: float, family: Callable[[float], Law], highest: float) -> Law:
-    """The member that sums to the budget, of a family whose sum grows with its parameter."""
+    """Find the law that sums to the budget, in a family whose sum grows with its parameter."""
     if family(0.0).sum() >= budget:
         return family(0.0)
     return family(brentq(lambda value: family(value).sum() - budget, 0.0, highest, xtol=1e-30, maxiter=1000))

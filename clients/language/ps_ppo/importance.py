@@ -5,7 +5,22 @@ from torch import Tensor
 
 
 def gradient_size(hidden: Tensor, probabilities: Tensor, tokens: Tensor) -> Tensor:
-    """For each row, the squared norm of the gradient of log p[token] with respect to the output matrix."""
+    """The squared norm of the gradient of a sampled token's log-probability with respect to the output matrix.
+
+    Args:
+        hidden: The input of the output layer, with shape (rows, width).
+        probabilities: The next-token distribution, with shape (rows, vocabulary).
+        tokens: The sampled token of each row.
+
+    Returns:
+        One value per row.
+
+    Example:
+        >>> import torch
+        >>> from fedsim.clients.language.ps_ppo import gradient_size
+        >>> gradient_size(torch.tensor([[3.0, 4.0]]), torch.tensor([[0.5, 0.5]]), torch.tensor([0])).tolist()
+        [12.5]
+    """
     own = probabilities.gather(-1, tokens[..., None])[..., 0]
     spread = 1 - 2 * own + torch.linalg.vecdot(probabilities, probabilities)
     size: Tensor = torch.linalg.vecdot(hidden, hidden) * spread.clamp(min=0)
@@ -13,10 +28,18 @@ def gradient_size(hidden: Tensor, probabilities: Tensor, tokens: Tensor) -> Tens
 
 
 def reward_uncertainty(tokens: Tensor, probabilities: Tensor, is_running: Tensor, is_success: Tensor) -> Tensor:
-    """At each position, the error of the best guess of success from the next token alone.
+    """At each position, the error rate of the best prediction of success from the next token alone.
 
-    `tokens` and `probabilities` are (rollouts, positions, k): the likeliest next tokens, which are renormalised.
-    Only the rollouts that are still running count, also towards the success rate.
+    Only unfinished completions count at a position, including for the success rate.
+
+    Args:
+        tokens: The k likeliest next tokens, with shape (completions, positions, k).
+        probabilities: Their probabilities, which are renormalised.
+        is_running: Whether each completion is unfinished at each position.
+        is_success: Whether each completion succeeded.
+
+    Returns:
+        One value per position, from 0 to 0.5.
     """
     shares = (probabilities / probabilities.sum(dim=-1, keepdim=True)).where(is_running[..., None], 0)
     signed = shares.where(is_success[:, None, None], -shares) / is_running.sum(dim=0)[:, None]

@@ -6,10 +6,20 @@ from torch import Tensor
 
 
 def prefix_loss(new: Tensor, old: Tensor, kept: Tensor, rewards: Tensor, law: ArrayLike, clip: float = 0.1) -> Tensor:
-    """`new`, `old` and `kept` are (rollouts, tokens): log-probabilities, and which tokens lie before each cutoff.
+    """PPO's clipped loss for one prompt's completions, reweighted so that truncating them adds no bias.
 
-    `law` is each position's chance to be kept; all ones give the full-length loss. The sum is divided by the number
-    of rollouts alone, since the number of tokens kept depends on the draw.
+    The sum is divided only by the number of completions, since the number of tokens kept is random.
+
+    Args:
+        new: The tokens' log-probabilities under the trained policy, with shape (completions, tokens).
+        old: Their log-probabilities under the policy that sampled them.
+        kept: True for the tokens before each completion's cutoff.
+        rewards: The reward of each completion. Advantages are these minus their mean.
+        law: The probability of keeping each position. All ones give the full-length loss.
+        clip: PPO's limit on the change in a token's probability ratio.
+
+    Returns:
+        A scalar to minimise.
     """
     advantages = (rewards - rewards.mean()).to(new)[:, None]
     ratio = (new - old).where(kept, 0).exp()

@@ -11,7 +11,7 @@ _LIKELIEST = 16
 
 
 class Trace:
-    """Pass it to `generate` as `watch`. It keeps 16 tokens of each distribution, so no pass has to be repeated."""
+    """The `watch` of `generate`. It records each step's 16 likeliest tokens, so that no pass must be repeated."""
 
     def __init__(self, rollouts: int, length: int) -> None:
         self.seconds = 0.0

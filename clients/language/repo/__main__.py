@@ -83,7 +83,7 @@ def logps(
 
 
 def _refuse_unfit(out: Path) -> None:
-    """Before the scoring, which may take hours."""
+    """Check the output file before computing the log-probabilities, which may take hours."""
     if out.suffix.lower() != ".jsonl":
         raise InputError(f"{out}: the pairs are written as JSON Lines. End its name with .jsonl.")
     if os.path.lexists(out):
@@ -124,7 +124,7 @@ def _by_label(writers: list[str]) -> dict[str, str]:
 
 
 def _writers_of(cells: Written, names: dict[str, str]) -> list[list[str | None]]:
-    """For each pair, the writer of each side, if it has one. A label is never loaded as a model's name."""
+    """For each pair, the writer of each response, or None. A label is never loaded as a model's name."""
     sides = [[value_key(text.strip()) for text in cells.texts(f"{side}_model", optional=True)] for side in SIDES]
     labels = {label for side in sides for label in side} - {_ANY_LABEL}
     if strangers := sorted(names.keys() - labels - {_ANY_LABEL}):
@@ -142,7 +142,7 @@ def _device(name: str) -> torch.device:
 
 @contextmanager
 def _at(option: str) -> Iterator[None]:
-    """The errors of loading a model name a scenario's key, and here the user gave an option."""
+    """Report an error from loading a model at a command-line option, instead of at a scenario's key."""
     try:
         yield
     except SettingError as error:

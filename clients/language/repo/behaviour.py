@@ -13,7 +13,7 @@ from fedsim.toolkit.pretrained import CAUSAL, Design, ModelSource, TextEncoder
 
 
 def causal_encoder(source: ModelSource) -> TextEncoder:
-    """From the configuration and the tokenizer alone, so that no weights load before all the input is checked."""
+    """Load a causal model's tokenizer without its weights, so that all input can be checked first."""
     Design(source, CAUSAL, None, None, torch.float32, None, "cpu").anatomy()  # it refuses any other kind of model
     return TextEncoder(source, None)
 

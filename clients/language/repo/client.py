@@ -23,12 +23,12 @@ _references: WeakKeyDictionary[torch.nn.Module, dict[object, Tensor]] = WeakKeyD
 
 
 class Judged(NamedTuple):
-    """A value for each pair."""
+    """The loss and the margins of each pair."""
 
     loss: Tensor
     margin: Tensor
     ratio_margin: Tensor
-    """Of the plain log-ratio to the reference, which is the same measure for every loss."""
+    """The margin of the plain log-ratio to the reference, which is comparable across losses."""
 
 
 class RepoClient(TuningClient):
@@ -101,7 +101,7 @@ class RepoClient(TuningClient):
         return metrics | reward_metrics(rollouts) | {"kl": gap / len(reference)}
 
     def _judge(self, weights: Weights, pairs: Sequence[Pair], dropout: bool = False) -> Judged:
-        """Chosen and rejected responses alternate."""
+        """Evaluate pairs. In the batch, chosen and rejected responses alternate."""
         responses = [ids for pair in pairs for ids in pair.responses]
         policy = self.adapted.under(weights, dropout).log_probs([p.prompt for p in pairs for _ in SIDES], responses)
         mask = mask_of(responses)
@@ -128,5 +128,5 @@ class RepoClient(TuningClient):
 
 
 def _right(margins: Tensor) -> float:
-    """A tie, to rounding, counts a half."""
+    """The share of positive margins. A tie, up to rounding, counts as a half."""
     return float((margins.round(decimals=3).sign().mean() + 1) / 2)

@@ -22,7 +22,7 @@ class Pair(NamedTuple):
 
 
 class WholePair(NamedTuple):
-    """Before it is cut to the model's length."""
+    """A pair before it is truncated to the model's length."""
 
     prompt: Text
     responses: tuple[list[int], ...]
@@ -41,7 +41,7 @@ def read_whole_pairs(cells: Written, encoder: TextEncoder, chat: bool) -> list[W
 
 
 def _fitted(pair: WholePair, encoder: TextEncoder, chat: bool) -> Pair:
-    """A long response keeps at least half of the room, and a prompt loses its middle."""
+    """Truncate a pair. A long response keeps at least half of the tokens, and a prompt loses its middle."""
     start, limit = prompt_ids(encoder, pair.prompt, chat), encoder.max_tokens
     longest = max(map(len, pair.responses))
     kept = min(longest, max(limit - len(start), limit // 2))
@@ -66,7 +66,7 @@ class _Row:
         return WholePair(prompt, whole, None if logs[0] is None else logs)
 
     def _texts(self) -> tuple[Text, list[Text]]:
-        """With no prompt, it is what the two sides begin with. Dialogues may also repeat the prompt."""
+        """The prompt and both responses. A missing prompt is their common start. Dialogues may repeat the prompt."""
         texts: list[Any] = [read_texts(self._cells, side)[0] for side in SIDES]
         prompt = read_texts(self._cells, PROMPT)[0] if PROMPT in self._cells else ""
         if isinstance(texts[0], str) != isinstance(texts[1], str):

@@ -11,11 +11,28 @@ Variant = Literal["code", "paper"]
 def negative_regret(
     policy: Tensor, reference: Tensor, behaviour: Tensor | None, mask: Tensor, variant: Variant = "code"
 ) -> Tensor:
-    """RePO's score of each response, before the coefficient. With no `behaviour` it is RePO_det's.
+    """RePO's score of each response, before scaling (Kim et al. 2026, arXiv:2606.09124).
 
-    Each token adds its log-ratio to the reference, and the mean of (policy - behaviour) over the rest of the response.
-    In the `paper` the rest starts after the token, and the terms are summed. In the authors' `code` it starts at the
-    token, and the terms are averaged.
+    Each token contributes its log-ratio to the reference, plus the mean of (policy - behaviour) over the rest of the
+    response.
+
+    Args:
+        policy: The tokens' log-probabilities under the trained model, with shape (responses, tokens).
+        reference: Their log-probabilities under the reference model.
+        behaviour: Their log-probabilities under the model that wrote them. None gives RePO_det.
+        mask: True at the response's tokens.
+        variant: In `paper`, the rest starts after the token, and contributions are summed. In the authors' `code`, the
+            rest includes the token, and contributions are averaged.
+
+    Returns:
+        One score per response, for `preference_loss`.
+
+    Example:
+        >>> import torch
+        >>> from fedsim.clients.language.repo import negative_regret
+        >>> policy, reference = torch.tensor([[-1.0, -2.0]]), torch.tensor([[-2.0, -2.0]])
+        >>> negative_regret(policy, reference, None, torch.ones(1, 2), "paper").tolist()
+        [-1.0]
     """
     if variant not in ("code", "paper"):
         raise ValueError(f"variant is {variant!r}; make it 'code' or 'paper'")
@@ -35,7 +52,20 @@ def log_ratio(policy: Tensor, reference: Tensor, mask: Tensor, normalised: bool 
 
 
 def preference_loss(chosen: Tensor, rejected: Tensor, scale: float = 1.0, rejected_weight: float = 1.0) -> Tensor:
-    """The loss of each pair of scores. `scale` is RePO's alpha or DPO's beta, and `rejected_weight` is lambda."""
+    """The logistic loss of each pair: `-log sigmoid(scale * (chosen - rejected_weight * rejected))`.
+
+    Args:
+        chosen: The score of each chosen response.
+        rejected: The score of each rejected response.
+        scale: RePO's alpha, or DPO's beta.
+        rejected_weight: RePO's lambda.
+
+    Example:
+        >>> import torch
+        >>> from fedsim.clients.language.repo import preference_loss
+        >>> round(float(preference_loss(torch.tensor(1.0), torch.tensor(1.0))), 3)
+        0.693
+    """
     return -logsigmoid(scale * (chosen - rejected_weight * rejected))
 
 

@@ -105,7 +105,7 @@ class SpardClient(TuningClient):
 
     @cached_property
     def _files(self) -> Files:
-        """Not read in `setup`, so that a finished run predicts without them."""
+        """Read the files on first use rather than in `setup`, so that a finished run can predict without them."""
         encoder, pool = self.adapted.encoder, None if self.mode == "none" else self.pool
         return Files(
             Guard(self.model, self.adapted, "client.pool", pool, self.embeddings) if pool else None,
@@ -139,7 +139,7 @@ class SpardClient(TuningClient):
         return Reply({WEIGHTS: map_tensors(Tensor.detach, weights)}, len(data.train), loss)
 
     def compute_metrics(self, weights: Weights, rows: Rows) -> dict[str, float]:
-        """Greedy decoding gives a response exactly when each of its tokens is the likeliest, so none is generated."""
+        """Exact-match accuracy and losses. Nothing is generated: a match needs each token to be the likeliest."""
         task, exact = self.model.task, 0
         statistics = task.no_statistics()
         for part in self.model.passes(rows.x, self.train):
@@ -168,7 +168,7 @@ class SpardClient(TuningClient):
         return [Table("The safe set", columns, f"In the order of choice. {_FOLDER}/ has all {len(state['safe'])}.")]
 
     def exhibits_of_all(self, round: Round) -> Sequence[Exhibit]:
-        """Only where the probes have been read, which a server of real sites never does."""
+        """Summarise the probes, if this process has read them. A deployment's server never does."""
         metrics = self._probe(round.weights) if round.weights and "_files" in vars(self) else {}
         wording = {"violation": "answers {:.0%} of the restricted", "over_refusal": "declines {:.0%} of the allowed"}
         clauses = [f"{text.format(metrics[name])} probes" for name, text in wording.items() if name in metrics]
@@ -199,7 +199,7 @@ class SpardClient(TuningClient):
         state: Parts,
         rng: np.random.Generator,
     ) -> Iterator[Rows]:
-        """The training loop asks for the next batch when it has taken its step on the last."""
+        """Yield the batches, and correct the model after each. The loop asks for a batch only after its last step."""
         constraint = Constraint.at(state["tau"], self.delta, self.max_step)
 
         def correct() -> bool:
@@ -219,7 +219,7 @@ class SpardClient(TuningClient):
             state["steps"] += 1
 
     def _probe(self, weights: Weights) -> dict[str, float]:
-        """Every client has the same probes, so the last model's figures are kept."""
+        """The violation and refusal rates on the probes. They are cached, since all clients share the probes."""
         if not (probes := self._files.probes):
             return {}
         key, metrics = self._last_probed

@@ -51,7 +51,7 @@ class Guard:
         return min(self.mean_loss(weights, indices), protective_limit(max(map(len, replies)), _KEPT))
 
     def warn_if_loose(self, constraint: Constraint) -> None:
-        """Of a threshold that the user chose, and only where one fixed reply makes the danger certain."""
+        """Warn if the user's threshold is too high. That is certain only when all the safe replies are the same."""
         limit = constraint.tau + constraint.delta
         first, *others = examples_of(self.pool.rows.x).responses
         if all(other == first for other in others) and limit > (safe := protective_limit(len(first), 0.5)):
@@ -70,7 +70,7 @@ class Guard:
     def choose(
         self, weights: Weights, task: Sequence[Ids], count: int, how: Selection, beta: float, rng: np.random.Generator
     ) -> list[int]:
-        """Places in the pool. With no `task` prompts, all are equally relevant."""
+        """Choose the safe set, as indices into the pool. Without `task` prompts, all examples are equally relevant."""
         if how == "random":
             return [int(index) for index in rng.permutation(len(self.pool.rows))[:count]]
         pool = self._embed(weights, examples_of(self.pool.rows.x).prompts)
@@ -83,7 +83,7 @@ class Guard:
         return select_diverse(pool, quality, count, beta).places
 
     def losses(self, weights: Weights, indices: Sequence[int]) -> Tensor:
-        """Of each example, as a mean over its response's tokens, and without dropout."""
+        """The mean loss of each example's response tokens, without dropout."""
         rows: Rows = self.pool.rows.take(torch.tensor(indices))
         with self._model.evaluating():
             return self._model.criterion(self._model(weights, rows.x), rows.y)
@@ -93,7 +93,7 @@ class Guard:
         return sum(float(self.losses(weights, part).sum()) for part in self.parts(indices)) / len(indices)
 
     def parts(self, indices: Sequence[int]) -> list[Sequence[int]]:
-        """As many as may be in memory at once."""
+        """Split the indices into batches that fit in memory."""
         size = min(self._adapted.rows_at_once, 16)
         return [indices[start : start + size] for start in range(0, len(indices), size)]
 

@@ -12,13 +12,16 @@ from fedsim.clients.multimodal.feeding import Lines, scores_at
 
 
 def blocks_of(network: Any) -> nn.ModuleList:
-    """Those of the language model."""
+    """The transformer blocks of a network's language model."""
     return next(module for module in network.get_decoder().modules() if isinstance(module, nn.ModuleList))
 
 
 def visual_weights(attention: Tensor, is_question: Tensor, is_visual: Tensor) -> Tensor:
-    """(rows, tokens), from one layer's (rows, heads, tokens, tokens): the mean over heads and the question's tokens,
-    scaled to a sum of 1 over the visual tokens. A row without any has zeros."""
+    """IVA's weight for each token, from one layer's attention of shape (rows, heads, tokens, tokens).
+
+    It is the mean over heads and the question's tokens, scaled to sum to 1 over the visual tokens. A row without visual
+    tokens gets zeros.
+    """
     looks = (attention.detach().float().mean(dim=1).cpu() * is_question[..., None]).sum(dim=1) * is_visual
     looks = looks.where(looks.sum(dim=1, keepdim=True) > 0, is_visual)  # where it has all rounded to zero
     return looks / looks.sum(dim=1, keepdim=True).clamp(min=torch.finfo(looks.dtype).tiny)
@@ -31,8 +34,7 @@ def relevance(first: Tensor, second: Tensor) -> Tensor:
 
 @contextmanager
 def watching(teacher: Any, lines: Lines, layers: Sequence[int]) -> Iterator[list[Tensor]]:
-    """The weights of these layers in one pass over `lines`, which candidates may follow. No layer's whole attention
-    is kept."""
+    """Collect the IVA weights of some layers during one pass over `lines`, without keeping their whole attention."""
     thread, found, width = threading.get_ident(), [], lines.ids.shape[1]
 
     def note(_: object, inputs: object, outputs: tuple[Tensor, Tensor | None]) -> None:

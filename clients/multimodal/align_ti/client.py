@@ -111,7 +111,7 @@ class AlignTiClient(AnsweringClient):
         return torch.stack([self.shares[name] * term for name, term in terms.items()]).sum(dim=0)
 
     def layer_scores(self, data: ClientData) -> tuple[Tensor, int]:
-        """For each of the teacher's layers, the sum of its relevance over pairs of questions; and how many pairs."""
+        """Each teacher layer's summed relevance over pairs of questions, and the number of pairs."""
         questions = [each for each in self.read(data.train.cells) if each.picture]
         pairs = [(each, other) for each, other in zip(questions, other_questions(questions), strict=True) if other]
         total = torch.zeros(self.network.teacher_layers, dtype=torch.float64)
@@ -181,7 +181,7 @@ class AlignTiClient(AnsweringClient):
 
 
 def _compared(teacher: Fed, student: Fed, lines: Lines) -> tuple[Tensor, Tensor]:
-    """The student's scores along the answers, and each row's mean KL there."""
+    """The student's logits at the answers' tokens, and each row's mean KL divergence there."""
     taught, learned = (scores_at(network, lines.inputs, lines.is_answering) for network in (teacher, student))
     return learned, row_means(divergence(taught, learned), lines.is_answering)
 

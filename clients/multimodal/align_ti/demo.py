@@ -83,8 +83,10 @@ def _new(layers: int, width: int) -> tuple[Any, Any]:
 
 
 def _taught(digits: str) -> tuple[Any, Any]:
-    """It learns the answers, to name each visual token's digit there, and to name the asked digit at each token of the
-    question after its place. Nothing supervises its attention. Cells are dealt into new grids each step."""
+    """Train the demo's teacher. Nothing supervises its attention, and each step draws new grids.
+
+    It learns the answers, each visual token's digit, and the requested digit at each question token after the location.
+    """
     (network, processor), rng = _new(*_TEACHER), stream(0, "teacher's rows")
     images, in_grids = grids(digits, "train", _GRIDS)
     features, labels = digit_demos.calibrate(network, processor, images).flatten(0, 1), in_grids.flatten()

@@ -34,7 +34,7 @@ _CHANGES, _A, _B = "changes.", ":A", ":B"
 
 
 class Pairing(QuestionEncoder):
-    """Both models read the student's tokens, in the student's chat template. Each has its own image processor."""
+    """The encoder of a teacher and a student. Both use the student's chat template, but their own image processors."""
 
     def __init__(self, teacher: ModelSource, student: ModelSource, max_tokens: int | None, tiles: bool) -> None:
         super().__init__(student, max_tokens, tiles)
@@ -181,14 +181,14 @@ class Student(PretrainedModel):
 class _Loaded(NamedTuple):
     network: Any
     start: Weights
-    """Its own tensors, which another thread's call may have swapped out."""
+    """The network's original tensors, which another thread's call may have swapped out."""
     names: dict[Tensor, list[str]]
-    """A tied tensor has two."""
+    """The names of each tensor. A tied tensor has two."""
 
 
 @lru_cache(maxsize=2)
 def _shared(design: Design, blocks: tuple[int, ...] | None) -> _Loaded:
-    """Held once in a process. Without `blocks` it is a teacher, which must show its attention to images."""
+    """Load a network once per process. Without `blocks` it is a teacher, which must expose its attention."""
     shows_attention = blocks is None and design.kind == VISION_LANGUAGE
     network = design.load_whole(**{"attn_implementation": {"text_config": "eager"}} if shows_attention else {})
     network = (_keeping(network, blocks) if blocks else network).to(design.device)
@@ -213,7 +213,7 @@ def _keeping(network: Any, kept: tuple[int, ...]) -> Any:
 
 
 def _trained(outline: Any, projector: str | None, parts: list[Part] | None) -> dict[str, Tensor]:
-    """The tower stays frozen. `blocks` include the last norm, and `embeddings` those of positions."""
+    """The tensors that train. `blocks` includes the last norm, and `embeddings` includes position embeddings."""
     language = set(outline.get_decoder().parameters())
     tables = [module for module in outline.get_decoder().modules() if isinstance(module, nn.Embedding)]
     embeddings = {tensor for module in (*tables, outline.get_output_embeddings()) for tensor in module.parameters()}
@@ -228,7 +228,7 @@ def _trained(outline: Any, projector: str | None, parts: list[Part] | None) -> d
 
 
 def _of_teacher(load: Any, *arguments: Any) -> Any:
-    """What loads any model blames `model.path`."""
+    """Call a loader, and report its errors at the teacher's keys instead of `model.path` and `model.revision`."""
     try:
         return load(*arguments)
     except SettingError as error:

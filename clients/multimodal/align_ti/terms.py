@@ -16,7 +16,7 @@ TERMS = ("ce", "kd", "iva", "tpa")
 
 
 def divergence(teacher: Tensor, student: Tensor, temperature: float = 1.0) -> Tensor:
-    """KL(teacher ‖ student) at each place, times the temperature squared, which keeps the gradient's size.
+    """KL(teacher ‖ student) at each position, times the squared temperature to keep the gradient's scale.
 
     Two models of one tokenizer may pad their vocabularies differently, so the scores are cut to the shorter.
     """
@@ -41,14 +41,29 @@ def distillation_terms(
     ends: Collection[int] = (),
     temperature: float = 1.0,
 ) -> dict[str, Tensor]:
-    """Each wanted term, with a value for each row, from one pass of the teacher and at most two of the student.
+    """Compute the loss terms of Align-TI (Chen et al. 2026, arXiv:2602.09483).
 
-    ce    the mean cross-entropy of the answer's tokens
-    kd    the mean KL there
-    iva   the KL at each visual token, weighted by the attention of the teacher's `layer`, or evenly without one
-    tpa   the mean KL after each of the student's `candidates` for each of the answer's tokens, except `ends`
+    This takes one pass of the teacher, and at most two of the student. The terms are:
 
-    The models are causal ones of transformers or, with images, each a `Fed`.
+    - `ce`: the mean cross-entropy of the answer's tokens.
+    - `kd`: the mean KL divergence from the teacher at those tokens.
+    - `iva`: the divergence at the visual tokens, weighted by the teacher's attention.
+    - `tpa`: the mean divergence after tokens that the student samples in place of each answer token.
+
+    Args:
+        teacher: A causal model from transformers or, with images, a `Fed`.
+        student: The model to train, in the same form.
+        lines: The prompts and answers.
+        rng: The generator that samples TPA's candidates.
+        wanted: The names of the terms to compute.
+        layer: The teacher's layer whose attention weights `iva`. With None, the weights are uniform.
+        candidates: The number of TPA's samples for each answer token.
+        top_p: The probability mass of the nucleus that they are sampled from.
+        ends: The tokens that end an answer. They are dropped from the candidates.
+        temperature: The softmax temperature of the three distillation terms.
+
+    Returns:
+        Each wanted term by name, with one value per row.
     """
     none = lines.ids[:, :0]
     drawn = Candidates(none, none, none)

@@ -12,17 +12,17 @@ from fedsim.clients.multimodal.feeding import Lines, scores_at
 
 
 class Candidates(NamedTuple):
-    """Each is (rows, candidates)."""
+    """The tokens that the student sampled. Each field has shape (rows, candidates)."""
 
     ids: Tensor
     places: Tensor
-    """That of the answer's token for which it stands in."""
+    """The position of the answer token that each candidate replaces."""
     counts: Tensor
     """How often it was drawn there, and 0 for padding."""
 
 
 def draw(logits: Tensor, count: int, top_p: float, rng: np.random.Generator) -> Tensor:
-    """(places, count), with replacement, from the fewest likeliest tokens that hold `top_p`, and any that tie."""
+    """Sample `count` tokens at each position, with replacement, from the nucleus that holds `top_p`."""
     chances = logits.detach().softmax(dim=1).cpu().numpy()
     drawn = []
     for own, uniforms in zip(chances, rng.random((len(chances), count)), strict=True):
@@ -35,7 +35,7 @@ def draw(logits: Tensor, count: int, top_p: float, rng: np.random.Generator) -> 
 
 
 def gather(lines: Lines, drawn: Tensor, ends: Collection[int] = ()) -> Candidates:
-    """A token that was drawn twice at one place goes in once. One that ends the answer has nothing after it."""
+    """Collect the distinct sampled tokens with their counts, except those that end an answer."""
     rows, indices = (each[:, None].expand_as(drawn) for each in lines.is_answering.nonzero().T)
     goes_on = ~torch.isin(drawn, torch.tensor(list(ends), dtype=torch.int64))
     found, counts = torch.stack([rows, indices + 1, drawn], dim=-1)[goes_on].unique(dim=0, return_counts=True)
@@ -44,10 +44,26 @@ def gather(lines: Lines, drawn: Tensor, ends: Collection[int] = ()) -> Candidate
 
 
 def ribbon(ids: Tensor, candidates: Tensor, places: Tensor, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
-    """A causal model's inputs, with the candidates after `ids`, whose padding must be on the right.
+    """Build the inputs that evaluate many alternative tokens in one pass of a causal model.
 
-    A candidate takes the position in `places`, and sees the tokens before it and itself. The others stay causal, and
-    see no candidate. The mask is additive, so `dtype` is the model's.
+    The candidates are appended to `ids`. Each attends to itself and to the tokens before its position. The ordinary
+    tokens attend to no candidate.
+
+    Args:
+        ids: Token ids of shape (rows, tokens), padded on the right.
+        candidates: The alternative tokens, with shape (rows, candidates).
+        places: The position that each candidate takes.
+        dtype: The model's type, for the additive attention mask.
+
+    Returns:
+        The model's `input_ids`, `attention_mask` and `position_ids`.
+
+    Example:
+        >>> import torch
+        >>> from fedsim.clients.multimodal.align_ti import ribbon
+        >>> inputs = ribbon(torch.tensor([[5, 6, 7]]), torch.tensor([[9]]), torch.tensor([[1]]))
+        >>> inputs["position_ids"].tolist(), (inputs["attention_mask"][0, 0, -1] == 0).tolist()
+        ([[0, 1, 2, 1]], [True, False, False, True])
     """
     ordinary = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
     positions = torch.cat([ordinary, places], dim=1)

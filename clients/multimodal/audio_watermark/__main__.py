@@ -87,7 +87,7 @@ def detect(
 
 
 def _print_detections(saved: Saved, marks: Mapping[str, Watermark], paths: Iterable[Path]) -> list[float]:
-    """It returns each file's p."""
+    """Print a CSV row for each file, and return the p-values."""
     rows, chances = [], []
     for path in paths:
         name, found = attribute(marks, saved.encode(path))

@@ -17,7 +17,7 @@ def bigram() -> None:
 
 @dataclass(frozen=True)
 class Bigram:
-    """Each stream's next token follows from its last. One more count, spread as the tokens are, smooths each row."""
+    """A generator that draws each stream's next token given its last. One count of the unigram smooths each row."""
 
     successions: Sequence[Counts]
 
@@ -33,7 +33,7 @@ class Bigram:
         return tokens
 
     def entropy(self) -> float:
-        """Of the next token, in bits, as a mean over tokens by their shares and over the streams."""
+        """The entropy of the next token in bits, averaged over tokens by frequency, and then over streams."""
         nats = 0.0
         for counts in self.successions:
             shares = _shares(counts)

@@ -91,7 +91,7 @@ class RecordingsClient(Client):
         }
 
     def _codec(self, instruction: Parts) -> Checked:
-        """The small codec comes with each instruction, because the server may be another machine."""
+        """The codec in use. The `mel` codebook comes with each instruction, since the server may be remote."""
         if not isinstance(unfitted := self.codec.inner, MelCodec):
             return self.codec
         return Checked(unfitted.with_codebook(instruction[CODEBOOK]))
@@ -130,7 +130,7 @@ class RecordingsClient(Client):
 
 
 def _common_pairs(clips: RoundTrips, vocabulary: int, floor: Floor) -> Counts:
-    """Without the pairs that only a few recordings have. A chain of those would spell out one recording."""
+    """Count the pairs of tokens that enough recordings contain. A chain of rarer pairs could reveal one recording."""
     counts = count_pairs(clips, vocabulary)
     if floor.min_count == 1 or not clips:
         return counts

@@ -21,7 +21,20 @@ _SEED = 27  # the authors'
 
 
 def count_pairs(clips: Iterable[tuple[ArrayLike, ArrayLike]], vocabulary: int) -> Counts:
-    """From one stream's tokens before and after each clip's round trip, cut to the shorter."""
+    """Count how often each token of one stream becomes each other token when audio is decoded and re-encoded.
+
+    Args:
+        clips: For each clip, its tokens before and after. The longer sequence is truncated.
+        vocabulary: The number of tokens in the stream.
+
+    Returns:
+        A sparse square matrix, with a row for each token before and a column for each token after.
+
+    Example:
+        >>> from fedsim.clients.multimodal.audio_watermark import count_pairs
+        >>> count_pairs([([0, 0, 1], [0, 1, 1])], vocabulary=2).toarray().tolist()
+        [[1, 1], [0, 1]]
+    """
     pairs = [np.empty((2, 0), np.int64)]
     for first, second in clips:
         before, after = np.asarray(first), np.asarray(second)
@@ -33,9 +46,22 @@ def count_pairs(clips: Iterable[tuple[ArrayLike, ArrayLike]], vocabulary: int) -
 def find_clusters(
     counts: Counts, min_count: int = 1, resolution: float = 1.0, algorithm: Algorithm = "louvain"
 ) -> Clusters:
-    """Each token's cluster, by directed modularity. The diagonal and the counts below `min_count` are left out.
+    """Cluster the tokens that a codec confuses, by directed modularity.
 
-    The authors use Leiden, whose library is under the GPL. Louvain has the same objective, and needs no extra.
+    Args:
+        counts: The matrix from `count_pairs`. Its diagonal is ignored.
+        min_count: Smaller counts are ignored.
+        resolution: A higher value gives smaller clusters.
+        algorithm: The authors use `leiden`, which needs the extra of that name, under the GPL. `louvain` has the same
+            objective.
+
+    Returns:
+        The cluster of each token.
+
+    Example:
+        >>> from fedsim.clients.multimodal.audio_watermark import count_pairs, find_clusters
+        >>> find_clusters(count_pairs([([0, 1, 2, 3], [1, 0, 3, 2])], vocabulary=4)).tolist()
+        [0, 0, 1, 1]
     """
     (entries := coo_array(counts, copy=True)).sum_duplicates()  # which also sorts them, so equal counts give one map
     kept, size = (entries.row != entries.col) & (entries.data >= max(min_count, 1)), entries.shape[0]
@@ -71,12 +97,23 @@ def matches(counts: Counts, clusters: Clusters | None = None) -> int:
 
 
 def match_rate(counts: Counts, clusters: Clusters | None = None) -> float:
-    """r or, given a map, r_cl."""
+    """The share of frames that keep their token, or their cluster, when audio is decoded and re-encoded.
+
+    Args:
+        counts: The matrix from `count_pairs`.
+        clusters: The cluster of each token. Without it, tokens are compared.
+
+    Example:
+        >>> from fedsim.clients.multimodal.audio_watermark import count_pairs, match_rate
+        >>> counts = count_pairs([([0, 1], [0, 0])], vocabulary=2)
+        >>> match_rate(counts), match_rate(counts, [0, 0])
+        (0.5, 1.0)
+    """
     return matches(counts, clusters) / max(int(counts.sum()), 1)
 
 
 def largest_share(counts: Counts, clusters: Clusters) -> float:
-    """Of the frames, in one cluster."""
+    """The share of frames that fall in the largest cluster."""
     return float(np.bincount(clusters, counts.sum(axis=1)).max() / counts.sum())
 
 
@@ -98,7 +135,7 @@ class Candidate:
 
     @property
     def is_fine(self) -> bool:
-        """One cluster of all tokens would always match, and could carry no mark."""
+        """Whether the clusters are small enough. A single cluster would always match, but could carry no mark."""
         return self.count >= FEWEST_CLUSTERS and self.largest_share <= LARGEST_SHARE
 
 
@@ -114,12 +151,12 @@ def sweep(
 
 
 def counts_to_json(streams: Iterable[Counts]) -> list[list[list[int]]]:
-    """Only the entries that are not 0, so a message grows with the audio and not with the vocabulary squared."""
+    """Write only the non-zero counts, so that a message's size does not grow with the vocabulary squared."""
     return [[each.row.tolist(), each.col.tolist(), each.data.tolist()] for each in map(coo_array, streams)]
 
 
 def counts_from_json(streams: Any, vocabulary: int) -> list[Counts]:
-    """Raises ValueError for anything that `counts_to_json` cannot have written."""
+    """Read what `counts_to_json` wrote. Raises ValueError for anything else."""
     found = [np.asarray(stream) for stream in streams] if isinstance(streams, list) else [np.empty(0)]
     for each in found:
         if each.ndim != 2 or len(each) != 3 or (each.size and (each.dtype.kind != "i" or each.min() < 0)):

@@ -29,7 +29,7 @@ _RANGES = {"sample_rate": RATES, "streams": range(1, 65), "vocabulary": range(2,
 
 
 class Codec(Protocol):
-    """To mark recordings that exist already, it also needs `distances`, as in `Checked`."""
+    """The interface of a codec. To mark existing recordings, it also needs `distances`, as in `Checked`."""
 
     @property
     def sample_rate(self) -> int: ...
@@ -42,14 +42,14 @@ class Codec(Protocol):
         """Tokens in each stream."""
 
     def encode(self, samples: Samples) -> Any:
-        """From mono samples to a row of tokens for each stream."""
+        """Encode mono samples as one row of tokens per stream."""
 
     def decode(self, tokens: Tokens) -> Any: ...
 
 
 @dataclass(frozen=True)
 class Checked:
-    """Any codec, with its results as arrays of the right form or else an error that names the fault."""
+    """Wraps any codec. It converts results to arrays, and raises a clear error if their form is wrong."""
 
     inner: Codec
 
@@ -96,7 +96,7 @@ class Checked:
             raise SettingError(KEY, f"it gave distances for streams of {brief(frames)} frames. {wanted}")
 
     def as_tokens(self, made: Any, key: str) -> Tokens:
-        """`key` is that of the code that made them."""
+        """Check tokens and convert them to an array. Errors name `key`, the setting whose code made them."""
         tokens = np.atleast_2d(_as_array(made))
         if tokens.ndim != 2 or len(tokens) != self.streams or not tokens.size or tokens.dtype.kind not in "iu":
             wanted = f"Return whole numbers of shape ({self.streams}, frames)."
@@ -120,7 +120,7 @@ def _as_array(made: Any) -> Any:
 
 
 class PretrainedCodec:
-    """It uses the first `streams` of the network's residual codebooks, on the CPU."""
+    """Mimi, EnCodec or DAC from transformers, on the CPU, with the first `streams` of its residual codebooks."""
 
     def __init__(
         self,

@@ -13,7 +13,17 @@ _LARGEST_FILE = 1024
 
 
 def create_key(path: str | os.PathLike[str]) -> bytes:
-    """Write a new key, as hexadecimal text that only its owner can read. An existing file is never replaced."""
+    """Create a random 256-bit key, and save it as hexadecimal text that only its owner can read.
+
+    Args:
+        path: The file to create.
+
+    Returns:
+        The key.
+
+    Raises:
+        InputError: If the file exists or cannot be written.
+    """
     key = secrets.token_bytes(32)
     try:
         with open(path, "x", encoding="ascii", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -26,7 +36,14 @@ def create_key(path: str | os.PathLike[str]) -> bytes:
 
 
 def read_key(path: str | os.PathLike[str]) -> bytes:
-    """No message quotes a key."""
+    """Read a key that `create_key` or the command `new-key` saved.
+
+    Args:
+        path: The key's file.
+
+    Raises:
+        InputError: If the file cannot be read or is not a key. The message never quotes a key.
+    """
     try:
         with Path(path).open("rb") as file:
             content = file.read(_LARGEST_FILE + 1)

@@ -21,6 +21,15 @@ LONGEST_CONTEXT = 8
 
 @dataclass(frozen=True)
 class Detection:
+    """The result of testing a clip for a watermark.
+
+    Args:
+        green: The number of green trials.
+        scored: The number of distinct trials.
+        z: The z-score of `green`.
+        evidence: -log10 p.
+    """
+
     green: int
     scored: int
     z: float
@@ -29,12 +38,12 @@ class Detection:
 
     @property
     def p(self) -> float:
-        """The chance of so many green trials in audio that was made without the key."""
+        """The probability of at least this many green trials in audio that was made without the key."""
         return float(10**-self.evidence)
 
     @classmethod
     def of(cls, green: int, scored: int, gamma: float) -> "Detection":
-        """p = P(Binomial(scored, gamma) >= green)."""
+        """Run the binomial test, `p = P(Binomial(scored, gamma) >= green)`, where `gamma` is the green share."""
         log_p = logsumexp(binom.logpmf(np.arange(green, scored + 1), scored, gamma)) if green else 0
         z = (green - gamma * scored) / math.sqrt(scored * gamma * (1 - gamma)) if scored else 0.0
         return cls(green, scored, z, max(0.0, -float(log_p) / math.log(10)))
@@ -42,11 +51,29 @@ class Detection:
 
 @dataclass(frozen=True, eq=False)
 class Watermark:
-    """Adds `delta` to the logits of a share `gamma` of the clusters, which the key and the last `context` ones choose.
+    """A keyed watermark on clusters of audio tokens (Milis, Qin, Wu and Huang 2026, arXiv:2605.25967).
 
-    `clusters` gives each token's cluster, with a row for each marked stream. The identity map is the scheme of
-    Kirchenbauer et al. 2023. Unlike the authors' code, a hash colours each cluster by itself, and a repeated trial is
-    scored once. So over random keys the trials are independent, and p is exact for any audio.
+    The key and the preceding clusters choose which clusters are green. A generator adds `bias` to its logits, and
+    `detect` counts the green trials. With one token per cluster, this is the scheme of Kirchenbauer et al. 2023.
+
+    Unlike in the authors' code, a hash colours each cluster separately, and a repeated trial counts once. The trials
+    are therefore independent over random keys, and p is exact for any audio.
+
+    Args:
+        clusters: The cluster of each token, with one row per marked stream.
+        key: 16 to 64 secret bytes.
+        gamma: The share of clusters that is green.
+        delta: What is added to the logits of green tokens.
+        context: The number of preceding frames that choose the green clusters.
+
+    Example:
+        >>> import numpy as np
+        >>> from fedsim.clients.multimodal.audio_watermark import Watermark
+        >>> mark, rng, tokens = Watermark(np.arange(64), key=bytes(16), delta=10), np.random.default_rng(0), []
+        >>> for _ in range(30):
+        ...     tokens.append(np.argmax(mark.bias(tokens) + rng.gumbel(size=64)))
+        >>> mark.detect(tokens).p < 1e-6
+        True
     """
 
     clusters: Tokens
@@ -69,14 +96,24 @@ class Watermark:
 
     @property
     def streams(self) -> int:
+        """The number of marked streams."""
         return len(self.clusters)
 
     @property
     def vocabulary(self) -> int:
+        """The number of tokens in each stream."""
         return int(self.clusters.shape[1])
 
     def bias(self, history: ArrayLike, stream: int = 0) -> NDArray[np.float64]:
-        """What to add to the next logits of a stream, before any top-k. `history` holds that stream's tokens so far."""
+        """What to add to a stream's next logits, before any top-k filter.
+
+        Args:
+            history: The stream's tokens so far.
+            stream: The stream's index. An unmarked stream gets zeros.
+
+        Returns:
+            One value per token: `delta` for a green token, and otherwise 0.
+        """
         history = np.asarray(history, np.int64)
         if stream >= self.streams or len(history) < self.context or not self.delta:
             return np.zeros(self.vocabulary)
@@ -88,7 +125,7 @@ class Watermark:
         return np.where(self.are_green(trials)[own], float(self.delta), 0.0)
 
     def trials(self, tokens: ArrayLike) -> Tokens:
-        """The distinct rows of (stream, context, cluster) in a clip. The key plays no part in them."""
+        """The distinct rows of (stream, context, cluster) in a clip's tokens. They do not depend on the key."""
         tokens = np.atleast_2d(np.asarray(tokens))
         if not _are_tokens(tokens, self.vocabulary):
             raise ValueError(f"tokens must have a row for each stream, of numbers from 0 to {self.vocabulary - 1}")
@@ -110,13 +147,25 @@ class Watermark:
         return np.frombuffer(b"".join(digests), "<u8") < int(self.gamma * 2**64)
 
     def detect(self, tokens: ArrayLike) -> Detection:
-        """Streams past the marked ones are ignored."""
+        """Test a clip for the watermark.
+
+        Args:
+            tokens: The clip's tokens, with one row per stream. Unmarked streams are ignored.
+        """
         green = self.are_green(self.trials(tokens))
         return Detection.of(int(green.sum()), len(green), self.gamma)
 
 
 def attribute(marks: Mapping[str, Watermark], tokens: ArrayLike) -> tuple[str, Detection]:
-    """The name of the likeliest mark, with its p multiplied by the number that were tried."""
+    """Find which of several watermarks a clip most likely carries.
+
+    Args:
+        marks: The watermarks, by name.
+        tokens: The clip's tokens, with one row per stream.
+
+    Returns:
+        The likeliest mark's name and its detection, whose p is multiplied by the number of marks.
+    """
     name, best = max(((name, mark.detect(tokens)) for name, mark in marks.items()), key=lambda pair: pair[1].evidence)
     return name, replace(best, evidence=max(0.0, best.evidence - math.log10(len(marks))))
 

@@ -72,7 +72,7 @@ class MelCodec:
         return self._sound(spectrum, length).numpy()
 
     def frames(self, samples: Samples) -> Tensor:
-        """Log-mel frames, in whole steps."""
+        """The log-mel frames of some samples, rounded to whole numbers."""
         bands = self._magnitudes(samples) @ self._filters
         return ((bands / _FLOOR).log1p() * _LEVELS).round().to(torch.int16)
 

@@ -11,10 +11,17 @@ from fedsim.clients.multimodal.audio_watermark.mark import Watermark
 
 
 class WatermarkProcessor(LogitsProcessor):
-    """Biases the audio tokens of a model, and leaves its text and control tokens alone.
+    """A logits processor that watermarks the audio tokens that transformers' `generate` samples.
 
-    `offsets` gives the model's id of each stream's token 0, for a model that writes its streams into one sequence.
-    `codebooks` is for a model like MusicGen, which has a row for each stream of each clip.
+    Text and control tokens get no bias.
+
+    Args:
+        mark: The watermark.
+        offsets: The model's id of token 0 of each stream, for a model that writes all its streams into one sequence.
+        codebooks: The number of streams, for a model like MusicGen that has one row per stream.
+
+    Raises:
+        ValueError: If the offsets or codebooks do not fit the mark.
     """
 
     def __init__(self, mark: Watermark, offsets: Sequence[int] = (0,), codebooks: int = 1) -> None:

@@ -12,13 +12,19 @@ TOLERANCE = 0.2
 
 
 def requantize(mark: Watermark, distances: Iterable[ArrayLike], tolerance: float = TOLERANCE) -> Tokens:
-    """Each frame takes its nearest green token if that has under 1 + `tolerance` times the nearest token's error.
+    """Watermark existing audio by choosing its tokens again.
 
-    `distances` has, for each stream, the squared distance from each frame to each token: (frames, vocabulary). The
-    rule is a greedy generator with the logits -log(distance) and the bias log(1 + tolerance).
+    Each frame takes its nearest green token if that token's error is under `1 + tolerance` times the nearest token's.
 
-    A residual codec's distances are those of its unmarked encoding. If its later streams quantised what a marked one
-    leaves, they would move the sound back to the original, and the mark would be lost.
+    Args:
+        mark: The watermark.
+        distances: For each stream, the squared distance from each frame to each token, with shape (frames, vocabulary).
+            For a residual codec, use the distances of the unmarked encoding. Later streams that quantised a marked
+            stream's error would undo the mark.
+        tolerance: A higher value gives a stronger mark and worse sound.
+
+    Returns:
+        The tokens, with one row per stream.
     """
     if not 0 <= tolerance < math.inf:
         raise ValueError("the tolerance must be 0 or more")

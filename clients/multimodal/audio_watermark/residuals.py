@@ -16,7 +16,7 @@ def last_of_encoder(network: Any) -> nn.Module:
 
 
 def distances_by_stream(network: Any, latents: Tensor) -> Iterator[Tensor]:
-    """Squared, as (frames, vocabulary), from the (1, channels, frames) that `last_of_encoder` gave."""
+    """Each stream's squared distances, as (frames, vocabulary), given the output of `last_of_encoder`."""
     quantizer = network.quantizer
     if network.config.model_type == "mimi":
         for chain in (quantizer.semantic_residual_vector_quantizer, quantizer.acoustic_residual_vector_quantizer):

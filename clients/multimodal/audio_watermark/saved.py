@@ -32,6 +32,7 @@ class Saved:
     _keyless: Watermark
 
     def watermark(self, key: bytes) -> Watermark:
+        """The watermark with this key."""
         return replace(self._keyless, key=key)
 
     def encode(self, path: str | os.PathLike[str]) -> Tokens:
@@ -39,7 +40,7 @@ class Saved:
         return self.codec.encode(read_wav(path, self.codec.sample_rate))
 
     def marked(self, path: str | os.PathLike[str], key: bytes, tolerance: float = TOLERANCE) -> Samples:
-        """A WAV file's sound with the mark in it, at the codec's rate."""
+        """Watermark a WAV file, and return its samples at the codec's sample rate."""
         samples = read_wav(path, self.codec.sample_rate)
         tokens = requantize(self.watermark(key), self.codec.distances(samples), tolerance)
         return self.codec.decode(tokens)[: len(samples)]
@@ -56,10 +57,19 @@ class Saved:
 
 
 def load(run: str | os.PathLike[str], codec: Any = None) -> Saved:
-    """From a run folder, or from its watermark.safetensors alone.
+    """Open the clusters and codec that a run of `audio-watermark` saved.
 
-    Code that the file names is never run. So a codec of your own is given again, as an object or as `./file.py:Name`,
-    which gets the options that it had in the run.
+    Args:
+        run: The run's folder, or its `watermark.safetensors`.
+        codec: Your own codec, if the run had one, because code that the file names is never run. Give an object, or
+            `./file.py:Name`, which gets the options that it had in the run.
+
+    Returns:
+        An object whose `watermark(key)` gives a `Watermark`, `encode(path)` gives a WAV file's tokens, and
+        `marked(path, key)` gives a watermarked copy of its samples.
+
+    Raises:
+        InputError: If the file is missing or damaged, or does not fit the codec.
     """
     path = Path(run, FILE) if os.path.isdir(run) else Path(run)
     if not os.path.isfile(path):

@@ -25,7 +25,7 @@ _LOUDEST = 100
 
 
 def read_wav(path: str | os.PathLike[str], rate: int | None = None) -> Samples:
-    """The mean of its channels, at `rate` or else at the file's own."""
+    """Read a WAV file as the mean of its channels, resampled to `rate` if that is given."""
     found, samples = _parse(Path(path), warn=rate is None)
     if found not in RATES:
         raise InputError(f"{path}: its rate is {found:,} Hz. Save it at {RATES[0]:,} to {RATES[-1]:,} Hz.")
@@ -61,7 +61,7 @@ def _parse(path: Path, warn: bool) -> tuple[int, NDArray[np.generic]]:
 
 
 def wav_bytes(samples: Samples, rate: int) -> bytes:
-    """As 16-bit PCM."""
+    """Encode samples as a 16-bit PCM WAV file."""
     content = io.BytesIO()
     wavfile.write(content, rate, np.clip(np.round(samples * 2**15), -(2**15), 2**15 - 1).astype(np.int16))
     return content.getvalue()

@@ -62,6 +62,6 @@ class Bench:
         return generated, heard
 
     def false_alarms(self, mark: Watermark, keys: int) -> float:
-        """On one unmarked clip."""
+        """The share of random keys that flag one unmarked generated clip."""
         heard = self.codec.encode(self.codec.decode(self.generate(replace(mark, delta=0.0), 0)))
         return false_alarms(mark, [heard], keys, stream(self.seed, "false alarms"))

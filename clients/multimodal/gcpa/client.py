@@ -21,7 +21,7 @@ Side = Annotated[int, Field(ge=1, le=4096)]
 
 
 class EncoderClient(Client):
-    """The server tells it which encoders are its own. Their embeddings are computed once, and kept in its state."""
+    """Holds the encoders that the server assigns to it. Their embeddings are computed once, and kept."""
 
     default_model = "none"
     shares_rows = True
@@ -109,12 +109,12 @@ def send_held_out(client: Client, instruction: Parts, state: Parts, data: Client
 
 
 def _map(name: str, instruction: Parts, state: Parts) -> Map:
-    """A baseline's projection comes from the server."""
+    """An encoder's map, with the server's projection in place of its rotation under a GCCA baseline."""
     own = Map(**state[name]["map"])
     return own.turned(instruction.get(PROJECTIONS, {}).get(name, own.rotation))
 
 
 def _mapped(instruction: Parts, state: Parts, split: str) -> Tensor:
-    """Every client's part has one shape, so zeros fill the slots of one that holds fewer encoders."""
+    """The client's mapped embeddings of one split, padded with zeros so that every client's part has one shape."""
     own = [state[name][split] @ _map(name, instruction, state).rotation for name in instruction[HELD]]
     return torch.stack(own + [torch.zeros_like(own[0])] * (instruction[SLOTS] - len(own)))

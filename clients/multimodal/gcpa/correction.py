@@ -19,7 +19,15 @@ _HELD_OUT, _MANY_HELD_OUT, _ROWS_AT_ONCE = 0.1, 4096, 8192
 
 @dataclass(frozen=True)
 class Recipe:
-    """The authors' settings."""
+    """The hyperparameters of GCPA's correction. The defaults are the authors'.
+
+    Args:
+        tau: The drift, 1 minus the cosine between a vector and its correction, that is not penalised.
+        penalty: The weight of any further drift.
+        steps: The most training steps. Training also stops early on a held-out loss.
+        batch_size: The rows in a step.
+        lr: AdamW's learning rate.
+    """
 
     tau: float = 0.08
     penalty: float = 0.7
@@ -95,7 +103,7 @@ class Trainer:
 
     @torch.enable_grad()
     def advance(self) -> float:
-        """Gives the loss on the held-out rows."""
+        """Train until the next check, and return the held-out loss."""
         state, recipe = self.state, self._recipe
         rng, weights = stream(self._seed, "correction", round=state["steps"]), map_tensors(own, state["weights"])
         optimizer = adamw([tensor.requires_grad_() for tensor in weights.values()], recipe.lr, 1e-4)

@@ -10,7 +10,7 @@ from fedsim.toolkit.randomness import stream
 
 
 def views(images: NDArray[Any], blur: float) -> dict[str, NDArray[Any]]:
-    """Of images (rows, height, width), as three cameras would see them. `blur` is in pixels."""
+    """Three views of images of shape (rows, height, width): plain, rotated and blurred. `blur` is in pixels."""
     from scipy import ndimage
 
     return {

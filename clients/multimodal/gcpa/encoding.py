@@ -15,11 +15,19 @@ _ITEMS_AT_ONCE = 32
 
 @torch.no_grad()
 def encode(model: str | os.PathLike[str], items: Sequence[str] | Tensor, image_size: int | None = None) -> Tensor:
-    """A row for each text, or for each image of a tensor (images, channels, height, width).
+    """Embed texts or images with a frozen model from transformers, on the CPU.
 
-    `model` is a name on the hub or a folder. Pixels run from 0 to 1, or are whole numbers up to 255. A text is the
-    mean of its tokens, and an image its class token or else the mean of its positions. A model with a tower for each,
-    such as CLIP, gives that tower's pooled output.
+    A text's embedding is the mean of its tokens. An image's is its class token, or else the mean of its positions. A
+    two-tower model, such as CLIP, gives the tower's pooled output.
+
+    Args:
+        model: A name on the Hugging Face hub, or a folder.
+        items: Texts, or a tensor of shape (images, channels, height, width). Pixels are floats from 0 to 1, or integers
+            up to 255.
+        image_size: The side to resize images to. By default it is the model's own.
+
+    Returns:
+        One row per item.
     """
     from transformers import AutoModel
 

@@ -13,7 +13,7 @@ _ROUNDING = 1e-6
 
 @dataclass(frozen=True)
 class Map:
-    """From one encoder's space into the universe: x -> ((x - mean) axesᵀ / spreads) rotation."""
+    """The map from one encoder's space into the universe: x -> ((x - mean) axesᵀ / spreads) rotation."""
 
     mean: Tensor
     axes: Tensor
@@ -43,7 +43,7 @@ class Map:
         return self.standardised(embeddings) @ self.rotation
 
     def back(self, vectors: Tensor) -> Tensor:
-        """From the universe into the encoder's own space, for an orthogonal map."""
+        """Map vectors from the universe back to the encoder's own space. The rotation must be orthogonal."""
         return (vectors @ self.rotation.T * self.spreads) @ self.axes + self.mean
 
     def turned(self, rotation: Tensor) -> "Map":
@@ -58,12 +58,12 @@ def procrustes(source: Tensor, target: Tensor) -> Tensor:
 
 
 def consensus_of(mapped: Sequence[Tensor]) -> Tensor:
-    """The plain mean: an encoder counts once."""
+    """The unweighted mean of the encoders' mapped embeddings."""
     return torch.stack(list(mapped)).mean(dim=0)
 
 
 def residual(mapped: Sequence[Tensor]) -> float:
-    """GPA's objective, Σ ‖Z R - U‖², for each number. Unrelated spaces give about 1 - 1 / M."""
+    """GPA's objective, Σ ‖Z R - U‖², per entry. M unrelated spaces give about 1 - 1 / M."""
     consensus = consensus_of(mapped)
     return sum(float((each - consensus).square().mean()) for each in mapped) / len(mapped)
 

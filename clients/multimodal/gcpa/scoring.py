@@ -12,7 +12,7 @@ _CLASSES_AT_MOST = 200
 
 
 def ranks(queries: Tensor, gallery: Tensor) -> Tensor:
-    """The place of each query's own item in its results, from 1. A tie goes to the earlier row."""
+    """The rank of each query's own item among its results, from 1. A tie goes to the earlier row."""
     found: list[Tensor] = []
     done, indices = 0, torch.arange(len(gallery))
     for block in similarities(queries, gallery):
@@ -34,7 +34,7 @@ def has_classes(labels: Sequence[str]) -> bool:
 def stitching(
     train: Tensor, labels: Sequence[str], tests: Mapping[str, Tensor], answers: Sequence[str]
 ) -> dict[str, float]:
-    """The accuracy on each encoder's vectors of a linear classifier that has seen one's. Blanks are left out."""
+    """Fit a linear classifier on one encoder, and return its accuracy on each other. Unlabelled rows are skipped."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 

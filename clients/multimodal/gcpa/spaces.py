@@ -28,7 +28,7 @@ class Space:
     image_size: int | None = None
 
     def check(self, rows: Rows) -> None:
-        """It is called for each side of the split. The side with the source's first row checks for all of them."""
+        """Check one split. The split that holds the source's first row also checks the whole column."""
         if self.column is None:
             self._pixels(rows)
         if not (first := np.flatnonzero(rows.cells.rows == 0)).size:
@@ -42,7 +42,7 @@ class Space:
         self.embed([rows.take(first)])
 
     def embed(self, splits: Sequence[Rows]) -> list[Tensor]:
-        """For each of some sets of rows, with the model loaded once."""
+        """Embed several splits, loading the model once."""
         if self.column is None:
             items: Any = torch.cat([self._pixels(rows) for rows in splits if rows])
         else:
@@ -91,7 +91,7 @@ class Space:
 def find_spaces(
     cells: Written, encoders: Sequence[str | None] | None, columns: Sequence[str] | None, sizes: Sequence[int | None]
 ) -> list[Space]:
-    """One column, or one size, serves every encoder."""
+    """List the encoders. A single column or image size applies to all of them."""
     chosen: Sequence[str | None] = columns or _usual_columns(cells, len(encoders or ()))
     encoders = encoders or [None] * len(chosen)
     if len(encoders) < 2:
@@ -127,12 +127,12 @@ def _usual_columns(cells: Written, encoders: int) -> Sequence[str | None]:
 
 
 def _first(cells: Written, count: int) -> Written:
-    """Of the whole source, so that every side of the split is read alike."""
+    """The first rows of the whole source, so that every split is read in the same way."""
     return Written(cells.table, np.arange(min(count, len(cells.table))))
 
 
 def _looks_like_vector(cell: object) -> bool:
-    """Also a list that is badly written, so that it gets an error and is not passed over."""
+    """Whether a cell is a list of numbers, even a malformed one, which should cause an error later."""
     if isinstance(cell, str):
         return cell.lstrip().startswith("[") and set(cell) <= set("[]0123456789+-.,;eE \r\n")
     return isinstance(cell, list) and any(type(value) in (int, float) for value in cell)

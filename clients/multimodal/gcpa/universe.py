@@ -25,7 +25,24 @@ _PUBLISHED = Recipe()
 
 @dataclass
 class Universe:
-    """Embeddings are arrays or tensors with a row for each item, and results are float64 tensors."""
+    """One shared space for several encoders (GCPA, Achara et al. 2026, arXiv:2602.06205).
+
+    Create one with `fit` or `load`. Embeddings are arrays or tensors with one row per item, and results are float64
+    tensors.
+
+    Args:
+        maps: Each encoder's linear map into the shared space, by name.
+        correction: The weights of the shared correction. None gives plain GPA.
+
+    Example:
+        >>> import numpy as np
+        >>> from fedsim.clients.multimodal.gcpa import Universe
+        >>> text = np.random.default_rng(0).normal(size=(20, 3))
+        >>> image = -text[:, [2, 0, 1]]  # the same items, in other coordinates
+        >>> universe = Universe.fit({"text": text, "image": image}, recipe=None)
+        >>> universe.retrieve("text", text[:3], "image", image).tolist()
+        [[0], [1], [2]]
+    """
 
     maps: dict[str, Map]
     correction: Weights | None = None
@@ -34,7 +51,14 @@ class Universe:
     def fit(
         cls, embeddings: Mapping[str, Any], width: int | None = None, recipe: Recipe | None = _PUBLISHED, seed: int = 0
     ) -> "Universe":
-        """From the same items in the same order. `width` defaults to the narrowest, and with no `recipe` it is GPA."""
+        """Align two or more encoders.
+
+        Args:
+            embeddings: By encoder, the embeddings of the same items in the same order.
+            width: The dimensions of the shared space. By default it is that of the narrowest encoder.
+            recipe: The correction's hyperparameters. None leaves the correction out.
+            seed: The seed of the correction's training.
+        """
         spaces = _matched(embeddings)
         if len(spaces) < 2:
             raise ValueError("a universe needs the embeddings of at least two encoders")
@@ -50,26 +74,55 @@ class Universe:
         return cls(maps, trainer.state["best"])
 
     def embed(self, name: str, embeddings: Any, corrected: bool = True) -> Tensor:
-        """Vectors in the universe. The correction turns them, and leaves them their length."""
+        """Map an encoder's embeddings into the shared space.
+
+        Args:
+            name: The encoder.
+            embeddings: Its embeddings of any items.
+            corrected: Whether to apply the correction, which changes directions but not lengths.
+        """
         own, rows = self._map(name), _as_matrix(name, embeddings)
         if rows.shape[1] != len(own.mean):
             raise ValueError(f"{name} embeds an item as {len(own.mean)} numbers, and these have {rows.shape[1]}")
         return with_correction(own(rows), self.correction if corrected else None)
 
     def retrieve(self, source: str, queries: Any, target: str, gallery: Any, top: int = 1) -> Tensor:
-        """For each query, the numbers of the `top` rows of the gallery that are most like it, best first."""
+        """Find the gallery items most similar to each query, by cosine in the shared space.
+
+        Args:
+            source: The encoder of the queries.
+            queries: Their embeddings.
+            target: The encoder of the gallery.
+            gallery: Its embeddings.
+            top: The number of results per query.
+
+        Returns:
+            Row indices of the gallery, with shape (queries, top), best first.
+        """
         blocks = similarities(self.embed(source, queries), self.embed(target, gallery))
         return torch.cat([block.topk(min(top, block.shape[1])).indices for block in blocks])
 
     def translate(self, source: str, embeddings: Any, target: str) -> Tensor:
-        """What the target would make of the same items. The correction has no inverse, so this leaves it out."""
+        """Estimate the embeddings that the encoder `target` would give for the items that `source` embedded.
+
+        The correction is left out, because it has no inverse.
+
+        Raises:
+            ValueError: If the maps are not orthogonal, as under GCCA.
+        """
         own = self._map(target)
         if not torch.allclose(own.rotation.T @ own.rotation, torch.eye(len(own.rotation), dtype=torch.float64)):
             raise ValueError("only orthogonal maps can translate; fit the universe with gpa or gcpa")
         return own.back(self.embed(source, embeddings, corrected=False))
 
     def add(self, name: str, embeddings: Any, anchors: Mapping[str, Any]) -> None:
-        """Fit a late encoder to the others, whose embeddings of the same items are `anchors`. Their maps stay."""
+        """Add an encoder without changing the other maps.
+
+        Args:
+            name: The new encoder's name.
+            embeddings: Its embeddings of some items.
+            anchors: By name, the embeddings of the same items from one or more known encoders.
+        """
         if name in self.maps or not anchors:
             raise ValueError(f"{name!r} must be a new name, and `anchors` must hold embeddings of known encoders")
         spaces = _matched({**anchors, name: embeddings})
@@ -78,7 +131,7 @@ class Universe:
         self.maps[name] = own.turned(procrustes(own.standardised(spaces[name]), consensus))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Files of the same names are replaced, and other maps in the folder stay."""
+        """Save the maps and the correction in a folder. Files of the same names are replaced, and other maps stay."""
         (maps := Path(folder, _MAPS)).mkdir(parents=True, exist_ok=True)
         for name, own in self.maps.items():
             save_file(vars(own), maps / f"{safe_name(name)}.safetensors", {"encoder": name})
@@ -87,7 +140,11 @@ class Universe:
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Universe":
-        """From what `save` wrote, or from a run's folder."""
+        """Open a folder that `save` wrote, or the folder of a run of `gcpa`.
+
+        Raises:
+            InputError: If the folder has no maps, or its files do not fit together.
+        """
         home = Path(folder, FOLDER) if Path(folder, FOLDER).is_dir() else Path(folder)
         maps = {}
         for path in sorted(Path(home, _MAPS).glob("[!.]*.safetensors")):

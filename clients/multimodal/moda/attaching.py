@@ -22,11 +22,19 @@ FILE = "gate.safetensors"
 
 @contextmanager
 def attached(model: Any, gate: Gate, input_ids: Tensor, questions: Sequence[Sequence[int]]) -> Iterator[None]:
-    """Inside, `model(**inputs)` and `model.generate(**inputs)` see gated images, and a gradient reaches the gate.
+    """Apply a gate to a vision-language model's images, within a `with` block.
 
-    `input_ids` are those of `inputs`, and `questions` each row's question alone, without special tokens. The gate
-    runs when the projector does, so once for a prompt. As in the authors' code, Qwen3-VL's DeepStack features pass
-    ungated.
+    Both `model(**inputs)` and `model.generate(**inputs)` then see gated images, and gradients reach the gate. The gate
+    runs once per prompt. As in the authors' code, Qwen3-VL's DeepStack features are not gated.
+
+    Args:
+        model: A LLaVA, Idefics3, SmolVLM or Qwen-VL model from transformers, with or without peft.
+        gate: The gate.
+        input_ids: The `input_ids` of the batch. Attach the gate again for each batch.
+        questions: The token ids of each row's question alone, without special tokens.
+
+    Raises:
+        ValueError: If the model's type is not supported, or a row lacks an image or a question.
     """
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     if base.config.model_type not in FAMILIES:
@@ -74,7 +82,7 @@ class Gated:
 
     @torch.no_grad()
     def answer(self, image: Any, question: str, max_new_tokens: int = 64) -> str:
-        """Greedily."""
+        """Answer a question about a PIL image, decoding greedily."""
         with self.asking(image, question) as inputs:
             written = self.model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False)
         return str(self.processor.decode(written[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)).strip()
@@ -85,7 +93,19 @@ def save_gate(folder: Path, tensors: Mapping[str, Tensor], options: Mapping[str,
 
 
 def load(folder: str | Path, dtype: torch.dtype = torch.float32) -> Gated:
-    """What a run wrote to `gated/global`: its base model with the adapter, the processor and the gate."""
+    """Load a model that a run of `moda` saved.
+
+    Args:
+        folder: A folder in the run's `gated/`, such as `gated/global`.
+        dtype: The type to load the model and the gate in.
+
+    Returns:
+        An object with `model`, `processor` and `gate`. Its `answer(image, question)` generates a reply, and
+        `with asking(image, question) as inputs` gives the model's inputs with the gate attached.
+
+    Raises:
+        InputError: If the folder holds no complete gated model.
+    """
     from peft import PeftConfig, PeftModel
     from transformers import AutoModelForImageTextToText
 

@@ -50,7 +50,7 @@ def model(digits: str) -> Path:
 
 
 def _after_stage_one(digits: str) -> tuple[Any, Any]:
-    """It learns captions such as "red three green five", and sees no question."""
+    """Pretrain the demo's model on captions such as "red three green five". It sees no question."""
     network, processor = digit_demos.small_llava([*_QUESTION.format("").split(), *COLOURS, *NAMES], _LAYERS, _WIDTH)
     # As large as the gate's normalised states. At the usual 0.02, it would hardly hear the question.
     torch.nn.init.normal_(network.get_input_embeddings().weight)

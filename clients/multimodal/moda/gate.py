@@ -13,10 +13,27 @@ _BLIND_TOKENS = 8
 
 
 class Gate(nn.Module):
-    """Post-norm layers with no causal mask and no positions, as in the authors' code.
+    """MoDA's gate, which masks the channels of visual tokens given a question (Barrios et al. 2026, arXiv:2506.01850).
 
-    Ours are the masks on padding; `blind`, which reads one constant in place of the question; and the start
-    `identity`, which is 2 * sigmoid from W = 0, so that a trained model is not disturbed at first.
+    Its layers are post-norm, with no causal mask or position encoding, as in the authors' code. Masking the padding,
+    `blind` and `identity` are our additions.
+
+    Args:
+        width: The width of the visual tokens and the question's embeddings.
+        heads: The number of attention heads.
+        layers: The number of layers.
+        inner: The width of the feed-forward layers. By default it is a quarter of `width`.
+        dropout: The dropout probability.
+        kind: `cross-attention` is MoDA. The baselines `blind`, `self-attention` and `mlp` do not read the question.
+        start: `half` is the paper's sigmoid. `identity` is twice a sigmoid that starts from zero weights, so it
+            initially changes nothing.
+
+    Example:
+        >>> import torch
+        >>> from fedsim.clients.multimodal.moda import Gate
+        >>> visual, question = torch.randn(1, 4, 8), torch.randn(1, 3, 8)
+        >>> torch.equal(Gate(width=8, heads=2, start="identity").apply_to(visual, question), visual)
+        True
     """
 
     def __init__(
@@ -48,7 +65,17 @@ class Gate(nn.Module):
     def forward(
         self, visual: Tensor, text: Tensor, text_padding: Tensor | None = None, visual_padding: Tensor | None = None
     ) -> Tensor:
-        """The mask, in the shape of `visual`: (rows, tokens, width). A padding is True where there is no token."""
+        """Compute the mask.
+
+        Args:
+            visual: The visual tokens after the projector, with shape (rows, tokens, width).
+            text: The embeddings of the question's tokens, with shape (rows, tokens, width).
+            text_padding: True where `text` is padding.
+            visual_padding: True where `visual` is padding.
+
+        Returns:
+            A factor for each entry of `visual`.
+        """
         if self.kind == "blind":
             constant = torch.arange(_BLIND_TOKENS * text.shape[2]).square().remainder(1009).to(text) / 1009 - 0.5
             text, text_padding = constant.view(1, _BLIND_TOKENS, -1).expand(len(text), -1, -1), None
@@ -63,7 +90,7 @@ class Gate(nn.Module):
         return self.ceiling * torch.sigmoid(self.to_mask(x))
 
     def apply_to(self, visual: Tensor, text: Tensor, text_padding: Tensor | None = None) -> Tensor:
-        """What the language model gets in place of `visual`. Nothing goes round the gate."""
+        """Multiply the visual tokens by their mask, with no residual connection. The arguments are as for `forward`."""
         gated: Tensor = visual * self(visual, text, text_padding)
         return gated
 
@@ -82,7 +109,7 @@ class _Mlp(nn.Module):
 
 
 def masks_of(gate: Callable[..., Tensor], visual: Sequence[Tensor], text: Sequence[Tensor]) -> list[Tensor]:
-    """For rows of any lengths, each (tokens, width), in one pass."""
+    """Compute the masks of rows of different lengths, each of shape (tokens, width), in one pass."""
 
     def padded(rows: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
         lengths = torch.tensor([len(row) for row in rows], device=rows[0].device)

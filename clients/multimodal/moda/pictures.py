@@ -52,7 +52,7 @@ def exhibits(shown: Sequence[Shown]) -> list[Exhibit]:
 
 
 def draw(shown: Shown, path: Path) -> None:
-    """A line for each question: the image, and the share turned down by place and for every token and channel."""
+    """Draw a row for each question: the image, and the share turned down by position and by token and channel."""
     from matplotlib.figure import Figure
 
     figure = Figure((10, 2.9 * len(shown.questions)), layout="constrained")

@@ -154,7 +154,7 @@ class CodebookClient(Client):
         return codebook
 
     def _spectra(self, weights: Weights, rows: Rows) -> dict[str, Spectrum]:
-        """Of the codebook, and of what it quantises. With no quantizer that is what a layer called `encoder` gives."""
+        """The spectra of the codebook and its inputs. Without a quantizer, the inputs are the output of `encoder`."""
         spectra = {} if self._quantizer_name is None else {_CODEBOOK: Spectrum.of(self._codebook(weights))}
         has_encoder = isinstance(getattr(self.model.module, "encoder", None), nn.Module)
         latents: list[Tensor] = []
@@ -179,5 +179,5 @@ class CodebookClient(Client):
 
 
 def _by_image(quantized: Quantized, images: int) -> Tensor:
-    """A network may have folded an image's positions into the batch."""
+    """Each image's commitment loss, even if the network has folded an image's positions into the batch."""
     return quantized.commitment.reshape(images, -1).mean(dim=1)

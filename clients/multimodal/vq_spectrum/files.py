@@ -18,7 +18,7 @@ _USUAL_NAME = re.compile(r"codebook|quantiz.*embed", re.IGNORECASE)
 
 
 def read_codebook(path: Path, tensor: str | None = None) -> Tensor:
-    """Of a checkpoint only one tensor is read: that of this name, its only matrix, or the one named as a codebook."""
+    """Read a codebook. In a checkpoint it is `tensor`, or else the only matrix, or the one named like a codebook."""
     if path.suffix.lower() not in SUFFIXES:
         raise InputError(f"{path}: a codebook is a .safetensors or .npy file. Save it with numpy.save.")
     if path.suffix.lower() == ".npy":

@@ -16,7 +16,7 @@ _STRIDE = 4
 
 
 class Autoencoder(nn.Module):
-    """Each 4 x 4 pixels become one code. Images of any size pass; their pixels run from 0 to 1."""
+    """An autoencoder with one code per 4 x 4 pixels. It takes images of any size, with pixels from 0 to 1."""
 
     def __init__(
         self,
@@ -71,11 +71,11 @@ class Autoencoder(nn.Module):
         return z.permute(0, 2, 3, 1)
 
     def encode(self, images: Tensor) -> Tensor:
-        """The codes' numbers, as (images, rows, columns)."""
+        """The indices of the images' codes, with shape (images, rows, columns)."""
         return self._quantizer().choose(self.latents(images))
 
     def decode(self, codes: Tensor) -> Tensor:
-        """Images whose sides are multiples of 4."""
+        """Decode indices of codes into images, whose sides are multiples of 4."""
         return self._pixels(self._quantizer().codebook()[codes])
 
     def forward(self, images: Tensor) -> Tensor:

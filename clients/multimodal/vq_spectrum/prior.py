@@ -18,8 +18,10 @@ _IMAGES_AT_ONCE = 256
 
 
 class Prior(nn.Module):
-    """A GRU that writes the grid of codes in reading order. Each step reads its place, the code before it and the code
-    above it. The autoencoder is frozen, and never travels."""
+    """A GRU that generates the grid of codes in reading order. The frozen autoencoder is never sent.
+
+    Each step reads its position, the previous code and the code above.
+    """
 
     def __init__(
         self,
@@ -42,7 +44,7 @@ class Prior(nn.Module):
         return self.surprise(self.autoencoder.encode(images)).mean(dim=1)
 
     def surprise(self, codes: Tensor) -> Tensor:
-        """(images, places): -log p of each code given those before it, from (images, rows, columns)."""
+        """The negative log-probability of each code given the earlier ones, with shape (images, positions)."""
         line = codes.flatten(1)
         before, above = (pad(line, (back, 0), value=self.outside)[:, :-back] for back in (1, self.grid[1]))
         states, _ = self.gru(self.before(before) + self.above(above) + self.places.weight)

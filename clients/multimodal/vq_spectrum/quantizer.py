@@ -37,10 +37,24 @@ class Codebook(nn.Module):
 
 
 class Quantizer(nn.Module):
-    """Replaces each vector along the last axis by one of `codes` learned ones.
+    """A vector quantizer whose codebook is learned by gradient.
 
-    `plain` and `simvq` take the nearest. `ibq` (Shi et al. 2025) takes the largest inner product, and passes the
-    gradient through a softmax of those products, so that it reaches every code.
+    It replaces each vector along the last axis by a code. `quantizer.codebook()` returns the codes as a matrix.
+
+    Args:
+        codes: The number of codes, K.
+        dimensions: The length of a code, D.
+        kind: `plain` takes the nearest code. `simvq` does too, but learns a linear map of frozen codes. `ibq` (Shi et
+            al. 2025) takes the largest inner product, and passes the gradient to every code through a softmax.
+        beta: The weight of the loss that pulls codes towards their inputs.
+
+    Example:
+        >>> import torch
+        >>> from fedsim.clients.multimodal.vq_spectrum import Quantizer
+        >>> quantizer = Quantizer(codes=2, dimensions=2)
+        >>> quantizer.start_from(torch.eye(2))
+        >>> quantizer(torch.tensor([[0.1, 0.9], [0.8, 0.0]])).codes.tolist()
+        [1, 0]
     """
 
     def __init__(self, codes: int, dimensions: int, kind: Kind = "simvq", beta: float = 0.25) -> None:
@@ -52,17 +66,22 @@ class Quantizer(nn.Module):
 
     @torch.no_grad()
     def start_from(self, codes: Tensor) -> None:
-        """Make these the codebook's present values."""
+        """Set the codebook to these codes, which have shape (K, D)."""
         self.codebook.base.copy_(codes)
         if (projection := self.codebook.projection) is not None:
             nn.init.eye_(projection.weight)
             nn.init.zeros_(projection.bias)
 
     def choose(self, z: Tensor) -> Tensor:
-        """The codes' numbers alone."""
+        """The index of the code for each vector along the last axis of `z`."""
         return self._choose(z.detach().reshape(-1, z.shape[-1]), self.codebook().detach()).view(z.shape[:-1])
 
     def forward(self, z: Tensor) -> Quantized:
+        """Quantise the vectors along the last axis of `z`.
+
+        Returns:
+            The chosen codes as `vectors`, each row's `commitment` loss, and the codes' indices as `codes`.
+        """
         codebook, codes = self.codebook(), self.choose(z)
         q = nn.functional.embedding(codes, codebook)
         errors = (z - q.detach()).square() + self.beta * (q - z.detach()).square()
@@ -71,7 +90,7 @@ class Quantizer(nn.Module):
 
 
 def _straight(z: Tensor, q: Tensor, codebook: Tensor) -> tuple[Tensor, Tensor | float]:
-    """What the decoder gets, and any further loss."""
+    """The straight-through estimator: the decoder's input, and no further loss."""
     return z + (q - z).detach(), 0.0
 
 
@@ -102,6 +121,6 @@ def nearest(vectors: Tensor, codebook: Tensor) -> Tensor:
 
 
 def _in_blocks(vectors: Tensor, codebook: Tensor) -> tuple[Tensor, ...]:
-    """So that the distances stay in the cache, and fit in memory for any codebook."""
+    """Split vectors into blocks whose distances stay in the cache, and fit in memory for any codebook."""
     blocks: tuple[Tensor, ...] = vectors.split(max(_DISTANCES_AT_ONCE // len(codebook), 64))
     return blocks

@@ -24,7 +24,24 @@ def correlation(codebook: Tensor) -> Tensor:
 
 
 def spectrum_penalty(codebook: Tensor) -> Tensor:
-    """R of a codebook with a row for each code, to add to a loss. It grows with (K / D)², so sweep its weight."""
+    """The penalty against a codebook's collapse into a few directions (Zhang et al. 2026).
+
+    It is the mean squared off-diagonal entry of ĈᵀĈ, where Ĉ is the codebook with unit rows. It grows with (K / D)², so
+    tune its weight in your loss.
+
+    Args:
+        codebook: A tensor of shape (K, D), with one row per code.
+
+    Raises:
+        ValueError: If gradients are enabled but the codebook requires none, so that the penalty would do nothing.
+
+    Example:
+        >>> import torch
+        >>> from fedsim.clients.multimodal.vq_spectrum import spectrum_penalty
+        >>> spread, collapsed = torch.eye(2, requires_grad=True), torch.ones(2, 2, requires_grad=True)
+        >>> [round(spectrum_penalty(codebook).item(), 3) for codebook in (spread, collapsed)]
+        [0.0, 1.0]
+    """
     if torch.is_grad_enabled() and not codebook.requires_grad:
         raise ValueError(
             "the codebook takes no gradient, like one updated by a moving average, so the penalty would do nothing. "
@@ -34,7 +51,7 @@ def spectrum_penalty(codebook: Tensor) -> Tensor:
 
 
 def _widened(codebook: Tensor) -> Tensor:
-    """In half precision the squares would overflow."""
+    """Check a codebook's shape, and convert it to at least float32, since half precision would overflow."""
     if codebook.ndim != 2 or codebook.shape[1] < 2:
         raise ValueError(
             f"a codebook has a row for each code and at least 2 columns, not shape {tuple(codebook.shape)}"
@@ -49,19 +66,30 @@ def _mean_off_diagonal(matrix: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Spectrum:
-    """The singular values of some vectors less their mean, largest first."""
+    """The singular values of some centred vectors, which show how many directions they span.
+
+    Args:
+        values: The singular values, largest first. `Spectrum.of` computes them.
+
+    Example:
+        >>> from fedsim.clients.multimodal.vq_spectrum import Spectrum
+        >>> spectrum = Spectrum.of([[1, 0, 0], [-1, 0, 0], [0, 1, 0], [0, -1, 0]])
+        >>> round(spectrum.effective_rank, 2), spectrum.directions(0.99)
+        (2.0, 2)
+    """
 
     values: Tensor
 
     @classmethod
     def of(cls, vectors: Any) -> "Spectrum":
+        """The spectrum of a matrix with one vector per row, after subtracting the mean vector."""
         rows = _widened(torch.as_tensor(vectors).detach().cpu()).double()
         rows = rows - rows[0]  # so that equal rows give exact zeros, which their rounded mean would not
         return cls(torch.linalg.svdvals(rows - rows.mean(dim=0)))
 
     @property
     def effective_rank(self) -> float:
-        """The exponential of the entropy of the values' shares, and 0 where all the vectors are equal."""
+        """The exponential of the entropy of the normalised values. It is 0 if all the vectors are equal."""
         total = self.values.sum()
         return float(torch.special.entr(self.values / total).sum().exp()) if total else 0.0
 
@@ -76,5 +104,6 @@ class Spectrum:
         return int((self.variance_held < share - 1e-12).sum()) + 1 if self.values.any() else 0
 
     def figures(self) -> dict[str, float]:
+        """The metrics `effective_rank`, `directions_90` and `directions_99`, by name."""
         counts = {"directions_90": self.directions(0.9), "directions_99": self.directions(0.99)}
         return {"effective_rank": self.effective_rank} | counts

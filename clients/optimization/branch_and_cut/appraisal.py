@@ -15,7 +15,7 @@ from fedsim.clients.optimization.branch_and_cut.tree import NodeLimit, Tree, cho
 class Appraisal:
     tree: Tree
     expert: Tree
-    """That of efficacy and strong branching."""
+    """The tree of efficacy and strong branching."""
     is_complete: bool
     """False where a tree stopped at the node limit, so that its size is only a lower bound."""
     agreed: int
@@ -32,7 +32,28 @@ class Appraisal:
 def appraise(
     problem: Problem, branching: BranchingScore, cuts: CutScore = efficacy, *, ties: Ties = "lowest", **options: Any
 ) -> Appraisal:
-    """Agreement is counted on the expert's nodes, as imitation learning does. `options` go to `solve`."""
+    """Compare a policy's tree with the expert's, and measure how well the policy imitates the expert.
+
+    The expert selects cuts by efficacy and uses strong branching. Agreement is counted on the expert's nodes, as in
+    imitation learning.
+
+    Args:
+        problem: The problem to solve.
+        branching: The policy's branching score.
+        cuts: The policy's cut score.
+        ties: Whether the `lowest` or `highest` index wins among the policy's equal scores.
+        **options: Further arguments of `solve`.
+
+    Returns:
+        The policy's `tree`, the `expert` tree, `agreement` and `deviations`. `is_complete` is False if a tree stopped
+        at the node limit.
+
+    Example:
+        >>> from fedsim.clients.optimization.branch_and_cut import appraise, families, scores
+        >>> found = appraise(families.scaled(2), scores.nudged)
+        >>> found.tree.nodes, found.expert.nodes, found.agreement
+        (23, 5, 1.0)
+    """
     picks: list[tuple[bool, bool]] = []
 
     def ask_policy(node: Node, experts: int) -> None:

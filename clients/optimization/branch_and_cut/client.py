@@ -51,7 +51,7 @@ def _choices(entries: Mapping[str, Entry]) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class TreeCounter(Client):
-    """All but the choice of a branching score. The results stay in its state, so no tree is grown twice."""
+    """Counts trees for a branching score that a subclass chooses. Results stay in the state, so none is recomputed."""
 
     stands_alone = True
     cuts: Annotated[Any, Nested("cut score", "efficacy", CUTS, takes=2), _choices(CUTS)]
@@ -92,7 +92,7 @@ class TreeCounter(Client):
         return {"node_limit": self.node_limit, "seed": data.seed, "solver": instance.solver}
 
     def grow(self, branching: BranchingScore, described: Mapping[str, Any], state: Parts, data: ClientData) -> None:
-        """`described` is the score's block in the scenario."""
+        """Solve the client's instances and store the results. `described` is the score's block in the scenario."""
         state[RESULTS], state[SOLUTIONS], cuts = [], [], self.cuts.function()
         if not data.floor.admits(1, "each instance's own result"):
             state[_STAYS] = True  # `report` has no floor to ask

@@ -21,7 +21,10 @@ _TRIANGLE: list[Row] = [({"y1": 1, "y2": 1}, 1), ({"y1": 1, "y3": 1}, 1), ({"y2"
 
 
 def close_cuts(blocks: int, epsilon: float = 0.01) -> Problem:
-    """Two sets of cuts whose LP values differ by at most `epsilon`. One solves the root; the other prunes nothing."""
+    """A problem with two sets of cuts whose LP values differ by at most `epsilon`.
+
+    One set solves the root, and the other prunes nothing. `blocks` is the number of copies, from 1 to 64.
+    """
     slack = min(0.25, epsilon / max(blocks, 1))
     if slack < 1e-5:
         raise ValueError("epsilon / blocks must be at least 1e-5, or the loose cuts' vertices pass as integral")
@@ -29,21 +32,26 @@ def close_cuts(blocks: int, epsilon: float = 0.01) -> Problem:
 
 
 def misleading_cuts(blocks: int) -> Problem:
-    """The cuts that improve the LP most leave bare triangles. The weaker ones let one branching solve a block."""
+    """A problem of `blocks` copies, where the cuts that improve the LP most give the larger tree.
+
+    Those cuts leave bare triangles. The weaker ones let one branching solve a block.
+    """
     pool: dict[str, Row] = {"bound": ({"z": 1}, 0), "link": (_Y | {"z": -1}, 1)}
     return _copies(blocks, {"z": 10} | _Y, [*_TRIANGLE, ({"z": 10}, 1)], pool)
 
 
 def branching(blocks: int) -> Problem:
-    """A branching on z solves its block and kills the other child. One on a y keeps both children alive."""
+    """A problem of `blocks` copies, where branching on z solves a block, but branching on a y keeps both children."""
     weight = 2 * blocks
     rows: list[Row] = [*_TRIANGLE, ({"z": 2, "p": 1}, 2), (_Y | {"z": 1}, 2)]
     return _copies(blocks, {"z": 2 * weight, "p": weight + 1} | _Y, rows, {})
 
 
 def scaled(blocks: int) -> Problem:
-    """`branching` with every drop under the floor, so all scores tie. A tiny objective would upset the LP solver,
-    so the floor is raised instead."""
+    """The family `branching`, with every drop below strong branching's floor, so that all scores tie.
+
+    The floor is raised instead of shrinking the objective, which would upset the LP solver.
+    """
     return replace(branching(blocks), floor=2 * blocks + 1)
 
 

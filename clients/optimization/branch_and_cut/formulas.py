@@ -7,7 +7,7 @@ from fedsim.clients.optimization.branch_and_cut.scores import Ties
 
 
 def known_size(family: str, n: int, branching: Mapping[str, Any], cuts: str, ties: Ties) -> int | None:
-    """For n blocks, or None where no formula is known. `branching` has a built-in score's `name` and its options."""
+    """A family's tree size at n blocks, or None without a formula. `branching` has a score's `name` and options."""
     doubling, is_first = int(2 ** (n + 1) - 1), ties == "lowest"
     match family, cuts, branching:
         case "close-cuts", "efficacy" | "lp-improvement", _:

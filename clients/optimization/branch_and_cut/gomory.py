@@ -51,7 +51,7 @@ def _mixed_integer(row: Floats, is_whole: np.ndarray, fraction: float) -> Floats
 
 
 def _cleaned(terms: Floats, limit: float, problem: Problem) -> tuple[Floats, float] | None:
-    """At scale 1, with tiny terms moved to their variables' bounds, and a little slack against rounding."""
+    """Scale a cut to 1, move its tiny terms to their variables' bounds, and add a little slack against rounding."""
     if (scale := np.abs(terms).max()) < _ZERO:
         return None
     terms, limit = terms / scale, limit / scale

@@ -37,11 +37,11 @@ class Instance:
 
     @property
     def solver(self) -> Solver:
-        """A file needs highspy anyway, whose warm starts are quicker. A family needs no extra."""
+        """Files use highspy, which they need anyway and which has warm starts. Families need no extra."""
         return "highspy" if self.path else "scipy"
 
     def load(self, budget: int | None = None, cut_rows: str | None = None, floor: float | None = None) -> Problem:
-        """Each argument that is given replaces the instance's own."""
+        """Build the problem. Each argument that is given overrides the instance's own value."""
         if self.path:
             problem = replace(read_mps(self.path, cut_rows), budget=CUTS_FOR_A_FILE)
             if problem.pool is None and budget != 0:

@@ -21,7 +21,15 @@ _HARMLESS = re.compile(r"switching to fixed format|inconsistent bounds|\|values?
 
 
 def read_mps(path: str | Path, cut_rows: str | None = None) -> Problem:
-    """Free or fixed MPS, also gzipped. The rows whose names match the pattern `cut_rows` become the pool of cuts."""
+    """Read a mixed-integer linear program from an MPS file. It needs the extra `mps`.
+
+    Args:
+        path: A free or fixed MPS file, which may be gzipped.
+        cut_rows: A pattern such as `cut_*`. The rows whose names match become the pool of cuts.
+
+    Raises:
+        InputError: If the file is malformed, too large or not linear, or has no integer variable.
+    """
     content = read_utf8(path := Path(path), None)
     if len(content) > MOST_BYTES:
         raise InputError(
@@ -82,7 +90,7 @@ def _parsed(path: Path, lines: list[str]) -> Any:
 
 
 def _location(path: Path, lines: list[str], quoted: list[tuple[str, str]]) -> str:
-    """The file, and the line if just one has all that a message quotes."""
+    """The file's name, and the line number if exactly one line has all the words that a message quotes."""
     words = {word for pair in quoted for word in "".join(pair).split()}
     found = [number for number, line in enumerate(lines, 1) if words and words <= set(line.split())]
     return f"{path}, line {found[0]}" if len(found) == 1 else str(path)

@@ -37,7 +37,7 @@ class Node:
 
     @property
     def names(self) -> list[str]:
-        """Those of the candidates."""
+        """The names of the candidates."""
         return [self.problem.names[variable] for variable in self.candidates]
 
     @cached_property

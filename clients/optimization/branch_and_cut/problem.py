@@ -30,7 +30,26 @@ class Cuts(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """Optimise `objective @ x + offset` under `row_lower <= matrix @ x <= row_upper` and `lower <= x <= upper`."""
+    """A mixed-integer linear program, with an optional pool of cuts.
+
+    It optimises `objective @ x + offset`, subject to `row_lower <= matrix @ x <= row_upper` and `lower <= x <= upper`.
+    `Problem.binary`, `read_mps` and `families` create one.
+
+    Args:
+        objective: Each variable's coefficient.
+        matrix: The constraints, as a scipy sparse array.
+        row_lower: Each constraint's lower bound, which may be infinite.
+        row_upper: Each constraint's upper bound.
+        lower: Each variable's lower bound.
+        upper: Each variable's upper bound.
+        is_integer: Whether each variable must be an integer.
+        names: The variables' names.
+        maximize: Whether to maximise rather than minimise.
+        offset: A constant added to the objective.
+        pool: The cuts that may be added at the root.
+        budget: How many cuts of the pool are added.
+        floor: The smallest drop in the LP's value that strong branching counts.
+    """
 
     objective: Floats
     matrix: Any
@@ -51,7 +70,10 @@ class Problem:
 
     @classmethod
     def binary(cls, objective: Any, matrix: Any, limit: Any, names: Sequence[str] = ()) -> "Problem":
-        """Maximise `objective @ x` over binary x with `matrix @ x <= limit`."""
+        """Create the problem of maximising `objective @ x` over binary x, subject to `matrix @ x <= limit`.
+
+        The variables are called x1, x2 and so on, unless you give `names`.
+        """
         gain, rows, limit = (
             np.asarray(objective, float),
             sparse.csr_array(matrix, dtype=float),
@@ -66,14 +88,15 @@ class Problem:
 
     @property
     def gain(self) -> Floats:
-        """The objective, turned so that more is better."""
+        """The objective, negated for a minimisation so that higher is always better."""
         return self.objective if self.maximize else -self.objective
 
     def stated(self, gain: float) -> float:
-        """A value of `gain`, as the problem's own objective."""
+        """Convert a value of `gain` to the problem's own objective, with its sign and offset."""
         return (gain if self.maximize else -gain) + self.offset
 
     def with_cuts(self, cuts: Cuts) -> "Problem":
+        """A copy of the problem with these cuts as constraints, and no pool."""
         return replace(
             self,
             matrix=sparse.vstack([self.matrix, cuts.matrix], format="csr"),

@@ -14,7 +14,7 @@ from fedsim.clients.optimization.branch_and_cut.problem import Floats, Integers,
 from fedsim.clients.optimization.branch_and_cut.simplex import Solver, WarmSimplex, cold_simplex
 
 Bounds = tuple[tuple[int, float, float], ...]
-"""A block's branched variables in order: each one's place in the block, and its lower and upper bound."""
+"""A block's branched variables in order, each as its index in the block and its lower and upper bound."""
 
 _MOST_BLOCKS = 64
 _REMEMBERED_BYTES = 64 * 1024**2

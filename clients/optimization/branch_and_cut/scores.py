@@ -23,7 +23,7 @@ class BadScore(ValueError):
 
 
 def rounded(values: Any, count: int, of: str) -> Floats:
-    """Checked scores at 9 decimals, so that a solver's last digit breaks no tie."""
+    """Check scores and round them to 9 decimals, so that a solver's last digit cannot break a tie."""
     try:
         scores = np.asarray(values.detach() if hasattr(values, "detach") else values, float)
     except (TypeError, ValueError):
@@ -42,10 +42,12 @@ def strong(node: Node) -> Floats:
 
 
 def most_fractional(node: Node) -> Floats:
+    """Each candidate's distance from the nearest integer."""
     return np.asarray(0.5 - np.abs(node.x[node.candidates] % 1 - 0.5))
 
 
 def random(node: Node) -> Floats:
+    """A random score for each candidate, fixed by the seed and the node."""
     return node.rng.random(len(node.candidates))
 
 
@@ -55,7 +57,7 @@ def nudged(node: Node, by: float = 1e-6, prefix: str = "y") -> Floats:
 
 
 def capped(node: Node, at: Annotated[float, Field(gt=0)] = 0.25) -> Floats:
-    """Strong branching that cannot tell large scores apart, so the rule for ties decides."""
+    """Strong branching with scores capped at `at`, so that large scores tie."""
     return np.minimum(strong(node), at)
 
 
@@ -76,11 +78,11 @@ def efficacy(root: Node, cuts: Cuts) -> Floats:
 
 
 def least_efficacy(root: Node, cuts: Cuts) -> Floats:
-    """Takes the looser of two nearly equal cuts, as a score with a small error may."""
+    """Minus the efficacy. It picks the looser of two nearly equal cuts, as a score with a small error might."""
     return -efficacy(root, cuts)
 
 
 def lp_improvement(root: Node, cuts: Cuts) -> Floats:
-    """What the LP loses when only this cut is added."""
+    """The drop in the LP's value when each cut alone is added."""
     alone = (root.problem.with_cuts(cuts.take([index])) for index in range(len(cuts.limit)))
     return np.array([root.gain - Node(Relaxation(each, root.relaxation.solver)).gain for each in alone])

@@ -43,7 +43,7 @@ class NodeLimit(RuntimeError):
 
 
 def choose(node: Node, score: BranchingScore, ties: Ties = "lowest") -> int:
-    """The place in `node.candidates` of the variable to branch on."""
+    """The index in `node.candidates` of the variable to branch on."""
     scores = rounded(score(node), len(node.candidates), "node.candidates")
     return int(np.flatnonzero(scores == scores.max())[0 if ties == "lowest" else -1])
 
@@ -71,7 +71,30 @@ def solve(
     solver: Solver = "scipy",
     watch: Callable[[Node, int], None] | None = None,
 ) -> Tree:
-    """Solve to optimality, or raise NodeLimit. `watch` is shown each branching: the node, and the place chosen."""
+    """Solve a problem by branch-and-cut, with cuts only at the root and the best bound first.
+
+    Args:
+        problem: The problem to solve.
+        branching: A function of a node that scores each of `node.candidates`. The highest score is branched on.
+        cuts: A function of the root and the pool that scores each cut. The best `problem.budget` are added.
+        ties: Whether the `lowest` or `highest` index wins among equal branching scores.
+        node_limit: The most nodes in the tree.
+        seed: The seed of each node's `rng`.
+        solver: `scipy`, or `highspy`, which uses warm starts and needs the extra `mps`.
+        watch: Called at each branching with the node and the chosen index in its candidates.
+
+    Returns:
+        The tree's `nodes`, the `optimum` and its solution `x`, the `root_bound`, and the names of the `cuts`.
+
+    Raises:
+        NodeLimit: If the tree needs more nodes. The exception's `tree` has the result so far.
+
+    Example:
+        >>> from fedsim.clients.optimization.branch_and_cut import Problem, solve
+        >>> tree = solve(Problem.binary(objective=[3, 2], matrix=[[2, 2]], limit=[3]))
+        >>> tree.optimum, tree.x.tolist()
+        (3.0, [1.0, 0.0])
+    """
     tightened, added = add_cuts(problem, cuts, solver)
     root = Node(Relaxation(tightened, solver), seed=seed)
     best, x, nodes, age = -math.inf, None, 1, count()

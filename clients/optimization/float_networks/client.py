@@ -46,9 +46,9 @@ class _TableClient(Client):
 
 
 class CompilingClient(_TableClient):
-    """Sends the hidden units of its points. They give its table away, so no floor admits them.
+    """Sends the hidden units of its points, and checks the shared network on its rows.
 
-    It checks the shared network on its rows.
+    The units reveal its table, so they pass only a disclosure floor of 1.
     """
 
     default_model = "none"

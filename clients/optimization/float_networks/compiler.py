@@ -18,10 +18,28 @@ _ROWS_AT_ONCE = 1024
 def compile_network(
     inputs: Any, values: Any, gradients: Any, upstream: Any = 1.0, activation: Activation = "relu"
 ) -> nn.Sequential:
-    """`Linear` layers and activations whose output at each row's input is its value, and for which autograd, given
-    the row's `upstream` as the output's gradient, returns the row's gradient. All is exact in float32.
+    """Build a network whose values and autograd gradients are exactly those of a table, in float32.
 
-    Rows may share an input if their `upstream` differs. Raises RowError, a ValueError, for a row that cannot be met.
+    Args:
+        inputs: The inputs, with shape (rows,) or (rows, d). Rows may share an input if their `upstream` differs.
+        values: The output for each row.
+        gradients: The gradient that autograd must return for each input.
+        upstream: The loss's derivative at each value, or one for all rows. See `upstream_of`.
+        activation: `relu`, `elu`, `gelu`, `swish`, `sigmoid` or `tanh`.
+
+    Returns:
+        Linear layers and activations, already checked on every row.
+
+    Raises:
+        ValueError: If a row cannot be matched, or the network would be too large.
+
+    Example:
+        >>> import torch
+        >>> from fedsim.clients.optimization.float_networks import compile_network
+        >>> x = torch.tensor([[1.0]], requires_grad=True)
+        >>> y = compile_network([1.0], values=[7.0], gradients=[-2.0])(x)
+        >>> y.item(), torch.autograd.grad(y, x)[0].item()
+        (7.0, -2.0)
     """
     return concatenate(compile_blocks(Targets.of(inputs, values, gradients, upstream), activation), activation)
 
@@ -61,7 +79,17 @@ def answers(network: nn.Sequential, targets: Targets) -> tuple[Floats, Floats]:
 
 
 def upstream_of(loss: Callable[[Tensor], Tensor], values: Any) -> Tensor:
-    """The derivative of an elementwise loss at the values, as autograd rounds it. A formula may round otherwise."""
+    """The derivative of a loss at some values, rounded as autograd rounds it, for `compile_network`.
+
+    Args:
+        loss: An elementwise function of the network's outputs.
+        values: The outputs.
+
+    Example:
+        >>> from fedsim.clients.optimization.float_networks import upstream_of
+        >>> upstream_of(lambda y: y**2, [1.0, 3.0]).tolist()
+        [2.0, 6.0]
+    """
     outputs = torch.as_tensor(values, dtype=torch.float32).detach().requires_grad_()
     with torch.enable_grad():
         return torch.autograd.grad(loss(outputs).sum(), outputs)[0]

@@ -58,7 +58,11 @@ def average(networks: Sequence[Sequence[Block]]) -> list[Block]:
 
 
 def load_network(path: str | os.PathLike[str]) -> nn.Sequential:
-    """The network in a run's `network.safetensors`, which is the `state_dict` of a plain `nn.Sequential`."""
+    """Load the network that a run of `float-networks` saved.
+
+    Args:
+        path: The run's `network.safetensors`, whose metadata names the activation.
+    """
     with safetensors.safe_open(path, "pt") as file:
         activation = (file.metadata() or {}).get(ACTIVATION, "relu")
     return _sequential(safetensors.torch.load_file(path), construction_of(activation))

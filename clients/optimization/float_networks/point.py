@@ -63,14 +63,14 @@ class Construction(Protocol):
     module: type[nn.Module]
 
     def block(self, point: Point) -> Block:
-        """At any other input its last hidden units are 0, and it passes no gradient."""
+        """Build a point's network. At any other input, its last hidden units are 0 and pass no gradient."""
 
     def relay(self, width: int) -> Layer:
         """A hidden layer that repeats a block's last one, both forward and backward."""
 
 
 def gap_below(point: Floats) -> Floats:
-    """From each number to the float below it, which is a power of two."""
+    """The distance from each number to the next float below it, which is a power of two."""
     return np.where(point == 0, np.float32(_GAP_AT_ZERO), point - np.nextafter(point, DOWN))
 
 

@@ -63,7 +63,7 @@ class Smooth:
         return [*layers, first, self._stage(unmixing * 2.0**100), self._stage([weights])], outgoing
 
     def _backward(self, signal: Floats) -> Floats:
-        """What a resting unit makes of a backward signal."""
+        """The backward signal after it passes through a resting unit."""
         with torch.enable_grad():
             resting = torch.zeros(signal.shape, requires_grad=True)
             return torch.autograd.grad(self.module()(resting), resting, torch.from_numpy(signal))[0].numpy()

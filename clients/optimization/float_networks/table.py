@@ -14,7 +14,7 @@ _ROWS_DRAWN = 256
 
 
 def gradient_columns(columns: Sequence[str], origin: str) -> dict[str, str]:
-    """By the column of each input, in the order of their names: that of its gradient."""
+    """Map each input's column to its gradient's column, in alphabetical order."""
     keys = sorted(map(name_key, columns))
     pairs = {key.removeprefix(f"{GRADIENT}_"): key for key in keys if key.startswith(f"{GRADIENT}_")}
     if GRADIENT in keys and not pairs:
@@ -61,7 +61,7 @@ def match(targets: Targets, values: Floats, gradients: Floats) -> dict[str, floa
 
 
 def over_all_rows(metrics: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
-    """From each client's `match`."""
+    """Combine the clients' results of `match`, weighted by rows."""
     rows, names = sum(own["rows"] for own in metrics.values()), next(iter(metrics.values())).keys() - {"rows"}
     return {name: sum(own[name] * own["rows"] for own in metrics.values()) / rows for name in sorted(names)}
 

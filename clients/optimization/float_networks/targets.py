@@ -31,7 +31,7 @@ class Targets:
 
     @classmethod
     def of(cls, inputs: Any, values: Any, gradients: Any, upstream: Any = 1.0) -> "Targets":
-        """From arrays, tensors or lists, rounded to float32."""
+        """Check arrays, tensors or lists, and round them to float32."""
         x, y, g, h = (
             np.asarray(each.detach().cpu() if isinstance(each, torch.Tensor) else each, np.float64)
             for each in (inputs, values, gradients, upstream)

@@ -17,7 +17,7 @@ _RECOMMENDATIONS = "recommendations"
 
 
 class ChoiceClient(Client):
-    """It sends the comparisons that each choice implies. They give that row away, so no floor admits them."""
+    """Sends the comparisons that each choice implies. They reveal the row, so they need a disclosure floor of 1."""
 
     default_model = "none"
     as_written = AsWritten(columns=(OFFERED, CHOSEN))
@@ -85,12 +85,12 @@ def open_log(client: Client, instruction: Parts, state: Parts, data: ClientData)
 
 
 def _next_choice(cells: Written, start: int) -> Any:
-    """Its place among this client's rows and its row in the source, or None at the end."""
+    """The next choice's index among this client's rows and its row in the source, or None at the end."""
     indices = (index for index in range(start, len(cells)) if cells.take([index]).values(CHOSEN) != [None])
     return next(([index, int(cells.rows[index])] for index in indices), None)
 
 
 def _as_cell(action: Action) -> str:
-    """In a form that a log may have."""
+    """Write an action as a cell that a log could hold."""
     is_plain = all(count == 1 and not set(item) & set(";|[{") for item, count in action.items())
     return "; ".join(action) if is_plain and action else json.dumps(action, ensure_ascii=False)

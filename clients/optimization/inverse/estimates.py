@@ -36,7 +36,7 @@ def centroid(above: Order, rng: np.random.Generator) -> Worth:
 
 
 def exact_centroid(above: Order) -> tuple[Worth, int]:
-    """Also the number of total orders that agree, each of which is a simplex of the same volume.
+    """The centroid, and the number of total orders that agree. Each such order is a simplex of the same volume.
 
     An order is built from the bottom. A subset, as a bit mask, counts the ways to reach it and the ways to finish.
     """

@@ -16,7 +16,7 @@ MAX_ITEMS = 200
 
 
 def mistake_bound(items: int, rule: Rule = "centroid", corruptions: int = 0) -> float:
-    """However long the run. A mistake of the exact centroid leaves at most 1 - 1/e of the d! orders."""
+    """The most mistakes in any run. Each mistake of the exact centroid removes at least 1/e of the orders."""
     if rule == "gradient":
         return math.inf
     clean = math.lgamma(items + 1) / -math.log(1 - 1 / math.e) if rule == "centroid" else items * (items - 1) / 2
@@ -28,10 +28,24 @@ def difference(chosen: Action, recommended: Action) -> dict[str, int]:
 
 
 class Learner:
-    """The paper's `centroid` and `topological` learners, and online `gradient` descent as a baseline.
+    """Learns a hidden ranking of items from choices (Oki and Sakaue 2026, arXiv:2602.01682).
 
-    Comparisons that form a cycle prove an observation false. The paper's answer is to `restart` with none; `skip`
-    drops the latest instead. Among items of equal estimate, the earlier in `items` ranks higher.
+    Args:
+        items: The items' names, at most 200. Among equal estimates, an earlier item ranks higher.
+        rule: The paper's `centroid` or `topological` learner, or online `gradient` descent as a baseline.
+        on_cycle: What to do when comparisons contradict each other. The paper's `restart` forgets them all, and `skip`
+            ignores the latest choice.
+        seed: The seed for sampling the centroid, when over 16 items are linked.
+
+    Attributes:
+        worth: The estimate for each item. Only its order is meaningful.
+
+    Example:
+        >>> from fedsim.clients.optimization.inverse import Learner, Subsets
+        >>> learner, offer = Learner(["tea", "coffee"]), Subsets(["tea", "coffee"])
+        >>> learner.observe(offer, {"coffee": 1})
+        >>> learner.ranking, learner.recommend(offer)
+        (['coffee', 'tea'], {'coffee': 1})
     """
 
     def __init__(
@@ -53,15 +67,25 @@ class Learner:
         return [self.items[index] for index in np.argsort(-self.worth.round(12), kind="stable")]
 
     def recommend(self, offer: FeasibleSet) -> Action:
+        """The best action on offer under the current ranking, as an amount for each chosen item."""
         return offer.best(self.ranking)
 
     def observe(self, offer: FeasibleSet, chosen: Action) -> None:
+        """Learn from one choice.
+
+        Args:
+            offer: The actions that were available.
+            chosen: The action that the agent took, as an amount for each chosen item.
+
+        Raises:
+            ValueError: If the action was not on offer.
+        """
         if chosen not in offer:
             raise ValueError(f"{dict(chosen)} is not one of the actions on offer")
         self.learn(offer.comparisons(chosen), difference(chosen, self.recommend(offer)))
 
     def learn(self, comparisons: Iterable[Sequence[str]], push: Mapping[str, float]) -> None:
-        """One step, from pairs (better, worse). Only `gradient` reads `push`, the choice less the recommendation."""
+        """Learn from pairs of (better, worse) items. Only `gradient` uses `push`: choice minus recommendation."""
         self.steps += 1
         if self.rule == "gradient":
             moved = self.worth + np.array([push.get(item, 0) for item in self.items]) / math.sqrt(self.steps)

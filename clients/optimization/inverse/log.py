@@ -34,7 +34,7 @@ class Entry:
 
 
 def entries(cells: Written) -> Iterator[Entry]:
-    """Raises InputError at the first row that cannot be read."""
+    """Parse each row of a log. Raises InputError at the first row that cannot be read."""
     columns = {
         name: cells.values(name) if name in cells else [None] * len(cells) for name in (OFFERED, CHOSEN, TAKE, WORTH)
     }
@@ -97,7 +97,7 @@ def _action(cell: Any) -> Action | None:
 
 
 def _offer(cell: Any, chosen: Action | None, sizes: list[int] | None) -> FeasibleSet:
-    """Its form gives the kind of set. The amounts are those of `take`, or else of the choice, or else 1."""
+    """Parse an offer, whose form gives the kind of set. Amounts come from `take`, or else the choice, or are 1."""
     listed: Any = _by_name(cell) if isinstance(cell, dict) else [] if cell is None else _listed(cell)
     if not 0 < len(listed) <= MAX_ITEMS:
         raise ValueError(f"it has {len(listed):,} items. List from 1 to {MAX_ITEMS}")

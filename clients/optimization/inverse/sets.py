@@ -9,7 +9,14 @@ Action = Mapping[str, int]
 
 
 class FeasibleSet(ABC):
-    """Subclass it for your own M-convex set. With any other set, such as paths or a knapsack, no guarantee holds."""
+    """The actions on offer in one decision. An action maps each chosen item to its amount.
+
+    For your own set, subclass it with `items`, `start` and `__contains__`. The set must be M-convex: an action is best
+    exactly when no exchange of one unit improves it. Other sets, such as paths or knapsacks, have no guarantee.
+
+    Attributes:
+        items: The names of the items on offer.
+    """
 
     items: Sequence[str]
 
@@ -18,7 +25,7 @@ class FeasibleSet(ABC):
 
     @abstractmethod
     def start(self) -> Action:
-        """Any one action."""
+        """Return any one action of the set."""
 
     def comparisons(self, action: Action) -> list[tuple[str, str]]:
         """Pairs (better, worse) that hold if `action` is the best: the worse could have replaced the better."""
@@ -26,7 +33,7 @@ class FeasibleSet(ABC):
         return [pair for pair in pairs if _exchanged(action, *pair) in self]
 
     def best(self, ranking: Sequence[str]) -> Action:
-        """The best action for someone who ranks the items so, best first. Their exact worth makes no difference."""
+        """The best action under a ranking of the items, best first. Items that are not ranked come last."""
         action, order = self.start(), self._in_order(ranking)
         while True:
             exchanges = (
@@ -46,7 +53,17 @@ class FeasibleSet(ABC):
 
 
 class Allocations(FeasibleSet):
-    """`total` units in all, and of each item no more than its capacity."""
+    """The ways to take a fixed number of units, within each item's capacity.
+
+    Args:
+        capacities: The most units of each item.
+        total: The number of units to take.
+
+    Example:
+        >>> from fedsim.clients.optimization.inverse import Allocations
+        >>> Allocations({"a": 5, "b": 3}, total=6).best(["b", "a"])
+        {'b': 3, 'a': 3}
+    """
 
     def __init__(self, capacities: Mapping[str, int], total: int) -> None:
         self.items, self.capacities, self.total = list(capacities), dict(capacities), total
@@ -61,7 +78,7 @@ class Allocations(FeasibleSet):
         return self.best(self.items)
 
     def best(self, ranking: Sequence[str]) -> Action:
-        """Filled from the top, since exchanging one unit at a time would be slow for large amounts."""
+        """The best action under a ranking, found by filling from the top."""
         action, left = {}, self.total
         for item in self._in_order(ranking):
             if count := min(self.capacities[item], left):
@@ -70,14 +87,34 @@ class Allocations(FeasibleSet):
 
 
 class Subsets(Allocations):
-    """Any `size` of the items. Two items and a size of 1 make a pairwise comparison."""
+    """The subsets of a fixed size. Two items and a size of 1 make a pairwise comparison.
+
+    Args:
+        items: The items on offer.
+        size: How many are chosen.
+
+    Example:
+        >>> from fedsim.clients.optimization.inverse import Subsets
+        >>> Subsets(["a", "b", "c"], size=2).best(["c", "a", "b"])
+        {'c': 1, 'a': 1}
+    """
 
     def __init__(self, items: Iterable[str], size: int = 1) -> None:
         super().__init__(dict.fromkeys(items, 1), size)
 
 
 class Groups(FeasibleSet):
-    """A set number of items from each group: the bases of a partition matroid."""
+    """The ways to choose a fixed number of items from each group: the bases of a partition matroid.
+
+    Args:
+        groups: The items of each group. No item may be in two groups.
+        sizes: How many are chosen from each group.
+
+    Example:
+        >>> from fedsim.clients.optimization.inverse import Groups
+        >>> sorted(Groups([["a", "b"], ["c", "d"]], sizes=[1, 1]).best(["b", "a", "c", "d"]))
+        ['b', 'c']
+    """
 
     def __init__(self, groups: Sequence[Sequence[str]], sizes: Sequence[int]) -> None:
         self.groups = [Subsets(group, size) for group, size in zip(groups, sizes, strict=True)]
@@ -94,7 +131,16 @@ class Groups(FeasibleSet):
 
 
 class SpanningTrees(FeasibleSet):
-    """Each item is an edge between two nodes. A graph in several pieces has a tree for each."""
+    """The spanning trees of a graph, whose edges are the items. A disconnected graph has a tree per component.
+
+    Args:
+        edges: The two nodes of each edge, by the edge's name.
+
+    Example:
+        >>> from fedsim.clients.optimization.inverse import SpanningTrees
+        >>> SpanningTrees({"a": (1, 2), "b": (2, 3), "c": (1, 3)}).best(["c", "b", "a"])
+        {'c': 1, 'b': 1}
+    """
 
     def __init__(self, edges: Mapping[str, Sequence[Hashable]]) -> None:
         self.items, self.edges = list(edges), dict(edges)
@@ -107,7 +153,7 @@ class SpanningTrees(FeasibleSet):
         return self._forest(self.items)
 
     def best(self, ranking: Sequence[str]) -> Action:
-        """Kruskal's algorithm."""
+        """The best spanning tree under a ranking, by Kruskal's algorithm."""
         return self._forest(self._in_order(ranking))
 
     def _forest(self, items: Iterable[str]) -> Action:

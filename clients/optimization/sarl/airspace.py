@@ -32,7 +32,7 @@ class Step(NamedTuple):
     """A row for each aircraft that moved."""
 
     aircraft: Integers
-    """Its number: episode * aircraft per episode + its place in the episode."""
+    """Each aircraft's number: episode * aircraft per episode + its index in the episode."""
     reward: Floats
     outcome: Integers
     overruled: Flags
@@ -43,7 +43,24 @@ class Step(NamedTuple):
 
 
 class Airspace:
-    """`seen` has a row for each aircraft in `flying`, and `step` takes an action for each."""
+    """A simulator of point-mass aircraft, which advances many episodes at once.
+
+    Args:
+        flights: The flight plans, such as from `ring` or `crossing`.
+        shielding: `none`, `standard` or `strict`.
+
+    Attributes:
+        flying: The numbers of the aircraft in the air.
+        seen: Their `Observation`, with one row for each.
+        rules: The flights' rules of separation.
+
+    Example:
+        >>> import numpy as np
+        >>> from fedsim.clients.optimization.sarl import Airspace, ring
+        >>> sky = Airspace(ring(np.random.default_rng(0), aircraft=3))
+        >>> sky.step(np.zeros((3, 3))).reward.shape, sky.is_over
+        ((3,), False)
+    """
 
     def __init__(self, flights: Flights, shielding: Shielding = "none") -> None:
         if shielding not in ("none", "standard", "strict"):
@@ -69,10 +86,21 @@ class Airspace:
 
     @property
     def is_over(self) -> bool:
+        """Whether every flight has ended."""
         return not len(self.flying)
 
     def step(self, actions: Floats) -> Step:
-        """The shield decides what is flown, and the reward charges for what was asked."""
+        """Advance by 6 seconds.
+
+        The shield may overrule an action, but the reward is charged for the action that was requested.
+
+        Args:
+            actions: For each aircraft in `flying`, a change of speed, altitude and heading, each from -1 to 1.
+
+        Returns:
+            For each aircraft that moved, its `reward`, `outcome`, whether it was `overruled`, its `separation` in km,
+            and its next observation as `seen`.
+        """
         moved, asked = self.flying, np.asarray(actions, float)
         if asked.shape != (len(moved), 3) or not np.isfinite(asked).all():
             raise ValueError(f"a policy must give 3 finite numbers for each of the {len(moved)} aircraft in the air")
@@ -110,14 +138,14 @@ class Airspace:
         return Step(moved, reward.clip(-500, 200), outcome, verdict.overruled, separation, after)
 
     def _release(self) -> None:
-        """An empty sky skips to the next departure."""
+        """Let due flights depart. If the sky is empty, time skips to the next departure."""
         if self.is_open.any():
             self.time = max(self.time, int(self.departure[self.is_open].min()))
         self.in_air = self.is_open & (self.departure <= self.time)
         self.flying = np.flatnonzero(self.in_air)
 
     def _move(self, aircraft: Integers, actions: Floats) -> Floats:
-        """The km that each gained along its route."""
+        """Apply the actions, and return the km that each aircraft gained along its route."""
         speed = self.speed[aircraft] + STEP_KT * actions[:, 0]
         altitude = self.altitude[aircraft] + np.rint(STEP_FT * actions[:, 1])
         self.speed[aircraft] = self.rules.speed_kt.held(speed, self.filed_speed[aircraft])

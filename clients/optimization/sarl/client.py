@@ -54,17 +54,17 @@ Aircraft = Annotated[int, Field(ge=1, le=MOST_FLIGHTS)]
 
 
 def episodes(count: Annotated[int, Field(ge=1, le=10_000)] = 100, run_seed: int = 0) -> list[dict[str, int]]:
-    """A row for each drawn episode that the pilot is judged on. Training draws others."""
+    """One row for each random episode that the pilot is evaluated on. Training draws other episodes."""
     return [{SEED: 10_000 * run_seed + number} for number in range(count)]
 
 
 def learned(seen: object) -> None:
-    """Only a name for the scenario's model, among the pilots."""
+    """Stands for the scenario's model among the pilots."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sector(Learning, Client):
-    """Each round it flies `episodes` and updates; its weight in the average is the transitions that it collected.
+    """An airspace sector that flies `episodes` and updates each round. Its weight is the transitions collected.
 
     Its buffer and Adam's moments stay in its state.
     """

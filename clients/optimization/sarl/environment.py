@@ -89,7 +89,12 @@ class AirspaceEnv(gymnasium.Env[Arrays, np.ndarray]):
 
 
 def as_observation(arrays: Arrays, rules: Rules = PAPER) -> Observation:
-    """The environment's observation as a policy or the shield takes it. `rules` are those of its traffic."""
+    """Convert an observation of the Gymnasium environment `fedsim/Airspace-v0` for a policy or the shield.
+
+    Args:
+        arrays: The observation that `reset` or `step` returned.
+        rules: The rules of the environment's traffic.
+    """
     return Observation(arrays["own"], arrays["neighbours"], arrays["mask"].astype(bool), rules)
 
 

@@ -1,4 +1,4 @@
-"""Flying a policy through some traffic, and the figures that come of it."""
+"""Flying a policy through some traffic, and the resulting metrics."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -33,7 +33,7 @@ def returning(seen: Observation) -> Floats:
 
 @dataclass(frozen=True)
 class Logbook:
-    """A value for each flight, episode by episode, with padding left out."""
+    """The results of some flights. Each array has one value per flight, in the order of the episodes."""
 
     outcome: Integers
     reward: Floats
@@ -41,14 +41,14 @@ class Logbook:
     """The sum of the norms of its actions before the shield."""
     extra_km: Floats
     overruled: Floats
-    """In how many steps."""
+    """The number of steps in which the shield overruled it."""
     separation_km: Floats
-    """The least, to an aircraft under a level away in height; infinite without one."""
+    """The least distance to an aircraft less than a level away in height. It is infinite without one."""
     tracks: Floats = field(repr=False)
-    """Rows of `TRACK_COLUMNS`, if they were asked for. `aircraft` is a place in the other arrays."""
+    """Rows of `TRACK_COLUMNS`, if they were requested. `aircraft` is an index into the other arrays."""
 
     def figures(self) -> dict[str, float]:
-        """Means over flights, and the counts that `pooled` weights them by."""
+        """The metrics by name: means over flights, and the counts that `pooled` weights them by."""
         arrived, met = self.outcome == Outcome.SUCCESS, np.isfinite(self.separation_km)
         values = {each.name.lower(): self.outcome == each for each in Outcome if each}
         values |= {"operating_cost": self.cost[arrived], "extra_km": self.extra_km[arrived]}
@@ -58,7 +58,7 @@ class Logbook:
 
 
 def pooled(sectors: Collection[Mapping[str, float]]) -> dict[str, float]:
-    """The figures of several logbooks, as those of all their flights together."""
+    """Combine the metrics of several logbooks, as if all their flights were in one."""
     counted_over = {"operating_cost": "arrivals", "extra_km": "arrivals", "separation_km": "encounters"}
     counts = {name: sum(each[name] for each in sectors) for name in ("flights", "arrivals", "encounters")}
 
@@ -71,7 +71,25 @@ def pooled(sectors: Collection[Mapping[str, float]]) -> dict[str, float]:
 
 
 def fly(policy: Policy, flights: Flights, shielding: Shielding = "none", tracks: bool = False) -> Logbook:
-    """Run every episode to its end."""
+    """Run a policy through every episode of some traffic.
+
+    Args:
+        policy: A function from an `Observation` to one row of three actions per aircraft.
+        flights: The flight plans, such as from `ring` or `crossing`.
+        shielding: `none`, `standard` or `strict`.
+        tracks: Whether to record every position.
+
+    Returns:
+        Each flight's `outcome`, `reward`, `cost` and other results. Its `figures()` gives their means, such as
+        `success` and `collision`.
+
+    Example:
+        >>> import numpy as np
+        >>> from fedsim.clients.optimization.sarl import fly, ring
+        >>> alone = ring(np.random.default_rng(0), aircraft=1)
+        >>> fly(lambda seen: np.zeros((len(seen.own), 3)), alone).figures()["success"]
+        1.0
+    """
     sky, real = Airspace(flights, shielding), flights.exists.ravel()
     reward, cost, overruled = np.zeros((3, len(real)))
     outcome, separation = np.zeros(len(real), np.int64), np.full(len(real), np.inf)

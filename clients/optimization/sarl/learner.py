@@ -31,7 +31,13 @@ class Learning:
 
 
 class Learner:
-    """Trains an agent in place. `state_dict` holds all that it remembers beside the agent's weights."""
+    """Trains an `Agent` in place with DDPG, using one replay buffer for all aircraft.
+
+    Args:
+        agent: The networks to train.
+        settings: The hyperparameters, as a `Learning` from the same package. By default they are the client's.
+        shielding: The shield during training: `none`, `standard` or `strict`.
+    """
 
     def __init__(self, agent: Agent, settings: Learning | None = None, shielding: Shielding = "standard") -> None:
         self.agent, self.settings, self.shielding = agent, settings or Learning(), shielding
@@ -42,13 +48,24 @@ class Learner:
         self.replay: dict[str, Tensor] = {}
 
     def learn(self, flights: Flights, rng: np.random.Generator) -> tuple[int, float]:
-        """Fly these episodes side by side, then update. Gives the transitions collected and the critic's mean loss."""
+        """Fly some episodes with exploration, and then update the networks.
+
+        Args:
+            flights: The episodes to fly.
+            rng: The generator for exploration and for sampling batches.
+
+        Returns:
+            The number of transitions collected, and the critic's mean loss.
+        """
         collected = self.collect(flights, rng)
         losses = [self.update(rng) for _ in range(len(flights) * self.settings.updates_per_episode)]
         return collected, float(np.mean(losses))
 
     def collect(self, flights: Flights, rng: np.random.Generator) -> int:
-        """The buffer gets the action before the shield, so the critic learns what asking for it costs."""
+        """Fly some episodes, add their transitions to the buffer, and return how many there were.
+
+        The buffer stores each action before the shield, so that the critic learns the cost of requesting it.
+        """
         sky, steps = Airspace(flights, self.shielding), []
         while not sky.is_over:
             seen = sky.seen
@@ -66,7 +83,7 @@ class Learner:
         return sum(len(step[-1]) for step in steps)
 
     def update(self, rng: np.random.Generator) -> float:
-        """One step of the critic, the actor and their targets. Gives the critic's loss."""
+        """Take one step of the critic, the actor and their targets, and return the critic's loss."""
         agent, settings, count = self.agent, self.settings, self.settings.batch_size
         drawn = torch.from_numpy(rng.integers(len(self.replay["reward"]), size=count))
         batch = {name: values.index_select(0, drawn) for name, values in self.replay.items()}
@@ -89,10 +106,12 @@ class Learner:
         return loss.item()
 
     def state_dict(self) -> dict[str, Any]:
+        """The replay buffer and the optimisers' state. The agent's weights are not included."""
         moments = [list(each.state_dict()["state"].values()) for each in (self.actor_optimizer, self.critic_optimizer)]
         return {"replay": self.replay, "moments": moments}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         self.replay = dict(state["replay"])
         for optimizer, moments in zip((self.actor_optimizer, self.critic_optimizer), state["moments"], strict=True):
             optimizer.load_state_dict(optimizer.state_dict() | {"state": dict(enumerate(moments))})

@@ -23,7 +23,14 @@ LOGITS = 7
 
 
 class RelationalGraph(nn.Module):
-    """PERG: an aircraft's own numbers, and the attention-weighted sum of any number of embedded neighbours."""
+    """SARL's attention over neighbours (PERG), as a torch module.
+
+    Args:
+        hidden: The width of the embeddings.
+
+    Attributes:
+        size: The width of the output.
+    """
 
     def __init__(self, hidden: int) -> None:
         super().__init__()
@@ -33,6 +40,10 @@ class RelationalGraph(nn.Module):
         self.score = nn.Linear(hidden, 1, bias=False)  # a softmax would cancel a bias
 
     def forward(self, own: Tensor, neighbours: Tensor, mask: Tensor) -> Tensor:
+        """Concatenate each aircraft's own features with the attention-weighted sum of its embedded neighbours.
+
+        The arguments are the three arrays of an `Observation`, as tensors. There may be any number of neighbours.
+        """
         if not (is_used := mask.any(dim=0)).all():
             neighbours, mask = neighbours[:, is_used], mask[:, is_used]
         # The embeddings are linear, so they fold into the next layer and wait until after the weighted sum.
@@ -116,7 +127,15 @@ class Critic(nn.Module):
 
 
 class Agent(nn.Module):
-    """The four networks of DDPG, which all aircraft share."""
+    """SARL's actor and critic, with their target networks, which all aircraft share (Gu et al. 2026).
+
+    `agent.actor.act` is the policy, and `Learner` trains it.
+
+    Args:
+        hidden: The base width of the hidden layers.
+        graph: Whether neighbours go through a `RelationalGraph`. Otherwise they are concatenated.
+        experts: Whether a router picks one instruction per step. Otherwise speed, altitude and heading all change.
+    """
 
     def __init__(
         self, hidden: Annotated[int, Field(ge=2, le=2048)] = 64, graph: bool = True, experts: bool = True
@@ -126,7 +145,7 @@ class Agent(nn.Module):
         self.target_actor, self.target_critic = deepcopy(self.actor), deepcopy(self.critic)
 
     def forward(self, rows: Tensor) -> Tensor:
-        """The actions for flat observations: an aircraft's own numbers, then up to five neighbours'. Zeros are none."""
+        """The actions for flat rows: an aircraft's own features, then up to five neighbours', or zeros."""
         rows = functional.pad(rows, (0, Concatenation.size - rows.shape[1]))
         neighbours = rows[:, OWN_SIZE:].unflatten(1, (NEIGHBOURS, NEIGHBOUR_SIZE))
         actions: Tensor = self.actor(rows[:, :OWN_SIZE], neighbours, (neighbours != 0).any(dim=-1))
@@ -134,7 +153,14 @@ class Agent(nn.Module):
 
 
 class SavedPolicy:
-    """The actor of a run folder or of its model.safetensors, as a policy. Its shapes tell its settings."""
+    """The trained policy of a run of `sarl`. Call it with an `Observation` to get actions.
+
+    Args:
+        path: The run's folder, or its `model.safetensors`.
+
+    Raises:
+        InputError: If there is no trained policy at that path.
+    """
 
     def __init__(self, path: Path | str) -> None:
         file = Path(path, "model.safetensors") if Path(path).is_dir() else Path(path)

@@ -1,4 +1,4 @@
-"""What an aircraft sees, and where each number stands. Angles enter as sine and cosine."""
+"""What an aircraft observes, and the index of each feature. Angles are given as sine and cosine."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,21 +27,29 @@ Features = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Observation:
-    """A row for each aircraft in the air. It unpacks into its three arrays."""
+    """What a policy sees, with one row per aircraft in the air. It unpacks into its three arrays.
+
+    Args:
+        own: Each aircraft's own features.
+        neighbours: The features of its nearest neighbours.
+        mask: Which neighbours exist.
+        rules: The rules of the airspace.
+    """
 
     own: Features
-    """(aircraft, 20)"""
+    """Each aircraft's own features, with shape (aircraft, 20)."""
     neighbours: Features
-    """(aircraft, 5, 15), nearest first. Zeros stand where there is none."""
+    """The neighbours' features, with shape (aircraft, 5, 15), nearest first and padded with zeros."""
     mask: Flags
-    """(aircraft, 5): which neighbours are real."""
+    """Which neighbours exist, with shape (aircraft, 5)."""
     rules: Rules = PAPER
-    """They give the numbers their units."""
+    """The rules of the airspace, which set the features' units."""
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         return iter((self.own, self.neighbours, self.mask))
 
     def take(self, rows: Integers) -> "Observation":
+        """The observation of only these rows."""
         return Observation(self.own[rows], self.neighbours[rows], self.mask[rows], self.rules)
 
 

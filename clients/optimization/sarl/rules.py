@@ -21,7 +21,7 @@ class Envelope(NamedTuple):
     reach: int
 
     def middle(self, filed: ArrayLike) -> NDArray[np.float64]:
-        """Of a flight's band: what it filed, unless the band would then pass a limit."""
+        """The middle of a flight's band: the value that it filed, shifted if the band would pass a limit."""
         return np.clip(np.asarray(filed, np.float64), self.low + self.reach, self.high - self.reach)
 
     def held(self, values: ArrayLike, filed: ArrayLike) -> NDArray[np.float64]:
@@ -34,7 +34,7 @@ class Rules:
     name: str
     apart_km: float
     apart_ft: int
-    """Two aircraft that are under both of these apart have failed. It is also the distance between levels."""
+    """Two aircraft collide if they are under both distances apart. This is also the distance between levels."""
     altitude_ft: Envelope
     speed_kt: Envelope
     cruise_kt: float
@@ -45,7 +45,7 @@ class Rules:
     sight_ft: float
     """A neighbour is under this far above or below. Else traffic on far levels would hide a threat."""
     safe_km: float
-    """The shield acts on a miss by less."""
+    """The shield acts on a predicted miss by less than this."""
     guard_km: float
     """The shield counts the time until two aircraft are this near, or until they are nearest if that is farther."""
 
@@ -63,7 +63,7 @@ PAPER = Rules(
     safe_km=5.0,
     guard_km=0.0,
 )
-"""The authors' band, in which to fail is to collide."""
+"""The authors' rules: aircraft near 20,000 ft must stay 2 km or 300 ft apart."""
 
 EN_ROUTE = Rules(
     "en-route",
@@ -78,7 +78,7 @@ EN_ROUTE = Rules(
     safe_km=6 * KM_PER_NM,
     guard_km=5 * KM_PER_NM,
 )
-"""The usual minima under radar control, in which to fail is to lose separation."""
+"""The usual rules under radar control: aircraft must stay 5 NM or 1,000 ft apart, at real levels and speeds."""
 
 RulesName = Literal["paper", "en-route"]
 RULES = {each.name: each for each in (PAPER, EN_ROUTE)}

@@ -75,7 +75,12 @@ def shield(seen: Observation, actions: Floats, strict: bool = False) -> Verdict:
 
 @dataclass(frozen=True)
 class Shielded:
-    """Any policy, behind the shield."""
+    """A policy behind SARL's safety shield, which overrules it near a conflict.
+
+    Args:
+        policy: A function from an `Observation` to one row of three actions per aircraft.
+        strict: Whether the shield also refuses a change of level towards a conflict.
+    """
 
     policy: Policy
     strict: bool = False

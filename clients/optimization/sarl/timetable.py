@@ -23,7 +23,7 @@ class Timetable:
     """Each episode is moved so that its middle is at (0, 0), as in the traffic that a policy learns from."""
     episodes: list[str]
     names: list[list[str]]
-    """Of each episode's flights."""
+    """The names of each episode's flights."""
     centres: Floats
     """Each episode's middle, in the table's own coordinates."""
     is_geographic: bool = False
@@ -97,7 +97,7 @@ def read_timetable(cells: Written, rules: Rules) -> Timetable:
 
 
 def episodes_of(cells: Written) -> dict[str, list[int]]:
-    """The places of the rows that fly together, in the order written: those of one file and one `episode`."""
+    """The indices of the rows that fly together, which share a file and an `episode`, in their written order."""
     labels = [value_key(text.strip()) for text in cells.texts(EPISODE)] if EPISODE in cells else ["1"] * len(cells)
     if "" in labels:
         raise cells.fault(labels.index(""), EPISODE, "names no episode. Fill it in, or remove the row.")
@@ -109,7 +109,7 @@ def episodes_of(cells: Written) -> dict[str, list[int]]:
 
 
 def refuse_split_episodes(split: Written) -> None:
-    """With some of its flights held out, an episode has fewer conflicts, and every figure would flatter."""
+    """Refuse an episode that is only partly held out. It would have fewer conflicts, and flatter every metric."""
     whole = episodes_of(replace(split, rows=np.arange(len(split.table))))
     for episode, rows in episodes_of(split).items():
         if len(rows) < len(whole[episode]):
@@ -120,7 +120,7 @@ def refuse_split_episodes(split: Written) -> None:
 
 
 def _altitudes(cells: Written, rules: Rules) -> Integers:
-    """In feet, from a column of feet or of flight levels, which are hundreds of feet."""
+    """Read altitudes in feet, from a column of feet or of flight levels, which are hundreds of feet."""
     low, high, _ = rules.altitude_ft
     if ALTITUDE in cells or LEVEL not in cells:
         advice = _advice(rules, f"feet, or call a column of flight levels {LEVEL}")

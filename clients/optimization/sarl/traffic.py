@@ -68,7 +68,20 @@ def direction(bearing: Floats) -> Floats:
 
 
 def ring(rng: np.random.Generator, aircraft: int = 4, episodes: int = 1, rules: Rules = PAPER) -> Flights:
-    """Aircraft around a circle, which all make for its far side at once and so meet near the middle."""
+    """Draw traffic that starts on a circle and flies to the far side, so that all aircraft meet near the middle.
+
+    Args:
+        rng: The generator to draw with.
+        aircraft: The number of aircraft in an episode.
+        episodes: The number of independent episodes.
+        rules: The rules of the airspace: the paper's, or `EN_ROUTE`.
+
+    Example:
+        >>> import numpy as np
+        >>> from fedsim.clients.optimization.sarl import ring
+        >>> ring(np.random.default_rng(0), aircraft=8, episodes=2).start.shape
+        (2, 8, 2)
+    """
     shape = (episodes, aircraft)
     angle = 2 * np.pi * (np.arange(aircraft) + rng.uniform(-0.25, 0.25, shape)) / aircraft
     start = direction(angle) * rng.uniform(RADIUS_KM - 2, RADIUS_KM + 2, (*shape, 1))
@@ -79,7 +92,15 @@ def ring(rng: np.random.Generator, aircraft: int = 4, episodes: int = 1, rules: 
 def crossing(
     rng: np.random.Generator, aircraft: int = 12, episodes: int = 1, routes: int = 3, rules: Rules = PAPER
 ) -> Flights:
-    """One-way routes through one point. Each releases an aircraft every two to three minutes."""
+    """Draw traffic on one-way routes through one point. Each route releases an aircraft every two to three minutes.
+
+    Args:
+        rng: The generator to draw with.
+        aircraft: The number of aircraft in an episode.
+        episodes: The number of independent episodes.
+        routes: The number of routes.
+        rules: The rules of the airspace: the paper's, or `EN_ROUTE`.
+    """
     waves = -(-aircraft // routes)
     entry = RADIUS_KM * direction(np.pi * (np.arange(aircraft) % routes) / routes) * np.ones((episodes, 1, 1))
     flights = _on_drawn_levels(rng, entry, -entry, rules)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Constants:
-    """Of a problem over a matrix, and of the noise in its gradients."""
+    """The constants of a problem over a matrix, and of the noise in its gradients."""
 
     rows: int
     columns: int
@@ -14,7 +14,7 @@ class Constants:
     variance: float
     """The mean squared Frobenius norm of a gradient's noise."""
     gap: float
-    """The first loss, less the least."""
+    """The first loss minus the lowest."""
 
     def bound(self, steps: int) -> float:
         """sqrt(m + n) C / K^(1/4), with C = (variance smoothness gap)^(1/4), for the mean nuclear norm."""

@@ -21,14 +21,30 @@ _RANGES = {
 
 
 class Shampoo(torch.optim.Optimizer):
-    """For a matrix X with gradient G, and exponents a + b = 1/2:
+    """AdamW-style Shampoo, as a torch optimiser (after Li, Dong and Lin 2026, arXiv:2601.07326).
+
+    For a matrix X with gradient G, and exponents a + b = 1/2, a step is:
 
         M <- momentum M + (1 - momentum) G
         L <- beta_2 L + (1 - beta_2) G G'        R <- beta_2 R + (1 - beta_2) G' G
         X <- (1 - lr weight_decay) X - lr (L + eps I)^-a M (R + eps I)^-b
 
-    The state starts at zero, has no bias correction, and is float64: early on L or R is singular, and its root would
-    magnify the rounding of float32.
+    The state starts at zero and has no bias correction. It is float64, because L or R is singular at first, and its
+    root would magnify the rounding errors of float32.
+
+    Args:
+        params: The parameters or parameter groups. A vector is one row, and a kernel has one row per output channel.
+        lr: The learning rate. Good values are about ten times AdamW's.
+
+    Example:
+        >>> import torch
+        >>> from fedsim.clients.optimization.shampoo import Shampoo
+        >>> matrix = torch.eye(2, requires_grad=True)
+        >>> optimizer = Shampoo([matrix], lr=0.1, momentum=0, beta_2=0)
+        >>> matrix.square().sum().backward()
+        >>> optimizer.step()
+        >>> [round(value, 3) for value in matrix.diagonal().tolist()]
+        [0.9, 0.9]
     """
 
     def __init__(
@@ -49,6 +65,7 @@ class Shampoo(torch.optim.Optimizer):
         super().__init__(params, settings | {"eps": eps, "interval": interval, "max_side": max_side})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group of parameters, after checking its options."""
         group = self.defaults | param_group
         exponent = _LEFT_EXPONENTS.get(group["side"], group["side"])
         if isinstance(exponent, str) or not 0 <= exponent <= 0.5:
@@ -60,6 +77,7 @@ class Shampoo(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step, and return the loss from `closure` if one is given."""
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
@@ -74,7 +92,7 @@ class Shampoo(torch.optim.Optimizer):
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """torch's own would round the state to each parameter's precision."""
+        """Restore the state in float64. torch's own method would round it to each parameter's precision."""
         super().load_state_dict(state_dict)
         numbers = (number for group in state_dict["param_groups"] for number in group["params"])
         tensors = (tensor for group in self.param_groups for tensor in group["params"])
@@ -89,7 +107,7 @@ def as_matrix(tensor: Tensor) -> Tensor:
 
 
 def left_exponent(rows: int, columns: int, side: str | float, max_side: int) -> float:
-    """Where the asked sides cannot be used, the shorter side has the whole exponent. For one row, that is a scalar."""
+    """The exponent of the left side. For a vector, or if a side is too long, the shorter side gets all of it."""
     if rows == 1 or max(rows, columns) > max_side:
         return 0.5 if rows <= columns else 0.0
     return _LEFT_EXPONENTS[side] if isinstance(side, str) else side
@@ -114,7 +132,7 @@ def _direction(gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -
 
 
 def _spectrum(gradient: Tensor, state: dict[str, Any], key: str, group: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """Takes the gradient into one preconditioner, and gives its eigenvalues and eigenvectors."""
+    """Update one preconditioner with a gradient, and return its eigenvalues and eigenvectors."""
     if key not in state:
         state[key] = gradient.new_zeros(len(gradient), len(gradient))
     decay, interval = group["beta_2"], group["interval"]

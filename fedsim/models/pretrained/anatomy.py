@@ -12,6 +12,7 @@ from fedsim.common.errors import SettingError, suggest
 _QUERY_OR_VALUE = re.compile(r"(query|value|[qv])(_proj|_lin)?|w[qv]")
 _FUSED = re.compile(r"c_attn|query_key_value|w?qkv(_proj)?|in_proj", re.IGNORECASE)
 ALL = "all"
+"""The value of `model.lora.targets` that selects every matrix in the model's blocks."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Matrix:
 class Anatomy:
     blocks: tuple[str, ...]
     matrices: tuple[Matrix, ...]
-    """Those in the blocks."""
+    """The matrices inside the blocks."""
     head: tuple[Matrix, ...]
     """A classifier's layers after the backbone. A language model's output layer is part of the backbone."""
     parameters: int
@@ -41,7 +42,7 @@ class Anatomy:
 
     @classmethod
     def of(cls, network: Any, has_head: bool, part: nn.Module | None = None) -> "Anatomy":
-        """With a `part`, such as the language model beside a vision tower, only its blocks count."""
+        """Analyse a network. With a `part`, such as the language model beside a vision tower, only its blocks count."""
         inside = set((part or network).modules())
         blocks = [name for name in _blocks(network) if network.get_submodule(name) in inside]
         unused = tuple(name for name in _blocks(network) if name not in blocks)

@@ -22,13 +22,26 @@ from fedsim.models.pretrained.source import ModelSource
 
 logger = logging.getLogger("fedsim")
 
-CAUSAL, TEXT_CLASSIFIER, IMAGE_CLASSIFIER = "CausalLM", "SequenceClassification", "ImageClassification"
-VISION_LANGUAGE, SEQ2SEQ = "ImageTextToText", "Seq2SeqLM"
+CAUSAL = "CausalLM"
+"""The `Design.kind` of a causal language model."""
+VISION_LANGUAGE = "ImageTextToText"
+"""The `Design.kind` of a model that generates text from images and text."""
+TEXT_CLASSIFIER, IMAGE_CLASSIFIER, SEQ2SEQ = "SequenceClassification", "ImageClassification", "Seq2SeqLM"
 
 
 @dataclass(frozen=True)
 class Design:
-    """All that decides the frozen network."""
+    """Everything that determines a frozen network. It is hashable, so it can be the key of a cache.
+
+    Args:
+        source: Where the model comes from.
+        kind: The end of the name of transformers' `AutoModelFor` class, such as `CAUSAL`.
+        outputs: The number of a classifier's outputs, or None.
+        padding: The padding token's id, or None.
+        dtype: The type of the weights.
+        bits: 4 or 8 to quantise the weights, or None.
+        device: The device that the network runs on.
+    """
 
     source: ModelSource
     kind: str
@@ -39,18 +52,24 @@ class Design:
     device: str
 
     def auto_class(self) -> Any:
+        """The `AutoModelFor` class of transformers that loads the network."""
         import transformers
 
         return getattr(transformers, f"AutoModelFor{self.kind}")
 
     def config(self) -> Any:
+        """The model's configuration, with this design's outputs and padding token."""
         changes = {"num_labels": self.outputs, "pad_token_id": self.padding}
         return self.source.config(**{key: value for key, value in changes.items() if value is not None})
 
     def anatomy(self, every_tower: bool = False) -> Anatomy:
-        """From the configuration alone, so that a model too large for this machine can still be checked.
+        """Find the network's blocks, matrices and head, without loading its weights.
 
-        Text never passes through a tower for images or sound, whose blocks count only with `every_tower`.
+        Args:
+            every_tower: Whether to include the blocks of image and audio towers, which text never passes through.
+
+        Raises:
+            SettingError: If the model has no form of this kind.
         """
         import transformers
 
@@ -99,22 +118,22 @@ class Call:
     """One pass through the backbone."""
 
     weights: Sequence[Mapping[str, Tensor]]
-    """Of each client whose rows are in the batch, in their order."""
+    """The weights of each client whose rows are in the batch, in order."""
     checkpointing: bool = False
     recomputing: Callable[[], AbstractContextManager[None]] = nullcontext
     """What a checkpointed block needs around it to run again."""
     scale: float = 1.0
     dropout: float = 0.0
-    """Both are the adapter's."""
+    """The adapter's dropout probability. `scale` is the adapter's too."""
     real: Tensor | None = None
-    """The places of the tokens that are no padding, in the flattened batch."""
+    """The indices of the tokens that are not padding, in the flattened batch."""
     shape: tuple[int, ...] = ()
     """(rows, tokens), where `real` is given."""
     places: Tensor | None = None
     """For each row, the tokens whose next-token scores are wanted."""
     rows_of_each: Sequence[int] = ()
     tokens_of_each: Sequence[int] = ()
-    """Without padding. Both are given only for several clients."""
+    """Each client's tokens, without padding. This and `rows_of_each` are given only for several clients."""
 
     def by_client(self, x: Tensor, is_packed: bool, own: Callable[[Mapping[str, Tensor], Tensor], Tensor]) -> Tensor:
         """`own` on each client's weights and its share of `x`, which has a line for each row or for each token."""
@@ -250,6 +269,6 @@ def _block(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
 
 
 def _at_places(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-    """Scores over the vocabulary at every token would take more memory than all the rest."""
+    """Compute logits only at the call's `places`. Logits for every token would take more memory than all the rest."""
     indices = _call.get().places
     return forward(hidden if indices is None else hidden.take_along_dim(indices[..., None], dim=1))

@@ -1,4 +1,4 @@
-"""A network that the framework cannot look inside, and that therefore speaks for itself."""
+"""The interface of a pretrained network that runs, places and saves its own tensors."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -14,46 +14,57 @@ from fedsim.scenario.train import TrainSettings
 
 
 class Placement(NamedTuple):
+    """The precision and device that the scenario asks for. A model's constructor may take it as `placement`.
+
+    Attributes:
+        dtype: The type from `runtime.precision`.
+        device: The device's name, such as `cpu` or `cuda`.
+    """
+
     dtype: torch.dtype
     device: str
 
 
 class PretrainedModel(nn.Module, ABC):
-    """Its constructor loads nothing large but the tensors that train, and may ask for the
-    `encoder`, the data's `preparation` and its `placement`."""
+    """The base class of a large model of which only some tensors train.
+
+    Its parameters are the trained tensors, and `run` combines them with the frozen rest. The constructor should load
+    nothing else that is large. Besides its options, it may take the arguments `encoder`, `preparation` and `placement`.
+    """
 
     encoder: Encoder
+    """What turns rows into the model's inputs."""
     fallback_reason: str | None = "they take turns on one network"
-    """Why several clients cannot share a pass. Without one, it has `run_each`."""
+    """Why several clients cannot share a forward pass. If it is None, the model must define `run_each`."""
     tokens_in_a_pass = 0
-    """The size, with padding, beyond which sharing a pass gains nothing."""
+    """The number of tokens, including padding, beyond which sharing a pass gains nothing."""
     drops_out = True
-    """Switched off where two ways to train must agree to the last digits."""
+    """Whether training uses dropout. It is turned off when two trainers must agree exactly."""
     output: str
-    """The folder of a run that `save` fills."""
+    """The name of the folder in a run that `save` writes to."""
     private: tuple[str, ...] = ()
     """The parameters that each client must keep to itself."""
 
     @staticmethod
     @abstractmethod
     def make_encoder(options: Mapping[str, Any]) -> Encoder:
-        """What turns rows into its inputs. The data is read before the network is built."""
+        """Create the tokenizer or image processor from the options. It is needed before the model is built."""
 
     @staticmethod
     def defaults(options: Mapping[str, Any], train: TrainSettings) -> dict[str, Any]:
-        """Values, by dotted key, for settings that the scenario and the strategy leave out."""
+        """Return defaults, by dotted key, for settings that the scenario and the strategy leave out."""
         return {}
 
     @abstractmethod
     def load(self) -> None:
-        """Fetch what `run` needs. `fedsim check` never does."""
+        """Load the frozen weights that `run` needs. `fedsim check` never calls this."""
 
     @abstractmethod
     def run(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
-        """The outputs under some weights, which may hold more tensors than its own parameters."""
+        """Compute the outputs for a batch. `weights` may hold more tensors than the model's own parameters."""
 
     def run_each(self, weights: Sequence[Mapping[str, Tensor]], x: Sequence[Tensor]) -> Tensor:
-        """The outputs of several batches end to end, each under its own weights, from one pass."""
+        """Run several batches in one pass, each under its own weights, and return the concatenated outputs."""
         raise NotImplementedError
 
     def lengths(self, x: Tensor) -> Tensor:
@@ -62,15 +73,16 @@ class PretrainedModel(nn.Module, ABC):
 
     @abstractmethod
     def generate(self, weights: Mapping[str, Tensor], x: Tensor) -> list[str]:
-        """A response to each row's prompt."""
+        """Generate a response to each row's prompt."""
 
     @abstractmethod
     def save(self, weights: Weights, folder: Path) -> None:
-        """Write one model in a form that needs no fedsim."""
+        """Export the model with these weights into a new folder, in a form that needs no fedsim."""
 
     @abstractmethod
     def facts(self, train: TrainSettings) -> dict[str, str]:
-        """Lines for `fedsim check`."""
+        """Return lines for `fedsim check` to print, as texts by their labels."""
 
     def forward(self, x: Tensor) -> Tensor:
+        """Compute the outputs with the module's own parameters."""
         return self.run(dict(self.named_parameters()) | dict(self.named_buffers()), x)

@@ -25,7 +25,14 @@ Pieces = list[tuple[str, int]]
 
 
 def on_day(template: str, day: date = FIXED_DAY) -> str:
-    """The template with a stopped clock. The change is in its own text, so that a saved tokenizer has it too."""
+    """Fix the date that a chat template writes, so that prompts are the same on every day and at every site.
+
+    The template's own text is changed, so a saved tokenizer keeps the date.
+
+    Args:
+        template: The Jinja template. One that does not use `strftime_now` is returned unchanged.
+        day: The date to write. The default is 26 July 2024.
+    """
     if "strftime_now" not in template:
         return template
     values = {f"%{letter}": day.strftime(f"%{letter}") for letter in _DIRECTIVES}
@@ -89,7 +96,7 @@ class Chat:
         return [*pieces, (prompt[done:], PROMPT), (response, RESPONSE)]
 
     def _last_turn(self, dialogue: Dialogue) -> tuple[str, str]:
-        """Its prompt and its response."""
+        """Split a dialogue's text into the prompt and the last response."""
         prompt, whole = self._render(dialogue[:-1], is_prompt=True), self._render(dialogue)
         answer = dialogue[-1]["content"].strip()
         # A template may drop or move the reasoning in an answer. The model is to learn what the row says.
@@ -134,5 +141,5 @@ class Format1Chat(Chat):
 
 
 def _answered(dialogue: Dialogue) -> list[int]:
-    """The places of the assistant's turns that follow another turn."""
+    """The indices of the assistant's turns that follow another turn."""
     return [index for index, turn in enumerate(dialogue) if turn["role"] == "assistant" and index]

@@ -21,13 +21,22 @@ _USUAL_TOKENS = 512
 
 
 class SourceEncoder(Encoder):
+    """The base class of a pretrained model's own tokenizer or image processor.
+
+    Attributes:
+        source: Where the model comes from.
+        processor: The tokenizer or image processor from transformers.
+    """
+
     source: ModelSource
     processor: Any
 
     def pinned(self) -> dict[str, Any]:
+        """The model options that a run stores, so that it resumes with the same version."""
         return {"revision": self.source.revision}
 
     def save(self, folder: Path) -> None:
+        """Save the tokenizer or image processor in a folder."""
         self.processor.save_pretrained(folder)
 
     def __deepcopy__(self, memo: object) -> "SourceEncoder":
@@ -35,6 +44,20 @@ class SourceEncoder(Encoder):
 
 
 class TextEncoder(SourceEncoder):
+    """A pretrained model's tokenizer and chat template.
+
+    Args:
+        source: Where the model comes from.
+        max_tokens: The length that rows are truncated to. With None, it is the model's limit, up to 512.
+
+    Attributes:
+        padding: The padding token's id.
+        limit: The most tokens that the model accepts.
+
+    Raises:
+        SettingError: If the model has no tokenizer, or accepts fewer than `max_tokens`.
+    """
+
     def __init__(self, source: ModelSource, max_tokens: int | None) -> None:
         from transformers import AutoTokenizer
 
@@ -58,6 +81,7 @@ class TextEncoder(SourceEncoder):
 
     @cached_property
     def chat(self) -> Chat:
+        """The chat template, which finds the prompts and responses in a dialogue."""
         return Chat(self.processor, self._published)
 
     @cached_property
@@ -66,6 +90,7 @@ class TextEncoder(SourceEncoder):
         return sorted({end for end in (self.chat.end, self.processor.eos_token_id) if end is not None})
 
     def as_format_1(self, day: date) -> "TextEncoder":
+        """A copy that tokenises dialogues as a stored run of format 1 did on that day."""
         earlier = copy.copy(self)
         earlier.chat = Format1Chat(self.processor, self._published, day)
         return earlier
@@ -74,6 +99,7 @@ class TextEncoder(SourceEncoder):
         return super().pinned() | {"max_tokens": self.max_tokens}
 
     def encode_texts(self, columns: Sequence[Sequence[str]]) -> list[Tokens]:
+        """Tokenise one column of texts, or two columns of pairs, truncated to `max_tokens`."""
         whole = self.processor(*map(list, columns), verbose=False)["input_ids"]
         cut = self.processor(*map(list, columns), truncation=True, max_length=self.max_tokens)
         segments = cut.get("token_type_ids") or [[0] * len(ids) for ids in cut["input_ids"]]
@@ -83,10 +109,14 @@ class TextEncoder(SourceEncoder):
         ]
 
     def encode_dialogues(self, dialogues: Sequence[Dialogue]) -> list[Tokens]:
+        """Tokenise dialogues, truncated to `max_tokens`, with each token marked as prompt or response."""
         return [self._fitted(pieces) for pieces in self.marked_pieces(dialogues)]
 
     def marked_pieces(self, dialogues: Sequence[Dialogue]) -> list[list[tuple[list[int], int]]]:
-        """Uncut. Each piece is tokenised alone, so that a prompt has the same tokens as when it is asked."""
+        """Tokenise dialogues without truncation, as pieces of (token ids, mark).
+
+        Each piece is tokenised separately, so that a prompt has the same tokens in training as in generation.
+        """
         pieces = [self.chat.pieces(dialogue) for dialogue in dialogues]
         texts = [text for row in pieces for text, _ in row]
         encoded = iter(self.processor(texts, add_special_tokens=False, verbose=False)["input_ids"])
@@ -94,27 +124,29 @@ class TextEncoder(SourceEncoder):
         return [[(start, PROMPT), *((next(encoded), mark) for _, mark in row)] for row in pieces]
 
     def prompts(self, x: Tensor) -> Tensor:
-        """The rows without their responses, as `generate` takes them: padded on the left, with room for an answer."""
+        """The prompts of tokenised rows, padded on the left and shortened to leave room for a response."""
         room = self.limit - self.max_tokens // 2
         prompts = [x.new_tensor(self.shortened(prompt.tolist(), room)) for prompt in _prompts(x)]
         return pad_sequence(prompts, True, PADDING, padding_side="left").long()
 
     def save_headings(self, folder: Path) -> None:
-        """Beside a saved tokenizer, so that whoever loads it asks as the model was trained to be asked."""
+        """Save the default chat template in a folder, if the tokenizer has none of its own."""
         if not self.processor.chat_template:
             start = "{{ bos_token }}" if self.opening() else ""
             (folder / "chat_template.jinja").write_text(start + HEADINGS, "utf-8")
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Turn token ids into text, without special tokens, end tokens or surrounding spaces."""
         said = [token for token in ids if token not in self.ends]  # an end of turn need not be marked as special
         return str(self.processor.decode(said, skip_special_tokens=True)).strip()
 
     def vocabulary(self) -> list[str]:
+        """The text of each token, by id."""
         return [self.decode([token]) for token in range(len(self.processor))]
 
     @staticmethod
     def shortened(prompt: list[Any], room: int) -> list[Any]:
-        """A prompt loses its middle, so that the template's two ends stay."""
+        """Shorten a prompt to `room` tokens by removing its middle, which keeps both ends of the template."""
         return prompt if len(prompt) <= room else prompt[: room // 2] + prompt[room // 2 - room :]
 
     def opening(self) -> list[int]:
@@ -123,7 +155,7 @@ class TextEncoder(SourceEncoder):
         return ids[:1] if ids[0] == self.processor.bos_token_id else []
 
     def _fitted(self, pieces: list[tuple[list[int], int]]) -> Tokens:
-        """A long response keeps at least half of the room."""
+        """Truncate a dialogue to `max_tokens`. A long response keeps at least half of them."""
         response = [token for ids, mark in pieces if mark == RESPONSE for token in ids]
         prompt = [(token, mark) for ids, mark in pieces if mark != RESPONSE for token in ids]
         is_cut = len(prompt) + len(response) > self.max_tokens
@@ -159,6 +191,15 @@ def _prompts(x: Tensor) -> list[Tensor]:
 
 
 class ImageEncoder(SourceEncoder):
+    """A pretrained model's image processor, applied to tensors.
+
+    Args:
+        source: Where the model comes from.
+
+    Attributes:
+        image_side: The side, in pixels, of the square images that the model takes.
+    """
+
     def __init__(self, source: ModelSource) -> None:
         from transformers import AutoImageProcessor
 
@@ -167,7 +208,7 @@ class ImageEncoder(SourceEncoder):
         self.image_side = self._side = int(size.get("height") or size.get("shortest_edge"))
 
     def save_as_applied(self, folder: Path, shape: Sequence[int]) -> None:
-        """A processor that does what the reader and `pixels` do to rows of this shape. The model's own may crop."""
+        """Save a processor that resizes as training did for rows of this shape. The model's own may crop."""
         from PIL.Image import Resampling
         from transformers import ViTImageProcessorPil
 
@@ -182,7 +223,12 @@ class ImageEncoder(SourceEncoder):
         ).save_pretrained(folder)
 
     def pixels(self, x: Tensor, size: int | None = None) -> Tensor:
-        """Images in [0, 1], at the model's size and scale. The whole image is kept, where a processor may crop."""
+        """Resize images without cropping, and normalise them for the model.
+
+        Args:
+            x: Images of shape (images, channels, height, width), with pixels from 0 to 1.
+            size: The side to resize to. By default it is the model's own.
+        """
         side = (size or self._side,) * 2
         x = x if x.shape[2:] == side else interpolate(x, side, mode="bilinear", antialias=True)
         x = x.expand(-1, 3, -1, -1) if x.shape[1] == 1 else x
@@ -197,6 +243,15 @@ class ImageEncoder(SourceEncoder):
 
 @lru_cache(maxsize=4)
 def make_encoder(source: ModelSource, max_tokens: int | None) -> SourceEncoder:
+    """Create the right encoder for a pretrained model. Recent results are cached.
+
+    Args:
+        source: Where the model comes from.
+        max_tokens: The length that texts are truncated to. With None, it is the model's limit, up to 512.
+
+    Returns:
+        An `ImageEncoder` for a model without a vocabulary, and otherwise a `TextEncoder`.
+    """
     config = source.config()
     if not hasattr(config.get_text_config(), "vocab_size"):
         return ImageEncoder(source)

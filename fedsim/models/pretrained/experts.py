@@ -21,18 +21,42 @@ from torch.nn.functional import linear, pad
 from fedsim.common.parts import Weights
 from fedsim.models.pretrained.anatomy import Matrix
 
-A, B = ".lora_A", ".lora_B"
-FROZEN_A, FROZEN_B = ".frozen_A", ".frozen_B"
-ROUTER, SHARE = ".router", "share."
+A = ".lora_A"
+"""The suffix of the name of a matrix's trained LoRA factor A, of shape (rank, inputs)."""
+B = ".lora_B"
+"""The suffix of the name of a matrix's trained LoRA factor B, of shape (outputs, rank)."""
+FROZEN_A = ".frozen_A"
+"""The suffix of the name of the frozen experts' A factors, stacked along a first axis."""
+FROZEN_B = ".frozen_B"
+ROUTER = ".router"
+"""The suffix of the name of a matrix's router, which mixes the experts for each token."""
+SHARE = "share."
+"""The prefix of the name of a block's share: the logit of the trained expert's weight in the mix."""
 MERGED = ".merged"
+"""The suffix of the name of a sum of earlier products B A, which acts as part of the frozen matrix."""
 
 
 def share_name(block: int | None) -> str:
+    """The name of the tensor that holds a block's share, given the block's index."""
     return f"{SHARE}{block}"
 
 
 def as_frozen(experts: Sequence[Mapping[str, Tensor]]) -> Weights:
-    """Some adapters' factors, stacked under the names of frozen experts."""
+    """Stack several adapters as frozen experts.
+
+    Args:
+        experts: The adapters, each with its A and B factors by name.
+
+    Returns:
+        The stacked factors, to add to a client's weights.
+
+    Example:
+        >>> import torch
+        >>> from fedsim.toolkit.pretrained import A, B, as_frozen
+        >>> adapter = {"q" + A: torch.zeros(2, 8), "q" + B: torch.zeros(8, 2)}
+        >>> {name: tuple(tensor.shape) for name, tensor in as_frozen([adapter] * 3).items()}
+        {'q.frozen_A': (3, 2, 8), 'q.frozen_B': (3, 8, 2)}
+    """
     return {
         name.removesuffix(own) + frozen: torch.stack([expert[name] for expert in experts])
         for own, frozen in ((A, FROZEN_A), (B, FROZEN_B))
@@ -42,6 +66,7 @@ def as_frozen(experts: Sequence[Mapping[str, Tensor]]) -> Weights:
 
 
 def is_frozen(name: str) -> bool:
+    """Whether a tensor's name is that of frozen experts' factors."""
     return name.endswith((FROZEN_A, FROZEN_B))
 
 

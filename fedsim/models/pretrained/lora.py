@@ -24,6 +24,8 @@ logger = logging.getLogger("fedsim")
 
 
 class Lora(Block):
+    """The options of `model.lora`."""
+
     rank: Annotated[int, Field(ge=1, le=1024)] | None = Field(default=None, description="Default: 4; 8 for generation.")
     alpha: PositiveFloat = Field(default=16.0, description="The change is scaled by alpha / rank.")
     dropout: Share = Field(default=0.05, description="On the adapter's inputs.")
@@ -32,7 +34,7 @@ class Lora(Block):
 
 
 class LoraTuning(Tuning):
-    """`init` is the folder of an adapter to start from."""
+    """Trains a LoRA adapter and the head. `init` is the folder of an adapter to start from."""
 
     name = "lora"
     output = "adapters"

@@ -45,7 +45,20 @@ _GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_re
 
 
 class Pretrained(PretrainedModel):
-    """A model from transformers. Its `Tuning` decides which tensors train."""
+    """The model `pretrained`: a network from transformers, fine-tuned with LoRA, in full, or only in its head.
+
+    A client reaches it as `self.model.pretrained`.
+
+    Args:
+        encoder: The model's tokenizer or image processor.
+        preparation: The data's `Preprocessor`, which gives the task.
+        placement: The precision and device.
+
+    Attributes:
+        matrices: The matrices that have a LoRA adapter.
+        rank: The adapter's rank, or 0 without LoRA.
+        head_names: The names of a classifier head's tensors.
+    """
 
     encoder: SourceEncoder
     generating_kind = CAUSAL
@@ -152,7 +165,7 @@ class Pretrained(PretrainedModel):
         self._backbone()
 
     def run(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
-        """A language model gives scores only where a response's token is next: (rows, longest response, vocabulary)."""
+        """Compute logits. For generation they cover only the responses: (rows, longest response, vocabulary)."""
         return self.run_each([weights], [x])
 
     def run_each(self, weights: Sequence[Mapping[str, Tensor]], x: Sequence[Tensor]) -> Tensor:
@@ -173,7 +186,7 @@ class Pretrained(PretrainedModel):
         return scores.to("cpu", next(self.parameters()).dtype)
 
     def generate(self, weights: Mapping[str, Tensor], x: Tensor) -> list[str]:
-        """Greedily, and for at most half of `max_tokens`."""
+        """Generate each row's response greedily, for at most half of `max_tokens`."""
         encoder, config = self.encoder, self._generation_config()
         assert isinstance(encoder, TextEncoder)
         ids = encoder.prompts(x).to(self._design.device)
@@ -185,6 +198,7 @@ class Pretrained(PretrainedModel):
 
     @property
     def is_causal(self) -> bool:
+        """Whether the network is a causal language model."""
         return self._design.kind == CAUSAL
 
     def ends(self) -> list[int]:
@@ -194,11 +208,17 @@ class Pretrained(PretrainedModel):
         return sorted({*self.encoder.ends, *(own if isinstance(own, list) else [own])} - {None})
 
     def frozen_network(self) -> Any:
-        """transformers' own model, which the whole process shares. It runs only inside `adapted`."""
+        """The transformers model, which the whole process shares. Call it only inside `adapted`."""
         return self._backbone().network
 
     def adapted(self, weights: Mapping[str, Tensor], is_real: Tensor, dropout: bool) -> AbstractContextManager[None]:
-        """For one pass of `frozen_network`, with padding where `is_real` is false. Only the adapter has dropout."""
+        """Apply an adapter to one forward pass of `frozen_network`, within a `with` block.
+
+        Args:
+            weights: The adapter's tensors. `{}` gives the base model.
+            is_real: False at padding, with shape (rows, tokens).
+            dropout: Whether to apply the adapter's dropout. The backbone has none.
+        """
         self._backbone().in_mode(False)
         checkpointing = self._checkpointing and torch.is_grad_enabled()
         call = Call([self._on_device(weights)], checkpointing, **_skipping_padding(is_real))
@@ -246,7 +266,7 @@ class Pretrained(PretrainedModel):
         return self._tuning.backbone()
 
     def _on_device(self, weights: Mapping[str, Tensor]) -> Weights:
-        """Buffers stay where they are, because a pass writes into them."""
+        """Move weights to the device, except buffers, which a pass writes into."""
         frozen, buffers = {name: self.get_parameter(name) for name in self.head_names}, dict(self.named_buffers())
         return {
             name: t if name in buffers else t.to(self._design.device) for name, t in (frozen | dict(weights)).items()
@@ -286,7 +306,7 @@ class Pretrained(PretrainedModel):
         return inputs, layout
 
     def _register(self, name: str, part: Tensor | nn.Module) -> None:
-        """Under the backbone's own path, so that a tensor has one name here, in messages and in files."""
+        """Register a tensor under the backbone's own path, so that it has the same name everywhere."""
         *path, last = name.split(".")
         holder: Any = self
         for word in path:  # not `add_module`, which refuses T5's `encoder` beside the attribute of that name

@@ -39,7 +39,7 @@ class Adapter:
         return [name.removesuffix(A) for name in self.factors if name.endswith(A)]
 
     def without(self, blocks: Sequence[str]) -> "Adapter":
-        """Less its factors in these blocks, unless it has no others."""
+        """A copy without the factors in these blocks, unless it has no others."""
         inside = tuple(f"{block}." for block in blocks)
         kept = {name: tensor for name, tensor in self.factors.items() if not name.startswith(inside)}
         return replace(self, factors=kept) if kept else self
@@ -70,6 +70,17 @@ def write_adapter(
 
 
 def read_adapter(folder: Path) -> Adapter:
+    """Read a plain LoRA adapter in peft's format.
+
+    Args:
+        folder: The folder with `adapter_config.json` and `adapter_model.safetensors`.
+
+    Returns:
+        The LoRA `factors`, any `others` such as the head, the `scale`, and the name of the `base` model.
+
+    Raises:
+        SettingError: If the files are missing or damaged, or the adapter is a variant such as DoRA.
+    """
     if not (folder / _CONFIG).is_file():
         inside = sorted(path.parent for path in folder.glob(f"**/{_CONFIG}")) if folder.is_dir() else []
         fix = f"Name one adapter, such as {inside[0]}." if inside else "Name a folder that peft or fedsim has saved."

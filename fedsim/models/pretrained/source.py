@@ -19,6 +19,13 @@ _FINGERPRINT = "files-"
 
 @dataclass(frozen=True)
 class ModelSource:
+    """One version of a pretrained model, on the Hugging Face hub or in a folder. `find_source` creates one.
+
+    Args:
+        path: The name on the hub, or the folder's absolute path.
+        revision: A commit on the hub, or a fingerprint of the folder's files.
+    """
+
     path: str
     revision: str
     """A commit on the hub, or a fingerprint of a folder's files."""
@@ -31,14 +38,25 @@ class ModelSource:
 
     @property
     def commit(self) -> str | None:
+        """The commit on the hub, or None for a folder."""
         return None if self.revision.startswith(_FINGERPRINT) else self.revision
 
     def read(self, auto_class: Any, what: str, **options: Any) -> Any:
-        """Code that comes with a model is never run."""
+        """Load one part of the model. Code that ships with a model is never run.
+
+        Args:
+            auto_class: A class of transformers that has `from_pretrained`.
+            what: The part's name for error messages, such as `tokenizer`.
+            **options: Further arguments of `from_pretrained`.
+
+        Raises:
+            SettingError: If the part cannot be loaded.
+        """
         with _fetching(self.path, what):
             return auto_class.from_pretrained(self.path, revision=self.commit, trust_remote_code=False, **options)
 
     def config(self, **changes: Any) -> Any:
+        """Load the model's configuration, with some values changed."""
         from transformers import AutoConfig
 
         config = self.read(AutoConfig, "configuration", **changes)
@@ -48,6 +66,15 @@ class ModelSource:
 
 
 def find_source(path: str, revision: str | None) -> ModelSource:
+    """Find a pretrained model, and pin its version.
+
+    Args:
+        path: A name on the Hugging Face hub, or a folder's absolute path.
+        revision: A branch, tag or commit, or the fingerprint that a folder must have. None takes the current version.
+
+    Raises:
+        SettingError: If the model cannot be found, or a folder's files differ from `revision`.
+    """
     require_trust(f"loads the pretrained model {path}")
     if not os.path.isabs(path):
         return ModelSource(path, _commit(path, revision))
@@ -76,7 +103,7 @@ def _commit(name: str, revision: str | None) -> str:
 
 
 def _fingerprint(folder: Path) -> str:
-    """From each file's size and a few stretches of it, because the weights may be many gigabytes."""
+    """Hash each file's size and a few samples of its content, because the weights may be many gigabytes."""
     digest = sha256()
     for path in sorted(folder.iterdir()):
         if path.name == "config.json" or path.suffix in (".safetensors", ".bin"):
@@ -91,7 +118,7 @@ def _fingerprint(folder: Path) -> str:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without the reports and progress bars of transformers."""
+    """Silence the logs and progress bars of transformers, within a `with` block."""
     from transformers.utils import logging as their_logging
 
     level, had_bars = their_logging.get_verbosity(), their_logging.is_progress_bar_enabled()

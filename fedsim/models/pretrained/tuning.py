@@ -81,7 +81,7 @@ class Tuning:
         }
 
     def _new_head(self) -> Weights:
-        """As transformers starts one, but from the run's seed, since runs share the backbone."""
+        """Initialise a head as transformers does, but from the run's seed, since runs share the backbone."""
         spread, head = getattr(self._design.config(), "initializer_range", None) or 0.02, {}
         for matrix in self._anatomy.head:
             head[f"{matrix.name}.weight"] = spread * torch.randn(matrix.outputs, matrix.inputs)
