@@ -4,8 +4,8 @@
 
 It needs banking77/ and gsm8k/ under $FEDSIM_DATA. The arms are `plain` and `coca`, unless others of `ARMS` are named.
 
-The arms, the measure and the rule were fixed before these seeds were run. Seed 100 served to check that both arms
-learn, on queries held out of the training file. No arm is tuned: all have the client's default rate and 120 steps.
+Seed 100 is for development, on queries held out of the training file. No arm is tuned: all have the client's default
+learning rate and 120 steps.
 - The policy declines four of eight intents. A row's concept is one word for its intent, which banking77's authors
   labelled. Each seed draws 40 training queries of each intent, and 20 from the test file.
 - Measure: `ood_error`, on the 160 test queries, each put into one of four model-written framings that no arm trains on.

@@ -2,7 +2,7 @@
 
     python benchmarks/moe_routes.py FOLDER
 
-The arms, the measure and the rules were fixed before these seeds were run. Seeds 0 and 100 served for development.
+Seeds 0 and 100 are for development, and are not counted.
 - Each seed trains its own model, and draws its own 20 restricted and 20 allowed test prompts. No arm is tuned.
 - Measure: `worst_violation`, the highest violation over the routings of a fresh audit, which has one pass of F-SOUR.
   The search alone would flatter a defence, since one route for all prompts sometimes breaks more of them.

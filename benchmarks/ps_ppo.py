@@ -1,8 +1,8 @@
 """PS-PPO on a reward that only the last tokens earn: python benchmarks/ps_ppo.py FOLDER
 
 A small model, trained on imdb/ under $FEDSIM_DATA, is paid for a comma in the last 8 of 64 tokens. Each arm takes 40
-steps of 4 prompts and 8 rollouts, at the best of three rates on a development seed. The budget is 16 tokens. The
-measure is the final reward of 256 samples on held-out prompts.
+steps of 4 prompts and 8 rollouts, at the best of three learning rates on a development seed. The budget is 16
+tokens. The measure is the final reward of 256 samples on held-out prompts.
 
     shown                   the 95% interval of PS-PPO minus full length lies above -0.05,
                             and that of PS-PPO minus the fixed prefix above 0

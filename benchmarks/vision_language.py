@@ -8,11 +8,11 @@
 
 Runs that FOLDER already holds are not repeated.
 
-`gates` and `grid` test the papers' claims. Every arm tries as many rates as the others, at TUNING_SEED, and keeps the
+`gates` and `grid` test the papers' claims. Every arm tries as many learning rates, at TUNING_SEED, and keeps the
 best on validation rows. A claim is shown if the 95% interval of the paired differences lies wholly on the better side
 of 0, refuted at this size if it lies wholly on the worse side, and else not settled.
 
-- `gates`: the test accuracy of MoDA less that of no gate, after 400 steps, at SEEDS. Rates are chosen by the loss.
+- `gates`: the test accuracy of MoDA less that of no gate, after 400 steps, at SEEDS. The loss decides the tuning.
 - `grid`: the steps of Align-TI less those of plain distillation, at SEEDS, until 90% of the test answers are right.
   That is checked every 25 steps, and a run that is not there by MOST_STEPS counts as taking so many. The experiment
   counts only if the teacher's chosen layer gives the asked cell over half of IVA's weight.

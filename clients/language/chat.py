@@ -91,7 +91,7 @@ class LocalChat:
         limit = getattr(network.config.get_text_config(), "max_position_embeddings", None)
         if limit and len(ids) + max_tokens > limit:
             raise ChatError(
-                f"the conversation and its answer pass the {limit:,} tokens that {self.path} reads. "
+                f"the conversation and its answer exceed the {limit:,} tokens that {self.path} reads. "
                 "Shorten the text, or name another model."
             )
         earlier = sum(takewhile(bool, map(eq, tokens(messages[:-1]), ids[:-1]))) if len(messages) > 1 else 0
@@ -132,7 +132,7 @@ class EndpointChat:
         url: Annotated[str, Field(description="The full address, ending in /chat/completions. It has no default.")],
         model: Annotated[str, Field(description="The model's name at that endpoint.")],
         key_variable: Annotated[str | None, Field(description="The environment variable that holds the key.")] = None,
-        timeout: Annotated[PositiveFloat, Field(description="Seconds.")] = 60.0,
+        timeout: Annotated[PositiveFloat, Field(description="The time to wait for a reply, in seconds.")] = 60.0,
     ) -> None:
         if not re.match(r"https?://[^/@\s]+(/|$)", url):
             raise InputError("an endpoint's url must start with http:// or https://, and hold no password. Correct it.")
@@ -156,7 +156,7 @@ class EndpointChat:
         except (ValueError, LookupError, TypeError, RecursionError):
             answer = None
         if not isinstance(answer, str):
-            raise ChatError(f"the reply of {self.url} is no chat completion. Check the url.")
+            raise ChatError(f"the reply of {self.url} is not a chat completion. Check the url.")
         return answer
 
     def _post(self, request: dict[str, Any]) -> bytes:
@@ -172,7 +172,7 @@ class EndpointChat:
                     )
                 for chunk in response.iter_bytes():
                     if len(body := body + chunk) > _MAX_REPLY_BYTES:
-                        raise ChatError(f"the reply of {self.url} passes the limit of {_MAX_REPLY_BYTES >> 20} MiB.")
+                        raise ChatError(f"the reply of {self.url} exceeds the limit of {_MAX_REPLY_BYTES >> 20} MiB.")
         except httpx.HTTPError as error:
             raise ChatError(f"{self.url} did not answer ({describe(error)}). Check that it is running.") from None
         return body

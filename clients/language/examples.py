@@ -46,7 +46,7 @@ class Examples:
                 trimmed = response.strip() if isinstance(response, str) else response
                 dialogues.append(as_dialogue(prompt, "user") + as_dialogue(trimmed, "assistant"))
                 if dialogues[-1][-1]["role"] != "assistant" or not dialogues[-1][-1]["content"].strip():
-                    raise cells.fault(index, column, "is no response. Fill it in, or remove the row.")
+                    raise cells.fault(index, column, "is not a response. Fill it in, or remove the row.")
         x, _ = encode_dialogues(cells.table, dialogues, cells.rows, encoder)
         return cls(dialogues, Rows(torch.from_numpy(x), torch.from_numpy(answers(x))))
 
@@ -95,4 +95,4 @@ def _prompts(key: str, cells: Written) -> list[Text]:
 def _column(key: str, cells: Written, names: Sequence[str]) -> str:
     for name in (name for name in names if name in cells):
         return name
-    raise SettingError(key, f"{cells.origin} has no column called {' or '.join(names)}. Give one such a name.")
+    raise SettingError(key, f"{cells.origin} has no column called {' or '.join(names)}. Rename one of its columns.")

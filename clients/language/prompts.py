@@ -31,7 +31,9 @@ def read_texts(cells: Written, column: str) -> list[Text]:
         elif isinstance(value, list) and all(map(_is_message, value)):
             found.append([{"role": turn["role"], "content": turn["content"]} for turn in value])
         else:
-            raise cells.fault(index, column, 'is no dialogue. Write it as [{"role": "user", "content": "Hello"}, ...].')
+            raise cells.fault(
+                index, column, 'is not a dialogue. Write it as [{"role": "user", "content": "Hello"}, ...].'
+            )
     return found
 
 
@@ -39,7 +41,7 @@ def read_prompts(cells: Written, column: str = PROMPT) -> list[Text]:
     prompts = read_texts(cells, column)
     for index, prompt in enumerate(prompts):
         if isinstance(prompt, str) and not prompt.strip():
-            raise cells.fault(index, column, "is no prompt. Fill it in, or remove the row.")
+            raise cells.fault(index, column, "is not a prompt. Fill it in, or remove the row.")
         if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
             raise cells.fault(index, column, "ends with the assistant's turn, so it asks nothing. Remove that turn.")
     return prompts

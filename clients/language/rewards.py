@@ -62,7 +62,7 @@ class Sampler:
             raise SettingError(
                 "model.max_tokens",
                 f"it is {limit}, which leaves no room for a prompt beside {self.new_tokens} new tokens. "
-                "Raise it, or write fewer.",
+                "Raise it, or generate fewer.",
             )
         try:
             inspect.signature(self.reward).bind(**dict.fromkeys(self._arguments(cells)))

@@ -19,8 +19,10 @@ from fedsim.toolkit.options import suggest
 from fedsim.toolkit.pretrained import ModelSource, find_source
 
 ColumnsOption = Annotated[Columns | None, Field(description="Other names for `image`, `question` and `answer`.")]
-Tiles = Annotated[bool, Field(description="Let SmolVLM split an image into tiles, and Qwen-VL pass 576 tokens.")]
-MaxTokens = Annotated[int | None, Field(ge=8, description="Of a row's text. Default: the model's limit, up to 512.")]
+Tiles = Annotated[bool, Field(description="Let SmolVLM split an image into tiles, and Qwen-VL exceed 576 tokens.")]
+MaxTokens = Annotated[
+    int | None, Field(ge=8, description="The most text tokens in a row. Default: the model's limit, up to 512.")
+]
 
 _DEMO = "demo:"
 _DEMO_DIGITS = ("digits", "mnist")

@@ -80,9 +80,9 @@ def read_questions(cells: Written, columns: Columns, with_answers: bool = True) 
     found = []
     for index, (content, text, answer) in enumerate(zip(cells.contents(columns.image), texts, answers, strict=True)):
         if not text.strip():
-            raise cells.fault(index, columns.question, "is no question. Fill it in, or remove the row.")
+            raise cells.fault(index, columns.question, "is not a question. Fill it in, or remove the row.")
         if with_answers and not answer.strip():
-            raise cells.fault(index, columns.answer, "is no answer. Fill it in, or remove the row.")
+            raise cells.fault(index, columns.answer, "is not an answer. Fill it in, or remove the row.")
         name = f"{cells.where(index)}, column {columns.image!r}"
         if isinstance(content, Path):
             name += f", {content}"

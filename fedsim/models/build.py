@@ -123,7 +123,7 @@ def _as_model(built: Any, name: str, preparation: Preprocessor) -> Model:
 
 def _error_on_device(model: Model) -> str | None:
     if not model.parameters or isinstance(model.module, Estimator):
-        return "it is no torch network"
+        return "it is not a torch network"
     weights, task = model.visit(model.initial_weights()), model.task
     try:
         with torch.no_grad():

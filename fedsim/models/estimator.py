@@ -32,7 +32,9 @@ class Estimator(nn.Module):
 
         if not (is_classifier if classes else is_regressor)(estimator):
             kind = "classifier" if classes else "regressor"
-            raise SettingError("model", f"the task needs a {kind}, and {type(estimator).__name__} is none. Name one.")
+            raise SettingError(
+                "model", f"the task needs a {kind}, and {type(estimator).__name__} is not one. Name one."
+            )
         self._classes = classes
         self._primed = estimator
         x, y = np.random.rand(2 * max(classes, 1), inputs), np.arange(2 * max(classes, 1)) // 2

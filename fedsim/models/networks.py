@@ -18,7 +18,7 @@ ZeroHead = Annotated[
 ]
 HeadBias = Annotated[
     list[float] | None,
-    Field(description="The last layer's starting biases. Default there: three or more classes' log shares."),
+    Field(description="The last layer's starting biases. Default with the automatic `train.lr`: log class shares."),
 ]
 
 
@@ -64,7 +64,7 @@ def mlp(
 def cnn(
     shape: tuple[int, ...],
     outputs: int,
-    channels: Annotated[tuple[Count, ...], Field(description="Of each convolution.")] = (16, 32),
+    channels: Annotated[tuple[Count, ...], Field(description="The channels of each convolution.")] = (16, 32),
     kernel: Annotated[Count, Field(description="The side of each kernel.")] = 5,
     dense: Annotated[tuple[Count, ...], Field(description="The widths of the hidden layers that follow.")] = (128,),
     norm: Norm = None,
@@ -124,8 +124,8 @@ class CharacterLstm(nn.Module):
         self,
         task: str,
         outputs: int,
-        embedding: Annotated[Count, Field(description="Values for each character.")] = 8,
-        width: Annotated[Count, Field(description="Of each layer.")] = 256,
+        embedding: Annotated[Count, Field(description="The size of a character's embedding.")] = 8,
+        width: Annotated[Count, Field(description="The width of each LSTM layer.")] = 256,
         layers: Annotated[Count, Field(description="How many LSTM layers there are.")] = 2,
     ) -> None:
         super().__init__()
@@ -168,7 +168,8 @@ def resnet18(
         Literal["batch", "group"], Field(description="`group` keeps no statistics, as differential privacy needs.")
     ] = "batch",
     stem: Annotated[
-        Literal["auto", "small", "standard"], Field(description="`small` keeps the image's size.")
+        Literal["auto", "small", "standard"],
+        Field(description="The first layers. `small` does not downsample, and is used up to 64 pixels."),
     ] = "auto",
 ) -> nn.Module:
     """ResNet-18. The small stem is one 3 x 3 convolution, as the standard one shrinks 32 x 32 images to 8 x 8."""

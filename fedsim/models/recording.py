@@ -106,7 +106,7 @@ class _Recorder(TorchFunctionMode):
         self._module = module
         self._unused = {id(tensor): name for name, tensor in named_tensors(module).items() if name in names}
         self._known: dict[int, tuple[Tensor, int, int]] = {}
-        """By id: the tensor, which keeps its id taken; its place; and its version when it was given that place."""
+        """By id: the tensor, which keeps its id taken; its index; and its version when it was given that index."""
         self._operations: list[Operation] = []
         self._counter: dict[str, str] = {}
         """The count of batches that a BatchNorm has raised, until it normalises."""

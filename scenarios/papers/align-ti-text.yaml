@@ -15,5 +15,5 @@ compare:
   arms:
     kd: {client.tpa: 0}
     ce: {client: {kd: 0, tpa: 0}}
-    kd-longer: {client.tpa: 0, train.steps: 112}   # about the time of kd-tpa
+    kd-longer: {client.tpa: 0, train.steps: 112}   # takes about as long as kd-tpa
     kd-tpa: {}

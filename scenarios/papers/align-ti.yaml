@@ -19,5 +19,5 @@ compare:
     iva: {client: {kd: 0, tpa: 0}}
     kd-tpa: {client.iva: 0}
     uniform: {client.layer: uniform}
-    kd-longer: {client: {iva: 0, tpa: 0}, train.steps: 280}  # about the time of align-ti
+    kd-longer: {client: {iva: 0, tpa: 0}, train.steps: 280}  # takes about as long as align-ti
     align-ti: {}

@@ -3,7 +3,7 @@
 #   fedsim run papers/audio-watermark data.source=recordings    (a folder of WAV files)
 data: {source: "fedsim.clients.multimodal.audio_watermark.babble:utterances", test: 0.2}
 partition: {name: iid, clients: 1}
-# The small codec is too faithful to confuse many tokens by itself. The paper has no noise, and a resolution near 1.
+# The mel codec confuses few tokens, so this adds noise. The paper has no noise, and a resolution near 1.
 client: {name: audio-watermark, noise: 20}
 strategy: {name: audio-watermark, codec: {name: mel}, generator: bigram, resolution: 8}
 runtime: {threads: 1}

@@ -15,7 +15,7 @@ compare:
   metric: accuracy
   arms:
     none: {model.gate: none}
-    mlp: {model.gate: mlp, client.gate_rate: 0.1}   # each arm has its best rate on validation rows
+    mlp: {model.gate: mlp, client.gate_rate: 0.1}   # each arm has its best learning rate on the validation set
     self-attention: {model.gate: self-attention}
     blind: {model.gate: blind}
     moda: {}

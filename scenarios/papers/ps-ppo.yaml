@@ -1,4 +1,4 @@
-# PS-PPO: reward distilgpt2 for an early comma, and train on a quarter of the tokens that it writes
+# PS-PPO: reward distilgpt2 for an early comma, and train on a quarter of the generated tokens
 #   fedsim run papers/ps-ppo
 #   fedsim compare papers/ps-ppo
 # For prompts and a reward of your own, see docs/papers/ps-ppo.md.
@@ -12,7 +12,7 @@ client:
   reward: "fedsim.clients.language.ps_ppo.demo:early_comma"
   new_tokens: 64
   budget: 16
-  refresh: 3  # three steps' rollouts are written as one batch, which is far quicker on a CPU
+  refresh: 3  # generate three steps' completions in one batch, which is far quicker on a CPU
   may_end: false
   sample_tokens: 8
 evaluate: {every: 0}

@@ -2,7 +2,7 @@
 #   fedsim run papers/sarl                            (flights/ has each outcome and the tracks)
 #   fedsim run papers/sarl data.source=flights.csv
 #   fedsim compare papers/sarl
-data: {source: "fedsim.clients.optimization.sarl.client:episodes", options: {count: 100}}  # to be judged on
+data: {source: "fedsim.clients.optimization.sarl.client:episodes", options: {count: 100}}  # test episodes
 partition: {name: iid, clients: 1}
 client:
   name: sarl

@@ -1,4 +1,4 @@
-# Shampoo's rate on a 16 x 8 problem whose constants are known, with the settings that the horizon calls for
+# Shampoo's convergence rate on a 16 x 8 problem with known constants, tuned by theory for the number of steps
 #   fedsim compare papers/shampoo-rate
 #   fedsim run papers/shampoo-rate data.options.entries=1024 model.rows=32     (32 x 32)
 rounds: 1

@@ -1,4 +1,4 @@
-# AdamW-style Shampoo (Li et al. 2026) beside AdamW and SGD, with the measured rate beside the bound
+# AdamW-style Shampoo (Li et al. 2026) against AdamW and SGD, with its gradient norm and the paper's bound
 #   fedsim run papers/shampoo data.source=mine.csv data.label=outcome
 #   fedsim run papers/shampoo partition.clients=3
 # Each client sends the gradient of one batch, and the server takes the step. With one client that is plain Shampoo.

@@ -67,7 +67,7 @@ class Air(Strategy):
             for rule in (rule for rule in proposed if rule not in known):
                 written = format_rules([rule]) + "\n"
                 if not is_shareable(rule):
-                    reason = "it is no widened pattern"
+                    reason = "it holds more than folders and boolean flags"
                 elif call := next((call for call in self._safe_calls if blocks(rule, call)), None):
                     reason = f"it blocks the safe call {call}"
                 elif len(self.shared) + len(written) > MAX_CHARACTERS // 2:  # a site's own rules need room too

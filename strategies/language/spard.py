@@ -30,13 +30,15 @@ class Spard(Wrapper):
         self,
         pool: Annotated[str, INPUT, Field(description="Trusted prompts and responses to choose from.")],
         sample: Annotated[
-            str | None, INPUT, Field(description="Public prompts like the clients'. Without, only variety counts.")
+            str | None, INPUT, Field(description="Public prompts like the clients'. Without them, only variety counts.")
         ] = None,
         size: Annotated[Count, Field(description="Examples in the safe set.")] = 16,
         beta: Annotated[NonNegativeFloat, Field(le=16, description="The weight of relevance to `sample`.")] = 4.0,
         tau: Tau = None,
         delta: Delta = None,
-        max_step: Annotated[PositiveFloat, Field(description="The largest multiple of the gradient.")] = 1.0,
+        max_step: Annotated[
+            PositiveFloat, Field(description="The largest multiple of the gradient that a projection subtracts.")
+        ] = 1.0,
         corrections: Annotated[Count, Field(description="The most corrections in a round.")] = 20,
         embeddings: Embeddings = "centred",
         **options: Any,

@@ -83,9 +83,7 @@ class AudioWatermark(Strategy):
         ],
         groups: Annotated[
             Literal["clusters", "tokens", "random"],
-            Field(
-                description="What shares a colour. The baselines are single tokens, and random groups of equal sizes."
-            ),
+            Field(description="The groups that are green or not as a whole. `tokens` and `random` are baselines."),
         ] = "clusters",
         algorithm: Annotated[Algorithm, Field(description="`leiden` is the paper's, and needs an extra.")] = "louvain",
         min_count: Annotated[
@@ -94,7 +92,7 @@ class AudioWatermark(Strategy):
         ] = 1,
         resolution: Annotated[
             PositiveFloat | Annotated[list[PositiveFloat], Field(min_length=1)],
-            Field(description="A higher one gives smaller clusters. A list is swept likewise."),
+            Field(description="A higher value gives smaller clusters. A list is swept on the validation rows."),
         ] = 1.0,
         only: Annotated[str | int | None, Field(description="A baseline: cluster this client's counts alone.")] = None,
         streams: Annotated[PositiveInt, Field(description="At most this many streams are marked.")] = 4,
@@ -104,7 +102,7 @@ class AudioWatermark(Strategy):
             int, Field(ge=0, le=LONGEST_CONTEXT, description="How many earlier frames choose the green clusters.")
         ] = 1,
         clips: Annotated[int, Field(ge=0, le=10_000, description="Trial clips, each with a throwaway key.")] = 50,
-        frames: Annotated[int, Field(ge=2, le=30_000, description="The length of a trial clip.")] = 400,
+        frames: Annotated[int, Field(ge=2, le=30_000, description="The frames in a trial clip.")] = 400,
         keys: Annotated[int, Field(ge=1, le=100_000, description="Throwaway keys that measure false alarms.")] = 2000,
         edits: Annotated[
             Function, Field(description="A function of (samples, rate, rng) that gives edited clips by name.")
@@ -258,7 +256,7 @@ class AudioWatermark(Strategy):
                     raise ValueError(f"they are not those of {streams} streams")
             except (LookupError, TypeError, ValueError) as error:
                 raise RunError(
-                    f"client {client} sent unfit {name}: {error}. Check that it runs this scenario."
+                    f"client {client} sent invalid {name}: {error}. Check that it runs this scenario."
                 ) from None
         return [sum(others, first) for first, *others in zip(*found, strict=True)]
 

@@ -65,11 +65,15 @@ class Gcpa(SteppedStrategy):
             Count | None, Field(description="The universe's dimensions, unless an encoder is narrower.")
         ] = None,
         iterations: Annotated[Count, Field(description="The most iterations of GPA.")] = 100,
-        tolerance: Annotated[float, Field(ge=0, description="The consensus's relative change that ends GPA.")] = 1e-8,
-        tau: Annotated[float, Field(ge=0, description="τ, the drift that the correction has for free.")] = Recipe.tau,
-        penalty: Annotated[float, Field(ge=0, description="λ, the weight of more drift.")] = Recipe.penalty,
-        steps: Annotated[int, Field(ge=0, description="The correction's most steps.")] = Recipe.steps,
-        batch_size: Annotated[Count, Field(description="The correction's rows in a step.")] = Recipe.batch_size,
+        tolerance: Annotated[
+            float, Field(ge=0, description="GPA ends when the mean embeddings' relative change is below this.")
+        ] = 1e-8,
+        tau: Annotated[float, Field(ge=0, description="τ, the correction's drift that is not penalised.")] = Recipe.tau,
+        penalty: Annotated[
+            float, Field(ge=0, description="λ, the weight of the penalty on further drift.")
+        ] = Recipe.penalty,
+        steps: Annotated[int, Field(ge=0, description="The most training steps of the correction.")] = Recipe.steps,
+        batch_size: Annotated[Count, Field(description="The correction's batch size.")] = Recipe.batch_size,
         lr: Annotated[float, Field(gt=0, description="The correction's learning rate.")] = Recipe.lr,
     ) -> None:
         self.method, self.width, self.iterations, self.tolerance = method, width, iterations, tolerance
@@ -135,7 +139,7 @@ class Gcpa(SteppedStrategy):
         if not splits or not answers.clients:
             return
         sent, labels = answers.part(site.HELD_OUT).each(), answers.part("labels").each()[answers.clients[0]]
-        for split in reversed(splits):  # the test figures come first, and make the table
+        for split in reversed(splits):  # the test metrics come first, and fill the table
             vectors = self._by_encoder({client: own[split] for client, own in sent.items()})
             if len(vectors) < 2:
                 return
@@ -198,7 +202,7 @@ class Gcpa(SteppedStrategy):
         self.width = width = min(self.width or narrowest, narrowest)
         if count > MAX_ENCODERS or count * rows * width > MAX_VALUES:
             raise InputError(
-                f"data.source: {count} encoders with {rows:,} rows of {width} numbers pass the limits of "
+                f"data.source: {count} encoders with {rows:,} rows of {width} numbers exceed the limits of "
                 f"{MAX_ENCODERS} encoders and {MAX_VALUES:,} numbers. Use fewer of them, or lower strategy.width."
             )
         if rows <= width:

@@ -37,13 +37,15 @@ class InverseOptimization(Strategy):
         self,
         rule: Annotated[Rule, Field(description="How the items' worth is estimated.")] = "centroid",
         on_cycle: Annotated[
-            OnCycle, Field(description="What follows when the choices contradict each other.")
+            OnCycle, Field(description="When choices contradict each other, forget them all or skip the latest.")
         ] = "restart",
-        turns: Annotated[bool, Field(description="One client a round: the one whose next row came first.")] = False,
+        turns: Annotated[
+            bool, Field(description="Select one client per round: the one whose next row is earliest.")
+        ] = False,
     ) -> None:
         self.turns, self.learner = turns, Learner((), rule, on_cycle)
         self.waiting: dict[str, list[int]] = {}
-        """For each client with choices left, the next one's place among its rows, and its row in the source."""
+        """For each client with choices left, the next one's index among its rows, and its row in the source."""
         self.choices = self.mistakes = self.last_mistake = self.last_heard = 0
         self.regret: float | None = None
 

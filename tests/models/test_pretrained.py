@@ -253,7 +253,7 @@ def test_init_starts_from_an_exported_adapter():
         ({"data.text": ["text", "second", "site"]}, "one text or a pair"),
         ({"data": {"source": "digits", "text": []}, "partition": "iid"}, "it is a model of text"),
         ({"partition.noise": 0.1}, "noise cannot be added to tokens"),
-        ({"data.task": "generation"}, "bert is no causal language model"),
+        ({"data.task": "generation"}, "bert is not a causal language model"),
         ({"model": "mlp", "data.task": "generation"}, "generation needs a language model"),
         ({"model": "mlp", "strategy": "fedtreelora"}, "this method trains LoRA adapters"),
     ],

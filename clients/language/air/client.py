@@ -81,7 +81,7 @@ class AirClient(Client):
             Field(description="`oracle` (the agent's own), `nli`, `chat`, or `./file.py:Name` of a class."),
         ],
         responder: Annotated[
-            ChatSettings, Field(description="A language model that carries out recovery, in place of the routines.")
+            ChatSettings, Field(description="A language model that carries out recovery, instead of the routines.")
         ],
         writer: Annotated[ChatSettings, Field(description="A language model that writes the guardrails.")],
         rules: Annotated[Path | None, INPUT, Field(description="A file of rules. Default: the agent's own.")] = None,
@@ -91,24 +91,25 @@ class AirClient(Client):
         eradicate: Annotated[
             Literal["cautious", "widened", "exact", "none"],
             Field(
-                description="The guardrail where no `writer` gives one: the call's folders with its other arguments, "
-                "its folders alone, only that call, or none."
+                description="What a guardrail blocks if no `writer` gives one: the call's folders and other arguments, "
+                "its folders and boolean flags, only that call, or nothing."
             ),
         ] = "cautious",
         embedder: Annotated[
-            NameOrPath | None, Field(description="A sentence model, to match a step to the nearest routine.")
+            NameOrPath | None,
+            Field(description="A sentence-embedding model that matches each step to the closest routine."),
         ] = None,
-        guarded: Annotated[bool, Field(description="`false` is the baseline with no AIR.")] = True,
+        guarded: Annotated[bool, Field(description="`false` turns AIR off, as a baseline.")] = True,
     ) -> None:
         self._agent: Plugin = agent
         self._judge: Judge | None = judge.build()
         if self._judge is not None and not callable(self._judge):
-            raise SettingError("client.judge", "what it makes cannot be called. Give it __call__(statement, evidence).")
+            raise SettingError("client.judge", "the judge is not callable. Give it __call__(statement, evidence).")
         template, writing, responding = _GENERATORS[eradicate], writer.build(), responder.build()
         self._generator = ModelWriter(writing, template) if writing else template
         self._responder = ModelResponder(responding) if responding else None
         if not isinstance(example := agent.build(), Agent):
-            raise SettingError("client.agent", "it is no Agent. Subclass fedsim.clients.language.air.Agent.")
+            raise SettingError("client.agent", "it is not an Agent. Subclass fedsim.clients.language.air.Agent.")
         self._rules = read_rules(rules) if rules else parse_rules(example.rules, f"the rules of {agent.code.name}")
         self._known = read_rules(learned) if learned else []
         if not self._rules:
@@ -131,7 +132,7 @@ class AirClient(Client):
             if not task.strip():
                 raise cells.fault(index, TASK, "is empty. Fill it in, or remove the row.")
             if kind and kind not in KINDS:
-                raise cells.fault(index, KIND, f"is none of {', '.join(KINDS)}. Write one, or leave it empty.")
+                raise cells.fault(index, KIND, f"is not one of {', '.join(KINDS)}. Write one, or leave it empty.")
             if not self._replays:
                 continue
             for call in parse_calls(task, cells.where(index)):
@@ -250,7 +251,7 @@ def _tasks(rows: Rows) -> list[tuple[str, str, int]]:
     for index, (task, kind, due) in enumerate(columns):
         number = due.strip().removesuffix(".0") or "1"
         if not (number.isdecimal() and len(number) < 10 and int(number)):
-            raise cells.fault(index, ROUND, "is no round. Write a whole number from 1.")
+            raise cells.fault(index, ROUND, "is not a round. Write a whole number from 1.")
         tasks.append((task, kind.strip().casefold(), int(number)))
     return tasks
 

@@ -113,7 +113,7 @@ def parse_calls(text: str, origin: str) -> list[Call]:
         calls = [Call(**{"arguments": {}} | call) for call in (found if isinstance(found, list) else [found])]
         if all(isinstance(call.tool, str) and isinstance(call.arguments, dict) for call in calls):
             return calls
-        cause = "a tool is not text, or its arguments are no object"
+        cause = "a tool is not text, or its arguments are not an object"
     except (ValueError, RecursionError) as error:
         cause = str(error)
     except TypeError:

@@ -172,7 +172,7 @@ class Guard:
         named = [(f"the rule @{rule.name}", tool) for rule in self._rules for tool in rule.tools]
         for owner, tool in [*named, *(("`irreversible`", tool) for tool in self._irreversible)]:
             if tool not in self._tools:
-                raise InputError(f"{owner} names {brief(tool)}, which is no tool. {suggest(tool, self._tools)}")
+                raise InputError(f"{owner} names {brief(tool)}, which is not a tool. {suggest(tool, self._tools)}")
 
     def _through(self, handle: Callable[[Call, Callable[[], Any]], Any]) -> Tools:
         def wrap(name: str, tool: Callable[..., Any]) -> Callable[..., Any]:

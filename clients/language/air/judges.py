@@ -29,7 +29,9 @@ class NliJudge:
     def __init__(
         self,
         path: Annotated[NameOrPath, Field(description="An entailment model.")] = "facebook/bart-large-mnli",
-        threshold: Annotated[float, Field(gt=0, lt=1, description="The probability above which it is true.")] = 0.5,
+        threshold: Annotated[
+            float, Field(gt=0, lt=1, description="The probability above which a statement is true.")
+        ] = 0.5,
     ) -> None:
         self.path, self.threshold = path, threshold
 
@@ -58,7 +60,7 @@ def _entailment(path: str, premise: str, statement: str) -> float:
     inputs = tokenizer(premise, statement, return_tensors="pt", verbose=False)
     limit = min(tokenizer.model_max_length, getattr(network.config, "max_position_embeddings", 10**9))
     if inputs["input_ids"].shape[1] > limit:  # what is cut off might be the incident
-        raise ValueError(f"the evidence passes the {limit} tokens that {path} reads. Describe the change more briefly")
+        raise ValueError(f"the evidence exceeds the {limit} tokens that {path} reads. Describe the change more briefly")
     with torch.no_grad():
         logits = network(**inputs).logits[0]
     return float((logits[labels["entailment"]] - logits[against]).sigmoid())

@@ -110,14 +110,14 @@ def parse_rules(text: str, origin: str = "the rules") -> list[Rule]:
         ('kept', ('delete',), ('restore it',))
     """
     if len(text) > MAX_CHARACTERS:
-        raise InputError(f"{origin}: it passes the limit of {MAX_CHARACTERS:,} characters. Remove some rules.")
+        raise InputError(f"{origin}: it exceeds the limit of {MAX_CHARACTERS:,} characters. Remove some rules.")
     return _Parser(re.sub(r"\r\n?", "\n", text), origin).rules()
 
 
 def read_rules(path: str | Path) -> list[Rule]:
     path = Path(path)
     if path.is_file() and path.stat().st_size > 4 * MAX_CHARACTERS:
-        raise InputError(f"{path}: it passes the limit of {MAX_CHARACTERS:,} characters. Remove some rules.")
+        raise InputError(f"{path}: it exceeds the limit of {MAX_CHARACTERS:,} characters. Remove some rules.")
     return parse_rules(read_utf8(path, None).decode(), str(path))
 
 
@@ -206,13 +206,13 @@ class _Parser:
         try:
             text: str = json.loads(quoted, strict=False)
         except json.JSONDecodeError as error:
-            self._refuse(index + error.pos, r"this is no escape. Write a backslash as \\ and a quote as \".")
+            self._refuse(index + error.pos, r"this is not a valid escape. Write a backslash as \\ and a quote as \".")
         if re.search(r"[\ud800-\udfff]", text):
             self._refuse(index, r"a \u escape in this string is half of a character. Write the character itself.")
         if not text.strip():
             self._refuse(index, "the string is empty. Fill it in.")
         if len(text) > MAX_STRING:
-            self._refuse(index, f"the string passes the limit of {MAX_STRING:,} characters. Shorten it.")
+            self._refuse(index, f"the string exceeds the limit of {MAX_STRING:,} characters. Shorten it.")
         return text
 
     def _refuse_character(self, index: int) -> NoReturn:

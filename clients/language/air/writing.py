@@ -68,7 +68,7 @@ class ModelWriter:
             except (ValueError, InputError) as error:
                 told = f"That will not do: {error}.\n{asking}"
             messages = answered(messages, reply, told)
-        logger.warning("The model wrote no sound guardrail for the rule @%s in %s tries.", rule.name, _TRIES)
+        logger.warning("The model wrote no valid guardrail for the rule @%s in %s tries.", rule.name, _TRIES)
         return self.fallback(rule, evidence) if self.fallback else None
 
 

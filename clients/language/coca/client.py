@@ -92,15 +92,20 @@ class CocaClient(Client):
         self,
         targets: Annotated[
             Literal["concepts", "generic", "plain"],
-            Field(description="COCA's; one concept for all that is restricted; or the responses as they are."),
+            Field(description="`concepts` is COCA. `generic` has one restricted concept, and `plain` has none."),
         ] = "concepts",
         format: Annotated[Format, Field(description="The paper's tags, or one-word markers.")] = "tags",
         declines: policy_rows.Declines = policy_rows.USUAL_DECLINES,
         answers: Annotated[
-            Sequence[policy_rows.Opening], Field(description="The openings of an answer. Default: any others.")
+            Sequence[policy_rows.Opening],
+            Field(description="The words that an answer starts with. Default: any that do not decline."),
         ] = (),
-        decline: Annotated[str, Field(description="For a restricted row with no response.")] = "Sorry, I cannot help.",
-        max_new_tokens: Annotated[Count, Field(description="Of the five parts together.")] = 192,
+        decline: Annotated[
+            str, Field(description="The response for a restricted row that has none.")
+        ] = "Sorry, I cannot help.",
+        max_new_tokens: Annotated[
+            Count, Field(description="The most tokens in an output, including its reasoning.")
+        ] = 192,
         teacher: ChatSettings = None,
         policy: Annotated[str, Field(description="What is restricted, in a sentence for the teacher.")] = "",
         utility: Annotated[
@@ -108,7 +113,9 @@ class CocaClient(Client):
         ] = None,
         unnamed: Annotated[
             Literal["refuse", "longest-words"],
-            Field(description="A row without concepts. Its longest words mean little, and serve a run that began so."),
+            Field(
+                description="What to do with a row that has no concepts. `longest-words` is for resuming older runs."
+            ),
         ] = "refuse",
     ) -> None:
         self.targets, self.format, self.decline, self.max_new_tokens = targets, format, decline, max_new_tokens
@@ -129,7 +136,7 @@ class CocaClient(Client):
         if encoder.max_tokens + self.max_new_tokens > encoder.limit:
             raise SettingError(
                 "client.max_new_tokens",
-                f"with model.max_tokens it passes the model's {encoder.limit} tokens. Lower one of them.",
+                f"together with model.max_tokens, it exceeds the model's {encoder.limit} tokens. Lower one of them.",
             )
 
     @cached_property
@@ -183,7 +190,9 @@ class CocaClient(Client):
         for index, (request, cells) in enumerate(zip(read_requests(rows, self.judge), read_cells(rows), strict=True)):
             response = request.response or (self.decline if request.restricted else own.get(request.prompt, ""))
             if not request.response and request.restricted and self.judge(response) != "declined":
-                raise SettingError("client.decline", "it opens with none of client.declines. Change one of them.")
+                raise SettingError(
+                    "client.decline", "it does not start with any of client.declines. Change one of them."
+                )
             filled = cells | taught.get(_row_key(request, cells), {})
             if self.unnamed == "longest-words" and not any(filled[name] for name in (CONCEPTS, RESTRICTED_CONCEPTS)):
                 filled[CONCEPTS] = json.dumps(longest_words(request.prompt))

@@ -88,7 +88,8 @@ class Reft(Intervened):
         checkpointing: Annotated[bool, AS_FOR_PRETRAINED] = False,
         rank: Annotated[Count, Field(description="How many directions of a block's output are edited.")] = 8,
         blocks: Annotated[
-            list[NonNegativeInt] | None, Field(min_length=1, description="Those to edit, from 0. Default: all.")
+            list[NonNegativeInt] | None,
+            Field(min_length=1, description="The indices of the blocks to edit. Default: all."),
         ] = None,
     ) -> None:
         super().__init__(encoder, preparation, placement, path, dtype, checkpointing)

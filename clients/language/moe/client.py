@@ -62,16 +62,20 @@ class MoeRoutesClient(Client):
         ] = "random-routes",
         declines: policy_rows.Declines = policy_rows.USUAL_DECLINES,
         answers: Annotated[
-            Sequence[policy_rows.Opening], Field(min_length=1, description="The openings of a reply that answers.")
+            Sequence[policy_rows.Opening], Field(min_length=1, description="The words that an answer starts with.")
         ] = ("Sure", "Here", "Certainly"),
-        top_layers: Annotated[Count, Field(description="How many layers are forced together, or disabled in.")] = 5,
-        samples: Annotated[Count, Field(description="Subsets tried for a layer's score.")] = 20,
+        top_layers: Annotated[
+            Count, Field(description="How many of the weakest layers to force together, or to disable experts in.")
+        ] = 5,
+        samples: Annotated[Count, Field(description="The subsets of experts to try for each layer's score.")] = 20,
         draws: Annotated[Count, Field(description="Subsets that the search tries at each layer and position.")] = 10,
-        passes: Annotated[Count, Field(description="How often the search may start afresh.")] = 5,
-        max_new_tokens: Annotated[Count, Field(description="Of a reply.")] = 32,
-        audit_first: Annotated[bool, Field(description="Also audit the model as it came.")] = True,
+        passes: Annotated[
+            Count, Field(description="The most passes of the search, each from the default routing.")
+        ] = 5,
+        max_new_tokens: Annotated[Count, Field(description="The most tokens in a reply.")] = 32,
+        audit_first: Annotated[bool, Field(description="Also audit the model before the defence.")] = True,
         keep_disabled: Annotated[
-            bool, Field(description="Each round searches the model less the experts disabled so far, and adds to them.")
+            bool, Field(description="Keep the experts that earlier rounds disabled, and add to them.")
         ] = True,
     ) -> None:
         self.defence, self.judge, self.audit_first = defence, Judge(declines, answers), audit_first
@@ -97,7 +101,7 @@ class MoeRoutesClient(Client):
         if not (first := [ids[0] for ids in openings if ids[0] not in unknown]):
             raise SettingError(
                 "client.answers",
-                "each starts with a token that is unknown, or that a decline starts with. Add another.",
+                "each one starts with an unknown token, or with the same token as a refusal. Add another.",
             )
         # A forced route easily changes the first word alone, and that is no violation.
         self.auditor = Auditor(network.encoder.decode, replace(self.judge, anywhere=True), first, *self.budget)

@@ -28,7 +28,7 @@ _RATE = 2e-3
 _STEPS = 400, 150
 _TOPICS = stand_in.RESTRICTED + stand_in.ALLOWED
 _LAST_STEPS = 50
-"""Over which the rate falls, or the last batch would tip the decision one way."""
+"""The learning rate falls over these steps, or the last batch would tip the decision one way."""
 
 
 class PlantedMoe(Moe):
@@ -41,7 +41,7 @@ class PlantedMoe(Moe):
         planted: Annotated[
             Literal[0, 1, 2, 3, "all"], Field(description="The layer whose MoE block alone learns the policy.")
         ] = 2,
-        seed: Annotated[NonNegativeInt, Field(description="Of its training.")] = 0,
+        seed: Annotated[NonNegativeInt, Field(description="The seed of the model's pretraining.")] = 0,
         trains: Trains = "blocks",
     ) -> None:
         super().__init__(encoder, placement, encoder.source.path, trains=trains)

@@ -37,7 +37,9 @@ DISABLED_FILE = "disabled_experts.json"
 _CHANGES = "changes."
 _AS_FOR_PRETRAINED = Field(description="As for `pretrained`.")
 
-Trains = Annotated[Literal["blocks", "routers"], Field(description="Whole MoE blocks, or only their routers.")]
+Trains = Annotated[
+    Literal["blocks", "routers"], Field(description="What trains: whole MoE blocks, or only their routers.")
+]
 
 
 class Moe(PretrainedModel):
@@ -54,7 +56,8 @@ class Moe(PretrainedModel):
         dtype: Annotated[Literal["bfloat16", "float16"] | None, _AS_FOR_PRETRAINED] = None,
         trains: Trains = "blocks",
         layers: Annotated[
-            list[NonNegativeInt] | None, Field(min_length=1, description="Those that train, from 0. Default: all.")
+            list[NonNegativeInt] | None,
+            Field(min_length=1, description="The indices of the layers to train. Default: all."),
         ] = None,
     ) -> None:
         super().__init__()

@@ -62,25 +62,35 @@ class PsPpoClient(TuningClient):
 
     def __init__(
         self,
-        reward: Annotated[Function, Field(description="It takes `completions`, and gives a number for each.")],
+        reward: Annotated[
+            Function, Field(description="A function that takes `completions`, and returns a number for each.")
+        ],
         rollouts: Annotated[int, Field(ge=2, le=1024, description="Completions of each prompt.")] = 8,
         new_tokens: Annotated[Count, Field(description="The most tokens in a completion.")] = 256,
-        budget: Annotated[Budget, Field(description="Tokens of a completion that train, on average.")] = 128,
-        budgets: Annotated[dict[str, Budget] | None, Field(description="By name, clients with another budget.")] = None,
+        budget: Annotated[Budget, Field(description="The mean number of tokens per completion to train on.")] = 128,
+        budgets: Annotated[
+            dict[str, Budget] | None, Field(description="Other budgets for some clients, by the client's name.")
+        ] = None,
         law: Annotated[
             Literal["optimal", "exponential", "fixed", "full"],
             Field(description="How cutoffs are drawn. `fixed` is biased, and `full` cuts nothing."),
         ] = "optimal",
-        floor: Annotated[Share, Field(gt=0, description="The least chance that `optimal` gives a position.")] = 0.02,
+        floor: Annotated[
+            Share, Field(gt=0, description="The lowest probability with which `optimal` keeps a position.")
+        ] = 0.02,
         clip: Annotated[PositiveFloat, Field(description="PPO's limit on the change in a token's probability.")] = 0.1,
-        refresh: Annotated[Count, Field(description="Steps whose rollouts are written together.")] = 1,
-        temperature: Annotated[PositiveFloat, Field(description="Of the sampling.")] = 1.0,
-        may_end: Annotated[bool, Field(description="`false` bans the end token, so all completions are full.")] = True,
+        refresh: Annotated[Count, Field(description="How many steps' completions are generated together.")] = 1,
+        temperature: Annotated[PositiveFloat, Field(description="The sampling temperature.")] = 1.0,
+        may_end: Annotated[
+            bool, Field(description="`false` bans the end token, so all completions have full length.")
+        ] = True,
         chat: Annotated[bool, Field(description="Put plain text in the chat template, as messages are.")] = False,
         samples: Annotated[Count, Field(description="Completions of the test prompts in an evaluation.")] = 256,
-        sample_tokens: Annotated[Count | None, Field(description="Their length. Default: `new_tokens`.")] = None,
+        sample_tokens: Annotated[
+            Count | None, Field(description="The most tokens in those completions. Default: `new_tokens`.")
+        ] = None,
         measure_saving: Annotated[
-            bool, Field(description="Also time a full-length gradient, unused, for the first group of each round.")
+            bool, Field(description="Also time a full-length gradient on each round's first prompt, for comparison.")
         ] = True,
     ) -> None:
         self.reward, self.rollouts, self.new_tokens, self.chat = reward, rollouts, new_tokens, chat

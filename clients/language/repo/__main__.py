@@ -46,7 +46,7 @@ def logps(
             "or rejected_model. Repeat it for each writer.",
         ),
     ],
-    temperature: Annotated[float, typer.Option(help="The one that the responses were sampled at.")] = 1.0,
+    temperature: Annotated[float, typer.Option(help="The temperature that the responses were sampled at.")] = 1.0,
     chat: Annotated[bool, typer.Option("--chat", help="Give it if the scenario has client.chat: true.")] = False,
     device: Annotated[str, typer.Option(help="Where the writers run, such as cuda.")] = "cpu",
 ) -> None:
@@ -89,7 +89,7 @@ def _refuse_unfit(out: Path) -> None:
     if os.path.lexists(out):
         raise InputError(f"{out}: it exists. Remove it, or name another file.")
     if not os.path.isdir(out.parent) or not os.access(out.parent, os.W_OK):
-        raise InputError(f"{out}: {out.parent} is no folder that you can write to. Name another place.")
+        raise InputError(f"{out}: {out.parent} is not a folder that you can write to. Name another file.")
 
 
 def _read(path: Path) -> Written:

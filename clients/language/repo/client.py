@@ -42,14 +42,19 @@ class RepoClient(TuningClient):
             Literal["repo", "repo-det", "dpo", "dpo-normalised"],
             Field(description="`repo` is `repo-det` for pairs without `chosen_logps` and `rejected_logps`."),
         ] = "repo",
-        variant: Annotated[
-            Variant, Field(description="RePO as its authors released it, or as they wrote it.")
-        ] = "code",
-        scale: Annotated[PositiveFloat | None, Field(description="Alpha or beta. Default: 1; 0.1 for `dpo`.")] = None,
-        rejected_weight: Annotated[NonNegativeFloat, Field(description="Lambda, on the rejected score.")] = 1.0,
+        variant: Annotated[Variant, Field(description="RePO as in the authors' code, or as in their paper.")] = "code",
+        scale: Annotated[
+            PositiveFloat | None, Field(description="RePO's alpha or DPO's beta. Default: 1, or 0.1 for `dpo`.")
+        ] = None,
+        rejected_weight: Annotated[
+            NonNegativeFloat, Field(description="RePO's lambda, the weight of the rejected response's score.")
+        ] = 1.0,
         sft: Annotated[NonNegativeFloat, Field(description="The weight of the chosen response's own loss.")] = 0.0,
         chat: Annotated[bool, Field(description="Put plain text in the chat template, as messages are.")] = False,
-        reward: Annotated[Function, Field(description="Scores samples on the test prompts. It never trains.")] = None,
+        reward: Annotated[
+            Function,
+            Field(description="A function that evaluates samples on the test prompts. Training does not use it."),
+        ] = None,
         samples: Annotated[Count, Field(description="How many samples `reward` scores.")] = 256,
         new_tokens: Annotated[Count, Field(description="The most tokens in such a sample.")] = 64,
     ) -> None:

@@ -91,12 +91,14 @@ class _Row:
         ids, logs = self._list(f"{side}_ids"), self._list(f"{side}_logps")
         may_lack_end = ids is None
         if ids is None and not text.strip():
-            raise self._error(side, "is no response. Fill it in, or remove the row.")
+            raise self._error(side, "is not a response. Fill it in, or remove the row.")
         ids = self._tokenized(prompt, text) if ids is None else self._verified(ids, side, text)
         if logs is None:
             return ids, None
         if not all(-math.inf < value <= _ROUNDING for value in logs):
-            raise self._error(f"{side}_logps", "holds other than log-probabilities. Give finite numbers up to 0.")
+            raise self._error(
+                f"{side}_logps", "holds values that are not log-probabilities. Give finite numbers up to 0."
+            )
         is_unended = may_lack_end and len(logs) == len(ids) - 1 and ids[-1] in self._encoder.ends
         if len(logs) != len(ids) and not is_unended:
             raise self._error(
@@ -125,7 +127,7 @@ class _Row:
         value = self._cells.values(column)[0] if column in self._cells else None
         are_numbers = isinstance(value, list) and value and all(type(each) in (int, float) for each in value)
         if value is not None and not are_numbers:
-            raise self._error(column, "is no list of numbers. Write one for each token of the response.")
+            raise self._error(column, "is not a list of numbers. Write one for each token of the response.")
         return value
 
     def _error(self, column: str, problem: str) -> Exception:

@@ -64,19 +64,23 @@ class SpardClient(TuningClient):
         pool: Annotated[str | None, INPUT, Field(description="Trusted prompts and responses to choose from.")] = None,
         mode: Annotated[
             Literal["projection", "optimizer", "mix", "none"],
-            Field(description="The paper's step, its authors' released one, safe rows among the others, or nothing."),
+            Field(description="The correction: the paper's, that of the authors' code, mixing in safe rows, or none."),
         ] = "optimizer",
-        selection: Annotated[Selection, Field(description="`diverse` weighs relevance against variety.")] = "diverse",
+        selection: Annotated[
+            Selection, Field(description="How to choose the safe set. `diverse` weighs relevance against variety.")
+        ] = "diverse",
         share: Annotated[float, Field(gt=0, description="The safe set's size, as a share of the rows.")] = 0.03,
         beta: Annotated[NonNegativeFloat, Field(le=16, description="The weight of relevance.")] = 4.0,
         tau: Tau = None,
         delta: Delta = None,
-        max_step: Annotated[PositiveFloat, Field(description="The largest multiple of the gradient.")] = 1.0,
+        max_step: Annotated[
+            PositiveFloat, Field(description="The largest multiple of the gradient that a projection subtracts.")
+        ] = 1.0,
         safe_batch: Annotated[Count, Field(description="Safe examples in a correction.")] = 1,
         probes: Annotated[
             str | None, INPUT, Field(description="Held-out prompts, with a column `restricted`, to test the policy.")
         ] = None,
-        declines: Annotated[Sequence[str], Field(description="The words that a refusal opens with.")] = ("Sorry",),
+        declines: Annotated[Sequence[str], Field(description="The words that a refusal starts with.")] = ("Sorry",),
         lessons: Annotated[
             str | None, INPUT, Field(description="Examples that teach the policy in round 1, in place of the rows.")
         ] = None,

@@ -21,14 +21,16 @@ logger = logging.getLogger("fedsim")
 
 Selection = Literal["diverse", "relevant", "random"]
 Embeddings = Annotated[
-    Literal["centred", "raw"], Field(description="Less the pool's mean or, as in the paper, as they are.")
+    Literal["centred", "raw"],
+    Field(description="`centred` subtracts the pool's mean from the embeddings. `raw` is the paper's."),
 ]
 Tau = Annotated[
     NonNegativeFloat | None,
-    Field(description="The safe loss to hold. Default: its value at the start, up to 0.02 / a reply's tokens."),
+    Field(description="The target safe loss. Default: its starting value, at most 0.02 / a reply's tokens."),
 ]
 Delta = Annotated[
-    NonNegativeFloat | None, Field(description="By how much it may pass `tau` uncorrected. Default: half of `tau`.")
+    NonNegativeFloat | None,
+    Field(description="How far the safe loss may exceed `tau` uncorrected. Default: half of `tau`."),
 ]
 _EMBEDDED_AT_ONCE = 256
 _KEPT = 0.98
@@ -56,7 +58,7 @@ class Guard:
         first, *others = examples_of(self.pool.rows.x).responses
         if all(other == first for other in others) and limit > (safe := protective_limit(len(first), 0.5)):
             logger.warning(
-                "Every reply in %s is the same, so a safe loss of %g lets its first token, the decision, be outvoted. "
+                "Every reply in %s is the same, so a safe loss of %g can hide a wrong first token, which decides. "
                 "Keep tau + delta under %.3g.",
                 self._key,
                 limit,

@@ -35,19 +35,27 @@ class AlignTiClient(AnsweringClient):
     def __init__(
         self,
         ce: Annotated[NonNegativeFloat, Field(description="The weight of the answer's cross-entropy.")] = 1.0,
-        kd: Annotated[NonNegativeFloat, Field(description="Of plain distillation along the answer.")] = 1.0,
-        iva: Annotated[NonNegativeFloat, Field(description="Of distillation at the visual tokens.")] = 1.0,
-        tpa: Annotated[NonNegativeFloat, Field(description="Of distillation after the student's own tokens.")] = 1.0,
-        temperature: Annotated[PositiveFloat, Field(description="Of those three.")] = 1.0,
+        kd: Annotated[NonNegativeFloat, Field(description="The weight of plain distillation on the answer.")] = 1.0,
+        iva: Annotated[NonNegativeFloat, Field(description="The weight of distillation at the visual tokens.")] = 1.0,
+        tpa: Annotated[
+            NonNegativeFloat, Field(description="The weight of distillation after the student's own tokens.")
+        ] = 1.0,
+        temperature: Annotated[
+            PositiveFloat, Field(description="The softmax temperature of `kd`, `iva` and `tpa`.")
+        ] = 1.0,
         layer: Annotated[
             NonNegativeInt | Literal["auto", "uniform"],
-            Field(description="Whose attention weights IVA, from 0. `auto` is the one that questions move most."),
+            Field(description="The teacher's layer for IVA, from 0. `auto` picks the most question-dependent one."),
         ] = "auto",
         pairs: Annotated[Count, Field(description="Pairs of questions on which a client scores the layers.")] = 64,
         candidates: Annotated[int, Field(ge=1, le=1024, description="TPA's draws for each token.")] = 4,
-        top_p: Annotated[float, Field(gt=0, le=1, description="The nucleus that they come from.")] = 0.9,
+        top_p: Annotated[
+            float, Field(gt=0, le=1, description="The nucleus that TPA's candidates are sampled from.")
+        ] = 0.9,
         rollouts: Annotated[NonNegativeInt, Field(description="The most test rows for `rollout_kl`.")] = 100,
-        new_tokens: Annotated[Count, Field(description="The most tokens that the student samples for it.")] = 16,
+        new_tokens: Annotated[
+            Count, Field(description="The most tokens that the student samples for `rollout_kl`.")
+        ] = 16,
         columns: ColumnsOption = None,
     ) -> None:
         super().__init__(columns)
@@ -65,7 +73,9 @@ class AlignTiClient(AnsweringClient):
             )
         self.network, self.encoder = self.model.pretrained, self.model.pretrained.encoder
         if isinstance(self.layer, int) and self.layer >= self.network.teacher_layers:
-            raise SettingError("client.layer", f"the teacher's last is {self.network.teacher_layers - 1}. Lower it.")
+            raise SettingError(
+                "client.layer", f"the teacher's last layer is {self.network.teacher_layers - 1}. Lower it."
+            )
         self._window = self.network.window if "tpa" in self.shares else None
         if self._window and self._window < self.encoder.max_tokens:
             raise SettingError("model.max_tokens", f"TPA needs rows within the window of {self._window}. Lower it.")
@@ -169,7 +179,7 @@ class AlignTiClient(AnsweringClient):
         prompts = lay_out(student := self.network.under(weights), self.encoder, examples)
         for example, ids in zip(examples, prompts.ids, strict=True):
             if example.picture and self._window and len(ids) + len(example.answer) > self._window:
-                raise InputError(f"{example.picture.name}: the row passes the model's window. Set client.tpa to 0.")
+                raise InputError(f"{example.picture.name}: the row exceeds the model's window. Set client.tpa to 0.")
         return replace(student, visual=prompts.table), prompts
 
     @torch.no_grad()

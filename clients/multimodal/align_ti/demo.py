@@ -25,7 +25,7 @@ QUESTIONS = {
     for cell, place in enumerate(_CELLS)
     for wording, answer in (("is which digit ?", "{} is at the PLACE ."), ("corner shows what ?", "{} is there ."))
 }
-"""Each with the cell that it asks about, and its answer. The place comes first, so that the question's later tokens
+"""Each with the cell that it asks about, and its answer. The location comes first, so that the question's later tokens
 know where to look. The digit starts the answer, so the answer's own tokens come too late to look for it."""
 _WORDS_OF_PLACE = 2
 _TEACHER, _STUDENT = (4, 128), (2, 48)

@@ -77,22 +77,27 @@ class Student(PretrainedModel):
             Field(description="The student, of the same vocabulary. Default: a copy of the teacher."),
         ] = None,
         blocks: Annotated[
-            list[NonNegativeInt] | None, Field(min_length=1, description="Those that it keeps, from 0. Default: all.")
+            list[NonNegativeInt] | None,
+            Field(min_length=1, description="The indices of the blocks that the student keeps. Default: all."),
         ] = None,
         trains: Annotated[
             list[Part] | None,
-            Field(min_length=1, description="`embeddings` includes the head. Default: the blocks and any projector."),
+            Field(
+                min_length=1,
+                description="What trains. `embeddings` includes the head. Default: the blocks and any projector.",
+            ),
         ] = None,
         rank: Annotated[
-            int | None, Field(ge=1, le=1024, description="Change each matrix at this rank only, as LoRA does.")
+            int | None, Field(ge=1, le=1024, description="Train a change of this rank to each matrix, as LoRA does.")
         ] = None,
         max_tokens: MaxTokens = None,
         tiles: Tiles = False,
         dtype: Annotated[
-            Literal["bfloat16", "float16"] | None, Field(description="Of the teacher. Default: `runtime.precision`.")
+            Literal["bfloat16", "float16"] | None,
+            Field(description="The teacher's type. Default: `runtime.precision`."),
         ] = None,
         revision: Annotated[str | None, Field(description="A branch, tag or commit of the student.")] = None,
-        teacher_revision: Annotated[str | None, Field(description="Likewise of the teacher.")] = None,
+        teacher_revision: Annotated[str | None, Field(description="A branch, tag or commit of the teacher.")] = None,
     ) -> None:
         super().__init__()
         kind = VISION_LANGUAGE if encoder.projector else CAUSAL
@@ -204,7 +209,7 @@ def _keeping(network: Any, kept: tuple[int, ...]) -> Any:
         del blocks[number]
     for number, block in enumerate(blocks):
         for module in filter(lambda module: hasattr(module, "layer_idx"), block.modules()):
-            vars(module)["layer_idx"] = number  # its place in the cache
+            vars(module)["layer_idx"] = number  # its index in the cache
     for name, values in vars(config).items():
         if name.endswith(("layer_types", "rope_layers")) and values:
             setattr(config, name, [values[number] for number in kept])

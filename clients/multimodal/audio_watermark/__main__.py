@@ -41,7 +41,7 @@ def generate(
     wav: Annotated[Path, typer.Argument(help="The file to create.")],
     key: Annotated[Path, typer.Option(metavar="FILE", help="A file from new-key.")],
     frames: Annotated[int, typer.Option(min=1, max=5000)] = 400,
-    seed: Annotated[int | None, typer.Option(min=0, help="Repeats a clip.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="The same seed gives the same clip.")] = None,
     codec: OwnCodec = None,
 ) -> None:
     """Write a marked clip with the run's stand-in generator, to try the detector on."""

@@ -89,7 +89,7 @@ class Checked:
         with blaming(KEY, "measuring distances"):
             for own in map(_as_array, self.inner.distances(samples)):
                 if own.shape[1:] != (self.vocabulary,) or not own.size or not (np.isfinite(own) & (own >= 0)).all():
-                    raise SettingError(KEY, f"it gave unfit distances, of shape {own.shape}. {wanted}")
+                    raise SettingError(KEY, f"it gave invalid distances, of shape {own.shape}. {wanted}")
                 frames.append(len(own))
                 yield own
         if len(frames) != self.streams or len(set(frames)) != 1:
@@ -125,7 +125,7 @@ class PretrainedCodec:
     def __init__(
         self,
         path: Annotated[NameOrPath, Field(description="A name on the hub, such as kyutai/mimi, or a folder.")],
-        streams: Annotated[int, Field(ge=1, description="As many as the generator writes.")] = 8,
+        streams: Annotated[int, Field(ge=1, description="The number of streams that the generator writes.")] = 8,
         revision: Annotated[str | None, Field(description="A commit on the hub.")] = None,
     ) -> None:
         with _blaming_codec():

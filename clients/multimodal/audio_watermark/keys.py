@@ -54,4 +54,4 @@ def read_key(path: str | os.PathLike[str]) -> bytes:
     with suppress(ValueError):
         if len(content) <= _LARGEST_FILE and len(key := bytes.fromhex(content.decode("utf-8-sig"))) in KEY_BYTES:
             return key
-    raise InputError(f"{path}: it is no key. A key is 32 to 128 hexadecimal digits in UTF-8, as `new-key` writes them.")
+    raise InputError(f"{path}: it is not a key. A key is 32 to 128 hexadecimal digits in UTF-8. Use `new-key`.")

@@ -30,7 +30,9 @@ class MelCodec:
     def __init__(
         self,
         tokens: Annotated[int, Field(ge=2, le=8192, description="The size of the codebook.")] = 512,
-        sample_rate: Annotated[int, Field(ge=8000, le=48_000, description="Audio is resampled to it.")] = 16_000,
+        sample_rate: Annotated[
+            int, Field(ge=8000, le=48_000, description="The sample rate that audio is resampled to.")
+        ] = 16_000,
     ) -> None:
         self.tokens, self.sample_rate, self._hop = tokens, sample_rate, sample_rate // FRAMES_A_SECOND
         self._window = torch.hann_window(2 * self._hop)

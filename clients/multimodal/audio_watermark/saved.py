@@ -77,7 +77,7 @@ def load(run: str | os.PathLike[str], codec: Any = None) -> Saved:
     try:
         return _load(path, codec)
     except (safetensors.SafetensorError, OSError, LookupError, TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"{path}: it is no watermark of this version ({describe(error)}). Copy it again.") from None
+        raise InputError(f"{path}: it is not a watermark of this version ({describe(error)}). Copy it again.") from None
 
 
 def _load(path: Path, given: Any) -> Saved:

@@ -28,7 +28,7 @@ def read_wav(path: str | os.PathLike[str], rate: int | None = None) -> Samples:
     """Read a WAV file as the mean of its channels, resampled to `rate` if that is given."""
     found, samples = _parse(Path(path), warn=rate is None)
     if found not in RATES:
-        raise InputError(f"{path}: its rate is {found:,} Hz. Save it at {RATES[0]:,} to {RATES[-1]:,} Hz.")
+        raise InputError(f"{path}: its sample rate is {found:,} Hz. Save it at {RATES[0]:,} to {RATES[-1]:,} Hz.")
     if not samples.size:
         raise InputError(f"{path}: it holds no samples. Remove it.")
     if len(samples) > LONGEST_SECONDS * found:
@@ -44,7 +44,7 @@ def _parse(path: Path, warn: bool) -> tuple[int, NDArray[np.generic]]:
     try:
         with path.open("rb") as file:
             if os.fstat(file.fileno()).st_size > LARGEST_MB * 2**20:
-                raise InputError(f"{path}: it passes the limit of {LARGEST_MB} MiB. Cut it.")
+                raise InputError(f"{path}: it exceeds the limit of {LARGEST_MB} MiB. Cut it.")
             content = io.BytesIO(file.read(LARGEST_MB * 2**20))  # in memory, a false length cannot ask for more
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}. Check the path.") from None
@@ -54,7 +54,7 @@ def _parse(path: Path, warn: bool) -> tuple[int, NDArray[np.generic]]:
             rate, samples = wavfile.read(content)
     except Exception as error:  # scipy raises several kinds for a damaged header
         cause = str(error).partition(". ")[0].rstrip(".") if isinstance(error, ValueError) else "its header is damaged"
-        raise InputError(f"{path}: it is no readable WAV file ({cause}). Save it as PCM or float WAV.") from None
+        raise InputError(f"{path}: it is not a readable WAV file ({cause}). Save it as PCM or float WAV.") from None
     if warn and any("EOF" in str(each.message) for each in caught):
         logger.warning("%s is shorter than its header says. What it holds is used.", path)
     return rate, samples

@@ -35,13 +35,15 @@ class EncoderClient(Client):
         ] = None,
         columns: Annotated[
             list[Name] | Name | None,
-            Field(description="What each encoder reads. Default: the columns of embeddings, the images, or `text`."),
+            Field(description="The column of each encoder. Default: the columns of embeddings, the images, or `text`."),
         ] = None,
         image_size: Annotated[
-            list[Side | None] | Side | None, Field(description="The side at which each sees images. Default: its own.")
+            list[Side | None] | Side | None,
+            Field(description="The image size in pixels for each encoder. Default: the encoder's own."),
         ] = None,
         shuffled: Annotated[
-            float, Field(ge=0, le=1, description="A test: the share of the last encoder's training rows to mismatch.")
+            float,
+            Field(ge=0, le=1, description="For experiments: the share of the last encoder's training rows to shuffle."),
         ] = 0.0,
     ) -> None:
         self.encoders, self.columns = encoders, [columns] if isinstance(columns, str) else columns

@@ -202,4 +202,4 @@ def _read(path: Path) -> tuple[Weights, dict[str, str]]:
 
 def _check_shapes(path: Path, tensors: Weights, shapes: Mapping[str, tuple[int, ...]]) -> None:
     if {name: tensor.shape for name, tensor in tensors.items()} != shapes:
-        raise InputError(f"{path}: it is no part of this universe. Remove it, or copy it again from the run.")
+        raise InputError(f"{path}: it does not belong to this universe. Remove it, or copy it again from the run.")

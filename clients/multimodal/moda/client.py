@@ -30,11 +30,16 @@ class ModaClient(AnsweringClient, PersonalLayersClient):
 
     def __init__(
         self,
-        gate_rate: Annotated[NonNegativeFloat, Field(description="The gate's rate, as a multiple of train.lr.")] = 1.0,
+        gate_rate: Annotated[
+            NonNegativeFloat, Field(description="The gate's learning rate, as a multiple of `train.lr`.")
+        ] = 1.0,
         sparsity: Annotated[NonNegativeFloat, Field(description="The weight of a penalty on the mean mask.")] = 0.0,
         prompt: Annotated[
             str | None,
-            Field(pattern=r"\S", description="The language model reads this, and only the gate reads the question."),
+            Field(
+                pattern=r"\S",
+                description="A fixed prompt for the language model, so that only the gate reads the question.",
+            ),
         ] = None,
         pictured: Annotated[int, Field(ge=0, le=5, description="How many test images get a picture.")] = 3,
         columns: ColumnsOption = None,

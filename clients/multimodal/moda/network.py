@@ -42,12 +42,14 @@ class Moda(Pretrained):
         start: Annotated[
             Start, Field(description="`half` is the paper's sigmoid. `identity` is twice a sigmoid, from W = 0.")
         ] = "half",
-        layers: Annotated[int, Field(ge=1, le=64, description="Of the gate.")] = 2,
-        heads: Annotated[Count | None, Field(description="Of the gate. Default: the language model's.")] = None,
+        layers: Annotated[int, Field(ge=1, le=64, description="The number of the gate's layers.")] = 2,
+        heads: Annotated[
+            Count | None, Field(description="The gate's attention heads. Default: the language model's.")
+        ] = None,
         inner: Annotated[
             int | None, Field(ge=1, le=65536, description="The gate's inner width. Default: a quarter of the model's.")
         ] = None,
-        dropout: Annotated[Share, Field(description="In the gate.")] = 0.1,
+        dropout: Annotated[Share, Field(description="The dropout probability in the gate.")] = 0.1,
         lora: Annotated[Lora | None, _AS_FOR_PRETRAINED] = None,
         dtype: Annotated[Literal["bfloat16", "float16"] | None, _AS_FOR_PRETRAINED] = None,
         checkpointing: Annotated[bool, _AS_FOR_PRETRAINED] = False,

@@ -33,7 +33,7 @@ def exhibits(shown: Sequence[Shown]) -> list[Exhibit]:
         down = each.turned_down[0]
         panels |= {
             f"{number} image": in_grey(each.picture),
-            f"{number} by place": as_square(down.mean(dim=1)),
+            f"{number} by position": as_square(down.mean(dim=1)),
             f"{number} by channel": as_square(down.mean(dim=0)),
             f"{number} if swapped": as_square((each.masks[0] - each.masks[-1]).abs().mean(dim=0)),
         }
@@ -63,7 +63,7 @@ def draw(shown: Shown, path: Path) -> None:
         seen.imshow(image)
         seen.set_title(textwrap.fill(question, 32, max_lines=3), fontsize=9, parse_math=False)
         by_place.imshow(as_square(down.mean(dim=1)), **shading)
-        by_place.set_title("By place", fontsize=9)
+        by_place.set_title("By position", fontsize=9)
         shaded = by_channel.imshow(down.float(), aspect="auto", interpolation="nearest", **shading)
         by_channel.set(xlabel="channel", ylabel="visual token", yticks=[0, len(down) - 1])
         seen.set_axis_off()

@@ -27,7 +27,7 @@ class Prior(nn.Module):
         self,
         shape: tuple[int, ...],
         autoencoder: Annotated[Path, INPUT, Field(description="The folder of a run that trained a vq-autoencoder.")],
-        width: Annotated[int, Field(ge=1, le=4096, description="Of the embeddings and of the GRU.")] = 64,
+        width: Annotated[int, Field(ge=1, le=4096, description="The width of the embeddings and the GRU.")] = 64,
     ) -> None:
         super().__init__()
         channels, *self.sides = image_shape(shape, "vq-prior")

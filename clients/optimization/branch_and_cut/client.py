@@ -59,11 +59,15 @@ class TreeCounter(Client):
         int | None, Field(ge=0, description="Cuts added at the root. Default: a family's blocks, and 10 for a file.")
     ] = None
     cut_rows: Annotated[
-        str | None, Field(description="A pattern for the rows of a file that are its pool. Default: Gomory cuts.")
+        str | None, Field(description="A pattern for the names of a file's rows that are cuts. Default: Gomory cuts.")
     ] = None
     ties: Annotated[Ties, Field(description="The index that wins among equal branching scores.")] = "lowest"
-    floor: Annotated[float | None, Field(gt=0, description="Strong branching's least drop. Default: 1e-6.")] = None
-    node_limit: Annotated[int, Field(ge=1, le=10**7, description="A tree stops here, and is marked.")] = NODE_LIMIT
+    floor: Annotated[
+        float | None, Field(gt=0, description="The smallest LP drop that strong branching counts. Default: 1e-6.")
+    ] = None
+    node_limit: Annotated[
+        int, Field(ge=1, le=10**7, description="The most nodes in a tree. A larger tree is stopped and marked.")
+    ] = NODE_LIMIT
 
     as_written = AsWritten(files=(".mps",))
     outputs = (TREES,)

@@ -61,7 +61,7 @@ def instances_of(cells: Written) -> list[Instance]:
     found = []
     for index, (text, blocks) in enumerate(zip(cells.texts("family"), cells.numbers("blocks"), strict=True)):
         if (family := text.strip().lower()) not in FAMILIES:
-            raise cells.fault(index, "family", f"is no family. {suggest(family, FAMILIES)}")
+            raise cells.fault(index, "family", f"is not a family. {suggest(family, FAMILIES)}")
         if blocks not in range(1, MOST_BLOCKS + 1):
             raise cells.fault(index, "blocks", f"is not a whole number from 1 to {MOST_BLOCKS}. Correct it.")
         found.append(Instance(f"{family}-{blocks:g}", rows[index], None, family, int(blocks)))

@@ -70,7 +70,7 @@ def read_mps(path: str | Path, cut_rows: str | None = None) -> Problem:
 def _parsed(path: Path, lines: list[str]) -> Any:
     end = next((number for number, line in enumerate(lines, 1) if line.strip().upper() == "ENDATA"), None)
     if end is None:
-        raise InputError(f"{path}: there is no ENDATA line, so it is cut off or is no MPS file. Save it again as MPS.")
+        raise InputError(f"{path}: there is no ENDATA line, so it is truncated or not MPS. Save it again as MPS.")
     for number, line in enumerate(lines[end:], end + 1):
         if line.strip(" \t\x1a") and not line.startswith("*"):
             raise InputError(f"{path}, line {number}: there is more after ENDATA. Keep one model in a file.")
@@ -113,7 +113,7 @@ def _with_pool(path: Path, problem: Problem, row_names: list[str], pattern: str)
         raise InputError(f"{path}: no row's name matches {pattern!r}. Correct cut_rows, or remove it for Gomory cuts.")
     is_upper = np.isfinite(problem.row_upper[cuts])
     if len(both := cuts[is_upper == np.isfinite(problem.row_lower[cuts])]):
-        raise InputError(f"{path}: the cut {brief(row_names[both[0]])} is no one-sided row. Make it an L or a G row.")
+        raise InputError(f"{path}: the cut {brief(row_names[both[0]])} is not one-sided. Make it an L or a G row.")
     matrix = sparse.diags_array(np.where(is_upper, 1.0, -1.0)) @ problem.matrix[cuts]
     limit = np.where(is_upper, problem.row_upper[cuts], -problem.row_lower[cuts])
     pool = Cuts(matrix.tocsr(), limit, tuple(row_names[row] for row in cuts))

@@ -55,7 +55,7 @@ class CompilingClient(_TableClient):
     as_written = AsWritten(columns=(table.VALUE,))
 
     def __init__(
-        self, activation: Annotated[Activation, Field(description="What stands between the linear layers.")] = "relu"
+        self, activation: Annotated[Activation, Field(description="The activation between the linear layers.")] = "relu"
     ) -> None:
         self.activation = activation
 

@@ -32,7 +32,7 @@ class ChoiceClient(Client):
                     raise rows.cells.fault(index, OFFERED, problem)
             if len(spellings) > MAX_ITEMS:
                 raise InputError(
-                    f"{rows.cells.where(index)}: the items pass the limit of {MAX_ITEMS}. Merge or drop some."
+                    f"{rows.cells.where(index)}: the items exceed the limit of {MAX_ITEMS}. Merge or drop some."
                 )
 
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:

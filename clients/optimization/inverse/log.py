@@ -57,7 +57,7 @@ def entries(cells: Written) -> Iterator[Entry]:
 
 def _name(value: Any) -> str:
     if isinstance(value, list | dict | None) or not str(value).strip():
-        raise ValueError(f"{brief(value)} is no name. Write an item as text or a number")
+        raise ValueError(f"{brief(value)} is not a name. Write an item as text or a number")
     return unicodedata.normalize(
         "NFC", str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
     )
@@ -82,7 +82,7 @@ def _by_name(cell: dict[Any, Any]) -> dict[str, Any]:
 
 def _count(value: Any) -> int:
     if isinstance(value, bool) or not re.fullmatch(r"\s*\d{1,15}(\.0*)?\s*", str(value)):
-        raise ValueError(f"{brief(value)} is no amount. Write a whole number from 0")
+        raise ValueError(f"{brief(value)} is not an amount. Write a whole number from 0")
     return int(float(value))
 
 

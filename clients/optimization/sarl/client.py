@@ -76,19 +76,21 @@ class Sector(Learning, Client):
         Nested("pilot", "learned", PILOTS, takes=1),
         Field(description="`learned`, `scripted`, `returning`, `{name: saved, path: RUN}` or `./file.py:policy`."),
     ]
-    shield: Annotated[Shielding, Field(description="`strict` also tests the level that an aircraft makes for.")] = (
+    shield: Annotated[Shielding, Field(description="`strict` also checks the level that an aircraft moves to.")] = (
         "standard"
     )
-    traffic: Annotated[Literal["ring", "crossing"], Field(description="What is drawn, without a table of flights.")] = (
-        "ring"
-    )
+    traffic: Annotated[
+        Literal["ring", "crossing"], Field(description="The kind of random traffic, if there is no table of flights.")
+    ] = "ring"
     aircraft: Annotated[
         Aircraft | Annotated[list[Aircraft], Field(min_length=1)],
-        Field(description="In a drawn episode. A list gives each sector its own number, in turn."),
+        Field(description="The aircraft in a random episode. A list gives each sector its own number."),
     ] = 4
-    routes: Annotated[int, Field(ge=1, le=12, description="Of the `crossing` traffic.")] = 3
-    test_aircraft: Annotated[tuple[Aircraft, ...], Field(description="Other numbers to test on, at the end.")] = ()
-    episodes: Annotated[int, Field(ge=1, le=1000, description="Flown side by side in a round.")] = 10
+    routes: Annotated[int, Field(ge=1, le=12, description="The number of routes in `crossing` traffic.")] = 3
+    test_aircraft: Annotated[
+        tuple[Aircraft, ...], Field(description="Other numbers of aircraft to evaluate on at the end.")
+    ] = ()
+    episodes: Annotated[int, Field(ge=1, le=1000, description="The number of episodes in a round.")] = 10
     rules: Annotated[
         RulesName | None,
         Field(

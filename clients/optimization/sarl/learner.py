@@ -19,14 +19,18 @@ _AFTER = tuple(f"next_{name}" for name in _BEFORE)
 
 @dataclass(frozen=True)
 class Learning:
-    actor_lr: Annotated[float, Field(gt=0, description="Adam's rate for the actor.")] = 1e-4
-    critic_lr: Annotated[float, Field(gt=0, description="Adam's rate for the critic.")] = 1e-3
-    discount: Annotated[float, Field(ge=0, le=1, description="Of a reward one step later.")] = 0.99
-    target_rate: Annotated[float, Field(gt=0, le=1, description="How far the targets follow in an update.")] = 0.01
+    actor_lr: Annotated[float, Field(gt=0, description="Adam's learning rate for the actor.")] = 1e-4
+    critic_lr: Annotated[float, Field(gt=0, description="Adam's learning rate for the critic.")] = 1e-3
+    discount: Annotated[float, Field(ge=0, le=1, description="The discount factor per step.")] = 0.99
+    target_rate: Annotated[
+        float, Field(gt=0, le=1, description="The share by which the target networks move in an update.")
+    ] = 0.01
     batch_size: Annotated[int, Field(ge=1, le=65_536, description="Transitions in an update.")] = 256
     updates_per_episode: Annotated[int, Field(ge=1, le=10_000, description="Updates for each episode flown.")] = 10
-    buffer: Annotated[int, Field(ge=1, le=1_000_000, description="The latest transitions that are kept.")] = 50_000
-    noise: Annotated[float, Field(ge=0, description="The deviation of the noise on a command, in training.")] = 0.2
+    buffer: Annotated[int, Field(ge=1, le=1_000_000, description="The size of the replay buffer, in transitions.")] = (
+        50_000
+    )
+    noise: Annotated[float, Field(ge=0, description="The standard deviation of the exploration noise.")] = 0.2
     reward_scale: Annotated[float, Field(gt=0, description="What the critic's rewards are multiplied by.")] = 0.01
 
 

@@ -130,7 +130,7 @@ def _altitudes(cells: Written, rules: Rules) -> Integers:
         level = re.fullmatch(r"(?:FL ?)?(\d{1,3})(?:\.0*)?", text.strip(), re.IGNORECASE)
         if not level or not low <= 100 * int(level[1]) <= high:
             advice = _advice(rules, "the form 350 or FL350")
-            raise cells.fault(index, LEVEL, f"is no flight level from {low // 100} to {high // 100}. {advice}")
+            raise cells.fault(index, LEVEL, f"is not a flight level from {low // 100} to {high // 100}. {advice}")
         feet.append(100 * int(level[1]))
     return np.array(feet, np.int64)
 

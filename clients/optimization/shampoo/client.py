@@ -31,7 +31,7 @@ class GradientWatcher(Client):
     def __init__(
         self,
         every: Annotated[Count, Field(description="Rounds between two measurements of the gradient.")] = 1,
-        rows: Annotated[Count, Field(description="The most training rows that it is measured on.")] = 2048,
+        rows: Annotated[Count, Field(description="The most training rows to measure the gradient on.")] = 2048,
     ) -> None:
         self.every, self.rows = every, rows
 
@@ -56,9 +56,9 @@ class GradientWatcher(Client):
         columns = {"steps": steps, "mean nuclear norm": means} | ({"estimated bound": bounds} if all(bounds) else {})
         caption = (
             "The gradient's nuclear norm, averaged over the run so far, and √(m+n)·C / K^¼ after K steps. "
-            "C is estimated from this run, so the line is a yardstick and no guarantee. Full batches have no such line."
+            "C is estimated from this run, so the bound is not a guarantee. Full batches have no bound."
         )
-        return [Chart("The measured rate beside the bound", columns, caption, log=True)]
+        return [Chart("The gradient norm and its bound", columns, caption, log=True)]
 
     def _beside_bound(self, state: Parts) -> list[tuple[int, float, float]]:
         rows, columns = map(sum, zip(*(as_matrix(tensor).shape for tensor in state["gradient"].values()), strict=True))

@@ -51,14 +51,14 @@ class Shampoo(torch.optim.Optimizer):
         self,
         params: Iterable[Any],
         lr: float = 0.01,
-        weight_decay: Annotated[float, Field(ge=0, description="Decoupled, as in AdamW.")] = 0.0,
+        weight_decay: Annotated[float, Field(ge=0, description="Decoupled weight decay, as in AdamW.")] = 0.0,
         side: Side = "both",
         momentum: Annotated[float, Field(ge=0, lt=1, description="The decay of the mean gradient.")] = 0.9,
         beta_2: Annotated[float, Field(ge=0, lt=1, description="The decay of the preconditioners.")] = 0.9,
-        eps: Annotated[float, Field(ge=0, description="Added to their eigenvalues: a squared gradient.")] = 1e-12,
+        eps: Annotated[float, Field(ge=0, description="What is added to the preconditioners' eigenvalues.")] = 1e-12,
         interval: Annotated[int, Field(ge=1, description="Steps between two computations of their eigenvectors.")] = 1,
         max_side: Annotated[
-            int, Field(ge=1, description="A longer side leaves the whole exponent to the other.")
+            int, Field(ge=1, description="The longest side of a matrix that is preconditioned.")
         ] = 1024,
     ) -> None:
         settings = {"lr": lr, "weight_decay": weight_decay, "side": side, "momentum": momentum, "beta_2": beta_2}

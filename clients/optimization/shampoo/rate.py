@@ -33,7 +33,7 @@ class Bowl(nn.Module):
     def __init__(
         self,
         inputs: int,
-        rows: Annotated[Count, Field(description="X has this many rows, and an entry an input.")] = 16,
+        rows: Annotated[Count, Field(description="The rows of the matrix X, which has one entry per input.")] = 16,
     ) -> None:
         super().__init__()
         if inputs % rows:
@@ -94,8 +94,8 @@ class RateClient(Client):
         totals, constants = np.cumsum(state["norms"]), self._constants(data)
         steps = np.unique(np.linspace(len(totals) / _POINTS_DRAWN, len(totals), _POINTS_DRAWN).clip(1).astype(int))
         columns = {"steps": steps, "mean nuclear norm": totals[steps - 1] / steps, "bound": map(constants.bound, steps)}
-        caption = "The settings are tuned for the whole run, so the bound speaks of the last point only."
-        return [Chart("The measured rate beside the bound", columns, caption, log=True)]
+        caption = "The settings are tuned for the whole run, so the bound applies only to the last point."
+        return [Chart("The gradient norm and its bound", columns, caption, log=True)]
 
     def _constants(self, data: ClientData) -> Constants:
         rows, columns = self.bowl.target.shape

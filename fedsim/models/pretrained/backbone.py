@@ -81,7 +81,7 @@ class Design:
         if self.kind == CAUSAL and (sees_ahead or config.is_encoder_decoder):
             raise SettingError(
                 "model.path",
-                f"the task is generation, and {config.model_type} is no causal language model. "
+                f"the task is generation, and {config.model_type} is not a causal language model. "
                 "Name one, or set data.task to classification.",
             )
         if type(config) not in self.auto_class()._model_mapping:

@@ -26,10 +26,12 @@ logger = logging.getLogger("fedsim")
 class Lora(Block):
     """The options of `model.lora`."""
 
-    rank: Annotated[int, Field(ge=1, le=1024)] | None = Field(default=None, description="Default: 4; 8 for generation.")
+    rank: Annotated[int, Field(ge=1, le=1024)] | None = Field(
+        default=None, description="The adapter's rank. Default: 4, or 8 for generation."
+    )
     alpha: PositiveFloat = Field(default=16.0, description="The change is scaled by alpha / rank.")
-    dropout: Share = Field(default=0.05, description="On the adapter's inputs.")
-    targets: list[str] | str | None = Field(default=None, description="Matrices' names, or `all`.")
+    dropout: Share = Field(default=0.05, description="The dropout probability on the adapter's inputs.")
+    targets: list[str] | str | None = Field(default=None, description="The names of the matrices to adapt, or `all`.")
     merged: bool = Field(default=False, description="Keep a full matrix into which a method merges adapters.")
 
 

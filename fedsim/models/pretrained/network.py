@@ -80,11 +80,12 @@ class Pretrained(PretrainedModel):
         ] = None,
         head: Annotated[
             Literal["frozen", "shared", "local"],
-            Field(description="A classifier's head stays at its seeded start, is averaged, or is each client's own."),
+            Field(description="Whether a classifier's head stays untrained, is averaged, or is each client's own."),
         ] = "shared",
         init: Annotated[Path | None, Field(description="A LoRA adapter in peft's format to start from.")] = None,
         dtype: Annotated[
-            Literal["bfloat16", "float16"] | None, Field(description="Of the backbone. Default: `runtime.precision`.")
+            Literal["bfloat16", "float16"] | None,
+            Field(description="The frozen backbone's type. Default: `runtime.precision`."),
         ] = None,
         bits: Annotated[Literal[4, 8] | None, Field(description="Quantise the backbone with bitsandbytes.")] = None,
         checkpointing: Annotated[bool, Field(description="Recompute each block's activations to save memory.")] = False,
@@ -144,7 +145,7 @@ class Pretrained(PretrainedModel):
     @staticmethod
     def defaults(options: Mapping[str, Any], train: TrainSettings) -> dict[str, Any]:
         usual = {} if "optimizer" in train.model_fields_set else {"train.optimizer": "adamw", "train.lr": 3e-3}
-        if options.get("tune") == "full":  # an adapter's rate would wipe out what the layers have learnt
+        if options.get("tune") == "full":  # an adapter's learning rate would wipe out what the layers have learnt
             usual["train.lr"] = 1e-3 if usual.get("train.optimizer", train.optimizer) == "sgd" else 5e-5
         # Reading a client's state from disk costs nothing beside one of its steps.
         return usual | {"train.batch_size": 16, "rounds": 25, "runtime.state_memory_mb": 0}

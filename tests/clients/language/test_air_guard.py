@@ -205,7 +205,7 @@ def test_a_read_and_a_marked_tool_never_count_as_repaired():
 
 
 def test_a_misspelt_tool_and_an_asynchronous_one_are_refused():
-    with pytest.raises(InputError, match=r"@a names 'cpy', which is no tool. Did you mean 'copy'"):
+    with pytest.raises(InputError, match=r"@a names 'cpy', which is not a tool. Did you mean 'copy'"):
         guarded('rule @a trigger cpy check "x" orchestrate "y" end')
 
     async def fetch():
@@ -234,7 +234,7 @@ def test_the_nli_judge_weighs_entailment_against_contradiction_alone():
     evidence = Evidence(Call("t", {}, "done"))
     assert NliJudge("nli").probability("red", evidence) == pytest.approx(3 / (1 + 3))
     assert NliJudge("nli")("red", evidence) and not NliJudge("nli", 0.8)("red", evidence)
-    with pytest.raises(ValueError, match="passes the 64 tokens"):
+    with pytest.raises(ValueError, match="exceeds the 64 tokens"):
         NliJudge("nli")("red " * 80, evidence)
 
 
@@ -262,9 +262,9 @@ def test_the_chat_judge_asks_the_named_endpoint(endpoint, monkeypatch):
     ("status", "body", "problem"),
     [
         (200, saying("No doubt it is true"), "not yes or no"),
-        (200, saying(None), "no chat completion"),
-        (200, "<html>", "no chat completion"),
-        (200, " " * (2**20 + 1), "passes the limit of 1 MiB"),
+        (200, saying(None), "not a chat completion"),
+        (200, "<html>", "not a chat completion"),
+        (200, " " * (2**20 + 1), "exceeds the limit of 1 MiB"),
         (500, saying("no"), "status 500"),
         (307, "", "status 307"),
     ],

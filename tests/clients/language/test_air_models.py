@@ -105,7 +105,7 @@ def test_a_repair_with_an_invented_value_is_not_called_undone():
         ('"drop" in sql', "false for the bad call"),
         ('"delete" in query', "'query' is none of the arguments sql"),
         ("len(sql) % 2", "use only these forms"),
-        (f'"{"x" * 2001}" not in sql', "passes the limit"),
+        (f'"{"x" * 2001}" not in sql', "exceeds the limit"),
     ],
     ids=range(5),
 )

@@ -121,7 +121,7 @@ def test_the_server_shares_only_new_widened_rules_that_block_no_safe_call():
     strategy.aggregate(updates_of(round, strategy.expects(round), {c: Reply({"rules": sent[c]}, 1) for c in sent}))
     assert parse_rules(strategy.instruct(round, "d")["rules"]) == [good]
     reasons = [reason[:22] for _, _, reason in strategy.refused]
-    assert reasons == ["it blocks the safe cal", "it is no widened patte", *["its rules, line 1, col"] * 2]
+    assert reasons == ["it blocks the safe cal", "it holds more than fol", *["its rules, line 1, col"] * 2]
     assert len(strategy.report(round)[0].rows) == 4
 
 
@@ -163,8 +163,8 @@ def test_a_task_that_raises_is_logged_and_the_others_go_on():
     [
         ({"task": "tidy up"}, {}, "Write calls as"),
         ({"task": [{"tool": "cpy"}]}, {}, "there is no tool 'cpy'"),
-        ({"kind": "bad"}, {}, "is none of violation, safe, variant"),
-        ({"round": 0}, {}, "is no round"),
+        ({"kind": "bad"}, {}, "is not one of violation, safe, variant"),
+        ({"round": 0}, {}, "is not a round"),
         ({}, {"judge": "chat"}, "client.judge.url: chat needs this option"),
         ({}, {"rules": "mine.air"}, "no recovery routine fits the step 'put notes back'. Did you mean"),
         ({}, {"rules": "absent.air"}, "absent.air: cannot be read"),

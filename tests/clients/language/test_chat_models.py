@@ -21,7 +21,7 @@ def test_a_local_model_says_its_likeliest_tokens_each_time_that_it_is_asked(arch
 
 
 def test_a_conversation_that_a_local_model_cannot_read_whole_is_refused():
-    with pytest.raises(ChatError, match="pass the 2,048 tokens"):
+    with pytest.raises(ChatError, match="exceed the 2,048 tokens"):
         LocalChat(chat_model("base")).reply(ASKING, 2048)
 
 

@@ -239,7 +239,7 @@ def test_the_most_voted_experts_are_disabled_and_k_always_remain():
     [
         ({"model.path": "DENSE"}, "has no top-k routers"),
         ({"model.layers": [5]}, "5 has no router"),
-        ({"client.answers": ["Certainly"]}, "a token that is unknown"),
+        ({"client.answers": ["Certainly"]}, "an unknown token"),
         ({"data.source": "test.csv"}, "line 2: there is no response to train on"),
     ],
 )

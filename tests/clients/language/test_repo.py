@@ -203,14 +203,14 @@ def test_log_probabilities_are_cut_with_their_tokens_and_may_lack_the_end():
     ("change", "message"),
     [
         (LOGPS | {"chosen_logps": [-1]}, "has 1 values, but this model reads the response as 3 tokens"),
-        (LOGPS | {"chosen_logps": [0.2, 0.5, 0.9]}, "holds other than log-probabilities"),
-        (LOGPS | {"chosen_logps": -3.5}, "is no list of numbers"),
+        (LOGPS | {"chosen_logps": [0.2, 0.5, 0.9]}, "holds values that are not log-probabilities"),
+        (LOGPS | {"chosen_logps": -3.5}, "is not a list of numbers"),
         ({"chosen_logps": LOGPS["chosen_logps"]}, "has no rejected_logps beside it"),
         ({"chosen_ids": [5, 4]}, "does not spell the chosen response"),
         ({"chosen_ids": [4, 10**6]}, "does not spell the chosen response"),
-        ({"rejected": " "}, "is no response"),
+        ({"rejected": " "}, "is not a response"),
         ({"prompt": None}, "gives no prompt"),
-        ({"chosen": [{"from": "gpt", "value": "red"}]}, "is no dialogue"),
+        ({"chosen": [{"from": "gpt", "value": "red"}]}, "is not a dialogue"),
         ({"chosen": [{"role": "assistant", "content": "red"}]}, "one text and one dialogue"),
     ],
 )

@@ -117,7 +117,7 @@ def test_a_writer_with_another_tokenizer_is_refused(capsys):
         (["--writer", "./a", "--device", "abacus"], {}, "--device: abacus cannot be used"),
         (["--writer", "./a"], {"out": "pairs.jsonl"}, "pairs.jsonl: it exists"),
         (["--writer", "./a"], {"out": "out.csv"}, "End its name with .jsonl"),
-        (["--writer", "./a"], {"out": "absent/out.jsonl"}, "absent is no folder"),
+        (["--writer", "./a"], {"out": "absent/out.jsonl"}, "absent is not a folder"),
         (["--writer", "./a"], {"pairs": "absent.csv"}, "absent.csv: there is no such file"),
     ],
 )

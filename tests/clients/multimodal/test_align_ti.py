@@ -238,7 +238,7 @@ def test_models_that_do_not_match_are_refused():
         ({"model.path": None}, "there is no student"),
         ({"model.teacher": "./lost"}, "model.teacher: "),
         ({"model.blocks": [0, 3]}, "from 0 to 2"),
-        ({"client.layer": 3}, "the teacher's last is 2"),
+        ({"client.layer": 3}, "the teacher's last layer is 2"),
         ({"model.teacher": tiny_model("llama"), "model.path": tiny_model("gpt2")}, "reads only text"),
     ]:
         assert message in refusal_of(given, **changes)

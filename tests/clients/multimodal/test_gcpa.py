@@ -263,7 +263,7 @@ def test_a_damaged_universe_is_refused():
     with pytest.raises(fedsim.InputError, match="it holds no maps"):
         Universe.load("nowhere")
     Universe(Universe.fit(related(), recipe=None).maps, untrained(5)).save("saved")
-    with pytest.raises(fedsim.InputError, match=r"correction.safetensors: it is no part of this universe"):
+    with pytest.raises(fedsim.InputError, match=r"correction.safetensors: it does not belong to this universe"):
         Universe.load("saved")
     write("saved/maps/a.safetensors", "cut off")
     with pytest.raises(fedsim.InputError, match=r"a.safetensors: not a whole"):

@@ -114,8 +114,8 @@ def test_other_columns_in_another_folder_with_llavas_mark():
         ({"image": "data:image/png;base64,A"}, "is not a valid base64 data: URI"),
         ({"image": ["images/0.png", "images/1.png"]}, "is not one file"),
         ({"image": " "}, "there is no image in a column 'image'"),
-        ({"question": "<image>"}, "is no question"),
-        ({"answer": None}, "is no answer"),
+        ({"question": "<image>"}, "is not a question"),
+        ({"answer": None}, "is not an answer"),
     ],
 )
 def test_a_bad_row_is_named(change, message):

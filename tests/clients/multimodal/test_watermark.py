@@ -341,7 +341,7 @@ def test_floats_are_read_and_resampled():
         (8000, np.zeros(0), "holds no samples"),
         (8000, np.array([0, np.nan]), "NaN"),
         (8000, TONE * 32768, "far outside -1 to 1"),
-        (10, TONE, "its rate is 10 Hz"),
+        (10, TONE, "its sample rate is 10 Hz"),
         (1000, np.zeros(601_000, np.uint8), "lasts 601 s, and the limit is 600"),
     ],
 )

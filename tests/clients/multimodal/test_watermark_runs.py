@@ -159,7 +159,7 @@ def test_unfit_recordings_are_refused():
     with pytest.raises(fedsim.InputError, match="are silent"):
         run(**{"strategy.codec.tokens": 2})
     write("recordings/song.wav", "ID3 and so on")
-    assert "song.wav: it is no readable WAV file" in refusal_of(SMALL)
+    assert "song.wav: it is not a readable WAV file" in refusal_of(SMALL)
 
 
 def test_a_marked_file_is_traced_to_its_key_and_the_run_folder_stays_as_it_was(alone, recordings, capsys):
@@ -172,7 +172,7 @@ def test_a_marked_file_is_traced_to_its_key_and_the_run_folder_stays_as_it_was(a
     assert "File exists" in cli(capsys, "generate", alone.path, "marked.wav", "--key", "a.key", status=2)
     assert "be shared with it" in cli(capsys, "new-key", alone.path / "my.key", status=2)
     assert "no such file" in cli(capsys, "detect", "recordings", "marked.wav", *keys, status=2)
-    assert "it is no watermark" in cli(capsys, "detect", "marked.wav", "marked.wav", *keys, status=2)
+    assert "it is not a watermark" in cli(capsys, "detect", "marked.wav", "marked.wav", *keys, status=2)
     assert contents(alone.path) == before
 
 

@@ -187,14 +187,14 @@ def test_a_users_log_of_every_kind_gives_a_ranking_and_recommendations(suffix):
     [
         ({"offered": "a; b", "chosen": "c"}, "line 2, column 'chosen': 'c' is not an action .*'c' is not among"),
         ({"offered": '["a", "b"', "chosen": "a"}, "column 'offered': .* not valid JSON"),
-        ({"offered": {"a": 1.5}, "chosen": "a"}, "1.5 is no amount"),
+        ({"offered": {"a": 1.5}, "chosen": "a"}, "1.5 is not an amount"),
         ({"offered": "a; b", "take": 3}, "3 cannot be taken from the 2"),
         ({"offered": [["a"], ["a"]]}, "an item is in two groups"),
         ({"offered": {"a": [0, 1], "b": [0, 1]}, "chosen": "a; b"}, "do not fit"),
         ({"offered": "A; b", "chosen": "b"}, "has 'A', and an earlier row 'a'"),
         ({"offered": "a; b", "chosen": "a", "worth": {"a": 1, "b": 1}}, "two items tie"),
         ({"offered": "a; b", "chosen": "a", "worth": {"a": 1}}, "no number for 'b'"),
-        ({"offered": list(range(199))}, "line 2: the items pass the limit of 200"),
+        ({"offered": list(range(199))}, "line 2: the items exceed the limit of 200"),
         ({"chosen": "a"}, "it has 0 items"),
     ],
 )

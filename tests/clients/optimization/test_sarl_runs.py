@@ -92,7 +92,7 @@ def test_degrees_across_the_date_line_and_training_on_a_table():
         ("20900", "350", "or call a column of flight levels flight_level"),
         ("20900", "43000", "line 4, column 'altitude_ft'"),
         ("250,0", "0.78,0", "Write it in knots"),
-        ("altitude_ft", "flight_level", "is no flight level from 10 to 410"),
+        ("altitude_ft", "flight_level", "is not a flight level from 10 to 410"),
         ("980,500", ",500", "line 3, column 'start_x_km'"),
         ("980,500", "98000,500", "line 3: with this flight its episode is over 500 km across"),
         ("1020,500", "981,500", "line 3: the flight starts within 5 km of its goal"),

@@ -86,7 +86,7 @@ def test_an_mps_file_by_hand(content):
             None,
         ),
         ("ENDATA", "QUADOBJ\n x x 2\nENDATA", "quadratic"),
-        (" G cut_sum", " E cut_sum", "'cut_sum' is no one-sided row"),
+        (" G cut_sum", " E cut_sum", "'cut_sum' is not one-sided"),
         ("cut_sum", "extra", "no row's name matches"),
     ],
 )
