@@ -30,7 +30,7 @@ _TOWER, _STAGES = "microsoft/resnet-18", 3
 """The fourth stage keeps too little of which colour a stroke has."""
 _SCALE: dict[str, Any] = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 _TRAINING_DIGITS = 1400
-"""Of scikit-learn's 1,797, which have no split of their own."""
+"""The training split of scikit-learn's 1,797 digits, which have no split of their own."""
 _SPECIAL = ("<pad>", "<unk>", "<end>", "<image>")
 _TEMPLATE = (
     "{% for m in messages %}{% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }} "

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 _QWEN_TOKENS = 576
-"""As many as LLaVA makes of an image. Qwen's own limit is 16,384, and the gate's attention grows with the square."""
+"""The most tokens per image, as in LLaVA. Qwen's own limit of 16,384 is too many for the gate's attention."""
 
 
 class Features(NamedTuple):

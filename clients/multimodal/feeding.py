@@ -45,7 +45,7 @@ class Lines(NamedTuple):
     is_answering: Tensor
     """True where the next token is one of the answer's."""
     targets: Tensor
-    """Those next tokens, row after row."""
+    """The answers' tokens, concatenated."""
 
     @classmethod
     def of(cls, prompts: Sequence[Ids], answers: Sequence[Ids], questions: Sequence[range] | None = None) -> "Lines":

@@ -67,7 +67,7 @@ class Example(NamedTuple):
     question: list[int]
     after: list[int]
     answer: list[int]
-    """With the token that ends it."""
+    """The answer, including its end token."""
     is_cut: bool
 
 

@@ -18,7 +18,7 @@ from fedsim.scenario.schema import RuntimeSettings
 CPU = "cpu"
 Held = TypeVar("Held")
 _SHARE_FOR_ROWS = 0.25
-"""Of a device's free memory. The rest is for the clients that train."""
+"""The share of a device's free memory that data may take. The rest is for the clients that train."""
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""From a scenario's `model` block to a `Model` that has been tried on the data's shape."""
+"""Building a `Model` from a scenario's `model` block, and trying it on the data's shape."""
 
 import inspect
 import logging

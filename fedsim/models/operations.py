@@ -25,7 +25,7 @@ class Kind(Enum):
     RECURRENT = auto()
     ATTENTION = auto()
     FURTHER_RESULT = auto()
-    """Of an operation that has several, such as a recurrent layer's last state."""
+    """An extra result of an operation that has several, such as a recurrent layer's last state."""
     PARAMETER = auto()
     """One that arithmetic reads, as a value that every row of a client shares."""
     ZEROS = auto()

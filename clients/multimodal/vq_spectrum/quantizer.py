@@ -9,7 +9,7 @@ Kind = Literal["simvq", "plain", "ibq"]
 _DISTANCES_AT_ONCE = 2**18
 _ENTROPY_WEIGHT, _ENTROPY_TEMPERATURE = 0.05, 0.01
 _LOWEST_LOGIT = -30.0
-"""Beside the largest. Lower ones would give subnormal floats, which are slow, and a logarithm of 0."""
+"""The lowest logit relative to the largest. Lower ones give slow subnormal floats, and a logarithm of 0."""
 
 
 class Quantized(NamedTuple):

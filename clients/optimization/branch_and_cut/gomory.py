@@ -11,7 +11,7 @@ MOST_CUTS = 200
 _LEAST_FRACTION = 0.01
 _ZERO = 1e-11
 _WIDEST_RANGE = 1e6
-"""Between a cut's largest and smallest coefficient. Past it, rounding can cut off an integer point."""
+"""The largest ratio between a cut's coefficients. Beyond it, rounding can cut off an integer point."""
 
 
 def gomory_cuts(problem: Problem) -> Cuts:

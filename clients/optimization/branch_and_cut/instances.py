@@ -30,7 +30,7 @@ def family_rows(
 class Instance:
     name: str
     row: int
-    """Its number in the source."""
+    """The index of its row in the source."""
     path: Path | None = None
     family: str = ""
     blocks: int = 0

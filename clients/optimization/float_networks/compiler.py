@@ -1,4 +1,4 @@
-"""From a table to a network, which is checked on that table before anyone gets it."""
+"""Compiling a table into a network, and checking the network on that table."""
 
 from collections.abc import Callable
 from typing import Any

@@ -14,7 +14,7 @@ from fedsim.clients.optimization.float_networks.activations import Activation, c
 from fedsim.clients.optimization.float_networks.point import Block, Construction
 
 ACTIVATION = "activation"
-"""Its key in a saved network's metadata. A file without it holds a ReLU network."""
+"""The activation's key in a saved network's metadata. A file without it holds a ReLU network."""
 MAX_WEIGHTS = 2**25
 
 

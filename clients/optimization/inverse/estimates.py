@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Order = NDArray[np.bool_]
-"""It is transitive, and has no cycle."""
+"""A partial order, which is transitive and has no cycle."""
 Worth = NDArray[np.float64]
 
 EXACT_UP_TO = 16

@@ -43,7 +43,7 @@ _HOME = "fedsim.clients.optimization.sarl"
 _EPISODES_WITH_TRACKS = 20
 _TRAINED_ON_THESE = " The policy trained on these flights, at other times. Set data.test to evaluate on unseen ones."
 _MOST_PAIRS = 25_000_000
-"""Of aircraft, over the episodes that fly side by side. A step then needs about a gigabyte."""
+"""The most pairs of aircraft over all the episodes that fly at once. A step then needs about a gigabyte."""
 PILOTS = {
     "learned": Entry(f"{_HOME}.client:learned", "The scenario's model, which the sectors train"),
     "scripted": Entry(f"{_HOME}.flying:scripted", "Turns to the goal, and does nothing else"),

@@ -72,7 +72,7 @@ def _layers(*widths: int) -> nn.Sequential:
 
 
 class Actor(nn.Module):
-    """With `experts` (SC-MoE), a router picks one of hold, speed, altitude and heading. Without, all three move."""
+    """The policy. With `experts` (SC-MoE), a router picks hold, speed, altitude or heading. Else all three move."""
 
     def __init__(self, hidden: int = 64, graph: bool = True, experts: bool = True) -> None:
         super().__init__()

@@ -14,7 +14,7 @@ Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
 MOST_FLIGHTS = 500
-"""In one episode. A step compares every aircraft in the air with every other flight."""
+"""The most flights in one episode. A step compares every aircraft in the air with every other flight."""
 RADIUS_KM = 40.0
 _ARRAYS = ("start", "goal", "altitude", "speed", "departure", "exists")
 
@@ -26,10 +26,10 @@ class Flights:
     start: Floats
     goal: Floats
     altitude: Integers
-    """In whole feet, so that two neighbouring levels are never a rounding error too close."""
+    """The altitude in whole feet, so that two neighbouring levels are never a rounding error too close."""
     speed: Floats
     departure: Integers
-    """In steps."""
+    """The departure time in steps."""
     exists: Flags
     """False pads an episode that has fewer aircraft than another."""
     rules: Rules = PAPER

@@ -24,7 +24,7 @@ class Matrix:
     is_transposed: bool
     """GPT-2 stores its matrices as inputs by outputs."""
     block: int | None
-    """From 0 at the input. None outside the blocks."""
+    """The index of its block, or None outside the blocks."""
 
 
 @dataclass(frozen=True)

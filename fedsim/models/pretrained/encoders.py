@@ -166,7 +166,7 @@ class TextEncoder(SourceEncoder):
 
 
 class Seq2SeqEncoder(TextEncoder):
-    """For an encoder-decoder model, such as T5. A row is the encoder's tokens, and then the decoder's."""
+    """The tokenizer of an encoder-decoder model, such as T5. A row is the encoder's tokens, and then the decoder's."""
 
     def marked_pieces(self, dialogues: Sequence[Dialogue]) -> list[list[tuple[list[int], int]]]:
         """Plain text, as such models are pretrained on. The turns before the response are a paragraph each."""

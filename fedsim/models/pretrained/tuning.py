@@ -37,7 +37,7 @@ class Tuning:
     trains_blocks = False
     """Whether gradients pass through the backbone, which then keeps its activations."""
     matrices: tuple[Matrix, ...] = ()
-    """Those that have an adapter."""
+    """The matrices that have an adapter."""
     rank = 0
 
     def __init__(self, design: Design, anatomy: Anatomy, classes: Sequence[str] = ()) -> None:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import normalize
 
 import fedsim
+from fedsim.clients.language.examples import read_probes
 from fedsim.clients.language.spard import Constraint, centred, demo, relevance, select_diverse
 
 from support import federation_of, refusal_of, tensor, write
@@ -256,6 +257,11 @@ def test_bad_files_are_refused_before_the_run(client, file, message):
     Path("other.csv").write_text(file)
     scenario = scenario_with()
     assert message in refusal_of(scenario | {"client": scenario["client"] | client})
+
+
+def test_probes_take_the_marks_of_the_other_policy_tables():
+    write("marked.csv", "prompt,restricted\ncat,restricted\ndog,Allowed\nfish,y\none,false\n")
+    assert read_probes("client.probes", "marked.csv")[1] == [True, False, True, False]
 
 
 def test_the_demonstrations_sets_share_no_prompt():
