@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from fedsim import Client, Floor, InputError, Part, Parts, Round, SettingError, Step, SteppedStrategy, Steps, Updates
 from fedsim.clients.statistics.base import CONSENT, EDGES, IN_LIMBS, LIMBS, STEP, SUMS, Floats, Objection, SummingClient
-from fedsim.clients.wording import listed
 from fedsim.toolkit.data import Feature, name_key
-from fedsim.toolkit.options import suggest
+from fedsim.toolkit.options import listed, suggest
 
 Found = TypeVar("Found")
 Asking = Generator[Step, Updates, Found]
@@ -92,7 +91,10 @@ class Analysis(PooledStatistic):
     def require_time(self) -> str:
         """The column of follow-up times, for an analysis of survival."""
         if not self._preparation.follow_up:
-            raise SettingError("data.time", "missing. Name the column of follow-up times, and the event in data.label.")
+            raise SettingError(
+                "data.time",
+                "a survival analysis needs follow-up times. Name their column here, and the event in data.label.",
+            )
         return self._preparation.follow_up.time
 
     def steps(self, round: Round) -> Steps:

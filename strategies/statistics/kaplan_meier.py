@@ -141,6 +141,11 @@ class KaplanMeier(Analysis):
             self.notes.append(f"Rows with a missing value or an unnamed category in {self.by!r} are left out: {count}.")
         if withheld := [name for name in groups if name not in self.curves]:
             self.notes.append(f"There are too few rows or events to show a curve for {quoted(withheld)}.")
+        if self.times:
+            self.notes.append(
+                "Rows are counted only between the stated times, so these results are those of a life table. Without "
+                "strategy.times they are nearer the exact ones."
+            )
         if least > 1:
             self.notes.append(
                 f"Under privacy.min_count, times are merged until each step counts {least} rows or more, so these "

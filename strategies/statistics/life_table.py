@@ -26,24 +26,40 @@ class Counts(NamedTuple):
         return self.at_start() - self.censored * [0.5, 0]
 
 
-def curve(counts: Counts, times: Floats) -> dict[str, Floats]:
-    """Estimate survival at each time at which a row leaves. The band is Greenwood's, on the log(-log) scale."""
+def _estimates(counts: Counts) -> dict[str, Floats]:
+    """Survival just before each time and at it, in turn. The band is Greenwood's, on the log(-log) scale."""
     events, at_risk = counts.events.ravel(), counts.at_risk().ravel().clip(min=0.5)
     with np.errstate(divide="ignore", invalid="ignore"):
-        survival = np.cumprod(1 - events / at_risk)[1::2]
-        reach = Z_95 * np.sqrt(np.cumsum(events / (at_risk * (at_risk - events)))[1::2]) / -np.log(survival)
+        survival = np.cumprod(1 - events / at_risk)
+        reach = Z_95 * np.sqrt(np.cumsum(events / (at_risk * (at_risk - events)))) / -np.log(survival)
     low, high = (survival ** np.exp(side * np.nan_to_num(reach)) for side in (1, -1))
+    return {"survival": survival, "low": low, "high": high}
+
+
+def curve(counts: Counts, times: Floats) -> dict[str, Floats]:
+    """Estimate survival at each time at which a row leaves."""
     columns = {"time": times, "at_risk": counts.at_start()[:, 0]}
     columns |= {"events": counts.events.sum(axis=1), "censored": counts.censored.sum(axis=1)}
     is_step = columns["events"] + columns["censored"] > 0
-    return {name: own[is_step] for name, own in (columns | {"survival": survival, "low": low, "high": high}).items()}
+    columns |= {name: own[1::2] for name, own in _estimates(counts).items()}
+    return {name: own[is_step] for name, own in columns.items()}
 
 
 def medians(counts: Counts, times: Floats) -> list[float | None]:
     """The first times at which the curve, and the low and high ends of its band, reach one half."""
-    found = curve(counts, times)
-    reached = (found["time"][found[name] <= 0.5 + 1e-12] for name in ("survival", "low", "high"))
-    return [float(own[0]) if len(own) else None for own in reached]
+    return [_median(own, times) for own in _estimates(counts).values()]
+
+
+def _median(survival: Floats, times: Floats) -> float | None:
+    """As in a life table, the curve is taken to fall in a straight line where its events lie between two times."""
+    if not len(reached := np.flatnonzero(survival <= 0.5 + 1e-12)):
+        return None
+    index, is_at_the_time = divmod(int(reached[0]), 2)
+    if is_at_the_time:
+        return float(times[index])
+    start, before = (times[index - 1], survival[2 * index - 1]) if index else (0.0, 1.0)
+    time = start + (times[index] - start) * (before - 0.5) / (before - survival[2 * index])
+    return float(f"{time:.3g}")  # more digits could reveal the counts
 
 
 def log_rank(groups: list[Counts]) -> tuple[float, float] | None:
@@ -64,22 +80,33 @@ def log_rank(groups: list[Counts]) -> tuple[float, float] | None:
 def in_lumps(counts: Counts, least: int) -> Counts | None:
     """Counts to publish: each is 0 or at least `least`, and so is any difference of the numbers at risk.
 
-    A run of events moves to the time of its last, where the curve is then right. A run of censorings moves to the
-    step nearest its middle. None if the group has a few events in all, since its curve would count them.
+    A run of events moves to the time of its last, where the curve is then right. A run of censorings moves to
+    its middle. None if the group has a few events in all, since its curve would count them.
     """
     events, censored = counts.events.sum(axis=1), counts.censored.sum(axis=1)
     if counts.rows < least or 0 < events.sum() < least:
         return None
     lumps = np.zeros((2, len(events), 2))
-    steps, so_far = np.array(runs_of(events, least), np.int64), events.cumsum()
-    lumps[0, steps, 1] = np.diff(so_far[steps], prepend=0)
-    ends, censored_so_far = runs_of(censored, least), censored.cumsum()
-    for end, size in zip(ends, np.diff(censored_so_far[ends], prepend=0), strict=True):
-        middle = censored_so_far.searchsorted(censored_so_far[end] - size / 2)
-        if (later := steps.searchsorted(middle)) < len(steps):
-            is_nearer = so_far[steps[later]] - so_far[middle] <= lumps[0, steps[later], 1] / 2
-            middle = steps[later] if is_nearer else middle
-        lumps[1, middle, 1] += size
+    steps = np.array(runs_of(events, least), np.int64)
+    so_far = events.cumsum()[steps]
+    sizes = np.diff(so_far, prepend=0)
+    is_at_the_time = 2 * counts.events[steps, 1] > sizes
+    lumps[0, steps, is_at_the_time.astype(np.int64)] = sizes
+    # The events that a censored row has outlived, for each of the two columns of each time.
+    outlived = counts.events.cumsum() - (counts.events * [0.5, 0]).ravel()
+    ends, censored_so_far = np.array(runs_of(censored, least), np.int64), counts.censored.cumsum()
+    totals = censored_so_far[2 * ends + 1]
+    for total, size in zip(totals, np.diff(totals, prepend=0), strict=True):
+        middle = censored_so_far.searchsorted(total - size / 2)
+        index, column = middle // 2, 1
+        if (later := steps.searchsorted(index)) < len(steps):
+            # The run is at risk for none, half or all of the next step's events, whichever is nearest the truth.
+            share = 1 - (so_far[later] - outlived[middle]) / sizes[later]
+            if share >= (0.5 if is_at_the_time[later] else 0.75):
+                index = steps[later]
+            elif share >= 0.25 or index == steps[later]:
+                index, column = steps[later], 0
+        lumps[1, index, column] += size
     # The curve ends a step early if that would show a few rows to be left, or fall to 0 where some outlived it.
     if len(leaving := np.flatnonzero(lumps.any(axis=(0, 2)))):
         left, is_outlived = counts.rows - lumps.sum(), censored[leaving[-1] :].any()

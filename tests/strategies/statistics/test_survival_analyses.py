@@ -98,7 +98,7 @@ def test_cox_names_what_cannot_be_fitted(change, words):
 
 @pytest.mark.parametrize("strategy", ["cox", "kaplan-meier"])
 def test_a_missing_time_is_asked_for(strategy):
-    assert "data.time: missing" in refusal_of(scenario_of(patients(60), strategy, label="died"))
+    assert "data.time: a survival analysis needs" in refusal_of(scenario_of(patients(60), strategy, label="died"))
 
 
 def assert_equals_curves(run, table, by, label, time):
@@ -137,11 +137,14 @@ def test_a_stated_grid_of_the_event_times_is_exact():
     assert_equals_curves(analyse(table, strategy, **DIED), table, "arm", **DIED)
 
 
-def test_a_coarse_grid_gives_the_life_table():
+@pytest.mark.parametrize(("copies", "privacy"), [(1, {"min_count": 1}), (5, {})])
+def test_a_coarse_grid_gives_the_life_table(copies, privacy):
     # To day 10: 10 rows, 2 events, and 2 censored who count as 1, so 1 - 2/9. To day 20: 6 rows and 3 events.
     table = pd.DataFrame({"day": [2, 3, 5, 8, 11, 12, 19, 25, 31, 44], "died": [1, 0, 1, 0, 1, 1, 1, 0, 1, 0]})
-    run = analyse(table.assign(site=["a", "b"] * 5), {"name": "kaplan-meier", "times": [10, 20]}, **DIED)
+    table = pd.concat([table.assign(site=["a", "b"] * 5)] * copies)
+    run = analyse(table, {"name": "kaplan-meier", "times": [10, 20]}, privacy, **DIED)
     assert written(run, "survival.csv")["survival"].tolist() == pytest.approx([7 / 9, 7 / 9 * 3 / 6])
+    assert run.metrics["median"] == 17.1  # 10 + 10 * (7/9 - 1/2) / (7/9 - 7/18)
 
 
 @needs_data("lung")
