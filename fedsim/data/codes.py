@@ -12,6 +12,8 @@ from fedsim.data.notation import Signs
 from fedsim.data.sheet import Sheet
 
 _GENOTYPE = re.compile(r"(?:([a-z])\1){1,4}")
+_STAGE = re.compile(r"(I{1,3}|IV|VI{0,3}|IX|X)[A-D]?")
+"""A Roman numeral, as in a tumour's stage IIIB."""
 _FEWEST_ROWS = 5
 
 
@@ -65,6 +67,8 @@ def _rows_of_na(column: Distinct) -> int:
     is_alike = str.isupper if na == "NA" else str.istitle
     if any(text.lower() in REGIONS for text in others):
         return column.rows(is_na)
+    if all(map(_STAGE.fullmatch, others)):
+        return 0
     are_codes = all(len(text) <= 5 and text.isalpha() and is_alike(text) for text in others)
     has_words = any(text.lower() in SHORT_WORDS for text in others if len(text) > 1)
     is_genotype = all(re.fullmatch("[ACGT]{2}|([A-Z])\\1", text) for text in others)

@@ -21,7 +21,7 @@ from fedsim.data.dates import read_dates
 from fedsim.data.indices import Indices
 from fedsim.data.notation import Notation, Signs
 from fedsim.data.sheet import Sheet
-from fedsim.data.spelling import in_order, is_number, name_key
+from fedsim.data.spelling import first_few, in_order, is_number, name_key
 from fedsim.scenario.data import DataSettings
 
 logger = logging.getLogger("fedsim")
@@ -167,14 +167,16 @@ class Table:
 
     def advise_on_codes(self, key: str, usual: Collection[str]) -> str:
         """Suggest mappings for the sites whose values in a column are not the `usual` ones."""
-        found, advice = self.categories(key), []
+        found, advice, odd = self.categories(key), [], []
         theirs = {self.notation(key).fold(value): value for value in usual}
         for number, sheet in enumerate(self.sheets):
             codes = np.setdiff1d(found.codes[self.sheet_of_row == number], [ABSENT]).tolist()
             own = {found.keys[code]: found.name(code) for code in codes}
             if self.trained is None and own.keys() - theirs.keys():
                 advice.append((sheet.mapping, mapping_advice.for_values(self.header(key), own, theirs)))
-        return mapping_advice.worded(advice)
+                odd.append(sheet.origin)
+        where = f" The less usual values are in {first_few(odd, 3)}." if odd and len(self.sheets) > 1 else ""
+        return where + mapping_advice.worded(advice)
 
     def first_with(self, key: str) -> Sheet:
         """Give the first sheet that has a column."""

@@ -307,6 +307,7 @@ def test_bands_and_short_lists_are_categories(values):
         (["YES", "NO", "NA"], ["no", "yes"]),
         (["M", "F", "NA"], ["f", "m"]),
         (["AG", "GG", "NA"], ["ag", "gg"]),
+        (["I", "II", "IIIB", "IV", "NA"], ["i", "ii", "iiib", "iv"]),
     ],
     ids=lambda values: "-".join(values),
 )

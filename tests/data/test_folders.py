@@ -172,6 +172,13 @@ def test_words_that_recur_at_both_levels_need_the_classes():
     assert "clear, lesion or, in the folders below those, left, right" in refusal_of(scenario(partition="iid"))
 
 
+@pytest.mark.parametrize("folders", [["d/*"], ["d/north/*", "d/south/*"]])
+def test_images_beside_their_masks_are_not_taken_for_classes(folders):
+    pictures(*folders, classes=["images", "masks"])
+    assert "look like images with their masks" in refusal_of(scenario(partition="iid"))
+    assert pooled(classes=["images", "masks"]).classes == ["images", "masks"]
+
+
 def test_a_patients_images_are_held_out_together():
     for number in range(10):
         for name in ("a", "b", "c"):

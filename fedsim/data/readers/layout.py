@@ -15,6 +15,8 @@ from fedsim.data.sheet import Reading
 logger = logging.getLogger("fedsim")
 
 _SITE = re.compile(r"(site|client|hospital|clinic|cent(er|re)|institution|silo)s?([-_ \d].*)?", re.IGNORECASE)
+_IMAGES = re.compile(r"(image|img|scan)s?(tr|ts)?", re.IGNORECASE)
+_MASKS = re.compile(r"(mask|label|annotation|segmentation|seg|gt|ground_?truth)s?(tr|ts)?", re.IGNORECASE)
 _PERSON = re.compile(r"(patient|subject|person|participant|case|study|pat|pt|sub|id|p|s)[-_ ]?\d.*", re.IGNORECASE)
 
 
@@ -82,6 +84,7 @@ def with_table_sites(folder: Path, places: list[Place]) -> list[Place]:
 def with_classes(folder: Path, places: list[Place], reading: Reading) -> list[Place]:
     """Give images their classes. The class is the first folder, or the second if the first is the site."""
     training = [place for place in places if place.split == TRAIN]
+    _refuse_masks(folder, training, reading)
     of_class, of_site = _levels(folder, training, reading)
     if of_site is not None:
         if loose := [place.path for place in training if len(place.names) < 2]:
@@ -102,6 +105,20 @@ def with_classes(folder: Path, places: list[Place], reading: Reading) -> list[Pl
         return replace(place, label=names[of_class], site=names[of_site])
 
     return list(map(placed, places))
+
+
+def _refuse_masks(folder: Path, training: list[Place], reading: Reading) -> None:
+    """The usual layout for segmentation would otherwise train a model to tell images from their masks."""
+    if not reading.needs_classes or reading.classes or reading.as_format_1:
+        return
+    names = sorted({name for place in training for name in place.names[:2]})
+    images, masks = (next(filter(kind.fullmatch, names), None) for kind in (_IMAGES, _MASKS))
+    if images and masks:
+        raise InputError(
+            f"{folder}: the folders {images!r} and {masks!r} look like images with their masks, and fedsim reads "
+            "folders as classes. For segmentation, set data.source to a function that returns your Dataset, as "
+            "./data.py:load. If they are classes, list them in data.classes."
+        )
 
 
 def _levels(folder: Path, training: list[Place], reading: Reading) -> tuple[int, int | None]:
