@@ -36,7 +36,7 @@ from fedsim.scenario.options import FLOWERS_FEDAVG
 from fedsim.scenario.plugins import Code, Plugin, resolve_optimizer, resolve_server
 from fedsim.scenario.schema import Settings
 from fedsim.tasks import Task
-from fedsim.training.client_app import FlowerClient, project_config
+from fedsim.training.client_app import FlowerClient, full_run_config
 from fedsim.training.own_loop import OpaqueClient
 from fedsim.training.server_optimizer import WithServerOptimizer
 
@@ -90,7 +90,7 @@ def resolve_method(settings: Settings, document: Document) -> tuple[Plugin, Plug
     configured = plugins.configure("client", client, settings.client, document)
     if _extends(client.target, FlowerClient):
         configured = configured.pin(
-            {"run_config": project_config(client.file) | configured.arguments.get("run_config", {})}
+            {"run_config": full_run_config(client.file, configured.arguments.get("run_config", {}))}
         )
     return plugin, configured
 
@@ -254,7 +254,8 @@ def build_task(plugin: Plugin | None) -> Task | None:
     if plugin is None:
         return None
     if not isinstance(task := plugin.build(), Task):
-        raise SettingError(plugin.key, f"{plugin.code.name} is no task. Name a subclass of fedsim.Task.")
+        fix = "Name a subclass of fedsim.Task, whose `loss(self, model, batch)` may call your own loss."
+        raise SettingError(plugin.key, f"{plugin.code.name} is not a task. {fix}")
     with _refusing(plugin):
         check_task_overrides(task, ("loss", "metrics", "predict", "main_metric"))
     return task

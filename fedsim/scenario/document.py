@@ -12,6 +12,12 @@ from fedsim.common.errors import InputError, SettingError, brief, suggest
 from fedsim.scenario import shipped, yaml_text
 from fedsim.scenario.user_code import is_built_model
 
+_PROJECT = "pyproject.toml"
+_FOR_AN_APP = (
+    "To run a Flower app, write a YAML file with the lines `client: ./PACKAGE/client_app.py:app`, "
+    "`model: ./PACKAGE/task.py:Net` and `partition: {clients: 10}`."
+)
+
 ScenarioSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
 
@@ -194,12 +200,15 @@ def _parse_override(text: str) -> tuple[str, Any]:
 
 def _read_file(name: str) -> Document:
     path = Path(os.path.expanduser(name))
+    if path.name == _PROJECT:
+        raise InputError(f"{name}: this is not a scenario. {_FOR_AN_APP}")
     if os.path.isdir(path) or not os.path.exists(path):
         names = shipped.scenarios()
         if name in names:
             path = names[name]
         elif os.path.isdir(path):
-            raise InputError(f"{name}: this is a folder. Name a YAML file, such as {path / 'scenario.yaml'}.")
+            hint = f" {_FOR_AN_APP}" if os.path.isfile(path / _PROJECT) else ""
+            raise InputError(f"{name}: this is a folder. Name a YAML file, such as {path / 'scenario.yaml'}.{hint}")
         else:
             raise InputError(f"{name}: no such file, and no shipped scenario of that name. {suggest(path.stem, names)}")
     values, lines = yaml_text.parse(read_text(path, name), name)

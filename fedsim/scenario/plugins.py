@@ -170,6 +170,10 @@ def _attribute(key: str, place: str, module: object, attribute: str, home: str) 
     target = reduce(lambda owner, word: getattr(owner, word, None), attribute.split("."), module)
     if _is_class_or_function(target) or (key in _MAY_BE_OBJECTS and callable(target)):
         return target
+    if target is not None:
+        kind = type(target).__name__
+        fix = "The scenario replaces it, so name its strategy's class." if kind == "ServerApp" else "Name one of those."
+        raise SettingError(place, f"{attribute} in {home} is a {kind}, not a class or function. {fix}")
     names = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
     hint = suggest(attribute, names) if names else "Define it there."
     raise SettingError(place, f"{home} has no class or function {brief(attribute)}. {hint}")

@@ -10,7 +10,7 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from pydantic import Field
 
-from fedsim.common.errors import InputError
+from fedsim.common.errors import InputError, SettingError
 from fedsim.common.parts import Parts, Weights
 from fedsim.core.client import Trained
 from fedsim.core.flower import internals
@@ -23,6 +23,7 @@ from fedsim.training.own_loop import OpaqueClient, loss_in
 
 Config = dict[str, bool | int | float | str]
 _STATE, _TRAIN_ROWS, _TEST_ROWS = "flower state", "train_rows", "test_rows"
+_ROUNDS = "num-server-rounds"
 _USUAL_KEYS = {"lr": ("learning-rate", "lr"), "epochs": ("local-epochs",), "batch_size": ("batch-size",)}
 """For each `train` key, its names in the run config of Flower's templates."""
 
@@ -41,14 +42,19 @@ class FlowerClient(OpaqueClient):
         evaluate_config: Annotated[Config, Field(description="Sent with each evaluation request.")] = {},  # noqa: B006
     ) -> None:
         self._run_config, self._node_config = run_config, node_config
-        self._configs = {"train": train_config, "evaluate": evaluate_config}
+        self._train_config, self._evaluate_config = train_config, evaluate_config
 
     @classmethod
     def running(cls, app: ClientApp) -> type["FlowerClient"]:
         return type("ClientApp", (cls,), {"app": app, "__module__": __name__})
 
     def defaults(self) -> dict[str, Any]:
-        return {f"train.{key}": self._run_config[name] for key, name in self._shared_keys()}
+        rounds = {"rounds": self._run_config[_ROUNDS]} if _ROUNDS in self._run_config else {}
+        return rounds | {f"train.{key}": self._run_config[name] for key, name in self._shared_keys()}
+
+    def train_config(self, round: int) -> Config:
+        """The config of a training request, unless the strategy sends other values."""
+        return {"lr": self.train.lr_in(round)} | self._train_config
 
     def _shared_keys(self) -> list[tuple[str, str]]:
         return [(key, name) for key, names in _USUAL_KEYS.items() for name in names if name in self._run_config]
@@ -61,7 +67,7 @@ class FlowerClient(OpaqueClient):
 
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
         start, lr = self.begin(instruction, state), self.train.lr_in(data.round)
-        content = self._send("train", start, instruction | {"lr": lr}, state, data)
+        content = self._send("train", start, self.train_config(data.round) | instruction, state, data)
         if content is None:
             raise NotImplementedError("the app does not train")
         if len(arrays := list(content.array_records.values())) != 1:
@@ -74,7 +80,8 @@ class FlowerClient(OpaqueClient):
         return Reply(self.reply(trained, instruction, state), examples, trained.loss)
 
     def measure(self, instruction: Parts, state: Parts, data: ClientData) -> dict[str, float]:
-        content = self._send("evaluate", self.begin(instruction, state), instruction, dict(state), data)
+        parts = self._evaluate_config | instruction
+        content = self._send("evaluate", self.begin(instruction, state), parts, dict(state), data)
         found = {_TRAIN_ROWS: state[_TRAIN_ROWS]} if _TRAIN_ROWS in state else {}
         if content is None:
             return found
@@ -96,7 +103,7 @@ class FlowerClient(OpaqueClient):
     def _send(self, kind: str, weights: Weights, parts: Parts, state: Parts, data: ClientData) -> RecordDict | None:
         """The content of the app's reply, in the form of Flower's message API. None if it has no such handler."""
         config = {name: part for name, part in parts.items() if type(part) in (bool, int, float, str)}
-        config |= self._configs[kind] | {ROUND: data.round}
+        config[ROUND] = data.round
         arrays = to_record(self.module_with(weights).state_dict())
         content = RecordDict({"arrays": arrays, "config": ConfigRecord(config)})
         node = {"partition-id": data.place, "num-partitions": data.population} | self._node_config
@@ -122,7 +129,17 @@ def _examples(metrics: Mapping[str, Any]) -> int:
     return int(metrics[EXAMPLES])
 
 
-def project_config(file: Path | None) -> Config:
+def full_run_config(file: Path | None, stated: Config) -> Config:
+    """The app's own run config, updated with the scenario's."""
+    own = _project_config(file)
+    spelt = {name.replace("_", "-").lower(): name for name in own}
+    for name in stated.keys() - own.keys():
+        if meant := spelt.get(name.replace("_", "-").lower()):
+            raise SettingError("client.run_config", f"the app's pyproject.toml has no {name!r}. Write {meant!r}.")
+    return own | stated
+
+
+def _project_config(file: Path | None) -> Config:
     """The run config in the pyproject.toml beside the app's file or its package."""
     if file is None or not (path := package_root(file.parent) / "pyproject.toml").is_file():
         return {}

@@ -6,7 +6,7 @@ import flwr.serverapp.strategy as stock
 import pytest
 import torch
 
-from fedsim import Reply, Round
+from fedsim import InputError, Reply, Round
 from fedsim.common.parts import apply_change, as_vector
 from fedsim.core.flower.stock import StockStrategy
 
@@ -94,6 +94,11 @@ def test_flowers_noise_is_secret_unless_a_seed_is_stated():
     unseeded = {key: value for key, value in TINY.items() if key != "seed"}
     models = [run_of(scenario, strategy=Noised, rounds=1).model_sha256 for scenario in (unseeded, unseeded, TINY, TINY)]
     assert len(set(models)) == 3 and models[2] == models[3]
+
+
+def test_noise_that_is_sized_for_more_clients_than_train_is_refused():
+    with pytest.raises(InputError, match="a round trains 3 clients, so the noise would be too small"):
+        run_of(TINY, strategy=Noised, clients_per_round=3)
 
 
 def wrapper_block(name="ServerSideFixed", **options):

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol, runtime_checkable
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -13,15 +13,17 @@ from flwr.serverapp.strategy import Strategy as FlowerStrategy
 
 from fedsim.common.errors import RunError, SettingError
 from fedsim.common.parts import WEIGHTS, Parts, Weights, apply_change, as_vector, clip_rows, from_vector, map_tensors
+from fedsim.core.client import Client
 from fedsim.core.flower import internals, records
 from fedsim.core.flower.grid import InProcessGrid, node_ids
-from fedsim.core.round import Round, Updates
+from fedsim.core.round import RESERVED_METRICS, Round, Updates
 from fedsim.core.strategy import Strategy
 
 logger = logging.getLogger("fedsim")
 _MOST_POLLS = 10
 _MINIMA = "min_train_nodes", "min_available_nodes"
 _CLIPPING_NORM, _NORM_BIT = "clipping_norm", "norm_bit"  # the keys by which Flower's wrappers and mods talk
+_CHANGED_CONFIG = "changed config"  # with a space, so that it is no attribute's name
 _PRIVACY_WRAPPERS = (
     flower.DifferentialPrivacyClientSideAdaptiveClipping,
     flower.DifferentialPrivacyClientSideFixedClipping,
@@ -30,12 +32,22 @@ _PRIVACY_WRAPPERS = (
 )
 
 
+@runtime_checkable
+class RunsAnApp(Protocol):
+    """A client that gives a Flower app the config which a ServerApp would pass to its strategy."""
+
+    def train_config(self, round: int) -> dict[str, Any]: ...
+
+
 class StockStrategy(Strategy):
     """The stock strategy sees fedsim's cohort as its whole grid, and only the replies that passed fedsim's checks."""
 
     def __init__(self, stock: FlowerStrategy, client_is_default: bool) -> None:
         self._stock = stock
         self._warn_of_config = client_is_default
+        self._app: RunsAnApp | None = None
+        # Flower passes one config to every round, so a strategy's change to it lasts.
+        self._changed_config: dict[str, Any] = {}
         self._nodes: dict[str, int] = {}
         self._sent: dict[str, Message] = {}
         self._instructions: dict[str, Parts] = {}
@@ -58,18 +70,37 @@ class StockStrategy(Strategy):
                     f"round. Lower strategy.{option}, or raise clients_per_round"
                 )
         self._defences = StockDefences(self._layers(), round.clients_per_round)
+        share, least = self._option("fraction_train", 1), self._option("min_train_nodes", 1)
+        cohort = max(int(round.clients_per_round * share), least)
+        if self.adds_noise and (assumed := self._option("num_sampled_clients", 0)) > cohort:
+            raise SettingError(
+                "strategy.num_sampled_clients",
+                f"it is {assumed}, and a round trains {cohort} clients, so the noise would be too small. "
+                f"Set it to {cohort}.",
+            )
+        for layer in self._layers():
+            for hook in ("configure_evaluate", "aggregate_evaluate"):
+                if not getattr(type(layer), hook).__module__.startswith("flwr."):
+                    logger.warning("fedsim does the evaluation, so %s.%s is not called.", type(layer).__name__, hook)
+
+    def equip(self, client: Client, round: Round) -> None:
+        if isinstance(client, RunsAnApp):
+            self._app, self._warn_of_config = client, True
 
     def select(self, round: Round) -> Sequence[str]:
         if any(self._option(option, 0) > round.clients_per_round for option in _MINIMA):
             return []  # too few devices are online
         clients = {self._nodes[client]: client for client in super().select(round)}
         arrays = records.to_record(_without_bfloat16(round.weights))
+        usual = self._app.train_config(round.number) if self._app else {}
+        config = ConfigRecord(usual | self._changed_config)
         with _as_flower_server():
-            messages = list(self._stock.configure_train(round.number, arrays, ConfigRecord(), _Cohort(list(clients))))
+            messages = list(self._stock.configure_train(round.number, arrays, config, _Cohort(list(clients))))
+        self._changed_config = _differing({key: config[key] for key in config if key != records.ROUND}, usual)
         messages.sort(key=lambda message: message.metadata.dst_node_id)
         self._sent = {clients[message.metadata.dst_node_id]: message for message in messages}
         contents = {id(message.content): message.content for message in messages}
-        decoded = {key: self._instruction(content, round.weights) for key, content in contents.items()}
+        decoded = {key: self._instruction(content, round.weights, usual) for key, content in contents.items()}
         self._instructions = {client: decoded[id(message.content)] for client, message in self._sent.items()}
         return list(self._sent)
 
@@ -100,7 +131,10 @@ class StockStrategy(Strategy):
             content = RecordDict({self._option("arrayrecord_key", "arrays"): arrays, "metrics": metrics})
             replies.append(Message(content, reply_to=self._sent[client]))
         with _as_flower_server(), self._defences.at_planned_strength(len(replies)):
-            result, _ = self._stock.aggregate_train(updates.round.number, replies)
+            result, found = self._stock.aggregate_train(updates.round.number, replies)
+        known = RESERVED_METRICS.union(*(records.metrics_of(reply.content) for reply in replies))
+        own = {name: value for name, value in (found or {}).items() if name not in known}
+        updates.round.record(**{name: value for name, value in own.items() if isinstance(value, int | float)})
         if not isinstance(result, ArrayRecord):
             return None
         # In float64 the difference is exact, so adding it back gives just what Flower computed.
@@ -113,10 +147,11 @@ class StockStrategy(Strategy):
             for depth, layer in enumerate(self._layers())
             for name, value in vars(layer).items()
             if not isinstance(value, FlowerStrategy)
-        }
+        } | ({_CHANGED_CONFIG: self._changed_config} if self._changed_config else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        layers = list(self._layers())
+        layers, state = list(self._layers()), dict(state)
+        self._changed_config = state.pop(_CHANGED_CONFIG, {})
         for key, value in state.items():
             vars(layers[key.count(".")])[key.lstrip(".")] = value
 
@@ -130,17 +165,23 @@ class StockStrategy(Strategy):
     def _option(self, name: str, default: Any) -> Any:
         return next((getattr(layer, name) for layer in self._layers() if hasattr(layer, name)), default)
 
-    def _instruction(self, content: RecordDict, weights: Weights) -> Parts:
-        parts = records.decode_parts(content)
+    def _instruction(self, content: RecordDict, weights: Weights, usual: dict[str, Any]) -> Parts:
+        """The `usual` config does not travel, because the app's client adds it."""
+        parts = _differing(records.decode_parts(content), usual)
         parts[WEIGHTS] = {name: tensor.to(weights[name].dtype) for name, tensor in parts[WEIGHTS].items()}
-        if self._warn_of_config and (unread := sorted(parts.keys() - {WEIGHTS, _CLIPPING_NORM})):
+        if self._warn_of_config and (unread := sorted(parts.keys() - {WEIGHTS, _CLIPPING_NORM, *usual})):
             self._warn_of_config = False
-            logger.warning(
-                "%s sends %s, which the default client does not read. Set `client` to one that does.",
-                type(self._stock).__name__,
-                ", ".join(unread),
+            problem = (
+                "has an effect only if your app reads it from the message's config."
+                if self._app
+                else "the default client does not read. Set `client` to one that does."
             )
+            logger.warning("%s sends %s, which %s", type(self._stock).__name__, ", ".join(unread), problem)
         return parts
+
+
+def _differing(config: dict[str, Any], usual: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in usual or value != usual[key]}
 
 
 class _Cohort(InProcessGrid):
