@@ -18,7 +18,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # else transformers asks the hub to convert old weights
 
 if TYPE_CHECKING:
-    from fedsim.api import compare, export, load, predict, run
+    from fedsim.api import client_weights, compare, export, load, predict, run
     from fedsim.common.errors import Diverged, InputError, RunError, SettingError
     from fedsim.common.exhibits import (
         Cell,

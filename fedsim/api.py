@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 
 from fedsim.common.errors import InputError, RunError, describe, import_optional
+from fedsim.common.parts import Weights
 from fedsim.comparison.design import DESIGN, holds_comparison
 from fedsim.engine import prediction
 from fedsim.engine.observer import Callbacks, Observer, Watched
@@ -53,7 +54,7 @@ def run(
         InputError: The scenario, a file or an argument is wrong.
         RunError: The run started and failed. Its checkpoint holds the last complete round.
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> run = fedsim.run({"data": "wine", "rounds": 5}, overrides={"strategy": "fedprox"}, report=False)
         >>> run.status, len(run.history)
@@ -88,7 +89,7 @@ def compare(
         callbacks: `fedsim.Callback` objects, or names such as "tensorboard".
         report: Whether to write `report.html` and its figures.
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> arms = {"FedAvg": {}, "FedProx": {"strategy": "fedprox"}}
         >>> scenario = {"data": "wine", "rounds": 2, "compare": {"arms": arms, "seeds": [0], "workers": 1}}
@@ -107,7 +108,7 @@ def load(folder: Folder) -> "Run | Comparison":
     Args:
         folder: A folder that `fedsim.run` or `fedsim.compare` wrote, in this release or an earlier one.
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> _ = fedsim.run({"data": "wine", "rounds": 2}, "first", report=False)
         >>> fedsim.load("first").rounds
@@ -146,7 +147,7 @@ def predict(
     Returns:
         A row for each new row, in the same order. A classifier gives `prediction` and a probability for each class.
 
-    Example:
+    Examples:
         >>> import fedsim, pandas
         >>> table = pandas.DataFrame({"dose": [n * 7 % 20 for n in range(200)]})
         >>> table["label"] = ["high" if dose > 9 else "low" for dose in table["dose"]]
@@ -164,6 +165,25 @@ def predict(
         if isinstance(cells, list) and set(map(type, cells)) == {int, type(None)}:
             columns[header] = pandas.array(cells)
     return pandas.DataFrame(columns)
+
+
+def client_weights(run: Run | Folder, client: str) -> Weights:
+    """Load the weights that one client of a simulation was evaluated with, including its personal layers.
+
+    Args:
+        run: A finished `fedsim.Run`, or its folder.
+        client: The client's name.
+
+    Returns:
+        The tensors by name, for your module's `load_state_dict`. Frozen tensors are left out.
+
+    Examples:
+        >>> import fedsim
+        >>> run = fedsim.run({"data": "wine", "strategy": "fedper", "rounds": 2}, report=False)
+        >>> run.model.load_state_dict(fedsim.client_weights(run, "0"))
+        <All keys matched successfully>
+    """
+    return prediction.client_weights(run if isinstance(run, Run) else Run(Path(run)), str(client))
 
 
 def export(

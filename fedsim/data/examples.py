@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from fedsim.common.randomness import forward_pass
-from fedsim.data.batch import inputs_of, map_batch, target_of
+from fedsim.data.batch import Batch, inputs_of, map_batch, target_of
 from fedsim.data.federated import Rows
 from fedsim.data.indices import Indices
 
@@ -103,6 +103,9 @@ class LazyRows(Rows):
     @cached_property
     def batch(self) -> Any:
         batch = self.examples.read(self._held, self.is_training)
+        # A task reads `batch.x` and `batch.y` of fedsim's own rows, whether or not a transform has changed them.
+        if not (self.examples.datasets or self.examples.collate) and isinstance(batch, list) and len(batch) == 2:
+            batch = Batch(*batch)
         return self._convert(batch) if self._convert else batch
 
     @cached_property

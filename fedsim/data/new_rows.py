@@ -196,7 +196,7 @@ def _check_form(table: Table, preparation: Preprocessor, as_written: bool) -> No
     if preparation.is_raw and table.sheets[0].depth:
         raise InputError(
             f"{table.origin}: it holds image files, but the run was trained on your own tensors, and fedsim does not "
-            "know how you made those. Give a Dataset that reads the files in the same way."
+            "know how you made those. Give a Dataset that reads the files in the same way, as ./file.py:function."
         )
     for feature in preparation.features:
         feature.require_same_unit(table)

@@ -1,7 +1,7 @@
 """A finished run's model applied to new rows."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from fedsim.core.client import Client
 from fedsim.core.round import Round
 from fedsim.core.spec import MethodSpec
 from fedsim.core.strategy import NewRows, Strategy
-from fedsim.data.batch import inputs_of
+from fedsim.data.batch import USUAL_TARGETS, inputs_of
 from fedsim.data.datasets import examples_of, numbered
 from fedsim.data.examples import Examples, LazyRows
 from fedsim.data.federated import Roster, Rows
@@ -46,6 +46,7 @@ from fedsim.scenario.schema import Settings
 from fedsim.store import folder
 from fedsim.store.checkpoint import Checkpoint, ClientStates, ServerState
 from fedsim.store.result import Run
+from fedsim.tasks.columns import as_lists
 from fedsim.tasks.own import OwnTask
 from fedsim.training.binding import bind_client
 
@@ -190,7 +191,15 @@ class Predictor:
         model = self.client.model
         if not isinstance(model.task, OwnTask):
             return model.predictions(self.client.predict(self.weights, x))
-        return dict(self.client._through_task(model.task.predict, self.weights, self._without_targets(x)))
+        return self._of_own_task(self._without_targets(x))
+
+    def _of_own_task(self, rows: Rows) -> Columns:
+        client, batch = self.client, rows.batch
+        if columns := client._through_task(client.model.task.predict, self.weights, rows):
+            return dict(columns)
+        keys = (client.model.preparation.label, *USUAL_TARGETS) if isinstance(batch, Mapping) else ()
+        x = inputs_of(batch, next((key for key in keys if key in batch), None), fields=2)
+        return {"prediction": as_lists(client.predict(self.weights, x))}
 
     def _without_targets(self, x: Tensor) -> Rows:
         targets = self.client.model.preparation.targets
@@ -213,7 +222,7 @@ class Predictor:
             raise InputError(f"{self.folder}: batches of your own cannot be explained. Leave out --explain.")
         with keyed_globals(self.settings.seed, "predict"):
             if isinstance(model.task, OwnTask):
-                return dict(self.client._through_task(model.task.predict, self.weights, rows))
+                return self._of_own_task(rows)
             x = inputs_of(rows.batch, model.preparation.label, form.fields if form else None)
             return model.predictions(self.client.predict(self.weights, x))
 
@@ -264,7 +273,8 @@ def restore_predictor(run: Run, overrides: Overrides, client_name: str | None, t
     if run.status != "finished":
         logger.warning("%s is %s, so this is its model after round %d.", run.path, run.status, run.rounds)
     if run.is_personalised and client_name is None:
-        logger.warning("%s is personalised, and this is the shared model; --client gives a client's own.", run.path)
+        message = "%s is personalised. This is the shared model, in which any personal layers are untrained. %s"
+        logger.warning(message, run.path, "Use --client for a client's own model.")
     document, preparation = run.document(overrides), run.preparation
     if top and preparation.task not in ("classification", "regression"):
         raise InputError(
@@ -287,6 +297,17 @@ def restore_predictor(run: Run, overrides: Overrides, client_name: str | None, t
     if not weights:
         raise InputError(f"{run.path}: this run has no model to predict with. Name another run.")
     return Predictor(run.path, settings, client, weights, client_name, top, method, examples)
+
+
+def client_weights(run: Run, name: str) -> Weights:
+    document = run.document()
+    with document.locating():
+        settings = schema.validate(document.values)
+        client = restore_client(run, settings, document)
+        method = restore_method(run, settings, document, client, name)
+        with blaming("client", f"finding the model of {name}"):
+            weights = method.weights_of(client, name)
+    return weights | client.model.for_module(weights)
 
 
 def _inputs(model: Model, table: Table, dtype: str) -> Iterator[tuple[Indices, Tensor]]:

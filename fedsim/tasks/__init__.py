@@ -102,7 +102,7 @@ class Task:
     Attributes:
         main_metric: The metric that tables and reports show first. Default: the first of `metrics`, or else `loss`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import fedsim
         >>> class AbsoluteError(fedsim.Task):
@@ -145,16 +145,16 @@ class Task:
         return {}
 
     def predict(self, model: Any, batch: Any) -> Mapping[str, Any]:
-        """Compute the columns that `fedsim predict` writes. Only prediction and export need it.
+        """Compute the columns that `fedsim predict` writes. Without any, it writes the module's output.
 
         Args:
             model: Your module, with the trained weights.
-            batch: A batch of new examples.
+            batch: A batch of new examples, as their Dataset gives them. It may have no targets.
 
         Returns:
             For each column's name, one value for each example.
         """
-        raise NotImplementedError("the task needs a `predict(model, batch)` that returns a dict of columns")
+        return {}
 
 
 class SummedTask(Task, ABC):

@@ -22,7 +22,7 @@ def concordant_pairs(time: NDArray[Any], event: NDArray[Any], risk: NDArray[Any]
     Returns:
         The number of concordant pairs, with equal risks as halves, and the number of comparable pairs.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from fedsim.toolkit.survival import concordant_pairs
         >>> concordant_pairs(np.array([1, 2, 3]), np.array([1, 1, 0]), np.array([0.9, 0.1, 0.5]))

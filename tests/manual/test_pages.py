@@ -309,3 +309,4 @@ def test_pytorch():
     follow("pytorch", *SHORT)
     built_in, own_task, own_loop = (fedsim.load(f"runs/{name}") for name in ("run", "run-2", "run-3"))
     assert built_in.metrics["dice"] > 0.8 and own_task.metrics["right"] > 0.6 and own_loop.metrics["dice"] > 0.8
+    assert fedsim.load("runs/run-4").settings["strategy"]["name"] == "local"

@@ -6,6 +6,7 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
+from flwr.serverapp.strategy import FedAvg
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader
 import fedsim
 
 from plain_torch import EPOCHS, FULL_BATCHES, LR, Listed, assert_equals_plain, fedavg, run_sites, seeded
-from support import refusal_of, run_of
+from support import refusal_of, run_of, write
 
 SIZES = (6, 14)
 X, Y = torch.randn(20, 4, generator=torch.Generator().manual_seed(0)), torch.arange(20) % 3
@@ -68,6 +69,16 @@ def test_an_own_loop_gets_the_batches_of_the_usual_one(strategy):
 def test_a_personal_model_of_an_own_loop_predicts():
     usual, own = (run_of(ARRAYS, strategy="local", client=client) for client in (None, Fixed))
     np.testing.assert_allclose(*(fedsim.predict(run, X, client="1")["p_0"] for run in (usual, own)), atol=1e-5)
+
+
+def test_a_clients_weights_give_its_own_metrics_in_plain_torch():
+    sites = {name: {"train": batch, "test": batch} for name, batch in zip("ab", BATCHES, strict=True)}
+    finished = run_of(
+        {"data": {"source": sites, "raw": True}, "partition": "site", "model": network}, strategy="fedbn", rounds=2
+    )
+    for row, batch in zip(finished.clients.itertuples(), BATCHES, strict=True):
+        (module := network()).load_state_dict(fedsim.client_weights(finished.path, row.client))
+        assert loss(module.eval(), batch).item() == pytest.approx(row.loss, abs=1e-6)
 
 
 def test_a_loop_that_returns_nothing_has_no_training_loss():
@@ -217,6 +228,51 @@ def test_the_scenarios_train_keys_reach_its_run_config():
     finished = run_of(flower(message_app()), train={"epochs": 1, "lr": 0.0})
     assert finished.weights["1.num_batches_tracked"] == FULL_BATCHES["rounds"]
     assert torch.equal(finished.weights["0.weight"], network()[0].weight)
+
+
+class Halving(FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        config["lr"] *= 0.5
+        return super().configure_train(server_round, arrays, config, grid)
+
+    def aggregate_train(self, server_round, replies):
+        arrays, metrics = super().aggregate_train(server_round, replies)
+        metrics["replies_seen"] = len(replies)
+        return arrays, metrics
+
+    def aggregate_evaluate(self, server_round, replies):
+        raise AssertionError
+
+
+def test_a_flower_strategy_changes_the_apps_config_for_good_and_adds_metrics(caplog):
+    rates = []
+
+    def noting(message, context, call_next):
+        rates.extend([message.content["config"]["lr"]] if message.metadata.message_type == "train" else [])
+        return call_next(message, context)
+
+    scenario = flower(message_app([noting])) | {"strategy": Halving}
+    run_of(scenario, "out", rounds=2)
+    assert run_of(scenario, "out", resume=True, rounds=3).history["replies_seen"].tolist() == [2, 2, 2]
+    assert rates == [LR / 2] * 2 + [LR / 4] * 2 + [LR / 8] * 2
+    assert "Halving.aggregate_evaluate is not called" in caplog.text
+
+
+def test_an_app_is_told_what_a_flower_strategy_sends(caplog):
+    run_of(flower(message_app()), strategy={"name": "flwr.serverapp.strategy:FedProx", "proximal_mu": 1.0})
+    assert "sends proximal-mu, which has an effect only if your app reads it" in caplog.text
+
+
+def test_a_flower_project_gives_its_rounds_and_its_slips_are_named():
+    write("pyproject.toml", "[tool.flwr.app.config]\nnum-server-rounds = 3\nlocal-epochs = 1\n")
+    write("app.py", "from flwr.serverapp import ServerApp\nfrom crossing_code import app\nserver = ServerApp()\n")
+    scenario = {"client": {"name": "./app.py:app", "run_config": {"lr": 0.1}}, "model": network}
+    assert fedsim.run(scenario).rounds == 3
+    assert "Write 'local-epochs'" in refusal_of(scenario, **{"client.run_config.local_epochs": 2})
+    assert "The scenario replaces it" in refusal_of(scenario, strategy="./app.py:server")
+    for name in (".", "pyproject.toml"):
+        with pytest.raises(fedsim.InputError, match="To run a Flower app"):
+            fedsim.run(name)
 
 
 def test_with_data_fedsim_scores_the_apps_model_too():

@@ -183,6 +183,16 @@ def test_an_own_task_predicts():
     np.testing.assert_allclose(fedsim.predict(finished, X)["margin"], expected, atol=1e-6)
 
 
+class OnlyALoss(fedsim.Task):
+    loss = Scored.loss
+
+
+@pytest.mark.parametrize("new", [X, torch.utils.data.TensorDataset(X), torch.utils.data.TensorDataset(X, Y)])
+def test_a_task_without_predict_gives_the_modules_outputs(new):
+    finished = run_of(scenario(Y, task=OnlyALoss))
+    np.testing.assert_allclose(list(fedsim.predict(finished, new)["prediction"]), finished.model(X).detach(), atol=1e-6)
+
+
 def test_a_site_withholds_an_own_metric_of_a_few_examples():
     task = OwnTask(Scored(), ["common", "rare"])
     with task.summing() as sums:
@@ -240,7 +250,7 @@ class Hiding(Scored):
         ("segmentaton", "Did you mean 'segmentation'?"),
         ("multilabel", "multilabel needs several columns in data.label, or a matrix"),
         (fedsim.Task, "a fedsim.Task needs `loss`"),
-        (nn.Identity, "is no task"),
+        (nn.Identity, "is not a task"),
         (Hiding, "sets `self.loss`, which hides that hook"),
         (type("Typo", (Scored,), {"main_metric": "hit"}), "its main_metric is 'hit'"),
         (type("Misspelt", (Scored,), {"metric": lambda self: 0}), "Use `metrics`"),
