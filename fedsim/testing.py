@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from fedsim.common.errors import suggest
+from fedsim.common.errors import RunError, held_warnings, suggest
 from fedsim.common.parts import Weights, tensors_sha256
 from fedsim.core.flower.grid import run_apps
 from fedsim.core.round import Round
@@ -39,6 +39,7 @@ _SCENARIO = {
     "train": {"lr": 0.05, "batch_size": 8},
     "runtime": {"threads": 1, "workers": 1, "chunk": 2},
 }
+_HINTS = {"batched_equals_plain": "a run in float64 failed. Take your tensors' dtype from the weights"}
 
 
 class _Subject:
@@ -171,7 +172,8 @@ def _survives_a_bad_client(subject: _Subject) -> None:
     partition = federation.partition
     x = partition.dataset.train.x
     x[partition.train.of(0)] = torch.nan if x.is_floating_point() else torch.iinfo(x.dtype).max  # no token
-    run = subject.execute(federation)
+    with held_warnings():  # they would blame the method for this check's own NaN
+        run = subject.execute(federation)
     _require(all(tensor.isfinite().all() for tensor in run.weights.values()), "one client's NaN reached the model.")
 
 
@@ -203,7 +205,7 @@ def check_strategy(strategy: Any, check: str | None = None, *, overrides: Mappin
     Raises:
         AssertionError: A check failed. The message gives its usual cause.
 
-    Example:
+    Examples:
         >>> from fedsim.testing import check_strategy
         >>> check_strategy({"name": "fedprox", "mu": 0.1}, "resumes")
     """
@@ -216,3 +218,6 @@ def check_strategy(strategy: Any, check: str | None = None, *, overrides: Mappin
                 _CHECKS[name](subject)
             except AssertionError as error:
                 raise AssertionError(f"{name}: {error}") from None
+            except RunError as error:
+                vars(error).pop("__notes__", None)  # they tell how to resume from a folder that is about to go
+                raise AssertionError(f"{name}: {_HINTS.get(name, 'a run failed')}: {error}") from error

@@ -52,6 +52,12 @@ class RandomPenalty(Client):
         return (weights["head.bias"] * torch.randn(3, dtype=weights["head.bias"].dtype)).sum()
 
 
+class InFloat32(FedAvg):
+    def aggregate(self, updates):
+        shares = torch.ones(len(updates)) / len(updates)
+        return {name: torch.tensordot(shares, stack, 1) for name, stack in updates.stacked().items()}
+
+
 class Noisy(FedAvg):
     client = RandomPenalty
 
@@ -66,6 +72,7 @@ class Noisy(FedAvg):
         (InPlace, "keeps_inputs_and_types"),
         (CountsInstructions, "evaluation_changes_nothing"),
         (Noisy, "batched_equals_plain"),
+        (InFloat32, "batched_equals_plain"),
     ],
 )
 def test_a_fault_is_caught(strategy, check):

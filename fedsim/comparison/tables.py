@@ -7,12 +7,12 @@ from typing import Any
 import pandas
 from rich.cells import cell_len
 
+from fedsim.common.errors import listed
 from fedsim.common.exhibits import Table
 from fedsim.comparison.analysis import Analysis, Group, Line, Trial
 from fedsim.comparison.design import as_text, describe_values
 from fedsim.comparison.intervals import Estimate, range_of, range_of_differences
 from fedsim.core.round import as_metric
-from fedsim.data.spelling import joined
 from fedsim.report import wording
 from fedsim.report.wording import one_line
 from fedsim.scenario.compare import FINAL
@@ -20,6 +20,7 @@ from fedsim.store.checkpoint import BEST_ROUND
 from fedsim.tasks.within_sites import WITHIN_SITE
 
 Row = dict[str, Any]
+_MOST_VERDICTS = 3
 
 
 def run_rows(analysis: Analysis) -> list[Row]:
@@ -166,10 +167,10 @@ def tuning(analysis: Analysis) -> list[str]:
     design = analysis.design
     if design.attempts:
         names = dict.fromkeys(own.metric for own in design.attempts if own.metric and own.status == "finished")
-        by = f", judged by {joined(list(names))}" if names else ", but no trial gave a validation metric"
+        by = f", judged by {listed(list(names))}" if names else ", but no trial gave a validation metric"
         searched = {attempt.cell.arm for attempt in design.attempts}
         others = list(dict.fromkeys(cell.arm for cell in design.cells if cell.arm not in searched))
-        arms = f"each arm but {joined(others)}" if others else "each arm"
+        arms = f"each arm but {listed(others)}" if others else "each arm"
         return [f"Settings come from a search with the budget of {design.budget} runs for {arms}{by}."]
     tuned = [line for group in analysis.groups for line in group.lines if len(line.tried) > 1 and line.chosen.runs]
     return [
@@ -228,7 +229,7 @@ def _positive_labels(analysis: Analysis) -> list[str]:
     labels = list(dict.fromkeys(label for label in found if label is not None))
     if len(labels) < 2:
         return list(map(wording.positive_label, labels))
-    return [f"The runs' positive labels differ: {joined(list(map(repr, labels)))}. Set data.positive."]
+    return [f"The runs' positive labels differ: {listed(list(map(repr, labels)))}. Set data.positive."]
 
 
 def _positive_of(line: Line) -> Any:
@@ -241,16 +242,22 @@ def tally_of_sites(arm: str, gains: "pandas.Series[float]") -> str:
 
 
 def verdict(analysis: Analysis) -> str:
-    """The result, in a sentence. An arm counts as better or worse only if its interval leaves out zero."""
-    group, measure = analysis.groups[0], analysis.measure
-    first, *others = group.lines
+    """The result, in a sentence for each of the first few conditions."""
+    sentences = list(dict.fromkeys(_verdict_of(analysis, group) for group in analysis.groups[:_MOST_VERDICTS]))
+    more = ["The table has the other conditions."] if analysis.groups[_MOST_VERDICTS:] else []
+    return " ".join([*sentences, *more])
+
+
+def _verdict_of(analysis: Analysis, group: Group) -> str:
+    """An arm counts as better or worse only if its interval leaves out zero."""
+    measure, (first, *others) = analysis.measure, group.lines
     known = [line for line in group.lines if line.value.mean is not None]
     if not known:
         return f"No run has given its {measure.name}."
     where = f"With {group.condition}, " if group.condition else ""
     if not measure.is_ranked:
         values = [f"{wording.number(line.value.mean)} for {line.chosen.arm}" for line in known]
-        return f"{where}{measure.name} is {joined(values)}."
+        return f"{where}{measure.name} is {listed(values)}."
     best = max(known, key=lambda line: measure.sign * (line.value.mean or 0))
     text = f"{where}{best.chosen.arm} has {'the best ' * bool(others)}{measure.name}, {best.value.text()}"
     if analysis.repeats.folds and not others:
@@ -264,8 +271,8 @@ def verdict(analysis: Analysis) -> str:
             )
             outcomes[outcome].append(line.chosen.arm)
     for outcome, arms in outcomes.items():
-        text += f"; {joined(arms)} {'is' if len(arms) == 1 else 'are'} {outcome} {first.chosen.arm}" if arms else ""
-    return " ".join([f"{text}.", *_gains_of_joining(analysis)])
+        text += f"; {listed(arms)} {'is' if len(arms) == 1 else 'are'} {outcome} {first.chosen.arm}" if arms else ""
+    return " ".join([f"{text}.", *(_gains_of_joining(analysis) if group is analysis.groups[0] else ())])
 
 
 def _gains_of_joining(analysis: Analysis) -> list[str]:
@@ -289,7 +296,22 @@ def notes(analysis: Analysis) -> list[str]:
         missing.append(f"Diverged: {diverged} of {total} runs. They count as results, and compare.csv has the round.")
     if blank := sum(analysis.measure.value(run) is None for run in analysis.finished.values()):
         missing.append(f"No {analysis.measure.name}: {blank} of {total} runs. Check data.test and compare.metric.")
-    return [*missing, *_unequal_server_rows(analysis), *analysis.design.notes]
+    return [*missing, *_unequal_server_rows(analysis), *_choices_at_an_edge(analysis), *analysis.design.notes]
+
+
+def _choices_at_an_edge(analysis: Analysis) -> list[str]:
+    """An arm whose best value is the grid's last may be tuned worse than the others."""
+    arms: dict[str, dict[str, None]] = {}
+    for line in (line for group in analysis.groups for line in group.lines if line.chosen.runs):
+        for key, value in line.chosen.cells[0].point.items():
+            tried = [trial.cells[0].point.get(key) for trial in line.tried]
+            numbers = {each for each in tried if isinstance(each, int | float) and not isinstance(each, bool)}
+            if len(numbers) > 1 and value and value in (min(numbers), max(numbers)):  # nothing lies below a 0
+                arms.setdefault(describe_values({key: value}), {})[line.chosen.arm] = None
+    if not arms or analysis.design.attempts:
+        return []
+    choices = "; ".join(f"{value} for {listed(list(names))}" for value, names in arms.items())
+    return [f"These choices are at the edge of the grid, so a wider grid may do better: {choices}."]
 
 
 def _unequal_server_rows(analysis: Analysis) -> list[str]:
@@ -301,7 +323,7 @@ def _unequal_server_rows(analysis: Analysis) -> list[str]:
     givers = [arm for arm, share in shares.items() if isinstance(share, float)]
     if not givers or len(set(map(as_text, shares.values()))) < 2:
         return []
-    return [f"The clients of {joined(givers)} gave rows to the server. For equal rows, state data.server for all arms."]
+    return [f"The clients of {listed(givers)} gave rows to the server. For equal rows, state data.server for all arms."]
 
 
 def _condition_of(trial: Trial) -> Row:

@@ -46,7 +46,7 @@ class Part:
         weighted: Whether a client counts in the sum by its number of examples, or once.
         opaque: Whether the tensors are an encoding, which is kept as it was sent and never added up.
 
-    Example:
+    Examples:
         >>> import fedsim, torch
         >>> expects = {"counts": fedsim.Part(torch.zeros(10), "sum", weighted=False), "note": fedsim.Part()}
     """
@@ -107,7 +107,8 @@ def error_in(reply: Any, expected: dict[str, Part]) -> str | None:
     if error := error_in_form(reply):
         return error
     if reply.parts.keys() != expected.keys():
-        return f"it sent the parts {brief(list(reply.parts))}, but the strategy expects {list(expected)}"
+        sent = brief(list(reply.parts))
+        return f"it sent the parts {sent}, but the strategy expects {list(expected)}. Its `expects` must list each part"
     errors = (_error_in_part(name, reply.parts[name], declared) for name, declared in expected.items())
     return next(filter(None, errors), None)
 

@@ -73,3 +73,11 @@ def test_the_clients_of_a_random_partition_get_no_interval():
     sites = compare({"a": {}, "b": {"train.lr": 0.01}}).sites
     assert sites["mean"].notna().all()
     assert sites[["mean_low", "mean_high", "gain_low", "gain_high"]].isna().all(axis=None)
+
+
+def test_each_condition_gets_a_verdict_and_a_choice_at_the_grids_edge_is_named():
+    grid = {"train.lr": [1e-5, 0.1], "partition.clients": [2, 3]}
+    block = {"arms": {"a": {}}, "seeds": [0], "grid": grid, "workers": 1}
+    said = str(fedsim.compare({"data": "wine", "partition": "iid", "rounds": 2, "compare": block}, report=False))
+    assert "With partition.clients=2, a has" in said and "With partition.clients=3, a has" in said
+    assert "a wider grid may do better: train.lr=0.1 for a." in said
