@@ -230,6 +230,9 @@ class _Notes(logging.Handler):
 
 def _collect_once() -> None:
     """On its way out, Python would walk through all of torch's objects several times."""
+    if "triton" in sys.modules:  # it comes with torch for CUDA, and lists every object that is not freed as a leak
+        gc.unfreeze()
+        return
     gc.collect()
     gc.freeze()
 
@@ -243,6 +246,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a site's name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    vars(typer.core)["HAS_RICH"] = False  # else typer 0.20 escapes the brackets in its help, though it uses no markup
     command = typer.main.get_command(app)
     try:
         command.main(prog_name="fedsim")

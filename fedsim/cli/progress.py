@@ -97,6 +97,8 @@ def run_and_print(
     with reporting() as observer:
         finished = run_watched(document, out, resume, Watched(observer, callbacks), report, runtime)
     print(results.describe_run(finished))
+    if outputs := [name for name in finished.details.get("outputs", ()) if (finished.path / name).exists()]:
+        print(f"The method also wrote {', '.join(outputs)}.")
     point_to_report(finished.path)
 
 
