@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedsim import Parts, Rows, Trained, Weights, class_sums
+from fedsim import Parts, Rows, SettingError, Trained, Weights, class_sums
 from fedsim.clients.local import LocalClient
 
 PULL, CLASSES, BY_PROTOTYPE = "fedproto-pull", "classes", "by-prototype"
@@ -19,7 +19,7 @@ class FedProtoClient(LocalClient):
 
     def setup(self) -> None:
         if self.model.preparation.task != "classification":
-            raise ValueError("FedProto has a prototype for each class. Use it for a classification")
+            raise SettingError("data.task", "FedProto has a prototype for each class. Use it for a classification.")
         if len(self.model.layers) < 2:
             raise ValueError("FedProto shares hidden features, and this model has one layer. Use mlp or cnn")
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fedsim import Client, ClientData
+from fedsim import Client, ClientData, SettingError
 
 COUNTS = "label-counts"
 """A part of a stage's instruction. It never leaves the client."""
@@ -12,9 +12,10 @@ COUNTS = "label-counts"
 
 def require_classes(client: Client) -> None:
     if client.model.preparation.task != "classification":
-        raise ValueError(
+        raise SettingError(
+            "strategy",
             "it corrects the cross-entropy by each class's number of rows, so it needs data.task: classification. "
-            "Choose another strategy"
+            "Choose another strategy.",
         )
     if client.train.label_smoothing:
         raise ValueError(

@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 from torch.nn.functional import kl_div
 
-from fedsim import WEIGHTS, Round, Updates, Weights
+from fedsim import WEIGHTS, Round, SettingError, Updates, Weights
 from fedsim.strategies.server_rows import WithServerRows
 from fedsim.toolkit.options import Count
 from fedsim.toolkit.tensors import apply_change
@@ -34,7 +34,7 @@ class FedDF(WithServerRows):
 
     def setup(self, round: Round) -> None:
         if self.network_and_rows(round)[0].preparation.task != "classification":
-            raise ValueError("FedDF distils the probabilities of classes. Use it for a classification")
+            raise SettingError("data.task", "FedDF distils the probabilities of classes. Use it for a classification.")
 
     def aggregate(self, updates: Updates) -> Weights:
         round = updates.round

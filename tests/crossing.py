@@ -201,7 +201,7 @@ FEATURES = {
     ),
     "folds": Feature({"data.fold": "1/3"}, _learns_otherwise),
     "training alone": Feature({"evaluate.alone": True}, _compares_with_alone, needs={"data.test": 0.2}),
-    "survival": Feature({}, _has("c_index"), "task", data=_survival),
+    "survival": Feature({}, _has("c_index"), "task", {"train.batch_size": 2}, _survival),
     "multilabel": Feature({}, lambda seen: seen.run.preparation.task == "multilabel", "task", data=_several_labels),
     "own task": Feature({"data.task": f"{_CODE}:Squares"}, _has("largest"), "task"),
     "own augmentation": Feature({"data.transform": f"{_CODE}:bent"}, _learns_otherwise),
@@ -235,7 +235,7 @@ class Subject:
         self._layers = [own, everyone, {"strategy": {"name": name} | options}]
         if "warmup" in options:
             self._layers.append({"rounds": options["warmup"] + 1})
-        self._data = {} if "data" in own else {"source": _images()}
+        self._data = {} if "data" in own else {"source": _images(15 * clients)}
         self._takes_any_data = "data" not in own
         if self.refusal():  # it names columns of the conformance suite's table
             self._data, self._takes_any_data = {"source": "wine"}, False
@@ -284,6 +284,8 @@ class Subject:
             for key, value in layer.items():
                 document.override(key, value(self._clients) if callable(value) else value)
         for name in features:
+            if FEATURES[name].key == "client":  # the options of a method's own client go with it
+                document.override("client", None)
             for key, value in FEATURES[name].overrides.items():
                 document.override(key, value)
         return document
@@ -308,10 +310,10 @@ def _changing(features):
     return [name for name in features if FEATURES[name].shows]
 
 
-def _images():
-    rng, labels = np.random.default_rng(0), np.arange(75) % 3
-    np.savez("images.npz", x=rng.random((75, 1, 3, 3)) + 0.2 * labels[:, None, None, None], y=labels)
-    return "images.npz"
+def _images(rows):
+    rng, labels = np.random.default_rng(0), np.arange(rows) % 3
+    np.savez(f"images-{rows}.npz", x=rng.random((rows, 1, 3, 3)) + 0.2 * labels[:, None, None, None], y=labels)
+    return f"images-{rows}.npz"
 
 
 @contextmanager

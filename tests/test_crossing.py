@@ -75,3 +75,16 @@ def test_dp_sgd_refuses_a_loss_on_rows_as_written():
 
     privacy = {"level": "example", "noise": 1.0, "accountant": "rdp"}
     assert "Reading learns from its rows as written" in refusal(data="wine", client=Reading, privacy=privacy)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "features", "reason"),
+    [
+        ("fedavg", ["ClientApp", "label-flip"], "a Flower app loads its own"),
+        ("fedavg", ["ClientApp", "backdoor"], "a Flower app loads its own"),
+        ("inverse-optimization", ["own augmentation"], "so your code would not be used"),
+        ("glm", ["gradient clipping"], "train.clip_norm"),
+    ],
+)
+def test_a_setting_that_could_have_no_effect_is_refused(strategy, features, reason):
+    assert reason in Subject(strategy).refusal(*features)

@@ -33,8 +33,12 @@ class LinearModel(Model):
             raise SettingError("data.source", "a regression needs a table's own columns. Name one, such as a CSV.")
         if (follow_up := self.preparation.follow_up) and follow_up.intervals:
             raise SettingError(
-                "data.intervals", "a proportional-hazards model takes no time intervals, and so no DP-SGD. Remove it."
+                "data.intervals",
+                "a Cox model has no time intervals, which DP-SGD also needs. Remove them or, for survival "
+                "probabilities, train a model with a strategy such as fedavg.",
             )
+        if self.preparation.task == "own":
+            raise SettingError("data.task", "a regression has its own loss, so yours would not be used. Remove it.")
         if self.preparation.targets and not follow_up:
             raise SettingError("data.label", "a regression predicts one column. Name only one.")
         if (classes := len(self.preparation.classes)) > 2:

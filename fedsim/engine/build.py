@@ -189,7 +189,8 @@ def _build(settings: Settings, document: Document, method: Method, load: Load, s
     if spec.pools_sums:
         require_every_client(settings, spec, len(data.clients))
     check_settings(settings, spec, model, cohort, len(data.clients))
-    data = poisoned(settings.attack, cast(Partition, data), document.inherited) if settings.attack else data
+    if settings.attack:
+        data = poisoned(settings.attack, cast(Partition, data), spec, document.inherited)
     own_transforms = resolve_transforms(settings, document)
     noise_seed = None if keeps_secrets else secret or seed
     transforms = build_transforms(settings, own_transforms, client, spec, data, noise_seed, document.inherited)
@@ -278,6 +279,8 @@ def _check_validation(settings: Settings, loaded: Loaded, spec: MethodSpec) -> N
         raise SettingError("data.test_site", f"{spec.name} has no one model to test at a new site. Remove it.")
     if evaluate.subgroups and data.test == 0 and not data.fold_key:
         raise SettingError("evaluate.subgroups", "there are no test rows. Set data.test to a share, such as 0.2.")
+    if evaluate.alone and not (spec.has_global_model or spec.personalised):
+        raise SettingError("evaluate.alone", f"{spec.name} trains no model to compare with a site's own. Remove it.")
     if evaluate.alone and data.test == 0 and not data.fold:
         raise SettingError("evaluate.alone", "no site that trains has test rows. Set data.test, or data.fold.")
     if evaluate.alone and (count := len(loaded.partition.clients)) > MAX_SITES:

@@ -46,13 +46,16 @@ def choose_bad(settings: AttackSettings, partition: Partition) -> set[str]:
     }
 
 
-def poisoned(settings: AttackSettings, partition: Partition, inherited: set[str]) -> Partition:
+def poisoned(settings: AttackSettings, partition: Partition, spec: MethodSpec, inherited: set[str]) -> Partition:
     """The partition with the bad clients' training rows altered. The original, which runs may share, is not."""
     data, bad = partition.dataset, choose_bad(settings, partition)
     if settings.target is not None and settings.name != "backdoor" and "attack.target" not in inherited:
         raise SettingError("attack.target", f"{settings.name} has no such option. Remove it.")
     if settings.name not in ("label-flip", "backdoor"):
         return partition
+    if spec.loads_own_data:
+        problem = f"{settings.name} alters fedsim's rows, and a Flower app loads its own"
+        raise SettingError("attack.name", f"{problem}. Choose an attack on the updates, such as sign-flip.")
     if not data.classes:
         raise SettingError("attack.name", f"{settings.name} needs classes, and the task has none. Choose another.")
     if data.train.held is not data.train:

@@ -48,3 +48,7 @@ def test_a_metric_that_rests_on_a_few_rows_of_a_label_has_no_interval():
 
 def test_it_needs_test_rows():
     assert "no site that trains has test rows" in refusal_of(by_hospital(visits(), test=0), **ALONE)
+
+
+def test_it_needs_a_method_that_trains_a_model():
+    assert "describe trains no model to compare" in refusal_of(by_hospital(visits()), **ALONE, strategy="describe")

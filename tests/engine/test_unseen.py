@@ -117,7 +117,10 @@ class ByIndex(FineTune):
         ({"data.test": 0}, "those clients have no test rows"),
         ({"runtime": "deployment"}, "only a simulation does"),
         ({"strategy": ByIndex}, "has no model for a client that is new to it"),
-        ({"strategy": "fisher", "data": {"source": "wine", "test": 0.2}, "model": "none"}, "trains no model to score"),
+        (
+            {"strategy": "fisher", "data": {"source": "wine", "test": 0.2}, "model": "none"},
+            "trains no model to evaluate",
+        ),
         ({"clients_per_round": 4}, "Those of evaluate.unseen do not count"),
     ],
 )

@@ -9,7 +9,7 @@ from fedsim.strategies.statistics.terms import Inputs
 from fedsim.toolkit.data import Feature
 
 from cohorts import analyse, heart, patients, redealt, said, scenario_of, with_only, written
-from support import needs_data, refusal_of
+from support import ROOT, needs_data, refusal_of
 
 FAMILIES = {"sick": sm.families.Binomial(), "visits": sm.families.Poisson(), "cost": sm.families.Gaussian()}
 
@@ -214,6 +214,7 @@ def test_a_column_that_only_tells_the_sites_apart_is_named():
     [
         ({}, {"label": "arm"}, "it has 3 classes, and a logistic regression takes two"),
         ({}, {"label": ["cost", "visits"]}, "a regression predicts one column"),
+        ({}, {"label": "cost", "task": f"{ROOT}/tests/crossing_code.py:Squares"}, "a regression has its own loss"),
         ({}, {"label": "died", "time": "day"}, "For a time to an event, use cox"),
         ({"reference": {"arm": "placebo"}}, {}, "column 'arm' has no category 'placebo'"),
         ({"reference": {"age": 30}}, {}, "column 'age' holds numbers"),
