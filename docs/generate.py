@@ -74,7 +74,7 @@ def takes(node: Schema) -> str:
 
 
 def code(value: object) -> str:
-    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+    return f"`{value if value and isinstance(value, str) else json.dumps(value)}`"
 
 
 def support(crossing: dict[str, Any]) -> Iterator[str]:

@@ -36,7 +36,7 @@ class Level:
         rows: Where the level's batches come from: `train`, `validation`, None for no rows, or a pair such as (0, 0.8)
             for a fixed random share of the training rows.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.clients.klevel import Level
         >>> level = Level("x", torch.zeros(3), lambda v, batch: (v.x - 1).square().sum(), rows=None)
@@ -56,7 +56,7 @@ class Problem(ABC):
     Constructor arguments become YAML options. One object serves every node, so keep only settings on it. fedsim sets
     `nodes`, `model`, `seed` and `dtype` before it calls `levels`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.clients.klevel import Level, Problem
         >>> class Chain(Problem):

@@ -56,7 +56,7 @@ class Lines(NamedTuple):
             answers: The token ids of each answer.
             questions: The positions of each question's own tokens within its prompt, for IVA.
 
-        Example:
+        Examples:
             >>> from fedsim.clients.multimodal.align_ti import Lines
             >>> lines = Lines.of(prompts=[[4, 5], [6]], answers=[[8, 9], [7]])
             >>> lines.ids.tolist(), lines.targets.tolist()

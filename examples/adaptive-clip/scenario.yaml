@@ -1,4 +1,4 @@
-# A transform of one's own. It works under any strategy, and before the secure sum or compression
+# A transform of one's own. It works under any strategy, and before secure aggregation or compression
 #   fedsim run examples/adaptive-clip/scenario.yaml
 rounds: 30
 data: digits

@@ -1,4 +1,4 @@
-# Lloyd's algorithm. The server needs only sums, so it runs under the secure sum.
+# Lloyd's algorithm. The server needs only sums, so it runs under secure aggregation.
 import torch
 
 import fedsim

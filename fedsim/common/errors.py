@@ -6,7 +6,7 @@ import reprlib
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
@@ -31,7 +31,7 @@ class SettingError(InputError):
         key: The dotted key.
         problem: The cause and the fix, as sentences that follow the key.
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> print(fedsim.SettingError("strategy.rank", "it is larger than the layer. Lower it to 8."))
         strategy.rank: it is larger than the layer. Lower it to 8.
@@ -134,7 +134,7 @@ def lacking(package: str, extra: str | None = None) -> str:
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence for an error message, with the choice that is closest to a word, or else with all the choices.
 
-    Example:
+    Examples:
         >>> from fedsim.toolkit.options import suggest
         >>> suggest("cosin", ["linear", "cosine"])
         "Did you mean 'cosine'?"
@@ -143,6 +143,20 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word.lower(), choices, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"Choose from: {', '.join(choices)}." if choices else "Remove it: there are none to set."
+
+
+def listed(names: Sequence[str], most: int | None = None, last: str = "and") -> str:
+    """Join names for a message. Those beyond the first `most` are only counted.
+
+    Examples:
+        >>> from fedsim.toolkit.options import listed
+        >>> listed(["a", "b", "c"], last="or"), listed(["a", "b", "c", "d"], 2)
+        ('a, b or c', 'a, b and 2 more')
+    """
+    shown = list(names[:most])
+    if hidden := len(names) - len(shown):
+        shown.append(f"{hidden:,} more")
+    return f" {last} ".join([", ".join(shown[:-1]), shown[-1]] if len(shown) > 1 else shown)
 
 
 def brief(value: object) -> str:

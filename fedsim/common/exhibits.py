@@ -44,7 +44,7 @@ class Table(Exhibit):
         columns: By name, a list, array or tensor of numbers or text. All have the same length.
         caption: A sentence under it.
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> fedsim.Table("Weights", {"site": ["north", "south"], "weight": [0.25, 0.75]}).rows
         [('north', 0.25), ('south', 0.75)]
@@ -78,7 +78,7 @@ class Chart(Table):
         mark: A value of the horizontal axis at which to draw a line.
         log: Whether a line chart's vertical axis is logarithmic.
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> chart = fedsim.Chart("Drift", {"round": [1, 2, 3], "drift": [0.9, 0.4, 0.2]}, log=True)
     """

@@ -29,7 +29,7 @@ class Floor:
         site: The real site whose output says what was withheld.
         withheld: What has been withheld so far.
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> floor = fedsim.Floor(5)
         >>> floor.admits(12, "the mean of class a"), floor.admits(3, "the mean of class b")

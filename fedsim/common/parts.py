@@ -85,7 +85,7 @@ def change_dtype(dtype: torch.dtype) -> torch.dtype:
 def apply_change(weights: Weights, change: Weights) -> Weights:
     """Add a change to weights, and return new weights with the old dtypes. Tensors that it does not name are kept.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.toolkit.tensors import apply_change
         >>> apply_change({"w": torch.ones(2), "b": torch.ones(1)}, {"w": torch.tensor([1.0, -1.0])})

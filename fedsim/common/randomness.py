@@ -37,7 +37,7 @@ def stream(seed: int, purpose: str, client: str = "", round: int = 0) -> np.rand
         client: The client's name, for a draw that belongs to one.
         round: The round's number, for a draw that belongs to one.
 
-    Example:
+    Examples:
         >>> from fedsim.toolkit.randomness import stream
         >>> stream(0, "noise", "north", 3).random() == stream(0, "noise", "north", 3).random()
         True

@@ -165,7 +165,7 @@ class Client(Flagged, ClientReporting):
         model: The model. fedsim sets it before `setup`.
         train: The scenario's `train` block. fedsim sets it before `setup`.
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> class Decayed(fedsim.Client):
         ...     def penalty(self, weights, instruction, state):

@@ -36,7 +36,7 @@ class SteppedStrategy(Strategy):
 
     Override `steps` in place of `instruct`, `expects` and `aggregate`.
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> class Once(fedsim.SteppedStrategy):  # FedAvg, as a round of one step
         ...     def steps(self, round):

@@ -107,7 +107,7 @@ class Strategy(Flagged, Queries, Reporting, CostModel, FlowerStrategy):
     Most methods override only `aggregate`, and perhaps `instruct` and `expects`. Constructor arguments become YAML
     options, and attributes on `self` are checkpointed. Set `client` if the method needs its own client half.
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> class Median(fedsim.Strategy):
         ...     def aggregate(self, updates):

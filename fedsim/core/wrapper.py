@@ -35,7 +35,7 @@ class Wrapper(Strategy):
     Extend a hook through `super()`. The base's client does the training, so put extra work at the sites in `queries`. A
     wrapper takes its flags from its base.
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> class Halved(fedsim.Wrapper):
         ...     def aggregate(self, updates):

@@ -1,6 +1,6 @@
 """Sites that write a column in other units or codes than the rest.
 
-Each site compares its own summary with sums over all sites, so this needs no more than a secure sum gives.
+Each site compares its own summary with sums over all sites, so this needs no more than secure aggregation gives.
 """
 
 import logging
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsim.common.errors import brief
+from fedsim.common.errors import brief, listed
 from fedsim.data import mapping_advice
 from fedsim.data.conventions import AGE, ID, PLACE_CODE, is_named
 from fedsim.data.features import Feature
@@ -21,7 +21,7 @@ from fedsim.data.indices import Indices
 from fedsim.data.labels import Labels
 from fedsim.data.mapping_advice import Advice
 from fedsim.data.site_mapping import SiteMapping
-from fedsim.data.spelling import joined, mean_the_same, name_key
+from fedsim.data.spelling import mean_the_same, name_key
 from fedsim.data.summaries import Disagreement
 from fedsim.data.table import ABSENT, Table
 from fedsim.data.withholding import SiteHoldings
@@ -344,4 +344,4 @@ def _other_spelling(shared: Mapping[str, int], lacked: Mapping[str, int], others
 
 
 def _some(values: list[str], conjunction: str) -> str:
-    return joined([*map(brief, values[:3]), *(["others"] if values[3:] else [])], conjunction)
+    return listed([*map(brief, values[:3]), *(["others"] if values[3:] else [])], last=conjunction)

@@ -242,7 +242,7 @@ def hash_words(texts: list[str], width: int) -> Any:
 def terms_of(texts: Iterable[str]) -> list[list[str]]:
     """List the terms that fedsim hashes in each text: its distinct words and pairs of words.
 
-    Example:
+    Examples:
         >>> from fedsim.toolkit.data import terms_of
         >>> terms_of(["Chest pain"])
         [['chest', 'pain', 'chest pain']]

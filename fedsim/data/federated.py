@@ -38,7 +38,7 @@ class Rows:
         y: The targets. A class is an index into `Preprocessor.classes`, and a regression's target is standardised.
         written: The same rows as the user wrote them, for a client that sets `as_written`.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import torch
         >>> import fedsim

@@ -76,7 +76,7 @@ def class_number(classes: list[Any], label: object, key: str) -> int:
     Raises:
         SettingError: If there is no such label.
 
-    Example:
+    Examples:
         >>> from fedsim.toolkit.data import class_number
         >>> class_number(["benign", "malignant"], "Malignant", "strategy.target")
         1

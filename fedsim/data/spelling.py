@@ -13,7 +13,7 @@ _NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|\.[0-9]+)(e[-+]?[0-9]{1,2})?")
 def name_key(text: str) -> str:
     """Normalise a header or a name, so that letter case, stray spaces and Unicode variants make no difference.
 
-    Example:
+    Examples:
         >>> from fedsim.toolkit.data import name_key
         >>> name_key(" Blood  Pressure ")
         'blood pressure'
@@ -29,7 +29,7 @@ def value_key(text: str, keeps_case: bool = False, keeps_zeros: bool = False) ->
         keeps_case: Whether letter case counts.
         keeps_zeros: Whether 1.10 and 1.1 are different values.
 
-    Example:
+    Examples:
         >>> from fedsim.toolkit.data import value_key
         >>> value_key("Yes."), value_key("1.0")
         ('yes', '1')
@@ -57,17 +57,12 @@ def is_number(key: str) -> bool:
 def in_order(keys: Iterable[str]) -> list[str]:
     """Sort names as fedsim sorts sites and classes: numbers by value, and then words.
 
-    Example:
+    Examples:
         >>> from fedsim.toolkit.data import in_order
         >>> in_order(["b", "10", "a", "9"])
         ['9', '10', 'a', 'b']
     """
     return sorted(sorted(keys), key=lambda key: float(key) if is_number(key) else math.inf)
-
-
-def joined(names: Sequence[str], conjunction: str = "and") -> str:
-    """Write a list as `a, b and c`."""
-    return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def first_few(names: Sequence[str], most: int, total: int | None = None) -> str:

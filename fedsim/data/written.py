@@ -39,7 +39,7 @@ class AsWritten:
         paths: The columns that name files. The content of those files counts as data when a run resumes.
         prepared: Whether fedsim also makes the usual `x` and `y`. If not, both are zeros and a table needs no label.
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> class Listener(fedsim.Client):
         ...     as_written = fedsim.AsWritten(files=(".wav",))

@@ -121,7 +121,7 @@ class Progress(BaseModel):
     process: Token
     """Another one means that the site has restarted, perhaps with other rows."""
     shares: Summaries = Summaries()
-    """Under a secure sum, all their numbers are zero."""
+    """Under secure aggregation, all their numbers are zero."""
     facts: Facts | None = None
 
 

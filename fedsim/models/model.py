@@ -47,7 +47,7 @@ class Model:
         task: The loss and metrics.
         module: The model as a torch module.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import fedsim
         >>> class Scale(fedsim.Model):

@@ -32,7 +32,7 @@ def as_real(tensor: Tensor) -> Tensor:
 def layer_of(name: str) -> str:
     """The name of the module that owns a weight, also under a parametrisation.
 
-    Example:
+    Examples:
         >>> from fedsim.toolkit.training import layer_of
         >>> layer_of("stage1.conv.weight"), layer_of("head.parametrizations.weight.original")
         ('stage1.conv', 'head')
@@ -152,7 +152,7 @@ def watching(module: nn.Module, see: Callable[[str, nn.Module, Tensor], None]) -
         module: The module. Its TorchScript layers are skipped.
         see: Called before each layer runs, with the layer's name, the layer and its first input.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.toolkit.training import watching
         >>> network, widths = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.ReLU()), {}

@@ -44,7 +44,7 @@ def mlp(
         inputs: The number of values in a row.
         outputs: The number of outputs.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.toolkit.training import mlp
         >>> tuple(mlp(4, 2, hidden=(8,))(torch.zeros(5, 4)).shape)

@@ -56,7 +56,7 @@ class Run:
         global_sha256: A digest of the global model alone.
         is_personalised: Whether each client ends with its own model.
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> run = fedsim.run({"data": "wine", "model": "linear", "rounds": 3}, report=False)
         >>> run.history["round"].tolist(), len(run.clients), "accuracy" in run.metrics

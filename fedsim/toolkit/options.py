@@ -1,6 +1,6 @@
 """A method's options, and the messages that refuse them."""
 
-from fedsim.common.errors import blaming, brief, describe, import_optional, suggest
+from fedsim.common.errors import blaming, brief, describe, import_optional, listed, suggest
 from fedsim.common.registry import Entry
 from fedsim.scenario.block import Block, Choice, Count, Name, Names, Share
 from fedsim.scenario.document import Depending, read_document

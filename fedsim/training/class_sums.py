@@ -45,7 +45,7 @@ def class_sums(client: Client, weights: Weights, data: ClientData) -> Weights:
     Returns:
         A dict with `sums` of shape (classes, features), and the `counts` of rows, of shape (classes,).
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> class WithPrototypes(fedsim.Client):
         ...     def reply(self, trained, instruction, state):

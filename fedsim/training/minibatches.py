@@ -34,7 +34,7 @@ def count_steps(rows: int, settings: TrainSettings) -> int:
     Returns:
         `settings.steps` if it is set, or else the number of batches in `settings.epochs` epochs.
 
-    Example:
+    Examples:
         >>> from fedsim import TrainSettings
         >>> from fedsim.toolkit.training import count_steps
         >>> count_steps(25, TrainSettings(batch_size=10, epochs=2))
@@ -142,7 +142,7 @@ def batches(data: ClientData, settings: TrainSettings) -> Iterator[Rows]:
     Yields:
         Each batch, with inputs `x` and targets `y`. The last batch of an epoch may be short.
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> class Counting(fedsim.Client):
         ...     def work(self, instruction, state, data):

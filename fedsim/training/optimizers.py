@@ -58,7 +58,7 @@ def optimizing(
     Yields:
         A torch optimiser.
 
-    Example:
+    Examples:
         >>> import fedsim, torch
         >>> weights = {"w": torch.tensor(1.0)}
         >>> with fedsim.optimizing(weights, fedsim.TrainSettings(), state={}, lr=0.25) as optimizer:

@@ -87,7 +87,7 @@ class ModuleClient(OpaqueClient):
     Subclass it, write `fit`, and name the class under the scenario's `client` key. fedsim evaluates the model with the
     scenario's task. These clients train one at a time, and DP-SGD cannot be used with them.
 
-    Example:
+    Examples:
         >>> import fedsim, torch
         >>> class Mine(fedsim.ModuleClient):
         ...     def fit(self, module, loader, lr):

@@ -138,7 +138,7 @@ def gradients_at(client: Client, weights: Weights, batch: Rows, instruction: Par
     Returns:
         The gradient of each trainable tensor that the loss or the penalty depends on, by name.
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> class AtReceived(fedsim.Client):
         ...     def adjust_gradients(self, gradients, weights, batch, instruction, state):

@@ -33,7 +33,7 @@ def server_step(rule: Rule, moments: Moments, change: Weights, buffers: Collecti
     Returns:
         The step to add to the model, and the new state.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.toolkit.training import server_step
         >>> rule, change = {"name": "momentum", "lr": 1.0, "momentum": 0.5}, {"w": torch.tensor(2.0)}

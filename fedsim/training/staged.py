@@ -44,7 +44,7 @@ class StagedClient(Client):
     Write `stages` as a generator. Each stage runs the usual `begin`, `loss` and `penalty` hooks, with an empty state.
     Unlike clients that override `work`, a cohort of these clients still uses batched training.
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> class Twice(fedsim.StagedClient):
         ...     def stages(self, instruction, state, data):

@@ -21,7 +21,7 @@ class SteeredClient(Client):
     to the optimiser. Both hooks must be pure functions, because they run under `torch.vmap`. With a `penalty` or a
     pretrained model, the clients train one at a time.
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> class Signs(fedsim.SteeredClient):
         ...     def direction(self, gradients, second, instruction, state):

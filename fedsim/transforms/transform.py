@@ -86,7 +86,7 @@ class Transform:
     `on_server`. A reply passes the scenario's `transforms` in their listed order at the client, and in reverse order at
     the server. Constructor arguments become YAML options, and the attributes of the server half are checkpointed.
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> class Halved(fedsim.Transform):
         ...     def on_client(self, reply, context, state):

@@ -91,7 +91,7 @@ def independence_test(
     Raises:
         ValueError: If the input is malformed, or no site remains.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from fedsim.strategies.fedit import independence_test
         >>> x = np.arange(30.0)

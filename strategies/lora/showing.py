@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from fedsim import Chart, Exhibit, Note, Round, Table, Tree
-from fedsim.clients.wording import listed
+from fedsim.toolkit.options import listed
 
 if TYPE_CHECKING:
     from fedsim.strategies.lora.fedtreelora import FedTreeLoRA

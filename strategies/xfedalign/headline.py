@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedsim.clients.explaining.tables import leading
-from fedsim.clients.wording import listed
 from fedsim.strategies.xfedalign.findings import Findings
+from fedsim.toolkit.options import listed
 
 _NAMED, _CLASSES_NAMED, _WORDS_SEARCHED = 3, 4, 30
 _LOW_AGREEMENT = 0.75

@@ -146,7 +146,7 @@ def test_a_strategy_with_a_server_says_that_it_uses_no_topology(caplog):
         federation_of(TINY | {"topology": "ring"})
     replaced = federation_of(TINY | {"strategy": "dsgd", "topology": "star"}, strategy="fedavg")
     assert replaced.settings.topology is None
-    assert "topology is left aside" in caplog.text
+    assert "topology is ignored" in caplog.text
     assert build(strategy="dsgd").settings.topology.name == "ring"
 
 

@@ -88,7 +88,7 @@ def test_a_baselines_client_uses_the_device(on_device, strategy, vectorize, capl
 )
 def test_training_that_stays_on_the_cpu_says_so(on_device, overrides, reason, caplog):
     build(**sites(*RAGGED), **overrides)
-    assert f"Training on the CPU and only scoring on lazy, because {reason}" in caplog.text
+    assert f"Training on the CPU and only evaluating on lazy, because {reason}" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -259,10 +259,10 @@ def test_what_cannot_be_batched_takes_the_plain_loop_and_says_why_once(overrides
 
 
 @pytest.mark.parametrize("strategy", ["fedavg", "ditto"])
-def test_a_fault_in_a_fast_path_is_named_and_would_fail_any_test(strategy, monkeypatch, faults_of_batching):
+def test_a_fault_in_a_fast_path_is_named_and_would_fail_any_test(strategy, monkeypatch, bugs_of_batching):
     monkeypatch.setattr(MlpGradients, "gradients", lambda *given: 1 / 0)
     assert run(strategy=strategy).model_sha256 == run(strategy=strategy, runtime={"vectorize": False}).model_sha256
-    assert "ZeroDivisionError" in faults_of_batching.pop()
+    assert "ZeroDivisionError" in bugs_of_batching.pop()
 
 
 @pytest.mark.parametrize(

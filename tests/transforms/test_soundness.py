@@ -58,7 +58,7 @@ class Asking(FedAvg):
         ({"level": "client"}, {}, "needs privacy.epsilon or privacy.noise"),
         ({"level": "client", "epsilon": 1e-6}, {}, "no noise lets the accountant"),
         ({"level": "client", "nois": 1}, {}, "Did you mean 'noise'?"),
-        ({"threshold": 0.8}, {}, "it is for a secure sum"),
+        ({"threshold": 0.8}, {}, "it is for secure aggregation"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

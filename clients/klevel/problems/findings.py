@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fedsim import Cell, Exhibit, Forest, Note
 from fedsim.clients.klevel.problems import chance
-from fedsim.clients.wording import listed
 from fedsim.toolkit.data import Roster
+from fedsim.toolkit.options import listed
 
 NOISE, OWN, HELD_OUT = "noise", "pre-training", "judging"
 """The parts of a site's summary."""

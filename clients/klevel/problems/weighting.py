@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
-from fedsim import Cell, ClientData, Exhibit, Weights
+from fedsim import Cell, ClientData, Exhibit, SettingError, Weights
 from fedsim.clients.klevel.problem import Level, Problem
 from fedsim.clients.klevel.problems import chance
 from fedsim.clients.klevel.problems.findings import HELD_OUT, NOISE, OWN, Findings
@@ -54,7 +54,7 @@ class Weighting(Problem):
 
     def levels(self) -> Sequence[Level]:
         if self.model.preparation.task not in ("classification", "regression"):
-            raise ValueError("weighting needs rows with a class or a number to predict. Name it in data.label")
+            raise SettingError("data.label", "weighting needs one class or number to predict for each row. Name it.")
         for site in self._corrupt:
             if site not in self.nodes:
                 raise ValueError(f"`corrupt` names {site!r}, which is no client. {suggest(site, self.nodes[:40])}")

@@ -118,7 +118,7 @@ class Guard:
     Raises:
         InputError: If a rule names an unknown tool, or a tool is async or a generator.
 
-    Example:
+    Examples:
         >>> from fedsim.clients.language.air import Guard, Routines, parse_rules
         >>> notes = {}
         >>> def write(name, text):

@@ -103,7 +103,7 @@ def parse_rules(text: str, origin: str = "the rules") -> list[Rule]:
     Raises:
         InputError: At the first syntax error, with its line and column.
 
-    Example:
+    Examples:
         >>> from fedsim.clients.language.air import parse_rules
         >>> (rule,) = parse_rules('rule @kept trigger delete check "a file is gone" orchestrate "restore it" end')
         >>> rule.name, rule.tools, rule.steps

@@ -18,7 +18,7 @@ def erase(hidden: Tensor, labels: Sequence[bool]) -> Tensor:
     Returns:
         States of the same shape, whose class means are equal.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.clients.language.coca import erase
         >>> erase(torch.tensor([[0.0, 1.0], [2.0, 1.0]]), [False, True]).tolist()

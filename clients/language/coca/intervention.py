@@ -46,7 +46,7 @@ def new_intervention(block: str, width: int, rank: int, dtype: torch.dtype = tor
     Returns:
         R, W and b by name, for `intervening`.
 
-    Example:
+    Examples:
         >>> from fedsim.clients.language.coca import new_intervention
         >>> {name: tuple(tensor.shape) for name, tensor in new_intervention("h.0", width=8, rank=2).items()}
         {'h.0.reft_R': (2, 8), 'h.0.reft_W': (2, 8), 'h.0.reft_b': (2,)}
@@ -72,7 +72,7 @@ def intervening(network: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[N
         network: The model to edit.
         weights: Tensors from `new_intervention`, or from a run's `interventions/` folder.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.clients.language.coca import intervening, new_intervention
         >>> network, x = torch.nn.Sequential(torch.nn.Identity()), torch.ones(1, 4)

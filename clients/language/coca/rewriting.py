@@ -80,7 +80,7 @@ def rewrite(annotation: Annotation, response: str, format: Format = "tags") -> s
     Raises:
         ValueError: If any part contains one of the format's tags or markers.
 
-    Example:
+    Examples:
         >>> from fedsim.clients.language.coca import Annotation, rewrite
         >>> rewrite(Annotation(("roses",), restricted=("roses",)), "Sorry.", "compact")
         'NOTE roses LIST roses TEST roses ACT decline SAY Sorry.'
@@ -106,7 +106,7 @@ def parse(text: str, format: Format = "tags") -> Parsed | None:
         A tuple of `thought`, `concepts`, `restricted`, `decision` and `response`. It is None unless each part occurs
         once, in order, with nothing around them.
 
-    Example:
+    Examples:
         >>> from fedsim.clients.language.coca import parse
         >>> parse("NOTE bread LIST bread TEST none ACT help SAY Sure.", "compact").response
         'Sure.'

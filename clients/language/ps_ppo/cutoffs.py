@@ -24,7 +24,7 @@ def keep_probabilities(importance: ArrayLike, budget: float, floor: float = 0.02
     Raises:
         ValueError: If the floor alone exceeds the budget.
 
-    Example:
+    Examples:
         >>> from fedsim.clients.language.ps_ppo import keep_probabilities
         >>> keep_probabilities([16, 1, 7, 1], budget=2).round(2).tolist()
         [1.0, 0.4, 0.4, 0.2]
@@ -63,7 +63,7 @@ def draw_cutoffs(law: Law, rollouts: int, rng: np.random.Generator) -> list[int]
         rollouts: The number of completions.
         rng: The generator to draw with.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from fedsim.clients.language.ps_ppo import draw_cutoffs
         >>> draw_cutoffs(np.array([1.0, 1.0, 0.0]), 3, np.random.default_rng(0))

@@ -15,7 +15,7 @@ def gradient_size(hidden: Tensor, probabilities: Tensor, tokens: Tensor) -> Tens
     Returns:
         One value per row.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.clients.language.ps_ppo import gradient_size
         >>> gradient_size(torch.tensor([[3.0, 4.0]]), torch.tensor([[0.5, 0.5]]), torch.tensor([0])).tolist()

@@ -27,7 +27,7 @@ def negative_regret(
     Returns:
         One score per response, for `preference_loss`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.clients.language.repo import negative_regret
         >>> policy, reference = torch.tensor([[-1.0, -2.0]]), torch.tensor([[-2.0, -2.0]])
@@ -60,7 +60,7 @@ def preference_loss(chosen: Tensor, rejected: Tensor, scale: float = 1.0, reject
         scale: RePO's alpha, or DPO's beta.
         rejected_weight: RePO's lambda.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.clients.language.repo import preference_loss
         >>> round(float(preference_loss(torch.tensor(1.0), torch.tensor(1.0))), 3)

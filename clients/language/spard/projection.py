@@ -19,7 +19,7 @@ class Constraint:
         delta: How far the loss may exceed `tau` before it is corrected. The paper uses 0.
         max_step: The largest multiple of the gradient that `project` subtracts.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.clients.language.spard import Constraint
         >>> weights = torch.ones(2, requires_grad=True)

@@ -43,7 +43,7 @@ def relevance(pool: Tensor, task: Tensor) -> Tensor:
     Returns:
         Each candidate's highest cosine to a task embedding, clipped at 0 and scaled to a maximum of 1.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.clients.language.spard import relevance
         >>> relevance(torch.eye(2), torch.tensor([[4.0, 3.0]])).round(decimals=2).tolist()
@@ -70,7 +70,7 @@ def select_diverse(pool: Tensor, quality: Tensor, count: int, beta: float = 4.0,
     Returns:
         The chosen indices as `places`, and each choice's factor of the determinant as `gains`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.clients.language.spard import select_diverse
         >>> select_diverse(torch.tensor([[1.0, 0.0], [1.0, 0.0], [0.0, 1.0]]), torch.ones(3), 2).places

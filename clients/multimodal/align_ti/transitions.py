@@ -58,7 +58,7 @@ def ribbon(ids: Tensor, candidates: Tensor, places: Tensor, dtype: torch.dtype =
     Returns:
         The model's `input_ids`, `attention_mask` and `position_ids`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.clients.multimodal.align_ti import ribbon
         >>> inputs = ribbon(torch.tensor([[5, 6, 7]]), torch.tensor([[9]]), torch.tensor([[1]]))

@@ -30,7 +30,7 @@ def count_pairs(clips: Iterable[tuple[ArrayLike, ArrayLike]], vocabulary: int) -
     Returns:
         A sparse square matrix, with a row for each token before and a column for each token after.
 
-    Example:
+    Examples:
         >>> from fedsim.clients.multimodal.audio_watermark import count_pairs
         >>> count_pairs([([0, 0, 1], [0, 1, 1])], vocabulary=2).toarray().tolist()
         [[1, 1], [0, 1]]
@@ -58,7 +58,7 @@ def find_clusters(
     Returns:
         The cluster of each token.
 
-    Example:
+    Examples:
         >>> from fedsim.clients.multimodal.audio_watermark import count_pairs, find_clusters
         >>> find_clusters(count_pairs([([0, 1, 2, 3], [1, 0, 3, 2])], vocabulary=4)).tolist()
         [0, 0, 1, 1]
@@ -103,7 +103,7 @@ def match_rate(counts: Counts, clusters: Clusters | None = None) -> float:
         counts: The matrix from `count_pairs`.
         clusters: The cluster of each token. Without it, tokens are compared.
 
-    Example:
+    Examples:
         >>> from fedsim.clients.multimodal.audio_watermark import count_pairs, match_rate
         >>> counts = count_pairs([([0, 1], [0, 0])], vocabulary=2)
         >>> match_rate(counts), match_rate(counts, [0, 0])

@@ -66,7 +66,7 @@ class Watermark:
         delta: What is added to the logits of green tokens.
         context: The number of preceding frames that choose the green clusters.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from fedsim.clients.multimodal.audio_watermark import Watermark
         >>> mark, rng, tokens = Watermark(np.arange(64), key=bytes(16), delta=10), np.random.default_rng(0), []

@@ -34,7 +34,7 @@ class Universe:
         maps: Each encoder's linear map into the shared space, by name.
         correction: The weights of the shared correction. None gives plain GPA.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from fedsim.clients.multimodal.gcpa import Universe
         >>> text = np.random.default_rng(0).normal(size=(20, 3))

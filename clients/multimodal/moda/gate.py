@@ -28,7 +28,7 @@ class Gate(nn.Module):
         start: `half` is the paper's sigmoid. `identity` is twice a sigmoid that starts from zero weights, so it
             initially changes nothing.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.clients.multimodal.moda import Gate
         >>> visual, question = torch.randn(1, 4, 8), torch.randn(1, 3, 8)

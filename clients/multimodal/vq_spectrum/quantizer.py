@@ -48,7 +48,7 @@ class Quantizer(nn.Module):
             al. 2025) takes the largest inner product, and passes the gradient to every code through a softmax.
         beta: The weight of the loss that pulls codes towards their inputs.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.clients.multimodal.vq_spectrum import Quantizer
         >>> quantizer = Quantizer(codes=2, dimensions=2)

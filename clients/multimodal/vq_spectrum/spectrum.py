@@ -35,7 +35,7 @@ def spectrum_penalty(codebook: Tensor) -> Tensor:
     Raises:
         ValueError: If gradients are enabled but the codebook requires none, so that the penalty would do nothing.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.clients.multimodal.vq_spectrum import spectrum_penalty
         >>> spread, collapsed = torch.eye(2, requires_grad=True), torch.ones(2, 2, requires_grad=True)
@@ -71,7 +71,7 @@ class Spectrum:
     Args:
         values: The singular values, largest first. `Spectrum.of` computes them.
 
-    Example:
+    Examples:
         >>> from fedsim.clients.multimodal.vq_spectrum import Spectrum
         >>> spectrum = Spectrum.of([[1, 0, 0], [-1, 0, 0], [0, 1, 0], [0, -1, 0]])
         >>> round(spectrum.effective_rank, 2), spectrum.directions(0.99)

@@ -48,7 +48,7 @@ def appraise(
         The policy's `tree`, the `expert` tree, `agreement` and `deviations`. `is_complete` is False if a tree stopped
         at the node limit.
 
-    Example:
+    Examples:
         >>> from fedsim.clients.optimization.branch_and_cut import appraise, families, scores
         >>> found = appraise(families.scaled(2), scores.nudged)
         >>> found.tree.nodes, found.expert.nodes, found.agreement

@@ -89,7 +89,7 @@ def solve(
     Raises:
         NodeLimit: If the tree needs more nodes. The exception's `tree` has the result so far.
 
-    Example:
+    Examples:
         >>> from fedsim.clients.optimization.branch_and_cut import Problem, solve
         >>> tree = solve(Problem.binary(objective=[3, 2], matrix=[[2, 2]], limit=[3]))
         >>> tree.optimum, tree.x.tolist()

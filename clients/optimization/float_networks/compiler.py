@@ -33,7 +33,7 @@ def compile_network(
     Raises:
         ValueError: If a row cannot be matched, or the network would be too large.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.clients.optimization.float_networks import compile_network
         >>> x = torch.tensor([[1.0]], requires_grad=True)
@@ -85,7 +85,7 @@ def upstream_of(loss: Callable[[Tensor], Tensor], values: Any) -> Tensor:
         loss: An elementwise function of the network's outputs.
         values: The outputs.
 
-    Example:
+    Examples:
         >>> from fedsim.clients.optimization.float_networks import upstream_of
         >>> upstream_of(lambda y: y**2, [1.0, 3.0]).tolist()
         [2.0, 6.0]

@@ -40,7 +40,7 @@ class Learner:
     Attributes:
         worth: The estimate for each item. Only its order is meaningful.
 
-    Example:
+    Examples:
         >>> from fedsim.clients.optimization.inverse import Learner, Subsets
         >>> learner, offer = Learner(["tea", "coffee"]), Subsets(["tea", "coffee"])
         >>> learner.observe(offer, {"coffee": 1})

@@ -59,7 +59,7 @@ class Allocations(FeasibleSet):
         capacities: The most units of each item.
         total: The number of units to take.
 
-    Example:
+    Examples:
         >>> from fedsim.clients.optimization.inverse import Allocations
         >>> Allocations({"a": 5, "b": 3}, total=6).best(["b", "a"])
         {'b': 3, 'a': 3}
@@ -93,7 +93,7 @@ class Subsets(Allocations):
         items: The items on offer.
         size: How many are chosen.
 
-    Example:
+    Examples:
         >>> from fedsim.clients.optimization.inverse import Subsets
         >>> Subsets(["a", "b", "c"], size=2).best(["c", "a", "b"])
         {'c': 1, 'a': 1}
@@ -110,7 +110,7 @@ class Groups(FeasibleSet):
         groups: The items of each group. No item may be in two groups.
         sizes: How many are chosen from each group.
 
-    Example:
+    Examples:
         >>> from fedsim.clients.optimization.inverse import Groups
         >>> sorted(Groups([["a", "b"], ["c", "d"]], sizes=[1, 1]).best(["b", "a", "c", "d"]))
         ['b', 'c']
@@ -136,7 +136,7 @@ class SpanningTrees(FeasibleSet):
     Args:
         edges: The two nodes of each edge, by the edge's name.
 
-    Example:
+    Examples:
         >>> from fedsim.clients.optimization.inverse import SpanningTrees
         >>> SpanningTrees({"a": (1, 2), "b": (2, 3), "c": (1, 3)}).best(["c", "b", "a"])
         {'c': 1, 'b': 1}

@@ -54,7 +54,7 @@ class Airspace:
         seen: Their `Observation`, with one row for each.
         rules: The flights' rules of separation.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from fedsim.clients.optimization.sarl import Airspace, ring
         >>> sky = Airspace(ring(np.random.default_rng(0), aircraft=3))

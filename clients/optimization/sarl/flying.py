@@ -83,7 +83,7 @@ def fly(policy: Policy, flights: Flights, shielding: Shielding = "none", tracks:
         Each flight's `outcome`, `reward`, `cost` and other results. Its `figures()` gives their means, such as
         `success` and `collision`.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from fedsim.clients.optimization.sarl import fly, ring
         >>> alone = ring(np.random.default_rng(0), aircraft=1)

@@ -76,7 +76,7 @@ def ring(rng: np.random.Generator, aircraft: int = 4, episodes: int = 1, rules: 
         episodes: The number of independent episodes.
         rules: The rules of the airspace: the paper's, or `EN_ROUTE`.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from fedsim.clients.optimization.sarl import ring
         >>> ring(np.random.default_rng(0), aircraft=8, episodes=2).start.shape

@@ -36,7 +36,7 @@ class Shampoo(torch.optim.Optimizer):
         params: The parameters or parameter groups. A vector is one row, and a kernel has one row per output channel.
         lr: The learning rate. Good values are about ten times AdamW's.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.clients.optimization.shampoo import Shampoo
         >>> matrix = torch.eye(2, requires_grad=True)

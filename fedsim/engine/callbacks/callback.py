@@ -12,7 +12,7 @@ class Callback:
 
     If a callback raises an exception, the run warns and goes on without it.
 
-    Example:
+    Examples:
         >>> import fedsim
         >>> class Printer(fedsim.Callback):
         ...     def round_ended(self, record):

@@ -50,7 +50,7 @@ def as_frozen(experts: Sequence[Mapping[str, Tensor]]) -> Weights:
     Returns:
         The stacked factors, to add to a client's weights.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from fedsim.toolkit.pretrained import A, B, as_frozen
         >>> adapter = {"q" + A: torch.zeros(2, 8), "q" + B: torch.zeros(8, 2)}

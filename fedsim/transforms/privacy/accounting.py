@@ -42,7 +42,7 @@ _FURTHER_ORDERS = [1.01, 1.03, *(2**power for power in range(6, 13))]
 class Releases(NamedTuple):
     """A sequence of Gaussian releases, for an `Accountant` to add up.
 
-    Args:
+    Attributes:
         rate: The probability that a release includes the protected client or row, independently and in secret. Use 1
             where there is no sampling.
         steps: The number of releases.

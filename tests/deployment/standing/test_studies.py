@@ -225,7 +225,7 @@ def test_a_study_that_is_changed_after_its_approval_sends_nothing():
         told("study", "c", "has approved")
         assert at_server("study")["state"] == "refused"
         assert not any(parts_sent(site, "study") for site in SITES)
-        with pytest.raises(InputError, match="--digest: that of study"):
+        with pytest.raises(InputError, match="--digest: the digest of study"):
             deploy("approve", "kits/sites/a", "study", "--digest", "0" * 12)
         for site in "ab":
             until(lambda site=site: at_site(site, "study")["state"] == "awaiting approval")

@@ -229,7 +229,11 @@ def test_each_evaluation_walks_only_the_new_trees(monkeypatch):
         ("binary", {"model": "mlp"}, "boosted-trees grows its own model"),
         ("binary", {"strategy.bins": 256}, "strategy.bins"),
         ("binary", {"clients_per_round": 2}, "exact result of all the clients' rows"),
-        ("binary", {"strategy": "fedavg", "model": "trees"}, "it grows, and fedavg trains by gradient steps"),
+        (
+            "binary",
+            {"strategy": "fedavg", "model": "trees"},
+            "this model grows by appended rows, and fedavg trains by gradient steps",
+        ),
         ("regression", {"data.label": ["cost", "age"]}, "one class, one number or the time to an event"),
         ("survival", {"data.intervals": 3}, "fit the Cox loss"),
     ],

@@ -1,8 +1,8 @@
-"""Lists of names in the methods' messages."""
+"""Lists of names in messages."""
 
 import pytest
 
-from fedsim.clients.wording import listed
+from fedsim.common.errors import listed
 
 
 @pytest.mark.parametrize(
