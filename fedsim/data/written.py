@@ -172,8 +172,7 @@ class Written:
     def fingerprint(self, as_written: AsWritten, former: Callable[[str], str] = str) -> str:
         """Compute a digest of the cells, and of the content of the files that they name.
 
-        If some columns are in only some of the files, their digest follows after a `+`. An earlier release stored only
-        the part before it.
+        The digest of the columns that only some files have follows after a `+`. Format 1 stores the part before it.
 
         Args:
             as_written: Says which columns name files.
@@ -197,9 +196,8 @@ class Written:
                         digest.update(file_digest(file, "sha256").digest())
                 except OSError as error:
                     raise self.fault(index, column, f"cannot be read: {error.strerror}. Check the path.") from None
-        if optional := self.stored(sorted(column for column in self.any_columns if column not in self)):
-            return f"{digest.hexdigest()}+{sha256(json.dumps(optional).encode()).hexdigest()}"
-        return digest.hexdigest()
+        optional = self.stored(sorted(column for column in self.any_columns if column not in self))
+        return f"{digest.hexdigest()}+{sha256(json.dumps(optional).encode()).hexdigest()}"
 
     @property
     def any_columns(self) -> list[str]:

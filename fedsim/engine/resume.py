@@ -73,7 +73,7 @@ def with_files_moved(stored: Identity, federation: Federation) -> Identity:
         splits = [rows.cells for rows in federation.data.splits]
         rows = Written(splits[0].table, np.concatenate([cells.rows for cells in splits]))
         digest = rows.fingerprint(as_written, partial(followed, moves=back))
-    if stored.data.get("written") not in (digest, digest.partition("+")[0]):  # an earlier release stored the first part
+    if stored.data.get("written") not in (digest, digest.partition("+")[0]):  # format 1 stores the first part
         return stored
     return replace(stored, data=stored.data | {"written": present.data["written"]})
 
