@@ -16,9 +16,7 @@ def deal(sizes: Sequence[Size] | Mapping[str, Size], round: Round) -> list[Size]
     """Give each client a size. A list is spread evenly over the clients, with the largest sizes for the fastest."""
     if isinstance(sizes, Mapping):
         if strangers := [name for name in sizes if name not in round.clients]:
-            raise ValueError(
-                f"there is no client {brief(strangers[0])}. {suggest(strangers[0], round.clients[:40])}"[:-1]
-            )
+            raise ValueError(f"there is no client {brief(strangers[0])}. {suggest(strangers[0], round.clients[:40])}")
         if missing := [name for name in round.clients if name not in sizes]:
             raise ValueError(f"client {missing[0]!r} has no size. Name every client, or give a list")
         return [sizes[client] for client in round.clients]

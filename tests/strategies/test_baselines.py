@@ -365,11 +365,12 @@ def test_the_fastest_devices_get_the_widest_models():
         ({"strategy": "heterofl"}, "no hidden layer to narrow"),
         ({"strategy": named("heterofl", widths=[0.5]), "model": "mlp"}, "no client has width 1"),
         ({"strategy": named("heterofl", widths={"0": 1}), "model": "mlp"}, "client '1' has no size"),
+        ({"strategy": named("heterofl", widths={"00": 1}), "model": "mlp"}, "no client '00'. Did you mean '0'?"),
         ({"strategy": named("fedper", layers=2)}, "Lower strategy.layers"),
         ({"strategy": "fednova", "train": {"optimizer": "adam"}}, "Use train.optimizer: sgd"),
         ({"strategy": "hetlora"}, "this method trains LoRA adapters"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_an_unsound_pair_is_refused(change, message):
     assert message in refusal(**{"data": "wine"} | change)

@@ -78,8 +78,10 @@ class Learner:
             chosen: The action that the agent took, as an amount for each chosen item.
 
         Raises:
-            ValueError: If the action was not on offer.
+            ValueError: If the action was not on offer, or the offer has an item that the learner lacks.
         """
+        if unknown := [item for item in offer.items if item not in self.items]:
+            raise ValueError(f"the offer has the unknown item {unknown[0]!r}. Give the learner all items at the start")
         if chosen not in offer:
             raise ValueError(f"{dict(chosen)} is not one of the actions on offer")
         self.learn(offer.comparisons(chosen), difference(chosen, self.recommend(offer)))

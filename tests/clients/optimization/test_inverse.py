@@ -204,6 +204,11 @@ def test_a_bad_row_is_refused_at_its_cell(row, message):
         run("data.source=log.jsonl")
 
 
+def test_the_learner_refuses_an_offer_with_an_item_that_it_lacks():
+    with pytest.raises(ValueError, match="the offer has the unknown item 'z'"):
+        Learner(ITEMS).observe(Subsets("az"), {"a": 1})
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("corruptions", "seed"), list(itertools.product([0, 2, 8], range(3))))
 def test_the_learner_recovers_from_false_choices(corruptions, seed):
