@@ -372,9 +372,10 @@ def refusals(subject, *beside):
     later = order[order.index(beside[0]) + 1 :] if beside else order
     others = [name for name in later if not any(are_alternatives(name, other) for other in beside)]
     names = "|".join([re.escape(subject.name), REGISTRY[subject.name].target.rpartition(":")[2]])
+    named = re.compile(rf"\b({names})\b(?! model)")  # "a Cox model" is a kind of model, and stays
     found = {name: subject.refusal(*beside, name) for name in others}
     return {
-        name: reason and re.sub(r"\b[A-Z]\w*Client\b", "its client", re.sub(rf"\b({names})\b", "the strategy", reason))
+        name: reason and re.sub(r"\b[A-Z]\w*Client\b", "its client", named.sub("the strategy", reason))
         for name, reason in found.items()
     }
 
