@@ -58,7 +58,8 @@ class Reader:
     """The `bin` of another environment, in which each command and program then has a process."""
     names: dict = field(default_factory=dict)
     printed: str = ""
-    _scenario: dict = field(default_factory=lambda: TINY)
+    scenario: dict = field(default_factory=lambda: TINY)
+    """What a YAML block without `data` is added to."""
     _serving: list = field(default_factory=list)
     _standing: list = field(default_factory=list)
 
@@ -114,8 +115,8 @@ class Reader:
 
     def _yaml(self, text):
         values = yaml.safe_load(text) or {}
-        self._scenario = values if "data" in values else self._scenario
-        scenario = write("block.yaml", yaml.safe_dump(self._scenario | values, sort_keys=False))
+        self.scenario = values if "data" in values else self.scenario
+        scenario = write("block.yaml", yaml.safe_dump(self.scenario | values, sort_keys=False))
         self.printed += self.fedsim("compare" if "compare" in values else "run", str(scenario))
 
     def _start(self, *words, **options):

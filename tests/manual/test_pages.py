@@ -301,7 +301,7 @@ def test_performance():
 @slow
 def test_flower():
     shutil.copytree(ROOT / "examples/flower-quickstart", ".", dirs_exist_ok=True)
-    follow("flower", *SHORT)
+    follow("flower", *SHORT, scenario={})  # the app loads its own data
     assert fedsim.load("runs/block").metrics["eval_acc"] > 0.3 and fedsim.load("runs/block-2").status == "finished"
 
 

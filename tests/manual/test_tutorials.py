@@ -20,7 +20,7 @@ def test_a_new_strategy(installed):
     follow("tutorials/strategy", installed=installed)
     table = Path("results/table.tex").read_text()
     assert all(word in table for word in (r"\toprule", "FedAvg", "FedProx", "SCAFFOLD", "Remember"))
-    assert len(fedsim.load("results").runs) == 4 * 2 * 4 and list(Path("results/figures").glob("*.pdf"))
+    assert len(fedsim.load("results").runs) == 4 * 3 * 4 and list(Path("results/figures").glob("*.pdf"))
     assert fedsim.load("runs/noniid").history["remembered"].is_monotonic_increasing
 
 

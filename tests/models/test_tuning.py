@@ -314,8 +314,9 @@ def test_an_export_predicts_the_same_without_fedsim(architecture, tune, classifi
 
 @slow
 @pytest.mark.parametrize("change", [{"dtype": "bfloat16"}, {"bits": 4}], ids=str)
-def test_a_probe_on_a_smaller_backbone_reloads(change):
+def test_a_probe_on_a_smaller_backbone_reloads(change, monkeypatch):
     finished = run_of(scenario_of("llama", "head", classifies=True), model=change)
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)  # it cannot repack so small a layer
     assert_reloads(finished, "SequenceClassification", ["red one", "fish two two three"], tolerance=0.02)
 
 
