@@ -48,9 +48,9 @@ class Measure:
         known = list(dict.fromkeys(name for run in runs for name in run.metrics))
         derived = [WITHIN_SITE + name for name in WITHIN_SITE_METRICS if name in known]
         if design.metric and runs and design.metric not in known + derived:
+            hint = suggest(design.metric, known) if known else "They ended with no metrics, so check `rounds`."
             raise InputError(
-                f"compare.metric: no run has {design.metric!r}. {suggest(design.metric, known)} "
-                "The runs are kept: correct it and add --resume."
+                f"compare.metric: no run has {design.metric!r}. {hint} The runs are kept: correct it and add --resume."
             )
         name = design.metric or next(filter(None, (run.headline for run in runs)), "accuracy")
         by_rows, bare = by_rows or any(run.is_personalised for run in runs), name.removeprefix("row_")

@@ -112,3 +112,9 @@ def test_a_mistyped_metric_keeps_the_runs():
     with pytest.raises(fedsim.InputError, match=r"no run has 'acuracy'\. Did you mean 'accuracy'"):
         compare({"a": {}}, metric="acuracy")
     assert len(compare({"a": {}}, resume=True).runs) == 2
+
+
+def test_runs_that_end_before_their_first_metric_are_said_to():
+    early = {"rounds": 1, "data.options": {"count": 10}, "compare.seeds": [0], "compare.workers": 1}
+    with pytest.raises(fedsim.InputError, match="They ended with no metrics, so check `rounds`"):
+        fedsim.compare("papers/audio-watermark", "out", overrides=early)

@@ -264,6 +264,7 @@ LEAST = {
     "devices": ("rounds=1",),
     "papers/align-ti": ("rounds=1", "train.steps=1", "client.rollouts=2"),
     "papers/align-ti-text": ("train.steps=1", "client.rollouts=2"),
+    "papers/audio-watermark": ("strategy.clips=2",),
     "papers/fedit": (),
     "papers/fedtreelora": ("rounds=4", "train.steps=1"),
     "papers/klevel": ("rounds=2",),
