@@ -172,7 +172,8 @@ class Written:
     def fingerprint(self, as_written: AsWritten, former: Callable[[str], str] = str) -> str:
         """Compute a digest of the cells, and of the content of the files that they name.
 
-        The digest of the columns that only some files have follows after a `+`. Format 1 stores the part before it.
+        The digest of the columns that only some files have follows after a `+`. A stored run, of format 1 or 2,
+        may hold only the part before it.
 
         Args:
             as_written: Says which columns name files.

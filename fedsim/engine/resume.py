@@ -73,7 +73,8 @@ def with_files_moved(stored: Identity, federation: Federation) -> Identity:
         splits = [rows.cells for rows in federation.data.splits]
         rows = Written(splits[0].table, np.concatenate([cells.rows for cells in splits]))
         digest = rows.fingerprint(as_written, partial(followed, moves=back))
-    if stored.data.get("written") not in (digest, digest.partition("+")[0]):  # format 1 stores the first part
+    # A stored run, of format 1 or 2, may hold only the digest's first part.
+    if stored.data.get("written") not in (digest, digest.partition("+")[0]):
         return stored
     return replace(stored, data=stored.data | {"written": present.data["written"]})
 

@@ -31,7 +31,7 @@ def test_a_change_to_a_column_that_only_one_file_has_refuses_a_resume(before, af
 
 def test_a_run_whose_digest_left_out_such_a_column_resumes(monkeypatch):
     whole = Written.fingerprint
-    with monkeypatch.context() as format_1:
-        format_1.setattr(Written, "fingerprint", lambda *arguments: whole(*arguments).partition("+")[0])
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(Written, "fingerprint", lambda *arguments: whole(*arguments).partition("+")[0])
         assert "+" not in run("old", 1).summary["data"]["written"]
     assert run("old", 2).rounds == 2
