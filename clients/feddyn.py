@@ -16,6 +16,7 @@ class FedDynClient(Client):
     """
 
     begins_as_sent = True
+    has_pure_hooks = True
     is_portable = True
 
     def begin(self, instruction: Parts, state: Parts) -> Weights:

@@ -18,6 +18,7 @@ class ScaffoldClient(Client):
     """
 
     begins_as_sent = True
+    has_pure_hooks = True
     is_portable = True
 
     def setup(self) -> None:

@@ -233,6 +233,11 @@ class Client(Flagged, ClientReporting):
     """Whether `begin` returns the received weights unchanged, so that many clients can be evaluated in one pass. It is
     False for a subclass that overrides `begin`, unless the subclass sets it.
     """
+    has_pure_hooks = False
+    """Whether `begin` and `reply` depend only on their arguments, and change nothing but `state`. If they and `penalty`
+    only add and scale tensors, they then run once for many clients. It is False for a subclass that overrides one of
+    the two, unless the subclass sets it.
+    """
     earlier_defaults: ClassVar[Mapping[str, Any]] = {}
     """The former default of each option whose default you have changed. A stored run that had that value, or lacked the
     option, resumes with it.

@@ -3,8 +3,9 @@
 import math
 import weakref
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -43,6 +44,18 @@ class Factored:
         stack = left.mT.bmm(right)
         return stack if self.shared is None else stack.addcmul_(self.shared[0].to(stack)[:, None, None], self.shared[1])
 
+    def each(self, scale: Tensor) -> list[Tensor]:
+        """Each client's matrix times its entry in `scale`, in memory of its own."""
+        lefts = (self.left * scale.to(self.left)[:, None, None]).mT.contiguous()
+        pairs: Iterable[tuple[Tensor, Tensor]] = zip(lefts, self.right, strict=True)
+        if self.lengths is not None:
+            pairs = ((left[:, :rows], right[:rows]) for (left, right), rows in zip(pairs, self.lengths, strict=True))
+        matrices = [product(left, right) for left, right in pairs]
+        if self.shared is not None:
+            for matrix, factor in zip(matrices, (self.shared[0] * scale).tolist(), strict=True):
+                matrix.add_(self.shared[1], alpha=factor)
+        return matrices
+
     @property
     def is_thin(self) -> bool:
         """Whether the factors are smaller than the matrices."""
@@ -76,17 +89,27 @@ class Factored:
         return self.left.masked_fill(is_padding, 0), self.right.masked_fill(is_padding, 0)
 
 
-Stack = Tensor | Factored
+class Unformed(Protocol):
+    """The clients' tensors in a form from which their sum costs less than they do."""
+
+    def __len__(self) -> int: ...
+
+    def weighted_sum(self, scale: Tensor) -> Tensor: ...
+
+    def dense(self) -> Tensor: ...
+
+
+Stack = Tensor | Unformed
 """A tensor for each client of a chunk, along the first axis."""
 
 
 def dense(stack: Stack) -> Tensor:
-    return stack.dense() if isinstance(stack, Factored) else stack
+    return stack if isinstance(stack, Tensor) else stack.dense()
 
 
 def weighted_sum(stack: Stack, scale: Tensor) -> Tensor:
     """Sum a stack of tensors over its first axis, each multiplied by its entry in `scale`."""
-    if isinstance(stack, Factored):
+    if not isinstance(stack, Tensor):
         return stack.weighted_sum(scale)
     values = stack if stack.is_floating_point() else stack.cpu().double()
     return (scale.to(values) @ values.reshape(len(stack), stack[0].numel())).reshape(stack.shape[1:])
@@ -109,7 +132,8 @@ def scaled(stack: Stack, factors: Tensor) -> Stack:
     """Each client's gradient times its factor."""
     if isinstance(stack, Factored):
         return replace(stack, left=stack.left * factors.to(stack.left)[:, None, None])
-    return stack * factors.to(stack).view(-1, *[1] * (stack.ndim - 1))
+    values = dense(stack)
+    return values * factors.to(values).view(-1, *[1] * (values.ndim - 1))
 
 
 def first_clients(stack: Tensor, count: int) -> Tensor:
@@ -127,7 +151,7 @@ class LowRank:
     def __init__(self, start: Tensor, clients: int, rows: int, factors: NDArray[np.float64] | None = None) -> None:
         """After t steps, `factors[t, 0]` is that on `start` and `factors[t, s]` that on step s. Else all are 1."""
         self.start, self.dtype = start, start.dtype
-        self._transposed = start.T
+        self._shared = start
         self._left = _scratch(start, clients, rows, start.shape[0])
         self._right = _scratch(start, clients, rows, start.shape[1])
         self._factors = factors
@@ -144,11 +168,11 @@ class LowRank:
 
     def linear(self, inputs: Tensor) -> Tensor:
         """The layer's outputs, without a bias, for the first `len(inputs)` clients."""
-        return self._times(inputs, self._transposed, self._right, self._left)
+        return self._times(inputs, self._shared.T, self._right, self._left)
 
     def backward(self, gradient: Tensor) -> Tensor:
         """The gradient of `linear`'s inputs, from that of its outputs."""
-        return self._times(gradient, self.start, self._left, self._right)
+        return self._times(gradient, self._shared, self._left, self._right)
 
     def descend(self, gradient: Factored, lr: float) -> None:
         """One step for the first `len(gradient)` clients; the others have finished."""
@@ -210,7 +234,7 @@ CohortWeights = Mapping[str, Tensor | LowRank | Repeated]
 """Every client's weights, along the first axis."""
 
 
-_LARGE = 2**24  # multiplications
+_LARGE, _LARGE_IF_PADDED = 2**20, 2**24  # multiplications
 _ROWS = 128  # oneDNN takes 2 ms to compile a kernel for each shape, so changing counts of rows are rounded up to these
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _CAN_NAME_CPU = hasattr(torch.cpu, "get_capabilities")  # an older torch cannot
@@ -220,22 +244,27 @@ _ONEDNN_IS_FASTER = torch.backends.mkldnn.is_available() and _HAS_AVX512 and not
 
 def product(left: Tensor, right: Tensor, *, rows_vary: bool = False) -> Tensor:
     """`left @ right`, where `right` is one matrix. MKL is the faster on Intel's processors, but not on AMD's."""
-    if not _suits_onednn(left, right):
+    if not _suits_onednn(left, right, _LARGE_IF_PADDED if rows_vary else _LARGE):
         return left @ right
+    if not rows_vary:
+        return _in_onednn(left.contiguous(), right)
     rows = left.flatten(0, -2)
-    padded = pad(rows, (0, 0, 0, -len(rows) % _ROWS)) if rows_vary else rows.contiguous()
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(padded, right.T, None, "none", [], "")
-    return result[: len(rows)].view(*left.shape[:-1], -1)
+    return _in_onednn(pad(rows, (0, 0, 0, -len(rows) % _ROWS)), right)[: len(rows)].view(*left.shape[:-1], -1)
+
+
+def _in_onednn(left: Tensor, right: Tensor) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, right.T, None, "none", [], "")
+    return result
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """`total += left @ right`."""
-    return total.add_(product(left, right)) if _suits_onednn(left, right) else total.addmm_(left, right)
+    return total.add_(product(left, right)) if _suits_onednn(left, right, _LARGE) else total.addmm_(left, right)
 
 
-def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+def _suits_onednn(left: Tensor, right: Tensor, least: int) -> bool:
     is_plain = left.is_cpu and left.dtype == right.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    is_large = left.numel() * right.shape[1] >= _LARGE
+    is_large = left.numel() * right.shape[1] >= least
     return _ONEDNN_IS_FASTER and is_plain and is_large and not (left.requires_grad or right.requires_grad)
 
 

@@ -70,6 +70,7 @@ class MethodSpec:
     client_outputs: tuple[str, ...]
     local_trainer: Trainer | None
     begins_as_sent: bool
+    has_pure_hooks: bool
     is_portable: bool
     takes_step_limit: bool
     allows_dp_sgd: bool
@@ -105,6 +106,7 @@ class MethodSpec:
             "chooses_clients": bool(layers) and "select" in own_hooks(layers[-1], Strategy),
             "adds_flowers_noise": any(isinstance(layer, StockStrategy) and layer.adds_noise for layer in layers),
             "begins_as_sent": promise("begins_as_sent", "begin"),
+            "has_pure_hooks": promise("has_pure_hooks", "begin", "reply"),
             "is_portable": promise("is_portable", *_DEVICE_HOOKS),
             "takes_step_limit": promise("takes_step_limit", "work"),
             "dp_sgd_covers_work": is_stated(type(client), "allows_dp_sgd", ["work"]),

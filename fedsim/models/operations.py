@@ -95,6 +95,14 @@ class Recording(tuple[Operation, ...]):
         return {one.tensors["weight"]: math.prod(one.shape[:-1]) for one in linear}
 
     @cached_property
+    def first_matrices(self) -> frozenset[str]:
+        """The weights of the linear layers that read the network's input itself, at most reshaped."""
+        raw = {0}
+        for index, one in enumerate(self, 1):
+            raw |= {index} if one.kind is Kind.RESHAPE and one.inputs[0] in raw else set()
+        return frozenset(one.tensors["weight"] for one in self if one.kind is Kind.LINEAR and one.inputs[0] in raw)
+
+    @cached_property
     def kernels(self) -> frozenset[str]:
         return frozenset(one.tensors["weight"] for one in self if one.kind is Kind.CONVOLUTION)
 

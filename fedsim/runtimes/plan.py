@@ -27,6 +27,7 @@ from fedsim.models.model import Model
 from fedsim.models.modules import call_with, hookable
 from fedsim.models.pretrained.base import PretrainedModel
 from fedsim.models.recording import record
+from fedsim.runtimes.linear_round import may_be_traced
 from fedsim.scenario.schema import RuntimeSettings
 from fedsim.tasks.own import OwnTask
 from fedsim.training.batched import BatchedTrainer
@@ -44,6 +45,7 @@ logger = logging.getLogger("fedsim")
 _CHUNK_BYTES = 48 * 1024**2  # with values counted as below, about what a last cache holds
 _PASSES_OVER_VALUES = 3  # a step touches its activations that much more often than its weights
 _VALUES_OF_A_STATE = 8  # a recurrent layer keeps its gates and its cell too
+_STEPS_FOR_EACH_READING = 4  # of a state that a traced round leaves where it is
 _UNEVEN = 0.25  # a spread of the clients' sizes, over their mean
 _LARGEST_CHUNK = 128
 _ACCELERATOR_SCALE = 128
@@ -177,7 +179,8 @@ def _weight_bytes(client: Client, spec: MethodSpec, sizes: Indices, is_batched: 
     has_own_terms = spec.client_hooks >= {"penalty", "reply"} or DP_SGD in spec.transform_hooks
     copies = has_own_terms + (4 if train.optimizer != "sgd" else 3 if train.momentum else 1)
     total = copies * part_bytes("", weights)
-    if model.operations and train.optimizer == "sgd" and not has_own_terms:
+    is_traced = may_be_traced(client, spec)
+    if model.operations and train.optimizer == "sgd" and (is_traced or not has_own_terms):
         # The form is chosen for the client that the average row belongs to.
         means = math.ceil(sizes.mean()), math.ceil(np.average(sizes, weights=sizes))
         seen, usually_seen = (count_steps(rows, train) * train.batch_rows(rows) for rows in means)
@@ -185,6 +188,7 @@ def _weight_bytes(client: Client, spec: MethodSpec, sizes: Indices, is_batched: 
             if LowRank.pays(matrix := weights[name], usually_seen * inputs):
                 factors = seen * inputs * sum(matrix.shape) * matrix.element_size()
                 total += factors // 2 - copies * matrix.nbytes  # they grow from nothing, so a step reads half of them
+                total += is_traced * matrix.nbytes // _STEPS_FOR_EACH_READING
     return total
 
 

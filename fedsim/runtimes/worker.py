@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from fedsim.core.spec import OBJECTIVE_HOOKS, STEP_HOOKS, MethodSpec
 from fedsim.core.validation import Validator
 from fedsim.data.federated import ClientData, FederatedData, Rows
 from fedsim.models.accelerator import CPU, moved
+from fedsim.runtimes.linear_round import LinearRounds
 from fedsim.runtimes.plan import Plan
 from fedsim.store.checkpoint import EMPTY
 from fedsim.store.codec import Snapshot
@@ -230,6 +231,10 @@ class ClientWorker:
         accelerator = self.client.model.accelerator
         return accelerator.device if accelerator.holds_states else CPU
 
+    @cached_property
+    def _linear_rounds(self) -> LinearRounds:
+        return LinearRounds(self.client, self.spec)
+
     def _work_together(
         self, request: Request, views: list[ClientData], stored: dict[str, Snapshot], into: ChunkResult
     ) -> None:
@@ -253,6 +258,10 @@ class ClientWorker:
     def _train_together(
         self, request: Request, views: list[ClientData], stored: dict[str, Snapshot], into: ChunkResult
     ) -> None:
+        if self.spec.has_pure_hooks and (found := self._linear_rounds.train(request, views, stored)):
+            into.replies.add(found[0])
+            into.states.update(found[1])
+            return
         loan, aside, contexts = _Loan(self._home), {}, {}
         has_state = bool(self.transforms or self.spec.client_hooks & _READING_HOOKS)
         jobs = []

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Protocol, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedsim.common.parts import Weights, change_dtype, own
@@ -224,7 +226,10 @@ class Cohort:
             return None
         decay, pull = (train.weight_decay + part.pull, 0.0) if part.anchor is None else (train.weight_decay, part.pull)
         factors = sgd_factors(int(batches.steps[0]), self._lr, train.momentum, train.nesterov, decay, pull)
-        return LowRank(starts[0], len(self.jobs), batches.most_rows * inputs, factors)
+        return self._factored(name, batches.most_rows * inputs, factors)
+
+    def _factored(self, name: str, rows: int, factors: NDArray[np.float64] | None) -> LowRank:
+        return LowRank(self._starts[name][0], len(self.jobs), rows, factors)
 
     def _train(self, source: Gradients) -> list[float]:
         optimizer = BatchedOptimizer(self._weights, self._client.train, self._lr, self._penalty or {})

@@ -218,6 +218,15 @@ class CohortBatches:
                 taken = vary(taken, self._variations[lines, :width], self._augment)
             yield from zip(map(Rows, taken.x, taken.y), torch.from_numpy(self._scale[lines, :width]), strict=True)
 
+    def inputs_of_each(self) -> Iterator[Tensor] | None:
+        """Each job's inputs for all its steps, padded as in the batches. None where a second reading could differ."""
+        if self._augment or self._pool.held is not self._pool:
+            return None
+        widths = np.concatenate([np.full(len(lines), width) for lines, width in self._runs])
+        is_read = np.arange(self._rows.shape[1]) < widths[:, None]
+        plans = (self._rows[start : start + steps] for start, steps in zip(self._starts, self.steps, strict=True))
+        return (self._pool.x.index_select(0, torch.from_numpy(plan[is_read[: len(plan)]])) for plan in plans)
+
     def sample(self) -> Rows:
         """The first job's first batch."""
         taken = self._pool.take(self._rows[0, : self._counts[0] or 1])

@@ -3,7 +3,7 @@ and control variates are, and the optimiser can then add their gradient without 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -11,6 +11,7 @@ from fedsim.common.errors import CODE_FAILURES
 from fedsim.common.parts import Weights
 from fedsim.common.randomness import globals_position
 from fedsim.core.client import Client, TrainJob
+from fedsim.training.symbols import Linear, OtherKind, as_number, refuse
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def quadratic_penalties(client: Client, jobs: Sequence[TrainJob]) -> list[dict[s
             continue
         try:
             penalty: Any = client.penalty(symbols, job.instruction, job.state)
-        except (_OtherKind, *CODE_FAILURES):
+        except (OtherKind, *CODE_FAILURES):
             return None
         if not (penalty is None or isinstance(penalty, _Total)):
             return None
@@ -49,35 +50,22 @@ def _is_same(first: Any, second: Any) -> bool:
     return first is second or (type(first) in (int, float, str) and type(second) is type(first) and first == second)
 
 
-class _OtherKind(BaseException):
-    """Raised when a penalty is not quadratic. It is not an Exception, so the user's code cannot catch it."""
-
-
-def _refuse(*_: object, **__: object) -> NoReturn:
-    raise _OtherKind
-
-
-def _number(value: object) -> float:
-    is_number = isinstance(value, int | float) or (type(value) is Tensor and not (value.ndim or value.requires_grad))
-    return float(cast(float, value)) if is_number else _refuse()
-
-
 _OPERATORS = {"add": "__add__", "sub": "__sub__", "mul": "__mul__"}
 
 
 class _Symbol:
     """A symbolic value that supports a few operations, and refuses every other."""
 
-    __getattr__ = __bool__ = __eq__ = _refuse
+    __getattr__ = __bool__ = __eq__ = refuse
     __array_ufunc__ = None  # so that a numpy number leaves a product to the symbol
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, (first, *others) = function.__name__, args
         if name == "norm" and not any((kwargs or {}).get(key) for key in ("keepdim", "out", "dtype")):
-            return first.norm(kwargs["p"]) if kwargs.get("dim") is None else _refuse()
+            return first.norm(kwargs["p"]) if kwargs.get("dim") is None else refuse()
         if kwargs:
-            _refuse()
+            refuse()
         if name == "stack" and not others and all(isinstance(each, _Total) for each in first):
             return _Values(sum(first, _Total({})), len(first))
         if not isinstance(first, _Symbol):
@@ -85,13 +73,13 @@ class _Symbol:
         return getattr(first, _OPERATORS.get(name, name))(*others)
 
     def __mul__(self, other: Any) -> Any:
-        _refuse()
+        refuse()
 
     def __rmul__(self, other: Any) -> Any:
         return self * other
 
     def __truediv__(self, other: Any) -> Any:
-        return self * (1 / _number(other))
+        return self * (1 / as_number(other))
 
     def __neg__(self) -> Any:
         return self * -1
@@ -122,25 +110,25 @@ class _Shifted(_Symbol):
     def __mul__(self, other: Any) -> Any:
         if other is self:
             return self.square()
-        if type(other) is Tensor and other.ndim:
+        if type(other) in (Tensor, Linear) and other.ndim:
             slope = self._fitting(other) if self._factor == 1 else self._fitting(other) * self._factor
             return _Values(_Total({self._name: Quadratic(slope=slope)}), self._like.numel())
-        return _Shifted(self._name, self._like, self._factor * (_number(other) or _refuse()), self._anchor)
+        return _Shifted(self._name, self._like, self._factor * (as_number(other) or refuse()), self._anchor)
 
     def square(self) -> "_Values":
         return _Values(_Total({self._name: Quadratic(2 * self._factor**2, self._anchor)}), self._like.numel())
 
     def pow(self, exponent: Any) -> "_Values":
-        return self.square() if _number(exponent) == 2 else _refuse()
+        return self.square() if as_number(exponent) == 2 else refuse()
 
     __pow__ = pow
 
     def norm(self, p: Any = 2) -> "_Norm":
-        return _Norm(self) if p in (2, "fro") else _refuse()
+        return _Norm(self) if p in (2, "fro") else refuse()
 
     def _fitting(self, other: Any) -> Tensor:
-        fits = type(other) is Tensor and (other.shape, other.dtype) == (self.shape, self.dtype)
-        return cast(Tensor, other) if fits else _refuse()
+        fits = type(other) in (Tensor, Linear) and (other.shape, other.dtype) == (self.shape, self.dtype)
+        return cast(Tensor, other) if fits else refuse()
 
 
 class _Norm(_Symbol):
@@ -180,13 +168,13 @@ class _Total(_Symbol):
 
     def __add__(self, other: Any) -> "_Total":
         if not isinstance(other, _Total):
-            _number(other)
+            as_number(other)
             return self
         parts = self.parts | other.parts
         for name in self.parts.keys() & other.parts.keys():
             square, linear = sorted((self.parts[name], other.parts[name]), key=lambda part: part.slope is not None)
             if square.slope is not None or linear.slope is None or linear.pull:
-                _refuse()
+                refuse()
             parts[name] = replace(square, slope=linear.slope)
         return _Total(parts)
 
@@ -196,7 +184,7 @@ class _Total(_Symbol):
         return self + -other
 
     def __mul__(self, other: Any) -> "_Total":
-        factor = _number(other)
+        factor = as_number(other)
         return _Total(
             {
                 name: Quadratic(part.pull * factor, part.anchor, None if part.slope is None else part.slope * factor)
