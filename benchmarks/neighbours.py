@@ -131,6 +131,10 @@ def own_loop(neighbour: Neighbour) -> dict[str, Any]:
     return {"client": Looping}
 
 
+def own_pure_loop(neighbour: Neighbour) -> dict[str, Any]:
+    return {"client": type("Pure", (own_loop(neighbour)["client"],), {"has_pure_hooks": True})}
+
+
 def near(recipe: str, **changes: Any) -> Neighbour:
     return replace(Neighbour(*RECIPES[recipe]), **changes)
 
@@ -152,6 +156,7 @@ NEIGHBOURS = {
     "own-loss": near("momentum", own_code=own_loss),
     **{f"unbatched-{name}": near(name, own_code=own_step) for name in ONE_AT_A_TIME},
     **{f"own-loop-{name}": near(name, own_code=own_loop) for name in ONE_AT_A_TIME},
+    **{f"pure-loop-{name}": near(name, own_code=own_pure_loop) for name in ONE_AT_A_TIME},
 }
 
 
@@ -183,7 +188,7 @@ def run_fedsim(neighbour: Neighbour) -> list[float]:
 
     x, y = neighbour.rows()
     # fedsim refuses settings that a user's own loop would not read.
-    train = {} if neighbour.own_code is own_loop else {"optimizer": "sgd", "lr": LR, **neighbour.train}
+    train = {} if neighbour.own_code in (own_loop, own_pure_loop) else {"optimizer": "sgd", "lr": LR, **neighbour.train}
     overrides = neighbour.own_code(neighbour) if neighbour.own_code else {}
     with tempfile.TemporaryDirectory() as folder:
         np.savez(f"{folder}/train.npz", x=x, y=y)

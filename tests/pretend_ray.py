@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 import cloudpickle
 import pytest
 
-from fedsim.runtimes.ray import arrays, user_modules
+from fedsim.runtimes import arrays
+from fedsim.runtimes.ray import user_modules
 from fedsim.runtimes.ray.cluster import Actor, WorkerLost
 
 _REDUCERS = ChainMap(

@@ -89,6 +89,10 @@ class Trainer(ABC):
     def train(self, client: "Client", jobs: Sequence[TrainJob]) -> Iterable[Trained]:
         """Train each job, and return the outcomes in any order. Do not write into a job's `start`."""
 
+    def _leaves_instructions(self, client: "Client") -> bool:
+        """Whether it is known never to write into a job's instruction, which then needs no copy."""
+        return False
+
 
 class CannotBatch(Exception):
     """These clients must train one at a time. The message says why."""
@@ -233,10 +237,10 @@ class Client(Flagged, ClientReporting):
     """Whether `begin` returns the received weights unchanged, so that many clients can be evaluated in one pass. It is
     False for a subclass that overrides `begin`, unless the subclass sets it.
     """
-    has_pure_hooks = False
-    """Whether `begin` and `reply` depend only on their arguments, and change nothing but `state`. If they and `penalty`
-    only add and scale tensors, they then run once for many clients. It is False for a subclass that overrides one of
-    the two, unless the subclass sets it.
+    has_pure_hooks = True
+    """Whether its training depends only on the hooks' arguments, and changes nothing outside them. A simulation may
+    then train in other processes, or run `begin` and `reply` once for many clients. It is False for a subclass that
+    overrides one of those two, `fit`, `work`, `local_steps` or a hook on the optimiser, unless the subclass sets it.
     """
     earlier_defaults: ClassVar[Mapping[str, Any]] = {}
     """The former default of each option whose default you have changed. A stored run that had that value, or lacked the

@@ -227,14 +227,14 @@ class Repeated:
 
     @staticmethod
     def _times(values: Tensor, matrices: Tensor) -> Tensor:
-        return values.reshape(matrices.shape[0], -1, values.shape[2]).bmm(matrices).view(*values.shape[:2], -1)
+        return products(values.reshape(matrices.shape[0], -1, values.shape[2]), matrices).view(*values.shape[:2], -1)
 
 
 CohortWeights = Mapping[str, Tensor | LowRank | Repeated]
 """Every client's weights, along the first axis."""
 
 
-_LARGE, _LARGE_IF_PADDED = 2**20, 2**24  # multiplications
+_LARGE, _LARGE_IF_PADDED = 2**22, 2**24  # multiplications
 _ROWS = 128  # oneDNN takes 2 ms to compile a kernel for each shape, so changing counts of rows are rounded up to these
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _CAN_NAME_CPU = hasattr(torch.cpu, "get_capabilities")  # an older torch cannot
@@ -257,12 +257,28 @@ def _in_onednn(left: Tensor, right: Tensor) -> Tensor:
     return result
 
 
+def products(lefts: Tensor, rights: Tensor) -> Tensor:
+    """`lefts.bmm(rights)`. oneDNN has no batched form, so it takes large matrices one by one."""
+    if not _suits_onednn(lefts[0], rights[0]):
+        return lefts.bmm(rights)
+    return torch.stack([_in_onednn(left, right) for left, right in zip(lefts.contiguous(), rights, strict=True)])
+
+
+def add_products(totals: Tensor, lefts: Tensor, rights: Tensor) -> None:
+    """`totals.baddbmm_(lefts, rights)`, likewise."""
+    if not _suits_onednn(lefts[0], rights[0]):
+        totals.baddbmm_(lefts, rights)
+        return
+    for total, left, right in zip(totals, lefts.contiguous(), rights, strict=True):
+        total.add_(_in_onednn(left, right))
+
+
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """`total += left @ right`."""
-    return total.add_(product(left, right)) if _suits_onednn(left, right, _LARGE) else total.addmm_(left, right)
+    return total.add_(product(left, right)) if _suits_onednn(left, right) else total.addmm_(left, right)
 
 
-def _suits_onednn(left: Tensor, right: Tensor, least: int) -> bool:
+def _suits_onednn(left: Tensor, right: Tensor, least: int = _LARGE) -> bool:
     is_plain = left.is_cpu and left.dtype == right.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     is_large = left.numel() * right.shape[1] >= least
     return _ONEDNN_IS_FASTER and is_plain and is_large and not (left.requires_grad or right.requires_grad)

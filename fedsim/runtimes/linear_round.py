@@ -47,7 +47,7 @@ def may_be_traced(client: Client, spec: MethodSpec) -> bool:
     is_plain = model.accelerator.is_cpu and not model.accelerator.autocast and not spec.transform_hooks
     has_usual_steps = own_hooks(client, Client).isdisjoint({"loss", "predict", "adjust_gradients"})
     is_linear = bool(model.operations) and client.train.optimizer == "sgd"
-    return spec.has_pure_hooks and is_plain and has_usual_steps and is_linear
+    return spec.has_pure_hooks and "reply" in spec.client_hooks and is_plain and has_usual_steps and is_linear
 
 
 class LinearRounds:

@@ -1,4 +1,4 @@
-"""The `local` runtime: every client in this process, with no message encoded."""
+"""The `local` runtime: every client on this machine, with no message encoded."""
 
 import copy
 import logging
@@ -15,8 +15,9 @@ import torch
 from fedsim.common.errors import describe
 from fedsim.common.randomness import globals_position, keyed_device, keyed_globals
 from fedsim.core.replies import PartialAggregate
-from fedsim.core.round import Request
+from fedsim.core.round import Op, Request
 from fedsim.models.accelerator import devices_of
+from fedsim.runtimes.forks import Forks
 from fedsim.runtimes.plan import tune_allocator
 from fedsim.runtimes.simulation import Simulation
 from fedsim.runtimes.worker import ChunkResult, ClientWorker
@@ -26,17 +27,19 @@ logger = logging.getLogger("fedsim")
 
 
 class LocalRuntime(Simulation):
-    """Threads work on chunks side by side, and give the results of working on them in turn.
+    """Workers take chunks side by side, and give the results of working on them in turn.
 
-    They share the global random generators, so these cannot be keyed for each chunk. Most work never draws from them.
-    The first sign of a draw discards the chunks in flight, and from then on the calling thread works alone, under
+    They train in forked processes where the plan allows it, until one fails. Otherwise they are threads.
+
+    Threads share the global random generators, so these cannot be keyed for each chunk. Most work never draws from
+    them. The first sign of a draw discards the chunks in flight, and from then on the calling thread works alone, under
     keyed generators. Either way the results are the same. A thread with a GPU to itself may draw from that one's.
     """
 
     @contextmanager
     def workers_started(self) -> Iterator[None]:
         tune_allocator(plan := self.worker.plan)
-        self._count, self._own = plan.workers, threading.local()
+        self._count, self._own = plan.workers if plan.may_use_threads else 1, threading.local()
         accelerator = (model := self.worker.client.model).accelerator
         devices = [accelerator.device] if model.pretrained else devices_of(accelerator.device)
         # The transforms' halves compute on the CPU.
@@ -50,13 +53,18 @@ class LocalRuntime(Simulation):
         except (TypeError, RuntimeError, copy.Error) as error:
             self._work_alone(f"the client cannot be copied ({describe(error)})")
         self._pool = ThreadPoolExecutor(plan.workers, initializer=torch.set_num_threads, initargs=(plan.threads,))
+        forks = Forks(self.worker, plan.workers)
+        self._forks = forks if plan.may_fork and plan.workers > 1 else None
         try:
             yield
         finally:
+            forks.close()
             self._pool.shutdown(cancel_futures=True)
 
     def send(self, request: Request) -> Iterator[PartialAggregate]:
         waiting = deque(self.worker.data.chunks(request.instructions, self.worker.plan.chunk))
+        if self._forks and request.op is Op.TRAIN and len(waiting) > 1:
+            yield from map(self._taken, self._in_forks(self._forks, request, waiting))
         if self._count > 1 and len(waiting) > 1:
             yield from map(self._taken, self._side_by_side(request, waiting))
         for chunk in waiting:
@@ -70,6 +78,19 @@ class LocalRuntime(Simulation):
             self.explain(result.fallback_reason)
         self.states.propose(result.states)
         return result.replies
+
+    def _in_forks(self, forks: Forks, request: Request, waiting: deque[list[str]]) -> Iterator[ChunkResult]:
+        """A chunk in which a client fails is done again here, so that no failure counts that only a fork would have."""
+        are_sound = True
+        for forked in forks.results(request, list(waiting), self._states_of):
+            chunk, dropped = waiting.popleft(), forked.replies.dropped
+            result = self.worker.run_chunk(request, self._states_of(chunk), keyed_globals) if dropped else forked
+            are_sound &= result.replies.dropped.keys() == dropped.keys()
+            yield result
+        if waiting or not are_sound:
+            logger.warning("Training goes on in this process, because a worker's process has failed.")
+            forks.close()
+            self._forks = None
 
     def _side_by_side(self, request: Request, waiting: deque[list[str]]) -> Iterator[ChunkResult]:
         """A chunk leaves `waiting` once its result is given."""

@@ -3,7 +3,9 @@
 import ctypes
 import logging
 import math
+import os
 import platform
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -38,6 +40,7 @@ from fedsim.training.row_gradients import GRADIENT_BYTES
 from fedsim.training.sequential import SequentialTrainer
 from fedsim.training.shared_backbone import SharedBackboneTrainer
 from fedsim.transforms.example_level import DP_SGD
+from fedsim.transforms.transform import CLIENT_HOOKS
 
 logger = logging.getLogger("fedsim")
 
@@ -52,8 +55,10 @@ _ACCELERATOR_SCALE = 128
 _PRETRAINED_CHUNK = 8
 _WORTH_SHARING = 4  # clients in one pass of a pretrained network
 _BYTES_PER_WORKER = 512 * 1024  # below this, clients that train one at a time would wait for the interpreter
+_STEPS_PER_WORKER = 64  # from here on, such clients are worth a process whatever their size
 _BYTES_PER_THREAD = {True: 1024**2, False: 384 * 1024}  # by whether the clients are batched
 _MOST_RECORDED = 256
+_IS_LINUX = sys.platform == "linux" and hasattr(os, "memfd_create")  # a Python built for an old glibc lacks it
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,10 @@ class Plan:
     """What trains a chunk of clients together, unless the client does that itself. None where each trains alone."""
     fallback_reason: str | None
     """Why the clients cannot be batched, where the scenario asked for that."""
+    may_fork: bool = False
+    """Whether local workers may train in processes of their own."""
+    may_use_threads: bool = True
+    """Whether they may be threads for all else. It is False where only processes make several workers safe."""
 
     @cached_property
     def is_batched(self) -> bool:
@@ -108,17 +117,22 @@ def make_plan(
     is_spread = settings.device == "auto" and settings.name == "local" and not model.pretrained  # it has one backbone
     gpus = len(devices_of(model.accelerator.device)) if is_spread else 1
     if chunk == "auto":
-        chunk = _chunk(model, step_bytes, cohort, is_uneven=sizes.std() > _UNEVEN * sizes.mean())
+        chunk = _chunk(model, step_bytes, cohort, is_batched, is_uneven=sizes.std() > _UNEVEN * sizes.mean())
         if is_batched and not is_private and weight_bytes < value_bytes <= _CHUNK_BYTES:
             chunk = max(chunk, min(cohort // 2, 2))  # one client already overflows the cache, and two share the calls
         # Two workers do better than two threads, unless a step is a few large products.
-        is_halved = is_long and (is_private or not is_batched) and model.accelerator.is_cpu
+        has_many_steps = count_steps(int(sizes.mean()) or 1, client.train) >= _STEPS_PER_WORKER and not has_own_work
+        is_worth_sharing = (
+            is_long and is_private if is_batched else is_long or (has_many_steps and not model.pretrained)
+        )
+        is_halved = is_worth_sharing and model.accelerator.is_cpu
         chunk = min(chunk, math.ceil(cohort / max(gpus, 1 + is_halved)))
 
     draws = survey.reads_draw or (survey.draws and not (model.operations and (is_batched or is_private)))
     suits_threads = (is_batched or (is_wanted and is_long)) and not draws and model.accelerator.is_cpu
-    # Ray's workers are processes, which share neither the interpreter nor the global generators.
-    side_by_side = math.ceil(cohort / chunk) if settings.name == RAY or suits_threads else 1
+    may_fork = settings.name == "local" and settings.vectorize and _may_fork(client, spec, survey)
+    # Processes, such as Ray's, share neither the interpreter nor the global generators.
+    side_by_side = math.ceil(cohort / chunk) if settings.name == RAY or may_fork or suits_threads else 1
     useful = client_bytes * (min(chunk, cohort) if is_batched else 1) // _BYTES_PER_THREAD[is_batched]
     if has_own_work or model.pretrained:
         useful = cores()  # its size is unknown
@@ -128,7 +142,20 @@ def make_plan(
     threads = max(min(free, useful), 1) if settings.threads == "auto" else settings.threads
     most_workers = min(gpus, math.ceil(cohort / chunk)) if gpus > 1 else min(cores() // threads, side_by_side)
     workers = max(most_workers, 1) if settings.workers == "auto" else settings.workers
-    return Plan(chunk, threads, workers, _trainer(client, spec) if is_batched else None, reason)
+    trainer = _trainer(client, spec) if is_batched else None
+    return Plan(chunk, threads, workers, trainer, reason, may_fork, may_use_threads=suits_threads or not may_fork)
+
+
+def _may_fork(client: Client, spec: MethodSpec, survey: _Survey) -> bool:
+    """Whether forking is safe, loses nothing that the user's code does, and spares more time than the messages take."""
+    model, transforms = client.model, spec.transform_hooks
+    # Where there is a GPU, autograd has threads of its own, and refuses to run after a fork.
+    is_safe = _IS_LINUX and model.accelerator.is_cpu and not torch.cuda.is_available()
+    has_states = client.train.keep_optimizer or not spec.client_hooks.isdisjoint({"reply", "work"})
+    # A Dataset or an optimiser may keep things too, unless the user has promised otherwise for their own loop.
+    is_known = spec.has_opaque_loop or (isinstance(client.train.optimizer, str) and not survey.reads_draw)
+    has_own_halves = any(hooks & CLIENT_HOOKS for name, hooks in transforms.items() if name != DP_SGD)
+    return is_safe and spec.has_pure_hooks and is_known and not (has_states or has_own_halves or model.pretrained)
 
 
 def _study(client: Client, spec: MethodSpec, data: FederatedData, batch_rows: int, records: bool) -> _Survey:
@@ -157,15 +184,20 @@ def _say_if_on_the_cpu(client: Client) -> None:
         logger.warning("Training on the CPU and only evaluating on %s, because %s.", model.accelerator.device, reason)
 
 
-def _chunk(model: Model, client_bytes: int, cohort: int, is_uneven: bool) -> int:
+def _chunk(model: Model, client_bytes: int, cohort: int, is_batched: bool, is_uneven: bool) -> int:
     """Equal chunks that fit the cache. Several come in an even number, which leaves no worker of two idle.
 
     Of two chunks of uneven clients, the first would have most of the rows. Four can be shared out fairly.
     """
     scale = 1 if model.accelerator.is_cpu else _ACCELERATOR_SCALE
     most = _PRETRAINED_CHUNK * min(scale, 8) if model.pretrained else _LARGEST_CHUNK * min(scale, 16)
-    chunks = math.ceil(cohort / min(max(_CHUNK_BYTES * scale // client_bytes, 1), most))
-    if chunks > 1 and not model.pretrained:
+
+    def needed(room: int) -> int:
+        return math.ceil(cohort / min(max(room // client_bytes, 1), most))
+
+    if (chunks := needed(_CHUNK_BYTES * scale)) > 1 and not model.pretrained:
+        if is_batched and model.accelerator.is_cpu:  # past the cache anyway, it pays to make fewer torch calls
+            chunks = needed(2 * _CHUNK_BYTES)
         chunks = max(chunks + chunks % 2, 4 if is_uneven else 2)
     return math.ceil(cohort / chunks)
 

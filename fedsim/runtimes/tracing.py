@@ -17,7 +17,7 @@ from fedsim.training.symbols import Factors, Linear, added, refuse
 
 @dataclass(frozen=True)
 class Trace:
-    """What the hooks compute. A key is an index into `given_tensors`, or the name of a weight for its trained change."""
+    """What the hooks compute. A key is an index into `given_tensors`, or a weight's name for its trained change."""
 
     start: dict[str, int]
     pulls: dict[str, float]

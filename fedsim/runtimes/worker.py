@@ -17,7 +17,7 @@ from torch import Tensor
 from fedsim.common.errors import CODE_FAILURES, describe
 from fedsim.common.exhibits import Exhibit
 from fedsim.common.parts import WEIGHTS, Parts, Weights, are_equal, as_part, copy_parts, form, own, tensors_of
-from fedsim.core.client import OWN_BUG, USERS_CODE, CannotBatch, Client, TrainJob, falling_back
+from fedsim.core.client import OWN_BUG, USERS_CODE, CannotBatch, Client, Trainer, TrainJob, falling_back
 from fedsim.core.replies import Failure, PartialAggregate, Reply, aggregate_stacks, error_in, error_in_form
 from fedsim.core.round import Header, Op, Request, as_metric
 from fedsim.core.scores import METRICS, STATISTICS, score_splits, statistics_part
@@ -98,16 +98,20 @@ class ClientWorker:
                 return Reply(parts, examples=1), None
             state, is_training = stored.restore(), op.kind == "train"
             aside, context = self._set_aside(op, state), self._context(header, instruction, data)
-            only_reads = (
-                is_training and self.spec.client_hooks.isdisjoint(_READING_HOOKS) and not self.spec.local_trainer
-            )
-            given = dict(instruction) if only_reads else copy_parts(instruction)
+            given = dict(instruction) if is_training and self._only_reads else copy_parts(instruction)
             mode = working_with(self.client.model) if is_training else self.client.model.evaluating()
             with seeding(context.seed, op.kind, data.client, data.round), mode:
                 reply = self._transformed(self._perform(header, given, state, context.data), header, context, aside)
             return reply, _snapshot(state, aside) if is_training and not isinstance(reply, Failure) else None
         except CODE_FAILURES as error:
             return Failure(describe(error)), None
+
+    @cached_property
+    def _only_reads(self) -> bool:
+        """Whether training leaves its instruction alone."""
+        trainer = self.spec.local_trainer
+        is_known = trainer is None or (isinstance(trainer, Trainer) and trainer._leaves_instructions(self.client))
+        return is_known and self.spec.client_hooks.isdisjoint(_READING_HOOKS)
 
     def _perform(self, header: Header, instruction: Parts, state: Parts, data: ClientData) -> Reply:
         client = self.client
@@ -258,7 +262,7 @@ class ClientWorker:
     def _train_together(
         self, request: Request, views: list[ClientData], stored: dict[str, Snapshot], into: ChunkResult
     ) -> None:
-        if self.spec.has_pure_hooks and (found := self._linear_rounds.train(request, views, stored)):
+        if "reply" in self.spec.client_hooks and (found := self._linear_rounds.train(request, views, stored)):
             into.replies.add(found[0])
             into.states.update(found[1])
             return

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsim.common.parts import Weights
@@ -200,19 +201,29 @@ def step_noise(
 def gaussian_noise(
     sources: Sequence[NoiseSource], deviations: Sequence[float], count: int, dtype: torch.dtype
 ) -> Tensor:
-    """Draw one row of noise from each source. A float32 simulation uses Box-Muller, which takes half the time."""
-    scale = torch.tensor(deviations, dtype=torch.float64)[:, None]
+    """Draw one row of noise from each source. A float32 simulation uses Box-Muller, which takes a third of the time."""
     if dtype != torch.float32 or any(isinstance(source, Secret) for source in sources):
+        scale = torch.tensor(deviations, dtype=torch.float64)[:, None]
         return torch.from_numpy(np.stack([source.standard_normal(count) for source in sources])).mul_(scale).to(dtype)
     draws = np.empty((len(sources), 2, math.ceil(count / 2)), np.float32)
-    for source, own in zip(cast(Sequence[np.random.Generator], sources), draws, strict=True):
-        own[:] = np.asarray(source.bit_generator.random_raw(own.shape[1])).view(np.int32).reshape(own.shape)
-        # With a fraction of its own, a uniform draw can come arbitrarily close to 0, so the tails are not cut off.
-        own[0] += np.float32(source.uniform(_LEAST_FRACTION, 1 - 2**-24))
-    noise = torch.from_numpy(draws)
-    radii, angles = noise.unbind(1)
-    radii.abs_().mul_(2**-31).log_().mul_((-2 * scale**2).float()).sqrt_()
-    sines = angles.mul_(math.pi * 2**-31).sin()
-    angles.cos_().mul_(radii)
-    radii.mul_(sines)
-    return noise.flatten(1)[:, :count]
+    for source, deviation, own in zip(cast(Sequence[np.random.Generator], sources), deviations, draws, strict=True):
+        _fill_with_noise(own, source, deviation)
+    return torch.from_numpy(draws).flatten(1)[:, :count]
+
+
+def _fill_with_noise(pairs: NDArray[np.float32], source: np.random.Generator, deviation: float) -> None:
+    """In numpy, whose logarithm and sines are twice as fast as torch's on AMD's processors."""
+    pairs[:] = np.asarray(source.bit_generator.random_raw(pairs.shape[1])).view(np.int32).reshape(pairs.shape)
+    radii, angles = pairs
+    # With a fraction of its own, a uniform draw can come arbitrarily close to 0, so the tails are not cut off.
+    radii += np.float32(source.uniform(_LEAST_FRACTION, 1 - 2**-24))
+    np.abs(radii, out=radii)
+    radii *= np.float32(2**-31)
+    np.log(radii, out=radii)
+    radii *= np.float32(-2 * deviation**2)
+    np.sqrt(radii, out=radii)
+    angles *= np.float32(math.pi * 2**-31)
+    sines = np.sin(angles)
+    np.cos(angles, out=angles)
+    angles *= radii
+    radii *= sines

@@ -179,7 +179,7 @@ class CohortBatches:
         plans = [plan for plan, _, _ in planned]
         self.jobs = [job for _, _, job in planned]
         self.examples = [job.data.train_rows for job in self.jobs]
-        width = max(plan.shape[1] for plan in plans)
+        width = self._padded_width(max(plan.shape[1] for plan in plans))
         self.steps = np.array([len(plan) for plan in plans])
         self.most_rows = int(self.steps[0]) * width
         self.usual_rows = float(self.steps @ self.steps / self.steps.sum()) * width
@@ -201,6 +201,10 @@ class CohortBatches:
         """The job's rows of the pool as (steps, batch size), and their variations if it has any."""
         plan = plan_batches(job.data._located()[1], job.data, settings, job.steps)
         return plan, plan_variations(plan, job.data) if self._augment else plan
+
+    def _padded_width(self, rows: int) -> int:
+        """The width of a step whose largest batch has this many rows."""
+        return rows
 
     def _divisors(self, settings: TrainSettings) -> Indices:
         """For each batch, what the sum over its rows is divided by."""
@@ -251,6 +255,7 @@ class CohortBatches:
         positions = np.arange(len(self._rows)) - self._starts.repeat(self.steps)
         clients, widths = np.bincount(positions), np.ones(self.steps[0], np.int64)
         np.maximum.at(widths, positions, self._counts)
+        widths = np.array(list(map(self._padded_width, widths.tolist())))
         ends = [*(np.flatnonzero(np.diff(clients) | np.diff(widths)) + 1).tolist(), len(widths)]
         x, runs = self._pool.held.x, []
         row_bytes = math.prod(x.shape[1:]) * x.dtype.itemsize if self._pool.held is self._pool else _GATHERED_BYTES

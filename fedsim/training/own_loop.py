@@ -29,6 +29,7 @@ class OpaqueClient(Client):
     """A client with its own training loop. It can be joined with a client that acts only before and after training."""
 
     takes_step_limit = False
+    has_pure_hooks = False
     has_opaque_loop = True
 
     @classmethod
@@ -69,6 +70,9 @@ class _FitTrainer(Trainer):
         heard |= {"lr", "schedule"} if "lr" in client._fit_arguments else set()
         client.refuse_unheard(heard, "which does not read `self.train.{0}`. Use that there, or remove it")
         return None
+
+    def _leaves_instructions(self, client: Client) -> bool:
+        return isinstance(client, ModuleClient) and "instruction" not in client._fit_arguments
 
     def train(self, client: Client, jobs: Sequence[TrainJob]) -> Iterator[Trained]:
         assert isinstance(client, ModuleClient)

@@ -51,6 +51,10 @@ class _PoissonBatches(CohortBatches):
         plan, variations = plan_poisson_batches(data, settings, job.steps or count_steps(data.train_rows, settings))
         return np.where(plan == NO_ROW, NO_ROW, data._data._located()[1][plan]), variations
 
+    def _padded_width(self, rows: int) -> int:
+        """Round up by at most an eighth. The sizes are random, and oneDNN compiles its kernels for each size."""
+        return rows + -rows % 2 ** max(rows.bit_length() - 4, 0)
+
     def _divisors(self, settings: TrainSettings) -> Indices:
         """Use the expected batch sizes, because the actual sizes would reveal which rows were drawn."""
         return np.repeat(list(map(settings.batch_rows, self.examples)), self.steps)

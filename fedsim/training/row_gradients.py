@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedsim.common.parts import Weights, own
 from fedsim.core.client import Client
-from fedsim.core.low_rank import Factored, Repeated, Stack
+from fedsim.core.low_rank import Factored, Repeated, Stack, add_products
 from fedsim.core.spec import MethodSpec
 from fedsim.data.examples import LazyRows
 from fedsim.data.federated import Rows
@@ -42,7 +42,7 @@ def add_clipped(of_rows: Mapping[str, Stack], clip: float, scale: Tensor, into: 
     for name, stack in stacks.items():
         if isinstance(stack, Factored):
             left = (stack.left * factors.view(-1, 1, 1)).reshape(clients, -1, stack.left.shape[2])
-            into[name].baddbmm_(left.mT, stack.right.reshape(clients, -1, stack.right.shape[2]))
+            add_products(into[name], left.mT, stack.right.reshape(clients, -1, stack.right.shape[2]))
         else:
             into[name].view(clients, 1, -1).baddbmm_(factors[:, None], stack.reshape(*scale.shape, -1))
 

@@ -15,6 +15,7 @@ from fedsim.core.round import Op, Request, Round, Send, Updates
 from fedsim.core.spec import MethodSpec
 from fedsim.data.federated import ClientData
 
+CLIENT_HOOKS = frozenset({"before_client", "on_client", "answer"})
 OTHER_SCENARIO = "the server's scenario has other privacy settings than this site's"
 
 
@@ -294,4 +295,4 @@ def _around(transform: Transform, send: Send, request: Request) -> Iterable[Part
 
 def client_halves(spec: MethodSpec, transforms: Sequence[Transform]) -> list[Transform]:
     """Select the transforms that act at a client. The others are never sent to a worker."""
-    return [each for each in transforms if spec.transform_hooks[each.name] & {"before_client", "on_client", "answer"}]
+    return [each for each in transforms if spec.transform_hooks[each.name] & CLIENT_HOOKS]

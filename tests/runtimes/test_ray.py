@@ -16,10 +16,11 @@ from torch import nn
 import fedsim
 from fedsim import Callback, Client, InputError, Round, RunError
 from fedsim.core.round import Op, Request
-from fedsim.runtimes.ray import arrays, user_modules
+from fedsim.runtimes import arrays
+from fedsim.runtimes.division import Division
+from fedsim.runtimes.ray import user_modules
 from fedsim.runtimes.ray.actor_pool import count_workers
 from fedsim.runtimes.ray.cluster import Demand
-from fedsim.runtimes.ray.parcel import Division
 from fedsim.scenario.user_code import load_file
 from fedsim.strategies import REGISTRY
 

@@ -17,7 +17,8 @@ from fedsim.common.errors import InputError, RunError, SettingError, brief, desc
 from fedsim.common.randomness import borrowed_globals
 from fedsim.common.registry import RAY
 from fedsim.common.version import __version__
-from fedsim.runtimes.ray import arrays, user_modules
+from fedsim.runtimes import arrays
+from fedsim.runtimes.ray import user_modules
 from fedsim.scenario.schema import RuntimeSettings
 
 Ref = Any

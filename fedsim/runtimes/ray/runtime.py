@@ -12,21 +12,18 @@ from fedsim.common.parts import Parts
 from fedsim.common.randomness import borrowed_globals, keyed_globals
 from fedsim.core.replies import PartialAggregate
 from fedsim.core.round import Request
+from fedsim.runtimes.division import Common, Division, States, received, sendable
 from fedsim.runtimes.federation import Federation
 from fedsim.runtimes.plan import tune_allocator
 from fedsim.runtimes.ray.actor_pool import ActorPool, ActorTask, Undone, count_workers
 from fedsim.runtimes.ray.cluster import Demand, connected, require_answer
-from fedsim.runtimes.ray.parcel import Common, Division, Parcel, put_rows, wrap
+from fedsim.runtimes.ray.parcel import Parcel, put_rows, wrap
 from fedsim.runtimes.runtime import Build
 from fedsim.runtimes.simulation import Simulation
 from fedsim.runtimes.worker import ClientWorker
 from fedsim.scenario.document import Document
-from fedsim.store.checkpoint import EMPTY
-from fedsim.store.codec import Snapshot
 from fedsim.store.identity import Identity
 
-States = dict[str, Snapshot | None]
-"""None is `EMPTY`, which the store knows by its identity."""
 Memory = list[dict[str, Any]]
 """What each transform keeps of some clients between requests."""
 
@@ -60,7 +57,7 @@ class RayRuntime(Simulation):
 
         def prepare(number: int) -> ActorTask:
             chunk = chunks[number]
-            stored = _sendable({name: self.states.get(name) for name in chunk})
+            stored = sendable({name: self.states.get(name) for name in chunk})
             return common, division.instructions_of(chunk), stored, _release(self.worker, chunk)
 
         for number, result in self._pool.results(len(chunks), prepare):
@@ -73,7 +70,7 @@ class RayRuntime(Simulation):
             replies, states, fallback_reason, memory = result
             _adopt(self.worker, memory)
             self.explain(fallback_reason)
-            self.states.propose(_received(states))
+            self.states.propose(received(states))
             yield replies
 
 
@@ -89,8 +86,8 @@ class ChunkActor:
     ) -> tuple[PartialAggregate, States, str | None, Memory]:
         _adopt(self._worker, memory)
         with borrowed_globals():
-            result = self._worker.run_chunk(common.request_with(instructions), _received(stored), keyed_globals)
-        return result.replies, _sendable(result.states), result.fallback_reason, _release(self._worker, stored)
+            result = self._worker.run_chunk(common.request_with(instructions), received(stored), keyed_globals)
+        return result.replies, sendable(result.states), result.fallback_reason, _release(self._worker, stored)
 
 
 def _release(worker: ClientWorker, clients: Iterable[str]) -> Memory:
@@ -100,11 +97,3 @@ def _release(worker: ClientWorker, clients: Iterable[str]) -> Memory:
 def _adopt(worker: ClientWorker, memory: Memory) -> None:
     for transform, own in zip(worker.transforms, memory, strict=True):
         transform.adopt(own)
-
-
-def _sendable(states: dict[str, Snapshot]) -> States:
-    return {name: None if state is EMPTY else state for name, state in states.items()}
-
-
-def _received(states: States) -> dict[str, Snapshot]:
-    return {name: EMPTY if state is None else state for name, state in states.items()}

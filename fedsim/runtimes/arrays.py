@@ -1,6 +1,6 @@
-"""The form in which Ray is given tensors and arrays.
+"""The form in which tensors and arrays go to another process.
 
-Left alone, it would send the whole storage behind a view, and hand over arrays that cannot be written to.
+Left alone, pickle would send the whole storage behind a view, and Ray would hand over read-only arrays.
 """
 
 import warnings
