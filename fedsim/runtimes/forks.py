@@ -110,7 +110,7 @@ def _live(worker: ClientWorker, channel: "_Channel", parent: int) -> NoReturn:
 
 def _serve(worker: ClientWorker, channel: "_Channel") -> None:
     torch.set_num_threads(worker.plan.threads)
-    common = None
+    common: Any = None
     with suppress(BaseException), borrowed_globals():  # the parent meets the error itself, when it does the chunk again
         while True:
             told, instructions, stored = channel.receive()

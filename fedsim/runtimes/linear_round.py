@@ -76,7 +76,7 @@ class LinearRounds:
         cohort = LinearCohort(self._client, self._spec, jobs, pulls, slopes)
         names = [job.data.client for job in cohort.jobs]
         outcome = _Outcome(cohort, [members[name] for name in names])
-        examples, losses = (dict(zip(names, values, strict=True)) for values in (cohort.examples, cohort.losses))
+        examples, losses = dict(zip(names, cohort.examples, strict=True)), dict(zip(names, cohort.losses, strict=True))
         replies = aggregate_stacks(examples, losses, outcome.replies(request.expected), request.expected)
         return replies, dict(zip(names, outcome.states(), strict=True))
 

@@ -125,7 +125,7 @@ class BatchedOptimizer:
         if isinstance(gradient, Factored):
             weights.baddbmm_(gradient.left.mT, gradient.right, beta=kept, alpha=-lr)
         else:
-            (weights if kept == 1 else weights.mul_(kept)).add_(gradient, alpha=-lr)
+            (weights if kept == 1 else weights.mul_(kept)).add_(dense(gradient), alpha=-lr)
         if part and part.anchor is not None:
             weights.add_(part.anchor[:clients], alpha=lr * part.pull)
         if part and part.slope is not None:

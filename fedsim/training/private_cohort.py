@@ -53,7 +53,7 @@ class _PoissonBatches(CohortBatches):
 
     def _padded_width(self, rows: int) -> int:
         """Round up by at most an eighth. The sizes are random, and oneDNN compiles its kernels for each size."""
-        return rows + -rows % 2 ** max(rows.bit_length() - 4, 0)
+        return rows + -rows % (1 << max(rows.bit_length() - 4, 0))
 
     def _divisors(self, settings: TrainSettings) -> Indices:
         """Use the expected batch sizes, because the actual sizes would reveal which rows were drawn."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedsim.common.parts import Weights, own
 from fedsim.core.client import Client
-from fedsim.core.low_rank import Factored, Repeated, Stack, add_products
+from fedsim.core.low_rank import Factored, Repeated, Stack, add_products, dense
 from fedsim.core.spec import MethodSpec
 from fedsim.data.examples import LazyRows
 from fedsim.data.federated import Rows
@@ -44,13 +44,13 @@ def add_clipped(of_rows: Mapping[str, Stack], clip: float, scale: Tensor, into: 
             left = (stack.left * factors.view(-1, 1, 1)).reshape(clients, -1, stack.left.shape[2])
             add_products(into[name], left.mT, stack.right.reshape(clients, -1, stack.right.shape[2]))
         else:
-            into[name].view(clients, 1, -1).baddbmm_(factors[:, None], stack.reshape(*scale.shape, -1))
+            into[name].view(clients, 1, -1).baddbmm_(factors[:, None], dense(stack).reshape(*scale.shape, -1))
 
 
 def _finite(stack: Stack) -> Stack:
     if isinstance(stack, Factored):
         return replace(stack, left=stack.left.nan_to_num(0, 0, 0), right=stack.right.nan_to_num(0, 0, 0))
-    return stack.nan_to_num(0, 0, 0)
+    return dense(stack).nan_to_num(0, 0, 0)
 
 
 class RowReplay:

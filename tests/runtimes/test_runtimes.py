@@ -90,7 +90,7 @@ def test_the_plan_fits_the_cores_and_ignores_the_workers(cores, monkeypatch):
     auto, forced = build(**scenario).plan, build(**scenario, runtime={"workers": 5}).plan
     assert cores / 2 < auto.workers * auto.threads <= cores
     assert (auto.chunk, auto.threads) == (forced.chunk, forced.threads)
-    assert auto.chunk == 25
+    assert auto.chunk == 50
 
 
 def test_the_callers_thread_count_is_given_back():

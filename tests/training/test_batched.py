@@ -272,7 +272,7 @@ def test_a_fault_in_a_fast_path_is_named_and_would_fail_any_test(strategy, monke
         ({"train.momentum": 0.9, "strategy": {"name": "fedprox", "mu": 0.5}}, 2),
         ({"client": BatchMean}, 2),
         ({"train.clip_norm": 0.3, "strategy": "fedprox"}, 0),
-        ({"strategy": "scaffold"}, 0),
+        ({"strategy": "scaffold"}, 2),
     ],
     ids=range(5),
 )
