@@ -5,7 +5,8 @@
 
 Prints the seconds per round of fedsim and of a hand-written loop, measured as in speed_table.py. With --tool it runs
 that one here, once, and prints JSON. The neighbours named `unbatched-*` and `own-loop-*` train one client at a time,
-the latter in the loop's own `local_epoch` on fedsim's loader. ROUNDS in the environment sets the number of rounds.
+the latter in the loop's own `local_epoch` on fedsim's loader. `pure-loop-*` is that with `has_pure_hooks`. ROUNDS in
+the environment sets the number of rounds.
 """
 
 import argparse
@@ -76,6 +77,12 @@ class Gated(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.gru(x.reshape(len(x), 40, 8))[0][:, -1])
+
+
+class WideRecurrent(recipes.Recurrent):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(8, 256, batch_first=True), nn.Linear(256, 10)
 
 
 def local_epoch(neighbour: Neighbour, model: nn.Module, batches: Iterable[Any]) -> None:
@@ -152,6 +159,7 @@ NEIGHBOURS = {
     "dp-sgd-cnn": near("dp-sgd", build=recipes.convolutions),
     "unequal-momentum": near("momentum", size_skew=0.7),
     "unequal-batchnorm": near("batchnorm", size_skew=0.7),
+    "wide-lstm": near("lstm", build=WideRecurrent, clients=10),
     "own-task": near("momentum", own_code=own_task),
     "own-loss": near("momentum", own_code=own_loss),
     **{f"unbatched-{name}": near(name, own_code=own_step) for name in ONE_AT_A_TIME},

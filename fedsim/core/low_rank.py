@@ -259,18 +259,18 @@ def _in_onednn(left: Tensor, right: Tensor) -> Tensor:
 
 def products(lefts: Tensor, rights: Tensor) -> Tensor:
     """`lefts.bmm(rights)`. oneDNN has no batched form, so it takes large matrices one by one."""
-    if not _suits_onednn(lefts[0], rights[0]):
+    if not _suits_onednn(lefts, rights, _LARGE * len(lefts)):
         return lefts.bmm(rights)
     return torch.stack([_in_onednn(left, right) for left, right in zip(lefts.contiguous(), rights, strict=True)])
 
 
-def add_products(totals: Tensor, lefts: Tensor, rights: Tensor) -> None:
-    """`totals.baddbmm_(lefts, rights)`, likewise."""
-    if not _suits_onednn(lefts[0], rights[0]):
-        totals.baddbmm_(lefts, rights)
+def add_products(totals: Tensor, lefts: Tensor, rights: Tensor, kept: float = 1, factor: float = 1) -> None:
+    """`totals = kept * totals + factor * lefts.bmm(rights)` in place, likewise."""
+    if not _suits_onednn(lefts, rights, _LARGE * len(lefts)):
+        totals.baddbmm_(lefts, rights, beta=kept, alpha=factor)
         return
     for total, left, right in zip(totals, lefts.contiguous(), rights, strict=True):
-        total.add_(_in_onednn(left, right))
+        (total if kept == 1 else total.mul_(kept)).add_(_in_onednn(left, right), alpha=factor)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -280,7 +280,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 def _suits_onednn(left: Tensor, right: Tensor, least: int = _LARGE) -> bool:
     is_plain = left.is_cpu and left.dtype == right.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    is_large = left.numel() * right.shape[1] >= least
+    is_large = left.numel() * right.shape[-1] >= least
     return _ONEDNN_IS_FASTER and is_plain and is_large and not (left.requires_grad or right.requires_grad)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from fedsim.core.low_rank import Factored, LowRank, Stack, dense, first_clients, norms, scaled
+from fedsim.core.low_rank import Factored, LowRank, Stack, add_products, dense, first_clients, norms, products, scaled
 from fedsim.scenario.train import TrainSettings
 from fedsim.training.quadratic import Quadratic
 
@@ -123,7 +123,7 @@ class BatchedOptimizer:
         lr, clients = self._lr, len(weights)
         kept = 1 - lr * (self._settings.weight_decay + (part.pull if part else 0))
         if isinstance(gradient, Factored):
-            weights.baddbmm_(gradient.left.mT, gradient.right, beta=kept, alpha=-lr)
+            add_products(weights, gradient.left.mT, gradient.right, kept, -lr)
         else:
             (weights if kept == 1 else weights.mul_(kept)).add_(dense(gradient), alpha=-lr)
         if part and part.anchor is not None:
@@ -146,7 +146,7 @@ class BatchedOptimizer:
         size = max(_BLOCK_BYTES * len(gradient) // tensors[0].nbytes, 1)
         blocks = (each.split(size) for each in (gradient.left.mT, gradient.right, *tensors))
         for left, right, weights, *memory in zip(*blocks, strict=True):
-            self._rule(steps, [weights], [left.bmm(right)], *([each] for each in memory))
+            self._rule(steps, [weights], [products(left, right)], *([each] for each in memory))
 
     def _rule(self, steps: int, *tensors: list[Tensor]) -> None:
         if self._settings.optimizer == "sgd":

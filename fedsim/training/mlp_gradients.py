@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedsim.core.low_rank import CohortWeights, Factored, LowRank, Repeated, Stack, first_clients
+from fedsim.core.low_rank import CohortWeights, Factored, LowRank, Repeated, Stack, first_clients, products
 from fedsim.data.federated import Rows
 from fedsim.models.model import Model
 from fedsim.models.operations import Kind, Operation
@@ -74,7 +74,9 @@ class MlpGradients:
 def _forward(layer: _Layer, weights: CohortWeights, inputs: Tensor) -> Tensor:
     matrices, clients = weights[layer.weight], inputs.shape[0]
     outputs = (
-        inputs.bmm(first_clients(matrices, clients).mT) if isinstance(matrices, Tensor) else matrices.linear(inputs)
+        products(inputs, first_clients(matrices, clients).mT)
+        if isinstance(matrices, Tensor)
+        else matrices.linear(inputs)
     )
     if layer.bias:
         biases = weights[layer.bias]
@@ -86,4 +88,4 @@ def _forward(layer: _Layer, weights: CohortWeights, inputs: Tensor) -> Tensor:
 def _backward(matrices: Tensor | LowRank | Repeated, gradient: Tensor) -> Tensor:
     if not isinstance(matrices, Tensor):
         return matrices.backward(gradient)
-    return gradient.bmm(first_clients(matrices, gradient.shape[0]))
+    return products(gradient, first_clients(matrices, gradient.shape[0]))

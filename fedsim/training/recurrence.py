@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_LARGE = 2**21  # multiplications for one client
+_WIDE = 128  # without AVX-512, a narrower state is faster in a batch
+
 
 def run_over_time(
     name: str, sequence: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor]
@@ -15,6 +18,8 @@ def run_over_time(
     `name` is that of torch's function. The weights are the matrices of the input and of the hidden state, and perhaps
     their two biases.
     """
+    if name == "lstm" and _suits_onednn(sequence, weights):
+        return _one_by_one(sequence, states, weights)
     of_input, of_hidden, *biases = weights
     input_bias, hidden_bias = (bias[:, None] for bias in biases or [of_input.new_zeros(of_input.shape[:2])] * 2)
     if name == "lstm":
@@ -34,6 +39,25 @@ def run_over_time(
             hidden = (given + own).tanh() if name == "rnn_tanh" else (given + own).relu()
         found.append(hidden)
     return torch.stack(found), [hidden]
+
+
+def _suits_onednn(sequence: Tensor, weights: Sequence[Tensor]) -> bool:
+    """Its LSTM takes one client at a time, and is up to four times as fast once a client is worth the call."""
+    times, _, rows, _ = sequence.shape
+    is_large = times * rows * (weights[0][0].numel() + weights[1][0].numel()) >= _LARGE
+    is_faster = torch.backends.cpu.get_cpu_capability() == "AVX512" or weights[1].shape[-1] >= _WIDE
+    is_plain = sequence.is_cpu and sequence.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    return is_large and is_faster and is_plain
+
+
+def _one_by_one(sequence: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    options: dict[str, Any] = {"has_biases": len(weights) > 2, "num_layers": 1, "dropout": 0.0, "train": True}
+    found = [
+        torch.lstm(inputs, (hidden[None], cell[None]), own, **options, bidirectional=False, batch_first=False)
+        for inputs, hidden, cell, *own in zip(sequence.unbind(1), *states, *weights, strict=True)
+    ]
+    outputs, hidden, cell = zip(*found, strict=True)
+    return torch.stack(outputs, 1), [torch.cat(hidden), torch.cat(cell)]
 
 
 class _Lstm(torch.autograd.Function):

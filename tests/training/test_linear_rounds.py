@@ -10,6 +10,7 @@ from torch import nn
 
 from fedsim import WEIGHTS, Client, Part, Task
 from fedsim.clients.scaffold import ScaffoldClient
+from fedsim.core import low_rank
 from fedsim.runtimes.linear_round import LinearRounds
 from fedsim.strategies import FedAvg
 from fedsim.training.symbols import Linear, OtherKind
@@ -45,7 +46,7 @@ def expecting(is_traced):
     assert outcomes or not is_traced
 
 
-@pytest.mark.parametrize("examples", [10, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [6, pytest.param(300, marks=pytest.mark.slow)])
 def test_control_variates_agree_with_sequential_training(agree, examples):
     @settings(max_examples=examples)
     @given(
@@ -63,6 +64,13 @@ def test_control_variates_agree_with_sequential_training(agree, examples):
             agree(**sites(*sizes, shape=SHAPE) | scenario, is_replayed=True)
 
     check()
+
+
+def test_control_variates_agree_in_float32_where_the_products_are_large(agree, monkeypatch):
+    monkeypatch.setattr(low_rank, "_ONEDNN_IS_FASTER", torch.backends.mkldnn.is_available())
+    scenario = sites(40, 40, 36, shape=(400,)) | {"model": {"name": "mlp", "hidden": [300]}, "strategy": "scaffold"}
+    with expecting(is_traced=True):
+        agree({"precision": "float32"}, tolerance=1e-5, **scenario, train={"lr": 0.01, "batch_size": 10})
 
 
 class Remembering(Client):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fedsim import Client, Task
+from fedsim.training import recurrence
 
 from support import sites
 
@@ -160,6 +161,13 @@ def test_any_network_under_any_recipe(agree, examples):
         agree(**scenario_of(network, train, strategy, loss, sizes), is_replayed=True, tolerance=1e-8)
 
     check()
+
+
+@pytest.mark.slow
+def test_any_network_with_each_lstm_in_torchs_own_kernel(agree, monkeypatch):
+    """A run takes that path only for large layers in float32."""
+    monkeypatch.setattr(recurrence, "_suits_onednn", lambda *given: True)
+    test_any_network_under_any_recipe(agree, examples=150)
 
 
 @pytest.mark.parametrize("examples", [6, pytest.param(150, marks=pytest.mark.slow)])
