@@ -21,6 +21,7 @@ class ProximalClient(Client):
     The strategy sends mu in the instruction, as the part `proximal-mu`.
     """
 
+    has_pure_hooks = True
     is_portable = True
 
     def penalty(self, weights: Weights, instruction: Parts, state: Parts) -> Tensor:

@@ -238,9 +238,11 @@ class Client(Flagged, ClientReporting):
     False for a subclass that overrides `begin`, unless the subclass sets it.
     """
     has_pure_hooks = True
-    """Whether its training depends only on the hooks' arguments, and changes nothing outside them. A simulation may
-    then train in other processes, or run `begin` and `reply` once for many clients. It is False for a subclass that
-    overrides one of those two, `fit`, `work`, `local_steps` or a hook on the optimiser, unless the subclass sets it.
+    """Whether its training reads no variable that changes during the run, and changes nothing but its arguments.
+
+    A simulation may then train in other processes, or run `begin` and `reply` once for many clients. It is False for a
+    subclass that overrides a hook of training, unless the subclass sets it. Your own class sets it for your network,
+    task, optimiser and Dataset too.
     """
     earlier_defaults: ClassVar[Mapping[str, Any]] = {}
     """The former default of each option whose default you have changed. A stored run that had that value, or lacked the

@@ -22,8 +22,7 @@ EACH_STEP_HOOKS = frozenset({"loss", "penalty", "adjust_gradients", "after_each_
 """Those that are given the instruction and the state at every step."""
 TELLING_HOOKS = ("evaluate", "score", "measure", "exhibits", "report", "export")
 """Those whose results leave a client beside its updates."""
-_FREE_HOOKS = "begin", "reply", "fit", "work", "local_steps", "local_trainer", *STEP_HOOKS
-"""Those of training that, unlike the objective's, are free to have side effects."""
+_TRAINING_HOOKS = "begin", "reply", "fit", "work", "local_steps", "local_trainer", *OBJECTIVE_HOOKS, *STEP_HOOKS
 _DEVICE_HOOKS = "loss", "penalty", "predict", "score", "work", "adjust_gradients", "after_each_step"
 
 
@@ -108,7 +107,7 @@ class MethodSpec:
             "chooses_clients": bool(layers) and "select" in own_hooks(layers[-1], Strategy),
             "adds_flowers_noise": any(isinstance(layer, StockStrategy) and layer.adds_noise for layer in layers),
             "begins_as_sent": promise("begins_as_sent", "begin"),
-            "has_pure_hooks": promise("has_pure_hooks", *_FREE_HOOKS),
+            "has_pure_hooks": promise("has_pure_hooks", *_TRAINING_HOOKS),
             "is_portable": promise("is_portable", *_DEVICE_HOOKS),
             "takes_step_limit": promise("takes_step_limit", "work"),
             "dp_sgd_covers_work": is_stated(type(client), "allows_dp_sgd", ["work"]),

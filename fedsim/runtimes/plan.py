@@ -113,7 +113,8 @@ def make_plan(
     value_bytes = batch_rows * survey.bytes_per_row
     client_bytes, chunk = weight_bytes + value_bytes, settings.chunk
     step_bytes = max(weight_bytes + _PASSES_OVER_VALUES * value_bytes, 1)
-    is_long = client_bytes >= _BYTES_PER_WORKER and not (has_own_work or model.pretrained)
+    is_size_known = not (has_own_work or model.pretrained)
+    is_long = is_size_known and client_bytes >= _BYTES_PER_WORKER
     is_spread = settings.device == "auto" and settings.name == "local" and not model.pretrained  # it has one backbone
     gpus = len(devices_of(model.accelerator.device)) if is_spread else 1
     if chunk == "auto":
@@ -121,21 +122,18 @@ def make_plan(
         if is_batched and not is_private and weight_bytes < value_bytes <= _CHUNK_BYTES:
             chunk = max(chunk, min(cohort // 2, 2))  # one client already overflows the cache, and two share the calls
         # Two workers do better than two threads, unless a step is a few large products.
-        has_many_steps = count_steps(int(sizes.mean()) or 1, client.train) >= _STEPS_PER_WORKER and not has_own_work
-        is_worth_sharing = (
-            is_long and is_private if is_batched else is_long or (has_many_steps and not model.pretrained)
-        )
-        is_halved = is_worth_sharing and model.accelerator.is_cpu
+        has_many_steps = is_size_known and count_steps(int(sizes.max()), client.train) >= _STEPS_PER_WORKER
+        is_halved = model.accelerator.is_cpu and (is_long and is_private if is_batched else is_long or has_many_steps)
         chunk = min(chunk, math.ceil(cohort / max(gpus, 1 + is_halved)))
 
     draws = survey.reads_draw or (survey.draws and not (model.operations and (is_batched or is_private)))
     suits_threads = (is_batched or (is_wanted and is_long)) and not draws and model.accelerator.is_cpu
-    may_fork = settings.name == "local" and settings.vectorize and _may_fork(client, spec, survey)
+    may_fork = settings.name == "local" and settings.vectorize and _may_fork(client, spec, survey, is_batched)
     # Processes, such as Ray's, share neither the interpreter nor the global generators.
     side_by_side = math.ceil(cohort / chunk) if settings.name == RAY or may_fork or suits_threads else 1
     useful = client_bytes * (min(chunk, cohort) if is_batched else 1) // _BYTES_PER_THREAD[is_batched]
-    if has_own_work or model.pretrained:
-        useful = cores()  # its size is unknown
+    if not is_size_known:
+        useful = cores()
     # Workers whose torch calls are this short would queue for the interpreter, so threads get the cores first.
     is_brief = is_batched and settings.name != RAY and step_bytes * _LARGEST_CHUNK <= _CHUNK_BYTES
     free = cores() if is_brief else cores() // side_by_side
@@ -146,16 +144,18 @@ def make_plan(
     return Plan(chunk, threads, workers, trainer, reason, may_fork, may_use_threads=suits_threads or not may_fork)
 
 
-def _may_fork(client: Client, spec: MethodSpec, survey: _Survey) -> bool:
-    """Whether forking is safe, loses nothing that the user's code does, and spares more time than the messages take."""
+def _may_fork(client: Client, spec: MethodSpec, survey: _Survey, is_batched: bool) -> bool:
+    """Whether forking is safe, changes nothing that the user's code does, and is worth the messages."""
     model, transforms = client.model, spec.transform_hooks
     # Where there is a GPU, autograd has threads of its own, and refuses to run after a fork.
-    is_safe = _IS_LINUX and model.accelerator.is_cpu and not torch.cuda.is_available()
+    is_safe = _IS_LINUX and model.accelerator.is_cpu and not (torch.cuda.is_available() or model.pretrained)
     has_states = client.train.keep_optimizer or not spec.client_hooks.isdisjoint({"reply", "work"})
-    # A Dataset or an optimiser may keep things too, unless the user has promised otherwise for their own loop.
-    is_known = spec.has_opaque_loop or (isinstance(client.train.optimizer, str) and not survey.reads_draw)
     has_own_halves = any(hooks & CLIENT_HOOKS for name, hooks in transforms.items() if name != DP_SGD)
-    return is_safe and spec.has_pure_hooks and is_known and not (has_states or has_own_halves or model.pretrained)
+    # In a fork, the user's code would neither see a global variable change nor be able to change one.
+    is_replayed = is_batched and bool(model.operations) and not (survey.reads_draw or isinstance(model.task, OwnTask))
+    promiser = next(base for base in type(client).__mro__ if "has_pure_hooks" in vars(base))
+    is_pure = spec.has_pure_hooks and (is_replayed or not promiser.__module__.startswith("fedsim."))
+    return is_safe and is_pure and not (has_states or has_own_halves)
 
 
 def _study(client: Client, spec: MethodSpec, data: FederatedData, batch_rows: int, records: bool) -> _Survey:

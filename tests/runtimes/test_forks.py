@@ -39,6 +39,10 @@ class PureLoop(Loop):
     has_pure_hooks = True
 
 
+class Pure(fedsim.Client):
+    has_pure_hooks = True
+
+
 def scenario(workers, **more):
     runtime = {"workers": workers, "chunk": 2, "threads": 2}
     return sites(9, 4, 7, 5, 6, 3) | {"model": dropping, "rounds": 3, "runtime": runtime} | more
@@ -72,7 +76,13 @@ DP = {"level": "example", "noise": 0.5, "clip": 1.0, "accountant": "rdp"}
 
 @pytest.mark.parametrize(
     "more",
-    [{"strategy": "fedprox"}, {"strategy": "median"}, {"train.micro_batch": 2}, {"privacy": DP}, {"client": PureLoop}],
+    [
+        {"strategy": "fedprox"},
+        {"strategy": "median"},
+        {"train.micro_batch": 2, "client": Pure},
+        {"privacy": DP},
+        {"client": PureLoop},
+    ],
     ids=["batched", "read one by one", "sequential with dropout", "DP-SGD", "a loop with state"],
 )
 def test_processes_do_all_the_training_and_give_the_same_run(trainers, more):
@@ -90,15 +100,24 @@ def test_code_that_may_have_side_effects_stays_in_this_process():
         def after_each_step(self, weights, instruction, state):
             pass
 
+    class Penalised(fedsim.Client):
+        def penalty(self, weights, instruction, state):
+            pass
+
+    class Scored(fedsim.Task):
+        def loss(self, model, batch):
+            return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
     class Changed(PureLoop):
         def fit(self, module, loader):
             pass
 
     assert build(**scenario(2)).plan.may_fork
-    for client in (Loop, Watching, Changed):
+    for client in (Loop, Watching, Penalised, Changed):
         assert not build(**scenario(2, client=client)).plan.may_fork
-    assert not build(**scenario(2) | {"data.transform": lambda example: example}).plan.may_fork
-    assert not build(**scenario(2) | {"runtime.vectorize": False}).plan.may_fork
+    for own in ({"data.transform": lambda example: example}, {"data.task": Scored}, {"train.micro_batch": 2}):
+        assert not build(**scenario(2) | own).plan.may_fork
+        assert build(**scenario(2, client=Pure) | own).plan.may_fork
 
 
 def test_what_a_loop_prints_comes_out_once_and_in_order(trainers, capsys):
