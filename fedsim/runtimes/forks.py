@@ -56,8 +56,9 @@ class Forks:
                         done[finished] = fork.channel.receive()
                         idle.append(fork)
                 replies, states, fallback_reason, printed, errors = done.pop(number)
-                print(printed, end="")
-                print(errors, end="", file=sys.stderr)
+                if not replies.dropped:  # or the caller does the chunk again, which prints again
+                    print(printed, end="")
+                    print(errors, end="", file=sys.stderr)
                 yield ChunkResult(replies, received(states), fallback_reason)
         except (OSError, EOFError):
             return
