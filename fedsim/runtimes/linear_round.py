@@ -19,11 +19,11 @@ from fedsim.core.client import Client, TrainJob
 from fedsim.core.combinations import Basis, Combination
 from fedsim.core.introspection import own_hooks
 from fedsim.core.low_rank import Stack
-from fedsim.core.replies import Part, PartialAggregate, Stacks, aggregate_stacks
+from fedsim.core.replies import Part, PartialAggregate, Stacks
 from fedsim.core.round import Op, Request
 from fedsim.core.spec import MethodSpec
 from fedsim.data.federated import ClientData
-from fedsim.runtimes.tracing import Trace, can_be_summed, given_tensors, trace
+from fedsim.runtimes.tracing import Trace, blank_like, can_be_summed, given_tensors, trace
 from fedsim.store.checkpoint import EMPTY
 from fedsim.store.codec import Snapshot
 from fedsim.training.linear_cohort import LinearCohort
@@ -54,14 +54,14 @@ class LinearRounds:
     """Trains chunks from traces, which it keeps for later rounds."""
 
     def __init__(self, client: Client, spec: MethodSpec) -> None:
-        self._client, self._spec, self._applies = client, spec, may_be_traced(client, spec)
+        self._client, self._spec = client, spec
         self._traces: dict[Hashable, Trace] = {}
 
     def train(
         self, request: Request, views: list[ClientData], stored: Mapping[str, Snapshot]
     ) -> tuple[PartialAggregate, dict[str, Snapshot]] | None:
         """Give the chunk's replies and new states, or None, before any training, if it must take the usual path."""
-        if not self._applies or request.op is not Op.TRAIN:
+        if request.op is not Op.TRAIN:
             return None
         try:
             members = self._members(request, views, stored)
@@ -76,8 +76,7 @@ class LinearRounds:
         cohort = LinearCohort(self._client, self._spec, jobs, pulls, slopes)
         names = [job.data.client for job in cohort.jobs]
         outcome = _Outcome(cohort, [members[name] for name in names])
-        examples, losses = dict(zip(names, cohort.examples, strict=True)), dict(zip(names, cohort.losses, strict=True))
-        replies = aggregate_stacks(examples, losses, outcome.replies(request.expected), request.expected)
+        replies = cohort.aggregate(outcome.replies(request.expected), request.expected)
         return replies, dict(zip(names, outcome.states(), strict=True))
 
     def _members(self, request: Request, views: list[ClientData], stored: Mapping[str, Snapshot]) -> dict[str, _Member]:
@@ -94,11 +93,11 @@ class LinearRounds:
                 read[parts] = [tensor.detach() for tensor in given_tensors(instruction)], _without_values(instruction)
             limit = data.step_limit or client.local_steps(instruction, data)
             steps = limit or count_steps(data.train_rows, client.train)
-            if (
-                kind := (of_round, read[parts][1], repr(state.outline), form(state.tensors), steps)
-            ) not in self._traces:
+            tensors, told = read[parts]
+            kind = of_round, told, repr(state.outline), form(state.tensors), steps
+            if kind not in self._traces:
                 self._traces[kind] = trace(client, request.expected, instruction, state, steps, data)
-            found, given = self._traces[kind], read[parts][0] + state.tensors
+            found, given = self._traces[kind], tensors + state.tensors
             start = {name: given[index] for name, index in found.start.items()}
             members[data.client] = _Member(TrainJob(data, {}, {}, start, limit), found, given)
         first, *others = (one.trace.pulls for one in members.values())
@@ -129,7 +128,7 @@ class _Bases:
     def _given(self, index: int, are_used: tuple[bool, ...], like: Tensor) -> Basis:
         """A client whose state has another form, as in its first round, may have nothing at this index."""
         if (index, are_used) not in self._bases:
-            blank = like.new_zeros(()).expand(like.shape)
+            blank = blank_like(like)
             tensors = [one.given[index] if used else blank for one, used in zip(self._members, are_used, strict=True)]
             self._bases[index, are_used] = Basis(tensors)
         return self._bases[index, are_used]

@@ -35,12 +35,16 @@ def given_tensors(instruction: Parts) -> list[Tensor]:
     return [tensor for part in instruction.values() for tensor in (tensors_of(part) or {}).values()]
 
 
+def blank_like(tensor: Tensor) -> Tensor:
+    """Zeros of its shape and dtype that take no memory."""
+    return tensor.new_zeros(()).expand(tensor.shape)
+
+
 def trace(
     client: Client, expected: dict[str, Part], sent: Parts, stored: Snapshot, steps: int, data: ClientData
 ) -> Trace:
     """Raises `OtherKind` if the hooks do anything else, or if their reply would be rejected."""
-    # Blanks that take no memory, so that a trace keeps no old state alive.
-    blanks = [one.new_zeros(()).expand(one.shape) for one in given_tensors(sent) + stored.tensors]
+    blanks = list(map(blank_like, given_tensors(sent) + stored.tensors))  # so that a trace keeps no old state alive
     symbols = (Linear.of({index: 1.0}, blank) for index, blank in enumerate(blanks))
     instruction = {
         name: as_part({key: next(symbols) for key in tensors}) if (tensors := tensors_of(part)) else part

@@ -18,14 +18,14 @@ from fedsim.common.errors import CODE_FAILURES, describe
 from fedsim.common.exhibits import Exhibit
 from fedsim.common.parts import WEIGHTS, Parts, Weights, are_equal, as_part, copy_parts, form, own, tensors_of
 from fedsim.core.client import OWN_BUG, USERS_CODE, CannotBatch, Client, Trainer, TrainJob, falling_back
-from fedsim.core.replies import Failure, PartialAggregate, Reply, aggregate_stacks, error_in, error_in_form
+from fedsim.core.replies import Failure, PartialAggregate, Reply, error_in, error_in_form
 from fedsim.core.round import Header, Op, Request, as_metric
 from fedsim.core.scores import METRICS, STATISTICS, score_splits, statistics_part
 from fedsim.core.spec import OBJECTIVE_HOOKS, STEP_HOOKS, MethodSpec
 from fedsim.core.validation import Validator
 from fedsim.data.federated import ClientData, FederatedData, Rows
 from fedsim.models.accelerator import CPU, moved
-from fedsim.runtimes.linear_round import LinearRounds
+from fedsim.runtimes.linear_round import LinearRounds, may_be_traced
 from fedsim.runtimes.plan import Plan
 from fedsim.store.checkpoint import EMPTY
 from fedsim.store.codec import Snapshot
@@ -236,8 +236,8 @@ class ClientWorker:
         return accelerator.device if accelerator.holds_states else CPU
 
     @cached_property
-    def _linear_rounds(self) -> LinearRounds:
-        return LinearRounds(self.client, self.spec)
+    def _linear_rounds(self) -> LinearRounds | None:
+        return LinearRounds(self.client, self.spec) if may_be_traced(self.client, self.spec) else None
 
     def _work_together(
         self, request: Request, views: list[ClientData], stored: dict[str, Snapshot], into: ChunkResult
@@ -262,7 +262,7 @@ class ClientWorker:
     def _train_together(
         self, request: Request, views: list[ClientData], stored: dict[str, Snapshot], into: ChunkResult
     ) -> None:
-        if "reply" in self.spec.client_hooks and (found := self._linear_rounds.train(request, views, stored)):
+        if self._linear_rounds and (found := self._linear_rounds.train(request, views, stored)):
             into.replies.add(found[0])
             into.states.update(found[1])
             return
@@ -302,10 +302,7 @@ class ClientWorker:
         outcomes, usual_reply = self.plan.trainer.train(self.client, jobs), Reply({WEIGHTS: jobs[0].start}, examples=1)
         is_sent_as_trained = not self.transforms and self.spec.client_hooks.isdisjoint({"begin", "reply"})
         if isinstance(outcomes, Cohort) and is_sent_as_trained and not error_in(usual_reply, request.expected):
-            names = [job.data.client for job in outcomes.jobs]
-            examples = dict(zip(names, outcomes.examples, strict=True))
-            losses = dict(zip(names, outcomes.losses, strict=True))
-            return aggregate_stacks(examples, losses, {WEIGHTS: outcomes.updates()}, request.expected)
+            return outcomes.aggregate({WEIGHTS: outcomes.updates()}, request.expected)
         by_name, replies = {job.data.client: job for job in jobs}, dict[str, Reply | Failure]()
         for trained in outcomes:
             job = by_name[name := trained.data.client]

@@ -13,6 +13,7 @@ from fedsim.common.parts import Weights, change_dtype, own
 from fedsim.core.client import CannotBatch, Client, Trained, Trainer, TrainJob
 from fedsim.core.introspection import own_hooks
 from fedsim.core.low_rank import CohortWeights, LowRank, Stack, dense
+from fedsim.core.replies import Part, PartialAggregate, Stacks, aggregate_stacks
 from fedsim.core.spec import STEP_HOOKS, MethodSpec
 from fedsim.data.federated import Rows
 from fedsim.models.estimator import Estimator
@@ -140,6 +141,12 @@ class Cohort:
                 dtype = change_dtype(stack.dtype)
                 updates[name] = stack.to(dtype).sub_(self._starts[name].to(dtype))
         return updates
+
+    def aggregate(self, stacks: Stacks, expected: dict[str, Part]) -> PartialAggregate:
+        """Add up the jobs' replies, whose tensors are stacked in the order of `jobs`."""
+        names = [job.data.client for job in self.jobs]
+        examples, losses = dict(zip(names, self.examples, strict=True)), dict(zip(names, self.losses, strict=True))
+        return aggregate_stacks(examples, losses, stacks, expected)
 
     def __iter__(self) -> Iterator[Trained]:
         """What sequential training would have returned for each job. As with `updates`, call it last."""

@@ -53,6 +53,17 @@ class LinearCohort(Cohort):
         return super()._train(source)
 
 
+def _products_ahead(matrices: Combination, inputs: Iterable[Tensor], rows: int) -> Tensor:
+    """Each client's matrix times all its inputs, as (clients, rows, outputs)."""
+    outputs, width = matrices.like.shape
+    found = matrices.like.new_zeros(len(matrices), rows, outputs)
+    for client, (values, own) in enumerate(zip(inputs, found, strict=True)):
+        vectors = values.view(-1, width)
+        for factor, matrix in matrices.tensors_of(client):
+            own[: len(vectors)].add_(product(vectors, matrix.T), alpha=factor)
+    return found
+
+
 class _Sloped(LowRank):
     """After t steps a client's matrix has one more term, which is `on_slope[t]` times its slope."""
 
@@ -70,12 +81,7 @@ class _Sloped(LowRank):
         self.on_slope = on_slope
         self._common, own = slope.split()
         self._own = own.dense() if own.terms and inputs is None else None
-        self._ahead = start.new_zeros(len(slope), rows, len(start)) if own.terms and inputs is not None else None
-        if self._ahead is not None and inputs is not None:
-            for client, (values, ahead) in enumerate(zip(inputs, self._ahead, strict=True)):
-                vectors = values.view(-1, start.shape[1])
-                for factor, matrix in own.tensors_of(client):
-                    ahead[: len(vectors)].add_(product(vectors, matrix.T), alpha=factor)
+        self._ahead = _products_ahead(own, inputs, rows) if own.terms and inputs is not None else None
 
     def linear(self, inputs: Tensor) -> Tensor:
         outputs, (clients, rows, _) = super().linear(inputs), inputs.shape
