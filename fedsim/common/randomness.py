@@ -14,7 +14,7 @@ from numpy.random.bit_generator import ISeedSequence
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Generator, nn
 
 
 class _Key(ISeedSequence):
@@ -91,6 +91,8 @@ class _Scope(threading.local):
     """Inside `secret_globals`, the states of whichever generators are not in use: the seed's, or the secret's."""
     depth = 0
     """How many forward passes are under way there."""
+    generator: "Generator | None" = None
+    """Inside `keyed_thread`, what stands in for torch's global generator."""
 
 
 _scope = _Scope()
@@ -159,15 +161,15 @@ def keyed_globals(seed: int, purpose: str, client: str = "", round: int = 0) -> 
 
     Use it around code that takes no generator. The arguments are those of `stream`.
     """
-    outer = _scope.is_borrowed, _scope.parked, _scope.depth
+    outer = _scope.is_borrowed, _scope.parked, _scope.depth, _scope.generator
     with nullcontext() if _scope.is_borrowed else _putting_back(is_borrowed=False):
         _seed_globals(seed, purpose, client, round)
         # The foreign code does need its generators back from any block inside this one.
-        _scope.is_borrowed, _scope.parked, _scope.depth = False, None, 0
+        _scope.is_borrowed, _scope.parked, _scope.depth, _scope.generator = False, None, 0, None
         try:
             yield
         finally:
-            _scope.is_borrowed, _scope.parked, _scope.depth = outer
+            _scope.is_borrowed, _scope.parked, _scope.depth, _scope.generator = outer
 
 
 @contextmanager
@@ -176,6 +178,23 @@ def keyed_device(seed: int, purpose: str, client: str = "", round: int = 0) -> I
     for device in _accelerators():
         device.manual_seed(int(stream(seed, purpose, client, round).integers(2**63)))
     yield
+
+
+@contextmanager
+def keyed_thread(seed: int, purpose: str, client: str = "", round: int = 0) -> Iterator[None]:
+    """Give this thread a generator that draws what torch's global one would under `keyed_globals`."""
+    import torch
+
+    number, outer = int(stream(seed, purpose, client, round).integers(2**63)), _scope.generator
+    _scope.generator = None if isinstance(seed, SecretSeed) else torch.Generator().manual_seed(number)
+    try:
+        yield
+    finally:
+        _scope.generator = outer
+
+
+def thread_generator() -> "Generator | None":
+    return _scope.generator
 
 
 @contextmanager

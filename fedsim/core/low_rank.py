@@ -78,7 +78,10 @@ class Factored:
         lefts, rights = self.left.flatten(0, 1), self.right.flatten(0, 1)
         for block in indices.split(_BLOCK):  # index_select copies whole rows, where indexing goes value by value
             left, right = lefts.index_select(0, block).mul_(shares[block // width]).T, rights.index_select(0, block)
-            total = add_product(total, left, right) if len(block) == _BLOCK else total.addmm_(left, right)
+            if len(block) == _BLOCK:
+                add_products(total[None], left[None], right[None])
+            else:
+                total.addmm_(left, right)
         return total
 
     def _padded(self) -> tuple[Tensor, Tensor]:
@@ -273,12 +276,7 @@ def add_products(totals: Tensor, lefts: Tensor, rights: Tensor, kept: float = 1,
         (total if kept == 1 else total.mul_(kept)).add_(_in_onednn(left, right), alpha=factor)
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """`total += left @ right`."""
-    return total.add_(product(left, right)) if _suits_onednn(left, right) else total.addmm_(left, right)
-
-
-def _suits_onednn(left: Tensor, right: Tensor, least: int = _LARGE) -> bool:
+def _suits_onednn(left: Tensor, right: Tensor, least: int) -> bool:
     is_plain = left.is_cpu and left.dtype == right.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     is_large = left.numel() * right.shape[-1] >= least
     return _ONEDNN_IS_FASTER and is_plain and is_large and not (left.requires_grad or right.requires_grad)

@@ -1,8 +1,9 @@
 """Replies: the form that they must have, their checks, and their sums. Every runtime adds them up here."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from numbers import Real
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ from fedsim.common.parts import (
     change_dtype,
     copy_parts,
     json_text,
+    map_tensors,
     part_bytes,
     tensors_of,
 )
@@ -33,6 +35,8 @@ MAX_JSON_DEPTH = 64
 """Copying or storing a much deeper part would pass Python's limit on recursion."""
 _LARGEST_LOSS = 1e280
 """Times any count of examples, and added up over any cohort, it is still a float."""
+_GROUP_BYTES = 8 * 1024**2
+"""The replies that are added up at once. It is not read from the machine, because it decides the order of sums."""
 
 
 @dataclass(frozen=True)
@@ -193,11 +197,15 @@ class PartialAggregate:
         for part, tensors in other.sums.items():
             if part in self.sums:
                 for name, tensor in tensors.items():
-                    self.sums[part][name] += tensor
+                    self.sums[part][name] += tensor.to(self.sums[part][name].device)
             else:
                 self.sums[part] = tensors
         for part, values in other.each.items():
             self.each.setdefault(part, {}).update(values)
+
+    def on_cpu(self) -> "PartialAggregate":
+        """These replies with their sums on the CPU. A worker leaves them on the device where it has trained."""
+        return replace(self, sums={part: map_tensors(Tensor.cpu, tensors) for part, tensors in self.sums.items()})
 
     def mean_loss(self) -> float | None:
         """The mean training loss, weighted by examples, or None if no client sent one."""
@@ -206,8 +214,20 @@ class PartialAggregate:
         return total / examples if examples else self.summed_loss
 
 
+def aggregate_in_turn(
+    replies: Iterable[tuple[str, Any]], expected: dict[str, Part], received_by: Received
+) -> PartialAggregate:
+    """Add up a chunk's replies a few at a time, so that those which are made on demand are never all in memory."""
+    reply_bytes = sum(part_bytes(name, part.like) for name, part in expected.items() if part.like is not None)
+    total, waiting, size = PartialAggregate(), iter(replies), max(_GROUP_BYTES // max(reply_bytes, 1), 1)
+    while group := dict(islice(waiting, size)):
+        total.add(aggregate_replies(group, expected, received_by))
+        group.clear()
+    return total
+
+
 def aggregate_replies(replies: Mapping[str, Any], expected: dict[str, Part], received_by: Received) -> PartialAggregate:
-    """Add up one chunk from its clients' separate replies, in the order given."""
+    """Add up some clients' separate replies at once, in the order given."""
     errors = {client: error for client, reply in replies.items() if (error := error_in(reply, expected))}
     sound: dict[str, Reply] = {client: reply for client, reply in replies.items() if client not in errors}
     if not sound:
@@ -302,7 +322,7 @@ def _add_up(
     for part, tensors in stacks.items():
         declared = expected[part]
         scale = counts if declared.weighted else torch.ones_like(counts)
-        total.sums[part] = {name: weighted_sum(stack, scale).cpu() for name, stack in tensors.items()}
+        total.sums[part] = {name: weighted_sum(stack, scale) for name, stack in tensors.items()}
         total.bytes_up += len(examples) * part_bytes(part, declared.like)
         if declared.read == "each":
             whole = {name: dense(stack).cpu() for name, stack in tensors.items()}

@@ -21,7 +21,7 @@ from fedsim.common.floor import Floor
 from fedsim.common.parts import WEIGHTS, Parts, Weights, as_part, map_tensors, part_bytes, tensors_of
 from fedsim.common.randomness import SecretSeed, keyed_globals, secret_globals, stream
 from fedsim.core.candidates import Candidates
-from fedsim.core.replies import WITHHELD, Part, PartialAggregate, aggregate_replies
+from fedsim.core.replies import WITHHELD, Part, PartialAggregate, aggregate_in_turn
 from fedsim.core.spill import Overflow, Spill
 from fedsim.data.federated import Roster, Rows
 from fedsim.models.model import Model
@@ -284,7 +284,7 @@ class Request:
 
     def aggregate(self, replies: Mapping[str, Any]) -> PartialAggregate:
         """Check one chunk's replies, and add them up."""
-        return aggregate_replies(replies, self.expected, self.received_by)
+        return aggregate_in_turn(replies.items(), self.expected, self.received_by)
 
     def collect(
         self, chunks: Iterable[PartialAggregate], quorum: int, overflow: Overflow | None = None
@@ -300,7 +300,7 @@ class Request:
             total.spill = spill
         if total.dropped or len(total.examples) < quorum:
             self._name_dropped(total, quorum)
-        return total
+        return total.on_cpu()
 
     def _name_dropped(self, total: PartialAggregate, quorum: int) -> None:
         number, asked = self.round.number, len(self.instructions)

@@ -72,6 +72,8 @@ class MethodSpec:
     local_trainer: Trainer | None
     begins_as_sent: bool
     has_pure_hooks: bool
+    has_pure_code: bool
+    """Whether the user's own class sets `has_pure_hooks`, which then covers the network, task and Dataset too."""
     is_portable: bool
     takes_step_limit: bool
     allows_dp_sgd: bool
@@ -95,6 +97,8 @@ class MethodSpec:
             """What a class says of its hooks, a subclass that replaces one must say again."""
             return bool(getattr(client, flag)) and (flag in vars(client) or is_stated(type(client), flag, about))
 
+        is_pure = promise("has_pure_hooks", *_TRAINING_HOOKS)
+        promiser = next(base for base in type(client).__mro__ if "has_pure_hooks" in vars(base))
         derived: dict[str, Any] = {
             "strategy_class": type(layers[-1]).__name__ if layers else "",
             "client_class": type(client).__name__,
@@ -107,7 +111,8 @@ class MethodSpec:
             "chooses_clients": bool(layers) and "select" in own_hooks(layers[-1], Strategy),
             "adds_flowers_noise": any(isinstance(layer, StockStrategy) and layer.adds_noise for layer in layers),
             "begins_as_sent": promise("begins_as_sent", "begin"),
-            "has_pure_hooks": promise("has_pure_hooks", *_TRAINING_HOOKS),
+            "has_pure_hooks": is_pure,
+            "has_pure_code": is_pure and not promiser.__module__.startswith("fedsim."),
             "is_portable": promise("is_portable", *_DEVICE_HOOKS),
             "takes_step_limit": promise("takes_step_limit", "work"),
             "dp_sgd_covers_work": is_stated(type(client), "allows_dp_sgd", ["work"]),

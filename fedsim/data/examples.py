@@ -79,7 +79,7 @@ class Examples:
 
     def in_precision(self, leaf: Any) -> Any:
         is_float = isinstance(leaf, Tensor) and leaf.dtype in (torch.float32, torch.float64)
-        return leaf.to(self.dtype) if is_float else leaf
+        return leaf.to(self.dtype) if is_float and leaf.dtype != self.dtype else leaf
 
 
 class LazyRows(Rows):

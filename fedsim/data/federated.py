@@ -63,8 +63,10 @@ class Rows:
         """
         index = torch.as_tensor(indices)
         flat = index.flatten() if self.y.is_cpu else index.flatten().to(self.y.device)
-        inputs = torch.index_select(self.x, 0, flat, out=None if memory is None else memory.resize_(0))
-        x, y = (values.unflatten(0, index.shape) for values in (inputs, self.y.index_select(0, flat)))
+        x = torch.index_select(self.x, 0, flat, out=None if memory is None else memory.resize_(0))
+        y = self.y.index_select(0, flat)
+        if index.ndim != 1:
+            x, y = x.unflatten(0, index.shape), y.unflatten(0, index.shape)
         return Rows(x, y, None if self.written is None else self.written.take(index.numpy()))
 
     def select(self, indices: Indices) -> "Rows":
@@ -304,6 +306,10 @@ class ClientData:
         view, (rows, own) = copy.copy(self), self._located()
         view.train = pool(rows).select(own)
         return view
+
+    def _batch_rows(self) -> tuple[Rows, Indices]:
+        """As `_located`, unless `train` has been gathered, and so may have been changed or replaced."""
+        return (self.train, np.arange(len(self.train))) if "train" in vars(self) else self._located()
 
     def _located(self) -> tuple[Rows, Indices]:
         """Where the training rows lie, so that a cohort can gather its batches without a copy for each client."""

@@ -146,7 +146,7 @@ def in_relay(request: Request, send: Send) -> Iterator[PartialAggregate]:
         turn = replace(request, instructions={client: instruction | {WEIGHTS: weights}})
         for chunk in send(turn):
             if chunk.examples:
-                weights = apply_change(weights, Updates(turn, chunk).mean())
+                weights = apply_change(weights, Updates(turn, chunk.on_cpu()).mean())
             yield chunk
 
 

@@ -1,7 +1,7 @@
 """Where a network computes, and what stays there between rounds."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,7 +28,7 @@ class Accelerator:
     most_clients: int | None = None
     """The most clients that train at once, set after a larger number ran out of memory."""
     holds_states: bool = False
-    """Whether batched clients get their instructions and states on the device, where the states then stay."""
+    """Whether clients that train there get their instructions and states on the device, where the states then stay."""
     _resident: dict[int, tuple[Rows, Rows]] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -58,8 +58,9 @@ class Accelerator:
             yield
 
 
-def moved(value: Held, device: str | torch.device) -> Held:
-    copies: dict[int, Any] = {}
+def moved(value: Held, device: str | torch.device, known: Mapping[int, Tensor] = {}) -> Held:
+    """`known` has copies that are on the device already, by the `id` of their originals."""
+    copies: dict[int, Any] = dict(known)
 
     def move(item: Any) -> Any:
         if id(item) in copies:

@@ -65,6 +65,7 @@ class Slots:
         self.found: Weights = {}
         """What was in each at first: the module's `named_tensors`, from one walk instead of two."""
         layers = list(module.named_modules())
+        self.layers = [layer for _, layer in layers]
         for kind in ("_parameters", "_buffers"):
             seen = {id(None)}
             for path, layer in layers:
@@ -110,37 +111,41 @@ def copy_with(module: nn.Module, values: Weights) -> nn.Module:
     `deepcopy` alone takes longer than a small network's step, mostly over each layer's dozen empty tables of hooks.
     So its memo is first given whatever is simple to make.
     """
-    tensors, layers = Slots(module).found, list(module.modules())
-    memo: dict[int, Any] = {id(layer): object.__new__(type(layer)) for layer in layers if _copies_plainly(layer)}
-    plain = [layer for layer in layers if id(layer) in memo]
-    for layer in layers:
+    slots = Slots(module)
+    kinds = set(filter(_copies_plainly, set(map(type, slots.layers))))
+    plain = [layer for layer in slots.layers if type(layer) in kinds]
+    memo: dict[int, Any] = {id(layer): object.__new__(type(layer)) for layer in plain}
+    for layer in slots.layers:
         for value in vars(layer).values():
-            if type(value) in _CONTAINERS and not value:
-                memo[id(value)] = type(value)()
-            elif type(value) not in _IMMUTABLE and getattr(value, "grad_fn", None):
+            if (kind := type(value)) in _CONTAINERS:
+                if not value:
+                    memo[id(value)] = kind()
+            elif kind not in _IMMUTABLE and getattr(value, "grad_fn", None):
                 memo[id(value)] = value.detach().clone()  # torch refuses to copy a computed weight, as pruning leaves
     made: Weights = {}
     for name, value in values.items():
-        if type(tensor := tensors[name]) is nn.Parameter:
+        if type(tensor := slots.found[name]) is nn.Parameter:
             memo[id(tensor)] = made[name] = nn.Parameter(own(value), tensor.requires_grad)
         elif type(tensor) is Tensor and not (tensor.requires_grad or vars(tensor)):
             memo[id(tensor)] = made[name] = own(value)
-
-    def copied(value: Any) -> Any:
-        return memo[id(value)] if id(value) in memo else copy.deepcopy(value, memo)
-
     for layer in reversed(plain):  # a layer's `__setstate__` may look at those inside it
-        state = {key: one if type(one) in _IMMUTABLE else copied(one) for key, one in layer.__getstate__().items()}
-        memo[id(layer)].__setstate__(state)
-    result: nn.Module = copied(module)
-    for name, tensor in Slots(result).found.items():
-        if name in values and tensor is not made.get(name):  # TorchScript, for one, copies without the memo
-            tensor.data = own(values[name])
+        memo[id(layer)].__setstate__(_copied_entries(layer.__getstate__(), memo))
+    result: nn.Module = copy.deepcopy(module, memo)
+    if len(plain) < len(slots.layers) or len(made) < len(values):
+        for name, tensor in Slots(result).found.items():
+            if name in values and tensor is not made.get(name):  # TorchScript, for one, copies without the memo
+                tensor.data = own(values[name])
     return result
 
 
-def _copies_plainly(layer: nn.Module) -> bool:
-    kind = type(layer)
+def _copied_entries(entries: dict[str, Any], memo: dict[int, Any]) -> dict[str, Any]:
+    return {
+        key: one if type(one) in _IMMUTABLE else memo[id(one)] if id(one) in memo else copy.deepcopy(one, memo)
+        for key, one in entries.items()
+    }
+
+
+def _copies_plainly(kind: type) -> bool:
     return not hasattr(kind, "__deepcopy__") and all(getattr(kind, how) is getattr(nn.Module, how) for how in _COPYING)
 
 

@@ -6,14 +6,14 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import cycle
 
 import torch
 
 from fedsim.common.errors import describe
-from fedsim.common.randomness import globals_position, keyed_device, keyed_globals
+from fedsim.common.randomness import globals_position, keyed_device, keyed_globals, keyed_thread
 from fedsim.core.replies import PartialAggregate
 from fedsim.core.round import Op, Request
 from fedsim.models.accelerator import devices_of
@@ -22,6 +22,7 @@ from fedsim.runtimes.plan import tune_allocator
 from fedsim.runtimes.simulation import Simulation
 from fedsim.runtimes.worker import ChunkResult, ClientWorker
 from fedsim.store.codec import Snapshot
+from fedsim.training.thread_dropout import dropping_by_thread
 
 logger = logging.getLogger("fedsim")
 
@@ -32,8 +33,9 @@ class LocalRuntime(Simulation):
     They train in forked processes where the plan allows it, until one fails. Otherwise they are threads.
 
     Threads share the global random generators, so these cannot be keyed for each chunk. Most work never draws from
-    them. The first sign of a draw discards the chunks in flight, and from then on the calling thread works alone, under
-    keyed generators. Either way the results are the same. A thread with a GPU to itself may draw from that one's.
+    them, and dropout layers are given their thread's own. The first sign of a draw discards the chunks in flight, and
+    from then on the calling thread works alone, under keyed generators. Either way the results are the same. A thread
+    with a GPU to itself may draw from that one's.
     """
 
     @contextmanager
@@ -51,15 +53,17 @@ class LocalRuntime(Simulation):
             for client, device in zip(self._spare, cycle(devices)):
                 client.model.move_to(device)
         except (TypeError, RuntimeError, copy.Error) as error:
+            self._spare = []
             self._work_alone(f"the client cannot be copied ({describe(error)})")
         self._pool = ThreadPoolExecutor(plan.workers, initializer=torch.set_num_threads, initargs=(plan.threads,))
         forks = Forks(self.worker, plan.workers)
         self._forks = forks if plan.may_fork and plan.workers > 1 else None
-        try:
+        with ExitStack() as stack:
+            for client in self._spare:
+                stack.enter_context(dropping_by_thread(client.model.module))
+            stack.callback(self._pool.shutdown, cancel_futures=True)
+            stack.callback(forks.close)
             yield
-        finally:
-            forks.close()
-            self._pool.shutdown(cancel_futures=True)
 
     def send(self, request: Request) -> Iterator[PartialAggregate]:
         waiting = deque(self.worker.data.chunks(request.instructions, self.worker.plan.chunk))
@@ -77,7 +81,8 @@ class LocalRuntime(Simulation):
         if result.fallback_reason:
             self.explain(result.fallback_reason)
         self.states.propose(result.states)
-        return result.replies
+        # The transforms compute on the CPU. Without any, only the sum over all the chunks leaves the device.
+        return result.replies.on_cpu() if self.federation.transforms else result.replies
 
     def _in_forks(self, forks: Forks, request: Request, waiting: deque[list[str]]) -> Iterator[ChunkResult]:
         """A chunk in which a client fails is done again here, so that no failure counts that only a fork would have."""
@@ -103,7 +108,7 @@ class LocalRuntime(Simulation):
                 result = running.popleft().result()
                 if globals_position(with_devices=not self._have_own_gpus) != position:
                     wait(running)
-                    self._work_alone("the clients draw from a global random generator, as dropout does")
+                    self._work_alone("the clients draw from a global random generator")
                     return
                 waiting.popleft()
                 yield result
@@ -113,9 +118,7 @@ class LocalRuntime(Simulation):
             self._own.worker = replace(self.worker, client=self._spare.pop())
         worker: ClientWorker = self._own.worker
         with worker.client.model.accelerator.current():
-            return worker.run_chunk(
-                request, stored, keyed_device if self._have_own_gpus else lambda *key: nullcontext()
-            )
+            return worker.run_chunk(request, stored, keyed_device if self._have_own_gpus else keyed_thread)
 
     def _work_alone(self, reason: str) -> None:
         logger.warning("Using one worker, because %s.", reason)

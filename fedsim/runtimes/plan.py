@@ -8,15 +8,16 @@ import platform
 import sys
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from fedsim.common.cores import cores
 from fedsim.common.errors import blaming
 from fedsim.common.parts import map_tensors, own, part_bytes
-from fedsim.common.randomness import globals_position, keyed_globals
+from fedsim.common.randomness import globals_position, keyed_globals, keyed_thread, thread_generator
 from fedsim.common.registry import RAY
 from fedsim.core.client import Client, Trainer
 from fedsim.core.low_rank import LowRank
@@ -39,6 +40,7 @@ from fedsim.training.private_cohort import PrivateTrainer, bytes_of_each_row
 from fedsim.training.row_gradients import GRADIENT_BYTES
 from fedsim.training.sequential import SequentialTrainer
 from fedsim.training.shared_backbone import SharedBackboneTrainer
+from fedsim.training.thread_dropout import dropping_by_thread
 from fedsim.transforms.example_level import DP_SGD
 from fedsim.transforms.transform import CLIENT_HOOKS
 
@@ -87,6 +89,8 @@ class _Survey:
     bytes_per_row: int = 0
     draws: bool = False
     """From a global generator. A replay has its own."""
+    draws_beside_dropout: bool = False
+    """Other than in its dropout layers, to which a thread gives a generator of its own."""
     reads_draw: bool = False
     """Whether reading the rows may."""
     keeps_statistics: bool = False
@@ -126,7 +130,9 @@ def make_plan(
         is_halved = model.accelerator.is_cpu and (is_long and is_private if is_batched else is_long or has_many_steps)
         chunk = min(chunk, math.ceil(cohort / max(gpus, 1 + is_halved)))
 
-    draws = survey.reads_draw or (survey.draws and not (model.operations and (is_batched or is_private)))
+    # Batches that are not replayed, and DP-SGD's rows, go through `vmap`, whose dropout takes no generator.
+    network_draws = survey.draws and not model.operations if is_batched or is_private else survey.draws_beside_dropout
+    draws = survey.reads_draw or network_draws
     suits_threads = (is_batched or (is_wanted and is_long)) and not draws and model.accelerator.is_cpu
     may_fork = settings.name == "local" and settings.vectorize and _may_fork(client, spec, survey, is_batched)
     # Processes, such as Ray's, share neither the interpreter nor the global generators.
@@ -153,8 +159,7 @@ def _may_fork(client: Client, spec: MethodSpec, survey: _Survey, is_batched: boo
     has_own_halves = any(hooks & CLIENT_HOOKS for name, hooks in transforms.items() if name != DP_SGD)
     # In a fork, the user's code would neither see a global variable change nor be able to change one.
     is_replayed = is_batched and bool(model.operations) and not (survey.reads_draw or isinstance(model.task, OwnTask))
-    promiser = next(base for base in type(client).__mro__ if "has_pure_hooks" in vars(base))
-    is_pure = spec.has_pure_hooks and (is_replayed or not promiser.__module__.startswith("fedsim."))
+    is_pure = spec.has_pure_code or (spec.has_pure_hooks and is_replayed)
     return is_safe and is_pure and not (has_states or has_own_halves)
 
 
@@ -180,7 +185,7 @@ def _trainer(client: Client, spec: MethodSpec) -> Trainer:
 def _say_if_on_the_cpu(client: Client) -> None:
     trainer, model = client._trainer, client.model
     is_on_device = not (model.accelerator.is_cpu or model.pretrained)
-    if is_on_device and isinstance(trainer, SequentialTrainer) and (reason := trainer.cpu_reason(client)):
+    if is_on_device and isinstance(trainer, SequentialTrainer) and (reason := trainer.cpu_reason):
         logger.warning("Training on the CPU and only evaluating on %s, because %s.", model.accelerator.device, reason)
 
 
@@ -275,7 +280,8 @@ def _survey(model: Model, data: FederatedData) -> _Survey:
     lazy = next((rows for rows in data.splits if isinstance(rows, LazyRows)), None)
     rows_reason, form = None if lazy is None else lazy.examples.fallback_reason, data.preparation.form
     if not model.names or model.pretrained or (form and model.sample is None):
-        return _Survey(draws=model.pretrained is not None, reads_draw=form is not None, rows_reason=rows_reason)
+        draws = model.pretrained is not None
+        return _Survey(0, draws, draws, reads_draw=form is not None, rows_reason=rows_reason)
     values = [math.prod(data.preparation.shape) if form else data.sample[0].numel()]
 
     def count(module: nn.Module, inputs: object, output: object) -> None:
@@ -287,16 +293,18 @@ def _survey(model: Model, data: FederatedData) -> _Survey:
     buffers = map_tensors(own, before)
     hooks = [layer.register_forward_hook(count) for _, layer in hookable(model.module) if not list(layer.children())]
     with blaming("model", "a training pass"), keyed_globals(0, "survey"), torch.no_grad(), model.training():
-        position = globals_position()
-        call_with(model.module, buffers, model.exercise if form else lambda module: module(data.sample))
-        draws = globals_position() != position
+        with keyed_thread(0, "survey"), dropping_by_thread(model.module):
+            position, own_position = globals_position(), (generator := cast(Generator, thread_generator())).get_state()
+            call_with(model.module, buffers, model.exercise if form else lambda module: module(data.sample))
+        draws_beside_dropout = globals_position() != position
+        draws = draws_beside_dropout or not torch.equal(generator.get_state(), own_position)
     for hook in hooks:
         hook.remove()
     is_changed = any(not torch.equal(buffers[name], before[name]) for name in before)
     value_bytes = (
         model.module.get_parameter(model.parameters[0]).itemsize if form and model.parameters else data.sample.itemsize
     )
-    return _Survey(sum(values) * value_bytes, draws, lazy is not None, is_changed, rows_reason)
+    return _Survey(sum(values) * value_bytes, draws, draws_beside_dropout, lazy is not None, is_changed, rows_reason)
 
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3

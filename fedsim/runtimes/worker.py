@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -18,7 +18,15 @@ from fedsim.common.errors import CODE_FAILURES, describe
 from fedsim.common.exhibits import Exhibit
 from fedsim.common.parts import WEIGHTS, Parts, Weights, are_equal, as_part, copy_parts, form, own, tensors_of
 from fedsim.core.client import OWN_BUG, USERS_CODE, CannotBatch, Client, Trainer, TrainJob, falling_back
-from fedsim.core.replies import Failure, PartialAggregate, Reply, error_in, error_in_form
+from fedsim.core.replies import (
+    Failure,
+    PartialAggregate,
+    Reply,
+    aggregate_in_turn,
+    aggregate_replies,
+    error_in,
+    error_in_form,
+)
 from fedsim.core.round import Header, Op, Request, as_metric
 from fedsim.core.scores import METRICS, STATISTICS, score_splits, statistics_part
 from fedsim.core.spec import OBJECTIVE_HOOKS, STEP_HOOKS, MethodSpec
@@ -27,10 +35,12 @@ from fedsim.data.federated import ClientData, FederatedData, Rows
 from fedsim.models.accelerator import CPU, moved
 from fedsim.runtimes.linear_round import LinearRounds, may_be_traced
 from fedsim.runtimes.plan import Plan
+from fedsim.runtimes.tracing import given_tensors
 from fedsim.store.checkpoint import EMPTY
 from fedsim.store.codec import Snapshot
 from fedsim.training.batched import Cohort
 from fedsim.training.optimizers import KEPT_OPTIMIZER, working_with
+from fedsim.training.sequential import SequentialTrainer
 from fedsim.transforms.transform import OTHER_SCENARIO, ClientContext, Refusal, Transform
 
 logger = logging.getLogger("fedsim")
@@ -71,22 +81,53 @@ class ClientWorker:
                     return self._as_batch(request, views, stored)
             except CannotBatch as error:
                 reason = str(error)
-        replies, states = {}, {}
-        for data in views:
-            name = data.client
-            replies[name], state = self.answer(
-                request.header(name), request.instructions[name], stored[name], data, seeding
-            )
-            if state is not None:
-                states[name] = state
-        if any(isinstance(reply, Failure) for reply in replies.values()):
-            reason = None  # the error was a client's own, and its warning says so
-        return ChunkResult(request.aggregate(replies), states, reason)
+        states, failures = dict[str, Snapshot](), list[Failure]()
+        sender = self._sender(request, views[0].client)
+
+        def replies() -> Iterator[tuple[str, Reply | Failure]]:
+            while views:
+                name = (data := views.pop(0)).client  # so that the rows which it gathers are freed
+                reply, state = self._answer_on_device(request, stored[name], data, seeding, sender)
+                if isinstance(reply, Failure):
+                    failures.append(reply)
+                if state is not None:
+                    states[name] = state
+                yield name, reply
+
+        total = aggregate_in_turn(replies(), request.expected, lambda name: sender(request.received_by(name)))
+        return ChunkResult(total, states, None if failures else reason)  # a client's own error has its own warning
+
+    def _stays_on_device(self, op: Op) -> bool:
+        """Only in fedsim's own loop, which takes the weights wherever they are."""
+        trainer, holds_states = self.client._trainer, self.client.model.accelerator.holds_states
+        is_usual = isinstance(trainer, SequentialTrainer) and not trainer.cpu_reason
+        return holds_states and op.kind == "train" and is_usual and "work" not in self.spec.client_hooks
+
+    def _sender(self, request: Request, first: str) -> Callable[[Parts], Parts]:
+        """Puts parts where a client that trains alone gets them. What it shares with the first goes there once."""
+        if not self._stays_on_device(request.op):
+            return lambda parts: parts
+        shared = {id(tensor): tensor for tensor in given_tensors(request.instructions[first])}
+        known = moved(shared, self._home)
+        return lambda parts: parts if self._home == CPU else moved(parts, self._home, known)
+
+    def _answer_on_device(
+        self, request: Request, stored: Snapshot, data: ClientData, seeding: Seeding, sender: Callable[[Parts], Parts]
+    ) -> tuple[Reply | Failure, Snapshot | None]:
+        """As in `_as_batch`, the states stay on the CPU from the time that a client works only there."""
+        header, instruction = request.header(data.client), request.instructions[data.client]
+        if not self._stays_on_device(request.op):
+            return self.answer(header, instruction, stored, data, seeding)
+        reply, state = self.answer(header, sender(instruction), stored, data, seeding, self._home)
+        if isinstance(reply, Failure):
+            reply, state = self.answer(header, instruction, stored, data, seeding)
+            self.client.model.accelerator.holds_states = isinstance(reply, Failure)
+        return reply, state
 
     def answer(
-        self, header: Header, instruction: Parts, stored: Snapshot, data: ClientData, seeding: Seeding
+        self, header: Header, instruction: Parts, stored: Snapshot, data: ClientData, seeding: Seeding, home: str = CPU
     ) -> tuple[Reply | Failure, Snapshot | None]:
-        """One client's reply, and its new state if the operation leaves one."""
+        """One client's reply, and its new state if the operation leaves one. It gets its state on the device `home`."""
         op, by_name = header.op, {transform.name: transform for transform in self.transforms}
         if not by_name.keys() >= (instruction if op is Op.TRANSFORM else header.orders).keys():
             return Failure(OTHER_SCENARIO), None
@@ -96,7 +137,7 @@ class ClientWorker:
                     name: by_name[name].answer(header.topic, sent, data.client) for name, sent in instruction.items()
                 }
                 return Reply(parts, examples=1), None
-            state, is_training = stored.restore(), op.kind == "train"
+            state, is_training = stored.restore(home), op.kind == "train"
             aside, context = self._set_aside(op, state), self._context(header, instruction, data)
             given = dict(instruction) if is_training and self._only_reads else copy_parts(instruction)
             mode = working_with(self.client.model) if is_training else self.client.model.evaluating()
@@ -231,7 +272,7 @@ class ClientWorker:
 
     @property
     def _home(self) -> str:
-        """Where batched clients get their instructions and states."""
+        """Where clients that train on the device get their instructions and states."""
         accelerator = self.client.model.accelerator
         return accelerator.device if accelerator.holds_states else CPU
 
@@ -256,7 +297,8 @@ class ClientWorker:
                 raise CannotBatch("the client writes into its instruction")
         if len(replies) != len(names):
             raise CannotBatch(f"`work_together` gave {len(replies)} replies for {len(names)} clients")
-        into.replies.add(request.aggregate(dict(zip(names, replies, strict=True))))
+        by_name = dict(zip(names, replies, strict=True))
+        into.replies.add(aggregate_replies(by_name, request.expected, request.received_by))
         into.states.update({name: _snapshot(state, {}) for name, state in zip(names, states, strict=True)})
 
     def _train_together(
@@ -311,7 +353,7 @@ class ClientWorker:
             replies[name] = reply = Reply(parts, job.data.train_rows, trained.loss)
             if self.transforms:
                 replies[name] = self._transformed(reply, request.header(name), contexts[name], aside[name])
-        return request.aggregate(replies)
+        return aggregate_replies(replies, request.expected, request.received_by)
 
 
 def _by_form(jobs: list[TrainJob], has_state: bool) -> list[list[TrainJob]]:

@@ -113,6 +113,8 @@ def sealed_blanks(data: ClientData, settings: TrainSettings) -> SealedData:
 class DpSgdTrainer(SequentialTrainer):
     """Trains with DP-SGD on `SealedData`, which carries the clip, the noise and the steps charged to the budget."""
 
+    cpu_reason = "DP-SGD draws its noise there"
+
     def unsupported(self, client: Client) -> str | None:
         if isinstance(client.model.module, Estimator):
             return "an estimator fits itself, so its gradients cannot be clipped. Use linear or mlp"
@@ -122,11 +124,8 @@ class DpSgdTrainer(SequentialTrainer):
             return "in half precision, rounding could let one row move a step past the clip. Train in float32"
         return None
 
-    def cpu_reason(self, client: Client) -> str:
-        return "DP-SGD draws its noise there"
-
     def _descend(
-        self, client: Client, weights: Weights, optimizer: torch.optim.Optimizer, job: TrainJob, visit: object
+        self, client: Client, weights: Weights, optimizer: torch.optim.Optimizer, job: TrainJob
     ) -> tuple[int, float]:
         data = sealed(job.data)
         steps = count_steps(len(job.data.train), client.train.with_steps(job.steps))

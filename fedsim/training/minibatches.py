@@ -149,9 +149,10 @@ def batches(data: ClientData, settings: TrainSettings) -> Iterator[Rows]:
         ...         seen = sum(len(batch) for batch in fedsim.batches(data, self.train))
         ...         return fedsim.Reply({"seen": seen}, len(data.train))
     """
-    plan = plan_batches(np.arange(len(data.train)), data, settings)
+    pool, own = data._batch_rows()
+    plan = plan_batches(own, data, settings)
     variations = plan_variations(plan, data) if data.augment else plan
-    for batch, numbers in zip(gathered(data.train, plan), variations, strict=True):
+    for batch, numbers in zip(gathered(pool, plan), variations, strict=True):
         yield replace(batch, x=vary(batch, numbers[: len(batch)], data.augment).x) if data.augment else batch
 
 

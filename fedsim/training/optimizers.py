@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from fedsim.common.parts import Parts, Weights
+from fedsim.models.accelerator import CPU, moved
 from fedsim.models.model import Model
 from fedsim.scenario.train import TrainSettings
+from fedsim.training.fused_steps import choose_kernels, gains_by_fusing
 
 KEPT_OPTIMIZER = "fedsim optimizer"
 """In a client's state: by slot, and then by the name of a tensor, its shape and the optimiser's state for it."""
 
-_MOMENTS = "momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 _at_work: ContextVar[Model | None] = ContextVar("model at work", default=None)
 
 
@@ -72,8 +73,8 @@ def optimizing(
     optimizer = _build([{**group, "params": [trained[n] for n in group["params"]]} for group in groups], settings, lr)
     if settings.clip_norm:
         optimizer.register_step_pre_hook(partial(_clip, list(trained.values()), settings.clip_norm))
-    if isinstance(settings.optimizer, str) and all(map(_gains_by_fusing, optimizer.param_groups)):
-        optimizer.register_step_pre_hook(_choose_kernels)
+    if isinstance(settings.optimizer, str) and gains_by_fusing(optimizer):
+        optimizer.register_step_pre_hook(choose_kernels)
     kept = state.setdefault(KEPT_OPTIMIZER, {}).setdefault(slot, {}) if settings.keep_optimizer else {}
     model = _at_work.get()
     with remembering(optimizer, trained, kept), model.training() if model else nullcontext():
@@ -92,10 +93,16 @@ def remembering(optimizer: torch.optim.Optimizer, trained: Mapping[str, Tensor],
     # Not `load_state_dict`, which matches tensors by their order and rounds the state to their precision.
     for name, tensor in trained.items():
         if name in kept and kept[name][0] == tuple(tensor.shape):
-            optimizer.state[tensor] = kept[name][1]
+            optimizer.state[tensor] = kept[name][1] if tensor.is_cpu else _beside(tensor, kept[name][1], optimizer)
     yield
     for name, tensor in trained.items():
         kept[name] = tuple(tensor.shape), dict(optimizer.state.get(tensor, {}))
+
+
+def _beside(tensor: Tensor, state: Parts, optimizer: torch.optim.Optimizer) -> Parts:
+    """The state on the tensor's device. As in torch, the count of steps stays on the CPU unless a kernel reads it."""
+    is_step_read = optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")
+    return {key: moved(one, CPU if key == "step" and not is_step_read else tensor.device) for key, one in state.items()}
 
 
 class Unwrapped:
@@ -129,39 +136,6 @@ def _clip(tensors: list[Tensor], norm: float, optimizer: object, args: Any, kwar
         return loss
 
     return (args[:1], kwargs | {"closure": clipped}) if closure else clipped()
-
-
-def _gains_by_fusing(group: Mapping[str, Any]) -> bool:
-    """On the CPU, torch by default makes a pass over the memory for each term of a step. Plain SGD has only one."""
-    has_terms = any(group.get(option) for option in ("betas", "momentum", "weight_decay"))
-    is_chosen = (group["fused"], group["foreach"]) != (None, None) or group["differentiable"]
-    return has_terms and not is_chosen and all(tensor.is_cpu for tensor in group["params"])
-
-
-def _choose_kernels(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    """Decide before each step whether to use fused kernels. A closure's gradients cannot be checked in advance."""
-    has_closure = any(args[1:]) or kwargs.get("closure")
-    for group in optimizer.param_groups:
-        group["fused"] = not has_closure and _can_fuse(group["params"], optimizer.state)
-
-
-def _can_fuse(tensors: list[Tensor], states: Mapping[Tensor, Any]) -> bool:
-    """The fused kernels walk through memory unchecked, so a tensor laid out otherwise would give wrong values."""
-    have_momentum = set()
-    for tensor in tensors:
-        if tensor.grad is None:
-            continue
-        state, dtype = states.get(tensor, {}), tensor.dtype
-        layout = torch.contiguous_format if tensor.is_contiguous() else torch.channels_last
-        for one in (tensor, tensor.grad, *map(state.get, _MOMENTS)):
-            if one is None:
-                continue
-            if one.layout != torch.strided or one.dtype != dtype or not one.is_contiguous(memory_format=layout):
-                return False
-        if dtype not in (torch.float32, torch.float64):  # in half precision they round differently
-            return False
-        have_momentum.add(state.get("momentum_buffer") is not None)
-    return len(have_momentum) == 1  # fused SGD starts the momentum of all its tensors, or of none
 
 
 def _build(groups: list[dict[str, Any]], settings: TrainSettings, lr: float) -> torch.optim.Optimizer:

@@ -16,10 +16,11 @@ from fedsim.core.client import Client, Trained, Trainer, TrainJob
 from fedsim.core.introspection import attributes_read, train_keys_read
 from fedsim.core.spec import EACH_STEP_HOOKS
 from fedsim.data.examples import Examples, LazyRows
-from fedsim.data.federated import ClientData
+from fedsim.data.federated import ClientData, Rows
 from fedsim.models.estimator import Estimator
 from fedsim.models.modules import Slots, as_real, copy_with
 from fedsim.scenario.train import TrainSettings
+from fedsim.training.fused_steps import fusing_steps
 from fedsim.training.minibatches import NO_ROW, gathered, vary
 
 _INSIDE_A_LOOP = EACH_STEP_HOOKS | {"predict", "parameter_groups", "local_steps", "work"}
@@ -80,7 +81,7 @@ class _FitTrainer(Trainer):
             module, lr = client.module_with(job.start).train(), client.train.lr_in(job.data.round)
             offered = {"lr": lr, "instruction": job.instruction, "state": job.state, "data": job.data}
             asked = {name: offered[name] for name in client._fit_arguments if name in offered}
-            with torch.enable_grad():
+            with torch.enable_grad(), fusing_steps():
                 loss = client.fit(module, loader_of(job.data, client.train, client.model.dtype), **asked)
             yield Trained(client.weights_among(Slots(module).found, job.start), 0, lr, loss_in(loss), job.data)
 
@@ -138,28 +139,31 @@ def loss_in(result: Any) -> float | None:
 
 
 class _ClientRows(Dataset[Any]):
-    def __init__(self, data: ClientData, examples: Examples) -> None:
-        self._rows, self._examples = data.train.held, examples
-        self._augment, self._rng = data.augment, data.rng("augment")
+    def __init__(self, data: ClientData, dtype: torch.dtype) -> None:
+        pool, self._own = data._batch_rows()
+        self._pool, self._examples = pool.held, pool.examples if isinstance(pool, LazyRows) else Examples(dtype)
+        self._augment, self._rng = data.augment, data.rng("augment") if data.augment else None
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._own)
 
     def __getitem__(self, index: int) -> Any:
-        if self._augment:
-            row = vary(self._rows.take(np.array([index])), self._rng.integers(2**31, size=1), self._augment)
+        if self._rng:
+            row = self._varied(self._pool.take(self._own[[index]]))
             return self._examples.example(row.x[0], row.y[0], True)
-        return self._examples.example(self._rows.x[index], self._rows.y[index], True)
+        at = self._own[index].tolist()
+        return self._examples.example(self._pool.x[at], self._pool.y[at], True)
 
     def batches(self, indices: Iterable[int], size: int) -> Iterator[Any]:
         """The batches that collating these examples in groups of `size` would give."""
-        order = np.fromiter(indices, np.int64)
+        order = self._own[np.fromiter(indices, np.int64)]
         plan = np.append(order, np.full(-len(order) % size, NO_ROW)).reshape(-1, size)
         examples = self._examples
-        for rows in gathered(self._rows, plan):
-            if self._augment:
-                rows = vary(rows, self._rng.integers(2**31, size=len(rows)), self._augment)
+        for rows in map(self._varied, gathered(self._pool, plan)):
             yield examples.read(rows, True) if examples.has_own_code else [*map(examples.in_precision, rows.batch)]
+
+    def _varied(self, rows: Rows) -> Rows:
+        return vary(rows, self._rng.integers(2**31, size=len(rows)), self._augment) if self._rng else rows
 
 
 class _Shuffled:
@@ -200,7 +204,6 @@ class _Loader(DataLoader[Any]):
 
 
 def loader_of(data: ClientData, settings: TrainSettings, dtype: torch.dtype) -> DataLoader[Any]:
-    examples = data.train.examples if isinstance(data.train, LazyRows) else Examples(dtype)
-    size, rows = settings.batch_rows(data.train_rows), _ClientRows(data, examples)
+    size, rows = settings.batch_rows(data.train_rows), _ClientRows(data, dtype)
     # With a generator of its own, it leaves the global one to the examples and the network.
-    return _Loader(rows, size, sampler=_Shuffled(data), collate_fn=examples.collated, generator=torch.Generator())
+    return _Loader(rows, size, sampler=_Shuffled(data), collate_fn=rows._examples.collated, generator=torch.Generator())

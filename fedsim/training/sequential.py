@@ -1,8 +1,9 @@
 """One client's training at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
-from typing import Any, cast
+from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +12,9 @@ from torch.optim import Optimizer
 from fedsim.common.parts import Parts, Weights, map_tensors, own
 from fedsim.common.randomness import forward_pass
 from fedsim.core.client import Client, Trained, Trainer, TrainJob
-from fedsim.core.spec import EACH_STEP_HOOKS, MethodSpec
+from fedsim.core.spec import EACH_STEP_HOOKS, STEP_HOOKS, MethodSpec
 from fedsim.data.federated import Rows
-from fedsim.models.accelerator import CPU, Accelerator, moved
+from fedsim.models.accelerator import moved
 from fedsim.models.estimator import Estimator
 from fedsim.training.channels_last import convolving, laid_out, shows_weights
 from fedsim.training.minibatches import batches
@@ -23,42 +24,52 @@ from fedsim.training.optimizers import Unwrapped, optimizing, trainable_names
 class SequentialTrainer(Trainer):
     """One client after another, with torch's own optimisers. The other trainers are tested against it."""
 
+    cpu_reason: str | None = None
+    """Why this trainer does not use the accelerator."""
+
     def __init__(self, spec: MethodSpec) -> None:
         self.spec = spec
-
-    def cpu_reason(self, client: Client) -> str | None:
-        """Why this trainer does not use the accelerator."""
-        return "train.keep_optimizer keeps the optimiser's state there" if client.train.keep_optimizer else None
 
     def train(self, client: Client, jobs: Sequence[TrainJob]) -> list[Trained]:
         return [self._train(client, job) for job in jobs]
 
     def _train(self, client: Client, job: TrainJob) -> Trained:
+        """The trained weights and the state end on the device where the job's start is."""
         model, settings, lr = client.model, client.train.with_steps(job.steps), client.train.lr_in(job.data.round)
-        visits = not self.cpu_reason(client)
-        visit = model.visit if visits else Accelerator().put
-        kernels = model.channels_last if visits and not shows_weights(client, self.spec) else frozenset()
-        weights = visit(laid_out(job.start, kernels))
+        hooks, visits = self.spec.client_hooks, not (self.cpu_reason or model.accelerator.is_cpu)
+        kernels = frozenset() if self.cpu_reason or shows_weights(client, self.spec) else model.channels_last
+        weights, there = laid_out(job.start, kernels), job
         names = [name for name in trainable_names(weights, model) if name not in job.frozen]
         groups = client.parameter_groups(names, lr, job.instruction)
+        if visits:
+            weights, there = model.visit(weights), replace(job, data=job.data.gathering_from(model.resident))
+            if not hooks.isdisjoint(EACH_STEP_HOOKS):
+                instruction, state = model.visit((job.instruction, job.state))
+                there = replace(there, instruction=instruction, state=state)
         with model.holding(weights) as weights:
-            with model.training(), optimizing(weights, settings, job.state, lr, groups, job.slot) as optimizer:
-                steps, loss = self._descend(client, weights, optimizer, job, visit)
+            with model.training(), optimizing(weights, settings, there.state, lr, groups, job.slot) as optimizer:
+                steps, loss = self._descend(client, weights, optimizer, there)
             optimizer.zero_grad()  # so that the copies below can take the gradients' memory
-            trained = {name: tensor.detach().contiguous() for name, tensor in weights.items()}
-        return Trained(moved(trained, CPU), steps, lr, loss, job.data)
+            trained = {name: one.detach().contiguous().to(job.start[name].device) for name, one in weights.items()}
+        if visits and (settings.keep_optimizer or not hooks.isdisjoint(STEP_HOOKS)):
+            _overwrite(job.state, moved(there.state, job.start[names[0]].device))
+        return Trained(trained, steps, lr, loss, job.data)
 
-    def _descend(
-        self, client: Client, weights: Weights, optimizer: Optimizer, job: TrainJob, visit: Callable[[Any], Any]
-    ) -> tuple[int, float]:
-        context = job.instruction, job.state
-        if not self.spec.client_hooks.isdisjoint(EACH_STEP_HOOKS):
-            context = visit(context)
-        is_at_home = client.model.accelerator.is_cpu or self.cpu_reason(client)
-        data = job.data if is_at_home else job.data.gathering_from(client.model.resident)
-        planned = batches(data, client.train.with_steps(job.steps))
+    def _descend(self, client: Client, weights: Weights, optimizer: Optimizer, job: TrainJob) -> tuple[int, float]:
+        planned = map(client.model.visit, batches(job.data, client.train.with_steps(job.steps)))
         stepping = Unwrapped(optimizer) if isinstance(client.train.optimizer, str) else optimizer
-        return descend(client, weights, stepping, map(visit, planned), *context)
+        return descend(client, weights, stepping, planned, job.instruction, job.state)
+
+
+def _overwrite(state: Parts, changed: Parts) -> None:
+    """In place at every depth, because the caller may hold on to a dict within the state."""
+    for key in state.keys() - changed.keys():
+        del state[key]
+    for key, value in changed.items():
+        if type(value) is dict and type(state.get(key)) is dict:
+            _overwrite(state[key], value)
+        else:
+            state[key] = value
 
 
 class PartialFitTrainer(Trainer):

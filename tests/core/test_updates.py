@@ -1,4 +1,5 @@
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 
 from fedsim import Part, Reply, Round
 from fedsim.core.low_rank import Factored
-from fedsim.core.replies import PartialAggregate, aggregate_stacks
+from fedsim.core.replies import PartialAggregate, aggregate_in_turn, aggregate_stacks
 from fedsim.core.round import Op, Request
 
 from support import tensor, updates_of
@@ -30,6 +31,24 @@ def test_each_way_of_reading():
     size = updates.part("size")
     assert (size.sum(), size.mean(), size.stacked().tolist()) == (6, 3, [2, 4])
     assert updates.part("note").each() == {"b": {"k": 1}, "a": "x"}
+
+
+def test_large_replies_are_added_up_a_few_at_a_time(monkeypatch):
+    monkeypatch.setattr("fedsim.core.replies._GROUP_BYTES", 2 * ROUND.weights["w"].nbytes)
+    made, held = [], []
+
+    def replies():
+        for name, w in zip("abcde", [(11, 20), (math.nan, 20), (10, 23), (14, 24), (5, 20)], strict=True):
+            held.append(sum(one() is not None for one in made))
+            made.append(weakref.ref(trained := tensor(*w)))
+            yield name, Reply({"weights": {"w": trained}}, 1 + len(made) % 2)
+            del trained
+
+    total = aggregate_in_turn(replies(), {"weights": Part(ROUND.weights, "sum")}, lambda name: ROUND.weights)
+    # 2 (1, 0) + 2 (0, 3) + (4, 4) + 2 (-5, 0)
+    assert total.sums["weights"]["w"].tolist() == [-4, 10]
+    assert (total.examples, list(total.dropped)) == ({"a": 2, "c": 2, "d": 1, "e": 2}, ["b"])
+    assert held == [0, 1, 0, 1, 0]
 
 
 def test_a_sum_keeps_no_single_client():

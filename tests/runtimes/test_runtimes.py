@@ -6,13 +6,14 @@ import torch
 from flwr.app import Message
 from flwr.clientapp import ClientApp
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fedsim import Client
 from fedsim.common.randomness import globals_position
 from fedsim.core.flower import records
 from fedsim.runtimes import plan
 
-from support import build, run
+from support import build, run, sites
 
 SKEWED = {"partition": {"name": "dirichlet", "clients": 12}, "clients_per_round": 7, "train": {"batch_size": 32}}
 
@@ -49,6 +50,33 @@ def test_the_hash_does_not_depend_on_the_workers(variant, vectorize):
     }
     assert len(hashes) == 1
     assert globals_position() == before
+
+
+class Dropping(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.head = how, nn.Linear(32, 3)
+        self.body = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Dropout(0.3, inplace=how == "in place"), nn.Flatten())
+
+    def forward(self, x):
+        hidden = checkpoint(self.body, x, use_reentrant=False) if self.how == "checkpointed" else self.body(x)
+        return self.head(nn.functional.dropout(hidden, 0.2, self.training) if self.how == "functional" else hidden)
+
+
+@pytest.mark.parametrize("how", ["usual", "in place", "checkpointed", "functional"])
+def test_threads_draw_the_masks_of_one_worker_or_give_way_to_it(how, caplog):
+    scenario = sites(5, 6, 7, 4, shape=(2, 4, 4)) | {"rounds": 1, "model": lambda: Dropping(how), "train.batch_size": 3}
+    one, two = (run(**scenario, runtime={"workers": count, "chunk": 1, "vectorize": False}) for count in (1, 2))
+    assert one.model_sha256 == two.model_sha256
+    assert ("Using one worker" in caplog.text) == (how in ("checkpointed", "functional"))
+
+
+@pytest.mark.parametrize(("how", "workers"), [("usual", 2), ("functional", 1)])
+def test_dropout_layers_do_not_keep_unbatched_clients_to_one_worker(how, workers, monkeypatch):
+    monkeypatch.setattr(plan, "cores", lambda: 2)
+    monkeypatch.setattr(plan, "_BYTES_PER_WORKER", 0)
+    scenario = sites(5, 6, shape=(2, 4, 4)) | {"model": lambda: Dropping(how), "train.keep_optimizer": True}
+    assert build(**scenario).plan.workers == workers
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

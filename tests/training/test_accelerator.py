@@ -6,6 +6,7 @@ from torch import nn
 
 import fedsim
 from fedsim import Model, Rows
+from fedsim.core.replies import PartialAggregate
 from fedsim.models import accelerator
 from fedsim.runtimes.local import LocalRuntime
 from fedsim.runtimes.worker import ClientWorker
@@ -79,16 +80,9 @@ def test_a_baselines_client_uses_the_device(on_device, strategy, vectorize, capl
     assert not caplog.messages
 
 
-@pytest.mark.parametrize(
-    ("overrides", "reason"),
-    [
-        ({"train.keep_optimizer": True}, "train.keep_optimizer"),
-        ({"privacy": {"level": "example", "noise": 1.0, "clip": 1.0}, "runtime.vectorize": False}, "DP-SGD"),
-    ],
-)
-def test_training_that_stays_on_the_cpu_says_so(on_device, overrides, reason, caplog):
-    build(**sites(*RAGGED), **overrides)
-    assert f"Training on the CPU and only evaluating on lazy, because {reason}" in caplog.text
+def test_training_that_stays_on_the_cpu_says_so(on_device, caplog):
+    build(**sites(*RAGGED), privacy={"level": "example", "noise": 1.0, "clip": 1.0}, runtime={"vectorize": False})
+    assert "Training on the CPU and only evaluating on lazy, because DP-SGD" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -135,6 +129,21 @@ class AtHome(Counting):
         }
 
 
+class Shrinking(fedsim.Client):
+    """Its steps write into the state, both in place and by assignment."""
+
+    is_portable = True
+
+    def after_each_step(self, weights, instruction, state):
+        state["steps"] = state.get("steps", 0) + 1
+        state.setdefault("total", torch.zeros_like(weights["head.bias"])).add_(weights["head.bias"])
+        weights["head.bias"].sub_(state["total"] / (10 * state["steps"]))
+
+
+ALONE = {"runtime.vectorize": False}
+KEPT_MOMENTUM = ALONE | {"train.keep_optimizer": True, "train.momentum": 0.9}
+
+
 @pytest.mark.parametrize(
     ("overrides", "device"),
     [
@@ -142,8 +151,12 @@ class AtHome(Counting):
         ({"strategy": "ditto"}, "lazy"),
         ({"client": Counting}, "lazy"),
         ({"client": AtHome}, "cpu"),
+        ({"client": AtHome} | ALONE, "cpu"),
+        ({"client": Shrinking} | ALONE, "lazy"),
+        ({"client": Shrinking} | KEPT_MOMENTUM | {"compression": "top-k"}, "cpu"),
+        (KEPT_MOMENTUM, "lazy"),
     ],
-    ids=range(4),
+    ids=range(8),
 )
 def test_states_stay_on_the_device_and_are_stored_from_there(on_device, overrides, device, monkeypatch, caplog):
     def watch(self, states):
@@ -157,6 +170,33 @@ def test_states_stay_on_the_device_and_are_stored_from_there(on_device, override
         torch.testing.assert_close(run(**scenario, **{"runtime.state_memory_mb": memory}).weights, expected.weights)
     assert found == {device}
     assert not caplog.messages
+
+
+def test_a_kept_adam_goes_on_where_it_was_on_a_device(on_device):
+    scenario = sites(4, 4) | ALONE | {"rounds": 3, "strategy": "fedrep"}
+    scenario |= {"model": {"name": "mlp", "hidden": [4]}, "train": {"optimizer": "adam", "keep_optimizer": True}}
+    torch.testing.assert_close(run(**scenario).weights, run(**scenario, **{"runtime.device": "cpu"}).weights)
+
+
+@pytest.mark.parametrize("vectorize", [True, False])
+def test_only_the_sum_over_all_the_chunks_leaves_the_device(on_device, vectorize, monkeypatch):
+    added, leaving, add, on_cpu = set(), [], PartialAggregate.add, PartialAggregate.on_cpu
+
+    def devices(replies):
+        return {tensor.device.type for tensor in replies.sums.get("weights", {}).values()}
+
+    monkeypatch.setattr(PartialAggregate, "add", lambda total, more: added.update(devices(more)) or add(total, more))
+    monkeypatch.setattr(PartialAggregate, "on_cpu", lambda total: leaving.extend(devices(total)) or on_cpu(total))
+    scenario = sites(*RAGGED) | {"rounds": 2, "model": "linear", "runtime.chunk": 2, "runtime.vectorize": vectorize}
+    weights = run(**scenario).weights
+    assert (added, leaving) == ({"lazy"}, ["lazy"] * 2)
+    torch.testing.assert_close(weights, run(**scenario, **{"runtime.device": "cpu"}).weights)
+
+
+@pytest.mark.parametrize("overrides", [{"strategy": "cyclic"}, {"strategy": "median"}], ids=["relay", "each"])
+def test_whatever_reads_the_chunks_gets_them_on_the_cpu(on_device, overrides):
+    scenario = sites(4, 4, 4, 4) | ALONE | {"rounds": 1, "model": "linear"} | overrides
+    torch.testing.assert_close(run(**scenario).weights, run(**scenario, **{"runtime.device": "cpu"}).weights)
 
 
 def test_auto_gives_each_gpu_a_worker(on_device, monkeypatch):

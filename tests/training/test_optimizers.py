@@ -1,11 +1,13 @@
 """The scenario's optimiser takes the steps of torch's plainest one, whichever kernels it chooses."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 
 from fedsim.scenario.train import TrainSettings
+from fedsim.training.fused_steps import fusing_steps
 from fedsim.training.optimizers import KEPT_OPTIMIZER, Unwrapped, optimizing
 
 LR, SHAPE = 0.1, (4, 3, 5, 2)
@@ -59,6 +61,59 @@ def test_only_tensors_of_one_dense_layout_are_fused(kind, of_tensor, of_gradient
 def test_a_tensor_may_get_its_first_gradient_late(kind):
     gradients = [[None, None], [drawn(1), None], [drawn(2), drawn(3)], [None, drawn(4)], [drawn(5), drawn(6)]]
     assert assert_steps_as_torch(*KINDS[kind], lambda: [drawn(0), drawn(7)], gradients)
+
+
+OWN_OPTIMIZERS = {
+    "dampened": partial(torch.optim.SGD, momentum=0.8, dampening=0.3, maximize=True),
+    "nesterov": partial(torch.optim.SGD, nesterov=True, **MOMENTUM),
+    "amsgrad": partial(torch.optim.Adam, amsgrad=True, weight_decay=0.1, maximize=True),
+    "tensor betas": partial(torch.optim.Adam, betas=(torch.tensor(0.5), torch.tensor(0.9))),
+    "adamw": partial(torch.optim.AdamW, eps=0.1),
+}
+
+
+def fused_in_each_step(make, gradients, before=lambda optimizer: None):
+    """Steps an optimiser as a user's own loop would, and holds it to what the same loop gives outside fedsim."""
+    tensors, optimizers, fused = [[drawn(0)], [drawn(0)]], [], []
+    for own, block in zip(tensors, (fusing_steps, nullcontext), strict=True):
+        optimizers.append(optimizer := make(own, lr=LR))
+        optimizer.register_step_post_hook(lambda one, *_: fused.append(bool(one.param_groups[0].get("fused"))))
+        before(optimizer)
+        with block():
+            take_steps(optimizer, own, [[one.clone() for one in step] for step in gradients])
+    ours, plain = (optimizer.state_dict() for optimizer in optimizers)
+    torch.testing.assert_close((tensors[0], ours["state"]), (tensors[1], plain["state"]))
+    assert ours["param_groups"] == plain["param_groups"] and not any(fused[len(gradients) :])
+    return fused[: len(gradients)]
+
+
+@pytest.mark.parametrize("kind", OWN_OPTIMIZERS)
+def test_an_own_loops_optimiser_is_fused_where_its_gradients_allow(kind):
+    gradients = [[drawn(1)], [LAYOUTS["transposed"](drawn(2))], [drawn(3)]]
+    assert fused_in_each_step(OWN_OPTIMIZERS[kind], gradients) == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(torch.optim.Adam, foreach=False),
+        partial(torch.optim.Adam, fused=False),
+        type("Mine", (torch.optim.Adam,), {}),
+        torch.optim.RMSprop,
+    ],
+    ids=range(4),
+)
+def test_an_own_choice_of_kernel_or_optimiser_is_left_alone(make):
+    assert fused_in_each_step(make, [[drawn(1)]]) == [False]
+
+
+def test_an_optimiser_whose_hook_replaces_the_gradients_is_left_alone():
+    def transpose(optimizer, *_):
+        (tensor,) = optimizer.param_groups[0]["params"]
+        tensor.grad = LAYOUTS["transposed"](tensor.grad)
+
+    fused = fused_in_each_step(torch.optim.Adam, [[drawn(1)]], lambda one: one.register_step_pre_hook(transpose))
+    assert fused == [False]
 
 
 def test_weight_decay_alone_is_fused():

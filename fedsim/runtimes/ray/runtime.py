@@ -87,7 +87,7 @@ class ChunkActor:
         _adopt(self._worker, memory)
         with borrowed_globals():
             result = self._worker.run_chunk(common.request_with(instructions), received(stored), keyed_globals)
-        return result.replies, sendable(result.states), result.fallback_reason, _release(self._worker, stored)
+        return result.replies.on_cpu(), sendable(result.states), result.fallback_reason, _release(self._worker, stored)
 
 
 def _release(worker: ClientWorker, clients: Iterable[str]) -> Memory:
