@@ -182,7 +182,10 @@ def keyed_device(seed: int, purpose: str, client: str = "", round: int = 0) -> I
 
 @contextmanager
 def keyed_thread(seed: int, purpose: str, client: str = "", round: int = 0) -> Iterator[None]:
-    """Give this thread a generator that draws what torch's global one would under `keyed_globals`."""
+    """Give this thread a generator that draws what torch's global one would under `keyed_globals`.
+
+    A secret seed gives it none, because torch would keep too few of its bits.
+    """
     import torch
 
     number, outer = int(stream(seed, purpose, client, round).integers(2**63)), _scope.generator

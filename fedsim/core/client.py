@@ -209,7 +209,7 @@ class Client(Flagged, ClientReporting):
     def work(self, instruction: Parts, state: Parts, data: ClientData) -> Reply:
         """A client's whole round. Override it where the work is not gradient descent."""
         trained = self.train_locally(instruction, state, data)
-        return Reply(self.reply(trained, instruction, state), len(data._batch_rows()[1]), trained.loss)
+        return Reply(self.reply(trained, instruction, state), len(data._train_source()[1]), trained.loss)
 
     def train_locally(
         self, instruction: Parts, state: Parts, data: ClientData, steps: int | None = None, slot: str = ""

@@ -307,7 +307,7 @@ class ClientData:
         view.train = pool(rows).select(own)
         return view
 
-    def _batch_rows(self) -> tuple[Rows, Indices]:
+    def _train_source(self) -> tuple[Rows, Indices]:
         """As `_located`, unless `train` has been gathered, and so may have been changed or replaced."""
         return (self.train, np.arange(len(self.train))) if "train" in vars(self) else self._located()
 

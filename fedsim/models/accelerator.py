@@ -17,8 +17,8 @@ from fedsim.scenario.schema import RuntimeSettings
 
 CPU = "cpu"
 Held = TypeVar("Held")
-_SHARE_FOR_ROWS = 0.25
-"""The share of a device's free memory that data may take. The rest is for the clients that train."""
+_SHARE_TO_KEEP = 0.25
+"""The share of a device's free memory that data or states may take. The rest is for the clients that train."""
 
 
 @dataclass
@@ -39,12 +39,16 @@ class Accelerator:
         """Move a value's tensors to the device. Tensors that are shared within the value stay shared."""
         return value if self.is_cpu else moved(value, self.device)
 
+    def has_room_for(self, nbytes: int) -> bool:
+        """Whether so many bytes may stay on the device between rounds."""
+        return nbytes <= _SHARE_TO_KEEP * free_bytes(self.device)
+
     def resident(self, rows: Rows) -> Rows:
         """A copy that stays on the device, if the rows are in memory and fit. Else the rows themselves."""
         if rows.held is not rows or type(rows.x) is not Tensor:
             return rows
         if id(rows) not in self._resident:
-            fits = rows.x.nbytes + rows.y.nbytes <= _SHARE_FOR_ROWS * free_bytes(self.device)
+            fits = self.has_room_for(rows.x.nbytes + rows.y.nbytes)
             self._resident[id(rows)] = rows, self.put(rows) if fits else rows
         return self._resident[id(rows)][1]
 

@@ -294,7 +294,8 @@ def _survey(model: Model, data: FederatedData) -> _Survey:
     hooks = [layer.register_forward_hook(count) for _, layer in hookable(model.module) if not list(layer.children())]
     with blaming("model", "a training pass"), keyed_globals(0, "survey"), torch.no_grad(), model.training():
         with keyed_thread(0, "survey"), dropping_by_thread(model.module):
-            position, own_position = globals_position(), (generator := cast(Generator, thread_generator())).get_state()
+            generator = cast(Generator, thread_generator())
+            position, own_position = globals_position(), generator.get_state()
             call_with(model.module, buffers, model.exercise if form else lambda module: module(data.sample))
         draws_beside_dropout = globals_position() != position
         draws = draws_beside_dropout or not torch.equal(generator.get_state(), own_position)

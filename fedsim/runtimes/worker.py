@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -18,24 +18,16 @@ from fedsim.common.errors import CODE_FAILURES, describe
 from fedsim.common.exhibits import Exhibit
 from fedsim.common.parts import WEIGHTS, Parts, Weights, are_equal, as_part, copy_parts, form, own, tensors_of
 from fedsim.core.client import OWN_BUG, USERS_CODE, CannotBatch, Client, Trainer, TrainJob, falling_back
-from fedsim.core.replies import (
-    Failure,
-    PartialAggregate,
-    Reply,
-    aggregate_in_turn,
-    aggregate_replies,
-    error_in,
-    error_in_form,
-)
+from fedsim.core.replies import Failure, PartialAggregate, Reply, aggregate_replies, error_in, error_in_form
 from fedsim.core.round import Header, Op, Request, as_metric
 from fedsim.core.scores import METRICS, STATISTICS, score_splits, statistics_part
 from fedsim.core.spec import OBJECTIVE_HOOKS, STEP_HOOKS, MethodSpec
 from fedsim.core.validation import Validator
 from fedsim.data.federated import ClientData, FederatedData, Rows
-from fedsim.models.accelerator import CPU, moved
+from fedsim.models.accelerator import CPU, Accelerator, moved
 from fedsim.runtimes.linear_round import LinearRounds, may_be_traced
+from fedsim.runtimes.one_by_one import OneByOne, Outcome
 from fedsim.runtimes.plan import Plan
-from fedsim.runtimes.tracing import given_tensors
 from fedsim.store.checkpoint import EMPTY
 from fedsim.store.codec import Snapshot
 from fedsim.training.batched import Cohort
@@ -81,52 +73,27 @@ class ClientWorker:
                     return self._as_batch(request, views, stored)
             except CannotBatch as error:
                 reason = str(error)
-        states, failures = dict[str, Snapshot](), list[Failure]()
-        sender = self._sender(request, views[0].client)
 
-        def replies() -> Iterator[tuple[str, Reply | Failure]]:
-            while views:
-                name = (data := views.pop(0)).client  # so that the rows which it gathers are freed
-                reply, state = self._answer_on_device(request, stored[name], data, seeding, sender)
-                if isinstance(reply, Failure):
-                    failures.append(reply)
-                if state is not None:
-                    states[name] = state
-                yield name, reply
+        def answer(name: str, instruction: Parts, home: str) -> Outcome:
+            return self.answer(request.header(name), instruction, stored[name], by_name[name], seeding, home)
 
-        total = aggregate_in_turn(replies(), request.expected, lambda name: sender(request.received_by(name)))
-        return ChunkResult(total, states, None if failures else reason)  # a client's own error has its own warning
+        by_name = {data.client: data for data in views}
+        may_stay = request.op.kind == "train" and self._trains_on_device
+        clients = OneByOne(request, answer, self.client.model.accelerator if may_stay else Accelerator())
+        replies = clients.aggregate(list(by_name))
+        # Where the error was a client's own, its warning says so.
+        return ChunkResult(replies, clients.states, None if clients.has_failures else reason)
 
-    def _stays_on_device(self, op: Op) -> bool:
-        """Only in fedsim's own loop, which takes the weights wherever they are."""
-        trainer, holds_states = self.client._trainer, self.client.model.accelerator.holds_states
+    @cached_property
+    def _trains_on_device(self) -> bool:
+        """Whether a client's round is fedsim's own loop, which takes the weights wherever they are."""
+        trainer = self.client._trainer
         is_usual = isinstance(trainer, SequentialTrainer) and not trainer.cpu_reason
-        return holds_states and op.kind == "train" and is_usual and "work" not in self.spec.client_hooks
-
-    def _sender(self, request: Request, first: str) -> Callable[[Parts], Parts]:
-        """Puts parts where a client that trains alone gets them. What it shares with the first goes there once."""
-        if not self._stays_on_device(request.op):
-            return lambda parts: parts
-        shared = {id(tensor): tensor for tensor in given_tensors(request.instructions[first])}
-        known = moved(shared, self._home)
-        return lambda parts: parts if self._home == CPU else moved(parts, self._home, known)
-
-    def _answer_on_device(
-        self, request: Request, stored: Snapshot, data: ClientData, seeding: Seeding, sender: Callable[[Parts], Parts]
-    ) -> tuple[Reply | Failure, Snapshot | None]:
-        """As in `_as_batch`, the states stay on the CPU from the time that a client works only there."""
-        header, instruction = request.header(data.client), request.instructions[data.client]
-        if not self._stays_on_device(request.op):
-            return self.answer(header, instruction, stored, data, seeding)
-        reply, state = self.answer(header, sender(instruction), stored, data, seeding, self._home)
-        if isinstance(reply, Failure):
-            reply, state = self.answer(header, instruction, stored, data, seeding)
-            self.client.model.accelerator.holds_states = isinstance(reply, Failure)
-        return reply, state
+        return is_usual and "work" not in self.spec.client_hooks
 
     def answer(
         self, header: Header, instruction: Parts, stored: Snapshot, data: ClientData, seeding: Seeding, home: str = CPU
-    ) -> tuple[Reply | Failure, Snapshot | None]:
+    ) -> Outcome:
         """One client's reply, and its new state if the operation leaves one. It gets its state on the device `home`."""
         op, by_name = header.op, {transform.name: transform for transform in self.transforms}
         if not by_name.keys() >= (instruction if op is Op.TRANSFORM else header.orders).keys():

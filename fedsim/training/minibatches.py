@@ -149,7 +149,7 @@ def batches(data: ClientData, settings: TrainSettings) -> Iterator[Rows]:
         ...         seen = sum(len(batch) for batch in fedsim.batches(data, self.train))
         ...         return fedsim.Reply({"seen": seen}, len(data.train))
     """
-    pool, own = data._batch_rows()
+    pool, own = data._train_source()
     plan = plan_batches(own, data, settings)
     variations = plan_variations(plan, data) if data.augment else plan
     for batch, numbers in zip(gathered(pool, plan), variations, strict=True):

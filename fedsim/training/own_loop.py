@@ -140,9 +140,13 @@ def loss_in(result: Any) -> float | None:
 
 class _ClientRows(Dataset[Any]):
     def __init__(self, data: ClientData, dtype: torch.dtype) -> None:
-        pool, self._own = data._batch_rows()
+        pool, self._own = data._train_source()
         self._pool, self._examples = pool.held, pool.examples if isinstance(pool, LazyRows) else Examples(dtype)
         self._augment, self._rng = data.augment, data.rng("augment") if data.augment else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as a loader's worker may get, has only this client's rows."""
+        return vars(self) | {"_pool": self._pool.select(self._own), "_own": np.arange(len(self._own))}
 
     def __len__(self) -> int:
         return len(self._own)

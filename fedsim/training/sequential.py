@@ -49,7 +49,8 @@ class SequentialTrainer(Trainer):
         with model.holding(weights) as weights:
             with model.training(), optimizing(weights, settings, there.state, lr, groups, job.slot) as optimizer:
                 steps, loss = self._descend(client, weights, optimizer, there)
-            optimizer.zero_grad()  # so that the copies below can take the gradients' memory
+            for name in names:  # so that the copies below can take the gradients' memory
+                weights[name].grad = None
             trained = {name: one.detach().contiguous().to(job.start[name].device) for name, one in weights.items()}
         if visits and (settings.keep_optimizer or not hooks.isdisjoint(STEP_HOOKS)):
             _overwrite(job.state, moved(there.state, job.start[names[0]].device))

@@ -1,5 +1,7 @@
 """The user's own loop, and a Flower ClientApp, as the client of a strategy."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -50,11 +52,41 @@ class Fixed(fedsim.ModuleClient):
 
 
 ARRAYS = {"data": {"source": (X, Y)}, "partition": {"clients": 2}, "model": network, "rounds": 2}
+WHOLE = {"data.test": 0, "data.validation": 0, "train.batch_size": "full"}
 
 
 @pytest.mark.parametrize("sites", [BATCHES, [Listed(list(zip(*batch, strict=True))) for batch in BATCHES]])
 def test_an_own_loop_gives_the_plain_loops_weights(sites):
     assert_equals_plain(run_sites(sites, network, client=Mine), fedavg(network, BATCHES, SIZES, loss))
+
+
+def test_a_copy_of_the_loaders_dataset_holds_only_the_clients_rows():
+    class Copying(fedsim.ModuleClient):
+        def fit(self, module, loader):
+            copied = copy.deepcopy(loader.dataset)
+            torch.testing.assert_close(list(copied), list(loader.dataset))
+            seen.add((len(copied), len(copied._pool)))
+
+    seen = set()
+    run_sites(BATCHES, network, client=Copying, **{"train.epochs": 1})
+    assert seen == {(size, size) for size in SIZES}
+
+
+def test_an_own_loops_adam_takes_fused_steps_to_the_plain_loops_weights():
+    class Adaptive(fedsim.ModuleClient):
+        def fit(self, module, loader):
+            optimizer = torch.optim.Adam(module.parameters(), lr=0.1, eps=1e-3)
+            optimizer.register_step_post_hook(lambda one, *_: fused.append(one.param_groups[0]["fused"]))
+            for batch in loader:
+                optimizer.zero_grad()
+                loss(module, batch).backward()
+                optimizer.step()
+
+    fused, plain = [], network()
+    finished = run_of({**ARRAYS, "partition": {"clients": 1}, "rounds": 1, "client": Adaptive}, **WHOLE)
+    Adaptive().fit(plain, [(X, Y)])
+    assert fused[-2:] == [True, None]
+    torch.testing.assert_close(finished.weights, dict(plain.state_dict()))
 
 
 @pytest.mark.parametrize("strategy", ["fedavg", "fedadam", "fedbn", "fedper", "local", "dsgd", "centralized"])

@@ -12,6 +12,7 @@ from fedsim.runtimes.local import LocalRuntime
 from fedsim.runtimes.worker import ClientWorker
 from fedsim.scenario.schema import RuntimeSettings
 from fedsim.store.checkpoint import ClientStates
+from fedsim.store.codec import Snapshot
 
 from support import build, refusal, run, sites
 
@@ -170,6 +171,19 @@ def test_states_stay_on_the_device_and_are_stored_from_there(on_device, override
         torch.testing.assert_close(run(**scenario, **{"runtime.state_memory_mb": memory}).weights, expected.weights)
     assert found == {device}
     assert not caplog.messages
+
+
+def test_states_that_do_not_fit_the_device_go_to_the_cpu(on_device, monkeypatch):
+    def watch(self, states):
+        found.extend(state.tensors[0].device.type for state in states.values())
+        propose(self, states)
+
+    scenario = sites(4, 4, 4) | ALONE | {"rounds": 2, "model": "linear", "client": Counting}
+    expected, found, propose = run(**scenario, **{"runtime.device": "cpu"}), [], ClientStates.propose
+    monkeypatch.setattr(ClientStates, "propose", watch)
+    monkeypatch.setattr(accelerator, "free_bytes", lambda device: 4 * Snapshot.of({"total": torch.ones(3)}).nbytes)
+    torch.testing.assert_close(run(**scenario).weights, expected.weights)
+    assert found == ["lazy", "cpu", "cpu"] * 2
 
 
 def test_a_kept_adam_goes_on_where_it_was_on_a_device(on_device):
