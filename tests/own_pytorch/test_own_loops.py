@@ -73,18 +73,18 @@ def test_a_copy_of_the_loaders_dataset_holds_only_the_clients_rows():
 
 
 def test_an_own_loops_adam_takes_fused_steps_to_the_plain_loops_weights():
+    def adam(parameters, lr):
+        optimizer = torch.optim.Adam(parameters, lr, eps=1e-3)
+        optimizer.register_step_post_hook(lambda one, *_: fused.append(one.param_groups[0]["fused"]))
+        return optimizer
+
     class Adaptive(fedsim.ModuleClient):
         def fit(self, module, loader):
-            optimizer = torch.optim.Adam(module.parameters(), lr=0.1, eps=1e-3)
-            optimizer.register_step_post_hook(lambda one, *_: fused.append(one.param_groups[0]["fused"]))
-            for batch in loader:
-                optimizer.zero_grad()
-                loss(module, batch).backward()
-                optimizer.step()
+            train(module, loader, 1, 0.1, adam)
 
     fused, plain = [], network()
     finished = run_of({**ARRAYS, "partition": {"clients": 1}, "rounds": 1, "client": Adaptive}, **WHOLE)
-    Adaptive().fit(plain, [(X, Y)])
+    train(plain, [(X, Y)], 1, 0.1, adam)
     assert fused[-2:] == [True, None]
     torch.testing.assert_close(finished.weights, dict(plain.state_dict()))
 
