@@ -122,11 +122,16 @@ def _set_states(states: Any) -> None:
     random.setstate(python_state)
 
 
+def _torch_seed(rng: np.random.Generator) -> int:
+    """A key's first draw. Whatever stands in for a global generator starts from it too, and so draws the same."""
+    return int(rng.integers(2**63))
+
+
 def _seed_globals(seed: int, purpose: str, client: str, round: int) -> None:
     import torch
 
     rng = stream(seed, purpose, client, round)
-    number = int(rng.integers(2**63))
+    number = _torch_seed(rng)
     torch.default_generator.manual_seed(number)
     for device in _accelerators():
         device.manual_seed(number)
@@ -176,7 +181,7 @@ def keyed_globals(seed: int, purpose: str, client: str = "", round: int = 0) -> 
 def keyed_device(seed: int, purpose: str, client: str = "", round: int = 0) -> Iterator[None]:
     """For a thread that has a GPU to itself: seed that one's generator as `keyed_globals` does, and no other."""
     for device in _accelerators():
-        device.manual_seed(int(stream(seed, purpose, client, round).integers(2**63)))
+        device.manual_seed(_torch_seed(stream(seed, purpose, client, round)))
     yield
 
 
@@ -188,7 +193,7 @@ def keyed_thread(seed: int, purpose: str, client: str = "", round: int = 0) -> I
     """
     import torch
 
-    number, outer = int(stream(seed, purpose, client, round).integers(2**63)), _scope.generator
+    number, outer = _torch_seed(stream(seed, purpose, client, round)), _scope.generator
     _scope.generator = None if isinstance(seed, SecretSeed) else torch.Generator().manual_seed(number)
     try:
         yield

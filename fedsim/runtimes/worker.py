@@ -73,11 +73,11 @@ class ClientWorker:
                     return self._as_batch(request, views, stored)
             except CannotBatch as error:
                 reason = str(error)
+        by_name = {data.client: data for data in views}
 
         def answer(name: str, instruction: Parts, home: str) -> Outcome:
             return self.answer(request.header(name), instruction, stored[name], by_name[name], seeding, home)
 
-        by_name = {data.client: data for data in views}
         may_stay = request.op.kind == "train" and self._trains_on_device
         clients = OneByOne(request, answer, self.client.model.accelerator if may_stay else Accelerator())
         replies = clients.aggregate(list(by_name))

@@ -50,10 +50,8 @@ def _can_fuse(tensors: list[Tensor], states: Mapping[Tensor, Any]) -> bool:
             return False
         if tensor.layout != torch.strided or ("step" in state and state["step"].dtype != torch.float32):
             return False
-        if not (tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)):
-            return False
         layout = torch.contiguous_format if tensor.is_contiguous() else torch.channels_last
-        for one in (gradient, *map(state.get, _MOMENTS)):
+        for one in (tensor, gradient, *map(state.get, _MOMENTS)):
             if one is None:
                 continue
             is_alike = one.layout == torch.strided and one.dtype == dtype and one.shape == tensor.shape
